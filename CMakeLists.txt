@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.24)
+project(ferrule VERSION 0.1.0 LANGUAGES CXX)
+
+option(FERRULE_BUILD_PYTHON "Build the Python extension" OFF)
+option(FERRULE_BUILD_TESTS "Build the C++ tests, examples and benchmarks" OFF)
+option(FERRULE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+# -O3 doubles the build's time, and the hot loops are vectorised by hand.
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/Dependencies.cmake)
+
+# Applies to all of the project's own targets. No contraction, so that fusing ops changes no bit.
+function(ferrule_compile_options target)
+  target_compile_options(${target} PRIVATE
+    -Wall -Wextra -Wshadow -Werror=switch -ffp-contract=off -fno-math-errno
+    $<$<BOOL:${FERRULE_WERROR}>:-Werror>)
+endfunction()
+
+add_library(ferrule SHARED)
+add_library(ferrule::ferrule ALIAS ferrule)
+ferrule_compile_options(ferrule)
+target_compile_features(ferrule PUBLIC cxx_std_20)
+target_include_directories(ferrule
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE src)
+target_link_libraries(ferrule PRIVATE
+  hwy::hwy fmt::fmt-header-only nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Calls inside the library are direct: making a node is a handful of them.
+  target_compile_options(ferrule PRIVATE -fno-semantic-interposition -fno-plt)
+  target_link_options(ferrule PRIVATE LINKER:-Bsymbolic-functions)
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+target_sources(ferrule PRIVATE ${sources})
+include(cmake/GpuSources.cmake OPTIONAL)
+include(cmake/Install.cmake OPTIONAL)
+
+if(FERRULE_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(FERRULE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

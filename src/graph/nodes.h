@@ -1,0 +1,80 @@
+// The one way to make each kind of node.
+//
+// These take arguments that the ops have checked, promoted and normalised (axes are not negative);
+// they check only that the result's rank and size can be represented. They handle empty arrays, and
+// insert a copy where a kernel needs another layout.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "base/map_ops.h"
+#include "ferrule/array.h"
+
+namespace ferrule::detail {
+
+/// Every element is `value`. It takes no memory unless it is evaluated itself.
+Array make_constant(Scalar value, const Shape& shape, DeviceId device);
+/// 0, 1, ..., count - 1, as int32 or int64. It takes no memory unless it is evaluated itself.
+Array make_iota(std::int64_t count, Dtype dtype, DeviceId device);
+/// The value of an array that `make_constant` made, so that ops can fold casts of it.
+std::optional<Scalar> constant_value(const Array& a);
+
+/// The inputs broadcast to `shape` by themselves; they need no Broadcast node.
+Array make_map(MapOp op, Dtype dtype, const Shape& shape, std::span<const Array> inputs,
+               DeviceId device);
+/// `a` itself if it is dense and row-major, and otherwise a copy that is.
+Array make_contiguous(const Array& a, DeviceId device);
+
+/// Reduced axes stay, with size 1. Max and Min need them not to be empty.
+Array make_reduce(ReduceOp op, const Array& a, const Axes& axes, DeviceId device);
+/// uint32. The axis stays, with size 1, and is not empty.
+Array make_arg_reduce(ArgReduceOp op, const Array& a, int axis, DeviceId device);
+
+// Views share the memory of `a`. A reshape that cannot do so copies on `device`.
+Array make_reshape(const Array& a, const Shape& shape, DeviceId device);
+Array make_transpose(const Array& a, const Axes& order);
+Array make_broadcast(const Array& a, const Shape& shape);
+
+/// Along each axis, the `shape[i]` indices `starts[i] + j * steps[i]`, all in range.
+struct Window {
+  Shape starts;
+  Shape steps;
+  Shape shape;
+};
+Array make_slice(const Array& a, const Window& window);
+/// `update` has the dtype of `a`, and broadcasts to the window's shape.
+Array make_slice_update(const Array& a, const Array& update, const Window& window, DeviceId device);
+
+/// The parts have one dtype, and one shape apart from `axis`.
+Array make_concatenate(std::span<const Array> parts, int axis, DeviceId device);
+
+/// How the points of a domain choose elements of a table. At each point, table axis
+/// `indexed_axes[j]` is at `indices[j]`, and table axis `walked_axes[d]` is at the point's own
+/// coordinate d. Each table axis is in exactly one of the two lists.
+struct Indexing {
+  Shape shape;  ///< The domain.
+  /// At most 16, of int32, uint32 or int64; each broadcasts to `shape`.
+  std::span<const Array> indices;
+  Axes indexed_axes;  ///< None of them is empty, unless the domain is.
+  /// For each axis of the domain, a table axis, or -1. A table axis of size 1 broadcasts.
+  Axes walked_axes;
+};
+Array make_gather(const Array& table, const Indexing& indexing, DeviceId device);
+/// `updates` has the table's dtype, and broadcasts to the domain.
+Array make_scatter(const Array& table, const Array& updates, const Indexing& indexing,
+                   DeviceId device);
+
+/// Real floating operands of one dtype and of rank 2 or more, whose leading axes broadcast to those
+/// of `shape`, the result's.
+Array make_matmul(const Array& a, const Array& b, const Shape& shape, DeviceId device);
+
+/// Elements that are kept outside any device, as in a file.
+class Source;
+/// Row-major elements that are fetched when they are first needed.
+Array make_load(std::shared_ptr<const Source> source, const Shape& shape, Dtype dtype,
+                DeviceId device);
+
+}  // namespace ferrule::detail

@@ -1,0 +1,180 @@
+// The kernels that a device offers the planner, in terms of buffers, sizes and strides.
+//
+// Everywhere here: a Location leads to the element at index (0, ..., 0) and is aligned only to its
+// dtype; strides are in elements and may be zero or negative unless it says otherwise; no size is
+// 0; offsets may pass 2^31; outputs are dense and row-major unless they have strides. Calls come
+// from several threads at once. Results repeat exactly from run to run. A kernel's compiled form
+// must not depend on a size that grows as a decoder runs.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "base/map_ops.h"
+#include "ferrule/shape.h"
+#include "kernels/encoder.h"
+#include "kernels/program.h"
+
+namespace ferrule::detail {
+
+/// Elements laid over the domain of a launch.
+struct Operand {
+  Location data;
+  Strides strides;
+};
+
+struct FusedOperand {
+  Location data;  ///< No buffer for an Index operand.
+  Strides strides;
+  std::int64_t first_index = 0;  ///< What an Index operand gives at (0, ..., 0).
+};
+
+/// See Note [Domains and levels]. Neighbouring axes are merged wherever all operands allow it.
+struct FusedLaunch {
+  Shape shape;                             ///< At least one kept axis, then the reduced ones.
+  int reduced_rank = 0;                    ///< At least 1 if the program has rows, and otherwise 0.
+  std::span<const FusedOperand> operands;  ///< Row operands have stride 0 on the reduced axes.
+  std::span<const std::uint64_t> scalars;  ///< As `Scalar::bits`.
+};
+
+/// A program made ready for one device. It picks, builds and remembers a variant for each class of
+/// layouts that it meets.
+class FusedKernel {
+ public:
+  virtual ~FusedKernel() = default;
+  virtual void encode(Encoder& encoder, const FusedLaunch& launch) const = 0;
+};
+
+/// One of `row_stride` and `column_stride` is 1, and the other is at least the length of that run.
+struct MatrixOperand {
+  Location data;
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 0;
+  Strides batch_strides;
+};
+
+/// out[batch, m, n] = a[batch, m, k] @ b[batch, k, n], for real floating dtypes. It accumulates in
+/// float32 or wider, and float32 is full precision.
+struct MatmulLaunch {
+  Dtype dtype = Dtype::Float32;
+  Shape batch;  ///< Merged where possible; empty for a single product.
+  std::int64_t m = 0;
+  std::int64_t n = 0;
+  std::int64_t k = 0;
+  MatrixOperand a;
+  MatrixOperand b;
+  Location out;
+};
+
+/// Indices into one axis of a table. A negative index counts from the end.
+struct IndexOperand {
+  Operand values;
+  Dtype dtype = Dtype::Int32;  ///< int32, uint32 or int64.
+  std::int64_t axis_size = 0;
+  std::int64_t axis_stride = 0;
+};
+
+inline constexpr std::size_t max_index_operands = 16;
+
+/// At each point p of the domain, the table's element is at
+///     dot(p, table.strides) + sum over indices of values[p] * axis_stride.
+/// A gather copies it to `items[p]`, with indices clamped. A scatter overwrites it with `items[p]`,
+/// and skips a point with an index out of range; where points collide, any one wins.
+struct IndexedLaunch {
+  std::size_t element_bytes = 0;
+  Shape shape;  ///< At least one axis; merged where possible.
+  Operand table;
+  Operand items;
+  std::span<const IndexOperand> indices;
+};
+
+/// Gives a uint32 for each point of `shape`.
+struct ArgReduceLaunch {
+  ArgReduceOp op = ArgReduceOp::ArgMax;
+  Dtype dtype = Dtype::Float32;
+  Shape shape;  ///< The kept axes: at least one, merged where possible.
+  Operand input;
+  std::int64_t axis_size = 0;
+  std::int64_t axis_stride = 0;
+  Location out;
+};
+
+/// Rotary embedding of float32, float16 or bfloat16, computed in float32 and rounded once. Pair i
+/// of the row at `position` turns by float(offset + position) * scale * inverse_frequency[i], where
+/// that is 1 / frequencies[i], or exp(-i * log(base) / (rotated / 2)). Features past `rotated` are
+/// copied.
+struct RopeLaunch {
+  Dtype dtype = Dtype::Float32;
+  Shape shape;    ///< (batch, heads, positions, features).
+  Operand input;  ///< The last stride is 1.
+  std::int64_t rotated = 0;
+  bool interleaved = false;  ///< Pairs are (2i, 2i + 1), and otherwise (i, i + rotated / 2).
+  float base = 0;
+  float scale = 1;
+  std::int64_t offset = 0;
+  std::optional<Location> frequencies;  ///< Dense float32.
+  Location out;
+};
+
+enum class MaskKind : std::uint8_t {
+  None,
+  Causal,    ///< Query i sees keys up to i + keys - queries.
+  Boolean,   ///< True keeps a key.
+  Additive,  ///< Of the attention's dtype.
+};
+
+struct AttentionShape {
+  Dtype dtype = Dtype::Float32;  ///< float32, float16 or bfloat16.
+  MaskKind mask = MaskKind::None;
+  std::int64_t batch = 0;
+  std::int64_t query_heads = 0;
+  std::int64_t key_heads = 0;  ///< Query head h uses key head h / (query_heads / key_heads).
+  std::int64_t queries = 0;
+  std::int64_t keys = 0;
+  std::int64_t key_size = 0;
+  std::int64_t value_size = 0;
+};
+
+/// softmax(scale * q k^T + mask) v in float32, rounded once. A row with no key left gives zeros.
+/// q, k and v are (batch, heads, positions, features) with a last stride of 1.
+struct AttentionLaunch {
+  AttentionShape shape;
+  float scale = 1;
+  Operand q;
+  Operand k;
+  Operand v;
+  Operand mask;  ///< Over (batch, query_heads, queries, keys), if it is Boolean or Additive.
+  Location out;  ///< (batch, query_heads, queries, value_size).
+};
+
+class KernelSet {
+ public:
+  virtual ~KernelSet() = default;
+
+  /// Cheap: nothing is compiled before the first `encode`.
+  [[nodiscard]] virtual std::shared_ptr<const FusedKernel> fused(const Program& program) const = 0;
+  /// Whether rows of this shape should be fused into a program of several passes. If not, each
+  /// reduction gets a program of one pass, which can be spread over the whole device.
+  [[nodiscard]] virtual bool takes_whole_rows(std::int64_t rows, std::int64_t length) const = 0;
+
+  virtual void matmul(Encoder& encoder, const MatmulLaunch& launch) const = 0;
+  virtual void gather(Encoder& encoder, const IndexedLaunch& launch) const = 0;
+  virtual void scatter(Encoder& encoder, const IndexedLaunch& launch) const = 0;
+  virtual void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const = 0;
+  virtual void rope(Encoder& encoder, const RopeLaunch& launch) const = 0;
+
+  /// If not, attention runs as its decomposition.
+  [[nodiscard]] virtual bool has_attention(const AttentionShape& shape) const = 0;
+  virtual void attention(Encoder& encoder, const AttentionLaunch& launch) const = 0;
+};
+
+/// The kernels of the process's handle on that device.
+const KernelSet& kernels_for(DeviceId device);
+
+// Each family of kernels defines its own of these.
+std::unique_ptr<KernelSet> make_cpu_kernels();
+std::unique_ptr<KernelSet> make_gpu_kernels(const Device& device);
+
+}  // namespace ferrule::detail

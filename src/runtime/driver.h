@@ -1,0 +1,101 @@
+// All that the runtime asks of a back end. A driver has no policy: the allocator, the queue and the
+// pipeline cache are the same for every device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "ferrule/device.h"
+#include "runtime/kernel.h"
+
+namespace ferrule::detail {
+
+using Address = std::uintptr_t;
+
+/// Address ranges, and memory to back parts of them. Addresses and sizes are multiples of the
+/// granule. The allocator calls it from one thread at a time, and only for memory that no queued
+/// work uses.
+class PageSource {
+ public:
+  virtual ~PageSource() = default;
+
+  /// A power of two.
+  [[nodiscard]] virtual std::size_t granule() const = 0;
+  /// Addresses with no memory behind them; none if the system refuses.
+  virtual std::optional<Address> reserve(std::size_t size_bytes) = 0;
+  /// Gives back a whole reservation, none of which is committed.
+  virtual void release(Address start, std::size_t size_bytes) noexcept = 0;
+  /// Backs part of one reservation. If the system refuses, backs none of it and returns false.
+  virtual bool commit(Address start, std::size_t size_bytes) = 0;
+  /// Any committed granules, however they were grouped when they were committed.
+  virtual void decommit(Address start, std::size_t size_bytes) noexcept = 0;
+};
+
+/// A point in a queue. Safe from several threads at once.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+
+  /// Both throw BackendError if the device has failed.
+  [[nodiscard]] virtual bool passed() const = 0;
+  virtual void wait() const = 0;
+  /// Device time between two timed fences that have passed.
+  [[nodiscard]] virtual double seconds_since(const Fence& earlier) const = 0;
+};
+
+enum class Timing : std::uint8_t { Off, On };
+enum class Access : std::uint8_t { ReadOnly, ReadWrite };
+
+/// The most that a device can do, for the profile. 0 where unknown.
+struct Ceilings {
+  double bytes_per_second = 0;
+  double flops_per_second = 0;
+};
+
+/// One native queue on one device. Every call works from any thread and leaves that thread's
+/// native state as it found it.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+
+  [[nodiscard]] virtual const DeviceInfo& info() const = 0;
+  [[nodiscard]] virtual Ceilings ceilings() const = 0;
+  [[nodiscard]] virtual std::size_t free_memory() const = 0;
+  virtual PageSource& pages() = 0;
+
+  /// Keeps whole pages of host memory resident and lets the device address them. Returns that
+  /// address, or none if the system refuses.
+  virtual std::optional<Address> lock_host(void* start, std::size_t size_bytes, Access access) = 0;
+  virtual void unlock_host(void* start, std::size_t size_bytes) noexcept = 0;
+
+  /// Builds the entry point `name` of source whose includes are already inlined. Runs on several
+  /// threads at once. Throws PipelineError.
+  virtual Pipeline compile(const std::string& name, const std::string& source) = 0;
+  /// Takes (destination, source, std::size_t bytes). Either side may be plain host memory.
+  [[nodiscard]] virtual const Pipeline& copy_pipeline() const = 0;
+
+  /// Starts the launches, each after the one before and after all earlier calls. The CPU finishes
+  /// them before it returns. One thread at a time calls `run` and `fence`.
+  virtual void run(std::span<const Launch> launches) = 0;
+  /// Passes when all that was started is done.
+  virtual std::shared_ptr<Fence> fence(Timing timing) = 0;
+
+  /// Copies to the host now, without waiting for the queue: the bytes are known to be written.
+  virtual void read(void* destination, Address source, std::size_t size_bytes) = 0;
+
+  [[nodiscard]] virtual void* native_handle() const noexcept = 0;
+  [[nodiscard]] virtual void* native_queue() const noexcept = 0;
+};
+
+// Each back end defines its own of these.
+std::shared_ptr<Driver> open_cpu_driver();
+/// 0 unless `cuda::is_available()`. Makes no context.
+int cuda_device_count();
+/// Each call makes a new queue. Throws BackendError.
+std::shared_ptr<Driver> open_cuda_driver(int index);
+
+}  // namespace ferrule::detail

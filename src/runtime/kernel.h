@@ -1,0 +1,83 @@
+// What a Pipeline is inside, and what it is given when it runs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ferrule/command_buffer.h"
+#include "ferrule/device_id.h"
+
+namespace ferrule::detail {
+
+class Kernel;
+
+/// An Arg as the device sees it.
+struct BoundArg {
+  /// A buffer's device address with its offset added, or the host address of inline bytes, which
+  /// are aligned to 16.
+  void* address;
+  /// What the buffer has from there to its end, or how many inline bytes there are.
+  std::size_t size_bytes;
+  Arg::Kind kind;
+};
+
+/// One recorded dispatch. All that it points to lives until the work is done.
+struct Launch {
+  const Kernel* kernel;
+  Size3 grid;
+  Size3 group;
+  std::span<const BoundArg> args;
+  Work work;
+
+  template <typename T>
+  [[nodiscard]] T* pointer(std::size_t index) const {
+    return static_cast<T*>(args[index].address);
+  }
+  /// An argument that was given as `Arg::value`.
+  template <typename T>
+  [[nodiscard]] const T& value(std::size_t index) const {
+    return *pointer<const T>(index);
+  }
+};
+
+struct KernelTraits {
+  DeviceId device;
+  std::uint32_t max_threads_per_threadgroup = 1024;
+  std::uint32_t execution_width = 1;
+  /// The size of each parameter, where known; `dispatch` then refuses arguments that do not match.
+  /// A buffer counts as a pointer.
+  std::optional<std::vector<std::size_t>> parameter_sizes = {};
+};
+
+class Kernel {
+ public:
+  Kernel(std::string name, KernelTraits traits)
+      : name_(std::move(name)), traits_(std::move(traits)) {}
+  Kernel(const Kernel&) = delete;
+  Kernel& operator=(const Kernel&) = delete;
+  virtual ~Kernel() = default;
+
+  [[nodiscard]] const std::string& name() const noexcept { return name_; }
+  [[nodiscard]] const KernelTraits& traits() const noexcept { return traits_; }
+
+  /// On the CPU, does the work. On a GPU, enqueues it on `native_queue`, with the device current.
+  /// A queue calls it from one thread at a time. An exception fails the command buffer.
+  virtual void launch(const Launch& launch, void* native_queue) const = 0;
+
+ private:
+  std::string name_;
+  KernelTraits traits_;
+};
+
+/// A pipeline that calls a host function: a CPU kernel, or a vendor library that enqueues GPU work.
+/// Whatever the function captures lives as long as the work does.
+Pipeline function_pipeline(std::string name, KernelTraits traits,
+                           std::function<void(const Launch&, void* native_queue)> function);
+
+}  // namespace ferrule::detail
