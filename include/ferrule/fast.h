@@ -1,0 +1,46 @@
+// The building blocks of a transformer. 16-bit inputs are computed in float32 and rounded once.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <variant>
+
+#include "ferrule/array.h"
+
+namespace ferrule::fast {
+
+// The norms work over the last axis; `weight` and `bias` are vectors of its size.
+
+/// x / sqrt(mean(x^2) + eps) * weight.
+Array rms_norm(const Array& x, const std::optional<Array>& weight, double eps,
+               StreamOrDevice where = {});
+/// (x - mean(x)) / sqrt(var(x) + eps) * weight + bias.
+Array layer_norm(const Array& x, const std::optional<Array>& weight,
+                 const std::optional<Array>& bias, double eps, StreamOrDevice where = {});
+
+/// The position of the first row: an integer, or an array of one for all or for each of the batch.
+using RopeOffset = std::variant<std::int64_t, Array>;
+
+/// Rotary position embedding of the first `dims` features of x, whose shape is (batch, ...,
+/// positions, features). Pair i turns by position * scale / frequencies[i]; give either those or
+/// `base`, which makes them base^(2i / dims). The pairs are neighbours if `traditional`, and
+/// otherwise lie dims / 2 apart.
+Array rope(const Array& x, std::int64_t dims, bool traditional, std::optional<float> base,
+           float scale, const RopeOffset& offset, const std::optional<Array>& frequencies = {},
+           StreamOrDevice where = {});
+
+/// Each query sees the keys up to its own, with the last query at the last key.
+struct CausalMask {};
+/// An array broadcasts to (batch, query heads, queries, keys). If it is bool, true keeps a key;
+/// otherwise it is added to the scores.
+using AttentionMask = std::variant<std::monostate, CausalMask, Array>;
+
+/// softmax(scale * q k^T + mask) v, for shapes (batch, heads, positions, features). Several query
+/// heads may share a head of k and v. `sinks` has a score for each query head that joins the
+/// softmax and has no value. A query with no key left gives zeros.
+Array scaled_dot_product_attention(const Array& q, const Array& k, const Array& v, float scale,
+                                   const AttentionMask& mask = {},
+                                   const std::optional<Array>& sinks = {},
+                                   StreamOrDevice where = {});
+
+}  // namespace ferrule::fast

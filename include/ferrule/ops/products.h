@@ -1,0 +1,24 @@
+// Matrix products. But for `outer`, the operands must promote to a floating or complex dtype.
+#pragma once
+
+#include "ferrule/ops/arguments.h"
+
+namespace ferrule {
+
+/// Multiplies the last two axes and broadcasts the others. A vector is a row on the left and a
+/// column on the right, and the result lacks that axis.
+Array matmul(const Array& a, const Array& b, StreamOrDevice where = {});
+/// alpha * matmul(a, b) + beta * c, where `c` broadcasts to the product's shape.
+Array addmm(const Array& c, const Array& a, const Array& b, double alpha = 1, double beta = 1,
+            StreamOrDevice where = {});
+/// Every element of `a` times every element of `b`, as a matrix.
+Array outer(const Array& a, const Array& b, StreamOrDevice where = {});
+/// Sums products over the last axis of both.
+Array inner(const Array& a, const Array& b, StreamOrDevice where = {});
+/// Sums products over pairs of axes. The other axes of `a` come before those of `b`.
+Array tensordot(const Array& a, const Array& b, const Axes& a_axes, const Axes& b_axes,
+                StreamOrDevice where = {});
+/// Pairs the last `count` axes of `a` with the first `count` of `b`.
+Array tensordot(const Array& a, const Array& b, int count = 2, StreamOrDevice where = {});
+
+}  // namespace ferrule

@@ -1,0 +1,30 @@
+// Writing a file so that readers see the old one or the whole new one, and never a part.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+
+namespace ferrule::detail {
+
+/// Writes beside `path`, and takes its place at `commit`. Without that, nothing is left behind.
+/// Every failure is an IoError that names the path.
+class NewFile {
+ public:
+  explicit NewFile(const std::filesystem::path& path);
+  NewFile(const NewFile&) = delete;
+  NewFile& operator=(const NewFile&) = delete;
+  ~NewFile();
+
+  void write(const void* data, std::size_t size_bytes);
+  void commit();
+
+ private:
+  /// With the cause in errno.
+  [[noreturn]] void fail() const;
+
+  std::filesystem::path path_;
+  std::filesystem::path temporary_;
+  int descriptor_ = -1;
+};
+
+}  // namespace ferrule::detail

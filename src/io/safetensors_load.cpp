@@ -1,0 +1,207 @@
+// Reading safetensors. Nothing in the header is trusted before it is checked against the file.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "ferrule/error.h"
+#include "ferrule/io.h"
+#include "graph/nodes.h"
+#include "graph/source.h"
+#include "io/safetensors.h"
+
+namespace ferrule {
+
+using namespace detail;
+using namespace detail::safetensors;
+using nlohmann::json;
+
+namespace {
+
+/// A sound header has 3 levels.
+constexpr int max_nesting = 8;
+
+struct Entry {
+  std::string name;
+  Dtype dtype = Dtype::Float32;
+  Shape shape;
+  std::size_t begin = 0;
+  std::size_t end = 0;
+};
+
+/// Checked before parsing: the parser's own hook for this takes quadratic time on large objects.
+bool is_too_deep(std::string_view text) {
+  int depth = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      if (c == '\\') ++i;
+    } else if (c == '{' || c == '[') {
+      if (++depth > max_nesting) return true;
+    } else if (c == '}' || c == ']') {
+      --depth;
+    }
+  }
+  return false;
+}
+
+/// A name from the file, fit for a message: quoted, with control characters escaped, and not long.
+std::string shown(std::string_view name) {
+  return json(name.substr(0, 200)).dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
+bool is_list_of_sizes(const json& value) {
+  return value.is_array() && std::all_of(value.begin(), value.end(), [](const json& item) {
+           return item.is_number_unsigned() && item.get<std::uint64_t>() <= INT64_MAX;
+         });
+}
+
+class Reader {
+ public:
+  explicit Reader(const std::filesystem::path& path) : file_(std::make_shared<const File>(path)) {}
+
+  Checkpoint read(DeviceId device) {
+    const json header = read_header();
+    Checkpoint checkpoint;
+    std::vector<Entry> entries;
+    for (auto item = header.begin(); item != header.end(); ++item) {
+      if (item.key() == metadata_key) {
+        checkpoint.metadata = read_metadata(item.value());
+      } else {
+        entries.push_back(read_entry(item.key(), item.value()));
+      }
+    }
+    check_ranges(entries);
+    for (Entry& entry : entries) {
+      auto source =
+          file_source(file_, data_offset_ + entry.begin, entry.end - entry.begin, entry.dtype);
+      checkpoint.arrays.emplace(std::move(entry.name),
+                                make_load(std::move(source), entry.shape, entry.dtype, device));
+    }
+    return checkpoint;
+  }
+
+ private:
+  [[noreturn]] void fail(const std::string& cause) const {
+    throw IoError(fmt::format("cannot load {}: {}", file_->path().string(), cause));
+  }
+
+  json read_header() {
+    if (file_->size() < length_bytes) {
+      fail(fmt::format("it has only {} bytes, so it is cut off or is no safetensors file.",
+                       file_->size()));
+    }
+    std::uint64_t length = 0;
+    file_->read(&length, 0, length_bytes);
+    if (length > file_->size() - length_bytes) {
+      fail(
+          fmt::format("its header claims {} bytes and the file has {}, so it is cut off or is no "
+                      "safetensors file.",
+                      length, file_->size()));
+    }
+    if (length > max_header_bytes) {
+      fail(fmt::format("its header has {} bytes, and the limit is {}.", length, max_header_bytes));
+    }
+    data_offset_ = length_bytes + length;
+    std::string text(length, '\0');
+    file_->read(text.data(), length_bytes, length);
+    if (is_too_deep(text))
+      fail(fmt::format("its header is nested more than {} deep.", max_nesting));
+    json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (!header.is_object())
+      fail("its header is not a JSON object, so it is damaged or is no safetensors file.");
+    return header;
+  }
+
+  [[nodiscard]] Metadata read_metadata(const json& value) const {
+    Metadata metadata;
+    if (value.is_null()) return metadata;
+    if (!value.is_object()) fail("its metadata is not a JSON object.");
+    for (auto item = value.begin(); item != value.end(); ++item) {
+      // The format asks for strings, but some writers store numbers as they are.
+      metadata[item.key()] = item->is_string() ? item->get<std::string>() : item->dump();
+    }
+    return metadata;
+  }
+
+  [[nodiscard]] Entry read_entry(const std::string& name, const json& value) const {
+    const auto code = value.find("dtype");
+    const auto shape = value.find("shape");
+    const auto range = value.find("data_offsets");
+    if (code == value.end() || !code->is_string() || shape == value.end() ||
+        !is_list_of_sizes(*shape) || range == value.end() || !is_list_of_sizes(*range) ||
+        range->size() != 2) {
+      fail(fmt::format("tensor {} lacks a valid dtype, shape or data_offsets.", shown(name)));
+    }
+    const auto& code_text = code->get_ref<const std::string&>();
+    const auto* known = std::find(dtype_codes.begin(), dtype_codes.end(), code_text);
+    if (known == dtype_codes.end()) {
+      fail(fmt::format("tensor {} has the dtype {}, which is not supported. These are: {}.",
+                       shown(name), shown(code_text), fmt::join(dtype_codes, ", ")));
+    }
+    if (shape->size() > max_rank) {
+      fail(fmt::format("tensor {} has {} axes, and the limit is {}.", shown(name), shape->size(),
+                       max_rank));
+    }
+    Entry entry{.name = name,
+                .dtype = dtype_table[known - dtype_codes.begin()].dtype,
+                .shape = {},
+                .begin = range->front().get<std::size_t>(),
+                .end = range->back().get<std::size_t>()};
+    for (const json& size : *shape) entry.shape.push_back(size.get<std::int64_t>());
+    check_size(entry);
+    return entry;
+  }
+
+  void check_size(const Entry& entry) const {
+    // Sizes of 0 are left out, so that an empty tensor's strides are checked too.
+    auto bytes = static_cast<std::int64_t>(size_of(entry.dtype));
+    for (const std::int64_t size : entry.shape) {
+      if (size != 0 && __builtin_mul_overflow(bytes, size, &bytes)) {
+        fail(fmt::format("tensor {} has the impossible shape {}.", shown(entry.name),
+                         to_string(entry.shape)));
+      }
+    }
+    if (element_count(entry.shape) == 0) bytes = 0;
+    if (entry.end != entry.begin + bytes) {
+      fail(fmt::format("tensor {} is {} of shape {}, which takes {} bytes, but lies from {} to {}.",
+                       shown(entry.name), name_of(entry.dtype), to_string(entry.shape), bytes,
+                       entry.begin, entry.end));
+    }
+  }
+
+  /// Bytes that no tensor claims are allowed, as some writers pad.
+  void check_ranges(std::vector<Entry>& entries) const {
+    std::sort(entries.begin(), entries.end(),
+              [](const Entry& a, const Entry& b) { return a.end < b.end; });
+    if (!entries.empty() && entries.back().end > file_->size() - data_offset_) {
+      fail(
+          fmt::format("it is cut off: its header describes {} bytes and the file has {}. Download "
+                      "or copy it again.",
+                      data_offset_ + entries.back().end, file_->size()));
+    }
+    const Entry* previous = nullptr;
+    for (const Entry& entry : entries) {
+      if (entry.begin == entry.end) continue;
+      if (previous != nullptr && entry.begin < previous->end) {
+        fail(fmt::format("tensors {} and {} overlap.", shown(previous->name), shown(entry.name)));
+      }
+      previous = &entry;
+    }
+  }
+
+  std::shared_ptr<const File> file_;
+  std::size_t data_offset_ = 0;
+};
+
+}  // namespace
+
+Checkpoint load_safetensors(const std::filesystem::path& path, StreamOrDevice where) {
+  return Reader(path).read(where.device());
+}
+
+}  // namespace ferrule

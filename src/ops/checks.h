@@ -1,0 +1,70 @@
+// What the ops share: checks of shapes and axes, and the treatment of plain numbers.
+//
+// Each takes the name of the op that the user called, for its message.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "ferrule/error.h"
+#include "ferrule/ops/arguments.h"
+
+namespace ferrule::detail {
+
+std::string op_message(std::string_view op, fmt::string_view format, fmt::format_args arguments);
+
+/// Throws "op: message".
+template <typename Failure = InvalidArgument, typename... Arguments>
+[[noreturn, gnu::cold]] void refuse(std::string_view op, fmt::format_string<Arguments...> format,
+                                    Arguments&&... arguments) {
+  throw Failure(op_message(op, format, fmt::make_format_args(arguments...)));
+}
+
+/// The axis counted from the front.
+int checked_axis(std::string_view op, int axis, int rank);
+/// In the order given, with none repeated.
+Axes checked_axes(std::string_view op, const Axes& axes, int rank);
+/// In rising order.
+Axes chosen_axes(std::string_view op, const AxisChoice& axes, int rank);
+bool contains(const Axes& axes, int axis);
+
+/// No size is negative, and the elements can be counted.
+void check_shape(std::string_view op, const Shape& shape);
+std::int64_t checked_sum(std::string_view op, std::int64_t a, std::int64_t b);
+std::int64_t checked_product(std::string_view op, std::int64_t a, std::int64_t b);
+
+Shape common_shape(std::string_view op, const Shape& a, const Shape& b);
+bool broadcasts_to(const Shape& from, const Shape& to);
+/// A number has the shape ().
+const Shape& shape_of(const ArrayOrScalar& operand);
+
+/// The dtype in which two operands meet. Refuses an integer that does not fit in it.
+Dtype common_dtype(std::string_view op, const ArrayOrScalar& a, const ArrayOrScalar& b);
+/// Refuses an integer that does not fit in `dtype`.
+void check_fits(std::string_view op, const ArrayOrScalar& operand, Dtype dtype);
+/// The operand as an array of `dtype`.
+Array operand_as(const ArrayOrScalar& operand, Dtype dtype, DeviceId device);
+
+/// The dtype of a result that is fractional in general.
+constexpr Dtype inexact_dtype(Dtype dtype) { return is_inexact(dtype) ? dtype : Dtype::Float32; }
+/// The dtype in which an op of several steps works, so that its result is rounded only once.
+constexpr Dtype working_dtype(Dtype dtype) {
+  return is_half(dtype) ? Dtype::Float32 : inexact_dtype(dtype);
+}
+/// A dtype for indices whose magnitude is at most `limit`.
+constexpr Dtype index_dtype(std::int64_t limit) {
+  return limit <= INT32_MAX ? Dtype::Int32 : Dtype::Int64;
+}
+
+}  // namespace ferrule::detail
+
+/// Lets messages show a shape as Python does.
+template <>
+struct fmt::formatter<ferrule::Shape> : fmt::formatter<std::string_view> {
+  auto format(const ferrule::Shape& shape, fmt::format_context& context) const {
+    return fmt::formatter<std::string_view>::format(ferrule::to_string(shape), context);
+  }
+};
