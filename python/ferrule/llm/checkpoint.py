@@ -1,0 +1,78 @@
+"""Turns a folder, as transformers writes it, into a model."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+import ferrule.core as mx
+from ferrule.llm.config import Config
+from ferrule.llm.errors import ModelError
+from ferrule.llm.gpt2 import Gpt2Settings
+from ferrule.llm.llama import LlamaSettings
+from ferrule.llm.model import Model
+from ferrule.llm.weights import Weights
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+class Settings(Protocol):
+    def build(self, weights: Weights) -> Model: ...
+
+
+_ARCHITECTURES: dict[str, Callable[[Config], Settings]] = {
+    "gpt2": Gpt2Settings.read,
+    "llama": LlamaSettings.read,
+    "qwen2": LlamaSettings.read,
+}
+
+
+def read_settings(folder: Path) -> Settings:
+    """Everything that can be checked without the weights."""
+    config = Config.read(folder / "config.json")
+    read = _ARCHITECTURES[config.choice("model_type", _ARCHITECTURES)]
+    for key in ("quantization", "quantization_config"):
+        config.refuse(key, "quantised weights")
+    return read(config)
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the files that should hold the weights, whether or not they are there."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [SINGLE_FILE]
+    index = Config.read(folder / INDEX_FILE)
+    names = index.section("weight_map").values.values()
+    if not names or any(not isinstance(name, str) or Path(name).name != name for name in names):
+        raise index.invalid("weight_map", "a map from tensors to files in the same folder")
+    return sorted(set(names))
+
+
+def _read_tensors(folder: Path) -> dict[str, mx.array]:
+    tensors: dict[str, mx.array] = {}
+    for name in weight_files(folder):
+        path = folder / name
+        if not path.is_file():
+            hint = "; only safetensors checkpoints can be loaded" if name == SINGLE_FILE else ""
+            raise ModelError(f"{path} is missing{hint}")
+        try:
+            loaded = mx.load(str(path), format="safetensors")
+        except (RuntimeError, ValueError) as error:
+            raise ModelError(str(error)) from error
+        assert isinstance(loaded, dict)
+        tensors.update(loaded)
+    return tensors
+
+
+def load_model(
+    folder: str | os.PathLike[str], dtype: mx.Dtype | None = None, *, lazy: bool = False
+) -> Model:
+    """The model in `folder`, on the default device, in `dtype` or else the checkpoint's own.
+
+    With `lazy`, the weights are read when they are first evaluated.
+    """
+    folder = Path(folder)
+    model = read_settings(folder).build(Weights(_read_tensors(folder), str(folder), dtype))
+    if not lazy:
+        model.load_weights()
+    return model

@@ -1,0 +1,76 @@
+"""Finds a model's folder, and downloads it from Hugging Face if it has to."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from ferrule.llm.checkpoint import INDEX_FILE, read_settings, weight_files
+from ferrule.llm.errors import ModelError, needs_extra
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX_FILE,
+]
+
+
+def find_model(name: str | os.PathLike[str]) -> Path:
+    """The folder of that name, or else the Hugging Face model of that name.
+
+    A model that is whole in Hugging Face's cache is used as it is, with no network.
+    """
+    name = os.fspath(name)
+    path = Path(os.path.expanduser(name))
+    if name and path.is_dir():
+        return path
+    if path.is_file():
+        raise ModelError(f"{name} is a file; give the model's folder, which holds config.json")
+    if not _HUB_NAME.fullmatch(name):
+        raise ModelError(f"there is no folder {name!r}")
+    return _cached(name) or _download(name)
+
+
+def _cached(name: str) -> Path | None:
+    with needs_extra(f"{name} is not a folder, and downloading it"):
+        from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json")
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    needed = ["tokenizer.json", *weight_files(folder)]
+    return folder if all((folder / file).is_file() for file in needed) else None
+
+
+def _download(name: str) -> Path:
+    # The weights come last: none are fetched for a model that cannot run, and a download that has
+    # them all has everything.
+    folder = _fetch(name, _SMALL_FILES, revision=None)
+    read_settings(folder)
+    return _fetch(name, weight_files(folder), revision=folder.name)
+
+
+def _fetch(name: str, files: list[str], revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    patterns = [glob.escape(file) for file in files]
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"{name} is gated: ask for access on its Hugging Face page, then run `hf auth login`"
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise ModelError(
+            f"{name} is neither a folder nor a model on Hugging Face (for a private one, run "
+            "`hf auth login`)"
+        ) from error
+    except Exception as error:  # The client's HTTP library, and so its errors, vary by version.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ModelError(f"{name} is not a folder, and could not be downloaded: {cause}") from error
