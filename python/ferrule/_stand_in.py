@@ -1,0 +1,65 @@
+"""Makes `import mlx...` give ferrule."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+def _own_name(mlx_name: str) -> str:
+    return "ferrule" + mlx_name.removeprefix("mlx")
+
+
+class _StandIn:
+    """The finder and loader of `mlx` and its submodules.
+
+    Both names lead to one module object, so a class is the same class under either.
+    """
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        from importlib.util import find_spec, spec_from_loader
+
+        if name.partition(".")[0] != "mlx":
+            return None
+        own = find_spec(_own_name(name))
+        if own is None:
+            return None
+        is_package = own.submodule_search_locations is not None
+        # To the import system a loader is any object with these methods. Deriving from
+        # importlib.abc.Loader would double the time that `import ferrule` takes.
+        return spec_from_loader(name, self, origin=own.origin, is_package=is_package)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        name = placeholder.__name__
+        own_name = _own_name(name)
+        module = sys.modules[name] = importlib.import_module(own_name)
+        if hasattr(module, "__path__"):
+            return
+        # An extension is no package, so no finder is ever asked for its submodules.
+        for loaded_name, loaded in list(sys.modules.items()):
+            if loaded_name.startswith(own_name + "."):
+                sys.modules[name + loaded_name.removeprefix(own_name)] = loaded
+
+
+_finder = _StandIn()
+
+
+def stand_in_for_mlx() -> None:
+    """Makes `import mlx`, `import mlx.core` and so on give ferrule, for the rest of the process.
+
+    Call it before anything imports MLX. A second call does nothing.
+    """
+    if _finder in sys.meta_path:
+        return
+    if "mlx" in sys.modules:
+        raise RuntimeError(
+            "stand_in_for_mlx: MLX is imported already. Call this before the first `import mlx`, "
+            "or start the program with `ferrule run`."
+        )
+    sys.meta_path.insert(0, _finder)

@@ -1,0 +1,51 @@
+"""The `ferrule` command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import ferrule
+from ferrule.cli import generate, info, run
+from ferrule.cli.common import Parser, complain
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="ferrule", description="Run models under a hard memory limit.")
+    parser.add_argument("--version", action="version", version=f"ferrule {ferrule.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, module in (("generate", generate), ("run", run), ("info", info)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status. A fault that the user can mend is one line on standard error."""
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if "main" not in options:
+        parser.print_help(sys.stderr)
+        return 2
+    try:
+        status: int = options.main(options)
+    except KeyboardInterrupt:
+        complain("interrupted")
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _discard_output()
+        complain("standard output was closed")
+        return 128 + signal.SIGPIPE
+    except (MemoryError, OSError, RuntimeError, ValueError) as error:
+        if isinstance(error, OSError):
+            _discard_output()
+        complain(str(error) or type(error).__name__)
+        return 1
+    return status
+
+
+def _discard_output() -> None:
+    """Python flushes standard output as it exits, which would fail again and print a warning."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,109 @@
+"""Generate text with a Hugging Face model or a folder that holds one."""
+
+import argparse
+import io
+import sys
+import time
+from collections.abc import Iterable, Iterator
+
+import ferrule.core as mx
+from ferrule import llm, memory
+from ferrule.cli.common import SIZE_HELP, read_size
+from ferrule.core import _runtime
+from ferrule.llm.weights import DTYPES
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count of tokens")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, or a name such as openai-community/gpt2")
+    add("--prompt", default="Hello!", metavar="TEXT", help="the prompt; - reads standard input")
+    add("--max-tokens", type=_count, default=256, metavar="N", help="at most this many (256)")
+    add("--dtype", choices=DTYPES, help="compute in this dtype, not the checkpoint's")
+    add("--raw", action="store_true", help="continue the prompt, with no chat template")
+    add("--memory-limit", metavar="SIZE", help=f"the device's hard limit, {SIZE_HELP}")
+    add("--device", help="cpu, gpu or cuda:1; by default the best one present")
+
+
+class _Meter:
+    """Notes when the tokens that pass through it arrive."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.start = self.first = self.last = time.perf_counter()
+
+    def watch(self, tokens: Iterable[int]) -> Iterator[int]:
+        for token in tokens:
+            self.last = time.perf_counter()
+            if self.count == 0:
+                self.first = self.last
+            self.count += 1
+            yield token
+
+
+def _rate(tokens: int, seconds: float) -> str:
+    return f", {tokens / seconds:.1f} tokens/s" if tokens > 0 and seconds > 0 else ""
+
+
+def _report(model: llm.Model, prompt_length: int, meter: _Meter, max_tokens: int) -> None:
+    # The first token's time is the prompt's.
+    prompt_rate = _rate(prompt_length, meter.first - meter.start)
+    decode_rate = _rate(meter.count - 1, meter.last - meter.first)
+    is_full = meter.count < max_tokens and prompt_length + meter.count > model.context_length
+    ending = f" (stopped: the context of {model.context_length} tokens is full)" if is_full else ""
+    print(
+        f"Prompt: {prompt_length} tokens{prompt_rate}\n"
+        f"Generation: {meter.count} tokens{decode_rate}{ending}\n"
+        f"Peak memory: {memory.format_size(memory.peak_memory())} on "
+        f"{_runtime.device_name(mx.default_device())} "
+        f"(weights: {memory.format_size(model.nbytes)})",
+        file=sys.stderr,
+    )
+
+
+def _write(pieces: Iterable[str]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    started = False
+    try:
+        for piece in pieces:
+            started = True
+            print(piece, end="", flush=True)
+    finally:
+        if started:
+            print(flush=True)
+
+
+def main(options: argparse.Namespace) -> int:
+    if options.device is not None:
+        mx.set_default_device(_runtime.parse_device(options.device))
+    device = mx.default_device()
+    if options.memory_limit is not None:
+        memory.set_memory_limit(read_size("--memory-limit", options.memory_limit, device))
+
+    folder = llm.find_model(options.model)
+    model = llm.load_model(folder, DTYPES.get(options.dtype), lazy=True)
+    tokenizer = llm.Tokenizer(folder)
+    text = sys.stdin.read() if options.prompt == "-" else options.prompt
+    is_chat = bool(tokenizer.chat_template) and not options.raw
+    prompt = tokenizer.encode_chat(text) if is_chat else tokenizer.encode(text)
+    model.check_prompt(prompt)
+
+    limit = memory.stats().memory_limit
+    if model.nbytes > limit:
+        raise MemoryError(
+            f"out of memory: the weights take {memory.format_size(model.nbytes)}, but the memory "
+            f"limit is {memory.format_size(limit)}. Raise --memory-limit, or use a smaller model."
+        )
+    model.load_weights()
+
+    meter = _Meter()
+    tokens = llm.generate(model, prompt, options.max_tokens, tokenizer.end_tokens)
+    _write(tokenizer.stream(meter.watch(tokens), after=[] if is_chat else prompt))
+    _report(model, len(prompt), meter, options.max_tokens)
+    return 0

@@ -1,0 +1,73 @@
+"""Show the devices, their limits, the libraries found, and why a back end is off."""
+
+import argparse
+import os
+import platform
+
+import ferrule
+import ferrule.core as mx
+from ferrule import memory
+from ferrule.core import _runtime
+from ferrule.memory import format_size
+
+_Rows = list[tuple[str, str]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def _device_rows(device: mx.Device) -> _Rows:
+    facts = _runtime.device_facts(device)
+    units = "threads" if device.type == mx.cpu else "multiprocessors"
+    return [
+        ("name", f"{facts.name} ({facts.architecture}, {facts.compute_units} {units})"),
+        ("memory", format_size(facts.memory_size)),
+        ("free", format_size(_runtime.free_memory(device))),
+        ("limit", format_size(memory.stats(device).memory_limit)),
+        ("wiring", "works" if memory.can_wire(device) else "not permitted"),
+    ]
+
+
+def _cuda_rows() -> _Rows:
+    reason = _runtime.cuda_unavailable_reason()
+    rows = [("status", f"off: {reason}" if reason else "on")]
+    for name, found, detail in _runtime.cuda_libraries():
+        rows.append((name, detail if found else f"not found: {detail}"))
+    return rows
+
+
+def _package_rows() -> _Rows:
+    from importlib import metadata
+
+    rows = []
+    for name in ("huggingface_hub", "tokenizers", "jinja2"):
+        try:
+            rows.append((name, metadata.version(name)))
+        except metadata.PackageNotFoundError:
+            rows.append((name, "not installed; run: pip install 'ferrule[llm]'"))
+    return rows
+
+
+def _print_section(title: str, rows: _Rows) -> None:
+    if rows:
+        print(f"\n{title}")
+    for label, text in rows:
+        print(f"  {label:<16} {text}", flush=True)
+
+
+def main(options: argparse.Namespace) -> int:
+    print(
+        f"ferrule {ferrule.__version__}, Python {platform.python_version()}, "
+        f"{platform.system()} {platform.machine()}"
+    )
+    variables = [item for item in sorted(os.environ.items()) if item[0].startswith("FERRULE_")]
+    _print_section("Environment", variables)
+    _print_section("CUDA", _cuda_rows())
+    _print_section("For `ferrule generate`", _package_rows())
+    # Last, so that the rest is shown even where FERRULE_DEVICE names a device that is off.
+    default = mx.default_device()
+    for device in _runtime.devices():
+        title = f"Device {_runtime.device_name(device)}"
+        _print_section(f"{title} (default)" if device == default else title, _device_rows(device))
+    return 0

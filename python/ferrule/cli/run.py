@@ -1,0 +1,87 @@
+"""Run a Python program with ferrule in place of MLX."""
+
+import argparse
+import os
+import runpy
+import signal
+import sys
+from types import TracebackType
+
+import ferrule
+import ferrule.core as mx
+from ferrule import memory, profile
+from ferrule.cli.common import SIZE_HELP, read_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (script.py | -m module) [arguments]"
+    add = parser.add_argument
+    add("--memory-limit", metavar="SIZE", help=f"the default device's hard limit, {SIZE_HELP}")
+    add("--host-memory-limit", metavar="SIZE", help="the CPU's hard limit")
+    add("--profile", action="store_true", help="time each kernel, and print a table at the end")
+    add("--capture", metavar="FILE.json", help="record a trace that Perfetto opens")
+    add("-m", dest="is_module", action="store_true", help="the program is a module")
+    add("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+
+
+def _set_limits(options: argparse.Namespace) -> None:
+    device, host = mx.default_device(), mx.Device(mx.cpu)
+    limit = None
+    if options.memory_limit is not None:
+        limit = read_size("--memory-limit", options.memory_limit, device)
+        memory.set_memory_limit(limit, device=device)
+    if options.host_memory_limit is not None:
+        host_limit = read_size("--host-memory-limit", options.host_memory_limit, host)
+        # Where the default device is the host, both limits hold.
+        if device != host or limit is None or host_limit < limit:
+            memory.set_memory_limit(host_limit, device=host)
+
+
+def _without_launcher(trace: TracebackType | None) -> TracebackType | None:
+    while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        trace = trace.tb_next
+    return trace
+
+
+def _execute(name: str, is_module: bool) -> int:
+    """As `python` would run it. Its SystemExit passes through."""
+    try:
+        if is_module:
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(name, run_name="__main__")
+    except (Exception, KeyboardInterrupt) as error:
+        trace = _without_launcher(error.__traceback__)
+        if trace is None and isinstance(error, ImportError | OSError):
+            raise ValueError(f"cannot run {name}: {error}") from error
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def main(options: argparse.Namespace) -> int:
+    program = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not program:
+        raise ValueError("run needs a script, or -m and a module (see `ferrule run --help`)")
+    name = program[0]
+    if not options.is_module and not os.path.exists(name):
+        raise ValueError(f"cannot run {name}: there is no such file")
+
+    _set_limits(options)
+    ferrule.stand_in_for_mlx()
+    sys.argv = program
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = os.getcwd() if options.is_module else os.path.dirname(os.path.realpath(name))
+    # With FERRULE_PROFILE the runtime prints the table itself.
+    prints_profile = options.profile and not profile.enabled()
+    if options.profile:
+        profile.enable()
+    if options.capture is not None:
+        ferrule.start_capture(os.path.abspath(options.capture))
+    try:
+        return _execute(name, options.is_module)
+    finally:
+        if options.capture is not None:
+            ferrule.stop_capture()
+        if prints_profile:
+            print(profile.table().rstrip("\n"), file=sys.stderr)

@@ -1,0 +1,12 @@
+// The runtime's side of the extension.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace ferrule::python {
+
+/// Makes the private submodule `core._runtime`, on which `ferrule.memory`, `ferrule.profile` and
+/// the command line are written. `core.Device` must be bound already.
+void bind_runtime(nanobind::module_& core);
+
+}  // namespace ferrule::python

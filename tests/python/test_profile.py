@@ -1,0 +1,134 @@
+"""Seeing the work: `ferrule.profile`, captures, counters and the fusion switch."""
+
+import json
+import math
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+import ferrule
+import ferrule.core as mx
+from ferrule import llm, profile
+from tiny_models import LLAMA, write_model
+
+
+@pytest.fixture
+def x(device):
+    x = mx.array(np.linspace(-1, 1, 128 * 128, dtype=np.float32).reshape(128, 128)) * 2
+    mx.eval(x)
+    return x
+
+
+def dispatches_of(work):
+    before = ferrule.counters().dispatches
+    work()
+    return ferrule.counters().dispatches - before
+
+
+def test_the_profile_counts_each_dispatch_while_it_is_on(x):
+    profile.reset()
+    assert not profile.enable()
+    try:
+        assert profile.enabled()
+        count = dispatches_of(lambda: [mx.eval(mx.tanh(x @ x)) for _ in range(3)])
+    finally:
+        assert profile.enable(False)
+    mx.eval(x + 1)
+
+    report = profile.report()
+    assert sum(dispatches for _, dispatches, _ in report) == count >= 3
+    seconds = [entry.seconds for entry in report]
+    assert seconds == sorted(seconds, reverse=True)
+    assert min(seconds) > 0
+    assert all(entry.kernel in profile.table() for entry in report)
+    profile.reset()
+    assert profile.report() == []
+
+
+def test_fusion_saves_dispatches_and_changes_no_bit(x):
+    fused, plain = (mx.tanh(x * 3 + 1) for _ in range(2))
+    assert dispatches_of(lambda: mx.eval(fused)) == 1
+    assert ferrule.set_fusion(False)
+    try:
+        assert dispatches_of(lambda: mx.eval(plain)) >= 3
+    finally:
+        assert not ferrule.set_fusion(True)
+    np.testing.assert_array_equal(np.array(fused), np.array(plain))
+
+
+def is_number(value):
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def check_event(event):
+    """The Trace Event Format's rules for the kinds of event that a capture may hold."""
+    assert event["ph"] in ("M", "X", "C", "i")
+    assert isinstance(event["name"], str)
+    assert event["name"]
+    assert type(event["pid"]) is int
+    assert isinstance(event.get("args", {}), dict)
+    if event["ph"] == "M":
+        assert event["name"] in ("process_name", "thread_name")
+        assert isinstance(event["args"]["name"], str)
+        return
+    assert is_number(event["ts"])
+    assert event["ts"] >= 0
+    if event["ph"] == "C":
+        assert event["args"]
+        assert all(map(is_number, event["args"].values()))
+        return
+    assert type(event["tid"]) is int
+    if event["ph"] == "X":
+        assert is_number(event["dur"])
+        assert event["dur"] >= 0
+
+
+def check_nesting(slices):
+    """Perfetto drops a slice that partly overlaps another on its track."""
+    tracks = defaultdict(list)
+    for event in slices:
+        start = round(event["ts"] * 1000)
+        tracks[event["pid"], event["tid"]].append((start, start + round(event["dur"] * 1000)))
+    for spans in tracks.values():
+        open_ends = []
+        for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+            while open_ends and open_ends[-1] <= start:
+                open_ends.pop()
+            assert not open_ends or end <= open_ends[-1]
+            open_ends.append(end)
+
+
+def test_a_capture_of_text_generation_is_a_well_formed_trace(device, tmp_path):
+    write_model(tmp_path, LLAMA)
+    path = tmp_path / "trace.json"
+    ferrule.start_capture(path)
+    try:
+        count = dispatches_of(lambda: list(llm.generate(llm.load_model(tmp_path), [1, 2, 3], 8)))
+    finally:
+        ferrule.stop_capture()
+
+    events = json.loads(path.read_text("utf-8"), parse_constant=pytest.fail)["traceEvents"]
+    for event in events:
+        check_event(event)
+    slices = [event for event in events if event["ph"] == "X"]
+    check_nesting(slices)
+    assert sum(event.get("cat") == "kernel" for event in slices) == count > 100
+    assert any(event["ph"] == "C" and max(event["args"].values()) > 0 for event in events)
+
+
+def test_a_capture_overwrites_nothing_and_starts_only_once(tmp_path):
+    ferrule.stop_capture()
+    (tmp_path / "old.json").write_text("precious")
+    with pytest.raises((ValueError, RuntimeError), match=r"old\.json"):
+        ferrule.start_capture(str(tmp_path / "old.json"))
+    assert (tmp_path / "old.json").read_text() == "precious"
+
+    ferrule.start_capture(tmp_path / "first.json")
+    try:
+        with pytest.raises((ValueError, RuntimeError), match="capture"):
+            ferrule.start_capture(tmp_path / "second.json")
+    finally:
+        ferrule.stop_capture()
+    assert "traceEvents" in json.loads((tmp_path / "first.json").read_text())
+    assert not (tmp_path / "second.json").exists()
