@@ -1,0 +1,98 @@
+# Each target installs and builds what it needs, so any of them works first on a fresh machine.
+#
+#   make setup      install what is missing, and build the package into .venv/
+#   make demo       generate text with a small model
+#   make test       run the C++ and Python tests
+#   make lint       check format, style, types and include layers; `make format` mends the format
+#   make bench      compare with PyTorch and transformers (DEVICE=gpu for the GPU)
+#   make sanitize   run the C++ tests under the thread, address and undefined-behaviour sanitizers
+#   make clean      remove what was built, but keep .venv/
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+WERROR ?= OFF
+DEVICE ?= cpu
+# NVIDIA's libraries are large, so they are installed only where there is a driver.
+EXTRAS ?= llm,dev$(if $(shell command -v nvidia-smi),$(comma)cuda)
+
+comma := ,
+VENV := $(CURDIR)/.venv
+BIN := $(VENV)/bin
+BUILD := build/release
+CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DFERRULE_BUILD_TESTS=ON \
+  -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
+CPP_FILES = $(shell find include src python/src tests examples bench -name '*.cpp' -o -name '*.h')
+
+.PHONY: setup system configure demo test lint format bench sanitize clean
+.DELETE_ON_ERROR:
+
+setup: configure
+	@cmake --build $(BUILD) --parallel $(JOBS) --target python/all
+	@cmake --install $(BUILD) --component python --prefix python >/dev/null
+
+system:
+	@PYTHON="$(PYTHON)" scripts/install-system-packages.sh build
+
+# pip installs the dependencies, the command and a path to python/. The extension is left to CMake,
+# so that the package and the C++ tests share one incremental build.
+.venv/installed: pyproject.toml | system
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
+	SKBUILD_WHEEL_CMAKE=false SKBUILD_EDITABLE_MODE=inplace \
+	  "$(BIN)/pip" install --quiet --editable '.[$(EXTRAS)]'
+	@touch $@
+
+configure: .venv/installed | system
+	@$(CONFIGURE) -B $(BUILD) -DFERRULE_WERROR=$(WERROR) -DFERRULE_BUILD_PYTHON=ON \
+	  -DPython_EXECUTABLE="$(BIN)/python" >/dev/null
+
+demo: setup
+	@"$(BIN)/python" scripts/demo.py
+
+test: setup
+	@cmake --build $(BUILD) --parallel $(JOBS)
+	ctest --test-dir $(BUILD) --output-on-failure --timeout 900
+	"$(BIN)/pytest" --quiet
+
+# mypy reads the extension's stubs, and clang-tidy the build's flags and generated headers.
+lint: setup
+	@scripts/install-system-packages.sh lint
+	"$(BIN)/ruff" format --check
+	"$(BIN)/ruff" check
+	"$(BIN)/mypy"
+	"$(BIN)/python" scripts/check_layers.py
+	@echo clang-format; clang-format --dry-run --Werror $(CPP_FILES)
+	"$(BIN)/python" scripts/tidy.py $(BUILD) --jobs $(JOBS)
+
+format: .venv/installed
+	@scripts/install-system-packages.sh lint
+	"$(BIN)/ruff" check --select I --fix --quiet
+	"$(BIN)/ruff" format
+	@echo clang-format; clang-format -i $(CPP_FILES)
+
+# The peers get an environment of their own, unless PEER_PYTHON names one that has them.
+ifndef PEER_PYTHON
+export PEER_PYTHON := $(CURDIR)/build/peers/bin/python
+bench: build/peers/installed
+endif
+
+build/peers/installed: | system
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/pip install --quiet numpy torch transformers
+	@touch $@
+
+bench: setup
+	"$(BIN)/python" bench/yardstick.py --device $(DEVICE) ferrule torch
+	"$(BIN)/python" bench/generation.py --device $(DEVICE) gpt2-shape smollm2-shape
+
+sanitize: sanitize-thread sanitize-address
+
+sanitize-thread: SANITIZERS := thread
+sanitize-address: SANITIZERS := address,undefined
+sanitize-%: | system
+	@$(CONFIGURE) -B build/$@ -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS="-O1 -g1 \
+	  -fno-omit-frame-pointer -fsanitize=$(SANITIZERS) -fno-sanitize-recover=all" >/dev/null
+	@cmake --build build/$@ --parallel $(JOBS)
+	ctest --test-dir build/$@ --output-on-failure --timeout 3600
+
+clean:
+	rm -rf build dist python/ferrule/core python/ferrule/*.so python/ferrule/*.so.*

@@ -1,0 +1,67 @@
+#!/usr/bin/env bash
+# Installs the system packages that `build` or `lint` needs and this machine lacks. Where there is
+# no apt, it names the missing programs, and leaves it to CMake to name the missing libraries.
+set -euo pipefail
+
+missing=()
+
+# program COMMAND PACKAGE
+program() {
+  command -v "$1" >/dev/null || missing+=("$2")
+}
+
+# library HEADER PACKAGE. A copy that did not come from apt counts too.
+library() {
+  command -v apt-get >/dev/null || return 0
+  [[ -e /usr/include/$1 || -e /usr/local/include/$1 ]] || missing+=("$2")
+}
+
+# python_has CODE PACKAGE
+python_has() {
+  "${PYTHON:-python3}" -c "$1" 2>/dev/null || missing+=("$2")
+}
+
+case "${1:-}" in
+  build)
+    program "${CXX:-c++}" g++
+    program cmake cmake
+    program ninja ninja-build
+    if command -v apt-get >/dev/null; then program ccache ccache; fi
+    library hwy/highway.h libhwy-dev
+    library fmt/format.h libfmt-dev
+    library nlohmann/json.hpp nlohmann-json3-dev
+    library doctest/doctest.h doctest-dev
+    python_has 'import ensurepip, venv' python3-venv
+    python_has 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' \
+      python3-dev
+    ;;
+  lint)
+    program clang-format clang-format
+    program clang-tidy clang-tidy
+    ;;
+  *)
+    echo "usage: $0 (build | lint)" >&2
+    exit 2
+    ;;
+esac
+
+((${#missing[@]})) || exit 0
+
+if ! command -v apt-get >/dev/null; then
+  echo "Install your system's equivalents of these Debian packages: ${missing[*]}" >&2
+  exit 1
+fi
+
+as_root=(env DEBIAN_FRONTEND=noninteractive)
+if ((EUID != 0)); then
+  if ! command -v sudo >/dev/null; then
+    echo "As root, run: apt-get install ${missing[*]}" >&2
+    exit 1
+  fi
+  as_root=(sudo "${as_root[@]}")
+fi
+
+echo "Installing ${missing[*]}"
+# One unreachable source fails the update, though the packages may all come from the others.
+"${as_root[@]}" apt-get update -qq || true
+"${as_root[@]}" apt-get install -qq --yes --no-install-recommends "${missing[@]}"
