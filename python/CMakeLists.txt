@@ -1,0 +1,38 @@
+# The extension `ferrule.core`, and the component `python`: the extension with the libraries it needs.
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT nanobind_ROOT)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+find_package(nanobind 3.1 CONFIG QUIET)
+if(NOT nanobind_FOUND)
+  message(FATAL_ERROR "The Python extension needs nanobind 3.1 or later. Run `make setup`, or "
+                      "`${Python_EXECUTABLE} -m pip install nanobind`.")
+endif()
+
+file(GLOB binding_sources CONFIGURE_DEPENDS src/*.cpp)
+# A domain of its own keeps its exception translator apart from other extensions'.
+nanobind_add_module(ferrule_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN ferrule ${binding_sources})
+ferrule_compile_options(ferrule_core)
+target_link_libraries(ferrule_core PRIVATE ferrule)
+target_compile_definitions(ferrule_core PRIVATE FERRULE_VERSION="${PROJECT_VERSION}")
+set_target_properties(ferrule_core PROPERTIES OUTPUT_NAME core)
+
+if(APPLE)
+  set(own_folder @loader_path)
+else()
+  set(own_folder $ORIGIN)
+  target_compile_options(ferrule_core PRIVATE -fno-plt)
+endif()
+set_property(TARGET ferrule_core ferrule APPEND PROPERTY INSTALL_RPATH ${own_folder})
+install(TARGETS ferrule_core ferrule LIBRARY DESTINATION ferrule COMPONENT python)
+
+# A wheel holds no links, so Highway is copied under the name that the loader asks for.
+get_target_property(highway_type hwy::hwy TYPE)
+if(highway_type STREQUAL "SHARED_LIBRARY")
+  get_target_property(highway_path hwy::hwy LOCATION)
+  file(REAL_PATH ${highway_path} highway_path)
+  install(FILES ${highway_path} DESTINATION ferrule COMPONENT python
+    RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy>)
+endif()

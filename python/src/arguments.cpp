@@ -1,0 +1,81 @@
+#include "arguments.h"
+
+#include <algorithm>
+#include <string>
+
+#include "ferrule/error.h"
+#include "from_python.h"
+
+namespace ferrule::python {
+
+std::string type_name_of(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+std::int64_t to_integer(nb::handle object) {
+  const std::int64_t value = PyLong_AsLongLong(object.ptr());
+  if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return value;
+}
+
+nb::tuple to_tuple(const Shape& shape) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(shape.size())));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (std::size_t i = 0; i < shape.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(shape[i]).release().ptr());
+  }
+  return tuple;
+}
+
+Shape ShapeArgument::integers() const {
+  Shape values;
+  if (PyTuple_Check(object.ptr())) {
+    for (const nb::handle item : nb::borrow<nb::tuple>(object)) values.push_back(to_integer(item));
+  } else if (PyLong_Check(object.ptr()) || PySequence_Check(object.ptr()) == 0) {
+    values.push_back(to_integer(object));
+  } else {
+    return ShapeArgument{nb::tuple(object)}.integers();
+  }
+  return values;
+}
+
+ShapeArgument::operator Shape() const {
+  Shape shape = integers();
+  for (const std::int64_t size : shape) {
+    if (size > INT32_MAX || size < INT32_MIN) {
+      throw SizeOverflow("The size " + std::to_string(size) +
+                         " is outside the supported range of 32 bits. Spread it over more axes.");
+    }
+  }
+  return shape;
+}
+
+Axes AxesArgument::axes() const {
+  Axes axes;
+  for (const std::int64_t axis : ShapeArgument{object}.integers()) {
+    axes.push_back(static_cast<int>(std::clamp<std::int64_t>(axis, INT32_MIN, INT32_MAX)));
+  }
+  return axes;
+}
+
+Array OperandArgument::array() const {
+  if (const Array* array = as_array(object)) return *array;
+  if (const std::optional<Scalar> number = read_number(object)) return array_of(*number);
+  return copy_of_buffer(object);
+}
+
+bool Operand::accepts(nb::handle object) {
+  PyObject* raw = object.ptr();
+  return PyLong_Check(raw) || PyFloat_CheckExact(raw) || PyObject_CheckBuffer(raw) != 0 ||
+         PyFloat_Check(raw) || PyComplex_Check(raw);
+}
+
+void Operand::convert(nb::handle object, nb::handle beside) {
+  if (const std::optional<Scalar> number = read_number(object)) {
+    scalar_ = *number;
+    return;
+  }
+  const Array* other = as_array(beside);
+  array_ = &copied_.emplace(other != nullptr ? copy_of_buffer(object, other->dtype())
+                                             : copy_of_buffer(object));
+}
+
+}  // namespace ferrule::python

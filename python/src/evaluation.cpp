@@ -1,0 +1,104 @@
+// Evaluating, waiting, and MLX's names for the memory functions.
+#include <vector>
+
+#include "bindings.h"
+#include "ferrule/error.h"
+#include "ferrule/eval.h"
+#include "ferrule/memory.h"
+
+namespace ferrule::python {
+namespace {
+
+/// Deeper than any real tree, and shallow enough for a thread's stack.
+constexpr int max_tree_depth = 1000;
+
+/// Runs no Python code, so the containers cannot change under it.
+void collect_arrays(PyObject* tree, std::vector<Array>& arrays, int depth) {
+  if (depth > max_tree_depth) {
+    throw InvalidArgument(
+        "eval: the lists, tuples and dicts contain themselves, or are nested more than " +
+        std::to_string(max_tree_depth) + " deep.");
+  }
+  if (is_list_or_tuple(tree)) {
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(tree); ++i) {
+      collect_arrays(PySequence_Fast_GET_ITEM(tree, i), arrays, depth + 1);
+    }
+  } else if (PyDict_Check(tree)) {
+    PyObject* value = nullptr;
+    for (Py_ssize_t place = 0; PyDict_Next(tree, &place, nullptr, &value) != 0;) {
+      collect_arrays(value, arrays, depth + 1);
+    }
+  } else if (const Array* array = as_array(tree)) {
+    arrays.push_back(*array);
+  }
+}
+
+template <void (*Evaluate)(std::span<const Array>)>
+void evaluate_trees(const nb::args& trees) {
+  std::vector<Array> arrays;
+  collect_arrays(trees.ptr(), arrays, 0);
+  const ReleasedGil released;
+  Evaluate(arrays);
+}
+
+void bind_memory(nb::module_& m) {
+  const nb::call_guard<ReleasedGil> waits;
+  m.def(
+      "get_active_memory", [] { return memory::active_memory(); },
+      "The bytes that arrays hold on the default device, mapped files included and the cache not.");
+  m.def(
+      "get_peak_memory", [] { return memory::peak_memory(); },
+      "The highest `get_active_memory()` since the start or the last reset.");
+  m.def(
+      "get_cache_memory", [] { return memory::cache_memory(); },
+      "The freed bytes that are kept for reuse.");
+  m.def(
+      "reset_peak_memory", [] { memory::reset_peak_memory(); },
+      "Sets the peak to the current use.");
+  m.def(
+      "clear_cache", [] { memory::clear_cache(); }, waits,
+      "Gives the cached memory back to the system.");
+  m.def(
+      "set_memory_limit",
+      [](std::size_t limit, bool relaxed) { return memory::set_memory_limit(limit, relaxed); },
+      "limit"_a, "relaxed"_a = false, waits,
+      "Sets the most bytes that the default device may hold, and returns the previous limit.\n\n"
+      "Work that cannot be made to fit raises `OutOfMemory`, or with `relaxed` goes past the "
+      "limit.");
+  m.def(
+      "set_cache_limit", [](std::size_t limit) { return memory::set_cache_limit(limit); },
+      "limit"_a, waits,
+      "Sets the most freed bytes to keep, and returns the previous limit. 0 turns the cache off.");
+  m.def(
+      "set_wired_limit", [](std::size_t limit) { return memory::set_wired_limit(limit); },
+      "limit"_a, waits,
+      "Sets how many bytes of arrays to keep resident, and returns the previous limit.");
+}
+
+}  // namespace
+
+void bind_evaluation(nb::module_& m) {
+  m.def("eval", &evaluate_trees<eval>, nb::sig("def eval(*args: object) -> None"),
+        "Computes the arrays, also those within lists, tuples and dicts, and waits for them.");
+  m.def("async_eval", &evaluate_trees<async_eval>, nb::sig("def async_eval(*args: object) -> None"),
+        "As `eval`, but returns once the work is queued. A later failure is raised by whatever "
+        "waits.");
+  m.def(
+      "synchronize",
+      [](StreamArgument s) {
+        const StreamOrDevice where = s;
+        const ReleasedGil released;
+        synchronize(where);
+      },
+      stream_keyword(), "Waits for all the work that is queued on a stream's device.");
+  bind_memory(m);
+
+  nb::module_ metal = m.def_submodule("metal", "MLX's older names for the memory functions.");
+  bind_memory(metal);
+  metal.def(
+      "is_available", [] { return false; }, "False: ferrule has no Metal back end.");
+  metal.def(
+      "device_info", [] { return nb::dict(); }, "Empty: ferrule has no Metal back end.");
+}
+
+}  // namespace ferrule::python

@@ -1,0 +1,64 @@
+// The module `ferrule.core`.
+#include <unistd.h>
+
+#include <limits>
+#include <numbers>
+
+#include "bindings.h"
+#include "runtime.h"
+
+namespace ferrule::python {
+
+void ReleasedGil::reacquire(PyThreadState* state) {
+  // Before Python 3.14, a daemon thread that wants the GIL while the interpreter exits is ended by
+  // unwinding its stack, and C++ frames turn that into an abort. It sleeps here instead.
+  struct Sleeper {
+    bool unwinding = true;
+    ~Sleeper() {
+      if (!unwinding) return;
+      for (;;) ::pause();
+    }
+  } sleeper;
+  PyEval_RestoreThread(state);
+  sleeper.unwinding = false;
+}
+
+}  // namespace ferrule::python
+
+NB_MODULE(core, m) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace ferrule::python;
+  // The dtypes and the array class live as long as the process.
+  nb::set_leak_warnings(false);
+  m.doc() = "Lazy arrays and the ops on them, with MLX's names and signatures.";
+  m.attr("__version__") = FERRULE_VERSION;
+  m.attr("e") = std::numbers::e;
+  m.attr("euler_gamma") = std::numbers::egamma;
+  m.attr("inf") = std::numeric_limits<double>::infinity();
+  m.attr("nan") = std::numeric_limits<double>::quiet_NaN();
+  m.attr("newaxis") = nb::none();
+  m.attr("pi") = std::numbers::pi;
+
+  bind_errors(m);
+  bind_dtypes(m);
+  bind_devices(m);
+  bind_array(m);
+  bind_host_access();
+  bind_operators();
+  bind_subscripts(m);
+  bind_creation(m);
+  bind_elementwise(m);
+  bind_reductions(m);
+  bind_shapes(m);
+  bind_products(m);
+  bind_fast(m);
+  bind_files(m);
+  bind_evaluation(m);
+  bind_runtime(m);
+
+  // importlib.util.find_spec refuses a loaded module that has no spec.
+  const nb::object spec = nb::module_::import_("importlib.machinery").attr("ModuleSpec");
+  for (const nb::handle member : nb::cast<nb::dict>(m.attr("__dict__")).values()) {
+    if (PyModule_Check(member.ptr()))
+      member.attr("__spec__") = spec(member.attr("__name__"), nb::none());
+  }
+}
