@@ -9,7 +9,7 @@ namespace ferrule {
 
 enum class DeviceType : std::uint8_t { Cpu, Gpu };
 
-struct DeviceId {
+struct alignas(4) DeviceId {
   DeviceType type = DeviceType::Cpu;
   std::int16_t index = 0;
 

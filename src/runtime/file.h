@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "ferrule/buffer.h"
+#include "runtime/allocation.h"
 
 namespace ferrule::detail {
 
@@ -22,7 +23,8 @@ class File {
 
   void read(void* destination, std::size_t offset, std::size_t size_bytes) const;
   /// A read-only buffer of the CPU, counted as mapped. It may outlive this object.
-  [[nodiscard]] Buffer map(std::size_t offset, std::size_t size_bytes) const;
+  [[nodiscard]] Buffer map(std::size_t offset, std::size_t size_bytes,
+                           Locking locking = Locking::ByWiredLimit) const;
 
  private:
   std::filesystem::path path_;

@@ -1,0 +1,99 @@
+// A device's memory: its cache, its statistics and its limits. The same code serves every device.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ferrule/memory.h"
+#include "runtime/allocation.h"
+#include "runtime/heap.h"
+#include "runtime/wiring.h"
+
+namespace ferrule::detail {
+
+struct Request {
+  std::size_t size_bytes = 0;
+  Ordering ordering = Ordering::Idle;
+  Label label = {};
+  Locking locking = Locking::ByWiredLimit;
+};
+
+/// Safe from any thread. Its lock is never held while it waits for a queue.
+class Allocator {
+ public:
+  Allocator(DeviceState& device, std::size_t memory_limit);
+
+  /// Throws OutOfMemory.
+  Buffer allocate(const Request& request);
+  /// Counts a mapping of whole pages against the limit, and only then calls `map` for its address.
+  /// The buffer starts `lead_bytes` into it; `unmap` gets the address when the buffer is freed.
+  Buffer map(const Request& request, std::size_t lead_bytes, const std::string& file,
+             const std::function<void*()>& map, const std::function<void(void*)>& unmap);
+  /// For the last reference to what the two calls above made.
+  void free(Allocation* allocation) noexcept;
+
+  MemoryStats stats();
+  void reset_peak();
+  void clear_cache();
+  [[nodiscard]] bool is_relaxed();
+  std::size_t set_memory_limit(std::size_t limit, bool relaxed);
+  std::size_t set_cache_limit(std::size_t limit);
+
+  // Only the host's allocator has pages to wire, for itself or for a GPU.
+  std::size_t set_wired_limit(Wiring& wiring, std::size_t limit);
+  void read_wiring(const Wiring& wiring, MemoryStats& stats);
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  /// Whether a request may pass the limit: only as the last resort of a relaxed one.
+  enum class Bound : std::uint8_t { Limit, None };
+
+  Heap& heap_for(const Request& request);
+  [[nodiscard]] std::size_t committed() const;
+  [[nodiscard]] std::size_t cache() const;
+  [[nodiscard]] std::size_t cache_limit() const { return cache_limit_.value_or(memory_limit_); }
+  /// How far `size_bytes` more would take what the device holds past `ceiling`.
+  [[nodiscard]] std::size_t excess(std::size_t size_bytes, std::size_t ceiling) const;
+
+  Heap::Block* try_take(Heap& heap, std::size_t size, Ordering ordering, Bound bound);
+  bool try_make_room(std::size_t size, Bound bound);
+  template <typename Attempt>
+  void insist(Lock& lock, const Request& request, std::size_t size, Attempt attempt);
+  [[noreturn]] void refuse(const Request& request, std::size_t size, std::string_view cause) const;
+
+  std::size_t release(std::size_t wanted, const Heap::Block* spare = nullptr);
+  void trim();
+  void trim_now(Lock& lock, std::size_t cache_to_keep);
+
+  Allocation* enroll(const Request& request, Allocation::Kind kind, Address pages,
+                     std::size_t counted);
+  void note_change();
+
+  DeviceState& device_;
+  const std::size_t large_size_;
+  std::mutex mutex_;
+  /// Small blocks for the queue, small ones for the host, and large ones. Apart, so that a
+  /// long-lived small block splits no large one, and the host never finds its blocks in use.
+  std::array<Heap, 3> heaps_;
+
+  std::size_t active_ = 0;
+  std::size_t mapped_ = 0;
+  std::size_t peak_ = 0;
+  std::size_t peak_with_mapped_ = 0;
+  std::size_t most_needed_ = 0;  ///< The peak since the cache was last cleared.
+  std::uint64_t system_allocations_ = 0;
+  std::size_t memory_limit_;
+  bool relaxed_ = false;
+  std::optional<std::size_t> cache_limit_;
+
+  Allocation* live_ = nullptr;
+  std::vector<Wiring*> wirings_;  ///< Those with a limit above 0.
+  std::vector<std::unique_ptr<Allocation>> spare_records_;
+};
+
+}  // namespace ferrule::detail

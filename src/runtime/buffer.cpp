@@ -1,0 +1,54 @@
+#include "ferrule/buffer.h"
+
+#include "runtime/allocation.h"
+#include "runtime/device_state.h"
+
+namespace ferrule {
+
+using detail::Allocation;
+
+Buffer::Buffer(const Buffer& other) noexcept : allocation_(other.allocation_) {
+  if (allocation_ != nullptr) allocation_->references.fetch_add(1, std::memory_order_relaxed);
+}
+
+void Buffer::release() noexcept {
+  if (allocation_->references.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
+  if (allocation_->kind != Allocation::Kind::Foreign) {
+    return allocation_->device->allocator.free(allocation_);
+  }
+  const std::unique_ptr<Allocation> last(allocation_);
+  if (last->on_release) last->on_release();
+}
+
+std::size_t Buffer::size() const noexcept { return allocation_->size; }
+DeviceId Buffer::device() const noexcept { return allocation_->device->id; }
+bool Buffer::is_read_only() const noexcept {
+  return allocation_->access == detail::Access::ReadOnly;
+}
+void* Buffer::contents() const noexcept { return allocation_->host; }
+void* Buffer::native_handle() const noexcept {
+  return reinterpret_cast<void*>(allocation_->address);
+}
+
+void Buffer::upload(const void* source, std::size_t size_bytes, std::size_t offset) const {
+  CommandBuffer commands(allocation_->device->queue);
+  // It is only read.
+  const Buffer host = Device::cpu().wrap(const_cast<void*>(source), size_bytes);
+  commands.copy(host, 0, *this, offset, size_bytes);
+  commands.commit(Commit::WillWait).wait();
+}
+
+void Buffer::download(void* destination, std::size_t size_bytes, std::size_t offset) const {
+  CommandBuffer commands(allocation_->device->queue);
+  commands.copy(*this, offset, Device::cpu().wrap(destination, size_bytes), 0, size_bytes);
+  commands.commit(Commit::WillWait).wait();
+}
+
+bool detail::is_sole_owner(const Buffer& buffer) {
+  const Allocation& allocation = *buffer.allocation();
+  const std::uint64_t references = allocation.references.load(std::memory_order_acquire);
+  return allocation.kind == Allocation::Kind::Block &&
+         references % Allocation::one_use - references / Allocation::one_use == 1;
+}
+
+}  // namespace ferrule

@@ -1,0 +1,149 @@
+// Which devices there are, the process's handles on them, and which is the default.
+#include <fmt/format.h>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+
+#include "base/environment.h"
+#include "base/system.h"
+#include "base/text.h"
+#include "ferrule/cuda.h"
+#include "ferrule/device.h"
+#include "ferrule/error.h"
+#include "runtime/device_state.h"
+#include "runtime/exit.h"
+
+namespace ferrule {
+namespace {
+
+constexpr int most_gpus = 64;
+
+/// The CPU's, then the GPUs'. They are never destroyed, so that arrays may outlive main.
+std::array<std::atomic<const Device*>, 1 + most_gpus> handles;
+std::array<std::mutex, 1 + most_gpus> opening;
+
+constexpr DeviceId unchosen{DeviceType::Cpu, -1};
+std::atomic<DeviceId> chosen_default{unchosen};
+
+void require_available(DeviceId id) {
+  if (is_available(id)) return;
+  const int count = device_count(id.type);
+  throw BackendError(fmt::format(
+      "there is no device {}:{}: {}", id.type == DeviceType::Cpu ? "cpu" : "gpu", id.index,
+      count == 0 ? cuda::unavailable_reason() : fmt::format("this machine has {}.", count)));
+}
+
+DeviceId initial_device() {
+  static const DeviceId initial = [] {
+    const std::optional<std::string> text = detail::environment_text("FERRULE_DEVICE");
+    if (!text) return is_available(gpu) ? gpu : cpu;
+    try {
+      return parse_device(*text);
+    } catch (const InvalidArgument& error) {
+      throw InvalidArgument(fmt::format("FERRULE_DEVICE: {}", error.what()));
+    } catch (const BackendError& error) {
+      throw BackendError(fmt::format("FERRULE_DEVICE: {}", error.what()));
+    }
+  }();
+  return initial;
+}
+
+std::size_t initial_limit(DeviceId id, const DeviceInfo& info) {
+  std::size_t limit = info.recommended_working_set / 100 * 95;
+  const auto general = detail::environment_size("FERRULE_MEMORY_LIMIT", info.memory_size);
+  const bool applies = general && id == initial_device();
+  if (applies) limit = *general;
+  if (id != cpu) return limit;
+  const auto host = detail::environment_size("FERRULE_HOST_MEMORY_LIMIT", info.memory_size);
+  if (!host) return limit;
+  return applies ? std::min(limit, *host) : *host;
+}
+
+Device open(DeviceId id) {
+  detail::debug_enabled();  // So that a value that cannot be read is reported here, where it can
+                            // be.
+  std::shared_ptr<detail::Driver> driver =
+      id == cpu ? detail::open_cpu_driver() : detail::open_cuda_driver(id.index);
+  const std::size_t limit = initial_limit(id, driver->info());
+  return Device(std::make_shared<detail::DeviceState>(id, std::move(driver), limit));
+}
+
+/// The default device if that is a GPU.
+DeviceId best_gpu() { return initial_device().type == DeviceType::Gpu ? initial_device() : gpu; }
+
+}  // namespace
+
+std::string to_string(DeviceId device) {
+  return device.type == DeviceType::Cpu ? "cpu" : fmt::format("gpu:{}", device.index);
+}
+
+DeviceId parse_device(std::string_view text) {
+  const std::string lowered = detail::lower_case(detail::trim(text));
+  const std::size_t colon = lowered.find(':');
+  const std::string kind = lowered.substr(0, colon);
+  const auto index = detail::parse_integer<std::int16_t>(
+      colon == std::string::npos ? "0" : lowered.substr(colon + 1));
+  if (!index || (kind != "cpu" && kind != "gpu" && kind != "cuda" && kind != "metal")) {
+    throw InvalidArgument(
+        fmt::format("'{}' is not a device. Write cpu, gpu, cuda, cuda:1 or metal.", text));
+  }
+  if (kind == "metal") throw BackendError("this build of ferrule has no Metal back end.");
+  const DeviceId id{kind == "cpu" ? DeviceType::Cpu : DeviceType::Gpu, *index};
+  require_available(id);
+  return id;
+}
+
+int device_count(DeviceType type) {
+  if (type == DeviceType::Cpu) return 1;
+  static const int gpus = std::min(detail::cuda_device_count(), most_gpus);
+  return gpus;
+}
+
+bool is_available(DeviceId device) {
+  return device.index >= 0 && device.index < device_count(device.type);
+}
+
+DeviceId default_device() {
+  const DeviceId chosen = chosen_default.load(std::memory_order_relaxed);
+  return chosen != unchosen ? chosen : initial_device();
+}
+
+void set_default_device(DeviceId device) {
+  require_available(device);
+  chosen_default = device;
+}
+
+const Device& Device::get(DeviceId id) {
+  require_available(id);
+  const std::size_t slot = id == ferrule::cpu ? 0 : 1 + id.index;
+  if (const Device* handle = handles[slot].load(std::memory_order_acquire)) return *handle;
+  const std::lock_guard lock(opening[slot]);
+  if (handles[slot] == nullptr) {
+    handles[slot] = new Device(open(id));
+    detail::finish_work_at_exit();
+  }
+  return *handles[slot];
+}
+
+const Device& Device::cpu() { return get(ferrule::cpu); }
+
+std::optional<Device> Device::shared() {
+  if (!is_available(gpu)) return std::nullopt;
+  return get(best_gpu());
+}
+
+std::optional<Device> Device::system_default() {
+  if (!is_available(gpu)) return std::nullopt;
+  return open(best_gpu());
+}
+
+std::vector<Device> Device::all() {
+  std::vector<Device> devices{cpu()};
+  for (int index = 0; index < device_count(DeviceType::Gpu); ++index) {
+    devices.push_back(get({DeviceType::Gpu, static_cast<std::int16_t>(index)}));
+  }
+  return devices;
+}
+
+}  // namespace ferrule
