@@ -117,6 +117,8 @@ class Array {
   [[nodiscard]] detail::Node* node() const noexcept { return node_; }
 
  private:
+  friend struct detail::Node;
+
   void release() noexcept;
   void require_dtype(Dtype wanted) const;
 

@@ -72,7 +72,8 @@ struct Allocation {
   std::string file;
 };
 
-/// Whether a write through this handle, queued on the buffer's device, can be seen by no one else.
-bool is_sole_owner(const Buffer& buffer);
+/// Whether a write through this handle, queued on the process's handle for `device`, can be seen by
+/// no one else.
+bool is_sole_owner(const Buffer& buffer, DeviceId device);
 
 }  // namespace ferrule::detail

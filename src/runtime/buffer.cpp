@@ -44,10 +44,11 @@ void Buffer::download(void* destination, std::size_t size_bytes, std::size_t off
   commands.commit(Commit::WillWait).wait();
 }
 
-bool detail::is_sole_owner(const Buffer& buffer) {
+bool detail::is_sole_owner(const Buffer& buffer, DeviceId device) {
   const Allocation& allocation = *buffer.allocation();
   const std::uint64_t references = allocation.references.load(std::memory_order_acquire);
   return allocation.kind == Allocation::Kind::Block &&
+         allocation.device.get() == &Device::get(device).state() &&
          references % Allocation::one_use - references / Allocation::one_use == 1;
 }
 

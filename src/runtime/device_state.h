@@ -27,4 +27,7 @@ struct DeviceState : std::enable_shared_from_this<DeviceState> {
   PipelineCache pipelines;
 };
 
+/// Throws a BackendError that says why, if this machine has no such device.
+void require_available(DeviceId id);
+
 }  // namespace ferrule::detail

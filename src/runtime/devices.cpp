@@ -26,14 +26,6 @@ std::array<std::mutex, 1 + most_gpus> opening;
 constexpr DeviceId unchosen{DeviceType::Cpu, -1};
 std::atomic<DeviceId> chosen_default{unchosen};
 
-void require_available(DeviceId id) {
-  if (is_available(id)) return;
-  const int count = device_count(id.type);
-  throw BackendError(fmt::format(
-      "there is no device {}:{}: {}", id.type == DeviceType::Cpu ? "cpu" : "gpu", id.index,
-      count == 0 ? cuda::unavailable_reason() : fmt::format("this machine has {}.", count)));
-}
-
 DeviceId initial_device() {
   static const DeviceId initial = [] {
     const std::optional<std::string> text = detail::environment_text("FERRULE_DEVICE");
@@ -74,6 +66,14 @@ DeviceId best_gpu() { return initial_device().type == DeviceType::Gpu ? initial_
 
 }  // namespace
 
+void detail::require_available(DeviceId id) {
+  if (is_available(id)) return;
+  const int count = device_count(id.type);
+  throw BackendError(fmt::format(
+      "there is no device {}:{}: {}", id.type == DeviceType::Cpu ? "cpu" : "gpu", id.index,
+      count == 0 ? cuda::unavailable_reason() : fmt::format("this machine has {}.", count)));
+}
+
 std::string to_string(DeviceId device) {
   return device.type == DeviceType::Cpu ? "cpu" : fmt::format("gpu:{}", device.index);
 }
@@ -90,7 +90,7 @@ DeviceId parse_device(std::string_view text) {
   }
   if (kind == "metal") throw BackendError("this build of ferrule has no Metal back end.");
   const DeviceId id{kind == "cpu" ? DeviceType::Cpu : DeviceType::Gpu, *index};
-  require_available(id);
+  detail::require_available(id);
   return id;
 }
 
@@ -110,12 +110,12 @@ DeviceId default_device() {
 }
 
 void set_default_device(DeviceId device) {
-  require_available(device);
+  detail::require_available(device);
   chosen_default = device;
 }
 
 const Device& Device::get(DeviceId id) {
-  require_available(id);
+  detail::require_available(id);
   const std::size_t slot = id == ferrule::cpu ? 0 : 1 + id.index;
   if (const Device* handle = handles[slot].load(std::memory_order_acquire)) return *handle;
   const std::lock_guard lock(opening[slot]);

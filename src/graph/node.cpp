@@ -1,0 +1,186 @@
+#include "graph/node.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/environment.h"
+#include "ferrule/check.h"
+#include "ferrule/error.h"
+
+namespace ferrule {
+namespace detail {
+namespace {
+
+/// Byte offsets must fit in 63 bits, with room to round them up.
+constexpr std::int64_t most_elements = std::int64_t{1} << 59;
+
+/// A graph's nodes are made and freed by the thousand, which malloc's own thread cache is too small
+/// for. It has no destructor, so it is still there for arrays that static destructors free.
+struct SpareNodes {
+  struct Link {
+    Link* next;
+  };
+  Link* first;
+  int room;
+};
+constinit thread_local SpareNodes spare_nodes{};
+
+/// Opens the calling thread's list of spare nodes, and frees them when the thread ends.
+struct SpareNodesOwner {
+  SpareNodesOwner() {
+#if !defined(__SANITIZE_ADDRESS__)
+    spare_nodes.room = 4096;
+#endif
+  }
+  SpareNodesOwner(const SpareNodesOwner&) = delete;
+  SpareNodesOwner& operator=(const SpareNodesOwner&) = delete;
+  ~SpareNodesOwner() {
+    spare_nodes.room = 0;
+    while (SpareNodes::Link* link = spare_nodes.first) {
+      spare_nodes.first = link->next;
+      ::operator delete(link);
+    }
+  }
+};
+
+std::atomic<bool>& checking() {
+  static std::atomic<bool> on{environment_flag("FERRULE_CHECK", false)};
+  return on;
+}
+
+std::atomic<std::string (*)()> source_locator{nullptr};
+
+}  // namespace
+
+Node::Node(Kind node_kind, Dtype node_dtype, const Shape& node_shape, DeviceId node_device)
+    : kind(node_kind), dtype(node_dtype), device(node_device), shape(node_shape) {
+  if (shape.size() > max_rank) {
+    throw InvalidArgument(
+        fmt::format("an array can have {} axes at most, not {}.", max_rank, shape.size()));
+  }
+  layout.strides.resize(shape.size());
+  std::int64_t step = 1;
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    if (shape[axis] < 0) {
+      throw InvalidArgument(fmt::format("the shape {} has a negative size.", to_string(shape)));
+    }
+    layout.strides[axis] = step;
+    if (__builtin_mul_overflow(step, std::max<std::int64_t>(shape[axis], 1), &step) ||
+        step > most_elements) {
+      throw SizeOverflow(fmt::format("an array of shape {} is too large.", to_string(shape)));
+    }
+    size *= shape[axis];
+    if (shape[axis] == 1) unit_axes |= AxisMask{1} << axis;
+  }
+  if (is_checking()) {
+    if (const auto locate = source_locator.load()) where = std::make_unique<std::string>(locate());
+  }
+}
+
+void* Node::operator new(std::size_t size) {
+  SpareNodes& spare = spare_nodes;
+  if (spare.first == nullptr) {
+    thread_local const SpareNodesOwner owner;
+    return ::operator new(size);
+  }
+  ++spare.room;
+  return std::exchange(spare.first, spare.first->next);
+}
+
+void Node::operator delete(void* memory) noexcept {
+  SpareNodes& spare = spare_nodes;
+  if (spare.room == 0) return ::operator delete(memory);
+  --spare.room;
+  spare.first = new (memory) SpareNodes::Link{spare.first};
+}
+
+void Node::destroy(Node* node) noexcept {
+  node->next_dead = nullptr;
+  while (node != nullptr) {
+    Node* next = node->next_dead;
+    for (Array& input : node->inputs) {
+      Node* child = std::exchange(input.node_, nullptr);
+      if (child->references.fetch_sub(1, std::memory_order_acq_rel) == 1) {
+        child->next_dead = std::exchange(next, child);
+      }
+    }
+    delete std::exchange(node, next);
+  }
+}
+
+void Node::set_evaluated(std::shared_ptr<Storage> value) noexcept {
+  storage = std::move(value);
+  inputs.clear();
+  evaluated.store(true, std::memory_order_release);
+}
+
+void Node::set_layout(Layout view) {
+  layout = std::move(view);
+  contiguous = is_contiguous(shape, layout.strides);
+}
+
+Array new_input(std::shared_ptr<Storage> storage, Dtype dtype, const Shape& shape,
+                DeviceId device) {
+  Array result = new_node(Kind::Input, dtype, shape, device);
+  result.node()->set_evaluated(std::move(storage));
+  return result;
+}
+
+std::string_view op_name(const Node& node) {
+  switch (node.kind) {
+    case Kind::Input: return "input data";
+    case Kind::Constant: return "full";
+    case Kind::Iota: return "arange";
+    case Kind::Map: return row_of(static_cast<MapOp>(node.op)).name;
+    case Kind::Reduce: return name_of(static_cast<ReduceOp>(node.op));
+    case Kind::ArgReduce:
+      return static_cast<ArgReduceOp>(node.op) == ArgReduceOp::ArgMax ? "argmax" : "argmin";
+    case Kind::Reshape: return "reshape";
+    case Kind::Transpose: return "transpose";
+    case Kind::Broadcast: return "broadcast_to";
+    case Kind::Slice: return "slice";
+    case Kind::SliceUpdate: return "slice_update";
+    case Kind::Concatenate: return "concatenate";
+    case Kind::Gather: return "gather";
+    case Kind::Scatter: return "scatter";
+    case Kind::Matmul: return "matmul";
+    case Kind::Composite:
+      return std::holds_alternative<RopeParameters>(node.payload_as<CompositePayload>().parameters)
+                 ? "rope"
+                 : "scaled_dot_product_attention";
+    case Kind::Custom:
+    case Kind::Result:
+    case Kind::Output: break;
+  }
+  return "custom_op";
+}
+
+std::optional<Layout> apply_view(const Node& view, const Shape& input_shape, const Layout& input) {
+  const std::size_t rank = view.shape.size();
+  Layout result{{}, input.offset};
+  if (view.kind == Kind::Reshape) {
+    std::optional<Strides> strides = reshaped_strides(input_shape, input.strides, view.shape);
+    if (!strides) return std::nullopt;
+    result.strides = std::move(*strides);
+  } else if (view.kind == Kind::Broadcast) {
+    result.strides = broadcast_strides(input_shape, input.strides, rank);
+  } else if (view.kind == Kind::Transpose) {
+    for (const std::int64_t axis : view.attributes) result.strides.push_back(input.strides[axis]);
+  } else {
+    for (std::size_t axis = 0; axis < rank; ++axis) {
+      result.offset += view.attributes[axis] * input.strides[axis];
+      result.strides.push_back(view.attributes[rank + axis] * input.strides[axis]);
+    }
+  }
+  return result;
+}
+
+bool is_checking() { return checking().load(std::memory_order_relaxed); }
+
+}  // namespace detail
+
+bool set_checking(bool on) { return detail::checking().exchange(on); }
+void set_source_locator(std::string (*locate)()) { detail::source_locator = locate; }
+
+}  // namespace ferrule

@@ -1,0 +1,258 @@
+#include "graph/nodes.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "ferrule/error.h"
+#include "graph/node.h"
+
+namespace ferrule {
+namespace detail {
+namespace {
+
+/// An empty array has nothing to compute, so no kernel ever meets one.
+Array make_empty(Dtype dtype, const Shape& shape, DeviceId device) {
+  return new_input(std::make_shared<Storage>(), dtype, shape, device);
+}
+
+bool is_empty(const Shape& shape) {
+  return std::find(shape.begin(), shape.end(), 0) != shape.end();
+}
+
+Array make_node(Kind kind, Dtype dtype, const Shape& shape, DeviceId device,
+                std::span<const Array> inputs, std::span<const std::int64_t> attributes = {},
+                std::uint8_t op = 0) {
+  if (is_empty(shape)) return make_empty(dtype, shape, device);
+  Array result = new_node(kind, dtype, shape, device);
+  Node& node = *result.node();
+  node.op = op;
+  node.inputs.append(inputs.begin(), inputs.end());
+  node.attributes.append(attributes.begin(), attributes.end());
+  return result;
+}
+
+/// None for a Reshape that strides cannot express.
+std::optional<Array> make_view(Kind kind, const Array& a, const Shape& shape,
+                               std::span<const std::int64_t> attributes = {}) {
+  const Node& input = *a.node();
+  Array result = make_node(kind, input.dtype, shape, input.device, {&a, 1}, attributes);
+  Node& view = *result.node();
+  if (view.size == 0) return result;
+  if (kind == Kind::Reshape && input.contiguous) {
+    view.layout.offset = input.layout.offset;
+    return result;
+  }
+  std::optional<Layout> layout = apply_view(view, input.shape, input.layout);
+  if (!layout) return std::nullopt;
+  view.set_layout(std::move(*layout));
+  return result;
+}
+
+SmallVector<std::int64_t, 12> attributes_of(const Window& window) {
+  SmallVector<std::int64_t, 12> attributes(window.starts.begin(), window.starts.end());
+  // The step along an axis of size 1 is never taken, and may be too large to multiply.
+  for (std::size_t axis = 0; axis < window.shape.size(); ++axis) {
+    attributes.push_back(window.shape[axis] == 1 ? 1 : window.steps[axis]);
+  }
+  return attributes;
+}
+
+SmallVector<std::int64_t, 12> attributes_of(const Indexing& indexing) {
+  SmallVector<std::int64_t, 12> axes(indexing.indexed_axes.begin(), indexing.indexed_axes.end());
+  axes.append(indexing.walked_axes.begin(), indexing.walked_axes.end());
+  return axes;
+}
+
+bool covers_in_order(const Window& window, const Array& a) {
+  for (std::size_t axis = 0; axis < window.shape.size(); ++axis) {
+    if (window.steps[axis] != 1 && window.shape[axis] != 1) return false;
+  }
+  return window.shape == a.shape();
+}
+
+Array with_unit_last_stride(const Array& a, DeviceId device) {
+  const bool fits = a.shape().back() == 1 || a.strides().back() == 1;
+  return fits ? a : make_contiguous(a, device);
+}
+
+}  // namespace
+
+Array make_constant(Scalar value, const Shape& shape, DeviceId device) {
+  const auto bits = static_cast<std::int64_t>(value.bits());
+  return make_node(Kind::Constant, value.dtype(), shape, device, {}, {&bits, 1});
+}
+
+Array make_iota(std::int64_t count, Dtype dtype, DeviceId device) {
+  return make_node(Kind::Iota, dtype, {count}, device, {});
+}
+
+std::optional<Scalar> constant_value(const Array& a) {
+  const Node& node = *a.node();
+  if (node.kind != Kind::Constant) return std::nullopt;
+  return Scalar::load(node.attributes.data(), node.dtype);
+}
+
+Array make_map(MapOp op, Dtype dtype, const Shape& shape, std::span<const Array> inputs,
+               DeviceId device) {
+  return make_node(Kind::Map, dtype, shape, device, inputs, {}, static_cast<std::uint8_t>(op));
+}
+
+Array make_contiguous(const Array& a, DeviceId device) {
+  return a.is_contiguous() ? a : make_map(MapOp::Cast, a.dtype(), a.shape(), {&a, 1}, device);
+}
+
+Array make_reduce(ReduceOp op, const Array& a, const Axes& axes, DeviceId device) {
+  Shape shape = a.shape();
+  std::int64_t mask = 0;
+  for (const int axis : axes) {
+    if (std::exchange(shape[axis], 1) != 1) mask |= std::int64_t{1} << axis;
+  }
+  if (mask == 0) return a;
+  if (a.size() == 0) {
+    return make_constant(Scalar(op == ReduceOp::Product).cast(a.dtype()), shape, device);
+  }
+  return make_node(Kind::Reduce, a.dtype(), shape, device, {&a, 1}, {&mask, 1},
+                   static_cast<std::uint8_t>(op));
+}
+
+Array make_arg_reduce(ArgReduceOp op, const Array& a, int axis, DeviceId device) {
+  Shape shape = a.shape();
+  shape[axis] = 1;
+  const std::int64_t attribute = axis;
+  return make_node(Kind::ArgReduce, Dtype::UInt32, shape, device, {&a, 1}, {&attribute, 1},
+                   static_cast<std::uint8_t>(op));
+}
+
+Array make_reshape(const Array& a, const Shape& shape, DeviceId device) {
+  if (shape == a.shape()) return a;
+  if (std::optional<Array> view = make_view(Kind::Reshape, a, shape)) return std::move(*view);
+  return *make_view(Kind::Reshape, make_contiguous(a, device), shape);
+}
+
+Array make_transpose(const Array& a, const Axes& order) {
+  if (std::is_sorted(order.begin(), order.end())) return a;
+  Shape shape;
+  for (const int axis : order) shape.push_back(a.shape()[axis]);
+  return *make_view(Kind::Transpose, a, shape, Shape(order.begin(), order.end()));
+}
+
+Array make_broadcast(const Array& a, const Shape& shape) {
+  return shape == a.shape() ? a : *make_view(Kind::Broadcast, a, shape);
+}
+
+Array make_slice(const Array& a, const Window& window) {
+  if (covers_in_order(window, a)) return a;
+  return *make_view(Kind::Slice, a, window.shape, attributes_of(window));
+}
+
+Array make_slice_update(const Array& a, const Array& update, const Window& window,
+                        DeviceId device) {
+  if (is_empty(window.shape)) return a;
+  if (covers_in_order(window, a)) {
+    return make_contiguous(make_broadcast(update, window.shape), device);
+  }
+  const Array inputs[] = {a, make_broadcast(update, window.shape)};
+  return make_node(Kind::SliceUpdate, a.dtype(), a.shape(), device, inputs, attributes_of(window));
+}
+
+Array make_concatenate(std::span<const Array> parts, int axis, DeviceId device) {
+  Shape shape = parts.front().shape();
+  shape[axis] = 0;
+  SmallVector<Array, 8> filled;
+  for (const Array& part : parts) {
+    shape[axis] += part.shape()[axis];
+    if (part.size() != 0) filled.push_back(part);
+  }
+  if (filled.size() == 1) return filled.front();
+  const std::int64_t attribute = axis;
+  return make_node(Kind::Concatenate, parts.front().dtype(), shape, device, filled,
+                   {&attribute, 1});
+}
+
+Array make_gather(const Array& table, const Indexing& indexing, DeviceId device) {
+  SmallVector<Array, 4> inputs{table};
+  inputs.append(indexing.indices.begin(), indexing.indices.end());
+  return make_node(Kind::Gather, table.dtype(), indexing.shape, device, inputs,
+                   attributes_of(indexing));
+}
+
+Array make_scatter(const Array& table, const Array& updates, const Indexing& indexing,
+                   DeviceId device) {
+  if (is_empty(indexing.shape)) return table;
+  SmallVector<Array, 4> inputs{table, make_broadcast(updates, indexing.shape)};
+  inputs.append(indexing.indices.begin(), indexing.indices.end());
+  return make_node(Kind::Scatter, table.dtype(), table.shape(), device, inputs,
+                   attributes_of(indexing));
+}
+
+Array make_matmul(const Array& a, const Array& b, const Shape& shape, DeviceId device) {
+  if (a.size() == 0 || b.size() == 0)
+    return make_constant(Scalar(0).cast(a.dtype()), shape, device);
+  const auto as_matrix = [&](const Array& operand) {
+    const bool fits = matrix_strides(operand.shape(), operand.strides()).has_value();
+    return fits ? operand : make_contiguous(operand, device);
+  };
+  const Array inputs[] = {as_matrix(a), as_matrix(b)};
+  return make_node(Kind::Matmul, a.dtype(), shape, device, inputs);
+}
+
+Array make_load(std::shared_ptr<const Source> source, const Shape& shape, Dtype dtype,
+                DeviceId device) {
+  if (is_empty(shape)) return make_empty(dtype, shape, device);
+  Array result = new_node(Kind::Input, dtype, shape, device);
+  result.node()->set_evaluated(std::make_shared<Storage>(std::move(source), result.nbytes()));
+  return result;
+}
+
+Array make_composite(const CompositeParameters& parameters, Decomposition decomposition,
+                     std::span<const Array> inputs, const Shape& shape, DeviceId device) {
+  const auto has_no_elements = [](const Array& a) { return a.size() == 0; };
+  if (is_empty(shape)) return make_empty(inputs.front().dtype(), shape, device);
+  if (std::any_of(inputs.begin(), inputs.end(), has_no_elements)) {
+    return decomposition(inputs, parameters, device);
+  }
+  Array result = make_node(Kind::Composite, inputs.front().dtype(), shape, device, {}, {},
+                           static_cast<std::uint8_t>(parameters.index()));
+  Node& node = *result.node();
+  constexpr std::size_t attention_mask = 3;  // The only input that may have any strides.
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    node.inputs.push_back(i == attention_mask ? inputs[i]
+                                              : with_unit_last_stride(inputs[i], device));
+  }
+  auto payload = std::make_unique<CompositePayload>();
+  payload->parameters = parameters;
+  payload->decomposition = decomposition;
+  node.payload = std::move(payload);
+  return result;
+}
+
+}  // namespace detail
+
+std::vector<Array> custom_op(std::string name, std::span<const Array> inputs,
+                             std::span<const ArraySpec> outputs, RecordOp record,
+                             StreamOrDevice where) {
+  using detail::Kind;
+  if (outputs.empty() || !record) {
+    throw InvalidArgument(fmt::format("custom_op: {} needs an output and a function.", name));
+  }
+  const DeviceId device = where.device();
+  const Array producer = detail::new_node(Kind::Custom, Dtype::Bool, {}, device);
+  for (const Array& input : inputs) {
+    producer.node()->inputs.push_back(detail::make_contiguous(input, device));
+  }
+  auto payload = std::make_unique<detail::CustomPayload>();
+  payload->name = std::move(name);
+  payload->record = std::move(record);
+  std::vector<Array> views;
+  for (const ArraySpec& output : outputs) {
+    const auto number = static_cast<std::int64_t>(views.size());
+    payload->results.push_back(detail::new_node(Kind::Result, output.dtype, output.shape, device));
+    views.push_back(detail::make_node(Kind::Output, output.dtype, output.shape, device,
+                                      {&producer, 1}, {&number, 1}));
+  }
+  producer.node()->payload = std::move(payload);
+  return views;
+}
+
+}  // namespace ferrule

@@ -1,0 +1,280 @@
+#include "plan/binding.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <mutex>
+
+#include "base/counters.h"
+#include "plan/composites.h"
+#include "plan/lowering.h"
+
+namespace ferrule::detail {
+namespace {
+
+/// With the squeezed axes of the operand's own level.
+Layout layout_of(const Tape& tape, const ProgramOperand& access) {
+  const Node& node = tape.node(access.entry);
+  if (access.opcode != Opcode::Store || node.kind != Kind::SliceUpdate) {
+    return *follow(tape, node, access.path);
+  }
+  const Layout window = *apply_view(node, node.shape, node.layout);
+  const Node& update = tape.node(tape.inputs(access.entry).back());
+  return {squeeze(window.strides, update.unit_axes), window.offset};
+}
+
+void move_to_end(Shape& values, AxisMask axes) {
+  Shape moved = squeeze(values, axes);
+  for (std::size_t axis = 0; axis < values.size(); ++axis) {
+    if (has_axis(axes, axis)) moved.push_back(values[axis]);
+  }
+  values = std::move(moved);
+}
+
+void encode_fused(const Binding& binding, const FusedStep& fused) {
+  const Tape& tape = binding.tape;
+  const Node& domain = tape.node(fused.domain);
+  FusedLaunch launch;
+  launch.shape = squeeze(domain.shape, domain.unit_axes);
+  if (fused.reduced != 0) move_to_end(launch.shape, fused.reduced);
+
+  SmallVector<FusedOperand, max_program_operands> operands;
+  SmallVector<Strides*, max_program_operands> strides;
+  for (const ProgramOperand& access : fused.operands) {
+    Layout layout = layout_of(tape, access);
+    if (access.level == Level::Row) {
+      layout.strides.resize(launch.shape.size(), 0);
+    } else if (fused.reduced != 0) {
+      move_to_end(layout.strides, fused.reduced);
+    }
+    if (access.opcode == Opcode::Index) {
+      operands.push_back({{}, std::move(layout.strides), layout.offset});
+    } else {
+      operands.push_back({binding.locate(access.entry, layout.offset), std::move(layout.strides)});
+    }
+    strides.push_back(&operands.back().strides);
+  }
+  SmallVector<std::uint64_t, 16> scalars;
+  for (const EntryId scalar : fused.scalars) scalars.push_back(tape.node(scalar).attributes[0]);
+
+  const std::size_t kept =
+      merge_axes(launch.shape, strides, launch.shape.size() - std::popcount(fused.reduced));
+  launch.reduced_rank = static_cast<int>(launch.shape.size() - kept);
+  launch.operands = operands;
+  launch.scalars = scalars;
+  fused.kernel->encode(binding.encoder, launch);
+}
+
+const FusedKernel& copy_kernel(DeviceId device, Dtype dtype) {
+  using Key = std::tuple<DeviceType, int, Dtype>;
+  static std::mutex mutex;
+  static auto* const kernels = new std::map<Key, std::shared_ptr<const FusedKernel>>;
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<const FusedKernel>& kernel = (*kernels)[{device.type, device.index, dtype}];
+  if (!kernel) {
+    const Instruction load{.opcode = Opcode::Load, .dtype = dtype, .slot = 0};
+    const Instruction store{
+        .opcode = Opcode::Store, .dtype = dtype, .slot = 1, .args = {0, -1, -1}};
+    kernel = shared_kernel(device, {{load, store}, 2, 0});
+  }
+  return *kernel;
+}
+
+/// Copies all of `source` into `destination`, starting `offset` elements into that.
+void encode_copy(const Binding& binding, EntryId source, EntryId destination, std::int64_t offset) {
+  const Node& from = binding.tape.node(source);
+  const Node& to = binding.tape.node(destination);
+  FusedOperand operands[] = {{binding.locate(source), from.layout.strides},
+                             {binding.locate(destination, offset), to.layout.strides}};
+  FusedLaunch launch{from.shape, 0, operands, {}};
+  Strides* const strides[] = {&operands[0].strides, &operands[1].strides};
+  merge_axes(launch.shape, strides, launch.shape.size());
+  copy_kernel(to.device, to.dtype).encode(binding.encoder, launch);
+}
+
+/// An update starts from its array, unless it has taken that array's place.
+void encode_base_of_update(const Binding& binding, EntryId update) {
+  const EntryId base = binding.tape.inputs(update).front();
+  const Location from = binding.locate(base);
+  const Location to = binding.locate(update);
+  if (from.buffer == to.buffer && from.offset == to.offset) return;
+  update_copies.add();
+  encode_copy(binding, base, update, 0);
+}
+
+void encode_concatenate(const Binding& binding, EntryId id) {
+  const Node& node = binding.tape.node(id);
+  const std::int64_t axis = node.attributes[0];
+  std::int64_t start = 0;
+  for (const EntryId part : binding.tape.inputs(id)) {
+    encode_copy(binding, part, id, start * node.layout.strides[axis]);
+    start += binding.tape.node(part).shape[axis];
+  }
+}
+
+void encode_indexed(const Binding& binding, EntryId id) {
+  const Tape& tape = binding.tape;
+  const Node& node = tape.node(id);
+  const std::span<const EntryId> inputs = tape.inputs(id);
+  const bool is_gather = node.kind == Kind::Gather;
+  const EntryId table_entry = is_gather ? inputs[0] : id;
+  const EntryId items = is_gather ? id : inputs[1];
+  const Node& table = tape.node(table_entry);
+
+  IndexedLaunch launch{size_of(node.dtype),
+                       tape.node(items).shape,
+                       {binding.locate(table_entry), {}},
+                       binding.operand(items),
+                       {}};
+  SmallVector<IndexOperand, 4> indices;
+  const std::int64_t* axis = node.attributes.begin();
+  for (const EntryId entry : inputs.subspan(is_gather ? 1 : 2)) {
+    const Node& index = tape.node(entry);
+    indices.push_back({{binding.locate(entry),
+                        broadcast_strides(index.shape, index.layout.strides, launch.shape.size())},
+                       index.dtype,
+                       table.shape[*axis],
+                       table.layout.strides[*axis]});
+    ++axis;
+  }
+  for (; axis != node.attributes.end(); ++axis) {
+    const bool moves = *axis >= 0 && table.shape[*axis] != 1;
+    launch.table.strides.push_back(moves ? table.layout.strides[*axis] : 0);
+  }
+
+  SmallVector<Strides*, 6> strides{&launch.table.strides, &launch.items.strides};
+  for (IndexOperand& index : indices) strides.push_back(&index.values.strides);
+  merge_axes(launch.shape, strides, launch.shape.size());
+  launch.indices = indices;
+  if (is_gather) return binding.kernels.gather(binding.encoder, launch);
+  binding.kernels.scatter(binding.encoder, launch);
+}
+
+void encode_arg_reduce(const Binding& binding, EntryId id) {
+  const Node& node = binding.tape.node(id);
+  const EntryId input = binding.tape.inputs(id).front();
+  const Node& source = binding.tape.node(input);
+  const std::int64_t axis = node.attributes[0];
+  ArgReduceLaunch launch{static_cast<ArgReduceOp>(node.op),
+                         source.dtype,
+                         node.shape,
+                         binding.operand(input),
+                         source.shape[axis],
+                         source.layout.strides[axis],
+                         binding.locate(id)};
+  Strides* const strides[] = {&launch.input.strides};
+  merge_axes(launch.shape, strides, launch.shape.size());
+  binding.kernels.arg_reduce(binding.encoder, launch);
+}
+
+MatrixOperand matrix_operand(const Binding& binding, EntryId entry, std::size_t rank) {
+  const Node& node = binding.tape.node(entry);
+  const MatrixStrides strides = *matrix_strides(node.shape, node.layout.strides);
+  MatrixOperand operand{binding.locate(entry), strides.row, strides.column,
+                        broadcast_strides(node.shape, node.layout.strides, rank)};
+  operand.batch_strides.resize(rank - 2);
+  return operand;
+}
+
+/// Products that share b, and whose rows of a follow on from one another, are one taller product.
+bool fold_last_batch_axis(MatmulLaunch& launch) {
+  MatrixOperand& a = launch.a;
+  const std::int64_t count = launch.batch.back();
+  const std::int64_t step = a.batch_strides.back();
+  if (count != 1) {
+    if (launch.b.batch_strides.back() != 0 || a.column_stride != 1) return false;
+    if (launch.m == 1 && step >= launch.k) a.row_stride = step;
+    if (step != launch.m * a.row_stride) return false;
+  }
+  launch.m *= count;
+  launch.batch.pop_back();
+  a.batch_strides.pop_back();
+  launch.b.batch_strides.pop_back();
+  return true;
+}
+
+void encode_matmul(const Binding& binding, EntryId id) {
+  const Node& node = binding.tape.node(id);
+  const std::span<const EntryId> inputs = binding.tape.inputs(id);
+  const std::size_t rank = node.shape.size();
+  MatmulLaunch launch{node.dtype,
+                      {node.shape.begin(), node.shape.end() - 2},
+                      node.shape[rank - 2],
+                      node.shape[rank - 1],
+                      binding.tape.node(inputs[0]).shape.back(),
+                      matrix_operand(binding, inputs[0], rank),
+                      matrix_operand(binding, inputs[1], rank),
+                      binding.locate(id)};
+  Strides* const strides[] = {&launch.a.batch_strides, &launch.b.batch_strides};
+  merge_axes(launch.batch, strides, launch.batch.size());
+  while (!launch.batch.empty() && fold_last_batch_axis(launch)) {
+  }
+  binding.kernels.matmul(binding.encoder, launch);
+}
+
+void encode_custom(const Binding& binding, const Step& step) {
+  std::vector<Arg> inputs;
+  std::vector<Arg> outputs;
+  for (const EntryId input : binding.tape.inputs(step.root)) {
+    inputs.push_back(binding.locate(input).read());
+  }
+  for (const EntryId result : step.writes) outputs.push_back(binding.locate(result).write());
+  binding.tape.node(step.root).payload_as<CustomPayload>().record(
+      binding.encoder.device(), binding.encoder.commands(), inputs, outputs);
+}
+
+}  // namespace
+
+void encode_step(const Binding& binding, const Step& step) {
+  const EntryId id = step.root;
+  switch (binding.tape[id].kind) {
+    case Kind::SliceUpdate: encode_base_of_update(binding, id); [[fallthrough]];
+    case Kind::Constant:
+    case Kind::Iota:
+    case Kind::Map:
+    case Kind::Reduce: return encode_fused(binding, *step.fused);
+    case Kind::Scatter: encode_base_of_update(binding, id); [[fallthrough]];
+    case Kind::Gather: return encode_indexed(binding, id);
+    case Kind::ArgReduce: return encode_arg_reduce(binding, id);
+    case Kind::Concatenate: return encode_concatenate(binding, id);
+    case Kind::Matmul: return encode_matmul(binding, id);
+    case Kind::Composite: return encode_composite(binding, id);
+    case Kind::Custom: return encode_custom(binding, step);
+    case Kind::Input:
+    case Kind::Reshape:
+    case Kind::Transpose:
+    case Kind::Broadcast:
+    case Kind::Slice:
+    case Kind::Result:
+    case Kind::Output: break;  // These are never a step's root.
+  }
+}
+
+bool reads_allow_update_in_place(const Tape& tape, const Plan& plan, const Step& step) {
+  const FusedStep& fused = *step.fused;
+  const EntryId base = plan.value_of[tape.inputs(step.root).front()];
+  const Node& domain = tape.node(fused.domain);
+  const auto extent = [&](const ProgramOperand& access, const Layout& layout) {
+    const Shape shape = squeeze(domain.shape, domain.unit_axes);
+    return extent_of(access.level == Level::Row ? squeeze(shape, fused.reduced) : shape, layout);
+  };
+  const ProgramOperand& store = *std::find_if(
+      fused.operands.begin(), fused.operands.end(), [&](const ProgramOperand& access) {
+        return access.opcode == Opcode::Store && access.entry == step.root;
+      });
+
+  return std::all_of(fused.operands.begin(), fused.operands.end(), [&](const ProgramOperand& load) {
+    if (load.opcode != Opcode::Load || plan.value_of[load.entry] != base) return true;
+    const Layout read = layout_of(tape, load);
+    const Layout written = layout_of(tape, store);
+    if (load.level == Level::Element && store.level == Level::Element &&
+        read.offset == written.offset && read.strides == written.strides) {
+      return true;
+    }
+    const Extent a = extent(load, read);
+    const Extent b = extent(store, written);
+    return a.last < b.first || b.last < a.first;
+  });
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,65 @@
+#include "plan/composites.h"
+
+namespace ferrule::detail {
+namespace {
+
+AttentionShape attention_shape(const Node& node, const AttentionParameters& parameters) {
+  const Shape& q = node.inputs[0].shape();
+  const Shape& v = node.inputs[2].shape();
+  MaskKind mask = parameters.causal ? MaskKind::Causal : MaskKind::None;
+  if (node.inputs.size() > 3) {
+    mask = node.inputs[3].dtype() == Dtype::Bool ? MaskKind::Boolean : MaskKind::Additive;
+  }
+  return {node.dtype, mask, q[0], q[1], v[1], q[2], v[2], q[3], v[3]};
+}
+
+/// A last axis of size 1 may have come with any stride.
+Operand rows_of(const Binding& binding, EntryId entry) {
+  Operand operand = binding.operand(entry);
+  operand.strides.back() = 1;
+  return operand;
+}
+
+void encode(const Binding& binding, EntryId id, const RopeParameters& rope) {
+  const Node& node = binding.tape.node(id);
+  const std::span<const EntryId> inputs = binding.tape.inputs(id);
+  binding.kernels.rope(binding.encoder,
+                       {node.dtype, node.shape, rows_of(binding, inputs[0]), rope.rotated,
+                        rope.interleaved, rope.base, rope.scale, rope.offset,
+                        inputs.size() > 1 ? std::optional(binding.locate(inputs[1])) : std::nullopt,
+                        binding.locate(id)});
+}
+
+void encode(const Binding& binding, EntryId id, const AttentionParameters& attention) {
+  const std::span<const EntryId> inputs = binding.tape.inputs(id);
+  AttentionLaunch launch{attention_shape(binding.tape.node(id), attention),
+                         attention.scale,
+                         rows_of(binding, inputs[0]),
+                         rows_of(binding, inputs[1]),
+                         rows_of(binding, inputs[2]),
+                         {},
+                         binding.locate(id)};
+  if (inputs.size() > 3) {
+    const Node& mask = binding.tape.node(inputs[3]);
+    launch.mask = {binding.locate(inputs[3]),
+                   broadcast_strides(mask.shape, mask.layout.strides, 4)};
+  }
+  binding.kernels.attention(binding.encoder, launch);
+}
+
+}  // namespace
+
+bool has_fast_kernel(const Node& composite) {
+  if (composite.dtype != Dtype::Float32 && !is_half(composite.dtype)) return false;
+  const auto* attention =
+      std::get_if<AttentionParameters>(&composite.payload_as<CompositePayload>().parameters);
+  return attention == nullptr ||
+         kernels_for(composite.device).has_attention(attention_shape(composite, *attention));
+}
+
+void encode_composite(const Binding& binding, EntryId id) {
+  std::visit([&](const auto& parameters) { encode(binding, id, parameters); },
+             binding.tape.node(id).payload_as<CompositePayload>().parameters);
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,14 @@
+// The core of `eval`.
+#pragma once
+
+#include <span>
+
+#include "ferrule/array.h"
+
+namespace ferrule::detail {
+
+/// Gives every array storage, committing the work that this needs. It does not wait for that work,
+/// and moves no input that nothing reads.
+void compute(std::span<const Array> arrays, Commit mode);
+
+}  // namespace ferrule::detail

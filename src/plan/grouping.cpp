@@ -1,0 +1,272 @@
+#include "plan/grouping.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace ferrule::detail {
+namespace {
+
+/// All operands of a kernel are alive at once. Without this bound, summing twenty matrix products
+/// would hold ten times the memory that running the sums one by one does.
+constexpr int most_computed_operands = 4;
+/// Following a path costs host time at every launch.
+constexpr std::size_t longest_path = 8;
+
+Space other_than(Space space) { return space == Space::Root ? Space::Other : Space::Root; }
+
+bool is_fusible(Kind kind) { return kind == Kind::Map || kind == Kind::Reduce; }
+
+class Grouper {
+ public:
+  Grouper(const Tape& tape, const Values& values)
+      : tape_(tape), values_(values), users_(tape.size()) {}
+
+  Grouping run() && {
+    for (EntryId id = tape_.size(); id-- > 0;) {
+      const Kind kind = tape_[id].kind;
+      if (!values_.is_value(id) || kind == Kind::Input || kind == Kind::Result) continue;
+      if (values_.is_free(id)) {
+        if (values_[id].is_kept || users_[id].first_plain != never) start_group(id);
+      } else if (!is_fusible(kind) || tape_.fusion() == Fusion::Off || !try_join(id)) {
+        start_group(id);
+      }
+    }
+    std::reverse(result_.groups.begin(), result_.groups.end());
+    return std::move(result_);
+  }
+
+ private:
+  static constexpr EntryId never = std::numeric_limits<EntryId>::max();
+
+  /// A value that a group reads, as long as that does not join it.
+  struct Demand {
+    EntryId value;
+    Reach reach;
+
+    friend bool operator==(const Demand&, const Demand&) = default;
+  };
+
+  struct Users {
+    int first_group = -1;  ///< The earliest fused group. Later ones were made before it.
+    bool has_later_group = false;
+    bool has_rows_guard = false;
+    EntryId first_plain = never;  ///< The earliest root that needs it in memory.
+  };
+
+  /// A group as it would be with one more member.
+  struct Proposal {
+    Group group;  ///< Its members are left out.
+    Member member;
+    std::vector<Demand> demands;
+    std::vector<Guard> guards;
+  };
+
+  [[nodiscard]] AxisMask reduced_axes(EntryId reduce) const {
+    return squeeze(static_cast<AxisMask>(tape_.node(reduce).attributes[0]),
+                   tape_.node(tape_.inputs(reduce).front()));
+  }
+
+  void give_rows_to_root(Group& group, EntryId reduce) const {
+    group.domain = tape_.inputs(reduce).front();
+    group.rows = {reduced_axes(reduce), reduce, true};
+  }
+
+  void start_group(EntryId root) {
+    const Kind kind = tape_[root].kind;
+    const int index = static_cast<int>(result_.groups.size());
+    Group& group = result_.groups.emplace_back();
+    demands_.emplace_back();
+    group.root = group.domain = root;
+    const bool is_fused = is_fusible(kind) || kind == Kind::SliceUpdate || values_.is_free(root);
+    const std::size_t fused_count = is_fused ? fused_inputs(tape_, root).size() : 0;
+    for (const EntryId input : tape_.inputs(root).first(tape_[root].input_count - fused_count)) {
+      users_[values_[input].value].first_plain = root;
+    }
+    if (!is_fused) return;
+    if (kind == Kind::SliceUpdate) group.domain = tape_.inputs(root).back();
+    if (kind == Kind::Reduce) give_rows_to_root(group, root);
+    group.members.push_back({root, {}, true});
+    add_demands(group, group.members.back(), demands_.back());
+    note_uses(index, root);
+  }
+
+  void add_demands(const Group& group, const Member& member, std::vector<Demand>& demands) const {
+    for (const EntryId input : fused_inputs(tape_, member.entry)) {
+      Demand demand{values_[input].value, reach_input(tape_, values_, group, member, input)};
+      values_.extend_to_value(demand.reach.path, input);
+      if (std::find(demands.begin(), demands.end(), demand) == demands.end()) {
+        demands.push_back(std::move(demand));
+      }
+    }
+  }
+
+  void note_uses(int group, EntryId member) {
+    for (const EntryId input : fused_inputs(tape_, member)) {
+      Users& users = users_[values_[input].value];
+      users.has_later_group |= users.first_group != -1 && users.first_group != group;
+      users.first_group = std::max(users.first_group, group);
+    }
+  }
+
+  bool try_join(EntryId id) {
+    const Users& users = users_[id];
+    if (users.first_group == -1) return false;
+    Group& group = result_.groups[users.first_group];
+    if (users.first_plain <= group.root || tape_.node(id).device != tape_.node(group.root).device) {
+      return false;
+    }
+    const bool is_stored =
+        values_[id].is_kept || users.has_later_group || users.first_plain != never;
+    Proposal proposal{{group.root, {}, group.domain, group.rows}, {id, {}, is_stored}, {}, {}};
+    if (!settle_reach(demands_[users.first_group], proposal) || !admits(proposal)) return false;
+    add_demands(proposal.group, proposal.member, proposal.demands);
+    if (!fits(group, proposal)) return false;
+
+    group.domain = proposal.group.domain;
+    group.rows = proposal.group.rows;
+    group.members.push_back(std::move(proposal.member));
+    demands_[users.first_group] = std::move(proposal.demands);
+    for (Guard& guard : proposal.guards) result_.guards.push_back(std::move(guard));
+    note_uses(users.first_group, id);
+    return true;
+  }
+
+  /// Takes the new member's own demands out, which must all reach it in the same way.
+  bool settle_reach(const std::vector<Demand>& demands, Proposal& proposal) {
+    std::optional<Reach> agreed;
+    for (const Demand& demand : demands) {
+      if (demand.value != proposal.member.entry) {
+        proposal.demands.push_back(demand);
+        continue;
+      }
+      const Reach reach = spreads_a_row_value(demand.reach, proposal)
+                              ? Reach{other_than(demand.reach.space), {}}
+                              : demand.reach;
+      if (agreed && *agreed != reach) return false;
+      agreed = reach;
+    }
+    proposal.member.reach = std::move(*agreed);
+    return true;
+  }
+
+  /// Whether `reach` repeats a value along the group's rows. A group with no rows yet takes those
+  /// of the Reduce that the value comes from.
+  bool spreads_a_row_value(const Reach& reach, Proposal& proposal) {
+    Group& group = proposal.group;
+    if (reach.path.size() != 1 || group.level_of(reach.space) != Level::Element) return false;
+    const EntryId reduce =
+        group.rows.reduced != 0 ? group.rows.reduce : values_[proposal.member.entry].reduce;
+    if (reduce == no_entry || reach.path.front().added != reduced_axes(reduce)) return false;
+    if (!has_domain_of(reduce, proposal) || !takes_whole_rows(reduce)) return false;
+    if (group.rows.reduced == 0) group.rows = {reduced_axes(reduce), reduce, false};
+    return true;
+  }
+
+  bool has_domain_of(EntryId reduce, Proposal& proposal) const {
+    const EntryId input = tape_.inputs(reduce).front();
+    const EntryId domain = proposal.group.domain;
+    return input == domain || assume({Guard::Test::SameShape, input, domain}, proposal);
+  }
+
+  bool takes_whole_rows(EntryId reduce) {
+    const EntryId input = tape_.inputs(reduce).front();
+    const AxisMask all = squeeze(~AxisMask{0}, tape_.node(input));
+    const AxisMask kept = all & ~reduced_axes(reduce);
+    if ((kept & (kept + 1)) != 0) return false;  // The reduced axes are not the last.
+    // Either answer is guarded: each is much the slower one for the other's sizes.
+    Guard guard{Guard::Test::WholeRows, reduce, input};
+    guard.expected = guard.evaluate(tape_);
+    if (!std::exchange(users_[reduce].has_rows_guard, true)) result_.guards.push_back(guard);
+    return guard.expected;
+  }
+
+  bool assume(Guard guard, Proposal& proposal) const {
+    if (!guard.evaluate(tape_)) return false;
+    proposal.guards.push_back(std::move(guard));
+    return true;
+  }
+
+  bool admits(Proposal& proposal) const {
+    const Member& member = proposal.member;
+    const Path& path = member.reach.path;
+    const Node& node = tape_.node(member.entry);
+    Group& group = proposal.group;
+    if (!path.empty() && (member.is_stored || node.kind == Kind::Reduce)) return false;
+    if (node.kind == Kind::Reduce) {
+      if (group.rows.reduced == 0) {
+        give_rows_to_root(group, member.entry);
+        return true;
+      }
+      return group.level_of(member.reach.space) == Level::Row &&
+             reduced_axes(member.entry) == group.rows.reduced &&
+             has_domain_of(member.entry, proposal);
+    }
+
+    // Under a broadcast an op is done again for each repeat, which only a cast is worth.
+    const auto is_broadcast = [](const PathStep& step) { return step.view == no_entry; };
+    const bool is_cast = static_cast<MapOp>(node.op) == MapOp::Cast;
+    if (path.size() > longest_path) return false;
+    if (!is_cast && std::any_of(path.begin(), path.end(), is_broadcast)) return false;
+
+    const auto is_reshape = [&](const PathStep& step) {
+      return step.view != no_entry && tape_[step.view].kind == Kind::Reshape;
+    };
+    if (std::none_of(path.begin(), path.end(), is_reshape)) return true;
+    const std::span<const EntryId> inputs = tape_.inputs(member.entry);
+    return std::all_of(inputs.begin(), inputs.end(), [&](EntryId input) {
+      const EntryId value = values_[input].value;
+      if (values_.is_free(value) && !values_[value].uses_index) return true;
+      const Reach reach = reach_input(tape_, values_, group, member, input);
+      return assume({Guard::Test::Viewable, input, no_entry, reach.path}, proposal);
+    });
+  }
+
+  [[nodiscard]] bool fits(const Group& group, const Proposal& proposal) const {
+    const auto is_stored = [](const Member& member) { return member.is_stored; };
+    int operands =
+        static_cast<int>(std::count_if(group.members.begin(), group.members.end(), is_stored) +
+                         (proposal.member.is_stored ? 1 : 0));
+    int instructions = operands + static_cast<int>(group.members.size()) + 1;
+    SmallVector<EntryId, 8> computed;
+    for (const Demand& demand : proposal.demands) {
+      const Values::Facts& facts = values_[demand.value];
+      const Kind kind = tape_[demand.value].kind;
+      instructions += std::max(facts.free_cost, 1);
+      if (facts.free_cost == 0 || facts.uses_index) ++operands;
+      const bool is_computed = facts.free_cost == 0 && kind != Kind::Input && !is_fusible(kind);
+      if (is_computed &&
+          std::find(computed.begin(), computed.end(), demand.value) == computed.end()) {
+        computed.push_back(demand.value);
+      }
+    }
+    return operands <= max_program_operands && instructions <= max_program_instructions &&
+           computed.size() <= most_computed_operands;
+  }
+
+  const Tape& tape_;
+  const Values& values_;
+  std::vector<Users> users_;
+  std::vector<std::vector<Demand>> demands_;  ///< For each group.
+  Grouping result_;
+};
+
+}  // namespace
+
+std::span<const EntryId> fused_inputs(const Tape& tape, EntryId member) {
+  return tape.inputs(member).subspan(tape[member].kind == Kind::SliceUpdate ? 1 : 0);
+}
+
+Reach reach_input(const Tape& tape, const Values& values, const Group& group, const Member& member,
+                  EntryId input) {
+  Reach reach = member.reach;
+  const Kind kind = tape[member.entry].kind;
+  if (kind == Kind::Reduce) reach.space = group.rows.are_roots_space ? Space::Other : Space::Root;
+  if (kind == Kind::Map) values.extend_by_broadcast(reach.path, input, member.entry);
+  return reach;
+}
+
+Grouping group_entries(const Tape& tape, const Values& values) {
+  return Grouper(tape, values).run();
+}
+
+}  // namespace ferrule::detail

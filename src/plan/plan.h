@@ -1,0 +1,89 @@
+// A plan: which kernels compute a tape, and in what order. It holds no size, address or value, so
+// it serves every tape that has the same key and passes its guards.
+//
+// A *value* is an entry that has, or could have, storage of its own. Every other entry is a view of
+// one, or repeats one.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "kernels/kernel_set.h"
+#include "plan/access.h"
+#include "plan/tape.h"
+
+namespace ferrule::detail {
+
+using StepId = std::int32_t;
+
+/// An assumption about sizes.
+struct Guard {
+  enum class Test : std::uint8_t {
+    SameShape,  ///< `entry` and `other` have the same squeezed shape.
+    WholeRows,  ///< The device takes whole rows of the Reduce `entry`, whose input is `other`.
+    Viewable,   ///< The layout of `entry` can be taken along `path`.
+  };
+
+  [[nodiscard]] bool evaluate(const Tape& tape) const;
+
+  Test test;
+  EntryId entry;
+  EntryId other = no_entry;
+  Path path = {};
+  bool expected = true;
+};
+
+/// How a fused program reaches one of its operands.
+struct ProgramOperand {
+  Opcode opcode;  ///< Load, Index or Store.
+  Level level;
+  EntryId entry;  ///< Whose layout it starts from.
+  Path path;
+};
+
+struct FusedStep {
+  std::shared_ptr<const FusedKernel> kernel;
+  EntryId domain = no_entry;  ///< Has the shape of the Element values.
+  AxisMask reduced = 0;       ///< Of the domain's squeezed axes.
+  std::vector<ProgramOperand> operands;
+  std::vector<EntryId> scalars;
+};
+
+/// An output that can take the place of an input, if that input dies here and turns out to be
+/// dense.
+struct Reuse {
+  EntryId output;
+  EntryId input;
+};
+
+struct Step {
+  EntryId root = no_entry;
+  DeviceId device;
+  SmallVector<EntryId, 4> reads;  ///< Values, each once.
+  SmallVector<EntryId, 2> writes;
+  SmallVector<Reuse, 2> reuses;
+  std::optional<FusedStep> fused;
+  std::vector<EntryId> releases;  ///< Entries that no later step looks at.
+};
+
+struct ValuePlan {
+  StepId last_use = -1;
+  /// It, or a view of it, is held, so it gets storage and is never overwritten.
+  bool is_kept = false;
+  /// Entries that become evaluated with it: its held views, and all that repeat it.
+  std::vector<EntryId> aliases;
+};
+
+struct Plan {
+  std::vector<Guard> guards;
+  std::vector<Step> steps;
+  std::vector<EntryId> value_of;  ///< For each entry.
+  std::vector<ValuePlan> values;  ///< For each entry; used where that is a value.
+  std::vector<EntryId> aliased_inputs;
+};
+
+Plan make_plan(const Tape& tape);
+
+}  // namespace ferrule::detail

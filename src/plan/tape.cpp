@@ -1,0 +1,204 @@
+#include "plan/tape.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+
+#include "ferrule/error.h"
+#include "graph/nodes.h"
+#include "plan/composites.h"
+
+namespace ferrule::detail {
+namespace {
+
+struct Claims {
+  std::mutex mutex;
+  std::condition_variable ended;
+  std::uint64_t last = 0;
+  /// A node is claimed while its `claim` is among these, so ending an eval touches no node.
+  std::vector<std::uint64_t> running;
+
+  [[nodiscard]] bool is_running(std::uint64_t claim) const {
+    return std::find(running.begin(), running.end(), claim) != running.end();
+  }
+};
+
+Claims& claims() {
+  static auto* const instance = new Claims;  // Threads may outlive static destructors.
+  return *instance;
+}
+
+/// Such an eval could wait for a claim of its own thread.
+thread_local bool is_inside_eval = false;
+
+}  // namespace
+
+bool have_same_squeezed_shape(const Node& a, const Node& b) {
+  if (a.size != b.size) return false;
+  const std::int64_t* other = b.shape.begin();
+  for (const std::int64_t size : a.shape) {
+    if (size == 1) continue;
+    while (*other == 1) ++other;
+    if (*other++ != size) return false;
+  }
+  return true;
+}
+
+Tape::Tape(std::span<const Array> targets, Fusion fusion) : fusion_(fusion) {
+  if (is_inside_eval) {
+    throw InvalidArgument("eval: arrays cannot be evaluated while an op records its dispatches.");
+  }
+  constexpr std::size_t usual_size = 32;
+  entries_.reserve(usual_size);
+  inputs_.reserve(usual_size);
+  std::unique_lock lock(claims().mutex);
+  while (!record(targets)) {
+    entries_.clear();
+    inputs_.clear();
+    claims().ended.wait(lock);
+  }
+  find_held();
+  claims().running.push_back(claim_);
+  is_inside_eval = true;
+}
+
+Tape::~Tape() {
+  is_inside_eval = false;
+  const std::lock_guard lock(claims().mutex);
+  std::erase(claims().running, claim_);
+  claims().ended.notify_all();
+}
+
+bool Tape::record(std::span<const Array> targets) {
+  struct Visit {
+    const Array* array;
+    std::uint32_t next_input;
+  };
+  SmallVector<Visit, 64> stack;
+  claim_ = ++claims().last;
+
+  const auto enter = [&](const Array& array) {
+    Node& node = *array.node();
+    if (node.claim == claim_) return true;
+    if (!node.is_evaluated()) {
+      if (claims().is_running(node.claim)) return false;
+      prepare(node);
+    }
+    node.claim = claim_;
+    if (node.is_evaluated()) {
+      add_entry(array, Kind::Input);
+    } else {
+      stack.push_back({&array, 0});
+    }
+    return true;
+  };
+
+  for (const Array& target : targets) {
+    if (target.is_evaluated()) continue;
+    if (!enter(target)) return false;
+    while (!stack.empty()) {
+      Visit& visit = stack.back();
+      const Node& node = *visit.array->node();
+      if (visit.next_input == node.inputs.size()) {
+        append(*visit.array);
+        stack.pop_back();
+      } else if (!enter(node.inputs[visit.next_input++])) {
+        return false;
+      }
+    }
+    entries_[target.node()->entry].is_target = true;
+  }
+  return true;
+}
+
+/// Settles what an unevaluated node stands for, before its inputs are visited.
+void Tape::prepare(Node& node) const {
+  if (node.kind == Kind::Output && node.inputs.front().is_evaluated()) {
+    const Node& producer = *node.inputs.front().node();
+    node.set_evaluated(
+        producer.payload_as<CustomPayload>().results[node.attributes[0]].node()->storage);
+  }
+  if (node.kind != Kind::Composite || node.decomposed) return;
+  if ((fusion_ == Fusion::On || is_checking()) && has_fast_kernel(node)) return;
+  const auto& composite = node.payload_as<CompositePayload>();
+  Array result = composite.decomposition(node.inputs, composite.parameters, node.device);
+  if (!result.node()->is_dense()) {
+    result = make_map(MapOp::Cast, node.dtype, node.shape, {&result, 1}, node.device);
+  }
+  node.inputs = {std::move(result)};
+  node.decomposed = true;
+}
+
+EntryId Tape::add_entry(const Array& array, Kind kind) {
+  array.node()->entry = size();
+  entries_.push_back(
+      {.array = array, .kind = kind, .first_input = static_cast<std::uint32_t>(inputs_.size())});
+  return size() - 1;
+}
+
+void Tape::add_edge(EntryId input) {
+  inputs_.push_back(input);
+  ++entries_.back().input_count;
+}
+
+void Tape::append(const Array& array) {
+  const Node& node = *array.node();
+  const EntryId id = add_entry(array, node.decomposed ? Kind::Reshape : node.kind);
+  for (const Array& input : node.inputs) {
+    const EntryId from = input.node()->entry;
+    ++entries_[from].edges;
+    add_edge(node.kind == Kind::Output ? from + 1 + static_cast<EntryId>(node.attributes[0])
+                                       : from);
+  }
+  if (node.kind != Kind::Custom) return;
+  for (const Array& result : node.payload_as<CustomPayload>().results) {
+    add_entry(result, Kind::Result);
+    add_edge(id);
+  }
+}
+
+void Tape::find_held() {
+  for (EntryId id = 0; id < size(); ++id) {
+    Entry& entry = entries_[id];
+    if (entry.kind == Kind::Result) {
+      entry.is_held = entries_[inputs(id).front()].is_held;
+    } else {
+      // The tape has one reference of its own.
+      entry.is_held = node(id).references.load(std::memory_order_acquire) > entry.edges + 1;
+    }
+  }
+}
+
+PlanKey Tape::key() const {
+  PlanKey key;
+  key.reserve(4 * entries_.size() + inputs_.size() + 1);
+  key.push_back(static_cast<std::uint32_t>(fusion_));
+  for (EntryId id = 0; id < size(); ++id) {
+    const Entry& entry = entries_[id];
+    const Node& n = node(id);
+    std::uint32_t word = static_cast<std::uint32_t>(entry.kind) |
+                         static_cast<std::uint32_t>(n.dtype) << 5 |
+                         static_cast<std::uint32_t>(n.shape.size()) << 9;
+    // Where an input came from, and whether it may be overwritten, is settled when it is bound.
+    if (entry.kind != Kind::Input) {
+      const bool only_squeezes =
+          entry.kind == Kind::Reshape && have_same_squeezed_shape(n, node(inputs(id).front()));
+      const std::uint32_t device = n.device.type == DeviceType::Cpu ? 0 : 1 + n.device.index;
+      word |= std::uint32_t{n.op} << 15 | device << 22 | std::uint32_t{entry.is_held} << 29 |
+              std::uint32_t{entry.is_target} << 30 | std::uint32_t{only_squeezes} << 31;
+    }
+    static_assert(map_ops.size() <= 128 && dtype_table.size() <= 16);
+    key.push_back(word);
+    key.push_back(n.unit_axes);
+    if (entry.kind == Kind::Input) continue;
+    key.push_back(entry.input_count);
+    for (const EntryId input : inputs(id)) key.push_back(input);
+    if (entry.kind == Kind::Reduce || entry.kind == Kind::Transpose) {
+      for (const std::int64_t value : n.attributes)
+        key.push_back(static_cast<std::uint32_t>(value));
+    }
+  }
+  return key;
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,76 @@
+// The part of the graph that one eval computes, in an order in which it could run.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "graph/node.h"
+
+namespace ferrule::detail {
+
+/// A place on the tape. Plans name nodes by these, and so fit every graph with the same key.
+using EntryId = std::int32_t;
+inline constexpr EntryId no_entry = -1;
+
+enum class Fusion : std::uint8_t { Off, On };
+
+/// Everything that a plan may depend on without a guard: kinds, ops, dtypes, devices, ranks, which
+/// axes have size 1, edges, axes that are reduced or permuted, and which nodes are held. Sizes,
+/// offsets and scalar values are not in it.
+using PlanKey = std::vector<std::uint32_t>;
+
+/// Claims the unevaluated nodes that its targets need, for as long as it lives. Another thread's
+/// eval that meets one of them waits. The graph's lock is held only while a tape is recorded.
+class Tape {
+ public:
+  struct Entry {
+    Array array;
+    /// Input for all that is evaluated, and Reshape for a node that stands for its only input.
+    Kind kind;
+    bool is_target = false;
+    /// Referred to from outside this eval, so that its value must outlive it.
+    bool is_held = false;
+    std::uint32_t edges = 0;
+    std::uint32_t first_input = 0;
+    std::uint32_t input_count = 0;
+  };
+
+  /// Waits while another eval has claimed a node that is needed.
+  Tape(std::span<const Array> targets, Fusion fusion);
+  Tape(const Tape&) = delete;
+  Tape& operator=(const Tape&) = delete;
+  ~Tape();
+
+  [[nodiscard]] EntryId size() const { return static_cast<EntryId>(entries_.size()); }
+  [[nodiscard]] Fusion fusion() const { return fusion_; }
+  const Entry& operator[](EntryId id) const { return entries_[id]; }
+  [[nodiscard]] Node& node(EntryId id) const { return *entries_[id].array.node(); }
+  /// A Custom is followed by its results; each has it as its input, and an Output has its result.
+  [[nodiscard]] std::span<const EntryId> inputs(EntryId id) const {
+    return {inputs_.data() + entries_[id].first_input, entries_[id].input_count};
+  }
+
+  [[nodiscard]] PlanKey key() const;
+  /// Drops the tape's reference, after which the entry's node must not be used.
+  void release(EntryId id) { entries_[id].array = Array(nullptr); }
+
+ private:
+  /// False if it met another eval's claim.
+  bool record(std::span<const Array> targets);
+  void prepare(Node& node) const;
+  void append(const Array& array);
+  EntryId add_entry(const Array& array, Kind kind);
+  void add_edge(EntryId input);
+  void find_held();
+
+  const Fusion fusion_;
+  std::uint64_t claim_ = 0;
+  std::vector<Entry> entries_;
+  std::vector<EntryId> inputs_;
+};
+
+/// Whether two nodes have the same sizes once axes of size 1 are left out.
+bool have_same_squeezed_shape(const Node& a, const Node& b);
+
+}  // namespace ferrule::detail
