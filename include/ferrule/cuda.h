@@ -1,7 +1,10 @@
 // Whether the CUDA back end can run here.
 #pragma once
 
+#include <cstddef>
+#include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace ferrule::cuda {
@@ -23,5 +26,10 @@ std::vector<LibraryStatus> libraries();
 /// Looks for NVIDIA's libraries in `directory` before the system's places. It has no effect on a
 /// library that is open already. The Python package adds the folders of NVIDIA's wheels.
 void add_library_directory(const std::string& directory);
+
+/// Compiles every kernel that `Device::pipeline` offers into `folder`, for an architecture such as
+/// "sm_90", and returns how many there are. It needs NVRTC and no GPU. A process with the same
+/// NVRTC version and FERRULE_KERNEL_LIBRARY set to that folder looks there before it compiles.
+std::size_t precompile_library(const std::filesystem::path& folder, std::string_view architecture);
 
 }  // namespace ferrule::cuda

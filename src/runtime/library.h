@@ -19,6 +19,14 @@ std::optional<Pipeline> cpu_library_pipeline(std::string_view name, const Consta
 std::optional<std::string> gpu_library_source(Backend backend, std::string_view name,
                                               const Constants& constants);
 
+struct LibraryKernel {
+  std::string name;
+  Constants constants;
+};
+
+/// Every kernel that `gpu_library_source` can make.
+std::vector<LibraryKernel> gpu_library_kernels();
+
 /// Replaces each `#include "ferrule/..."` of a library header by its text, once for each header,
 /// and keeps the line numbers of `source` in the compiler's messages.
 std::string inline_gpu_headers(Backend backend, std::string_view source);

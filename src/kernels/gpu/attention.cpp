@@ -1,0 +1,139 @@
+// Launches the kernel of device/attention.h.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/sizes.h"
+#include "kernels/gpu/kernels.h"
+
+namespace ferrule::detail {
+
+namespace {
+
+constexpr std::int64_t lanes = 8;
+constexpr std::int64_t most_threads = 512;
+constexpr std::size_t running_softmax_bytes = 48;
+
+kernel::Masking masking_of(MaskKind kind) {
+  switch (kind) {
+    case MaskKind::Causal: return kernel::Masking::Causal;
+    case MaskKind::Boolean: return kernel::Masking::Boolean;
+    case MaskKind::Additive: return kernel::Masking::Additive;
+    case MaskKind::None: break;
+  }
+  return kernel::Masking::None;
+}
+
+bool has_mask_array(const AttentionShape& shape) {
+  return shape.mask == MaskKind::Boolean || shape.mask == MaskKind::Additive;
+}
+
+bool is_aligned(const AttentionLaunch& launch) {
+  const AttentionShape& shape = launch.shape;
+  const auto element_bytes = static_cast<std::int64_t>(size_of(shape.dtype));
+  Alignment alignment;
+  const auto include = [&](const Operand& operand, std::int64_t heads, std::int64_t positions) {
+    alignment.include(operand.data);
+    alignment.include(shape.batch, operand.strides[0] * element_bytes);
+    alignment.include(heads, operand.strides[1] * element_bytes);
+    alignment.include(positions, operand.strides[2] * element_bytes);
+  };
+  include(launch.q, shape.query_heads, shape.queries);
+  include(launch.k, shape.key_heads, shape.keys);
+  include(launch.v, shape.key_heads, shape.keys);
+  return alignment.bytes() == 16 && shape.key_size % lanes == 0 && shape.value_size % lanes == 0;
+}
+
+TeamGrid plan_grid(const AttentionShape& shape, std::int64_t width, int compute_units) {
+  const std::int64_t rows = shape.batch * shape.query_heads * shape.queries;
+  const std::int64_t keys_in_flight = is_half(shape.dtype) ? 4 : 2;
+  const std::int64_t threads = rows > 2 * compute_units ? most_threads / 4 : most_threads;
+  const std::int64_t members = std::clamp(power_of_two_from(ceil_div(shape.keys, keys_in_flight)),
+                                          warp_threads / width, threads / width);
+  // A second dispatch costs about as much as a few rounds of loads.
+  const std::int64_t step = members * keys_in_flight;
+  const std::int64_t rounds = shape.keys / step;
+  const std::int64_t room = compute_units * threads_per_unit / (rows * members * width);
+  const kernel::Split split =
+      split_rows(shape.keys, rounds >= TUNE("ATT_ROUNDS", 6) ? std::min(room, rounds) : 1, step);
+  return {make_size(rows, split.parts), make_size(width, members), split};
+}
+
+Work work_of(const AttentionShape& shape) {
+  const std::uint64_t features = shape.key_size + shape.value_size;
+  const std::uint64_t rows = shape.batch * shape.query_heads * shape.queries;
+  return {(rows + shape.batch * shape.key_heads * shape.keys) * features * size_of(shape.dtype),
+          2 * rows * shape.keys * features};
+}
+
+}  // namespace
+
+// Every query reads all its keys, so a long prompt is better served by matrix products.
+bool suits_attention_kernel(const AttentionShape& shape) {
+  return std::max(shape.key_size, shape.value_size) <= warp_threads * lanes &&
+         (shape.queries <= 16 || shape.queries * shape.keys <= 256 * 256);
+}
+
+void encode_attention(Encoder& encoder, const PipelineTable& table, const AttentionLaunch& launch) {
+  const AttentionShape& shape = launch.shape;
+  const auto width = static_cast<int>(
+      power_of_two_from(ceil_div(std::max(shape.key_size, shape.value_size), lanes)));
+  const bool aligned = is_aligned(launch);
+  const Pipeline& pipeline =
+      table.get(encoder.device(), variant_key(shape.dtype, width, aligned),
+                [&] { return define_attention(shape.dtype, width, aligned); });
+  const TeamGrid teams = plan_grid(shape, width, encoder.device().info().compute_units);
+
+  const Strides no_mask(4, 0);
+  const Strides& q = launch.q.strides;
+  const Strides& k = launch.k.strides;
+  const Strides& v = launch.v.strides;
+  const Strides& mask = has_mask_array(shape) ? launch.mask.strides : no_mask;
+  const std::int64_t group = shape.query_heads / shape.key_heads;
+  ParameterBlock parameters;
+  parameters.append(kernel::AttentionParameters{.split = teams.split,
+                                                .keys = shape.keys,
+                                                .key_stride = k[2],
+                                                .value_stride = v[2],
+                                                .mask_stride = mask[3],
+                                                .hidden_from_first = shape.queries - 1,
+                                                .key_size = static_cast<int>(shape.key_size),
+                                                .value_size = static_cast<int>(shape.value_size),
+                                                .scale = launch.scale,
+                                                .masking = masking_of(shape.mask)});
+  parameters.append_walk(
+      std::array{WalkAxis<5>{shape.queries, {q[2], 0, 0, mask[2], 1}},
+                 WalkAxis<5>{group, {q[1], 0, 0, mask[1], 0}},
+                 WalkAxis<5>{shape.key_heads, {group * q[1], k[1], v[1], group * mask[1], 0}},
+                 WalkAxis<5>{shape.batch, {q[0], k[0], v[0], mask[0], 0}}});
+
+  std::array<Arg, 7> args{launch.q.data.read(), launch.k.data.read(), launch.v.data.read(),
+                          (has_mask_array(shape) ? launch.mask : launch.q).data.read(),
+                          launch.out.write()};
+  dispatch_teams(encoder, pipeline, teams, args, parameters,
+                 running_softmax_bytes * teams.grid.x * width, work_of(shape));
+}
+
+KernelDefinition define_attention(Dtype dtype, int width, bool aligned) {
+  const std::string type = kernel_type(dtype);
+  return {.label = fmt::format("attention_{}", name_of(dtype)),
+          .header = "attention.h",
+          .declarations = fmt::format("static_assert(sizeof(RunningSoftmax) == {}, \"\");",
+                                      running_softmax_bytes),
+          .arguments = {{Arg::Kind::Read, type, "q"},
+                        {Arg::Kind::Read, type, "k"},
+                        {Arg::Kind::Read, type, "v"},
+                        {Arg::Kind::Read, "uint8", "mask"},
+                        {Arg::Kind::Write, type, "out"},
+                        {Arg::Kind::Write, "RunningSoftmax", "partials"},
+                        {Arg::Kind::Inline, "AttentionLaunch", "launch"}},
+          .shared_type = fmt::format("TeamMemory<{}>",
+                                     most_threads / warp_threads * width * lanes * sizeof(float)),
+          .max_threads = most_threads,
+          .call = fmt::format(
+              "attention<{}, {}, {}>(context, memory, q, k, v, mask, out, partials, launch)", type,
+              width, aligned)};
+}
+
+}  // namespace ferrule::detail

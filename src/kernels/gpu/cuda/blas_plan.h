@@ -1,0 +1,73 @@
+// One shape of matrix product, made ready for cuBLASLt.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "ferrule/dtype.h"
+#include "runtime/cuda/blas_api.h"
+
+namespace ferrule::detail::cuda {
+
+/// A row-major matrix, or with `transposed` a column-major one.
+struct BlasMatrix {
+  bool transposed = false;
+  std::int64_t leading_stride = 0;
+  std::int64_t batch_stride = 0;
+  std::uint32_t alignment_bytes = 0;
+
+  friend auto operator<=>(const BlasMatrix&, const BlasMatrix&) = default;
+};
+
+/// out[batch, m, n] = a[batch, m, k] @ b[batch, k, n].
+struct BlasProblem {
+  Dtype dtype = Dtype::Float32;
+  std::int32_t batch = 1;
+  std::int64_t m = 0;
+  std::int64_t n = 0;
+  std::int64_t k = 0;
+  BlasMatrix a;
+  BlasMatrix b;
+  BlasMatrix out;
+
+  friend auto operator<=>(const BlasProblem&, const BlasProblem&) = default;
+};
+
+using BlasHandle = std::shared_ptr<std::remove_pointer_t<BlasApi::Handle>>;
+
+/// With the context current. Throws OutOfMemory or BackendError, as does the plan.
+BlasHandle make_blas_handle(Context context);
+
+class BlasPlan {
+ public:
+  /// With the context current.
+  BlasPlan(BlasHandle handle, const BlasProblem& problem);
+
+  /// Whether the library has an algorithm for the problem. If not, it cannot be run.
+  [[nodiscard]] bool is_supported() const { return supported_; }
+  [[nodiscard]] std::size_t workspace_bytes() const { return choice_.workspace_bytes; }
+
+  void run(const void* a, const void* b, void* out, void* workspace, Stream stream) const;
+
+ private:
+  template <typename Pointer>
+  using Owned = std::unique_ptr<std::remove_pointer_t<Pointer>, int (*)(Pointer)>;
+
+  static Owned<BlasApi::Product> describe_product(const BlasProblem& problem);
+  static Owned<BlasApi::Layout> describe_matrix(const BlasProblem& problem,
+                                                const BlasMatrix& matrix, std::int64_t rows,
+                                                std::int64_t columns);
+  void choose_algorithm(const BlasProblem& problem);
+
+  BlasHandle handle_;
+  Dtype dtype_;
+  Owned<BlasApi::Product> product_;
+  Owned<BlasApi::Layout> a_;
+  Owned<BlasApi::Layout> b_;
+  Owned<BlasApi::Layout> out_;
+  BlasApi::Heuristic choice_{};
+  bool supported_ = false;
+};
+
+}  // namespace ferrule::detail::cuda

@@ -1,0 +1,174 @@
+// What the portable kernels need of a back end, for CUDA. It uses no header of the toolkit.
+#pragma once
+
+#define FERRULE_FUNCTION __device__ __forceinline__
+// Address spaces, which CUDA does not spell out: buffers, a threadgroup's memory, a thread's own
+// variables, and parameters and other constants.
+#define FERRULE_DEVICE
+#define FERRULE_SHARED
+#define FERRULE_THREAD
+#define FERRULE_CONSTANT const
+
+#include "ferrule/gpu/types.h"
+
+namespace ferrule::kernel {
+
+template <typename To, typename From>
+FERRULE_FUNCTION To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  memcpy(&result, &value, sizeof(To));
+  return result;
+}
+
+/// Where a thread is, and how it meets the others of its threadgroup.
+struct Context {
+  FERRULE_FUNCTION Index3 thread_index() const { return {threadIdx.x, threadIdx.y, threadIdx.z}; }
+  FERRULE_FUNCTION Index3 group_index() const { return {blockIdx.x, blockIdx.y, blockIdx.z}; }
+  FERRULE_FUNCTION Index3 group_size() const { return {blockDim.x, blockDim.y, blockDim.z}; }
+  FERRULE_FUNCTION Index3 grid_size() const { return {gridDim.x, gridDim.y, gridDim.z}; }
+
+  FERRULE_FUNCTION void barrier() const { __syncthreads(); }
+
+  /// The value of the lane whose number differs by `mask`. The whole warp calls it together.
+  template <typename T>
+  FERRULE_FUNCTION T shuffle_xor(T value, int mask) const {
+    constexpr int count = (sizeof(T) + 3) / 4;
+    uint32 words[count] = {};
+    memcpy(words, &value, sizeof(T));
+#pragma unroll
+    for (int i = 0; i < count; ++i) words[i] = __shfl_xor_sync(0xffffffff, words[i], mask);
+    memcpy(&value, words, sizeof(T));
+    return value;
+  }
+};
+
+/// The first act of a generated entry point, which may have been started before the kernel ahead of
+/// it has finished. It then lets the next one start in the same way.
+FERRULE_FUNCTION void await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Loads 16 aligned bytes that this kernel does not write or read again, sparing the first cache.
+template <typename T>
+FERRULE_FUNCTION T load_once(const T* address) {
+  struct {
+    uint32 x, y, z, w;
+  } words;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(address));
+  return bit_cast<T>(words);
+}
+
+/// Each takes float and double, and is as exact as the back end can make it.
+namespace math {
+
+using ::ceil, ::copysign, ::fabs, ::floor, ::fma, ::fmod, ::pow, ::rint, ::rsqrt, ::sqrt;
+using ::cos, ::erf, ::exp, ::expm1, ::log, ::log1p, ::sin, ::tanh;
+
+FERRULE_FUNCTION uint32 multiply_high(uint32 a, uint32 b) { return __umulhi(a, b); }
+FERRULE_FUNCTION uint64 multiply_high(uint64 a, uint64 b) { return __umul64hi(a, b); }
+
+FERRULE_FUNCTION float maximum_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a != a || b != b ? a + b : fmaxf(a, b);
+#endif
+}
+
+FERRULE_FUNCTION float minimum_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a != a || b != b ? a + b : fminf(a, b);
+#endif
+}
+
+}  // namespace math
+
+/// Two 16-bit floats in a word, the first in its low half. Everything rounds to nearest, ties to
+/// even. The arithmetic rounds once, which gives the same bits as rounding a float32 result does.
+template <typename Half>
+struct Pair;
+
+template <>
+struct Pair<Float16> {
+  static FERRULE_FUNCTION float first(uint32 pair) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16>(pair)));
+    return value;
+  }
+  static FERRULE_FUNCTION float second(uint32 pair) {
+    float value;
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; cvt.f32.f16 %0, b;}" : "=f"(value) : "r"(pair));
+    return value;
+  }
+  static FERRULE_FUNCTION uint32 make(float first, float second) {
+    uint32 pair;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+#else
+    asm("{.reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+        : "=r"(pair)
+        : "f"(first), "f"(second));
+#endif
+    return pair;
+  }
+  // Naming the rounding keeps the assembler from contracting a product and a sum.
+  static FERRULE_FUNCTION uint32 add(uint32 a, uint32 b) {
+    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+  static FERRULE_FUNCTION uint32 multiply(uint32 a, uint32 b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+};
+
+template <>
+struct Pair<BFloat16> {
+  static FERRULE_FUNCTION float first(uint32 pair) { return __uint_as_float(pair << 16); }
+  static FERRULE_FUNCTION float second(uint32 pair) { return __uint_as_float(pair & 0xffff0000); }
+
+#if __CUDA_ARCH__ >= 800
+  static FERRULE_FUNCTION uint32 make(float first, float second) {
+    uint32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+    return pair;
+  }
+  // sm_80 has only the fused form. Multiplying by 1 and adding -0 change nothing.
+  static FERRULE_FUNCTION uint32 add(uint32 a, uint32 b) { return fused(a, 0x3f803f80, b); }
+  static FERRULE_FUNCTION uint32 multiply(uint32 a, uint32 b) { return fused(a, b, 0x80008000); }
+
+ private:
+  static FERRULE_FUNCTION uint32 fused(uint32 a, uint32 b, uint32 c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
+#else
+  static FERRULE_FUNCTION uint32 make(float first, float second) {
+    return round(first) | (round(second) << 16);
+  }
+  static FERRULE_FUNCTION uint32 add(uint32 a, uint32 b) {
+    return make(first(a) + first(b), second(a) + second(b));
+  }
+  static FERRULE_FUNCTION uint32 multiply(uint32 a, uint32 b) {
+    return make(first(a) * first(b), second(a) * second(b));
+  }
+
+ private:
+  static FERRULE_FUNCTION uint32 round(float value) {
+    const uint32 word = __float_as_uint(value);
+    return value != value ? 0x7fff : (word + 0x7fff + ((word >> 16) & 1)) >> 16;
+  }
+#endif
+};
+
+}  // namespace ferrule::kernel

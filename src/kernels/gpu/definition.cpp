@@ -1,0 +1,39 @@
+#include "kernels/gpu/definition.h"
+
+#include <fmt/format.h>
+
+#include "ferrule/error.h"
+#include "runtime/digest.h"
+
+namespace ferrule::detail {
+
+std::string unique_name(const KernelDefinition& definition) {
+  std::string text = fmt::format("{}\n{}\n{}\n{}\n{}", definition.header, definition.declarations,
+                                 definition.shared_type, definition.max_threads, definition.call);
+  for (const KernelArgument& argument : definition.arguments) {
+    text +=
+        fmt::format("\n{} {} {}", static_cast<int>(argument.kind), argument.type, argument.name);
+  }
+  return fmt::format("{}_{:.20}", definition.label, digest(text));
+}
+
+std::string kernel_source(Backend backend, const KernelDefinition& definition,
+                          const std::string& name) {
+  if (backend != Backend::Cuda) throw BackendError("This back end has no GPU kernels.");
+  return fmt::format("#include \"ferrule/gpu/{}\"\nnamespace ferrule::kernel {{\n{}\n{}}}\n",
+                     definition.header, definition.declarations,
+                     cuda_entry_point(definition, name));
+}
+
+std::string kernel_type(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::Float16: return "Float16";
+    case Dtype::BFloat16: return "BFloat16";
+    case Dtype::Float32: return "float";
+    case Dtype::Float64: return "double";
+    case Dtype::Complex64: return "Complex64";
+    default: return std::string(name_of(dtype));
+  }
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,45 @@
+// A kernel described without regard to the back end, and the source that each back end makes of it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ferrule/device.h"
+#include "ferrule/dtype.h"
+
+namespace ferrule::detail {
+
+struct KernelArgument {
+  Arg::Kind kind;
+  std::string type;  ///< Of a buffer's elements, or of the inline value.
+  std::string name;
+};
+
+/// All code here is in the portable form, inside the namespace `ferrule::kernel`.
+struct KernelDefinition {
+  std::string label;   ///< What its name begins with.
+  std::string header;  ///< The one under ferrule/gpu that has its body.
+  std::string declarations = {};
+  std::vector<KernelArgument> arguments;
+  std::string shared_type = "NothingShared";
+  std::uint32_t max_threads = 256;
+  /// The call of the body. It may use the arguments, `context` and the shared `memory`.
+  std::string call;
+};
+
+/// The label and a hash of the whole definition, since pipelines are cached by name alone.
+std::string unique_name(const KernelDefinition& definition);
+
+/// Source with an entry point of that name. Its includes are not yet inlined.
+std::string kernel_source(Backend backend, const KernelDefinition& definition,
+                          const std::string& name);
+
+/// What kernels call the dtype.
+std::string kernel_type(Dtype dtype);
+
+// Each back end defines its own of these.
+std::string cuda_entry_point(const KernelDefinition& definition, const std::string& name);
+
+}  // namespace ferrule::detail

@@ -1,0 +1,171 @@
+// Attention with a threadgroup for each query, which suits a few queries and any number of keys.
+//
+// The `Width` threads along x share a key, each with 8 of its features. Those along y take
+// different keys and keep a running softmax each, and are combined at the end.
+#pragma once
+
+#include "ferrule/gpu/ops.h"
+#include "ferrule/gpu/team.h"
+#include "ferrule/gpu/walk.h"
+
+namespace ferrule::kernel {
+
+/// The walk is over (query, head of its group, key head, batch), as the output is.
+struct AttentionLaunch {
+  enum : int { q, k, v, mask, query, operands };
+
+  AttentionParameters sizes;
+  Walk<int64, operands, 4> queries;
+};
+
+FERRULE_CONSTANT constexpr int attention_lanes = 8;
+
+/// A weighted sum of values, with weights of exp(score - peak).
+struct RunningSoftmax {
+  float peak;
+  float weight;
+  Vector<float, attention_lanes> sum;
+
+  /// exp(score - peak), and 0 for a key that is masked even while every key so far is.
+  FERRULE_FUNCTION float weigh(float score) const {
+    return score == lowest<float>() ? 0.0F : math::exp(score - peak);
+  }
+
+  /// `higher` is not below the peak.
+  FERRULE_FUNCTION void raise(float higher) {
+    const float before = peak;
+    peak = higher;
+    const float factor = weigh(before);
+    weight *= factor;
+#pragma unroll
+    for (int i = 0; i < attention_lanes; ++i) sum.lanes[i] *= factor;
+  }
+
+  /// Adds `count` keys of that score, whose values add up to `values`.
+  template <typename T>
+  FERRULE_FUNCTION void add(float score, float count, Vector<T, attention_lanes> values) {
+    const float factor = weigh(score);
+    weight = math::fma(factor, count, weight);
+#pragma unroll
+    for (int i = 0; i < attention_lanes; ++i) {
+      sum.lanes[i] = math::fma(factor, values.wide(i), sum.lanes[i]);
+    }
+  }
+};
+
+/// The thread's features of a row, of which `count` exist.
+template <bool Aligned, typename T>
+FERRULE_FUNCTION Vector<T, attention_lanes> load_features(FERRULE_DEVICE const T* first,
+                                                          int count) {
+  if constexpr (Aligned) {
+    return count > 0 ? load_vector<attention_lanes>(first) : Vector<T, attention_lanes>();
+  } else {
+    return load_lanes<attention_lanes>(first, 0, 1, count);
+  }
+}
+
+/// What the mask adds to a score.
+template <typename T>
+FERRULE_FUNCTION float load_bias(FERRULE_DEVICE const uint8* mask, int64 offset, Masking masking) {
+  if (masking == Masking::Boolean) return mask[offset] != 0 ? 0.0F : lowest<float>();
+  if (masking != Masking::Additive) return 0;
+  return widen(reinterpret_cast<FERRULE_DEVICE const T*>(mask)[offset]);
+}
+
+template <typename T, int Width, bool Aligned>
+FERRULE_FUNCTION void attend_to_keys(Team<Along::Y> team, FERRULE_THREAD RunningSoftmax& softmax,
+                                     FERRULE_DEVICE const T* q, FERRULE_DEVICE const T* k,
+                                     FERRULE_DEVICE const T* v, FERRULE_DEVICE const uint8* mask,
+                                     FERRULE_CONSTANT AttentionLaunch& launch) {
+  constexpr int unroll = sizeof(T) == 2 ? 4 : 2;
+  FERRULE_CONSTANT AttentionParameters& sizes = launch.sizes;
+  Offsets<int64, AttentionLaunch::operands> at = {};
+  launch.queries.move(at, team.context.group_index().x);
+  const int64 hidden = sizes.masking == Masking::Causal
+                           ? sizes.hidden_from_first - at.of[AttentionLaunch::query]
+                           : 0;
+  const Range<int64> range = range_of<int64>(team.context, sizes.split, sizes.keys - hidden);
+
+  const int feature = team.index() * attention_lanes;
+  const int key_features = sizes.key_size - feature;
+  const int value_features = sizes.value_size - feature;
+  const auto query = load_features<Aligned>(q + at.of[AttentionLaunch::q] + feature, key_features);
+  k += at.of[AttentionLaunch::k] + feature;
+  v += at.of[AttentionLaunch::v] + feature;
+
+  // The whole group goes round together, because the shuffles need whole warps.
+#pragma unroll 1
+  for (int64 first = range.begin; first < range.end; first += unroll * team.size()) {
+    Vector<T, attention_lanes> keys[unroll];
+    Vector<T, attention_lanes> values[unroll];
+    float scores[unroll];
+#pragma unroll
+    for (int u = 0; u < unroll; ++u) {
+      const int64 key = first + u * team.size() + team.member();
+      const bool exists = key < range.end;
+      keys[u] = load_features<Aligned>(k + key * sizes.key_stride, exists ? key_features : 0);
+      values[u] = load_features<Aligned>(v + key * sizes.value_stride, exists ? value_features : 0);
+    }
+    float peak = softmax.peak;
+#pragma unroll
+    for (int u = 0; u < unroll; ++u) {
+      const int64 key = first + u * team.size() + team.member();
+      const int64 in_mask = at.of[AttentionLaunch::mask] + key * sizes.mask_stride;
+      const float bias =
+          key < range.end ? load_bias<T>(mask, in_mask, sizes.masking) : lowest<float>();
+      float dot = 0;
+#pragma unroll
+      for (int i = 0; i < attention_lanes; ++i)
+        dot = math::fma(query.wide(i), keys[u].wide(i), dot);
+#pragma unroll
+      for (int step = 1; step < Width; step *= 2) dot += team.context.shuffle_xor(dot, step);
+      scores[u] = bias == lowest<float>() ? bias : math::fma(dot, sizes.scale, bias);
+      peak = op::Maximum::apply(peak, scores[u]);
+    }
+    softmax.raise(peak);
+#pragma unroll
+    for (int u = 0; u < unroll; ++u) softmax.add(scores[u], 1, values[u]);
+  }
+}
+
+/// `partials` has a RunningSoftmax for each query, part and thread along x.
+template <typename T, int Width, bool Aligned, typename Shared>
+FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
+                                FERRULE_DEVICE const T* q, FERRULE_DEVICE const T* k,
+                                FERRULE_DEVICE const T* v, FERRULE_DEVICE const uint8* mask,
+                                FERRULE_DEVICE T* out, FERRULE_DEVICE RunningSoftmax* partials,
+                                FERRULE_CONSTANT AttentionLaunch& launch) {
+  const Team<Along::Y> team = {context};
+  const Split split = launch.sizes.split;
+  const int64 row = context.group_index().x;
+  partials += row * split.parts * Width + team.index();
+
+  RunningSoftmax softmax = {lowest<float>(), 0, {}};
+  if (split.phase == Phase::Merge) {
+#pragma unroll 1
+    for (int i = team.member(); i < split.parts; i += team.size()) {
+      const RunningSoftmax part = partials[i * Width];
+      softmax.raise(op::Maximum::apply(softmax.peak, part.peak));
+      softmax.add(part.peak, part.weight, part.sum);
+    }
+  } else {
+    attend_to_keys<T, Width, Aligned>(team, softmax, q, k, v, mask, launch);
+  }
+  softmax.raise(team.template combine<op::Maximum>(repeat<1>(softmax.peak), memory).get(0));
+  softmax.weight = team.template combine<op::Add>(repeat<1>(softmax.weight), memory).get(0);
+  softmax.sum = team.template combine<op::Add>(softmax.sum, memory);
+  if (team.member() != 0) return;
+  if (split.phase == Phase::Parts) {
+    partials[context.group_index().y * Width] = softmax;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < attention_lanes; ++i) {
+    softmax.sum.lanes[i] = softmax.weight == 0 ? 0.0F : softmax.sum.lanes[i] / softmax.weight;
+  }
+  const int feature = team.index() * attention_lanes;
+  const int value_size = launch.sizes.value_size;
+  store_lanes(out + row * value_size, feature, 1, value_size - feature, narrow<T>(softmax.sum));
+}
+
+}  // namespace ferrule::kernel

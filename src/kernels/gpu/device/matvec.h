@@ -1,0 +1,189 @@
+// Products of a few vectors and a matrix, which read the matrix once at the speed of memory.
+#pragma once
+
+#include "ferrule/gpu/ops.h"
+#include "ferrule/gpu/team.h"
+#include "ferrule/gpu/walk.h"
+
+namespace ferrule::kernel {
+
+/// A threadgroup takes one point of `groups`: along axis 0 a block of columns, along axis 1 a block
+/// of vectors, and then a matrix of the batch.
+template <int Axes>
+struct MatvecLaunch {
+  enum : int { left, right, out, first_column, first_vector, operands };
+
+  MatvecParameters sizes;
+  Walk<int64, operands, Axes> groups;
+};
+
+/// Loads that each thread has in flight.
+FERRULE_CONSTANT constexpr int matvec_unroll = 4;
+
+/// The block of `Count` vectors that a threadgroup multiplies. A block that is cut short repeats
+/// its last vector, which is cheaper than a test in the loop.
+template <typename T, int Count>
+struct VectorBlock {
+  FERRULE_DEVICE const T* starts[Count];
+  int count;
+
+  FERRULE_FUNCTION VectorBlock(FERRULE_DEVICE const T* first, int64 stride, int64 remaining)
+      : count(smaller<int64>(Count, remaining)) {
+#pragma unroll
+    for (int v = 0; v < Count; ++v) starts[v] = first + smaller(v, count - 1) * stride;
+  }
+};
+
+template <typename T, int Lanes>
+FERRULE_FUNCTION Vector<T, Lanes> load_weights(FERRULE_DEVICE const T* address) {
+  return load_once(reinterpret_cast<FERRULE_DEVICE const Vector<T, Lanes>*>(address));
+}
+
+template <typename T, int Count>
+FERRULE_FUNCTION Vector<Wide<T>, Count> dot_aligned(Team<Along::X> team,
+                                                    VectorBlock<T, Count> vectors,
+                                                    FERRULE_DEVICE const T* column, int64 depth) {
+  constexpr int lanes = 16 / sizeof(T);
+  const int stride = team.size() * lanes;
+  Vector<Wide<T>, Count> totals = {};
+#pragma unroll 1
+  for (int64 first = team.member() * lanes; first < depth; first += matvec_unroll * stride) {
+    const int remaining = smaller<int64>(depth - first, matvec_unroll * stride);
+    Vector<T, lanes> weights[matvec_unroll] = {};
+#pragma unroll
+    for (int u = 0; u < matvec_unroll; ++u) {
+      if (u * stride < remaining) weights[u] = load_weights<T, lanes>(column + first + u * stride);
+    }
+#pragma unroll
+    for (int v = 0; v < Count; ++v) {
+      Vector<T, lanes> values[matvec_unroll] = {};
+#pragma unroll
+      for (int u = 0; u < matvec_unroll; ++u) {
+        if (u * stride < remaining) {
+          values[u] = load_vector<lanes>(vectors.starts[v] + first + u * stride);
+        }
+      }
+#pragma unroll
+      for (int u = 0; u < matvec_unroll; ++u) {
+        Wide<T> sum = 0;
+#pragma unroll
+        for (int i = 0; i < lanes; ++i) sum = math::fma(weights[u].wide(i), values[u].wide(i), sum);
+        totals.lanes[v] += sum;
+      }
+    }
+  }
+  return totals;
+}
+
+template <typename T, int Count>
+FERRULE_FUNCTION Vector<Wide<T>, Count> dot_strided(Team<Along::X> team,
+                                                    VectorBlock<T, Count> vectors,
+                                                    FERRULE_DEVICE const T* column, int64 depth,
+                                                    FERRULE_CONSTANT MatvecParameters& sizes) {
+  Vector<Wide<T>, Count> totals = {};
+#pragma unroll 4
+  for (int64 i = team.member(); i < depth; i += team.size()) {
+    const Wide<T> weight = widen(column[i * sizes.column_depth_stride]);
+#pragma unroll
+    for (int v = 0; v < Count; ++v) {
+      const Wide<T> value = widen(vectors.starts[v][i * sizes.vector_depth_stride]);
+      totals.lanes[v] = math::fma(weight, value, totals.lanes[v]);
+    }
+  }
+  return totals;
+}
+
+/// For columns that are contiguous, as in x @ w.T: a team takes a column.
+template <typename T, int Count, typename Shared, typename Launch>
+FERRULE_FUNCTION void matvec_along(Context context, FERRULE_SHARED Shared& memory,
+                                   FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
+                                   FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch) {
+  FERRULE_CONSTANT MatvecParameters& sizes = launch.sizes;
+  const Team<Along::X> team = {context};
+  Offsets<int64, Launch::operands> at = {};
+  launch.groups.move(at, context.group_index().x);
+  const VectorBlock<T, Count> vectors(left + at.of[Launch::left], sizes.vector_stride,
+                                      sizes.vectors - at.of[Launch::first_vector]);
+  const int64 index = at.of[Launch::first_column] + team.index();
+  const int64 depth = index < sizes.columns ? sizes.depth : 0;
+  FERRULE_DEVICE const T* column = right + at.of[Launch::right] + index * sizes.column_stride;
+
+  Vector<Wide<T>, Count> totals = sizes.aligned ? dot_aligned(team, vectors, column, depth)
+                                                : dot_strided(team, vectors, column, depth, sizes);
+  totals = team.template combine<op::Add>(totals, memory);
+  if (team.member() == 0 && index < sizes.columns) {
+    store_lanes(out, at.of[Launch::out] + index * sizes.out_column_stride, sizes.out_vector_stride,
+                vectors.count, narrow<T>(totals));
+  }
+}
+
+template <bool Aligned, typename T, int Count, int Lanes>
+FERRULE_FUNCTION void scale_lines(Team<Along::Y> team, VectorBlock<T, Count> vectors,
+                                  FERRULE_DEVICE const T* columns, int64 lane_stride, int count,
+                                  FERRULE_CONSTANT MatvecParameters& sizes,
+                                  FERRULE_THREAD Vector<Wide<T>, Lanes>* totals) {
+  constexpr int unroll = Aligned ? matvec_unroll : 1;
+#pragma unroll 1
+  for (int64 first = team.member(); first < sizes.depth; first += unroll * team.size()) {
+    Vector<T, Lanes> weights[unroll] = {};
+    T values[unroll][Count] = {};
+#pragma unroll
+    for (int u = 0; u < unroll; ++u) {
+      const int64 i = first + u * team.size();
+      if (i >= sizes.depth) continue;
+      FERRULE_DEVICE const T* line = columns + i * sizes.column_depth_stride;
+      weights[u] = Aligned ? load_weights<T, Lanes>(line)
+                           : load_lanes<Lanes>(line, int64(0), lane_stride, count);
+#pragma unroll
+      for (int v = 0; v < Count; ++v)
+        values[u][v] = vectors.starts[v][i * sizes.vector_depth_stride];
+    }
+#pragma unroll
+    for (int u = 0; u < unroll; ++u) {
+#pragma unroll
+      for (int v = 0; v < Count; ++v) {
+#pragma unroll
+        for (int i = 0; i < Lanes; ++i) {
+          totals[v].lanes[i] =
+              math::fma(weights[u].wide(i), widen(values[u][v]), totals[v].lanes[i]);
+        }
+      }
+    }
+  }
+}
+
+/// For columns that lie side by side, as in x @ w: a team takes 16 bytes' worth of them.
+template <typename T, int Count, typename Shared, typename Launch>
+FERRULE_FUNCTION void matvec_across(Context context, FERRULE_SHARED Shared& memory,
+                                    FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
+                                    FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch) {
+  constexpr int lanes = 16 / sizeof(T);
+  FERRULE_CONSTANT MatvecParameters& sizes = launch.sizes;
+  const Team<Along::Y> team = {context};
+  Offsets<int64, Launch::operands> at = {};
+  launch.groups.move(at, context.group_index().x);
+  const VectorBlock<T, Count> vectors(left + at.of[Launch::left], sizes.vector_stride,
+                                      sizes.vectors - at.of[Launch::first_vector]);
+  // Lanes are spaced as in Note [Chunks], within the group's block.
+  const int step = sizes.aligned ? 1 : team.count();
+  const int64 index = at.of[Launch::first_column] + team.index() * (sizes.aligned ? lanes : 1);
+  const int count = (int(smaller<int64>(sizes.columns - index, lanes * step)) + step - 1) / step;
+  FERRULE_DEVICE const T* columns = right + at.of[Launch::right] + index * sizes.column_stride;
+
+  Vector<Wide<T>, lanes> totals[Count] = {};
+  if (count > 0 && sizes.aligned) {
+    scale_lines<true>(team, vectors, columns, 1, lanes, sizes, totals);
+  } else if (count > 0) {
+    scale_lines<false>(team, vectors, columns, step * sizes.column_stride, count, sizes, totals);
+  }
+#pragma unroll
+  for (int v = 0; v < Count; ++v) {
+    if (v >= vectors.count) break;
+    const auto sums = narrow<T>(team.template combine<op::Add>(totals[v], memory));
+    store_lanes(out + at.of[Launch::out] + v * sizes.out_vector_stride,
+                index * sizes.out_column_stride, step * sizes.out_column_stride,
+                team.member() == 0 ? count : 0, sums);
+  }
+}
+
+}  // namespace ferrule::kernel

@@ -1,0 +1,87 @@
+// The structs that the host fills and kernels read. Both compile this file, so it includes nothing
+// and uses only types that have one size everywhere; long has 64 bits. Strides are in elements.
+#pragma once
+
+namespace ferrule::kernel {
+
+/// Note [Split reductions]
+/// When rows are too few to occupy the device, the grid's y axis cuts each into parts. A first
+/// dispatch leaves the parts' results in scratch memory. A second dispatch of the same kernel, with
+/// no cut, combines them in a fixed order, so the result repeats exactly.
+enum class Phase : int { Whole, Parts, Merge };
+
+struct Split {
+  long span;  ///< How much of a row a part takes.
+  int parts;
+  Phase phase;
+};
+
+/// Note [Chunks]
+/// A thread takes a *chunk* of a few elements, its *lanes*, along one axis. If the operands are
+/// aligned, the lanes are neighbours and a *whole* chunk moves as one vector. Otherwise the lanes
+/// are as far apart as the axis has chunks, so that neighbouring threads still touch neighbouring
+/// elements. The host chooses at each launch, so sizes and alignments never call for a new kernel.
+struct Chunking {
+  long whole_chunks;  ///< The chunks before this one are whole.
+  long long_chunks;   ///< Those before this one have `long_lanes`, and the rest `short_lanes`.
+  int long_lanes;
+  int short_lanes;
+};
+
+/// The threads of a transposing group, and the square of elements that it takes.
+enum TileShape : int { tile_side = 64, tile_threads_y = 4 };
+
+/// A "vector" is a row of the left operand, and a "column" one of the right operand.
+struct MatvecParameters {
+  long vectors;
+  long columns;
+  long depth;
+  long vector_stride;
+  long vector_depth_stride;
+  long column_stride;
+  long column_depth_stride;
+  long out_vector_stride;
+  long out_column_stride;
+  long aligned;  ///< Whether 16-byte loads reach every element.
+};
+
+enum class IndexType : long { Int32, UInt32, Int64 };
+
+struct IndexedAxis {
+  long size;
+  long stride;
+  IndexType type;
+};
+
+struct ArgReduceParameters {
+  Split split;
+  long length;
+  long stride;
+  long smallest;  ///< Whether it looks for the minimum.
+};
+
+struct RopeParameters {
+  long pairs;
+  long offset;
+  float log_base;
+  float scale;
+  int interleaved;
+  int has_frequencies;
+};
+
+enum class Masking : int { None, Causal, Boolean, Additive };
+
+struct AttentionParameters {
+  Split split;
+  long keys;
+  long key_stride;
+  long value_stride;
+  long mask_stride;
+  long hidden_from_first;  ///< How many of the last keys a causal mask hides from query 0.
+  int key_size;
+  int value_size;
+  float scale;
+  Masking masking;
+};
+
+}  // namespace ferrule::kernel

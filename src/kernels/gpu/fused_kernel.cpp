@@ -1,0 +1,217 @@
+// Launches fused programs: picks the variant and the grid, and fills in the parameters.
+#include <algorithm>
+#include <memory>
+
+#include "base/sizes.h"
+#include "kernels/gpu/fused_variant.h"
+#include "kernels/gpu/kernels.h"
+
+namespace ferrule::detail {
+
+namespace {
+
+/// How the lane axis is cut: see Note [Chunks].
+struct Chunks {
+  int axis;
+  std::int64_t count;
+  std::int64_t chunk_step;  ///< In elements, as is the next.
+  std::int64_t lane_step;
+  kernel::Chunking chunking;
+};
+
+/// One launch on its way into the command buffer.
+class FusedEncoding {
+ public:
+  FusedEncoding(const ProgramTraits& traits, const FusedLaunch& launch, const FusedLayout& layout)
+      : traits_(traits), launch_(launch), layout_(layout), variant_(layout.variant) {
+    for (const Instruction& operand : traits.operands) {
+      const Location& data = launch.operands[operand.slot].data;
+      if (operand.opcode == Opcode::Load) args_.push_back(data.read());
+      if (operand.opcode == Opcode::Store) args_.push_back(data.write());
+    }
+  }
+
+  void encode_elements(Encoder& encoder, const Pipeline& pipeline) {
+    const Chunks chunks = cut(layout_.inner[0]);
+    const std::int64_t count = count_points(layout_.inner, chunks);
+    const std::int64_t threads =
+        std::min<std::int64_t>(TUNE("THREADS", 256), round_up(count, warp_threads));
+    const bool fills_device = count > 4 * threads_per_unit * encoder.device().info().compute_units;
+    const std::int64_t span = threads * (fills_device ? traits_.unroll : 1);
+    append_parameters({span, 1, kernel::Phase::Whole}, chunks);
+    args_.push_back(parameters_.arg());
+    encoder.commands().dispatch(pipeline, make_size(ceil_div(count, span)), make_size(threads),
+                                args_, work());
+  }
+
+  void encode_tiles(Encoder& encoder, const Pipeline& pipeline) {
+    const int x = layout_.inner[0];
+    const int y = layout_.inner[1];
+    const std::int64_t height = traits_.tile_lanes * kernel::tile_threads_y;
+    Shape tiles{ceil_div(launch_.shape[x], kernel::tile_side), ceil_div(launch_.shape[y], height)};
+    for (const int axis : layout_.outer) tiles.push_back(launch_.shape[axis]);
+
+    const Chunks uncut{.axis = -1, .count = 0, .chunk_step = 1, .lane_step = 1, .chunking = {}};
+    append_head({}, uncut);
+    parameters_.append_walk(
+        walk_type(variant_.outer_capacity), static_cast<int>(tiles.size()),
+        [&](int i) { return tiles[i]; },
+        [&](int i, int slot) { return i < 2 ? 0 : stride(slot, layout_.outer[i - 2]); });
+    append_walk(layout_.inner, variant_.inner_capacity, uncut);
+    append_lane_strides(y, kernel::tile_threads_y);
+    args_.push_back(parameters_.arg());
+    encoder.commands().dispatch(pipeline, make_size(element_count(tiles)),
+                                make_size(kernel::tile_side, kernel::tile_threads_y), args_,
+                                work());
+  }
+
+  void encode_rows(Encoder& encoder, const Pipeline& pipeline) {
+    const bool columns = variant_.form == FusedForm::Columns;
+    const Chunks chunks = cut(columns ? layout_.outer[0] : layout_.inner[0]);
+    const TeamProblem problem{
+        .direction = columns ? Along::Y : Along::X,
+        .rows = count_points(layout_.outer, chunks),
+        .length = count_points(layout_.inner, chunks),
+        .share = traits_.passes > 1 ? traits_.held : TUNE("SHARE", 2) * traits_.unroll,
+        .max_threads = pipeline.max_threads_per_threadgroup(),
+        .may_split = traits_.passes == 1};
+    const TeamGrid teams = plan_teams(problem, encoder.device().info().compute_units);
+    append_parameters(teams.split, chunks);
+    args_.resize(args_.size() + 2);
+    const std::size_t totals = problem.rows * traits_.reductions * (columns ? traits_.lanes : 1);
+    dispatch_teams(encoder, pipeline, teams, args_, parameters_,
+                   std::max<std::size_t>(totals, 1) * 8, work());
+  }
+
+ private:
+  [[nodiscard]] std::int64_t stride(int slot, int axis) const {
+    return launch_.operands[slot].strides[axis];
+  }
+
+  [[nodiscard]] WalkType walk_type(int capacity) const {
+    return {variant_.width, traits_.program.operand_count, capacity};
+  }
+
+  [[nodiscard]] bool is_aligned(int lane_axis) const {
+    for (const Instruction& operand : traits_.operands) {
+      if (operand.level == Level::Row || operand.opcode == Opcode::Index) continue;
+      if (variant_.access[operand.slot] != OperandAccess::Adjacent) continue;
+      const auto element_bytes = static_cast<std::int64_t>(size_of(operand.dtype));
+      Alignment alignment;
+      alignment.include(launch_.operands[operand.slot].data);
+      for (int axis = 0; axis < std::ssize(launch_.shape); ++axis) {
+        if (axis == lane_axis) continue;
+        alignment.include(launch_.shape[axis], stride(operand.slot, axis) * element_bytes);
+      }
+      if (alignment.bytes() < size_of(operand.dtype) * traits_.lanes) return false;
+    }
+    return true;
+  }
+
+  [[nodiscard]] Chunks cut(int axis) const {
+    const std::int64_t length = launch_.shape[axis];
+    const int lanes = traits_.lanes;
+    const std::int64_t count = ceil_div(length, lanes);
+    if (is_aligned(axis)) {
+      const std::int64_t whole = length / lanes;
+      return {axis, count, lanes, 1, {whole, whole, lanes, static_cast<int>(length % lanes)}};
+    }
+    const auto fewest_lanes = static_cast<int>(length / count);
+    return {axis, count, 1, count, {0, length % count, fewest_lanes + 1, fewest_lanes}};
+  }
+
+  [[nodiscard]] std::int64_t size(int axis, const Chunks& chunks) const {
+    return axis == chunks.axis ? chunks.count : launch_.shape[axis];
+  }
+
+  [[nodiscard]] std::int64_t count_points(const Axes& axes, const Chunks& chunks) const {
+    std::int64_t count = 1;
+    for (const int axis : axes) count *= size(axis, chunks);
+    return count;
+  }
+
+  void append_head(kernel::Split split, const Chunks& chunks) {
+    parameters_.append(split);
+    parameters_.append(chunks.chunking);
+    for (int i = 0; i < traits_.program.scalar_count; ++i) parameters_.append(launch_.scalars[i]);
+    for (const Instruction& operand : traits_.operands) {
+      if (operand.opcode != Opcode::Index) continue;
+      parameters_.append(launch_.operands[operand.slot].first_index);
+    }
+    parameters_.append(std::uint64_t{0});
+  }
+
+  void append_walk(const Axes& axes, int capacity, const Chunks& chunks) {
+    parameters_.append_walk(
+        walk_type(capacity), static_cast<int>(axes.size()),
+        [&](int i) { return size(axes[i], chunks); },
+        [&](int i, int slot) {
+          return stride(slot, axes[i]) * (axes[i] == chunks.axis ? chunks.chunk_step : 1);
+        });
+  }
+
+  void append_lane_strides(int axis, std::int64_t step) {
+    for (int slot = 0; slot < traits_.program.operand_count; ++slot) {
+      parameters_.append_offset(variant_.width, stride(slot, axis) * step);
+    }
+    parameters_.align();
+  }
+
+  void append_parameters(kernel::Split split, const Chunks& chunks) {
+    append_head(split, chunks);
+    append_walk(layout_.outer, variant_.outer_capacity, chunks);
+    append_walk(layout_.inner, variant_.inner_capacity, chunks);
+    append_lane_strides(chunks.axis, chunks.lane_step);
+  }
+
+  [[nodiscard]] Work work() const {
+    Work work{.flops =
+                  static_cast<std::uint64_t>(element_count(launch_.shape)) * traits_.element_ops};
+    for (const Instruction& operand : traits_.operands) {
+      if (operand.opcode == Opcode::Index) continue;
+      std::uint64_t bytes = size_of(operand.dtype);
+      for (int axis = 0; axis < std::ssize(launch_.shape); ++axis) {
+        if (stride(operand.slot, axis) != 0) bytes *= launch_.shape[axis];
+      }
+      work.bytes += bytes;
+    }
+    return work;
+  }
+
+  const ProgramTraits& traits_;
+  const FusedLaunch& launch_;
+  const FusedLayout& layout_;
+  const FusedVariant& variant_;
+  SmallVector<Arg, max_arguments> args_;
+  ParameterBlock parameters_;
+};
+
+class GpuFusedKernel final : public FusedKernel {
+ public:
+  explicit GpuFusedKernel(const Program& program) : traits_(program) {}
+
+  void encode(Encoder& encoder, const FusedLaunch& launch) const override {
+    const FusedLayout layout = choose_layout(traits_, launch);
+    const Pipeline& pipeline = variants_.get(encoder.device(), layout.variant.key(),
+                                             [&] { return define_fused(traits_, layout.variant); });
+    FusedEncoding encoding(traits_, launch, layout);
+    switch (layout.variant.form) {
+      case FusedForm::Elements: return encoding.encode_elements(encoder, pipeline);
+      case FusedForm::Tiles: return encoding.encode_tiles(encoder, pipeline);
+      case FusedForm::Rows:
+      case FusedForm::Columns: return encoding.encode_rows(encoder, pipeline);
+    }
+  }
+
+ private:
+  ProgramTraits traits_;
+  PipelineTable variants_;
+};
+
+}  // namespace
+
+std::shared_ptr<const FusedKernel> make_gpu_fused_kernel(const Program& program) {
+  return std::make_shared<GpuFusedKernel>(program);
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,63 @@
+// The kernels that a GPU offers the planner.
+#include <memory>
+
+#include "kernels/gpu/kernels.h"
+
+namespace ferrule::detail {
+
+namespace {
+
+class GpuKernels final : public KernelSet {
+ public:
+  explicit GpuKernels(const Device& device)
+      : compute_units_(device.info().compute_units), products_(make_cuda_products(device)) {}
+
+  [[nodiscard]] std::shared_ptr<const FusedKernel> fused(const Program& program) const override {
+    return make_gpu_fused_kernel(program);
+  }
+
+  // One threadgroup gets through this length in the time that a few more dispatches would take.
+  [[nodiscard]] bool takes_whole_rows(std::int64_t rows, std::int64_t length) const override {
+    return length <= 64 * 1024 || rows >= compute_units_ / 2;
+  }
+
+  void matmul(Encoder& encoder, const MatmulLaunch& launch) const override {
+    if (!suits_matvec(launch, compute_units_) && products_->encode(encoder, launch)) return;
+    encode_matvec(encoder, matvec_, launch);
+  }
+  void gather(Encoder& encoder, const IndexedLaunch& launch) const override {
+    encode_indexed(encoder, indexed_, IndexedCopy::Gather, launch);
+  }
+  void scatter(Encoder& encoder, const IndexedLaunch& launch) const override {
+    encode_indexed(encoder, indexed_, IndexedCopy::Scatter, launch);
+  }
+  void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const override {
+    encode_arg_reduce(encoder, arg_reduce_, launch);
+  }
+  void rope(Encoder& encoder, const RopeLaunch& launch) const override {
+    encode_rope(encoder, rope_, launch);
+  }
+  [[nodiscard]] bool has_attention(const AttentionShape& shape) const override {
+    return suits_attention_kernel(shape);
+  }
+  void attention(Encoder& encoder, const AttentionLaunch& launch) const override {
+    encode_attention(encoder, attention_, launch);
+  }
+
+ private:
+  int compute_units_;
+  std::unique_ptr<MatrixProducts> products_;
+  PipelineTable matvec_;
+  PipelineTable indexed_;
+  PipelineTable arg_reduce_;
+  PipelineTable rope_;
+  PipelineTable attention_;
+};
+
+}  // namespace
+
+std::unique_ptr<KernelSet> make_gpu_kernels(const Device& device) {
+  return std::make_unique<GpuKernels>(device);
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,53 @@
+// The GPU's kernels, one job each. An `encode_*` keeps its variants in the table that it is given,
+// and the `define_*` beside it says what those variants are. For fused ones see fused_variant.h.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "kernels/gpu/definition.h"
+#include "kernels/gpu/pipeline_table.h"
+#include "kernels/gpu/teams.h"
+#include "kernels/kernel_set.h"
+
+namespace ferrule::detail {
+
+std::shared_ptr<const FusedKernel> make_gpu_fused_kernel(const Program& program);
+
+/// Whether the product is quicker on `encode_matvec`, which takes any product, than on a library.
+bool suits_matvec(const MatmulLaunch& launch, int compute_units);
+void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch);
+/// Teams lie along x if the matrix is contiguous along the depth. `vectors` is 1 or 4.
+KernelDefinition define_matvec(Dtype dtype, Along direction, int vectors, int axes);
+
+enum class IndexedCopy : std::uint8_t { Gather, Scatter };
+void encode_indexed(Encoder& encoder, const PipelineTable& table, IndexedCopy copy,
+                    const IndexedLaunch& launch);
+KernelDefinition define_indexed(IndexedCopy copy, int indices, int axes);
+
+void encode_arg_reduce(Encoder& encoder, const PipelineTable& table, const ArgReduceLaunch& launch);
+KernelDefinition define_arg_reduce(Dtype dtype, Along direction, int axes);
+
+void encode_rope(Encoder& encoder, const PipelineTable& table, const RopeLaunch& launch);
+KernelDefinition define_rope(Dtype dtype);
+
+bool suits_attention_kernel(const AttentionShape& shape);
+void encode_attention(Encoder& encoder, const PipelineTable& table, const AttentionLaunch& launch);
+/// `width` threads share a key.
+KernelDefinition define_attention(Dtype dtype, int width, bool aligned);
+
+/// A back end's way to multiply large matrices.
+class MatrixProducts {
+ public:
+  virtual ~MatrixProducts() = default;
+  /// False, with nothing recorded, if it cannot take this one.
+  virtual bool encode(Encoder& encoder, const MatmulLaunch& launch) const = 0;
+};
+
+/// The least that a product reads, writes and computes.
+Work work_of(const MatmulLaunch& launch);
+
+// Each back end defines its own of these.
+std::unique_ptr<MatrixProducts> make_cuda_products(const Device& device);
+
+}  // namespace ferrule::detail

@@ -1,0 +1,191 @@
+// Launches the kernels of device/matvec.h.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/sizes.h"
+#include "kernels/gpu/kernels.h"
+
+namespace ferrule::detail {
+
+namespace {
+
+constexpr int most_vectors = 4;
+constexpr std::int64_t loads_in_flight = 4;
+constexpr std::int64_t most_threads = 512;
+
+/// The product as vectors times columns. Where the right operand is the thin one, it is transposed.
+struct Matvec {
+  explicit Matvec(const MatmulLaunch& launch)
+      : transposed(launch.n < launch.m && launch.n <= most_vectors),
+        left(transposed ? launch.b : launch.a),
+        right(transposed ? launch.a : launch.b),
+        sizes{.vectors = transposed ? launch.n : launch.m,
+              .columns = transposed ? launch.m : launch.n,
+              .depth = launch.k,
+              .vector_stride = transposed ? left.column_stride : left.row_stride,
+              .vector_depth_stride = transposed ? left.row_stride : left.column_stride,
+              .column_stride = transposed ? right.row_stride : right.column_stride,
+              .column_depth_stride = transposed ? right.column_stride : right.row_stride,
+              .out_vector_stride = transposed ? 1 : launch.n,
+              .out_column_stride = transposed ? launch.n : 1,
+              .aligned = 0},
+        direction(sizes.column_depth_stride == 1 || sizes.columns == 1 ? Along::X : Along::Y),
+        block(sizes.vectors == 1 ? 1 : most_vectors),
+        blocks(ceil_div(sizes.vectors, block) * element_count(launch.batch)),
+        lanes(static_cast<std::int64_t>(16 / size_of(launch.dtype))) {}
+
+  bool transposed;
+  const MatrixOperand& left;
+  const MatrixOperand& right;
+  kernel::MatvecParameters sizes;
+  Along direction;
+  int block;            ///< Vectors that a threadgroup takes.
+  std::int64_t blocks;  ///< Of those, in the whole batch.
+  std::int64_t lanes;
+};
+
+struct Group {
+  Size3 size;
+  std::int64_t columns;
+};
+
+// A thread should have all its loads in flight at once, unless there are threads to spare.
+Group group_along(const Matvec& product, int compute_units) {
+  const std::int64_t chunks = ceil_div(product.sizes.depth, product.lanes);
+  const std::int64_t columns = product.sizes.columns * product.blocks;
+  std::int64_t members = power_of_two_from(
+      std::max(ceil_div(chunks, loads_in_flight), std::min<std::int64_t>(chunks, 8)));
+  members = std::min(members, most_threads);
+  while (members > warp_threads &&
+         columns * members > TUNE("MV_WAVES", 2) * threads_per_unit * compute_units) {
+    members /= 2;
+  }
+  const std::int64_t teams = std::max<std::int64_t>(TUNE("MV_THREADS", 128) / members, 1);
+  return {make_size(members, teams), teams};
+}
+
+// Wide groups read long runs, and narrow ones reach every compute unit. Two teams read 32 bytes.
+Group group_across(const Matvec& product, int compute_units) {
+  const std::int64_t chunks = ceil_div(product.sizes.columns, product.lanes);
+  std::int64_t teams = std::min(power_of_two_from(chunks), warp_threads);
+  while (teams > 2 &&
+         ceil_div(chunks, teams) * product.blocks < TUNE("MV_GROUPS", 1) * compute_units)
+    teams /= 2;
+  const std::int64_t members =
+      std::clamp(power_of_two_from(ceil_div(product.sizes.depth, loads_in_flight)),
+                 warp_threads / teams, most_threads / teams);
+  return {make_size(teams, members), teams * product.lanes};
+}
+
+Group group_of(const Matvec& product, int compute_units) {
+  return product.direction == Along::X ? group_along(product, compute_units)
+                                       : group_across(product, compute_units);
+}
+
+bool is_aligned(const Matvec& product, const MatmulLaunch& launch) {
+  const kernel::MatvecParameters& sizes = product.sizes;
+  const auto element_bytes = static_cast<std::int64_t>(size_of(launch.dtype));
+  Alignment alignment;
+  const auto include = [&](const MatrixOperand& matrix, std::int64_t lines, std::int64_t stride) {
+    alignment.include(matrix.data);
+    alignment.include(lines, stride * element_bytes);
+    for (std::size_t axis = 0; axis < launch.batch.size(); ++axis) {
+      alignment.include(launch.batch[axis], matrix.batch_strides[axis] * element_bytes);
+    }
+  };
+  if (product.direction == Along::Y) {
+    include(product.right, sizes.depth, sizes.column_depth_stride);
+    return alignment.bytes() == 16 && sizes.column_stride == 1 &&
+           sizes.columns % product.lanes == 0;
+  }
+  include(product.right, sizes.columns, sizes.column_stride);
+  include(product.left, sizes.vectors, sizes.vector_stride);
+  return alignment.bytes() == 16 && sizes.column_depth_stride == 1 &&
+         sizes.vector_depth_stride == 1 && sizes.depth % product.lanes == 0;
+}
+
+std::int64_t distinct_matrices(const Shape& batch, const MatrixOperand& matrix) {
+  std::int64_t count = 1;
+  for (std::size_t axis = 0; axis < batch.size(); ++axis) {
+    if (matrix.batch_strides[axis] != 0) count *= batch[axis];
+  }
+  return count;
+}
+
+}  // namespace
+
+Work work_of(const MatmulLaunch& launch) {
+  const std::uint64_t outputs = element_count(launch.batch) * launch.m * launch.n;
+  const std::uint64_t inputs = launch.k * (distinct_matrices(launch.batch, launch.a) * launch.m +
+                                           distinct_matrices(launch.batch, launch.b) * launch.n);
+  return {(inputs + outputs) * size_of(launch.dtype), 2 * outputs * launch.k};
+}
+
+bool suits_matvec(const MatmulLaunch& launch, int compute_units) {
+  // What takes a few microseconds here is done before the library has chosen its kernel.
+  constexpr double small_elements = 1 << 20;
+  // The library cuts up a long depth, which here would leave most of the device idle.
+  constexpr std::int64_t most_for_a_lone_group = 1 << 17;
+
+  const Matvec product(launch);
+  const kernel::MatvecParameters& sizes = product.sizes;
+  const double elements = static_cast<double>(product.blocks) * static_cast<double>(sizes.columns) *
+                          static_cast<double>(sizes.depth);
+  if (sizes.vectors > most_vectors && elements > small_elements) return false;
+  const std::int64_t columns = group_of(product, compute_units).columns;
+  return ceil_div(sizes.columns, columns) * product.blocks >= compute_units / 4 ||
+         columns * sizes.depth <= most_for_a_lone_group;
+}
+
+void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch) {
+  Matvec product(launch);
+  kernel::MatvecParameters& sizes = product.sizes;
+  sizes.aligned = is_aligned(product, launch);
+  const Group group = group_of(product, encoder.device().info().compute_units);
+
+  SmallVector<WalkAxis<5>, 8> axes;
+  axes.push_back({ceil_div(sizes.columns, group.columns), {0, 0, 0, group.columns, 0}});
+  if (sizes.vectors > product.block) {
+    axes.push_back({ceil_div(sizes.vectors, product.block),
+                    {product.block * sizes.vector_stride, 0,
+                     product.block * sizes.out_vector_stride, 0, product.block}});
+  }
+  std::int64_t out_stride = launch.m * launch.n;
+  for (std::size_t axis = launch.batch.size(); axis-- > 0; out_stride *= launch.batch[axis]) {
+    axes.push_back(
+        {launch.batch[axis],
+         {product.left.batch_strides[axis], product.right.batch_strides[axis], out_stride, 0, 0}});
+  }
+  ParameterBlock parameters;
+  parameters.append(sizes);
+  parameters.append_walk(axes);
+
+  const int capacity = walk_capacity(axes.size());
+  const Pipeline& pipeline = table.get(
+      encoder.device(), variant_key(launch.dtype, product.direction, product.block, capacity),
+      [&] { return define_matvec(launch.dtype, product.direction, product.block, capacity); });
+  encoder.commands().dispatch(
+      pipeline, make_size(axes[0].size * product.blocks), group.size,
+      {product.left.data.read(), product.right.data.read(), launch.out.write(), parameters.arg()},
+      work_of(launch));
+}
+
+KernelDefinition define_matvec(Dtype dtype, Along direction, int vectors, int axes) {
+  const std::string type = kernel_type(dtype);
+  const char* body = direction == Along::X ? "matvec_along" : "matvec_across";
+  const std::size_t totals = direction == Along::X ? most_threads / warp_threads * vectors
+                                                   : most_threads * 16 / size_of(dtype);
+  return {.label = fmt::format("{}_{}", body, name_of(dtype)),
+          .header = "matvec.h",
+          .arguments = {{Arg::Kind::Read, type, "left"},
+                        {Arg::Kind::Read, type, "right"},
+                        {Arg::Kind::Write, type, "out"},
+                        {Arg::Kind::Inline, fmt::format("MatvecLaunch<{}>", axes), "launch"}},
+          .shared_type = fmt::format("TeamMemory<{} * sizeof(Wide<{}>)>", totals, type),
+          .max_threads = most_threads,
+          .call = fmt::format("{}<{}, {}>(context, memory, left, right, out, launch)", body, type,
+                              vectors)};
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,60 @@
+// Launches the kernel of device/rope.h.
+#include <fmt/format.h>
+
+#include <array>
+#include <cmath>
+
+#include "base/sizes.h"
+#include "kernels/gpu/kernels.h"
+
+namespace ferrule::detail {
+
+namespace {
+
+constexpr std::int64_t group_threads = 128;
+
+}  // namespace
+
+void encode_rope(Encoder& encoder, const PipelineTable& table, const RopeLaunch& launch) {
+  const Shape& shape = launch.shape;
+  const Strides& strides = launch.input.strides;
+  const std::int64_t features = shape[3];
+  const std::int64_t pairs = launch.rotated / 2;
+  const std::array axes{WalkAxis<3>{features - pairs, {0, 0, 0}},
+                        WalkAxis<3>{shape[2], {strides[2], features, 1}},
+                        WalkAxis<3>{shape[1], {strides[1], shape[2] * features, 0}},
+                        WalkAxis<3>{shape[0], {strides[0], shape[1] * shape[2] * features, 0}}};
+  ParameterBlock parameters;
+  parameters.append(
+      kernel::RopeParameters{.pairs = pairs,
+                             .offset = launch.offset,
+                             .log_base = launch.frequencies ? 0 : std::log(launch.base),
+                             .scale = launch.scale,
+                             .interleaved = launch.interleaved,
+                             .has_frequencies = launch.frequencies.has_value()});
+  parameters.append_walk(axes);
+
+  const Pipeline& pipeline = table.get(encoder.device(), variant_key(launch.dtype),
+                                       [&] { return define_rope(launch.dtype); });
+  const std::uint64_t rows = shape[0] * shape[1] * shape[2];
+  encoder.commands().dispatch(
+      pipeline, make_size(ceil_div<std::int64_t>(rows * axes[0].size, group_threads)),
+      make_size(group_threads),
+      {launch.input.data.read(), launch.frequencies.value_or(launch.input.data).read(),
+       launch.out.write(), parameters.arg()},
+      {2 * rows * features * size_of(launch.dtype), 6 * rows * pairs});
+}
+
+KernelDefinition define_rope(Dtype dtype) {
+  const std::string type = kernel_type(dtype);
+  return {.label = fmt::format("rope_{}", name_of(dtype)),
+          .header = "rope.h",
+          .arguments = {{Arg::Kind::Read, type, "input"},
+                        {Arg::Kind::Read, "float", "frequencies"},
+                        {Arg::Kind::Write, type, "out"},
+                        {Arg::Kind::Inline, "RopeLaunch", "launch"}},
+          .max_threads = group_threads,
+          .call = "rope(context, memory, input, frequencies, out, launch)"};
+}
+
+}  // namespace ferrule::detail

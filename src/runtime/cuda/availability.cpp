@@ -1,0 +1,102 @@
+// The functions of ferrule/cuda.h.
+#include <fmt/format.h>
+
+#include <charconv>
+
+#include "ferrule/cuda.h"
+#include "runtime/cuda/blas_api.h"
+#include "runtime/cuda/compiler.h"
+#include "runtime/cuda/device_facts.h"
+#include "runtime/cuda/driver_api.h"
+#include "runtime/cuda/shared_library.h"
+#include "runtime/driver.h"
+#include "runtime/library.h"
+
+namespace ferrule::cuda {
+
+using namespace detail::cuda;
+
+namespace {
+
+std::string version_of(const DriverApi& driver) {
+  return fmt::format("CUDA {}.{}", driver.version / 1000, driver.version % 1000 / 10);
+}
+std::string version_of(const CompilerApi& compiler) {
+  return fmt::format("{}.{}", compiler.major, compiler.minor);
+}
+std::string version_of(const BlasApi& blas) {
+  return fmt::format("{}.{}.{}", blas.version / 10000, blas.version / 100 % 100,
+                     blas.version % 100);
+}
+
+template <typename Api>
+LibraryStatus status_of(const char* name) {
+  const Api* library = Loaded<Api>::find();
+  if (library == nullptr) return {name, false, Loaded<Api>::failure()};
+  return {name, true, fmt::format("{}, {}", version_of(*library), library->path)};
+}
+
+int visible_devices() {
+  int count = 0;
+  return api().device_count(&count) == Result::Success ? count : 0;
+}
+
+int parse_generation(std::string_view architecture) {
+  int generation = 0;
+  if (architecture.starts_with("sm_")) {
+    const char* end = architecture.data() + architecture.size();
+    const auto parsed = std::from_chars(architecture.data() + 3, end, generation);
+    if (parsed.ptr == end && generation > 0) return generation;
+  }
+  throw InvalidArgument(
+      fmt::format("'{}' is not a CUDA architecture: write it as in sm_90.", architecture));
+}
+
+}  // namespace
+
+bool is_available() { return unavailable_reason().empty(); }
+
+std::string unavailable_reason() {
+  if (is_forked_child()) return std::string(forked_child_reason);
+  const DriverApi* driver = Loaded<DriverApi>::find();
+  if (driver == nullptr) return "no NVIDIA driver: " + Loaded<DriverApi>::failure();
+  if (driver->initialized != Result::Success && driver->initialized != Result::NoDevice) {
+    return "the NVIDIA driver does not start: " + describe(driver->initialized);
+  }
+  const int count = visible_devices();
+  if (count == 0) return "the NVIDIA driver sees no GPU";
+  if (Loaded<CompilerApi>::find() == nullptr) {
+    return fmt::format(
+        "no NVRTC to compile kernels with: {}. Install the CUDA toolkit, or NVIDIA's "
+        "NVRTC wheel",
+        Loaded<CompilerApi>::failure());
+  }
+  for (int index = 0; index < count; ++index) {
+    if (unsupported_reason(index).empty()) return {};
+  }
+  return unsupported_reason(0);
+}
+
+std::vector<LibraryStatus> libraries() {
+  return {status_of<DriverApi>("driver"), status_of<CompilerApi>("NVRTC"),
+          status_of<BlasApi>("cuBLASLt")};
+}
+
+void add_library_directory(const std::string& directory) { add_search_directory(directory); }
+
+std::size_t precompile_library(const std::filesystem::path& folder, std::string_view architecture) {
+  const int generation = parse_generation(architecture);
+  const std::vector<detail::LibraryKernel> kernels = detail::gpu_library_kernels();
+  for (const detail::LibraryKernel& kernel : kernels) {
+    const auto source = detail::gpu_library_source(Backend::Cuda, kernel.name, kernel.constants);
+    compile_into(folder, kernel.name, detail::inline_gpu_headers(Backend::Cuda, source.value()),
+                 generation);
+  }
+  return kernels.size();
+}
+
+}  // namespace ferrule::cuda
+
+int ferrule::detail::cuda_device_count() {
+  return ferrule::cuda::is_available() ? ferrule::cuda::visible_devices() : 0;
+}

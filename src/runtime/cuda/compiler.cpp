@@ -1,0 +1,183 @@
+#include "runtime/cuda/compiler.h"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "base/environment.h"
+#include "ferrule/error.h"
+#include "runtime/cuda/driver_api.h"
+#include "runtime/cuda/shared_library.h"
+#include "runtime/disk_cache.h"
+
+namespace ferrule::detail::cuda {
+
+namespace {
+
+const CompilerApi& nvrtc() { return Loaded<CompilerApi>::get(); }
+
+std::vector<std::string> options_for(int generation) {
+  const int target = target_generation(generation);
+  if (target == 0) {
+    throw PipelineError(fmt::format("NVRTC {}.{} cannot compile for sm_{}: its oldest is sm_{}.",
+                                    nvrtc().major, nvrtc().minor, generation,
+                                    nvrtc().generations.front()));
+  }
+  std::vector<std::string> options{
+      fmt::format("--gpu-architecture={}_{}", target == generation ? "sm" : "compute", target),
+      "--std=c++17",
+      "--fmad=false",
+      "--ftz=false",
+      "--prec-div=true",
+      "--prec-sqrt=true"};
+  if (std::pair(nvrtc().major, nvrtc().minor) >= std::pair(12, 4)) {
+    options.emplace_back("--minimal");
+  }
+  return options;
+}
+
+std::string cache_key(const std::string& source, int generation) {
+  return fmt::format("NVRTC {}.{} {}\n{}", nvrtc().major, nvrtc().minor,
+                     fmt::join(options_for(generation), " "), source);
+}
+
+class Compilation {
+ public:
+  Compilation(const std::string& name, const std::string& source) : name_(name) {
+    check(nvrtc().create(&program_, source.c_str(), "source", 0, nullptr, nullptr));
+  }
+  Compilation(const Compilation&) = delete;
+  Compilation& operator=(const Compilation&) = delete;
+  ~Compilation() { Loaded<CompilerApi>::find()->destroy(&program_); }
+
+  std::string run(int generation) {
+    const std::vector<std::string> options = options_for(generation);
+    std::vector<const char*> pointers;
+    pointers.reserve(options.size());
+    for (const std::string& option : options) pointers.push_back(option.c_str());
+    const int status =
+        nvrtc().compile(program_, static_cast<int>(pointers.size()), pointers.data());
+    if (status != 0) {
+      const std::string log = fetch(nvrtc().log_size, nvrtc().log);
+      throw PipelineError(fmt::format("The kernel '{}' does not compile ({}):\n{}", name_,
+                                      nvrtc().error_string(status), log.c_str()));
+    }
+    return target_generation(generation) == generation ? fetch(nvrtc().cubin_size, nvrtc().cubin)
+                                                       : fetch(nvrtc().ptx_size, nvrtc().ptx);
+  }
+
+ private:
+  void check(int status) const {
+    if (status == 0) return;
+    throw PipelineError(
+        fmt::format("NVRTC failed on the kernel '{}': {}", name_, nvrtc().error_string(status)));
+  }
+
+  std::string fetch(int (*size_of)(CompilerApi::Program, std::size_t*),
+                    int (*contents_of)(CompilerApi::Program, char*)) const {
+    std::size_t size_bytes = 0;
+    check(size_of(program_, &size_bytes));
+    std::string bytes(size_bytes, '\0');
+    check(contents_of(program_, bytes.data()));
+    return bytes;
+  }
+
+  const std::string& name_;
+  CompilerApi::Program program_ = nullptr;
+};
+
+// Null if there is nowhere to keep one. It follows the variable, should the program change that.
+std::shared_ptr<DiskCache> user_cache() {
+  struct Current {
+    std::mutex mutex;
+    std::optional<std::filesystem::path> folder;
+    std::shared_ptr<DiskCache> cache;
+  };
+  static auto* const current = new Current;
+  const std::lock_guard lock(current->mutex);
+  if (auto folder = kernel_cache_folder(); folder != current->folder) {
+    current->cache = folder ? std::make_shared<DiskCache>(*folder) : nullptr;
+    current->folder = std::move(folder);
+  }
+  return current->cache;
+}
+
+}  // namespace
+
+CompilerApi::CompilerApi() {
+  const SharedLibrary library(toolkit_library_names("nvrtc"));
+  const std::filesystem::path file = library.path("nvrtcVersion");
+  path = file;
+  library.bind(error_string, "nvrtcGetErrorString");
+  library.bind(create, "nvrtcCreateProgram");
+  library.bind(destroy, "nvrtcDestroyProgram");
+  library.bind(compile, "nvrtcCompileProgram");
+  library.bind(log_size, "nvrtcGetProgramLogSize");
+  library.bind(log, "nvrtcGetProgramLog");
+  library.bind(cubin_size, "nvrtcGetCUBINSize");
+  library.bind(cubin, "nvrtcGetCUBIN");
+  library.bind(ptx_size, "nvrtcGetPTXSize");
+  library.bind(ptx, "nvrtcGetPTX");
+
+  int (*version)(int*, int*) = nullptr;
+  int (*count_generations)(int*) = nullptr;
+  int (*list_generations)(int*) = nullptr;
+  library.bind(version, "nvrtcVersion");
+  library.bind(count_generations, "nvrtcGetNumSupportedArchs");
+  library.bind(list_generations, "nvrtcGetSupportedArchs");
+  int count = 0;
+  if (version(&major, &minor) != 0 || count_generations(&count) != 0 || count <= 0) {
+    throw BackendError(fmt::format("{} does not work", path));
+  }
+  generations.resize(count);
+  list_generations(generations.data());
+  std::sort(generations.begin(), generations.end());
+
+  // NVRTC opens this by its bare name, which fails in a folder that the loader does not search.
+  const auto builtins =
+      file.parent_path() / fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
+  dlopen(builtins.c_str(), RTLD_LAZY | RTLD_LOCAL);
+}
+
+int target_generation(int generation) {
+  const std::vector<int>& known = nvrtc().generations;
+  const auto newer = std::upper_bound(known.begin(), known.end(), generation);
+  return newer == known.begin() ? 0 : *std::prev(newer);
+}
+
+std::string compile(const std::string& name, const std::string& source, int generation) {
+  const auto start = std::chrono::steady_clock::now();
+  std::string image = Compilation(name, source).run(generation);
+  const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
+  debug_log(fmt::format("compiled {} for sm_{} in {:.0f} ms", name, generation, took.count()));
+  return image;
+}
+
+std::string compile_cached(const std::string& name, const std::string& source, int generation) {
+  const std::string key = cache_key(source, generation);
+  if (const auto library = kernel_library_folder()) {
+    if (auto image = DiskCache(*library).peek(key)) return std::move(*image);
+  }
+  const std::shared_ptr<DiskCache> cache = user_cache();
+  if (cache) {
+    if (auto image = cache->find(key)) return std::move(*image);
+  }
+  std::string image = compile(name, source, generation);
+  if (cache) cache->store(key, image);
+  return image;
+}
+
+void compile_into(const std::filesystem::path& folder, const std::string& name,
+                  const std::string& source, int generation) {
+  const std::string key = cache_key(source, generation);
+  DiskCache library(folder);
+  if (library.peek(key) || library.store(key, compile(name, source, generation))) return;
+  throw IoError(fmt::format("Cannot write the kernel library to {}.", folder.string()));
+}
+
+}  // namespace ferrule::detail::cuda

@@ -1,0 +1,176 @@
+// The CUDA back end of the runtime: a queue on a GPU's primary context.
+#include <fmt/format.h>
+
+#include <cstring>
+#include <memory>
+#include <mutex>
+
+#include "base/sizes.h"
+#include "ferrule/cuda.h"
+#include "ferrule/error.h"
+#include "runtime/cuda/device_facts.h"
+#include "runtime/cuda/driver_api.h"
+#include "runtime/cuda/fences.h"
+#include "runtime/cuda/module_kernel.h"
+#include "runtime/cuda/pages.h"
+#include "runtime/driver.h"
+
+namespace ferrule::detail {
+
+namespace cuda {
+namespace {
+
+struct Release {
+  Context context;
+  void operator()(Stream stream) const noexcept {
+    release_in(context, [&] { api().stream_destroy(stream); });
+  }
+  void operator()(void* host_memory) const noexcept {
+    release_in(context, [&] { api().host_free(host_memory); });
+  }
+};
+using StreamHandle = std::unique_ptr<OpaqueStream, Release>;
+using HostMemory = std::unique_ptr<void, Release>;
+
+constexpr std::size_t staging_bytes = 64 * kibibyte;
+
+// The primary context is the one that other CUDA libraries in the process use, so memory can be
+// shared with them. It is never released: making it again would take a third of a second.
+Context retain_context(int device) {
+  Context context = nullptr;
+  check(api().context_retain(&context, device), "make a context");
+  return context;
+}
+
+StreamHandle make_stream(Context context) {
+  const ContextScope scope(context);
+  Stream stream = nullptr;
+  check(api().stream_create(&stream, stream_non_blocking), "make a stream");
+  return {stream, Release{context}};
+}
+
+HostMemory make_staging(Context context) {
+  const ContextScope scope(context);
+  void* memory = nullptr;
+  check(api().host_allocate(&memory, staging_bytes, 0), "allocate page-locked memory");
+  return {memory, Release{context}};
+}
+
+Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
+
+// CUDA refuses a host range that is only partly page-locked, or locked in several parts, so such a
+// copy is halved until its pieces are accepted.
+void copy(Address destination, Address source, std::size_t size_bytes, Stream stream) {
+  const Result result = api().copy_async(destination, source, size_bytes, stream);
+  if (result != Result::InvalidValue || size_bytes == 1) return check(result, "copy memory");
+  const std::size_t half = size_bytes / 2;
+  copy(destination, source, half, stream);
+  copy(destination + half, source + half, size_bytes - half, stream);
+}
+
+Pipeline make_copy_pipeline(DeviceId id) {
+  return function_pipeline("copy", {.device = id}, [](const Launch& launch, void* stream) {
+    copy(address_of(launch.args[0].address), address_of(launch.args[1].address),
+         launch.value<std::size_t>(2), static_cast<Stream>(stream));
+  });
+}
+
+class CudaDriver final : public Driver {
+ public:
+  CudaDriver(DeviceId id, int device)
+      : id_(id),
+        context_(retain_context(device)),
+        stream_(make_stream(context_)),
+        read_stream_(make_stream(context_)),
+        staging_(make_staging(context_)),
+        pages_(context_, device),
+        events_(std::make_shared<EventPool>(context_)),
+        copy_(make_copy_pipeline(id)),
+        ceilings_(read_ceilings(device)) {
+    const ContextScope scope(context_);
+    info_ = read_device_info(device);
+  }
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] Ceilings ceilings() const override { return ceilings_; }
+  PageSource& pages() override { return pages_; }
+
+  [[nodiscard]] std::size_t free_memory() const override {
+    const ContextScope scope(context_);
+    std::size_t free_bytes = 0;
+    std::size_t total_bytes = 0;
+    check(api().memory_info(&free_bytes, &total_bytes), "measure its memory");
+    return free_bytes;
+  }
+
+  std::optional<Address> lock_host(void* start, std::size_t size_bytes, Access access) override {
+    const ContextScope scope(context_);
+    const unsigned flags =
+        host_portable | host_device_map | (access == Access::ReadOnly ? host_read_only : 0);
+    if (!granted(api().host_register(start, size_bytes, flags))) return std::nullopt;
+    DevicePointer address = 0;
+    if (granted(api().host_device_pointer(&address, start, 0))) return address;
+    api().host_unregister(start);
+    return std::nullopt;
+  }
+
+  void unlock_host(void* start, std::size_t /*size_bytes*/) noexcept override {
+    release_in(context_, [&] { api().host_unregister(start); });
+  }
+
+  Pipeline compile(const std::string& name, const std::string& source) override {
+    return build_pipeline(context_, id_, *info_.generation, name, source);
+  }
+
+  [[nodiscard]] const Pipeline& copy_pipeline() const override { return copy_; }
+
+  void run(std::span<const Launch> launches) override {
+    const ContextScope scope(context_);
+    for (const Launch& launch : launches) launch.kernel->launch(launch, stream_.get());
+  }
+
+  std::shared_ptr<Fence> fence(Timing timing) override {
+    return events_->record(stream_.get(), timing);
+  }
+
+  void read(void* destination, Address source, std::size_t size_bytes) override {
+    if (size_bytes == 0) return;
+    const ContextScope scope(context_);
+    const std::lock_guard lock(read_mutex_);
+    const bool staged = size_bytes <= staging_bytes;
+    copy(address_of(staged ? staging_.get() : destination), source, size_bytes, read_stream_.get());
+    check(api().stream_synchronize(read_stream_.get()), "read its memory");
+    if (staged) std::memcpy(destination, staging_.get(), size_bytes);
+  }
+
+  [[nodiscard]] void* native_handle() const noexcept override { return context_; }
+  [[nodiscard]] void* native_queue() const noexcept override { return stream_.get(); }
+
+ private:
+  DeviceId id_;
+  Context context_;
+  StreamHandle stream_;
+  std::mutex read_mutex_;  ///< Guards the next two.
+  StreamHandle read_stream_;
+  HostMemory staging_;
+  DevicePages pages_;
+  std::shared_ptr<EventPool> events_;
+  Pipeline copy_;
+  Ceilings ceilings_;
+  DeviceInfo info_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::shared_ptr<Driver> open_cuda_driver(int index) {
+  std::string reason = ferrule::cuda::unavailable_reason();
+  if (reason.empty()) reason = cuda::unsupported_reason(index);
+  if (!reason.empty()) throw BackendError(fmt::format("Cannot use cuda:{}: {}.", index, reason));
+  int device = 0;
+  cuda::check(cuda::api().device_get(&device, index), "open the GPU");
+  const DeviceId id{DeviceType::Gpu, static_cast<std::int16_t>(index)};
+  return std::make_shared<cuda::CudaDriver>(id, device);
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,100 @@
+#include "runtime/cuda/device_facts.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <cstring>
+
+#include "runtime/cuda/compiler.h"
+#include "runtime/cuda/driver_api.h"
+
+namespace ferrule::detail::cuda {
+
+namespace {
+
+constexpr int oldest_generation = 70;
+
+std::string device_name(int device) {
+  std::array<char, 256> name{};
+  api().device_name(name.data(), name.size() - 1, device);
+  return name.data();
+}
+
+// As nvidia-smi prints it.
+std::string uuid_text(const std::array<unsigned char, 16>& uuid) {
+  std::string text = "GPU";
+  for (std::size_t i = 0; i < uuid.size(); ++i) {
+    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
+    text += fmt::format("{:02x}", uuid[i]);
+  }
+  return text;
+}
+
+// For one multiprocessor, accumulating in float32. 0 for generations whose products differ in it.
+int matrix_flops_per_clock(int generation) {
+  switch (generation) {
+    case 70: return 1024;
+    case 80: return 2048;
+    case 90: return 4096;
+    case 100: return 8192;
+    default: return 0;
+  }
+}
+
+}  // namespace
+
+std::string unsupported_reason(int index) {
+  int device = 0;
+  if (const Result result = api().device_get(&device, index); result != Result::Success) {
+    return fmt::format("GPU {} cannot be opened: {}", index, describe(result));
+  }
+  const int generation = device_generation(device);
+  if (generation < oldest_generation) {
+    return fmt::format("{} is sm_{}, and ferrule needs sm_{} or later", device_name(device),
+                       generation, oldest_generation);
+  }
+  if (target_generation(generation) == 0) {
+    return fmt::format("{} is sm_{}, which this NVRTC no longer compiles for. Install NVRTC 12",
+                       device_name(device), generation);
+  }
+  if (device_attribute(device, DeviceAttribute::VirtualMemory) == 0) {
+    return fmt::format("{} does not offer virtual memory management", device_name(device));
+  }
+  return {};
+}
+
+DeviceInfo read_device_info(int device) {
+  DeviceInfo info;
+  info.backend = Backend::Cuda;
+  info.name = device_name(device);
+  info.generation = device_generation(device);
+  info.architecture = fmt::format("sm_{}", *info.generation);
+  check(api().memory_info(&info.recommended_working_set, &info.memory_size), "measure its memory");
+  info.max_buffer_length = info.memory_size;
+  info.max_threads_per_threadgroup = device_attribute(device, DeviceAttribute::MaxThreadsPerBlock);
+  // Even on an integrated GPU, the host cannot address the pages that this driver hands out.
+  info.has_unified_memory = false;
+  info.compute_units = device_attribute(device, DeviceAttribute::Multiprocessors);
+
+  std::array<unsigned char, 16> uuid{};
+  if (granted(api().device_uuid(&uuid, device))) info.uuid = uuid_text(uuid);
+  std::memcpy(&info.registry_id, uuid.data(), sizeof(info.registry_id));
+  std::array<char, 32> bus_id{};
+  if (granted(api().device_bus_id(bus_id.data(), bus_id.size() - 1, device))) {
+    info.pci_bus_id = bus_id.data();
+  }
+  return info;
+}
+
+Ceilings read_ceilings(int device) {
+  const auto fact = [device](DeviceAttribute attribute) -> double {
+    return device_attribute(device, attribute);
+  };
+  const double transfers_per_second = 2e3 * fact(DeviceAttribute::MemoryClockKilohertz);
+  return {.bytes_per_second = transfers_per_second * fact(DeviceAttribute::MemoryBusBits) / 8,
+          .flops_per_second = 1e3 * fact(DeviceAttribute::ClockKilohertz) *
+                              fact(DeviceAttribute::Multiprocessors) *
+                              matrix_flops_per_clock(device_generation(device))};
+}
+
+}  // namespace ferrule::detail::cuda

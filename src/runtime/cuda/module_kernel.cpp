@@ -1,0 +1,114 @@
+#include "runtime/cuda/module_kernel.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <cstdlib>
+#include <memory>
+#include <utility>
+
+#include "ferrule/error.h"
+#include "runtime/cuda/compiler.h"
+
+namespace ferrule::detail::cuda {
+
+namespace {
+
+struct Unload {
+  Context context;
+  void operator()(Module module) const noexcept {
+    release_in(context, [&] { api().module_unload(module); });
+  }
+};
+using ModuleHandle = std::unique_ptr<OpaqueModule, Unload>;
+
+enum class Start : std::uint8_t { AfterPredecessor, Early };
+
+class ModuleKernel final : public Kernel {
+ public:
+  ModuleKernel(std::string name, KernelTraits traits, ModuleHandle module, Function function,
+               Start start)
+      : Kernel(std::move(name), std::move(traits)),
+        module_(std::move(module)),
+        function_(function),
+        start_(start) {}
+
+  void launch(const Launch& launch, void* native_queue) const override {
+    // The driver wants the address of each parameter's value, and only reads it.
+    std::array<void*, max_arguments> parameters{};
+    for (std::size_t i = 0; i < launch.args.size(); ++i) {
+      const BoundArg& arg = launch.args[i];
+      parameters[i] =
+          arg.kind == Arg::Kind::Inline ? arg.address : const_cast<void**>(&arg.address);
+    }
+    static constexpr LaunchAttribute early{LaunchAttribute::programmatic_stream_serialization, {1}};
+    const LaunchConfiguration configuration{
+        .grid = {launch.grid.x, launch.grid.y, launch.grid.z},
+        .block = {launch.group.x, launch.group.y, launch.group.z},
+        .shared_bytes = 0,
+        .stream = static_cast<Stream>(native_queue),
+        .attributes = &early,
+        .attribute_count = start_ == Start::Early ? 1U : 0U};
+    const Result result = api().launch(&configuration, function_, parameters.data(), nullptr);
+    if (result != Result::Success) fail(result, fmt::format("launch the kernel '{}'", name()));
+  }
+
+ private:
+  ModuleHandle module_;
+  Function function_;
+  Start start_;
+};
+
+void check_loading(Result result, const std::string& name) {
+  if (granted(result)) return;
+  if (result == Result::OutOfMemory) fail(result, fmt::format("load the kernel '{}'", name));
+  if (result == Result::NotFound) {
+    throw PipelineError(fmt::format(
+        "The source of the kernel '{0}' has no entry point of that name. Declare it as extern "
+        "\"C\" __global__ void {0}(...).",
+        name));
+  }
+  throw PipelineError(fmt::format("The kernel '{}' does not load: {}", name, describe(result)));
+}
+
+std::optional<std::vector<std::size_t>> parameter_sizes(Function function) {
+  if (api().function_parameter == nullptr) return std::nullopt;
+  std::vector<std::size_t> sizes;
+  for (;;) {
+    std::size_t offset = 0;
+    std::size_t size_bytes = 0;
+    const Result result = api().function_parameter(function, sizes.size(), &offset, &size_bytes);
+    if (result == Result::InvalidValue) return sizes;  // Past the last one.
+    if (!granted(result)) return std::nullopt;
+    sizes.push_back(size_bytes);
+  }
+}
+
+}  // namespace
+
+Pipeline build_pipeline(Context context, DeviceId device, int generation, const std::string& name,
+                        const std::string& source) {
+  require_usable();
+  const std::string image = compile_cached(name, source, generation);
+
+  const ContextScope scope(context);
+  Module loaded = nullptr;
+  check_loading(api().module_load(&loaded, image.c_str()), name);
+  ModuleHandle module(loaded, Unload{context});
+  Function function = nullptr;
+  check_loading(api().module_function(&function, loaded, name.c_str()), name);
+  int max_threads = 0;
+  check_loading(api().function_attribute(&max_threads, function_max_threads, function), name);
+
+  KernelTraits traits{.device = device,
+                      .max_threads_per_threadgroup = static_cast<std::uint32_t>(max_threads),
+                      .execution_width = 32,
+                      .parameter_sizes = parameter_sizes(function)};
+  const bool early = target_generation(generation) >= 90 && !std::getenv("TUNE_NO_PDL") &&
+                     source.find(dependent_launch_promise(name)) != std::string::npos;
+  return Pipeline(std::make_shared<ModuleKernel>(name, std::move(traits), std::move(module),
+                                                 function,
+                                                 early ? Start::Early : Start::AfterPredecessor));
+}
+
+}  // namespace ferrule::detail::cuda

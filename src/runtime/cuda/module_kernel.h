@@ -1,0 +1,24 @@
+// A compiled kernel, loaded into a context.
+#pragma once
+
+#include <string>
+
+#include "ferrule/pipeline.h"
+#include "runtime/cuda/driver_api.h"
+#include "runtime/kernel.h"
+
+namespace ferrule::detail::cuda {
+
+/// Note [Dependent launch]
+/// From sm_90 on, a kernel can be started while the one before it still runs, which hides most of
+/// the gap between short kernels. Its first act must then be to wait for that one. Source that has
+/// this line promises so for the entry point `name`.
+inline std::string dependent_launch_promise(const std::string& name) {
+  return "// ferrule: " + name + " first waits for the kernel before it.\n";
+}
+
+/// Throws PipelineError.
+Pipeline build_pipeline(Context context, DeviceId device, int generation, const std::string& name,
+                        const std::string& source);
+
+}  // namespace ferrule::detail::cuda

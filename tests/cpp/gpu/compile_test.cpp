@@ -1,0 +1,157 @@
+// Every kind of kernel, variant, op and dtype compiles. NVRTC needs no GPU for that.
+#include <doctest/doctest.h>
+
+#include <string>
+#include <vector>
+
+#include "gpu/nvrtc.h"
+#include "gpu/programs.h"
+#include "kernels/gpu/kernels.h"
+#include "runtime/library.h"
+
+namespace ferrule::detail::testing {
+namespace {
+
+constexpr std::array real_floats{Dtype::Float16, Dtype::BFloat16, Dtype::Float32, Dtype::Float64};
+
+// The back end's header takes other paths for the two.
+constexpr int oldest = 75;
+constexpr int hopper = 90;
+
+void check_compiles(const KernelDefinition& definition, int generation) {
+  const std::string name = unique_name(definition);
+  const std::string source =
+      inline_gpu_headers(Backend::Cuda, kernel_source(Backend::Cuda, definition, name));
+  INFO(definition.call, " for sm_", generation);
+  CHECK(cuda::compile(name, source, generation).find(name) != std::string::npos);
+}
+
+// A program that applies every op that takes `dtype`, and folds the results into one output.
+ProgramTraits every_op(Dtype dtype) {
+  ProgramBuilder builder;
+  const auto other = builder.scalar(dtype);
+  auto value = builder.load(dtype);
+  const auto condition = builder.load(Dtype::Bool);
+  builder.store(builder.load(Dtype::Int64));  // A wide operand keeps the lanes, and the time, down.
+  for (const MapRow& row : map_ops) {
+    if (row.op == MapOp::Cast || !accepts(row.op, dtype)) continue;
+    if (row.op == MapOp::MakeComplex && dtype != Dtype::Float32) continue;
+    const Dtype result = row.dtype_rule == DtypeRule::Compare ? Dtype::Bool
+                         : row.op == MapOp::Imag              ? Dtype::Float32
+                         : row.op == MapOp::MakeComplex       ? Dtype::Complex64
+                                                              : dtype;
+    value = row.arity == 3   ? builder.map(row.op, result, condition, value, other)
+            : row.arity == 2 ? builder.map(row.op, result, value, other)
+                             : builder.map(row.op, result, value);
+    if (result != dtype) value = builder.map(MapOp::Cast, dtype, value);
+  }
+  for (const DtypeRow& row : dtype_table) {
+    value = builder.map(MapOp::Cast, dtype, builder.map(MapOp::Cast, row.dtype, value));
+  }
+  builder.store(value);
+  return builder.traits();
+}
+
+ProgramTraits every_reduction(Dtype dtype) {
+  ProgramBuilder builder;
+  const auto x = builder.load(dtype);
+  if (size_of(dtype) >= 4 || is_half(dtype)) {
+    builder.store(builder.reduce(ReduceOp::Sum, x));
+    builder.store(builder.reduce(ReduceOp::Product, x));
+  }
+  if (dtype != Dtype::Complex64) {
+    builder.store(builder.reduce(ReduceOp::Max, x));
+    builder.store(builder.reduce(ReduceOp::Min, x));
+  }
+  return builder.traits();
+}
+
+// Loads, indices, ops and stores of both levels.
+ProgramTraits every_instruction() {
+  constexpr Dtype dtype = Dtype::Int64;
+  ProgramBuilder builder;
+  const auto x = builder.load(dtype);
+  const auto sum = builder.map(MapOp::Add, dtype, x, builder.index(dtype));
+  const auto bias = builder.load(dtype, Level::Row);
+  const auto row = builder.map(MapOp::Add, dtype, bias, builder.index(dtype, Level::Row));
+  const auto total = builder.map(MapOp::Add, dtype, row, builder.reduce(ReduceOp::Sum, sum));
+  builder.store(builder.map(MapOp::Multiply, dtype, total, builder.scalar(dtype)));
+  builder.store(builder.map(MapOp::Subtract, dtype, sum, total));
+  return builder.traits();
+}
+
+}  // namespace
+
+TEST_CASE("gpu: every op and cast compiles for every dtype") {
+  if (!has_nvrtc()) return;
+  for (const DtypeRow& row : dtype_table) {
+    INFO(row.name);
+    check_compiles(define_fused(every_op(row.dtype), {}), hopper);
+    if (is_floating(row.dtype)) check_compiles(define_fused(every_op(row.dtype), {}), oldest);
+  }
+}
+
+TEST_CASE("gpu: every reduction compiles for every dtype") {
+  if (!has_nvrtc()) return;
+  for (const DtypeRow& row : dtype_table) {
+    INFO(row.name);
+    const ProgramTraits traits = every_reduction(row.dtype);
+    check_compiles(define_fused(traits, {.form = FusedForm::Rows, .inner_capacity = 1}), hopper);
+    check_compiles(define_fused(traits, {.form = FusedForm::Columns, .inner_capacity = 1}), oldest);
+  }
+}
+
+TEST_CASE("gpu: every form of fused kernel compiles, with both widths of offset") {
+  if (!has_nvrtc()) return;
+  using enum OperandAccess;
+  for (const OffsetWidth width : {OffsetWidth::Narrow, OffsetWidth::Wide}) {
+    const int generation = width == OffsetWidth::Narrow ? hopper : oldest;
+    for (const Dtype dtype : {Dtype::UInt8, Dtype::BFloat16, Dtype::Complex64}) {
+      const ProgramTraits sum = sum_of_two(dtype);
+      check_compiles(
+          define_fused(sum, {FusedForm::Elements, width, 1, 8, {Same, Strided, Strided}}),
+          generation);
+      check_compiles(define_fused(sum, {FusedForm::Tiles, width, 4, 4, {Transposed, Transposed}}),
+                     generation);
+    }
+    for (const FusedForm form : {FusedForm::Rows, FusedForm::Columns}) {
+      check_compiles(define_fused(softmax(Dtype::Float16), {form, width, 4, 1}), generation);
+      check_compiles(define_fused(every_instruction(), {form, width, 8, 4}), generation);
+    }
+  }
+}
+
+TEST_CASE("gpu: the matrix-vector kernels compile") {
+  if (!has_nvrtc()) return;
+  for (const Dtype dtype : real_floats) {
+    for (const Along direction : {Along::X, Along::Y}) {
+      check_compiles(define_matvec(dtype, direction, 1, 4), hopper);
+      check_compiles(define_matvec(dtype, direction, 4, 8), oldest);
+    }
+  }
+}
+
+TEST_CASE("gpu: gather, scatter and arg_reduce compile") {
+  if (!has_nvrtc()) return;
+  for (const int indices : {0, 1, static_cast<int>(max_index_operands)}) {
+    check_compiles(define_indexed(IndexedCopy::Gather, indices, 4), hopper);
+    check_compiles(define_indexed(IndexedCopy::Scatter, indices, 8), oldest);
+  }
+  for (const DtypeRow& row : dtype_table) {
+    if (row.dtype == Dtype::Complex64) continue;
+    check_compiles(define_arg_reduce(row.dtype, Along::X, 4), hopper);
+  }
+  check_compiles(define_arg_reduce(Dtype::Float64, Along::Y, 8), oldest);
+}
+
+TEST_CASE("gpu: rope and attention compile") {
+  if (!has_nvrtc()) return;
+  for (const Dtype dtype : {Dtype::Float16, Dtype::BFloat16, Dtype::Float32}) {
+    check_compiles(define_rope(dtype), hopper);
+    check_compiles(define_attention(dtype, 32, true), hopper);
+    check_compiles(define_attention(dtype, 1, false), oldest);
+  }
+  check_compiles(define_rope(Dtype::BFloat16), oldest);
+}
+
+}  // namespace ferrule::detail::testing
