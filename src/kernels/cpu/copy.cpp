@@ -1,0 +1,136 @@
+#include "kernels/cpu/copy.h"
+
+#include <utility>
+
+#include "kernels/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/copy.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Elements move as unsigned integers, though a complex64 is aligned only to half its size.
+template <typename T>
+HWY_INLINE void copy_run(T* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
+                         std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    std::memcpy(to + i * to_stride, from + i * from_stride, sizeof(T));
+  }
+}
+
+template <typename T>
+void copy_elements(T* to, TileStrides out, const T* from, TileStrides in, TileSize size) {
+  if (size.columns < 8 && size.rows > size.columns) {
+    for (std::int64_t i = 0; i < size.columns; ++i) {
+      copy_run(to + i * out.column, out.row, from + i * in.column, in.row, size.rows);
+    }
+    return;
+  }
+  for (std::int64_t i = 0; i < size.rows; ++i) {
+    copy_run(to + i * out.row, out.column, from + i * in.row, in.column, size.columns);
+  }
+}
+
+template <typename T>
+void copy_rows(T* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
+               TileSize size) {
+  for (std::int64_t row = 0; row < size.rows; ++row) {
+    if (size.columns > 16 * lanes<T>) {
+      std::memcpy(to + row * to_stride, from + row * from_stride, size.columns * sizeof(T));
+    } else {
+      convert_run(from + row * from_stride, to + row * to_stride, size.columns);
+    }
+  }
+}
+
+template <typename T>
+void fill_rows(T* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
+               TileSize size) {
+  for (std::int64_t row = 0; row < size.rows; ++row) {
+    T value;
+    std::memcpy(&value, from + row * from_stride, sizeof(T));
+    const Vector<T> filler = splat(value);
+    for (std::int64_t i = 0; i < size.columns; i += lanes<T>) {
+      store_up_to(filler, to + row * to_stride + i, size.columns - i);
+    }
+  }
+}
+
+/// The source's columns are contiguous, and so are the destination's rows.
+template <typename T>
+void copy_transposing(T* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
+                      TileSize size) {
+  const hn::CappedTag<T, 16> tag;
+  constexpr std::int64_t side = std::min<std::int64_t>(16, lanes<T>);
+  if (size.rows < side || size.columns < side) {
+    return copy_elements(to, {to_stride, 1}, from, {1, from_stride}, size);
+  }
+  // The last square along each axis overlaps its neighbour.
+  for (std::int64_t column = 0; column < size.columns; column += side) {
+    const std::int64_t left = std::min(column, size.columns - side);
+    for (std::int64_t row = 0; row < size.rows; row += side) {
+      const std::int64_t top = std::min(row, size.rows - side);
+      hn::Vec<decltype(tag)> square[side];
+      FERRULE_UNROLL
+      for (int i = 0; i < side; ++i)
+        square[i] = hn::LoadU(tag, from + (left + i) * from_stride + top);
+      transpose(square);
+      FERRULE_UNROLL
+      for (int i = 0; i < side; ++i) hn::StoreU(square[i], tag, to + (top + i) * to_stride + left);
+    }
+  }
+}
+
+template <typename T>
+void copy_as(std::byte* to_bytes, TileStrides out, const std::byte* from_bytes, TileStrides in,
+             TileSize size) {
+  auto* to = reinterpret_cast<T*>(to_bytes);
+  const auto* from = reinterpret_cast<const T*>(from_bytes);
+  if (size.columns == 1 || (out.column != 1 && out.row == 1)) {
+    std::swap(out.row, out.column);
+    std::swap(in.row, in.column);
+    std::swap(size.rows, size.columns);
+  }
+  if (out.row == size.columns * out.column && in.row == size.columns * in.column) {
+    size = {1, size.count()};
+  }
+  if (out.column == 1 && size.columns >= 4) {
+    if (in.column == 1) return copy_rows(to, out.row, from, in.row, size);
+    if (in.column == 0) return fill_rows(to, out.row, from, in.row, size);
+    if (in.row == 1) return copy_transposing(to, out.row, from, in.column, size);
+  }
+  copy_elements(to, out, from, in, size);
+}
+
+}  // namespace
+
+void copy_any_tile(std::byte* to, TileStrides out, const std::byte* from, TileStrides in,
+                   TileSize size, std::size_t element_bytes) {
+  switch (element_bytes) {
+    case 1: return copy_as<std::uint8_t>(to, out, from, in, size);
+    case 2: return copy_as<std::uint16_t>(to, out, from, in, size);
+    case 4: return copy_as<std::uint32_t>(to, out, from, in, size);
+    default: return copy_as<std::uint64_t>(to, out, from, in, size);
+  }
+}
+
+}  // namespace ferrule::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ferrule::detail::cpu {
+
+HWY_EXPORT(copy_any_tile);
+
+void copy_tile(std::byte* to, TileStrides to_strides, const std::byte* from,
+               TileStrides from_strides, TileSize size, std::size_t element_bytes) {
+  HWY_DYNAMIC_DISPATCH(copy_any_tile)(to, to_strides, from, from_strides, size, element_bytes);
+}
+
+}  // namespace ferrule::detail::cpu
+#endif

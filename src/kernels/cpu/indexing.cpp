@@ -1,0 +1,207 @@
+// Gather and scatter.
+#include <algorithm>
+
+#include "base/thread_pool.h"
+#include "ferrule/small_vector.h"
+#include "kernels/cpu/copy.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/support.h"
+
+namespace ferrule::detail::cpu {
+namespace {
+
+/// How many points along the last axis have their places in the table worked out at once.
+constexpr std::int64_t block_length = 256;
+/// The same, where they all lie in one run of the table.
+constexpr std::int64_t run_length = 16 * 1024;
+/// The least that pays for handing a task to another thread, in elements.
+constexpr std::int64_t task_elements = 16 * 1024;
+
+/// A launch is a list of numbers: this, an IndexAxis for each index, the shape, and the strides of
+/// the table, the items and each index. The arguments are those buffers, and then the list.
+struct Header {
+  std::int64_t is_scatter;
+  std::int64_t element_bytes;
+  std::int64_t rank;
+  std::int64_t index_count;
+};
+struct IndexAxis {
+  std::int64_t dtype;
+  std::int64_t size;
+  std::int64_t stride;
+};
+using Numbers = SmallVector<std::int64_t, max_inline_bytes / sizeof(std::int64_t)>;
+
+class Mover {
+ public:
+  Mover(const Launch& launch, const std::int64_t* numbers) : launch_(launch) {
+    std::memcpy(&header_, numbers, sizeof(header_));
+    numbers += sizeof(Header) / sizeof(*numbers);
+    std::memcpy(axes_.data(), numbers, header_.index_count * sizeof(IndexAxis));
+    shape_ = numbers + header_.index_count * sizeof(IndexAxis) / sizeof(*numbers);
+    for (std::int64_t i = 0; i < header_.index_count; ++i) in_runs_ &= last_stride(2 + i) == 0;
+  }
+
+  void run() const {
+    const std::int64_t length = shape_[header_.rank - 1];
+    const std::int64_t step = std::min(length, in_runs_ ? run_length : block_length);
+    const std::int64_t per_row = ceil_div(length, step);
+    std::int64_t blocks = per_row;
+    for (std::int64_t axis = 0; axis + 1 < header_.rank; ++axis) blocks *= shape_[axis];
+    // One thread scatters, so that the same point wins a collision in every run.
+    const std::int64_t grain = header_.is_scatter != 0 ? blocks : task_elements / (step + 16);
+    parallel_ranges(blocks, grain, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t block = begin; block < end; ++block) {
+        const std::int64_t first = block % per_row * step;
+        move_block(offsets_at(block / per_row, first), std::min(step, length - first));
+      }
+    });
+  }
+
+ private:
+  using Offsets = std::array<std::int64_t, 2 + max_index_operands>;
+
+  [[nodiscard]] std::int64_t stride(std::int64_t operand, std::int64_t axis) const {
+    return shape_[(operand + 1) * header_.rank + axis];
+  }
+  [[nodiscard]] std::int64_t last_stride(std::int64_t operand) const {
+    return stride(operand, header_.rank - 1);
+  }
+
+  [[nodiscard]] Offsets offsets_at(std::int64_t row, std::int64_t first) const {
+    Offsets offsets;
+    const std::int64_t operands = 2 + header_.index_count;
+    for (std::int64_t i = 0; i < operands; ++i) offsets[i] = first * last_stride(i);
+    for (std::int64_t axis = header_.rank - 2; row != 0; row /= shape_[axis--]) {
+      for (std::int64_t i = 0; i < operands; ++i)
+        offsets[i] += row % shape_[axis] * stride(i, axis);
+    }
+    return offsets;
+  }
+
+  /// Where each of a block's points is in the table, and whether all its indices are in range.
+  struct Places {
+    std::array<std::int64_t, block_length> offsets;
+    std::array<bool, block_length> inside;
+  };
+
+  template <typename Index>
+  void add_index(std::int64_t which, std::int64_t offset, std::int64_t count,
+                 Places& places) const {
+    const Index* values = launch_.pointer<const Index>(2 + which) + offset;
+    const std::int64_t step = last_stride(2 + which);
+    const IndexAxis axis = axes_[which];
+    for (std::int64_t i = 0; i < count; ++i) {
+      std::int64_t index = values[i * step];
+      if (index < 0) index += axis.size;
+      const std::int64_t clamped = std::clamp<std::int64_t>(index, 0, axis.size - 1);
+      places.offsets[i] += clamped * axis.stride;
+      places.inside[i] &= clamped == index;
+    }
+  }
+
+  void locate(const Offsets& offsets, std::int64_t count, Places& places) const {
+    for (std::int64_t i = 0, step = last_stride(0); i < count; ++i) {
+      places.offsets[i] = offsets[0] + i * step;
+      places.inside[i] = true;
+    }
+    for (std::int64_t i = 0; i < header_.index_count; ++i) {
+      switch (static_cast<Dtype>(axes_[i].dtype)) {
+        case Dtype::Int32: add_index<std::int32_t>(i, offsets[2 + i], count, places); break;
+        case Dtype::UInt32: add_index<std::uint32_t>(i, offsets[2 + i], count, places); break;
+        default: add_index<std::int64_t>(i, offsets[2 + i], count, places);
+      }
+    }
+  }
+
+  void move_block(const Offsets& offsets, std::int64_t count) const {
+    Places places;
+    locate(offsets, in_runs_ ? 1 : count, places);
+    const std::int64_t size = header_.element_bytes;
+    std::byte* table = launch_.pointer<std::byte>(0);
+    std::byte* items = launch_.pointer<std::byte>(1) + offsets[1] * size;
+    if (!in_runs_) {
+      return visit_width(size, [&]<typename T>(std::type_identity<T>) {
+        move_elements<sizeof(T)>(table, items, places, count);
+      });
+    }
+    table += places.offsets[0] * size;
+    if (header_.is_scatter == 0) {
+      copy_tile(items, {0, last_stride(1)}, table, {0, last_stride(0)}, {1, count}, size);
+    } else if (places.inside[0]) {
+      copy_tile(table, {0, last_stride(0)}, items, {0, last_stride(1)}, {1, count}, size);
+    }
+  }
+
+  template <std::int64_t Size>
+  void move_elements(std::byte* table, std::byte* items, const Places& places,
+                     std::int64_t count) const {
+    const std::int64_t step = last_stride(1) * Size;
+    const bool gathers = header_.is_scatter == 0;
+    for (std::int64_t i = 0; i < count; ++i) {
+      std::byte* place = table + places.offsets[i] * Size;
+      if (gathers) {
+        std::memcpy(items + i * step, place, Size);
+      } else if (places.inside[i]) {
+        std::memcpy(place, items + i * step, Size);
+      }
+    }
+  }
+
+  const Launch& launch_;
+  Header header_;
+  std::array<IndexAxis, max_index_operands> axes_;
+  const std::int64_t* shape_;
+  bool in_runs_ = true;  ///< No index changes along the last axis.
+};
+
+void run_inline(const Launch& launch) {
+  Mover(launch, launch.pointer<const std::int64_t>(launch.args.size() - 1)).run();
+}
+
+void encode(Encoder& encoder, const IndexedLaunch& launch, const Pipeline& pipeline,
+            bool scatters) {
+  Numbers numbers{scatters, static_cast<std::int64_t>(launch.element_bytes),
+                  static_cast<std::int64_t>(launch.shape.size()),
+                  static_cast<std::int64_t>(launch.indices.size())};
+  SmallVector<Arg, max_arguments> args{
+      scatters ? launch.table.data.write() : launch.table.data.read(),
+      scatters ? launch.items.data.read() : launch.items.data.write()};
+  Work work{product(2, element_count(launch.shape), launch.element_bytes)};
+  for (const IndexOperand& index : launch.indices) {
+    for (const auto number :
+         {static_cast<std::int64_t>(index.dtype), index.axis_size, index.axis_stride}) {
+      numbers.push_back(number);
+    }
+    args.push_back(index.values.data.read());
+    work.bytes += distinct_elements(launch.shape, index.values.strides) * size_of(index.dtype);
+  }
+  const auto append = [&](const Strides& list) { numbers.append(list.begin(), list.end()); };
+  append(launch.shape);
+  append(launch.table.strides);
+  append(launch.items.strides);
+  for (const IndexOperand& index : launch.indices) append(index.values.strides);
+
+  const std::size_t bytes = numbers.size() * sizeof(std::int64_t);
+  if (bytes > max_inline_bytes) {
+    const Pipeline holding = host_pipeline(
+        pipeline.name(), [numbers](const Launch& bound) { Mover(bound, numbers.data()).run(); });
+    return encoder.commands().dispatch(holding, {}, {}, {args.data(), args.size()}, work);
+  }
+  args.push_back(Arg::bytes(numbers.data(), bytes));
+  encoder.commands().dispatch(pipeline, {}, {}, {args.data(), args.size()}, work);
+}
+
+}  // namespace
+
+void encode_gather(Encoder& encoder, const IndexedLaunch& launch) {
+  static const auto& pipeline = *new Pipeline(host_pipeline("gather", run_inline));
+  encode(encoder, launch, pipeline, false);
+}
+
+void encode_scatter(Encoder& encoder, const IndexedLaunch& launch) {
+  static const auto& pipeline = *new Pipeline(host_pipeline("scatter", run_inline));
+  encode(encoder, launch, pipeline, true);
+}
+
+}  // namespace ferrule::detail::cpu

@@ -1,0 +1,427 @@
+#include "kernels/cpu/interpreter.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "base/thread_pool.h"
+#include "kernels/cpu/support.h"
+
+namespace ferrule::detail::cpu {
+namespace {
+
+/// What a register stands for at the moment.
+struct Value {
+  Source source;
+  /// It lies in an operand's memory, where nothing past its end may be touched.
+  bool exact;
+
+  [[nodiscard]] bool uniform() const { return source.stride == 0; }
+};
+
+/// Runs the last elements of a step, which are less than a granule, through padded copies.
+void run_tail(const Step& step, std::byte* out, const Source* sources, int arity,
+              std::int64_t first, std::int64_t count) {
+  alignas(64) std::byte padded[4][granule_bytes];
+  std::array<Source, 3> tails{};
+  for (int i = 0; i < arity; ++i) {
+    tails[i] = sources[i];
+    if (sources[i].stride == 0) continue;
+    const std::size_t size = step.arg_sizes[std::min<int>(i, step.arity - 1)];
+    std::memset(padded[i], 0, granule_bytes);
+    std::memcpy(padded[i], sources[i].data + first * size, count * size);
+    tails[i].data = padded[i];
+  }
+  step.loop(padded[3], tails.data(), granule);
+  std::memcpy(out + first * step.size, padded[3], count * step.size);
+}
+
+void run_exactly(const Step& step, std::byte* out, const Source* sources, int arity,
+                 std::int64_t count) {
+  const std::int64_t whole = round_down(count, granule);
+  if (whole > 0) step.loop(out, sources, whole);
+  if (whole < count) run_tail(step, out, sources, arity, whole, count - whole);
+}
+
+/// Combines two partial results of a Fold.
+void combine(const Step& fold, std::byte* out, const std::byte* a, const std::byte* b,
+             std::int64_t count) {
+  const std::array<Source, 2> sources{{{a, 1}, {b, 1}}};
+  run_exactly(fold, out, sources.data(), 2, count);
+}
+
+void fill_granule(std::byte* to, const void* element, std::size_t size) {
+  visit_width(size, [&]<typename T>(std::type_identity<T>) {
+    T value;
+    std::memcpy(&value, element, sizeof(T));
+    for (int i = 0; i < granule; ++i) std::memcpy(to + i * sizeof(T), &value, sizeof(T));
+  });
+}
+
+bool is_dense(TileStrides strides, TileSize size) {
+  return (size.columns == 1 || strides.column == 1) &&
+         (size.rows == 1 || strides.row == size.columns);
+}
+
+/// One thread's state while it runs a task.
+class Interpreter {
+ public:
+  explicit Interpreter(const FusedJob& job)
+      : job_(job),
+        tiling_(job.tiling),
+        schedule_(tiling_.streamed ? job.program->streamed : job.program->whole),
+        first_element_(schedule_.constant_registers + schedule_.row_registers),
+        constant_base_(thread_workspace()),
+        row_base_(constant_base_ + schedule_.constant_registers * granule_bytes),
+        element_base_(row_base_ + schedule_.row_registers * (granule_bytes + tiling_.row_bytes)) {
+    std::fill_n(position_.begin(), tiling_.rank, 0);
+    size_ = {1, 1};
+    run(schedule_.constants);
+  }
+
+  void run_units(std::int64_t begin, std::int64_t end) {
+    seek(0, tiling_.kept_rank, begin);
+    for (std::int64_t unit = begin; unit < end; ++unit, advance(0, tiling_.kept_rank)) {
+      for (std::size_t i = 0; i < schedule_.sections.size(); ++i) {
+        if (i % 2 == 0) {
+          run(schedule_.sections[i]);
+        } else {
+          run_pass(schedule_.sections[i], 0, tiling_.tiles_per_unit);
+        }
+      }
+    }
+  }
+
+  /// Runs the only pass over one part of a unit's tiles, and keeps the results for `join_parts`.
+  void run_part(std::int64_t unit, std::int64_t part) {
+    seek(0, tiling_.kept_rank, unit);
+    run(schedule_.sections[0]);
+    const std::int64_t tiles = tiling_.tiles_per_unit;
+    run_pass(schedule_.sections[1], tiles * part / tiling_.parts,
+             tiles * (part + 1) / tiling_.parts);
+    int fold = 0;
+    for (const Step& step : schedule_.sections[1]) {
+      if (step.action != Action::Fold) continue;
+      std::memcpy(partial(unit, fold++, part), values_[step.result].source.data,
+                  row_values() * step.size);
+    }
+  }
+
+  void join_parts(std::int64_t unit) {
+    seek(0, tiling_.kept_rank, unit);
+    run(schedule_.sections[0]);
+    int fold = 0;
+    for (const Step& step : schedule_.sections[1]) {
+      if (step.action != Action::Fold) continue;
+      for (std::int64_t part = 0; part < tiling_.parts; ++part) {
+        merge(step, body(step.result), partial(unit, fold, part), part == 0);
+      }
+      values_[step.result] = {{body(step.result), 1}, false};
+      ++fold;
+    }
+    run(schedule_.sections[2]);
+  }
+
+ private:
+  // Moving over the domain.
+
+  void seek(int begin, int end, std::int64_t index) {
+    for (int axis = end - 1; axis >= begin; --axis) {
+      position_[axis] = 0;
+      if (index == 0) continue;
+      const std::int64_t tiles = ceil_div(job_.shape[axis], tiling_.step(axis));
+      position_[axis] = index % tiles * tiling_.step(axis);
+      index /= tiles;
+    }
+    measure();
+  }
+
+  void advance(int begin, int end) {
+    for (int axis = end - 1; axis >= begin; --axis) {
+      position_[axis] += tiling_.step(axis);
+      if (position_[axis] < job_.shape[axis]) break;
+      position_[axis] = 0;
+    }
+    measure();
+  }
+
+  void measure() {
+    const auto left = [&](int axis) { return job_.shape[axis] - position_[axis]; };
+    size_.columns = std::min(tiling_.tile.columns, left(tiling_.column_axis));
+    if (tiling_.row_axis >= 0) size_.rows = std::min(tiling_.tile.rows, left(tiling_.row_axis));
+  }
+
+  [[nodiscard]] std::int64_t row_values() const {
+    return tiling_.reduces_columns() ? size_.rows : size_.columns;
+  }
+  [[nodiscard]] TileSize size_at(Level level) const {
+    return level == Level::Element ? size_ : TileSize{1, row_values()};
+  }
+
+  [[nodiscard]] std::int64_t offset_of(int slot) const {
+    const std::int64_t* strides = job_.operands[slot].strides;
+    std::int64_t offset = 0;
+    for (int axis = 0; axis < tiling_.rank; ++axis) offset += position_[axis] * strides[axis];
+    return offset;
+  }
+  [[nodiscard]] std::byte* address_of(int slot, std::int64_t size) const {
+    return job_.operands[slot].data + offset_of(slot) * size;
+  }
+  [[nodiscard]] TileStrides strides_of(int slot, Level level) const {
+    const std::int64_t* strides = job_.operands[slot].strides;
+    const std::int64_t row = tiling_.row_axis < 0 ? 0 : strides[tiling_.row_axis];
+    const std::int64_t column = strides[tiling_.column_axis];
+    if (level == Level::Element) return {row, column};
+    return {0, tiling_.reduces_columns() ? row : column};
+  }
+
+  // Registers. Each starts with a granule for uniform values, which a loop that overwrites the
+  // register in place therefore leaves alone.
+
+  [[nodiscard]] std::byte* head(int index) const {
+    if (index >= first_element_) {
+      return element_base_ + (index - first_element_) * (granule_bytes + tiling_.element_bytes);
+    }
+    const int row = index - schedule_.constant_registers;
+    return row >= 0 ? row_base_ + row * (granule_bytes + tiling_.row_bytes)
+                    : constant_base_ + index * granule_bytes;
+  }
+  [[nodiscard]] std::byte* body(int index) const { return head(index) + granule_bytes; }
+  [[nodiscard]] std::byte* temporary() const {
+    return body(first_element_ + schedule_.element_registers - 1);
+  }
+  [[nodiscard]] std::byte* partial(std::int64_t unit, int fold, std::int64_t part) const {
+    const std::int64_t index = (unit * job_.program->fold_count + fold) * tiling_.parts + part;
+    return job_.partials + index * tiling_.row_bytes;
+  }
+
+  // Steps.
+
+  void run(const Section& section) {
+    for (const Step& step : section) {
+      switch (step.action) {
+        case Action::Scalar: set_uniform(step, &job_.scalars[step.slot]); break;
+        case Action::Load: load(step); break;
+        case Action::Index: index(step); break;
+        case Action::Map: map(step); break;
+        case Action::Spread: spread(step); break;
+        case Action::Fold: fold(step); break;
+        case Action::Store: store(step); break;
+      }
+    }
+  }
+
+  void set_uniform(const Step& step, const void* element) {
+    fill_granule(head(step.result), element, step.size);
+    values_[step.result] = {{head(step.result), 0}, false};
+  }
+
+  /// Makes a strided tile the step's value, with no copy if it is dense and `may_stay`.
+  void take(const Step& step, const std::byte* from, TileStrides strides, bool may_stay) {
+    const TileSize size = size_at(step.level);
+    if ((size.rows == 1 || strides.row == 0) && (size.columns == 1 || strides.column == 0)) {
+      set_uniform(step, from);
+    } else if (may_stay && is_dense(strides, size)) {
+      values_[step.result] = {{from, 1}, step.action == Action::Load};
+    } else {
+      copy_tile(body(step.result), size.dense(), from, strides, size, step.size);
+      values_[step.result] = {{body(step.result), 1}, false};
+    }
+  }
+
+  /// Whether an operand shares its memory with one of a set of others.
+  [[nodiscard]] bool overlaps(int slot, std::uint32_t others) const {
+    for (; others != 0; others &= others - 1) {
+      if (job_.operands[std::countr_zero(others)].data == job_.operands[slot].data) return true;
+    }
+    return false;
+  }
+
+  void load(const Step& step) {
+    // A value that is read during the stores must not lie where one of them writes.
+    const bool exposed = step.level == Level::Row || step.destination >= 0;
+    take(step, address_of(step.slot, step.size), strides_of(step.slot, step.level),
+         !exposed || !overlaps(step.slot, job_.program->outputs));
+  }
+
+  void spread(const Step& step) {
+    const Source source = values_[step.args[0]].source;
+    const std::int64_t stride = source.stride;
+    take(step, source.data,
+         tiling_.reduces_columns() ? TileStrides{stride, 0} : TileStrides{0, stride},
+         !values_[step.args[0]].exact);
+  }
+
+  void index(const Step& step) {
+    const TileSize size = size_at(step.level);
+    const TileStrides strides = strides_of(step.slot, step.level);
+    const std::int64_t first = job_.operands[step.slot].first_index + offset_of(step.slot);
+    visit_width(step.size, [&]<typename T>(std::type_identity<T>) {
+      auto* to = reinterpret_cast<T*>(body(step.result));
+      for (std::int64_t row = 0; row < size.rows; ++row) {
+        for (std::int64_t column = 0; column < size.columns; ++column) {
+          *to++ = static_cast<T>(first + row * strides.row + column * strides.column);
+        }
+      }
+    });
+    values_[step.result] = {{body(step.result), 1}, false};
+  }
+
+  void map(const Step& step) {
+    std::array<Source, 3> sources;
+    bool uniform = true;
+    bool exact = false;
+    for (int i = 0; i < step.arity; ++i) {
+      const Value& value = values_[step.args[i]];
+      sources[i] = value.source;
+      uniform &= value.uniform();
+      exact |= value.exact;
+    }
+    if (uniform) {
+      step.loop(head(step.result), sources.data(), granule);
+      values_[step.result] = {{head(step.result), 0}, false};
+      return;
+    }
+    const std::int64_t count = size_at(step.level).count();
+    const int slot = step.destination;
+    const bool direct = slot >= 0 && is_dense(strides_of(slot, Level::Element), size_) &&
+                        !overlaps(slot, step.unread);
+    std::byte* out = direct ? address_of(slot, step.size) : body(step.result);
+    if (exact || direct) {
+      run_exactly(step, out, sources.data(), step.arity, count);
+    } else {
+      step.loop(out, sources.data(), round_up(count, granule));
+    }
+    values_[step.result] = {{out, 1}, direct};
+  }
+
+  void store(const Step& step) {
+    const Source source = values_[step.args[0]].source;
+    std::byte* to = address_of(step.slot, step.size);
+    if (source.data == to) return;
+    const TileSize size = size_at(step.level);
+    copy_tile(to, strides_of(step.slot, step.level), source.data,
+              {size.columns * source.stride, source.stride}, size, step.size);
+  }
+
+  // Reductions.
+
+  /// Reduces a tile to a Row value. That goes to `out`, unless the tile is one already.
+  const std::byte* fold_tile(const Step& step, std::byte* out) {
+    const Value& value = values_[step.args[0]];
+    const std::byte* in = value.source.data;
+    if (value.uniform()) {
+      copy_tile(temporary(), size_.dense(), in, {}, size_, step.size);
+      in = temporary();
+    }
+    if (tiling_.reduces_columns()) {
+      step.fold(out, in, size_.rows, size_.columns);
+      return out;
+    }
+    // Adds the last rows to the first, until one is left.
+    const std::int64_t row_bytes = size_.columns * step.size;
+    for (std::int64_t rows = size_.rows; rows > 1; rows -= rows / 2) {
+      std::byte* to = rows == 2 ? out : temporary();
+      const std::int64_t half = rows / 2;
+      combine(step, to, in, in + (rows - half) * row_bytes, half * size_.columns);
+      if (rows % 2 != 0 && in != to) {
+        std::memcpy(to + half * row_bytes, in + half * row_bytes, row_bytes);
+      }
+      in = to;
+    }
+    return in;
+  }
+
+  void merge(const Step& step, std::byte* total, const std::byte* addend, bool is_first) const {
+    if (!is_first) return combine(step, total, total, addend, row_values());
+    if (total != addend) std::memcpy(total, addend, row_values() * step.size);
+  }
+
+  void fold(const Step& step) {
+    if (tiling_.streamed) return accumulate(step);
+    std::byte* out = body(step.result);
+    merge(step, out, fold_tile(step, out), true);
+    finish(step, out);
+  }
+
+  void finish(const Step& step, const std::byte* total) {
+    if (row_values() == 1) return set_uniform(step, total);
+    values_[step.result] = {{total, 1}, false};
+  }
+
+  /// A streamed Fold has three totals, and each is added to the next after so many terms. One long
+  /// chain of additions would lose the small terms.
+  static constexpr std::int64_t terms = 32;
+  static constexpr int totals = fold_registers - 1;
+
+  void accumulate(const Step& step) {
+    const std::byte* addend = fold_tile(step, body(step.result + totals));
+    std::int64_t earlier = tiles_done_;
+    for (int level = 0; level < totals; ++level, earlier /= terms) {
+      const std::int64_t held = level + 1 < totals ? earlier % terms : earlier;
+      merge(step, body(step.result + level), addend, held == 0);
+      if (held + 1 != terms) break;
+      addend = body(step.result + level);
+    }
+  }
+
+  void finish_accumulating(const Step& step) {
+    std::byte* total = nullptr;
+    std::int64_t earlier = tiles_done_;
+    for (int level = 0; level < totals; ++level, earlier /= terms) {
+      if ((level + 1 < totals ? earlier % terms : earlier) == 0) continue;
+      std::byte* higher = body(step.result + level);
+      if (total != nullptr) merge(step, higher, total, false);
+      total = higher;
+    }
+    finish(step, total);
+  }
+
+  void run_pass(const Section& pass, std::int64_t begin, std::int64_t end) {
+    seek(tiling_.kept_rank, tiling_.rank, begin);
+    for (tiles_done_ = 0; tiles_done_ < end - begin; ++tiles_done_) {
+      run(pass);
+      advance(tiling_.kept_rank, tiling_.rank);
+    }
+    for (const Step& step : pass) {
+      if (step.action == Action::Fold) finish_accumulating(step);
+    }
+  }
+
+  const FusedJob& job_;
+  const Tiling tiling_;
+  const Schedule& schedule_;
+  const int first_element_;
+  std::byte* const constant_base_;
+  std::byte* const row_base_;
+  std::byte* const element_base_;
+
+  std::array<std::int64_t, max_rank + 2> position_;  ///< Of the tile's first element.
+  TileSize size_;
+  std::int64_t tiles_done_ = 0;  ///< In this pass.
+  std::array<Value, max_registers> values_;
+};
+
+}  // namespace
+
+std::size_t partial_bytes(const CompiledProgram& program, const Tiling& tiling) {
+  return tiling.parts > 1
+             ? product(tiling.units, program.fold_count, tiling.parts, tiling.row_bytes)
+             : 0;
+}
+
+void interpret(const FusedJob& job) {
+  const Tiling& tiling = job.tiling;
+  if (tiling.parts == 1) {
+    parallel_ranges(tiling.units, tiling.units_per_task, [&](std::int64_t begin, std::int64_t end) {
+      Interpreter(job).run_units(begin, end);
+    });
+    return;
+  }
+  parallel_for(tiling.units * tiling.parts, [&](std::int64_t task) {
+    Interpreter(job).run_part(task % tiling.units, task / tiling.units);
+  });
+  parallel_for(tiling.units, [&](std::int64_t unit) { Interpreter(job).join_parts(unit); });
+}
+
+}  // namespace ferrule::detail::cpu

@@ -1,0 +1,57 @@
+// The ways to multiply matrices. matmul.cpp chooses among them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ferrule/dtype.h"
+#include "kernels/cpu/copy.h"
+#include "kernels/cpu/support.h"
+
+namespace ferrule::detail::cpu {
+
+/// A batch of products, cut into tasks that each cover a block of m, n and k.
+struct Product {
+  Dtype dtype;
+  std::int64_t m;
+  std::int64_t n;
+  std::int64_t k;
+  TileStrides a;
+  TileStrides b;
+  TileStrides out;
+  std::int64_t block_m;
+  std::int64_t block_n;
+  std::int64_t block_k;
+};
+
+/// The corner of one task's block in each matrix, and its size.
+struct ProductBlock {
+  const std::byte* a;
+  const std::byte* b;
+  std::byte* out;
+  std::int64_t m;
+  std::int64_t n;
+  std::int64_t k;
+  /// Room for `block_m` by `block_n` sums in the type that the product accumulates in.
+  std::byte* sums;
+};
+
+/// These two read each element of `b` once and in place, so for a few rows they run at the speed
+/// of memory.
+inline constexpr std::int64_t few_rows = 4;
+/// `a` and `b` are both contiguous along k.
+void multiply_by_dots(const Product& product, const ProductBlock& block);
+/// `b` is contiguous along n. The result goes to `sums`, for `add_up_sums` to store.
+void multiply_by_rows(const Product& product, const ProductBlock& block);
+/// Stores the total of `parts` blocks of sums that lie one after another.
+void add_up_sums(const Product& product, const ProductBlock& block, std::int64_t parts);
+
+/// The limits of `multiply_packed`'s blocks: `block_n` is a multiple of the first and at most the
+/// second. It uses `sums` only for 16-bit floats with a k above the third.
+inline constexpr std::int64_t panel_bytes = 256;
+inline constexpr std::int64_t packed_row_bytes = 512;
+inline constexpr std::int64_t packed_depth = 352;
+/// For any layouts, with a dense output.
+void multiply_packed(const Product& product, const ProductBlock& block);
+
+}  // namespace ferrule::detail::cpu

@@ -1,0 +1,104 @@
+// Products of a few rows with a large matrix, which is most of what a decoder does.
+#include "kernels/cpu/matmul.h"
+#include "kernels/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/matvec.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/matvec-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+template <typename T>
+void dots_of(const Product& product, const ProductBlock& block) {
+  // Long dot products are sums of shorter ones, so that the small terms are not lost.
+  constexpr std::int64_t longest = 8192;
+  const Rows<const T> x{reinterpret_cast<const T*>(block.a), product.a.row};
+  const Rows<const T> w{reinterpret_cast<const T*>(block.b), product.b.column};
+  auto* out = reinterpret_cast<T*>(block.out);
+  for (std::int64_t column = 0; column < block.n; column += dot_group) {
+    const std::int64_t taken = std::min<std::int64_t>(dot_group, block.n - column);
+    Wide<T> totals[2 * few_rows * dot_group];
+    Wide<T> later[2 * few_rows * dot_group];
+    for (std::int64_t at = 0; at < block.k; at += longest) {
+      dot_rows(x.from(0, at), block.m, w.from(column, at), taken, std::min(longest, block.k - at),
+               {at == 0 ? totals : later, dot_group});
+      for (std::int64_t i = 0; at > 0 && i < block.m * dot_group; ++i) totals[i] += later[i];
+    }
+    for (std::int64_t i = 0; i < block.m; ++i) {
+      for (std::int64_t j = 0; j < taken; ++j) {
+        out[i * product.out.row + (column + j) * product.out.column] = T(totals[i * dot_group + j]);
+      }
+    }
+  }
+}
+
+template <typename T>
+void rows_of(const Product& product, const ProductBlock& block) {
+  std::memset(block.sums, 0, block.m * product.block_n * sizeof(Wide<T>));
+  add_products(Rows<const T>{reinterpret_cast<const T*>(block.a), product.a.row}, product.a.column,
+               block.m, Rows<const T>{reinterpret_cast<const T*>(block.b), product.b.row}, block.k,
+               block.n, {reinterpret_cast<Wide<T>*>(block.sums), product.block_n});
+}
+
+template <typename T>
+void total_of(const Product& product, const ProductBlock& block, std::int64_t parts) {
+  const Rows<const Wide<T>> sums{reinterpret_cast<const Wide<T>*>(block.sums), product.block_n};
+  for (std::int64_t row = 0; row < block.m; ++row) {
+    T* out = reinterpret_cast<T*>(block.out) + row * product.out.row;
+    for (std::int64_t at = 0; at < block.n; at += lanes<T>) {
+      Vector<T> total = load(sums[row] + at);
+      for (std::int64_t part = 1; part < parts; ++part) {
+        total = hn::Add(total, load(sums[part * product.block_m + row] + at));
+      }
+      if (product.out.column == 1) {
+        store_up_to(total, out + at, block.n - at);
+        continue;
+      }
+      T values[lanes<T>];
+      store(total, values);
+      for (std::int64_t i = 0; i < std::min(lanes<T>, block.n - at); ++i) {
+        out[(at + i) * product.out.column] = values[i];
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void run_dots(const Product& product, const ProductBlock& block) {
+  visit_real(product.dtype, [&]<typename T>(std::type_identity<T>) { dots_of<T>(product, block); });
+}
+void run_rows(const Product& product, const ProductBlock& block) {
+  visit_real(product.dtype, [&]<typename T>(std::type_identity<T>) { rows_of<T>(product, block); });
+}
+void run_total(const Product& product, const ProductBlock& block, std::int64_t parts) {
+  visit_real(product.dtype,
+             [&]<typename T>(std::type_identity<T>) { total_of<T>(product, block, parts); });
+}
+
+}  // namespace ferrule::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ferrule::detail::cpu {
+
+HWY_EXPORT(run_dots);
+HWY_EXPORT(run_rows);
+HWY_EXPORT(run_total);
+
+void multiply_by_dots(const Product& product, const ProductBlock& block) {
+  HWY_DYNAMIC_DISPATCH(run_dots)(product, block);
+}
+void multiply_by_rows(const Product& product, const ProductBlock& block) {
+  HWY_DYNAMIC_DISPATCH(run_rows)(product, block);
+}
+void add_up_sums(const Product& product, const ProductBlock& block, std::int64_t parts) {
+  HWY_DYNAMIC_DISPATCH(run_total)(product, block, parts);
+}
+
+}  // namespace ferrule::detail::cpu
+#endif

@@ -1,0 +1,104 @@
+// The inner loop of a matrix product: a few rows times a panel, with the sums held in registers.
+#if defined(FERRULE_CPU_PANEL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FERRULE_CPU_PANEL_INL_H
+#undef FERRULE_CPU_PANEL_INL_H
+#else
+#define FERRULE_CPU_PANEL_INL_H
+#endif
+
+#include <array>
+#include <utility>
+
+#include "kernels/cpu/copy.h"
+#include "kernels/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::detail::cpu::HWY_NAMESPACE {
+
+/// The sums take three quarters of the registers.
+inline constexpr int strip_rows = 6;
+inline constexpr int panel_vectors = vector_registers / 8;
+template <typename T>
+inline constexpr std::int64_t panel_width = panel_vectors* lanes<T>;
+
+struct MultiplyAdd {
+  template <typename V>
+  static HWY_INLINE V add_product(V a, V b, V sum) {
+    return hn::MulAdd(a, b, sum);
+  }
+};
+
+/// out = a @ b, or out += a @ b. The rows of `b` and `out` are whole vectors.
+template <typename T>
+struct StripProduct {
+  const T* a;  ///< Read an element at a time, so it needs no packing.
+  TileStrides a_strides;
+  Rows<const T> b;
+  std::int64_t depth;
+  Rows<T> out;
+  bool accumulate;
+};
+
+template <typename Arithmetic, int Height, int Vectors, typename T>
+HWY_NOINLINE void multiply_strip(const StripProduct<T>& strip) {
+  Vector<T> sums[Height][Vectors];
+  FERRULE_UNROLL
+  for (int i = 0; i < Height; ++i) {
+    FERRULE_UNROLL
+    for (int j = 0; j < Vectors; ++j) {
+      sums[i][j] = hn::Zero(Tag<T>());
+      prefetch(strip.out[i], j * lanes<T>);
+    }
+  }
+  const T* a = strip.a;
+  const T* b = strip.b.data;
+  const TileStrides a_strides = strip.a_strides;
+  const std::int64_t b_stride = strip.b.stride;
+  for (std::int64_t left = strip.depth; left > 0; --left, a += a_strides.column, b += b_stride) {
+    Vector<T> row[Vectors];
+    FERRULE_UNROLL
+    for (int j = 0; j < Vectors; ++j) row[j] = load(b + j * lanes<T>);
+    FERRULE_UNROLL
+    for (int i = 0; i < Height; ++i) {
+      T element;  // It may be a pair of bfloat16, of their alignment.
+      std::memcpy(&element, a + i * a_strides.row, sizeof(T));
+      const Vector<T> factor = splat(element);
+      FERRULE_UNROLL
+      for (int j = 0; j < Vectors; ++j) {
+        sums[i][j] = Arithmetic::add_product(factor, row[j], sums[i][j]);
+      }
+    }
+  }
+  const Rows<T> out = strip.out;
+  const bool accumulate = strip.accumulate;
+  FERRULE_UNROLL
+  for (int i = 0; i < Height; ++i) {
+    FERRULE_UNROLL
+    for (int j = 0; j < Vectors; ++j) {
+      T* to = out[i] + j * lanes<T>;
+      store(accumulate ? hn::Add(load(to), sums[i][j]) : sums[i][j], to);
+    }
+  }
+}
+
+/// The number of columns that `multiply_strip` computes to cover `columns` of a panel.
+template <typename T>
+constexpr std::int64_t covered_columns(std::int64_t columns) {
+  return columns <= panel_width<T> / 2 ? panel_width<T> / 2 : panel_width<T>;
+}
+
+template <typename Arithmetic, typename T>
+HWY_INLINE void multiply_strip(const StripProduct<T>& strip, std::int64_t rows,
+                               std::int64_t columns) {
+  static constexpr auto by_size = []<int... Index>(std::integer_sequence<int, Index...>) {
+    return std::array<void (*)(const StripProduct<T>&), sizeof...(Index)>{
+        &multiply_strip<Arithmetic, Index / 2 + 1, panel_vectors / (2 - Index % 2), T>...};
+  }
+  (std::make_integer_sequence<int, 2 * strip_rows>());
+  by_size[2 * (rows - 1) + (columns > panel_width<T> / 2 ? 1 : 0)](strip);
+}
+
+}  // namespace ferrule::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

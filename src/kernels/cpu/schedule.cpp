@@ -1,0 +1,324 @@
+#include "kernels/cpu/schedule.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "ferrule/error.h"
+
+namespace ferrule::detail::cpu {
+namespace {
+
+constexpr Dtype computed_as(Dtype dtype) { return is_half(dtype) ? Dtype::Float32 : dtype; }
+
+template <typename Loop>
+Loop either(Loop vector, Loop plain, std::string_view name, Dtype dtype) {
+  if (vector != nullptr) return vector;
+  if (plain != nullptr) return plain;
+  throw InvalidArgument("The CPU has no " + std::string(name) + " for " +
+                        std::string(name_of(dtype)) + ".");
+}
+
+MapLoop map_loop(MapOp op, Dtype operand, Dtype result) {
+  return either(vector_map_loop(op, operand, result), plain_map_loop(op, operand, result),
+                row_of(op).name, operand);
+}
+
+/// Whether the result is a 16-bit float already when the operands are.
+bool is_exact(MapOp op) {
+  using enum MapOp;
+  constexpr std::array ops{Abs, Negative, Sign, Floor, Ceil, Round, Maximum, Minimum, Select};
+  return std::find(ops.begin(), ops.end(), op) != ops.end();
+}
+
+std::int64_t cost_of(MapOp op) {
+  using enum MapOp;
+  if (op == Power || op == FloorDivide || op == Remainder) return 30;
+  if (op == Sqrt || op == Rsqrt || op == Divide) return 3;
+  return op >= Exp && op <= Sigmoid ? 10 : 1;
+}
+
+/// Turns instructions into steps, depth first from the stores, and then gives them registers.
+/// Until then a step's `args` are indices of nodes.
+class Scheduler {
+ public:
+  Scheduler(const Program& program, int streamed_passes)
+      : code_(program.code),
+        depths_(program.depths()),
+        passes_(streamed_passes),
+        forms_(std::max(passes_, 1), std::vector<Forms>(code_.size())) {
+    for (const Instruction& instruction : code_) {
+      const auto is_fixed = [&](int arg) { return arg == none || constants_[arg]; };
+      constants_.push_back(
+          instruction.opcode == Opcode::Scalar ||
+          (instruction.opcode == Opcode::Map &&
+           std::all_of(instruction.args.begin(), instruction.args.end(), is_fixed)));
+    }
+  }
+
+  Schedule run() && {
+    std::vector<std::pair<const Instruction*, int>> stores;
+    const int last_pass = std::max(passes_ - 1, 0);
+    for (const Instruction& store : code_) {
+      if (store.opcode != Opcode::Store) continue;
+      const int value = stored(store.args[0], last_pass);
+      stores.emplace_back(&store, at_level(value, store.level, last_pass));
+    }
+    // Stores come last, as an output may share its memory with an input.
+    for (const auto& [store, value] : stores) {
+      const bool rows = store->level == Level::Row;
+      add({.action = Action::Store, .level = store->level, .slot = store->slot}, store->dtype,
+          {value}, rows ? row_section(passes_) : pass_section(last_pass));
+      if (!rows) nodes_[value].step.destination = store->slot;
+    }
+    return allocate();
+  }
+
+ private:
+  static constexpr int none = -1;
+  static constexpr int constant_section = -1;
+
+  struct Node {
+    Step step;
+    std::array<int, 3> args{none, none, none};
+    int section = 0;
+    int last_use = 0;
+    int spread = none;  ///< Of a Row value, the latest.
+  };
+  /// The nodes that hold one instruction's value. The forms differ only for 16-bit floats.
+  struct Forms {
+    int stored = none;
+    int unrounded = none;
+    int computed = none;
+  };
+
+  [[nodiscard]] int row_section(int depth) const { return passes_ > 0 ? 2 * depth : 0; }
+  [[nodiscard]] int pass_section(int pass) const { return passes_ > 0 ? 2 * pass + 1 : 0; }
+  [[nodiscard]] bool is_constant(int node) const {
+    return nodes_[node].section == constant_section;
+  }
+
+  int add(Step step, Dtype dtype, const std::vector<int>& args, int section) {
+    const int index = static_cast<int>(nodes_.size());
+    Node node{.step = step, .section = section, .last_use = index};
+    node.step.size = static_cast<std::uint8_t>(size_of(dtype));
+    for (const int arg : args) {
+      node.args[node.step.arity] = arg;
+      node.step.arg_sizes[node.step.arity++] = nodes_[arg].step.size;
+      nodes_[arg].last_use = index;
+    }
+    nodes_.push_back(node);
+    return index;
+  }
+
+  /// A step that changes the form of a value, and runs as soon as that exists.
+  int add_conversion(MapLoop loop, Dtype dtype, int arg) {
+    const Node from = nodes_[arg];
+    const bool after_pass = from.step.action == Action::Fold && passes_ > 0;
+    return add({.level = from.step.level, .loop = loop}, dtype, {arg},
+               from.section + (after_pass ? 1 : 0));
+  }
+
+  int at_level(int node, Level level, int pass) {
+    if (is_constant(node) || nodes_[node].step.level == level) return node;
+    const int latest = nodes_[node].spread;
+    if (latest != none && nodes_[latest].section == pass_section(pass)) return latest;
+    const int spread = add({.action = Action::Spread}, Dtype::Bool, {node}, pass_section(pass));
+    nodes_[spread].step.size = nodes_[node].step.size;
+    return nodes_[node].spread = spread;
+  }
+
+  int stored(int index, int pass) {
+    Forms& forms = forms_of(index, pass);
+    const Dtype dtype = code_[index].dtype;
+    if (forms.stored == none) {
+      forms.stored = add_conversion(map_loop(MapOp::Cast, Dtype::Float32, dtype), dtype,
+                                    forms.unrounded != none ? forms.unrounded : forms.computed);
+    }
+    return forms.stored;
+  }
+
+  int computed(int index, int pass) {
+    Forms& forms = forms_of(index, pass);
+    const Dtype dtype = code_[index].dtype;
+    if (forms.computed == none) {
+      forms.computed = forms.unrounded != none
+                           ? add_conversion(rounding_loop(dtype), Dtype::Float32, forms.unrounded)
+                           : add_conversion(map_loop(MapOp::Cast, dtype, Dtype::Float32),
+                                            Dtype::Float32, forms.stored);
+    }
+    return forms.computed;
+  }
+
+  /// Row values and constants are made once; other values once in each pass that needs them.
+  Forms& forms_of(int index, int pass) {
+    const Instruction& instruction = code_[index];
+    const bool once = instruction.level == Level::Row || constants_[index];
+    Forms& forms = forms_[once ? 0 : pass][index];
+    if (forms.stored == none && forms.unrounded == none && forms.computed == none) {
+      forms = emit(index, pass);
+      if (!is_half(instruction.dtype)) {
+        forms.stored = forms.computed = std::max({forms.stored, forms.unrounded, forms.computed});
+      }
+    }
+    return forms;
+  }
+
+  Forms emit(int index, int pass) {
+    const Instruction& instruction = code_[index];
+    const int section = constants_[index]                 ? constant_section
+                        : instruction.level == Level::Row ? row_section(depths_[index])
+                                                          : pass_section(pass);
+    if (instruction.opcode == Opcode::Map) return emit_map(instruction, pass, section);
+    if (instruction.opcode == Opcode::Reduce) {
+      return emit_fold(instruction, passes_ > 0 ? depths_[index] - 1 : 0);
+    }
+    const Action action = instruction.opcode == Opcode::Load    ? Action::Load
+                          : instruction.opcode == Opcode::Index ? Action::Index
+                                                                : Action::Scalar;
+    return {.stored = add({.action = action, .level = instruction.level, .slot = instruction.slot},
+                          instruction.dtype, {}, section)};
+  }
+
+  Forms emit_map(const Instruction& instruction, int pass, int section) {
+    const MapOp op = instruction.map_op;
+    const int arity = row_of(op).arity;
+    const Dtype operand = code_[instruction.args[arity - 1]].dtype;
+    const Dtype result = computed_as(instruction.dtype);
+    if (op == MapOp::Cast && computed_as(operand) == result) return emit_copy(instruction, pass);
+
+    std::vector<int> args(arity);
+    for (int i = 0; i < arity; ++i) args[i] = computed(instruction.args[i], pass);
+    for (int& arg : args) arg = at_level(arg, instruction.level, pass);
+    const int node =
+        add({.level = instruction.level, .loop = map_loop(op, computed_as(operand), result)},
+            result, args, section);
+    return is_exact(op) ? Forms{.computed = node} : Forms{.unrounded = node};
+  }
+
+  /// A cast that needs no step of its own. Its users spread it, if it is of a Row value.
+  Forms emit_copy(const Instruction& cast, int pass) {
+    const int source = cast.args[0];
+    if (code_[source].dtype == cast.dtype) return forms_of(source, pass);
+    return {.unrounded = computed(source, pass)};
+  }
+
+  Forms emit_fold(const Instruction& instruction, int pass) {
+    const ReduceOp op = instruction.reduce_op;
+    const Dtype dtype = computed_as(instruction.dtype);
+    const int arg = at_level(computed(instruction.args[0], pass), Level::Element, pass);
+    const Step step{.action = Action::Fold,
+                    .level = Level::Row,
+                    .loop = map_loop(combining_op(op), dtype, dtype),
+                    .fold = either(vector_fold_loop(op, dtype), plain_fold_loop(op, dtype),
+                                   name_of(op), dtype)};
+    return {.unrounded = add(step, dtype, {arg}, pass_section(pass))};
+  }
+
+  [[nodiscard]] bool has_element_register(int node) const {
+    return !is_constant(node) && nodes_[node].step.level == Level::Element &&
+           nodes_[node].step.action != Action::Store;
+  }
+
+  Schedule allocate() {
+    Schedule schedule;
+    for (Node& node : nodes_) {
+      if (node.section == constant_section) node.step.result = schedule.constant_registers++;
+    }
+    for (Node& node : nodes_) {
+      if (node.section == constant_section || node.step.level != Level::Row) continue;
+      node.step.result = schedule.constant_registers + schedule.row_registers;
+      schedule.row_registers +=
+          node.step.action == Action::Fold && passes_ > 0 ? fold_registers : 1;
+    }
+    schedule.sections.resize(2 * passes_ + 1);
+    for (int section = constant_section; section <= 2 * passes_; ++section) {
+      Section& steps = section < 0 ? schedule.constants : schedule.sections[section];
+      const int used =
+          allocate_section(section, schedule.constant_registers + schedule.row_registers, steps);
+      schedule.element_registers = std::max(schedule.element_registers, used + 1);
+    }
+    return schedule;
+  }
+
+  /// Element registers are reused as soon as their values are dead. Returns how many it takes.
+  int allocate_section(int section, int first_register, Section& steps) {
+    int used = 0;
+    std::vector<std::int16_t> free;
+    for (int index = 0; index < static_cast<int>(nodes_.size()); ++index) {
+      Node& node = nodes_[index];
+      if (node.section != section) continue;
+      // A loop can overwrite an argument only if their elements line up.
+      const auto release = [&](bool lined_up) {
+        for (int i = 0; i < node.step.arity; ++i) {
+          const Node& arg = nodes_[node.args[i]];
+          if (arg.last_use == index && has_element_register(node.args[i]) &&
+              (arg.step.size == node.step.size) == lined_up &&
+              std::find(free.begin(), free.end(), arg.step.result) == free.end()) {
+            free.push_back(arg.step.result);
+          }
+        }
+      };
+      release(true);
+      if (has_element_register(index)) {
+        if (free.empty()) free.push_back(static_cast<std::int16_t>(first_register + used++));
+        node.step.result = free.back();
+        free.pop_back();
+      }
+      release(false);
+      for (int i = 0; i < node.step.arity; ++i)
+        node.step.args[i] = nodes_[node.args[i]].step.result;
+      if (node.step.destination != none) node.step.unread = unread_after(index);
+      steps.push_back(node.step);
+    }
+    return used;
+  }
+
+  [[nodiscard]] std::uint32_t unread_after(int index) const {
+    std::uint32_t operands = 0;
+    for (const Node& node : nodes_) {
+      if (node.step.action == Action::Load && node.section == nodes_[index].section &&
+          node.last_use > index) {
+        operands |= 1U << node.step.slot;
+      }
+    }
+    return operands;
+  }
+
+  const std::vector<Instruction>& code_;
+  std::vector<int> depths_;
+  std::vector<bool> constants_;  ///< Whether an instruction depends on scalars alone.
+  int passes_;                   ///< 0 for whole rows.
+  std::vector<std::vector<Forms>> forms_;
+  std::vector<Node> nodes_;
+};
+
+}  // namespace
+
+CompiledProgram::CompiledProgram(const Program& program)
+    : whole(Scheduler(program, 0).run()),
+      operands(program.operand_count),
+      scalar_count(program.scalar_count) {
+  const std::vector<int> depths = program.depths();
+  for (std::size_t i = 0; i < program.code.size(); ++i) {
+    const Instruction& instruction = program.code[i];
+    const Opcode opcode = instruction.opcode;
+    const bool per_element = instruction.level == Level::Element && opcode != Opcode::Scalar;
+    passes = std::max(passes, depths[i] + (per_element ? 1 : 0));
+    widest_bytes = std::max(widest_bytes, size_of(computed_as(instruction.dtype)));
+    if (opcode == Opcode::Load || opcode == Opcode::Index || opcode == Opcode::Store) {
+      operands[instruction.slot] = {opcode, instruction.level,
+                                    static_cast<std::uint8_t>(size_of(instruction.dtype))};
+    }
+    if (opcode == Opcode::Store) outputs |= 1U << instruction.slot;
+    if (opcode == Opcode::Reduce) ++fold_count;
+    if (opcode == Opcode::Reduce || (opcode == Opcode::Map && per_element)) ++ops_per_element;
+    if (opcode == Opcode::Reduce || per_element) {
+      cost_per_element += opcode == Opcode::Map ? cost_of(instruction.map_op) : 1;
+    }
+  }
+  cost_per_element = std::max<std::int64_t>(cost_per_element, 1);
+  if (program.has_rows()) streamed = Scheduler(program, passes).run();
+}
+
+}  // namespace ferrule::detail::cpu

@@ -1,0 +1,222 @@
+#include "kernels/cpu/tiling.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "kernels/cpu/support.h"
+
+namespace ferrule::detail::cpu {
+namespace {
+
+// Measured on Zen 5, whose first-level cache has 48 KiB.
+/// What a tile's registers should take together, to leave room for the operands that pass by.
+constexpr std::int64_t register_budget_bytes = 16 * kibibyte;
+/// From this length on a row is a tile of its own, which lets broadcast operands stay in place.
+constexpr std::int64_t long_row = 192;
+/// The least work, in additions, that pays for handing a task to another thread.
+constexpr std::int64_t task_cost = 96 * 1024;
+/// How many tasks a reduction with few results is cut into, at the most.
+constexpr std::int64_t split_tasks = 32;
+
+class Tiler {
+ public:
+  Tiler(const CompiledProgram& program, const FusedLaunch& launch)
+      : program_(program), launch_(launch), shape_(launch.shape) {
+    tiling_.rank = static_cast<int>(shape_.size());
+    tiling_.kept_rank = tiling_.rank - launch.reduced_rank;
+  }
+
+  Tiling run() && {
+    tiling_.column_axis = densest_axis(0, tiling_.rank);
+    if (launch_.reduced_rank == 0) {
+      tile_map();
+    } else if (tiling_.reduces_columns()) {
+      tile_along_rows();
+    } else {
+      tile_across_rows();
+    }
+    const TileSize tile = tiling_.tile;
+    const std::int64_t row_values = tiling_.reduces_columns() ? tile.rows : tile.columns;
+    tiling_.row_bytes = register_bytes(row_values);
+    tiling_.element_bytes = register_bytes(tile.count());
+    cut_into_tasks();
+    return tiling_;
+  }
+
+ private:
+  [[nodiscard]] std::size_t register_bytes(std::int64_t count) const {
+    return round_up(round_up(count, granule) * program_.widest_bytes, 64);
+  }
+
+  /// The axis along which the most operands are contiguous; the last of equals.
+  [[nodiscard]] int densest_axis(int begin, int end) const {
+    int best = end - 1;
+    int best_score = -1;
+    for (int axis = begin; axis < end && end - begin > 1; ++axis) {
+      int score = shape_[axis] > 1 ? 1 : 0;
+      for (std::size_t i = 0; i < launch_.operands.size() && score > 0; ++i) {
+        const OperandUse& use = program_.operands[i];
+        if (use.level == Level::Row || use.opcode == Opcode::Index) continue;
+        if (std::abs(launch_.operands[i].strides[axis]) != 1) continue;
+        // A broadcast operand is small, and stays in the cache whichever way it is read.
+        score += is_broadcast(launch_.operands[i]) ? 1 : use.opcode == Opcode::Store ? 48 : 32;
+      }
+      if (score >= best_score) best = axis, best_score = score;
+    }
+    return best;
+  }
+
+  [[nodiscard]] bool is_broadcast(const FusedOperand& operand) const {
+    for (int axis = 0; axis < tiling_.rank; ++axis) {
+      if (operand.strides[axis] == 0 && shape_[axis] > 1) return true;
+    }
+    return false;
+  }
+
+  /// An axis in the range along which an operand is contiguous that is not so along the columns.
+  [[nodiscard]] int transposed_axis(int begin, int end) const {
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      const Strides& strides = launch_.operands[i].strides;
+      if (program_.operands[i].opcode == Opcode::Index) continue;
+      if (std::abs(strides[tiling_.column_axis]) <= 1) continue;
+      for (int axis = begin; axis < end; ++axis) {
+        if (strides[axis] == 1 && shape_[axis] > 1) return axis;
+      }
+    }
+    return -1;
+  }
+
+  /// The last axis in the range, for the order of memory, unless its tiles would be tiny.
+  [[nodiscard]] int stacking_axis(int begin, int end) const {
+    int best = -1;
+    for (int axis = end - 1; axis >= begin; --axis) {
+      if (axis == tiling_.column_axis) continue;
+      if (best < 0 || shape_[axis] > shape_[best]) best = axis;
+      if (shape_[best] * shape_[tiling_.column_axis] >= long_row) break;
+    }
+    return best;
+  }
+
+  /// The largest tile that the workspace holds, if Row values are as long as tiles or are single.
+  [[nodiscard]] std::int64_t largest_tile(const Schedule& schedule, bool single_row) const {
+    const std::size_t registers =
+        schedule.constant_registers + schedule.row_registers + schedule.element_registers;
+    const std::size_t fixed = registers * granule_bytes + schedule.row_registers * granule_bytes;
+    const std::size_t growing =
+        schedule.element_registers + (single_row ? 0 : schedule.row_registers);
+    const std::size_t each = round_down((workspace_bytes - fixed) / growing, granule_bytes);
+    return std::max(granule, static_cast<std::int64_t>(each / program_.widest_bytes));
+  }
+
+  [[nodiscard]] std::int64_t best_tile(const Schedule& schedule, bool single_row) const {
+    const std::int64_t bytes = std::max<std::int64_t>(1, schedule.element_registers - 1) *
+                               static_cast<std::int64_t>(program_.widest_bytes);
+    const std::int64_t in_cache = round_down(register_budget_bytes / bytes, 64);
+    return std::min(std::clamp<std::int64_t>(in_cache, 256, 4096),
+                    largest_tile(schedule, single_row));
+  }
+
+  /// Cuts a length into equal pieces of at most `limit`, which are whole granules if there are two.
+  static std::int64_t piece_of(std::int64_t length, std::int64_t limit) {
+    if (length <= limit) return length;
+    return std::min(limit, round_up(ceil_div(length, ceil_div(length, limit)), granule));
+  }
+
+  /// Picks the row axis from the range, and fills a tile of about `capacity` elements.
+  void fill_tile(int begin, int end, std::int64_t capacity, std::int64_t largest) {
+    const std::int64_t length = shape_[tiling_.column_axis];
+    tiling_.row_axis = transposed_axis(begin, end);
+    if (tiling_.row_axis >= 0) {
+      // Both ways, a run should be several cache lines.
+      capacity = std::min<std::int64_t>(largest, 4096);
+      const std::int64_t side = capacity >= 4096 ? 64 : capacity >= 256 ? 16 : 1;
+      const std::int64_t rows = std::min(side, shape_[tiling_.row_axis]);
+      tiling_.tile.columns = piece_of(length, round_down(capacity / rows, granule));
+    } else {
+      tiling_.row_axis = stacking_axis(begin, end);
+      tiling_.tile.columns = piece_of(length, capacity);
+      if (tiling_.row_axis < 0 || length >= long_row) return;
+    }
+    tiling_.tile.rows = rows_that_fit(capacity);
+  }
+
+  [[nodiscard]] std::int64_t rows_that_fit(std::int64_t capacity) const {
+    const std::int64_t rows = std::max<std::int64_t>(1, capacity / tiling_.tile.columns);
+    return std::min(rows > granule ? round_down(rows, granule) : rows, shape_[tiling_.row_axis]);
+  }
+
+  void tile_map() {
+    if (tiling_.rank == 1 && shape_[0] <= granule) {
+      tiling_.tile.columns = shape_[0];
+      return;
+    }
+    fill_tile(0, tiling_.rank, best_tile(program_.whole, true), largest_tile(program_.whole, true));
+  }
+
+  /// Memory runs along a reduced axis.
+  void tile_along_rows() {
+    const std::int64_t length = shape_[tiling_.column_axis];
+    const bool one_run = launch_.reduced_rank == 1;
+    const Schedule& whole = program_.whole;
+    if (one_run && length >= long_row &&
+        length <= (program_.passes > 1 ? largest_tile(whole, true) : best_tile(whole, true))) {
+      tiling_.row_axis = tiling_.kept_rank - 1;
+      tiling_.tile.columns = length;
+      return;
+    }
+    tiling_.streamed = !one_run || length >= long_row || length > largest_tile(whole, false);
+    const Schedule& schedule = tiling_.streamed ? program_.streamed : whole;
+    const std::int64_t capacity = best_tile(schedule, length >= long_row);
+    tiling_.row_axis = stacking_axis(0, tiling_.kept_rank);
+    tiling_.tile.columns = tiling_.streamed ? piece_of(length, capacity) : length;
+    if (length < long_row) tiling_.tile.rows = rows_that_fit(capacity);
+  }
+
+  /// Memory runs along a kept axis, so each lane has a row of the domain to itself.
+  void tile_across_rows() {
+    tiling_.streamed = true;
+    const std::int64_t largest = largest_tile(program_.streamed, false);
+    const std::int64_t capacity = best_tile(program_.streamed, false);
+    if (program_.passes == 1) return fill_tile(tiling_.kept_rank, tiling_.rank, capacity, largest);
+
+    // Only narrow units give several tasks, and are still in the cache for the next pass.
+    tiling_.row_axis = stacking_axis(tiling_.kept_rank, tiling_.rank);
+    const std::int64_t length = shape_[tiling_.row_axis];
+    const std::int64_t width = std::max<std::int64_t>(64, round_down(capacity / length, granule));
+    tiling_.tile.columns = piece_of(shape_[tiling_.column_axis], std::min(width, capacity));
+    tiling_.streamed = launch_.reduced_rank > 1 ||
+                       length * tiling_.tile.columns > largest_tile(program_.whole, false);
+    tiling_.tile.rows = tiling_.streamed ? rows_that_fit(capacity) : length;
+  }
+
+  void cut_into_tasks() {
+    std::int64_t length = 1;
+    for (int axis = 0; axis < tiling_.rank; ++axis) {
+      const bool kept = axis < tiling_.kept_rank;
+      (kept ? tiling_.units : tiling_.tiles_per_unit) *= ceil_div(shape_[axis], tiling_.step(axis));
+      if (!kept) length *= shape_[axis];
+    }
+    const std::int64_t tasks = element_count(shape_) / (task_cost / program_.cost_per_element);
+    tiling_.units_per_task =
+        tasks > 1 ? std::max<std::int64_t>(1, tiling_.units / tasks) : tiling_.units;
+    if (tiling_.streamed && program_.passes == 1 && program_.fold_count > 0) {
+      // A part should read far more than the partial results that it writes.
+      const std::int64_t wanted = std::min(tasks, split_tasks) / tiling_.units;
+      tiling_.parts = std::max<std::int64_t>(
+          1, std::min({wanted, tiling_.tiles_per_unit, length / (64 * program_.fold_count)}));
+    }
+  }
+
+  const CompiledProgram& program_;
+  const FusedLaunch& launch_;
+  const Shape& shape_;
+  Tiling tiling_;
+};
+
+}  // namespace
+
+Tiling choose_tiling(const CompiledProgram& program, const FusedLaunch& launch) {
+  return Tiler(program, launch).run();
+}
+
+}  // namespace ferrule::detail::cpu

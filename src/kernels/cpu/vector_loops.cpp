@@ -1,0 +1,294 @@
+// The loops of the dtypes that need speed: float32, 16-bit floats and 32-bit integers.
+#include "kernels/cpu/loops.h"
+#include "kernels/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/vector_loops.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr hn::Rebind<std::uint8_t, Tag<float>> byte_tag;
+
+/// Walks along a source. A bool comes as a lane of 32 bits.
+template <typename T>
+class Reader {
+ public:
+  explicit Reader(const Source& source)
+      : next_(reinterpret_cast<const T*>(source.data)), step_(source.stride * lanes<float>) {}
+
+  HWY_INLINE auto next() {
+    const T* from = next_;
+    next_ += step_;
+    if constexpr (std::is_same_v<T, bool>) {
+      return hn::PromoteTo(int_tag,
+                           hn::LoadU(byte_tag, reinterpret_cast<const std::uint8_t*>(from)));
+    } else {
+      return load(from);
+    }
+  }
+
+ private:
+  const T* next_;
+  std::int64_t step_;
+};
+
+/// A bool goes as a mask.
+template <typename T, typename V>
+HWY_INLINE void write(V v, T* to) {
+  if constexpr (std::is_same_v<T, bool>) {
+    const Ints ones = hn::IfThenElseZero(hn::RebindMask(int_tag, v), splat(1));
+    hn::StoreU(hn::DemoteTo(byte_tag, ones), byte_tag, reinterpret_cast<std::uint8_t*>(to));
+  } else {
+    store(v, to);
+  }
+}
+
+template <typename To, typename From, typename V>
+HWY_INLINE auto cast(V a) {
+  if constexpr (std::is_same_v<To, bool>) {
+    return hn::Not(hn::Eq(a, splat(From{0})));
+  } else if constexpr (std::is_same_v<From, bool>) {
+    return hn::IfThenZeroElse(hn::RebindMask(Tag<To>(), hn::Eq(a, splat(0))), splat(To{1}));
+  } else if constexpr (std::is_same_v<Wide<To>, Wide<From>>) {
+    return a;
+  } else if constexpr (std::is_same_v<From, float>) {
+    return hn::ConvertTo(int_tag, hn::IfThenZeroElse(hn::IsNaN(a), a));  // It saturates.
+  } else {
+    return hn::ConvertTo(float_tag, a);
+  }
+}
+
+template <MapOp op, typename V>
+HWY_INLINE V apply(V a) {
+  if constexpr (op == MapOp::Abs) return hn::Abs(a);
+  if constexpr (op == MapOp::Negative) return hn::Neg(a);
+  if constexpr (op == MapOp::Sign) {
+    const Floats zero = splat(0.0F);
+    return hn::IfThenElse(hn::Gt(hn::Abs(a), zero), hn::CopySignToAbs(splat(1.0F), a), hn::Abs(a));
+  }
+  if constexpr (op == MapOp::Floor) return hn::Floor(a);
+  if constexpr (op == MapOp::Ceil) return hn::Ceil(a);
+  if constexpr (op == MapOp::Round) return hn::Round(a);
+  if constexpr (op == MapOp::Sqrt) return hn::Sqrt(a);
+  if constexpr (op == MapOp::Rsqrt) return hn::Div(splat(1.0F), hn::Sqrt(a));
+  if constexpr (op == MapOp::Exp) return math::exp(a);
+  if constexpr (op == MapOp::Expm1) return math::expm1(a);
+  if constexpr (op == MapOp::Log) return math::log(a);
+  if constexpr (op == MapOp::Log1p) return math::log1p(a);
+  if constexpr (op == MapOp::Sin) return math::sin(a);
+  if constexpr (op == MapOp::Cos) return math::cos(a);
+  if constexpr (op == MapOp::Tanh) return math::tanh(a);
+  if constexpr (op == MapOp::Erf) return math::erf(a);
+  if constexpr (op == MapOp::Sigmoid) return math::sigmoid(a);
+}
+
+template <typename V, typename M>
+HWY_INLINE V first_if_or_nan(M chosen, V a, V b) {
+  if constexpr (std::is_same_v<V, Floats>) chosen = hn::Or(chosen, hn::IsNaN(a));
+  return hn::IfThenElse(chosen, a, b);
+}
+
+template <MapOp op, typename V>
+HWY_INLINE auto apply(V a, V b) {
+  if constexpr (op == MapOp::Add) return hn::Add(a, b);
+  if constexpr (op == MapOp::Subtract) return hn::Sub(a, b);
+  if constexpr (op == MapOp::Multiply) return hn::Mul(a, b);
+  if constexpr (op == MapOp::Divide) return hn::Div(a, b);
+  if constexpr (op == MapOp::Power) return math::pow(a, b);
+  if constexpr (op == MapOp::Maximum) return first_if_or_nan(hn::Gt(a, b), a, b);
+  if constexpr (op == MapOp::Minimum) return first_if_or_nan(hn::Lt(a, b), a, b);
+  if constexpr (op == MapOp::Equal) return hn::Eq(a, b);
+  if constexpr (op == MapOp::NotEqual) return hn::Not(hn::Eq(a, b));
+  if constexpr (op == MapOp::Less) return hn::Lt(a, b);
+  if constexpr (op == MapOp::LessEqual) return hn::Or(hn::Lt(a, b), hn::Eq(a, b));
+  if constexpr (op == MapOp::BitwiseAnd) return hn::And(a, b);
+  if constexpr (op == MapOp::BitwiseOr) return hn::Or(a, b);
+  if constexpr (op == MapOp::BitwiseXor) return hn::Xor(a, b);
+  if constexpr (op == MapOp::LeftShift) return hn::IfThenElseZero(hn::Lt(b, splat(32U)), a << b);
+  if constexpr (op == MapOp::RightShift) return hn::IfThenElseZero(hn::Lt(b, splat(32U)), a >> b);
+}
+
+template <MapOp op, typename T, typename Result>
+void map_loop(std::byte* out, const Source* sources, std::int64_t count) {
+  constexpr int arity = row_of(op).arity;
+  auto* to = reinterpret_cast<Result*>(out);
+  Reader<std::conditional_t<op == MapOp::Select, bool, T>> first(sources[0]);
+  Reader<T> second(sources[std::min(1, arity - 1)]);
+  Reader<T> last(sources[arity - 1]);
+  for (const Result* end = to + count; to < end; to += lanes<float>) {
+    if constexpr (op == MapOp::Cast) {
+      write(cast<Result, T>(first.next()), to);
+    } else if constexpr (op == MapOp::Select) {
+      const auto is_false = hn::RebindMask(Tag<T>(), hn::Eq(first.next(), splat(0)));
+      write(hn::IfThenElse(is_false, last.next(), second.next()), to);
+    } else if constexpr (arity == 1) {
+      write(apply<op>(first.next()), to);
+    } else {
+      write(apply<op>(first.next(), last.next()), to);
+    }
+  }
+}
+
+template <typename Half>
+void round_loop(std::byte* out, const Source* sources, std::int64_t count) {
+  auto* to = reinterpret_cast<float*>(out);
+  Reader<float> from(sources[0]);
+  for (const float* end = to + count; to < end; to += lanes<float>) {
+    if constexpr (std::is_same_v<Half, BFloat16>) {
+      store(as_floats(hn::And(bfloat16_words(from.next()), splat(0xffff0000U))), to);
+    } else {
+      store(widen<Half>(narrow<Half>(from.next())), to);
+    }
+  }
+}
+
+template <MapOp op, typename T>
+constexpr T identity() {
+  using Limits = std::numeric_limits<T>;
+  constexpr T highest = Limits::has_infinity ? Limits::infinity() : Limits::max();
+  constexpr T lowest = Limits::has_infinity ? -highest : Limits::min();
+  return op == MapOp::Add ? 0 : op == MapOp::Multiply ? 1 : op == MapOp::Maximum ? lowest : highest;
+}
+
+/// Folds a run to one vector. Each lane adds at most 16 terms, and then the sums of such blocks.
+template <MapOp op, typename T>
+HWY_INLINE Vector<T> fold_to_vector(const T* in, std::int64_t count) {
+  constexpr std::int64_t step = 4 * lanes<T>;
+  const Vector<T> neutral = splat(identity<op, T>());
+  Vector<T> total = neutral;
+  std::int64_t i = 0;
+  while (i + step <= count) {
+    Vector<T> sums[4] = {neutral, neutral, neutral, neutral};
+    for (const std::int64_t end = std::min(count, i + 16 * step); i + step <= end; i += step) {
+      FERRULE_UNROLL
+      for (int j = 0; j < 4; ++j) sums[j] = apply<op>(sums[j], load(in + i + j * lanes<T>));
+    }
+    total = apply<op>(total, apply<op>(apply<op>(sums[0], sums[1]), apply<op>(sums[2], sums[3])));
+  }
+  for (; i < count; i += lanes<T>) {
+    const auto inside = hn::FirstN(Tag<T>(), std::min(count - i, lanes<T>));
+    total = apply<op>(total, hn::IfThenElse(inside, load_up_to(in + i, count - i), neutral));
+  }
+  return total;
+}
+
+/// Folds neighbouring lanes: those of `a` go to the lower half, and those of `b` to the upper.
+template <MapOp op, typename V>
+HWY_INLINE V fold_pairs(V a, V b) {
+  const hn::DFromV<V> tag;
+  return apply<op>(hn::ConcatEven(tag, b, a), hn::ConcatOdd(tag, b, a));
+}
+
+/// Takes a vector's worth of rows at a time, as they can share the work across lanes.
+template <MapOp op, typename T>
+void fold_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
+  const auto* from = reinterpret_cast<const T*>(in);
+  for (std::int64_t row = 0; row < rows; row += lanes<T>) {
+    const std::int64_t taken = std::min(lanes<T>, rows - row);
+    Vector<T> folded[lanes<T>];
+    for (std::int64_t i = 0; i < taken; ++i) {
+      folded[i] = fold_to_vector<op>(from + (row + i) * columns, columns);
+    }
+    std::int64_t live = taken;
+    for (std::int64_t width = lanes<T>; width > 1; width /= 2, live = (live + 1) / 2) {
+      for (std::int64_t i = 0; i < live; i += 2) {
+        folded[i / 2] = fold_pairs<op>(folded[i], folded[std::min(i + 1, live - 1)]);
+      }
+    }
+    store_up_to(folded[0], reinterpret_cast<T*>(out) + row, taken);
+  }
+}
+
+template <typename T, typename Result, MapOp... ops>
+MapLoop loop_among(MapOp op) {
+  MapLoop found = nullptr;
+  ((found = op == ops ? &map_loop<ops, T, Result> : found), ...);
+  return found;
+}
+
+template <typename T>
+MapLoop loop_of(MapOp op) {
+  using enum MapOp;
+  if (MapLoop loop = loop_among<T, bool, Equal, NotEqual, Less, LessEqual>(op)) return loop;
+  if (MapLoop loop = loop_among<T, T, Add, Subtract, Multiply, Maximum, Minimum, Select>(op)) {
+    return loop;
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    return loop_among<T, T, Abs, Negative, Sign, Floor, Ceil, Round, Sqrt, Rsqrt, Exp, Expm1, Log,
+                      Log1p, Sin, Cos, Tanh, Erf, Sigmoid, Divide, Power>(op);
+  } else if constexpr (std::is_signed_v<T>) {
+    return loop_among<T, T, Abs, Negative, BitwiseAnd, BitwiseOr, BitwiseXor>(op);
+  } else {
+    return loop_among<T, T, BitwiseAnd, BitwiseOr, BitwiseXor, LeftShift, RightShift>(op);
+  }
+}
+
+/// The cast between T and one of `Others`, in either direction.
+template <typename T, typename... Others>
+MapLoop cast_among(Dtype from, Dtype to) {
+  MapLoop found = nullptr;
+  if (from == dtype_of<T>()) {
+    ((found = to == dtype_of<Others>() ? &map_loop<MapOp::Cast, T, Others> : found), ...);
+  } else if (to == dtype_of<T>()) {
+    ((found = from == dtype_of<Others>() ? &map_loop<MapOp::Cast, Others, T> : found), ...);
+  }
+  return found;
+}
+
+template <typename T>
+FoldLoop fold_of(ReduceOp op) {
+  switch (op) {
+    case ReduceOp::Sum: return &fold_loop<MapOp::Add, T>;
+    case ReduceOp::Product: return &fold_loop<MapOp::Multiply, T>;
+    case ReduceOp::Max: return &fold_loop<MapOp::Maximum, T>;
+    case ReduceOp::Min: break;
+  }
+  return &fold_loop<MapOp::Minimum, T>;
+}
+
+}  // namespace
+
+MapLoop find_map_loop(MapOp op, Dtype operand, Dtype result) {
+  if (op == MapOp::Cast) {
+    const MapLoop loop = cast_among<float, Float16, BFloat16, std::int32_t, bool>(operand, result);
+    return loop != nullptr ? loop : cast_among<std::int32_t, bool>(operand, result);
+  }
+  if (operand == Dtype::Float32) return loop_of<float>(op);
+  if (operand == Dtype::Int32) return loop_of<std::int32_t>(op);
+  return operand == Dtype::UInt32 ? loop_of<std::uint32_t>(op) : nullptr;
+}
+
+FoldLoop find_fold_loop(ReduceOp op, Dtype dtype) {
+  if (dtype == Dtype::Float32) return fold_of<float>(op);
+  return dtype == Dtype::Int32 ? fold_of<std::int32_t>(op) : nullptr;
+}
+
+MapLoop find_rounding_loop(Dtype half) {
+  return half == Dtype::Float16 ? &round_loop<Float16> : &round_loop<BFloat16>;
+}
+
+}  // namespace ferrule::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ferrule::detail::cpu {
+
+HWY_EXPORT(find_map_loop);
+HWY_EXPORT(find_fold_loop);
+HWY_EXPORT(find_rounding_loop);
+
+MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result) {
+  return HWY_DYNAMIC_DISPATCH(find_map_loop)(op, operand, result);
+}
+FoldLoop vector_fold_loop(ReduceOp op, Dtype dtype) {
+  return HWY_DYNAMIC_DISPATCH(find_fold_loop)(op, dtype);
+}
+MapLoop rounding_loop(Dtype half) { return HWY_DYNAMIC_DISPATCH(find_rounding_loop)(half); }
+
+}  // namespace ferrule::detail::cpu
+#endif
