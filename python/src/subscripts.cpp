@@ -53,6 +53,11 @@ Index read_index(PyObject* object) {
   }
   if (const Array* array = as_array(object)) return *array;
   if (PyList_Check(object)) return read_list(object);
+  if (PyObject_CheckBuffer(object) != 0) {
+    // As in MLX, a NumPy array may be a mask and nothing else.
+    Array mask = copy_of_buffer(object);
+    if (mask.dtype() == Dtype::Bool && mask.ndim() > 0) return mask;
+  }
   throw InvalidArgument("Cannot index an array with a " + type_name_of(object) +
                         ". Use integers, slices, None, ..., lists or ferrule arrays.");
 }
