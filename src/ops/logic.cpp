@@ -59,8 +59,12 @@ Array minimum(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice where) {
 Array clip(const Array& a, std::optional<ArrayOrScalar> low, std::optional<ArrayOrScalar> high,
            StreamOrDevice where) {
   if (!low && !high) refuse("clip", "give a lower bound, an upper bound or both.");
-  const Array raised = low ? apply_map(MapOp::Maximum, a, *low, where, "clip") : a;
-  return high ? apply_map(MapOp::Minimum, raised, *high, where, "clip") : raised;
+  // A number is weak beside `a`, not beside the other bound.
+  const auto bound = [&](const ArrayOrScalar& given) {
+    return operand_as(given, common_dtype("clip", a, given), where.device());
+  };
+  const Array raised = low ? apply_map(MapOp::Maximum, a, bound(*low), where, "clip") : a;
+  return high ? apply_map(MapOp::Minimum, raised, bound(*high), where, "clip") : raised;
 }
 
 Array where(ArrayOrScalar condition, ArrayOrScalar if_true, ArrayOrScalar if_false,

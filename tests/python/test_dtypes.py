@@ -53,6 +53,10 @@ def test_an_integer_must_fit_the_array_beside_it(dtype):
             a + value
 
 
+def test_a_bound_is_weak_beside_the_clipped_array():
+    assert mx.clip(mx.arange(3), mx.zeros(3, mx.float16), 1.5).dtype == mx.float32
+
+
 def test_a_float_keeps_its_digits_beside_float64():
     assert (mx.ones((), mx.float64) * 0.1).item() == 0.1
 

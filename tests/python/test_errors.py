@@ -114,7 +114,7 @@ REFUSALS = {
         ("m @ 2", "arrays"),
         ("mx.zeros((2, 3.0))", "float"),
         ("mx.exp(m, stream='cpu')", "stream or a device"),
-        ("m.__delitem__(0)", "deleted"),
+        ("exec('del m[0]')", "deleted"),
         ("format(m, '.2f')", "format"),
         ("[1, 2][i[0]]", "indices"),
     ],
