@@ -152,7 +152,12 @@ Array make_slice_update(const Array& a, const Array& update, const Window& windo
   if (covers_in_order(window, a)) {
     return make_contiguous(make_broadcast(update, window.shape), device);
   }
-  const Array inputs[] = {a, make_broadcast(update, window.shape)};
+  // A view may be of `a` itself. The planner then runs this copy apart, so that the update can
+  // still work in place; otherwise it fuses the copy away.
+  const Array items = is_view(update.node()->kind)
+                          ? make_map(MapOp::Cast, a.dtype(), update.shape(), {&update, 1}, device)
+                          : update;
+  const Array inputs[] = {a, make_broadcast(items, window.shape)};
   return make_node(Kind::SliceUpdate, a.dtype(), a.shape(), device, inputs, attributes_of(window));
 }
 

@@ -1,6 +1,5 @@
 #include "plan/binding.h"
 
-#include <algorithm>
 #include <bit>
 #include <map>
 #include <mutex>
@@ -248,33 +247,6 @@ void encode_step(const Binding& binding, const Step& step) {
     case Kind::Result:
     case Kind::Output: break;  // These are never a step's root.
   }
-}
-
-bool reads_allow_update_in_place(const Tape& tape, const Plan& plan, const Step& step) {
-  const FusedStep& fused = *step.fused;
-  const EntryId base = plan.value_of[tape.inputs(step.root).front()];
-  const Node& domain = tape.node(fused.domain);
-  const auto extent = [&](const ProgramOperand& access, const Layout& layout) {
-    const Shape shape = squeeze(domain.shape, domain.unit_axes);
-    return extent_of(access.level == Level::Row ? squeeze(shape, fused.reduced) : shape, layout);
-  };
-  const ProgramOperand& store = *std::find_if(
-      fused.operands.begin(), fused.operands.end(), [&](const ProgramOperand& access) {
-        return access.opcode == Opcode::Store && access.entry == step.root;
-      });
-
-  return std::all_of(fused.operands.begin(), fused.operands.end(), [&](const ProgramOperand& load) {
-    if (load.opcode != Opcode::Load || plan.value_of[load.entry] != base) return true;
-    const Layout read = layout_of(tape, load);
-    const Layout written = layout_of(tape, store);
-    if (load.level == Level::Element && store.level == Level::Element &&
-        read.offset == written.offset && read.strides == written.strides) {
-      return true;
-    }
-    const Extent a = extent(load, read);
-    const Extent b = extent(store, written);
-    return a.last < b.first || b.last < a.first;
-  });
 }
 
 }  // namespace ferrule::detail

@@ -32,8 +32,4 @@ struct Binding {
 
 void encode_step(const Binding& binding, const Step& step);
 
-/// Whether a SliceUpdate can write into the array that it updates although its program reads that
-/// too: each read is of the very element being written, or outside the window.
-bool reads_allow_update_in_place(const Tape& tape, const Plan& plan, const Step& step);
-
 }  // namespace ferrule::detail

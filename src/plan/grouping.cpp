@@ -115,6 +115,7 @@ class Grouper {
     if (users.first_plain <= group.root || tape_.node(id).device != tape_.node(group.root).device) {
       return false;
     }
+    if (reads_array_being_updated(id, group)) return false;
     const bool is_stored =
         values_[id].is_kept || users.has_later_group || users.first_plain != never;
     Proposal proposal{{group.root, {}, group.domain, group.rows}, {id, {}, is_stored}, {}, {}};
@@ -129,6 +130,13 @@ class Grouper {
     for (Guard& guard : proposal.guards) result_.guards.push_back(std::move(guard));
     note_uses(users.first_group, id);
     return true;
+  }
+
+  /// A kernel that reads an array cannot update it in place, and the array may be far larger than
+  /// the update that would be kept out of memory.
+  [[nodiscard]] bool reads_array_being_updated(EntryId id, const Group& group) const {
+    if (tape_[group.root].kind != Kind::SliceUpdate) return false;
+    return values_.is_read_by(values_[tape_.inputs(group.root).front()].value, tape_.inputs(id));
   }
 
   /// Takes the new member's own demands out, which must all reach it in the same way.

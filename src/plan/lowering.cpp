@@ -181,15 +181,11 @@ Step lower_group(const Tape& tape, const Values& values, const Group& group) {
   Step step;
   step.root = root;
   step.device = tape.node(root).device;
-  // First, so that the array being updated goes to no other output.
   if (kind == Kind::SliceUpdate || kind == Kind::Scatter) {
-    const auto is_table = [&](EntryId input) {
-      return values[input].value == values[inputs.front()].value;
-    };
-    if (kind == Kind::SliceUpdate || std::none_of(inputs.begin() + 1, inputs.end(), is_table)) {
+    const EntryId updated = values[inputs.front()].value;
+    if (!values.is_read_by(updated, inputs.subspan(1)))
       step.reuses.push_back({root, inputs.front()});
-    }
-    add_read(step, values[inputs.front()].value);
+    add_read(step, updated);
   }
   if (!group.members.empty()) {
     ProgramBuilder(tape, values, group, step).build();

@@ -142,8 +142,7 @@ class Runner {
       };
       if (slot.may_overwrite && plan_.values[value].last_use == id &&
           slot.size_bytes == output.size_bytes() && tape_.node(reuse.input).is_dense() &&
-          std::none_of(chosen.begin(), chosen.end(), conflicts) &&
-          (output.kind != Kind::SliceUpdate || reads_allow_update_in_place(tape_, plan_, step))) {
+          std::none_of(chosen.begin(), chosen.end(), conflicts)) {
         chosen.push_back(reuse);
       }
     }

@@ -1,5 +1,6 @@
 #include "plan/values.h"
 
+#include <algorithm>
 #include <map>
 
 namespace ferrule::detail {
@@ -86,6 +87,11 @@ void Values::classify_map(EntryId id) {
     facts.free_cost = cost;
     facts.uses_index = indices != 0;
   }
+}
+
+bool Values::is_read_by(EntryId value, std::span<const EntryId> entries) const {
+  return std::any_of(entries.begin(), entries.end(),
+                     [&](EntryId entry) { return facts_[entry].value == value; });
 }
 
 void Values::extend_by_broadcast(Path& path, EntryId input, EntryId consumer) const {

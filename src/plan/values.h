@@ -28,6 +28,9 @@ class Values {
   [[nodiscard]] bool is_value(EntryId id) const { return facts_[id].value == id; }
   [[nodiscard]] bool is_free(EntryId value) const { return facts_[value].free_cost != 0; }
 
+  /// Whether any of the entries is `value`, or a view of it.
+  [[nodiscard]] bool is_read_by(EntryId value, std::span<const EntryId> entries) const;
+
   /// Adds the broadcast by which `consumer` reads `input`, if there is one.
   void extend_by_broadcast(Path& path, EntryId input, EntryId consumer) const;
   /// Adds the views between `entry` and its value, but for those that only move axes of size 1.
