@@ -3,18 +3,27 @@
 The arrays are in `ferrule.core`. This module holds what MLX has no name for.
 """
 
-from ferrule import _nvidia, memory, profile
+from ferrule import _nvidia, faults, memory, profile
 from ferrule._stand_in import stand_in_for_mlx
 from ferrule.core import OutOfMemory, __version__
-from ferrule.core._runtime import Counters, counters, set_fusion, start_capture, stop_capture
+from ferrule.core._runtime import (
+    Counters,
+    counters,
+    set_checking,
+    set_fusion,
+    start_capture,
+    stop_capture,
+)
 
 __all__ = [
     "Counters",
     "OutOfMemory",
     "__version__",
     "counters",
+    "faults",
     "memory",
     "profile",
+    "set_checking",
     "set_fusion",
     "stand_in_for_mlx",
     "start_capture",

@@ -165,6 +165,7 @@ void bind_runtime(nb::module_& core) {
   bind_memory(module);
   bind_devices(module);
   bind_observation(module);
+  bind_diagnostics(module);
 }
 
 }  // namespace ferrule::python

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ferrule/device.h"
+#include "runtime/driver.h"
 
 namespace ferrule::detail {
 
@@ -30,5 +31,8 @@ std::vector<LibraryKernel> gpu_library_kernels();
 /// Replaces each `#include "ferrule/..."` of a library header by its text, once for each header,
 /// and keeps the line numbers of `source` in the compiler's messages.
 std::string inline_gpu_headers(Backend backend, std::string_view source);
+
+/// Takes some tenths of a second.
+Ceilings measure_cpu_ceilings();
 
 }  // namespace ferrule::detail

@@ -10,6 +10,7 @@
 #include "ferrule/error.h"
 #include "runtime/capture.h"
 #include "runtime/driver.h"
+#include "runtime/library.h"
 
 namespace ferrule::detail {
 namespace {
@@ -93,7 +94,10 @@ DeviceInfo describe_host() {
 class CpuDriver final : public Driver {
  public:
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
-  [[nodiscard]] Ceilings ceilings() const override { return {}; }
+  [[nodiscard]] Ceilings ceilings() const override {
+    static const Ceilings measured = measure_cpu_ceilings();
+    return measured;
+  }
   [[nodiscard]] std::size_t free_memory() const override { return available_memory(); }
   PageSource& pages() override { return pages_; }
 
