@@ -7,5 +7,7 @@ ferrule_compile_options(ferrule_tests)
 target_compile_options(ferrule_tests PRIVATE -O0)
 target_include_directories(ferrule_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)
 target_link_libraries(ferrule_tests PRIVATE
-  ferrule doctest::doctest hwy::hwy fmt::fmt-header-only Threads::Threads)
+  ferrule doctest::doctest hwy::hwy fmt::fmt-header-only nlohmann_json::nlohmann_json
+  Threads::Threads)
 add_test(NAME ferrule_tests COMMAND ferrule_tests)
+add_test(NAME lost_gpu COMMAND ferrule_tests --no-skip "--test-case=after a fault that CUDA*")
