@@ -7,6 +7,13 @@
 #include "from_python.h"
 
 namespace ferrule::python {
+namespace {
+
+int clamped(std::int64_t value) {
+  return static_cast<int>(std::clamp<std::int64_t>(value, INT32_MIN, INT32_MAX));
+}
+
+}  // namespace
 
 std::string type_name_of(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 
@@ -15,6 +22,8 @@ std::int64_t to_integer(nb::handle object) {
   if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
   return value;
 }
+
+int to_axis(nb::handle object) { return clamped(to_integer(object)); }
 
 nb::tuple to_tuple(const Shape& shape) {
   auto tuple = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(shape.size())));
@@ -50,9 +59,7 @@ ShapeArgument::operator Shape() const {
 
 Axes AxesArgument::axes() const {
   Axes axes;
-  for (const std::int64_t axis : ShapeArgument{object}.integers()) {
-    axes.push_back(static_cast<int>(std::clamp<std::int64_t>(axis, INT32_MIN, INT32_MAX)));
-  }
+  for (const std::int64_t axis : ShapeArgument{object}.integers()) axes.push_back(clamped(axis));
   return axes;
 }
 

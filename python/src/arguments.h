@@ -93,6 +93,8 @@ inline bool is_list_or_tuple(nb::handle object) {
 
 /// An int, or anything with `__index__`.
 std::int64_t to_integer(nb::handle object);
+/// One too large for an int is clamped, and so is still out of range.
+int to_axis(nb::handle object);
 nb::tuple to_tuple(const Shape& shape);
 /// The name of the object's type, for messages.
 std::string type_name_of(nb::handle object);

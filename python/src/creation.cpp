@@ -23,6 +23,7 @@ Scalar to_number(nb::handle object) {
 Array range(nb::handle start, nb::handle stop, nb::handle step, OptionalDtype dtype,
             StreamArgument s) {
   if (stop.is_none()) std::swap(start, stop);
+  if (stop.is_none()) throw nb::type_error("arange: give at least the stop.");
   return arange(start.is_none() ? 0 : to_number(start), to_number(stop),
                 step.is_none() ? 1 : to_number(step), dtype, s);
 }

@@ -1,16 +1,11 @@
-// Matrix products, and the submodule `fast`.
+// Matrix products.
 #include "ferrule/ops/products.h"
-
-#include <nanobind/stl/string.h>
 
 #include "bindings.h"
 #include "ferrule/error.h"
-#include "ferrule/fast.h"
 
 namespace ferrule::python {
 namespace {
-
-using OptionalArray = std::optional<Array>;
 
 void def_product(nb::module_& m, const char* name, decltype(&matmul) op, const char* doc) {
   m.def(
@@ -19,25 +14,10 @@ void def_product(nb::module_& m, const char* name, decltype(&matmul) op, const c
 }
 
 Array contract(const Array& a, const Array& b, nb::handle axes, StreamArgument s) {
-  if (!is_list_or_tuple(axes)) return tensordot(a, b, AxesArgument{axes}.axes().front(), s);
+  if (!is_list_or_tuple(axes)) return tensordot(a, b, to_axis(axes), s);
   if (nb::len(axes) != 2)
     throw InvalidArgument("tensordot: axes must be a count, or two lists of axes.");
   return tensordot(a, b, AxesArgument{axes[0]}.axes(), AxesArgument{axes[1]}.axes(), s);
-}
-
-fast::AttentionMask read_mask(nb::handle mask) {
-  if (mask.is_none()) return {};
-  if (const Array* array = as_array(mask)) return *array;
-  if (PyUnicode_Check(mask.ptr()) && PyUnicode_CompareWithASCIIString(mask.ptr(), "causal") == 0) {
-    return fast::CausalMask{};
-  }
-  throw InvalidArgument(
-      "scaled_dot_product_attention: the mask must be None, 'causal' or an array.");
-}
-
-fast::RopeOffset read_offset(nb::handle offset) {
-  if (const Array* array = as_array(offset)) return *array;
-  return to_integer(offset);
 }
 
 }  // namespace
@@ -57,53 +37,6 @@ void bind_products(nb::module_& m) {
   m.def(
       "tensordot", &contract, "a"_a, "b"_a, "axes"_a = 2, nb::kw_only(), stream_keyword(),
       "Sums products over two lists of axes, or over a count of the last of `a` and first of `b`.");
-}
-
-void bind_fast(nb::module_& core) {
-  nb::module_ m = core.def_submodule(
-      "fast", "The building blocks of a transformer. 16-bit inputs are computed in float32.");
-  m.def(
-      "rms_norm",
-      [](const Array& x, const OptionalArray& weight, double eps, StreamArgument s) {
-        return fast::rms_norm(x, weight, eps, s);
-      },
-      "x"_a, "weight"_a.none(), "eps"_a, nb::kw_only(), stream_keyword(),
-      "x / sqrt(mean(x ** 2) + eps) * weight, over the last axis.");
-  m.def(
-      "layer_norm",
-      [](const Array& x, const OptionalArray& weight, const OptionalArray& bias, double eps,
-         StreamArgument s) { return fast::layer_norm(x, weight, bias, eps, s); },
-      "x"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a, nb::kw_only(), stream_keyword(),
-      "(x - mean(x)) / sqrt(var(x) + eps) * weight + bias, over the last axis.");
-  m.def(
-      "rope",
-      [](const Array& x, std::int64_t dims, bool traditional, std::optional<float> base,
-         float scale, nb::handle offset, const OptionalArray& frequencies, StreamArgument s) {
-        return fast::rope(x, dims, traditional, base, scale, read_offset(offset), frequencies, s);
-      },
-      "a"_a, "dims"_a, nb::kw_only(), "traditional"_a, "base"_a.none(), "scale"_a, "offset"_a,
-      "freqs"_a = nb::none(), stream_keyword(),
-      "Rotary position embedding of the first `dims` features of (batch, ..., positions, "
-      "features).\n\n"
-      "Pair i turns by (offset + position) * scale / freqs[i]. Give `freqs`, or `base` for "
-      "base ** (2 * i / dims). Pairs are neighbours if `traditional`, and otherwise dims / 2 "
-      "apart. "
-      "`offset` is an integer, or an array with one for all or for each of the batch.");
-  m.def(
-      "scaled_dot_product_attention",
-      [](const Array& q, const Array& k, const Array& v, float scale, nb::handle mask,
-         const OptionalArray& sinks, StreamArgument s) {
-        return fast::scaled_dot_product_attention(q, k, v, scale, read_mask(mask), sinks, s);
-      },
-      "q"_a, "k"_a, "v"_a, nb::kw_only(), "scale"_a, "mask"_a = nb::none(), "sinks"_a = nb::none(),
-      stream_keyword(),
-      "softmax(scale * q @ k.T + mask) @ v, for shapes (batch, heads, positions, features).\n\n"
-      "Several query heads may share a head of k and v. The mask is 'causal' (with the last query "
-      "at "
-      "the last key), a bool array in which True keeps a key, or an array to add. `sinks` has a "
-      "score "
-      "for each query head that joins the softmax and has no value. A query with no key gives "
-      "zeros.");
 }
 
 }  // namespace ferrule::python

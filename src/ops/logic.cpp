@@ -43,6 +43,15 @@ Array is_infinity(std::string_view op, const Array& a, double value, StreamOrDev
   return is_floating(a.dtype()) ? equal(a, value, where) : everywhere(false, a, where);
 }
 
+/// |a - b|. Integers are subtracted exactly, because float32 cannot tell large neighbours apart.
+Array distance(const Array& a, const Array& b, StreamOrDevice s) {
+  const bool exact = !is_inexact(a.dtype());
+  const Dtype dtype = exact ? Dtype::UInt64 : working_dtype(a.dtype());
+  const Array first = astype(exact ? maximum(a, b, s) : a, dtype, s);
+  const Array second = astype(exact ? minimum(a, b, s) : b, dtype, s);
+  return abs(subtract(first, second, s), s);
+}
+
 Array or_both_nan(const Array& same, const Array& a, const Array& b, StreamOrDevice where) {
   return logical_or(same, logical_and(isnan(a, where), isnan(b, where), where), where);
 }
@@ -136,11 +145,12 @@ Array isfinite(const Array& a, StreamOrDevice s) {
 Array isclose(ArrayOrScalar a, ArrayOrScalar b, double rtol, double atol, bool equal_nan,
               StreamOrDevice s) {
   const Dtype dtype = common_dtype("isclose", a, b);
-  const Array x = astype(operand_as(a, dtype, s.device()), working_dtype(dtype), s);
-  const Array y = astype(operand_as(b, dtype, s.device()), working_dtype(dtype), s);
-  const Array gap = abs(apply_map(MapOp::Subtract, x, y, s, "isclose"), s);
-  const Array within = less_equal(gap, add(multiply(abs(y, s), rtol, s), atol, s), s);
-  const Array close = logical_or(logical_and(within, isfinite(y, s), s), equal(x, y, s), s);
+  const Array x = operand_as(a, dtype, s.device());
+  const Array y = operand_as(b, dtype, s.device());
+  const Array same = apply_map(MapOp::Equal, x, y, s, "isclose");
+  const Array size = abs(astype(y, working_dtype(dtype), s), s);
+  const Array within = less_equal(distance(x, y, s), add(multiply(size, rtol, s), atol, s), s);
+  const Array close = logical_or(logical_and(within, isfinite(y, s), s), same, s);
   return equal_nan ? or_both_nan(close, x, y, s) : close;
 }
 

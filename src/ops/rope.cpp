@@ -69,6 +69,7 @@ void check_arguments(const Array& x, std::int64_t dims, std::optional<float> bas
   }
   if (base.has_value() == frequencies.has_value())
     refuse(op, "give exactly one of base and freqs.");
+  if (base && !(*base > 0)) refuse(op, "the base must be positive, not {}.", *base);
   if (frequencies && frequencies->shape() != Shape{dims / 2}) {
     refuse(op, "dims is {}, so freqs must have shape ({},), not {}.", dims, dims / 2,
            frequencies->shape());

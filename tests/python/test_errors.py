@@ -82,6 +82,7 @@ REFUSALS = {
         ("mx.fast.rms_norm(m, m, 1e-5)", r"weight must have shape \(3,\)"),
         ("mx.fast.layer_norm(i, None, None, 1e-5)", "int32"),
         ("rope(m, 2)", "batch"),
+        ("rope(m[None], 2, base=0.0)", "base must be positive"),
         ("rope(m[None], 3)", "even"),
         ("rope(m[None], 4)", "at most"),
         ("rope(m[None], 2, freqs=m[0, :1])", "exactly one"),
@@ -111,6 +112,8 @@ REFUSALS = {
         ("len(m[0, 0])", "0-dimensional"),
         ("iter(m[0, 0])", "0-dimensional"),
         ("m + None", "unsupported operand"),
+        ("mx.arange()", "stop"),
+        ("mx.tensordot(m, m, '')", "integer"),
         ("m @ 2", "arrays"),
         ("mx.zeros((2, 3.0))", "float"),
         ("mx.exp(m, stream='cpu')", "stream or a device"),
@@ -121,8 +124,8 @@ REFUSALS = {
 }
 
 
-def rope(a, dims, offset=0, **options):
-    return mx.fast.rope(a, dims, traditional=False, base=10.0, scale=1.0, offset=offset, **options)
+def rope(a, dims, offset=0, base=10.0, **options):
+    return mx.fast.rope(a, dims, traditional=False, base=base, scale=1.0, offset=offset, **options)
 
 
 def attend(q, k, v, **options):

@@ -85,6 +85,7 @@ SIZES = {
     "decode": (6, 2, 1, 300, 64, 64),
     "prefill": (4, 2, 70, 70, 32, 32),
     "odd sizes": (3, 3, 5, 9, 7, 10),
+    "too wide for a kernel": (4, 2, 3, 9, 8, 1100),
     "more queries than keys": (2, 1, 6, 4, 16, 16),
 }
 

@@ -66,6 +66,11 @@ def test_equality_with_nan():
     assert not mx.array_equal(a[:1], a[None, :1])
 
 
+def test_large_integers_are_compared_exactly():
+    a, b = mx.array([2**40, 2**40, -(2**63)]), mx.array([2**40 + 1, 2**40 - 2, 2**63 - 1])
+    assert mx.isclose(a, b, rtol=0, atol=1).tolist() == [True, False, False]
+
+
 def test_log_space_ops_take_infinities_to_their_limits():
     a = mx.array([[-INF, -INF, -INF], [-INF, 0.0, 0.0], [1.0, INF, 2.0], [1e4, 1e4, 0]])
     assert_matches(mx.logsumexp(a, axis=1), [-INF, np.log(2), INF, 1e4 + np.log(2)], ulps=4)
