@@ -27,7 +27,7 @@ CPP_FILES = $(shell find include src python/src tests examples bench -name '*.cp
 .DELETE_ON_ERROR:
 
 setup: configure
-	@cmake --build $(BUILD) --parallel $(JOBS) --target python/all
+	@cmake --build $(BUILD) --parallel $(JOBS) --target ferrule_stubs
 	@cmake --install $(BUILD) --component python --prefix python >/dev/null
 
 system:

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "bindings.h"
 #include "ferrule/cuda.h"
 #include "ferrule/device.h"
 #include "ferrule/eval.h"
@@ -24,12 +25,9 @@
 namespace ferrule::python {
 namespace {
 
-namespace nb = nanobind;
-using namespace nb::literals;
-
 // Any call that reaches a device may wait for a lock or for work in flight, and the thread that
 // holds those may need the GIL to release a buffer that Python lent.
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using Unlocked = nb::call_guard<ReleasedGil>;
 
 /// Binds a plain struct, with read-only fields and a repr that lists them.
 template <typename Struct, typename... Types>

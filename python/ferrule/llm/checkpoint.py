@@ -56,11 +56,9 @@ def _read_tensors(folder: Path) -> dict[str, mx.array]:
             hint = "; only safetensors checkpoints can be loaded" if name == SINGLE_FILE else ""
             raise ModelError(f"{path} is missing{hint}")
         try:
-            loaded = mx.load(str(path), format="safetensors")
+            tensors |= mx.load(path, format="safetensors")
         except (RuntimeError, ValueError) as error:
             raise ModelError(str(error)) from error
-        assert isinstance(loaded, dict)
-        tensors.update(loaded)
     return tensors
 
 

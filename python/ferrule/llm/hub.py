@@ -2,13 +2,11 @@
 
 import glob
 import os
-import re
 from pathlib import Path
 
 from ferrule.llm.checkpoint import INDEX_FILE, read_settings, weight_files
 from ferrule.llm.errors import ModelError, needs_extra
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -31,21 +29,19 @@ def find_model(name: str | os.PathLike[str]) -> Path:
         return path
     if path.is_file():
         raise ModelError(f"{name} is a file; give the model's folder, which holds config.json")
-    if not _HUB_NAME.fullmatch(name):
-        raise ModelError(f"there is no folder {name!r}")
-    return _cached(name) or _download(name)
+    with needs_extra(f"there is no folder {name!r}, and downloading a model"):
+        from huggingface_hub import errors, try_to_load_from_cache
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except errors.HFValidationError as error:
+        raise ModelError(f"there is no folder {name!r}") from error
+    if isinstance(config, str) and _is_whole(Path(config).parent):
+        return Path(config).parent
+    return _download(name)
 
 
-def _cached(name: str) -> Path | None:
-    with needs_extra(f"{name} is not a folder, and downloading it"):
-        from huggingface_hub import try_to_load_from_cache
-
-    config = try_to_load_from_cache(name, "config.json")
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    needed = ["tokenizer.json", *weight_files(folder)]
-    return folder if all((folder / file).is_file() for file in needed) else None
+def _is_whole(folder: Path) -> bool:
+    return all((folder / file).is_file() for file in ("tokenizer.json", *weight_files(folder)))
 
 
 def _download(name: str) -> Path:
