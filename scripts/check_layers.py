@@ -24,9 +24,11 @@ LAYERS = {
 
 # A public header belongs to the layer that implements it. Those not named here declare ops.
 PUBLIC_HEADERS = {
-    "src/base": "device_id dtype error half scalar shape small_vector version",
-    "src/runtime": "buffer command_buffer cuda device memory pipeline profile stream timeline",
-    "src/graph": "array custom_op",
+    "src/base": "device_id dtype error half scalar shape small_vector",
+    "src/runtime": (
+        "buffer command_buffer cuda device faults memory metal pipeline profile stream timeline"
+    ),
+    "src/graph": "array check custom_op",
     "src/plan": "eval",
     "src/io": "io ferrule",
 }

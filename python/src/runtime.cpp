@@ -112,7 +112,7 @@ std::vector<std::tuple<std::string, bool, std::string>> cuda_libraries() {
   return rows;
 }
 
-void bind_devices(nb::module_& module) {
+void bind_device_facts(nb::module_& module) {
   module.def("devices", &devices, Unlocked());
   module.def("parse_device", &parse_device, Unlocked());
   module.def("device_name", [](DeviceId id) { return to_string(id); });
@@ -161,7 +161,7 @@ void bind_runtime(nb::module_& core) {
   nb::module_ module = core.def_submodule("_runtime", "Private: use ferrule and ferrule.memory.");
   bind_records(module);
   bind_memory(module);
-  bind_devices(module);
+  bind_device_facts(module);
   bind_observation(module);
   bind_diagnostics(module);
 }

@@ -14,7 +14,7 @@ def command(*arguments):
 
 def environment(**variables):
     """It finds this same package from any folder, and never goes to the network."""
-    path = [str(Path(package.__file__).resolve().parents[1]), os.environ.get("PYTHONPATH", "")]
+    path = [str(Path(package.__file__).absolute().parents[1]), os.environ.get("PYTHONPATH", "")]
     fixed = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "HF_HUB_OFFLINE": "1"}
     return os.environ | fixed | {"PYTHONIOENCODING": "utf-8"} | variables
 

@@ -23,7 +23,7 @@ class LayerCache:
         """Adds the new positions, and returns all of them."""
         start = self.length
         end = start + keys.shape[2]
-        if end > self._capacity:
+        if end >= self._capacity:
             self._grow(keys, end)
         all_keys, all_values = self.arrays
         all_keys[:, :, start:end] = keys
@@ -33,7 +33,8 @@ class LayerCache:
 
     def _grow(self, like: mx.array, length: int) -> None:
         rounded = -(-length // GROWTH_STEP) * GROWTH_STEP
-        capacity = max(length, min(rounded, self._max_length))
+        # One spare position: a slice of the whole array is no node, and would need another plan.
+        capacity = max(length, min(rounded, self._max_length)) + 1
         batch, heads, _, features = like.shape
         shape = (batch, heads, capacity - self._capacity, features)
         room = [mx.zeros(shape, like.dtype), mx.zeros(shape, like.dtype)]
@@ -44,7 +45,7 @@ class LayerCache:
 
 
 class KVCache:
-    """Every layer's cache. It takes no room for positions past `max_length`."""
+    """Every layer's cache. Its last growth stops at `max_length`, the most it is meant to hold."""
 
     def __init__(self, layer_count: int, max_length: int) -> None:
         self.layers = [LayerCache(max_length) for _ in range(layer_count)]
