@@ -113,14 +113,13 @@ void encode_attention(Encoder& encoder, const AttentionLaunch& launch) {
                      strides_of(launch.v),
                      strides_of(launch.mask),
                      shape.keys};
-  if (plan.columns() <= few_columns) {
-    const std::int64_t parts = std::min(64 / plan.groups(), shape.keys / 96);
-    if (parts > 1) plan.part_keys = round_up(ceil_div(shape.keys, parts), 16);
-  }
+  const std::int64_t max_parts = plan.columns() <= few_columns ? 64 / plan.groups() : 1;
+  const std::int64_t parts = std::min(max_parts, shape.keys / 96);
+  if (parts > 1) plan.part_keys = round_up(ceil_div(shape.keys, parts), 16);
   SmallVector<Arg, 7> args{Arg::value(plan), launch.q.data.read(), launch.k.data.read(),
                            launch.v.data.read(), launch.out.write()};
   if (has_mask_array(shape)) args.push_back(launch.mask.data.read());
-  if (plan.parts() > 1) {
+  if (max_parts > 1) {
     // As much as for any number of keys, so that a decoder's steps all ask for the same.
     const std::size_t bytes = product(64, plan.columns(), plan.partial_floats(), sizeof(float));
     args.push_back(encoder.scratch(bytes).write());
