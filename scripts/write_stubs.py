@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from nanobind.stubgen import StubGen
+from nanobind.stubgen import StubGen  # type: ignore[import-untyped]
 
 
 def load_extension(path: Path) -> ModuleType:
@@ -32,7 +32,8 @@ def main() -> None:
     # The private submodule too: the rest of the package is written on it.
     stubs = StubGen(core, recursive=True, include_private=True, output_file=path)
     stubs.put(core)
-    path.write_text(stubs.get(), encoding="utf-8")
+    # StubGen leaves the version out.
+    path.write_text(stubs.get() + "\n__version__: str\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

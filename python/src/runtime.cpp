@@ -105,10 +105,11 @@ std::vector<DeviceId> devices() {
   return ids;
 }
 
-std::vector<std::tuple<std::string, bool, std::string>> cuda_libraries() {
-  std::vector<std::tuple<std::string, bool, std::string>> rows;
-  for (const auto& [name, found, detail] : cuda::libraries())
-    rows.emplace_back(name, found, detail);
+std::vector<std::tuple<std::string, std::string>> cuda_libraries() {
+  std::vector<std::tuple<std::string, std::string>> rows;
+  for (const cuda::LibraryStatus& library : cuda::libraries()) {
+    rows.emplace_back(library.name, library.detail);
+  }
   return rows;
 }
 

@@ -32,9 +32,7 @@ def _device_rows(device: mx.Device) -> _Rows:
 def _cuda_rows() -> _Rows:
     reason = _runtime.cuda_unavailable_reason()
     rows = [("status", f"off: {reason}" if reason else "on")]
-    for name, found, detail in _runtime.cuda_libraries():
-        rows.append((name, detail if found else f"not found: {detail}"))
-    return rows
+    return rows + _runtime.cuda_libraries()
 
 
 def _package_rows() -> _Rows:

@@ -50,7 +50,7 @@ class Config:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self.values.get(key, default)
+        value: Any = self.values.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise self.invalid(key, "a positive number")
         return float(value)
