@@ -13,7 +13,8 @@ def inject(site: Site, nth: int = 1, count: int = 1) -> None:
     """Fails the `nth` event at `site` from now, and the `count - 1` events after it.
 
     Events are counted from 1, over all devices and threads. An allocation raises
-    `ferrule.OutOfMemory`, unless `eval` gets by with a shorter stage; the others raise RuntimeError.
+    `ferrule.OutOfMemory`, unless `eval` gets by with a shorter stage; the others raise
+    RuntimeError.
     """
     _runtime.inject_fault(site, nth, count)
 

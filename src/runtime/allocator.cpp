@@ -53,10 +53,17 @@ std::size_t Allocator::committed() const {
   return total;
 }
 
-std::size_t Allocator::cache() const {
+std::size_t Allocator::releasable() const {
   std::size_t total = 0;
   for (const Heap& heap : heaps_) total += heap.releasable();
   return total;
+}
+
+/// Freed bytes that share a granule with a live buffer are kept for reuse like any others, so they
+/// count as cache, until the user asks for less cache than giving pages back can achieve.
+std::size_t Allocator::cache() const {
+  const std::size_t room = std::max(memory_limit_, active_ + mapped_) - active_ - mapped_;
+  return std::max(releasable(), std::min({freed_, committed() - active_, cache_limit(), room}));
 }
 
 std::size_t Allocator::excess(std::size_t size_bytes, std::size_t ceiling) const {
@@ -68,6 +75,7 @@ std::size_t Allocator::release(std::size_t wanted, const Heap::Block* spare) {
   for (std::size_t i = heaps_.size(); i-- > 0 && released < wanted;) {
     released += heaps_[i].release(wanted - released, device_.queue->completed(), spare);
   }
+  freed_ -= std::min(freed_, released);
   return released;
 }
 
@@ -75,14 +83,15 @@ std::size_t Allocator::release(std::size_t wanted, const Heap::Block* spare) {
 void Allocator::trim() {
   std::size_t wanted = excess(0, memory_limit_);
   if (committed() - active_ > cache_limit()) {
-    wanted = std::max(wanted, std::max(cache(), cache_limit()) - cache_limit());
+    wanted = std::max(wanted, std::max(releasable(), cache_limit()) - cache_limit());
   }
   if (wanted != 0) release(wanted);
 }
 
 void Allocator::trim_now(Lock& lock, std::size_t cache_to_keep) {
   const auto wanted = [&] {
-    return std::max(excess(0, memory_limit_), std::max(cache(), cache_to_keep) - cache_to_keep);
+    return std::max(excess(0, memory_limit_),
+                    std::max(releasable(), cache_to_keep) - cache_to_keep);
   };
   release(wanted());
   if (wanted() != 0) {
@@ -93,18 +102,19 @@ void Allocator::trim_now(Lock& lock, std::size_t cache_to_keep) {
     lock.lock();
     release(wanted());
   }
+  freed_ = std::min(freed_, cache_to_keep);
   note_change();
 }
 
 Heap::Block* Allocator::try_take(Heap& heap, std::size_t size, Ordering ordering, Bound bound) {
   const std::size_t limit = bound == Bound::Limit ? memory_limit_ : everything;
   if (active_ + mapped_ + size > limit) return nullptr;
-  const auto usable_tick = [&] {
-    return ordering == Ordering::QueueOrdered ? std::numeric_limits<Tick>::max()
-                                              : device_.queue->completed();
-  };
-  const Tick passed = usable_tick();
-  if (Heap::Block* block = heap.take_cached(size, passed)) return block;
+  const Tick passed = ordering == Ordering::QueueOrdered ? std::numeric_limits<Tick>::max()
+                                                         : device_.queue->completed();
+  if (Heap::Block* block = heap.take_cached(size, passed)) {
+    freed_ -= std::min(freed_, size);
+    return block;
+  }
 
   // Cache that did not serve this request makes way for it. So buffers whose sizes keep changing
   // hold little more than the most that was ever needed at once, however high the limit is.
@@ -122,7 +132,9 @@ Heap::Block* Allocator::try_take(Heap& heap, std::size_t size, Ordering ordering
   if (block == nullptr && release(everything) != 0) {
     block = heap.grow(heap.find_site(size, passed), size);
   }
-  if (block != nullptr) ++system_allocations_;
+  if (block == nullptr) return nullptr;
+  freed_ -= std::min(freed_, size - std::min(size, site.commit_bytes));
+  ++system_allocations_;
   return block;
 }
 
@@ -167,7 +179,7 @@ void Allocator::refuse(const Request& request, std::size_t size, std::string_vie
                               .request_bytes = request.size_bytes == 0 ? size : request.size_bytes,
                               .label = request.label,
                               .in_use_bytes = active_ + mapped_,
-                              .fragmented_bytes = committed() - active_ - cache(),
+                              .fragmented_bytes = committed() - active_ - releasable(),
                               .limit_bytes = memory_limit_,
                               .live = live_,
                               .cause = cause}));
@@ -273,6 +285,7 @@ void Allocator::free(Allocation* allocation) noexcept {
     allocation->heap->give_back(allocation->block,
                                 allocation->last_use.load(std::memory_order_relaxed));
     active_ -= allocation->counted;
+    freed_ += allocation->counted;
     trim();
   }
   if (spare_records_.size() < most_spare_records) spare_records_.push_back(std::move(record));

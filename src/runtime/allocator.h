@@ -55,6 +55,7 @@ class Allocator {
 
   Heap& heap_for(const Request& request);
   [[nodiscard]] std::size_t committed() const;
+  [[nodiscard]] std::size_t releasable() const;
   [[nodiscard]] std::size_t cache() const;
   [[nodiscard]] std::size_t cache_limit() const { return cache_limit_.value_or(memory_limit_); }
   /// How far `size_bytes` more would take what the device holds past `ceiling`.
@@ -83,6 +84,7 @@ class Allocator {
 
   std::size_t active_ = 0;
   std::size_t mapped_ = 0;
+  std::size_t freed_ = 0;  ///< And neither used again nor given back since.
   std::size_t peak_ = 0;
   std::size_t peak_with_mapped_ = 0;
   std::size_t most_needed_ = 0;  ///< The peak since the cache was last cleared.

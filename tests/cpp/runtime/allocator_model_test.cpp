@@ -116,15 +116,15 @@ class Exercise {
     expect(stats.mapped == idle_.mapped + mapped_);
     expect(stats.peak >= stats.active && stats.peak_with_mapped >= stats.active_with_mapped);
     expect(stats.cache <= stats.cache_limit);
-    expect(stats.cache == 0 || held_by(stats) <= stats.memory_limit);
+    expect(stats.cache == 0 || stats.active_with_mapped + stats.cache <= stats.memory_limit);
 
     const std::size_t size = draw_size(random);
     const bool refused =
         !message_of<OutOfMemory>([&] { return device_.alloc_private(size); }).empty();
     constexpr std::size_t largest_granule = 2 * mebibyte;
-    const std::size_t needed = stats.active_with_mapped + size;
-    expect(refused ? needed + stats.fragmented + largest_granule > stats.memory_limit
-                   : needed <= stats.memory_limit);
+    if (refused) device_.clear_cache();
+    expect(refused ? held_by(device_.memory()) + size + largest_granule > stats.memory_limit
+                   : stats.active_with_mapped + size <= stats.memory_limit);
   }
 
   void work(int seed, int steps) {

@@ -41,7 +41,7 @@ TEST_CASE("statistics follow a buffer through use, the cache and the system") {
     const MemoryStats freed = device.memory();
     CHECK(freed.active == idle.active);
     CHECK(freed.peak == idle.active + 16 * mebibyte);
-    CHECK(freed.cache >= 14 * mebibyte);
+    CHECK(freed.cache >= 16 * mebibyte);
     CHECK(freed.system_allocations == idle.system_allocations + 1);
 
     // A cached block is split for smaller requests, and merges again.
@@ -55,6 +55,20 @@ TEST_CASE("statistics follow a buffer through use, the cache and the system") {
     CHECK(memory::cache_memory() == 0);
   });
   CHECK(memory::physical_memory() >= Device::cpu().info().memory_size);
+}
+
+TEST_CASE("a freed buffer counts as cache although it shares a page with a live one") {
+  on_each_device([](const Device& device) {
+    const Buffer neighbour = device.alloc_private(1024);
+    Buffer buffer = device.alloc_private(4096);
+    CHECK(memory::cache_memory() == 0);
+    buffer = {};
+    CHECK(memory::cache_memory() == 4096);
+    const std::size_t held = held_by(device.memory());
+    memory::clear_cache();
+    CHECK(memory::cache_memory() == 0);
+    CHECK(held_by(device.memory()) == held);
+  });
 }
 
 TEST_CASE("the default limit is 95% of the working set") {
