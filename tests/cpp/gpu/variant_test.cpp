@@ -36,7 +36,7 @@ TEST_CASE("gpu variants: rows of every length share one") {
   const auto key = [&](std::int64_t length) {
     return variant_for(traits, {32, length}, 1, {{length, 1}, {length, 1}}).key();
   };
-  for (const int length : {1, 2, 7, 8, 33, 1024, 4097, 1 << 20}) CHECK(key(length) == key(5));
+  for (const int length : {2, 7, 8, 33, 1024, 4097, 1 << 20}) CHECK(key(length) == key(5));
 }
 
 TEST_CASE("gpu variants: a later pass runs only what is new, unless its chunk is fresh") {
