@@ -5,7 +5,7 @@ The arrays are in `ferrule.core`. This module holds what MLX has no name for.
 
 from ferrule import _nvidia, faults, memory, profile
 from ferrule._stand_in import stand_in_for_mlx
-from ferrule.core import OutOfMemory, __version__
+from ferrule.core import OutOfMemory, __version__, cuda, metal
 from ferrule.core._runtime import (
     Counters,
     counters,
@@ -20,8 +20,10 @@ __all__ = [
     "OutOfMemory",
     "__version__",
     "counters",
+    "cuda",
     "faults",
     "memory",
+    "metal",
     "profile",
     "set_checking",
     "set_fusion",

@@ -24,6 +24,8 @@ void bind_products(nb::module_& m);
 void bind_fast(nb::module_& m);
 void bind_files(nb::module_& m);
 void bind_evaluation(nb::module_& m);
+void bind_memory_names(nb::module_& m);
+void bind_backends(nb::module_& m);
 
 // Note [Slots]. Defining `__add__` on the class gives it a signature for the type stubs, but also
 // points the type's slot at CPython's slow lookup of that name. So each file defines its methods

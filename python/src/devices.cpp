@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "bindings.h"
-#include "ferrule/cuda.h"
 #include "ferrule/device.h"
 #include "ferrule/error.h"
 
@@ -191,10 +190,6 @@ void bind_devices(nb::module_& m) {
         return StreamContext{nb::borrow(s.object), {}};
       },
       "s"_a, "A context in which a stream and its device are the defaults.");
-
-  m.def_submodule("cuda", "The CUDA back end.")
-      .def("is_available", &cuda::is_available,
-           "Whether there is a CUDA device that ferrule can use.");
 }
 
 }  // namespace ferrule::python

@@ -41,7 +41,9 @@ void evaluate_trees(const nb::args& trees) {
   Evaluate(arrays);
 }
 
-void bind_memory(nb::module_& m) {
+}  // namespace
+
+void bind_memory_names(nb::module_& m) {
   const nb::call_guard<ReleasedGil> waits;
   m.def(
       "get_active_memory", [] { return memory::active_memory(); },
@@ -75,8 +77,6 @@ void bind_memory(nb::module_& m) {
       "Sets how many bytes of arrays to keep resident, and returns the previous limit.");
 }
 
-}  // namespace
-
 void bind_evaluation(nb::module_& m) {
   m.def("eval", &evaluate_trees<eval>, nb::sig("def eval(*args: object) -> None"),
         "Computes the arrays, also those within lists, tuples and dicts, and waits for them.");
@@ -91,14 +91,7 @@ void bind_evaluation(nb::module_& m) {
         synchronize(where);
       },
       stream_keyword(), "Waits for all the work that is queued on a stream's device.");
-  bind_memory(m);
-
-  nb::module_ metal = m.def_submodule("metal", "MLX's older names for the memory functions.");
-  bind_memory(metal);
-  metal.def(
-      "is_available", [] { return false; }, "False: ferrule has no Metal back end.");
-  metal.def(
-      "device_info", [] { return nb::dict(); }, "Empty: ferrule has no Metal back end.");
+  bind_memory_names(m);
 }
 
 }  // namespace ferrule::python

@@ -53,6 +53,7 @@ NB_MODULE(core, m) {  // NOLINT(performance-unnecessary-value-param)
   bind_fast(m);
   bind_files(m);
   bind_evaluation(m);
+  bind_backends(m);
   bind_runtime(m);
 
   // importlib.util.find_spec refuses a loaded module that has no spec.

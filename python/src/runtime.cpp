@@ -121,7 +121,6 @@ void bind_device_facts(nb::module_& module) {
       "device_facts", [](DeviceId id) { return Device::get(id).info(); }, Unlocked());
   module.def(
       "free_memory", [](DeviceId id) { return Device::get(id).free_memory(); }, Unlocked());
-  module.def("cuda_unavailable_reason", &cuda::unavailable_reason, Unlocked());
   module.def("cuda_libraries", &cuda_libraries, Unlocked());
   // A path, because a folder's name need not be UTF-8.
   module.def("add_cuda_library_directory",

@@ -30,7 +30,7 @@ def _device_rows(device: mx.Device) -> _Rows:
 
 
 def _cuda_rows() -> _Rows:
-    reason = _runtime.cuda_unavailable_reason()
+    reason = mx.cuda.unavailable_reason()
     rows = [("status", f"off: {reason}" if reason else "on")]
     return rows + _runtime.cuda_libraries()
 
