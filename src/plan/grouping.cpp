@@ -9,8 +9,6 @@ namespace {
 /// All operands of a kernel are alive at once. Without this bound, summing twenty matrix products
 /// would hold ten times the memory that running the sums one by one does.
 constexpr int most_computed_operands = 4;
-/// Following a path costs host time at every launch.
-constexpr std::size_t longest_path = 8;
 
 Space other_than(Space space) { return space == Space::Root ? Space::Other : Space::Root; }
 

@@ -100,7 +100,9 @@ void Values::extend_by_broadcast(Path& path, EntryId input, EntryId consumer) co
 }
 
 void Values::extend_to_value(Path& path, EntryId entry) const {
+  const bool is_index = facts_[facts_[entry].value].uses_index;
   for (entry = facts_[entry].original; !is_value(entry);) {
+    if (!is_index && path.size() >= longest_path) return path.push_back({.view = entry});
     const Node& view = tape_.node(entry);
     const Kind kind = tape_[entry].kind;
     const EntryId input = tape_.inputs(entry).front();

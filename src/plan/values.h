@@ -8,6 +8,9 @@
 
 namespace ferrule::detail {
 
+/// Following a path costs host time at every launch.
+inline constexpr std::size_t longest_path = 8;
+
 /// Uses only what is in the key.
 class Values {
  public:
@@ -34,6 +37,8 @@ class Values {
   /// Adds the broadcast by which `consumer` reads `input`, if there is one.
   void extend_by_broadcast(Path& path, EntryId input, EntryId consumer) const;
   /// Adds the views between `entry` and its value, but for those that only move axes of size 1.
+  /// Only an index is fused through more than `longest_path`, so for other values one last step
+  /// stands for all the views beyond that.
   void extend_to_value(Path& path, EntryId entry) const;
 
  private:

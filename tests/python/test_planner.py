@@ -230,6 +230,13 @@ def test_deep_graphs_need_no_deep_stack(device):
     assert chain(start, 100_000).tolist() == [100_000, 100_005]
 
 
+def test_long_chains_of_views_stay_apart(device):
+    rest, total = mx.abs(mx.array(np.arange(41))), 0
+    for _ in range(40):
+        total, rest = total + rest[0] * rest[1], rest[1:]
+    assert total.item() == sum(i * (i + 1) for i in range(40))
+
+
 def test_ops_of_two_devices_mix_in_one_graph(device):
     x = evaluated(64, 64)
     result = mx.exp(mx.matmul(x + 1, x, stream=mx.cpu) / 64).sum(stream=mx.cpu) * 2
