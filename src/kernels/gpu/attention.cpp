@@ -56,7 +56,7 @@ TeamGrid plan_grid(const AttentionShape& shape, std::int64_t width, int compute_
   const std::int64_t rounds = shape.keys / step;
   const std::int64_t room = compute_units * threads_per_unit / (rows * members * width);
   const kernel::Split split =
-      split_rows(shape.keys, rounds >= TUNE("ATT_ROUNDS", 6) ? std::min(room, rounds) : 1, step);
+      split_rows(shape.keys, rounds >= 6 ? std::min(room, rounds) : 1, step);
   return {make_size(rows, split.parts), make_size(width, members), split};
 }
 

@@ -34,8 +34,8 @@ class FusedEncoding {
   void encode_elements(Encoder& encoder, const Pipeline& pipeline) {
     const Chunks chunks = cut(layout_.inner[0]);
     const std::int64_t count = count_points(layout_.inner, chunks);
-    const std::int64_t threads =
-        std::min<std::int64_t>(TUNE("THREADS", 256), round_up(count, warp_threads));
+    const std::int64_t threads = std::min<std::int64_t>(pipeline.max_threads_per_threadgroup(),
+                                                        round_up(count, warp_threads));
     const bool fills_device = count > 4 * threads_per_unit * encoder.device().info().compute_units;
     const std::int64_t span = threads * (fills_device ? traits_.unroll : 1);
     append_parameters({span, 1, kernel::Phase::Whole}, chunks);
@@ -68,13 +68,12 @@ class FusedEncoding {
   void encode_rows(Encoder& encoder, const Pipeline& pipeline) {
     const bool columns = variant_.form == FusedForm::Columns;
     const Chunks chunks = cut(columns ? layout_.outer[0] : layout_.inner[0]);
-    const TeamProblem problem{
-        .direction = columns ? Along::Y : Along::X,
-        .rows = count_points(layout_.outer, chunks),
-        .length = count_points(layout_.inner, chunks),
-        .share = traits_.passes > 1 ? traits_.held : TUNE("SHARE", 2) * traits_.unroll,
-        .max_threads = pipeline.max_threads_per_threadgroup(),
-        .may_split = traits_.passes == 1};
+    const TeamProblem problem{.direction = columns ? Along::Y : Along::X,
+                              .rows = count_points(layout_.outer, chunks),
+                              .length = count_points(layout_.inner, chunks),
+                              .share = traits_.passes > 1 ? traits_.held : 2 * traits_.unroll,
+                              .max_threads = pipeline.max_threads_per_threadgroup(),
+                              .may_split = traits_.passes == 1};
     const TeamGrid teams = plan_teams(problem, encoder.device().info().compute_units);
     append_parameters(teams.split, chunks);
     args_.resize(args_.size() + 2);

@@ -6,8 +6,6 @@
 #include <optional>
 #include <utility>
 
-#include "kernels/gpu/teams.h"
-
 namespace ferrule::detail {
 
 namespace {
@@ -153,6 +151,7 @@ void try_tiles(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayo
   layout.inner = {x, *y};
   variant.form = FusedForm::Tiles;
   variant.outer_capacity = walk_capacity(rank);
+  variant.inner_capacity = 2;
 }
 
 void lay_out_elements(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayout& layout) {
@@ -221,20 +220,18 @@ ProgramTraits::ProgramTraits(Program source)
     element_ops += reduces || (instruction.opcode == Opcode::Map && is_element_value(instruction));
   }
   lanes = count_lanes(*this);
-  // A tile of 16 lanes of 8 bytes would not fit a threadgroup's memory.
-  tile_lanes = lanes == 2 || element_ops > 4 ? 8 : TUNE("TILE", 8);
+  tile_lanes = 8;
 
-  // The bytes that a thread keeps in flight or in registers were measured on an H100. Long programs
+  // The bytes that a thread keeps in flight or in registers were measured on an H200. Long programs
   // have enough to do without unrolling, and would compile slowly.
   const int loaded = lanes * bytes_loaded_first(*this);
   const bool is_long = element_ops > 24;
   if (!has_rows) {
-    unroll = chunks_within(TUNE("FLIGHT", 32), loaded, is_long ? 1 : TUNE("UNROLL", 2));
+    unroll = chunks_within(32, loaded, is_long ? 1 : 2);
   } else if (passes == 1) {
     unroll = chunks_within(64, loaded, is_long ? 1 : 4);
   } else {
-    held = chunks_within(TUNE("HELD_BYTES", 128), std::max(loaded, lanes * bytes_carried(*this)),
-                         is_long ? 2 : TUNE("HELD", 4));
+    held = chunks_within(128, std::max(loaded, lanes * bytes_carried(*this)), is_long ? 2 : 4);
     unroll = 1;
   }
 }

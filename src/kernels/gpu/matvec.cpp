@@ -12,6 +12,7 @@ namespace {
 
 constexpr int most_vectors = 4;
 constexpr std::int64_t loads_in_flight = 4;
+constexpr std::int64_t fewest_threads = 128;
 constexpr std::int64_t most_threads = 512;
 
 /// The product as vectors times columns. Where the right operand is the thin one, it is transposed.
@@ -57,11 +58,10 @@ Group group_along(const Matvec& product, int compute_units) {
   std::int64_t members = power_of_two_from(
       std::max(ceil_div(chunks, loads_in_flight), std::min<std::int64_t>(chunks, 8)));
   members = std::min(members, most_threads);
-  while (members > warp_threads &&
-         columns * members > TUNE("MV_WAVES", 2) * threads_per_unit * compute_units) {
+  while (members > warp_threads && columns * members > 2 * threads_per_unit * compute_units) {
     members /= 2;
   }
-  const std::int64_t teams = std::max<std::int64_t>(TUNE("MV_THREADS", 128) / members, 1);
+  const std::int64_t teams = std::max<std::int64_t>(fewest_threads / members, 1);
   return {make_size(members, teams), teams};
 }
 
@@ -69,9 +69,7 @@ Group group_along(const Matvec& product, int compute_units) {
 Group group_across(const Matvec& product, int compute_units) {
   const std::int64_t chunks = ceil_div(product.sizes.columns, product.lanes);
   std::int64_t teams = std::min(power_of_two_from(chunks), warp_threads);
-  while (teams > 2 &&
-         ceil_div(chunks, teams) * product.blocks < TUNE("MV_GROUPS", 1) * compute_units)
-    teams /= 2;
+  while (teams > 2 && ceil_div(chunks, teams) * product.blocks < compute_units) teams /= 2;
   const std::int64_t members =
       std::clamp(power_of_two_from(ceil_div(product.sizes.depth, loads_in_flight)),
                  warp_threads / teams, most_threads / teams);

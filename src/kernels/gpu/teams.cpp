@@ -63,12 +63,12 @@ TeamGrid plan_teams(const TeamProblem& problem, int compute_units) {
   const std::int64_t groups = ceil_div(problem.rows, shape.teams);
   const std::int64_t threads = groups * shape.teams * shape.members;
 
-  // A second dispatch costs about as much as a few rounds of loads.
+  constexpr std::int64_t waves = 4;  // So that the last, partly filled one matters little.
   const std::int64_t step = shape.members * problem.share;
   const std::int64_t rounds = problem.length / step;
+  // A second dispatch costs about as much as a few rounds of loads.
   const bool splits = problem.may_split && threads < device_threads && rounds >= 4;
-  const std::int64_t parts =
-      splits ? std::min(TUNE("WAVES", 4) * device_threads / threads, rounds) : 1;
+  const std::int64_t parts = splits ? std::min(waves * device_threads / threads, rounds) : 1;
   const kernel::Split split = split_rows(problem.length, parts, step);
   return {make_size(groups, split.parts),
           along_x ? make_size(shape.members, shape.teams) : make_size(shape.teams, shape.members),

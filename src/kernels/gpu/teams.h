@@ -3,7 +3,6 @@
 
 #include <bit>
 #include <cstdint>
-#include <cstdlib>
 #include <span>
 
 #include "kernels/encoder.h"
@@ -11,14 +10,6 @@
 #include "kernels/gpu/parameter_block.h"
 
 namespace ferrule::detail {
-
-#define TUNE(name, fallback)                          \
-  ([] {                                               \
-    static const char* t = std::getenv("TUNE_" name); \
-    return t;                                         \
-  }()                                                 \
-       ? std::atoi(std::getenv("TUNE_" name))         \
-       : (fallback))
 
 inline constexpr std::int64_t warp_threads = 32;
 /// About how many threads keep one compute unit busy.

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <array>
-#include <cstdlib>
 #include <memory>
 #include <utility>
 
@@ -104,7 +103,7 @@ Pipeline build_pipeline(Context context, DeviceId device, int generation, const 
                       .max_threads_per_threadgroup = static_cast<std::uint32_t>(max_threads),
                       .execution_width = 32,
                       .parameter_sizes = parameter_sizes(function)};
-  const bool early = target_generation(generation) >= 90 && !std::getenv("TUNE_NO_PDL") &&
+  const bool early = target_generation(generation) >= 90 &&
                      source.find(dependent_launch_promise(name)) != std::string::npos;
   return Pipeline(std::make_shared<ModuleKernel>(name, std::move(traits), std::move(module),
                                                  function,

@@ -111,7 +111,7 @@ TEST_CASE("gpu: every form of fused kernel compiles, with both widths of offset"
       check_compiles(
           define_fused(sum, {FusedForm::Elements, width, 1, 8, {Same, Strided, Strided}}),
           generation);
-      check_compiles(define_fused(sum, {FusedForm::Tiles, width, 4, 4, {Transposed, Transposed}}),
+      check_compiles(define_fused(sum, {FusedForm::Tiles, width, 4, 2, {Transposed, Transposed}}),
                      generation);
     }
     for (const FusedForm form : {FusedForm::Rows, FusedForm::Columns}) {

@@ -17,6 +17,7 @@ struct BlasMatrix {
   std::int64_t batch_stride = 0;
   std::uint32_t alignment_bytes = 0;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): it mistakes the comparison with 0 for a pointer's.
   friend auto operator<=>(const BlasMatrix&, const BlasMatrix&) = default;
 };
 
@@ -31,6 +32,7 @@ struct BlasProblem {
   BlasMatrix b;
   BlasMatrix out;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): it mistakes the comparison with 0 for a pointer's.
   friend auto operator<=>(const BlasProblem&, const BlasProblem&) = default;
 };
 
