@@ -34,7 +34,7 @@ def main() -> int:
     database = json.loads((options.build / "compile_commands.json").read_text())
     commands = {Path(entry["file"]): entry["command"] for entry in database}
     version = subprocess.check_output(["clang-tidy", "--version"], text=True)
-    settings = version + (ROOT / ".clang-tidy").read_text()
+    settings = version + "".join((ROOT / top / ".clang-tidy").read_text() for top in ("", "tests"))
     passed = options.build / "tidy"
     passed.mkdir(exist_ok=True)
 

@@ -17,8 +17,8 @@ struct MemoryStats {
   std::size_t mapped = 0;  ///< Live mappings of files, in whole pages.
   std::size_t active_with_mapped = 0;
   std::size_t peak_with_mapped = 0;
-  std::size_t cache = 0;       ///< Freed pages that are kept for reuse and could be given back.
-  std::size_t fragmented = 0;  ///< Free parts of pages that live buffers also lie in.
+  std::size_t cache = 0;       ///< Freed memory that is kept for reuse.
+  std::size_t fragmented = 0;  ///< The rest of the pages that live buffers lie in.
   std::size_t memory_limit = 0;
   std::size_t cache_limit = 0;
   std::size_t wired_limit = 0;

@@ -24,8 +24,8 @@ class ProgramBuilder {
   void build() {
     fused_.domain = group_.domain;
     fused_.reduced = group_.rows.reduced;
-    for (auto member = group_.members.rbegin(); member != group_.members.rend(); ++member) {
-      members_.emplace_back(member->entry, compute(*member));
+    for (std::size_t i = group_.members.size(); i-- > 0;) {
+      members_.emplace_back(group_.members[i].entry, compute(group_.members[i]));
     }
     // Stores come last, so that even a kernel that runs the program in order loads first.
     for (const Member& member : group_.members) {

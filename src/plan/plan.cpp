@@ -20,6 +20,7 @@ std::vector<int> choose_order(const Tape& tape, const Values& values, std::span<
                      tape[step.root].kind == Kind::Custom});
   }
   std::vector<TaskValue> sizes;
+  sizes.reserve(tape.size());
   for (EntryId id = 0; id < tape.size(); ++id) {
     sizes.push_back({tape.node(id).size_bytes(), values[id].is_kept || tape[id].is_held});
   }

@@ -109,9 +109,9 @@ Scale scale_with(const Constants& constants) {
 }  // namespace
 
 std::optional<Pipeline> cpu_library_pipeline(std::string_view name, const Constants& constants) {
-  const auto make = [&](std::vector<std::size_t> sizes, auto function) {
-    return function_pipeline(std::string(name),
-                             {.device = DeviceId{}, .parameter_sizes = std::move(sizes)}, function);
+  const auto make = [&](const std::vector<std::size_t>& sizes, auto function) {
+    return function_pipeline(std::string(name), {.device = DeviceId{}, .parameter_sizes = sizes},
+                             function);
   };
   constexpr std::size_t count = sizeof(std::uint64_t);
   if (name == "scale_float32") return make({pointer, pointer, word, count}, scale_with(constants));

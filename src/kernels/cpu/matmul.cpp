@@ -95,11 +95,11 @@ void cut_for_packing(Plan& plan) {
   const auto wanted = static_cast<std::int64_t>(
       std::min(multiplies / task_multiplies, pool_size() > 1 ? 8.0 * pool_size() : 1.0));
   while (plan.blocks() < wanted) {
-    if (p.block_m > 192 || (p.block_m > 48 && plan.blocks() < pool_size() && p.n <= panel)) {
-      p.block_m = round_up(p.block_m / 2, 6);
-    } else if (p.block_n > panel) {
+    const bool rows_first =
+        p.block_m > 192 || (p.block_m > 48 && plan.blocks() < pool_size() && p.n <= panel);
+    if (!rows_first && p.block_n > panel) {
       p.block_n = panel;
-    } else if (p.block_m > 48 && plan.blocks() < 2 * pool_size()) {
+    } else if (rows_first || (p.block_m > 48 && plan.blocks() < 2 * pool_size())) {
       p.block_m = round_up(p.block_m / 2, 6);
     } else {
       break;
