@@ -36,11 +36,13 @@ class Buffer {
   [[nodiscard]] DeviceId device() const noexcept;
   [[nodiscard]] bool is_read_only() const noexcept;
 
-  /// The bytes as the host addresses them; null for a private buffer of a discrete GPU. The caller
+  /// The bytes as the host addresses them; null for a private buffer of a GPU. The caller
   /// orders its own access against queued work.
   [[nodiscard]] void* contents() const noexcept;
-  /// The address on the device: a CUdeviceptr on CUDA, a host pointer on the CPU.
+  /// A CUdeviceptr on CUDA, a host pointer on the CPU, and on Metal the MTLBuffer that it lies in.
   [[nodiscard]] void* native_handle() const noexcept;
+  /// Where it starts in that MTLBuffer; 0 on other devices.
+  [[nodiscard]] std::size_t native_offset() const noexcept;
 
   /// Copy after all work committed so far to the buffer's device, and return when done.
   void upload(const void* source, std::size_t size_bytes, std::size_t offset = 0) const;

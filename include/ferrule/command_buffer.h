@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <exception>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <span>
@@ -56,10 +58,18 @@ struct Arg {
     return bytes(&object, sizeof(T));
   }
 
+  /// Promises that the kernel touches only these bytes of the buffer, so that on Metal it may run
+  /// beside dispatches that use other parts.
+  [[nodiscard]] Arg within(std::size_t first, std::size_t size_bytes) const {
+    return {kind, buffer, offset, inline_bytes, first, size_bytes};
+  }
+
   Kind kind = Kind::Inline;
   const Buffer* buffer = nullptr;
   std::size_t offset = 0;  ///< In bytes.
   std::span<const std::byte> inline_bytes;
+  std::size_t reach_offset = 0;
+  std::size_t reach_bytes = SIZE_MAX;
 };
 
 /// Committed work. Cheap to copy; dropping it neither waits nor cancels.
@@ -117,6 +127,9 @@ class CommandBuffer {
   void wait(const Submitted& earlier);
   /// Signals when the command buffer is done, with its error if it failed.
   void signal(const Timeline& timeline, std::uint64_t value);
+  /// Calls `handler` once the command buffer is done, with its error or null, on any thread and
+  /// before its waiters wake. The handler must not throw, nor wait for this device.
+  void on_completion(std::function<void(const std::exception_ptr&)> handler);
 
   /// Hands the work to the device. The command buffer cannot be used afterwards.
   Submitted commit(Commit mode = Commit::Asynchronous);

@@ -28,8 +28,8 @@ enum class Backend : std::uint8_t { Cpu, Cuda, Metal };
 struct DeviceInfo {
   Backend backend = Backend::Cpu;
   std::string name;
-  std::string architecture;                ///< "x86_64", "sm_90".
-  std::optional<int> generation;           ///< On CUDA, 90 for sm_90.
+  std::string architecture;                ///< "x86_64", "sm_90", "applegpu_g16s".
+  std::optional<int> generation;           ///< 90 for sm_90, 16 for applegpu_g16s.
   std::optional<char> architecture_class;  ///< Metal only.
   std::uint64_t registry_id = 0;
   std::size_t memory_size = 0;
@@ -37,7 +37,8 @@ struct DeviceInfo {
   std::size_t max_buffer_length = 0;
   std::uint32_t max_threads_per_threadgroup = 0;
   bool has_unified_memory = false;
-  int compute_units = 0;   ///< Threads of the CPU pool; multiprocessors of a GPU.
+  /// Threads of the CPU pool; multiprocessors on CUDA; on Metal, cores as its class suggests.
+  int compute_units = 0;
   std::string uuid;        ///< CUDA only.
   std::string pci_bus_id;  ///< CUDA only.
 };
@@ -78,8 +79,8 @@ class Device {
   [[nodiscard]] Buffer alloc_private(std::size_t size_bytes) const;
   /// A read-only buffer over a whole file, counted as mapped.
   [[nodiscard]] Buffer map_file(const std::filesystem::path& path) const;
-  /// A buffer over the caller's memory, which this device must be able to address. It counts in no
-  /// statistic. `on_release` runs, on any thread, once nothing uses it.
+  /// A buffer over the caller's memory: a CUdeviceptr on CUDA, and elsewhere host memory. It counts
+  /// in no statistic. `on_release` runs, on any thread, once nothing uses it.
   [[nodiscard]] Buffer wrap(void* address, std::size_t size_bytes,
                             std::function<void()> on_release = {}) const;
 
@@ -98,7 +99,8 @@ class Device {
   /// Blocks until all work committed so far is done. Errors stay with their `Submitted`.
   void drain() const;
 
-  /// The CUcontext and the CUstream on CUDA; null on the CPU.
+  /// The CUcontext and the CUstream on CUDA, the MTLDevice and the MTLCommandQueue on Metal, and
+  /// null on the CPU.
   [[nodiscard]] void* native_handle() const noexcept;
   [[nodiscard]] void* native_queue() const noexcept;
 

@@ -28,7 +28,7 @@ class Pipeline {
 
   [[nodiscard]] const std::string& name() const noexcept;
   [[nodiscard]] std::uint32_t max_threads_per_threadgroup() const noexcept;
-  /// How many threads run in lockstep: a warp on CUDA, 1 on the CPU.
+  /// How many threads run in lockstep: a warp or a SIMD group on a GPU, 1 on the CPU.
   [[nodiscard]] std::uint32_t execution_width() const noexcept;
   /// Whether both handles lead to one compiled kernel.
   [[nodiscard]] bool same_as(const Pipeline& other) const noexcept {

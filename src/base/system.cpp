@@ -3,6 +3,11 @@
 #include <sched.h>
 #include <unistd.h>
 
+#ifdef __APPLE__
+#include <mach/mach.h>
+#include <sys/sysctl.h>
+#endif
+
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -18,6 +23,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
+#ifdef __APPLE__
+/// 0 if the system has no such key. Some have 32 bits, which fill the low half.
+std::uint64_t system_number(const char* key) {
+  std::uint64_t value = 0;
+  std::size_t size_bytes = sizeof(value);
+  return sysctlbyname(key, &value, &size_bytes, nullptr, 0) == 0 ? value : 0;
+}
+#else
 /// The text after the colon of the first line that starts with `key`.
 std::optional<std::string> find_field(const fs::path& path, std::string_view key) {
   std::ifstream file(path);
@@ -29,6 +42,8 @@ std::optional<std::string> find_field(const fs::path& path, std::string_view key
   }
   return std::nullopt;
 }
+
+#endif
 
 /// None for a missing file, and for "max" and -1, which mean no limit.
 std::optional<std::size_t> read_limit(const fs::path& path, int word = 0) {
@@ -64,6 +79,10 @@ int allowed_processors() {
 #ifdef __linux__
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) count = CPU_COUNT(&allowed);
+#elif defined(__APPLE__)
+  // The performance cores: every parallel loop would wait for an efficiency core's share.
+  if (const std::uint64_t fast = system_number("hw.perflevel0.logicalcpu"))
+    count = static_cast<int>(fast);
 #endif
   if (const std::optional<double> quota = container_limits().processors) {
     count = static_cast<int>(std::min<double>(count, std::ceil(*quota)));
@@ -97,15 +116,39 @@ std::size_t page_size() {
   return size_bytes;
 }
 
-std::size_t physical_memory() {
-  const long pages = sysconf(_SC_PHYS_PAGES);
-  return pages > 0 ? static_cast<std::size_t>(pages) * page_size() : 0;
-}
-
 std::size_t usable_memory() {
   std::optional<std::size_t> limit = container_limits().memory_bytes;
   if (physical_memory() != 0) tighten(limit, std::optional(physical_memory()));
   return limit.value_or(PTRDIFF_MAX);
+}
+
+#ifdef __APPLE__
+
+std::size_t physical_memory() { return system_number("hw.memsize"); }
+
+std::size_t available_memory() {
+  static const mach_port_t host = mach_host_self();
+  vm_statistics64_data_t pages{};
+  mach_msg_type_number_t count = HOST_VM_INFO64_COUNT;
+  if (host_statistics64(host, HOST_VM_INFO64, reinterpret_cast<host_info64_t>(&pages), &count) !=
+      KERN_SUCCESS)
+    return usable_memory();
+  return std::min((std::size_t{pages.free_count} + pages.inactive_count) * page_size(),
+                  usable_memory());
+}
+
+std::string processor_name() {
+  char name[128] = {};
+  std::size_t size_bytes = sizeof(name) - 1;
+  return sysctlbyname("machdep.cpu.brand_string", name, &size_bytes, nullptr, 0) == 0 ? name
+                                                                                      : "CPU";
+}
+
+#else
+
+std::size_t physical_memory() {
+  const long pages = sysconf(_SC_PHYS_PAGES);
+  return pages > 0 ? static_cast<std::size_t>(pages) * page_size() : 0;
 }
 
 std::size_t available_memory() {
@@ -115,6 +158,8 @@ std::size_t available_memory() {
 }
 
 std::string processor_name() { return find_field("/proc/cpuinfo", "model name").value_or("CPU"); }
+
+#endif
 
 int thread_count() {
   static const int count = [] {

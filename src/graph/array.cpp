@@ -86,7 +86,7 @@ Array Array::from_buffer(Buffer buffer, const Shape& shape, Dtype dtype, std::si
     return result;
   }
   const std::size_t item = size_of(dtype);
-  if ((reinterpret_cast<std::uintptr_t>(buffer.native_handle()) + offset_bytes) % item != 0) {
+  if (detail::address_of(buffer, offset_bytes) % item != 0) {
     throw refuse("is not aligned to its dtype");
   }
   const Strides steps = strides.empty() ? node.layout.strides : strides;

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "base/environment.h"
 #include "ferrule/error.h"
+#include "ferrule/metal.h"
 #include "graph/node.h"
 
 namespace ferrule {
@@ -20,13 +22,24 @@ bool is_empty(const Shape& shape) {
   return std::find(shape.begin(), shape.end(), 0) != shape.end();
 }
 
+/// Metal has no float64, so ops that take or give it run on the CPU.
+bool must_leave_gpu(Dtype dtype, std::span<const Array> inputs) {
+  const auto is_double = [](const Array& a) { return a.node()->dtype == Dtype::Float64; };
+  return (dtype == Dtype::Float64 || std::any_of(inputs.begin(), inputs.end(), is_double)) &&
+         metal::is_available();
+}
+
 Array make_node(Kind kind, Dtype dtype, const Shape& shape, DeviceId device,
                 std::span<const Array> inputs, std::span<const std::int64_t> attributes = {},
                 std::uint8_t op = 0) {
   if (is_empty(shape)) return make_empty(dtype, shape, device);
-  Array result = new_node(kind, dtype, shape, device);
+  const bool leaves_gpu = device != cpu && must_leave_gpu(dtype, inputs);
+  Array result = new_node(kind, dtype, shape, leaves_gpu ? cpu : device);
   Node& node = *result.node();
   node.op = op;
+  if (leaves_gpu && !is_view(kind) && debug_enabled()) {
+    debug_log(fmt::format("{} runs on the CPU, as Metal has no float64", op_name(node)));
+  }
   node.inputs.append(inputs.begin(), inputs.end());
   node.attributes.append(attributes.begin(), attributes.end());
   return result;

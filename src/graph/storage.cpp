@@ -48,6 +48,20 @@ Storage::Copy Storage::bring_to_host(const Label& label) {
   return {std::move(buffer), 0, {}};
 }
 
+/// The GPU uses the host's own pages. A buffer that shares its pages is small, and is copied, which
+/// is quicker than telling the GPU of them.
+Storage::Copy Storage::share(const Device& device, const Label& label) {
+  const Copy host = bring_to_host(label);
+  if (host.buffer.allocation()->may_wire) {
+    if (Buffer shared = share_with(device, host.buffer))
+      return {std::move(shared), host.offset, host.ready};
+  }
+  if (!host.ready.done()) return upload(device, label);
+  Buffer buffer = device.state().allocator.allocate({.size_bytes = size_bytes_, .label = label});
+  read_copy(host, buffer.contents(), 0, size_bytes_);
+  return {std::move(buffer), 0, {}};
+}
+
 Storage::Copy Storage::upload(const Device& device, const Label& label) {
   Buffer buffer = device.state().allocator.allocate(
       {.size_bytes = size_bytes_, .ordering = Ordering::QueueOrdered, .label = label});
@@ -69,7 +83,9 @@ Storage::Copy Storage::on(const Device& device, const Label& label) {
     placement_ = Placement::Placed;
     return *found;
   }
-  Copy copy = device.id() == cpu ? bring_to_host(label) : upload(device, label);
+  Copy copy = device.id() == cpu                 ? bring_to_host(label)
+              : device.info().has_unified_memory ? share(device, label)
+                                                 : upload(device, label);
   if (pins_ != 0) return copy;
   if (placement_ == Placement::Unplaced && size_bytes_ > most_bytes_kept_on_host) copies_.clear();
   placement_ = Placement::Placed;
@@ -81,6 +97,12 @@ bool Storage::may_overwrite(DeviceId device) {
   const std::lock_guard lock(mutex_);
   const Copy* copy = find(device);
   return copy != nullptr && pins_ == 0 && is_sole_owner(copy->buffer, device);
+}
+
+bool Storage::may_export() {
+  const std::lock_guard lock(mutex_);
+  const Copy* copy = find(cpu);
+  return copy != nullptr && pins_ == 0 && is_sole_owner(copy->buffer, copy->buffer.device());
 }
 
 bool Storage::is_unplaced() {

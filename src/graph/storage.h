@@ -38,6 +38,8 @@ class Storage {
   Copy on(const Device& device, const Label& label);
   /// Whether the holder of the only reference to this storage may write over its copy on `device`.
   [[nodiscard]] bool may_overwrite(DeviceId device);
+  /// The same for the host itself, once it has waited for the queue that owns the copy.
+  [[nodiscard]] bool may_export();
 
   /// Whether it waits for a first device.
   [[nodiscard]] bool is_unplaced();
@@ -48,13 +50,14 @@ class Storage {
   void read(void* destination, std::size_t offset, std::size_t size_bytes);
 
   /// While the result lives the host may write to the host's copy, which must exist and becomes the
-  /// only one: other devices get a fresh upload each time. `exporter` names who was given it.
+  /// only one: discrete GPUs get a fresh upload each time. `exporter` names who was given it.
   static std::shared_ptr<void> pin(const std::shared_ptr<Storage>& storage, const void* exporter);
   [[nodiscard]] bool is_pinned_by(const void* exporter);
 
  private:
   Copy* find(DeviceId device);
   Copy bring_to_host(const Label& label);
+  Copy share(const Device& device, const Label& label);
   Copy upload(const Device& device, const Label& label);
 
   const std::size_t size_bytes_ = 0;

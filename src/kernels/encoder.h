@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "ferrule/command_buffer.h"
 #include "ferrule/device.h"
@@ -12,11 +13,23 @@ namespace ferrule::detail {
 struct Location {
   const Buffer* buffer = nullptr;
   std::size_t offset = 0;
+  /// The part of the buffer that the array lies in.
+  std::size_t reach_offset = 0;
+  std::size_t reach_bytes = SIZE_MAX;
 
-  [[nodiscard]] Arg read() const { return Arg::read(*buffer, offset); }
-  [[nodiscard]] Arg write() const { return Arg::write(*buffer, offset); }
-  [[nodiscard]] Location operator+(std::size_t bytes) const { return {buffer, offset + bytes}; }
+  [[nodiscard]] Arg read() const {
+    return Arg::read(*buffer, offset).within(reach_offset, reach_bytes);
+  }
+  [[nodiscard]] Arg write() const {
+    return Arg::write(*buffer, offset).within(reach_offset, reach_bytes);
+  }
+  [[nodiscard]] Location operator+(std::size_t bytes) const {
+    return {buffer, offset + bytes, reach_offset, reach_bytes};
+  }
 };
+
+/// For a parameter that the kernel will not use in this launch: none of the bytes of some buffer.
+inline Arg unused_argument(const Buffer& any) { return Arg::read(any, any.size()).within(0, 0); }
 
 /// Recording runs nothing, so a kernel that cannot be compiled or get its scratch space just
 /// throws.

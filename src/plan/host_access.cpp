@@ -62,10 +62,10 @@ void copy_strided(const char* from, Shape shape, Strides strides, char* to) {
 /// Whether the host may write to the array's storage and change nothing else.
 bool owns_host_storage(const Node& node) {
   return node.references.load(std::memory_order_acquire) == 1 && node.storage.use_count() == 1 &&
-         node.contiguous && node.storage->may_overwrite(cpu);
+         node.contiguous && node.storage->may_export();
 }
 
-/// The CPU's queue may still be reading it.
+/// Its device's queue may still be reading it.
 void wait_for_readers(const Buffer& buffer) {
   const Allocation& allocation = *buffer.allocation();
   Queue& queue = *allocation.device->queue;

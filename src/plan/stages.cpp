@@ -173,8 +173,10 @@ class Runner {
           allocator.allocate({arena.size_bytes(), Ordering::QueueOrdered, {"temporary arrays"}});
     }
     for (const EntryId value : placed_) {
-      const Storage::Copy& copy = slots_[slot_of_[value]].copy;
-      places_[value] = {copy.buffer ? &copy.buffer : &temporaries_, copy.offset};
+      const Slot& slot = slots_[slot_of_[value]];
+      const Storage::Copy& copy = slot.copy;
+      places_[value] = {copy.buffer ? &copy.buffer : &temporaries_, copy.offset, copy.offset,
+                        slot.size_bytes};
     }
   }
 

@@ -31,6 +31,9 @@ enum class Ordering : std::uint8_t { Idle, QueueOrdered };
 /// Who may page-lock a buffer of the host. One that its owner locks shares no page with another.
 enum class Locking : std::uint8_t { ByWiredLimit, ByOwner };
 
+/// On unified memory, whether the host may address a GPU's buffer.
+enum class Visibility : std::uint8_t { Shared, Private };
+
 /// What a buffer is for, to name it in an error.
 struct Label {
   std::string_view purpose = "a buffer";  ///< Static text: an op's name, if it has a shape.
@@ -50,6 +53,7 @@ struct Allocation {
   std::shared_ptr<DeviceState> device;
   Address address = 0;
   void* host = nullptr;
+  NativeBuffer native;
   std::size_t size = 0;
   Kind kind = Kind::Foreign;
   Ordering ordering = Ordering::Idle;
@@ -75,5 +79,14 @@ struct Allocation {
 /// Whether a write through this handle, queued on the process's handle for `device`, can be seen by
 /// no one else.
 bool is_sole_owner(const Buffer& buffer, DeviceId device);
+
+/// Where the device finds a byte of the buffer.
+inline Address address_of(const Buffer& buffer, std::size_t offset) {
+  return buffer.allocation()->address + offset;
+}
+
+/// A buffer of `device` over the pages of `host`, which must have them to itself. It holds `host`.
+/// None if the system refuses.
+Buffer share_with(const Device& device, const Buffer& host);
 
 }  // namespace ferrule::detail

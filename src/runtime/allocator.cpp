@@ -21,6 +21,7 @@ constexpr std::size_t small_alignment = 256;
 // Segments are addresses only. Wide ones let freed neighbours merge.
 constexpr std::size_t small_segment_bytes = 256 * mebibyte;
 constexpr std::size_t large_segment_bytes = 8 * gibibyte;
+constexpr std::size_t heaps_per_source = 3;
 constexpr std::size_t most_spare_records = 4096;
 constexpr std::size_t everything = std::numeric_limits<std::size_t>::max();
 
@@ -31,58 +32,88 @@ constexpr std::string_view stalled_cause =
 
 }  // namespace
 
-Allocator::Allocator(DeviceState& device, std::size_t memory_limit)
+Allocator::Allocator(DeviceState& device, std::shared_ptr<Account> account)
     : device_(device),
       large_size_(std::max(device.driver->pages().granule() / 2, 8 * page_size())),
-      heaps_{Heap(device.driver->pages(), small_alignment, small_segment_bytes),
-             Heap(device.driver->pages(), small_alignment, small_segment_bytes),
-             Heap(device.driver->pages(), page_size(), large_segment_bytes)},
-      memory_limit_(memory_limit) {
+      shared_account_(std::move(account)),
+      account_(*shared_account_) {
   spare_records_.reserve(most_spare_records);
+  for (PageSource* pages : {&device.driver->pages(), device.driver->private_pages()}) {
+    if (pages == nullptr) continue;
+    const bool whole = pages->is_indivisible();
+    const std::size_t small_bytes = whole ? pages->granule() : small_segment_bytes;
+    heaps_.push_back(std::make_unique<Heap>(*pages, small_alignment, small_bytes));
+    heaps_.push_back(std::make_unique<Heap>(*pages, small_alignment, small_bytes));
+    heaps_.push_back(
+        std::make_unique<Heap>(*pages, page_size(), whole ? page_size() : large_segment_bytes));
+  }
+  const Lock lock(account_.mutex);
+  for (const std::unique_ptr<Heap>& heap : heaps_)
+    account_.heaps.push_back({heap.get(), device.queue.get()});
+  account_.queues.push_back(device.queue);
+}
+
+bool Allocator::is_private(const Request& request) const {
+  return request.visibility == Visibility::Private && heaps_.size() > heaps_per_source;
 }
 
 Heap& Allocator::heap_for(const Request& request) {
+  const std::size_t first = is_private(request) ? heaps_per_source : 0;
   if (request.size_bytes >= large_size_ || request.locking == Locking::ByOwner)
-    return heaps_.back();
-  return heaps_[request.ordering == Ordering::QueueOrdered ? 0 : 1];
+    return *heaps_[first + 2];
+  return *heaps_[first + (request.ordering == Ordering::QueueOrdered ? 0 : 1)];
 }
 
 std::size_t Allocator::committed() const {
   std::size_t total = 0;
-  for (const Heap& heap : heaps_) total += heap.committed();
+  for (const auto& [heap, queue] : account_.heaps) total += heap->committed();
   return total;
 }
 
 std::size_t Allocator::releasable() const {
   std::size_t total = 0;
-  for (const Heap& heap : heaps_) total += heap.releasable();
+  for (const auto& [heap, queue] : account_.heaps) total += heap->releasable();
   return total;
+}
+
+Allocator::Lock Allocator::collect_and_lock() {
+  Lock lock(account_.mutex);
+  const std::vector<std::shared_ptr<Queue>> queues = account_.queues;
+  lock.unlock();
+  for (const std::shared_ptr<Queue>& queue : queues) queue->collect();
+  lock.lock();
+  return lock;
 }
 
 /// Freed bytes that share a granule with a live buffer are kept for reuse like any others, so they
 /// count as cache, until the user asks for less cache than giving pages back can achieve.
 std::size_t Allocator::cache() const {
-  const std::size_t room = std::max(memory_limit_, active_ + mapped_) - active_ - mapped_;
-  return std::max(releasable(), std::min({freed_, committed() - active_, cache_limit(), room}));
+  const std::size_t room = std::max(account_.memory_limit, account_.active + account_.mapped) -
+                           account_.active - account_.mapped;
+  return std::max(releasable(),
+                  std::min({account_.freed, committed() - account_.active, cache_limit(), room}));
 }
 
 std::size_t Allocator::excess(std::size_t size_bytes, std::size_t ceiling) const {
-  return std::max(committed() + mapped_ + size_bytes, ceiling) - ceiling;
+  return std::max(committed() + account_.mapped + size_bytes, ceiling) - ceiling;
 }
 
 std::size_t Allocator::release(std::size_t wanted, const Heap::Block* spare) {
   std::size_t released = 0;
-  for (std::size_t i = heaps_.size(); i-- > 0 && released < wanted;) {
-    released += heaps_[i].release(wanted - released, device_.queue->completed(), spare);
+  for (std::size_t i = account_.heaps.size(); i-- > 0 && released < wanted;) {
+    const auto& [heap, queue] = account_.heaps[i];
+    released += heap->release(wanted - released, queue->completed(), spare);
   }
-  freed_ -= std::min(freed_, released);
+  account_.freed -= std::min(account_.freed, released);
   return released;
 }
 
 /// Without waiting: what is still in use by queued work goes at a later call.
 void Allocator::trim() {
-  std::size_t wanted = excess(0, memory_limit_);
-  if (committed() - active_ > cache_limit()) {
+  const std::size_t held = committed();
+  std::size_t wanted =
+      std::max(held + account_.mapped, account_.memory_limit) - account_.memory_limit;
+  if (held - account_.active > cache_limit()) {
     wanted = std::max(wanted, std::max(releasable(), cache_limit()) - cache_limit());
   }
   if (wanted != 0) release(wanted);
@@ -90,37 +121,40 @@ void Allocator::trim() {
 
 void Allocator::trim_now(Lock& lock, std::size_t cache_to_keep) {
   const auto wanted = [&] {
-    return std::max(excess(0, memory_limit_),
+    return std::max(excess(0, account_.memory_limit),
                     std::max(releasable(), cache_to_keep) - cache_to_keep);
   };
   release(wanted());
-  if (wanted() != 0) {
+  for (std::size_t i = 0; i < account_.queues.size() && wanted() != 0; ++i) {
+    Queue* const busy = account_.queues[i].get();
     Tick latest = 0;
-    for (const Heap& heap : heaps_) latest = std::max(latest, heap.latest_tick());
+    for (const auto& [heap, queue] : account_.heaps) {
+      if (queue == busy) latest = std::max(latest, heap->latest_tick());
+    }
     lock.unlock();
-    device_.queue->wait_through(latest, Patience::Bounded);
+    busy->wait_through(latest, Patience::Bounded);
     lock.lock();
     release(wanted());
   }
-  freed_ = std::min(freed_, cache_to_keep);
+  account_.freed = std::min(account_.freed, cache_to_keep);
   note_change();
 }
 
 Heap::Block* Allocator::try_take(Heap& heap, std::size_t size, Ordering ordering, Bound bound) {
-  const std::size_t limit = bound == Bound::Limit ? memory_limit_ : everything;
-  if (active_ + mapped_ + size > limit) return nullptr;
+  const std::size_t limit = bound == Bound::Limit ? account_.memory_limit : everything;
+  if (account_.active + account_.mapped + size > limit) return nullptr;
   const Tick passed = ordering == Ordering::QueueOrdered ? std::numeric_limits<Tick>::max()
                                                          : device_.queue->completed();
   if (Heap::Block* block = heap.take_cached(size, passed)) {
-    freed_ -= std::min(freed_, size);
+    account_.freed -= std::min(account_.freed, size);
     return block;
   }
 
   // Cache that did not serve this request makes way for it. So buffers whose sizes keep changing
   // hold little more than the most that was ever needed at once, however high the limit is.
-  const std::size_t needed = std::max(most_needed_, active_ + size);
+  const std::size_t needed = std::max(account_.most_needed, account_.active + size);
   const std::size_t slack = std::max({needed / 8, 4 * mebibyte, 8 * large_size_});
-  const std::size_t target = std::min(limit, mapped_ + needed + slack);
+  const std::size_t target = std::min(limit, account_.mapped + needed + slack);
   Heap::Site site = heap.find_site(size, passed);
   while (const std::size_t over = excess(site.commit_bytes, target)) {
     if (release(over, site.first) == 0) break;
@@ -133,14 +167,14 @@ Heap::Block* Allocator::try_take(Heap& heap, std::size_t size, Ordering ordering
     block = heap.grow(heap.find_site(size, passed), size);
   }
   if (block == nullptr) return nullptr;
-  freed_ -= std::min(freed_, size - std::min(size, site.commit_bytes));
-  ++system_allocations_;
+  account_.freed -= std::min(account_.freed, size - std::min(size, site.commit_bytes));
+  ++account_.system_allocations;
   return block;
 }
 
 bool Allocator::try_make_room(std::size_t size, Bound bound) {
-  if (const std::size_t over = excess(size, memory_limit_)) release(over);
-  return bound == Bound::None || excess(size, memory_limit_) == 0;
+  if (const std::size_t over = excess(size, account_.memory_limit)) release(over);
+  return bound == Bound::None || excess(size, account_.memory_limit) == 0;
 }
 
 /// Repeats `attempt` as work in flight ends, and throws when there is nothing left to wait for.
@@ -150,10 +184,10 @@ void Allocator::insist(Lock& lock, const Request& request, std::size_t size, Att
   if (attempt(Bound::Limit)) return;
 
   bool stalled = false;
-  if (size <= memory_limit_ || relaxed_) {
+  if (size <= account_.memory_limit || account_.relaxed) {
     // Every queue may hold the host's buffers. Work that is committed after this point is not
     // waited for, or busy threads could keep a request waiting for ever.
-    const bool is_host = device_.id.type == DeviceType::Cpu;
+    const bool is_host = account_.queues.front()->device() == cpu;
     lock.unlock();
     for (const std::shared_ptr<Queue>& queue :
          is_host ? Queue::all() : std::vector{device_.queue}) {
@@ -168,9 +202,9 @@ void Allocator::insist(Lock& lock, const Request& request, std::size_t size, Att
     lock.lock();
   }
   release(everything);
-  if (attempt(relaxed_ ? Bound::None : Bound::Limit)) return;
-  const std::size_t pages_needed = round_up(size, device_.driver->pages().granule());
-  const bool within_limit = relaxed_ || excess(pages_needed, memory_limit_) == 0;
+  if (attempt(account_.relaxed ? Bound::None : Bound::Limit)) return;
+  const std::size_t pages_needed = round_up(size, heap_for(request).granule());
+  const bool within_limit = account_.relaxed || excess(pages_needed, account_.memory_limit) == 0;
   refuse(request, size, stalled ? stalled_cause : within_limit ? refused_cause : "");
 }
 
@@ -178,18 +212,20 @@ void Allocator::refuse(const Request& request, std::size_t size, std::string_vie
   throw OutOfMemory(describe({.device = device_.id,
                               .request_bytes = request.size_bytes == 0 ? size : request.size_bytes,
                               .label = request.label,
-                              .in_use_bytes = active_ + mapped_,
-                              .fragmented_bytes = committed() - active_ - releasable(),
-                              .limit_bytes = memory_limit_,
-                              .live = live_,
+                              .in_use_bytes = account_.active + account_.mapped,
+                              .fragmented_bytes = committed() - account_.active - releasable(),
+                              .limit_bytes = account_.memory_limit,
+                              .live = account_.live,
                               .cause = cause}));
 }
 
 void Allocator::note_change() {
-  peak_ = std::max(peak_, active_);
-  peak_with_mapped_ = std::max(peak_with_mapped_, active_ + mapped_);
-  most_needed_ = std::max(most_needed_, active_);
-  if (is_capturing()) capture_memory(device_.id, active_, mapped_, committed() - active_);
+  account_.peak = std::max(account_.peak, account_.active);
+  account_.peak_with_mapped =
+      std::max(account_.peak_with_mapped, account_.active + account_.mapped);
+  account_.most_needed = std::max(account_.most_needed, account_.active);
+  if (is_capturing())
+    capture_memory(device_.id, account_.active, account_.mapped, committed() - account_.active);
 }
 
 Allocation* Allocator::enroll(const Request& request, Allocation::Kind kind, Address pages,
@@ -202,16 +238,17 @@ Allocation* Allocator::enroll(const Request& request, Allocation::Kind kind, Add
   const bool is_mapping = kind == Allocation::Kind::Mapping;
   allocation->references.store(1, std::memory_order_relaxed);
   allocation->last_use.store(0, std::memory_order_relaxed);
-  allocation->device = device_.shared_from_this();
+  allocation->device = device_.share();
   allocation->address = allocation->pages = pages;
-  allocation->host = is_host ? reinterpret_cast<void*>(pages) : nullptr;
+  const bool host_can_address = device_.info.has_unified_memory && !is_private(request);
+  allocation->host = host_can_address ? reinterpret_cast<void*>(pages) : nullptr;
   allocation->size = request.size_bytes;
   allocation->counted = counted;
   allocation->kind = kind;
   allocation->ordering = request.ordering;
   allocation->access = is_mapping ? Access::ReadOnly : Access::ReadWrite;
-  allocation->may_wire =
-      request.locking == Locking::ByWiredLimit && (is_mapping || request.size_bytes >= large_size_);
+  allocation->may_wire = is_host && request.locking == Locking::ByWiredLimit &&
+                         (is_mapping || request.size_bytes >= large_size_);
   allocation->purpose = request.label.purpose;
   allocation->holds_array = request.label.shape != nullptr;
   if (allocation->holds_array) {
@@ -220,9 +257,9 @@ Allocation* Allocator::enroll(const Request& request, Allocation::Kind kind, Add
   }
 
   allocation->previous = nullptr;
-  allocation->next = std::exchange(live_, allocation);
+  allocation->next = std::exchange(account_.live, allocation);
   if (allocation->next != nullptr) allocation->next->previous = allocation;
-  (is_mapping ? mapped_ : active_) += counted;
+  (is_mapping ? account_.mapped : account_.active) += counted;
   for (Wiring* wiring : wirings_) wiring->try_wire(*allocation);
   note_change();
   return allocation;
@@ -234,7 +271,7 @@ Buffer Allocator::allocate(const Request& request) {
     debug_log(fmt::format("allocating {} on {} for {}", format_size(request.size_bytes),
                           to_string(device_.id), request.label.purpose));
   }
-  Lock lock(mutex_);
+  Lock lock(account_.mutex);
   if (const std::size_t longest = device_.info.max_buffer_length; request.size_bytes > longest) {
     refuse(
         request, request.size_bytes,
@@ -250,13 +287,14 @@ Buffer Allocator::allocate(const Request& request) {
   Allocation* allocation = enroll(request, Allocation::Kind::Block, block->start, size);
   allocation->heap = &heap;
   allocation->block = block;
+  allocation->native = heap.pages().buffer_at(block->start);
   return Buffer(allocation);
 }
 
 Buffer Allocator::map(const Request& request, std::size_t lead_bytes, const std::string& file,
                       const std::function<void*()>& map, const std::function<void(void*)>& unmap) {
   const std::size_t size = round_up(lead_bytes + request.size_bytes, page_size());
-  Lock lock(mutex_);
+  Lock lock(account_.mutex);
   insist(lock, request, size, [&](Bound bound) { return try_make_room(size, bound); });
   void* pages = map();
   Allocation* allocation =
@@ -273,19 +311,19 @@ void Allocator::free(Allocation* allocation) noexcept {
   // The last buffer of a private handle takes this allocator with it, after the lock is dropped.
   const std::shared_ptr<DeviceState> device = std::move(allocation->device);
   std::unique_ptr<Allocation> record(allocation);
-  const Lock lock(mutex_);
+  const Lock lock(account_.mutex);
   if (allocation->wiring != nullptr) allocation->wiring->unwire(*allocation);
-  (allocation->previous != nullptr ? allocation->previous->next : live_) = allocation->next;
+  (allocation->previous != nullptr ? allocation->previous->next : account_.live) = allocation->next;
   if (allocation->next != nullptr) allocation->next->previous = allocation->previous;
 
   if (allocation->kind == Allocation::Kind::Mapping) {
     std::exchange(allocation->on_release, nullptr)();
-    mapped_ -= allocation->counted;
+    account_.mapped -= allocation->counted;
   } else {
     allocation->heap->give_back(allocation->block,
                                 allocation->last_use.load(std::memory_order_relaxed));
-    active_ -= allocation->counted;
-    freed_ += allocation->counted;
+    account_.active -= allocation->counted;
+    account_.freed += allocation->counted;
     trim();
   }
   if (spare_records_.size() < most_spare_records) spare_records_.push_back(std::move(record));
@@ -293,75 +331,74 @@ void Allocator::free(Allocation* allocation) noexcept {
 }
 
 MemoryStats Allocator::stats() {
-  device_.queue->collect();
-  const Lock lock(mutex_);
+  const Lock lock = collect_and_lock();
   trim();
   const std::size_t cached = cache();
-  MemoryStats stats{.active = active_,
-                    .peak = peak_,
-                    .mapped = mapped_,
-                    .active_with_mapped = active_ + mapped_,
-                    .peak_with_mapped = peak_with_mapped_,
+  MemoryStats stats{.active = account_.active,
+                    .peak = account_.peak,
+                    .mapped = account_.mapped,
+                    .active_with_mapped = account_.active + account_.mapped,
+                    .peak_with_mapped = account_.peak_with_mapped,
                     .cache = cached,
-                    .fragmented = committed() - active_ - cached,
-                    .memory_limit = memory_limit_,
+                    .fragmented = committed() - account_.active - cached,
+                    .memory_limit = account_.memory_limit,
                     .cache_limit = cache_limit(),
-                    .system_allocations = system_allocations_};
+                    .system_allocations = account_.system_allocations};
   if (device_.id.type == DeviceType::Cpu) device_.wiring.report(stats);
   return stats;
 }
 
 void Allocator::reset_peak() {
-  device_.queue->collect();
-  const Lock lock(mutex_);
-  peak_ = peak_with_mapped_ = 0;
+  const Lock lock = collect_and_lock();
+  account_.peak = account_.peak_with_mapped = 0;
   note_change();
 }
 
 void Allocator::clear_cache() {
-  device_.queue->collect();
-  Lock lock(mutex_);
-  most_needed_ = 0;
+  Lock lock = collect_and_lock();
+  account_.most_needed = 0;
   trim_now(lock, 0);
 }
 
 bool Allocator::is_relaxed() {
-  const Lock lock(mutex_);
-  return relaxed_;
+  const Lock lock(account_.mutex);
+  return account_.relaxed;
 }
 
 std::size_t Allocator::set_memory_limit(std::size_t limit, bool relaxed) {
-  Lock lock(mutex_);
-  const std::size_t previous = std::exchange(memory_limit_, limit);
-  relaxed_ = relaxed;
+  Lock lock(account_.mutex);
+  const std::size_t previous = std::exchange(account_.memory_limit, limit);
+  account_.relaxed = relaxed;
   trim_now(lock, cache_limit());
   return previous;
 }
 
 std::size_t Allocator::set_cache_limit(std::size_t limit) {
-  Lock lock(mutex_);
+  Lock lock(account_.mutex);
   const std::size_t previous = cache_limit();
-  cache_limit_ = limit;
+  account_.cache_limit = limit;
   trim_now(lock, limit);
   return previous;
 }
 
 std::size_t Allocator::set_wired_limit(Wiring& wiring, std::size_t limit) {
-  const Lock lock(mutex_);
+  const Lock lock(account_.mutex);
   const std::size_t previous = std::exchange(wiring.limit, limit);
   std::erase(wirings_, &wiring);
   if (limit != 0) wirings_.push_back(&wiring);
-  for (Allocation* live = live_; live != nullptr && wiring.wired > limit; live = live->next) {
+  for (Allocation* live = account_.live; live != nullptr && wiring.wired > limit;
+       live = live->next) {
     if (live->wiring == &wiring) wiring.unwire(*live);
   }
   if (limit > previous) {
-    for (Allocation* live = live_; live != nullptr; live = live->next) wiring.try_wire(*live);
+    for (Allocation* live = account_.live; live != nullptr; live = live->next)
+      wiring.try_wire(*live);
   }
   return previous;
 }
 
 void Allocator::read_wiring(const Wiring& wiring, MemoryStats& stats) {
-  const Lock lock(mutex_);
+  const Lock lock(account_.mutex);
   wiring.report(stats);
 }
 

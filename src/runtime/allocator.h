@@ -1,9 +1,9 @@
 // A device's memory: its cache, its statistics and its limits. The same code serves every device.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -21,12 +21,39 @@ struct Request {
   Ordering ordering = Ordering::Idle;
   Label label = {};
   Locking locking = Locking::ByWiredLimit;
+  Visibility visibility = Visibility::Shared;
+};
+
+/// The statistics and limits of one memory. On unified memory the CPU's allocator and the GPU's
+/// share one, so that everything is counted once; they then live as long as the process.
+struct Account {
+  explicit Account(std::size_t limit) : memory_limit(limit) {}
+
+  /// Guards all here, and the allocators that share it.
+  std::mutex mutex;
+  /// Each with the queue whose ticks its blocks carry.
+  std::vector<std::pair<Heap*, Queue*>> heaps;
+  std::vector<std::shared_ptr<Queue>> queues;
+  Allocation* live = nullptr;
+
+  std::size_t active = 0;
+  std::size_t mapped = 0;
+  std::size_t freed = 0;  ///< And neither used again nor given back since.
+  std::size_t peak = 0;
+  std::size_t peak_with_mapped = 0;
+  std::size_t most_needed = 0;  ///< The peak since the cache was last cleared.
+  std::uint64_t system_allocations = 0;
+  std::size_t memory_limit;
+  bool relaxed = false;
+  std::optional<std::size_t> cache_limit;
 };
 
 /// Safe from any thread. Its lock is never held while it waits for a queue.
 class Allocator {
  public:
-  Allocator(DeviceState& device, std::size_t memory_limit);
+  Allocator(DeviceState& device, std::shared_ptr<Account> account);
+
+  [[nodiscard]] const std::shared_ptr<Account>& account() const { return shared_account_; }
 
   /// Throws OutOfMemory.
   Buffer allocate(const Request& request);
@@ -53,11 +80,16 @@ class Allocator {
   /// Whether a request may pass the limit: only as the last resort of a relaxed one.
   enum class Bound : std::uint8_t { Limit, None };
 
+  [[nodiscard]] bool is_private(const Request& request) const;
   Heap& heap_for(const Request& request);
+  /// First lets go of the work that has ended, and so of its buffers.
+  Lock collect_and_lock();
   [[nodiscard]] std::size_t committed() const;
   [[nodiscard]] std::size_t releasable() const;
   [[nodiscard]] std::size_t cache() const;
-  [[nodiscard]] std::size_t cache_limit() const { return cache_limit_.value_or(memory_limit_); }
+  [[nodiscard]] std::size_t cache_limit() const {
+    return account_.cache_limit.value_or(account_.memory_limit);
+  }
   /// How far `size_bytes` more would take what the device holds past `ceiling`.
   [[nodiscard]] std::size_t excess(std::size_t size_bytes, std::size_t ceiling) const;
 
@@ -77,23 +109,12 @@ class Allocator {
 
   DeviceState& device_;
   const std::size_t large_size_;
-  std::mutex mutex_;
-  /// Small blocks for the queue, small ones for the host, and large ones. Apart, so that a
-  /// long-lived small block splits no large one, and the host never finds its blocks in use.
-  std::array<Heap, 3> heaps_;
-
-  std::size_t active_ = 0;
-  std::size_t mapped_ = 0;
-  std::size_t freed_ = 0;  ///< And neither used again nor given back since.
-  std::size_t peak_ = 0;
-  std::size_t peak_with_mapped_ = 0;
-  std::size_t most_needed_ = 0;  ///< The peak since the cache was last cleared.
-  std::uint64_t system_allocations_ = 0;
-  std::size_t memory_limit_;
-  bool relaxed_ = false;
-  std::optional<std::size_t> cache_limit_;
-
-  Allocation* live_ = nullptr;
+  const std::shared_ptr<Account> shared_account_;
+  Account& account_;
+  /// For each source of pages: small blocks for the queue, small ones for the host, and large ones.
+  /// Apart, so that a long-lived small block splits no large one, and the host never finds its
+  /// blocks in use.
+  std::vector<std::unique_ptr<Heap>> heaps_;
   std::vector<Wiring*> wirings_;  ///< Those with a limit above 0.
   std::vector<std::unique_ptr<Allocation>> spare_records_;
 };

@@ -27,7 +27,12 @@ bool Buffer::is_read_only() const noexcept {
 }
 void* Buffer::contents() const noexcept { return allocation_->host; }
 void* Buffer::native_handle() const noexcept {
+  if (allocation_->device->info.backend == Backend::Metal) return allocation_->native.handle;
   return reinterpret_cast<void*>(allocation_->address);
+}
+std::size_t Buffer::native_offset() const noexcept {
+  return allocation_->native.handle == nullptr ? 0
+                                               : allocation_->address - allocation_->native.start;
 }
 
 void Buffer::upload(const void* source, std::size_t size_bytes, std::size_t offset) const {

@@ -158,8 +158,10 @@ void start_capture(const std::filesystem::path& path) {
   const std::string extension = detail::lower_case(path.extension().string());
   if (extension == ".gputrace") return metal::start_capture(path);
   if (extension != ".json") {
-    throw InvalidArgument(fmt::format(
-        "cannot capture to {}: the name must end in .json, for a Chrome trace.", path.string()));
+    throw InvalidArgument(
+        fmt::format("cannot capture to {}: the name must end in .json, for a Chrome trace, or in "
+                    ".gputrace, for Metal's.",
+                    path.string()));
   }
   detail::finish_work_at_exit();
   const std::lock_guard lock(detail::trace_mutex);
@@ -171,6 +173,7 @@ void start_capture(const std::filesystem::path& path) {
 }
 
 void stop_capture() {
+  metal::stop_capture();
   if (!detail::is_capturing()) return;
   detail::Queue::settle_all();
   const std::lock_guard lock(detail::trace_mutex);

@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/sizes.h"
@@ -64,12 +65,36 @@ bool can_address(DeviceId device, const Allocation& allocation) {
          (device.type == DeviceType::Cpu && allocation.host != nullptr);
 }
 
+void check_count(const Kernel& kernel, std::size_t given, std::size_t taken) {
+  if (given != taken)
+    refuse(kernel.name(), "{} arguments were given, and it takes {}", given, taken);
+}
+
+/// A buffer with nothing left after its offset stands for an argument that the kernel does not use.
+void check_slots(const Kernel& kernel, std::span<const Arg> args) {
+  const std::optional<std::vector<detail::ArgumentSlot>>& slots = kernel.traits().slots;
+  if (!slots) return;
+  check_count(kernel, args.size(), slots->size());
+  for (std::size_t i = 0; i < args.size(); ++i) {
+    const Arg& arg = args[i];
+    const auto [least_bytes, alignment] = (*slots)[i];
+    const bool is_inline = arg.kind == Arg::Kind::Inline;
+    const std::size_t given = is_inline ? arg.inline_bytes.size() : arg.buffer->size() - arg.offset;
+    if (!is_inline && given == 0) continue;
+    if (given < least_bytes) {
+      refuse(kernel.name(), "argument {} has {} bytes, and its parameter has {}", i, given,
+             least_bytes);
+    }
+    if (!is_inline && detail::address_of(*arg.buffer, arg.offset) % alignment != 0) {
+      refuse(kernel.name(), "argument {} is not aligned to {} bytes", i, alignment);
+    }
+  }
+}
+
 void check_parameters(const Kernel& kernel, std::span<const Arg> args) {
   const std::optional<std::vector<std::size_t>>& sizes = kernel.traits().parameter_sizes;
   if (!sizes) return;
-  if (sizes->size() != args.size()) {
-    refuse(kernel.name(), "{} arguments were given, and it takes {}", args.size(), sizes->size());
-  }
+  check_count(kernel, args.size(), sizes->size());
   for (std::size_t i = 0; i < args.size(); ++i) {
     const std::size_t given =
         args[i].kind == Arg::Kind::Inline ? args[i].inline_bytes.size() : sizeof(void*);
@@ -100,6 +125,7 @@ void check_arguments(const Kernel& kernel, DeviceId device, std::span<const Arg>
            max_inline_bytes);
   }
   check_parameters(kernel, args);
+  check_slots(kernel, args);
 }
 
 BoundArg bind(Recording& recording, const Queue& queue, const Arg& arg) {
@@ -118,7 +144,13 @@ BoundArg bind(Recording& recording, const Queue& queue, const Arg& arg) {
   const bool by_host = allocation.device->id != queue.device() && allocation.host != nullptr;
   const detail::Address start =
       by_host ? reinterpret_cast<detail::Address>(allocation.host) : allocation.address;
-  return {reinterpret_cast<void*>(start + arg.offset), allocation.size - arg.offset, arg.kind};
+  const std::size_t first = std::min(arg.reach_offset, allocation.size);
+  const std::size_t end = first + std::min(arg.reach_bytes, allocation.size - first);
+  return {reinterpret_cast<void*>(start + arg.offset),
+          allocation.size - arg.offset,
+          arg.kind,
+          allocation.native,
+          {start + first, start + end}};
 }
 
 void record(Recording& recording, const Queue& queue, const Pipeline& pipeline, Size3 grid,
@@ -172,8 +204,9 @@ void CommandBuffer::dispatch(const Pipeline& pipeline, Size3 grid, Size3 group,
 void CommandBuffer::copy(const Buffer& source, std::size_t source_offset, const Buffer& destination,
                          std::size_t destination_offset, std::size_t size_bytes) {
   Recording& recording = open_recording();
-  const Arg args[] = {Arg::write(destination, destination_offset), Arg::read(source, source_offset),
-                      Arg::value(size_bytes)};
+  const Arg args[] = {
+      Arg::write(destination, destination_offset).within(destination_offset, size_bytes),
+      Arg::read(source, source_offset).within(source_offset, size_bytes), Arg::value(size_bytes)};
   for (std::size_t i = 0; i < 2; ++i) {
     check_buffer("copy", i, args[i], size_bytes);
     const Allocation& allocation = *args[i].buffer->allocation();
@@ -203,6 +236,11 @@ void CommandBuffer::wait(const Submitted& earlier) {
 
 void CommandBuffer::signal(const Timeline& timeline, std::uint64_t value) {
   open_recording().signals.push_back({timeline, value});
+}
+
+void CommandBuffer::on_completion(std::function<void(const std::exception_ptr&)> handler) {
+  if (!handler) throw InvalidArgument("on_completion: the handler is empty.");
+  open_recording().handlers.push_back(std::move(handler));
 }
 
 Submitted CommandBuffer::commit(Commit mode) {

@@ -25,28 +25,45 @@ Allocator& host_allocator() { return Device::cpu().state().allocator; }
 
 bool is_host(const DeviceState& device) { return device.id.type == DeviceType::Cpu; }
 
-/// A buffer of a discrete GPU over whole pages of the host, which stay locked while it lives.
-Buffer share_with(const Device& device, const Buffer& host) {
-  const std::shared_ptr<detail::Driver> driver = device.state().driver;
-  const Allocation& pages = *host.allocation();
-  detail::Address address = 0;
-  if (pages.counted != 0) {
-    const auto locked = driver->lock_host(pages.host, pages.counted, pages.access);
-    if (!locked) {
-      throw OutOfMemory(fmt::format(
-          "out of memory on {}: the system refused to page-lock {} ({} bytes) of the host's {}.",
-          to_string(device.id()), detail::format_size(host.size()), host.size(),
-          detail::format_size(detail::usable_memory())));
-    }
-    address = *locked;
-  }
-  Buffer shared = device.wrap(reinterpret_cast<void*>(address), host.size(), [driver, host] {
-    const std::size_t locked_bytes = host.allocation()->counted;
-    if (locked_bytes != 0) driver->unlock_host(host.contents(), locked_bytes);
-  });
-  shared.allocation()->host = pages.host;
-  shared.allocation()->access = pages.access;
-  return shared;
+bool is_metal(const DeviceState& device) { return device.info.backend == Backend::Metal; }
+
+Buffer foreign_buffer(DeviceState& device, detail::Address address, void* host,
+                      std::size_t size_bytes, std::function<void()> on_release) {
+  auto allocation = std::make_unique<Allocation>();
+  allocation->device = device.share();
+  allocation->address = address;
+  allocation->host = host;
+  allocation->size = size_bytes;
+  allocation->on_release = std::move(on_release);
+  return Buffer(allocation.release());
+}
+
+/// A buffer of a GPU over host memory, whose pages stay locked while it lives. None if the system
+/// refuses.
+Buffer lock_and_wrap(DeviceState& device, void* host, std::size_t size_bytes, detail::Access access,
+                     std::function<void()> on_release) {
+  if (size_bytes == 0) return foreign_buffer(device, 0, host, 0, std::move(on_release));
+  const std::size_t lead = reinterpret_cast<detail::Address>(host) % detail::page_size();
+  void* pages = static_cast<char*>(host) - lead;
+  const std::size_t length = detail::round_up(lead + size_bytes, detail::page_size());
+  const std::optional<detail::LockedPages> locked = device.driver->lock_host(pages, length, access);
+  if (!locked) return {};
+  Buffer buffer =
+      foreign_buffer(device, locked->address + lead, host, size_bytes,
+                     [driver = device.driver, pages, length, then = std::move(on_release)] {
+                       driver->unlock_host(pages, length);
+                       if (then) then();
+                     });
+  buffer.allocation()->native = locked->native;
+  return buffer;
+}
+
+Buffer require_locked(const DeviceState& device, Buffer buffer, std::size_t size_bytes) {
+  if (buffer) return buffer;
+  throw OutOfMemory(fmt::format(
+      "out of memory on {}: the system refused it the use of {} ({} bytes) of the host's {}.",
+      to_string(device.id), detail::format_size(size_bytes), size_bytes,
+      detail::format_size(detail::usable_memory())));
 }
 
 Constants sorted_constants(std::string_view name, Constants constants) {
@@ -63,14 +80,22 @@ Constants sorted_constants(std::string_view name, Constants constants) {
 
 }  // namespace
 
+Buffer detail::share_with(const Device& device, const Buffer& host) {
+  const Access access = host.allocation()->access;
+  Buffer shared = lock_and_wrap(device.state(), host.contents(), host.size(), access, [host] {});
+  if (shared) shared.allocation()->access = access;
+  return shared;
+}
+
 DeviceState::DeviceState(DeviceId device_id, std::shared_ptr<Driver> opened,
-                         std::size_t memory_limit)
-    : id(device_id),
+                         std::shared_ptr<Account> account, Lifetime how_long)
+    : lifetime(how_long),
+      id(device_id),
       driver(std::move(opened)),
       info(driver->info()),
       queue(Queue::make(id, driver)),
       wiring(*driver),
-      allocator(*this, memory_limit) {}
+      allocator(*this, std::move(account)) {}
 
 DeviceState::~DeviceState() {
   if (wiring.limit != 0) host_allocator().set_wired_limit(wiring, 0);
@@ -82,7 +107,11 @@ std::size_t Device::free_memory() const { return state_->driver->free_memory(); 
 
 MemoryStats Device::memory() const {
   MemoryStats stats = state_->allocator.stats();
-  if (!is_host(*state_)) host_allocator().read_wiring(state_->wiring, stats);
+  if (const detail::Residency* residency = state_->driver->residency()) {
+    residency->report(stats);
+  } else if (!is_host(*state_)) {
+    host_allocator().read_wiring(state_->wiring, stats);
+  }
   return stats;
 }
 
@@ -104,10 +133,14 @@ std::size_t Device::set_wired_limit(std::size_t limit) const {
         detail::format_size(limit), to_string(id()),
         detail::format_size(info().recommended_working_set), info().recommended_working_set));
   }
+  if (detail::Residency* residency = state_->driver->residency())
+    return residency->set_limit(limit);
   return host_allocator().set_wired_limit(state_->wiring, limit);
 }
 
 bool Device::can_wire() const {
+  if (const detail::Residency* residency = state_->driver->residency())
+    return residency->is_supported();
   // Whether a process may lock pages depends on its limits and rights, so try it.
   const std::size_t size = detail::page_size();
   const std::unique_ptr<void, void (*)(void*)> page(std::aligned_alloc(size, size), &std::free);
@@ -119,35 +152,40 @@ bool Device::can_wire() const {
 
 Buffer Device::alloc_shared(std::size_t size_bytes) const {
   if (size_bytes > info().max_buffer_length) return alloc_private(size_bytes);  // Which refuses it.
-  const Buffer host = host_allocator().allocate(
-      {.size_bytes = size_bytes,
-       .label = {"a shared buffer"},
-       .locking = is_host(*state_) ? Locking::ByWiredLimit : Locking::ByOwner});
+  const bool is_own = info().has_unified_memory;
+  Buffer host = (is_own ? state_->allocator : host_allocator())
+                    .allocate({.size_bytes = size_bytes,
+                               .label = {"a shared buffer"},
+                               .locking = is_own ? Locking::ByWiredLimit : Locking::ByOwner});
   std::memset(host.contents(), 0, size_bytes);
-  return is_host(*state_) ? host : share_with(*this, host);
+  return is_own ? host : require_locked(*state_, detail::share_with(*this, host), size_bytes);
 }
 
 Buffer Device::alloc_private(std::size_t size_bytes) const {
-  return state_->allocator.allocate({.size_bytes = size_bytes, .label = {"a private buffer"}});
+  return state_->allocator.allocate({.size_bytes = size_bytes,
+                                     .label = {"a private buffer"},
+                                     .visibility = detail::Visibility::Private});
 }
 
 Buffer Device::map_file(const std::filesystem::path& path) const {
   const detail::File file(path);
   if (is_host(*state_)) return file.map(0, file.size());
-  return share_with(*this, file.map(0, file.size(), Locking::ByOwner));
+  const Buffer host = file.map(0, file.size(), Locking::ByOwner);
+  return require_locked(*state_, detail::share_with(*this, host), host.size());
 }
 
 Buffer Device::wrap(void* address, std::size_t size_bytes, std::function<void()> on_release) const {
   if (address == nullptr && size_bytes != 0) {
     throw InvalidArgument(fmt::format("wrap: a null address cannot hold {} bytes.", size_bytes));
   }
-  auto allocation = std::make_unique<Allocation>();
-  allocation->device = state_;
-  allocation->address = reinterpret_cast<detail::Address>(address);
-  allocation->host = is_host(*state_) ? address : nullptr;
-  allocation->size = size_bytes;
-  allocation->on_release = std::move(on_release);
-  return Buffer(allocation.release());
+  if (is_metal(*state_)) {
+    return require_locked(*state_,
+                          lock_and_wrap(*state_, address, size_bytes, detail::Access::ReadWrite,
+                                        std::move(on_release)),
+                          size_bytes);
+  }
+  return foreign_buffer(*state_, reinterpret_cast<detail::Address>(address),
+                        is_host(*state_) ? address : nullptr, size_bytes, std::move(on_release));
 }
 
 Pipeline Device::pipeline(std::string_view name, const Constants& constants) const {
@@ -162,8 +200,7 @@ Pipeline Device::pipeline(std::string_view name, const Constants& constants) con
     if (backend == Backend::Cpu) {
       if (auto found = detail::cpu_library_pipeline(name, sorted)) return *found;
     } else if (const auto source = detail::gpu_library_source(backend, name, sorted)) {
-      return state_->driver->compile(std::string(name),
-                                     detail::inline_gpu_headers(backend, *source));
+      return state_->driver->compile_library_kernel(std::string(name), *source);
     }
     throw MissingKernel(fmt::format("the kernel library has no kernel named '{}'.", name));
   });

@@ -12,12 +12,23 @@
 
 namespace ferrule::detail {
 
+/// The process's own handles are never destroyed.
+enum class Lifetime : std::uint8_t { Counted, Process };
+
 struct DeviceState : std::enable_shared_from_this<DeviceState> {
-  DeviceState(DeviceId device_id, std::shared_ptr<Driver> opened, std::size_t memory_limit);
+  DeviceState(DeviceId device_id, std::shared_ptr<Driver> opened, std::shared_ptr<Account> account,
+              Lifetime how_long);
   DeviceState(const DeviceState&) = delete;
   DeviceState& operator=(const DeviceState&) = delete;
   ~DeviceState();
 
+  /// A reference for a buffer to hold. It costs nothing where there is nothing to count.
+  std::shared_ptr<DeviceState> share() {
+    if (lifetime == Lifetime::Counted) return shared_from_this();
+    return {std::shared_ptr<void>(), this};
+  }
+
+  const Lifetime lifetime;
   const DeviceId id;
   const std::shared_ptr<Driver> driver;
   const DeviceInfo info;

@@ -11,6 +11,7 @@
 #include "ferrule/cuda.h"
 #include "ferrule/device.h"
 #include "ferrule/error.h"
+#include "ferrule/metal.h"
 #include "runtime/device_state.h"
 #include "runtime/exit.h"
 
@@ -41,10 +42,17 @@ DeviceId initial_device() {
   return initial;
 }
 
+std::size_t default_limit(const DeviceInfo& info) {
+  if (info.backend != Backend::Metal) return info.recommended_working_set / 100 * 95;
+  return std::min(info.memory_size / 100 * 95, info.recommended_working_set / 2 * 3);
+}
+
+/// On unified memory the host's limit is the only one, and so is the default device's too.
 std::size_t initial_limit(DeviceId id, const DeviceInfo& info) {
-  std::size_t limit = info.recommended_working_set / 100 * 95;
+  const bool stands_for_gpu = id == cpu && metal::is_available() && initial_device() != cpu;
+  std::size_t limit = default_limit(stands_for_gpu ? *metal::device_info() : info);
   const auto general = detail::environment_size("FERRULE_MEMORY_LIMIT", info.memory_size);
-  const bool applies = general && id == initial_device();
+  const bool applies = general && (stands_for_gpu || id == initial_device());
   if (applies) limit = *general;
   if (id != cpu) return limit;
   const auto host = detail::environment_size("FERRULE_HOST_MEMORY_LIMIT", info.memory_size);
@@ -52,13 +60,25 @@ std::size_t initial_limit(DeviceId id, const DeviceInfo& info) {
   return applies ? std::min(limit, *host) : *host;
 }
 
-Device open(DeviceId id) {
-  detail::debug_enabled();  // So that a value that cannot be read is reported here, where it can
-                            // be.
-  std::shared_ptr<detail::Driver> driver =
-      id == cpu ? detail::open_cpu_driver() : detail::open_cuda_driver(id.index);
-  const std::size_t limit = initial_limit(id, driver->info());
-  return Device(std::make_shared<detail::DeviceState>(id, std::move(driver), limit));
+std::shared_ptr<detail::Driver> open_driver(DeviceId id) {
+  if (id == cpu) return detail::open_cpu_driver();
+  return metal::is_available() ? detail::open_metal_driver() : detail::open_cuda_driver(id.index);
+}
+
+Device open(DeviceId id, detail::Lifetime lifetime) {
+  detail::debug_enabled();  // A value that cannot be read is reported here, where it can be.
+  std::shared_ptr<detail::Driver> driver = open_driver(id);
+  const bool joins_host =
+      driver->info().backend == Backend::Metal && lifetime == detail::Lifetime::Process;
+  std::shared_ptr<detail::Account> account =
+      joins_host ? Device::cpu().state().allocator.account()
+                 : std::make_shared<detail::Account>(initial_limit(id, driver->info()));
+  return Device(
+      std::make_shared<detail::DeviceState>(id, std::move(driver), std::move(account), lifetime));
+}
+
+std::string why_no_gpu() {
+  return detail::has_metal_framework() ? metal::unavailable_reason() : cuda::unavailable_reason();
 }
 
 /// The default device if that is a GPU.
@@ -71,7 +91,7 @@ void detail::require_available(DeviceId id) {
   const int count = device_count(id.type);
   throw BackendError(fmt::format(
       "there is no device {}:{}: {}", id.type == DeviceType::Cpu ? "cpu" : "gpu", id.index,
-      count == 0 ? cuda::unavailable_reason() : fmt::format("this machine has {}.", count)));
+      count == 0 ? why_no_gpu() : fmt::format("this machine has {}.", count)));
 }
 
 std::string to_string(DeviceId device) {
@@ -88,7 +108,12 @@ DeviceId parse_device(std::string_view text) {
     throw InvalidArgument(
         fmt::format("'{}' is not a device. Write cpu, gpu, cuda, cuda:1 or metal.", text));
   }
-  if (kind == "metal") throw BackendError("this build of ferrule has no Metal back end.");
+  if (kind == "metal" && !metal::is_available()) {
+    throw BackendError(fmt::format("there is no Metal device: {}.", metal::unavailable_reason()));
+  }
+  if (kind == "cuda" && metal::is_available()) {
+    throw BackendError("there is no CUDA device: this machine's GPU is Metal's.");
+  }
   const DeviceId id{kind == "cpu" ? DeviceType::Cpu : DeviceType::Gpu, *index};
   detail::require_available(id);
   return id;
@@ -96,7 +121,8 @@ DeviceId parse_device(std::string_view text) {
 
 int device_count(DeviceType type) {
   if (type == DeviceType::Cpu) return 1;
-  static const int gpus = std::min(detail::cuda_device_count(), most_gpus);
+  static const int gpus =
+      metal::is_available() ? 1 : std::min(detail::cuda_device_count(), most_gpus);
   return gpus;
 }
 
@@ -120,7 +146,7 @@ const Device& Device::get(DeviceId id) {
   if (const Device* handle = handles[slot].load(std::memory_order_acquire)) return *handle;
   const std::lock_guard lock(opening[slot]);
   if (handles[slot] == nullptr) {
-    handles[slot] = new Device(open(id));
+    handles[slot] = new Device(open(id, detail::Lifetime::Process));
     detail::finish_work_at_exit();
   }
   return *handles[slot];
@@ -135,7 +161,7 @@ std::optional<Device> Device::shared() {
 
 std::optional<Device> Device::system_default() {
   if (!is_available(gpu)) return std::nullopt;
-  return open(best_gpu());
+  return open(best_gpu(), detail::Lifetime::Counted);
 }
 
 std::vector<Device> Device::all() {

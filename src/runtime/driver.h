@@ -14,8 +14,6 @@
 
 namespace ferrule::detail {
 
-using Address = std::uintptr_t;
-
 /// Address ranges, and memory to back parts of them. Addresses and sizes are multiples of the
 /// granule. The allocator calls it from one thread at a time, and only for memory that no queued
 /// work uses.
@@ -33,6 +31,29 @@ class PageSource {
   virtual bool commit(Address start, std::size_t size_bytes) = 0;
   /// Any committed granules, however they were grouped when they were committed.
   virtual void decommit(Address start, std::size_t size_bytes) noexcept = 0;
+
+  /// If so, a reservation has all its memory from the start and until it is released, its size is
+  /// any number of the system's pages, and `commit` and `decommit` are not called.
+  [[nodiscard]] virtual bool is_indivisible() const { return false; }
+  /// Safe from any thread.
+  [[nodiscard]] virtual NativeBuffer buffer_at(Address /*address*/) const { return {}; }
+};
+
+/// Pages of the host, as a device addresses them.
+struct LockedPages {
+  Address address = 0;
+  NativeBuffer native = {};
+};
+
+/// The wired limit of a device that wires its own buffers. Safe from any thread.
+class Residency {
+ public:
+  virtual ~Residency() = default;
+
+  [[nodiscard]] virtual bool is_supported() const = 0;
+  /// Returns the previous limit.
+  virtual std::size_t set_limit(std::size_t limit) = 0;
+  virtual void report(MemoryStats& stats) const = 0;
 };
 
 /// A point in a queue. Safe from several threads at once.
@@ -56,6 +77,12 @@ struct Ceilings {
   double flops_per_second = 0;
 };
 
+struct LibrarySource {
+  std::string text;
+  /// Those that are not written into the text.
+  Constants constants = {};
+};
+
 /// One native queue on one device. Every call works from any thread and leaves that thread's
 /// native state as it found it.
 class Driver {
@@ -66,15 +93,24 @@ class Driver {
   [[nodiscard]] virtual Ceilings ceilings() const = 0;
   [[nodiscard]] virtual std::size_t free_memory() const = 0;
   virtual PageSource& pages() = 0;
+  /// Memory that the host cannot address, on a GPU whose `pages` it can.
+  virtual PageSource* private_pages() { return nullptr; }
+  /// Null if wiring is done by `lock_host`.
+  virtual Residency* residency() { return nullptr; }
 
-  /// Keeps whole pages of host memory resident and lets the device address them. Returns that
-  /// address, or none if the system refuses.
-  virtual std::optional<Address> lock_host(void* start, std::size_t size_bytes, Access access) = 0;
+  /// Lets the device address whole pages of host memory, which stay resident while it does. None if
+  /// the system refuses.
+  virtual std::optional<LockedPages> lock_host(void* start, std::size_t size_bytes,
+                                               Access access) = 0;
   virtual void unlock_host(void* start, std::size_t size_bytes) noexcept = 0;
 
   /// Builds the entry point `name` of source whose includes are already inlined. Runs on several
   /// threads at once. Throws PipelineError.
   virtual Pipeline compile(const std::string& name, const std::string& source) = 0;
+  /// The same for a kernel of the library.
+  virtual Pipeline compile_library_kernel(const std::string& name, const LibrarySource& source) {
+    return compile(name, source.text);
+  }
   /// Takes (destination, source, std::size_t bytes). Either side may be plain host memory.
   [[nodiscard]] virtual const Pipeline& copy_pipeline() const = 0;
 
@@ -97,5 +133,9 @@ std::shared_ptr<Driver> open_cpu_driver();
 int cuda_device_count();
 /// Each call makes a new queue. Throws BackendError.
 std::shared_ptr<Driver> open_cuda_driver(int index);
+/// Whether this is a Mac, with or without a GPU that ferrule can use.
+bool has_metal_framework();
+/// Throws BackendError.
+std::shared_ptr<Driver> open_metal_driver();
 
 }  // namespace ferrule::detail

@@ -22,7 +22,9 @@ bool is_usable(const Heap::Block* block, Tick passed) {
 
 Heap::Heap(PageSource& pages, std::size_t alignment, std::size_t segment_bytes)
     : pages_(pages),
-      granule_(pages.granule()),
+      indivisible_(pages.is_indivisible()),
+      splits_(!indivisible_ || segment_bytes != alignment),
+      granule_(indivisible_ ? segment_bytes : pages.granule()),
       alignment_(alignment),
       segment_bytes_(round_up(segment_bytes, granule_)) {}
 
@@ -111,20 +113,27 @@ Heap::Block* Heap::carve(Block* block, Address start, std::size_t size) {
   return block;
 }
 
+Heap::Block* Heap::take(Block* block, std::size_t size) {
+  if (splits_) carve(block, block->start, size);
+  block->state = State::Live;
+  return block;
+}
+
 Heap::Block* Heap::take_cached(std::size_t size, Tick passed) {
+  const std::size_t largest =
+      splits_ ? std::numeric_limits<std::size_t>::max() : size + 2 * alignment_;
   for (std::size_t bin = next_filled_bin(bin_of(size)); bin < bin_count;
        bin = next_filled_bin(bin + 1)) {
     Block* best = nullptr;
     int fits = 0;
     for (Block* block = cached_[bin]; block != nullptr; block = block->next) {
-      if (block->size < size || block->tick > passed) continue;
+      if (block->size < size || block->size > largest || block->tick > passed) continue;
       if (best == nullptr || block->size < best->size) best = block;
       if (block->size == size || ++fits == fits_compared) break;
     }
     if (best == nullptr) continue;
     unlist(best);
-    carve(best, best->start, size)->state = State::Live;
-    return best;
+    return take(best, size);
   }
   return nullptr;
 }
@@ -170,6 +179,14 @@ Heap::Block* Heap::add_segment(std::size_t size) {
   return nullptr;
 }
 
+Heap::Block* Heap::add_indivisible_segment(std::size_t size) {
+  const std::size_t segment_size = round_up(size, granule_);
+  const std::optional<Address> start = pages_.reserve(segment_size);
+  if (!start) return nullptr;
+  committed_ += segment_size;
+  return take(new_block({.start = *start, .size = segment_size, .state = State::Cached}), size);
+}
+
 void Heap::settle_vacant(Block* block) {
   block->state = State::Vacant;
   block->tick = 0;
@@ -180,6 +197,7 @@ void Heap::settle_vacant(Block* block) {
 }
 
 Heap::Block* Heap::grow(const Site& site, std::size_t size) {
+  if (indivisible_) return add_indivisible_segment(size);
   Block* block = site.first != nullptr ? site.first : add_segment(size);
   if (block == nullptr) return nullptr;
   const Address start = block->start;
@@ -212,6 +230,7 @@ void Heap::give_back(Block* block, Tick tick) {
 }
 
 std::size_t Heap::releasable_in(const Block& block) const {
+  if (indivisible_) return block.before == nullptr && block.after == nullptr ? block.size : 0;
   const Address first = round_up(block.start, granule_);
   return std::max(first, round_down(block.end(), granule_)) - first;
 }
@@ -250,11 +269,14 @@ std::size_t Heap::release(std::size_t wanted, Tick passed, const Block* spare) {
   for (Block* block : idle) {
     if (released >= wanted) break;
     const std::size_t whole = releasable_in(*block);
-    const std::size_t bytes = round_up(std::min(whole, wanted - released), granule_);
+    const std::size_t bytes =
+        indivisible_ ? whole : round_up(std::min(whole, wanted - released), granule_);
     unlist(block);
-    Block* gap = carve(block, round_down(block->end(), granule_) - bytes, bytes);
-    pages_.decommit(gap->start, bytes);
-    settle_vacant(gap);
+    if (!indivisible_) {
+      block = carve(block, round_down(block->end(), granule_) - bytes, bytes);
+      pages_.decommit(block->start, bytes);
+    }
+    settle_vacant(block);
     released += bytes;
   }
   committed_ -= released;

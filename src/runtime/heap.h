@@ -7,6 +7,9 @@
 // the sizes change. Only the parts of granules that are shared with a live block cannot be given
 // back.
 //
+// On Metal a segment is one buffer, which has all its memory or none. Small blocks share such
+// segments, and a large block is a segment of its own, as a long-lived part would pin the rest.
+//
 // A freed block carries the tick of the last queued work that uses it. Later work on that queue may
 // take it at once; the host may touch it, and the system have it back, once that tick has passed.
 #pragma once
@@ -49,6 +52,8 @@ class Heap {
     std::size_t commit_bytes = 0;
   };
 
+  /// Over indivisible pages, a `segment_bytes` equal to `alignment` gives each block its own
+  /// segment.
   Heap(PageSource& pages, std::size_t alignment, std::size_t segment_bytes);
   Heap(const Heap&) = delete;
   Heap& operator=(const Heap&) = delete;
@@ -57,6 +62,9 @@ class Heap {
 
   /// Every size given to this heap is a multiple of it.
   [[nodiscard]] std::size_t alignment() const { return alignment_; }
+  /// What its memory grows by.
+  [[nodiscard]] std::size_t granule() const { return granule_; }
+  [[nodiscard]] const PageSource& pages() const { return pages_; }
   [[nodiscard]] std::size_t committed() const { return committed_; }
 
   /// The best-fitting cached memory whose tick is at most `passed`, or null.
@@ -95,10 +103,14 @@ class Heap {
   Block* merge_with_neighbours(Block* block);
   Block* carve(Block* block, Address start, std::size_t size);
 
+  Block* take(Block* block, std::size_t size);
   Block* add_segment(std::size_t size);
+  Block* add_indivisible_segment(std::size_t size);
   void settle_vacant(Block* block);
 
   PageSource& pages_;
+  const bool indivisible_;
+  const bool splits_;
   const std::size_t granule_;
   const std::size_t alignment_;
   const std::size_t segment_bytes_;

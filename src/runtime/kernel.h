@@ -17,6 +17,19 @@ namespace ferrule::detail {
 
 class Kernel;
 
+using Address = std::uintptr_t;
+
+/// The object that holds an address, on a device whose kernels are given objects and offsets.
+struct NativeBuffer {
+  void* handle = nullptr;
+  Address start = 0;
+};
+
+struct AddressRange {
+  Address begin = 0;
+  Address end = 0;
+};
+
 /// An Arg as the device sees it.
 struct BoundArg {
   /// A buffer's device address with its offset added, or the host address of inline bytes, which
@@ -25,6 +38,8 @@ struct BoundArg {
   /// What the buffer has from there to its end, or how many inline bytes there are.
   std::size_t size_bytes;
   Arg::Kind kind;
+  NativeBuffer native = {};
+  AddressRange reach = {};  ///< All that the kernel may touch through it.
 };
 
 /// One recorded dispatch. All that it points to lives until the work is done.
@@ -46,6 +61,12 @@ struct Launch {
   }
 };
 
+/// What a Metal kernel asks of one argument, which may be a buffer or inline bytes.
+struct ArgumentSlot {
+  std::size_t least_bytes = 0;
+  std::size_t alignment = 1;
+};
+
 struct KernelTraits {
   DeviceId device;
   std::uint32_t max_threads_per_threadgroup = 1024;
@@ -53,6 +74,7 @@ struct KernelTraits {
   /// The size of each parameter, where known; `dispatch` then refuses arguments that do not match.
   /// A buffer counts as a pointer.
   std::optional<std::vector<std::size_t>> parameter_sizes = {};
+  std::optional<std::vector<ArgumentSlot>> slots = {};
 };
 
 class Kernel {
@@ -66,8 +88,9 @@ class Kernel {
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
   [[nodiscard]] const KernelTraits& traits() const noexcept { return traits_; }
 
-  /// On the CPU, does the work. On a GPU, enqueues it on `native_queue`, with the device current.
-  /// A queue calls it from one thread at a time. An exception fails the command buffer.
+  /// On the CPU, does the work. On a GPU, enqueues it on `native_queue`: a CUstream, with the
+  /// device current, or a metal::CommandStream. A queue calls it from one thread at a time. An
+  /// exception fails the command buffer.
   virtual void launch(const Launch& launch, void* native_queue) const = 0;
 
  private:

@@ -16,9 +16,9 @@ namespace ferrule::detail {
 /// kernel does not take. `constants` are sorted by index, and no index repeats.
 std::optional<Pipeline> cpu_library_pipeline(std::string_view name, const Constants& constants);
 
-/// The same for a GPU, as source whose entry point is `name`.
-std::optional<std::string> gpu_library_source(Backend backend, std::string_view name,
-                                              const Constants& constants);
+/// The same for a GPU, as source that has the entry point `name` and whose headers are inlined.
+std::optional<LibrarySource> gpu_library_source(Backend backend, std::string_view name,
+                                                const Constants& constants);
 
 struct LibraryKernel {
   std::string name;

@@ -84,7 +84,8 @@ std::shared_ptr<Submission> Queue::commit(std::unique_ptr<Recording> recording, 
   const std::vector<Buffer> ordered = std::exchange(recording->held_until_commit, {});
   recording->held_until_commit.reserve(ordered.size());
   const bool must_free = !recording->held_until_done.empty() && mode != Commit::WillWait;
-  const bool needs_watcher = !is_host() && (must_free || !recording->signals.empty());
+  const bool must_tell = !recording->signals.empty() || !recording->handlers.empty();
+  const bool needs_watcher = !is_host() && (must_free || must_tell);
   auto work = std::make_shared<Submission>(shared_from_this(), std::move(recording));
 
   Lock lock(mutex_);
@@ -199,13 +200,18 @@ void Queue::collect(Lock& lock) {
 
 /// When a waiter wakes, the buffers are let go, the timelines signalled and the count down.
 void Queue::finish(Lock& lock, Submission& work, std::exception_ptr device_error) {
-  if (!work.error_) work.error_ = std::move(device_error);
   std::unique_ptr<Recording> recording = std::move(work.recording_);
+  // Work that it waited for on this queue may have failed after this was started.
+  for (const std::shared_ptr<Submission>& earlier : recording->work_waits) {
+    if (!work.error_ && earlier->queue_.get() == this) work.error_ = earlier->error_;
+  }
+  if (!work.error_) work.error_ = std::move(device_error);
   lock.unlock();
   if (work.times_ && !work.error_) {
     report_launch_times(device_, *driver_, recording->launches, *work.times_, timed_until_);
   }
   work.times_.reset();
+  for (const auto& handler : recording->handlers) handler(work.error_);
   let_go(*recording);
   lock.lock();
 
@@ -235,6 +241,7 @@ void Queue::let_go(Recording& recording) {
   recording.kernels.clear();
   recording.timeline_waits.clear();
   recording.work_waits.clear();
+  recording.handlers.clear();
 }
 
 bool Queue::wait_through(Tick tick, Patience patience) {

@@ -34,6 +34,7 @@ struct Recording {
   std::vector<TimelinePoint> timeline_waits;
   std::vector<std::shared_ptr<Submission>> work_waits;
   std::vector<TimelinePoint> signals;
+  std::vector<std::function<void(const std::exception_ptr&)>> handlers;
 };
 
 }  // namespace ferrule::detail

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/thread_pool.h"
+#include "kernels/cpu/accelerate.h"
 #include "kernels/cpu/kernels.h"
 
 namespace ferrule::detail::cpu {
@@ -190,6 +191,8 @@ Work work_of(const MatmulLaunch& launch) {
 }  // namespace
 
 void encode_matmul(Encoder& encoder, const MatmulLaunch& launch) {
+  const Work work = work_of(launch);
+  if (encode_accelerated_matmul(encoder, launch, work)) return;
   static const auto& pipelines =
       *new PipelinesByDtype("matmul", [](const Launch& bound) { Runner(bound).run(); });
   Plan plan;
@@ -227,8 +230,7 @@ void encode_matmul(Encoder& encoder, const MatmulLaunch& launch) {
     args.push_back(encoder.scratch(bytes).write());
   }
   args.push_back(plan.batch.trimmed(plan));
-  encoder.commands().dispatch(pipelines[launch.dtype], {}, {}, {args.data(), args.size()},
-                              work_of(launch));
+  encoder.commands().dispatch(pipelines[launch.dtype], {}, {}, {args.data(), args.size()}, work);
 }
 
 }  // namespace ferrule::detail::cpu

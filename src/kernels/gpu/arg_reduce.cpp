@@ -38,7 +38,7 @@ void encode_arg_reduce(Encoder& encoder, const PipelineTable& table,
                                      .may_split = true},
                                     encoder.device().info().compute_units);
   ParameterBlock parameters;
-  parameters.append(kernel::ArgReduceParameters{teams.split, launch.axis_size, launch.axis_stride,
+  parameters.append(shader::ArgReduceParameters{teams.split, launch.axis_size, launch.axis_stride,
                                                 launch.op == ArgReduceOp::ArgMin});
   parameters.append_walk(axes);
   std::array<Arg, 4> args{launch.input.data.read(), launch.out.write()};

@@ -15,14 +15,14 @@ constexpr std::int64_t lanes = 8;
 constexpr std::int64_t most_threads = 512;
 constexpr std::size_t running_softmax_bytes = 48;
 
-kernel::Masking masking_of(MaskKind kind) {
+shader::Masking masking_of(MaskKind kind) {
   switch (kind) {
-    case MaskKind::Causal: return kernel::Masking::Causal;
-    case MaskKind::Boolean: return kernel::Masking::Boolean;
-    case MaskKind::Additive: return kernel::Masking::Additive;
+    case MaskKind::Causal: return shader::Masking::Causal;
+    case MaskKind::Boolean: return shader::Masking::Boolean;
+    case MaskKind::Additive: return shader::Masking::Additive;
     case MaskKind::None: break;
   }
-  return kernel::Masking::None;
+  return shader::Masking::None;
 }
 
 bool has_mask_array(const AttentionShape& shape) {
@@ -55,7 +55,7 @@ TeamGrid plan_grid(const AttentionShape& shape, std::int64_t width, int compute_
   const std::int64_t step = members * keys_in_flight;
   const std::int64_t rounds = shape.keys / step;
   const std::int64_t room = compute_units * threads_per_unit / (rows * members * width);
-  const kernel::Split split =
+  const shader::Split split =
       split_rows(shape.keys, rounds >= 6 ? std::min(room, rounds) : 1, step);
   return {make_size(rows, split.parts), make_size(width, members), split};
 }
@@ -92,7 +92,7 @@ void encode_attention(Encoder& encoder, const PipelineTable& table, const Attent
   const Strides& mask = has_mask_array(shape) ? launch.mask.strides : no_mask;
   const std::int64_t group = shape.query_heads / shape.key_heads;
   ParameterBlock parameters;
-  parameters.append(kernel::AttentionParameters{.split = teams.split,
+  parameters.append(shader::AttentionParameters{.split = teams.split,
                                                 .keys = shape.keys,
                                                 .key_stride = k[2],
                                                 .value_stride = v[2],
@@ -108,9 +108,10 @@ void encode_attention(Encoder& encoder, const PipelineTable& table, const Attent
                  WalkAxis<5>{shape.key_heads, {group * q[1], k[1], v[1], group * mask[1], 0}},
                  WalkAxis<5>{shape.batch, {q[0], k[0], v[0], mask[0], 0}}});
 
-  std::array<Arg, 7> args{launch.q.data.read(), launch.k.data.read(), launch.v.data.read(),
-                          (has_mask_array(shape) ? launch.mask : launch.q).data.read(),
-                          launch.out.write()};
+  std::array<Arg, 7> args{
+      launch.q.data.read(), launch.k.data.read(), launch.v.data.read(),
+      has_mask_array(shape) ? launch.mask.data.read() : unused_argument(*launch.out.buffer),
+      launch.out.write()};
   dispatch_teams(encoder, pipeline, teams, args, parameters,
                  running_softmax_bytes * teams.grid.x * width, work_of(shape));
 }

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "ferrule/error.h"
 #include "runtime/digest.h"
 
 namespace ferrule::detail {
@@ -19,10 +18,9 @@ std::string unique_name(const KernelDefinition& definition) {
 
 std::string kernel_source(Backend backend, const KernelDefinition& definition,
                           const std::string& name) {
-  if (backend != Backend::Cuda) throw BackendError("This back end has no GPU kernels.");
-  return fmt::format("#include \"ferrule/gpu/{}\"\nnamespace ferrule::kernel {{\n{}\n{}}}\n",
-                     definition.header, definition.declarations,
-                     cuda_entry_point(definition, name));
+  const auto entry_point = backend == Backend::Cuda ? cuda_entry_point : metal_entry_point;
+  return fmt::format("#include \"ferrule/gpu/{}\"\nnamespace ferrule::shader {{\n{}\n{}}}\n",
+                     definition.header, definition.declarations, entry_point(definition, name));
 }
 
 std::string kernel_type(Dtype dtype) {

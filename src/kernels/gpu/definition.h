@@ -17,7 +17,7 @@ struct KernelArgument {
   std::string name;
 };
 
-/// All code here is in the portable form, inside the namespace `ferrule::kernel`.
+/// All code here is in the portable form, inside the namespace `ferrule::shader`.
 struct KernelDefinition {
   std::string label;   ///< What its name begins with.
   std::string header;  ///< The one under ferrule/gpu that has its body.
@@ -41,5 +41,6 @@ std::string kernel_type(Dtype dtype);
 
 // Each back end defines its own of these.
 std::string cuda_entry_point(const KernelDefinition& definition, const std::string& name);
+std::string metal_entry_point(const KernelDefinition& definition, const std::string& name);
 
 }  // namespace ferrule::detail

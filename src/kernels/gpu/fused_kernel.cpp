@@ -16,7 +16,7 @@ struct Chunks {
   std::int64_t count;
   std::int64_t chunk_step;  ///< In elements, as is the next.
   std::int64_t lane_step;
-  kernel::Chunking chunking;
+  shader::Chunking chunking;
 };
 
 /// One launch on its way into the command buffer.
@@ -38,7 +38,7 @@ class FusedEncoding {
                                                         round_up(count, warp_threads));
     const bool fills_device = count > 4 * threads_per_unit * encoder.device().info().compute_units;
     const std::int64_t span = threads * (fills_device ? traits_.unroll : 1);
-    append_parameters({span, 1, kernel::Phase::Whole}, chunks);
+    append_parameters({span, 1, shader::Phase::Whole}, chunks);
     args_.push_back(parameters_.arg());
     encoder.commands().dispatch(pipeline, make_size(ceil_div(count, span)), make_size(threads),
                                 args_, work());
@@ -47,8 +47,8 @@ class FusedEncoding {
   void encode_tiles(Encoder& encoder, const Pipeline& pipeline) {
     const int x = layout_.inner[0];
     const int y = layout_.inner[1];
-    const std::int64_t height = traits_.tile_lanes * kernel::tile_threads_y;
-    Shape tiles{ceil_div(launch_.shape[x], kernel::tile_side), ceil_div(launch_.shape[y], height)};
+    const std::int64_t height = traits_.tile_lanes * shader::tile_threads_y;
+    Shape tiles{ceil_div(launch_.shape[x], shader::tile_side), ceil_div(launch_.shape[y], height)};
     for (const int axis : layout_.outer) tiles.push_back(launch_.shape[axis]);
 
     const Chunks uncut{.axis = -1, .count = 0, .chunk_step = 1, .lane_step = 1, .chunking = {}};
@@ -58,10 +58,10 @@ class FusedEncoding {
         [&](int i) { return tiles[i]; },
         [&](int i, int slot) { return i < 2 ? 0 : stride(slot, layout_.outer[i - 2]); });
     append_walk(layout_.inner, variant_.inner_capacity, uncut);
-    append_lane_strides(y, kernel::tile_threads_y);
+    append_lane_strides(y, shader::tile_threads_y);
     args_.push_back(parameters_.arg());
     encoder.commands().dispatch(pipeline, make_size(element_count(tiles)),
-                                make_size(kernel::tile_side, kernel::tile_threads_y), args_,
+                                make_size(shader::tile_side, shader::tile_threads_y), args_,
                                 work());
   }
 
@@ -129,7 +129,7 @@ class FusedEncoding {
     return count;
   }
 
-  void append_head(kernel::Split split, const Chunks& chunks) {
+  void append_head(shader::Split split, const Chunks& chunks) {
     parameters_.append(split);
     parameters_.append(chunks.chunking);
     for (int i = 0; i < traits_.program.scalar_count; ++i) parameters_.append(launch_.scalars[i]);
@@ -156,7 +156,7 @@ class FusedEncoding {
     parameters_.align();
   }
 
-  void append_parameters(kernel::Split split, const Chunks& chunks) {
+  void append_parameters(shader::Split split, const Chunks& chunks) {
     append_head(split, chunks);
     append_walk(layout_.outer, variant_.outer_capacity, chunks);
     append_walk(layout_.inner, variant_.inner_capacity, chunks);

@@ -201,7 +201,7 @@ class ProgramWriter {
   void write_types() {
     const int operands = traits_.program.operand_count;
     line("  using Offset = {};", variant_.width == OffsetWidth::Wide ? "int64" : "int32");
-    line("  using Place = kernel::Place<Offset, {}>;", operands);
+    line("  using Place = shader::Place<Offset, {}>;", operands);
     line("  using Parameters = FusedParameters<Offset, {}, {}, {}, {}>;", operands,
          traits_.program.scalar_count + index_operands_before(operands) + 1,
          variant_.outer_capacity, variant_.inner_capacity);

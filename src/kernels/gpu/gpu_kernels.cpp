@@ -10,7 +10,9 @@ namespace {
 class GpuKernels final : public KernelSet {
  public:
   explicit GpuKernels(const Device& device)
-      : compute_units_(device.info().compute_units), products_(make_cuda_products(device)) {}
+      : compute_units_(device.info().compute_units),
+        products_(device.info().backend == Backend::Cuda ? make_cuda_products(device)
+                                                         : make_metal_products()) {}
 
   [[nodiscard]] std::shared_ptr<const FusedKernel> fused(const Program& program) const override {
     return make_gpu_fused_kernel(program);

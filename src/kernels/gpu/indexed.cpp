@@ -12,9 +12,9 @@ namespace {
 
 constexpr std::int64_t group_threads = 256;
 
-kernel::IndexType index_type(Dtype dtype) {
-  if (dtype == Dtype::Int64) return kernel::IndexType::Int64;
-  return dtype == Dtype::UInt32 ? kernel::IndexType::UInt32 : kernel::IndexType::Int32;
+shader::IndexType index_type(Dtype dtype) {
+  if (dtype == Dtype::Int64) return shader::IndexType::Int64;
+  return dtype == Dtype::UInt32 ? shader::IndexType::UInt32 : shader::IndexType::Int32;
 }
 
 // Whether the last axis runs through neighbouring elements on both sides, under the same indices.
@@ -48,10 +48,10 @@ void append_parameters(ParameterBlock& parameters, const IndexedLaunch& launch,
   const auto rank = static_cast<int>(launch.shape.size());
   parameters.append(piece);
   for (const IndexOperand& index : launch.indices) {
-    parameters.append(kernel::IndexedAxis{index.axis_size, index.axis_stride * element_bytes,
+    parameters.append(shader::IndexedAxis{index.axis_size, index.axis_stride * element_bytes,
                                           index_type(index.dtype)});
   }
-  if (launch.indices.empty()) parameters.append(kernel::IndexedAxis{});
+  if (launch.indices.empty()) parameters.append(shader::IndexedAxis{});
   parameters.append_walk(
       {OffsetWidth::Wide, 2 + static_cast<int>(launch.indices.size()), walk_capacity(rank)}, rank,
       [&](int i) {

@@ -49,5 +49,6 @@ Work work_of(const MatmulLaunch& launch);
 
 // Each back end defines its own of these.
 std::unique_ptr<MatrixProducts> make_cuda_products(const Device& device);
+std::unique_ptr<MatrixProducts> make_metal_products();
 
 }  // namespace ferrule::detail

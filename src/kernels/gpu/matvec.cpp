@@ -39,7 +39,7 @@ struct Matvec {
   bool transposed;
   const MatrixOperand& left;
   const MatrixOperand& right;
-  kernel::MatvecParameters sizes;
+  shader::MatvecParameters sizes;
   Along direction;
   int block;            ///< Vectors that a threadgroup takes.
   std::int64_t blocks;  ///< Of those, in the whole batch.
@@ -82,7 +82,7 @@ Group group_of(const Matvec& product, int compute_units) {
 }
 
 bool is_aligned(const Matvec& product, const MatmulLaunch& launch) {
-  const kernel::MatvecParameters& sizes = product.sizes;
+  const shader::MatvecParameters& sizes = product.sizes;
   const auto element_bytes = static_cast<std::int64_t>(size_of(launch.dtype));
   Alignment alignment;
   const auto include = [&](const MatrixOperand& matrix, std::int64_t lines, std::int64_t stride) {
@@ -127,7 +127,7 @@ bool suits_matvec(const MatmulLaunch& launch, int compute_units) {
   constexpr std::int64_t most_for_a_lone_group = 1 << 17;
 
   const Matvec product(launch);
-  const kernel::MatvecParameters& sizes = product.sizes;
+  const shader::MatvecParameters& sizes = product.sizes;
   const double elements = static_cast<double>(product.blocks) * static_cast<double>(sizes.columns) *
                           static_cast<double>(sizes.depth);
   if (sizes.vectors > most_vectors && elements > small_elements) return false;
@@ -138,7 +138,7 @@ bool suits_matvec(const MatmulLaunch& launch, int compute_units) {
 
 void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch) {
   Matvec product(launch);
-  kernel::MatvecParameters& sizes = product.sizes;
+  shader::MatvecParameters& sizes = product.sizes;
   sizes.aligned = is_aligned(product, launch);
   const Group group = group_of(product, encoder.device().info().compute_units);
 

@@ -11,6 +11,7 @@
 #include "base/sizes.h"
 #include "ferrule/error.h"
 #include "kernels/encoder.h"
+#include "runtime/allocation.h"
 
 namespace ferrule::detail {
 
@@ -116,9 +117,7 @@ class ParameterBlock {
 /// Gathers addresses and steps, to find the power of two that divides them all.
 class Alignment {
  public:
-  void include(Location location) {
-    bits_ |= reinterpret_cast<std::uintptr_t>(location.buffer->native_handle()) + location.offset;
-  }
+  void include(Location location) { bits_ |= address_of(*location.buffer, location.offset); }
   /// An axis of one element takes no step, whatever its stride says.
   void include(std::int64_t size, std::int64_t step_bytes) {
     if (size > 1) bits_ |= static_cast<std::uint64_t>(step_bytes);

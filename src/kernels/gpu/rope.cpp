@@ -26,7 +26,7 @@ void encode_rope(Encoder& encoder, const PipelineTable& table, const RopeLaunch&
                         WalkAxis<3>{shape[0], {strides[0], shape[1] * shape[2] * features, 0}}};
   ParameterBlock parameters;
   parameters.append(
-      kernel::RopeParameters{.pairs = pairs,
+      shader::RopeParameters{.pairs = pairs,
                              .offset = launch.offset,
                              .log_base = launch.frequencies ? 0 : std::log(launch.base),
                              .scale = launch.scale,
@@ -40,7 +40,8 @@ void encode_rope(Encoder& encoder, const PipelineTable& table, const RopeLaunch&
   encoder.commands().dispatch(
       pipeline, make_size(ceil_div<std::int64_t>(rows * axes[0].size, group_threads)),
       make_size(group_threads),
-      {launch.input.data.read(), launch.frequencies.value_or(launch.input.data).read(),
+      {launch.input.data.read(),
+       launch.frequencies ? launch.frequencies->read() : unused_argument(*launch.out.buffer),
        launch.out.write(), parameters.arg()},
       {2 * rows * features * size_of(launch.dtype), 6 * rows * pairs});
 }

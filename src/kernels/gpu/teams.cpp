@@ -49,10 +49,10 @@ Size3 make_size(std::int64_t x, std::int64_t y) {
   return {static_cast<std::uint32_t>(x), static_cast<std::uint32_t>(y), 1};
 }
 
-kernel::Split split_rows(std::int64_t length, std::int64_t parts, std::int64_t step) {
+shader::Split split_rows(std::int64_t length, std::int64_t parts, std::int64_t step) {
   const std::int64_t span = round_up(ceil_div(length, std::max<std::int64_t>(parts, 1)), step);
-  if (span >= length) return {length, 1, kernel::Phase::Whole};
-  return {span, static_cast<int>(ceil_div(length, span)), kernel::Phase::Parts};
+  if (span >= length) return {length, 1, shader::Phase::Whole};
+  return {span, static_cast<int>(ceil_div(length, span)), shader::Phase::Parts};
 }
 
 TeamGrid plan_teams(const TeamProblem& problem, int compute_units) {
@@ -69,7 +69,7 @@ TeamGrid plan_teams(const TeamProblem& problem, int compute_units) {
   // A second dispatch costs about as much as a few rounds of loads.
   const bool splits = problem.may_split && threads < device_threads && rounds >= 4;
   const std::int64_t parts = splits ? std::min(waves * device_threads / threads, rounds) : 1;
-  const kernel::Split split = split_rows(problem.length, parts, step);
+  const shader::Split split = split_rows(problem.length, parts, step);
   return {make_size(groups, split.parts),
           along_x ? make_size(shape.members, shape.teams) : make_size(shape.teams, shape.members),
           split};
@@ -78,15 +78,15 @@ TeamGrid plan_teams(const TeamProblem& problem, int compute_units) {
 void dispatch_teams(Encoder& encoder, const Pipeline& pipeline, const TeamGrid& teams,
                     std::span<Arg> args, ParameterBlock& parameters, std::size_t bytes_per_part,
                     Work work) {
-  const bool split = teams.split.phase == kernel::Phase::Parts;
-  // An argument that goes unused still needs some buffer.
+  const bool split = teams.split.phase == shader::Phase::Parts;
+
   args[args.size() - 2] = split ? encoder.scratch(bytes_per_part * teams.split.parts).write()
-                                : Arg::read(*args[0].buffer, args[0].offset);
+                                : unused_argument(*args[0].buffer);
   args.back() = parameters.arg();
   encoder.commands().dispatch(pipeline, teams.grid, teams.group, args, work);
   if (!split) return;
   parameters.overwrite_first(
-      kernel::Split{teams.split.span, teams.split.parts, kernel::Phase::Merge});
+      shader::Split{teams.split.span, teams.split.parts, shader::Phase::Merge});
   encoder.commands().dispatch(pipeline, {teams.grid.x, 1, 1}, teams.group, args);
 }
 

@@ -36,13 +36,13 @@ struct TeamProblem {
 struct TeamGrid {
   Size3 grid;
   Size3 group;
-  kernel::Split split;
+  shader::Split split;
 };
 
 TeamGrid plan_teams(const TeamProblem& problem, int compute_units);
 
 /// Cuts rows into about `parts` parts, each a multiple of `step` long.
-kernel::Split split_rows(std::int64_t length, std::int64_t parts, std::int64_t step);
+shader::Split split_rows(std::int64_t length, std::int64_t parts, std::int64_t step);
 
 /// Dispatches once, or twice as in Note [Split reductions]. The last two of `args` are filled in
 /// here, with the partial results and `parameters`, which begin with the Split.

@@ -101,10 +101,10 @@ class CpuDriver final : public Driver {
   [[nodiscard]] std::size_t free_memory() const override { return available_memory(); }
   PageSource& pages() override { return pages_; }
 
-  std::optional<Address> lock_host(void* start, std::size_t size_bytes,
-                                   Access /*access*/) override {
+  std::optional<LockedPages> lock_host(void* start, std::size_t size_bytes,
+                                       Access /*access*/) override {
     if (mlock(start, size_bytes) != 0) return std::nullopt;
-    return reinterpret_cast<Address>(start);
+    return LockedPages{reinterpret_cast<Address>(start)};
   }
   void unlock_host(void* start, std::size_t size_bytes) noexcept override {
     munlock(start, size_bytes);

@@ -89,8 +89,7 @@ std::size_t precompile_library(const std::filesystem::path& folder, std::string_
   const std::vector<detail::LibraryKernel> kernels = detail::gpu_library_kernels();
   for (const detail::LibraryKernel& kernel : kernels) {
     const auto source = detail::gpu_library_source(Backend::Cuda, kernel.name, kernel.constants);
-    compile_into(folder, kernel.name, detail::inline_gpu_headers(Backend::Cuda, source.value()),
-                 generation);
+    compile_into(folder, kernel.name, source.value().text, generation);
   }
   return kernels.size();
 }

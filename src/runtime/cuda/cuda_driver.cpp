@@ -103,13 +103,14 @@ class CudaDriver final : public Driver {
     return free_bytes;
   }
 
-  std::optional<Address> lock_host(void* start, std::size_t size_bytes, Access access) override {
+  std::optional<LockedPages> lock_host(void* start, std::size_t size_bytes,
+                                       Access access) override {
     const ContextScope scope(context_);
     const unsigned flags =
         host_portable | host_device_map | (access == Access::ReadOnly ? host_read_only : 0);
     if (!granted(api().host_register(start, size_bytes, flags))) return std::nullopt;
     DevicePointer address = 0;
-    if (granted(api().host_device_pointer(&address, start, 0))) return address;
+    if (granted(api().host_device_pointer(&address, start, 0))) return LockedPages{address};
     api().host_unregister(start);
     return std::nullopt;
   }

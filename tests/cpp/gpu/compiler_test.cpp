@@ -33,7 +33,7 @@ std::string compile_error(const std::string& source) {
 }
 
 std::string library_source(const char* name, const Constants& constants = {}) {
-  return inlined(gpu_library_source(Backend::Cuda, name, constants).value());
+  return gpu_library_source(Backend::Cuda, name, constants).value().text;
 }
 
 }  // namespace
@@ -60,7 +60,7 @@ TEST_CASE("gpu headers: each compiles alone, and a user's kernel can call them")
       CHECK(compile_error("#include \"ferrule/gpu" + name + "\"") == std::string());
   }
   CHECK(compile_error("#include \"ferrule/gpu/vector.h\"\n"
-                      "using namespace ferrule::kernel;\n"
+                      "using namespace ferrule::shader;\n"
                       "extern \"C\" __global__ void twice(BFloat16* x) {\n"
                       "  *x = narrow<BFloat16>(2 * widen(*x));\n"
                       "}\n")

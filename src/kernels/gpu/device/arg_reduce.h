@@ -4,7 +4,7 @@
 #include "ferrule/gpu/team.h"
 #include "ferrule/gpu/walk.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 /// The walk's operands are the input and the output.
 template <int Axes>
@@ -84,4 +84,4 @@ FERRULE_FUNCTION void arg_reduce(Context context, FERRULE_SHARED Shared& memory,
   }
 }
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

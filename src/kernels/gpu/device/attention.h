@@ -8,7 +8,7 @@
 #include "ferrule/gpu/team.h"
 #include "ferrule/gpu/walk.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 /// The walk is over (query, head of its group, key head, batch), as the output is.
 struct AttentionLaunch {
@@ -168,4 +168,4 @@ FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
   store_lanes(out + row * value_size, feature, 1, value_size - feature, narrow<T>(softmax.sum));
 }
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

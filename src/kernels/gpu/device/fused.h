@@ -19,7 +19,7 @@
 #include "ferrule/gpu/vector.h"
 #include "ferrule/gpu/walk.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 /// A threadgroup's teams divide `outer` among them, and the threads of one divide `inner`.
 template <typename Offset, int Operands, int Scalars, int OuterAxes, int InnerAxes>
@@ -214,4 +214,4 @@ FERRULE_FUNCTION void map_elements(Context context, FERRULE_SHARED NothingShared
                                      smaller(begin + span, parameters.inner.count), parameters);
 }
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

@@ -5,7 +5,7 @@
 #include "ferrule/gpu/vector.h"
 #include "ferrule/gpu/walk.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 /// The walk's operands are the table, the items and then the indices. Strides are in bytes.
 template <int Indices, int Axes>
@@ -65,4 +65,4 @@ FERRULE_FUNCTION void copy_indexed(Context context, FERRULE_SHARED NothingShared
   }
 }
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

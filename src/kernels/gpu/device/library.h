@@ -3,7 +3,7 @@
 
 #include "ferrule/gpu/walk.h"
 
-namespace ferrule::kernel::library {
+namespace ferrule::shader::library {
 
 FERRULE_FUNCTION void fill_uint32(Context context, FERRULE_SHARED NothingShared&,
                                   FERRULE_DEVICE uint32* out, uint32 value, uint64 count) {
@@ -18,15 +18,14 @@ FERRULE_FUNCTION void add_float32(Context context, FERRULE_SHARED NothingShared&
   if (i < count) out[i] = a[i] + b[i];
 }
 
-template <bool Accumulates, int Exponent>
 FERRULE_FUNCTION void scale_float32(Context context, FERRULE_SHARED NothingShared&,
                                     FERRULE_DEVICE const float* x, FERRULE_DEVICE float* out,
-                                    float factor, uint64 count) {
+                                    float factor, uint64 count, bool accumulates, int exponent) {
   const uint64 i = flat_thread_index<uint64>(context);
   if (i >= count) return;
   float power = 1;
-  for (int step = 0; step < Exponent; ++step) power *= x[i];
-  out[i] = Accumulates ? out[i] + factor * power : factor * power;
+  for (int step = 0; step < exponent; ++step) power *= x[i];
+  out[i] = accumulates ? out[i] + factor * power : factor * power;
 }
 
-}  // namespace ferrule::kernel::library
+}  // namespace ferrule::shader::library

@@ -5,7 +5,7 @@
 #include "ferrule/gpu/team.h"
 #include "ferrule/gpu/walk.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 /// A threadgroup takes one point of `groups`: along axis 0 a block of columns, along axis 1 a block
 /// of vectors, and then a matrix of the batch.
@@ -186,4 +186,4 @@ FERRULE_FUNCTION void matvec_across(Context context, FERRULE_SHARED Shared& memo
   }
 }
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

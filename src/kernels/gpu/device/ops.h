@@ -3,7 +3,7 @@
 
 #include "ferrule/gpu/backend.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 template <typename T>
 FERRULE_FUNCTION T highest() {
@@ -296,4 +296,4 @@ struct Select {
 #undef FERRULE_UNARY_OP
 #undef FERRULE_BINARY_OP
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

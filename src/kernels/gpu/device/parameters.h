@@ -2,7 +2,7 @@
 // and uses only types that have one size everywhere; long has 64 bits. Strides are in elements.
 #pragma once
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 /// Note [Split reductions]
 /// When rows are too few to occupy the device, the grid's y axis cuts each into parts. A first
@@ -45,6 +45,19 @@ struct MatvecParameters {
   long aligned;  ///< Whether 16-byte loads reach every element.
 };
 
+/// The square of results that a threadgroup of Metal's matrix products takes, and its threads.
+enum GemmShape : int { gemm_side = 64, gemm_threads = 128 };
+
+struct GemmParameters {
+  long m;
+  long n;
+  long k;
+  long a_row_stride;
+  long a_column_stride;
+  long b_row_stride;
+  long b_column_stride;
+};
+
 enum class IndexType : long { Int32, UInt32, Int64 };
 
 struct IndexedAxis {
@@ -84,4 +97,4 @@ struct AttentionParameters {
   Masking masking;
 };
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

@@ -5,7 +5,7 @@
 #include "ferrule/gpu/vector.h"
 #include "ferrule/gpu/walk.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 /// A thread takes an item of a row: a pair to turn or, past those, a feature to copy. The walk is
 /// over (item, position, head, batch).
@@ -47,4 +47,4 @@ FERRULE_FUNCTION void rope(Context context, FERRULE_SHARED NothingShared&,
   out[second] = narrow<T>(x * sine + y * cosine);
 }
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

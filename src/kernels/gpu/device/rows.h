@@ -8,7 +8,7 @@
 #include "ferrule/gpu/fused.h"
 #include "ferrule/gpu/team.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 /// Adds a chunk's values to a thread's total.
 template <typename Op, typename T, int RowLanes, int Lanes>
@@ -109,4 +109,4 @@ FERRULE_FUNCTION void map_rows(Context context, FERRULE_SHARED Shared& memory,
   }
 }
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

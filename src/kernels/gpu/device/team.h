@@ -4,7 +4,7 @@
 #include "ferrule/gpu/parameters.h"
 #include "ferrule/gpu/vector.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 /// Which axis of a threadgroup a team lies along; the other axis counts teams. A threadgroup is
 /// whole warps. Along x, a team is whole warps or a power of two. Along y, the number of teams is a
@@ -116,4 +116,4 @@ FERRULE_FUNCTION Vector<T, Lanes> settle(Team<Direction> team, Vector<T, Lanes> 
   return total;
 }
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

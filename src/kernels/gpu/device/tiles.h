@@ -4,7 +4,7 @@
 
 #include "ferrule/gpu/fused.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 /// Axes 0 and 1 of the inner walk are x, along which the output is contiguous, and y. The outer
 /// walk counts tiles. A group is `tile_side` by `tile_threads_y` threads, and a thread has one
@@ -84,4 +84,4 @@ FERRULE_FUNCTION void map_tiles(Context context, FERRULE_SHARED Shared& memory,
   finish_chunk<Program, 0, true>(chunk, row, buffers, place, parameters);
 }
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

@@ -1,7 +1,7 @@
 // The element types as kernels see them. Include "ferrule/gpu/backend.h" to get this.
 #pragma once
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 using int8 = signed char;
 using int16 = short;
@@ -79,4 +79,4 @@ FERRULE_FUNCTION T smaller(T a, T b) {
   return b < a ? b : a;
 }
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

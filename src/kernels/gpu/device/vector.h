@@ -3,7 +3,7 @@
 
 #include "ferrule/gpu/backend.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 /// `Lanes` is a power of two. `get` and `set` move an element's bits; `wide` gives its value.
 template <typename T, int Lanes, bool Packed = is_half<T>>
@@ -90,7 +90,7 @@ FERRULE_FUNCTION Vector<T, Lanes> load_lanes(FERRULE_DEVICE const T* data, Offse
                                              Offset stride, int count) {
   Vector<T, Lanes> values = {};
 #pragma unroll
-  for (int i = 0; i < Lanes; ++i) values.set(i, i < count ? data[offset + i * stride] : T());
+  for (int i = 0; i < Lanes; ++i) values.set(i, i < count ? T(data[offset + i * stride]) : T());
   return values;
 }
 
@@ -103,4 +103,4 @@ FERRULE_FUNCTION void store_lanes(FERRULE_DEVICE T* data, Offset offset, Offset 
   }
 }
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

@@ -3,7 +3,7 @@
 
 #include "ferrule/gpu/backend.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 /// `Offset` is int32 or int64.
 template <typename Offset, int Operands>
@@ -65,4 +65,4 @@ FERRULE_FUNCTION Offset flat_thread_index(Context context) {
          Offset(context.thread_index().x);
 }
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

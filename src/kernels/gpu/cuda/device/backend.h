@@ -11,7 +11,7 @@
 
 #include "ferrule/gpu/types.h"
 
-namespace ferrule::kernel {
+namespace ferrule::shader {
 
 template <typename To, typename From>
 FERRULE_FUNCTION To bit_cast(From value) {
@@ -171,4 +171,4 @@ struct Pair<BFloat16> {
 #endif
 };
 
-}  // namespace ferrule::kernel
+}  // namespace ferrule::shader

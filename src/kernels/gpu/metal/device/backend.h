@@ -1,0 +1,98 @@
+// What the portable kernels need of a back end, in the Metal Shading Language.
+#pragma once
+
+#include <metal_stdlib>
+
+// Before version 4.0 the language is C++14, and has these as extensions.
+#pragma clang diagnostic ignored "-Wc++17-extensions"
+#pragma METAL fp contract(off)
+
+#define FERRULE_FUNCTION inline __attribute__((always_inline))
+#define FERRULE_DEVICE device
+#define FERRULE_SHARED threadgroup
+#define FERRULE_THREAD thread
+#define FERRULE_CONSTANT constant
+
+#include "ferrule/gpu/types.h"
+
+namespace ferrule::shader {
+
+/// A union, since `as_type` takes no struct.
+template <typename To, typename From>
+FERRULE_FUNCTION To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From), "the sizes differ");
+  union {
+    From from;
+    To to;
+  } both = {value};
+  return both.to;
+}
+
+/// Where a thread is, and how it meets the others of its threadgroup.
+struct Context {
+  Index3 member;
+  Index3 group;
+  Index3 members;
+  Index3 groups;
+
+  FERRULE_FUNCTION Index3 thread_index() const { return member; }
+  FERRULE_FUNCTION Index3 group_index() const { return group; }
+  FERRULE_FUNCTION Index3 group_size() const { return members; }
+  FERRULE_FUNCTION Index3 grid_size() const { return groups; }
+
+  FERRULE_FUNCTION void barrier() const {
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+  }
+
+  /// The value of the lane whose number differs by `mask`. The whole SIMD group calls it together.
+  template <typename T>
+  FERRULE_FUNCTION T shuffle_xor(T value, int mask) const {
+    constexpr int count = (sizeof(T) + 3) / 4;
+    union {
+      uint32 words[count];
+      T whole;
+    } both = {};
+    both.whole = value;
+#pragma unroll
+    for (int i = 0; i < count; ++i)
+      both.words[i] = metal::simd_shuffle_xor(both.words[i], uint16(mask));
+    return both.whole;
+  }
+};
+
+FERRULE_FUNCTION Index3 to_index(uint3 index) { return {index.x, index.y, index.z}; }
+
+/// Metal takes no hint for what is read once.
+template <typename T>
+FERRULE_FUNCTION T load_once(device const T* address) {
+  return *address;
+}
+
+/// Two 16-bit floats in a word, the first in its low half. Everything rounds to nearest, ties to
+/// even.
+template <typename Half>
+struct Pair {
+  static FERRULE_FUNCTION float first(uint32 pair) {
+    return is_same<Half, Float16> ? float(as_type<half>(uint16(pair))) : as_type<float>(pair << 16);
+  }
+  static FERRULE_FUNCTION float second(uint32 pair) { return first(pair >> 16); }
+  static FERRULE_FUNCTION uint32 make(float low, float high) {
+    return round(low) | (round(high) << 16);
+  }
+  static FERRULE_FUNCTION uint32 add(uint32 a, uint32 b) {
+    return make(first(a) + first(b), second(a) + second(b));
+  }
+  static FERRULE_FUNCTION uint32 multiply(uint32 a, uint32 b) {
+    return make(first(a) * first(b), second(a) * second(b));
+  }
+
+  static FERRULE_FUNCTION uint32 round(float value) {
+    if (is_same<Half, Float16>) return as_type<uint16>(half(value));
+    const uint32 word = as_type<uint32>(value);
+    return value != value ? 0x7fff : (word + 0x7fff + ((word >> 16) & 1)) >> 16;
+  }
+};
+
+}  // namespace ferrule::shader
+
+#include "ferrule/gpu/math.h"
