@@ -18,10 +18,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(cmake/Dependencies.cmake)
 
 # Applies to all of the project's own targets. No contraction, so that fusing ops changes no bit.
+set(ferrule_flags -Wall -Wextra -Wshadow -Werror=switch -ffp-contract=off -fno-math-errno
+  $<$<BOOL:${FERRULE_WERROR}>:-Werror>)
 function(ferrule_compile_options target)
-  target_compile_options(${target} PRIVATE
-    -Wall -Wextra -Wshadow -Werror=switch -ffp-contract=off -fno-math-errno
-    $<$<BOOL:${FERRULE_WERROR}>:-Werror>)
+  target_compile_options(${target} PRIVATE ${ferrule_flags})
 endfunction()
 
 add_library(ferrule SHARED)
@@ -52,6 +52,9 @@ if(FERRULE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/examples)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND NOT CMAKE_CROSSCOMPILING)
+    add_subdirectory(tests/metal)
+  endif()
   add_executable(bench_allocator bench/allocator.cpp)
   ferrule_compile_options(bench_allocator)
   target_link_libraries(bench_allocator PRIVATE ferrule)

@@ -1,13 +1,20 @@
 # Each target installs and builds what it needs, so any of them works first on a fresh machine.
 #
-#   make setup      install what is missing, and build the package into .venv/
-#   make demo       generate text with a small model
-#   make test       run the C++ and Python tests
-#   make lint       check format, style, types and include layers; `make format` mends the format
-#   make bench      compare with PyTorch and transformers (DEVICE=gpu for the GPU)
-#   make sanitize   run the C++ tests under the thread, address and undefined-behaviour sanitizers
-#   make clean      remove what was built, but keep .venv/
+#   make setup        install what is missing, and build the package into .venv/
+#   make demo         generate text with a small model
+#   make selftest     check each device of this machine, and write build/selftest.txt
+#   make test         run the C++ and Python tests
+#   make test-metal   run the Metal back end's tests against the stand-in, on Linux
+#   make cross-macos  compile and link for macOS, and test the NEON kernels under qemu, on Linux
+#   make lint         check format, style, types and include layers; `make format` mends the format
+#   make bench        compare with PyTorch and transformers (DEVICE=gpu for the GPU)
+#   make sanitize     run the C++ tests under the thread, address and undefined-behaviour sanitizers
+#   make clean        remove what was built, but keep .venv/
 
+ifeq ($(shell uname),Darwin)
+# Apple's own Python is too old.
+PYTHON ?= python3.12
+endif
 PYTHON ?= python3
 JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 WERROR ?= OFF
@@ -21,9 +28,10 @@ BIN := $(VENV)/bin
 BUILD := build/release
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DFERRULE_BUILD_TESTS=ON \
   -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
+CTEST = ctest --output-on-failure --timeout 1200 --parallel $(JOBS)
 CPP_FILES = $(shell find include src python/src tests examples bench -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup system configure demo test lint format bench sanitize clean
+.PHONY: setup system configure demo selftest test test-metal cross-macos lint format bench sanitize clean
 .DELETE_ON_ERROR:
 
 setup: configure
@@ -48,10 +56,24 @@ configure: .venv/installed | system
 demo: setup
 	@"$(BIN)/python" scripts/demo.py
 
+selftest: setup
+	@rm -f build/selftest.txt
+	"$(BIN)/ferrule" selftest --report build/selftest.txt
+
 test: setup
 	@cmake --build $(BUILD) --parallel $(JOBS)
-	ctest --test-dir $(BUILD) --output-on-failure --timeout 900
+	$(CTEST) --test-dir $(BUILD) --label-exclude metal
 	"$(BIN)/pytest" --quiet
+
+test-metal: setup
+	@scripts/install-system-packages.sh metal
+	@cmake --build $(BUILD) --parallel $(JOBS)
+	$(CTEST) --test-dir $(BUILD) --label-regex metal --no-tests=error
+
+cross-macos: | system
+	@scripts/install-system-packages.sh cross
+	PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/cross.sh macos
+	PYTHON="$(PYTHON)" JOBS=$(JOBS) scripts/cross.sh neon
 
 # mypy reads the extension's stubs, and clang-tidy the build's flags and generated headers.
 lint: setup
@@ -92,7 +114,7 @@ sanitize-%: | system
 	@$(CONFIGURE) -B build/$@ -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS="-O1 -g1 \
 	  -fno-omit-frame-pointer -fsanitize=$(SANITIZERS) -fno-sanitize-recover=all" >/dev/null
 	@cmake --build build/$@ --parallel $(JOBS)
-	ctest --test-dir build/$@ --output-on-failure --timeout 3600
+	ctest --test-dir build/$@ --output-on-failure --timeout 3600 --label-exclude metal
 
 clean:
 	rm -rf build dist python/ferrule/core python/ferrule/*.so python/ferrule/*.so.*

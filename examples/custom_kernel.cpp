@@ -20,10 +20,20 @@ extern "C" __global__ void my_scale(const float* x, float* out, float factor,
 }
 )";
 
+constexpr const char* metal_source = R"(
+kernel void my_scale(device const float* x [[buffer(0)]], device float* out [[buffer(1)]],
+                     constant float& factor [[buffer(2)]], constant ulong& count [[buffer(3)]],
+                     uint i [[thread_position_in_grid]]) {
+  if (i < count) out[i] = factor * x[i];
+}
+)";
+
 /// The CPU has no compiler at run time, so it takes the library's kernel of the same signature.
 fr::Pipeline scale_pipeline(const fr::Device& device) {
-  if (device.info().backend != fr::Backend::Cuda) return device.pipeline("scale_float32");
-  return device.pipeline_from_source("my_scale", [] { return std::string(cuda_source); });
+  const fr::Backend backend = device.info().backend;
+  if (backend == fr::Backend::Cpu) return device.pipeline("scale_float32");
+  const char* source = backend == fr::Backend::Cuda ? cuda_source : metal_source;
+  return device.pipeline_from_source("my_scale", [source] { return std::string(source); });
 }
 
 fr::Array scale(const fr::Array& x, float factor) {

@@ -18,6 +18,7 @@ LAYERS = {
     "src/kernels/gpu": ["src/kernels"],
     "src/kernels/gpu/cuda": ["src/kernels/gpu", "src/runtime/cuda"],
     "src/kernels/gpu/metal": ["src/kernels/gpu", "src/runtime/metal"],
+    "src/selftest": ["src/runtime/metal"],
     "src/graph": ["src/runtime"],
     "src/ops": ["src/graph"],
     "src/plan": ["src/ops", "src/kernels"],
@@ -30,6 +31,7 @@ PUBLIC_HEADERS = {
     "src/runtime": (
         "buffer command_buffer cuda device faults memory metal pipeline profile stream timeline"
     ),
+    "src/selftest": "selftest",
     "src/graph": "array check custom_op",
     "src/plan": "eval",
     "src/io": "io ferrule",

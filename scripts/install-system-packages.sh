@@ -1,7 +1,20 @@
 #!/usr/bin/env bash
-# Installs the system packages that `build` or `lint` needs and this machine lacks. Where there is
-# no apt, it names the missing programs, and leaves it to CMake to name the missing libraries.
+# Installs the system packages that a job needs and this machine lacks, by apt or Homebrew. Where
+# there is neither, it names the missing programs, and leaves it to CMake to name the libraries.
 set -euo pipefail
+
+if [[ $(uname) == Darwin ]]; then
+  if ! command -v brew >/dev/null; then
+    echo "Install Homebrew (https://brew.sh), which also installs Apple's compiler." >&2
+    exit 1
+  fi
+  formulae=(cmake ninja ccache highway fmt nlohmann-json doctest python@3.12)
+  [[ ${1:-} != lint ]] || formulae=(llvm)
+  for formula in "${formulae[@]}"; do
+    [[ -e $(brew --prefix)/opt/$formula ]] || brew install --quiet "$formula"
+  done
+  exit 0
+fi
 
 missing=()
 
@@ -39,8 +52,16 @@ case "${1:-}" in
     program clang-format clang-format
     program clang-tidy clang-tidy
     ;;
+  metal)
+    program clang clang
+    program clang-query clang-tools
+    program ld binutils
+    ;;
+  cross)
+    program qemu-aarch64 qemu-user
+    ;;
   *)
-    echo "usage: $0 (build | lint)" >&2
+    echo "usage: $0 (build | lint | metal | cross)" >&2
     exit 2
     ;;
 esac

@@ -32,16 +32,24 @@ void bind_backends(nb::module_& m) {
            "Compiles the runtime's named kernels into a folder for FERRULE_KERNEL_LIBRARY, for an "
            "architecture such as 'sm_90', and returns how many there are. It needs no GPU.");
 
-  nb::module_ metal = m.def_submodule(
-      "metal", "Metal, for which ferrule has no back end, and MLX's older memory functions.");
+  nb::module_ metal =
+      m.def_submodule("metal", "The Metal back end, and MLX's older memory functions.");
   bind_memory_names(metal);
   metal.def("is_available", &metal::is_available, "Whether there is a Metal device.")
+      .def("unavailable_reason", &metal::unavailable_reason, "Why not; empty if there is one.")
       .def(
-          "device_info", [] { return nb::dict(); }, "Empty, as there is no Metal device.")
+          "device_info",
+          [m] { return metal::is_available() ? m.attr("device_info")(gpu) : nb::dict(); },
+          "Facts about the Metal device; empty if there is none.")
+      .def("library_source", &metal::library_source,
+           "The source of the runtime's named kernels, to compile into a ferrule.metallib for "
+           "FERRULE_KERNEL_LIBRARY. It needs no device.")
       .def("nax", &nax_status, "'on' if matrix products use the Neural Accelerators, or why not.")
-      .def("start_capture", &metal::start_capture, "path"_a = "",
-           "Starts Metal's own capture. Without a Metal device it raises RuntimeError.")
-      .def("stop_capture", &metal::stop_capture, "Stops it, and does nothing if there is none.");
+      .def("start_capture", &metal::start_capture, "path"_a = "", waits,
+           "Starts Metal's own capture, to a new .gputrace. That needs a Metal device, and "
+           "MTL_CAPTURE_ENABLED=1 at launch.")
+      .def("stop_capture", &metal::stop_capture, waits,
+           "Stops it, and does nothing if there is none.");
 }
 
 }  // namespace ferrule::python

@@ -1,5 +1,9 @@
-// Binds checking and fault injection.
+// Binds checking, fault injection and the self-test.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <string>
@@ -7,6 +11,7 @@
 
 #include "ferrule/check.h"
 #include "ferrule/faults.h"
+#include "ferrule/selftest.h"
 #include "runtime.h"
 
 namespace ferrule::python {
@@ -58,6 +63,11 @@ void bind_diagnostics(nb::module_& module) {
   module.def("injected_faults",
              [](std::string_view site) { return faults::injected(site_named(site)); });
   module.def("clear_faults", &faults::clear);
+  module.def("runtime_checks", &selftest::runtime_checks);
+  module.def("run_check",
+             [](std::string_view name, DeviceId device, const std::filesystem::path& scratch) {
+               return selftest::run_check(name, Device::get(device), scratch);
+             });
 }
 
 }  // namespace ferrule::python

@@ -1,13 +1,20 @@
 ferrule_require(doctest 2.4 doctest-dev)
 
-file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
-add_executable(ferrule_tests ${test_sources})
-ferrule_compile_options(ferrule_tests)
-# The time goes into compiling the tests, not into running them.
-target_compile_options(ferrule_tests PRIVATE -O0)
-target_include_directories(ferrule_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)
-target_link_libraries(ferrule_tests PRIVATE
+# doctest's entry point, and all that a program of tests needs.
+add_library(test_runner OBJECT main.cpp)
+target_compile_options(test_runner PUBLIC ${ferrule_flags}
+  # The time goes into compiling the tests, not into running them.
+  -O0)
+target_include_directories(test_runner PUBLIC ${PROJECT_SOURCE_DIR}/src .)
+target_link_libraries(test_runner PUBLIC
   ferrule doctest::doctest hwy::hwy fmt::fmt-header-only nlohmann_json::nlohmann_json
   Threads::Threads)
+
+file(GLOB test_sources CONFIGURE_DEPENDS */*.cpp)
+add_executable(ferrule_tests ${test_sources})
+target_link_libraries(ferrule_tests PRIVATE test_runner)
 add_test(NAME ferrule_tests COMMAND ferrule_tests)
 add_test(NAME lost_gpu COMMAND ferrule_tests --no-skip "--test-case=after a fault that CUDA*")
+add_test(NAME gpu_kernels COMMAND ferrule_tests --source-file=*/kernels/*)
+set_tests_properties(gpu_kernels PROPERTIES
+  ENVIRONMENT KERNEL_TESTS_ON=gpu SKIP_REGULAR_EXPRESSION "there is no device gpu")

@@ -45,6 +45,8 @@ void on_each_device(Body body) {
   }
 }
 
+inline bool is_metal(const Device& device) { return device.info().backend == Backend::Metal; }
+
 inline std::size_t held_by(const MemoryStats& stats) {
   return stats.active_with_mapped + stats.cache + stats.fragmented;
 }

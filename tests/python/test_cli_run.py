@@ -95,7 +95,7 @@ def test_the_limits_are_set(run):
         print(memory.stats().memory_limit, memory.stats(mx.cpu).memory_limit)
     """
     result = run(source, "--memory-limit", "1GiB", "--host-memory-limit", "2 GB")
-    host = 2 * 10**9 if mx.is_available(mx.gpu) else 2**30
+    host = 2 * 10**9 if mx.cuda.is_available() else 2**30
     assert result.stdout.split() == [str(2**30), str(host)]
     assert run(source, "--host-memory-limit", "2 GB").stdout.split()[1] == str(2 * 10**9)
 
@@ -123,7 +123,7 @@ def test_info_shows_devices_limits_and_back_ends():
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert lines[0].startswith(f"ferrule {package.__version__},")
     assert "limit 1.50 GiB" in lines[lines.index("Device cpu (default)") :]
-    status = lines[lines.index("CUDA") + 1]
+    status = lines[lines.index("Metal" if mx.metal.is_available() else "CUDA") + 1]
     assert status.startswith("status on" if mx.is_available(mx.gpu) else "status off: ")
 
 

@@ -107,7 +107,12 @@ def test_the_kernel_cache_saves_compiles_and_its_damage_costs_only_those(python,
 
 def test_each_back_end_says_whether_it_is_there():
     assert ferrule.cuda.is_available() == (ferrule.cuda.unavailable_reason() == "")
-    assert (mx.metal.is_available(), mx.metal.nax()) == (False, "no device")
+    assert mx.metal.is_available() == (mx.metal.unavailable_reason() == "")
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="there is a Metal device")
+def test_metal_answers_without_a_device():
+    assert (mx.metal.device_info(), mx.metal.nax()) == ({}, "no device")
     with pytest.raises(RuntimeError, match="Metal device"):
         mx.metal.start_capture("trace.gputrace")
     mx.metal.stop_capture()

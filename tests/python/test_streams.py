@@ -29,8 +29,7 @@ def test_device_facts(device):
     assert mx.device_count(device.type) >= 1
     assert mx.device_info()["architecture"]
     assert mx.device_info(device.type)["device_name"]
-    assert not mx.metal.is_available()
-    assert mx.cuda.is_available() == mx.is_available(mx.gpu)
+    assert mx.cuda.is_available() + mx.metal.is_available() == mx.is_available(mx.gpu)
 
 
 @pytest.mark.parametrize(

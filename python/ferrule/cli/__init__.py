@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import ferrule
-from ferrule.cli import generate, info, run
+from ferrule.cli import generate, info, run, selftest
 from ferrule.cli.common import Parser, complain
 
 
@@ -15,7 +15,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="ferrule", description="Run models under a hard memory limit.")
     parser.add_argument("--version", action="version", version=f"ferrule {ferrule.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, module in (("generate", generate), ("run", run), ("info", info)):
+    modules = {"generate": generate, "run": run, "info": info, "selftest": selftest}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(main=module.main)

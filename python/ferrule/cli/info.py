@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+from collections.abc import Iterator
 
 import ferrule
 import ferrule.core as mx
@@ -20,6 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _device_rows(device: mx.Device) -> _Rows:
     facts = _runtime.device_facts(device)
     units = "threads" if device.type == mx.cpu else "multiprocessors"
+    if device.type == mx.gpu and mx.metal.is_available():
+        units = "cores, by its class"
     return [
         ("name", f"{facts.name} ({facts.architecture}, {facts.compute_units} {units})"),
         ("memory", format_size(facts.memory_size)),
@@ -35,6 +38,13 @@ def _cuda_rows() -> _Rows:
     return rows + _runtime.cuda_libraries()
 
 
+def _metal_rows() -> _Rows:
+    if reason := mx.metal.unavailable_reason():
+        return [("status", f"off: {reason}")]
+    nax = mx.metal.nax()
+    return [("status", "on"), ("accelerators", nax if nax == "on" else f"off: {nax}")]
+
+
 def _package_rows() -> _Rows:
     from importlib import metadata
 
@@ -47,25 +57,35 @@ def _package_rows() -> _Rows:
     return rows
 
 
-def _print_section(title: str, rows: _Rows) -> None:
+def _section(title: str, rows: _Rows) -> Iterator[str]:
     if rows:
-        print(f"\n{title}")
+        yield f"\n{title}"
     for label, text in rows:
-        print(f"  {label:<16} {text}", flush=True)
+        yield f"  {label:<16} {text}"
 
 
-def main(options: argparse.Namespace) -> int:
-    print(
+def report() -> Iterator[str]:
+    macos = platform.mac_ver()[0]
+    yield (
         f"ferrule {ferrule.__version__}, Python {platform.python_version()}, "
-        f"{platform.system()} {platform.machine()}"
+        f"{f'macOS {macos}' if macos else platform.system()} {platform.machine()}"
     )
     variables = [item for item in sorted(os.environ.items()) if item[0].startswith("FERRULE_")]
-    _print_section("Environment", variables)
-    _print_section("CUDA", _cuda_rows())
-    _print_section("For `ferrule generate`", _package_rows())
+    yield from _section("Environment", variables)
+    if not mx.metal.is_available():
+        yield from _section("CUDA", _cuda_rows())
+    yield from _section("Metal", _metal_rows())
+    yield from _section("For `ferrule generate`", _package_rows())
     # Last, so that the rest is shown even where FERRULE_DEVICE names a device that is off.
     default = mx.default_device()
     for device in _runtime.devices():
         title = f"Device {_runtime.device_name(device)}"
-        _print_section(f"{title} (default)" if device == default else title, _device_rows(device))
+        yield from _section(
+            f"{title} (default)" if device == default else title, _device_rows(device)
+        )
+
+
+def main(options: argparse.Namespace) -> int:
+    for line in report():
+        print(line, flush=True)
     return 0

@@ -109,7 +109,10 @@ inline const Method<double()> gpu_start_time{"GPUStartTime"};
 inline const Method<double()> gpu_end_time{"GPUEndTime"};
 inline const Method<void(Id, std::uint64_t)> encode_signal{"encodeSignalEvent:value:"};
 inline const Method<void(Id, std::uint64_t)> encode_wait{"encodeWaitForEvent:value:"};
+inline const Method<Id()> new_shared_event{"newSharedEvent"};
 inline const Method<void(std::uint64_t)> set_signaled_value{"setSignaledValue:"};
+inline const Method<bool(std::uint64_t, std::uint64_t)> wait_until_signaled{
+    "waitUntilSignaledValue:timeoutMS:"};
 
 // Encoders.
 inline const Method<void(Id)> set_pipeline{"setComputePipelineState:"};

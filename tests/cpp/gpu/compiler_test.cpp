@@ -56,7 +56,7 @@ TEST_CASE("gpu headers: each compiles alone, and a user's kernel can call them")
   if (!has_nvrtc()) return;
   for (const EmbeddedHeader& header : embedded_gpu_headers()) {
     const std::string name(header.path.substr(header.path.rfind('/')));
-    if (name != "/types.h")
+    if (name != "/types.h" && !header.path.starts_with("metal/"))
       CHECK(compile_error("#include \"ferrule/gpu" + name + "\"") == std::string());
   }
   CHECK(compile_error("#include \"ferrule/gpu/vector.h\"\n"

@@ -94,7 +94,7 @@ void check_attention(Random& random, const AttentionShape& shape) {
   });
 }
 
-TEST_CASE("CPU attention agrees with its formula") {
+TEST_CASE("attention agrees with its formula") {
   // Batch, query heads, key heads, queries, keys, key size, value size.
   const std::vector<std::array<std::int64_t, 7>> sizes{
       {1, 1, 1, 1, 1, 1, 1},    {2, 6, 2, 1, 37, 64, 64},  {1, 3, 1, 1, 530, 24, 40},
@@ -136,7 +136,7 @@ std::vector<double> rope_reference(const RopeLaunch& launch, const Tensor& x,
   return values;
 }
 
-TEST_CASE("CPU rotary embedding agrees with its formula") {
+TEST_CASE("rotary embedding agrees with its formula") {
   Random random(2);
   for (int round = 0; round < 90; ++round) {
     CAPTURE(round);

@@ -23,19 +23,19 @@ class Trial {
       : random_(seed), shape_(shape), kept_(shape), reduced_rank_(reduced_rank) {
     std::fill(kept_.end() - reduced_rank, kept_.end(), 1);
     length_ = element_count(shape) / element_count(kept_);
-    dtype_ = random_.pick({Dtype::Float32, Dtype::Float32, Dtype::BFloat16, Dtype::Float16,
-                           Dtype::Int32, Dtype::Int64, Dtype::Float64});
+    dtype_ = tested(random_.pick({Dtype::Float32, Dtype::Float32, Dtype::BFloat16, Dtype::Float16,
+                                  Dtype::Int32, Dtype::Int64, Dtype::Float64}));
     int value = load(Level::Element);
-    const int rounds = reduced_rank > 0 ? random_.pick({1, 1, 1, 2, 3}) : 1;
-    for (int round = 0; round < rounds; ++round) {
+    const int passes = reduced_rank > 0 ? random_.pick({1, 1, 1, 2, 3}) : 1;
+    for (int round = 0; round < passes; ++round) {
       for (auto left = random_.between(0, 3); left > 0; --left) value = extend(value);
       if (reduced_rank == 0 || random_.one_in(4)) store(value);
       if (reduced_rank == 0) break;
       int total = reduce(value);
       if (random_.one_in(2))
         total = binary(total, random_.one_in(2) ? load(Level::Row) : scalar(3));
-      const bool last = round + 1 == rounds;
-      const bool ends_in_rows = last && (rounds == 1 || random_.one_in(2));
+      const bool last = round + 1 == passes;
+      const bool ends_in_rows = last && (passes == 1 || random_.one_in(2));
       if (ends_in_rows || random_.one_in(4)) store(total);
       if (ends_in_rows) break;
       value = binary(random_.one_in(2) ? value : 0, total);
@@ -151,7 +151,8 @@ class Trial {
       case 1: return binary(value, index());
       case 2: return binary(value, 0);
       case 3: {
-        const Dtype other = random_.pick({Dtype::Int16, Dtype::Float64, Dtype::Float32, dtype_});
+        const Dtype other =
+            tested(random_.pick({Dtype::Int16, Dtype::Float64, Dtype::Float32, dtype_}));
         return map(MapOp::Cast, dtype_, {map(MapOp::Cast, other, {value})});
       }
       case 4: {
@@ -215,8 +216,8 @@ class Trial {
   std::vector<std::pair<const Tensor*, int>> outputs_;
 };
 
-TEST_CASE("random CPU programs are right in every layout") {
-  for (std::uint64_t seed = 0; seed < 1200; ++seed) {
+TEST_CASE("random programs are right in every layout") {
+  for (int seed = 0; seed < rounds(1200, 80); ++seed) {
     CAPTURE(seed);
     Random random(seed);
     Shape shape;
@@ -232,7 +233,7 @@ TEST_CASE("random CPU programs are right in every layout") {
   }
 }
 
-TEST_CASE("CPU reductions that are split over threads are right") {
+TEST_CASE("reductions that are split over threads are right") {
   std::uint64_t seed = 0;
   for (const Shape& shape : {Shape{1, 200003}, Shape{3, 70001}, Shape{300, 701}}) {
     for (int round = 0; round < 3; ++round) Trial(++seed, shape, 1).check();
@@ -248,6 +249,7 @@ Tensor reduced(ReduceOp op, const Tensor& x) {
 }
 
 TEST_CASE("long CPU sums keep their small terms") {
+  if (on_gpu()) return;
   constexpr std::int64_t length = 1 << 24;
   // A stride of 0 repeats the terms, along rows and across them.
   for (const Strides& strides : {Strides{0, 0}, Strides{1, 0}}) {
@@ -260,8 +262,9 @@ TEST_CASE("long CPU sums keep their small terms") {
   }
 }
 
-TEST_CASE("CPU reductions take each of their dtypes, and NaN wins wherever it is") {
+TEST_CASE("reductions take each of their dtypes, and NaN wins wherever it is") {
   for (const DtypeRow& type : dtype_table) {
+    if (!is_tested(type.dtype)) continue;
     for (const Strides& strides : {Strides{131, 1}, Strides{1, 131}}) {
       INFO(std::string(type.name), " with a stride of ", strides[1]);
       // Each row is all ones but for its element on the diagonal.
@@ -291,7 +294,7 @@ TEST_CASE("CPU reductions take each of their dtypes, and NaN wins wherever it is
   }
 }
 
-TEST_CASE("fusing on the CPU changes no bit") {
+TEST_CASE("fusing changes no bit") {
   using enum MapOp;
   for (const Dtype dtype : {Dtype::Float32, Dtype::BFloat16, Dtype::Float16}) {
     Random random(2);
@@ -322,24 +325,25 @@ TEST_CASE("fusing on the CPU changes no bit") {
   }
 }
 
-TEST_CASE("a CPU program may have the most operands, instructions and axes") {
+TEST_CASE("a program may have the most operands, instructions and axes") {
+  const Dtype dtype = tested(Dtype::Float64);
   Shape shape(max_rank, 1);
   shape[3] = 5;
   shape[20] = 3;
   shape[max_rank - 1] = 700;
   Random random(3);
-  const Tensor x(Dtype::Float64, shape);
+  const Tensor x(dtype, shape);
   x.fill(random, -4, 4);
-  const Tensor out(Dtype::Float64, shape);
+  const Tensor out(dtype, shape);
   ProgramBuilder builder;
   std::vector<int> values(max_program_operands - 1);
-  for (int& value : values) value = builder.load(Dtype::Float64);
+  for (int& value : values) value = builder.load(dtype);
   while (values.size() < max_program_instructions / 2) {
-    values.push_back(builder.map(MapOp::Abs, Dtype::Float64, {values.back()}));
+    values.push_back(builder.map(MapOp::Abs, dtype, {values.back()}));
   }
   int total = values.back();
   for (std::size_t i = 0; i + 1 < values.size(); ++i) {
-    total = builder.map(MapOp::Add, Dtype::Float64, {total, values[i]});
+    total = builder.map(MapOp::Add, dtype, {total, values[i]});
   }
   builder.store(total);
   std::vector<const Tensor*> operands(max_program_operands, &x);

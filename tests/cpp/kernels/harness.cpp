@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "base/convert.h"
+#include "base/environment.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::testing {
@@ -18,6 +19,12 @@ constexpr std::size_t guard_bytes = 256;
 constexpr std::byte guard{0xff};  ///< NaN, in case a kernel computes with what it should not read.
 
 }  // namespace
+
+const Device& tested_device() {
+  static const Device& device =
+      Device::get(parse_device(environment_text("KERNEL_TESTS_ON").value_or("cpu")));
+  return device;
+}
 
 double rounded(double value, Dtype dtype) {
   return visit_dtype(
@@ -30,7 +37,7 @@ Tensor::Tensor(Dtype element, const Shape& sizes, const Strides& steps)
     (strides[axis] < 0 ? lowest_ : highest_) += (shape[axis] - 1) * strides[axis];
   }
   origin_ = guard_bytes + (1 - lowest_) * size_of(dtype);
-  buffer_ = Device::cpu().alloc_shared(origin_ + (highest_ + 1) * size_of(dtype) + guard_bytes);
+  buffer_ = tested_device().alloc_shared(origin_ + (highest_ + 1) * size_of(dtype) + guard_bytes);
   std::memset(buffer_.contents(), static_cast<int>(guard), buffer_.size());
 }
 
@@ -126,12 +133,13 @@ double worst_difference(const std::vector<double>& actual, const std::vector<dou
 }
 
 void run_kernels(const Recorder& record) {
-  Encoder encoder(Device::cpu());
-  record(kernels_for(DeviceId{}), encoder);
+  Encoder encoder(tested_device());
+  record(kernels_for(tested_device().id()), encoder);
   encoder.commands().commit(Commit::WillWait).wait();
 }
 
 void for_each_target(const std::function<void()>& body) {
+  if (on_gpu()) return body();
   struct Restorer {
     ~Restorer() { cpu::select_simd_target(0); }
   } const restorer;

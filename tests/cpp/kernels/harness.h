@@ -1,4 +1,4 @@
-// Running CPU kernels on test data, on each SIMD target.
+// Running kernels on test data: the CPU's on each SIMD target, or with KERNEL_TESTS_ON=gpu a GPU's.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,16 @@
 #include "kernels/kernel_set.h"
 
 namespace ferrule::detail::testing {
+
+const Device& tested_device();
+inline bool on_gpu() { return tested_device().id().type == DeviceType::Gpu; }
+/// Metal has no float64, and may flush subnormals.
+inline bool on_metal() { return tested_device().info().backend == Backend::Metal; }
+inline bool is_tested(Dtype dtype) { return dtype != Dtype::Float64 || !on_metal(); }
+/// The dtype, or float32 in place of one that the device lacks.
+inline Dtype tested(Dtype dtype) { return is_tested(dtype) ? dtype : Dtype::Float32; }
+/// On a GPU most rounds of a random test compile a kernel, so there are fewer.
+inline int rounds(int on_cpu, int otherwise) { return on_gpu() ? otherwise : on_cpu; }
 
 class Random {
  public:

@@ -66,7 +66,7 @@ void check_indexing(Random& random, const Shape& shape, int index_count) {
   });
 }
 
-TEST_CASE("CPU gathers clamp their indices, and scatters skip them") {
+TEST_CASE("gathers clamp their indices, and scatters skip them") {
   Random random(1);
   for (int round = 0; round < 120; ++round) {
     CAPTURE(round);
@@ -117,10 +117,10 @@ void check_arg_reduce(Random& random, Dtype dtype, const Shape& shape) {
   }
 }
 
-TEST_CASE("the CPU finds the first extreme, or the first NaN") {
+TEST_CASE("argmax and argmin find the first extreme, or the first NaN") {
   Random random(2);
   for (const DtypeRow& type : dtype_table) {
-    if (type.dtype == Dtype::Complex64) continue;
+    if (type.dtype == Dtype::Complex64 || !is_tested(type.dtype)) continue;
     for (const Shape& shape :
          {Shape{2, 3, 1}, Shape{5, 9, 10}, Shape{1, 2, 513}, Shape{1, 1, 2100}}) {
       for (int round = 0; round < 3; ++round) check_arg_reduce(random, type.dtype, shape);

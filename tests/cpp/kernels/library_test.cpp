@@ -1,4 +1,4 @@
-// The CPU's public kernel library.
+// The public kernel library.
 #include <doctest/doctest.h>
 
 #include "ferrule/error.h"
@@ -13,8 +13,8 @@ void dispatch(const Pipeline& pipeline, std::uint32_t groups, std::initializer_l
   });
 }
 
-TEST_CASE("the CPU's library kernels stop at the end of the grid or at the count") {
-  const Device& device = Device::cpu();
+TEST_CASE("library kernels stop at the end of the grid or at the count") {
+  const Device& device = tested_device();
   const Tensor words(Dtype::UInt32, {5});
   const auto fill = [&](std::uint32_t groups, std::uint32_t value, std::uint64_t count) {
     dispatch(device.pipeline("fill_uint32"), groups,
@@ -23,12 +23,14 @@ TEST_CASE("the CPU's library kernels stop at the end of the grid or at the count
   fill(9, 7, 5);
   fill(1, 8, 5);
   CHECK(words.values() == std::vector<double>{8, 8, 7, 7, 7});
-  CHECK_THROWS_WITH_AS(fill(500, 9, 1000), doctest::Contains("too few"), InvalidArgument);
+  if (!on_gpu()) {
+    CHECK_THROWS_WITH_AS(fill(500, 9, 1000), doctest::Contains("too few"), InvalidArgument);
+  }
   CHECK(words.guards_are_whole());
 }
 
-TEST_CASE("the CPU's library adds, and scales as its constants say") {
-  const Device& device = Device::cpu();
+TEST_CASE("the library adds, and scales as its constants say") {
+  const Device& device = tested_device();
   const Tensor x(Dtype::Float32, {3});
   const Tensor out(Dtype::Float32, {3});
   for (int i = 0; i < 3; ++i) x.set(i, i + 1);
@@ -49,6 +51,7 @@ TEST_CASE("the CPU's library adds, and scales as its constants say") {
        {Constant{0, 1}, Constant{1, true}, Constant{1, 17}, Constant{2, 0}}) {
     CHECK_THROWS_AS(scale({wrong}), InvalidArgument);
   }
+  CHECK(out.guards_are_whole());
   CHECK_THROWS_AS((void)device.pipeline("add_float32", {{0, true}}), InvalidArgument);
 }
 

@@ -91,6 +91,11 @@ double ulps(double actual, double exact, Dtype dtype) {
   return std::abs(actual - exact) / std::ldexp(1.0, std::max(std::ilogb(exact), least) - digits);
 }
 
+/// Whether the device may take it for zero.
+bool is_flushed(double value) {
+  return on_metal() && value != 0 && std::abs(value) < std::numeric_limits<float>::min();
+}
+
 void check_real_op(MapOp op, const Tensor& a, const Tensor& b, double tolerance) {
   const MapRow& row = row_of(op);
   INFO(std::string(row.name), " of ", std::string(name_of(a.dtype)));
@@ -105,6 +110,7 @@ void check_real_op(MapOp op, const Tensor& a, const Tensor& b, double tolerance)
     double worst = 0;
     std::size_t at = 0;
     for (std::size_t i = 0; i < exact.size(); ++i) {
+      if (is_flushed(left[i]) || is_flushed(exact[i])) continue;
       const double error = ulps(actual[i], exact[i], dtype);
       if (error > worst) worst = error, at = i;
     }
@@ -125,11 +131,12 @@ std::pair<Tensor, Tensor> pairs_of(Dtype dtype, const std::vector<double>& value
   return {a, b};
 }
 
-TEST_CASE("CPU float ops agree with double precision, at special values too") {
+TEST_CASE("float ops agree with double precision, at special values too") {
   const std::vector<double> values{0,   -0.0, 1,    -1,  2,        -2,        3,  -3,
                                    0.5, -0.5, 1.5,  2.5, -2.5,     0.25,      7,  -11,
                                    88,  100,  -100, 6e4, infinity, -infinity, nan};
   for (const Dtype dtype : {Dtype::Float16, Dtype::BFloat16, Dtype::Float32, Dtype::Float64}) {
+    if (!is_tested(dtype)) continue;
     const auto operands = pairs_of(dtype, values);
     for (const MapRow& row : map_ops) {
       if (row.dtype_rule == DtypeRule::Special || !accepts(row.op, dtype)) continue;
@@ -143,7 +150,7 @@ TEST_CASE("CPU float ops agree with double precision, at special values too") {
   }
 }
 
-TEST_CASE("CPU float32 functions are within 4 ulp over the whole line") {
+TEST_CASE("float32 functions are within 4 ulp over the whole line") {
   constexpr std::int64_t count = 30001;
   Random random(1);
   const Tensor x(Dtype::Float32, {count});
@@ -163,10 +170,10 @@ TEST_CASE("CPU float32 functions are within 4 ulp over the whole line") {
   for (const MapOp op : {Rsqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Tanh, Erf, Sigmoid}) {
     check_real_op(op, x, y, 4);
   }
-  check_real_op(Power, x, y, 0.51);
+  check_real_op(Power, x, y, on_gpu() ? 4 : 0.51);
 }
 
-TEST_CASE("CPU float32 functions keep the sign of zero") {
+TEST_CASE("float32 functions keep the sign of zero") {
   const Tensor x(Dtype::Float32, {1});
   x.set(0, -0.0);
   using enum MapOp;
@@ -220,7 +227,7 @@ Whole integer_reference(MapOp op, Whole a, Whole b, int bits) {
   }
 }
 
-TEST_CASE("CPU integer and bool ops agree with 128-bit arithmetic") {
+TEST_CASE("integer and bool ops agree with 128-bit arithmetic") {
   // The infinities become each dtype's limits.
   const std::vector<double> values{0,  1,  -1, 2,  -2,  3,   7,        -7,       8,
                                    31, 32, 63, 64, 100, 4e9, infinity, -infinity};
@@ -247,15 +254,17 @@ TEST_CASE("CPU integer and bool ops agree with 128-bit arithmetic") {
   }
 }
 
-TEST_CASE("CPU casts and selections agree with the scalar conversions") {
-  const std::vector<double> values{0,      -0.0,    1,       -1,       0.75,      -2.5,   127.5,
-                                   255,    256,     257,     259,      2049,      2051,   65519,
-                                   65520,  0x1p-24, 0x1p-25, 0x3p-25,  1e-40,     0x1p31, -3e9,
-                                   0x1p32, 1e19,    3.4e38,  infinity, -infinity, nan};
+TEST_CASE("casts and selections agree with the scalar conversions") {
+  std::vector<double> values{0,      -0.0,    1,       -1,       0.75,      -2.5,   127.5,
+                             255,    256,     257,     259,      2049,      2051,   65519,
+                             65520,  0x1p-24, 0x1p-25, 0x3p-25,  1e-40,     0x1p31, -3e9,
+                             0x1p32, 1e19,    3.4e38,  infinity, -infinity, nan};
+  std::erase_if(values, is_flushed);
   const auto count = static_cast<std::int64_t>(values.size());
   const Tensor condition(Dtype::Bool, {count});
   for (std::int64_t i = 0; i < count; ++i) condition.set(i, i % 3 == 0);
   for (const DtypeRow& from : dtype_table) {
+    if (!is_tested(from.dtype)) continue;
     const Tensor x(from.dtype, {count});
     const Tensor reversed(from.dtype, {count});
     for (std::int64_t i = 0; i < count; ++i)
@@ -263,6 +272,7 @@ TEST_CASE("CPU casts and selections agree with the scalar conversions") {
     for_each_target([&] {
       std::vector<double> expected = x.values();
       for (const DtypeRow& to : dtype_table) {
+        if (!is_tested(to.dtype)) continue;
         INFO(std::string(from.name), " to ", std::string(to.name));
         for (std::int64_t i = 0; i < count; ++i) {
           expected[i] = visit_dtype(from.dtype, [&]<typename From>(std::type_identity<From>) {
@@ -280,7 +290,7 @@ TEST_CASE("CPU casts and selections agree with the scalar conversions") {
   }
 }
 
-TEST_CASE("CPU complex ops") {
+TEST_CASE("complex ops") {
   using Complex = std::complex<float>;
   const auto of = [](Dtype dtype, auto value) {
     Tensor tensor(dtype, {1});

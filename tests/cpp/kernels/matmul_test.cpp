@@ -59,26 +59,28 @@ void check_product(Random& random, Dtype dtype, const Shape& batch, std::int64_t
 
 constexpr std::array dtypes{Dtype::Float32, Dtype::BFloat16, Dtype::Float16, Dtype::Float64};
 
-TEST_CASE("small CPU products are right in every layout") {
+TEST_CASE("small products are right in every layout") {
   Random random(1);
   const auto size = [&] { return random.pick({1, 2, 3, 4, 5, 7, 8, 13, 16, 31, 32, 49, 64, 67}); };
-  for (int round = 0; round < 640; ++round) {
+  for (int round = 0; round < rounds(640, 160); ++round) {
     const Shape batch = random.pick({Shape{}, Shape{}, Shape{}, Shape{3}, Shape{2, 2}});
     const std::array sizes{size(), size(), size()};
-    check_product(random, dtypes[round % 4], batch, sizes[0], sizes[1], sizes[2], round / 4 % 4);
+    check_product(random, tested(dtypes[round % 4]), batch, sizes[0], sizes[1], sizes[2],
+                  round / 4 % 4);
   }
 }
 
-TEST_CASE("CPU products that are cut into blocks are right") {
+TEST_CASE("products that are cut into blocks are right") {
   Random random(2);
   // Matrix-vector both ways, a few rows, a long dot product, and then several blocks of each axis.
-  const std::vector<std::array<std::int64_t, 3>> sizes{{1, 259, 301}, {261, 1, 299}, {3, 1400, 45},
-                                                       {2, 70, 1100}, {1, 2, 17001}, {9, 70, 753},
-                                                       {14, 64, 730}, {10, 275, 40}, {1070, 9, 33}};
+  const std::vector<std::array<std::int64_t, 3>> sizes{
+      {1, 259, 301}, {261, 1, 299}, {3, 1400, 45}, {2, 70, 1100}, {1, 2, 17001},
+      {9, 70, 753},  {14, 64, 730}, {10, 275, 40}, {1070, 9, 33}, {131, 140, 37}};
   for (const auto& [m, n, k] : sizes) {
     for (int round = 0; round < 16; ++round)
-      check_product(random, dtypes[round % 4], {}, m, n, k, round / 4);
+      check_product(random, tested(dtypes[round % 4]), {}, m, n, k, round / 4);
   }
+  check_product(random, Dtype::Float32, {2, 2}, 70, 131, 21, 2);
   check_product(random, Dtype::Float32, {2}, 1, 300, 400, 3);
   check_product(random, Dtype::BFloat16, {}, 110, 140, 710, 1);
 }

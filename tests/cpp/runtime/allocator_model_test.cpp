@@ -48,10 +48,10 @@ class Exercise {
     return detail::page_size() * (1 + random() % (random() % 8 == 0 ? 4096 : 256));
   }
 
-  /// The figure that a buffer adds to. A GPU's mappings count on the host.
+  /// The figure that a buffer adds to. Mappings count on the host, whose figures Metal shares.
   std::atomic<std::size_t>& total_of(const Buffer& buffer) {
     if (!buffer.is_read_only()) return active_;
-    return device_.id() == cpu ? mapped_ : mapped_elsewhere_;
+    return device_.info().has_unified_memory ? mapped_ : mapped_elsewhere_;
   }
 
   static std::size_t counted(const Buffer& buffer) {

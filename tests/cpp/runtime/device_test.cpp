@@ -7,7 +7,11 @@
 namespace ferrule::testing {
 namespace {
 
-constexpr auto square_source = R"(
+constexpr auto metal_square = R"(
+kernel void test_square(device float* values, uint i [[thread_position_in_grid]]) {
+  values[i] *= values[i];
+})";
+constexpr auto cuda_square = R"(
 extern "C" __global__ void test_square(float* values) {
   values[threadIdx.x] *= values[threadIdx.x];
 })";
@@ -36,14 +40,15 @@ TEST_CASE("every device states its facts") {
     CHECK_FALSE(info.name.empty());
     CHECK_FALSE(info.architecture.empty());
     CHECK(info.recommended_working_set <= info.memory_size);
-    CHECK(info.max_buffer_length >= info.recommended_working_set);
+    CHECK(info.max_buffer_length >= info.recommended_working_set / (is_metal(device) ? 8 : 1));
     CHECK(info.max_threads_per_threadgroup == 1024);
     CHECK(device.free_memory() <= info.memory_size);
-    CHECK(info.generation.has_value() == is_gpu);
+    if (!is_metal(device)) CHECK(info.generation.has_value() == is_gpu);
     CHECK((device.native_handle() != nullptr) == is_gpu);
     CHECK((device.native_queue() != nullptr) == is_gpu);
     CHECK(device.alloc_private(1).native_handle() != nullptr);
-    if (is_gpu) CHECK(info.architecture == "sm_" + std::to_string(*info.generation));
+    if (info.backend == Backend::Cuda)
+      CHECK(info.architecture == "sm_" + std::to_string(info.generation.value_or(0)));
   }
   CHECK(cuda::unavailable_reason().empty() == cuda::is_available());
   CHECK_THROWS_AS(parse_device("tpu"), InvalidArgument);
@@ -54,8 +59,8 @@ TEST_CASE("every device states its facts") {
 TEST_CASE("a new handle on the GPU has its own memory, queue and pipelines") {
   std::optional<Device> own = Device::system_default();
   const std::optional<Device> shared = Device::shared();
-  CHECK(own.has_value() == cuda::is_available());
-  CHECK(shared.has_value() == cuda::is_available());
+  CHECK(own.has_value() == is_available(gpu));
+  CHECK(shared.has_value() == is_available(gpu));
   if (!own || !shared) return;
 
   CHECK(shared == Device::shared());
@@ -112,6 +117,7 @@ TEST_CASE("a pipeline is built once however many threads ask, and again after a 
 
 TEST_CASE("a GPU compiles source once, and reports the compiler's message") {
   on_each_device([](const Device& device) {
+    const char* square_source = is_metal(device) ? metal_square : cuda_square;
     int calls = 0;
     const auto build = [&] {
       return device.pipeline_from_source("test_square", [&] { return ++calls, square_source; });
@@ -126,15 +132,16 @@ TEST_CASE("a GPU compiles source once, and reports the compiler's message") {
     CommandBuffer commands = device.command_buffer();
     commands.dispatch(build(), {}, {2}, {Arg::write(values)});
     commands.commit();
-    CHECK(contents_of<float>(values) == std::vector<float>{9, 1e-20F * 1e-20F});  // A subnormal.
+    CHECK(contents_of<float>(values)[0] == 9);
+    if (!is_metal(device)) CHECK(contents_of<float>(values)[1] == 1e-20F * 1e-20F);  // A subnormal.
 
     const std::string message = message_of<PipelineError>([&] {
       return device.pipeline_from_source("broken", [] { return "\n\nint x = undeclared_name;"; });
     });
     CHECK(contains(message, "broken"));
     CHECK(contains(message, "undeclared_name"));
-    CHECK(contains(message, "(3)"));
-    CHECK_THROWS_AS((void)device.pipeline_from_source("misnamed", [] { return square_source; }),
+    CHECK(contains(message, is_metal(device) ? "source:3:" : "(3)"));
+    CHECK_THROWS_AS((void)device.pipeline_from_source("misnamed", [&] { return square_source; }),
                     PipelineError);
   });
 }
@@ -142,7 +149,7 @@ TEST_CASE("a GPU compiles source once, and reports the compiler's message") {
 // It ruins the GPU for its process, so CTest runs it in one of its own.
 TEST_CASE("after a fault that CUDA cannot recover from, the CPU goes on" * doctest::skip()) {
   const std::optional<Device> device = Device::shared();
-  if (device) {
+  if (device && !is_metal(*device)) {
     const Array before = arange(1000) + 1;
     eval(before);
     const Timeline timeline;

@@ -44,8 +44,8 @@ TEST_CASE("statistics follow a buffer through use, the cache and the system") {
     CHECK(freed.cache >= 16 * mebibyte);
     CHECK(freed.system_allocations == idle.system_allocations + 1);
 
-    // A cached block is split for smaller requests, and merges again.
-    (void)device.alloc_private(4 * mebibyte);
+    // A cached block is split for smaller requests, and merges again. Metal's stay whole.
+    if (!is_metal(device)) (void)device.alloc_private(4 * mebibyte);
     (void)device.alloc_private(16 * mebibyte);
     CHECK(device.memory().system_allocations == freed.system_allocations);
     buffer = device.alloc_private(mebibyte);
@@ -71,10 +71,15 @@ TEST_CASE("a freed buffer counts as cache although it shares a page with a live 
   });
 }
 
-TEST_CASE("the default limit is 95% of the working set") {
+TEST_CASE("the default limit follows the working set") {
   for (const Device& device : Device::all()) {
-    const auto working_set = static_cast<double>(device.info().recommended_working_set);
-    CHECK(device.memory().memory_limit == doctest::Approx(0.95 * working_set));
+    // The CPU and Metal have one memory, and so one limit.
+    const DeviceInfo info = metal::device_info().value_or(device.info());
+    const auto working_set = static_cast<double>(info.recommended_working_set);
+    const double expected = metal::is_available()
+                                ? std::min(1.5 * working_set, 0.95 * info.memory_size)
+                                : 0.95 * working_set;
+    CHECK(device.memory().memory_limit == doctest::Approx(expected));
   }
 }
 
@@ -144,7 +149,7 @@ TEST_CASE("the cache limit trims at once, and 0 turns caching off") {
   on_each_device([](const Device& device) {
     (void)device.alloc_private(32 * mebibyte);
     memory::set_cache_limit(8 * mebibyte);
-    CHECK(memory::cache_memory() == 8 * mebibyte);
+    CHECK(memory::cache_memory() == (is_metal(device) ? 0 : 8 * mebibyte));
     CHECK(memory::set_cache_limit(0) == 8 * mebibyte);
     const std::size_t held = held_by(device.memory());
     (void)device.alloc_private(32 * mebibyte);
@@ -194,6 +199,7 @@ TEST_CASE("a request above the longest buffer is refused with both sizes") {
 TEST_CASE("memory that the system refuses is an error that leaves all as it was" *
           doctest::skip(!system_figures_are_true)) {
   on_each_device([](const Device& device) {
+    if (is_metal(device)) return;  // Its longest buffer may well fit.
     const std::size_t active = device.memory().active;
     device.set_memory_limit(SIZE_MAX);
     rlimit data{};
@@ -239,6 +245,7 @@ TEST_CASE("the wired limit keeps the host's buffers resident, as far as they fit
   const TemporaryFolder folder;
   const std::filesystem::path path = folder.write("file", std::string(mebibyte, 'x'));
   on_each_device([&](const Device& device) {
+    if (is_metal(device)) return;  // It wires its own buffers, in residency sets.
     const std::size_t locked = process_status("VmLck:");
     const std::size_t unit = device.can_wire() ? mebibyte : 0;
     const auto check_wired = [&](std::size_t units) {
@@ -290,7 +297,8 @@ TEST_CASE("the statistics agree with the system's for 2 GiB of buffers" *
     for (std::size_t i = 0, total = 0; total < 2 * detail::gibibyte;
          total += buffers.back().size()) {
       const std::size_t scale = std::size_t{4} << (++i % 4 * 4);  // From kilobytes to 100 MB.
-      fill(device, buffers.emplace_back(device.alloc_private(scale * (500 + i * 7919 % 5000))), 1);
+      buffers.push_back(device.alloc_private(scale * (500 + i * 7919 % 5000)));
+      if (device.id() == cpu) fill(device, buffers.back(), 1);  // A page counts once it is touched.
     }
     device.drain();
     check_growth();
@@ -305,7 +313,7 @@ TEST_CASE("the statistics agree with the system's for 2 GiB of buffers" *
 }
 
 TEST_CASE("without a Metal device its calls answer with zeros") {
-  REQUIRE_FALSE(metal::is_available());
+  if (metal::is_available()) return;
   CHECK_FALSE(metal::device_info());
   CHECK(metal::nax() == metal::NaxStatus::NoDevice);
   const std::size_t limit = memory::stats().memory_limit;

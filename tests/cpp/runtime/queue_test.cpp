@@ -48,7 +48,7 @@ TEST_CASE("shared buffers start as zeros, even from the cache") {
 TEST_CASE("uploads, copies and downloads honour offsets and bounds") {
   on_each_device([](const Device& device) {
     const Buffer buffer = private_buffer(device, Words{1, 2, 3, 4, 5, 6});
-    CHECK((buffer.contents() != nullptr) == device.info().has_unified_memory);
+    CHECK((buffer.contents() != nullptr) == (device.id() == cpu));
     const Words patch{8, 9};
     buffer.upload(patch.data(), 8, 4);
     CommandBuffer commands = device.command_buffer();
@@ -134,8 +134,8 @@ TEST_CASE("work waits for a timeline, holds its buffers meanwhile, and signals")
     std::atomic<bool> released = false;
     CommandBuffer commands = device.command_buffer();
     commands.wait(timeline, 3);
-    record_fill(device, commands, device.wrap(result.native_handle(), 4, [&] { released = true; }),
-                5);
+    void* address = is_metal(device) ? result.contents() : result.native_handle();
+    record_fill(device, commands, device.wrap(address, 4, [&] { released = true; }), 5);
     commands.signal(timeline, 7);
     const Submitted work = commands.commit();
 
@@ -238,6 +238,22 @@ TEST_CASE("failed work wakes every waiter with the error, and later work runs") 
     CHECK(contents_of<std::uint32_t>(buffer) == Words{3});
     timeline.signal(3);
     CHECK_NOTHROW(timeline.wait(3));
+  });
+}
+
+TEST_CASE("a completion handler runs once, with the error, before the waiters wake") {
+  on_each_device([](const Device& device) {
+    for (const bool fails : {false, true}) {
+      std::vector<bool> errors;
+      CommandBuffer commands = device.command_buffer();
+      CHECK_THROWS_AS(commands.on_completion({}), InvalidArgument);
+      record_fill(device, commands, device.alloc_private(4), 1);
+      commands.on_completion(
+          [&](const std::exception_ptr& error) { errors.push_back(error != nullptr); });
+      if (fails) faults::inject(faults::Site::CommandBuffer, 1);
+      CHECK(message_of<BackendError>([&] { commands.commit().wait(); }).empty() != fails);
+      CHECK(errors == std::vector{fails});
+    }
   });
 }
 

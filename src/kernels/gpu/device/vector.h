@@ -90,7 +90,11 @@ FERRULE_FUNCTION Vector<T, Lanes> load_lanes(FERRULE_DEVICE const T* data, Offse
                                              Offset stride, int count) {
   Vector<T, Lanes> values = {};
 #pragma unroll
-  for (int i = 0; i < Lanes; ++i) values.set(i, i < count ? T(data[offset + i * stride]) : T());
+  for (int i = 0; i < Lanes; ++i) {
+    T value = T();  // Metal has no conditional between two address spaces.
+    if (i < count) value = data[offset + i * stride];
+    values.set(i, value);
+  }
   return values;
 }
 

@@ -1,0 +1,135 @@
+"""One case for each kind of kernel, and its comparison with the CPU.
+
+The reference is the CPU with fusion off, in float64, so it shares no kernel with the result.
+"""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ferrule
+import ferrule.core as mx
+
+_FLOATS = (mx.float32, mx.float16, mx.bfloat16)
+# As a share of the largest value of the result.
+_TOLERANCES = {mx.float32: 2e-5, mx.float16: 4e-3, mx.bfloat16: 3e-2}
+_EDGES = [0.0, -0.0, 1.0, -2.5, 100.0, math.inf, -math.inf, math.nan]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    function: Callable[..., mx.array]
+    shapes: list[tuple[int, ...]]
+    dtypes: tuple[mx.Dtype, ...] = _FLOATS
+
+
+def _functions(x: mx.array) -> mx.array:
+    size = mx.abs(x) + 0.5
+    any_sign = [mx.exp, mx.expm1, mx.sin, mx.cos, mx.tanh, mx.erf, mx.sigmoid, mx.floor]
+    positive = [mx.sqrt, mx.rsqrt, mx.log, mx.log1p]
+    return mx.stack([*(f(x) for f in any_sign), *(f(size) for f in positive), size**x])
+
+
+def _special_values(x: mx.array) -> mx.array:
+    edges = mx.array(_EDGES).astype(x.dtype)
+    return mx.stack([mx.maximum(edges, x), mx.tanh(edges), edges * 0, mx.exp(-mx.abs(edges))])
+
+
+def _integers(a: mx.array, b: mx.array) -> mx.array:
+    return mx.where(a < b, a // (b | 1), (a % 7) ^ (b << 1)) - a * b
+
+
+def _complex_numbers(a: mx.array, b: mx.array) -> mx.array:
+    z = a.astype(mx.float32) + b.astype(mx.float32) * 1j
+    return mx.imag(z * z / (z + 3))
+
+
+def _scatter(x: mx.array, rows: mx.array) -> mx.array:
+    x = x + 0
+    x[mx.array([7, 0, -1])] = rows
+    return x
+
+
+def _attention(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    return mx.fast.scaled_dot_product_attention(q, k, v, scale=0.125, mask="causal")
+
+
+def _rope(x: mx.array) -> mx.array:
+    return mx.fast.rope(x, 32, traditional=False, base=10000.0, scale=1.0, offset=3)
+
+
+_CASES = [
+    Case("element-wise", lambda a, b, c: a * b + c[::-1], [(33, 65), (65,), (33, 1)]),
+    Case("functions", _functions, [(515,)], (mx.float32,)),
+    Case("special values", _special_values, [(len(_EDGES),)]),
+    Case("integers", _integers, [(515,), (515,)], (mx.int8, mx.uint16, mx.int32, mx.int64)),
+    Case("complex numbers", _complex_numbers, [(99,), (99,)], (mx.float32,)),
+    Case("transposition", lambda a, b: a.T + b, [(130, 70), (70, 130)]),
+    Case("row sums", lambda x: x.sum(axis=1), [(9, 1030)], (*_FLOATS, mx.int64)),
+    Case("column maxima", lambda x: x.max(axis=0), [(300, 70)]),
+    Case("split reduction", lambda x: mx.abs(x).mean(), [(300_001,)], (mx.float32,)),
+    Case("softmax", lambda x: mx.softmax(x, axis=-1), [(5, 2051)]),
+    Case("layer norm", lambda x, w: mx.fast.layer_norm(x, w, w, 1e-5), [(7, 384), (384,)]),
+    Case("argmax", lambda x: mx.argmax(x, axis=1), [(3, 5003)], (mx.float32, mx.int32)),
+    Case("gather", lambda x: x[mx.array([4, -2, 4])], [(9, 35)], (mx.bfloat16, mx.int64)),
+    Case("scatter", _scatter, [(9, 36), (3, 36)], (mx.float32, mx.int8)),
+    Case("vector times rows", lambda x, w: x @ w.T, [(1, 520), (67, 520)]),
+    Case("vectors times columns", lambda x, w: x @ w, [(3, 131), (131, 72)]),
+    Case("matrix product", lambda a, b: a @ b, [(130, 70), (70, 129)]),
+    Case("transposed product", lambda a, b: a.T @ b.T, [(67, 130), (129, 67)]),
+    Case("batch of products", lambda a, b: a @ b.T, [(2, 130, 64), (136, 64)]),
+    Case("rotary embedding", _rope, [(1, 3, 5, 40)]),
+    Case("attention, one query", _attention, [(1, 4, 1, 64), (1, 2, 700, 64), (1, 2, 700, 64)]),
+    Case("attention, a prompt", _attention, [(1, 2, 19, 24), (1, 2, 19, 24), (1, 2, 19, 24)]),
+]
+
+
+def _operand(numbers: random.Random, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    count = math.prod(shape)
+    if dtype in _FLOATS:
+        values = mx.array([numbers.uniform(-2, 2) for _ in range(count)])
+    else:
+        values = mx.array([numbers.randint(-100, 100) for _ in range(count)])
+    return values.astype(dtype).reshape(shape)
+
+
+def _values(array: mx.array) -> list[Any]:
+    return list(array.flatten().tolist())
+
+
+def compare(case: Case, dtype: mx.Dtype, device: mx.Device) -> None:
+    numbers = random.Random(case.name)
+    fusion = ferrule.set_fusion(False)
+    try:
+        with mx.stream(mx.cpu):
+            operands = [_operand(numbers, shape, dtype) for shape in case.shapes]
+            exact = [x.astype(mx.float64) if dtype in _FLOATS else x for x in operands]
+            expected = _values(case.function(*exact))
+    finally:
+        ferrule.set_fusion(fusion)
+    with mx.stream(device):
+        had_accelerators = mx.metal.nax() == "on"
+        actual = _values(case.function(*operands))
+    if had_accelerators and mx.metal.nax() != "on":
+        raise RuntimeError(
+            "the Neural Accelerators' kernel does not build; FERRULE_DEBUG=1 says why"
+        )
+
+    allowed = 0.0
+    if isinstance(expected[0], float):
+        allowed = _TOLERANCES[dtype] * max(abs(x) for x in expected if abs(x) < 1e4)
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        both_nan = math.isnan(got) and math.isnan(wanted)
+        if not (got == wanted or both_nan or abs(got - wanted) <= allowed):
+            raise RuntimeError(f"element {index} is {got}, and the CPU has {wanted}")
+
+
+def checks(device: mx.Device) -> Iterator[tuple[str, Callable[[], None]]]:
+    for case in _CASES:
+        for dtype in case.dtypes:
+            name = str(dtype).rpartition(".")[2]
+            yield f"{case.name}, {name}", partial(compare, case, dtype, device)
