@@ -93,6 +93,8 @@ def test_real_gpt2_agrees_with_transformers(device):
     tokens = list(llm.generate(model, prompt, 64, tokenizer.end_tokens))
     assert tokens == recorded["tokens"]
     assert "".join(tokenizer.stream(tokens, after=prompt)) == recorded["text"]
-    logits = np.array(model(mx.array([prompt + tokens])))[0]
+    # The positions that chose the tokens. The one after them is so ill-conditioned that
+    # transformers' own float32 and float64 differ there by 1.1e-3.
+    logits = np.array(model(mx.array([prompt + tokens[:-1]])))[0]
     sampled = logits[np.ix_(recorded["positions"], recorded["columns"])]
     np.testing.assert_allclose(sampled, recorded["logits"], rtol=0, atol=1e-3)

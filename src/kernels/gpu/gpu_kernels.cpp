@@ -24,7 +24,8 @@ class GpuKernels final : public KernelSet {
   }
 
   void matmul(Encoder& encoder, const MatmulLaunch& launch) const override {
-    if (!suits_matvec(launch, compute_units_) && products_->encode(encoder, launch)) return;
+    const bool is_large = products_->prefers(launch) || !suits_matvec(launch, compute_units_);
+    if (is_large && products_->encode(encoder, launch)) return;
     encode_matvec(encoder, matvec_, launch);
   }
   void gather(Encoder& encoder, const IndexedLaunch& launch) const override {

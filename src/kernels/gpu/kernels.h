@@ -40,6 +40,8 @@ KernelDefinition define_attention(Dtype dtype, int width, bool aligned);
 class MatrixProducts {
  public:
   virtual ~MatrixProducts() = default;
+  /// Whether it is quicker even for a product that suits the matrix-vector kernels.
+  [[nodiscard]] virtual bool prefers(const MatmulLaunch& /*launch*/) const { return false; }
   /// False, with nothing recorded, if it cannot take this one.
   virtual bool encode(Encoder& encoder, const MatmulLaunch& launch) const = 0;
 };

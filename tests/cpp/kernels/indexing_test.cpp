@@ -75,7 +75,7 @@ TEST_CASE("gathers clamp their indices, and scatters skip them") {
                    1 + round % 3);
   }
   for (int round = 0; round < 3; ++round) check_indexing(random, {2, 17000}, 1);
-  Shape many_axes(max_rank, 1);
+  Shape many_axes(on_gpu() ? 8 : max_rank, 1);  // A GPU's arguments have only 4 KiB.
   many_axes[5] = many_axes.back() = 3;
   check_indexing(random, many_axes, max_index_operands);
 }

@@ -58,7 +58,8 @@ template <bool Aligned, typename T>
 FERRULE_FUNCTION Vector<T, attention_lanes> load_features(FERRULE_DEVICE const T* first,
                                                           int count) {
   if constexpr (Aligned) {
-    return count > 0 ? load_vector<attention_lanes>(first) : Vector<T, attention_lanes>();
+    if (count <= 0) return {};
+    return load_vector<attention_lanes>(first);
   } else {
     return load_lanes<attention_lanes>(first, 0, 1, count);
   }

@@ -20,7 +20,9 @@ FERRULE_FUNCTION void accumulate(FERRULE_THREAD Vector<Wide<T>, RowLanes>& total
   } else {
     Wide<T> own = values.wide(0);
 #pragma unroll
-    for (int i = 1; i < Lanes; ++i) own = i < count ? Op::apply(own, values.wide(i)) : own;
+    for (int i = 1; i < Lanes; ++i) {
+      if (i < count) own = Op::apply(own, values.wide(i));
+    }
     total.lanes[0] = Op::apply(total.lanes[0], own);
   }
 }

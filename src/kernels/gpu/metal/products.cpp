@@ -59,6 +59,11 @@ bool suits_nax(const MatmulLaunch& launch) {
 
 class MetalProducts final : public MatrixProducts {
  public:
+  /// Unlike a vendor's library, it takes no time to choose a kernel.
+  [[nodiscard]] bool prefers(const MatmulLaunch& launch) const override {
+    return std::min(launch.m, launch.n) >= shader::gemm_side / 2;
+  }
+
   bool encode(Encoder& encoder, const MatmulLaunch& launch) const override {
     // A tile would be mostly padding.
     constexpr std::int64_t thinnest = 8;
