@@ -1,14 +1,21 @@
 # The libraries that the build needs. NVIDIA's are opened at run time and are not among them.
 
-macro(ferrule_require package version debian_package)
-  find_package(${package} ${version} CONFIG QUIET)
-  if(NOT ${package}_FOUND)
-    message(FATAL_ERROR "ferrule needs ${package} ${version} or later. Run `make setup`, or "
-                        "install it yourself (on Debian and Ubuntu: ${debian_package}).")
+macro(ferrule_require package version target debian_package)
+  if(FERRULE_CROSS_HEADERS)  # See scripts/cross.sh.
+    add_library(${package}::${target} INTERFACE IMPORTED GLOBAL)
+    target_include_directories(${package}::${target} INTERFACE ${FERRULE_CROSS_HEADERS})
+    target_compile_definitions(${package}::${target} INTERFACE FMT_HEADER_ONLY)
+  else()
+    # A package would refuse to stand for an older major version, so the comparison is made here.
+    find_package(${package} CONFIG QUIET)
+    if(NOT ${package}_FOUND OR ${package}_VERSION VERSION_LESS ${version})
+      message(FATAL_ERROR "ferrule needs ${package} ${version} or later. Run `make setup`, or "
+                          "install it yourself (on Debian and Ubuntu: ${debian_package}).")
+    endif()
   endif()
 endmacro()
 
 find_package(Threads REQUIRED)
-ferrule_require(hwy 1.0.3 libhwy-dev)
-ferrule_require(fmt 9 libfmt-dev)
-ferrule_require(nlohmann_json 3.11 nlohmann-json3-dev)
+ferrule_require(hwy 1.0.3 hwy libhwy-dev)
+ferrule_require(fmt 9 fmt-header-only libfmt-dev)
+ferrule_require(nlohmann_json 3.11 nlohmann_json nlohmann-json3-dev)

@@ -54,11 +54,11 @@ case "${1:-}" in
     ;;
   metal)
     program clang clang
-    program clang-query clang-tools
     program ld binutils
     ;;
   cross)
     program qemu-aarch64 qemu-user
+    [[ -e /usr/aarch64-linux-gnu/lib/libc.so.6 ]] || missing+=(libc6-arm64-cross)
     ;;
   *)
     echo "usage: $0 (build | lint | metal | cross)" >&2

@@ -1,10 +1,14 @@
-ferrule_require(doctest 2.4 doctest-dev)
+ferrule_require(doctest 2.4 doctest doctest-dev)
 
 # doctest's entry point, and all that a program of tests needs.
 add_library(test_runner OBJECT main.cpp)
 target_compile_options(test_runner PUBLIC ${ferrule_flags}
   # The time goes into compiling the tests, not into running them.
   -O0)
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  # For std::jthread, in libc++ before version 20.
+  target_compile_definitions(test_runner PUBLIC _LIBCPP_ENABLE_EXPERIMENTAL)
+endif()
 target_include_directories(test_runner PUBLIC ${PROJECT_SOURCE_DIR}/src .)
 target_link_libraries(test_runner PUBLIC
   ferrule doctest::doctest hwy::hwy fmt::fmt-header-only nlohmann_json::nlohmann_json

@@ -119,6 +119,8 @@ def test_16_bit_arithmetic_rounds_after_each_op(dtype):
         a = bits.astype(np.uint16).view(np.float16).astype(np.float32)
     else:
         a = (bits << 16).view(np.float32)
+        if mx.metal.is_available():  # It may flush subnormal operands and results.
+            a = a[~(np.abs(a) < 2.0**-50)]
 
     def rounded(x):
         if dtype == mx.float16:

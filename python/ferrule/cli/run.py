@@ -32,8 +32,9 @@ def _set_limits(options: argparse.Namespace) -> None:
         memory.set_memory_limit(limit, device=device)
     if options.host_memory_limit is not None:
         host_limit = read_size("--host-memory-limit", options.host_memory_limit, host)
-        # Where the default device is the host, both limits hold.
-        if device != host or limit is None or host_limit < limit:
+        # Where the default device uses the memory of the host, both limits hold.
+        is_apart = device != host and not mx.metal.is_available()
+        if is_apart or limit is None or host_limit < limit:
             memory.set_memory_limit(host_limit, device=host)
 
 

@@ -30,8 +30,13 @@ std::byte* thread_workspace() {
   return block->bytes.data();
 }
 
+#ifdef HWY_COMPILE_ONLY_STATIC
+std::vector<std::int64_t> simd_targets() { return {HWY_STATIC_TARGET}; }
+void select_simd_target(std::int64_t /*target*/) {}
+#else
 std::vector<std::int64_t> simd_targets() { return hwy::SupportedAndGeneratedTargets(); }
 
 void select_simd_target(std::int64_t target) { hwy::SetSupportedTargetsForTest(target); }
+#endif
 
 }  // namespace ferrule::detail::cpu
