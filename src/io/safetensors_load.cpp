@@ -1,5 +1,6 @@
 // Reading safetensors. Nothing in the header is trusted before it is checked against the file.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

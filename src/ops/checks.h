@@ -20,7 +20,12 @@ std::string op_message(std::string_view op, fmt::string_view format, fmt::format
 template <typename Failure = InvalidArgument, typename... Arguments>
 [[noreturn, gnu::cold]] void refuse(std::string_view op, fmt::format_string<Arguments...> format,
                                     Arguments&&... arguments) {
-  throw Failure(op_message(op, format, fmt::make_format_args(arguments...)));
+#if FMT_VERSION >= 100000
+  const fmt::string_view text = format.get();
+#else
+  const fmt::string_view text = format;
+#endif
+  throw Failure(op_message(op, text, fmt::make_format_args(arguments...)));
 }
 
 /// The axis counted from the front.

@@ -59,6 +59,7 @@ struct Allocation {
   Ordering ordering = Ordering::Idle;
   Access access = Access::ReadWrite;
   std::function<void()> on_release;  ///< Of a mapping or a foreign buffer.
+  Buffer viewed;                     ///< The host's buffer, if this is a GPU's view of it.
 
   // The rest is the allocator's, under its lock.
   Address pages = 0;        ///< Where the counted bytes start.

@@ -82,8 +82,10 @@ Constants sorted_constants(std::string_view name, Constants constants) {
 
 Buffer detail::share_with(const Device& device, const Buffer& host) {
   const Access access = host.allocation()->access;
-  Buffer shared = lock_and_wrap(device.state(), host.contents(), host.size(), access, [host] {});
-  if (shared) shared.allocation()->access = access;
+  Buffer shared = lock_and_wrap(device.state(), host.contents(), host.size(), access, {});
+  if (!shared) return {};
+  shared.allocation()->access = access;
+  shared.allocation()->viewed = host;
   return shared;
 }
 

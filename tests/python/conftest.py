@@ -20,3 +20,16 @@ def fusion(request):
     previous = ferrule.set_fusion(request.param)
     yield request.param
     ferrule.set_fusion(previous)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="leave out the CPU and what is heavy")
+
+
+def pytest_collection_modifyitems(config, items):
+    def suits_stand_in(item):
+        on_cpu = hasattr(item, "callspec") and item.callspec.params.get("device") is mx.cpu
+        return not on_cpu and not item.get_closest_marker("heavy")
+
+    if config.getoption("--stand-in"):
+        items[:] = filter(suits_stand_in, items)

@@ -81,6 +81,7 @@ def test_a_whole_cached_model_needs_no_network_and_a_partial_one_is_completed(hu
     assert shard.exists()
 
 
+@pytest.mark.heavy
 def test_real_gpt2_agrees_with_transformers(device):
     recorded = json.loads(Path(__file__).with_name("gpt2_recorded.json").read_text())
     try:

@@ -202,6 +202,7 @@ def test_stages_get_shorter_under_pressure(device):
     np.testing.assert_array_equal([np.array(array[:3]) for array in arrays], expected)
 
 
+@pytest.mark.heavy
 def test_growing_buffers_keep_the_cache_small(device):
     gc.collect()
     memory.clear_cache()

@@ -1,5 +1,6 @@
 // Writes the code of a fused program: see Note [Generated programs].
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <iterator>

@@ -1,5 +1,6 @@
 // Launches the kernel of device/indexed.h.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

@@ -1,5 +1,6 @@
 // The CUDA entry point of a portable kernel.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "kernels/gpu/definition.h"
 #include "runtime/cuda/module_kernel.h"
