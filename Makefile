@@ -29,6 +29,7 @@ BUILD := build/release
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DFERRULE_BUILD_TESTS=ON \
   -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
 CTEST = ctest --output-on-failure --timeout 1200 --parallel $(JOBS)
+PYTEST = "$(BIN)/pytest" --quiet --numprocesses $(JOBS) --maxprocesses 4
 CPP_FILES = $(shell find include src python/src tests examples bench -name '*.cpp' -o -name '*.h')
 
 .PHONY: setup system configure demo selftest test test-metal cross-macos lint format bench sanitize clean
@@ -63,12 +64,14 @@ selftest: setup
 test: setup
 	@cmake --build $(BUILD) --parallel $(JOBS)
 	$(CTEST) --test-dir $(BUILD) --label-exclude metal
-	"$(BIN)/pytest" --quiet
+	$(PYTEST)
 
 test-metal: setup
 	@scripts/install-system-packages.sh metal
 	@cmake --build $(BUILD) --parallel $(JOBS)
 	$(CTEST) --test-dir $(BUILD) --label-regex metal --no-tests=error
+	LD_PRELOAD="$(CURDIR)/$(BUILD)/tests/metal/libmetal_stand_in.so" \
+	  $(PYTEST) --capture=sys --stand-in tests/python tests/metal
 
 cross-macos: | system
 	@scripts/install-system-packages.sh cross

@@ -55,6 +55,7 @@ def test_the_profile_is_printed_at_exit(python):
     assert python(WORK, FERRULE_PROFILE="0").stderr == ""
 
 
+@pytest.mark.heavy
 def test_debug_logs_large_allocations(python):
     program = "mx.eval(mx.zeros(1 << 20), mx.zeros((1 << 28) + 1))"
     lines = python(program, FERRULE_DEBUG="1").stderr.splitlines()
@@ -62,6 +63,7 @@ def test_debug_logs_large_allocations(python):
     assert "1.00 GiB" in line
 
 
+@pytest.mark.heavy
 def test_the_number_of_threads_changes_no_result(python):
     program = """
 print(ferrule.core._runtime.device_facts(mx.Device(mx.cpu)).compute_units)

@@ -245,6 +245,7 @@ class TestProducts:
                 assert_exact(x[..., :-1] @ y[..., :-1, :], a[..., :-1] @ b[..., :-1, :])
 
 
+@pytest.mark.heavy
 def test_a_batch_longer_than_a_grid():
     a, b = whole((70_000, 5, 2)), whole((70_000, 2, 8), 1)
     assert_exact(put(a, mx.float32) @ put(b, mx.float32), a @ b)

@@ -47,6 +47,7 @@ def slow_events():
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["gpt2", "llama3", "qwen2"])
+@pytest.mark.heavy
 def test_a_steady_step_plans_compiles_copies_and_allocates_nothing(device, tmp_path, name, dtype):
     write_model(tmp_path, CONFIGS[name])
     model = llm.load_model(tmp_path, dtype)
@@ -58,6 +59,7 @@ def test_a_steady_step_plans_compiles_copies_and_allocates_nothing(device, tmp_p
     assert events[0]["copies"] == events[-1]["copies"]
 
 
+@pytest.mark.heavy
 def test_the_peak_is_near_the_weights_plus_the_cache(device, larger):
     before = start_measuring()
     model = llm.load_model(larger[0])

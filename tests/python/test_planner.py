@@ -170,6 +170,7 @@ def test_updates_run_in_place_with_the_last_one_still_in_flight(device):
     assert cache[3, :51, 7].tolist() == [*range(50), 0]
 
 
+@pytest.mark.heavy
 def test_a_long_chain_holds_two_arrays_at_a_time(device):
     x, w = evaluated(16384, 128), mx.eye(128)
     with peak_within(2 * x.nbytes + 5 * MIB):
@@ -180,6 +181,7 @@ def test_a_long_chain_holds_two_arrays_at_a_time(device):
     assert mx.array_equal(x, y).item()
 
 
+@pytest.mark.heavy
 def test_fusion_does_not_hold_every_term_of_a_sum(device):
     x = evaluated(16384, 128)
     with peak_within(6 * x.nbytes + 5 * MIB):
