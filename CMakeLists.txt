@@ -32,7 +32,7 @@ target_include_directories(ferrule
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE src)
 target_link_libraries(ferrule PRIVATE
-  hwy::hwy fmt::fmt-header-only nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+  hwy::hwy fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Calls inside the library are direct: making a node is a handful of them.
   target_compile_options(ferrule PRIVATE -fno-semantic-interposition -fno-plt)

@@ -120,4 +120,4 @@ sanitize-%: | system
 	ctest --test-dir build/$@ --output-on-failure --timeout 3600 --label-exclude metal
 
 clean:
-	rm -rf build dist python/ferrule/core python/ferrule/*.so python/ferrule/*.so.*
+	rm -rf build dist python/ferrule/core python/ferrule/*.so python/ferrule/*.so.* python/ferrule/*.dylib

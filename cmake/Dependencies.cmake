@@ -17,5 +17,5 @@ endmacro()
 
 find_package(Threads REQUIRED)
 ferrule_require(hwy 1.0.3 hwy libhwy-dev)
-ferrule_require(fmt 9 fmt-header-only libfmt-dev)
+ferrule_require(fmt 9 fmt libfmt-dev)
 ferrule_require(nlohmann_json 3.11 nlohmann_json nlohmann-json3-dev)

@@ -28,11 +28,13 @@ endif()
 set_property(TARGET ferrule_core ferrule APPEND PROPERTY INSTALL_RPATH ${own_folder})
 install(TARGETS ferrule_core ferrule LIBRARY DESTINATION ferrule COMPONENT python)
 
-# A wheel holds no links, so Highway is copied under the name that the loader asks for.
-get_target_property(highway_type hwy::hwy TYPE)
-if(highway_type STREQUAL "SHARED_LIBRARY")
-  get_target_property(highway_path hwy::hwy LOCATION)
-  file(REAL_PATH ${highway_path} highway_path)
-  install(FILES ${highway_path} DESTINATION ferrule COMPONENT python
-    RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy>)
-endif()
+# A wheel holds no links, so each library is copied under the name that the loader asks for.
+foreach(library hwy::hwy fmt::fmt)
+  get_target_property(library_type ${library} TYPE)
+  if(library_type STREQUAL "SHARED_LIBRARY")
+    get_target_property(library_path ${library} LOCATION)
+    file(REAL_PATH ${library_path} library_path)
+    install(FILES ${library_path} DESTINATION ferrule COMPONENT python
+      RENAME $<TARGET_SONAME_FILE_NAME:${library}>)
+  endif()
+endforeach()

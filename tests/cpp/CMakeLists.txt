@@ -11,7 +11,7 @@ if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
 endif()
 target_include_directories(test_runner PUBLIC ${PROJECT_SOURCE_DIR}/src .)
 target_link_libraries(test_runner PUBLIC
-  ferrule doctest::doctest hwy::hwy fmt::fmt-header-only nlohmann_json::nlohmann_json
+  ferrule doctest::doctest hwy::hwy fmt::fmt nlohmann_json::nlohmann_json
   Threads::Threads)
 
 file(GLOB test_sources CONFIGURE_DEPENDS */*.cpp)

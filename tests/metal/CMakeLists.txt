@@ -7,7 +7,7 @@ target_compile_options(metal_stand_in PRIVATE -fno-semantic-interposition)
 target_compile_definitions(metal_stand_in PRIVATE
   STAND_IN_HEADERS="${CMAKE_CURRENT_SOURCE_DIR}/include"
   STAND_IN_DEFAULT_CACHE="${CMAKE_CURRENT_BINARY_DIR}/kernels")
-target_link_libraries(metal_stand_in PRIVATE fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(metal_stand_in PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 # Kernels find the maths library through it.
 target_link_options(metal_stand_in PRIVATE LINKER:--no-as-needed)
 

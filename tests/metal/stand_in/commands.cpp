@@ -7,7 +7,6 @@
 
 #include "foundation.h"
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier): the name is the blocks runtime's.
 extern "C" void* _NSConcreteStackBlock[32];
 
 namespace stand_in {

@@ -91,7 +91,6 @@ void execute(const Code& code, Size grid, Size group, std::span<const Region> re
 }
 
 // What the compiler has kernels call. The names are its own and the linker's.
-// NOLINTBEGIN(bugprone-reserved-identifier)
 extern "C" {
 
 void stand_in_load1_noabort(const void* address) { observe<false>(address, 1); }
@@ -125,5 +124,4 @@ void* __wrap_memset(void* to, int value, std::size_t size) {
 }
 
 }  // extern "C"
-// NOLINTEND(bugprone-reserved-identifier)
 }  // namespace stand_in

@@ -120,7 +120,6 @@ std::string census(bool only_brief) {
 
 extern "C" {
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier): the name is the blocks runtime's.
 void* _NSConcreteStackBlock[32];
 
 Id objc_getClass(const char* name) {
