@@ -21,6 +21,7 @@
 #include "ferrule/ops.h"
 #include "ferrule/pipeline.h"
 #include "ferrule/profile.h"
+#include "ferrule/random.h"
 #include "ferrule/scalar.h"
 #include "ferrule/shape.h"
 #include "ferrule/small_vector.h"

@@ -3,6 +3,7 @@
 
 #include <exception>
 #include <string>
+#include <vector>
 
 #include "arguments.h"
 
@@ -21,6 +22,9 @@ void bind_elementwise(nb::module_& m);
 void bind_reductions(nb::module_& m);
 void bind_shapes(nb::module_& m);
 void bind_products(nb::module_& m);
+void bind_ordering(nb::module_& m);
+void bind_matrices(nb::module_& m);
+void bind_random(nb::module_& core);
 void bind_fast(nb::module_& m);
 void bind_files(nb::module_& m);
 void bind_evaluation(nb::module_& m);
@@ -90,6 +94,13 @@ template <typename Function, typename... Extra>
 void def_with_method(nb::module_& m, const char* name, Function function, const Extra&... extra) {
   def_method(name, function, extra...);
   m.def(name, std::move(function), "a"_a, extra...);
+}
+
+inline std::vector<Array> to_arrays(const nb::args& objects) {
+  std::vector<Array> arrays;
+  arrays.reserve(objects.size());
+  for (const nb::handle object : objects) arrays.push_back(OperandArgument{object}.array());
+  return arrays;
 }
 
 /// A second name for a function of the module.

@@ -43,6 +43,18 @@ constexpr UnaryRow unary_rows[] = {
     {"cos", cos, "The cosine of an angle in radians.", Also::Method},
     {"tanh", tanh, "The hyperbolic tangent."},
     {"erf", erf, "The error function."},
+    {"log2", log2, "The logarithm to base 2.", Also::Method},
+    {"log10", log10, "The logarithm to base 10.", Also::Method},
+    {"tan", tan, "The tangent of an angle in radians."},
+    {"arcsin", arcsin, "The inverse of `sin`, from -pi / 2 to pi / 2."},
+    {"arccos", arccos, "The inverse of `cos`, from 0 to pi."},
+    {"arctan", arctan, "The inverse of `tan`, from -pi / 2 to pi / 2."},
+    {"sinh", sinh, "The hyperbolic sine."},
+    {"cosh", cosh, "The hyperbolic cosine."},
+    {"arcsinh", arcsinh, "The inverse of `sinh`."},
+    {"arccosh", arccosh, "The inverse of `cosh`; NaN below 1."},
+    {"arctanh", arctanh, "The inverse of `tanh`."},
+    {"erfinv", erfinv, "The inverse of `erf`."},
     {"sigmoid", sigmoid, "1 / (1 + exp(-a))."},
     {"degrees", degrees, "Radians to degrees."},
     {"radians", radians, "Degrees to radians."},
@@ -69,6 +81,7 @@ constexpr BinaryRow binary_rows[] = {
     {"remainder", remainder, "What `floor_divide` leaves, with the sign of b."},
     {"power", power, "a to the power b."},
     {"pow", power, "a to the power b."},
+    {"arctan2", arctan2, "The angle of the point (b, a), from -pi to pi."},
     {"logaddexp", logaddexp, "log(exp(a) + exp(b)), without overflow."},
     {"maximum", maximum, "The larger of each pair. NaN wins."},
     {"minimum", minimum, "The smaller of each pair. NaN wins."},
@@ -142,6 +155,8 @@ void def_closeness(nb::module_& m, const char* name, decltype(&isclose) op, cons
 
 void bind_elementwise(nb::module_& m) {
   bind_tables(m);
+  for (const std::string name : {"sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2"})
+    def_alias(m, ("a" + name).c_str(), ("arc" + name).c_str());
   def_with_method(
       m, "astype",
       [](const Array& a, Dtype dtype, StreamArgument s) { return astype(a, dtype, s); }, "dtype"_a,

@@ -50,6 +50,9 @@ NB_MODULE(core, m) {  // NOLINT(performance-unnecessary-value-param)
   bind_reductions(m);
   bind_shapes(m);
   bind_products(m);
+  bind_ordering(m);
+  bind_matrices(m);
+  bind_random(m);
   bind_fast(m);
   bind_files(m);
   bind_evaluation(m);

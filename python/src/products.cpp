@@ -1,6 +1,8 @@
 // Matrix products.
 #include "ferrule/ops/products.h"
 
+#include <nanobind/stl/string.h>
+
 #include "bindings.h"
 #include "ferrule/error.h"
 
@@ -20,9 +22,29 @@ Array contract(const Array& a, const Array& b, nb::handle axes, StreamArgument s
   return tensordot(a, b, AxesArgument{axes[0]}.axes(), AxesArgument{axes[1]}.axes(), s);
 }
 
+nb::tuple describe_path(const std::string& subscripts, const nb::args& operands) {
+  const EinsumPath path = einsum_path(subscripts, to_arrays(operands));
+  nb::list steps;
+  for (const auto& [first, second] : path.pairs) steps.append(nb::make_tuple(first, second));
+  if (path.pairs.empty()) steps.append(nb::make_tuple(0));
+  const nb::str text("{}: {:.0f} multiplications, against {:.0f} for a single loop");
+  return nb::make_tuple(steps,
+                        text.format(subscripts, path.multiplications, path.naive_multiplications));
+}
+
 }  // namespace
 
 void bind_products(nb::module_& m) {
+  m.def(
+      "einsum",
+      [](const std::string& subscripts, const nb::args& operands, StreamArgument s) {
+        return einsum(subscripts, to_arrays(operands), s);
+      },
+      "subscripts"_a, "operands"_a, stream_keyword(),
+      "Sums of products in Einstein's notation, such as 'bij,bjk->bik', two operands at a time.");
+  m.def("einsum_path", &describe_path, "subscripts"_a, "operands"_a,
+        "The pairs that `einsum` multiplies, each product joining the end of the list, and their "
+        "cost as text.");
   def_product(m, "matmul", matmul,
               "Multiplies the last two axes and broadcasts the others.\n\n"
               "A vector is a row on the left and a column on the right. Integers are refused.");

@@ -56,6 +56,13 @@ void bind_reductions(nb::module_& m) {
   def_place(
       m, "argmin", argmin,
       "The first place of the smallest element or of a NaN, along an axis or in the flat array.");
+  m.def(
+      "count_nonzero",
+      [](const Array& a, AxesArgument axes, bool keepdims, StreamArgument s) {
+        return count_nonzero(a, axes, keepdims, s);
+      },
+      "a"_a, "axis"_a = nb::none(), nb::kw_only(), "keepdims"_a = false, stream_keyword(),
+      "How many elements are not zero, over axes, as int32.");
   def_spread(m, "var", var,
              "The variance over axes: the sum of squared deviations over (count - ddof).");
   def_spread(m, "std", ferrule::std, "The standard deviation over axes: the square root of `var`.");

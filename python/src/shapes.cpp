@@ -43,7 +43,24 @@ PadMode read_pad_mode(const std::string& name) {
                         "' is unknown. Use 'constant', 'edge', 'reflect' or 'symmetric'.");
 }
 
+void def_at_least(nb::module_& m, const char* name, decltype(&atleast_1d) op, const char* doc) {
+  m.def(
+      name,
+      [op](const nb::args& objects, StreamArgument s) {
+        std::vector<Array> arrays = to_arrays(objects);
+        for (Array& a : arrays) a = op(a, s);
+        return arrays.size() == 1 ? nb::cast(arrays.front()) : nb::cast(arrays);
+      },
+      "arys"_a, stream_keyword(), doc);
+}
+
 void bind_reshaping(nb::module_& m) {
+  def_at_least(m, "atleast_1d", atleast_1d,
+               "Each array with one axis or more; a list for several.");
+  def_at_least(m, "atleast_2d", atleast_2d,
+               "Each array with two axes or more: a vector becomes a row.");
+  def_at_least(m, "atleast_3d", atleast_3d,
+               "Each array with three axes or more: a vector of n becomes (1, n, 1).");
   const char* reshape_doc = "The same elements in another shape, of which one size may be -1.";
   m.def(
       "reshape",
@@ -176,6 +193,19 @@ void bind_joining(nb::module_& m) {
       },
       "indices_or_sections"_a, "axis"_a = 0, nb::kw_only(), stream_keyword(),
       "Cuts an axis into a number of equal parts, or before each of a list of places.");
+  m.def(
+      "unstack",
+      [](const Array& x, int axis, StreamArgument s) {
+        return nb::tuple(nb::cast(unstack(x, axis, s)));
+      },
+      "x"_a, nb::kw_only(), "axis"_a = 0, stream_keyword(), "The arrays that lie along an axis.");
+  m.def(
+      "roll",
+      [](const Array& a, ShapeArgument shift, AxesArgument axes, StreamArgument s) {
+        return roll(a, shift.integers(), axes, s);
+      },
+      "a"_a, "shift"_a, "axis"_a = nb::none(), nb::kw_only(), stream_keyword(),
+      "Moves elements on along axes, and around their ends; by default in the flat array.");
   m.def(
       "repeat",
       [](const Array& a, std::int64_t count, std::optional<int> axis, StreamArgument s) {

@@ -1,4 +1,4 @@
-// The table of element-wise ops, and the reductions.
+// The table of element-wise ops, the reductions and the scans.
 //
 // Type inference reads this table, and each back end has a switch over the enums with no default,
 // so a new op does not compile until every back end has it.
@@ -35,6 +35,18 @@ enum class MapOp : std::uint8_t {
   Cos,
   Tanh,
   Erf,
+  Log2,
+  Log10,
+  Tan,
+  Arcsin,
+  Arccos,
+  Arctan,
+  Sinh,
+  Cosh,
+  Arcsinh,
+  Arccosh,
+  Arctanh,
+  Erfinv,
   Sigmoid,
   BitwiseNot,  ///< Logical for bool.
   Imag,        ///< complex64 to float32.
@@ -45,6 +57,7 @@ enum class MapOp : std::uint8_t {
   FloorDivide,  ///< As NumPy's; an integer divided by 0 gives 0.
   Remainder,    ///< Has the divisor's sign, as NumPy's; an integer modulo 0 gives 0.
   Power,        ///< An integer to a negative power gives 0, but for bases 1 and -1.
+  Arctan2,      ///< (y, x).
   Maximum,      ///< NaN wins.
   Minimum,
   Equal,
@@ -57,7 +70,13 @@ enum class MapOp : std::uint8_t {
   LeftShift,  ///< A count that is negative or not below the width shifts every bit out.
   RightShift,
   MakeComplex,  ///< Two float32 to complex64.
-  Select,       ///< (bool, if true, if false).
+  /// (uint64 key, uint32 index, uint32 count) to word `index` of the `count` that the key gives.
+  /// With
+  /// h = ceil(count / 2), Threefry's counter (i, i + h) gives words i and i + h, and an odd count
+  /// ends
+  /// with the counter (h - 1, 0). The key's high half is its first word.
+  RandomWord,
+  Select,  ///< (bool, if true, if false).
 };
 
 /// A set of DtypeKind.
@@ -104,6 +123,18 @@ inline constexpr std::array map_ops{
     MapRow{MapOp::Cos, "cos", 1, DtypeRule::PromoteToFloat, floats},
     MapRow{MapOp::Tanh, "tanh", 1, DtypeRule::PromoteToFloat, floats},
     MapRow{MapOp::Erf, "erf", 1, DtypeRule::PromoteToFloat, floats},
+    MapRow{MapOp::Log2, "log2", 1, DtypeRule::PromoteToFloat, floats},
+    MapRow{MapOp::Log10, "log10", 1, DtypeRule::PromoteToFloat, floats},
+    MapRow{MapOp::Tan, "tan", 1, DtypeRule::PromoteToFloat, floats},
+    MapRow{MapOp::Arcsin, "arcsin", 1, DtypeRule::PromoteToFloat, floats},
+    MapRow{MapOp::Arccos, "arccos", 1, DtypeRule::PromoteToFloat, floats},
+    MapRow{MapOp::Arctan, "arctan", 1, DtypeRule::PromoteToFloat, floats},
+    MapRow{MapOp::Sinh, "sinh", 1, DtypeRule::PromoteToFloat, floats},
+    MapRow{MapOp::Cosh, "cosh", 1, DtypeRule::PromoteToFloat, floats},
+    MapRow{MapOp::Arcsinh, "arcsinh", 1, DtypeRule::PromoteToFloat, floats},
+    MapRow{MapOp::Arccosh, "arccosh", 1, DtypeRule::PromoteToFloat, floats},
+    MapRow{MapOp::Arctanh, "arctanh", 1, DtypeRule::PromoteToFloat, floats},
+    MapRow{MapOp::Erfinv, "erfinv", 1, DtypeRule::PromoteToFloat, floats},
     MapRow{MapOp::Sigmoid, "sigmoid", 1, DtypeRule::PromoteToFloat, floats},
     MapRow{MapOp::BitwiseNot, "bitwise_invert", 1, DtypeRule::Promote, bools | integers},
     MapRow{MapOp::Imag, "imag", 1, DtypeRule::Special, complexes},
@@ -114,6 +145,7 @@ inline constexpr std::array map_ops{
     MapRow{MapOp::FloorDivide, "floor_divide", 2, DtypeRule::Promote, integers | floats},
     MapRow{MapOp::Remainder, "remainder", 2, DtypeRule::Promote, integers | floats},
     MapRow{MapOp::Power, "power", 2, DtypeRule::Promote, integers | floats},
+    MapRow{MapOp::Arctan2, "arctan2", 2, DtypeRule::PromoteToFloat, floats},
     MapRow{MapOp::Maximum, "maximum", 2, DtypeRule::Promote, bools | integers | floats},
     MapRow{MapOp::Minimum, "minimum", 2, DtypeRule::Promote, bools | integers | floats},
     MapRow{MapOp::Equal, "equal", 2, DtypeRule::Compare, any_kind},
@@ -126,6 +158,7 @@ inline constexpr std::array map_ops{
     MapRow{MapOp::LeftShift, "left_shift", 2, DtypeRule::Promote, integers},
     MapRow{MapOp::RightShift, "right_shift", 2, DtypeRule::Promote, integers},
     MapRow{MapOp::MakeComplex, "complex", 2, DtypeRule::Special, floats},
+    MapRow{MapOp::RandomWord, "random", 3, DtypeRule::Special, integers},
     MapRow{MapOp::Select, "where", 3, DtypeRule::Special, any_kind},
 };
 
@@ -154,5 +187,19 @@ constexpr std::string_view name_of(ReduceOp op) {
 
 /// The first index of the extreme value, or of the first NaN. For all dtypes but complex64.
 enum class ArgReduceOp : std::uint8_t { ArgMax, ArgMin };
+
+/// The result has the operand's dtype. Floats accumulate in float32 or wider, and NaN wins.
+enum class ScanOp : std::uint8_t { Sum, Product, Max, Min, LogSumExp };
+
+constexpr std::string_view name_of(ScanOp op) {
+  constexpr std::array<std::string_view, 5> names{"cumsum", "cumprod", "cummax", "cummin",
+                                                  "logcumsumexp"};
+  return names[static_cast<std::size_t>(op)];
+}
+
+constexpr bool accepts(ScanOp op, Dtype dtype) {
+  if (dtype == Dtype::Complex64) return op == ScanOp::Sum || op == ScanOp::Product;
+  return is_floating(dtype) || (size_of(dtype) >= 4 && op != ScanOp::LogSumExp);
+}
 
 }  // namespace ferrule::detail

@@ -136,6 +136,8 @@ std::string_view op_name(const Node& node) {
     case Kind::Reduce: return name_of(static_cast<ReduceOp>(node.op));
     case Kind::ArgReduce:
       return static_cast<ArgReduceOp>(node.op) == ArgReduceOp::ArgMax ? "argmax" : "argmin";
+    case Kind::Scan: return name_of(static_cast<ScanOp>(node.op));
+    case Kind::ArgSort: return "argsort";
     case Kind::Reshape: return "reshape";
     case Kind::Transpose: return "transpose";
     case Kind::Broadcast: return "broadcast_to";

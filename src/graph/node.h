@@ -26,6 +26,8 @@ enum class Kind : std::uint8_t {
   Map,          ///< The operands.
   Reduce,       ///< One; an AxisMask.
   ArgReduce,    ///< One; the axis.
+  Scan,         ///< One, contiguous; the axis, whether it is reversed, whether it is inclusive.
+  ArgSort,      ///< One, contiguous. Along the last axis.
   Reshape,      ///< One.
   Transpose,    ///< One; the order.
   Broadcast,    ///< One.
@@ -97,7 +99,7 @@ struct Node {
 
   std::atomic<std::uint32_t> references{1};
   const Kind kind;
-  std::uint8_t op = 0;  ///< A MapOp, ReduceOp or ArgReduceOp, or the index of a composite's kind.
+  std::uint8_t op = 0;  ///< The kind's own enum of ops, or the index of a composite's kind.
   const Dtype dtype;
   bool contiguous = true;
   const DeviceId device;

@@ -137,6 +137,19 @@ Array make_arg_reduce(ArgReduceOp op, const Array& a, int axis, DeviceId device)
                    static_cast<std::uint8_t>(op));
 }
 
+Array make_scan(ScanOp op, const Array& a, int axis, bool reverse, bool inclusive,
+                DeviceId device) {
+  const Array input = make_contiguous(a, device);
+  const std::int64_t attributes[] = {axis, reverse, inclusive};
+  return make_node(Kind::Scan, a.dtype(), a.shape(), device, {&input, 1}, attributes,
+                   static_cast<std::uint8_t>(op));
+}
+
+Array make_arg_sort(const Array& a, DeviceId device) {
+  const Array input = make_contiguous(a, device);
+  return make_node(Kind::ArgSort, Dtype::UInt32, a.shape(), device, {&input, 1});
+}
+
 Array make_reshape(const Array& a, const Shape& shape, DeviceId device) {
   if (shape == a.shape()) return a;
   if (std::optional<Array> view = make_view(Kind::Reshape, a, shape)) return std::move(*view);

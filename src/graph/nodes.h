@@ -33,6 +33,11 @@ Array make_reduce(ReduceOp op, const Array& a, const Axes& axes, DeviceId device
 /// uint32. The axis stays, with size 1, and is not empty.
 Array make_arg_reduce(ArgReduceOp op, const Array& a, int axis, DeviceId device);
 
+/// `op` accepts the dtype of `a`.
+Array make_scan(ScanOp op, const Array& a, int axis, bool reverse, bool inclusive, DeviceId device);
+/// uint32, along the last axis, which is no longer than that can count. Not for complex64.
+Array make_arg_sort(const Array& a, DeviceId device);
+
 // Views share the memory of `a`. A reshape that cannot do so copies on `device`.
 Array make_reshape(const Array& a, const Shape& shape, DeviceId device);
 Array make_transpose(const Array& a, const Axes& order);

@@ -101,6 +101,33 @@ struct ArgReduceLaunch {
   Location out;
 };
 
+/// Running totals along the middle axis of a dense (outer, length, inner).
+struct ScanShape {
+  ScanOp op = ScanOp::Sum;
+  Dtype dtype = Dtype::Float32;
+  bool reverse = false;
+  bool inclusive = true;
+  std::int64_t outer = 1;
+  std::int64_t length = 0;
+  std::int64_t inner = 1;
+};
+
+struct ScanLaunch {
+  ScanShape shape;
+  Location input;
+  Location out;
+};
+
+/// For each dense row, the uint32 indices that put it in rising order. Equal values, and so the two
+/// zeros, keep their order, and NaN comes last. For all dtypes but complex64.
+struct ArgSortLaunch {
+  Dtype dtype = Dtype::Float32;
+  std::int64_t rows = 0;
+  std::int64_t length = 0;
+  Location input;
+  Location out;
+};
+
 /// Rotary embedding of float32, float16 or bfloat16, computed in float32 and rounded once. Pair i
 /// of the row at `position` turns by float(offset + position) * scale * inverse_frequency[i], where
 /// that is 1 / frequencies[i], or exp(-i * log(base) / (rotated / 2)). Features past `rotated` are
@@ -163,6 +190,8 @@ class KernelSet {
   virtual void gather(Encoder& encoder, const IndexedLaunch& launch) const = 0;
   virtual void scatter(Encoder& encoder, const IndexedLaunch& launch) const = 0;
   virtual void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const = 0;
+  virtual void scan(Encoder& encoder, const ScanLaunch& launch) const = 0;
+  virtual void arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const = 0;
   virtual void rope(Encoder& encoder, const RopeLaunch& launch) const = 0;
 
   /// If not, attention runs as its decomposition.

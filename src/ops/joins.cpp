@@ -145,4 +145,31 @@ Array pad(const Array& a, const std::vector<PadWidth>& widths, PadMode mode, Arr
   return a.size() == 0 ? border : make_slice_update(border, a, inside, where.device());
 }
 
+std::vector<Array> unstack(const Array& a, int axis, StreamOrDevice where) {
+  axis = checked_axis("unstack", axis, a.ndim());
+  std::vector<Array> parts;
+  parts.reserve(a.shape(axis));
+  for (std::int64_t i = 0; i < a.shape(axis); ++i)
+    parts.push_back(squeeze(slice_axis(a, axis, {i, i + 1}), axis, where));
+  return parts;
+}
+
+Array roll(const Array& a, const Shape& shifts, const AxisChoice& axes, StreamOrDevice where) {
+  const Axes* listed = axes.listed();
+  if (listed == nullptr)
+    return reshape(roll(reshape(a, {a.size()}, where), shifts, 0, where), a.shape(), where);
+  if (shifts.size() != listed->size() && shifts.size() != 1 && listed->size() != 1) {
+    refuse("roll", "{} shifts do not pair up with {} axes.", shifts.size(), listed->size());
+  }
+  Array result = a;
+  for (std::size_t i = 0; i < (shifts.size() == 1 ? listed->size() : shifts.size()); ++i) {
+    const int axis = checked_axis("roll", (*listed)[i % listed->size()], a.ndim());
+    const std::int64_t cut = a.size() == 0 ? 0 : -(shifts[i % shifts.size()] % a.shape(axis));
+    if (cut != 0)
+      result = concatenate({slice_axis(result, axis, {cut}), slice_axis(result, axis, {0, cut})},
+                           axis, where);
+  }
+  return result;
+}
+
 }  // namespace ferrule

@@ -154,6 +154,12 @@ Array any(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevice 
   return truth(ReduceOp::Max, "any", a, axes, keepdims, where);
 }
 
+Array count_nonzero(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevice s) {
+  const Reduction over("count_nonzero", a, axes, s);
+  return over.finish(over.apply(ReduceOp::Sum, astype(astype(a, Dtype::Bool, s), Dtype::Int32, s)),
+                     keepdims);
+}
+
 Array mean(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevice where) {
   const Reduction over("mean", a, axes, where);
   return over.finish(astype(over.mean(widened(a, where)), inexact_dtype(a.dtype()), where),

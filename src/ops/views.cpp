@@ -213,4 +213,14 @@ std::vector<Array> split_at(const Array& a, const Shape& places, int axis,
   return parts;
 }
 
+Array atleast_1d(const Array& a, StreamOrDevice where) {
+  return a.ndim() == 0 ? expand_dims(a, 0, where) : a;
+}
+Array atleast_2d(const Array& a, StreamOrDevice where) {
+  return a.ndim() < 2 ? reshape(a, {1, a.size()}, where) : a;
+}
+Array atleast_3d(const Array& a, StreamOrDevice where) {
+  return a.ndim() < 3 ? expand_dims(atleast_2d(a, where), 2, where) : a;
+}
+
 }  // namespace ferrule

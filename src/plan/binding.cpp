@@ -166,6 +166,28 @@ void encode_arg_reduce(const Binding& binding, EntryId id) {
   binding.kernels.arg_reduce(binding.encoder, launch);
 }
 
+void encode_scan(const Binding& binding, EntryId id) {
+  const Node& node = binding.tape.node(id);
+  const std::int64_t* axis = node.shape.begin() + node.attributes[0];
+  const ScanShape shape{static_cast<ScanOp>(node.op),
+                        node.dtype,
+                        node.attributes[1] != 0,
+                        node.attributes[2] != 0,
+                        element_count(Shape(node.shape.begin(), axis)),
+                        *axis,
+                        element_count(Shape(axis + 1, node.shape.end()))};
+  binding.kernels.scan(binding.encoder, {shape, binding.locate(binding.tape.inputs(id).front()),
+                                         binding.locate(id)});
+}
+
+void encode_arg_sort(const Binding& binding, EntryId id) {
+  const EntryId input = binding.tape.inputs(id).front();
+  const Node& source = binding.tape.node(input);
+  const std::int64_t length = source.shape.back();
+  binding.kernels.arg_sort(binding.encoder, {source.dtype, source.size / length, length,
+                                             binding.locate(input), binding.locate(id)});
+}
+
 MatrixOperand matrix_operand(const Binding& binding, EntryId entry, std::size_t rank) {
   const Node& node = binding.tape.node(entry);
   const MatrixStrides strides = *matrix_strides(node.shape, node.layout.strides);
@@ -235,6 +257,8 @@ void encode_step(const Binding& binding, const Step& step) {
     case Kind::Scatter: encode_base_of_update(binding, id); [[fallthrough]];
     case Kind::Gather: return encode_indexed(binding, id);
     case Kind::ArgReduce: return encode_arg_reduce(binding, id);
+    case Kind::Scan: return encode_scan(binding, id);
+    case Kind::ArgSort: return encode_arg_sort(binding, id);
     case Kind::Concatenate: return encode_concatenate(binding, id);
     case Kind::Matmul: return encode_matmul(binding, id);
     case Kind::Composite: return encode_composite(binding, id);

@@ -70,7 +70,8 @@ void Values::classify_map(EntryId id) {
   Facts& facts = facts_[id];
   int cost = 1;
   int indices = 0;
-  bool may_be_free = tape_.fusion() == Fusion::On;
+  bool may_be_free =
+      tape_.fusion() == Fusion::On && static_cast<MapOp>(tape_.node(id).op) != MapOp::RandomWord;
   for (const EntryId input : tape_.inputs(id)) {
     const Facts& source = facts_[facts_[input].value];
     may_be_free &= source.free_cost != 0;

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -92,6 +93,10 @@ def product(name, *shapes, call=None, dtypes=(mx.float32,), **options):
     return Case(name, dtypes, shapes=shapes, call=call or by_name, floor=64, **options)
 
 
+def erfinv(x):
+    return NormalDist().inv_cdf((x + 1) / 2) / math.sqrt(2)
+
+
 def softmax(a, axis=-1):
     return np.exp(a / 1.0) / np.exp(a / 1.0).sum(axis, keepdims=True)
 
@@ -111,6 +116,11 @@ CASES = [
         Case(name, FRACTIONAL, inexact)
         for name in ("exp", "expm1", "sin", "cos", "tanh", "degrees", "radians")
     ),
+    *(Case(name, FRACTIONAL, inexact) for name in ("tan", "sinh", "cosh", "arctan", "arcsinh")),
+    *(Case(name, FLOATS, low=-1, high=1) for name in ("arcsin", "arccos", "arctanh")),
+    *(Case(name, FRACTIONAL, inexact, low=1, high=99) for name in ("log2", "log10", "arccosh")),
+    Case("erfinv", FLOATS, reference=np.vectorize(erfinv), low=-0.99, high=0.99, ulps=8, floor=1),
+    binary("arctan2", FRACTIONAL, inexact),
     Case("erf", FRACTIONAL, inexact, reference=np.vectorize(math.erf)),
     Case("sigmoid", FRACTIONAL, inexact, reference=lambda a: 1 / (1 + np.exp(-a))),
     *(Case(name, (mx.int32, mx.complex64), real, ulps=0) for name in ("real", "imag")),
@@ -172,6 +182,26 @@ CASES = [
         moving(f"pad {mode}", lambda m, a, mode=mode: m.pad(a, (2, 7), mode), ((3, 1, 2),))
         for mode in ("edge", "reflect", "symmetric")
     ),
+    moving("roll", lambda m, a: m.roll(m.roll(a, (1, -7), (0, 1)), 62)),
+    moving("roll by one shift", lambda m, a: m.roll(m.roll(a, 2, (0, -1)), (1, 2), 1)),
+    moving("unstack", lambda m, a: m.stack(m.unstack(a, axis=1)[::-1])),
+    moving(
+        "atleast", lambda m, a: m.atleast_3d(a[0, 0]) * m.atleast_2d(m.atleast_1d(a[0, 0, 0] != 9))
+    ),
+    moving("matrix_transpose", lambda m, a: m.matrix_transpose(a)),
+    moving("diagonal", lambda m, a: m.diagonal(a, -1, 2, 0)),
+    moving("diagonal outside", lambda m, a: a.diagonal(9)),
+    moving("diag", lambda m, a: m.diag(m.diag(a[0], 1), -2)),
+    moving("meshgrid", lambda m, a: m.stack(m.meshgrid(a[0, 0], a[:, 0, 1], a[1, :2, :1]))),
+    moving(
+        "sparse meshgrid", lambda m, a: m.meshgrid(a[0], a[1, 1], sparse=True, indexing="ij")[0]
+    ),
+    Case("diff", FEW, call=lambda m, a: m.diff(a, 1, 1), ulps=0),
+    Case("third diff", (mx.int16,), call=lambda m, a: m.diff(m.diff(a, 3), 0, 0)),
+    Case("trace", FEW, widened, call=lambda m, a: m.trace(a, 1, 1, 2), floor=8),
+    reduction("count_nonzero", FEW, lambda dtype: mx.int32),
+    product("kron", (2, 3), (4, 2, 5), dtypes=(mx.int32, mx.float32)),
+    product("vecdot", (2, 3, 7), (3, 7), dtypes=(mx.int32, mx.bfloat16, mx.complex64)),
     moving("tril", lambda m, a: m.tril(a, -1)),
     moving("triu", lambda m, a: m.triu(a, 1)),
     moving("take", lambda m, a: m.take(a, m.array([[4, -1], [0, 2]]), axis=1)),
@@ -293,3 +323,9 @@ CREATIONS = {
 @pytest.mark.parametrize("name", CREATIONS)
 def test_creation(name):
     assert_matches(CREATIONS[name](mx), CREATIONS[name](np))
+
+
+@pytest.mark.parametrize("name", ["bartlett", "blackman", "hamming", "hanning"])
+def test_windows(name):
+    for length in (-1, 0, 1, 2, 9, 400):
+        assert_matches(getattr(mx, name)(length), getattr(np, name)(length), mx.float32, 4, 1)

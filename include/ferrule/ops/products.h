@@ -1,5 +1,10 @@
-// Matrix products. But for `outer`, the operands must promote to a floating or complex dtype.
+// Matrix products. But for `outer` and `einsum`, the operands must promote to a floating or complex
+// dtype.
 #pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "ferrule/ops/arguments.h"
 
@@ -20,5 +25,18 @@ Array tensordot(const Array& a, const Array& b, const Axes& a_axes, const Axes& 
                 StreamOrDevice where = {});
 /// Pairs the last `count` axes of `a` with the first `count` of `b`.
 Array tensordot(const Array& a, const Array& b, int count = 2, StreamOrDevice where = {});
+
+/// Sums of products in Einstein's notation, as NumPy reads it: "bij,bjk->bik", "ii", "...i,...i".
+Array einsum(const std::string& subscripts, const std::vector<Array>& operands,
+             StreamOrDevice where = {});
+
+struct EinsumPath {
+  /// Each step takes two terms out of the list, and puts their product at its end.
+  std::vector<std::pair<int, int>> pairs;
+  double multiplications = 0;
+  double naive_multiplications = 0;  ///< For one loop over all the letters.
+};
+/// The order that `einsum` takes.
+EinsumPath einsum_path(const std::string& subscripts, const std::vector<Array>& operands);
 
 }  // namespace ferrule

@@ -33,6 +33,10 @@ Array all(const Array& a, const AxisChoice& axes = {}, bool keepdims = false,
 Array any(const Array& a, const AxisChoice& axes = {}, bool keepdims = false,
           StreamOrDevice where = {});
 
+/// int32.
+Array count_nonzero(const Array& a, const AxisChoice& axes = {}, bool keepdims = false,
+                    StreamOrDevice where = {});
+
 // These give float32 for bool and integers.
 Array mean(const Array& a, const AxisChoice& axes = {}, bool keepdims = false,
            StreamOrDevice where = {});

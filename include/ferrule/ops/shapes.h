@@ -22,6 +22,11 @@ Array squeeze(const Array& a, const AxisChoice& axes = {}, StreamOrDevice where 
 Array expand_dims(const Array& a, const Axes& axes, StreamOrDevice where = {});
 Array expand_dims(const Array& a, int axis, StreamOrDevice where = {});
 
+// These add axes of size 1. A vector of n becomes (1, n), or (1, n, 1); a matrix gets a last axis.
+Array atleast_1d(const Array& a, StreamOrDevice where = {});
+Array atleast_2d(const Array& a, StreamOrDevice where = {});
+Array atleast_3d(const Array& a, StreamOrDevice where = {});
+
 /// Axis i of the result is axis `order[i]` of `a`. By default the axes are reversed.
 Array transpose(const Array& a, const AxisChoice& order = {}, StreamOrDevice where = {});
 Array swapaxes(const Array& a, int first, int second, StreamOrDevice where = {});
@@ -46,6 +51,13 @@ std::vector<Array> split(const Array& a, std::int64_t count, int axis = 0,
 /// Cuts an axis before each of `places`, which count as the bounds of slices do.
 std::vector<Array> split_at(const Array& a, const Shape& places, int axis = 0,
                             StreamOrDevice where = {});
+
+/// The inverse of `stack`.
+std::vector<Array> unstack(const Array& a, int axis = 0, StreamOrDevice where = {});
+/// Moves elements on along axes, and around their ends; by default in the flat array. The shifts
+/// and the axes pair up, and a single one of either serves all of the other.
+Array roll(const Array& a, const Shape& shifts, const AxisChoice& axes = {},
+           StreamOrDevice where = {});
 
 /// Repeats each element along an axis. With no axis `a` is flattened first.
 Array repeat(const Array& a, std::int64_t count, std::optional<int> axis = {},

@@ -30,8 +30,13 @@ class Case:
 def _functions(x: mx.array) -> mx.array:
     size = mx.abs(x) + 0.5
     any_sign = [mx.exp, mx.expm1, mx.sin, mx.cos, mx.tanh, mx.erf, mx.sigmoid, mx.floor]
-    positive = [mx.sqrt, mx.rsqrt, mx.log, mx.log1p]
-    return mx.stack([*(f(x) for f in any_sign), *(f(size) for f in positive), size**x])
+    any_sign += [mx.sinh, mx.cosh, mx.arctan, mx.arcsinh]
+    below_one = [mx.tan, mx.arcsin, mx.arccos, mx.arctanh, mx.erfinv]
+    positive = [mx.sqrt, mx.rsqrt, mx.log, mx.log1p, mx.log2, mx.log10]
+    results = (
+        [f(x) for f in any_sign] + [f(size) for f in positive] + [f(x / 2.5) for f in below_one]
+    )
+    return mx.stack([*results, size**x, mx.arccosh(size + 1), mx.arctan2(x, size - 1)])
 
 
 def _special_values(x: mx.array) -> mx.array:
@@ -75,6 +80,10 @@ _CASES = [
     Case("softmax", lambda x: mx.softmax(x, axis=-1), [(5, 2051)]),
     Case("layer norm", lambda x, w: mx.fast.layer_norm(x, w, w, 1e-5), [(7, 384), (384,)]),
     Case("argmax", lambda x: mx.argmax(x, axis=1), [(3, 5003)], (mx.float32, mx.int32)),
+    Case("running sums", lambda x: mx.cumsum(x, 1) + mx.cumsum(x, 0), [(9, 9001)], (mx.int32,)),
+    Case("running maxima", lambda x: mx.cummax(x, 1, reverse=True), [(3, 515)]),
+    Case("sorting", mx.argsort, [(2, 5003)], (mx.bfloat16, mx.int64)),
+    Case("random bits", lambda x: mx.random.split(x.astype(mx.uint32), 99), [(2,)], (mx.int32,)),
     Case("gather", lambda x: x[mx.array([4, -2, 4])], [(9, 35)], (mx.bfloat16, mx.int64)),
     Case("scatter", _scatter, [(9, 36), (3, 36)], (mx.float32, mx.int8)),
     Case("vector times rows", lambda x, w: x @ w.T, [(1, 520), (67, 520)]),

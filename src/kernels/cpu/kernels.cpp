@@ -25,6 +25,12 @@ class CpuKernels final : public KernelSet {
   void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const override {
     cpu::encode_arg_reduce(encoder, launch);
   }
+  void scan(Encoder& encoder, const ScanLaunch& launch) const override {
+    cpu::encode_scan(encoder, launch);
+  }
+  void arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const override {
+    cpu::encode_arg_sort(encoder, launch);
+  }
   void rope(Encoder& encoder, const RopeLaunch& launch) const override {
     cpu::encode_rope(encoder, launch);
   }

@@ -12,6 +12,8 @@ void encode_matmul(Encoder& encoder, const MatmulLaunch& launch);
 void encode_gather(Encoder& encoder, const IndexedLaunch& launch);
 void encode_scatter(Encoder& encoder, const IndexedLaunch& launch);
 void encode_arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch);
+void encode_scan(Encoder& encoder, const ScanLaunch& launch);
+void encode_arg_sort(Encoder& encoder, const ArgSortLaunch& launch);
 void encode_rope(Encoder& encoder, const RopeLaunch& launch);
 bool attention_fits(const AttentionShape& shape);
 void encode_attention(Encoder& encoder, const AttentionLaunch& launch);

@@ -193,7 +193,7 @@ HWY_INLINE Doubles without_turns(Doubles x, Doubles turns) {
 inline constexpr float largest_reduced_angle = 0x1p20F;
 
 /// `result`, with the C library's values where the angle is too large for `without_turns`.
-HWY_NOINLINE inline Floats mend_huge_angles(Floats x, Floats result, bool cosine) {
+HWY_NOINLINE inline Floats mend_huge_angles(Floats x, Floats result, double (*function)(double)) {
   HWY_ALIGN float angles[lanes<float>];
   HWY_ALIGN float results[lanes<float>];
   store(x, angles);
@@ -201,10 +201,15 @@ HWY_NOINLINE inline Floats mend_huge_angles(Floats x, Floats result, bool cosine
   for (int i = 0; i < lanes<float>; ++i) {
     const double angle = angles[i];
     if (std::abs(angle) > largest_reduced_angle) {
-      results[i] = static_cast<float>(cosine ? std::cos(angle) : std::sin(angle));
+      results[i] = static_cast<float>(function(angle));
     }
   }
   return load(results);
+}
+
+HWY_INLINE Floats with_huge_angles(Floats x, Floats result, double (*function)(double)) {
+  const auto huge = hn::Gt(hn::Abs(x), splat(largest_reduced_angle));
+  return HWY_LIKELY(hn::AllFalse(float_tag, huge)) ? result : mend_huge_angles(x, result, function);
 }
 
 template <bool Cosine>
@@ -225,20 +230,16 @@ HWY_INLINE Floats sine_or_cosine(Floats x) {
   Floats result = hn::Xor(hn::IfThenElse(odd, cosine, sine), sign);
   if constexpr (!Cosine) result = hn::IfThenElse(hn::Eq(x, splat(0.0F)), x, result);  // Keeps -0.
 
-  const auto huge = hn::Gt(hn::Abs(x), splat(largest_reduced_angle));
-  return HWY_LIKELY(hn::AllFalse(float_tag, huge)) ? result : mend_huge_angles(x, result, Cosine);
+  if constexpr (Cosine) return with_huge_angles(x, result, std::cos);
+  return with_huge_angles(x, result, std::sin);
 }
 HWY_INLINE Floats sin(Floats x) { return sine_or_cosine<false>(x); }
 HWY_INLINE Floats cos(Floats x) { return sine_or_cosine<true>(x); }
 
-/// (2^exponent * (1 + excess))^y to about 36 bits, so that a power which a float holds is exact.
-HWY_INLINE Doubles raise(Doubles exponent, Doubles excess, Doubles y) {
+/// To about 36 bits, wherever the result is near the range of a float.
+HWY_INLINE Doubles exp(Doubles x) {
   const Doubles ln2 = splat(std::numbers::ln2);
-  const Doubles s = hn::Div(excess, hn::Add(excess, splat(2.0)));
-  const Doubles series =
-      polynomial(hn::Mul(s, s), 2., 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15);
-  const Doubles log_x = hn::MulAdd(exponent, ln2, hn::Mul(s, series));
-  const Doubles t = at_least(at_most(hn::Mul(y, log_x), 90.0), -110.0);
+  const Doubles t = at_least(at_most(x, 90.0), -110.0);
 
   const Doubles rounded = hn::MulAdd(t, splat(std::numbers::log2e), splat(double_rounder));
   const Doubles r = hn::NegMulAdd(hn::Sub(rounded, splat(double_rounder)), ln2, t);
@@ -248,6 +249,16 @@ HWY_INLINE Doubles raise(Doubles exponent, Doubles excess, Doubles y) {
   const auto scale =
       hn::Add(hn::ShiftLeft<52>(hn::BitCast(bits, rounded)), hn::BitCast(bits, splat(1.0)));
   return hn::Mul(mantissa, hn::BitCast(double_tag, scale));
+}
+
+/// (2^exponent * (1 + excess))^y to about 36 bits, so that a power which a float holds is exact.
+HWY_INLINE Doubles raise(Doubles exponent, Doubles excess, Doubles y) {
+  const Doubles ln2 = splat(std::numbers::ln2);
+  const Doubles s = hn::Div(excess, hn::Add(excess, splat(2.0)));
+  const Doubles series =
+      polynomial(hn::Mul(s, s), 2., 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15);
+  const Doubles log_x = hn::MulAdd(exponent, ln2, hn::Mul(s, series));
+  return exp(hn::Mul(y, log_x));
 }
 
 HWY_INLINE Floats pow(Floats x, Floats y) {

@@ -176,6 +176,18 @@ MapLoop plain_map_loop(MapOp op, Dtype operand, Dtype result) {
     case Cos: return map_loop_of<Cos>(operand);
     case Tanh: return map_loop_of<Tanh>(operand);
     case Erf: return map_loop_of<Erf>(operand);
+    case Log2: return map_loop_of<Log2>(operand);
+    case Log10: return map_loop_of<Log10>(operand);
+    case Tan: return map_loop_of<Tan>(operand);
+    case Arcsin: return map_loop_of<Arcsin>(operand);
+    case Arccos: return map_loop_of<Arccos>(operand);
+    case Arctan: return map_loop_of<Arctan>(operand);
+    case Sinh: return map_loop_of<Sinh>(operand);
+    case Cosh: return map_loop_of<Cosh>(operand);
+    case Arcsinh: return map_loop_of<Arcsinh>(operand);
+    case Arccosh: return map_loop_of<Arccosh>(operand);
+    case Arctanh: return map_loop_of<Arctanh>(operand);
+    case Erfinv: return map_loop_of<Erfinv>(operand);
     case Sigmoid: return map_loop_of<Sigmoid>(operand);
     case BitwiseNot: return map_loop_of<BitwiseNot>(operand);
     case Imag: return map_loop_of<Imag>(operand);
@@ -186,6 +198,7 @@ MapLoop plain_map_loop(MapOp op, Dtype operand, Dtype result) {
     case FloorDivide: return map_loop_of<FloorDivide>(operand);
     case Remainder: return map_loop_of<Remainder>(operand);
     case Power: return map_loop_of<Power>(operand);
+    case Arctan2: return map_loop_of<Arctan2>(operand);
     case Maximum: return map_loop_of<Maximum>(operand);
     case Minimum: return map_loop_of<Minimum>(operand);
     case Equal: return map_loop_of<Equal>(operand);
@@ -198,6 +211,7 @@ MapLoop plain_map_loop(MapOp op, Dtype operand, Dtype result) {
     case LeftShift: return map_loop_of<LeftShift>(operand);
     case RightShift: return map_loop_of<RightShift>(operand);
     case MakeComplex: return map_loop_of<MakeComplex>(operand);
+    case RandomWord: return nullptr;  // Its one dtype has a vector loop.
     case Select: break;
   }
   return map_loop_of<Select>(operand);

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <complex>
 #include <cstdint>
+#include <limits>
+#include <numbers>
 #include <type_traits>
 
 #include "base/convert.h"
@@ -88,6 +90,23 @@ T power(T base, T exponent) {
   }
 }
 
+/// Newton's method, from a guess that is right for small x and in the limit of 1.
+template <typename T>
+T erfinv(T x) {
+  const double size = std::abs(x);
+  if (!(size < 1))
+    return size == 1 ? x * std::numeric_limits<T>::infinity() : std::numeric_limits<T>::quiet_NaN();
+  const double half_root_pi = 0.5 / std::numbers::inv_sqrtpi;
+  double y = size < 0.5 ? half_root_pi * size : std::sqrt(-std::log(1 - size * size));
+  for (int step = 0; step < 6; ++step) {
+    // Near 1 it solves for the logarithm of erfc, which is almost a parabola.
+    const double rest = std::erfc(y);
+    const double excess = size < 0.5 ? std::erf(y) - size : rest * std::log((1 - size) / rest);
+    y -= excess * half_root_pi * std::exp(y * y);
+  }
+  return std::copysign(static_cast<T>(y), x);
+}
+
 template <MapOp op, typename T>
 auto apply(T a) {
   if constexpr (op == MapOp::Abs) {
@@ -112,6 +131,18 @@ auto apply(T a) {
   if constexpr (op == MapOp::Cos) return std::cos(a);
   if constexpr (op == MapOp::Tanh) return std::tanh(a);
   if constexpr (op == MapOp::Erf) return std::erf(a);
+  if constexpr (op == MapOp::Log2) return std::log2(a);
+  if constexpr (op == MapOp::Log10) return std::log10(a);
+  if constexpr (op == MapOp::Tan) return std::tan(a);
+  if constexpr (op == MapOp::Arcsin) return std::asin(a);
+  if constexpr (op == MapOp::Arccos) return std::acos(a);
+  if constexpr (op == MapOp::Arctan) return std::atan(a);
+  if constexpr (op == MapOp::Sinh) return std::sinh(a);
+  if constexpr (op == MapOp::Cosh) return std::cosh(a);
+  if constexpr (op == MapOp::Arcsinh) return std::asinh(a);
+  if constexpr (op == MapOp::Arccosh) return std::acosh(a);
+  if constexpr (op == MapOp::Arctanh) return std::atanh(a);
+  if constexpr (op == MapOp::Erfinv) return erfinv(a);
   if constexpr (op == MapOp::Sigmoid) {
     const T small = std::exp(-std::abs(a));
     return (a < 0 ? small : 1) / (1 + small);
@@ -131,6 +162,7 @@ auto apply(T a, T b) {
   if constexpr (op == MapOp::FloorDivide) return floor_divide(a, b);
   if constexpr (op == MapOp::Remainder) return remainder(a, b);
   if constexpr (op == MapOp::Power) return power(a, b);
+  if constexpr (op == MapOp::Arctan2) return std::atan2(a, b);
   if constexpr (op == MapOp::Maximum) return a > b || is_nan(a) ? a : b;
   if constexpr (op == MapOp::Minimum) return a < b || is_nan(a) ? a : b;
   if constexpr (op == MapOp::Equal) return a == b;

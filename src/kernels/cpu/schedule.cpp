@@ -34,6 +34,7 @@ bool is_exact(MapOp op) {
 std::int64_t cost_of(MapOp op) {
   using enum MapOp;
   if (op == Power || op == FloorDivide || op == Remainder) return 30;
+  if (op == Arctan2 || op == RandomWord) return 10;
   if (op == Sqrt || op == Rsqrt || op == Divide) return 3;
   return op >= Exp && op <= Sigmoid ? 10 : 1;
 }

@@ -1,4 +1,5 @@
 // The loops of the dtypes that need speed: float32, 16-bit floats and 32-bit integers.
+#include "base/threefry.h"
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/targets.h"
 
@@ -6,7 +7,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/vector_loops.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/math-inl.h"
+#include "kernels/cpu/wide_math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
@@ -84,6 +85,7 @@ HWY_INLINE V apply(V a) {
   if constexpr (op == MapOp::Cos) return math::cos(a);
   if constexpr (op == MapOp::Tanh) return math::tanh(a);
   if constexpr (op == MapOp::Erf) return math::erf(a);
+  if constexpr (op >= MapOp::Log2 && op <= MapOp::Erfinv) return math::in_double<op>(a);
   if constexpr (op == MapOp::Sigmoid) return math::sigmoid(a);
 }
 
@@ -100,6 +102,7 @@ HWY_INLINE auto apply(V a, V b) {
   if constexpr (op == MapOp::Multiply) return hn::Mul(a, b);
   if constexpr (op == MapOp::Divide) return hn::Div(a, b);
   if constexpr (op == MapOp::Power) return math::pow(a, b);
+  if constexpr (op == MapOp::Arctan2) return math::arctan2(a, b);
   if constexpr (op == MapOp::Maximum) return first_if_or_nan(hn::Gt(a, b), a, b);
   if constexpr (op == MapOp::Minimum) return first_if_or_nan(hn::Lt(a, b), a, b);
   if constexpr (op == MapOp::Equal) return hn::Eq(a, b);
@@ -131,6 +134,40 @@ void map_loop(std::byte* out, const Source* sources, std::int64_t count) {
     } else {
       write(apply<op>(first.next(), last.next()), to);
     }
+  }
+}
+
+/// The twin of `random_word`.
+void random_loop(std::byte* out, const Source* sources, std::int64_t count) {
+  const auto* key = reinterpret_cast<const std::uint32_t*>(sources[0].data);
+  Reader<std::uint32_t> indices(sources[1]);
+  Reader<std::uint32_t> counts(sources[2]);
+  auto* to = reinterpret_cast<std::uint32_t*>(out);
+  for (const std::uint32_t* end = to + count; to < end;
+       to += lanes<float>, key += 2 * sources[0].stride * lanes<float>) {
+    const Words high = hn::ConcatOdd(word_tag, load(key + lanes<float>), load(key));
+    const Words low = hn::ConcatEven(word_tag, load(key + lanes<float>), load(key));
+    const Words keys[] = {high, low, hn::Xor(hn::Xor(high, low), splat(threefry_parity))};
+    const Words index = indices.next();
+    const Words total = counts.next();
+    const Words pairs = hn::ShiftRight<1>(total);
+    const Words half = hn::Sub(total, pairs);
+    const auto is_early = hn::Lt(index, half);
+    const Words first = hn::IfThenElse(is_early, index, hn::Sub(index, half));
+    Words x = hn::Add(first, keys[0]);
+    Words y = hn::Add(hn::IfThenElseZero(hn::Lt(first, pairs), hn::Add(first, half)), keys[1]);
+    FERRULE_UNROLL
+    for (std::uint32_t block = 1; block <= 5; ++block) {
+      FERRULE_UNROLL
+      for (std::uint32_t round = 0; round < 4; ++round) {
+        const int bits = threefry_rotations[(block - 1) % 2 * 4 + round];
+        x = hn::Add(x, y);
+        y = hn::Xor(hn::Or(hn::ShiftLeftSame(y, bits), hn::ShiftRightSame(y, 32 - bits)), x);
+      }
+      x = hn::Add(x, keys[block % 3]);
+      y = hn::Add(y, hn::Add(keys[(block + 1) % 3], splat(block)));
+    }
+    store(hn::IfThenElse(is_early, x, y), to);
   }
 }
 
@@ -220,7 +257,8 @@ MapLoop loop_of(MapOp op) {
   }
   if constexpr (std::is_same_v<T, float>) {
     return loop_among<T, T, Abs, Negative, Sign, Floor, Ceil, Round, Sqrt, Rsqrt, Exp, Expm1, Log,
-                      Log1p, Sin, Cos, Tanh, Erf, Sigmoid, Divide, Power>(op);
+                      Log1p, Sin, Cos, Tanh, Erf, Log2, Log10, Tan, Arcsin, Arccos, Arctan, Sinh,
+                      Cosh, Arcsinh, Arccosh, Arctanh, Erfinv, Sigmoid, Divide, Power, Arctan2>(op);
   } else if constexpr (std::is_signed_v<T>) {
     return loop_among<T, T, Abs, Negative, BitwiseAnd, BitwiseOr, BitwiseXor>(op);
   } else {
@@ -258,6 +296,7 @@ MapLoop find_map_loop(MapOp op, Dtype operand, Dtype result) {
     const MapLoop loop = cast_among<float, Float16, BFloat16, std::int32_t, bool>(operand, result);
     return loop != nullptr ? loop : cast_among<std::int32_t, bool>(operand, result);
   }
+  if (op == MapOp::RandomWord) return &random_loop;
   if (operand == Dtype::Float32) return loop_of<float>(op);
   if (operand == Dtype::Int32) return loop_of<std::int32_t>(op);
   return operand == Dtype::UInt32 ? loop_of<std::uint32_t>(op) : nullptr;

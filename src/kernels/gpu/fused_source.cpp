@@ -34,6 +34,18 @@ std::string_view op_struct(MapOp op) {
     case MapOp::Cos: return "Cos";
     case MapOp::Tanh: return "Tanh";
     case MapOp::Erf: return "Erf";
+    case MapOp::Log2: return "Log2";
+    case MapOp::Log10: return "Log10";
+    case MapOp::Tan: return "Tan";
+    case MapOp::Arcsin: return "Arcsin";
+    case MapOp::Arccos: return "Arccos";
+    case MapOp::Arctan: return "Arctan";
+    case MapOp::Sinh: return "Sinh";
+    case MapOp::Cosh: return "Cosh";
+    case MapOp::Arcsinh: return "Arcsinh";
+    case MapOp::Arccosh: return "Arccosh";
+    case MapOp::Arctanh: return "Arctanh";
+    case MapOp::Erfinv: return "Erfinv";
     case MapOp::Sigmoid: return "Sigmoid";
     case MapOp::BitwiseNot: return "BitwiseNot";
     case MapOp::Imag: return "Imag";
@@ -44,6 +56,7 @@ std::string_view op_struct(MapOp op) {
     case MapOp::FloorDivide: return "FloorDivide";
     case MapOp::Remainder: return "Remainder";
     case MapOp::Power: return "Power";
+    case MapOp::Arctan2: return "Arctan2";
     case MapOp::Maximum: return "Maximum";
     case MapOp::Minimum: return "Minimum";
     case MapOp::Equal: return "Equal";
@@ -56,6 +69,7 @@ std::string_view op_struct(MapOp op) {
     case MapOp::LeftShift: return "LeftShift";
     case MapOp::RightShift: return "RightShift";
     case MapOp::MakeComplex: return "MakeComplex";
+    case MapOp::RandomWord: return "RandomWord";
     case MapOp::Select: break;
   }
   return "Select";

@@ -37,6 +37,12 @@ class GpuKernels final : public KernelSet {
   void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const override {
     encode_arg_reduce(encoder, arg_reduce_, launch);
   }
+  void scan(Encoder& encoder, const ScanLaunch& launch) const override {
+    encode_scan(encoder, scan_, launch);
+  }
+  void arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const override {
+    encode_arg_sort(encoder, sort_, launch);
+  }
   void rope(Encoder& encoder, const RopeLaunch& launch) const override {
     encode_rope(encoder, rope_, launch);
   }
@@ -53,6 +59,8 @@ class GpuKernels final : public KernelSet {
   PipelineTable matvec_;
   PipelineTable indexed_;
   PipelineTable arg_reduce_;
+  PipelineTable scan_;
+  PipelineTable sort_;
   PipelineTable rope_;
   PipelineTable attention_;
 };

@@ -28,6 +28,13 @@ KernelDefinition define_indexed(IndexedCopy copy, int indices, int axes);
 void encode_arg_reduce(Encoder& encoder, const PipelineTable& table, const ArgReduceLaunch& launch);
 KernelDefinition define_arg_reduce(Dtype dtype, Along direction, int axes);
 
+void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch);
+KernelDefinition define_scan(ScanOp op, Dtype dtype, Along direction);
+
+enum class SortStep : std::uint8_t { Tiles, Merge };
+void encode_arg_sort(Encoder& encoder, const PipelineTable& table, const ArgSortLaunch& launch);
+KernelDefinition define_sort(SortStep step, Dtype dtype);
+
 void encode_rope(Encoder& encoder, const PipelineTable& table, const RopeLaunch& launch);
 KernelDefinition define_rope(Dtype dtype);
 

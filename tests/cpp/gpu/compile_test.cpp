@@ -34,7 +34,7 @@ ProgramTraits every_op(Dtype dtype) {
   const auto condition = builder.load(Dtype::Bool);
   builder.store(builder.load(Dtype::Int64));  // A wide operand keeps the lanes, and the time, down.
   for (const MapRow& row : map_ops) {
-    if (row.op == MapOp::Cast || !accepts(row.op, dtype)) continue;
+    if (row.op == MapOp::Cast || row.op == MapOp::RandomWord || !accepts(row.op, dtype)) continue;
     if (row.op == MapOp::MakeComplex && dtype != Dtype::Float32) continue;
     const Dtype result = row.dtype_rule == DtypeRule::Compare ? Dtype::Bool
                          : row.op == MapOp::Imag              ? Dtype::Float32
@@ -152,6 +152,14 @@ TEST_CASE("gpu: rope and attention compile") {
     check_compiles(define_attention(dtype, 1, false), oldest);
   }
   check_compiles(define_rope(Dtype::BFloat16), oldest);
+}
+
+TEST_CASE("gpu kernels: scans and sorts compile") {
+  if (!has_nvrtc()) return;
+  check_compiles(define_scan(ScanOp::LogSumExp, Dtype::BFloat16, Along::X), oldest);
+  check_compiles(define_scan(ScanOp::Product, Dtype::Complex64, Along::Y), hopper);
+  check_compiles(define_sort(SortStep::Tiles, Dtype::Float64), oldest);
+  check_compiles(define_sort(SortStep::Merge, Dtype::UInt32), hopper);
 }
 
 }  // namespace ferrule::detail::testing

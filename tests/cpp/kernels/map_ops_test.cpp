@@ -39,6 +39,18 @@ double floored_rest(double a, double b) {
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+double erfinv_by_bisection(double x) {
+  const double size = std::abs(x);
+  if (!(size < 1)) return size == 1 ? x * infinity : nan;
+  double low = size / 2;
+  double high = std::min(7 * size, 7.0);
+  for (int step = 0; step < 60; ++step) {
+    const double middle = (low + high) / 2;
+    ((size < 0.5 ? std::erf(middle) < size : std::erfc(middle) > 1 - size) ? low : high) = middle;
+  }
+  return std::copysign(low, x);
+}
+
 double real_reference(MapOp op, double a, double b) {
   switch (op) {
     case MapOp::Abs: return std::abs(a);
@@ -57,6 +69,19 @@ double real_reference(MapOp op, double a, double b) {
     case MapOp::Cos: return std::cos(a);
     case MapOp::Tanh: return std::tanh(a);
     case MapOp::Erf: return std::erf(a);
+    case MapOp::Log2: return std::log2(a);
+    case MapOp::Log10: return std::log10(a);
+    case MapOp::Tan: return std::tan(a);
+    case MapOp::Arcsin: return std::asin(a);
+    case MapOp::Arccos: return std::acos(a);
+    case MapOp::Arctan: return std::atan(a);
+    case MapOp::Sinh: return std::sinh(a);
+    case MapOp::Cosh: return std::cosh(a);
+    case MapOp::Arcsinh: return std::asinh(a);
+    case MapOp::Arccosh: return std::acosh(a);
+    case MapOp::Arctanh: return std::atanh(a);
+    case MapOp::Erfinv: return erfinv_by_bisection(a);
+    case MapOp::Arctan2: return std::atan2(a, b);
     case MapOp::Sigmoid: return 1 / (1 + std::exp(-a));
     case MapOp::Add: return a + b;
     case MapOp::Subtract: return a - b;
@@ -110,7 +135,7 @@ void check_real_op(MapOp op, const Tensor& a, const Tensor& b, double tolerance)
     double worst = 0;
     std::size_t at = 0;
     for (std::size_t i = 0; i < exact.size(); ++i) {
-      if (is_flushed(left[i]) || is_flushed(exact[i])) continue;
+      if (is_flushed(left[i]) || is_flushed(right[i]) || is_flushed(exact[i])) continue;
       const double error = ulps(actual[i], exact[i], dtype);
       if (error > worst) worst = error, at = i;
     }
@@ -140,8 +165,8 @@ TEST_CASE("float ops agree with double precision, at special values too") {
     const auto operands = pairs_of(dtype, values);
     for (const MapRow& row : map_ops) {
       if (row.dtype_rule == DtypeRule::Special || !accepts(row.op, dtype)) continue;
-      const bool inexact =
-          (row.op >= MapOp::Rsqrt && row.op <= MapOp::Sigmoid) || row.op == MapOp::Power;
+      const bool inexact = (row.op >= MapOp::Rsqrt && row.op <= MapOp::Sigmoid) ||
+                           row.op == MapOp::Power || row.op == MapOp::Arctan2;
       check_real_op(row.op, operands.first, operands.second,
                     !inexact         ? 0
                     : is_half(dtype) ? 0.51
@@ -161,13 +186,16 @@ TEST_CASE("float32 functions are within 4 ulp over the whole line") {
   for (std::int64_t i = 0; i < count; ++i) {
     const float any = std::bit_cast<float>(static_cast<std::uint32_t>(random.bits()));
     const double turn = static_cast<double>(random.between(-600000, 600000)) * std::acos(0.0);
-    x.set(i, random.pick<double>({any, any, uniform(1.5), uniform(5), uniform(110), turn}));
+    x.set(i, random.pick<double>({any, any, uniform(1.5), uniform(5), uniform(110), turn,
+                                  1 + uniform(std::ldexp(1.0, -random.between(1, 24)))}));
     // Exponents for which the power is anywhere from subnormal to too large.
     const double exponent = uniform(110) / std::log(std::abs(x.get(i)));
     y.set(i, i % 2 == 0 ? exponent : std::round(exponent));
   }
   using enum MapOp;
-  for (const MapOp op : {Rsqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Tanh, Erf, Sigmoid}) {
+  for (const MapOp op : {Rsqrt, Exp,     Expm1,   Log,     Log1p,  Sin,     Cos,    Tanh,
+                         Erf,   Log2,    Log10,   Tan,     Arcsin, Arccos,  Arctan, Sinh,
+                         Cosh,  Arcsinh, Arccosh, Arctanh, Erfinv, Sigmoid, Arctan2}) {
     check_real_op(op, x, y, 4);
   }
   check_real_op(Power, x, y, on_gpu() ? 4 : 0.51);
@@ -178,7 +206,8 @@ TEST_CASE("float32 functions keep the sign of zero") {
   x.set(0, -0.0);
   using enum MapOp;
   for_each_target([&] {
-    for (const MapOp op : {Sqrt, Expm1, Log1p, Sin, Tanh, Erf, Floor, Round}) {
+    for (const MapOp op : {Sqrt, Expm1, Log1p, Sin, Tanh, Erf, Floor, Round, Tan, Arcsin, Arctan,
+                           Sinh, Arcsinh, Arctanh, Erfinv}) {
       CHECK(std::signbit(run_op(op, Dtype::Float32, {&x}).get(0)));
     }
   });

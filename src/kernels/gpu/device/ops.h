@@ -64,10 +64,23 @@ FERRULE_UNARY_OP(Sin, math::sin(x));
 FERRULE_UNARY_OP(Cos, math::cos(x));
 FERRULE_UNARY_OP(Tanh, math::tanh(x));
 FERRULE_UNARY_OP(Erf, math::erf(x));
+FERRULE_UNARY_OP(Log2, math::log2(x));
+FERRULE_UNARY_OP(Log10, math::log10(x));
+FERRULE_UNARY_OP(Tan, math::tan(x));
+FERRULE_UNARY_OP(Arcsin, math::asin(x));
+FERRULE_UNARY_OP(Arccos, math::acos(x));
+FERRULE_UNARY_OP(Arctan, math::atan(x));
+FERRULE_UNARY_OP(Sinh, math::sinh(x));
+FERRULE_UNARY_OP(Cosh, math::cosh(x));
+FERRULE_UNARY_OP(Arcsinh, math::asinh(x));
+FERRULE_UNARY_OP(Arccosh, math::acosh(x));
+FERRULE_UNARY_OP(Arctanh, math::atanh(x));
+FERRULE_UNARY_OP(Erfinv, math::erfinv(x));
 FERRULE_UNARY_OP(Imag, x.imag);
 FERRULE_UNARY_OP(Sign, (x != x ? x : T(int(x > 0) - int(is_negative(x)))));
 FERRULE_UNARY_OP(BitwiseNot, (is_bool<T> ? T(!x) : T(~Word<T>(x))));
 
+FERRULE_BINARY_OP(Arctan2, math::atan2(a, b));
 FERRULE_BINARY_OP(Less, a < b);
 FERRULE_BINARY_OP(LessEqual, a <= b);
 FERRULE_BINARY_OP(BitwiseAnd, (T(a & b)));
@@ -283,6 +296,28 @@ struct Equal {
 };
 
 FERRULE_BINARY_OP(NotEqual, !Equal::apply(a, b));
+
+/// The twin of the host's `random_word`.
+struct RandomWord {
+  static FERRULE_FUNCTION uint32 apply(uint64 key, uint32 index, uint32 count) {
+    const int rotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
+    const uint32 keys[] = {uint32(key >> 32), uint32(key), uint32(key >> 32 ^ key) ^ 0x1BD11BDA};
+    const uint32 middle = count - count / 2;
+    const uint32 first = index < middle ? index : index - middle;
+    uint32 x = first + keys[0];
+    uint32 y = (first < count / 2 ? first + middle : 0) + keys[1];
+#pragma unroll
+    for (int round = 0; round < 20; ++round) {
+      x += y;
+      y = (y << rotations[round % 8] | y >> (32 - rotations[round % 8])) ^ x;
+      if (round % 4 != 3) continue;
+      const int block = round / 4 + 1;
+      x += keys[block % 3];
+      y += keys[(block + 1) % 3] + block;
+    }
+    return index < middle ? x : y;
+  }
+};
 
 struct Select {
   template <typename T>

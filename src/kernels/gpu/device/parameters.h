@@ -73,6 +73,27 @@ struct ArgReduceParameters {
   long smallest;  ///< Whether it looks for the minimum.
 };
 
+/// The positions that a thread scans at a time.
+enum ScanChunk : int { scan_lanes = 8 };
+
+struct ScanParameters {
+  Split split;
+  long lines;
+  long length;
+  long inner;
+  long reverse;
+  long inclusive;
+  long aligned;  ///< Whether a thread's positions move as one vector.
+};
+
+enum SortShape : int { sort_tile_bytes = 16384, sort_threads = 256, merge_lanes = 4 };
+
+struct SortParameters {
+  long rows;
+  long length;
+  long run;  ///< How long the sorted stretches are that the tiles give, or that a merge takes.
+};
+
 struct RopeParameters {
   long pairs;
   long offset;

@@ -67,8 +67,13 @@ FERRULE_FUNCTION T load_once(const T* address) {
 /// Each takes float and double, and is as exact as the back end can make it.
 namespace math {
 
+using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::cosh, ::log10, ::log2, ::sinh,
+    ::tan;
 using ::ceil, ::copysign, ::fabs, ::floor, ::fma, ::fmod, ::pow, ::rint, ::rsqrt, ::sqrt;
 using ::cos, ::erf, ::exp, ::expm1, ::log, ::log1p, ::sin, ::tanh;
+
+FERRULE_FUNCTION float erfinv(float x) { return erfinvf(x); }
+FERRULE_FUNCTION double erfinv(double x) { return ::erfinv(x); }
 
 FERRULE_FUNCTION uint32 multiply_high(uint32 a, uint32 b) { return __umulhi(a, b); }
 FERRULE_FUNCTION uint64 multiply_high(uint64 a, uint64 b) { return __umul64hi(a, b); }

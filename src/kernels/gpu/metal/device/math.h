@@ -15,6 +15,18 @@ FERRULE_FUNCTION float rsqrt(float x) { return metal::precise::rsqrt(x); }
 FERRULE_FUNCTION float sin(float x) { return metal::precise::sin(x); }
 FERRULE_FUNCTION float sqrt(float x) { return metal::precise::sqrt(x); }
 FERRULE_FUNCTION float tanh(float x) { return metal::precise::tanh(x); }
+FERRULE_FUNCTION float log2(float x) { return metal::precise::log2(x); }
+FERRULE_FUNCTION float log10(float x) { return metal::precise::log10(x); }
+FERRULE_FUNCTION float tan(float x) { return metal::precise::tan(x); }
+FERRULE_FUNCTION float asin(float x) { return metal::precise::asin(x); }
+FERRULE_FUNCTION float acos(float x) { return metal::precise::acos(x); }
+FERRULE_FUNCTION float atan(float x) { return metal::precise::atan(x); }
+FERRULE_FUNCTION float sinh(float x) { return metal::precise::sinh(x); }
+FERRULE_FUNCTION float cosh(float x) { return metal::precise::cosh(x); }
+FERRULE_FUNCTION float asinh(float x) { return metal::precise::asinh(x); }
+FERRULE_FUNCTION float acosh(float x) { return metal::precise::acosh(x); }
+FERRULE_FUNCTION float atanh(float x) { return metal::precise::atanh(x); }
+FERRULE_FUNCTION float atan2(float y, float x) { return metal::precise::atan2(y, x); }
 FERRULE_FUNCTION float copysign(float x, float y) { return metal::copysign(x, y); }
 FERRULE_FUNCTION float fmod(float x, float y) { return metal::precise::fmod(x, y); }
 FERRULE_FUNCTION float pow(float x, float y) { return metal::precise::pow(x, y); }
@@ -63,6 +75,36 @@ FERRULE_FUNCTION float erf(float x) {
   sum = fma(sum, past, -2.638967445e+00F);
   sum = fma(sum, past, -1.849605513e+00F);
   return copysign(1 - exp(sum), x);
+}
+
+/// The fits of the CPU's `erfinv`.
+FERRULE_FUNCTION float erfinv(float x) {
+  const float w = -log(fma(-x, x, 1));
+  if (w < 4) {
+    const float t = w - 2;
+    float sum = 6.900174400e-08F;
+    sum = fma(sum, t, 2.161542977e-07F);
+    sum = fma(sum, t, -4.889455578e-06F);
+    sum = fma(sum, t, 7.868276597e-06F);
+    sum = fma(sum, t, 2.159896639e-04F);
+    sum = fma(sum, t, -1.692457181e-03F);
+    sum = fma(sum, t, -1.968191205e-03F);
+    sum = fma(sum, t, 2.497681592e-01F);
+    sum = fma(sum, t, 1.377215218e+00F);
+    return x * sum;
+  }
+  const float t = sqrt(w) - 3;
+  float sum = 1.246459232e-04F;
+  sum = fma(sum, t, -3.215439271e-04F);
+  sum = fma(sum, t, -6.230347607e-05F);
+  sum = fma(sum, t, 1.496826567e-03F);
+  sum = fma(sum, t, -3.598494072e-03F);
+  sum = fma(sum, t, 5.683905446e-03F);
+  sum = fma(sum, t, -7.636365133e-03F);
+  sum = fma(sum, t, 9.445444532e-03F);
+  sum = fma(sum, t, 1.001674882e+00F);
+  sum = fma(sum, t, 2.832976803e+00F);
+  return x * sum;
 }
 
 FERRULE_FUNCTION uint32 multiply_high(uint32 a, uint32 b) { return metal::mulhi(a, b); }

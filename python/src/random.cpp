@@ -1,0 +1,130 @@
+// The submodule `random`.
+#include "ferrule/random.h"
+
+#include "bindings.h"
+#include "ferrule/error.h"
+
+namespace ferrule::python {
+namespace {
+
+using random::Key;
+using OptionalDtype = std::optional<Dtype>;
+
+/// Stands for the state of whichever thread reads it.
+struct RandomState {};
+
+std::optional<Shape> optional_shape(ShapeArgument shape) {
+  if (shape.object.is_none()) return std::nullopt;
+  return Shape(shape);
+}
+
+Array normal(ShapeArgument shape, OptionalDtype dtype, OperandArgument loc, OperandArgument scale,
+             const Key& key, StreamArgument s) {
+  std::optional<Operand> mean;
+  std::optional<Operand> deviation;
+  if (!loc.object.is_none()) mean.emplace(loc.object);
+  if (!scale.object.is_none()) deviation.emplace(scale.object);
+  return random::normal(shape, dtype.value_or(Dtype::Float32), mean, deviation, key, s);
+}
+
+Array categorical(const Array& logits, int axis, ShapeArgument shape,
+                  std::optional<std::int64_t> count, const Key& key, StreamArgument s) {
+  if (!count) return random::categorical(logits, axis, optional_shape(shape), key, s);
+  if (!shape.object.is_none())
+    throw InvalidArgument("categorical: give shape or num_samples, not both.");
+  return random::categorical_samples(logits, axis, *count, key, s);
+}
+
+Array permutation(nb::handle x, int axis, const Key& key, StreamArgument s) {
+  if (const Array* array = as_array(x)) return random::permutation(*array, axis, key, s);
+  return random::permutation(to_integer(x), key, s);
+}
+
+void bind_keys(nb::module_& m) {
+  nb::class_<RandomState>(m, "_RandomState", "A sequence of one key: the calling thread's state.")
+      .def("__len__", [](const RandomState&) { return 1; })
+      .def("__getitem__", [](const RandomState&, std::int64_t index) {
+        if (index != 0 && index != -1) throw OutOfRange("random.state has only one element.");
+        return random::state();
+      });
+  m.attr("state") = RandomState{};
+  m.def("seed", &random::seed, "seed"_a, "Sets the calling thread's state.");
+  m.def("key", &random::key, "seed"_a, "The key of a seed. The same key gives the same numbers.");
+  m.def(
+      "split",
+      [](const Array& key, std::int64_t count, StreamArgument s) {
+        return random::split(key, count, s);
+      },
+      "key"_a, "num"_a = 2, stream_keyword(),
+      "New keys that are independent, as the rows of an array.");
+}
+
+}  // namespace
+
+void bind_random(nb::module_& core) {
+  nb::module_ m = core.def_submodule(
+      "random",
+      "Random numbers. A call with no key takes the next one from the calling thread's state.");
+  bind_keys(m);
+  const auto shape = "shape"_a = nb::tuple();
+  const auto floats = "dtype"_a.none() = Dtype::Float32;
+  const auto key = "key"_a = nb::none();
+  m.def(
+      "uniform",
+      [](OperandArgument low, OperandArgument high, ShapeArgument sizes, OptionalDtype dtype,
+         const Key& k, StreamArgument s) {
+        return random::uniform(Operand(low.object), Operand(high.object), sizes,
+                               dtype.value_or(Dtype::Float32), k, s);
+      },
+      "low"_a = 0, "high"_a = 1, shape, floats, key, stream_keyword(),
+      "Floats from `low` up to `high`.");
+  m.def("normal", &normal, shape, floats, "loc"_a = nb::none(), "scale"_a = nb::none(), key,
+        stream_keyword(), "Normal numbers, by default of mean 0 and standard deviation 1.");
+  m.def(
+      "truncated_normal",
+      [](OperandArgument lower, OperandArgument upper, ShapeArgument sizes, OptionalDtype dtype,
+         const Key& k, StreamArgument s) {
+        return random::truncated_normal(Operand(lower.object), Operand(upper.object),
+                                        optional_shape(sizes), dtype.value_or(Dtype::Float32), k,
+                                        s);
+      },
+      "lower"_a, "upper"_a, "shape"_a = nb::none(), floats, key, stream_keyword(),
+      "Standard normal numbers, kept between two bounds.");
+  m.def(
+      "gumbel",
+      [](ShapeArgument sizes, OptionalDtype dtype, const Key& k, StreamArgument s) {
+        return random::gumbel(sizes, dtype.value_or(Dtype::Float32), k, s);
+      },
+      shape, floats, key, stream_keyword(), "Standard Gumbel numbers: -log(-log(u)).");
+  m.def(
+      "laplace",
+      [](ShapeArgument sizes, OptionalDtype dtype, double loc, double scale, const Key& k,
+         StreamArgument s) {
+        return random::laplace(sizes, dtype.value_or(Dtype::Float32), loc, scale, k, s);
+      },
+      shape, floats, "loc"_a = 0.0, "scale"_a = 1.0, key, stream_keyword(),
+      "Numbers whose density is proportional to exp(-|x - loc| / scale).");
+  m.def(
+      "randint",
+      [](OperandArgument low, OperandArgument high, ShapeArgument sizes, OptionalDtype dtype,
+         const Key& k, StreamArgument s) {
+        return random::randint(Operand(low.object), Operand(high.object), sizes,
+                               dtype.value_or(Dtype::Int32), k, s);
+      },
+      "low"_a, "high"_a, shape, "dtype"_a.none() = Dtype::Int32, key, stream_keyword(),
+      "Integers from `low` to `high - 1`. A range above 2 ** 24 has gaps.");
+  m.def(
+      "bernoulli",
+      [](OperandArgument p, ShapeArgument sizes, const Key& k, StreamArgument s) {
+        return random::bernoulli(Operand(p.object), optional_shape(sizes), k, s);
+      },
+      "p"_a = 0.5, "shape"_a = nb::none(), key, stream_keyword(), "True with probability `p`.");
+  m.def(
+      "categorical", &categorical, "logits"_a, "axis"_a = -1, "shape"_a = nb::none(),
+      "num_samples"_a = nb::none(), key, stream_keyword(),
+      "Classes along an axis, with probabilities softmax(logits). `num_samples` adds a last axis.");
+  m.def("permutation", &permutation, "x"_a, "axis"_a = 0, key, stream_keyword(),
+        "An array shuffled along an axis, or for an int, the numbers below it in a random order.");
+}
+
+}  // namespace ferrule::python

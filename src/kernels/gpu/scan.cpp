@@ -1,0 +1,75 @@
+// Launches the kernel of device/scan.h.
+#include <fmt/format.h>
+
+#include <array>
+
+#include "kernels/gpu/kernels.h"
+
+namespace ferrule::detail {
+namespace {
+
+constexpr std::uint32_t group_threads = 256;
+constexpr std::size_t total_bytes = 8;
+
+}  // namespace
+
+void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch) {
+  const ScanShape& shape = launch.shape;
+  const Along direction = shape.inner == 1 ? Along::X : Along::Y;
+  const Pipeline& pipeline =
+      table.get(encoder.device(), variant_key(shape.op, shape.dtype, direction),
+                [&] { return define_scan(shape.op, shape.dtype, direction); });
+  const std::int64_t lines = shape.outer * shape.inner;
+  const TeamGrid teams =
+      plan_teams({.direction = direction,
+                  .rows = lines,
+                  .length = ceil_div(shape.length, std::int64_t{shader::scan_lanes}),
+                  .share = 1,
+                  .max_threads = group_threads,
+                  .may_split = true},
+                 encoder.device().info().compute_units);
+  const std::size_t item = size_of(shape.dtype);
+  Alignment alignment;
+  alignment.include(launch.input);
+  alignment.include(launch.out);
+  alignment.include(lines, shape.length * item);
+  shader::ScanParameters parameters{teams.split,
+                                    lines,
+                                    shape.length,
+                                    shape.inner,
+                                    shape.reverse,
+                                    shape.inclusive,
+                                    shape.inner == 1 && !shape.reverse && alignment.bytes() == 16};
+  parameters.split.span *= shader::scan_lanes;
+
+  const bool is_split = teams.split.phase == shader::Phase::Parts;
+  const Arg scratch = is_split ? encoder.scratch(teams.split.parts * lines * total_bytes).write()
+                               : unused_argument(*launch.input.buffer);
+  const std::array args{launch.input.read(), launch.out.write(), scratch, Arg::value(parameters)};
+  if (is_split) {
+    encoder.commands().dispatch(pipeline, teams.grid, teams.group, args);
+    parameters.split.phase = shader::Phase::Merge;
+  }
+  const std::uint64_t elements = lines * shape.length;
+  encoder.commands().dispatch(pipeline, teams.grid, teams.group, args,
+                              {2 * elements * item, elements});
+}
+
+KernelDefinition define_scan(ScanOp op, Dtype dtype, Along direction) {
+  constexpr std::array structs{"op::Add", "op::Multiply", "op::Maximum", "op::Minimum",
+                               "LogAddExp"};
+  const std::string type = kernel_type(dtype);
+  return {.label = fmt::format("{}_{}", name_of(op), name_of(dtype)),
+          .header = "scan.h",
+          .arguments = {{Arg::Kind::Read, type, "input"},
+                        {Arg::Kind::Write, type, "out"},
+                        {Arg::Kind::Write, "uint8", "scratch"},
+                        {Arg::Kind::Inline, "ScanParameters", "sizes"}},
+          .shared_type = fmt::format("TeamMemory<{}>", group_threads * total_bytes),
+          .max_threads = group_threads,
+          .call = fmt::format("scan<{}, Along::{}>(context, memory, input, out, scratch, sizes)",
+                              structs[static_cast<std::size_t>(op)],
+                              direction == Along::X ? 'X' : 'Y')};
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,68 @@
+// Scans and sorts stay inside their operands. Their values are tested at length from Python.
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "kernels/harness.h"
+
+namespace ferrule::detail::testing {
+namespace {
+
+TEST_CASE("a scan of a misaligned array gives its running sums, and touches nothing else") {
+  Random random(1);
+  for (int round = 0; round < 40; ++round) {
+    const ScanShape shape{ScanOp::Sum,           Dtype::Float32,      random.one_in(2),
+                          random.one_in(2),      random.pick({1, 3}), random.pick({1, 9, 70, 9001}),
+                          random.pick({1, 1, 5})};
+    INFO("round ", round);
+    const Tensor x(shape.dtype, {shape.outer, shape.length, shape.inner});
+    const Tensor out(shape.dtype, x.shape);
+    x.fill(random, -4, 4);
+    std::vector<double> expected = x.values();
+    for (std::int64_t line = 0; line < shape.outer * shape.inner; ++line) {
+      double total = 0;
+      for (std::int64_t i = 0; i < shape.length; ++i) {
+        const std::int64_t position = shape.reverse ? shape.length - 1 - i : i;
+        double& value = expected[(line / shape.inner * shape.length + position) * shape.inner +
+                                 line % shape.inner];
+        total += value;
+        value = shape.inclusive ? total : total - value;
+      }
+    }
+    run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
+      kernels.scan(encoder, {shape, x.location(), out.location()});
+    });
+    REQUIRE(worst_difference(out.values(), expected) == 0);
+    REQUIRE(out.guards_are_whole());
+  }
+}
+
+TEST_CASE("a sort gives the stable order of each row, and touches nothing else") {
+  Random random(2);
+  for (const Dtype dtype : {Dtype::BFloat16, Dtype::Int64}) {
+    for (const std::int64_t length : {1, 3, 47, 1025, 4099}) {
+      CAPTURE(length);
+      const Tensor x(dtype, {3, length});
+      const Tensor out(Dtype::UInt32, x.shape);
+      x.fill(random, -99, 99);
+      const std::vector<double> values = x.values();
+      std::vector<double> expected(values.size());
+      for (std::int64_t start = 0; start < 3 * length; start += length) {
+        double* row = &expected[start];
+        std::iota(row, row + length, 0);
+        std::stable_sort(row, row + length, [&](std::int64_t a, std::int64_t b) {
+          return values[start + a] < values[start + b];
+        });
+      }
+      run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
+        kernels.arg_sort(encoder, {dtype, 3, length, x.location(), out.location()});
+      });
+      REQUIRE(worst_difference(out.values(), expected) == 0);
+      REQUIRE(out.guards_are_whole());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ferrule::detail::testing
