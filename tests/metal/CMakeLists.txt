@@ -23,7 +23,9 @@ endfunction()
 
 ferrule_metal_test(metal_driver "" metal_tests)
 ferrule_metal_test(metal_runtime "" ferrule_tests --source-file-exclude=*/kernels/*,*/gpu/*,*/base/*)
-ferrule_metal_test(metal_kernels KERNEL_TESTS_ON=gpu ferrule_tests --source-file=*/kernels/*)
+ferrule_metal_test(metal_ops KERNEL_TESTS_ON=gpu ferrule_tests --source-file=*/map_ops_test.cpp)
+ferrule_metal_test(metal_kernels KERNEL_TESTS_ON=gpu
+  ferrule_tests --source-file=*/kernels/* --source-file-exclude=*/map_ops_test.cpp)
 ferrule_metal_test(metal_accelerators "KERNEL_TESTS_ON=gpu;STAND_IN_GPU=applegpu_g17s"
   ferrule_tests --source-file=*/matmul_test.cpp)
 ferrule_metal_test(accelerate "" ferrule_tests --source-file=*/matmul_test.cpp)

@@ -131,9 +131,10 @@ const Gifts& exchange(const void* gift, std::size_t size_bytes) {
 
 std::span<std::byte> thread_memory() {
   constexpr std::size_t size = most_threads * stack_bytes;
-  static void* const start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+  // Kernels may touch the stacks, so no buffer must be their neighbour.
+  static void* const start = mmap(nullptr, 3 * size, PROT_READ | PROT_WRITE,
                                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  return {static_cast<std::byte*>(start), size};
+  return {static_cast<std::byte*>(start) + size, size};
 }
 
 std::span<std::byte> threadgroup_memory() { return {group.memory.data(), group.memory_used}; }
