@@ -23,6 +23,7 @@ def test_a_seed_gives_the_numbers_of_mlx(name):
     assert_matches(result, values, ulps=0 if name.startswith("uniform") else 8, floor=1)
 
 
+@pytest.mark.heavy
 def test_the_moments_are_right():
     mx.random.seed(0)
     shape = (40_001,)
