@@ -131,7 +131,7 @@ class Checks {
 
   void kernel_from_source() const {
     if (device_.id() == cpu) throw Skipped{"the CPU compiles nothing"};
-    const std::string source =
+    const char* source =
         is_metal()
             ? "kernel void selftest_negate(device float* x [[buffer(0)]], uint i "
               "[[thread_position_in_grid]]) { x[i] = -x[i]; }"

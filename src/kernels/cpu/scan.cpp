@@ -73,8 +73,10 @@ class Scanner {
     const std::int64_t step = shape_.reverse ? -shape_.inner : shape_.inner;
     const std::int64_t first = shape_.reverse ? shape_.length - 1 - begin : begin;
     std::int64_t at = (line / strips_ * shape_.length + first) * shape_.inner + column;
-    const auto take = [in = in_, out = out_, inclusive = shape_.inclusive](Total before,
-                                                                           std::int64_t i) {
+    const T* const in = in_;
+    T* const out = out_;
+    const bool inclusive = shape_.inclusive;
+    const auto take = [=](Total before, std::int64_t i) {
       const Total after = combine(before, convert<Total>(in[i]));
       if constexpr (Writes) out[i] = convert<T>(inclusive ? after : before);
       return after;
