@@ -36,7 +36,9 @@ target_link_libraries(ferrule PRIVATE
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Calls inside the library are direct: making a node is a handful of them.
   target_compile_options(ferrule PRIVATE -fno-semantic-interposition -fno-plt)
-  target_link_options(ferrule PRIVATE LINKER:-Bsymbolic-functions)
+  if(NOT FERRULE_CROSS_HEADERS)  # zig's linker lacks it.
+    target_link_options(ferrule PRIVATE LINKER:-Bsymbolic-functions)
+  endif()
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
