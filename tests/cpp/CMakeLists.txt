@@ -17,6 +17,10 @@ target_link_libraries(test_runner PUBLIC
 file(GLOB test_sources CONFIGURE_DEPENDS */*.cpp)
 add_executable(ferrule_tests ${test_sources})
 target_link_libraries(ferrule_tests PRIVATE test_runner)
+if(FERRULE_CROSS_HEADERS)
+  # zig puts a libc++ into each shared library too, and two in one process do not work.
+  target_sources(ferrule_tests PRIVATE $<TARGET_OBJECTS:ferrule>)
+endif()
 add_test(NAME ferrule_tests COMMAND ferrule_tests)
 add_test(NAME lost_gpu COMMAND ferrule_tests --no-skip "--test-case=after a fault that CUDA*")
 add_test(NAME gpu_kernels COMMAND ferrule_tests --source-file=*/kernels/*)
