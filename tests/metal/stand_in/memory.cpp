@@ -16,6 +16,9 @@ namespace {
 constexpr UInteger storage_bits = 0xf0;
 constexpr UInteger storage_private = 0x20;
 constexpr UInteger untracked = 0x100;
+/// Empty addresses around a buffer, so that an overrun lands in nothing that a kernel may touch,
+/// such as its own code.
+constexpr std::size_t moat_bytes = std::size_t{1} << 20;
 
 struct ResidencyDescriptor : Body {
   static constexpr auto class_name = "MTLResidencySetDescriptor";
@@ -38,13 +41,14 @@ void* map_poison(std::size_t length) {
     require(write(made, ones.data(), file_bytes) == file_bytes, "the poison was not written");
     return made;
   }();
-  auto* start =
-      static_cast<char*>(mmap(nullptr, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-  if (start == MAP_FAILED) return nullptr;
+  void* whole =
+      mmap(nullptr, length + 2 * moat_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (whole == MAP_FAILED) return nullptr;
+  char* start = static_cast<char*>(whole) + moat_bytes;
   for (std::size_t done = 0; done < length; done += file_bytes) {
     if (mmap(start + done, std::min(length - done, file_bytes), PROT_READ | PROT_WRITE,
              MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file, 0) == MAP_FAILED) {
-      munmap(start, length);
+      munmap(whole, length + 2 * moat_bytes);
       return nullptr;
     }
   }
@@ -97,7 +101,7 @@ Buffer::~Buffer() {
     require(msync(bytes, length, MS_ASYNC) == 0,
             "memory was unmapped before the buffer over it was released");
   } else {
-    munmap(bytes, length);
+    munmap(bytes - moat_bytes, length + 2 * moat_bytes);
   }
 }
 
