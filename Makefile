@@ -107,6 +107,7 @@ build/peers/installed: | system
 
 bench: setup
 	"$(BIN)/python" bench/yardstick.py --device $(DEVICE) ferrule torch
+	-"$(BIN)/python" bench/sweep.py --device $(DEVICE)
 	"$(BIN)/python" bench/generation.py --device $(DEVICE) gpt2-shape smollm2-shape
 
 sanitize: sanitize-thread sanitize-address

@@ -92,7 +92,8 @@ class Framework(ABC):
         """A few hundred values from each of the first arrays of a result."""
         if isinstance(result, list | tuple):
             return [values for part in result[:2] for values in self.sample(part)]
-        flat = self.cast(result, self.float32).reshape(-1)
+        is_complex = "complex" in str(result.dtype)
+        flat = self.cast(result.imag if is_complex else result, self.float32).reshape(-1)
         return [flat[:: flat.shape[0] // 256 | 1].tolist()]
 
 

@@ -1,4 +1,4 @@
-# The libraries that the build needs. NVIDIA's are opened at run time and are not among them.
+# The libraries that the build needs. NVIDIA's, LAPACK and zlib are opened at run time.
 
 macro(ferrule_require package version target debian_package)
   if(FERRULE_CROSS_HEADERS)  # See scripts/cross.sh.
@@ -19,3 +19,10 @@ find_package(Threads REQUIRED)
 ferrule_require(hwy 1.0.3 hwy libhwy-dev)
 ferrule_require(fmt 9 fmt libfmt-dev)
 ferrule_require(nlohmann_json 3.11 nlohmann_json nlohmann-json3-dev)
+if(NOT FERRULE_CROSS_HEADERS)
+  find_path(FERRULE_ZLIB_HEADERS zlib.h)
+  if(NOT FERRULE_ZLIB_HEADERS)
+    message(FATAL_ERROR "ferrule needs zlib's header. Run `make setup`, or install it yourself (on "
+                        "Debian and Ubuntu: zlib1g-dev).")
+  endif()
+endif()

@@ -21,8 +21,9 @@ LAYERS = {
     "src/selftest": ["src/runtime/metal"],
     "src/graph": ["src/runtime"],
     "src/ops": ["src/graph"],
+    "src/linalg": ["src/ops"],
     "src/plan": ["src/ops", "src/kernels"],
-    "src/io": ["src/plan"],
+    "src/io": ["src/plan", "src/linalg"],
 }
 
 # A public header belongs to the layer that implements it. Those not named here declare ops.
@@ -33,6 +34,7 @@ PUBLIC_HEADERS = {
     ),
     "src/selftest": "selftest",
     "src/graph": "array check custom_op",
+    "src/linalg": "linalg",
     "src/plan": "eval",
     "src/io": "io ferrule",
 }

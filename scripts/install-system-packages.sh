@@ -44,6 +44,7 @@ case "${1:-}" in
     library fmt/format.h libfmt-dev
     library nlohmann/json.hpp nlohmann-json3-dev
     library doctest/doctest.h doctest-dev
+    library zlib.h zlib1g-dev
     python_has 'import ensurepip, venv' python3-venv
     python_has 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' \
       python3-dev

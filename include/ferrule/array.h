@@ -30,12 +30,13 @@ struct HostView {
   std::shared_ptr<void> owner;
 };
 
-/// Where an array's elements are on one device. They must not be written.
+/// Where an array's elements are on one device.
 struct DeviceView {
   Buffer buffer;
   std::size_t offset_bytes = 0;  ///< Of the element at index (0, ..., 0).
   Strides strides;
-  Submitted ready;  ///< The work that writes them.
+  Submitted ready;                   ///< The work that writes them.
+  std::shared_ptr<void> owner = {};  ///< Of a view for writing, which is valid while this lives.
 };
 
 /// A cheap handle on an immutable value, which is computed when it is first needed. Values may be
@@ -84,6 +85,8 @@ class Array {
   /// The layout is known before the values are.
   [[nodiscard]] const Strides& strides() const noexcept;
   [[nodiscard]] bool is_contiguous() const noexcept;
+  /// Where its op runs, or ran. Any device can use the result.
+  [[nodiscard]] DeviceId device() const noexcept;
   /// Whether its work has been handed to a device. That work may still be running.
   [[nodiscard]] bool is_evaluated() const noexcept;
 
@@ -111,8 +114,10 @@ class Array {
   /// For reading and writing. This handle first gets host storage of its own, by a copy if its
   /// storage is shared or mapped, so that a write changes no other array that exists now.
   [[nodiscard]] HostView writable_host_view();
-  /// Starts the work and any transfer, and does not wait for them.
+  /// For reading only. It starts the work and any transfer, and does not wait for them.
   [[nodiscard]] DeviceView device_view(StreamOrDevice where = {}) const;
+  /// As `writable_host_view`, in the memory of a device. That device's work on it is done.
+  [[nodiscard]] DeviceView writable_device_view(StreamOrDevice where = {});
 
   [[nodiscard]] detail::Node* node() const noexcept { return node_; }
 

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ferrule/device_id.h"
+
 namespace ferrule::cuda {
 
 /// True if there is a driver, a GPU that ferrule supports, and NVRTC to compile for it.
@@ -15,7 +17,7 @@ bool is_available();
 std::string unavailable_reason();
 
 struct LibraryStatus {
-  std::string name;  ///< "driver", "NVRTC", "cuBLASLt".
+  std::string name;  ///< "driver", "NVRTC", "cuBLASLt", "cuDNN", "cuFFT".
   bool found = false;
   std::string detail;  ///< The version and path, or why it was not found.
 };
@@ -23,9 +25,13 @@ struct LibraryStatus {
 /// Opens each NVIDIA library that ferrule uses, and says how that went.
 std::vector<LibraryStatus> libraries();
 
-/// Looks for NVIDIA's libraries in `directory` before the system's places. It has no effect on a
-/// library that is open already. The Python package adds the folders of NVIDIA's wheels.
+/// Looks for NVIDIA's libraries, and for LAPACK, in `directory` before the system's places. It has
+/// no effect on a library that is open already. The Python package adds the folders of their
+/// wheels.
 void add_library_directory(const std::string& directory);
+
+/// Waits for all work on a CUDA device, that of other libraries in the process included.
+void synchronize_context(DeviceId device);
 
 /// Compiles every kernel that `Device::pipeline` offers into `folder`, for an architecture such as
 /// "sm_90", and returns how many there are. It needs NVRTC and no GPU. A process with the same

@@ -3,7 +3,7 @@
 The arrays are in `ferrule.core`. This module holds what MLX has no name for.
 """
 
-from ferrule import _nvidia, faults, memory, profile
+from ferrule import _wheels, faults, memory, profile
 from ferrule._stand_in import stand_in_for_mlx
 from ferrule.core import OutOfMemory, __version__, cuda, metal
 from ferrule.core._runtime import (
@@ -32,4 +32,4 @@ __all__ = [
     "stop_capture",
 ]
 
-_nvidia.register_wheels()
+_wheels.register_wheels()

@@ -72,7 +72,7 @@ Array OperandArgument::array() const {
 bool Operand::accepts(nb::handle object) {
   PyObject* raw = object.ptr();
   return PyLong_Check(raw) || PyFloat_CheckExact(raw) || PyObject_CheckBuffer(raw) != 0 ||
-         PyFloat_Check(raw) || PyComplex_Check(raw);
+         PyFloat_Check(raw) || PyComplex_Check(raw) || is_array_like(object);
 }
 
 void Operand::convert(nb::handle object, nb::handle beside) {
@@ -81,8 +81,9 @@ void Operand::convert(nb::handle object, nb::handle beside) {
     return;
   }
   const Array* other = as_array(beside);
-  array_ = &copied_.emplace(other != nullptr ? copy_of_buffer(object, other->dtype())
-                                             : copy_of_buffer(object));
+  array_ = &copied_.emplace(other != nullptr && !is_array_like(object)
+                                ? copy_of_buffer(object, other->dtype())
+                                : copy_of_buffer(object));
 }
 
 }  // namespace ferrule::python

@@ -66,12 +66,15 @@ void make_class(nb::module_& m) {
   m.attr("array") = nb::handle(type);
 }
 
-Array as_an_array(nb::handle value, std::optional<Dtype> dtype, std::optional<bool> copy) {
-  const Array* array = as_array(value);
-  if (copy == false && (array == nullptr || array->dtype() != dtype.value_or(array->dtype()))) {
-    throw InvalidArgument("asarray: this conversion needs a copy, but copy is False.");
-  }
-  return to_array(value, dtype);
+/// Holds an array that came from anything with `__mlx_array__`.
+struct ArrayLike {
+  Array value;
+};
+
+nb::object namespace_of(nb::handle /*self*/, nb::handle version) {
+  if (!version.is_none())
+    throw InvalidArgument("No particular api_version of the array API is offered. Pass None.");
+  return nb::module_::import_("ferrule.core");
 }
 
 }  // namespace
@@ -91,7 +94,8 @@ void bind_array(nb::module_& m) {
   m.attr("array").attr("__init__") = initialize;
   m.def("asarray", &as_an_array, "a"_a, "dtype"_a = nb::none(), nb::kw_only(),
         "copy"_a = nb::none(),
-        "As `array`. With `copy=False`, anything that would need a copy is an error.");
+        "As `array`, but it shares another library's CUDA memory. With `copy=False`, anything that "
+        "would need a copy is an error.");
 
   def_property(
       "shape",
@@ -108,6 +112,18 @@ void bind_array(nb::module_& m) {
   def_property(
       "nbytes", [](const Array& a) { return a.nbytes(); }, "The bytes of all the elements.");
 
+  def_method("__array_namespace__", &namespace_of, "api_version"_a = nb::none(),
+             "The module whose functions take this array.");
+  nb::class_<ArrayLike>(
+      m, "ArrayLike",
+      "An array, or an object whose `__mlx_array__` gives one. Ops take such objects as operands.")
+      .def(
+          "__init__",
+          [](ArrayLike* self, OperandArgument value) {
+            std::construct_at(self, ArrayLike{value.array()});
+          },
+          "value"_a)
+      .def("__mlx_array__", [](const ArrayLike& self) { return self.value; });
   def_method("__copy__", [](const Array& a) { return a; });
   def_method(
       "__deepcopy__", [](const Array& a, nb::handle /*memo*/) { return a; }, "memo"_a.none());

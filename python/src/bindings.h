@@ -24,6 +24,13 @@ void bind_shapes(nb::module_& m);
 void bind_products(nb::module_& m);
 void bind_ordering(nb::module_& m);
 void bind_matrices(nb::module_& m);
+void bind_counting(nb::module_& m);
+void bind_convolutions(nb::module_& m);
+void bind_quantized(nb::module_& m);
+void bind_printing(nb::module_& m);
+void bind_dlpack(nb::module_& m);
+void bind_fft(nb::module_& core);
+void bind_linalg(nb::module_& core);
 void bind_random(nb::module_& core);
 void bind_fast(nb::module_& m);
 void bind_files(nb::module_& m);
@@ -74,6 +81,12 @@ class ReleasedGil {
 
   PyThreadState* state_;
 };
+
+template <typename Function, typename... Arguments>
+auto call_without_gil(Function function, const Arguments&... arguments) {
+  const ReleasedGil released;
+  return function(arguments...);
+}
 
 template <typename Function, typename... Extra>
 void def_method(const char* name, Function function, const Extra&... extra) {

@@ -1,6 +1,7 @@
 // Dtypes, their categories and their limits.
 #include <nanobind/stl/string.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <string>
@@ -101,6 +102,28 @@ struct IntegerInfo {
   }
 };
 
+bool is_of_kind(Dtype dtype, nb::handle kind) {
+  if (Dtype other{}; read_dtype(kind, other)) return dtype == other;
+  if (!nb::isinstance<nb::str>(kind))
+    throw InvalidArgument("isdtype: a kind is a dtype or a name, not " + type_name_of(kind) + ".");
+  const std::string name = nb::borrow<nb::str>(kind).c_str();
+  // In the order of DtypeKind.
+  constexpr std::array<std::string_view, 5> names{"bool", "unsigned integer", "signed integer",
+                                                  "real floating", "complex floating"};
+  if (name == "integral") return is_integer(dtype);
+  if (name == "numeric") return dtype != Dtype::Bool;
+  if (std::find(names.begin(), names.end(), name) == names.end())
+    throw InvalidArgument("isdtype: '" + name + "' is not a kind of the array API.");
+  return name == names[static_cast<std::size_t>(kind_of(dtype))];
+}
+
+bool is_of_any_kind(Dtype dtype, nb::handle kinds) {
+  if (!nb::isinstance<nb::tuple>(kinds)) return is_of_kind(dtype, kinds);
+  bool found = false;
+  for (const nb::handle kind : kinds) found |= is_of_kind(dtype, kind);
+  return found;
+}
+
 void bind_limits(nb::module_& m) {
   nb::class_<FloatInfo>(m, "finfo", "The limits of a floating dtype.")
       .def(nb::init<Dtype>(), "dtype"_a)
@@ -168,6 +191,9 @@ void bind_dtypes(nb::module_& m) {
 
   m.def("issubdtype", &is_subdtype, "arg1"_a, "arg2"_a,
         "Whether the first dtype or category is the second, or lies within it.");
+  m.def("isdtype", &is_of_any_kind, "dtype"_a, "kind"_a,
+        "Whether a dtype is another, or of a kind such as 'integral' or 'real floating', or any of "
+        "a tuple of those.");
   m.def("result_type", &result_type, "The dtype in which these arrays and dtypes meet.");
   m.def(
       "can_cast",

@@ -56,6 +56,8 @@ constexpr UnaryRow unary_rows[] = {
     {"arctanh", arctanh, "The inverse of `tanh`."},
     {"erfinv", erfinv, "The inverse of `erf`."},
     {"sigmoid", sigmoid, "1 / (1 + exp(-a))."},
+    {"lgamma", lgamma, "The logarithm of the gamma function's magnitude."},
+    {"digamma", digamma, "The derivative of `lgamma`."},
     {"degrees", degrees, "Radians to degrees."},
     {"radians", radians, "Degrees to radians."},
     {"real", real, "The real part.", Also::Property},

@@ -1,47 +1,133 @@
 // Loading and saving.
-#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 
-#include "bindings.h"
 #include "ferrule/error.h"
-#include "ferrule/io.h"
+#include "file_objects.h"
 
 namespace ferrule::python {
 namespace {
 
-using Path = std::filesystem::path;
+constexpr int deepest_list = 8;
 
-nb::object load(const Path& path, const std::optional<std::string>& format, bool return_metadata,
-                StreamArgument s) {
-  if (format ? *format != "safetensors" : !path.native().ends_with(".safetensors")) {
-    throw InvalidArgument(
-        "load: unknown file format for " + path.string() +
-        ". Only safetensors is read; pass format='safetensors' if the name does not end so.");
-  }
-  const StreamOrDevice where = s;
-  Checkpoint checkpoint;
-  {
-    const ReleasedGil released;
-    checkpoint = load_safetensors(path, where);
-  }
-  if (return_metadata) return nb::make_tuple(checkpoint.arrays, checkpoint.metadata);
-  return nb::cast(checkpoint.arrays);
+/// Bytes that are not UTF-8, as a tokenizer's pieces may be, come back when they are saved.
+nb::object to_text(const std::string& bytes) {
+  return from_slot(
+      PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "surrogateescape"));
 }
 
-void save(Path path, const nb::dict& arrays, const std::optional<nb::dict>& metadata) {
+std::string from_text(nb::handle text) {
+  const auto bytes = nb::borrow<nb::bytes>(
+      from_slot(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogateescape")));
+  return {bytes.c_str(), bytes.size()};
+}
+
+nb::object to_object(const Array& a) { return nb::cast(a); }
+nb::object to_object(const std::string& text) { return to_text(text); }
+nb::object to_object(const GgufValue& item);
+nb::object to_object(const std::vector<GgufValue>& items) {
+  nb::list list;
+  for (const GgufValue& item : items) list.append(to_object(item));
+  return list;
+}
+nb::object to_object(const GgufValue& item) {
+  return std::visit([](const auto& value) { return to_object(value); }, item.value);
+}
+
+template <typename Value>
+nb::object to_object(const std::map<std::string, Value>& named) {
+  nb::dict dict;
+  for (const auto& [name, value] : named) dict[to_text(name)] = to_object(value);
+  return dict;
+}
+
+/// By the name, or for a file object with none that tells, by the first bytes.
+std::string format_of(const LoadFrom& from) {
+  const Reader* reader = std::get_if<Reader>(&from);
+  const std::string name =
+      reader != nullptr ? reader->name : std::get<std::filesystem::path>(from).string();
+  for (const std::string format : {"npy", "npz", "safetensors", "gguf"}) {
+    if (name.ends_with("." + format)) return format;
+  }
+  if (std::string start(9, '\0'); reader != nullptr && reader->size_bytes >= start.size()) {
+    reader->read(start.data(), 0, start.size());
+    if (start.starts_with("\x93NUMPY")) return "npy";
+    if (start.starts_with("GGUF")) return "gguf";
+    if (start.back() == '{') return "safetensors";
+    if (start.starts_with("PK")) return "npz";
+  }
+  throw InvalidArgument("load: unknown file format for " + name +
+                        ". Pass format='npy', 'npz', 'safetensors' or 'gguf'.");
+}
+
+nb::object load(nb::handle file, const std::optional<std::string>& given, bool return_metadata,
+                StreamArgument s) {
+  const LoadFrom from = load_from(file);
+  const std::string format = given ? *given : format_of(from);
+  const StreamOrDevice where = s;
+  const auto contents = [&](const auto& loaded) -> nb::object {
+    if (return_metadata)
+      return nb::make_tuple(to_object(loaded.arrays), to_object(loaded.metadata));
+    return to_object(loaded.arrays);
+  };
+  if (format == "safetensors") return contents(call_without_gil(load_safetensors, from, where));
+  if (format == "gguf") return contents(call_without_gil(load_gguf, from, where));
+  if (format != "npy" && format != "npz")
+    throw InvalidArgument("load: unknown file format '" + format +
+                          "'. It is 'npy', 'npz', 'safetensors' or 'gguf'.");
+  if (return_metadata) throw InvalidArgument("load: the format " + format + " has no metadata.");
+  return format == "npy" ? to_object(call_without_gil(load_npy, from, where))
+                         : to_object(call_without_gil(load_npz, from, where));
+}
+
+NamedArrays named_arrays(const std::string& op, nb::handle arrays) {
   NamedArrays named;
-  if (!nb::try_cast(arrays, named)) {
-    throw InvalidArgument(
-        "save_safetensors: the arrays must be a flat dict from strings to arrays.");
-  }
+  if (!nb::try_cast(arrays, named))
+    throw InvalidArgument(op + ": the arrays must be a flat dict from strings to arrays.");
+  return named;
+}
+
+void save_tensors(nb::handle file, const nb::dict& arrays,
+                  const std::optional<nb::dict>& metadata) {
+  const NamedArrays named = named_arrays("save_safetensors", arrays);
   Metadata notes;
-  if (metadata && !nb::try_cast(*metadata, notes)) {
+  if (metadata && !nb::try_cast(*metadata, notes))
     throw InvalidArgument("save_safetensors: the metadata must be a dict from strings to strings.");
+  call_without_gil(save_safetensors, save_to(file, ".safetensors"), named, notes);
+}
+
+template <Compression Method>
+void save_archive(nb::handle file, const nb::args& unnamed, const nb::kwargs& arrays) {
+  NamedArrays named = named_arrays("savez", arrays);
+  for (std::size_t i = 0; i < unnamed.size(); ++i) {
+    const std::string name = "arr_" + std::to_string(i);
+    if (!named.emplace(name, OperandArgument{unnamed[i]}.array()).second)
+      throw InvalidArgument("savez: " + name +
+                            " is the name of an unnamed array, and is given as a keyword too.");
   }
-  if (!path.native().ends_with(".safetensors")) path += ".safetensors";
-  const ReleasedGil released;
-  save_safetensors(path, named, notes);
+  call_without_gil(save_npz, save_to(file, ".npz"), named, Method);
+}
+
+GgufValue gguf_value(nb::handle object, int depth = 0) {
+  if (const Array* a = as_array(object)) return {*a};
+  if (nb::isinstance<nb::str>(object)) return {from_text(object)};
+  if (!is_list_or_tuple(object) || depth == deepest_list)
+    throw InvalidArgument(
+        "save_gguf: metadata must be arrays, strings, or lists of them at most 8 deep, not " +
+        type_name_of(object) + ".");
+  std::vector<GgufValue> items;
+  for (const nb::handle item : nb::tuple(object)) items.push_back(gguf_value(item, depth + 1));
+  return {std::move(items)};
+}
+
+void save_model(nb::handle file, const nb::dict& arrays, const std::optional<nb::dict>& metadata) {
+  GgufMetadata values;
+  for (const auto [key, value] : metadata.value_or(nb::dict())) {
+    if (!nb::isinstance<nb::str>(key))
+      throw InvalidArgument("save_gguf: the metadata's keys must be strings.");
+    values.emplace(from_text(key), gguf_value(value));
+  }
+  call_without_gil(save_gguf, save_to(file, ".gguf"), named_arrays("save_gguf", arrays), values);
 }
 
 }  // namespace
@@ -49,17 +135,33 @@ void save(Path path, const nb::dict& arrays, const std::optional<nb::dict>& meta
 void bind_files(nb::module_& m) {
   m.def("load", &load, "file"_a, "format"_a = nb::none(), "return_metadata"_a = false,
         nb::kw_only(), stream_keyword(),
-        nb::sig("def load(file: str | os.PathLike[str], format: str | None = None, "
-                "return_metadata: bool = False, *, "
-                "stream: ferrule.core.Stream | ferrule.core.Device | ferrule.core.DeviceType | "
-                "None = None) -> typing.Any"),
-        "A dict of the arrays in a safetensors file; with `return_metadata`, that and the "
-        "metadata.\n\n"
-        "The header is checked at once. A tensor is mapped, not read, when it is first needed.");
+        nb::sig(
+            "def load(file: str | os.PathLike[str] | typing.IO[bytes], format: str | None = None, "
+            "return_metadata: bool = False, *, "
+            "stream: ferrule.core.Stream | ferrule.core.Device | ferrule.core.DeviceType | "
+            "None = None) -> typing.Any"),
+        "The array in an npy file, or a dict of those in an npz, safetensors or GGUF file; with "
+        "`return_metadata`, that and the metadata.\n\n"
+        "The header is checked at once. From a path, a tensor is read or mapped when it is first "
+        "needed.");
   m.def(
-      "save_safetensors", &save, "file"_a, "arrays"_a, "metadata"_a = nb::none(),
+      "save",
+      [](nb::handle file, OperandArgument a) {
+        call_without_gil(save_npy, save_to(file, ".npy"), a.array());
+      },
+      "file"_a, "arr"_a,
+      "Saves an array in NumPy's format, and adds '.npy' to a name that lacks it.");
+  m.def("savez", &save_archive<Compression::None>, "file"_a, "args"_a, "kwargs"_a,
+        "Saves arrays in an npz file. Those with no name become arr_0, arr_1, ...");
+  m.def("savez_compressed", &save_archive<Compression::Deflate>, "file"_a, "args"_a, "kwargs"_a,
+        "As `savez`, but deflated.");
+  m.def(
+      "save_safetensors", &save_tensors, "file"_a, "arrays"_a, "metadata"_a = nb::none(),
       "Saves a dict of arrays, and adds '.safetensors' to a name that lacks it.\n\n"
       "It writes a new file and renames it, so arrays loaded from the old one keep their values.");
+  m.def("save_gguf", &save_model, "file"_a, "arrays"_a, "metadata"_a = nb::none(),
+        "Saves a dict of arrays as GGUF. The metadata holds strings, lists of them, and arrays of "
+        "up to one axis.");
 }
 
 }  // namespace ferrule::python

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "arguments.h"
+#include "dlpack.h"
 #include "ferrule/error.h"
 #include "ferrule/ops/elementwise.h"
 #include "ferrule/ops/shapes.h"
@@ -31,6 +32,18 @@ Scalar read_integer(PyObject* object) {
 [[noreturn]] void refuse_ragged() {
   throw InvalidArgument(
       "array: the lists are non-uniform. Those at one depth must have one length.");
+}
+
+/// JAX's arrays have the protocol, but refuse it on a GPU and for bfloat16.
+bool gives_buffer(nb::handle object) {
+  if (as_array(object) != nullptr || PyObject_CheckBuffer(object.ptr()) == 0) return false;
+  Py_buffer view;
+  if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_RECORDS_RO) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  PyBuffer_Release(&view);
+  return true;
 }
 
 /// The numbers of nested lists, in row-major order.
@@ -123,9 +136,6 @@ Array convert(nb::handle object, std::optional<Dtype> dtype, std::size_t depth) 
   if (is_list_or_tuple(object)) return from_lists(object, dtype, depth);
   if (const Array* array = as_array(object)) return astype(*array, dtype.value_or(array->dtype()));
   if (const std::optional<Scalar> number = read_number(object)) return array_of(*number, dtype);
-  if (PyObject_CheckBuffer(object.ptr()) == 0 && nb::hasattr(object, "__array__")) {
-    return copy_of_buffer(object.attr("__array__")(), dtype);
-  }
   return copy_of_buffer(object, dtype);
 }
 
@@ -146,9 +156,30 @@ Array array_of(Scalar number, std::optional<Dtype> dtype) {
 }
 
 Array copy_of_buffer(nb::handle object, std::optional<Dtype> dtype) {
-  if (PyObject_CheckBuffer(object.ptr()) == 0) refuse_type(object);
-  const ForeignBuffer buffer(object);
+  if (is_array_like(object)) {
+    const nb::object given = object.attr("__mlx_array__")();
+    const Array* array = as_array(given);
+    if (array == nullptr) refuse_type(given);
+    return astype(*array, dtype.value_or(array->dtype()));
+  }
+  const bool has_buffer = PyObject_CheckBuffer(object.ptr()) != 0;
+  if (dlpack::is_offered_by(object) && (!has_buffer || !gives_buffer(object)))
+    return dlpack::take(object, dtype, true);
+  if (!has_buffer && !nb::hasattr(object, "__array__")) refuse_type(object);
+  const ForeignBuffer buffer(has_buffer ? nb::borrow(object) : object.attr("__array__")());
   return buffer.copy(dtype.value_or(buffer.default_dtype()));
+}
+
+bool is_array_like(nb::handle object) { return nb::hasattr(object, "__mlx_array__"); }
+
+Array as_an_array(nb::handle object, std::optional<Dtype> dtype, std::optional<bool> copy) {
+  const Array* array = as_array(object);
+  const bool is_host_buffer = copy != false && gives_buffer(object);
+  if (array == nullptr && !is_host_buffer && dlpack::is_offered_by(object))
+    return dlpack::take(object, dtype, copy);
+  if (copy == false && (array == nullptr || array->dtype() != dtype.value_or(array->dtype())))
+    throw InvalidArgument("asarray: this conversion needs a copy, but copy is False.");
+  return to_array(object, dtype);
 }
 
 Array to_array(nb::handle object, std::optional<Dtype> dtype) { return convert(object, dtype, 0); }

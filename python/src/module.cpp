@@ -52,6 +52,13 @@ NB_MODULE(core, m) {  // NOLINT(performance-unnecessary-value-param)
   bind_products(m);
   bind_ordering(m);
   bind_matrices(m);
+  bind_counting(m);
+  bind_convolutions(m);
+  bind_quantized(m);
+  bind_printing(m);
+  bind_dlpack(m);
+  bind_fft(m);
+  bind_linalg(m);
   bind_random(m);
   bind_fast(m);
   bind_files(m);

@@ -155,6 +155,8 @@ void bind_operators() {
     def_operator("i" + stem, row.in_place_function);
   }
   for (const ComparisonRow& row : comparison_rows) def_operator(row.name, row.function);
+  def_operator("div", binary<divide>);
+  def_operator("rdiv", binary<divide>, /*reflected=*/true);
   def_unary("__neg__", negative);
   def_unary("__pos__", positive);
   def_unary("__abs__", abs);

@@ -1,5 +1,7 @@
 // An array as text, in MLX's layout.
+#include <atomic>
 #include <cmath>
+#include <iomanip>
 #include <locale>
 #include <sstream>
 #include <vector>
@@ -15,6 +17,18 @@ namespace {
 /// How many elements are shown at each end of a long axis.
 constexpr std::int64_t edge = 3;
 constexpr std::string_view opening = "array(";
+constexpr int most_decimals = 1100;  // Beyond this, every digit of a double is 0.
+
+struct PrintOptions {
+  int precision = -1;
+};
+
+std::atomic<int> current_precision{-1};
+
+struct PrintScope {
+  int precision;
+  std::vector<int> outer = {};
+};
 
 /// Only the elements that are shown, so that printing fetches little from a GPU.
 Array shown_part(const Array& a) {
@@ -75,11 +89,40 @@ std::string array_text(const Array& a) {
   part.copy_to(elements.data());
   std::ostringstream out;
   out.imbue(std::locale::classic());
+  if (const int precision = current_precision; precision != -1)
+    out << std::fixed << std::setprecision(std::min(precision, most_decimals));
   out << opening;
   const char* next = elements.data();
   print_axis(out, a, 0, next);
   out << ", dtype=" << name_of(a.dtype()) << ')';
   return out.str();
+}
+
+void bind_printing(nb::module_& m) {
+  const auto precision = "precision"_a = -1;
+  nb::class_<PrintOptions>(m, "PrintOptions", "How arrays are printed.")
+      .def(nb::init<int>(), precision)
+      .def_rw("precision", &PrintOptions::precision,
+              "How many decimals; -1 is six significant digits.");
+  nb::class_<PrintScope>(m, "_PrintOptionsContext", "What `printoptions` gives.")
+      .def("__enter__",
+           [](PrintScope& self) {
+             self.outer.push_back(current_precision.exchange(self.precision));
+           })
+      .def("__exit__", [](PrintScope& self, const nb::args& /*error*/) {
+        if (self.outer.empty()) return;
+        current_precision = self.outer.back();
+        self.outer.pop_back();
+      });
+  m.def(
+      "get_printoptions", [] { return PrintOptions{current_precision}; },
+      "How arrays are printed now.");
+  m.def(
+      "set_printoptions", [](int decimals) { current_precision = decimals; }, precision,
+      "Prints floats with this many decimals; -1 is six significant digits.");
+  m.def(
+      "printoptions", [](int decimals) { return PrintScope{decimals}; }, precision,
+      "As `set_printoptions`, for the length of a `with` block.");
 }
 
 }  // namespace ferrule::python

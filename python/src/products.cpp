@@ -32,6 +32,42 @@ nb::tuple describe_path(const std::string& subscripts, const nb::args& operands)
                         text.format(subscripts, path.multiplications, path.naive_multiplications));
 }
 
+void bind_partial_products(nb::module_& m) {
+  using Optional = const std::optional<Array>&;
+  m.def(
+      "block_masked_mm",
+      [](const Array& a, const Array& b, std::int64_t block_size, Optional out, Optional left,
+         Optional right, StreamArgument s) {
+        return block_masked_mm(a, b, block_size, {out, left, right}, s);
+      },
+      "a"_a, "b"_a, "block_size"_a = 64, "mask_out"_a = nb::none(), "mask_lhs"_a = nb::none(),
+      "mask_rhs"_a = nb::none(), nb::kw_only(), stream_keyword(),
+      "A matrix product, with square blocks of the operands and of the result zeroed or scaled by "
+      "masks.");
+  m.def(
+      "gather_mm",
+      [](const Array& a, const Array& b, Optional left, Optional right, bool /*sorted*/,
+         StreamArgument s) { return gather_mm(a, b, left, right, s); },
+      "a"_a, "b"_a, "lhs_indices"_a = nb::none(), "rhs_indices"_a = nb::none(), nb::kw_only(),
+      "sorted_indices"_a = false, stream_keyword(),
+      "The products of the matrices that the indices pick from the flattened leading axes.");
+  m.def(
+      "segmented_mm",
+      [](const Array& a, const Array& b, const Array& segments, StreamArgument s) {
+        return segmented_mm(a, b, segments, s);
+      },
+      "a"_a, "b"_a, "segments"_a, nb::kw_only(), stream_keyword(),
+      "a[:, start:stop] @ b[start:stop], for each pair on the last axis of `segments`.");
+  m.def(
+      "hadamard_transform",
+      [](const Array& a, std::optional<double> scale, StreamArgument s) {
+        return hadamard_transform(a, scale, s);
+      },
+      "a"_a, "scale"_a = nb::none(), nb::kw_only(), stream_keyword(),
+      "The last axis times a Hadamard matrix, by default scaled to be orthogonal. Its length is a "
+      "power of two times 1, 12, 20 or 28.");
+}
+
 }  // namespace
 
 void bind_products(nb::module_& m) {
@@ -45,6 +81,7 @@ void bind_products(nb::module_& m) {
   m.def("einsum_path", &describe_path, "subscripts"_a, "operands"_a,
         "The pairs that `einsum` multiplies, each product joining the end of the list, and their "
         "cost as text.");
+  bind_partial_products(m);
   def_product(m, "matmul", matmul,
               "Multiplies the last two axes and broadcasts the others.\n\n"
               "A vector is a row on the left and a column on the right. Integers are refused.");

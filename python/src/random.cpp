@@ -3,6 +3,7 @@
 
 #include "bindings.h"
 #include "ferrule/error.h"
+#include "ferrule/linalg.h"
 
 namespace ferrule::python {
 namespace {
@@ -123,6 +124,16 @@ void bind_random(nb::module_& core) {
       "categorical", &categorical, "logits"_a, "axis"_a = -1, "shape"_a = nb::none(),
       "num_samples"_a = nb::none(), key, stream_keyword(),
       "Classes along an axis, with probabilities softmax(logits). `num_samples` adds a last axis.");
+  m.def(
+      "multivariate_normal",
+      [](const Array& mean, const Array& covariance, ShapeArgument sizes, OptionalDtype dtype,
+         const Key& k, StreamArgument s) {
+        if (dtype && dtype != Dtype::Float32)
+          throw InvalidArgument("multivariate_normal: the dtype must be float32.");
+        return random::multivariate_normal(mean, covariance, sizes, k, s);
+      },
+      "mean"_a, "cov"_a, shape, floats, key, stream_keyword(),
+      "Normal vectors along a last axis, with this mean and covariance.");
   m.def("permutation", &permutation, "x"_a, "axis"_a = 0, key, stream_keyword(),
         "An array shuffled along an axis, or for an int, the numbers below it in a random order.");
 }

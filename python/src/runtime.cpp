@@ -123,7 +123,7 @@ void bind_device_facts(nb::module_& module) {
       "free_memory", [](DeviceId id) { return Device::get(id).free_memory(); }, Unlocked());
   module.def("cuda_libraries", &cuda_libraries, Unlocked());
   // A path, because a folder's name need not be UTF-8.
-  module.def("add_cuda_library_directory",
+  module.def("add_library_directory",
              [](const std::filesystem::path& path) { cuda::add_library_directory(path.string()); });
 }
 

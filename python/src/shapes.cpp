@@ -233,6 +233,26 @@ void bind_joining(nb::module_& m) {
 }  // namespace
 
 void bind_shapes(nb::module_& m) {
+  def_with_method(
+      m, "view",
+      [](OperandArgument a, Dtype dtype, StreamArgument s) { return view(a.array(), dtype, s); },
+      "dtype"_a, nb::kw_only(), stream_keyword(),
+      "The same bytes as another dtype. If its size differs, the last axis grows or shrinks.");
+  m.def(
+      "as_strided",
+      [](const Array& a, ShapeArgument sizes, ShapeArgument strides, std::int64_t offset,
+         StreamArgument s) {
+        const Shape shape = sizes.object.is_none() ? a.shape() : Shape(sizes);
+        return as_strided(a, shape,
+                          strides.object.is_none() ? contiguous_strides(shape) : strides.integers(),
+                          offset, s);
+      },
+      "a"_a, "shape"_a = nb::none(), "strides"_a = nb::none(), "offset"_a = 0, nb::kw_only(),
+      stream_keyword(),
+      "The elements at `offset` plus multiples of `strides` in the flat array, which must all "
+      "exist.");
+  def_property(
+      "mT", [](const Array& a) { return swapaxes(a, -1, -2); }, "With the last two axes swapped.");
   bind_reshaping(m);
   bind_reordering(m);
   bind_broadcasting(m);

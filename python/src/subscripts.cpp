@@ -122,6 +122,49 @@ struct ArrayIterator {
   std::int64_t next = 0;
 };
 
+struct ArrayAt {
+  Array array;
+  std::optional<Indices> indices;
+};
+
+void def_update(nb::class_<ArrayAt>& type, const char* name, Update update, const char* doc) {
+  type.def(
+      name,
+      [update](const ArrayAt& at, OperandArgument value) {
+        if (!at.indices)
+          throw InvalidArgument("at: an index must come first, as in a.at[0].add(1).");
+        const Operand operand(value.object, nb::cast(at.array));
+        return update_items(at.array, {at.indices->data(), at.indices->size()}, update, operand);
+      },
+      "value"_a, doc);
+}
+
+void bind_updates(nb::module_& m) {
+  nb::class_<ArrayAt> type(
+      m, "ArrayAt",
+      "Chosen elements, whose updates give a new array. Every repeat of an index counts.");
+  type.def(
+      "__getitem__",
+      [](const ArrayAt& at, nb::handle key) {
+        Indices indices = read_indices(key.ptr());
+        evaluate_masks(indices);
+        return ArrayAt{at.array, std::move(indices)};
+      },
+      "indices"_a.none());
+  def_update(type, "add", Update::Add, "With the value added to them.");
+  def_update(type, "subtract", Update::Subtract, "With the value taken from them.");
+  def_update(type, "multiply", Update::Multiply, "With them multiplied by the value.");
+  def_update(type, "divide", Update::Divide, "With them divided by the value.");
+  def_update(type, "maximum", Update::Maximum, "With them raised to the value.");
+  def_update(type, "minimum", Update::Minimum, "With them lowered to the value.");
+  def_property(
+      "at",
+      [](const Array& a) {
+        return ArrayAt{a, std::nullopt};
+      },
+      "`a.at[i].add(v)` is a new array, in which every repeat of an index has counted.");
+}
+
 void bind_protocols(nb::module_& m) {
   nb::class_<ArrayIterator>(m, "ArrayIterator", "Goes along the first axis of an array.")
       .def("__iter__", [](nb::handle_t<ArrayIterator> self) { return self; })
@@ -153,6 +196,7 @@ void bind_protocols(nb::module_& m) {
 
 void bind_subscripts(nb::module_& m) {
   bind_protocols(m);
+  bind_updates(m);
   m.def(
       "take",
       [](const Array& a, nb::handle indices, std::optional<int> axis, StreamArgument s) {

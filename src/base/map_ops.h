@@ -71,10 +71,8 @@ enum class MapOp : std::uint8_t {
   RightShift,
   MakeComplex,  ///< Two float32 to complex64.
   /// (uint64 key, uint32 index, uint32 count) to word `index` of the `count` that the key gives.
-  /// With
-  /// h = ceil(count / 2), Threefry's counter (i, i + h) gives words i and i + h, and an odd count
-  /// ends
-  /// with the counter (h - 1, 0). The key's high half is its first word.
+  /// With h = ceil(count / 2), Threefry's counter (i, i + h) gives words i and i + h, and an odd
+  /// count ends with the counter (h - 1, 0). The key's high half is its first word.
   RandomWord,
   Select,  ///< (bool, if true, if false).
 };
@@ -174,6 +172,9 @@ constexpr const MapRow& row_of(MapOp op) { return map_ops[static_cast<std::size_
 constexpr bool accepts(MapOp op, Dtype operand) {
   return (row_of(op).kinds & kind_bit(kind_of(operand))) != 0;
 }
+
+/// Whether it takes longer than reading its result from memory, and so is never done twice.
+constexpr bool is_costly(MapOp op) { return op == MapOp::RandomWord; }
 
 /// The result has the operand's dtype; 16-bit floats accumulate in float32 and round once. Sum and
 /// Product take 32- and 64-bit integers, floats and complex64; Max and Min take all but complex64,

@@ -98,6 +98,7 @@ Array Array::from_buffer(Buffer buffer, const Shape& shape, Dtype dtype, std::si
   }
   node.set_layout({steps, -extent->first});
   const std::size_t start = offset_bytes - static_cast<std::size_t>(-extent->first) * item;
+  node.has_aligned_storage = detail::address_of(buffer, start) % detail::storage_alignment == 0;
   node.set_evaluated(
       std::make_shared<Storage>(Storage::Copy{std::move(buffer), start, std::move(ready)},
                                 static_cast<std::size_t>(extent->last - extent->first + 1) * item));
@@ -109,6 +110,7 @@ const Shape& Array::shape() const noexcept { return node_->shape; }
 std::int64_t Array::size() const noexcept { return node_->size; }
 const Strides& Array::strides() const noexcept { return node_->layout.strides; }
 bool Array::is_contiguous() const noexcept { return node_->contiguous; }
+DeviceId Array::device() const noexcept { return node_->device; }
 bool Array::is_evaluated() const noexcept { return node_->is_evaluated(); }
 
 std::int64_t Array::shape(int axis) const {

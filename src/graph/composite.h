@@ -2,15 +2,21 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <string_view>
 #include <variant>
 
+#include "base/convolution_shape.h"
+#include "base/fourier.h"
 #include "ferrule/array.h"
 
 namespace ferrule::detail {
 
 /// Inputs: x of shape (batch, heads, positions, features), then float32 frequencies if it has any.
 struct RopeParameters {
+  static constexpr std::string_view name = "rope";
+
   std::int64_t rotated = 0;
   bool interleaved = false;
   float base = 0;
@@ -21,19 +27,37 @@ struct RopeParameters {
 /// Inputs: q, k and v of one floating dtype and of shape (batch, heads, positions, features), then
 /// a mask if it has one: bool or of their dtype, and broadcasting to (batch, heads, queries, keys).
 struct AttentionParameters {
+  static constexpr std::string_view name = "scaled_dot_product_attention";
+
   float scale = 1;
   bool causal = false;
 };
 
-using CompositeParameters = std::variant<RopeParameters, AttentionParameters>;
+/// Inputs: the input and the weights, both with three spatial axes, dense and aligned.
+struct ConvolutionParameters {
+  static constexpr std::string_view name = "convolution";
+
+  ConvolutionShape shape;
+};
+
+/// One input, dense and aligned, of shape (outer, lengths..., inner).
+struct FftParameters {
+  static constexpr std::string_view name = "fft";
+
+  FftShape shape;
+};
+
+using CompositeParameters =
+    std::variant<RopeParameters, AttentionParameters, ConvolutionParameters, FftParameters>;
 
 /// Builds the result from other ops. It runs during `eval`, and must not evaluate anything.
 using Decomposition = Array (*)(std::span<const Array> inputs,
                                 const CompositeParameters& parameters, DeviceId device);
 
-/// The result has the dtype of the first input. `eval` runs the device's fast kernel if it has one
-/// for these operands, and otherwise the decomposition.
+/// The result has by default the dtype of the first input. `eval` runs the device's fast kernel if
+/// it has one for these operands, and otherwise the decomposition.
 Array make_composite(const CompositeParameters& parameters, Decomposition decomposition,
-                     std::span<const Array> inputs, const Shape& shape, DeviceId device);
+                     std::span<const Array> inputs, const Shape& shape, DeviceId device,
+                     std::optional<Dtype> dtype = {});
 
 }  // namespace ferrule::detail

@@ -142,15 +142,15 @@ std::string_view op_name(const Node& node) {
     case Kind::Transpose: return "transpose";
     case Kind::Broadcast: return "broadcast_to";
     case Kind::Slice: return "slice";
+    case Kind::Alias: return "view";
     case Kind::SliceUpdate: return "slice_update";
     case Kind::Concatenate: return "concatenate";
     case Kind::Gather: return "gather";
     case Kind::Scatter: return "scatter";
     case Kind::Matmul: return "matmul";
     case Kind::Composite:
-      return std::holds_alternative<RopeParameters>(node.payload_as<CompositePayload>().parameters)
-                 ? "rope"
-                 : "scaled_dot_product_attention";
+      return std::visit([](const auto& parameters) { return parameters.name; },
+                        node.payload_as<CompositePayload>().parameters);
     case Kind::Custom:
     case Kind::Result:
     case Kind::Output: break;

@@ -32,21 +32,28 @@ enum class Kind : std::uint8_t {
   Transpose,    ///< One; the order.
   Broadcast,    ///< One.
   Slice,        ///< One; the starts, then the steps.
+  Alias,        ///< One. Its bytes under any dtype and layout, which no kernel is fused through.
   SliceUpdate,  ///< The array, and the update in the window's shape; as for Slice.
   Concatenate,  ///< The parts; the axis.
   Gather,       ///< The table, then the indices; the indexed axes, then the walked ones.
-  Scatter,      ///< The table, the updates in the domain's shape, the indices; as for Gather.
-  Matmul,       ///< Two.
-  Composite,    ///< See composite.h.
-  Custom,       ///< Any. See Note [Several outputs].
-  Result,       ///< None.
-  Output,       ///< A Custom; the number of one of its results.
+  Scatter,    ///< The table, the updates in the domain's shape, the indices; as for Gather. Its op
+              ///< is 0 to overwrite, or 1 more than the ReduceOp that combines.
+  Matmul,     ///< Two.
+  Composite,  ///< See composite.h.
+  Custom,     ///< Any. See Note [Several outputs].
+  Result,     ///< None.
+  Output,     ///< A Custom; the number of one of its results.
 };
 
 constexpr bool is_view(Kind kind) {
   return kind == Kind::Reshape || kind == Kind::Transpose || kind == Kind::Broadcast ||
-         kind == Kind::Slice || kind == Kind::Output;
+         kind == Kind::Slice || kind == Kind::Alias || kind == Kind::Output;
 }
+
+/// The kinds that a fused kernel makes from nothing.
+constexpr bool has_no_inputs(Kind kind) { return kind == Kind::Constant || kind == Kind::Iota; }
+
+inline constexpr std::size_t storage_alignment = 16;
 
 /// What few kinds need, kept out of the node.
 struct Payload {
@@ -66,6 +73,9 @@ struct CustomPayload final : Payload {
   std::string name;
   RecordOp record;
   std::vector<Array> results;
+  /// Its kernel may refuse the values that it meets. It then runs in a stage of its own, which eval
+  /// waits for, so that the error spoils no other array.
+  bool may_fail = false;
 };
 
 /// Note [Who may touch a node]
@@ -102,6 +112,8 @@ struct Node {
   std::uint8_t op = 0;  ///< The kind's own enum of ops, or the index of a composite's kind.
   const Dtype dtype;
   bool contiguous = true;
+  /// Whether its storage starts at a multiple of `storage_alignment`, as all that is computed does.
+  bool has_aligned_storage = true;
   const DeviceId device;
   AxisMask unit_axes = 0;  ///< Those of size 1.
   std::int64_t size = 1;

@@ -52,6 +52,7 @@ std::optional<Array> make_view(Kind kind, const Array& a, const Shape& shape,
   Array result = make_node(kind, input.dtype, shape, input.device, {&a, 1}, attributes);
   Node& view = *result.node();
   if (view.size == 0) return result;
+  view.has_aligned_storage = input.has_aligned_storage;
   if (kind == Kind::Reshape && input.contiguous) {
     view.layout.offset = input.layout.offset;
     return result;
@@ -115,6 +116,11 @@ Array make_contiguous(const Array& a, DeviceId device) {
   return a.is_contiguous() ? a : make_map(MapOp::Cast, a.dtype(), a.shape(), {&a, 1}, device);
 }
 
+Array make_aligned(const Array& a, DeviceId device) {
+  if (a.is_contiguous() && is_aligned(a, storage_alignment)) return a;
+  return make_map(MapOp::Cast, a.dtype(), a.shape(), {&a, 1}, device);
+}
+
 Array make_reduce(ReduceOp op, const Array& a, const Axes& axes, DeviceId device) {
   Shape shape = a.shape();
   std::int64_t mask = 0;
@@ -167,6 +173,24 @@ Array make_broadcast(const Array& a, const Shape& shape) {
   return shape == a.shape() ? a : *make_view(Kind::Broadcast, a, shape);
 }
 
+Array make_alias(const Array& a, Dtype dtype, const Shape& shape, const Strides& strides,
+                 std::int64_t offset_bytes) {
+  const Node& input = *a.node();
+  Array result = make_node(Kind::Alias, dtype, shape, input.device, {&a, 1});
+  Node& alias = *result.node();
+  if (alias.size == 0) return result;
+  offset_bytes += input.layout.offset * static_cast<std::int64_t>(a.itemsize());
+  alias.set_layout({strides, offset_bytes / static_cast<std::int64_t>(size_of(dtype))});
+  alias.has_aligned_storage = input.has_aligned_storage;
+  return result;
+}
+
+bool is_aligned(const Array& a, std::size_t bytes) {
+  const Node& node = *a.node();
+  return bytes <= a.itemsize() ||
+         (node.has_aligned_storage && node.layout.offset * a.itemsize() % bytes == 0);
+}
+
 Array make_slice(const Array& a, const Window& window) {
   if (covers_in_order(window, a)) return a;
   return *make_view(Kind::Slice, a, window.shape, attributes_of(window));
@@ -209,12 +233,14 @@ Array make_gather(const Array& table, const Indexing& indexing, DeviceId device)
 }
 
 Array make_scatter(const Array& table, const Array& updates, const Indexing& indexing,
-                   DeviceId device) {
+                   DeviceId device, std::optional<ReduceOp> combine) {
   if (is_empty(indexing.shape)) return table;
+  // Metal has no atomic updates of 64 bits.
+  if (combine && table.itemsize() == 8 && device != cpu && metal::is_available()) device = cpu;
   SmallVector<Array, 4> inputs{table, make_broadcast(updates, indexing.shape)};
   inputs.append(indexing.indices.begin(), indexing.indices.end());
   return make_node(Kind::Scatter, table.dtype(), table.shape(), device, inputs,
-                   attributes_of(indexing));
+                   attributes_of(indexing), combine ? 1 + static_cast<std::uint8_t>(*combine) : 0);
 }
 
 Array make_matmul(const Array& a, const Array& b, const Shape& shape, DeviceId device) {
@@ -232,18 +258,21 @@ Array make_load(std::shared_ptr<const Source> source, const Shape& shape, Dtype 
                 DeviceId device) {
   if (is_empty(shape)) return make_empty(dtype, shape, device);
   Array result = new_node(Kind::Input, dtype, shape, device);
+  result.node()->has_aligned_storage = source->is_aligned(storage_alignment);
   result.node()->set_evaluated(std::make_shared<Storage>(std::move(source), result.nbytes()));
   return result;
 }
 
 Array make_composite(const CompositeParameters& parameters, Decomposition decomposition,
-                     std::span<const Array> inputs, const Shape& shape, DeviceId device) {
+                     std::span<const Array> inputs, const Shape& shape, DeviceId device,
+                     std::optional<Dtype> wanted) {
+  const Dtype dtype = wanted.value_or(inputs.front().dtype());
   const auto has_no_elements = [](const Array& a) { return a.size() == 0; };
-  if (is_empty(shape)) return make_empty(inputs.front().dtype(), shape, device);
+  if (is_empty(shape)) return make_empty(dtype, shape, device);
   if (std::any_of(inputs.begin(), inputs.end(), has_no_elements)) {
     return decomposition(inputs, parameters, device);
   }
-  Array result = make_node(Kind::Composite, inputs.front().dtype(), shape, device, {}, {},
+  Array result = make_node(Kind::Composite, dtype, shape, device, {}, {},
                            static_cast<std::uint8_t>(parameters.index()));
   Node& node = *result.node();
   constexpr std::size_t attention_mask = 3;  // The only input that may have any strides.
@@ -258,32 +287,47 @@ Array make_composite(const CompositeParameters& parameters, Decomposition decomp
   return result;
 }
 
+namespace {
+
+std::vector<Array> make_custom(std::string name, std::span<const Array> inputs,
+                               std::span<const ArraySpec> outputs, RecordOp record, DeviceId device,
+                               bool may_fail) {
+  const Array producer = new_node(Kind::Custom, Dtype::Bool, {}, device);
+  for (const Array& input : inputs)
+    producer.node()->inputs.push_back(make_contiguous(input, device));
+  auto payload = std::make_unique<CustomPayload>();
+  payload->name = std::move(name);
+  payload->record = std::move(record);
+  payload->may_fail = may_fail;
+  std::vector<Array> views;
+  for (const ArraySpec& output : outputs) {
+    const auto number = static_cast<std::int64_t>(views.size());
+    payload->results.push_back(new_node(Kind::Result, output.dtype, output.shape, device));
+    views.push_back(
+        make_node(Kind::Output, output.dtype, output.shape, device, {&producer, 1}, {&number, 1}));
+  }
+  producer.node()->payload = std::move(payload);
+  return views;
+}
+
+}  // namespace
+
+std::vector<Array> make_fallible_op(std::string name, std::span<const Array> inputs,
+                                    std::span<const ArraySpec> outputs, RecordOp record,
+                                    DeviceId device) {
+  return make_custom(std::move(name), inputs, outputs, std::move(record), device, true);
+}
+
 }  // namespace detail
 
 std::vector<Array> custom_op(std::string name, std::span<const Array> inputs,
                              std::span<const ArraySpec> outputs, RecordOp record,
                              StreamOrDevice where) {
-  using detail::Kind;
   if (outputs.empty() || !record) {
     throw InvalidArgument(fmt::format("custom_op: {} needs an output and a function.", name));
   }
-  const DeviceId device = where.device();
-  const Array producer = detail::new_node(Kind::Custom, Dtype::Bool, {}, device);
-  for (const Array& input : inputs) {
-    producer.node()->inputs.push_back(detail::make_contiguous(input, device));
-  }
-  auto payload = std::make_unique<detail::CustomPayload>();
-  payload->name = std::move(name);
-  payload->record = std::move(record);
-  std::vector<Array> views;
-  for (const ArraySpec& output : outputs) {
-    const auto number = static_cast<std::int64_t>(views.size());
-    payload->results.push_back(detail::new_node(Kind::Result, output.dtype, output.shape, device));
-    views.push_back(detail::make_node(Kind::Output, output.dtype, output.shape, device,
-                                      {&producer, 1}, {&number, 1}));
-  }
-  producer.node()->payload = std::move(payload);
-  return views;
+  return detail::make_custom(std::move(name), inputs, outputs, std::move(record), where.device(),
+                             false);
 }
 
 }  // namespace ferrule

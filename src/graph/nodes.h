@@ -12,6 +12,7 @@
 
 #include "base/map_ops.h"
 #include "ferrule/array.h"
+#include "ferrule/custom_op.h"
 
 namespace ferrule::detail {
 
@@ -28,6 +29,9 @@ Array make_map(MapOp op, Dtype dtype, const Shape& shape, std::span<const Array>
 /// `a` itself if it is dense and row-major, and otherwise a copy that is.
 Array make_contiguous(const Array& a, DeviceId device);
 
+/// The same, and its first element is aligned to 16 bytes, as vendors' libraries want it.
+Array make_aligned(const Array& a, DeviceId device);
+
 /// Reduced axes stay, with size 1. Max and Min need them not to be empty.
 Array make_reduce(ReduceOp op, const Array& a, const Axes& axes, DeviceId device);
 /// uint32. The axis stays, with size 1, and is not empty.
@@ -42,6 +46,12 @@ Array make_arg_sort(const Array& a, DeviceId device);
 Array make_reshape(const Array& a, const Shape& shape, DeviceId device);
 Array make_transpose(const Array& a, const Axes& order);
 Array make_broadcast(const Array& a, const Shape& shape);
+/// Any elements of the storage of `a`, which the caller has checked to be inside it and aligned.
+/// The offset counts from the first element of `a`, in bytes.
+Array make_alias(const Array& a, Dtype dtype, const Shape& shape, const Strides& strides,
+                 std::int64_t offset_bytes = 0);
+/// Whether the first element of `a` is known to lie at a multiple of `bytes`, which is at most 16.
+bool is_aligned(const Array& a, std::size_t bytes);
 
 /// Along each axis, the `shape[i]` indices `starts[i] + j * steps[i]`, all in range.
 struct Window {
@@ -68,13 +78,19 @@ struct Indexing {
   Axes walked_axes;
 };
 Array make_gather(const Array& table, const Indexing& indexing, DeviceId device);
-/// `updates` has the table's dtype, and broadcasts to the domain.
+/// `updates` has the table's dtype, and broadcasts to the domain. `combine` is for elements of 4 or
+/// 8 bytes that it accepts.
 Array make_scatter(const Array& table, const Array& updates, const Indexing& indexing,
-                   DeviceId device);
+                   DeviceId device, std::optional<ReduceOp> combine = {});
 
 /// Real floating operands of one dtype and of rank 2 or more, whose leading axes broadcast to those
 /// of `shape`, the result's.
 Array make_matmul(const Array& a, const Array& b, const Shape& shape, DeviceId device);
+
+/// As `custom_op`, for a kernel that may throw because of the values that it meets.
+std::vector<Array> make_fallible_op(std::string name, std::span<const Array> inputs,
+                                    std::span<const ArraySpec> outputs, RecordOp record,
+                                    DeviceId device);
 
 /// Elements that are kept outside any device, as in a file.
 class Source;

@@ -14,8 +14,13 @@ class Source {
  public:
   virtual ~Source() = default;
 
+  [[nodiscard]] virtual std::size_t size_bytes() const = 0;
   /// All the bytes, aligned for their dtype, in a buffer of the CPU: mapped where that can be.
-  [[nodiscard]] virtual Buffer fetch() const = 0;
+  [[nodiscard]] virtual Buffer fetch() const;
+  /// Whether they will start at a multiple of `bytes`, which is at most 16.
+  [[nodiscard]] virtual bool is_aligned(std::size_t /*bytes*/) const { return true; }
+  /// Whether reading a part costs less than reading all.
+  [[nodiscard]] virtual bool reads_parts() const { return true; }
   /// Copies some of the bytes, without holding them.
   virtual void read(void* destination, std::size_t offset, std::size_t size_bytes) const = 0;
 };

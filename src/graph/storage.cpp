@@ -99,9 +99,9 @@ bool Storage::may_overwrite(DeviceId device) {
   return copy != nullptr && pins_ == 0 && is_sole_owner(copy->buffer, device);
 }
 
-bool Storage::may_export() {
+bool Storage::may_export(DeviceId device) {
   const std::lock_guard lock(mutex_);
-  const Copy* copy = find(cpu);
+  const Copy* copy = find(device);
   return copy != nullptr && pins_ == 0 && is_sole_owner(copy->buffer, copy->buffer.device());
 }
 
@@ -127,21 +127,23 @@ void Storage::read(void* destination, std::size_t offset, std::size_t size_bytes
   if (size_bytes == 0) return;
   std::unique_lock lock(mutex_);
   const Copy* host = find(cpu);
-  if (host == nullptr && source_) {
+  if (host == nullptr && source_ && (source_->reads_parts() || size_bytes == size_bytes_)) {
     const std::shared_ptr<const Source> source = source_;
     lock.unlock();
     return source->read(destination, offset, size_bytes);
   }
+  if (copies_.empty()) copies_.push_back({source_->fetch(), 0, {}});
   const Copy copy = host != nullptr ? *host : copies_.front();
   lock.unlock();
   read_copy(copy, destination, offset, size_bytes);
 }
 
-std::shared_ptr<void> Storage::pin(const std::shared_ptr<Storage>& storage, const void* exporter) {
+std::shared_ptr<void> Storage::pin(const std::shared_ptr<Storage>& storage, const void* exporter,
+                                   DeviceId device) {
   {
     const std::lock_guard lock(storage->mutex_);
-    const Copy host = *storage->find(cpu);
-    storage->copies_ = {host};
+    const Copy kept = *storage->find(device);
+    storage->copies_ = {kept};
     storage->source_.reset();
     storage->exporter_ = exporter;
     ++storage->pins_;
@@ -152,9 +154,9 @@ std::shared_ptr<void> Storage::pin(const std::shared_ptr<Storage>& storage, cons
           }};
 }
 
-bool Storage::is_pinned_by(const void* exporter) {
+bool Storage::is_pinned_by(const void* exporter, DeviceId device) {
   const std::lock_guard lock(mutex_);
-  return pins_ != 0 && exporter_ == exporter;
+  return pins_ != 0 && exporter_ == exporter && find(device) != nullptr;
 }
 
 }  // namespace ferrule::detail

@@ -38,8 +38,8 @@ class Storage {
   Copy on(const Device& device, const Label& label);
   /// Whether the holder of the only reference to this storage may write over its copy on `device`.
   [[nodiscard]] bool may_overwrite(DeviceId device);
-  /// The same for the host itself, once it has waited for the queue that owns the copy.
-  [[nodiscard]] bool may_export();
+  /// The same for another program, once the queue that owns the copy has been waited for.
+  [[nodiscard]] bool may_export(DeviceId device);
 
   /// Whether it waits for a first device.
   [[nodiscard]] bool is_unplaced();
@@ -49,10 +49,11 @@ class Storage {
   /// Copies out, without keeping anything on the host and without waiting for later work.
   void read(void* destination, std::size_t offset, std::size_t size_bytes);
 
-  /// While the result lives the host may write to the host's copy, which must exist and becomes the
-  /// only one: discrete GPUs get a fresh upload each time. `exporter` names who was given it.
-  static std::shared_ptr<void> pin(const std::shared_ptr<Storage>& storage, const void* exporter);
-  [[nodiscard]] bool is_pinned_by(const void* exporter);
+  /// While the result lives, others may write to the copy on `device`, which must exist and becomes
+  /// the only one: other devices get a fresh copy each time. `exporter` names who was given it.
+  static std::shared_ptr<void> pin(const std::shared_ptr<Storage>& storage, const void* exporter,
+                                   DeviceId device);
+  [[nodiscard]] bool is_pinned_by(const void* exporter, DeviceId device);
 
  private:
   Copy* find(DeviceId device);

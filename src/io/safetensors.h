@@ -5,7 +5,6 @@
 #pragma once
 
 #include <array>
-#include <bit>
 #include <cstddef>
 #include <string_view>
 
@@ -13,12 +12,7 @@
 
 namespace ferrule::detail::safetensors {
 
-static_assert(std::endian::native == std::endian::little,
-              "elements are stored as they lie in memory");
-
 inline constexpr std::size_t length_bytes = 8;
-/// The format's own limit.
-inline constexpr std::size_t max_header_bytes = 100'000'000;
 inline constexpr std::string_view metadata_key = "__metadata__";
 
 /// In the order of `dtype_table`.

@@ -6,11 +6,10 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
-#include "ferrule/error.h"
 #include "ferrule/io.h"
-#include "graph/nodes.h"
-#include "graph/source.h"
+#include "io/input.h"
 #include "io/safetensors.h"
+#include "runtime/device_scope.h"
 
 namespace ferrule {
 
@@ -19,9 +18,6 @@ using namespace detail::safetensors;
 using nlohmann::json;
 
 namespace {
-
-/// A sound header has 3 levels.
-constexpr int max_nesting = 8;
 
 struct Entry {
   std::string name;
@@ -50,22 +46,17 @@ bool is_too_deep(std::string_view text) {
   return false;
 }
 
-/// A name from the file, fit for a message: quoted, with control characters escaped, and not long.
-std::string shown(std::string_view name) {
-  return json(name.substr(0, 200)).dump(-1, ' ', false, json::error_handler_t::replace);
-}
-
 bool is_list_of_sizes(const json& value) {
   return value.is_array() && std::all_of(value.begin(), value.end(), [](const json& item) {
            return item.is_number_unsigned() && item.get<std::uint64_t>() <= INT64_MAX;
          });
 }
 
-class Reader {
+class Loader {
  public:
-  explicit Reader(const std::filesystem::path& path) : file_(std::make_shared<const File>(path)) {}
+  explicit Loader(const LoadFrom& from) : input_(from) {}
 
-  Checkpoint read(DeviceId device) {
+  Checkpoint read() {
     const json header = read_header();
     Checkpoint checkpoint;
     std::vector<Entry> entries;
@@ -78,38 +69,34 @@ class Reader {
     }
     check_ranges(entries);
     for (Entry& entry : entries) {
-      auto source =
-          file_source(file_, data_offset_ + entry.begin, entry.end - entry.begin, entry.dtype);
+      auto source = input_.part(data_offset_ + entry.begin, entry.end - entry.begin, entry.dtype);
       checkpoint.arrays.emplace(std::move(entry.name),
-                                make_load(std::move(source), entry.shape, entry.dtype, device));
+                                stored_array(std::move(source), entry.shape, entry.dtype));
     }
     return checkpoint;
   }
 
  private:
-  [[noreturn]] void fail(const std::string& cause) const {
-    throw IoError(fmt::format("cannot load {}: {}", file_->path().string(), cause));
-  }
+  [[noreturn]] void fail(const std::string& cause) const { fail_to_load(input_.name(), cause); }
 
   json read_header() {
-    if (file_->size() < length_bytes) {
+    if (input_.size() < length_bytes) {
       fail(fmt::format("it has only {} bytes, so it is cut off or is no safetensors file.",
-                       file_->size()));
+                       input_.size()));
     }
     std::uint64_t length = 0;
-    file_->read(&length, 0, length_bytes);
-    if (length > file_->size() - length_bytes) {
+    input_.read(&length, 0, length_bytes);
+    if (length > input_.size() - length_bytes) {
       fail(
           fmt::format("its header claims {} bytes and the file has {}, so it is cut off or is no "
                       "safetensors file.",
-                      length, file_->size()));
+                      length, input_.size()));
     }
     if (length > max_header_bytes) {
       fail(fmt::format("its header has {} bytes, and the limit is {}.", length, max_header_bytes));
     }
     data_offset_ = length_bytes + length;
-    std::string text(length, '\0');
-    file_->read(text.data(), length_bytes, length);
+    const std::string text = input_.text(length_bytes, length);
     if (is_too_deep(text))
       fail(fmt::format("its header is nested more than {} deep.", max_nesting));
     json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
@@ -144,10 +131,6 @@ class Reader {
       fail(fmt::format("tensor {} has the dtype {}, which is not supported. These are: {}.",
                        shown(name), shown(code_text), fmt::join(dtype_codes, ", ")));
     }
-    if (shape->size() > max_rank) {
-      fail(fmt::format("tensor {} has {} axes, and the limit is {}.", shown(name), shape->size(),
-                       max_rank));
-    }
     Entry entry{.name = name,
                 .dtype = dtype_table[known - dtype_codes.begin()].dtype,
                 .shape = {},
@@ -159,15 +142,7 @@ class Reader {
   }
 
   void check_size(const Entry& entry) const {
-    // Sizes of 0 are left out, so that an empty tensor's strides are checked too.
-    auto bytes = static_cast<std::int64_t>(size_of(entry.dtype));
-    for (const std::int64_t size : entry.shape) {
-      if (size != 0 && __builtin_mul_overflow(bytes, size, &bytes)) {
-        fail(fmt::format("tensor {} has the impossible shape {}.", shown(entry.name),
-                         to_string(entry.shape)));
-      }
-    }
-    if (element_count(entry.shape) == 0) bytes = 0;
+    const std::size_t bytes = input_.checked_bytes(entry.name, entry.shape, size_of(entry.dtype));
     if (entry.end != entry.begin + bytes) {
       fail(fmt::format("tensor {} is {} of shape {}, which takes {} bytes, but lies from {} to {}.",
                        shown(entry.name), name_of(entry.dtype), to_string(entry.shape), bytes,
@@ -179,11 +154,11 @@ class Reader {
   void check_ranges(std::vector<Entry>& entries) const {
     std::sort(entries.begin(), entries.end(),
               [](const Entry& a, const Entry& b) { return a.end < b.end; });
-    if (!entries.empty() && entries.back().end > file_->size() - data_offset_) {
+    if (!entries.empty() && entries.back().end > input_.size() - data_offset_) {
       fail(
           fmt::format("it is cut off: its header describes {} bytes and the file has {}. Download "
                       "or copy it again.",
-                      data_offset_ + entries.back().end, file_->size()));
+                      data_offset_ + entries.back().end, input_.size()));
     }
     const Entry* previous = nullptr;
     for (const Entry& entry : entries) {
@@ -195,14 +170,15 @@ class Reader {
     }
   }
 
-  std::shared_ptr<const File> file_;
+  Input input_;
   std::size_t data_offset_ = 0;
 };
 
 }  // namespace
 
-Checkpoint load_safetensors(const std::filesystem::path& path, StreamOrDevice where) {
-  return Reader(path).read(where.device());
+Checkpoint load_safetensors(const LoadFrom& from, StreamOrDevice where) {
+  const DeviceScope scope(where);
+  return Loader(from).read();
 }
 
 }  // namespace ferrule

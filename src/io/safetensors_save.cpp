@@ -6,8 +6,8 @@
 #include "base/sizes.h"
 #include "ferrule/error.h"
 #include "ferrule/io.h"
-#include "ferrule/ops/shapes.h"
-#include "io/new_file.h"
+#include "io/input.h"
+#include "io/output.h"
 #include "io/safetensors.h"
 
 namespace ferrule {
@@ -63,20 +63,13 @@ std::string header_for(const std::vector<Tensor>& tensors, const Metadata& metad
 
 }  // namespace
 
-void save_safetensors(const std::filesystem::path& path, const NamedArrays& arrays,
-                      const Metadata& metadata) {
+void save_safetensors(const SaveTo& to, const NamedArrays& arrays, const Metadata& metadata) {
   const std::vector<Tensor> tensors = in_file_order(arrays);
   const std::string header = header_for(tensors, metadata);
-  const std::uint64_t length = header.size();
-  NewFile file(path);
-  file.write(&length, length_bytes);
-  file.write(header.data(), header.size());
-  for (const Tensor tensor : tensors) {
-    if (tensor->second.size() == 0) continue;
-    const Array dense = contiguous(tensor->second);
-    file.write(dense.host_view().data, dense.nbytes());
-  }
-  file.commit();
+  Output output(to);
+  output.write(packed(std::uint64_t{header.size()}) + header);
+  for (const Tensor tensor : tensors) output.write(DenseBytes(tensor->second).bytes());
+  output.commit();
 }
 
 }  // namespace ferrule

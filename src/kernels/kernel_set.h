@@ -3,15 +3,18 @@
 // Everywhere here: a Location leads to the element at index (0, ..., 0) and is aligned only to its
 // dtype; strides are in elements and may be zero or negative unless it says otherwise; no size is
 // 0; offsets may pass 2^31; outputs are dense and row-major unless they have strides. Calls come
-// from several threads at once. Results repeat exactly from run to run. A kernel's compiled form
-// must not depend on a size that grows as a decoder runs.
+// from several threads at once. Results repeat exactly from run to run, unless it says otherwise. A
+// kernel's compiled form must not depend on a size that grows as a decoder runs.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
 
+#include "base/convolution_shape.h"
+#include "base/fourier.h"
 #include "base/map_ops.h"
 #include "ferrule/shape.h"
 #include "kernels/encoder.h"
@@ -81,13 +84,20 @@ inline constexpr std::size_t max_index_operands = 16;
 /// At each point p of the domain, the table's element is at
 ///     dot(p, table.strides) + sum over indices of values[p] * axis_stride.
 /// A gather copies it to `items[p]`, with indices clamped. A scatter overwrites it with `items[p]`,
-/// and skips a point with an index out of range; where points collide, any one wins.
+/// and skips a point with an index out of range; where points collide, any one wins. With
+/// `combine` every point counts, and on a GPU floats meet in no fixed order.
 struct IndexedLaunch {
+  struct Combination {
+    ReduceOp op;
+    Dtype dtype;  ///< Of 4 or 8 bytes.
+  };
+
   std::size_t element_bytes = 0;
   Shape shape;  ///< At least one axis; merged where possible.
   Operand table;
   Operand items;
   std::span<const IndexOperand> indices;
+  std::optional<Combination> combine = {};
 };
 
 /// Gives a uint32 for each point of `shape`.
@@ -176,6 +186,33 @@ struct AttentionLaunch {
   Location out;  ///< (batch, query_heads, queries, value_size).
 };
 
+/// Both operands are aligned to 16. It accumulates in float32 or wider, and float32 is full
+/// precision.
+struct ConvolutionLaunch {
+  ConvolutionShape shape;
+  Location input;
+  Location weights;
+  Location out;
+
+  [[nodiscard]] Work work() const {
+    return {shape.elements() * size_of(shape.dtype),
+            std::uint64_t{2} * shape.pixels() * shape.filters * shape.depth()};
+  }
+};
+
+struct FftLaunch {
+  FftShape shape;
+  Location input;
+  Location out;
+
+  [[nodiscard]] Work work() const {
+    const std::uint64_t points =
+        shape.outer * shape.points() * shape.inner / (is_real(shape.kind) ? 2 : 1);
+    return {16 * points,
+            5 * points * std::bit_width(static_cast<std::uint64_t>(shape.points() - 1))};
+  }
+};
+
 class KernelSet {
  public:
   virtual ~KernelSet() = default;
@@ -194,9 +231,13 @@ class KernelSet {
   virtual void arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const = 0;
   virtual void rope(Encoder& encoder, const RopeLaunch& launch) const = 0;
 
-  /// If not, attention runs as its decomposition.
+  // Where there is no kernel for a shape, the op runs as its decomposition.
   [[nodiscard]] virtual bool has_attention(const AttentionShape& shape) const = 0;
   virtual void attention(Encoder& encoder, const AttentionLaunch& launch) const = 0;
+  [[nodiscard]] virtual bool has_convolution(const ConvolutionShape& shape) const = 0;
+  virtual void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const = 0;
+  [[nodiscard]] virtual bool has_fft(const FftShape& shape) const = 0;
+  virtual void fft(Encoder& encoder, const FftLaunch& launch) const = 0;
 };
 
 /// The kernels of the process's handle on that device.

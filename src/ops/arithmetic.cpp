@@ -6,6 +6,7 @@
 #include "ferrule/ops/elementwise.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
+#include "ops/complex.h"
 #include "ops/maps.h"
 
 namespace ferrule {
@@ -14,24 +15,12 @@ using namespace detail;
 
 namespace {
 
-constexpr double infinity = std::numeric_limits<double>::infinity();
-
 /// For an op that back ends lack for bool: computes it in uint8.
 Array apply_through_bytes(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b,
                           StreamOrDevice where) {
   if (a.dtype() != Dtype::Bool || b.dtype() != Dtype::Bool) return apply_map(op, a, b, where);
   const Array bytes = operand_as(a, Dtype::UInt8, where.device());
   return astype(apply_map(op, bytes, b, where), Dtype::Bool, where);
-}
-
-/// Scaled by the larger part, so that no square overflows or underflows.
-Array complex_magnitude(const Array& a, StreamOrDevice s) {
-  const Array x = abs(real(a, s), s);
-  const Array y = abs(imag(a, s), s);
-  const Array larger = maximum(x, y, s);
-  const Array ratio = where(equal(larger, 0, s), 0, divide(minimum(x, y, s), larger, s), s);
-  const Array length = multiply(larger, sqrt(add(square(ratio, s), 1, s), s), s);
-  return where(isinf(a, s), infinity, length, s);
 }
 
 Array round_to_whole(MapOp op, const Array& a, StreamOrDevice where) {
@@ -138,7 +127,7 @@ Array negative(const Array& a, StreamOrDevice where) {
 }
 
 Array abs(const Array& a, StreamOrDevice where) {
-  if (a.dtype() == Dtype::Complex64) return complex_magnitude(a, where);
+  if (a.dtype() == Dtype::Complex64) return complex_magnitude(a, where.device());
   return a.dtype() == Dtype::Bool ? a : apply_map(MapOp::Abs, a, where);
 }
 
@@ -188,7 +177,6 @@ Array round(const Array& a, int decimals, StreamOrDevice s) {
 
 Array logaddexp(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice s) {
   const Dtype dtype = inexact_dtype(common_dtype("logaddexp", a, b));
-  if (dtype == Dtype::Complex64) refuse_dtype("logaddexp", dtype);
   const Array x = operand_as(a, working_dtype(dtype), s.device());
   const Array y = operand_as(b, working_dtype(dtype), s.device());
   const Array larger = apply_map(MapOp::Maximum, x, y, s, "logaddexp");

@@ -4,7 +4,9 @@
 
 #include "ferrule/ops.h"
 #include "ops/checks.h"
+#include "ops/complex.h"
 #include "ops/windows.h"
+#include "runtime/device_scope.h"
 
 namespace ferrule {
 namespace detail {
@@ -81,6 +83,37 @@ Array Selection::read(const Array& table) const {
 Array Selection::write(const Array& table, const ArrayOrScalar& value) const {
   const Array updates = update_for(op_, value, table.dtype(), shape_, device_);
   return make_scatter(table, updates, {shape_, indices_, indexed_axes_, walked_axes_}, device_);
+}
+
+Array Selection::update(const Array& table, Update update, const ArrayOrScalar& value) const {
+  const DeviceScope scope(device_);
+  const Dtype dtype = table.dtype();
+  // Atomic updates need 32 bits, and sums of 16-bit floats want them anyway.
+  const Dtype wide = size_of(dtype) >= 4 ? dtype : is_half(dtype) ? Dtype::Float32 : Dtype::Int32;
+  const Array x = astype(table, wide);
+  const Array items = astype(update_for(op_, value, dtype, shape_, device_), wide);
+  const Array result = [&] {
+    switch (update) {
+      case Update::Add: return combine(x, ReduceOp::Sum, items);
+      case Update::Subtract: return combine(x, ReduceOp::Sum, -items);
+      case Update::Multiply: return combine(x, ReduceOp::Product, items);
+      case Update::Maximum: return combine(x, ReduceOp::Max, items);
+      case Update::Minimum: return combine(x, ReduceOp::Min, items);
+      case Update::Divide: break;
+    }
+    const Array divisors = combine(ones_like(x), ReduceOp::Product, items);
+    return where(divisors == 1, x, astype(x / divisors, wide));
+  }();
+  return astype(result, dtype);
+}
+
+Array Selection::combine(const Array& table, ReduceOp op, const Array& updates) const {
+  if (table.dtype() == Dtype::Complex64 && (op == ReduceOp::Max || op == ReduceOp::Min)) {
+    const NanPlace nan = op == ReduceOp::Max ? NanPlace::Last : NanPlace::First;
+    return from_order_keys(
+        combine(order_keys(table, nan, device_), op, order_keys(updates, nan, device_)), device_);
+  }
+  return make_scatter(table, updates, {shape_, indices_, indexed_axes_, walked_axes_}, device_, op);
 }
 
 Array update_for(std::string_view op, const ArrayOrScalar& value, Dtype dtype, const Shape& shape,

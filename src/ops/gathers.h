@@ -4,7 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "ferrule/ops/arguments.h"
+#include "base/map_ops.h"
+#include "ferrule/ops/indexing.h"
 
 namespace ferrule::detail {
 
@@ -22,8 +23,10 @@ class Selection {
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] Array read(const Array& table) const;
   [[nodiscard]] Array write(const Array& table, const ArrayOrScalar& value) const;
+  [[nodiscard]] Array update(const Array& table, Update update, const ArrayOrScalar& value) const;
 
  private:
+  [[nodiscard]] Array combine(const Array& table, ReduceOp op, const Array& updates) const;
   void add_indices(const Array& indices);
   void check_axes_have_elements(const Shape& table) const;
 

@@ -38,9 +38,8 @@ Array apply_shift(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b, Stre
   return apply_map(op, operand_as(a, Dtype::UInt8, where.device()), b, where);
 }
 
-Array is_infinity(std::string_view op, const Array& a, double value, StreamOrDevice where) {
-  if (a.dtype() == Dtype::Complex64) refuse_dtype(op, a.dtype());
-  return is_floating(a.dtype()) ? equal(a, value, where) : everywhere(false, a, where);
+Array is_infinity(const Array& a, double value, StreamOrDevice where) {
+  return is_inexact(a.dtype()) ? equal(a, value, where) : everywhere(false, a, where);
 }
 
 /// |a - b|. Integers are subtracted exactly, because float32 cannot tell large neighbours apart.
@@ -122,12 +121,8 @@ Array greater_equal(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice where) {
 Array isnan(const Array& a, StreamOrDevice where) {
   return is_inexact(a.dtype()) ? not_equal(a, a, where) : everywhere(false, a, where);
 }
-Array isposinf(const Array& a, StreamOrDevice where) {
-  return is_infinity("isposinf", a, infinity, where);
-}
-Array isneginf(const Array& a, StreamOrDevice where) {
-  return is_infinity("isneginf", a, -infinity, where);
-}
+Array isposinf(const Array& a, StreamOrDevice where) { return is_infinity(a, infinity, where); }
+Array isneginf(const Array& a, StreamOrDevice where) { return is_infinity(a, -infinity, where); }
 
 Array isinf(const Array& a, StreamOrDevice s) {
   if (a.dtype() == Dtype::Complex64)

@@ -2,23 +2,31 @@
 
 #include "graph/nodes.h"
 #include "ops/checks.h"
+#include "ops/complex.h"
 
 namespace ferrule::detail {
 namespace {
 
-Dtype operand_dtype(const MapRow& row, Dtype promoted, std::string_view name) {
-  const Dtype dtype =
-      row.dtype_rule == DtypeRule::PromoteToFloat ? inexact_dtype(promoted) : promoted;
-  if (!accepts(row.op, dtype)) refuse_dtype(name, dtype);
-  return dtype;
+Dtype operand_dtype(const MapRow& row, Dtype promoted) {
+  return row.dtype_rule == DtypeRule::PromoteToFloat ? inexact_dtype(promoted) : promoted;
+}
+
+/// For operands that the back ends do not take.
+template <typename... Operands>
+Array composed(MapOp op, std::string_view name, DeviceId device, const Array& first,
+               const Operands&... rest) {
+  std::optional<Array> result;
+  if (first.dtype() == Dtype::Complex64) result = complex_map(op, first, rest..., device);
+  if (!result) refuse_dtype(name.empty() ? row_of(op).name : name, first.dtype());
+  return std::move(*result);
 }
 
 }  // namespace
 
 Array apply_map(MapOp op, const Array& a, StreamOrDevice where, std::string_view name) {
-  const MapRow& row = row_of(op);
-  const Dtype dtype = operand_dtype(row, a.dtype(), name.empty() ? row.name : name);
+  const Dtype dtype = operand_dtype(row_of(op), a.dtype());
   const DeviceId device = where.device();
+  if (!accepts(op, dtype)) return composed(op, name, device, a);
   if (dtype == a.dtype()) return make_map(op, dtype, a.shape(), {&a, 1}, device);
   const Array input = operand_as(a, dtype, device);
   return make_map(op, dtype, a.shape(), {&input, 1}, device);
@@ -28,10 +36,11 @@ Array apply_map(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b, Stream
                 std::string_view name) {
   const MapRow& row = row_of(op);
   if (name.empty()) name = row.name;
-  const Dtype dtype = operand_dtype(row, common_dtype(name, a, b), name);
+  const Dtype dtype = operand_dtype(row, common_dtype(name, a, b));
   const Shape shape = common_shape(name, shape_of(a), shape_of(b));
   const DeviceId device = where.device();
   const Array inputs[] = {operand_as(a, dtype, device), operand_as(b, dtype, device)};
+  if (!accepts(op, dtype)) return composed(op, name, device, inputs[0], inputs[1]);
   return make_map(op, row.dtype_rule == DtypeRule::Compare ? Dtype::Bool : dtype, shape, inputs,
                   device);
 }

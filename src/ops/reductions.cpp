@@ -6,7 +6,7 @@
 #include "ferrule/ops/elementwise.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
-#include "ops/maps.h"
+#include "ops/complex.h"
 
 namespace ferrule {
 
@@ -55,9 +55,8 @@ class Reduction {
     return make_constant(value, result_shape(keepdims), where_.device());
   }
 
-  /// For an op that picks one of the elements by their order.
-  void require_ordered_elements(const Array& a) const {
-    if (a.dtype() == Dtype::Complex64) refuse_dtype(op_, a.dtype());
+  /// For an op that picks one of the elements.
+  void require_elements() const {
     if (count_ == 0) refuse(op_, "cannot reduce over an axis of size 0, in shape {}.", shape_);
   }
 
@@ -71,7 +70,7 @@ class Reduction {
 
 Array accumulate(ReduceOp op, const Array& a, const AxisChoice& axes, bool keepdims,
                  StreamOrDevice where) {
-  if (axes.listed() != nullptr && axes.listed()->empty()) return a;
+  if (axes.listed() != nullptr ? axes.listed()->empty() : a.ndim() == 0) return a;
   const Reduction over(name_of(op), a, axes, where);
   Dtype dtype = a.dtype();
   if (!is_inexact(dtype) && size_of(dtype) < 4) {
@@ -83,14 +82,21 @@ Array accumulate(ReduceOp op, const Array& a, const AxisChoice& axes, bool keepd
 Array extreme(ReduceOp op, const Array& a, const AxisChoice& axes, bool keepdims,
               StreamOrDevice where) {
   const Reduction over(name_of(op), a, axes, where);
-  over.require_ordered_elements(a);
-  return over.finish(over.apply(op, a), keepdims);
+  over.require_elements();
+  if (a.dtype() != Dtype::Complex64) return over.finish(over.apply(op, a), keepdims);
+  const Array keys =
+      order_keys(a, op == ReduceOp::Max ? NanPlace::Last : NanPlace::First, where.device());
+  return over.finish(from_order_keys(over.apply(op, keys), where.device()), keepdims);
 }
 
 Array extreme_place(ArgReduceOp op, std::string_view name, const Array& a, std::optional<int> axis,
                     bool keepdims, StreamOrDevice where) {
   const Reduction over(name, a, axis ? AxisChoice(*axis) : AxisChoice(), where);
-  over.require_ordered_elements(a);
+  over.require_elements();
+  if (a.dtype() == Dtype::Complex64) {
+    const NanPlace nan = op == ArgReduceOp::ArgMax ? NanPlace::Last : NanPlace::First;
+    return extreme_place(op, name, order_keys(a, nan, where.device()), axis, keepdims, where);
+  }
   if (over.count() - 1 > UINT32_MAX) {
     refuse<SizeOverflow>(name, "uint32 cannot index {} elements. Reduce one axis at a time.",
                          over.count());
@@ -185,9 +191,8 @@ Array logsumexp(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrD
   if (over.count() == 0) {
     return over.constant(Scalar(-std::numeric_limits<float>::infinity()).cast(dtype), keepdims);
   }
-  over.require_ordered_elements(a);
   const Array x = widened(a, s);
-  const Array largest = over.apply(ReduceOp::Max, x);
+  const Array largest = over.apply(ReduceOp::Max, real(x, s));
   // An infinite shift would give NaN where the limit is an infinity.
   const Array shift = where(isinf(largest, s), 0, largest, s);
   const Array total = over.apply(ReduceOp::Sum, exp(subtract(x, shift, s), s));
@@ -198,9 +203,8 @@ Array softmax(const Array& a, const AxisChoice& axes, StreamOrDevice s) {
   const Reduction over("softmax", a, axes, s);
   const Dtype dtype = inexact_dtype(a.dtype());
   if (a.size() == 0) return astype(a, dtype, s);
-  over.require_ordered_elements(a);
   const Array x = widened(a, s);
-  const Array weights = exp(subtract(x, over.apply(ReduceOp::Max, x), s), s);
+  const Array weights = exp(subtract(x, over.apply(ReduceOp::Max, real(x, s)), s), s);
   return astype(multiply(weights, reciprocal(over.apply(ReduceOp::Sum, weights), s), s), dtype, s);
 }
 

@@ -1,8 +1,9 @@
 #include <bit>
+#include <cmath>
 
 #include "ferrule/ops.h"
 #include "ops/checks.h"
-#include "ops/maps.h"
+#include "ops/complex.h"
 #include "ops/windows.h"
 
 namespace ferrule {
@@ -33,13 +34,29 @@ class Lines {
 
   [[nodiscard]] Array order() const {
     if (array_.dtype() != Dtype::Complex64) return order_of(array_);
-    const Array by_imaginary = order_of(imag(array_, where_));
-    return take_at(by_imaginary, order_of(take_at(real(array_, where_), by_imaginary)));
+    return order_of(order_keys(array_, NanPlace::Last, where_.device()));
   }
 
   /// A part of the sorted array.
   [[nodiscard]] Array sorted(const Slice& part = {}) const {
     return take_at(array_, slice_axis(order(), axis_, part));
+  }
+
+  /// Fewer elements, among which are the `count` largest. A line is laid out as a matrix; those lie
+  /// in the `count` columns with the largest maxima, or in the row that is left over.
+  [[nodiscard]] Array candidates(std::int64_t count) const {
+    constexpr std::int64_t shortest_line = 256;
+    if (count == 0 || length() < shortest_line || length() < 16 * count) return array_;
+    const auto rows = static_cast<std::int64_t>(std::sqrt(static_cast<double>(length() / count)));
+    const std::int64_t columns = length() / rows;
+    const Array matrix =
+        unflatten(slice_axis(array_, axis_, {0, rows * columns}), axis_, {rows, columns}, where_);
+    const Array order = argsort(max(matrix, axis_, true, where_), axis_ + 1, where_);
+    const Array best =
+        take_along_axis(matrix, slice_axis(order, axis_ + 1, {-count}), axis_ + 1, where_);
+    return concatenate(
+        {flatten(best, axis_, axis_ + 1, where_), slice_axis(array_, axis_, {rows * columns})},
+        axis_, where_);
   }
 
  private:
@@ -57,7 +74,7 @@ class Lines {
 };
 
 Array comes_before(const Array& a, const Array& b, StreamOrDevice s) {
-  if (!is_floating(a.dtype())) return less(a, b, s);
+  if (!is_inexact(a.dtype())) return less(a, b, s);
   return logical_and(logical_not(greater_equal(a, b, s), s), equal(a, a, s), s);
 }
 
@@ -82,11 +99,11 @@ Array topk(const Array& a, std::int64_t count, std::optional<int> axis, StreamOr
   if (count < 0 || count > lines.length()) {
     refuse("topk", "cannot take {} of {} elements, in shape {}.", count, lines.length(), a.shape());
   }
-  return lines.sorted({lines.length() - count});
+  const Lines fewer("topk", lines.candidates(count), axis.value_or(0), where);
+  return fewer.sorted({fewer.length() - count});
 }
 
 Array median(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevice s) {
-  if (a.dtype() == Dtype::Complex64) refuse_dtype("median", a.dtype());
   const Axes reduced = chosen_axes("median", axes, a.ndim());
   Axes order;
   Shape lines;
@@ -125,7 +142,6 @@ Array searchsorted(const Array& sorted, const Array& values, Side side, StreamOr
   if (sorted.size() > INT32_MAX)
     refuse<SizeOverflow>(op, "it cannot search {} elements.", sorted.size());
   const Dtype dtype = common_dtype(op, sorted, values);
-  if (dtype == Dtype::Complex64) refuse_dtype(op, dtype);
   const Array wanted = astype(values, dtype, s);
   // Each step passes over as many elements as its bit is worth, if they all come first.
   Array passed = zeros(values.shape(), Dtype::UInt32, s);

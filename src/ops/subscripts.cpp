@@ -2,6 +2,7 @@
 //
 // Integers, slices and new axes make a view. Index arrays then choose from that view.
 #include <algorithm>
+#include <array>
 
 #include "ferrule/ops.h"
 #include "ops/checks.h"
@@ -53,16 +54,9 @@ Array index_array(const std::vector<std::int64_t>& values) {
   return Array::from_host(values.data(), {static_cast<std::int64_t>(values.size())}, Dtype::Int64);
 }
 
-/// The flat places of the true elements.
-Array true_places(const Array& mask) {
-  std::vector<std::uint8_t> truths(mask.size());
-  mask.copy_to(truths.data());
-  std::vector<std::int64_t> places;
-  for (std::int64_t i = 0; i < mask.size(); ++i) {
-    if (truths[i] != 0) places.push_back(i);
-  }
-  return index_array(places);
-}
+/// In the order of `Update`.
+constexpr std::array<Array (*)(ArrayOrScalar, ArrayOrScalar, StreamOrDevice), 6> update_ops{
+    add, subtract, multiply, divide, maximum, minimum};
 
 /// A subscript, resolved against a shape.
 class Subscript {
@@ -97,12 +91,22 @@ class Subscript {
       const Array update = update_for(op, value, a.dtype(), view_shape_, device_);
       return make_slice_update(a, over_window(update), window_, device_);
     }
-    Array updated = with_shape(selection().write(view_of(a), value), window_.shape, device_);
+    return with_view(a, selection().write(view_of(a), value));
+  }
+
+  [[nodiscard]] Array update(const Array& a, Update update, const ArrayOrScalar& value) const {
+    if (!arrays_.empty()) return with_view(a, selection().update(view_of(a), update, value));
+    const Array items = update_for(op, value, a.dtype(), view_shape_, device_);
+    return write(a, update_ops[static_cast<std::size_t>(update)](view_of(a), items, device_));
+  }
+
+ private:
+  [[nodiscard]] Array with_view(const Array& a, const Array& view) const {
+    Array updated = with_shape(view, window_.shape, device_);
     if (is_whole(window_, shape_)) return updated;
     return make_slice_update(a, updated, window_, device_);
   }
 
- private:
   void add_view_axis(std::int64_t size, int source) {
     view_shape_.push_back(size);
     view_sources_.push_back(source);
@@ -126,7 +130,8 @@ class Subscript {
       add_array(index_array(*list), shape_[axis_], 1);
     } else if (const Array* mask = as_mask(index)) {
       check_mask(*mask, shape_, axis_);
-      add_array(true_places(*mask), mask->size(), mask->ndim());
+      add_array(nonzero(flatten(*mask, 0, -1, device_), device_).front(), mask->size(),
+                mask->ndim());
     } else {
       add_array(std::get<Array>(index), shape_[axis_], 1);
     }
@@ -188,6 +193,11 @@ Array fill_masked(const Array& a, const Array& mask, const ArrayOrScalar& value,
 
 Array get_items(const Array& a, std::span<const Index> indices, StreamOrDevice where) {
   return Subscript(a.shape(), indices, where.device()).read(a);
+}
+
+Array update_items(const Array& a, std::span<const Index> indices, Update update,
+                   ArrayOrScalar value, StreamOrDevice where) {
+  return Subscript(a.shape(), indices, where.device()).update(a, update, value);
 }
 
 Array set_items(const Array& a, std::span<const Index> indices, ArrayOrScalar value,

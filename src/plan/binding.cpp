@@ -145,6 +145,7 @@ void encode_indexed(const Binding& binding, EntryId id) {
   for (IndexOperand& index : indices) strides.push_back(&index.values.strides);
   merge_axes(launch.shape, strides, launch.shape.size());
   launch.indices = indices;
+  if (node.op != 0) launch.combine = {static_cast<ReduceOp>(node.op - 1), node.dtype};
   if (is_gather) return binding.kernels.gather(binding.encoder, launch);
   binding.kernels.scatter(binding.encoder, launch);
 }
@@ -268,6 +269,7 @@ void encode_step(const Binding& binding, const Step& step) {
     case Kind::Transpose:
     case Kind::Broadcast:
     case Kind::Slice:
+    case Kind::Alias:
     case Kind::Result:
     case Kind::Output: break;  // These are never a step's root.
   }

@@ -47,14 +47,39 @@ void encode(const Binding& binding, EntryId id, const AttentionParameters& atten
   binding.kernels.attention(binding.encoder, launch);
 }
 
+void encode(const Binding& binding, EntryId id, const ConvolutionParameters& convolution) {
+  const std::span<const EntryId> inputs = binding.tape.inputs(id);
+  binding.kernels.convolution(binding.encoder, {convolution.shape, binding.locate(inputs[0]),
+                                                binding.locate(inputs[1]), binding.locate(id)});
+}
+
+void encode(const Binding& binding, EntryId id, const FftParameters& fft) {
+  binding.kernels.fft(binding.encoder, {fft.shape, binding.locate(binding.tape.inputs(id).front()),
+                                        binding.locate(id)});
+}
+
+bool has_kernel(const Node& node, const RopeParameters& /*rope*/) {
+  return node.dtype != Dtype::Float64;
+}
+
+bool has_kernel(const Node& node, const AttentionParameters& attention) {
+  return node.dtype != Dtype::Float64 &&
+         kernels_for(node.device).has_attention(attention_shape(node, attention));
+}
+
+bool has_kernel(const Node& node, const ConvolutionParameters& convolution) {
+  return kernels_for(node.device).has_convolution(convolution.shape);
+}
+
+bool has_kernel(const Node& node, const FftParameters& fft) {
+  return kernels_for(node.device).has_fft(fft.shape);
+}
+
 }  // namespace
 
 bool has_fast_kernel(const Node& composite) {
-  if (composite.dtype != Dtype::Float32 && !is_half(composite.dtype)) return false;
-  const auto* attention =
-      std::get_if<AttentionParameters>(&composite.payload_as<CompositePayload>().parameters);
-  return attention == nullptr ||
-         kernels_for(composite.device).has_attention(attention_shape(composite, *attention));
+  return std::visit([&](const auto& parameters) { return has_kernel(composite, parameters); },
+                    composite.payload_as<CompositePayload>().parameters);
 }
 
 void encode_composite(const Binding& binding, EntryId id) {

@@ -22,6 +22,7 @@ class Grouper {
   Grouping run() && {
     for (EntryId id = tape_.size(); id-- > 0;) {
       const Kind kind = tape_[id].kind;
+      if (kind == Kind::Alias) users_[values_[id].value].first_plain = id;
       if (!values_.is_value(id) || kind == Kind::Input || kind == Kind::Result) continue;
       if (values_.is_free(id)) {
         if (values_[id].is_kept || users_[id].first_plain != never) start_group(id);
@@ -75,7 +76,7 @@ class Grouper {
     Group& group = result_.groups.emplace_back();
     demands_.emplace_back();
     group.root = group.domain = root;
-    const bool is_fused = is_fusible(kind) || kind == Kind::SliceUpdate || values_.is_free(root);
+    const bool is_fused = is_fusible(kind) || kind == Kind::SliceUpdate || has_no_inputs(kind);
     const std::size_t fused_count = is_fused ? fused_inputs(tape_, root).size() : 0;
     for (const EntryId input : tape_.inputs(root).first(tape_[root].input_count - fused_count)) {
       users_[values_[input].value].first_plain = root;

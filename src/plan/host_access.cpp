@@ -59,10 +59,10 @@ void copy_strided(const char* from, Shape shape, Strides strides, char* to) {
   }
 }
 
-/// Whether the host may write to the array's storage and change nothing else.
-bool owns_host_storage(const Node& node) {
+/// Whether a write to the array's storage on `device` changes nothing else.
+bool owns_storage(const Node& node, DeviceId device) {
   return node.references.load(std::memory_order_acquire) == 1 && node.storage.use_count() == 1 &&
-         node.contiguous && node.storage->may_export();
+         node.contiguous && node.storage->may_export(device);
 }
 
 /// Its device's queue may still be reading it.
@@ -71,6 +71,37 @@ void wait_for_readers(const Buffer& buffer) {
   Queue& queue = *allocation.device->queue;
   queue.wait_through(allocation.references >= Allocation::one_use ? queue.committed()
                                                                   : allocation.last_use.load());
+}
+
+Array copy_on(const Array& a, DeviceId device) {
+  if (device != cpu) {
+    Array copy = make_map(MapOp::Cast, a.dtype(), a.shape(), {&a, 1}, device);
+    compute({&copy, 1}, Commit::WillWait);
+    return copy;
+  }
+  Buffer buffer = host_buffer_for(*a.node(), a.nbytes());
+  a.copy_to(buffer.contents());
+  return new_input(std::make_shared<Storage>(Storage::Copy{std::move(buffer), 0, {}}, a.nbytes(),
+                                             Storage::Placement::Unplaced),
+                   a.dtype(), a.shape(), a.device());
+}
+
+/// Points an evaluated handle at idle storage of its own on `device`, and pins that.
+std::shared_ptr<void> export_storage(Array& a, DeviceId device) {
+  if (!a.node()->storage->is_pinned_by(a.node(), device)) {
+    const Array source = owns_storage(*a.node(), device) ? a : copy_on(a, device);
+    const Node& node = *source.node();
+    const Storage::Copy copy = device == cpu
+                                   ? *node.storage->host_copy()
+                                   : node.storage->on(Device::get(device), label_of(node));
+    node.storage->wait();
+    wait_for_readers(copy.buffer);
+    // A new node, because the old one may be known as a constant.
+    a = new_input(node.storage, node.dtype, node.shape, node.device);
+    a.node()->layout.offset = node.layout.offset;
+    a.node()->has_aligned_storage = node.has_aligned_storage;
+  }
+  return Storage::pin(a.node()->storage, a.node(), device);
 }
 
 }  // namespace
@@ -119,26 +150,18 @@ HostView Array::host_view() const {
 HostView Array::writable_host_view() {
   detail::compute({this, 1}, Commit::WillWait);
   if (size() == 0) return host_view();
-  if (!node_->storage->is_pinned_by(node_)) {
-    // A new node, because the old one may be known as a constant.
-    Array own = detail::new_node(detail::Kind::Input, dtype(), shape(), node_->device);
-    std::shared_ptr<Storage> storage;
-    if (detail::owns_host_storage(*node_)) {
-      storage = node_->storage;
-      storage->wait();
-      detail::wait_for_readers(storage->host_copy()->buffer);
-      own.node_->layout.offset = node_->layout.offset;
-    } else {
-      Buffer buffer = detail::host_buffer_for(*node_, nbytes());
-      copy_to(buffer.contents());
-      storage = std::make_shared<Storage>(Storage::Copy{std::move(buffer), 0, {}}, nbytes(),
-                                          Storage::Placement::Unplaced);
-    }
-    own.node_->set_evaluated(std::move(storage));
-    *this = std::move(own);
-  }
+  std::shared_ptr<void> pin = detail::export_storage(*this, cpu);
   HostView view = host_view();
-  view.owner = Storage::pin(node_->storage, node_);
+  view.owner = std::move(pin);
+  return view;
+}
+
+DeviceView Array::writable_device_view(StreamOrDevice where) {
+  detail::compute({this, 1}, Commit::WillWait);
+  if (size() == 0) return device_view(where);
+  std::shared_ptr<void> pin = detail::export_storage(*this, where.device());
+  DeviceView view = device_view(where);
+  view.owner = std::move(pin);
   return view;
 }
 

@@ -108,7 +108,7 @@ class ProgramBuilder {
     const Reach to_input = reach_input(tape_, values_, group_, consumer, input);
     Reach to_value = to_input;
     values_.extend_to_value(to_value.path, input);
-    if (tape_[value].kind == Kind::Constant) to_value = {};
+    if (tape_[value].kind == Kind::Constant && values_.is_free(value)) to_value = {};
     for (const Fetched& fetched : fetched_) {
       if (fetched.value == value && fetched.reach == to_value) return fetched.instruction;
     }

@@ -73,13 +73,23 @@ class Runner {
     for (const Slot& slot : slots_) encoder.commands().wait(slot.copy.ready);
     const Binding binding{tape_, plan_, kernels_for(device.id()), encoder, places_};
     for (StepId step = first_; step < end_; ++step) encode_step(binding, plan_.steps[step]);
-    publish(encoder.commands().commit(mode_));
+    const bool is_awaited = may_fail(first_);
+    const Submitted work = encoder.commands().commit(is_awaited ? Commit::WillWait : mode_);
+    if (is_awaited) work.wait();
+    publish(work);
     stages_run.add();
+  }
+
+  [[nodiscard]] bool may_fail(StepId id) const {
+    const EntryId root = plan_.steps[id].root;
+    return tape_[root].kind == Kind::Custom &&
+           tape_.node(root).payload_as<CustomPayload>().may_fail;
   }
 
   void choose_steps(const Device& device, StepId limit) {
     std::size_t stage_bytes = 0;
     for (StepId id = first_; id < limit && plan_.steps[id].device == device.id(); ++id) {
+      if (id != first_ && (may_fail(id) || may_fail(first_))) return;
       const Step& step = plan_.steps[id];
       end_ = id + 1;
       for (const EntryId value : step.reads) {
@@ -142,6 +152,7 @@ class Runner {
       };
       if (slot.may_overwrite && plan_.values[value].last_use == id &&
           slot.size_bytes == output.size_bytes() && tape_.node(reuse.input).is_dense() &&
+          tape_.node(reuse.input).has_aligned_storage &&
           std::none_of(chosen.begin(), chosen.end(), conflicts)) {
         chosen.push_back(reuse);
       }

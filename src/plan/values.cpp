@@ -29,6 +29,7 @@ bool moves_only_unit_axes(const Node& transpose) {
 
 Values::Values(const Tape& tape) : tape_(tape), facts_(tape.size()) {
   merge_equal_entries();
+  find_aliased_entries();
   for (EntryId id = 0; id < tape.size(); ++id) classify(id);
 }
 
@@ -47,6 +48,15 @@ void Values::merge_equal_entries() {
   }
 }
 
+void Values::find_aliased_entries() {
+  for (EntryId id = tape_.size(); id-- > 0;) {
+    const Kind kind = tape_[id].kind;
+    if (kind == Kind::Alias || (is_view(kind) && facts_[id].is_aliased)) {
+      facts_[facts_[tape_.inputs(id).front()].original].is_aliased = true;
+    }
+  }
+}
+
 void Values::classify(EntryId id) {
   Facts& facts = facts_[id];
   const Kind kind = tape_[id].kind;
@@ -56,8 +66,8 @@ void Values::classify(EntryId id) {
     facts.value = facts_[tape_.inputs(id).front()].value;
   } else {
     facts.value = id;
-    if (kind == Kind::Constant || kind == Kind::Iota) facts.free_cost = 1;
-    facts.uses_index = kind == Kind::Iota;
+    if (has_no_inputs(kind) && !facts.is_aliased) facts.free_cost = 1;
+    facts.uses_index = kind == Kind::Iota && !facts.is_aliased;
     if (kind == Kind::Reduce) facts.reduce = id;
     if (kind == Kind::Map) classify_map(id);
   }
@@ -70,8 +80,8 @@ void Values::classify_map(EntryId id) {
   Facts& facts = facts_[id];
   int cost = 1;
   int indices = 0;
-  bool may_be_free =
-      tape_.fusion() == Fusion::On && static_cast<MapOp>(tape_.node(id).op) != MapOp::RandomWord;
+  bool may_be_free = tape_.fusion() == Fusion::On && !facts.is_aliased &&
+                     !is_costly(static_cast<MapOp>(tape_.node(id).op));
   for (const EntryId input : tape_.inputs(id)) {
     const Facts& source = facts_[facts_[input].value];
     may_be_free &= source.free_cost != 0;
@@ -109,7 +119,8 @@ void Values::extend_to_value(Path& path, EntryId entry) const {
     const EntryId input = tape_.inputs(entry).front();
     if (kind == Kind::Broadcast) {
       extend_by_broadcast(path, input, entry);
-    } else if (kind == Kind::Slice || (kind == Kind::Transpose && !moves_only_unit_axes(view)) ||
+    } else if (kind == Kind::Slice || kind == Kind::Alias ||
+               (kind == Kind::Transpose && !moves_only_unit_axes(view)) ||
                (kind == Kind::Reshape && !have_same_squeezed_shape(view, tape_.node(input)))) {
       path.push_back({.view = entry});
     }

@@ -22,6 +22,8 @@ class Values {
     int free_cost = 0;
     bool uses_index = false;
     bool is_kept = false;
+    bool is_aliased =
+        false;  ///< An Alias looks at its bytes, so it is neither free nor fused away.
     EntryId reduce = no_entry;  ///< A Reduce of its own shape that it is computed from.
   };
 
@@ -43,6 +45,7 @@ class Values {
 
  private:
   void merge_equal_entries();
+  void find_aliased_entries();
   void classify(EntryId id);
   void classify_map(EntryId id);
 

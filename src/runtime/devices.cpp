@@ -12,6 +12,7 @@
 #include "ferrule/device.h"
 #include "ferrule/error.h"
 #include "ferrule/metal.h"
+#include "runtime/device_scope.h"
 #include "runtime/device_state.h"
 #include "runtime/exit.h"
 
@@ -130,7 +131,16 @@ bool is_available(DeviceId device) {
   return device.index >= 0 && device.index < device_count(device.type);
 }
 
+namespace {
+thread_local std::optional<DeviceId> scoped_device;
+}
+
+detail::DeviceScope::DeviceScope(StreamOrDevice where)
+    : previous_(std::exchange(scoped_device, where.device())) {}
+detail::DeviceScope::~DeviceScope() { scoped_device = previous_; }
+
 DeviceId default_device() {
+  if (scoped_device) return *scoped_device;
   const DeviceId chosen = chosen_default.load(std::memory_order_relaxed);
   return chosen != unchosen ? chosen : initial_device();
 }

@@ -1,5 +1,7 @@
 """Fixtures that run a test on every device, and with fusion on and off."""
 
+import os
+
 import pytest
 
 import ferrule
@@ -20,6 +22,15 @@ def fusion(request):
     previous = ferrule.set_fusion(request.param)
     yield request.param
     ferrule.set_fusion(previous)
+
+
+@pytest.fixture(scope="session")
+def mlx():
+    """The real MLX as an oracle, on the CPU."""
+    os.environ["MLX_DISABLE_COMPILE"] = "1"
+    module = pytest.importorskip("mlx.core")
+    module.set_default_device(module.cpu)
+    return module
 
 
 def pytest_addoption(parser):

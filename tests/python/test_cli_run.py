@@ -9,7 +9,7 @@ import pytest
 import ferrule as package
 import ferrule.core as mx
 from command_line import assert_one_line, ferrule
-from ferrule import _nvidia
+from ferrule import _wheels
 
 WORK = "import mlx.core as mx; print(mx.sum(mx.arange(1000) * 2).item())\n"
 
@@ -148,4 +148,4 @@ def test_both_layouts_of_nvidia_wheels_are_found(tmp_path):
         folder.mkdir(parents=True)
     (tmp_path / "nvidia" / "__init__.py").touch()
     search_path = [str(tmp_path / "absent.zip"), str(tmp_path)]
-    assert _nvidia.library_directories(search_path) == list(map(str, folders))
+    assert _wheels.library_directories(search_path) == list(map(str, folders))

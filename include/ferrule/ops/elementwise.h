@@ -65,12 +65,16 @@ Array erfinv(const Array& a, StreamOrDevice where = {});
 /// The angle of the point (x, y), from -pi to pi.
 Array arctan2(ArrayOrScalar y, ArrayOrScalar x, StreamOrDevice where = {});
 Array sigmoid(const Array& a, StreamOrDevice where = {});
+/// The logarithm of the gamma function's magnitude, and its derivative. Not for complex64.
+Array lgamma(const Array& a, StreamOrDevice where = {});
+Array digamma(const Array& a, StreamOrDevice where = {});
 Array degrees(const Array& a, StreamOrDevice where = {});
 Array radians(const Array& a, StreamOrDevice where = {});
 /// log(exp(a) + exp(b)), without overflow.
 Array logaddexp(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice where = {});
 
-// Complex numbers. A real array is its own real part and conjugate.
+// Complex numbers. A real array is its own real part and conjugate. They are ordered by their real
+// and then their imaginary parts.
 Array real(const Array& a, StreamOrDevice where = {});
 Array imag(const Array& a, StreamOrDevice where = {});
 Array conjugate(const Array& a, StreamOrDevice where = {});

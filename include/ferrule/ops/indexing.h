@@ -38,6 +38,17 @@ Array get_items(const Array& a, std::span<const Index> indices, StreamOrDevice w
 Array set_items(const Array& a, std::span<const Index> indices, ArrayOrScalar value,
                 StreamOrDevice where = {});
 
+enum class Update : std::uint8_t { Add, Subtract, Multiply, Divide, Maximum, Minimum };
+
+/// `a` with `value`, cast to its dtype, combined into `a[indices]`. Every repeat of an index
+/// counts, on a GPU in no fixed order.
+Array update_items(const Array& a, std::span<const Index> indices, Update update,
+                   ArrayOrScalar value, StreamOrDevice where = {});
+
+inline Array update_items(const Array& a, std::initializer_list<Index> indices, Update update,
+                          ArrayOrScalar value, StreamOrDevice where = {}) {
+  return update_items(a, std::span(indices), update, value, where);
+}
 inline Array get_items(const Array& a, std::initializer_list<Index> indices,
                        StreamOrDevice where = {}) {
   return get_items(a, std::span(indices), where);

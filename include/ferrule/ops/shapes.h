@@ -40,6 +40,12 @@ std::vector<Array> broadcast_arrays(const std::vector<Array>& arrays, StreamOrDe
 /// `a` if it is dense and row-major (or column-major, if that is allowed), and otherwise a copy.
 Array contiguous(const Array& a, bool allow_column_major = false, StreamOrDevice where = {});
 
+/// The same bytes as another dtype. If its size differs, the last axis grows or shrinks.
+Array view(const Array& a, Dtype dtype, StreamOrDevice where = {});
+/// The elements at `offset` plus multiples of `strides` in the flat array, which must all exist.
+Array as_strided(const Array& a, const Shape& shape, const Strides& strides,
+                 std::int64_t offset = 0, StreamOrDevice where = {});
+
 /// Joins arrays along an axis that they have. With no axis they are flattened first.
 Array concatenate(const std::vector<Array>& arrays, std::optional<int> axis = 0,
                   StreamOrDevice where = {});

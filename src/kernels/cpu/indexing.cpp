@@ -1,10 +1,13 @@
 // Gather and scatter.
 #include <algorithm>
+#include <bit>
 
 #include "base/thread_pool.h"
 #include "ferrule/small_vector.h"
 #include "kernels/cpu/copy.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/loops.h"
+#include "kernels/cpu/scalar_ops.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -17,6 +20,50 @@ constexpr std::int64_t run_length = 16 * 1024;
 /// The least that pays for handing a task to another thread, in elements.
 constexpr std::int64_t task_elements = 16 * 1024;
 
+/// Where each of a block's points is in the table, and whether all its indices are in range.
+struct Places {
+  std::array<std::int64_t, block_length> offsets;
+  std::array<bool, block_length> inside;
+};
+
+/// Takes `count` items into the table at `places`, or where that is null, `table_step` apart.
+using CombineLoop = void (*)(std::byte* table, const Places* places, std::int64_t table_step,
+                             const std::byte* items, std::int64_t item_step, std::int64_t count);
+
+template <MapOp op, typename T>
+void combine_loop(std::byte* table, const Places* places, std::int64_t table_step,
+                  const std::byte* items, std::int64_t item_step, std::int64_t count) {
+  T* const to = reinterpret_cast<T*>(table);
+  const T* const from = reinterpret_cast<const T*>(items);
+  std::int64_t i = 0;
+  if (places == nullptr && table_step == 1 && item_step == 1) {
+    for (std::array<T, granule> results; i + granule <= count; i += granule) {
+      for (int lane = 0; lane < granule; ++lane)
+        results[lane] = scalar::apply<op>(to[i + lane], from[i + lane]);
+      std::copy(results.begin(), results.end(), to + i);
+    }
+  }
+  for (; i < count; ++i) {
+    if (places != nullptr && !places->inside[i]) continue;
+    T& target = to[places != nullptr ? places->offsets[i] : i * table_step];
+    target = scalar::apply<op>(target, from[i * item_step]);
+  }
+}
+
+CombineLoop combine_loop_of(IndexedLaunch::Combination combine) {
+  return visit_dtype(combine.dtype, [&]<typename T>(std::type_identity<T>) -> CombineLoop {
+    if constexpr (sizeof(T) >= 4) {
+      if (combine.op == ReduceOp::Sum) return combine_loop<MapOp::Add, T>;
+      if (combine.op == ReduceOp::Product) return combine_loop<MapOp::Multiply, T>;
+      if constexpr (!is_complex_type<T>) {
+        return combine.op == ReduceOp::Max ? combine_loop<MapOp::Maximum, T>
+                                           : combine_loop<MapOp::Minimum, T>;
+      }
+    }
+    return nullptr;
+  });
+}
+
 /// A launch is a list of numbers: this, an IndexAxis for each index, the shape, and the strides of
 /// the table, the items and each index. The arguments are those buffers, and then the list.
 struct Header {
@@ -24,6 +71,7 @@ struct Header {
   std::int64_t element_bytes;
   std::int64_t rank;
   std::int64_t index_count;
+  CombineLoop combine;  ///< Null to overwrite.
 };
 struct IndexAxis {
   std::int64_t dtype;
@@ -48,14 +96,29 @@ class Mover {
     const std::int64_t per_row = ceil_div(length, step);
     std::int64_t blocks = per_row;
     for (std::int64_t axis = 0; axis + 1 < header_.rank; ++axis) blocks *= shape_[axis];
-    // One thread scatters, so that the same point wins a collision in every run.
-    const std::int64_t grain = header_.is_scatter != 0 ? blocks : task_elements / (step + 16);
-    parallel_ranges(blocks, grain, [&](std::int64_t begin, std::int64_t end) {
+    const auto move_blocks = [&](std::int64_t begin, std::int64_t end, std::int64_t share = 0,
+                                 std::int64_t shares = 1) {
       for (std::int64_t block = begin; block < end; ++block) {
         const std::int64_t first = block % per_row * step;
-        move_block(offsets_at(block / per_row, first), std::min(step, length - first));
+        move_block(offsets_at(block / per_row, first), std::min(step, length - first), share,
+                   shares);
       }
-    });
+    };
+    const std::int64_t grain = task_elements / (step + 16);
+    if (header_.is_scatter == 0) return parallel_ranges(blocks, grain, move_blocks);
+
+    // One thread makes all the writes to an element, so they come in the same order in every run.
+    if (header_.rank > 1 && stride(0, 0) != 0) {
+      const std::int64_t each = blocks / shape_[0];
+      return parallel_ranges(shape_[0], grain / each, [&](std::int64_t begin, std::int64_t end) {
+        move_blocks(begin * each, end * each);
+      });
+    }
+    const std::int64_t shares =
+        in_runs_ && step >= 64
+            ? std::clamp<std::int64_t>(blocks * step / task_elements, 1, pool_size())
+            : 1;
+    parallel_for(shares, [&](std::int64_t share) { move_blocks(0, blocks, share, shares); });
   }
 
  private:
@@ -78,12 +141,6 @@ class Mover {
     }
     return offsets;
   }
-
-  /// Where each of a block's points is in the table, and whether all its indices are in range.
-  struct Places {
-    std::array<std::int64_t, block_length> offsets;
-    std::array<bool, block_length> inside;
-  };
 
   template <typename Index>
   void add_index(std::int64_t which, std::int64_t offset, std::int64_t count,
@@ -114,20 +171,27 @@ class Mover {
     }
   }
 
-  void move_block(const Offsets& offsets, std::int64_t count) const {
+  /// Of runs, it moves only those that fall to `share` of `shares`.
+  void move_block(const Offsets& offsets, std::int64_t count, std::int64_t share,
+                  std::int64_t shares) const {
     Places places;
     locate(offsets, in_runs_ ? 1 : count, places);
     const std::int64_t size = header_.element_bytes;
     std::byte* table = launch_.pointer<std::byte>(0);
     std::byte* items = launch_.pointer<std::byte>(1) + offsets[1] * size;
+    if (!in_runs_ && header_.combine != nullptr)
+      return header_.combine(table, &places, 0, items, last_stride(1), count);
     if (!in_runs_) {
       return visit_width(size, [&]<typename T>(std::type_identity<T>) {
         move_elements<sizeof(T)>(table, items, places, count);
       });
     }
+    if (shares > 1 && places.offsets[0] / shape_[header_.rank - 1] % shares != share) return;
     table += places.offsets[0] * size;
     if (header_.is_scatter == 0) {
       copy_tile(items, {0, last_stride(1)}, table, {0, last_stride(0)}, {1, count}, size);
+    } else if (places.inside[0] && header_.combine != nullptr) {
+      header_.combine(table, nullptr, last_stride(0), items, last_stride(1), count);
     } else if (places.inside[0]) {
       copy_tile(table, {0, last_stride(0)}, items, {0, last_stride(1)}, {1, count}, size);
     }
@@ -161,9 +225,11 @@ void run_inline(const Launch& launch) {
 
 void encode(Encoder& encoder, const IndexedLaunch& launch, const Pipeline& pipeline,
             bool scatters) {
-  Numbers numbers{scatters, static_cast<std::int64_t>(launch.element_bytes),
-                  static_cast<std::int64_t>(launch.shape.size()),
-                  static_cast<std::int64_t>(launch.indices.size())};
+  Numbers numbers{
+      scatters, static_cast<std::int64_t>(launch.element_bytes),
+      static_cast<std::int64_t>(launch.shape.size()),
+      static_cast<std::int64_t>(launch.indices.size()),
+      std::bit_cast<std::int64_t>(launch.combine ? combine_loop_of(*launch.combine) : nullptr)};
   SmallVector<Arg, max_arguments> args{
       scatters ? launch.table.data.write() : launch.table.data.read(),
       scatters ? launch.items.data.read() : launch.items.data.write()};

@@ -41,6 +41,17 @@ class CpuKernels final : public KernelSet {
   void attention(Encoder& encoder, const AttentionLaunch& launch) const override {
     cpu::encode_attention(encoder, launch);
   }
+
+  [[nodiscard]] bool has_convolution(const ConvolutionShape& /*shape*/) const override {
+    return true;
+  }
+  void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override {
+    cpu::encode_convolution(encoder, launch);
+  }
+  [[nodiscard]] bool has_fft(const FftShape& shape) const override { return cpu::fft_fits(shape); }
+  void fft(Encoder& encoder, const FftLaunch& launch) const override {
+    cpu::encode_fft(encoder, launch);
+  }
 };
 
 }  // namespace

@@ -17,5 +17,8 @@ void encode_arg_sort(Encoder& encoder, const ArgSortLaunch& launch);
 void encode_rope(Encoder& encoder, const RopeLaunch& launch);
 bool attention_fits(const AttentionShape& shape);
 void encode_attention(Encoder& encoder, const AttentionLaunch& launch);
+void encode_convolution(Encoder& encoder, const ConvolutionLaunch& launch);
+bool fft_fits(const FftShape& shape);
+void encode_fft(Encoder& encoder, const FftLaunch& launch);
 
 }  // namespace ferrule::detail::cpu

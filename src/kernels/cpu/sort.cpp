@@ -1,7 +1,10 @@
 // The order of each row: a radix sort of integer ranks, or for a short row a comparison sort.
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <numeric>
+#include <utility>
+#include <vector>
 
 #include "base/convert.h"
 #include "base/thread_pool.h"
@@ -13,12 +16,17 @@ namespace {
 
 constexpr std::int64_t task_elements = 4096;
 constexpr std::int64_t shortest_for_radix = 48;
+constexpr std::int64_t part_elements = 32 * 1024;
+constexpr int widest_digit = 11;
+
+using Places = std::array<std::uint32_t, 1 << widest_digit>;
 
 struct Plan {
   Dtype dtype;
   std::int64_t rows;
   std::int64_t length;
   std::int64_t tasks;
+  std::int64_t parts;  ///< Above 1, the rows come one at a time, each shared by this many threads.
 };
 
 template <typename Rank>
@@ -52,12 +60,11 @@ RankOf<T> rank_of(T value) {
 /// Sorts `entries` by the bits that differ among them, and returns which of the two has the result.
 template <typename Rank>
 const Entry<Rank>* sort_by_radix(Entry<Rank>* entries, Entry<Rank>* spare, std::int64_t count) {
-  constexpr int widest_digit = 11;
   Rank differing = 0;
   for (std::int64_t i = 1; i < count; ++i) differing |= entries[i].rank ^ entries[0].rank;
   const int digit_bits = count < 2048 ? 8 : widest_digit;
   const Rank mask = (Rank{1} << digit_bits) - 1;
-  std::array<std::uint32_t, 1 << widest_digit> places;
+  Places places;
   while (differing != 0) {
     const int shift = std::countr_zero(differing);
     differing &= ~(mask << shift);
@@ -82,6 +89,45 @@ void write_order(Entry<Rank>* entries, std::int64_t count, std::uint32_t* out) {
   for (std::int64_t i = 0; i < count; ++i) out[i] = sorted[i].index;
 }
 
+/// Each part counts its own digits, and then knows where they go.
+template <typename Rank>
+void write_order_together(Entry<Rank>* entries, std::int64_t count, std::int64_t parts,
+                          std::uint32_t* out) {
+  constexpr Rank mask = (Rank{1} << widest_digit) - 1;
+  std::vector<Places> places(parts);
+  const auto in_parts = [&](const auto& body) {
+    parallel_for(parts, [&](std::int64_t part) {
+      body(places[part], count * part / parts, count * (part + 1) / parts);
+    });
+  };
+  std::atomic<Rank> differing_anywhere = 0;
+  in_parts([&](Places& /*own*/, std::int64_t begin, std::int64_t end) {
+    Rank differing = 0;
+    for (std::int64_t i = begin; i < end; ++i) differing |= entries[i].rank ^ entries[0].rank;
+    differing_anywhere |= differing;
+  });
+  Entry<Rank>* spare = entries + count;
+  for (Rank differing = differing_anywhere; differing != 0; std::swap(entries, spare)) {
+    const int shift = std::countr_zero(differing);
+    differing &= ~(mask << shift);
+    in_parts([=](Places& own, std::int64_t begin, std::int64_t end) {
+      own.fill(0);
+      for (std::int64_t i = begin; i < end; ++i) ++own[entries[i].rank >> shift & mask];
+    });
+    std::uint32_t next = 0;
+    for (Rank digit = 0; digit <= mask; ++digit) {
+      for (Places& own : places) next += std::exchange(own[digit], next);
+    }
+    in_parts([=](Places& own, std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end; ++i)
+        spare[own[entries[i].rank >> shift & mask]++] = entries[i];
+    });
+  }
+  in_parts([=](Places& /*own*/, std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) out[i] = entries[i].index;
+  });
+}
+
 template <typename T>
 void sort_rows(const Launch& launch, const Plan& plan, std::int64_t task) {
   const std::int64_t length = plan.length;
@@ -89,9 +135,16 @@ void sort_rows(const Launch& launch, const Plan& plan, std::int64_t task) {
   for (std::int64_t row = plan.rows * task / plan.tasks; row < plan.rows * (task + 1) / plan.tasks;
        ++row) {
     const T* values = launch.pointer<const T>(0) + row * length;
-    for (std::int64_t i = 0; i < length; ++i)
-      entries[i] = {rank_of(values[i]), static_cast<std::uint32_t>(i)};
-    write_order(entries, length, launch.pointer<std::uint32_t>(1) + row * length);
+    parallel_ranges(length, length / plan.parts, [=](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end; ++i)
+        entries[i] = {rank_of(values[i]), static_cast<std::uint32_t>(i)};
+    });
+    std::uint32_t* out = launch.pointer<std::uint32_t>(1) + row * length;
+    if (plan.parts > 1) {
+      write_order_together(entries, length, plan.parts, out);
+    } else {
+      write_order(entries, length, out);
+    }
   }
 }
 
@@ -109,9 +162,13 @@ void run(const Launch& launch) {
 void encode_arg_sort(Encoder& encoder, const ArgSortLaunch& launch) {
   static const auto& pipelines = *new PipelinesByDtype("argsort", run);
   const std::int64_t elements = launch.rows * launch.length;
-  const Plan plan{
-      launch.dtype, launch.rows, launch.length,
-      std::min<std::int64_t>({launch.rows, pool_size(), ceil_div(elements, task_elements)})};
+  const std::int64_t parts = std::min<std::int64_t>(pool_size(), launch.length / part_elements);
+  const bool shares_rows = parts > launch.rows;
+  const Plan plan{launch.dtype, launch.rows, launch.length,
+                  shares_rows ? 1
+                              : std::min<std::int64_t>(
+                                    {launch.rows, pool_size(), ceil_div(elements, task_elements)}),
+                  shares_rows ? parts : 1};
   const std::size_t entry_bytes = size_of(launch.dtype) == 8 ? 16 : 8;
   const Location scratch = encoder.scratch(product(plan.tasks, 2, launch.length, entry_bytes));
   encoder.commands().dispatch(

@@ -12,7 +12,9 @@ class GpuKernels final : public KernelSet {
   explicit GpuKernels(const Device& device)
       : compute_units_(device.info().compute_units),
         products_(device.info().backend == Backend::Cuda ? make_cuda_products(device)
-                                                         : make_metal_products()) {}
+                                                         : make_metal_products()),
+        signals_(device.info().backend == Backend::Cuda ? make_cuda_signal_kernels(device)
+                                                        : nullptr) {}
 
   [[nodiscard]] std::shared_ptr<const FusedKernel> fused(const Program& program) const override {
     return make_gpu_fused_kernel(program);
@@ -41,7 +43,7 @@ class GpuKernels final : public KernelSet {
     encode_scan(encoder, scan_, launch);
   }
   void arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const override {
-    encode_arg_sort(encoder, sort_, launch);
+    encode_arg_sort(encoder, sort_, scan_, launch);
   }
   void rope(Encoder& encoder, const RopeLaunch& launch) const override {
     encode_rope(encoder, rope_, launch);
@@ -53,9 +55,23 @@ class GpuKernels final : public KernelSet {
     encode_attention(encoder, attention_, launch);
   }
 
+  [[nodiscard]] bool has_convolution(const ConvolutionShape& shape) const override {
+    return signals_ && signals_->has_convolution(shape);
+  }
+  void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override {
+    signals_->convolution(encoder, launch);
+  }
+  [[nodiscard]] bool has_fft(const FftShape& shape) const override {
+    return signals_ && signals_->has_fft(shape);
+  }
+  void fft(Encoder& encoder, const FftLaunch& launch) const override {
+    signals_->fft(encoder, launch);
+  }
+
  private:
   int compute_units_;
   std::unique_ptr<MatrixProducts> products_;
+  std::unique_ptr<SignalKernels> signals_;  ///< Null on Metal.
   PipelineTable matvec_;
   PipelineTable indexed_;
   PipelineTable arg_reduce_;

@@ -28,7 +28,7 @@ bool copies_runs(const IndexedLaunch& launch) {
 // How many bytes a thread moves: an element, or as much of a run as alignment allows.
 std::int64_t piece_bytes(const IndexedLaunch& launch) {
   const auto element_bytes = static_cast<std::int64_t>(launch.element_bytes);
-  if (!copies_runs(launch)) return element_bytes;
+  if (launch.combine || !copies_runs(launch)) return element_bytes;
   Alignment alignment;
   alignment.include(2, launch.shape.back() * element_bytes);
   for (const Operand* side : {&launch.table, &launch.items}) {
@@ -97,15 +97,20 @@ void encode_indexed(Encoder& encoder, const PipelineTable& table, IndexedCopy co
 
   const auto indices = static_cast<int>(launch.indices.size());
   const int capacity = walk_capacity(launch.shape.size());
-  const Pipeline& pipeline = table.get(encoder.device(), variant_key(copy, indices, capacity),
-                                       [&] { return define_indexed(copy, indices, capacity); });
+  const auto& combine = launch.combine;
+  const std::uint64_t key =
+      combine ? variant_key(1, combine->op, combine->dtype, copy, indices, capacity)
+              : variant_key(copy, indices, capacity);
+  const Pipeline& pipeline = table.get(
+      encoder.device(), key, [&] { return define_indexed(copy, indices, capacity, combine); });
   const std::int64_t pieces =
       element_count(launch.shape) * static_cast<std::int64_t>(launch.element_bytes) / piece;
   encoder.commands().dispatch(pipeline, make_size(ceil_div(pieces, group_threads)),
                               make_size(group_threads), args, work_of(launch));
 }
 
-KernelDefinition define_indexed(IndexedCopy copy, int indices, int axes) {
+KernelDefinition define_indexed(IndexedCopy copy, int indices, int axes,
+                                std::optional<IndexedLaunch::Combination> combine) {
   std::vector<KernelArgument> arguments{{Arg::Kind::Read, "uint8", "source"},
                                         {Arg::Kind::Write, "uint8", "target"}};
   std::vector<std::string> names;
@@ -116,13 +121,21 @@ KernelDefinition define_indexed(IndexedCopy copy, int indices, int axes) {
   arguments.push_back(
       {Arg::Kind::Inline, fmt::format("IndexedLaunch<{}, {}>", indices, axes), "launch"});
   const bool gathers = copy == IndexedCopy::Gather;
-  return {.label = gathers ? "gather" : "scatter",
+  constexpr std::array structs{"Add", "Multiply", "Maximum", "Minimum"};
+  const std::string mover =
+      combine ? fmt::format("Combine<op::{}, {}>", structs[static_cast<std::size_t>(combine->op)],
+                            kernel_type(combine->dtype))
+              : "Overwrite";
+  return {.label = combine
+                       ? fmt::format("scatter_{}_{}", name_of(combine->op), name_of(combine->dtype))
+                   : gathers ? "gather"
+                             : "scatter",
           .header = "indexed.h",
           .arguments = std::move(arguments),
           .max_threads = group_threads,
-          .call = fmt::format("copy_indexed<{}>(context, memory, source, target, "
+          .call = fmt::format("copy_indexed<{}, {}>(context, memory, source, target, "
                               "IndexBuffers<{}>{{{{{}}}}}, launch)",
-                              !gathers, indices, fmt::join(names, ", "))};
+                              !gathers, mover, indices, fmt::join(names, ", "))};
 }
 
 }  // namespace ferrule::detail

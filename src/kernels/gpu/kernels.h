@@ -23,16 +23,22 @@ KernelDefinition define_matvec(Dtype dtype, Along direction, int vectors, int ax
 enum class IndexedCopy : std::uint8_t { Gather, Scatter };
 void encode_indexed(Encoder& encoder, const PipelineTable& table, IndexedCopy copy,
                     const IndexedLaunch& launch);
-KernelDefinition define_indexed(IndexedCopy copy, int indices, int axes);
+KernelDefinition define_indexed(IndexedCopy copy, int indices, int axes,
+                                std::optional<IndexedLaunch::Combination> combine = {});
 
 void encode_arg_reduce(Encoder& encoder, const PipelineTable& table, const ArgReduceLaunch& launch);
 KernelDefinition define_arg_reduce(Dtype dtype, Along direction, int axes);
 
 void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch);
+/// For a caller that has scratch space of its own, and sets this much of it aside.
+std::size_t scan_scratch_bytes(const ScanShape& shape, const Device& device);
+void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch,
+                 Location scratch);
 KernelDefinition define_scan(ScanOp op, Dtype dtype, Along direction);
 
-enum class SortStep : std::uint8_t { Tiles, Merge };
-void encode_arg_sort(Encoder& encoder, const PipelineTable& table, const ArgSortLaunch& launch);
+enum class SortStep : std::uint8_t { ShortRows, Rows, CountDigits, MoveByDigit };
+void encode_arg_sort(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
+                     const ArgSortLaunch& launch);
 KernelDefinition define_sort(SortStep step, Dtype dtype);
 
 void encode_rope(Encoder& encoder, const PipelineTable& table, const RopeLaunch& launch);
@@ -52,6 +58,19 @@ class MatrixProducts {
   /// False, with nothing recorded, if it cannot take this one.
   virtual bool encode(Encoder& encoder, const MatmulLaunch& launch) const = 0;
 };
+
+/// What a back end has libraries for. Where it has none, the ops run as their decompositions.
+class SignalKernels {
+ public:
+  virtual ~SignalKernels() = default;
+  [[nodiscard]] virtual bool has_convolution(const ConvolutionShape& shape) const = 0;
+  virtual void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const = 0;
+  [[nodiscard]] virtual bool has_fft(const FftShape& shape) const = 0;
+  virtual void fft(Encoder& encoder, const FftLaunch& launch) const = 0;
+};
+std::unique_ptr<SignalKernels> make_cuda_signal_kernels(const Device& device);
+/// Copies half spectra, without the imaginary parts that a real signal cannot have.
+KernelDefinition define_spectrum_copy();
 
 /// The least that a product reads, writes and computes.
 Work work_of(const MatmulLaunch& launch);

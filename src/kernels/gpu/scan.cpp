@@ -11,23 +11,40 @@ namespace {
 constexpr std::uint32_t group_threads = 256;
 constexpr std::size_t total_bytes = 8;
 
+Along direction_of(const ScanShape& shape) { return shape.inner == 1 ? Along::X : Along::Y; }
+
+TeamGrid teams_for(const ScanShape& shape, const Device& device) {
+  return plan_teams({.direction = direction_of(shape),
+                     .rows = shape.outer * shape.inner,
+                     .length = ceil_div(shape.length, std::int64_t{shader::scan_lanes}),
+                     .share = 1,
+                     .max_threads = group_threads,
+                     .may_split = true},
+                    device.info().compute_units);
+}
+
 }  // namespace
 
+std::size_t scan_scratch_bytes(const ScanShape& shape, const Device& device) {
+  const shader::Split split = teams_for(shape, device).split;
+  return split.phase == shader::Phase::Parts ? split.parts * shape.outer * shape.inner * total_bytes
+                                             : 0;
+}
+
 void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch) {
+  const std::size_t bytes = scan_scratch_bytes(launch.shape, encoder.device());
+  encode_scan(encoder, table, launch, bytes > 0 ? encoder.scratch(bytes) : Location{});
+}
+
+void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch,
+                 Location partials) {
   const ScanShape& shape = launch.shape;
-  const Along direction = shape.inner == 1 ? Along::X : Along::Y;
+  const Along direction = direction_of(shape);
   const Pipeline& pipeline =
       table.get(encoder.device(), variant_key(shape.op, shape.dtype, direction),
                 [&] { return define_scan(shape.op, shape.dtype, direction); });
   const std::int64_t lines = shape.outer * shape.inner;
-  const TeamGrid teams =
-      plan_teams({.direction = direction,
-                  .rows = lines,
-                  .length = ceil_div(shape.length, std::int64_t{shader::scan_lanes}),
-                  .share = 1,
-                  .max_threads = group_threads,
-                  .may_split = true},
-                 encoder.device().info().compute_units);
+  const TeamGrid teams = teams_for(shape, encoder.device());
   const std::size_t item = size_of(shape.dtype);
   Alignment alignment;
   alignment.include(launch.input);
@@ -43,8 +60,7 @@ void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch&
   parameters.split.span *= shader::scan_lanes;
 
   const bool is_split = teams.split.phase == shader::Phase::Parts;
-  const Arg scratch = is_split ? encoder.scratch(teams.split.parts * lines * total_bytes).write()
-                               : unused_argument(*launch.input.buffer);
+  const Arg scratch = is_split ? partials.write() : unused_argument(*launch.input.buffer);
   const std::array args{launch.input.read(), launch.out.write(), scratch, Arg::value(parameters)};
   if (is_split) {
     encoder.commands().dispatch(pipeline, teams.grid, teams.group, args);

@@ -1,68 +1,112 @@
-// Launches the kernels of device/sort.h.
+// Launches the kernels of device/sort.h and device/radix_sort.h.
 #include <fmt/format.h>
 
-#include <algorithm>
+#include <array>
 
 #include "kernels/gpu/kernels.h"
 
 namespace ferrule::detail {
 namespace {
 
-std::size_t rank_bytes(Dtype dtype) { return size_of(dtype) == 8 ? 8 : 4; }
+/// The bitonic network takes rows up to this length.
+constexpr std::int64_t short_row = 2 * shader::sort_threads;
 
-}  // namespace
+Dtype key_dtype(Dtype dtype) { return size_of(dtype) == 8 ? Dtype::UInt64 : Dtype::UInt32; }
 
-void encode_arg_sort(Encoder& encoder, const PipelineTable& table, const ArgSortLaunch& launch) {
-  const std::size_t entry_bytes = 2 * rank_bytes(launch.dtype);
-  const std::int64_t tile = shader::sort_tile_bytes / entry_bytes;
-  const auto pipeline = [&](SortStep step, Dtype dtype) -> const Pipeline& {
-    return table.get(encoder.device(), variant_key(step, dtype),
-                     [&] { return define_sort(step, dtype); });
-  };
+const Pipeline& pipeline_for(Encoder& encoder, const PipelineTable& table, SortStep step,
+                             Dtype dtype) {
+  return table.get(encoder.device(), variant_key(step, dtype),
+                   [&] { return define_sort(step, dtype); });
+}
+
+/// Keys and indices go back and forth between two places each, and the indices end in the output.
+void encode_long_rows(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
+                      const ArgSortLaunch& launch, shader::SortParameters sizes) {
+  const Dtype key = key_dtype(launch.dtype);
+  const int passes = sizes.key_bits / shader::digit_bits;
+  const ScanShape scan{.dtype = Dtype::UInt32,
+                       .inclusive = false,
+                       .outer = launch.rows,
+                       .length = shader::sort_threads * sizes.tiles};
   const std::size_t elements = launch.rows * launch.length;
-  const std::size_t bytes = elements * entry_bytes;
-  const bool merges = launch.length > tile;
-  // The last merge writes only the indices, so a single one needs no second set of runs.
-  const bool has_spare = launch.length > 2 * tile;
-  const Location scratch = merges ? encoder.scratch((has_spare ? 2 : 1) * bytes) : Location{};
-  const Arg unused = unused_argument(*launch.input.buffer);
+  const std::array<std::size_t, 5> sizes_bytes{
+      scan.outer * scan.length * sizeof(std::uint32_t), scan_scratch_bytes(scan, encoder.device()),
+      passes > 1 ? elements * sizeof(std::uint32_t) : 0, passes > 1 ? elements * size_of(key) : 0,
+      passes > 2 ? elements * size_of(key) : 0};
+  std::size_t total = 0;
+  for (const std::size_t bytes : sizes_bytes) total += round_up(bytes, 256);
+  std::array<Location, 5> places{encoder.scratch(total)};
+  for (std::size_t i = 1; i < places.size(); ++i)
+    places[i] = places[i - 1] + round_up(sizes_bytes[i - 1], 256);
+  const auto [counts, partials, spare_indices, even_keys, odd_keys] = places;
 
-  shader::SortParameters sizes{launch.rows, launch.length,
-                               std::min(power_of_two_from(launch.length), tile)};
+  const Size3 grid = make_size(launch.rows * sizes.tiles);
   const Size3 group = make_size(shader::sort_threads);
-  encoder.commands().dispatch(
-      pipeline(SortStep::Tiles, launch.dtype),
-      make_size(ceil_div(launch.rows * round_up(launch.length, std::int64_t{sizes.run}), tile)),
-      group,
-      {launch.input.read(), merges ? scratch.write() : unused, launch.out.write(),
-       Arg::value(sizes)},
-      {elements * (size_of(launch.dtype) + sizeof(std::uint32_t)), 0});
-
-  const std::int64_t threads =
-      launch.rows * ceil_div(launch.length, std::int64_t{shader::merge_lanes});
-  for (std::size_t from = 0; sizes.run < launch.length; sizes.run *= 2, from = bytes - from) {
-    encoder.commands().dispatch(
-        pipeline(SortStep::Merge, entry_bytes == 16 ? Dtype::UInt64 : Dtype::UInt32),
-        make_size(ceil_div(threads, std::int64_t{shader::sort_threads})), group,
-        {(scratch + from).read(), has_spare ? (scratch + (bytes - from)).write() : unused,
-         launch.out.write(), Arg::value(sizes)});
+  const Arg unused = unused_argument(*launch.input.buffer);
+  Arg keys = launch.input.read();
+  Arg indices = unused;
+  for (int pass = 0; pass < passes; ++pass, sizes.shift += shader::digit_bits) {
+    const Dtype dtype = pass == 0 ? launch.dtype : key;
+    const Location to_keys = pass % 2 == 0 ? even_keys : odd_keys;
+    const Location to_indices = (passes - pass) % 2 == 1 ? launch.out : spare_indices;
+    encoder.commands().dispatch(pipeline_for(encoder, table, SortStep::CountDigits, dtype), grid,
+                                group, {keys, counts.write(), Arg::value(sizes)},
+                                {elements * size_of(dtype), 0});
+    encode_scan(encoder, scans, {scan, counts, counts}, partials);
+    encoder.commands().dispatch(pipeline_for(encoder, table, SortStep::MoveByDigit, dtype), grid,
+                                group,
+                                {keys, to_indices.write(), indices, counts.read(),
+                                 pass + 1 < passes ? to_keys.write() : unused, Arg::value(sizes)},
+                                {2 * elements * (size_of(key) + sizeof(std::uint32_t)), 0});
+    keys = to_keys.read();
+    indices = to_indices.read();
   }
 }
 
+}  // namespace
+
+void encode_arg_sort(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
+                     const ArgSortLaunch& launch) {
+  const auto tile =
+      static_cast<std::int64_t>(shader::sort_tile_bytes / size_of(key_dtype(launch.dtype)));
+  const shader::SortParameters sizes{launch.rows,
+                                     launch.length,
+                                     power_of_two_from(launch.length),
+                                     ceil_div(launch.length, tile),
+                                     0,
+                                     static_cast<int>(8 * size_of(launch.dtype))};
+  if (sizes.tiles > 1) return encode_long_rows(encoder, table, scans, launch, sizes);
+  const bool is_short = launch.length <= short_row;
+  encoder.commands().dispatch(
+      pipeline_for(encoder, table, is_short ? SortStep::ShortRows : SortStep::Rows, launch.dtype),
+      make_size(is_short ? ceil_div(launch.rows * sizes.run, short_row) : launch.rows),
+      make_size(shader::sort_threads), {launch.input.read(), launch.out.write(), Arg::value(sizes)},
+      {launch.rows * launch.length * (size_of(launch.dtype) + sizeof(std::uint32_t)), 0});
+}
+
 KernelDefinition define_sort(SortStep step, Dtype dtype) {
-  const bool is_first = step == SortStep::Tiles;
-  const std::string rank = fmt::format("uint{}", 8 * rank_bytes(dtype));
-  const std::string entry = fmt::format("SortEntry<{}>", rank);
-  const std::string_view body = is_first ? "sort_tiles" : "merge_runs";
+  constexpr std::array bodies{"sort_short_rows", "sort_rows", "count_digits", "move_by_digit"};
+  const std::string_view body = bodies[static_cast<std::size_t>(step)];
+  const std::string key = kernel_type(key_dtype(dtype));
+  const bool moves = step == SortStep::MoveByDigit;
+  std::vector<KernelArgument> arguments{{Arg::Kind::Read, kernel_type(dtype), "input"},
+                                        {Arg::Kind::Write, "uint32", "out"}};
+  if (moves) {
+    arguments.insert(arguments.end(), {{Arg::Kind::Read, "uint32", "indices"},
+                                       {Arg::Kind::Read, "uint32", "starts"},
+                                       {Arg::Kind::Write, key, "keys"}});
+  }
+  arguments.push_back({Arg::Kind::Inline, "SortParameters", "sizes"});
   return {.label = fmt::format("{}_{}", body, name_of(dtype)),
-          .header = "sort.h",
-          .arguments = {{Arg::Kind::Read, is_first ? kernel_type(dtype) : entry, "input"},
-                        {Arg::Kind::Write, entry, "runs"},
-                        {Arg::Kind::Write, "uint32", "out"},
-                        {Arg::Kind::Inline, "SortParameters", "sizes"}},
-          .shared_type = is_first ? fmt::format("SortMemory<{}>", rank) : "NothingShared",
+          .header = step == SortStep::ShortRows ? "sort.h" : "radix_sort.h",
+          .arguments = std::move(arguments),
+          .shared_type = step == SortStep::CountDigits
+                             ? "DigitCounts"
+                             : fmt::format("{}Memory<{}>",
+                                           step == SortStep::ShortRows ? "Bitonic" : "Radix", key),
           .max_threads = shader::sort_threads,
-          .call = fmt::format("{}(context, memory, input, runs, out, sizes)", body)};
+          .call = fmt::format("{}(context, memory, input, out, {}sizes)", body,
+                              moves ? "indices, starts, keys, " : "")};
 }
 
 }  // namespace ferrule::detail

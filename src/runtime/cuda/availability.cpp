@@ -4,17 +4,21 @@
 #include <charconv>
 
 #include "ferrule/cuda.h"
+#include "ferrule/device.h"
 #include "runtime/cuda/blas_api.h"
 #include "runtime/cuda/compiler.h"
 #include "runtime/cuda/device_facts.h"
+#include "runtime/cuda/dnn_api.h"
 #include "runtime/cuda/driver_api.h"
-#include "runtime/cuda/shared_library.h"
+#include "runtime/cuda/fft_api.h"
 #include "runtime/driver.h"
 #include "runtime/library.h"
+#include "runtime/shared_library.h"
 
 namespace ferrule::cuda {
 
 using namespace detail::cuda;
+using detail::Loaded;
 
 namespace {
 
@@ -27,6 +31,13 @@ std::string version_of(const CompilerApi& compiler) {
 std::string version_of(const BlasApi& blas) {
   return fmt::format("{}.{}.{}", blas.version / 10000, blas.version / 100 % 100,
                      blas.version % 100);
+}
+
+std::string version_of(const DnnApi& dnn) {
+  return fmt::format("{}.{}.{}", dnn.version / 10000, dnn.version / 100 % 100, dnn.version % 100);
+}
+std::string version_of(const FftApi& fft) {
+  return fmt::format("{}.{}.{}", fft.version / 1000, fft.version / 100 % 10, fft.version % 100);
 }
 
 template <typename Api>
@@ -79,10 +90,17 @@ std::string unavailable_reason() {
 
 std::vector<LibraryStatus> libraries() {
   return {status_of<DriverApi>("driver"), status_of<CompilerApi>("NVRTC"),
-          status_of<BlasApi>("cuBLASLt")};
+          status_of<BlasApi>("cuBLASLt"), status_of<DnnApi>("cuDNN"), status_of<FftApi>("cuFFT")};
 }
 
-void add_library_directory(const std::string& directory) { add_search_directory(directory); }
+void add_library_directory(const std::string& directory) {
+  detail::add_search_directory(directory);
+}
+
+void synchronize_context(DeviceId device) {
+  const ContextScope scope(static_cast<Context>(Device::get(device).native_handle()));
+  check(api().context_synchronize(), "wait for the GPU");
+}
 
 std::size_t precompile_library(const std::filesystem::path& folder, std::string_view architecture) {
   const int generation = parse_generation(architecture);

@@ -13,8 +13,8 @@
 #include "base/environment.h"
 #include "ferrule/error.h"
 #include "runtime/cuda/driver_api.h"
-#include "runtime/cuda/shared_library.h"
 #include "runtime/disk_cache.h"
+#include "runtime/shared_library.h"
 
 namespace ferrule::detail::cuda {
 

@@ -7,7 +7,7 @@
 #include <atomic>
 
 #include "ferrule/error.h"
-#include "runtime/cuda/shared_library.h"
+#include "runtime/shared_library.h"
 
 namespace ferrule::detail::cuda {
 
@@ -44,6 +44,7 @@ void bind_devices(DriverApi& api, const SharedLibrary& library) {
   library.bind(api.context_current, "cuCtxGetCurrent");
   library.bind(api.context_push, "cuCtxPushCurrent_v2");
   library.bind(api.context_pop, "cuCtxPopCurrent_v2");
+  library.bind(api.context_synchronize, "cuCtxSynchronize");
 }
 
 void bind_work(DriverApi& api, const SharedLibrary& library) {

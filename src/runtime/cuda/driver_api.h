@@ -103,6 +103,7 @@ struct DriverApi {
   Result (*context_current)(Context*);
   Result (*context_push)(Context);
   Result (*context_pop)(Context*);
+  Result (*context_synchronize)();
 
   Result (*stream_create)(Stream*, unsigned);
   Result (*stream_destroy)(Stream);

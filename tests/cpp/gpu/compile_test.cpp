@@ -158,8 +158,28 @@ TEST_CASE("gpu kernels: scans and sorts compile") {
   if (!has_nvrtc()) return;
   check_compiles(define_scan(ScanOp::LogSumExp, Dtype::BFloat16, Along::X), oldest);
   check_compiles(define_scan(ScanOp::Product, Dtype::Complex64, Along::Y), hopper);
-  check_compiles(define_sort(SortStep::Tiles, Dtype::Float64), oldest);
-  check_compiles(define_sort(SortStep::Merge, Dtype::UInt32), hopper);
+  check_compiles(define_sort(SortStep::ShortRows, Dtype::Float16), oldest);
+  check_compiles(define_sort(SortStep::Rows, Dtype::Float64), oldest);
+  check_compiles(define_sort(SortStep::CountDigits, Dtype::Bool), hopper);
+  check_compiles(define_sort(SortStep::MoveByDigit, Dtype::UInt32), hopper);
+}
+
+TEST_CASE("gpu kernels: combining scatters, random words and the copy of spectra compile") {
+  if (!has_nvrtc()) return;
+  using enum ReduceOp;
+  for (const IndexedLaunch::Combination combine : {IndexedLaunch::Combination{Sum, Dtype::Float64},
+                                                   {Sum, Dtype::Int64},
+                                                   {Sum, Dtype::Complex64},
+                                                   {Product, Dtype::Complex64},
+                                                   {Max, Dtype::Float32}}) {
+    check_compiles(define_indexed(IndexedCopy::Scatter, 1, 4, combine), oldest);
+  }
+  ProgramBuilder builder;
+  const auto index = builder.load(Dtype::UInt32);
+  builder.store(
+      builder.map(MapOp::RandomWord, Dtype::UInt32, builder.scalar(Dtype::UInt64), index, index));
+  check_compiles(define_fused(builder.traits(), {}), hopper);
+  check_compiles(define_spectrum_copy(), hopper);
 }
 
 }  // namespace ferrule::detail::testing

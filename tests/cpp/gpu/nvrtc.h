@@ -4,14 +4,14 @@
 #include <doctest/doctest.h>
 
 #include "runtime/cuda/compiler.h"
-#include "runtime/cuda/shared_library.h"
+#include "runtime/shared_library.h"
 
 namespace ferrule::detail::testing {
 
 /// Says so when there is none, and the test should return.
 inline bool has_nvrtc() {
-  if (cuda::Loaded<cuda::CompilerApi>::find() != nullptr) return true;
-  MESSAGE("skipped: ", cuda::Loaded<cuda::CompilerApi>::failure());
+  if (Loaded<cuda::CompilerApi>::find() != nullptr) return true;
+  MESSAGE("skipped: ", Loaded<cuda::CompilerApi>::failure());
   return false;
 }
 

@@ -172,6 +172,13 @@ unsigned stand_in_shuffle(unsigned value, unsigned lane) {
   return exchange(&value, sizeof(value))[lane % simd_width][0];
 }
 
+unsigned stand_in_ballot(unsigned vote) {
+  const Gifts& votes = exchange(&vote, sizeof(vote));
+  unsigned bits = 0;
+  for (unsigned lane = 0; lane < simd_width; ++lane) bits |= (votes[lane][0] & 1) << lane;
+  return bits;
+}
+
 /// Each lane has two elements of each matrix, as `matrix_element` says.
 void stand_in_multiply_accumulate(float* sums, const float* a, const float* b) {
   const float own[] = {a[0], a[1], b[0], b[1]};

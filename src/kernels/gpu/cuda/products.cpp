@@ -3,15 +3,15 @@
 
 #include <algorithm>
 #include <limits>
-#include <map>
-#include <mutex>
+
 #include <optional>
 
 #include "base/environment.h"
+#include "base/recent_cache.h"
 #include "kernels/gpu/cuda/blas_plan.h"
 #include "kernels/gpu/kernels.h"
-#include "runtime/cuda/shared_library.h"
 #include "runtime/kernel.h"
+#include "runtime/shared_library.h"
 
 namespace ferrule::detail {
 
@@ -119,11 +119,6 @@ class CudaProducts final : public MatrixProducts {
   }
 
  private:
-  struct Entry {
-    std::optional<ReadyProduct> product;
-    std::uint64_t last_used = 0;
-  };
-
   // Says whether the call has the last run of the library's axis.
   static bool move_to_call(const MatmulLaunch& launch, const Batching& batching, const Shape& calls,
                            std::int64_t call, std::span<Arg> args) {
@@ -142,20 +137,7 @@ class CudaProducts final : public MatrixProducts {
   }
 
   std::optional<ReadyProduct> prepare(const BlasProblem& problem) const {
-    const std::lock_guard lock(mutex_);
-    auto found = plans_.find(problem);
-    if (found == plans_.end()) {
-      if (plans_.size() >= most_plans) forget_oldest();
-      found = plans_.emplace(problem, Entry{build(problem)}).first;
-    }
-    found->second.last_used = ++uses_;
-    return found->second.product;
-  }
-
-  void forget_oldest() const {
-    plans_.erase(std::min_element(plans_.begin(), plans_.end(), [](const auto& a, const auto& b) {
-      return a.second.last_used < b.second.last_used;
-    }));
+    return plans_.get(problem, [&] { return build(problem); });
   }
 
   std::optional<ReadyProduct> build(const BlasProblem& problem) const {
@@ -182,10 +164,8 @@ class CudaProducts final : public MatrixProducts {
 
   DeviceId device_;
   Context context_;
-  mutable std::mutex mutex_;  ///< Guards all that follows.
-  mutable BlasHandle handle_;
-  mutable std::map<BlasProblem, Entry> plans_;
-  mutable std::uint64_t uses_ = 0;
+  RecentCache<BlasProblem, std::optional<ReadyProduct>> plans_{most_plans};
+  mutable BlasHandle handle_;  ///< Made under the lock of `plans_`.
 };
 
 }  // namespace

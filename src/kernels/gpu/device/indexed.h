@@ -1,6 +1,7 @@
 // Gather and scatter, for elements of any size.
 #pragma once
 
+#include "ferrule/gpu/ops.h"
 #include "ferrule/gpu/parameters.h"
 #include "ferrule/gpu/vector.h"
 #include "ferrule/gpu/walk.h"
@@ -36,7 +37,32 @@ FERRULE_FUNCTION int64 load_index(FERRULE_DEVICE const uint8* address, IndexType
   return type == IndexType::Int32 ? int64(int32(word)) : int64(word);
 }
 
-template <bool Scatters, int Indices, int Axes>
+struct Overwrite {
+  static FERRULE_FUNCTION void move(FERRULE_DEVICE const uint8* source,
+                                    FERRULE_DEVICE uint8* target, int64 bytes) {
+    switch (bytes) {
+      case 1: return copy_as<uint8>(source, target);
+      case 2: return copy_as<uint16>(source, target);
+      case 4: return copy_as<uint32>(source, target);
+      case 8: return copy_as<uint64>(source, target);
+      default: return copy_as<Vector<uint32, 4>>(source, target);
+    }
+  }
+};
+
+template <typename Op, typename T>
+struct Combine {
+  static FERRULE_FUNCTION void move(FERRULE_DEVICE const uint8* source,
+                                    FERRULE_DEVICE uint8* target, int64) {
+    if constexpr (is_same<Op, op::Add>) {
+      add_atomically(reinterpret_cast<FERRULE_DEVICE T*>(target), load_as<T>(source));
+    } else {
+      update_atomically<Op>(reinterpret_cast<FERRULE_DEVICE T*>(target), load_as<T>(source));
+    }
+  }
+};
+
+template <bool Scatters, typename Mover, int Indices, int Axes>
 FERRULE_FUNCTION void copy_indexed(Context context, FERRULE_SHARED NothingShared&,
                                    FERRULE_DEVICE const uint8* source, FERRULE_DEVICE uint8* target,
                                    IndexBuffers<Indices> indices,
@@ -56,13 +82,7 @@ FERRULE_FUNCTION void copy_indexed(Context context, FERRULE_SHARED NothingShared
   }
   source += Scatters ? at.of[1] : in_table;
   target += Scatters ? in_table : at.of[1];
-  switch (launch.piece_bytes) {
-    case 1: return copy_as<uint8>(source, target);
-    case 2: return copy_as<uint16>(source, target);
-    case 4: return copy_as<uint32>(source, target);
-    case 8: return copy_as<uint64>(source, target);
-    default: return copy_as<Vector<uint32, 4>>(source, target);
-  }
+  Mover::move(source, target, launch.piece_bytes);
 }
 
 }  // namespace ferrule::shader

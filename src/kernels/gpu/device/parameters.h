@@ -86,12 +86,16 @@ struct ScanParameters {
   long aligned;  ///< Whether a thread's positions move as one vector.
 };
 
-enum SortShape : int { sort_tile_bytes = 16384, sort_threads = 256, merge_lanes = 4 };
+/// A threadgroup has a thread for each digit. Its tile of keys takes this many bytes.
+enum SortShape : int { digit_bits = 8, sort_threads = 1 << digit_bits, sort_tile_bytes = 16384 };
 
 struct SortParameters {
   long rows;
   long length;
-  long run;  ///< How long the sorted stretches are that the tiles give, or that a merge takes.
+  long run;    ///< What short rows are padded to.
+  long tiles;  ///< Of a long row.
+  int shift;   ///< Of the digit that this pass goes by.
+  int key_bits;
 };
 
 struct RopeParameters {

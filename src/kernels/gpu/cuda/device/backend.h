@@ -29,6 +29,11 @@ struct Context {
   FERRULE_FUNCTION Index3 grid_size() const { return {gridDim.x, gridDim.y, gridDim.z}; }
 
   FERRULE_FUNCTION void barrier() const { __syncthreads(); }
+  FERRULE_FUNCTION void warp_barrier() const { __syncwarp(); }
+  /// A bit for each lane of the warp whose condition holds. The whole warp calls it together.
+  FERRULE_FUNCTION uint32 ballot(bool condition) const {
+    return __ballot_sync(0xffffffff, condition);
+  }
 
   /// The value of the lane whose number differs by `mask`. The whole warp calls it together.
   template <typename T>
@@ -64,6 +69,35 @@ FERRULE_FUNCTION T load_once(const T* address) {
   return bit_cast<T>(words);
 }
 
+// Atomic updates. They order nothing else.
+
+FERRULE_FUNCTION void count_atomically(uint32* counter) { atomicAdd(counter, 1U); }
+
+/// Replaces a value of 4 or 8 bytes by `Op::apply` of it and `value`.
+template <typename Op, typename T>
+FERRULE_FUNCTION void update_atomically(T* address, T value) {
+  using Bits = typename Choice<sizeof(T) == 8, unsigned long long, uint32>::Type;
+  Bits* const word = reinterpret_cast<Bits*>(address);
+  for (Bits expected = *word;;) {
+    const Bits seen =
+        atomicCAS(word, expected, bit_cast<Bits>(Op::apply(bit_cast<T>(expected), value)));
+    if (seen == expected) return;
+    expected = seen;
+  }
+}
+
+template <typename T>
+FERRULE_FUNCTION void add_atomically(T* address, T value) {
+  if constexpr (is_complex<T>) {
+    atomicAdd(&address->real, value.real);
+    atomicAdd(&address->imag, value.imag);
+  } else if constexpr (is_integer<T> && sizeof(T) == 8) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(address), value);
+  } else {
+    atomicAdd(address, value);
+  }
+}
+
 /// Each takes float and double, and is as exact as the back end can make it.
 namespace math {
 
@@ -75,6 +109,7 @@ using ::cos, ::erf, ::exp, ::expm1, ::log, ::log1p, ::sin, ::tanh;
 FERRULE_FUNCTION float erfinv(float x) { return erfinvf(x); }
 FERRULE_FUNCTION double erfinv(double x) { return ::erfinv(x); }
 
+FERRULE_FUNCTION int count_bits(uint32 word) { return __popc(word); }
 FERRULE_FUNCTION uint32 multiply_high(uint32 a, uint32 b) { return __umulhi(a, b); }
 FERRULE_FUNCTION uint64 multiply_high(uint64 a, uint64 b) { return __umul64hi(a, b); }
 

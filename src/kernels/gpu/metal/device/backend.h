@@ -43,6 +43,13 @@ struct Context {
   FERRULE_FUNCTION void barrier() const {
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
   }
+  FERRULE_FUNCTION void warp_barrier() const {
+    metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);
+  }
+  /// A bit for each lane whose condition holds. The whole SIMD group calls it together.
+  FERRULE_FUNCTION uint32 ballot(bool condition) const {
+    return uint32(metal::simd_vote::vote_t(metal::simd_ballot(condition)));
+  }
 
   /// The value of the lane whose number differs by `mask`. The whole SIMD group calls it together.
   template <typename T>
@@ -66,6 +73,35 @@ FERRULE_FUNCTION Index3 to_index(uint3 index) { return {index.x, index.y, index.
 template <typename T>
 FERRULE_FUNCTION T load_once(device const T* address) {
   return *address;
+}
+
+// Atomic updates. They order nothing else.
+
+FERRULE_FUNCTION void count_atomically(threadgroup uint32* counter) {
+  metal::atomic_fetch_add_explicit(reinterpret_cast<threadgroup metal::atomic_uint*>(counter), 1U,
+                                   metal::memory_order_relaxed);
+}
+
+/// Replaces a value of 4 bytes by `Op::apply` of it and `value`.
+template <typename Op, typename T>
+FERRULE_FUNCTION void update_atomically(device T* address, T value) {
+  auto word = reinterpret_cast<device metal::atomic_uint*>(address);
+  uint32 expected = metal::atomic_load_explicit(word, metal::memory_order_relaxed);
+  while (!metal::atomic_compare_exchange_weak_explicit(
+      word, &expected, as_type<uint32>(Op::apply(as_type<T>(expected), value)),
+      metal::memory_order_relaxed, metal::memory_order_relaxed)) {
+  }
+}
+
+template <typename T>
+FERRULE_FUNCTION void add_atomically(device T* address, T value) {
+  if constexpr (is_integer<T>) {
+    metal::atomic_fetch_add_explicit(reinterpret_cast<device metal::atomic_uint*>(address),
+                                     uint32(value), metal::memory_order_relaxed);
+  } else {
+    metal::atomic_fetch_add_explicit(reinterpret_cast<device metal::atomic_float*>(address), value,
+                                     metal::memory_order_relaxed);
+  }
 }
 
 /// Two 16-bit floats in a word, the first in its low half. Everything rounds to nearest, ties to

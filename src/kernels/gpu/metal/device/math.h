@@ -107,6 +107,7 @@ FERRULE_FUNCTION float erfinv(float x) {
   return x * sum;
 }
 
+FERRULE_FUNCTION int count_bits(uint32 word) { return int(metal::popcount(word)); }
 FERRULE_FUNCTION uint32 multiply_high(uint32 a, uint32 b) { return metal::mulhi(a, b); }
 FERRULE_FUNCTION uint64 multiply_high(uint64 a, uint64 b) {
   constexpr uint64 low = 0xffffffff;

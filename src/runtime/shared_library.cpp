@@ -1,4 +1,4 @@
-#include "runtime/cuda/shared_library.h"
+#include "runtime/shared_library.h"
 
 #include <dlfcn.h>
 #include <fmt/format.h>
@@ -9,7 +9,7 @@
 
 #include "base/environment.h"
 
-namespace ferrule::detail::cuda {
+namespace ferrule::detail {
 
 namespace fs = std::filesystem;
 
@@ -84,4 +84,4 @@ fs::path SharedLibrary::path(const char* symbol) const {
   return info.dli_fname;
 }
 
-}  // namespace ferrule::detail::cuda
+}  // namespace ferrule::detail

@@ -1,4 +1,4 @@
-// Finding and opening NVIDIA's libraries at run time.
+// Finding and opening libraries at run time: NVIDIA's, LAPACK and zlib.
 #pragma once
 
 #include <atomic>
@@ -11,12 +11,12 @@
 
 #include "ferrule/error.h"
 
-namespace ferrule::detail::cuda {
+namespace ferrule::detail {
 
 void add_search_directory(const std::string& directory);
 std::size_t search_directory_count();
 
-/// Never closed: NVIDIA's libraries start threads and register exit handlers.
+/// Never closed: such libraries start threads and register exit handlers.
 class SharedLibrary {
  public:
   /// Opens the first of `names` in the added directories, or else in the system's places. Throws
@@ -94,4 +94,4 @@ class Loaded {
   }
 };
 
-}  // namespace ferrule::detail::cuda
+}  // namespace ferrule::detail

@@ -1,0 +1,46 @@
+// Fourier transforms of a few lines at once, one in each lane of a vector.
+#pragma once
+
+#include <complex>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/fourier.h"
+
+namespace ferrule::detail::cpu {
+
+/// A block has this many lines at the most, which is the widest vector.
+inline constexpr std::int64_t fft_block_lines = 16;
+
+/// In floats. Either the points of a line are neighbours, or the lines are.
+struct LineStrides {
+  std::int64_t line;
+  std::int64_t point;
+};
+
+struct FftPass {
+  FftKind kind;
+  std::int64_t length;  ///< Of the complex transform: half that of a real signal. It is smooth.
+  LineStrides in;
+  LineStrides out;
+  const std::complex<float>* roots;  ///< The powers of the root of unity of twice `length`.
+};
+
+/// Turns point k of line `first + i` by the power k * (first + i) of the root of unity of
+/// `length * lines`, which joins the two passes of a long transform.
+struct FftTwist {
+  std::int64_t lines;
+  const std::complex<float>* fine;  ///< The first `lines` powers.
+  const float*
+      by_lane;  ///< For each k, the powers k * i: a block of real and one of imaginary parts.
+};
+
+constexpr std::size_t fft_work_bytes(std::int64_t length) {
+  return 2 * (length + 1) * fft_block_lines * sizeof(std::complex<float>);
+}
+
+/// Transforms `count` lines from `first` on. `in` may be `out`, and `twist` may be null.
+void transform_lines(const FftPass& pass, const FftTwist* twist, const float* in, float* out,
+                     std::int64_t first, std::int64_t count, std::byte* work);
+
+}  // namespace ferrule::detail::cpu

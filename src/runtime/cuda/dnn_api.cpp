@@ -1,0 +1,33 @@
+#include "runtime/cuda/dnn_api.h"
+
+#include "runtime/shared_library.h"
+
+namespace ferrule::detail::cuda {
+
+DnnApi::DnnApi() {
+  const SharedLibrary library({"libcudnn.so.9"});
+  path = library.path("cudnnGetVersion");
+  std::size_t (*get_version)() = nullptr;
+  library.bind(get_version, "cudnnGetVersion");
+  version = get_version();
+  library.bind(status_name, "cudnnGetErrorString");
+  library.bind(create, "cudnnCreate");
+  library.bind(destroy, "cudnnDestroy");
+  library.bind(set_stream, "cudnnSetStream");
+  library.bind(tensor_create, "cudnnCreateTensorDescriptor");
+  library.bind(tensor_destroy, "cudnnDestroyTensorDescriptor");
+  library.bind(tensor_set, "cudnnSetTensorNdDescriptorEx");
+  library.bind(filter_create, "cudnnCreateFilterDescriptor");
+  library.bind(filter_destroy, "cudnnDestroyFilterDescriptor");
+  library.bind(filter_set, "cudnnSetFilterNdDescriptor");
+  library.bind(convolution_create, "cudnnCreateConvolutionDescriptor");
+  library.bind(convolution_destroy, "cudnnDestroyConvolutionDescriptor");
+  library.bind(convolution_set, "cudnnSetConvolutionNdDescriptor");
+  library.bind(convolution_set_groups, "cudnnSetConvolutionGroupCount");
+  library.bind(convolution_set_math, "cudnnSetConvolutionMathType");
+  library.bind(choices, "cudnnGetConvolutionForwardAlgorithm_v7");
+  library.bind(workspace, "cudnnGetConvolutionForwardWorkspaceSize");
+  library.bind(convolve, "cudnnConvolutionForward");
+}
+
+}  // namespace ferrule::detail::cuda

@@ -1,0 +1,127 @@
+"""Ops that NumPy lacks, from their definitions."""
+
+import itertools
+import math
+from statistics import NormalDist
+
+import numpy as np
+
+
+@np.vectorize(otypes=[float])
+def erfinv(x):
+    if not abs(x) < 1:
+        return x * math.inf if abs(x) == 1 else math.nan
+    return NormalDist().inv_cdf((x + 1) / 2) / math.sqrt(2)
+
+
+@np.vectorize(otypes=[float])
+def lgamma(x):
+    return math.inf if x <= 0 and float(x).is_integer() else math.lgamma(x)
+
+
+@np.vectorize(otypes=[float])
+def digamma(x):
+    """By the recurrence, from far enough out for three terms of the asymptotic series."""
+    x = float(x)
+    if x <= 0 and (x.is_integer() or math.isinf(x)):
+        return math.copysign(math.inf, -x) if x == 0 else math.nan
+    if x < 0:
+        return digamma(1 - x) - math.pi / math.tan(math.pi * (x - round(x)))
+    steps = 200 if x < 200 else 0
+    z = 1 / (x + steps)
+    terms = [math.log(x + steps), -z / 2, -(z**2) / 12, z**4 / 120, -(z**6) / 252]
+    return math.fsum(terms + [-1 / (x + i) for i in range(steps)])
+
+
+def logsumexp(a, axis=None, keepdims=False):
+    return np.log(np.exp(a + 0.0).sum(axis, keepdims=keepdims))
+
+
+def softmax(a, axis=None):
+    weights = np.exp(a + 0.0 - np.max(np.real(a + 0.0), axis, keepdims=True, initial=-np.inf))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def scan(ufunc, start):
+    def run(a, axis=None, reverse=False, inclusive=True):
+        x = np.moveaxis(a.reshape(-1) if axis is None else a, axis or 0, 0) + 0
+        x = x[::-1] if reverse else x
+        totals = ufunc.accumulate(x + 0.0 if ufunc is np.logaddexp else x)
+        if not inclusive:
+            totals = np.concatenate([np.full_like(totals[:1], start), totals[:-1]])
+        return np.moveaxis(totals[::-1] if reverse else totals, 0, axis or 0)
+
+    return run
+
+
+def conv_general(
+    x, w, stride=1, padding=0, kernel_dilation=1, input_dilation=1, groups=1, flip=False
+):
+    rank = x.ndim - 2
+    ends = padding if np.ndim(padding) == 2 else (padding, padding)
+    stride, dilation, spread, before, after = (
+        np.broadcast_to(option, rank) for option in (stride, kernel_dilation, input_dilation, *ends)
+    )
+    for axis in range(rank):
+        places = np.arange(-before[axis], (x.shape[axis + 1] - 1) * spread[axis] + 1 + after[axis])
+        inside = (
+            (places >= 0)
+            & (places % spread[axis] == 0)
+            & (places // spread[axis] < x.shape[axis + 1])
+        )
+        taken = np.take(x, places // spread[axis], axis + 1, mode="clip")
+        x = np.where(inside.reshape((-1,) + (1,) * (rank - axis)), taken, 0)
+    w = np.flip(w, range(1, rank + 1)) if flip else w
+    sizes = (np.array(x.shape[1:-1]) - (np.array(w.shape[1:-1]) - 1) * dilation - 1) // stride + 1
+    x = x.reshape(*x.shape[:-1], groups, w.shape[-1])
+    w = w.reshape(groups, len(w) // groups, *w.shape[1:])
+    total = 0
+    for tap in itertools.product(*map(range, w.shape[2:-1])):
+        window = (
+            slice(t * d, t * d + (n - 1) * s + 1, s)
+            for t, d, n, s in zip(tap, dilation, sizes, stride, strict=True)
+        )
+        total = total + np.einsum(
+            "...gc,gfc->...gf", x[(slice(None), *window)], w[(slice(None), slice(None), *tap)]
+        )
+    return total.reshape(*total.shape[:-2], groups * w.shape[1])
+
+
+def conv_transpose(x, w, stride, padding, dilation, output_padding):
+    """Each element of the input adds a scaled copy of the weights to the result."""
+    sizes, taps = np.array(x.shape[1:-1]), np.array(w.shape[1:-1])
+    whole = (sizes - 1) * stride + (taps - 1) * dilation + 1 + output_padding
+    total = np.zeros((len(x), *whole, len(w)))
+    for tap in itertools.product(*map(range, taps)):
+        starts = np.array(tap) * dilation
+        window = map(
+            slice, starts, starts + (sizes - 1) * stride + 1, np.broadcast_to(stride, len(taps))
+        )
+        total[(slice(None), *window)] += x @ w[(slice(None), *tap)].T
+    return total[(slice(None), *map(slice, np.broadcast_to(padding, len(taps)), whole - padding))]
+
+
+def block_masked_mm(a, b, block_size, mask_out=None, mask_lhs=None, mask_rhs=None):
+    def masked(x, mask):
+        if mask is None:
+            return x
+        spread = mask.repeat(block_size, -1).repeat(block_size, -2)
+        return x * spread[..., : x.shape[-2], : x.shape[-1]]
+
+    return masked(masked(a, mask_lhs) @ masked(b, mask_rhs), mask_out)
+
+
+def hadamard_transform(a, scale=None):
+    matrix = np.ones((1, 1))
+    while len(matrix) < a.shape[-1]:
+        matrix = np.kron(matrix, [[1, 1], [1, -1]])
+    return a @ matrix * (scale or len(matrix) ** -0.5)
+
+
+def updated(ufunc):
+    def run(a, index, value):
+        a = a + 0
+        ufunc.at(a, index, value)
+        return a
+
+    return run

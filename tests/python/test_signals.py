@@ -1,0 +1,98 @@
+"""Fourier transforms and convolutions at the sizes where their kernels change course."""
+
+import numpy as np
+import pytest
+
+import ferrule
+import ferrule.core as mx
+import references
+from arrays import assert_matches, name_of, sample
+
+pytestmark = pytest.mark.usefixtures("device", "fusion")
+
+
+def heavy(*values):
+    return pytest.param(*values, marks=pytest.mark.heavy)
+
+
+def assert_near(got, want):
+    assert got.shape == want.shape
+    assert np.linalg.norm(np.array(got) - want) <= 1e-6 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize(
+    "length",
+    [
+        1,
+        2,
+        61,
+        67,
+        100,
+        *map(heavy, [3, 64, 243, 400, 1024, 4096, 4099, 8192, 15015, 2**17, 100_003]),
+    ],
+)
+def test_transforms_of_any_length(length):
+    for rows in (1, 19) if length < 10_000 else (2,):
+        z, values = sample((rows, length), mx.complex64)
+        assert_near(mx.fft.fft(z), np.fft.fft(values))
+        assert_near(mx.fft.ifft(z.T, axis=0), np.fft.ifft(values.T, axis=0))
+        assert_near(mx.fft.rfft(z), np.fft.rfft(values.real))
+        assert_near(mx.fft.irfft(z, length), np.fft.irfft(values, length))
+
+
+@pytest.mark.heavy
+def test_transforms_of_several_axes():
+    z, values = sample((3, 20, 33, 48), mx.complex64)
+    for axes in [(2, 3), (1, 2, 3), (3, 1), (0, 1, 2, 3)]:
+        assert_near(mx.fft.fftn(z, axes=axes), np.fft.fftn(values, axes=axes))
+        assert_near(mx.fft.rfftn(z, axes=axes), np.fft.rfftn(values.real, axes=axes))
+        assert_near(mx.fft.irfftn(z, axes=axes), np.fft.irfftn(values, axes=axes))
+    assert_matches(z, values)
+
+
+def test_an_inverse_real_transform_leaves_its_input():
+    z, values = sample((4, 33), mx.complex64)
+    mx.eval(mx.fft.irfft(z))
+    assert_matches(z, values)
+    assert mx.fft.fftn(z, axes=[]).tolist() == z.tolist()
+
+
+CONVOLUTIONS = {
+    "an image": ((2, 19, 23, 16), (40, 3, 3, 16), {"padding": 1}),
+    "a stem": ((1, 33, 33, 3), (16, 7, 7, 3), {"stride": 2, "padding": 3}),
+    "patches": ((2, 16, 16, 3), (24, 8, 8, 3), {"stride": 8}),
+    "one by one": ((2, 9, 9, 24), (7, 1, 1, 24), {"stride": 2}),
+    "depthwise": ((2, 12, 13, 37), (37, 3, 3, 1), {"padding": 1, "groups": 37}),
+    "causal": ((1, 50, 70), (70, 4, 1), {"padding": ([3], [0]), "groups": 70}),
+    "groups": ((1, 9, 9, 32), (48, 3, 3, 8), {"groups": 4, "kernel_dilation": 2}),
+    "a volume": ((1, 6, 7, 8, 4), (9, 3, 3, 3, 4), {"padding": 1}),
+    "upsampling": ((1, 7, 7, 8), (8, 4, 4, 8), {"padding": 2, "input_dilation": 2, "flip": True}),
+    "mostly padding": ((1, 2, 3), (5, 2, 3), {"padding": 9, "stride": 4}),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.parametrize(
+    "dtype", [mx.float32, heavy(mx.float16), heavy(mx.bfloat16), heavy(mx.float64)], ids=name_of
+)
+def test_convolutions(name, dtype):
+    input_shape, weight_shape, options = CONVOLUTIONS[name]
+    (x, inputs), (w, weights) = (
+        sample(input_shape, dtype, -1, 1),
+        sample(weight_shape, dtype, -1, 1, 1),
+    )
+    want = references.conv_general(inputs, weights, **options)
+    assert_matches(mx.conv_general(x, w, **options), want, dtype, 8, 8)
+
+
+def test_empty_convolutions():
+    assert mx.conv1d(mx.ones((0, 5, 2)), mx.ones((3, 2, 2))).shape == (0, 4, 3)
+    assert mx.conv1d(mx.ones((1, 3, 0)), mx.ones((1, 2, 0))).tolist() == [[[0], [0]]]
+
+
+@pytest.mark.heavy
+def test_a_convolution_never_holds_all_its_windows():
+    x, w = mx.ones((4, 128, 128, 32)), mx.ones((4, 7, 7, 32))
+    mx.eval(x, w)
+    with ferrule.memory.limit(mx.get_active_memory() + 160 * 2**20):  # They would take 364 MiB.
+        assert (mx.conv2d(x, w) == 7 * 7 * 32).all()
