@@ -2,8 +2,9 @@
 
     sweep.py --device gpu [--only sort,topk]
 
-Times are wall clock from the call to the finished result. Both sides get the same inputs, and
-their results must agree. It fails if an op takes more than --limit times PyTorch's time.
+Times are wall clock from the call to the finished result. The two sides take turns for some
+rounds, and each keeps its lowest median. They get the same inputs, and their results must agree.
+It fails if an op takes more than --limit times PyTorch's time.
 PEER_PYTHON names another interpreter for PyTorch.
 """
 
@@ -67,6 +68,7 @@ def main() -> str | None:
     parser.add_argument("--device", choices=SIZES, default="cpu")
     parser.add_argument("--only", type=lambda text: text.split(","), default=list(OPS))
     parser.add_argument("--limit", type=float, default=1.5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.only) - set(OPS):
@@ -75,7 +77,12 @@ def main() -> str | None:
         rows = measure(options.child, options.device, options.only)
         print(json.dumps([(row, size, asdict(timing)) for row, size, timing in rows]))
         return None
-    return report(run_framework("ferrule", options), run_framework("torch", options), options)
+    sides: dict[str, Timings] = {"ferrule": {}, "torch": {}}
+    for _ in range(options.rounds):
+        for name, best in sides.items():
+            for key, timing in run_framework(name, options).items():
+                best[key] = min(timing, best.get(key, timing), key=lambda found: found.median_ms)
+    return report(sides["ferrule"], sides["torch"], options)
 
 
 if __name__ == "__main__":

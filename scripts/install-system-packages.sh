@@ -51,7 +51,11 @@ case "${1:-}" in
     ;;
   lint)
     program clang-format clang-format
-    program clang-tidy clang-tidy
+    if grep -qs bookworm /etc/os-release; then
+      program clang-tidy-22 clang-tidy-22
+    else
+      program clang-tidy clang-tidy
+    fi
     ;;
   metal)
     program clang clang

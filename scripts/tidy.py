@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -10,6 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from includes import ROOT, included_files, project_files
+
+# From version 22 on it skips the system's headers, which halves its time.
+TIDY = shutil.which("clang-tidy-22") or "clang-tidy"
 
 
 def fingerprint(source: Path, settings: str) -> str:
@@ -33,7 +37,7 @@ def main() -> int:
 
     database = json.loads((options.build / "compile_commands.json").read_text())
     commands = {Path(entry["file"]): entry["command"] for entry in database}
-    version = subprocess.check_output(["clang-tidy", "--version"], text=True)
+    version = subprocess.check_output([TIDY, "--version"], text=True)
     settings = version + "".join((ROOT / top / ".clang-tidy").read_text() for top in ("", "tests"))
     passed = options.build / "tidy"
     passed.mkdir(exist_ok=True)
@@ -45,7 +49,7 @@ def main() -> int:
         start = time.monotonic()
         # The flags are g++'s, and clang does not know them all.
         extra = ["--extra-arg=-Wno-unknown-warning-option", "--extra-arg=-Wno-error"]
-        command = ["clang-tidy", "--quiet", "-p", options.build, *extra, source]
+        command = [TIDY, "--quiet", "-p", options.build, *extra, source]
         result = subprocess.run(command, capture_output=True, text=True)
         print(f"{time.monotonic() - start:5.1f} s  {source.relative_to(ROOT)}", flush=True)
         if result.returncode == 0:

@@ -41,6 +41,10 @@ struct ConvolutionShape {
     return axes[0].*size * axes[1].*size * axes[2].*size;
   }
   [[nodiscard]] std::int64_t pixels() const { return batch * count(&ConvolutionAxis::output); }
+  /// Whether each of several channels has one filter, of its own.
+  [[nodiscard]] bool is_depthwise() const {
+    return groups > 1 && groups == channels && groups == filters;
+  }
   /// How many products go into one result.
   [[nodiscard]] std::int64_t depth() const {
     return count(&ConvolutionAxis::taps) * (channels / groups);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cmath>
 #include <compare>
 #include <complex>
@@ -41,6 +42,15 @@ constexpr bool is_smooth(std::int64_t length) {
     while (length % factor == 0) length /= factor;
   }
   return length == 1;
+}
+
+/// A convenient length for Bluestein's convolution: at least twice `length`, less one.
+inline std::int64_t chirp_length(std::int64_t length) {
+  const auto power = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(2 * length - 1));
+  for (const std::int64_t sixteenths : {9, 10, 12, 15}) {
+    if (power / 16 * sixteenths >= 2 * length - 1) return power / 16 * sixteenths;
+  }
+  return power;
 }
 
 /// The largest divisor that is not above the square root.

@@ -5,6 +5,7 @@
 
 #include "ferrule/ops.h"
 #include "ops/checks.h"
+#include "ops/gathers.h"
 #include "ops/windows.h"
 #include "runtime/device_scope.h"
 
@@ -38,6 +39,27 @@ class Marks {
   Array mask_;
   Array totals_;
 };
+
+/// Many additions to few bins go to several copies of them, so that threads do not meet. On the CPU
+/// a copy takes a range of the elements, and on a GPU neighbouring elements go to different ones.
+Array add_to_bins(const Array& bins, const Array& added, std::int64_t length) {
+  const std::int64_t copies =
+      std::min<std::int64_t>(bins.size() / std::max<std::int64_t>(16 * length, 16384), 32);
+  if (copies < 2) return update_items(zeros({length}, added.dtype()), {bins}, Update::Add, added);
+  const int axis = default_device() == cpu ? 1 : 0;
+  const std::int64_t cut = bins.size() / copies * copies;
+  const auto oriented = [&](std::int64_t size) {
+    return axis == 1 ? Shape{copies, size} : Shape{size, copies};
+  };
+  const auto head = [&](const Array& a) {
+    return a.ndim() == 0 ? a : reshape(slice_axis(a, 0, {0, cut}), oriented(-1));
+  };
+  const auto tail = [&](const Array& a) { return a.ndim() == 0 ? a : slice_axis(a, 0, {cut}); };
+  const Array partial =
+      Selection("bincount", oriented(length), head(bins), axis, default_device())
+          .update(zeros(oriented(length), added.dtype()), Update::Add, head(added));
+  return update_items(sum(partial, 1 - axis), {tail(bins)}, Update::Add, tail(added));
+}
 
 }  // namespace
 
@@ -102,7 +124,8 @@ Array bincount(const Array& a, const std::optional<Array>& weights, std::int64_t
   const Array added = weights.value_or(Array(1));
   const Dtype dtype =
       is_inexact(added.dtype()) || added.itemsize() >= 4 ? added.dtype() : Dtype::Int32;
-  return update_items(zeros({length}, dtype), {bins}, Update::Add, added);
+  return astype(add_to_bins(bins, astype(added, is_half(dtype) ? Dtype::Float32 : dtype), length),
+                dtype);
 }
 
 }  // namespace ferrule

@@ -71,6 +71,13 @@ Array diagonal_test(std::string_view op, MapOp comparison, std::int64_t rows, st
                     std::int64_t k, StreamOrDevice where) {
   check_shape(op, {rows, columns});
   const Dtype dtype = index_dtype(checked_sum(op, rows, columns));
+  if (where.device() == cpu && std::min(rows, columns) >= 64) {
+    // Each row is the one above, shifted. The CPU reads that faster than it counts and compares.
+    const Array distances =
+        progression(rows + columns, -rows - std::clamp(k, -rows, columns), 1, Dtype::Int64, where);
+    return make_alias(apply_map(comparison, distances, 0, where), Dtype::Bool, {rows, columns},
+                      {-1, 1}, rows);
+  }
   const Array row = make_reshape(counting(rows, dtype, where), {rows, 1}, where.device());
   const Array column = progression(columns, -std::clamp(k, -rows, columns), 1, dtype, where);
   return apply_map(comparison, column, row, where);

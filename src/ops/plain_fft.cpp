@@ -3,7 +3,6 @@
 #include "ops/plain_fft.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "ferrule/ops.h"
 #include "graph/composite.h"
@@ -49,11 +48,7 @@ Array by_factors(const Array& lines, FftKind kind) {
 /// Bluestein's: a convolution with a chirp, by transforms of a convenient length.
 Array by_chirp(const Array& lines, FftKind kind) {
   const std::int64_t length = lines.shape(1);
-  const auto power = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(2 * length - 1));
-  std::int64_t padded = power;
-  for (const std::int64_t eighths : {7, 6, 5}) {
-    if (power / 8 * eighths >= 2 * length - 1) padded = power / 8 * eighths;
-  }
+  const std::int64_t padded = chirp_length(length);
   const auto chirp_at = [&](const Array& k) {
     return roots(square(k) % (2 * length), 2 * length, kind);
   };

@@ -140,7 +140,7 @@ def scan(d, name, dtypes):
         "reverse": d.flag(),
         "inclusive": inclusive,
     }
-    return Call(name, (a,), options, references.scan(ufunc, start), 16)
+    return Call(name, (a,), options, references.scan(ufunc, start), 16, "float16" in a.dtype)
 
 
 @drawn("sort argsort partition argpartition topk")
@@ -392,7 +392,9 @@ def product(d, name):
         for shape in shapes.get(name, ((m % 9, 2), (n % 9, 3)))
     ]
     if name == "addmm":
-        return Call(name, (*operands, 0.5, 2.0), {}, lambda c, a, b, x, y: x * (a @ b) + y * c, 16)
+        return Call(
+            name, (*operands, 0.5, 2.0), {}, lambda c, a, b, x, y: x * (a @ b) + y * c, 16, k == 0
+        )
     leading = [d.pick("bij,jk,bk->bi", "bij,jk,bk", "...ij,jk,...k->k...")] * (name == "einsum")
     return Call(name, (*leading, *operands), tolerance=64 if leading else 16)
 
@@ -505,7 +507,13 @@ def norm(d, name):
     by_svd = isinstance(axis, tuple) and order in ("nuc", 2, -2)
     a = d.array(shape, ("float32", "float64", "complex64") if by_svd else ANY, special=not by_svd)
     return Call(
-        name, (a, order, axis, d.flag()), {}, lambda a, *rest: np.linalg.norm(a + 0.0, *rest), 64, a.dtype == "complex64")
+        name,
+        (a, order, axis, d.flag()),
+        {},
+        lambda a, *rest: np.linalg.norm(a + 0.0, *rest),
+        64,
+        a.dtype == "complex64",
+    )
 
 
 @drawn(

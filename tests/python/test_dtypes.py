@@ -125,3 +125,10 @@ def test_a_dtype_is_one_object():
     for dtype in DTYPES:
         assert pickle.loads(pickle.dumps(dtype)) is copy.deepcopy(dtype) is dtype
         assert mx.zeros(3, dtype).nbytes == 3 * dtype.size
+
+
+@pytest.mark.parametrize("name", ["generic", "complexfloating", "signedinteger", "unsignedinteger"])
+def test_categories_hold_what_numpys_do(name):
+    for dtype in ("bool_", "uint8", "int64", "float16", "complex64"):
+        want = np.issubdtype(getattr(np, dtype), getattr(np, name))
+        assert mx.issubdtype(getattr(mx, dtype), getattr(mx, name)) == want

@@ -184,3 +184,8 @@ def test_updating_an_array_that_nothing_else_holds_copies_nothing(key):
         mx.eval(cache)
     assert ferrule.counters().update_copies == copies
     assert cache[1, :9, 5].tolist() == [1, 2, 3, 4, 5, 6, 7, 8, 0]
+
+
+def test_new_axes_line_shapes_up():
+    column = mx.ones(3)[:, mx.newaxis]
+    assert mx.broadcast_shapes(column.shape, (2, 1, 4), ()) == (2, 3, 4)

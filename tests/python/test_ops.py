@@ -329,3 +329,10 @@ def test_creation(name):
 def test_windows(name):
     for length in (-1, 0, 1, 2, 9, 400):
         assert_matches(getattr(mx, name)(length), getattr(np, name)(length), mx.float32, 4, 1)
+
+
+@pytest.mark.parametrize("k", [-200, -1, 0, 30, 200])
+def test_large_triangles(k):
+    a, values = sample((2, 70, 90))
+    assert_matches(mx.tril(a, k), np.tril(values, k))
+    assert_matches(mx.triu(a, k), np.triu(values, k))

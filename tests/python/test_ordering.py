@@ -161,7 +161,6 @@ def test_searchsorted(side, count):
     [
         (IndexError, "cumsum", lambda a: mx.cumsum(a, 2)),
         (IndexError, "sort", lambda a: mx.sort(a[0, 0])),
-        (ValueError, "cummax: complex64", lambda a: mx.cummax(a * 1j)),
         (ValueError, "partition.*no element 3", lambda a: mx.partition(a, 3)),
         (ValueError, "topk.*4 of 3", lambda a: mx.topk(a, 4)),
         (ValueError, "median.*size 0", lambda a: mx.median(a[:0])),

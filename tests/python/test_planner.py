@@ -9,6 +9,7 @@ import pytest
 
 import ferrule
 import ferrule.core as mx
+from arrays import assert_matches
 from ferrule import faults, memory
 from random_graphs import check_program
 
@@ -250,3 +251,8 @@ def test_ops_of_two_devices_mix_in_one_graph(device):
 def test_the_same_pending_array_may_be_asked_for_twice(device):
     x = evaluated(10) + 1
     assert count("dispatches", x, x, x[2:], x) == 1
+
+
+def test_a_value_that_is_the_same_along_a_row_reaches_every_lane(device):
+    rows, divisors = np.arange(600.0).reshape(2, 300), np.array([[3], [7]], np.int32)
+    assert_matches(mx.array(rows) // mx.array(divisors), rows // divisors)

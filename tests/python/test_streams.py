@@ -124,3 +124,27 @@ busy.wait()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_threads_default_stream_lasts_until_it_is_cleared():
+    def job():
+        first = mx.default_stream(mx.cpu)
+        other = mx.new_thread_unsafe_stream(mx.cpu)
+        mx.set_default_stream(other)
+        assert mx.default_stream(mx.cpu) == other != first
+        mx.clear_streams()
+        assert mx.default_stream(mx.cpu) != other
+
+    in_a_thread(job)
+
+
+def test_the_classes_of_what_the_functions_give():
+    for value, kind in [
+        (mx.cpu, mx.DeviceType),
+        (mx.new_stream(mx.cpu), mx.Stream),
+        (mx.new_thread_local_stream(mx.cpu), mx.ThreadLocalStream),
+        (mx.stream(mx.cpu), mx.StreamContext),
+        (mx.int8, mx.Dtype),
+        (iter(mx.ones(1)), mx.ArrayIterator),
+    ]:
+        assert isinstance(value, kind)

@@ -65,3 +65,11 @@ def test_an_update_may_read_an_alias_of_its_own_array():
     mx.eval(a)
     a = a + mx.as_strided(a, (5000,), (-1,), 4999)
     assert (a == 4999).all()
+
+
+def test_many_elements_in_few_bins():
+    (a, bins), (w, weights) = sample((50_001,), mx.uint8, 0, 6), sample((50_001,), mx.int8)
+    assert_matches(mx.bincount(a), np.bincount(bins), mx.int32)
+    assert_matches(
+        mx.bincount(a, w.astype(mx.float16), 9), np.bincount(bins, weights, 9), mx.float16
+    )

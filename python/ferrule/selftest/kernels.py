@@ -94,6 +94,7 @@ _CASES = [
         (mx.float32, mx.int32),
     ),
     Case("convolution", lambda x, w: mx.conv2d(x, w, 2, 1), [(2, 9, 11, 8), (6, 3, 3, 8)]),
+    Case("depthwise", lambda x, w: mx.conv2d(x, w, groups=8), [(2, 7, 9, 8), (8, 3, 2, 1)]),
     Case("Fourier transform", lambda x: mx.abs(mx.fft.rfft2(x)), [(12, 67)], (mx.float32,)),
     Case("vector times rows", lambda x, w: x @ w.T, [(1, 520), (67, 520)]),
     Case("vectors times columns", lambda x, w: x @ w, [(3, 131), (131, 72)]),

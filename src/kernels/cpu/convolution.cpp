@@ -158,7 +158,7 @@ void encode_convolution(Encoder& encoder, const ConvolutionLaunch& launch) {
                                  encoder.scratch(scratch_bytes).write(), sizes},
                                 launch.work());
   };
-  if (shape.groups > 1 && shape.groups == shape.channels && shape.groups == shape.filters) {
+  if (shape.is_depthwise()) {
     return dispatch(depthwise, product(shape.depth(), shape.filters, size_of(shape.dtype)),
                     Arg::value(shape));
   }

@@ -54,6 +54,10 @@ void fill_rows(T* to, std::int64_t to_stride, const T* from, std::int64_t from_s
   for (std::int64_t row = 0; row < size.rows; ++row) {
     T value;
     std::memcpy(&value, from + row * from_stride, sizeof(T));
+    if (value == 0 && size.columns > 16 * lanes<T>) {
+      std::memset(to + row * to_stride, 0, size.columns * sizeof(T));
+      continue;
+    }
     const Vector<T> filler = splat(value);
     for (std::int64_t i = 0; i < size.columns; i += lanes<T>) {
       store_up_to(filler, to + row * to_stride + i, size.columns - i);

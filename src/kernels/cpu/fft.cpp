@@ -2,6 +2,7 @@
 // turned and written as rows, and then the columns of that are transformed in place.
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "base/recent_cache.h"
@@ -22,6 +23,7 @@ using Roots = std::vector<std::complex<float>>;
 struct Tables {
   Tables(std::int64_t length, std::int64_t lines) {
     for (std::int64_t k = 0; k < 2 * length; ++k) roots.push_back(root_of_unity(k, 2 * length));
+    if (!is_smooth(length)) add_chirp(length);
     if (lines == 1) return;
     for (std::int64_t k = 0; k < lines; ++k) fine.push_back(root_of_unity(k, length * lines));
     by_lane.resize(2 * length * fft_block_lines);
@@ -34,9 +36,39 @@ struct Tables {
     }
   }
 
+  void add_chirp(std::int64_t length) {
+    const std::int64_t padded = chirp_length(length);
+    chirp_roots = Tables(padded, 1).roots;
+    spectrum.resize(padded);
+    for (std::int64_t k = 0; k < length; ++k) {
+      factors.push_back(root_of_unity(k * k, 2 * length));
+      spectrum[k] = spectrum[(padded - k) % padded] =
+          std::conj(factors[k]) / static_cast<float>(padded);
+    }
+    struct alignas(64) Line {
+      std::byte bytes[64];
+    };
+    std::vector<Line> work(fft_work_bytes(padded) / sizeof(Line));
+    auto* numbers = reinterpret_cast<float*>(spectrum.data());
+    const LineStrides row{2 * padded, 2};
+    transform_lines({FftKind::Forward, padded, row, row, chirp_roots.data()}, nullptr, numbers,
+                    numbers, 0, 1, work.front().bytes);
+    chirp = {padded, chirp_roots.data(), factors.data(), spectrum.data()};
+  }
+
+  [[nodiscard]] FftPass pass(FftKind kind, LineStrides in, LineStrides out) const {
+    return {kind,         static_cast<std::int64_t>(roots.size() / 2),
+            in,           out,
+            roots.data(), chirp ? &*chirp : nullptr};
+  }
+
   Roots roots;
   Roots fine;
   std::vector<float> by_lane;
+  Roots chirp_roots;
+  Roots factors;
+  Roots spectrum;
+  std::optional<FftChirp> chirp;
 };
 
 std::shared_ptr<const Tables> tables_for(std::int64_t length, std::int64_t lines = 1) {
@@ -58,10 +90,18 @@ std::int64_t last_pass(const FftShape& shape) {
   return shape.lengths[0] / (is_real(shape.kind) ? 2 : first_pass(shape));
 }
 
+/// For one thread, in either pass.
+std::size_t work_bytes_of(const FftShape& shape) {
+  const auto held = [](std::int64_t length) {
+    return is_smooth(length) ? length : chirp_length(length);
+  };
+  return fft_work_bytes(std::max(held(first_pass(shape)), held(last_pass(shape))));
+}
+
 /// Over `sets` dense sets of `lines` lines.
 void run_pass(const Launch& launch, const FftPass& pass, const FftTwist* twist, const float* in,
               std::int64_t sets, std::int64_t lines) {
-  const std::size_t work_bytes = fft_work_bytes(last_pass(launch.value<FftShape>(3)));
+  const std::size_t work_bytes = work_bytes_of(launch.value<FftShape>(3));
   const std::int64_t step = 2 * pass.length * lines;
   const std::int64_t blocks = ceil_div(lines, fft_block_lines);
   parallel_ranges(sets * blocks, task_points / (pass.length * fft_block_lines),
@@ -86,36 +126,34 @@ void run(const Launch& launch) {
   if (const std::int64_t first = first_pass(shape); first > 1) {
     const std::shared_ptr<const Tables> own = tables_for(first, length);
     const FftTwist twist{length, own->fine.data(), own->by_lane.data()};
-    run_pass(launch, {kind, first, {2, 2 * length}, {2 * first, 2}, own->roots.data()}, &twist, in,
-             shape.outer, length);
+    run_pass(launch, own->pass(kind, {2, 2 * length}, {2 * first, 2}), &twist, in, shape.outer,
+             length);
     in = launch.pointer<const float>(1);
     columns = first;
   }
   if (columns > 1) {
     const LineStrides strides{2, 2 * columns};
-    return run_pass(launch, {kind, length, strides, strides, tables->roots.data()}, nullptr, in,
-                    shape.outer, columns);
+    return run_pass(launch, tables->pass(kind, strides, strides), nullptr, in, shape.outer,
+                    columns);
   }
   const auto rows = [&](FftKind longer) {
     return LineStrides{2 * (length + (kind == longer ? 1 : 0)), 2};
   };
-  run_pass(
-      launch,
-      {kind, length, rows(FftKind::RealInverse), rows(FftKind::RealForward), tables->roots.data()},
-      nullptr, in, 1, shape.outer);
+  run_pass(launch, tables->pass(kind, rows(FftKind::RealInverse), rows(FftKind::RealForward)),
+           nullptr, in, 1, shape.outer);
 }
 
 }  // namespace
 
 bool fft_fits(const FftShape& shape) {
-  if (shape.rank != 1 || !is_smooth(shape.lengths[0])) return false;
+  if (shape.rank != 1) return false;
   if (is_real(shape.kind) && (shape.inner != 1 || shape.lengths[0] % 2 != 0)) return false;
   return last_pass(shape) <= longest_pass;
 }
 
 void encode_fft(Encoder& encoder, const FftLaunch& launch) {
   static const auto& pipeline = *new Pipeline(host_pipeline("fft", run));
-  const Location scratch = encoder.scratch(pool_size() * fft_work_bytes(last_pass(launch.shape)));
+  const Location scratch = encoder.scratch(pool_size() * work_bytes_of(launch.shape));
   encoder.commands().dispatch(
       pipeline, {}, {},
       {launch.input.read(), launch.out.write(), scratch.write(), Arg::value(launch.shape)},

@@ -152,6 +152,22 @@ void reverse(Point* data, std::int64_t length) {
   }
 }
 
+void transform_by_chirp(const FftPass& pass, Point*& data, Point*& spare) {
+  const FftChirp& chirp = *pass.chirp;
+  const FftPass padded{FftKind::Forward, chirp.length, {}, {}, chirp.roots};
+  for (std::int64_t k = 0; k < pass.length; ++k)
+    data[k] = times(data[k], everywhere(chirp.factors[k]));
+  std::memset(static_cast<void*>(data + pass.length), 0,
+              (chirp.length - pass.length) * sizeof(Point));
+  transform(padded, data, spare);
+  // The inverse transform is the forward one between two conjugations.
+  for (std::int64_t k = 0; k < chirp.length; ++k)
+    data[k] = conjugate(times(data[k], everywhere(chirp.spectrum[k])));
+  transform(padded, data, spare);
+  for (std::int64_t k = 0; k < pass.length; ++k)
+    data[k] = times(conjugate(data[k]), everywhere(chirp.factors[k]));
+}
+
 /// Between the spectrum of a real signal and that of its pairs taken as complex numbers.
 void untangle(const FftPass& pass, Point* data) {
   const bool forward = pass.kind == FftKind::RealForward;
@@ -224,13 +240,13 @@ void run_lines(const FftPass& pass, const FftTwist* twist, const float* in, floa
                std::int64_t first, std::int64_t count, std::byte* work) {
   const std::int64_t length = pass.length;
   auto* data = reinterpret_cast<Point*>(work);
-  Point* spare = data + length + 1;
+  Point* spare = data + (pass.chirp != nullptr ? pass.chirp->length : length) + 1;
   for (std::int64_t line = first; line < first + count; line += width) {
     const std::int64_t taken = std::min(width, first + count - line);
     load_points(in + line * pass.in.line, pass.in, taken,
                 length + (pass.kind == FftKind::RealInverse ? 1 : 0), data);
     if (pass.kind == FftKind::RealInverse) untangle(pass, data);
-    transform(pass, data, spare);
+    (pass.chirp != nullptr ? transform_by_chirp : transform)(pass, data, spare);
     if (is_inverse(pass.kind)) reverse(data, length);
     if (pass.kind == FftKind::RealForward) untangle(pass, data);
     if (twist != nullptr) apply_twist(pass, *twist, line, data);

@@ -18,12 +18,21 @@ struct LineStrides {
   std::int64_t point;
 };
 
+/// For Bluestein's algorithm: a transform as a convolution with a chirp, of a smooth length.
+struct FftChirp {
+  std::int64_t length;
+  const std::complex<float>* roots;     ///< As a pass of that length has them.
+  const std::complex<float>* factors;   ///< For each point of the transform.
+  const std::complex<float>* spectrum;  ///< Of their conjugates, divided by the length.
+};
+
 struct FftPass {
   FftKind kind;
-  std::int64_t length;  ///< Of the complex transform: half that of a real signal. It is smooth.
+  std::int64_t length;  ///< Of the complex transform: half that of a real signal.
   LineStrides in;
   LineStrides out;
   const std::complex<float>* roots;  ///< The powers of the root of unity of twice `length`.
+  const FftChirp* chirp = nullptr;   ///< If the length is not smooth.
 };
 
 /// Turns point k of line `first + i` by the power k * (first + i) of the root of unity of
@@ -35,6 +44,7 @@ struct FftTwist {
       by_lane;  ///< For each k, the powers k * i: a block of real and one of imaginary parts.
 };
 
+/// With a chirp, `length` is that of the chirp.
 constexpr std::size_t fft_work_bytes(std::int64_t length) {
   return 2 * (length + 1) * fft_block_lines * sizeof(std::complex<float>);
 }

@@ -14,7 +14,7 @@ namespace ferrule::detail::cpu {
 namespace {
 
 /// How many points along the last axis have their places in the table worked out at once.
-constexpr std::int64_t block_length = 256;
+constexpr std::int64_t block_length = 512;
 /// The same, where they all lie in one run of the table.
 constexpr std::int64_t run_length = 16 * 1024;
 /// The least that pays for handing a task to another thread, in elements.
@@ -35,18 +35,12 @@ void combine_loop(std::byte* table, const Places* places, std::int64_t table_ste
                   const std::byte* items, std::int64_t item_step, std::int64_t count) {
   T* const to = reinterpret_cast<T*>(table);
   const T* const from = reinterpret_cast<const T*>(items);
-  std::int64_t i = 0;
-  if (places == nullptr && table_step == 1 && item_step == 1) {
-    for (std::array<T, granule> results; i + granule <= count; i += granule) {
-      for (int lane = 0; lane < granule; ++lane)
-        results[lane] = scalar::apply<op>(to[i + lane], from[i + lane]);
-      std::copy(results.begin(), results.end(), to + i);
-    }
-  }
-  for (; i < count; ++i) {
-    if (places != nullptr && !places->inside[i]) continue;
-    T& target = to[places != nullptr ? places->offsets[i] : i * table_step];
+  const auto take = [&](T& target, std::int64_t i) {
     target = scalar::apply<op>(target, from[i * item_step]);
+  };
+  for (std::int64_t i = 0; places == nullptr && i < count; ++i) take(to[i * table_step], i);
+  for (std::int64_t i = 0; places != nullptr && i < count; ++i) {
+    if (places->inside[i]) take(to[places->offsets[i]], i);
   }
 }
 
@@ -64,6 +58,12 @@ CombineLoop combine_loop_of(IndexedLaunch::Combination combine) {
   });
 }
 
+MapLoop dense_loop_of(IndexedLaunch::Combination combine) {
+  const MapOp op = combining_op(combine.op);
+  const MapLoop loop = vector_map_loop(op, combine.dtype, combine.dtype);
+  return loop != nullptr ? loop : plain_map_loop(op, combine.dtype, combine.dtype);
+}
+
 /// A launch is a list of numbers: this, an IndexAxis for each index, the shape, and the strides of
 /// the table, the items and each index. The arguments are those buffers, and then the list.
 struct Header {
@@ -72,6 +72,7 @@ struct Header {
   std::int64_t rank;
   std::int64_t index_count;
   CombineLoop combine;  ///< Null to overwrite.
+  MapLoop combine_dense;
 };
 struct IndexAxis {
   std::int64_t dtype;
@@ -142,33 +143,50 @@ class Mover {
     return offsets;
   }
 
-  template <typename Index>
-  void add_index(std::int64_t which, std::int64_t offset, std::int64_t count,
+  /// The general loop has no branches, as a mask's scatter has indices out of range at random.
+  template <typename Index, bool IsFirst>
+  void add_index(std::int64_t which, const Offsets& offsets, std::int64_t count,
                  Places& places) const {
-    const Index* values = launch_.pointer<const Index>(2 + which) + offset;
+    const Index* values = launch_.pointer<const Index>(2 + which) + offsets[2 + which];
     const std::int64_t step = last_stride(2 + which);
+    const std::int64_t table_step = last_stride(0);
     const IndexAxis axis = axes_[which];
-    for (std::int64_t i = 0; i < count; ++i) {
+    if constexpr (IsFirst) {
+      // Mostly, all are in range as they stand.
+      std::int64_t i = 0;
+      for (std::int64_t walked = offsets[0]; i < count; ++i, walked += table_step) {
+        const std::int64_t index = values[i * step];
+        if (static_cast<std::uint64_t>(index) >= static_cast<std::uint64_t>(axis.size)) break;
+        places.offsets[i] = walked + index * axis.stride;
+      }
+      if (i == count) return places.inside.fill(true);
+    }
+    for (std::int64_t i = 0, walked = offsets[0]; i < count; ++i, walked += table_step) {
       std::int64_t index = values[i * step];
-      if (index < 0) index += axis.size;
-      const std::int64_t clamped = std::clamp<std::int64_t>(index, 0, axis.size - 1);
-      places.offsets[i] += clamped * axis.stride;
-      places.inside[i] &= clamped == index;
+      if constexpr (std::is_signed_v<Index>) index += axis.size & index >> 63;
+      const std::int64_t clamped = std::min(index & ~(index >> 63), axis.size - 1);
+      places.offsets[i] = (IsFirst ? walked : places.offsets[i]) + clamped * axis.stride;
+      places.inside[i] = (IsFirst || places.inside[i]) & (clamped == index);
+    }
+  }
+
+  template <bool IsFirst>
+  void add_any_index(std::int64_t which, const Offsets& offsets, std::int64_t count,
+                     Places& places) const {
+    switch (static_cast<Dtype>(axes_[which].dtype)) {
+      case Dtype::Int32: return add_index<std::int32_t, IsFirst>(which, offsets, count, places);
+      case Dtype::UInt32: return add_index<std::uint32_t, IsFirst>(which, offsets, count, places);
+      default: return add_index<std::int64_t, IsFirst>(which, offsets, count, places);
     }
   }
 
   void locate(const Offsets& offsets, std::int64_t count, Places& places) const {
-    for (std::int64_t i = 0, step = last_stride(0); i < count; ++i) {
-      places.offsets[i] = offsets[0] + i * step;
-      places.inside[i] = true;
-    }
-    for (std::int64_t i = 0; i < header_.index_count; ++i) {
-      switch (static_cast<Dtype>(axes_[i].dtype)) {
-        case Dtype::Int32: add_index<std::int32_t>(i, offsets[2 + i], count, places); break;
-        case Dtype::UInt32: add_index<std::uint32_t>(i, offsets[2 + i], count, places); break;
-        default: add_index<std::int64_t>(i, offsets[2 + i], count, places);
-      }
-    }
+    // With no index there are only runs, which have one place.
+    places.offsets[0] = offsets[0];
+    places.inside[0] = true;
+    if (header_.index_count > 0) add_any_index<true>(0, offsets, count, places);
+    for (std::int64_t i = 1; i < header_.index_count; ++i)
+      add_any_index<false>(i, offsets, count, places);
   }
 
   /// Of runs, it moves only those that fall to `share` of `shares`.
@@ -191,7 +209,12 @@ class Mover {
     if (header_.is_scatter == 0) {
       copy_tile(items, {0, last_stride(1)}, table, {0, last_stride(0)}, {1, count}, size);
     } else if (places.inside[0] && header_.combine != nullptr) {
-      header_.combine(table, nullptr, last_stride(0), items, last_stride(1), count);
+      const std::int64_t dense =
+          last_stride(0) == 1 && last_stride(1) == 1 ? round_down(count, granule) : 0;
+      const Source sources[] = {{table, 1}, {items, 1}};
+      header_.combine_dense(table, sources, dense);
+      header_.combine(table + dense * size, nullptr, last_stride(0), items + dense * size,
+                      last_stride(1), count - dense);
     } else if (places.inside[0]) {
       copy_tile(table, {0, last_stride(0)}, items, {0, last_stride(1)}, {1, count}, size);
     }
@@ -201,14 +224,15 @@ class Mover {
   void move_elements(std::byte* table, std::byte* items, const Places& places,
                      std::int64_t count) const {
     const std::int64_t step = last_stride(1) * Size;
-    const bool gathers = header_.is_scatter == 0;
+    if (header_.is_scatter == 0) {
+      for (std::int64_t i = 0; i < count; ++i)
+        std::memcpy(items + i * step, table + places.offsets[i] * Size, Size);
+      return;
+    }
+    std::byte dropped[Size];
     for (std::int64_t i = 0; i < count; ++i) {
-      std::byte* place = table + places.offsets[i] * Size;
-      if (gathers) {
-        std::memcpy(items + i * step, place, Size);
-      } else if (places.inside[i]) {
-        std::memcpy(place, items + i * step, Size);
-      }
+      std::byte* const choices[] = {dropped, table + places.offsets[i] * Size};
+      std::memcpy(choices[places.inside[i]], items + i * step, Size);
     }
   }
 
@@ -226,10 +250,12 @@ void run_inline(const Launch& launch) {
 void encode(Encoder& encoder, const IndexedLaunch& launch, const Pipeline& pipeline,
             bool scatters) {
   Numbers numbers{
-      scatters, static_cast<std::int64_t>(launch.element_bytes),
+      scatters,
+      static_cast<std::int64_t>(launch.element_bytes),
       static_cast<std::int64_t>(launch.shape.size()),
       static_cast<std::int64_t>(launch.indices.size()),
-      std::bit_cast<std::int64_t>(launch.combine ? combine_loop_of(*launch.combine) : nullptr)};
+      std::bit_cast<std::int64_t>(launch.combine ? combine_loop_of(*launch.combine) : nullptr),
+      std::bit_cast<std::int64_t>(launch.combine ? dense_loop_of(*launch.combine) : nullptr)};
   SmallVector<Arg, max_arguments> args{
       scatters ? launch.table.data.write() : launch.table.data.read(),
       scatters ? launch.items.data.read() : launch.items.data.write()};

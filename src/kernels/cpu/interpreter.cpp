@@ -58,6 +58,19 @@ void fill_granule(std::byte* to, const void* element, std::size_t size) {
   });
 }
 
+template <typename T>
+void count_up(T* to, T first, T step, std::int64_t count) {
+  std::int64_t i = 0;
+  for (; i + granule <= count; i += granule) {
+    for (int lane = 0; lane < granule; ++lane, first += step) to[i + lane] = first;
+  }
+  for (; i < count; ++i, first += step) to[i] = first;
+}
+
+bool is_uniform(TileStrides strides, TileSize size) {
+  return (size.rows == 1 || strides.row == 0) && (size.columns == 1 || strides.column == 0);
+}
+
 bool is_dense(TileStrides strides, TileSize size) {
   return (size.columns == 1 || strides.column == 1) &&
          (size.rows == 1 || strides.row == size.columns);
@@ -219,7 +232,7 @@ class Interpreter {
   /// Makes a strided tile the step's value, with no copy if it is dense and `may_stay`.
   void take(const Step& step, const std::byte* from, TileStrides strides, bool may_stay) {
     const TileSize size = size_at(step.level);
-    if ((size.rows == 1 || strides.row == 0) && (size.columns == 1 || strides.column == 0)) {
+    if (is_uniform(strides, size)) {
       set_uniform(step, from);
     } else if (may_stay && is_dense(strides, size)) {
       values_[step.result] = {{from, 1}, step.action == Action::Load};
@@ -256,12 +269,11 @@ class Interpreter {
     const TileSize size = size_at(step.level);
     const TileStrides strides = strides_of(step.slot, step.level);
     const std::int64_t first = job_.operands[step.slot].first_index + offset_of(step.slot);
+    if (is_uniform(strides, size)) return set_uniform(step, &first);
     visit_width(step.size, [&]<typename T>(std::type_identity<T>) {
-      auto* to = reinterpret_cast<T*>(body(step.result));
       for (std::int64_t row = 0; row < size.rows; ++row) {
-        for (std::int64_t column = 0; column < size.columns; ++column) {
-          *to++ = static_cast<T>(first + row * strides.row + column * strides.column);
-        }
+        count_up<T>(reinterpret_cast<T*>(body(step.result)) + row * size.columns,
+                    first + row * strides.row, strides.column, size.columns);
       }
     });
     values_[step.result] = {{body(step.result), 1}, false};
@@ -278,6 +290,8 @@ class Interpreter {
       exact |= value.exact;
     }
     if (uniform) {
+      // Each lane reads its own copy, as the result may replace an operand.
+      for (Source& source : sources) source.stride = 1;
       step.loop(head(step.result), sources.data(), granule);
       values_[step.result] = {{head(step.result), 0}, false};
       return;
@@ -317,6 +331,12 @@ class Interpreter {
     if (tiling_.reduces_columns()) {
       step.fold(out, in, size_.rows, size_.columns);
       return out;
+    }
+    if (step.square != nullptr) {
+      Step product = step;
+      product.loop = step.square;
+      combine(product, temporary(), in, in, size_.count());
+      in = temporary();
     }
     // Adds the last rows to the first, until one is left.
     const std::int64_t row_bytes = size_.columns * step.size;

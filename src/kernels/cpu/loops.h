@@ -33,6 +33,8 @@ MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result);
 MapLoop plain_map_loop(MapOp op, Dtype operand, Dtype result);
 FoldLoop vector_fold_loop(ReduceOp op, Dtype dtype);
 FoldLoop plain_fold_loop(ReduceOp op, Dtype dtype);
+/// For float32.
+FoldLoop sum_of_squares_loop();
 /// Rounds float32 to the precision of a 16-bit float.
 MapLoop rounding_loop(Dtype half);
 

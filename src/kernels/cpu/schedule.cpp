@@ -207,12 +207,21 @@ class Scheduler {
   Forms emit_fold(const Instruction& instruction, int pass) {
     const ReduceOp op = instruction.reduce_op;
     const Dtype dtype = computed_as(instruction.dtype);
-    const int arg = at_level(computed(instruction.args[0], pass), Level::Element, pass);
-    const Step step{.action = Action::Fold,
-                    .level = Level::Row,
-                    .loop = map_loop(combining_op(op), dtype, dtype),
-                    .fold = either(vector_fold_loop(op, dtype), plain_fold_loop(op, dtype),
-                                   name_of(op), dtype)};
+    const Instruction& term = code_[instruction.args[0]];
+    const bool squares = op == ReduceOp::Sum && term.dtype == Dtype::Float32 &&
+                         term.opcode == Opcode::Map && term.map_op == MapOp::Multiply &&
+                         term.args[0] == term.args[1];
+    const int arg =
+        at_level(computed((squares ? term : instruction).args[0], pass), Level::Element, pass);
+    Step step{.action = Action::Fold,
+              .level = Level::Row,
+              .loop = map_loop(combining_op(op), dtype, dtype),
+              .fold = either(vector_fold_loop(op, dtype), plain_fold_loop(op, dtype), name_of(op),
+                             dtype)};
+    if (squares) {
+      step.fold = sum_of_squares_loop();
+      step.square = map_loop(MapOp::Multiply, dtype, dtype);
+    }
     return {.unrounded = add(step, dtype, {arg}, pass_section(pass))};
   }
 

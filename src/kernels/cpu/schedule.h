@@ -48,6 +48,8 @@ struct Step {
   std::uint32_t unread = 0;
   MapLoop loop = nullptr;  ///< For a Fold, the op on two partial results.
   FoldLoop fold = nullptr;
+  /// For a Fold of the squares of its argument, the product. `fold` then squares by itself.
+  MapLoop square = nullptr;
 };
 
 using Section = std::vector<Step>;

@@ -13,6 +13,8 @@ namespace {
 constexpr std::int64_t register_budget_bytes = 16 * kibibyte;
 /// From this length on a row is a tile of its own, which lets broadcast operands stay in place.
 constexpr std::int64_t long_row = 192;
+/// The size of a tile that is only read where it lies.
+constexpr std::int64_t most_in_place = 16 * 1024;
 /// The least work, in additions, that pays for handing a task to another thread.
 constexpr std::int64_t task_cost = 96 * 1024;
 /// How many tasks a reduction with few results is cut into, at the most.
@@ -153,6 +155,17 @@ class Tiler {
     fill_tile(0, tiling_.rank, best_tile(program_.whole, true), largest_tile(program_.whole, true));
   }
 
+  /// Whether a tile of several whole rows needs no copy of any operand.
+  [[nodiscard]] bool has_dense_rows() const {
+    for (std::size_t i = 0; i < launch_.operands.size() && tiling_.row_axis >= 0; ++i) {
+      const Strides& strides = launch_.operands[i].strides;
+      if (program_.operands[i].level == Level::Element &&
+          (strides[tiling_.column_axis] != 1 || strides[tiling_.row_axis] != tiling_.tile.columns))
+        return false;
+    }
+    return tiling_.row_axis >= 0;
+  }
+
   /// Memory runs along a reduced axis.
   void tile_along_rows() {
     const std::int64_t length = shape_[tiling_.column_axis];
@@ -162,6 +175,10 @@ class Tiler {
         length <= (program_.passes > 1 ? largest_tile(whole, true) : best_tile(whole, true))) {
       tiling_.row_axis = tiling_.kept_rank - 1;
       tiling_.tile.columns = length;
+      if (program_.passes == 1 && has_dense_rows())
+        tiling_.tile.rows = rows_that_fit(
+            std::min(whole.element_registers <= 2 ? most_in_place : 2 * best_tile(whole, false),
+                     largest_tile(whole, false)));
       return;
     }
     tiling_.streamed = !one_run || length >= long_row || length > largest_tile(whole, false);

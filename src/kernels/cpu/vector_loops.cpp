@@ -193,25 +193,47 @@ constexpr T identity() {
 }
 
 /// Folds a run to one vector. Each lane adds at most 16 terms, and then the sums of such blocks.
-template <MapOp op, typename T>
+template <MapOp op, bool Squares = false, typename T>
 HWY_INLINE Vector<T> fold_to_vector(const T* in, std::int64_t count) {
   constexpr std::int64_t step = 4 * lanes<T>;
   const Vector<T> neutral = splat(identity<op, T>());
+  const auto term = [](Vector<T> v) FERRULE_INLINE_LAMBDA { return Squares ? hn::Mul(v, v) : v; };
   Vector<T> total = neutral;
   std::int64_t i = 0;
   while (i + step <= count) {
     Vector<T> sums[4] = {neutral, neutral, neutral, neutral};
     for (const std::int64_t end = std::min(count, i + 16 * step); i + step <= end; i += step) {
       FERRULE_UNROLL
-      for (int j = 0; j < 4; ++j) sums[j] = apply<op>(sums[j], load(in + i + j * lanes<T>));
+      for (int j = 0; j < 4; ++j) sums[j] = apply<op>(sums[j], term(load(in + i + j * lanes<T>)));
     }
     total = apply<op>(total, apply<op>(apply<op>(sums[0], sums[1]), apply<op>(sums[2], sums[3])));
   }
   for (; i < count; i += lanes<T>) {
     const auto inside = hn::FirstN(Tag<T>(), std::min(count - i, lanes<T>));
-    total = apply<op>(total, hn::IfThenElse(inside, load_up_to(in + i, count - i), neutral));
+    total = apply<op>(total, hn::IfThenElse(inside, term(load_up_to(in + i, count - i)), neutral));
   }
   return total;
+}
+
+/// The same for the largest or smallest float. The processor's own instruction may drop a NaN, so a
+/// sum runs beside it, and only if that is NaN is the run folded with care.
+template <MapOp op>
+HWY_INLINE Floats extreme_to_vector(const float* in, std::int64_t count) {
+  constexpr std::int64_t width = lanes<float>;
+  if (count < 4 * width) return fold_to_vector<op>(in, count);
+  const auto pick = [](Floats a, Floats b) FERRULE_INLINE_LAMBDA {
+    return op == MapOp::Maximum ? hn::Max(a, b) : hn::Min(a, b);
+  };
+  Floats best = load(in);
+  Floats sum = splat(0.0F);
+  for (std::int64_t i = 0; i < count; i += 4 * width) {
+    const float* from = in + std::min(i, count - 4 * width);
+    const Floats v[] = {load(from), load(from + width), load(from + 2 * width),
+                        load(from + 3 * width)};
+    best = pick(best, pick(pick(v[0], v[1]), pick(v[2], v[3])));
+    sum = hn::Add(sum, hn::Add(hn::Add(v[0], v[1]), hn::Add(v[2], v[3])));
+  }
+  return hn::AllFalse(float_tag, hn::IsNaN(sum)) ? best : fold_to_vector<op>(in, count);
 }
 
 /// Folds neighbouring lanes: those of `a` go to the lower half, and those of `b` to the upper.
@@ -222,14 +244,18 @@ HWY_INLINE V fold_pairs(V a, V b) {
 }
 
 /// Takes a vector's worth of rows at a time, as they can share the work across lanes.
-template <MapOp op, typename T>
+template <MapOp op, typename T, bool Squares = false>
 void fold_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
   const auto* from = reinterpret_cast<const T*>(in);
   for (std::int64_t row = 0; row < rows; row += lanes<T>) {
     const std::int64_t taken = std::min(lanes<T>, rows - row);
     Vector<T> folded[lanes<T>];
     for (std::int64_t i = 0; i < taken; ++i) {
-      folded[i] = fold_to_vector<op>(from + (row + i) * columns, columns);
+      if constexpr (std::is_same_v<T, float> && (op == MapOp::Maximum || op == MapOp::Minimum)) {
+        folded[i] = extreme_to_vector<op>(from + (row + i) * columns, columns);
+      } else {
+        folded[i] = fold_to_vector<op, Squares>(from + (row + i) * columns, columns);
+      }
     }
     std::int64_t live = taken;
     for (std::int64_t width = lanes<T>; width > 1; width /= 2, live = (live + 1) / 2) {
@@ -307,6 +333,8 @@ FoldLoop find_fold_loop(ReduceOp op, Dtype dtype) {
   return dtype == Dtype::Int32 ? fold_of<std::int32_t>(op) : nullptr;
 }
 
+FoldLoop find_squares_loop() { return &fold_loop<MapOp::Add, float, true>; }
+
 MapLoop find_rounding_loop(Dtype half) {
   return half == Dtype::Float16 ? &round_loop<Float16> : &round_loop<BFloat16>;
 }
@@ -319,6 +347,7 @@ namespace ferrule::detail::cpu {
 
 HWY_EXPORT(find_map_loop);
 HWY_EXPORT(find_fold_loop);
+HWY_EXPORT(find_squares_loop);
 HWY_EXPORT(find_rounding_loop);
 
 MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result) {
@@ -327,6 +356,7 @@ MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result) {
 FoldLoop vector_fold_loop(ReduceOp op, Dtype dtype) {
   return HWY_DYNAMIC_DISPATCH(find_fold_loop)(op, dtype);
 }
+FoldLoop sum_of_squares_loop() { return HWY_DYNAMIC_DISPATCH(find_squares_loop)(); }
 MapLoop rounding_loop(Dtype half) { return HWY_DYNAMIC_DISPATCH(find_rounding_loop)(half); }
 
 }  // namespace ferrule::detail::cpu

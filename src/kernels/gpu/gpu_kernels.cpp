@@ -56,9 +56,10 @@ class GpuKernels final : public KernelSet {
   }
 
   [[nodiscard]] bool has_convolution(const ConvolutionShape& shape) const override {
-    return signals_ && signals_->has_convolution(shape);
+    return suits_depthwise_kernel(shape) || (signals_ && signals_->has_convolution(shape));
   }
   void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override {
+    if (suits_depthwise_kernel(launch.shape)) return encode_depthwise(encoder, depthwise_, launch);
     signals_->convolution(encoder, launch);
   }
   [[nodiscard]] bool has_fft(const FftShape& shape) const override {
@@ -78,6 +79,7 @@ class GpuKernels final : public KernelSet {
   PipelineTable scan_;
   PipelineTable sort_;
   PipelineTable rope_;
+  PipelineTable depthwise_;
   PipelineTable attention_;
 };
 

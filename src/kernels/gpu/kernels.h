@@ -44,6 +44,12 @@ KernelDefinition define_sort(SortStep step, Dtype dtype);
 void encode_rope(Encoder& encoder, const PipelineTable& table, const RopeLaunch& launch);
 KernelDefinition define_rope(Dtype dtype);
 
+bool suits_depthwise_kernel(const ConvolutionShape& shape);
+void encode_depthwise(Encoder& encoder, const PipelineTable& table,
+                      const ConvolutionLaunch& launch);
+/// A thread takes `lanes` channels: 1 or 4.
+KernelDefinition define_depthwise(Dtype dtype, int lanes);
+
 bool suits_attention_kernel(const AttentionShape& shape);
 void encode_attention(Encoder& encoder, const PipelineTable& table, const AttentionLaunch& launch);
 /// `width` threads share a key.

@@ -164,7 +164,7 @@ TEST_CASE("gpu kernels: scans and sorts compile") {
   check_compiles(define_sort(SortStep::MoveByDigit, Dtype::UInt32), hopper);
 }
 
-TEST_CASE("gpu kernels: combining scatters, random words and the copy of spectra compile") {
+TEST_CASE("gpu kernels: combining scatters, random words and the kernels for signals compile") {
   if (!has_nvrtc()) return;
   using enum ReduceOp;
   for (const IndexedLaunch::Combination combine : {IndexedLaunch::Combination{Sum, Dtype::Float64},
@@ -180,6 +180,8 @@ TEST_CASE("gpu kernels: combining scatters, random words and the copy of spectra
       builder.map(MapOp::RandomWord, Dtype::UInt32, builder.scalar(Dtype::UInt64), index, index));
   check_compiles(define_fused(builder.traits(), {}), hopper);
   check_compiles(define_spectrum_copy(), hopper);
+  check_compiles(define_depthwise(Dtype::BFloat16, 4), oldest);
+  check_compiles(define_depthwise(Dtype::Float64, 1), hopper);
 }
 
 }  // namespace ferrule::detail::testing

@@ -67,6 +67,8 @@ class FftPlan {
 std::optional<LibraryCall> prepare_fft(const Device& device, const FftShape& shape) {
   // The library has one axis for its batch.
   if (shape.inner > 1 && (shape.outer > 1 || is_real(shape.kind))) return std::nullopt;
+  // Its plan for several axes is the slower way where one has a large prime factor.
+  if (shape.rank > 1 && !is_smooth(shape.points())) return std::nullopt;
   if (Loaded<FftApi>::find() == nullptr) {
     debug_log("a Fourier transform runs as matrix products: " + Loaded<FftApi>::failure());
     return std::nullopt;

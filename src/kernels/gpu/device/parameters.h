@@ -45,6 +45,19 @@ struct MatvecParameters {
   long aligned;  ///< Whether 16-byte loads reach every element.
 };
 
+/// One spatial axis of a convolution. Everything along it fits in 32 bits.
+struct WindowAxis {
+  int input;
+  int taps;
+  int output;
+  int stride;
+  int dilation;
+  int padding;
+};
+
+/// How many neighbouring outputs a thread of the depthwise convolution takes.
+enum DepthwiseShape : int { depthwise_run = 4 };
+
 /// The square of results that a threadgroup of Metal's matrix products takes, and its threads.
 enum GemmShape : int { gemm_side = 64, gemm_threads = 128 };
 
