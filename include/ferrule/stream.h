@@ -20,6 +20,8 @@ struct Stream {
 Stream default_stream(DeviceId device = default_device());
 void set_default_stream(Stream stream);
 Stream new_stream(DeviceId device);
+/// Forgets the calling thread's default streams.
+void clear_streams();
 
 /// The last argument of every op.
 class StreamOrDevice {

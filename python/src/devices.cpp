@@ -8,6 +8,7 @@
 #include "bindings.h"
 #include "ferrule/device.h"
 #include "ferrule/error.h"
+#include "ferrule/random.h"
 
 namespace ferrule::python {
 namespace {
@@ -182,8 +183,12 @@ void bind_devices(nb::module_& m) {
       nb::sig(takes_device("new_thread_local_stream", "ferrule.core.ThreadLocalStream").c_str()),
       "A token that stands for a separate stream in each thread.");
   m.def(
-      "clear_streams", [] { thread_streams.clear(); },
-      "Forgets the streams that tokens stand for in this thread.");
+      "clear_streams", [] {
+ thread_streams.clear();
+ clear_streams();
+ random::seed(std::uint64_t{std::random_device()()} << 32 | std::random_device()());
+},
+      "Forgets this thread's streams and its random state.");
   m.def(
       "stream",
       [](StreamArgument s) {

@@ -59,7 +59,7 @@ void release(Wrapper* wrapper) noexcept {
   try {
     // The other library's kernels may still be using the memory, on streams of its own.
     cuda::synchronize_context(loan->device);
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed runs nothing.
+  } catch (const Error&) {  // A device that has failed runs nothing.
   }
 }
 

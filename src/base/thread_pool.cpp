@@ -11,6 +11,7 @@
 #include <mutex>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "base/system.h"
 
@@ -88,6 +89,10 @@ class Pool {
     function_ = function;
     context_ = context;
     task_count_ = task_count;
+    if (task_count >= pool_size()) {
+      for (int slot = 0; slot < pool_size(); ++slot)
+        shares_[slot].next.store(share_start(slot), std::memory_order_relaxed);
+    }
     unfinished_.store(task_count, std::memory_order_relaxed);
     unclaimed_ = task_count;
     workers_.wake(task_count - 1);
@@ -129,19 +134,38 @@ class Pool {
     }
   }
 
+  [[nodiscard]] std::int64_t share_start(int slot) const {
+    return task_count_ * slot / pool_size();
+  }
+
+  /// For a thread that has a claim, and so will find one. Each starts with a share of its own, so
+  /// that in the next job over the same arrays, its part is still in its cache.
+  std::int64_t next_task(int& share) {
+    for (;; share = (share + 1) % pool_size()) {
+      const std::int64_t task = shares_[share].next.fetch_add(1, std::memory_order_relaxed);
+      if (task < share_start(share + 1)) return task;
+    }
+  }
+
   /// A claim that succeeds keeps its job from ending, so the job's fields can be read after it.
   /// One that comes late takes the count below zero, which the next job overwrites.
   void take_tasks() noexcept {
     std::int64_t finished = 0;
+    int share = this_slot;
     for (std::int64_t left = 0; (left = unclaimed_.fetch_sub(1)) > 0; ++finished) {
       try {
-        function_(context_, task_count_ - left);
+        function_(context_, task_count_ < pool_size() ? task_count_ - left : next_task(share));
       } catch (...) {
         if (!failed_.exchange(true)) error_ = std::current_exception();
       }
     }
     if (finished > 0 && unfinished_.fetch_sub(finished) == finished) caller_.wake(1);
   }
+
+  struct alignas(line_bytes) Share {
+    std::atomic<std::int64_t> next{0};
+  };
+  std::vector<Share> shares_ = std::vector<Share>(pool_size());
 
   alignas(line_bytes) std::atomic<std::int64_t> unclaimed_{0};
   TaskFunction function_ = nullptr;

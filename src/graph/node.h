@@ -37,7 +37,7 @@ enum class Kind : std::uint8_t {
   Concatenate,  ///< The parts; the axis.
   Gather,       ///< The table, then the indices; the indexed axes, then the walked ones.
   Scatter,    ///< The table, the updates in the domain's shape, the indices; as for Gather. Its op
-              ///< is 0 to overwrite, or 1 more than the ReduceOp that combines.
+              ///< is a ScatterOp.
   Matmul,     ///< Two.
   Composite,  ///< See composite.h.
   Custom,     ///< Any. See Note [Several outputs].
@@ -52,6 +52,9 @@ constexpr bool is_view(Kind kind) {
 
 /// The kinds that a fused kernel makes from nothing.
 constexpr bool has_no_inputs(Kind kind) { return kind == Kind::Constant || kind == Kind::Iota; }
+
+/// Those that combine are in the order of ReduceOp.
+enum class ScatterOp : std::uint8_t { Sum, Product, Max, Min, Overwrite, OverwriteDistinct };
 
 inline constexpr std::size_t storage_alignment = 16;
 

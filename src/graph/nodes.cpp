@@ -239,8 +239,11 @@ Array make_scatter(const Array& table, const Array& updates, const Indexing& ind
   if (combine && table.itemsize() == 8 && device != cpu && metal::is_available()) device = cpu;
   SmallVector<Array, 4> inputs{table, make_broadcast(updates, indexing.shape)};
   inputs.append(indexing.indices.begin(), indexing.indices.end());
-  return make_node(Kind::Scatter, table.dtype(), table.shape(), device, inputs,
-                   attributes_of(indexing), combine ? 1 + static_cast<std::uint8_t>(*combine) : 0);
+  return make_node(
+      Kind::Scatter, table.dtype(), table.shape(), device, inputs, attributes_of(indexing),
+      combine ? static_cast<std::uint8_t>(*combine)
+              : static_cast<std::uint8_t>(indexing.is_distinct ? ScatterOp::OverwriteDistinct
+                                                               : ScatterOp::Overwrite));
 }
 
 Array make_matmul(const Array& a, const Array& b, const Shape& shape, DeviceId device) {

@@ -76,6 +76,7 @@ struct Indexing {
   Axes indexed_axes;  ///< None of them is empty, unless the domain is.
   /// For each axis of the domain, a table axis, or -1. A table axis of size 1 broadcasts.
   Axes walked_axes;
+  bool is_distinct = false;  ///< A promise that no two points reach one element.
 };
 Array make_gather(const Array& table, const Indexing& indexing, DeviceId device);
 /// `updates` has the table's dtype, and broadcasts to the domain. `combine` is for elements of 4 or

@@ -26,6 +26,8 @@ Stream new_stream(DeviceId device) {
   return {device, streams_made++};
 }
 
+void clear_streams() { default_streams.clear(); }
+
 Stream default_stream(DeviceId device) { return default_stream_of(device); }
 void set_default_stream(Stream stream) { default_stream_of(stream.device) = stream; }
 

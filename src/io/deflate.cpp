@@ -88,7 +88,7 @@ Inflater::Inflater(const Source& stream) : state_(std::make_unique<State>(State{
       zlib().start_inflating(&state_->stream, raw_window_bits, ZLIB_VERSION, sizeof(z_stream)));
 }
 
-Inflater::~Inflater() { zlib().end_inflating(&state_->stream); }
+Inflater::~Inflater() { Loaded<Zlib>::find()->end_inflating(&state_->stream); }
 
 bool Inflater::read(char* destination, std::size_t size_bytes) {
   auto& [source, taken, chunk, stream] = *state_;

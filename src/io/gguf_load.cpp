@@ -94,7 +94,7 @@ class Loader {
                                       read_value(cursor_.number<std::uint32_t>(), 0));
     }
     std::vector<Entry> entries;
-    for (std::uint64_t i = 0; i < tensors; ++i) entries.push_back(read_entry());
+    while (entries.size() < tensors) entries.push_back(read_entry());
     const std::size_t data_offset = round_up(cursor_.place(), alignment());
     check_ranges(entries, data_offset);
     for (const Entry& entry : entries) add_tensor(entry, data_offset + entry.offset);
@@ -136,7 +136,7 @@ class Loader {
     }
     cursor_.require(count, sizeof(std::uint64_t));
     std::vector<GgufValue> items;
-    for (std::uint64_t i = 0; i < count; ++i) items.push_back(read_value(item_code, depth + 1));
+    while (items.size() < count) items.push_back(read_value(item_code, depth + 1));
     return {std::move(items)};
   }
 

@@ -98,6 +98,7 @@ struct IndexedLaunch {
   Operand items;
   std::span<const IndexOperand> indices;
   std::optional<Combination> combine = {};
+  bool is_distinct = false;  ///< No two points of a scatter reach one element.
 };
 
 /// Gives a uint32 for each point of `shape`.

@@ -32,7 +32,9 @@ class Marks {
     const Dtype dtype = totals_.dtype();
     Array missing = full({count}, mask_.size(), dtype);
     if (count == 0) return missing;
-    return put_along_axis(missing, where(mask_, numbers(), count), arange(mask_.size(), dtype));
+    const Array slots = where(mask_, numbers(), count);
+    return make_scatter(missing, arange(mask_.size(), dtype),
+                        {mask_.shape(), {&slots, 1}, {0}, {-1}, true}, default_device());
   }
 
  private:

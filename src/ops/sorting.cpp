@@ -1,6 +1,7 @@
 #include <bit>
 #include <cmath>
 
+#include "base/sizes.h"
 #include "ferrule/ops.h"
 #include "ops/checks.h"
 #include "ops/complex.h"
@@ -47,8 +48,10 @@ class Lines {
   [[nodiscard]] Array candidates(std::int64_t count) const {
     constexpr std::int64_t shortest_line = 256;
     if (count == 0 || length() < shortest_line || length() < 16 * count) return array_;
-    const auto rows = static_cast<std::int64_t>(std::sqrt(static_cast<double>(length() / count)));
-    const std::int64_t columns = length() / rows;
+    // Whole vectors, and about as many as there are candidates.
+    const std::int64_t columns =
+        round_up(static_cast<std::int64_t>(std::sqrt(length() * count)), 16);
+    const std::int64_t rows = length() / columns;
     const Array matrix =
         unflatten(slice_axis(array_, axis_, {0, rows * columns}), axis_, {rows, columns}, where_);
     const Array order = argsort(max(matrix, axis_, true, where_), axis_ + 1, where_);

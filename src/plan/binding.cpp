@@ -145,8 +145,10 @@ void encode_indexed(const Binding& binding, EntryId id) {
   for (IndexOperand& index : indices) strides.push_back(&index.values.strides);
   merge_axes(launch.shape, strides, launch.shape.size());
   launch.indices = indices;
-  if (node.op != 0) launch.combine = {static_cast<ReduceOp>(node.op - 1), node.dtype};
   if (is_gather) return binding.kernels.gather(binding.encoder, launch);
+  const auto op = static_cast<ScatterOp>(node.op);
+  if (op < ScatterOp::Overwrite) launch.combine = {static_cast<ReduceOp>(op), node.dtype};
+  launch.is_distinct = op == ScatterOp::OverwriteDistinct;
   binding.kernels.scatter(binding.encoder, launch);
 }
 

@@ -87,6 +87,7 @@ Plan make_plan(const Tape& tape) {
   const Values values(tape);
   Grouping grouping = group_entries(tape, values);
   std::vector<Step> steps;
+  steps.reserve(grouping.groups.size());
   for (const Group& group : grouping.groups) steps.push_back(lower_group(tape, values, group));
 
   Plan plan;

@@ -147,6 +147,7 @@ void capture_memory(DeviceId device, std::size_t active, std::size_t mapped,
   });
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): names that are not UTF-8 are replaced, not refused.
 void CapturedSpan::end() const noexcept {
   const double seconds = host_seconds() - start_;
   with_trace([&](Trace& out) { out.slice(thread_track(), category_, name_, start_, seconds, ""); });

@@ -1,4 +1,4 @@
-"""DLPack and the other protocols by which libraries pass arrays. PyTorch and JAX join if installed."""
+"""DLPack and the other ways of passing arrays. PyTorch and JAX join if they are installed."""
 
 import gc
 import weakref

@@ -94,7 +94,23 @@ def test_empty_tensors_and_bytes_that_are_no_text_come_back(path):
 
 @pytest.mark.parametrize(
     "name",
-    "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS TQ1_0 TQ2_0 MXFP4".split(),
+    [
+        "Q4_0",
+        "Q4_1",
+        "Q5_0",
+        "Q5_1",
+        "Q8_0",
+        "Q2_K",
+        "Q3_K",
+        "Q4_K",
+        "Q5_K",
+        "Q6_K",
+        "IQ4_NL",
+        "IQ4_XS",
+        "TQ1_0",
+        "TQ2_0",
+        "MXFP4",
+    ],
 )
 def test_block_types(device, path, name):
     elements, size = gguf.GGML_QUANT_SIZES[Type[name]]

@@ -68,6 +68,7 @@ MapLoop dense_loop_of(IndexedLaunch::Combination combine) {
 /// the table, the items and each index. The arguments are those buffers, and then the list.
 struct Header {
   std::int64_t is_scatter;
+  std::int64_t is_distinct;
   std::int64_t element_bytes;
   std::int64_t rank;
   std::int64_t index_count;
@@ -106,7 +107,8 @@ class Mover {
       }
     };
     const std::int64_t grain = task_elements / (step + 16);
-    if (header_.is_scatter == 0) return parallel_ranges(blocks, grain, move_blocks);
+    if (header_.is_scatter == 0 || header_.is_distinct != 0)
+      return parallel_ranges(blocks, grain, move_blocks);
 
     // One thread makes all the writes to an element, so they come in the same order in every run.
     if (header_.rank > 1 && stride(0, 0) != 0) {
@@ -251,6 +253,7 @@ void encode(Encoder& encoder, const IndexedLaunch& launch, const Pipeline& pipel
             bool scatters) {
   Numbers numbers{
       scatters,
+      launch.is_distinct,
       static_cast<std::int64_t>(launch.element_bytes),
       static_cast<std::int64_t>(launch.shape.size()),
       static_cast<std::int64_t>(launch.indices.size()),

@@ -1,4 +1,4 @@
-// The order of each row: a radix sort of integer ranks, or for a short row a comparison sort.
+// The order of each row: a radix sort of integer ranks, or for a short row comparisons.
 #include <algorithm>
 #include <atomic>
 #include <bit>
@@ -9,13 +9,13 @@
 #include "base/convert.h"
 #include "base/thread_pool.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/short_sort.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
 namespace {
 
 constexpr std::int64_t task_elements = 4096;
-constexpr std::int64_t longest_counted = 128;
 constexpr std::int64_t shortest_for_radix = 48;
 constexpr std::int64_t part_elements = 32 * 1024;
 constexpr int widest_digit = 11;
@@ -79,35 +79,14 @@ const Entry<Rank>* sort_by_radix(Entry<Rank>* entries, Entry<Rank>* spare, std::
   return entries;
 }
 
-/// An element's place is the count of those that come before it, which vectorises.
-void write_order_by_counting(const Entry<std::uint32_t>* entries, int count, std::uint32_t* out) {
-  constexpr int lanes = 16;
-  // Signed, as the baseline processor compares no others.
-  std::array<std::int32_t, longest_counted> ranks{};
-  for (int i = 0; i < count; ++i) ranks[i] = static_cast<std::int32_t>(entries[i].rank ^ 1U << 31);
-  for (int first = 0; first < count; first += lanes) {
-    std::array<std::int32_t, lanes> places{};
-    const std::int32_t* own = &ranks[first];
-    const auto add_from = [&](int begin, int end, const auto& precedes) {
-      for (int j = begin; j < end; ++j) {
-#pragma GCC unroll 4
-        for (int lane = 0; lane < lanes; ++lane) places[lane] += precedes(j, lane);
-      }
-    };
-    add_from(0, first, [&](int j, int lane) { return ranks[j] <= own[lane]; });
-    add_from(first, count, [&](int j, int lane) { return ranks[j] < own[lane]; });
-    add_from(first, std::min(first + lanes, count),
-             [&](int j, int lane) { return (ranks[j] == own[lane]) & (j - first < lane); });
-    for (int lane = 0; lane < std::min(lanes, count - first); ++lane)
-      out[places[lane]] = first + lane;
-  }
-}
-
 template <typename Rank>
 void write_order(Entry<Rank>* entries, std::int64_t count, std::uint32_t* out) {
   if constexpr (sizeof(Rank) == 4) {
-    if (count <= longest_counted)
-      return write_order_by_counting(entries, static_cast<int>(count), out);
+    if (count <= longest_counted) {
+      std::array<std::uint32_t, longest_counted> ranks{};
+      for (std::int64_t i = 0; i < count; ++i) ranks[i] = entries[i].rank;
+      return order_by_counting(ranks, count, out);
+    }
   }
   const Entry<Rank>* sorted = entries;
   if (count < shortest_for_radix) {

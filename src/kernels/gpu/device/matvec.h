@@ -81,13 +81,22 @@ FERRULE_FUNCTION Vector<Wide<T>, Count> dot_strided(Team<Along::X> team,
                                                     FERRULE_DEVICE const T* column, int64 depth,
                                                     FERRULE_CONSTANT MatvecParameters& sizes) {
   Vector<Wide<T>, Count> totals = {};
-#pragma unroll 4
-  for (int64 i = team.member(); i < depth; i += team.size()) {
-    const Wide<T> weight = widen(column[i * sizes.column_depth_stride]);
+  constexpr int loads = 2 * matvec_unroll;
+  const int64 step = team.size();
+#pragma unroll 1
+  for (int64 first = team.member(); first < depth; first += loads * step) {
+    const int count =
+        (int(smaller<int64>(depth - first, loads * step)) + team.size() - 1) / team.size();
+    const Vector<T, loads> weights = load_lanes<loads>(column, first * sizes.column_depth_stride,
+                                                       step * sizes.column_depth_stride, count);
 #pragma unroll
     for (int v = 0; v < Count; ++v) {
-      const Wide<T> value = widen(vectors.starts[v][i * sizes.vector_depth_stride]);
-      totals.lanes[v] = math::fma(weight, value, totals.lanes[v]);
+      const Vector<T, loads> values =
+          load_lanes<loads>(vectors.starts[v], first * sizes.vector_depth_stride,
+                            step * sizes.vector_depth_stride, count);
+#pragma unroll
+      for (int u = 0; u < loads; ++u)
+        totals.lanes[v] = math::fma(weights.wide(u), values.wide(u), totals.lanes[v]);
     }
   }
   return totals;
