@@ -21,9 +21,10 @@ LAYERS = {
     "src/selftest": ["src/runtime/metal"],
     "src/graph": ["src/runtime"],
     "src/ops": ["src/graph"],
-    "src/linalg": ["src/ops"],
+    "src/linalg": ["src/transforms"],
     "src/plan": ["src/ops", "src/kernels"],
-    "src/io": ["src/plan", "src/linalg"],
+    "src/transforms": ["src/ops"],
+    "src/io": ["src/plan", "src/linalg", "src/transforms"],
 }
 
 # A public header belongs to the layer that implements it. Those not named here declare ops.
@@ -33,10 +34,11 @@ PUBLIC_HEADERS = {
         "buffer command_buffer cuda device faults memory metal pipeline profile stream timeline"
     ),
     "src/selftest": "selftest",
-    "src/graph": "array check custom_op",
+    "src/graph": "array check custom_op function",
     "src/linalg": "linalg",
     "src/plan": "eval",
-    "src/io": "io ferrule",
+    "src/transforms": "transforms",
+    "src/io": "io export ferrule",
 }
 
 

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <random>
 #include <vector>
 
 #include "bindings.h"
@@ -183,11 +184,12 @@ void bind_devices(nb::module_& m) {
       nb::sig(takes_device("new_thread_local_stream", "ferrule.core.ThreadLocalStream").c_str()),
       "A token that stands for a separate stream in each thread.");
   m.def(
-      "clear_streams", [] {
- thread_streams.clear();
- clear_streams();
- random::seed(std::uint64_t{std::random_device()()} << 32 | std::random_device()());
-},
+      "clear_streams",
+      [] {
+        thread_streams.clear();
+        clear_streams();
+        random::seed(std::uint64_t{std::random_device()()} << 32 | std::random_device()());
+      },
       "Forgets this thread's streams and its random state.");
   m.def(
       "stream",

@@ -1,42 +1,14 @@
 // Evaluating, waiting, and MLX's names for the memory functions.
-#include <vector>
-
-#include "bindings.h"
-#include "ferrule/error.h"
 #include "ferrule/eval.h"
 #include "ferrule/memory.h"
+#include "trees.h"
 
 namespace ferrule::python {
 namespace {
 
-/// Deeper than any real tree, and shallow enough for a thread's stack.
-constexpr int max_tree_depth = 1000;
-
-/// Runs no Python code, so the containers cannot change under it.
-void collect_arrays(PyObject* tree, std::vector<Array>& arrays, int depth) {
-  if (depth > max_tree_depth) {
-    throw InvalidArgument(
-        "eval: the lists, tuples and dicts contain themselves, or are nested more than " +
-        std::to_string(max_tree_depth) + " deep.");
-  }
-  if (is_list_or_tuple(tree)) {
-    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(tree); ++i) {
-      collect_arrays(PySequence_Fast_GET_ITEM(tree, i), arrays, depth + 1);
-    }
-  } else if (PyDict_Check(tree)) {
-    PyObject* value = nullptr;
-    for (Py_ssize_t place = 0; PyDict_Next(tree, &place, nullptr, &value) != 0;) {
-      collect_arrays(value, arrays, depth + 1);
-    }
-  } else if (const Array* array = as_array(tree)) {
-    arrays.push_back(*array);
-  }
-}
-
 template <void (*Evaluate)(std::span<const Array>)>
 void evaluate_trees(const nb::args& trees) {
-  std::vector<Array> arrays;
-  collect_arrays(trees.ptr(), arrays, 0);
+  const Arrays arrays = arrays_in(trees);
   const ReleasedGil released;
   Evaluate(arrays);
 }

@@ -120,7 +120,7 @@ bool asks_for(int flags, int request) { return (flags & request) == request; }
 void fill_buffer(Array& a, Py_buffer& view, int flags) {
   if (!asks_for(flags, PyBUF_STRIDES) || asks_for(flags, PyBUF_C_CONTIGUOUS) ||
       asks_for(flags, PyBUF_ANY_CONTIGUOUS)) {
-    a = contiguous(a);
+    if (!a.is_contiguous()) a = contiguous(a);
   }
   without_gil(a, [](const Array& held) { eval(held); });
   auto exported = std::make_unique<Export>();

@@ -57,6 +57,10 @@ NB_MODULE(core, m) {  // NOLINT(performance-unnecessary-value-param)
   bind_quantized(m);
   bind_printing(m);
   bind_dlpack(m);
+  bind_differentiation(m);
+  bind_transforms(m);
+  bind_compiling(m);
+  bind_export(m);
   bind_fft(m);
   bind_linalg(m);
   bind_random(m);

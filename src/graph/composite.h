@@ -26,11 +26,14 @@ struct RopeParameters {
 
 /// Inputs: q, k and v of one floating dtype and of shape (batch, heads, positions, features), then
 /// a mask if it has one: bool or of their dtype, and broadcasting to (batch, heads, queries, keys).
+/// Last come any sinks, of shape (heads, 1, 1) and in the working dtype.
 struct AttentionParameters {
   static constexpr std::string_view name = "scaled_dot_product_attention";
 
   float scale = 1;
   bool causal = false;
+  bool has_mask = false;
+  bool has_sinks = false;
 };
 
 /// Inputs: the input and the weights, both with three spatial axes, dense and aligned.

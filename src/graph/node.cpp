@@ -7,6 +7,7 @@
 #include "base/environment.h"
 #include "ferrule/check.h"
 #include "ferrule/error.h"
+#include "graph/trace.h"
 
 namespace ferrule {
 namespace detail {
@@ -54,7 +55,11 @@ std::atomic<std::string (*)()> source_locator{nullptr};
 }  // namespace
 
 Node::Node(Kind node_kind, Dtype node_dtype, const Shape& node_shape, DeviceId node_device)
-    : kind(node_kind), dtype(node_dtype), device(node_device), shape(node_shape) {
+    : kind(node_kind),
+      dtype(node_dtype),
+      device(node_device),
+      shape(node_shape),
+      made_in(current_trace()) {
   if (shape.size() > max_rank) {
     throw InvalidArgument(
         fmt::format("an array can have {} axes at most, not {}.", max_rank, shape.size()));
@@ -111,6 +116,7 @@ void Node::destroy(Node* node) noexcept {
 
 void Node::set_evaluated(std::shared_ptr<Storage> value) noexcept {
   storage = std::move(value);
+  if (keeps_inputs.load(std::memory_order_acquire)) return finish_kept(*this);
   inputs.clear();
   evaluated.store(true, std::memory_order_release);
 }
@@ -151,6 +157,8 @@ std::string_view op_name(const Node& node) {
     case Kind::Composite:
       return std::visit([](const auto& parameters) { return parameters.name; },
                         node.payload_as<CompositePayload>().parameters);
+    case Kind::Placeholder: return "input";
+    case Kind::Call: return "custom_function";
     case Kind::Custom:
     case Kind::Result:
     case Kind::Output: break;

@@ -1,6 +1,7 @@
 // What an Array is inside.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -28,11 +29,11 @@ enum class Kind : std::uint8_t {
   ArgReduce,    ///< One; the axis.
   Scan,         ///< One, contiguous; the axis, whether it is reversed, whether it is inclusive.
   ArgSort,      ///< One, contiguous. Along the last axis.
-  Reshape,      ///< One.
+  Reshape,      ///< One. Its op is a Mark.
   Transpose,    ///< One; the order.
   Broadcast,    ///< One.
   Slice,        ///< One; the starts, then the steps.
-  Alias,        ///< One. Its bytes under any dtype and layout, which no kernel is fused through.
+  Alias,        ///< One; the strides, then the offset in bytes. No kernel is fused through it.
   SliceUpdate,  ///< The array, and the update in the window's shape; as for Slice.
   Concatenate,  ///< The parts; the axis.
   Gather,       ///< The table, then the indices; the indexed axes, then the walked ones.
@@ -43,6 +44,8 @@ enum class Kind : std::uint8_t {
   Custom,     ///< Any. See Note [Several outputs].
   Result,     ///< None.
   Output,     ///< A Custom; the number of one of its results.
+  Placeholder,  ///< None. It stands for an input of a traced function, and has no value.
+  Call,         ///< See trace.h.
 };
 
 constexpr bool is_view(Kind kind) {
@@ -57,6 +60,9 @@ constexpr bool has_no_inputs(Kind kind) { return kind == Kind::Constant || kind 
 enum class ScatterOp : std::uint8_t { Sum, Product, Max, Min, Overwrite, OverwriteDistinct };
 
 inline constexpr std::size_t storage_alignment = 16;
+
+/// See Note [Traces].
+using TraceNumber = std::uint64_t;
 
 /// What few kinds need, kept out of the node.
 struct Payload {
@@ -104,6 +110,10 @@ struct Node {
   /// Gives the node its value, and lets go of its inputs.
   void set_evaluated(std::shared_ptr<Storage> value) noexcept;
   void set_layout(Layout view);
+  void add_input(const Array& input) {
+    trace = std::max(trace, input.node()->trace);
+    inputs.push_back(input);
+  }
 
   template <typename T>
   [[nodiscard]] T& payload_as() const {
@@ -123,10 +133,13 @@ struct Node {
   const Shape shape;
   Layout layout;
   SmallVector<std::int64_t, 4> attributes;
-  std::unique_ptr<Payload> payload;
+  std::shared_ptr<Payload> payload;
+  TraceNumber trace = 0;
+  TraceNumber made_in = 0;             ///< Its thread's innermost trace at the time.
   std::unique_ptr<std::string> where;  ///< The user's source line, while checking is on.
 
   std::atomic<bool> evaluated{false};
+  std::atomic<bool> keeps_inputs{false};
   bool decomposed = false;  ///< A Composite whose only input is now its result.
   SmallVector<Array, 3> inputs;
   std::shared_ptr<Storage> storage;

@@ -7,7 +7,7 @@
 #include "base/environment.h"
 #include "ferrule/error.h"
 #include "ferrule/metal.h"
-#include "graph/node.h"
+#include "graph/trace.h"
 
 namespace ferrule {
 namespace detail {
@@ -40,7 +40,7 @@ Array make_node(Kind kind, Dtype dtype, const Shape& shape, DeviceId device,
   if (leaves_gpu && !is_view(kind) && debug_enabled()) {
     debug_log(fmt::format("{} runs on the CPU, as Metal has no float64", op_name(node)));
   }
-  node.inputs.append(inputs.begin(), inputs.end());
+  for (const Array& input : inputs) node.add_input(input);
   node.attributes.append(attributes.begin(), attributes.end());
   return result;
 }
@@ -162,6 +162,12 @@ Array make_reshape(const Array& a, const Shape& shape, DeviceId device) {
   return *make_view(Kind::Reshape, make_contiguous(a, device), shape);
 }
 
+Array make_mark(const Array& a, Mark mark) {
+  Array result = *make_view(Kind::Reshape, a, a.shape());
+  result.node()->op = static_cast<std::uint8_t>(mark);
+  return result;
+}
+
 Array make_transpose(const Array& a, const Axes& order) {
   if (std::is_sorted(order.begin(), order.end())) return a;
   Shape shape;
@@ -176,9 +182,10 @@ Array make_broadcast(const Array& a, const Shape& shape) {
 Array make_alias(const Array& a, Dtype dtype, const Shape& shape, const Strides& strides,
                  std::int64_t offset_bytes) {
   const Node& input = *a.node();
-  Array result = make_node(Kind::Alias, dtype, shape, input.device, {&a, 1});
+  Array result = make_node(Kind::Alias, dtype, shape, input.device, {&a, 1}, strides);
   Node& alias = *result.node();
   if (alias.size == 0) return result;
+  alias.attributes.push_back(offset_bytes);
   offset_bytes += input.layout.offset * static_cast<std::int64_t>(a.itemsize());
   alias.set_layout({strides, offset_bytes / static_cast<std::int64_t>(size_of(dtype))});
   alias.has_aligned_storage = input.has_aligned_storage;
@@ -278,12 +285,13 @@ Array make_composite(const CompositeParameters& parameters, Decomposition decomp
   Array result = make_node(Kind::Composite, dtype, shape, device, {}, {},
                            static_cast<std::uint8_t>(parameters.index()));
   Node& node = *result.node();
-  constexpr std::size_t attention_mask = 3;  // The only input that may have any strides.
+  // The only input that may have any strides.
+  const auto* attention = std::get_if<AttentionParameters>(&parameters);
+  const std::size_t mask = attention != nullptr && attention->has_mask ? 3 : inputs.size();
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    node.inputs.push_back(i == attention_mask ? inputs[i]
-                                              : with_unit_last_stride(inputs[i], device));
+    node.add_input(i == mask ? inputs[i] : with_unit_last_stride(inputs[i], device));
   }
-  auto payload = std::make_unique<CompositePayload>();
+  auto payload = std::make_shared<CompositePayload>();
   payload->parameters = parameters;
   payload->decomposition = decomposition;
   node.payload = std::move(payload);
@@ -296,9 +304,8 @@ std::vector<Array> make_custom(std::string name, std::span<const Array> inputs,
                                std::span<const ArraySpec> outputs, RecordOp record, DeviceId device,
                                bool may_fail) {
   const Array producer = new_node(Kind::Custom, Dtype::Bool, {}, device);
-  for (const Array& input : inputs)
-    producer.node()->inputs.push_back(make_contiguous(input, device));
-  auto payload = std::make_unique<CustomPayload>();
+  for (const Array& input : inputs) producer.node()->add_input(make_contiguous(input, device));
+  auto payload = std::make_shared<CustomPayload>();
   payload->name = std::move(name);
   payload->record = std::move(record);
   payload->may_fail = may_fail;

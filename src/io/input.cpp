@@ -101,6 +101,24 @@ Array stored_array(std::shared_ptr<const Source> source, const Shape& shape, Dty
       shape);
 }
 
+bool is_too_deep(std::string_view text) {
+  int depth = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      if (c == '\\') ++i;
+    } else if (c == '{' || c == '[') {
+      if (++depth > max_nesting) return true;
+    } else if (c == '}' || c == ']') {
+      --depth;
+    }
+  }
+  return false;
+}
+
 std::string shown(std::string_view text) {
   using nlohmann::json;
   return json(text.substr(0, 200)).dump(-1, ' ', false, json::error_handler_t::replace);

@@ -59,6 +59,9 @@ class Input {
 Array stored_array(std::shared_ptr<const Source> source, const Shape& shape, Dtype dtype,
                    std::endian order = std::endian::little);
 
+/// For JSON. The parser's own hook for this takes quadratic time on large objects.
+bool is_too_deep(std::string_view text);
+
 /// Text from a file, fit for a message: quoted, with control characters escaped, and not long.
 std::string shown(std::string_view text);
 

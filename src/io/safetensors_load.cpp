@@ -27,25 +27,6 @@ struct Entry {
   std::size_t end = 0;
 };
 
-/// Checked before parsing: the parser's own hook for this takes quadratic time on large objects.
-bool is_too_deep(std::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (c == '\\') ++i;
-    } else if (c == '{' || c == '[') {
-      if (++depth > max_nesting) return true;
-    } else if (c == '}' || c == ']') {
-      --depth;
-    }
-  }
-  return false;
-}
-
 bool is_list_of_sizes(const json& value) {
   return value.is_array() && std::all_of(value.begin(), value.end(), [](const json& item) {
            return item.is_number_unsigned() && item.get<std::uint64_t>() <= INT64_MAX;

@@ -6,6 +6,7 @@
 #include "ferrule/ops.h"
 #include "ferrule/random.h"
 #include "linalg/batches.h"
+#include "linalg/tangents.h"
 #include "ops/checks.h"
 #include "runtime/device_scope.h"
 
@@ -162,11 +163,37 @@ std::vector<Array> general(std::string_view op, const Array& a, bool has_vectors
        for_numbers(dtype, run)});
 }
 
+/// As many as `general` or `hermitian` gave.
+Arrays with_eigen_tangents(const Array& a, Arrays parts, std::optional<linalg::Triangle> triangle) {
+  const auto tangents = [triangle, count = parts.size()](const Array& x, const Array& tangent) {
+    const auto [values, vectors] = triangle ? linalg::eigh(x, *triangle) : linalg::eig(x);
+    Array whole = tangent;
+    if (triangle) {
+      const Array lower = *triangle == linalg::Triangle::Upper ? adjoint(tangent) : tangent;
+      const Array half = (tril(lower) + tril(lower, -1)) * 0.5;
+      whole = half + adjoint(half);
+    }
+    const Arrays both =
+        eigen_tangents(values, vectors, triangle ? adjoint(vectors) : linalg::pinv(vectors), whole);
+    return count == 1 ? Arrays{both[0]} : both;
+  };
+  return with_tangents(a, std::move(parts), tangents);
+}
+
+Arrays with_singular_tangents(const Array& a, Arrays parts) {
+  const auto tangents = [count = parts.size()](const Array& x, const Array& tangent) {
+    const auto [u, values, vt] = linalg::svd(x);
+    const Arrays all = svd_tangents(values, u, vt, tangent);
+    return count == 1 ? Arrays{all[0]} : all;
+  };
+  return with_tangents(a, std::move(parts), tangents);
+}
+
 }  // namespace
 
 linalg::Svd linalg::svd(const Array& a, StreamOrDevice where) {
   const DeviceScope scope(where);
-  const std::vector<Array> parts = singular("svd", a, Bases::Square);
+  const std::vector<Array> parts = with_singular_tangents(a, singular("svd", a, Bases::Square));
   const auto basis = [&](const Array& part) {
     return a.size() == 0 ? full_like(part, identity(part.shape(-1))) : part;
   };
@@ -175,7 +202,7 @@ linalg::Svd linalg::svd(const Array& a, StreamOrDevice where) {
 
 Array linalg::svdvals(const Array& a, StreamOrDevice where) {
   const DeviceScope scope(where);
-  return singular("svd", a, Bases::None).front();
+  return with_singular_tangents(a, singular("svd", a, Bases::None)).front();
 }
 
 Array linalg::pinv(const Array& a, StreamOrDevice stream) {
@@ -188,30 +215,31 @@ Array linalg::pinv(const Array& a, StreamOrDevice stream) {
   const Array noise =
       max(values, -1, true) * (epsilon * static_cast<double>(std::max(a.shape(-2), a.shape(-1))));
   const Array inverses = where(values > noise, 1 / values, 0);
-  return conjugate(
-      matmul(matrix_transpose(parts[2]) * expand_dims(inverses, -2), matrix_transpose(parts[1])));
+  const Array result = matmul(adjoint(parts[2]) * expand_dims(inverses, -2), adjoint(parts[1]));
+  return with_tangents(a, {result}, pinv_tangents).front();
 }
 
 std::pair<Array, Array> linalg::eig(const Array& a, StreamOrDevice where) {
   const DeviceScope scope(where);
-  const std::vector<Array> parts = general("eig", a, true);
+  const std::vector<Array> parts = with_eigen_tangents(a, general("eig", a, true), {});
   return {parts[0], parts[1]};
 }
 
 Array linalg::eigvals(const Array& a, StreamOrDevice where) {
   const DeviceScope scope(where);
-  return general("eigvals", a, false).front();
+  return with_eigen_tangents(a, general("eigvals", a, false), {}).front();
 }
 
 std::pair<Array, Array> linalg::eigh(const Array& a, Triangle triangle, StreamOrDevice where) {
   const DeviceScope scope(where);
-  const std::vector<Array> parts = hermitian("eigh", a, triangle, true);
+  const std::vector<Array> parts =
+      with_eigen_tangents(a, hermitian("eigh", a, triangle, true), triangle);
   return {parts[0], parts[1]};
 }
 
 Array linalg::eigvalsh(const Array& a, Triangle triangle, StreamOrDevice where) {
   const DeviceScope scope(where);
-  return hermitian("eigvalsh", a, triangle, false).front();
+  return with_eigen_tangents(a, hermitian("eigvalsh", a, triangle, false), triangle).front();
 }
 
 Array random::multivariate_normal(const Array& mean, const Array& covariance, const Shape& shape,

@@ -5,7 +5,10 @@
 
 #include "ferrule/linalg.h"
 #include "ferrule/ops.h"
+#include "ferrule/transforms.h"
+#include "graph/trace.h"
 #include "linalg/batches.h"
+#include "linalg/tangents.h"
 #include "ops/checks.h"
 #include "ops/windows.h"
 #include "runtime/device_scope.h"
@@ -46,12 +49,43 @@ Array solve_for(std::string_view op, const Array& a, const Array& b,
                                         problem.scratch<int>(1), x, n);
     if (info != 0) fail_on_values(op, "a matrix is singular. pinv gives a least-squares answer.");
   };
-  return run_batched({op,
-                      {spread(a), spread(b)},
-                      {{{sides.rows, sides.columns}, dtype}},
-                      {{triangle ? 0 : sizes.elements, dtype}, {sizes.rows, Dtype::Int32}},
-                      for_reals(dtype, run)})
-      .front();
+  const Arrays operands{spread(a), spread(b)};
+  Arrays solution =
+      run_batched({op,
+                   operands,
+                   {{{sides.rows, sides.columns}, dtype}},
+                   {{triangle ? 0 : sizes.elements, dtype}, {sizes.rows, Dtype::Int32}},
+                   for_reals(dtype, run)});
+  const auto part = [triangle](const Array& x) {
+    return !triangle ? x : *triangle == Triangle::Upper ? triu(x) : tril(x);
+  };
+  const auto pull = [=](const Arrays& in, const Arrays& cotangents, const Arrays& x) {
+    const std::optional<Triangle> other =
+        triangle ? std::optional(*triangle == Triangle::Upper ? Triangle::Lower : Triangle::Upper)
+                 : std::nullopt;
+    const Array y = solve_for(op, matrix_transpose(in[0]), cotangents[0], other);
+    return Arrays{-part(matmul(y, matrix_transpose(x[0]))), y};
+  };
+  const auto push = [=](const Arrays& in, const Arrays& t) {
+    return Arrays{solve_for(
+        op, in[0], t[1] - matmul(part(t[0]), solve_for(op, in[0], in[1], triangle)), triangle)};
+  };
+  return with_rules(operands, std::move(solution), {pull, push}).front();
+}
+
+/// For a number of each matrix, whose gradient `slopes` gives.
+Array with_gradient(const Array& a, Array result, Array (*slopes)(const Array&)) {
+  const auto pull = [=](const Arrays& in, const Arrays& cotangents, const Arrays& /*results*/) {
+    return Arrays{expand_dims(cotangents[0], {-1, -2}) * slopes(in[0])};
+  };
+  const auto push = [=](const Arrays& in, const Arrays& t) {
+    return Arrays{sum(t[0] * slopes(in[0]), {-1, -2})};
+  };
+  return with_rules({a}, {std::move(result)}, {pull, push}).front();
+}
+
+Array inverse_transposed(const Array& a) {
+  return matrix_transpose(inv(astype(a, working_dtype(a.dtype()))));
 }
 
 Array inverse(std::string_view op, const Array& a, std::optional<Triangle> triangle) {
@@ -73,13 +107,19 @@ std::vector<Array> factor_lu(std::string_view op, const Array& a, Shapes shapes 
       std::swap(rows[i], rows[pivots[i]]);
     }
   };
-  return run_batched({op,
-                      {a},
-                      {{{sizes.rows, sizes.columns}, a.dtype()},
-                       {{sizes.least}, Dtype::UInt32},
-                       {{sizes.rows}, Dtype::UInt32}},
-                      {},
-                      for_reals(a.dtype(), run)});
+  Arrays parts = run_batched({op,
+                              {a},
+                              {{{sizes.rows, sizes.columns}, a.dtype()},
+                               {{sizes.least}, Dtype::UInt32},
+                               {{sizes.rows}, Dtype::UInt32}},
+                              {},
+                              for_reals(a.dtype(), run)});
+  const auto tangents = [op](const Array& x, const Array& tangent) {
+    const Arrays again = factor_lu(op, x);
+    return lu_tangents(again[0], again[2], tangent);
+  };
+  parts[0] = with_tangents(a, {parts[0]}, tangents).front();
+  return parts;
 }
 
 /// Numbers along a last axis whose product is the determinant.
@@ -136,14 +176,18 @@ Array tri_inv(const Array& a, Triangle triangle, StreamOrDevice where) {
 
 Array det(const Array& a, StreamOrDevice where) {
   const DeviceScope scope(where);
-  return astype(prod(determinant_factors("det", a), -1), inexact_dtype(a.dtype()));
+  Array value = astype(prod(determinant_factors("det", a), -1), inexact_dtype(a.dtype()));
+  return with_gradient(a, std::move(value), [](const Array& x) {
+    return expand_dims(det(x), {-1, -2}) * inverse_transposed(x);
+  });
 }
 
 std::pair<Array, Array> slogdet(const Array& a, StreamOrDevice where) {
   const DeviceScope scope(where);
   const Array factors = determinant_factors("slogdet", a);
   const Dtype dtype = inexact_dtype(a.dtype());
-  return {astype(prod(sign(factors), -1), dtype), astype(sum(log(abs(factors)), -1), dtype)};
+  return {stop_gradient(astype(prod(sign(factors), -1), dtype)),
+          with_gradient(a, astype(sum(log(abs(factors)), -1), dtype), inverse_transposed)};
 }
 
 Array cholesky(const Array& a, Triangle triangle, StreamOrDevice where) {
@@ -157,10 +201,11 @@ Array cholesky(const Array& a, Triangle triangle, StreamOrDevice where) {
     std::copy_n(problem.input<T>(0), sizes.elements, factor);
     factor_semidefinite(factor, sizes.rows);
   };
-  return tril(
+  Array factor = tril(
       run_batched(
           {"cholesky", {a}, {{{sizes.rows, sizes.rows}, a.dtype()}}, {}, for_reals(a.dtype(), run)})
           .front());
+  return with_tangents(a, {std::move(factor)}, cholesky_tangents).front();
 }
 
 Array cholesky_inv(const Array& factor, Triangle triangle, StreamOrDevice where) {
@@ -209,7 +254,9 @@ std::pair<Array, Array> qr(const Array& a, StreamOrDevice where) {
                    {{{sizes.rows, sizes.least}, dtype}, {{sizes.rows, sizes.columns}, dtype}},
                    {{sizes.least, dtype}, {work, dtype}},
                    for_reals(dtype, run)});
-  return {parts[0], triu(slice_axis(parts[1], a.ndim() - 2, {0, sizes.least}))};
+  const Arrays factors = with_tangents(
+      a, {parts[0], triu(slice_axis(parts[1], a.ndim() - 2, {0, sizes.least}))}, qr_tangents);
+  return {factors[0], factors[1]};
 }
 
 }  // namespace ferrule::linalg

@@ -3,11 +3,13 @@
 #include <limits>
 #include <numbers>
 
-#include "ferrule/ops/elementwise.h"
+#include "ferrule/ops/operators.h"
 #include "graph/nodes.h"
+#include "graph/trace.h"
 #include "ops/checks.h"
 #include "ops/complex.h"
 #include "ops/maps.h"
+#include "ops/slopes.h"
 
 namespace ferrule {
 
@@ -55,7 +57,9 @@ Array astype(const Array& a, Dtype dtype, StreamOrDevice where) {
   return make_map(MapOp::Cast, dtype, a.shape(), {&a, 1}, where.device());
 }
 
-Array stop_gradient(const Array& a, StreamOrDevice /*where*/) { return a; }
+Array stop_gradient(const Array& a, StreamOrDevice /*where*/) {
+  return is_traced(*a.node()) ? make_mark(a, Mark::StopGradient) : a;
+}
 Array positive(const Array& a, StreamOrDevice /*where*/) { return a; }
 
 Array sqrt(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Sqrt, a, where); }
@@ -182,7 +186,14 @@ Array logaddexp(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice s) {
   const Array larger = apply_map(MapOp::Maximum, x, y, s, "logaddexp");
   // Equal infinities have no difference.
   const Array gap = where(equal(x, y, s), 0, subtract(minimum(x, y, s), larger, s), s);
-  return astype(add(larger, log1p(exp(gap, s), s), s), dtype, s);
+  const auto slopes = [](const Arrays& ends) {
+    const Array lead = where(ends[0] == ends[1], 0, ends[0] - ends[1]);
+    const auto share = [](const Array& z) {
+      return z.dtype() == Dtype::Complex64 ? 1 / (1 + exp(-z)) : sigmoid(z);
+    };
+    return Arrays{share(lead), share(-lead)};
+  };
+  return astype(with_slopes({x, y}, add(larger, log1p(exp(gap, s), s), s), slopes), dtype, s);
 }
 
 Array real(const Array& a, StreamOrDevice where) {

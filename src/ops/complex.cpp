@@ -6,7 +6,9 @@
 #include <numbers>
 
 #include "ferrule/ops.h"
+#include "ops/derivatives.h"
 #include "ops/maps.h"
+#include "ops/slopes.h"
 #include "runtime/device_scope.h"
 
 namespace ferrule::detail {
@@ -152,7 +154,10 @@ Array precedes(const Array& a, const Array& b) {
 std::optional<Array> complex_map(MapOp op, const Array& z, DeviceId device) {
   const DeviceScope scope(device);
   const std::optional<Parts> result = function_of(op, parts_of(z));
-  return result ? std::optional(result->joined()) : std::nullopt;
+  if (!result) return std::nullopt;
+  return with_slopes({z}, result->joined(), [op](const Arrays& x) {
+    return Arrays{*times_slope(op, 0, x, apply_map(op, x[0], {}), Array(1.0F))};
+  });
 }
 
 std::optional<Array> complex_map(MapOp op, const Array& a, const Array& b, DeviceId device) {
@@ -170,7 +175,9 @@ std::optional<Array> complex_map(MapOp op, const Array& a, const Array& b, Devic
 Array complex_magnitude(const Array& z, DeviceId device) {
   const DeviceScope scope(device);
   const Length length = length_of(parts_of(z));
-  return length.larger * sqrt(length.excess + 1);
+  Array size = length.larger * sqrt(length.excess + 1);
+  return with_slopes({z}, std::move(size),
+                     [](const Arrays& x) { return Arrays{conjugate(sign(x[0]))}; });
 }
 
 Array order_keys(const Array& z, NanPlace nan, DeviceId device) {
@@ -183,13 +190,13 @@ Array order_keys(const Array& z, NanPlace nan, DeviceId device) {
                key_of(real(z)) << 32 | key_of(imag(z)));
 }
 
-Array from_order_keys(const Array& keys, DeviceId device) {
+Array from_order_keys(const Array& keys, const Arrays& sources, DeviceId device) {
   const DeviceScope scope(device);
   const auto part_of = [](const Array& wide) {
     const Array key = astype(wide, Dtype::UInt32);
     return view(where(key < sign_bit, ~key, key ^ sign_bit), Dtype::Float32);
   };
-  return Parts{part_of(keys >> 32), part_of(keys)}.joined();
+  return without_derivative("maximum", sources, Parts{part_of(keys >> 32), part_of(keys)}.joined());
 }
 
 }  // namespace ferrule::detail

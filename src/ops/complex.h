@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "base/map_ops.h"
-#include "ferrule/array.h"
+#include "ferrule/function.h"
 
 namespace ferrule::detail {
 
@@ -18,6 +18,7 @@ enum class NanPlace : std::uint8_t { First, Last };
 
 /// uint64 in the order of the real and then the imaginary parts. All NaNs have one key.
 Array order_keys(const Array& z, NanPlace nan, DeviceId device);
-Array from_order_keys(const Array& keys, DeviceId device);
+/// `sources` are the arrays that the keys came from. No derivative leads back to them.
+Array from_order_keys(const Array& keys, const Arrays& sources, DeviceId device);
 
 }  // namespace ferrule::detail

@@ -9,6 +9,7 @@
 #include "ferrule/ops.h"
 #include "ops/checks.h"
 #include "ops/maps.h"
+#include "ops/slopes.h"
 #include "runtime/device_scope.h"
 
 namespace ferrule {
@@ -75,14 +76,17 @@ Array lgamma(const Array& a, StreamOrDevice stream) {
   const Array x = widened("lgamma", a);
   const Array right = log_gamma_of_positive(where(x < 0, 1 - x, x));
   const Array left = std::log(pi) - log(abs(sin((x - round(x)) * pi))) - right;
-  return astype(where(isinf(x), infinity, where(x < 0, left, right)), inexact_dtype(a.dtype()));
+  const auto slopes = [](const Arrays& at) { return Arrays{digamma(at[0])}; };
+  return astype(with_slopes({x}, where(isinf(x), infinity, where(x < 0, left, right)), slopes),
+                inexact_dtype(a.dtype()));
 }
 
 Array digamma(const Array& a, StreamOrDevice stream) {
   const DeviceScope scope(stream);
   const Array x = widened("digamma", a);
   const Array right = digamma_of_positive(where(x < 0, 1 - x, x));
-  const Array past_pole = x - round(x);
+  const Array past_pole =
+      where(x < 0, x - round(x), 0.25);  // The other branch needs a finite slope.
   const Array left = where(past_pole == 0, std::numeric_limits<double>::quiet_NaN(),
                            right - pi / tan(past_pole * pi));
   return astype(where(x < 0, left, right), inexact_dtype(a.dtype()));

@@ -102,7 +102,7 @@ Array Selection::update(const Array& table, Update update, const ArrayOrScalar& 
       case Update::Divide: break;
     }
     const Array divisors = combine(ones_like(x), ReduceOp::Product, items);
-    return where(divisors == 1, x, astype(x / divisors, wide));
+    return is_inexact(wide) ? x / divisors : where(divisors == 1, x, astype(x / divisors, wide));
   }();
   return astype(result, dtype);
 }
@@ -111,7 +111,8 @@ Array Selection::combine(const Array& table, ReduceOp op, const Array& updates) 
   if (table.dtype() == Dtype::Complex64 && (op == ReduceOp::Max || op == ReduceOp::Min)) {
     const NanPlace nan = op == ReduceOp::Max ? NanPlace::Last : NanPlace::First;
     return from_order_keys(
-        combine(order_keys(table, nan, device_), op, order_keys(updates, nan, device_)), device_);
+        combine(order_keys(table, nan, device_), op, order_keys(updates, nan, device_)),
+        {table, updates}, device_);
   }
   return make_scatter(table, updates, {shape_, indices_, indexed_axes_, walked_axes_}, device_, op);
 }

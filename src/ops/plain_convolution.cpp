@@ -4,8 +4,8 @@
 
 #include "base/sizes.h"
 #include "ferrule/ops.h"
-#include "graph/composite.h"
 #include "ops/checks.h"
+#include "ops/composites.h"
 #include "ops/windows.h"
 #include "runtime/device_scope.h"
 
@@ -119,6 +119,10 @@ Array plain_convolution(const Array& input, const Array& weights, ConvolutionSha
   const Array inputs[] = {make_aligned(part, device), make_aligned(weights, device)};
   return make_composite(ConvolutionParameters{shape}, decompose, inputs, result_shape(shape),
                         device);
+}
+
+Array composite_of(std::span<const Array> inputs, const ConvolutionParameters& parameters) {
+  return plain_convolution(inputs[0], inputs[1], parameters.shape);
 }
 
 }  // namespace ferrule::detail

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "ferrule/ops.h"
-#include "graph/composite.h"
+#include "ops/composites.h"
 #include "ops/maps.h"
 #include "ops/windows.h"
 #include "runtime/device_scope.h"
@@ -117,6 +117,12 @@ Array plain_fft(const Array& a, FftKind kind, int first, const Shape& lengths) {
   if (a.size() == 0) return zeros(result, dtype);
   return reshape(
       make_composite(FftParameters{shape}, decompose, {&input, 1}, merged, device, dtype), result);
+}
+
+Array composite_of(std::span<const Array> inputs, const FftParameters& parameters) {
+  const FftShape& shape = parameters.shape;
+  return plain_fft(inputs[0], shape.kind, 1,
+                   Shape(shape.lengths.begin(), shape.lengths.begin() + shape.rank));
 }
 
 }  // namespace ferrule::detail

@@ -10,6 +10,7 @@
 #include "graph/nodes.h"
 #include "ops/checks.h"
 #include "ops/maps.h"
+#include "ops/random_keys.h"
 
 namespace ferrule::random {
 
@@ -32,6 +33,8 @@ std::uint64_t take_key() {
   thread_state() = row(0);
   return row(2);
 }
+
+thread_local std::function<Array()> key_source;
 
 /// The checks and the bits of one call.
 class Draw {
@@ -94,7 +97,7 @@ class Draw {
 
  private:
   [[nodiscard]] Array packed_key() const {
-    if (!key_) return make_constant(take_key(), {}, s_.device());
+    if (!key_) return next_random_key(s_.device());
     const auto word = [&](std::int64_t index) {
       return astype(take(*key_, index, 0, s_), Dtype::UInt64, s_);
     };
@@ -259,3 +262,15 @@ Array permutation(const Array& a, int axis, const Key& key, StreamOrDevice where
 }
 
 }  // namespace ferrule::random
+
+namespace ferrule::detail {
+
+Array next_random_key(DeviceId device) {
+  return random::key_source ? random::key_source() : make_constant(random::take_key(), {}, device);
+}
+
+RandomKeyScope::RandomKeyScope(std::function<Array()> source)
+    : outer_(std::exchange(random::key_source, std::move(source))) {}
+RandomKeyScope::~RandomKeyScope() { random::key_source = std::move(outer_); }
+
+}  // namespace ferrule::detail

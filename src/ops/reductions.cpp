@@ -86,7 +86,7 @@ Array extreme(ReduceOp op, const Array& a, const AxisChoice& axes, bool keepdims
   if (a.dtype() != Dtype::Complex64) return over.finish(over.apply(op, a), keepdims);
   const Array keys =
       order_keys(a, op == ReduceOp::Max ? NanPlace::Last : NanPlace::First, where.device());
-  return over.finish(from_order_keys(over.apply(op, keys), where.device()), keepdims);
+  return over.finish(from_order_keys(over.apply(op, keys), {a}, where.device()), keepdims);
 }
 
 Array extreme_place(ArgReduceOp op, std::string_view name, const Array& a, std::optional<int> axis,
@@ -192,7 +192,7 @@ Array logsumexp(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrD
     return over.constant(Scalar(-std::numeric_limits<float>::infinity()).cast(dtype), keepdims);
   }
   const Array x = widened(a, s);
-  const Array largest = over.apply(ReduceOp::Max, real(x, s));
+  const Array largest = over.apply(ReduceOp::Max, stop_gradient(real(x, s)));
   // An infinite shift would give NaN where the limit is an infinity.
   const Array shift = where(isinf(largest, s), 0, largest, s);
   const Array total = over.apply(ReduceOp::Sum, exp(subtract(x, shift, s), s));
@@ -204,7 +204,8 @@ Array softmax(const Array& a, const AxisChoice& axes, StreamOrDevice s) {
   const Dtype dtype = inexact_dtype(a.dtype());
   if (a.size() == 0) return astype(a, dtype, s);
   const Array x = widened(a, s);
-  const Array weights = exp(subtract(x, over.apply(ReduceOp::Max, real(x, s)), s), s);
+  const Array weights =
+      exp(subtract(x, over.apply(ReduceOp::Max, stop_gradient(real(x, s))), s), s);
   return astype(multiply(weights, reciprocal(over.apply(ReduceOp::Sum, weights), s), s), dtype, s);
 }
 

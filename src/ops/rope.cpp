@@ -3,8 +3,8 @@
 
 #include "ferrule/fast.h"
 #include "ferrule/ops.h"
-#include "graph/composite.h"
 #include "ops/checks.h"
+#include "ops/composites.h"
 #include "ops/windows.h"
 
 namespace ferrule::fast {
@@ -118,3 +118,8 @@ Array rope(const Array& x, std::int64_t dims, bool traditional, std::optional<fl
 }
 
 }  // namespace ferrule::fast
+
+ferrule::Array ferrule::detail::composite_of(std::span<const Array> inputs,
+                                             const RopeParameters& parameters) {
+  return make_composite(parameters, fast::decompose, inputs, inputs[0].shape(), default_device());
+}

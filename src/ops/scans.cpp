@@ -38,7 +38,8 @@ Array complex_scan(ScanOp op, const Array& a, int axis, const ScanOptions& optio
   const Array keys =
       make_scan(op, order_keys(a, nan, device), axis, options.reverse, options.inclusive, device);
   const float start = op == ScanOp::Max ? -infinity : infinity;
-  return where(keys == (op == ScanOp::Max ? 0 : UINT64_MAX), start, from_order_keys(keys, device));
+  return where(keys == (op == ScanOp::Max ? 0 : UINT64_MAX), start,
+               from_order_keys(keys, {a}, device));
 }
 
 Array scan(ScanOp op, const Array& a, Dtype dtype, ScanOptions options, StreamOrDevice s) {

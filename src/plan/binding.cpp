@@ -272,6 +272,8 @@ void encode_step(const Binding& binding, const Step& step) {
     case Kind::Broadcast:
     case Kind::Slice:
     case Kind::Alias:
+    case Kind::Placeholder:
+    case Kind::Call:
     case Kind::Result:
     case Kind::Output: break;  // These are never a step's root.
   }

@@ -7,7 +7,7 @@ AttentionShape attention_shape(const Node& node, const AttentionParameters& para
   const Shape& q = node.inputs[0].shape();
   const Shape& v = node.inputs[2].shape();
   MaskKind mask = parameters.causal ? MaskKind::Causal : MaskKind::None;
-  if (node.inputs.size() > 3) {
+  if (parameters.has_mask) {
     mask = node.inputs[3].dtype() == Dtype::Bool ? MaskKind::Boolean : MaskKind::Additive;
   }
   return {node.dtype, mask, q[0], q[1], v[1], q[2], v[2], q[3], v[3]};
@@ -39,7 +39,7 @@ void encode(const Binding& binding, EntryId id, const AttentionParameters& atten
                          rows_of(binding, inputs[2]),
                          {},
                          binding.locate(id)};
-  if (inputs.size() > 3) {
+  if (attention.has_mask) {
     const Node& mask = binding.tape.node(inputs[3]);
     launch.mask = {binding.locate(inputs[3]),
                    broadcast_strides(mask.shape, mask.layout.strides, 4)};
@@ -63,7 +63,7 @@ bool has_kernel(const Node& node, const RopeParameters& /*rope*/) {
 }
 
 bool has_kernel(const Node& node, const AttentionParameters& attention) {
-  return node.dtype != Dtype::Float64 &&
+  return node.dtype != Dtype::Float64 && !attention.has_sinks &&
          kernels_for(node.device).has_attention(attention_shape(node, attention));
 }
 

@@ -7,6 +7,7 @@
 
 #include "ferrule/error.h"
 #include "graph/nodes.h"
+#include "graph/trace.h"
 #include "plan/access.h"
 #include "plan/evaluate.h"
 #include "runtime/device_state.h"
@@ -150,8 +151,11 @@ HostView Array::host_view() const {
 HostView Array::writable_host_view() {
   detail::compute({this, 1}, Commit::WillWait);
   if (size() == 0) return host_view();
-  std::shared_ptr<void> pin = detail::export_storage(*this, cpu);
-  HostView view = host_view();
+  // A traced array must keep its place in the graph, so a copy is exported.
+  std::optional<Array> twin;
+  Array& exported = detail::is_traced(*node_) ? twin.emplace(*this) : *this;
+  std::shared_ptr<void> pin = detail::export_storage(exported, cpu);
+  HostView view = exported.host_view();
   view.owner = std::move(pin);
   return view;
 }
@@ -159,8 +163,10 @@ HostView Array::writable_host_view() {
 DeviceView Array::writable_device_view(StreamOrDevice where) {
   detail::compute({this, 1}, Commit::WillWait);
   if (size() == 0) return device_view(where);
-  std::shared_ptr<void> pin = detail::export_storage(*this, where.device());
-  DeviceView view = device_view(where);
+  std::optional<Array> twin;
+  Array& exported = detail::is_traced(*node_) ? twin.emplace(*this) : *this;
+  std::shared_ptr<void> pin = detail::export_storage(exported, where.device());
+  DeviceView view = exported.device_view(where);
   view.owner = std::move(pin);
   return view;
 }

@@ -6,6 +6,7 @@
 
 #include "ferrule/error.h"
 #include "graph/nodes.h"
+#include "graph/trace.h"
 #include "plan/composites.h"
 
 namespace ferrule::detail {
@@ -82,7 +83,7 @@ bool Tape::record(std::span<const Array> targets) {
     if (node.claim == claim_) return true;
     if (!node.is_evaluated()) {
       if (claims().is_running(node.claim)) return false;
-      prepare(node);
+      prepare(array);
     }
     node.claim = claim_;
     if (node.is_evaluated()) {
@@ -112,7 +113,15 @@ bool Tape::record(std::span<const Array> targets) {
 }
 
 /// Settles what an unevaluated node stands for, before its inputs are visited.
-void Tape::prepare(Node& node) const {
+void Tape::prepare(const Array& array) const {
+  Node& node = *array.node();
+  if (node.kind == Kind::Placeholder) {
+    throw InvalidArgument(
+        "eval: an array that depends on the inputs of a function has no value while compile, vmap "
+        "or scan traces that function, nor afterwards. Return it, or list it in compile's "
+        "outputs.");
+  }
+  if (is_traced(node)) keep_inputs(array);
   if (node.kind == Kind::Output && node.inputs.front().is_evaluated()) {
     const Node& producer = *node.inputs.front().node();
     node.set_evaluated(
@@ -166,6 +175,8 @@ void Tape::find_held() {
       // The tape has one reference of its own.
       entry.is_held = node(id).references.load(std::memory_order_acquire) > entry.edges + 1;
     }
+    if (!node(id).keeps_inputs) continue;
+    for (const EntryId input : inputs(id)) entries_[input].is_held = true;
   }
 }
 

@@ -58,7 +58,7 @@ class Tape {
  private:
   /// False if it met another eval's claim.
   bool record(std::span<const Array> targets);
-  void prepare(Node& node) const;
+  void prepare(const Array& array) const;
   void append(const Array& array);
   EntryId add_entry(const Array& array, Kind kind);
   void add_edge(EntryId input);

@@ -63,8 +63,21 @@ class Call:
     tolerance: float = 1.0  # In units of the usual one.
     mlx_differs: bool = False
 
-    def run(self, m):
+    def operands(self):
+        def within(value):
+            if isinstance(value, list | tuple):
+                return [operand for part in value for operand in within(part)]
+            return [value] if isinstance(value, Operand) else []
+
+        return within([self.arguments, list(self.options.values())])
+
+    def run(self, m, replaced=()):
+        """`replaced` has pairs of an operand and the array to use for it."""
+        arrays = {id(operand): array for operand, array in replaced}
+
         def built(value):
+            if id(value) in arrays:
+                return arrays[id(value)]
             if isinstance(value, Operand):
                 return value.values if m is np else value.build(m)
             return type(value)(map(built, value)) if isinstance(value, list | tuple) else value
@@ -86,6 +99,7 @@ class Draw:
         self.rng = np.random.default_rng([zlib.crc32(name.encode()), seed])
         self.has_special_values = self.chance(0.3)
         self.drew_special_values = False
+        self.preferred_dtypes = ()
 
     def chance(self, share):
         return bool(self.rng.random() < share)
@@ -120,7 +134,7 @@ class Draw:
         return self.pick(None, self.axis(rank), self.axes(rank)) if rank else None
 
     def array(self, shape, dtypes=ANY, low=-4, high=4, special=True):
-        dtype = self.pick(*dtypes)
+        dtype = self.pick(*[each for each in dtypes if each in self.preferred_dtypes] or dtypes)
         if dtype == "bool_":
             values = self.rng.random(shape) < 0.5
         elif dtype in INTEGERS:

@@ -470,6 +470,50 @@ def convolution(d, name):
     return Call(name, (x, w, *options), {}, references.conv_general, 16)
 
 
+@drawn("fast.rms_norm fast.layer_norm")
+def normalization(d, name):
+    shape, dtypes = (*d.shape(0, 2), d.pick(3, 8, 70)), (d.pick(*FLOATS),)
+    x = d.array(shape, dtypes, special=False)
+    affine = [d.pick(None, d.array(shape[-1:], dtypes, -1, 1, False)) for _ in "wb"]
+
+    def reference(x, weight, *rest):
+        x = x - x.mean(-1, keepdims=True) * (len(rest) - 1)
+        y = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + rest[-1])
+        y = y if weight is None else y * weight
+        return y if len(rest) == 1 or rest[0] is None else y + rest[0]
+
+    return Call(
+        name, (x, *affine[: 1 + ("layer" in name)], 0.125), {}, reference, 8, "16" in x.dtype
+    )
+
+
+@drawn("fast.rope")
+def rotation(d, name):
+    x = d.array((d.pick(1, 2), 2, d.pick(1, 5), d.pick(8, 12)), FLOATS, -1, 1, False)
+    freqs = d.pick(None, d.array((4,), SINGLE, 1, 4, False))
+    options = {"traditional": d.flag(), "base": None if freqs else 100.0, "freqs": freqs}
+    options |= {"scale": d.pick(1.0, 0.5), "offset": d.between(0, 3)}
+    return Call(name, (x, 8), options, references.rope, 2**30 if x.dtype == "float64" else 16)
+
+
+@drawn("fast.scaled_dot_product_attention")
+def attention(d, name):
+    batch, key_heads, group = (d.between(1, 2) for _ in "bkg")
+    queries, extra, width = d.pick(1, 3, 20), d.pick(0, 7), d.pick(4, 16, 64)
+    heads, keys, dtypes = key_heads * group, queries + extra, (d.pick(*FLOATS),)
+    q = d.array((batch, heads, queries, width), dtypes, -1, 1, False)
+    k, v = (d.array((batch, key_heads, keys, width), dtypes, -1, 1, False) for _ in "kv")
+    shape = d.broadcasting((batch, heads, queries))
+    seen = d.laid_out((d.rng.random((*shape, keys)) < 0.7) | (np.arange(keys) == 0), "bool_")
+    mask = d.pick(None, "causal", seen, d.array((*shape, keys), dtypes, -1, 1, False))
+    options = {
+        "scale": 0.25,
+        "mask": mask,
+        "sinks": d.pick(None, d.array((heads,), dtypes, -1, 1, False)),
+    }
+    return Call(name, (q, k, v), options, references.masked_attention, 16, "16" in q.dtype)
+
+
 @drawn("convolve")
 def convolve(d, name):
     vectors = (d.array((d.pick(1, 2, 5, 6, 70),), FLOATS, -1, 1, False) for _ in "av")
@@ -529,3 +573,49 @@ def factorization(d, name):
     if name == "linalg.solve":
         operands.append(d.array((*values.shape[:-1], 3), SINGLE, special=False))
     return Call(name, operands, tolerance=64)
+
+
+@drawn("linalg.svd linalg.qr linalg.lu linalg.lu_factor linalg.eigh linalg.eig linalg.eigvals")
+@drawn("linalg.tri_inv linalg.cholesky_inv linalg.solve_triangular")
+def factors(d, name):
+    """Of the factors, what does not depend on the signs or the order that LAPACK chooses."""
+    rows = columns = d.pick(2, 3, 5)
+    if name[7:] in ("svd", "qr", "lu", "lu_factor"):
+        columns = d.pick(2, 3, 5)
+    a = d.array((2, rows, columns), ("float32", "float64"), -1, 1, False)
+    values = a.values + np.eye(rows, columns) * 6 * np.arange(1, columns + 1)
+    if name.endswith("eigh"):
+        values = values + values.mT
+    least = min(rows, columns)
+
+    def weighted(left, right):
+        return (left[..., :least] * left[..., :1, :least]) @ (right * right[..., :1])[
+            ..., :least, :
+        ]
+
+    def run(m, a):
+        if name[7:] in ("tri_inv", "cholesky_inv", "solve_triangular") and m is np:
+            inverse = np.linalg.inv(np.tril(a))
+            return {"t": inverse, "c": inverse.mT @ inverse, "s": inverse @ a}[name[7]]
+        if "lu" in name and m is np:
+            return references.lu(a, packed="factor" in name)
+        result = getattr(m.linalg, name[7:])(*[a] * (1 + ("solve" in name)))
+        match name[7:]:
+            case "svd":
+                rest = result[0][..., least:]
+                return result[1], weighted(result[0], result[2]), rest @ rest.swapaxes(-1, -2)
+            case "qr":
+                return m.abs(result[1][..., :1, :]), weighted(*result) / 100
+            case "eigh":
+                return result[0], result[1] * result[1][..., :1, :]
+            case "eig":
+                return m.sum(m.abs(result[1]) ** 2 * result[0][..., None, :].real, -1)
+            case "eigvals":
+                return m.sum(result**2, -1).real
+            case "lu":
+                return result[1:]
+            case "lu_factor":
+                return result[0]
+        return result
+
+    return Call(run, (d.laid_out(values, a.dtype, False),), tolerance=256)

@@ -125,3 +125,48 @@ def updated(ufunc):
         return a
 
     return run
+
+
+def rotated(x, dims, traditional, frequencies, scale, offsets):
+    """Turns each pair as a complex number."""
+    offsets = np.reshape(offsets, (-1,) + (1,) * (x.ndim - 1))
+    angles = (offsets + np.arange(x.shape[-2])[:, None]) * scale / frequencies
+    first, second = (
+        np.s_[0:dims:2, 1:dims:2] if traditional else np.s_[: dims // 2, dims // 2 : dims]
+    )
+    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles)
+    result = x.copy()
+    result[..., first], result[..., second] = turned.real, turned.imag
+    return result
+
+
+def attention(q, k, v, scale, added=0.0, sinks=-np.inf):
+    k, v = (np.repeat(t, q.shape[1] // t.shape[1], axis=1) for t in (k, v))
+    weights = np.exp(scale * q @ k.swapaxes(-1, -2) + added)
+    total = weights.sum(-1, keepdims=True) + np.exp(np.reshape(sinks, (-1, 1, 1)))
+    return weights @ v / np.maximum(total, 1e-300)
+
+
+def rope(x, dims, traditional, base, freqs, scale, offset):
+    wavelengths = base ** (np.arange(0, dims, 2) / dims) if freqs is None else freqs
+    return rotated(x, dims, traditional, wavelengths, scale, offset)
+
+
+def masked_attention(q, k, v, scale, mask=None, sinks=None):
+    if isinstance(mask, str):
+        mask = np.tri(q.shape[2], k.shape[2], k.shape[2] - q.shape[2], dtype=bool)
+    if mask is not None and mask.dtype == bool:
+        mask = np.where(mask, 0, -np.inf)
+    return attention(
+        q, k, v, scale, 0 if mask is None else mask, -np.inf if sinks is None else sinks
+    )
+
+
+def lu(a, packed):
+    """For matrices that need no pivoting."""
+    a, least = a.copy(), min(a.shape[-2:])
+    for j in range(least):
+        a[..., j + 1 :, j] /= a[..., j, j, None]
+        a[..., j + 1 :, j + 1 :] -= a[..., j + 1 :, j, None] * a[..., j, None, j + 1 :]
+    lower = np.tril(a[..., :least], -1) + np.eye(a.shape[-2], least)
+    return a if packed else (lower, np.triu(a[..., :least, :]))

@@ -5,6 +5,7 @@ import pytest
 
 import ferrule.core as mx
 from arrays import FLOATS, assert_matches, name_of, sample
+from references import attention, rotated
 
 pytestmark = pytest.mark.usefixtures("device", "fusion")
 
@@ -32,19 +33,6 @@ def test_a_norm_has_the_dtype_that_its_weight_promotes_to():
     assert mx.fast.layer_norm(a, None, weight, 1e-5).dtype == mx.bfloat16
 
 
-def rotated(x, dims, traditional, frequencies, scale, offsets):
-    """Turns each pair as a complex number."""
-    offsets = np.reshape(offsets, (-1,) + (1,) * (x.ndim - 1))
-    angles = (offsets + np.arange(x.shape[-2])[:, None]) * scale / frequencies
-    first, second = (
-        np.s_[0:dims:2, 1:dims:2] if traditional else np.s_[: dims // 2, dims // 2 : dims]
-    )
-    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles)
-    result = x.copy()
-    result[..., first], result[..., second] = turned.real, turned.imag
-    return result
-
-
 @every_float
 @pytest.mark.parametrize("traditional", [False, True])
 def test_rope(dtype, traditional):
@@ -64,13 +52,6 @@ def test_rope_with_frequencies_and_offsets(shape, offset):
     given = mx.array(offset) if isinstance(offset, list) else offset
     got = mx.fast.rope(a, 8, traditional=False, base=None, scale=1, offset=given, freqs=frequencies)
     assert_matches(got, rotated(x, 8, False, f, 1, offset), mx.float32, 16, 4)
-
-
-def attention(q, k, v, scale, added=0.0, sinks=-np.inf):
-    k, v = (np.repeat(t, q.shape[1] // t.shape[1], axis=1) for t in (k, v))
-    weights = np.exp(scale * q @ k.swapaxes(-1, -2) + added)
-    total = weights.sum(-1, keepdims=True) + np.exp(np.reshape(sinks, (-1, 1, 1)))
-    return weights @ v / np.maximum(total, 1e-300)
 
 
 def operands(dtype, heads, key_heads, queries, keys, key_size, value_size):

@@ -1,0 +1,346 @@
+"""The update rules.
+
+Parameters and state keep their dtypes. An update of 16-bit floats is computed in float32, which
+fusion makes free: otherwise an `eps` of 1e-8 would be zero in float16.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import ferrule.core as mx
+from ferrule.optimizers.base import MultiOptimizer as MultiOptimizer
+from ferrule.optimizers.base import Optimizer as Optimizer
+from ferrule.optimizers.base import Rate, State
+from ferrule.optimizers.base import clip_grad_norm as clip_grad_norm
+
+
+def _wide(x: mx.array) -> mx.array:
+    return x.astype(mx.float32) if x.itemsize == 2 else x
+
+
+def _keep(state: State, name: str, value: mx.array) -> mx.array:
+    state[name] = value.astype(state[name].dtype)
+    return value
+
+
+def _average(state: State, name: str, decay: float | mx.array, seen: mx.array) -> mx.array:
+    """Moves a running average towards `seen`."""
+    return _keep(state, name, decay * _wide(state[name]) + (1 - decay) * seen)
+
+
+class _Rule(Optimizer):
+    """An optimizer whose state for a parameter is arrays like it, which start at zero."""
+
+    _slots: ClassVar[tuple[str, ...]] = ("v",)
+
+    def __init__(self, learning_rate: Rate | None, **not_negative: float) -> None:
+        super().__init__()
+        for name, value in not_negative.items():
+            if value < 0:
+                raise ValueError(f"{type(self).__name__}: {name} is {value}, which is negative.")
+            setattr(self, name, value)
+        if learning_rate is not None:
+            self._maybe_schedule("learning_rate", learning_rate)
+
+    def _checked_betas(self, betas: Sequence[float]) -> Sequence[float]:
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(
+                f"{type(self).__name__}: betas is {betas}, but must be two numbers in [0, 1)."
+            )
+        return betas
+
+    def init_single(self, parameter: mx.array, state: State) -> None:
+        """Fills the empty `state` of one parameter."""
+        for name in self._slots:
+            state[name] = mx.zeros_like(parameter)
+
+    def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        raise NotImplementedError
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        """Gives one parameter's new value, and updates its `state`."""
+        return self._moved(_wide(gradient), _wide(parameter), state).astype(parameter.dtype)
+
+
+class SGD(_Rule):
+    """Gradient descent. With momentum, v = momentum v + (1 - dampening) g is followed instead.
+
+    `weight_decay` adds that much of the parameter to the gradient.
+    """
+
+    momentum: float
+    weight_decay: float
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        dampening: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise ValueError("SGD: nesterov needs momentum, and no dampening.")
+        super().__init__(learning_rate, momentum=momentum, weight_decay=weight_decay)
+        self.dampening = dampening
+        self.nesterov = nesterov
+
+    def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        if self.weight_decay:
+            gradient = gradient + self.weight_decay * parameter
+        if self.momentum:
+            carried = self.momentum * _wide(state["v"])
+            velocity = _keep(state, "v", carried + (1 - self.dampening) * gradient)
+            gradient = gradient + self.momentum * velocity if self.nesterov else velocity
+        return parameter - self.learning_rate * gradient
+
+
+class RMSprop(_Rule):
+    """Divides the gradient by its running root mean square (Tieleman and Hinton, 2012)."""
+
+    alpha: float
+    eps: float
+
+    def __init__(self, learning_rate: Rate, alpha: float = 0.99, eps: float = 1e-8) -> None:
+        super().__init__(learning_rate, alpha=alpha, eps=eps)
+
+    def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        squares = _average(state, "v", self.alpha, mx.square(gradient))
+        return parameter - self.learning_rate * gradient / (mx.sqrt(squares) + self.eps)
+
+
+class Adagrad(_Rule):
+    """Divides the gradient by the root of the sum of all its squares (Duchi et al., 2011)."""
+
+    eps: float
+
+    def __init__(self, learning_rate: Rate, eps: float = 1e-8) -> None:
+        super().__init__(learning_rate, eps=eps)
+
+    def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        squares = _keep(state, "v", _wide(state["v"]) + mx.square(gradient))
+        return parameter - self.learning_rate * gradient / (mx.sqrt(squares) + self.eps)
+
+
+class AdaDelta(_Rule):
+    """Scales the gradient by the size of past steps over that of past gradients (Zeiler, 2012)."""
+
+    _slots = ("v", "u")
+    rho: float
+    eps: float
+
+    def __init__(self, learning_rate: Rate, rho: float = 0.9, eps: float = 1e-6) -> None:
+        super().__init__(learning_rate, rho=rho, eps=eps)
+
+    def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        squares = _average(state, "v", self.rho, mx.square(gradient))
+        change = mx.sqrt((_wide(state["u"]) + self.eps) / (squares + self.eps)) * gradient
+        _average(state, "u", self.rho, mx.square(change))
+        return parameter - self.learning_rate * change
+
+
+class Adam(_Rule):
+    """The running mean of the gradient over its root mean square (Kingma and Ba, 2015).
+
+    As in MLX, and unlike PyTorch, `bias_correction` is off unless asked for.
+    """
+
+    _slots = ("m", "v")
+    eps: float
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        bias_correction: bool = False,
+    ) -> None:
+        super().__init__(learning_rate, eps=eps)
+        self.betas = self._checked_betas(betas)
+        self.bias_correction = bias_correction
+
+    def _filled(self, beta: float) -> mx.array | float:
+        """1 - beta ** step: the weight that a running average has gathered."""
+        return -mx.expm1(math.log(beta) * self.step) if beta else 1.0
+
+    def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        first, second = self.betas
+        mean = _average(state, "m", first, gradient)
+        squares = _average(state, "v", second, mx.square(gradient))
+        if self.bias_correction:
+            mean, squares = mean / self._filled(first), squares / self._filled(second)
+        return parameter - self.learning_rate * mean / (mx.sqrt(squares) + self.eps)
+
+
+class AdamW(Adam):
+    """`Adam`, with the parameter shrunk apart from the gradient (Loshchilov and Hutter, 2019)."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        bias_correction: bool = False,
+    ) -> None:
+        super().__init__(learning_rate, betas, eps, bias_correction)
+        self.weight_decay = weight_decay
+
+    def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        shrunk = parameter * (1 - self.learning_rate * self.weight_decay)
+        return super()._moved(gradient, shrunk, state)
+
+
+class Adamax(Adam):
+    """`Adam` with a decaying maximum for the root mean square, and no bias correction."""
+
+    def __init__(
+        self, learning_rate: Rate, betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-8
+    ) -> None:
+        super().__init__(learning_rate, betas, eps)
+
+    def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        first, second = self.betas
+        mean = _average(state, "m", first, gradient)
+        largest = _keep(state, "v", mx.maximum(second * _wide(state["v"]), mx.abs(gradient)))
+        return parameter - self.learning_rate * mean / (largest + self.eps)
+
+
+class Lion(_Rule):
+    """Steps by the sign of the momentum (Chen et al., 2023). It wants a lower rate than `AdamW`."""
+
+    _slots = ("m",)
+    weight_decay: float
+
+    def __init__(
+        self, learning_rate: Rate, betas: Sequence[float] = (0.9, 0.99), weight_decay: float = 0.0
+    ) -> None:
+        super().__init__(learning_rate, weight_decay=weight_decay)
+        self.betas = self._checked_betas(betas)
+
+    def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        first, second = self.betas
+        direction = mx.sign(first * _wide(state["m"]) + (1 - first) * gradient)
+        _average(state, "m", second, gradient)
+        return parameter - self.learning_rate * (direction + self.weight_decay * parameter)
+
+
+def _root_mean_square(x: mx.array) -> mx.array:
+    return mx.sqrt(mx.mean(mx.square(x)))
+
+
+class Adafactor(_Rule):
+    """Keeps a matrix's mean squares only by row and by column (Shazeer and Stern, 2018).
+
+    `eps` is what is added to the squares, and the least size that `scale_parameter` scales a step
+    by. With `relative_step` the rate is min(0.01, 1 / sqrt(step)), or with `warmup_init` rises
+    from 0, and `learning_rate` is not used. `beta_1` adds momentum.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate | None = None,
+        eps: tuple[float, float] = (1e-30, 1e-3),
+        clip_threshold: float = 1.0,
+        decay_rate: float = -0.8,
+        beta_1: float | None = None,
+        weight_decay: float = 0.0,
+        scale_parameter: bool = True,
+        relative_step: bool = True,
+        warmup_init: bool = False,
+    ) -> None:
+        if learning_rate is None and not relative_step:
+            raise ValueError("Adafactor: without relative_step it needs a learning_rate.")
+        super().__init__(learning_rate)
+        self.eps = eps
+        self.clip_threshold = clip_threshold
+        self.decay_rate = decay_rate
+        self.beta_1 = beta_1
+        self.weight_decay = weight_decay
+        self.scale_parameter = scale_parameter
+        self.relative_step = relative_step
+        self.warmup_init = warmup_init
+
+    def init_single(self, parameter: mx.array, state: State) -> None:
+        """Fills the empty `state` of one parameter."""
+        if parameter.ndim >= 2:
+            *batch, rows, columns = parameter.shape
+            state["exp_avg_sq_row"] = mx.zeros((*batch, rows), parameter.dtype)
+            state["exp_avg_sq_col"] = mx.zeros((*batch, columns), parameter.dtype)
+        else:
+            state["exp_avg_sq"] = mx.zeros_like(parameter)
+        if self.beta_1 is not None:
+            state["exp_avg"] = mx.zeros_like(parameter)
+
+    def _rate(self, step: mx.array, parameter: mx.array) -> mx.array:
+        if self.relative_step:
+            rate = mx.minimum(1e-6 * step if self.warmup_init else 1e-2, mx.rsqrt(step))
+        else:
+            rate = self.learning_rate
+        if self.scale_parameter:
+            return rate * mx.maximum(self.eps[1], _root_mean_square(parameter))
+        return rate
+
+    def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        step = self.step.astype(mx.float32)
+        decay = 1 - step**self.decay_rate
+        squares = mx.square(gradient) + self.eps[0]
+        if gradient.ndim >= 2:
+            rows = _average(state, "exp_avg_sq_row", decay, mx.mean(squares, -1))
+            columns = _average(state, "exp_avg_sq_col", decay, mx.mean(squares, -2))
+            shares = rows / mx.mean(rows, -1, keepdims=True)
+            change = gradient * mx.rsqrt(shares)[..., None] * mx.rsqrt(columns)[..., None, :]
+        else:
+            change = gradient * mx.rsqrt(_average(state, "exp_avg_sq", decay, squares))
+        rate = self._rate(step, parameter)
+        change = change * (rate / mx.maximum(1.0, _root_mean_square(change) / self.clip_threshold))
+        if self.beta_1 is not None:
+            change = _average(state, "exp_avg", self.beta_1, change)
+        return parameter * (1 - self.weight_decay * rate) - change
+
+
+class Muon(_Rule):
+    """Momentum, made nearly orthogonal for each matrix (Jordan et al., 2024).
+
+    The axes after a weight's first count as one. Give embeddings, output layers and vectors to
+    another optimizer, by `MultiOptimizer`.
+    """
+
+    momentum: float
+    weight_decay: float
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        momentum: float = 0.95,
+        weight_decay: float = 0.01,
+        nesterov: bool = True,
+        ns_steps: int = 5,
+    ) -> None:
+        super().__init__(learning_rate, momentum=momentum, weight_decay=weight_decay)
+        self.nesterov = nesterov
+        self.ns_steps = ns_steps
+
+    def _orthogonalized(self, x: mx.array) -> mx.array:
+        """A Newton-Schulz iteration, which takes every singular value close to 1."""
+        if x.shape[0] > x.shape[1]:
+            return self._orthogonalized(x.T).T
+        x = x / (mx.linalg.norm(_wide(x)) + 1e-7).astype(x.dtype)
+        for _ in range(self.ns_steps):
+            gram = x @ x.T
+            x = 3.4445 * x + (-4.7750 * gram + 2.0315 * (gram @ gram)) @ x
+        return x
+
+    def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        if self.weight_decay:
+            gradient = gradient + self.weight_decay * parameter
+        change = _average(state, "v", self.momentum, gradient)
+        if self.nesterov:
+            change = self.momentum * change + (1 - self.momentum) * gradient
+        if change.ndim >= 2:
+            matrix = change.flatten(1).astype(state["v"].dtype)
+            rows, columns = matrix.shape
+            orthogonal = _wide(self._orthogonalized(matrix)).reshape(change.shape)
+            change = orthogonal * math.sqrt(max(1, rows / columns))
+        return parameter - self.learning_rate * change

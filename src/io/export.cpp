@@ -1,0 +1,132 @@
+// An exported function is a safetensors file: the captured arrays, and the traces in its metadata.
+#include "ferrule/export.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "io/deflate.h"
+#include "io/input.h"
+#include "io/output.h"
+#include "io/recipe_json.h"
+#include "ops/checks.h"
+
+namespace ferrule {
+
+using namespace detail;
+using nlohmann::json;
+
+namespace {
+
+constexpr std::string_view format_name = "ferrule.function";
+constexpr std::string_view format_version = "1";
+
+std::pair<Arrays, std::vector<std::string>> flattened(Arrays inputs, const NamedArrays& named) {
+  std::vector<std::string> names;
+  for (const auto& [name, a] : named) {
+    names.push_back(name);
+    inputs.push_back(a);
+  }
+  return {std::move(inputs), std::move(names)};
+}
+
+std::string checksum_of(const Checkpoint& contents) {
+  std::uint32_t checksum =
+      extend_crc(extend_crc(0, contents.metadata.at("traces")), contents.metadata.at("metadata"));
+  for (const auto& tensor : contents.arrays)
+    checksum = extend_crc(checksum, DenseBytes(tensor.second).bytes());
+  return std::to_string(checksum);
+}
+
+std::string describe(std::span<const ArraySpec> inputs, const std::vector<std::string>& names) {
+  std::vector<std::string> parts;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const std::size_t left = inputs.size() - i;
+    parts.push_back(fmt::format("{}{} {}",
+                                left <= names.size() ? names[names.size() - left] + "=" : "",
+                                name_of(inputs[i].dtype), inputs[i].shape));
+  }
+  return fmt::format("[{}]", fmt::join(parts, ", "));
+}
+
+}  // namespace
+
+void ExportedFunction::add_trace(const Function& function, const Arrays& examples,
+                                 const NamedArrays& named, bool shapeless) {
+  auto [inputs, names] = flattened(examples, named);
+  TracedFunction traced(function, inputs);
+  if (shapeless && !traced.takes_any_sizes())
+    refuse("export_function",
+           "only an element-wise function can be shapeless. Export a trace for each set of shapes "
+           "instead.");
+  variants_.push_back({std::move(traced), std::move(names), shapeless, default_device()});
+}
+
+Arrays ExportedFunction::operator()(const Arrays& positional, const NamedArrays& named) const {
+  const auto [inputs, names] = flattened(positional, named);
+  std::vector<std::string> known;
+  for (const Variant& variant : variants_) {
+    if (variant.names == names && variant.function.takes(inputs, variant.shapeless))
+      return variant.function(inputs);
+    const Recipe& recipe = variant.function.recipe();
+    known.push_back(describe(
+        std::span(recipe.inputs).first(recipe.inputs.size() - recipe.random_keys), variant.names));
+  }
+  std::vector<ArraySpec> given;
+  for (const Array& input : inputs) given.push_back({input.shape(), input.dtype()});
+  refuse("import_function", "no trace takes {}. It has those for {}.", describe(given, names),
+         fmt::join(known, " and "));
+}
+
+void ExportedFunction::save(const SaveTo& to) const {
+  Checkpoint contents;
+  std::map<const Node*, std::string> names;
+  const auto store = [&](const Array& a) {
+    const std::string& name = names.emplace(a.node(), std::to_string(names.size())).first->second;
+    contents.arrays.emplace(name, a);
+    return name;
+  };
+  json traces = json::array();
+  for (const Variant& variant : variants_) {
+    traces.push_back(to_json(variant.function.recipe(), variant.default_device, store));
+    traces.back().update({{"names", variant.names}, {"shapeless", variant.shapeless}});
+  }
+  contents.metadata = {{"format", std::string(format_name)},
+                       {"version", std::string(format_version)},
+                       {"traces", traces.dump()},
+                       {"metadata", metadata}};
+  contents.metadata["checksum"] = checksum_of(contents);
+  save_safetensors(to, contents.arrays, contents.metadata);
+}
+
+ExportedFunction ExportedFunction::load(const LoadFrom& from) {
+  Checkpoint contents = load_safetensors(from);
+  const Input input(from);
+  Metadata& fields = contents.metadata;
+  if (fields["format"] != format_name) input.fail("it is no exported function.");
+  if (fields["version"] != format_version)
+    input.fail("it has version {} of the format, and this ferrule reads {}.",
+               shown(fields["version"]), format_version);
+  ExportedFunction function;
+  function.metadata = fields["metadata"];
+  if (is_too_deep(fields["traces"]) || fields["checksum"] != checksum_of(contents))
+    input.fail("it is damaged: its checksum is wrong.");
+  const auto fetch = [&](const std::string& name) {
+    if (!contents.arrays.contains(name)) throw InvalidArgument("it lacks an array.");
+    return contents.arrays.at(name);
+  };
+  try {
+    for (const json& trace : json::parse(fields["traces"])) {
+      function.variants_.push_back(
+          {TracedFunction(std::make_shared<const Recipe>(recipe_from(trace, fetch))),
+           trace.at("names"), trace.at("shapeless"), default_device()});
+    }
+  } catch (const InvalidArgument& error) {
+    input.fail("it is damaged: {}", error.what());
+  } catch (const json::exception& error) {
+    input.fail("it is damaged: {}.", shown(error.what()));
+  }
+  return function;
+}
+
+}  // namespace ferrule

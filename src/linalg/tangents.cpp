@@ -1,0 +1,132 @@
+#include "linalg/tangents.h"
+
+#include <algorithm>
+
+#include "ferrule/linalg.h"
+#include "ferrule/ops.h"
+#include "ferrule/transforms.h"
+#include "graph/trace.h"
+#include "ops/windows.h"
+
+namespace ferrule::detail {
+namespace {
+
+using linalg::solve_triangular;
+using linalg::Triangle;
+
+Array rows_of(const Array& a, std::int64_t first, std::int64_t end) {
+  return slice_axis(a, a.ndim() - 2, {first, end});
+}
+
+Array columns_of(const Array& a, std::int64_t first, std::int64_t end) {
+  return slice_axis(a, a.ndim() - 1, {first, end});
+}
+
+/// Cut or filled with zeros to size by size.
+Array squared_off(const Array& a, std::int64_t size) {
+  const Array corner = columns_of(rows_of(a, 0, size), 0, size);
+  std::vector<PadWidth> widths(a.ndim());
+  for (const int axis : {a.ndim() - 2, a.ndim() - 1})
+    widths[axis].second = size - corner.shape(axis);
+  return pad(corner, widths);
+}
+
+Array times_inverse_of_upper(const Array& x, const Array& upper) {
+  return matrix_transpose(solve_triangular(matrix_transpose(upper), matrix_transpose(x)));
+}
+
+Array reciprocal_or_zero(const Array& x) { return where(x == 0, 0, 1 / where(x == 0, 1, x)); }
+
+/// 1 / (values[j] - values[i]) in row i and column j.
+Array inverse_gaps(const Array& values) {
+  return reciprocal_or_zero(expand_dims(values, -2) - expand_dims(values, -1));
+}
+
+}  // namespace
+
+Array adjoint(const Array& a) { return conjugate(matrix_transpose(a)); }
+
+Arrays with_tangents(const Array& a, Arrays factors, const FactorTangents& tangents) {
+  if (a.size() == 0) return factors;
+  const auto push = [=](const Arrays& in, const Arrays& t) { return tangents(in[0], t[0]); };
+  const auto pull = [=](const Arrays& in, const Arrays& cotangents, const Arrays& /*results*/) {
+    return vjp([&](const Arrays& t) { return push(in, t); }, {zeros_like(in[0])}, cotangents)
+        .second;
+  };
+  return with_rules({a}, std::move(factors), {pull, push});
+}
+
+/// With A = L L', dL = L half(inv(L) dA inv(L')), where `half` keeps the lower triangle and half
+/// the diagonal.
+Arrays cholesky_tangents(const Array& a, const Array& tangent) {
+  const Array factor = linalg::cholesky(a);
+  const Array left = solve_triangular(factor, tril(tangent) + matrix_transpose(tril(tangent, -1)));
+  const Array both = solve_triangular(factor, matrix_transpose(left));
+  return {matmul(factor, (tril(both) + tril(both, -1)) * 0.5)};
+}
+
+/// inv(L) P dA inv(U) is inv(L) dL below its diagonal, and dU inv(U) from there up.
+Arrays lu_tangents(const Array& packed, const Array& rows, const Array& tangent) {
+  const std::int64_t height = packed.shape(-2);
+  const std::int64_t width = packed.shape(-1);
+  const Array lower = squared_off(tril(packed, -1), height) + identity(height, packed.dtype());
+  const Array upper =
+      squared_off(triu(packed), width) + diag(astype(arange(width) >= height, packed.dtype()));
+  const Array permuted = take_along_axis(tangent, expand_dims(argsort(rows, -1), -1), -2);
+  const Array both = times_inverse_of_upper(solve_triangular(lower, permuted), upper);
+  return {matmul(lower, tril(both, -1)) + matmul(triu(both), upper)};
+}
+
+/// Q' dQ is antisymmetric and dR inv(R) is upper triangular, which tells them apart in their sum.
+Arrays qr_tangents(const Array& a, const Array& tangent) {
+  const auto [q, r] = linalg::qr(a);
+  const std::int64_t least = q.shape(-1);
+  const Array scaled =
+      times_inverse_of_upper(columns_of(tangent, 0, least), columns_of(r, 0, least));
+  const Array both = matmul(matrix_transpose(q), scaled);
+  const Array below = tril(both, -1);
+  const Array dq = matmul(q, below - matrix_transpose(below) - both) + scaled;
+  return {dq, triu(matmul(matrix_transpose(q), tangent) + matmul(matrix_transpose(dq), a))};
+}
+
+/// Golub and Pereyra (1973), for a rank that does not change.
+Arrays pinv_tangents(const Array& a, const Array& tangent) {
+  const Array p = linalg::pinv(a);
+  const Array left = matmul(matmul(p, adjoint(p)), adjoint(tangent));
+  const Array right = matmul(adjoint(tangent), matmul(adjoint(p), p));
+  return {left - matmul(matmul(left, a), p) + right - matmul(p, matmul(a, right)) -
+          matmul(matmul(p, tangent), p)};
+}
+
+Arrays svd_tangents(const Array& values, const Array& u, const Array& vt, const Array& tangent) {
+  const std::int64_t height = u.shape(-1);
+  const std::int64_t least = values.shape(-1);
+  if (height < vt.shape(-1)) {
+    const Arrays turned = svd_tangents(values, adjoint(vt), adjoint(u), adjoint(tangent));
+    return {turned[0], adjoint(turned[2]), adjoint(turned[1])};
+  }
+  const Array seen = matmul(matmul(adjoint(u), tangent), adjoint(vt));
+  const Array top = rows_of(seen, 0, least);
+  const Array gaps = inverse_gaps(square(values));
+  const Array inverses = expand_dims(reciprocal_or_zero(values), -2);
+  const Array by_column = top * expand_dims(values, -2);
+  const Array by_row = top * expand_dims(values, -1);
+  // Only the sum of two complex vectors' changes of phase is fixed. Here u takes it all.
+  const Array phases = (top - adjoint(top)) * identity(least, values.dtype()) * inverses * 0.5;
+  const Array leaving = rows_of(seen, least, height) * inverses;
+  const Array within =
+      matmul(u, concatenate({gaps * (by_column + adjoint(by_column)) + phases, leaving}, -2));
+  const Array beyond = -matmul(columns_of(u, 0, least), adjoint(leaving));
+  return {real(diagonal(top, 0, -2, -1)), concatenate({within, beyond}, -1),
+          matmul(adjoint(gaps * (by_row + adjoint(by_row))), vt)};
+}
+
+Arrays eigen_tangents(const Array& values, const Array& vectors, const Array& dual,
+                      const Array& tangent) {
+  const Array seen = matmul(matmul(dual, tangent), vectors);
+  const Array turning = matmul(vectors, inverse_gaps(values) * seen);
+  const Array lengthening = real(sum(conjugate(vectors) * turning, -2, true));
+  return {astype(diagonal(seen, 0, -2, -1), values.dtype()), turning - vectors * lengthening};
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,303 @@
+// vmap. The function is traced for one of the batch, and each op is then made for all of it, with
+// the batch along a new first axis.
+#include <algorithm>
+
+#include "ferrule/ops.h"
+#include "ferrule/transforms.h"
+#include "ops/checks.h"
+#include "ops/composites.h"
+#include "ops/windows.h"
+#include "runtime/device_scope.h"
+#include "transforms/recipe.h"
+
+namespace ferrule {
+
+using namespace detail;
+
+namespace {
+
+Shape with_first(std::int64_t size, Shape shape) {
+  shape.insert(shape.begin(), size);
+  return shape;
+}
+
+struct Batched {
+  Array value;
+  bool has_batch = false;
+
+  [[nodiscard]] int rank() const { return value.ndim() - (has_batch ? 1 : 0); }
+  [[nodiscard]] Array whole(std::int64_t size) const {
+    return has_batch ? value : broadcast_to(value, with_first(size, value.shape()));
+  }
+  /// So that it broadcasts against others of that rank.
+  [[nodiscard]] Array aligned(std::size_t wanted) const {
+    if (!has_batch) return value;
+    Shape shape = value.shape();
+    while (shape.size() <= wanted) shape.insert(shape.begin() + 1, 1);
+    return reshape(value, shape);
+  }
+};
+
+class Batcher {
+ public:
+  explicit Batcher(std::int64_t size) : size_(size) {}
+
+  [[nodiscard]] std::vector<Batched> run(const Recipe& recipe, std::vector<Batched> values) const {
+    for (const Line& line : recipe.code) {
+      const Op& op = line.op;
+      std::vector<Batched> inputs;
+      for (const ValueId id : line.inputs) inputs.push_back(values[id]);
+      const bool has_batch =
+          std::any_of(inputs.begin(), inputs.end(), [](const Batched& a) { return a.has_batch; });
+      const DeviceScope scope(op.device);
+      if (op.kind == Kind::Input) {
+        values.push_back({recipe.captured[op.attributes[0]]});
+      } else if (!op.has_several_results()) {
+        values.push_back(
+            {has_batch ? apply_to_batch(op, inputs) : apply_one(op, plain(inputs)), has_batch});
+      } else {
+        const Arrays results = !has_batch              ? apply_several(op, plain(inputs))
+                               : op.kind == Kind::Call ? call(op, inputs)
+                                                       : one_by_one(op, inputs);
+        for (const Array& result : results) values.push_back({result, has_batch});
+      }
+    }
+    std::vector<Batched> outputs;
+    for (const ValueId id : recipe.outputs) outputs.push_back(values[id]);
+    return outputs;
+  }
+
+ private:
+  using Inputs = std::span<const Batched>;
+
+  static Arrays plain(Inputs inputs) {
+    Arrays arrays;
+    for (const Batched& input : inputs) arrays.push_back(input.value);
+    return arrays;
+  }
+
+  static BatchAxes axes_of(Inputs inputs) {
+    BatchAxes axes;
+    for (const Batched& input : inputs)
+      axes.push_back(input.has_batch ? std::optional(0) : std::nullopt);
+    return axes;
+  }
+
+  [[nodiscard]] Arrays wholes(Inputs inputs) const {
+    Arrays arrays;
+    for (const Batched& input : inputs) arrays.push_back(input.whole(size_));
+    return arrays;
+  }
+
+  [[nodiscard]] Array apply_to_batch(const Op& single, Inputs inputs) const {
+    Op op = single;
+    op.shape = with_first(size_, single.shape);
+    if (size_ == 0) return zeros(op.shape, op.dtype);
+    auto& attributes = op.attributes;
+    Arrays operands = wholes(inputs);
+    switch (op.kind) {
+      case Kind::Map:
+      case Kind::Matmul:
+      case Kind::Broadcast:
+        for (std::size_t i = 0; i < inputs.size(); ++i)
+          operands[i] = inputs[i].aligned(single.shape.size());
+        break;
+      case Kind::Reduce: attributes[0] <<= 1; break;
+      case Kind::ArgReduce:
+      case Kind::Scan:
+      case Kind::Concatenate: ++attributes[0]; break;
+      case Kind::Transpose:
+        for (std::int64_t& axis : attributes) ++axis;
+        attributes.insert(attributes.begin(), 0);
+        break;
+      case Kind::Slice:
+      case Kind::SliceUpdate:
+        attributes.insert(attributes.begin() + single.shape.size(), 1);
+        attributes.insert(attributes.begin(), 0);
+        break;
+      case Kind::Alias: attributes.insert(attributes.begin(), operands[0].size() / size_); break;
+      case Kind::Gather:
+      case Kind::Scatter: index_batch(op, inputs, operands); break;
+      case Kind::Composite: return composite(single, inputs);
+      case Kind::Reshape:
+      case Kind::ArgSort:
+      // These have no inputs, or several results.
+      case Kind::Input:
+      case Kind::Constant:
+      case Kind::Iota:
+      case Kind::Placeholder:
+      case Kind::Custom:
+      case Kind::Result:
+      case Kind::Output:
+      case Kind::Call: break;
+    }
+    return apply_one(op, operands);
+  }
+
+  /// The domain walks along the table's batch.
+  static void index_batch(Op& op, Inputs inputs, Arrays& operands) {
+    const std::size_t first = op.kind == Kind::Gather ? 1 : 2;
+    const std::size_t count = inputs.size() - first;
+    for (std::size_t i = first; i < inputs.size(); ++i)
+      operands[i] = inputs[i].aligned(op.attributes.size() - count);
+    for (std::int64_t& axis : op.attributes) axis += axis >= 0 ? 1 : 0;
+    op.attributes.insert(op.attributes.begin() + count, 0);
+  }
+
+  /// Where it can, the batch joins the one that the op has already.
+  [[nodiscard]] Array composite(const Op& op, Inputs inputs) const {
+    const auto& payload = op.payload_as<CompositePayload>();
+    CompositeParameters parameters = payload.parameters;
+    const auto* attention = std::get_if<AttentionParameters>(&parameters);
+    const std::size_t joined = attention == nullptr ? 1 : attention->has_mask ? 4 : 3;
+    if (std::any_of(inputs.begin() + joined, inputs.end(),
+                    [](const Batched& a) { return a.has_batch; })) {
+      const auto decompose = [&](const Arrays& given) {
+        return Arrays{payload.decomposition(given, parameters, op.device)};
+      };
+      return vmap(decompose, axes_of(inputs))(plain(inputs)).front();
+    }
+    Arrays operands = plain(inputs);
+    for (std::size_t i = 0; i < joined; ++i) {
+      const Array aligned = Batched{inputs[i].whole(size_), true}.aligned(op.shape.size());
+      Shape shape = aligned.shape();
+      shape[1] = op.shape[0];
+      operands[i] = flatten(broadcast_to(aligned, shape), 0, 1);
+    }
+    if (auto* convolution = std::get_if<ConvolutionParameters>(&parameters))
+      convolution->shape.batch *= size_;
+    return reshape(
+        std::visit([&](const auto& own) { return composite_of(operands, own); }, parameters),
+        with_first(size_, op.shape));
+  }
+
+  [[nodiscard]] Arrays one_by_one(const Op& op, Inputs inputs) const {
+    const Arrays& examples = op.payload_as<CustomPayload>().results;
+    std::vector<Arrays> parts(examples.size());
+    for (std::int64_t item = 0; item < size_; ++item) {
+      Arrays operands;
+      for (const Batched& input : inputs)
+        operands.push_back(input.has_batch ? take(input.value, item, 0) : input.value);
+      const Arrays results = apply_several(op, operands);
+      for (std::size_t i = 0; i < results.size(); ++i) parts[i].push_back(results[i]);
+    }
+    Arrays stacks;
+    for (std::size_t i = 0; i < parts.size(); ++i)
+      stacks.push_back(size_ == 0 ? zeros(with_first(0, examples[i].shape()), examples[i].dtype())
+                                  : stack(parts[i]));
+    return stacks;
+  }
+
+  [[nodiscard]] Arrays by_rule(const CustomRules& rules, Inputs arguments,
+                               const Arrays& usual) const {
+    auto [results, axes] = rules.vmap(plain(arguments), axes_of(arguments));
+    if (axes.size() != results.size())
+      refuse("custom_function", "the vmap rule gave {} outputs and {} axes.", results.size(),
+             axes.size());
+    for (std::size_t i = 0; i < results.size(); ++i)
+      results[i] = axes[i] ? moveaxis(results[i], *axes[i], 0) : Batched{results[i]}.whole(size_);
+    return matched("custom_function", "batched output", results, "function's", usual);
+  }
+
+  /// The rules for derivatives are batched too, for a transform outside this one.
+  [[nodiscard]] Arrays call(const Op& op, Inputs inputs) const {
+    const auto& payload = op.payload_as<CallPayload>();
+    const CustomRules& rules = payload.rules;
+    const Inputs arguments = inputs.first(payload.argument_count);
+    const auto count = static_cast<std::ptrdiff_t>(arguments.size());
+    Arrays results = wholes(inputs.subspan(count));
+    if (rules.vmap && std::any_of(arguments.begin(), arguments.end(),
+                                  [](const Batched& a) { return a.has_batch; }))
+      results = by_rule(rules, arguments, results);
+    const auto joined = [](Arrays first, const Arrays& second) {
+      first.insert(first.end(), second.begin(), second.end());
+      return first;
+    };
+    CustomRules batched;
+    if (rules.vjp) {
+      batched.vjp = [=, rule = rules.vjp](const Arrays& primals, const Arrays& cotangents,
+                                          const Arrays& outputs) {
+        return vmap([&](const Arrays& all) {
+          const auto last = all.end() - static_cast<std::ptrdiff_t>(outputs.size());
+          return rule({all.begin(), all.begin() + count}, {all.begin() + count, last},
+                      {last, all.end()});
+        })(joined(joined(primals, cotangents), outputs));
+      };
+    }
+    if (rules.jvp) {
+      batched.jvp = [=, rule = rules.jvp](const Arrays& primals, const Arrays& tangents) {
+        return vmap([&](const Arrays& all) {
+          return rule({all.begin(), all.begin() + count}, {all.begin() + count, all.end()});
+        })(joined(primals, tangents));
+      };
+    }
+    return with_rules(wholes(arguments), std::move(results), std::move(batched));
+  }
+
+  std::int64_t size_;
+};
+
+std::optional<int> axis_for(const BatchAxes& axes, std::size_t index, std::size_t count,
+                            std::string_view side) {
+  if (axes.empty()) return 0;
+  if (axes.size() != count)
+    refuse("vmap", "there are {} axes for {} {}.", axes.size(), count, side);
+  return axes[index];
+}
+
+int checked_batch_axis(int axis, int rank, std::string_view side, std::size_t index) {
+  if (axis < -rank || axis >= rank)
+    refuse("vmap", "{} {} has {} axes with its batch, so that cannot lie along axis {}.", side,
+           index, rank, axis);
+  return axis;
+}
+
+}  // namespace
+
+Function vmap(Function function, BatchAxes input_axes, BatchAxes output_axes) {
+  return vmap(std::move(function), std::move(input_axes),
+              [axes = std::move(output_axes)] { return axes; });
+}
+
+Function vmap(Function function, BatchAxes input_axes,
+              std::function<BatchAxes()> find_output_axes) {
+  return [function = std::move(function), input_axes = std::move(input_axes),
+          find_output_axes = std::move(find_output_axes)](const Arrays& inputs) {
+    const Trace trace;
+    Arrays arguments = inputs;
+    Arrays placeholders;
+    std::vector<Batched> batches;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const std::optional<int> axis = axis_for(input_axes, i, inputs.size(), "inputs");
+      if (!axis) continue;
+      const Array batch =
+          moveaxis(inputs[i], checked_batch_axis(*axis, inputs[i].ndim(), "input", i), 0);
+      if (!batches.empty() && batch.shape(0) != batches[0].value.shape(0))
+        refuse("vmap", "input {} has a batch of {}, and an earlier one of {}.", i, batch.shape(0),
+               batches[0].value.shape(0));
+      batches.push_back({batch, true});
+      arguments[i] = trace.placeholder(
+          {Shape(batch.shape().begin() + 1, batch.shape().end()), batch.dtype()}, batch.device());
+      placeholders.push_back(arguments[i]);
+    }
+    if (batches.empty()) refuse("vmap", "at least one input must have a batch.");
+    const std::int64_t size = batches[0].value.shape(0);
+    const Recipe recipe =
+        record(trace, placeholders, function(arguments), Coverage::Dependents).recipe;
+    const std::vector<Batched> results = Batcher(size).run(recipe, std::move(batches));
+    const BatchAxes output_axes = find_output_axes();
+    Arrays outputs;
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const std::optional<int> axis = axis_for(output_axes, i, results.size(), "outputs");
+      if (!axis && results[i].has_batch)
+        refuse("vmap", "output {} differs along the batch, so it needs an axis for that.", i);
+      outputs.push_back(
+          axis ? moveaxis(results[i].whole(size), 0,
+                          checked_batch_axis(*axis, results[i].rank() + 1, "output", i))
+               : results[i].value);
+    }
+    return outputs;
+  };
+}
+
+}  // namespace ferrule

@@ -1,0 +1,137 @@
+// Tracing a function once and building its graph again: compile and scan.
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <mutex>
+
+#include "base/environment.h"
+#include "ferrule/ops.h"
+#include "ferrule/transforms.h"
+#include "ops/checks.h"
+#include "ops/random_keys.h"
+#include "transforms/recipe.h"
+
+namespace ferrule {
+
+using namespace detail;
+
+namespace {
+
+constexpr std::size_t most_traces = 64;
+
+thread_local int compiling_depth = 0;
+
+std::atomic<bool>& compiling_is_on() {
+  static std::atomic<bool> on{environment_flag("FERRULE_COMPILE", true)};
+  return on;
+}
+
+}  // namespace
+
+TracedFunction::TracedFunction(const Function& function, const Arrays& examples, RandomKeys keys) {
+  struct Depth {
+    Depth() { ++compiling_depth; }
+    ~Depth() { --compiling_depth; }
+  } const depth;
+  const Trace trace;
+  Arrays inputs;
+  for (const Array& example : examples)
+    inputs.push_back(trace.placeholder({example.shape(), example.dtype()}));
+  const Arrays arguments = inputs;
+  const auto draw = [&] { return inputs.emplace_back(trace.placeholder({{}, Dtype::UInt64})); };
+  const RandomKeyScope scope(keys == RandomKeys::Fresh ? std::function<Array()>(draw) : nullptr);
+  const Arrays outputs = function(arguments);
+  Traced traced = record(trace, inputs, outputs, Coverage::AllMade);
+  traced.recipe.random_keys = inputs.size() - examples.size();
+  recipe_ = std::make_shared<const Recipe>(std::move(traced.recipe));
+}
+
+bool TracedFunction::takes_any_sizes() const { return recipe_->is_element_wise; }
+
+bool TracedFunction::takes(const Arrays& inputs, bool any_sizes) const {
+  const bool resizes = any_sizes && takes_any_sizes();
+  return inputs.size() + recipe_->random_keys == recipe_->inputs.size() &&
+         std::equal(
+             inputs.begin(), inputs.end(), recipe_->inputs.begin(),
+             [&](const Array& a, const ArraySpec& spec) {
+               return a.dtype() == spec.dtype &&
+                      (resizes ? a.shape().size() == spec.shape.size() : a.shape() == spec.shape);
+             });
+}
+
+Arrays TracedFunction::operator()(const Arrays& inputs) const {
+  const bool resizes = !takes(inputs);
+  if (resizes && !takes(inputs, true))
+    refuse("compile", "the function was traced for inputs of other shapes or dtypes.");
+  if (recipe_->random_keys == 0) return run(*recipe_, inputs, recipe_->captured, resizes);
+  Arrays all = inputs;
+  while (all.size() < recipe_->inputs.size()) all.push_back(next_random_key(default_device()));
+  return run(*recipe_, all, recipe_->captured, resizes);
+}
+
+bool is_compiling() { return compiling_depth > 0; }
+bool set_compiling(bool on) { return compiling_is_on().exchange(on); }
+bool is_compiling_on() { return compiling_is_on().load(std::memory_order_relaxed); }
+
+Function compile(Function function, bool shapeless) {
+  struct Cache {
+    std::mutex mutex;
+    std::deque<std::pair<DeviceId, TracedFunction>> traces;
+  };
+  return [function = std::move(function), shapeless,
+          cache = std::make_shared<Cache>()](const Arrays& inputs) {
+    if (!is_compiling_on() || is_compiling()) return function(inputs);
+    std::unique_lock lock(cache->mutex);
+    for (const auto& [device, known] : cache->traces) {
+      if (device == default_device() && known.takes(inputs, shapeless)) return known(inputs);
+    }
+    lock.unlock();
+    const TracedFunction traced(function, inputs);
+    lock.lock();
+    cache->traces.emplace_front(default_device(), traced);
+    if (cache->traces.size() > most_traces) cache->traces.pop_back();
+    return traced(inputs);
+  };
+}
+
+Scanned scan(const Function& step, const Arrays& carry, const Arrays& sequences,
+             std::optional<std::int64_t> length, bool reverse) {
+  Arrays inputs = carry;
+  for (const Array& sequence : sequences) {
+    if (sequence.ndim() == 0 || sequence.shape(0) != length.value_or(sequence.shape(0)))
+      refuse("scan", "sequence {} has shape {}, but all need a first axis of one length.",
+             inputs.size() - carry.size(), sequence.shape());
+    length = sequence.shape(0);
+    inputs.push_back(
+        zeros(Shape(sequence.shape().begin() + 1, sequence.shape().end()), sequence.dtype()));
+  }
+  if (!length || *length < 0)
+    refuse("scan", "it needs a sequence, or a length that is not negative.");
+
+  Arrays examples;
+  const TracedFunction body([&](const Arrays& given) { return examples = step(given); }, inputs);
+  for (std::size_t i = 0; i < carry.size(); ++i) {
+    if (i >= examples.size() || examples[i].shape() != carry[i].shape() ||
+        examples[i].dtype() != carry[i].dtype())
+      refuse("scan", "the step must give carry {} back as {} of shape {}.", i,
+             name_of(carry[i].dtype()), carry[i].shape());
+  }
+  std::vector<Arrays> rows(examples.size());
+  for (std::int64_t done = 0; done < *length; ++done) {
+    for (std::size_t i = 0; i < sequences.size(); ++i)
+      inputs[carry.size() + i] = take(sequences[i], reverse ? *length - 1 - done : done, 0);
+    const Arrays results = body(inputs);
+    std::copy_n(results.begin(), carry.size(), inputs.begin());
+    for (std::size_t i = carry.size(); i < results.size(); ++i) rows[i].push_back(results[i]);
+  }
+  Scanned scanned{{inputs.begin(), inputs.begin() + static_cast<std::ptrdiff_t>(carry.size())}, {}};
+  for (std::size_t i = carry.size(); i < examples.size(); ++i) {
+    Shape none = examples[i].shape();
+    none.insert(none.begin(), 0);
+    if (reverse) std::reverse(rows[i].begin(), rows[i].end());
+    scanned.outputs.push_back(*length == 0 ? zeros(none, examples[i].dtype()) : stack(rows[i]));
+  }
+  return scanned;
+}
+
+}  // namespace ferrule

@@ -1,0 +1,277 @@
+#include "transforms/derivatives.h"
+
+#include <algorithm>
+
+#include "ferrule/ops.h"
+#include "ferrule/transforms.h"
+#include "ops/checks.h"
+#include "ops/derivatives.h"
+#include "ops/maps.h"
+#include "ops/slopes.h"
+#include "ops/windows.h"
+
+namespace ferrule::detail {
+namespace {
+
+Tangent push_map(const Site& site, const Tangents& tangents) {
+  const auto op = static_cast<MapOp>(site.op.code);
+  if (op == MapOp::Cast || op == MapOp::Imag || op == MapOp::MakeComplex)
+    return push_linear(site, tangents, tangents.size());
+  Tangent total;
+  for (std::size_t i = 0; i < tangents.size(); ++i) {
+    if (!tangents[i]) continue;
+    if (const Tangent term = times_slope(op, i, site.inputs, site.output, *tangents[i]))
+      add_to(total, *term);
+  }
+  if (total) total = broadcast_to(*total, site.op.shape);
+  return total;
+}
+
+Tangent pull_map(const Site& site, std::size_t index, const Array& cotangent) {
+  const auto op = static_cast<MapOp>(site.op.code);
+  if (op == MapOp::Cast) return cotangent;
+  if (op == MapOp::Imag) return complex_from_parts(Array(0.0F), cotangent, {});
+  if (op == MapOp::MakeComplex) return index == 0 ? real(cotangent) : imag(cotangent);
+  const Tangent term = times_slope(op, index, site.inputs, site.output, conjugate(cotangent));
+  return term ? Tangent(conjugate(*term)) : std::nullopt;
+}
+
+/// For each element, the product of the others along the axes.
+Array products_of_others(const Array& x, const Axes& axes) {
+  Array others = ones_like(x);
+  Array rest = x;
+  for (const int axis : axes) {
+    others = others * cumprod(rest, {axis, false, false}) * cumprod(rest, {axis, true, false});
+    rest = prod(rest, axis, true);
+  }
+  return others;
+}
+
+/// `t` times the derivative of a Reduce by each element. Ties share equally.
+Array times_share(const Site& site, const Array& t) {
+  const Array& x = site.inputs[0];
+  const auto op = static_cast<ReduceOp>(site.op.code);
+  if (op == ReduceOp::Sum) return broadcast_to(t, x.shape());
+  if (op == ReduceOp::Product) return t * products_of_others(x, site.op.reduced_axes());
+  const Array wins = x == site.output;
+  return where(wins, t / astype(sum(wins, site.op.reduced_axes(), true), t.dtype()), 0);
+}
+
+Array delayed(const Array& a, int axis, std::int64_t steps, double fill) {
+  std::vector<PadWidth> widths(a.ndim());
+  widths[axis].first = steps;
+  return pad(slice_axis(a, axis, {0, -steps}), widths, PadMode::Constant, fill);
+}
+
+/// Every scan's tangent obeys d[i] = keep[i] * d[i - 1] + add[i], which doubling solves exactly,
+/// zeros included.
+Array push_scan(const Site& site, const Array& tangent) {
+  const auto op = static_cast<ScanOp>(site.op.code);
+  const auto axis = static_cast<int>(site.op.attributes[0]);
+  const auto ordered = [&](const Array& a) {
+    return site.op.attributes[1] != 0 ? flip(a, axis) : a;
+  };
+  const Dtype working = working_dtype(tangent.dtype());
+  const Array x = ordered(astype(site.inputs[0], working));
+  const Array t = ordered(astype(tangent, working));
+  const Array y = make_scan(op, x, axis, false, true, default_device());
+  const Array before = make_scan(op, x, axis, false, false, default_device());
+  Array keep = x;
+  Array add = t * before;
+  if (op == ScanOp::LogSumExp) {
+    const Array level = where(isinf(y), 0, y);
+    keep = exp(before - level);
+    add = t * exp(x - level);
+  } else if (op != ScanOp::Product) {
+    keep = astype(x != y, working);
+    add = where(x == y, t, 0);
+  }
+  for (std::int64_t steps = 1; steps < x.shape(axis); steps *= 2) {
+    add += keep * delayed(add, axis, steps, 0);
+    keep *= delayed(keep, axis, steps, 1);
+  }
+  return astype(ordered(site.op.attributes[2] != 0 ? add : delayed(add, axis, 1, 0)),
+                tangent.dtype());
+}
+
+bool is_column_major(const Array& a) { return a.strides()[a.ndim() - 2] == 1 && a.shape(-2) > 1; }
+
+/// left @ right, summed over the leading axes that `like` lacks, and laid out as that is.
+Array product_for(const Array& like, Array left, Array right) {
+  if (like.ndim() == 2 && left.ndim() > 2 &&
+      left.size() / left.shape(-2) == right.size() / right.shape(-1)) {
+    left = matrix_transpose(flatten(matrix_transpose(left), 0, -2));
+    right = flatten(right, 0, -2);
+  }
+  const Array product =
+      is_column_major(like)
+          ? matrix_transpose(matmul(matrix_transpose(right), matrix_transpose(left)))
+          : matmul(left, right);
+  return summed_to(product, like);
+}
+
+/// Only a view of complex numbers as pairs of floats, or the reverse, keeps their values.
+bool is_linear_alias(const Site& site) {
+  const Dtype from = site.inputs[0].dtype();
+  const Dtype to = site.op.dtype;
+  return from == to ||
+         (std::min(from, to) == Dtype::Float32 && std::max(from, to) == Dtype::Complex64);
+}
+
+Tangent pull_alias(const Site& site, const Array& cotangent) {
+  const Array& x = site.inputs[0];
+  if (!is_linear_alias(site)) return std::nullopt;
+  if (x.dtype() != cotangent.dtype()) return view(cotangent, x.dtype());
+  const auto& attributes = site.op.attributes;
+  const Array places =
+      as_strided(arange(x.size()), site.op.shape, Strides(attributes.begin(), attributes.end() - 1),
+                 attributes.back() / static_cast<std::int64_t>(x.itemsize()));
+  return reshape(update_items(zeros({x.size()}, x.dtype()), {places}, Update::Add, cotangent),
+                 x.shape());
+}
+
+Tangent pull_input(const Site& site, std::size_t index, const Array& cotangent) {
+  const Op& op = site.op;
+  const Array& x = site.inputs[index];
+  switch (op.kind) {
+    case Kind::Map: {
+      const Tangent whole = pull_map(site, index, cotangent);
+      return whole ? Tangent(summed_to(*whole, x)) : std::nullopt;
+    }
+    case Kind::Reduce: return conjugate(times_share(site, conjugate(cotangent)));
+    case Kind::Scan:
+      return make_scan(ScanOp::Sum, cotangent, static_cast<int>(op.attributes[0]),
+                       op.attributes[1] == 0, op.attributes[2] != 0, op.device);
+    case Kind::Reshape: return reshape(cotangent, x.shape());
+    case Kind::Transpose: {
+      Axes order(op.attributes.size());
+      for (int axis = 0; axis < x.ndim(); ++axis) order[op.attributes[axis]] = axis;
+      return transpose(cotangent, order);
+    }
+    case Kind::Broadcast: return summed_to(cotangent, x);
+    case Kind::Slice:
+      return make_slice_update(zeros_like(x), cotangent, op.window(op.shape), op.device);
+    case Kind::Alias: return pull_alias(site, cotangent);
+    case Kind::SliceUpdate: {
+      const Window window = op.window(site.inputs[1].shape());
+      return index == 1 ? make_slice(cotangent, window)
+                        : make_slice_update(cotangent, zeros({}, op.dtype), window, op.device);
+    }
+    case Kind::Matmul:
+      return index == 0 ? product_for(x, cotangent, matrix_transpose(site.inputs[1]))
+                        : product_for(x, matrix_transpose(site.inputs[0]), cotangent);
+    default: return std::nullopt;
+  }
+}
+
+Tangents pull_parts(const Site& site, const Array& cotangent) {
+  const auto axis = static_cast<int>(site.op.attributes[0]);
+  Tangents parts;
+  std::int64_t first = 0;
+  for (const Array& input : site.inputs) {
+    parts.push_back(slice_axis(cotangent, axis, {first, first + input.shape(axis)}));
+    first += input.shape(axis);
+  }
+  return parts;
+}
+
+}  // namespace
+
+void add_to(Tangent& total, const Array& term) { total = total ? *total + term : term; }
+
+Array push_linear(const Site& site, const Tangents& tangents, std::size_t count) {
+  Operands operands(site.inputs.begin(), site.inputs.end());
+  for (std::size_t i = 0; i < count; ++i)
+    operands[i] = tangents[i] ? *tangents[i] : zeros_like(operands[i]);
+  return apply_one(site.op, operands);
+}
+
+Tangent push_forward(const Site& site, const Tangents& tangents) {
+  const Op& op = site.op;
+  switch (op.kind) {
+    case Kind::Map: return push_map(site, tangents);
+    case Kind::Reduce: return sum(times_share(site, *tangents[0]), op.reduced_axes(), true);
+    case Kind::Scan:
+      return static_cast<ScanOp>(op.code) == ScanOp::Sum ? push_linear(site, tangents, 1)
+                                                         : push_scan(site, *tangents[0]);
+    case Kind::Alias:
+      return is_linear_alias(site) ? Tangent(push_linear(site, tangents, 1)) : std::nullopt;
+    case Kind::Reshape:
+    case Kind::Transpose:
+    case Kind::Broadcast:
+    case Kind::Slice:
+    case Kind::SliceUpdate:
+    case Kind::Concatenate: return push_linear(site, tangents, tangents.size());
+    case Kind::Gather:
+    case Kind::Scatter: return push_indexed(site, tangents);
+    case Kind::Matmul: {
+      Tangent total;
+      if (tangents[0]) add_to(total, matmul(*tangents[0], site.inputs[1]));
+      if (tangents[1]) add_to(total, matmul(site.inputs[0], *tangents[1]));
+      return total;
+    }
+    case Kind::Composite: return push_composite(site, tangents);
+    // These give integers, have no inputs, or have several results, which the sweeps see to.
+    case Kind::ArgReduce:
+    case Kind::ArgSort:
+    case Kind::Input:
+    case Kind::Constant:
+    case Kind::Iota:
+    case Kind::Placeholder:
+    case Kind::Custom:
+    case Kind::Result:
+    case Kind::Output:
+    case Kind::Call: break;
+  }
+  return std::nullopt;
+}
+
+Tangents pull_back(const Site& site, const Wanted& wanted, const Array& cotangent) {
+  const Kind kind = site.op.kind;
+  if (kind == Kind::Gather || kind == Kind::Scatter) return pull_indexed(site, wanted, cotangent);
+  if (kind == Kind::Composite) return pull_composite(site, wanted, cotangent);
+  if (kind == Kind::Concatenate) return pull_parts(site, cotangent);
+  if (kind == Kind::Scan && static_cast<ScanOp>(site.op.code) != ScanOp::Sum)
+    return pull_by_transposing(site, wanted, cotangent);
+  Tangents results(wanted.size());
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    if (wanted[i]) results[i] = pull_input(site, i, cotangent);
+  }
+  return results;
+}
+
+Tangents pull_through(const Function& function, std::span<const Array> inputs, const Wanted& wanted,
+                      const Array& cotangent) {
+  Arrays chosen;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (wanted[i]) chosen.push_back(inputs[i]);
+  }
+  const auto of_chosen = [&](const Arrays& given) {
+    Arrays all(inputs.begin(), inputs.end());
+    for (std::size_t i = 0, next = 0; i < all.size(); ++i) {
+      if (wanted[i]) all[i] = given[next++];
+    }
+    return function(all);
+  };
+  const Arrays found = vjp(of_chosen, chosen, {cotangent}).second;
+  Tangents results(inputs.size());
+  for (std::size_t i = 0, next = 0; i < inputs.size(); ++i) {
+    if (wanted[i]) results[i] = found[next++];
+  }
+  return results;
+}
+
+Tangents pull_by_transposing(const Site& site, const Wanted& wanted, const Array& cotangent) {
+  Arrays origin;
+  for (const Array& input : site.inputs) origin.push_back(zeros_like(input));
+  const auto push = [&](const Arrays& given) {
+    Tangents tangents(given.size());
+    for (std::size_t i = 0; i < given.size(); ++i) {
+      if (wanted[i]) tangents[i] = given[i];
+    }
+    return Arrays{*push_forward(site, tangents)};
+  };
+  return pull_through(push, origin, wanted, cotangent);
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,254 @@
+#include "transforms/sweeps.h"
+
+#include <algorithm>
+
+#include "ferrule/ops.h"
+#include "ops/checks.h"
+#include "runtime/device_scope.h"
+#include "transforms/saved_values.h"
+
+namespace ferrule::detail {
+namespace {
+
+bool stops_gradient(const Op& op) {
+  return op.kind == Kind::Reshape && static_cast<Mark>(op.code) == Mark::StopGradient;
+}
+
+[[noreturn]] void refuse_custom(const Op& op) {
+  refuse(op.payload_as<CustomPayload>().name,
+         "it has no derivative. Give it one with custom_function, or use stop_gradient.");
+}
+
+/// The results of a Call, as its user saw them where there are any.
+Arrays results_of(const Line& line, const Arrays& values) {
+  Arrays results;
+  for (ValueId i = 0; i < line.result_count; ++i) {
+    const Array& marked = values[line.result + i];
+    results.push_back(
+        marked.node() != nullptr ? marked : values[*(line.inputs.end() - line.result_count + i)]);
+  }
+  return results;
+}
+
+Arrays arguments_of(const Line& line, const Arrays& values) {
+  const Operands all = operands_of(line, values);
+  return {all.begin(), all.end() - line.result_count};
+}
+
+/// The sum of a value's cotangents. Those of its slices are written in place, so that n slices cost
+/// no n passes over it.
+class Total {
+ public:
+  void add(const Array& term) { add_to(whole_, term); }
+  void add(const Array& term, Window window) { parts_.emplace_back(term, std::move(window)); }
+  [[nodiscard]] bool is_zero() const { return !whole_ && parts_.empty(); }
+
+  Array take(const Array& like) {
+    Array sum = whole_ ? *whole_ : zeros_like(like);
+    // The box around all that is not zero.
+    Shape low = whole_ ? Shape(like.ndim(), 0) : like.shape();
+    Shape high = whole_ ? like.shape() : Shape(like.ndim(), -1);
+    for (const auto& [term, window] : parts_) {
+      bool is_apart = false;
+      for (int axis = 0; axis < like.ndim(); ++axis) {
+        const std::int64_t end =
+            window.starts[axis] + (window.shape[axis] - 1) * window.steps[axis];
+        const auto [first, last] = std::minmax(window.starts[axis], end);
+        is_apart |= first > high[axis] || last < low[axis];
+        low[axis] = std::min(low[axis], first);
+        high[axis] = std::max(high[axis], last);
+      }
+      sum = make_slice_update(sum, is_apart ? term : make_slice(sum, window) + term, window,
+                              default_device());
+    }
+    *this = {};
+    return sum;
+  }
+
+ private:
+  Tangent whole_;
+  std::vector<std::pair<Array, Window>> parts_;
+};
+
+class Backward {
+ public:
+  explicit Backward(const Traced& traced)
+      : recipe_(traced.recipe),
+        values_(traced.values),
+        saved_(traced),
+        totals_(values_.size()),
+        is_active_(values_.size()) {
+    find_active();
+  }
+
+  Arrays run(const Tangents& cotangents) && {
+    for (std::size_t i = 0; i < cotangents.size(); ++i) add(recipe_.outputs[i], cotangents[i]);
+    for (auto line = recipe_.code.rbegin(); line != recipe_.code.rend(); ++line) {
+      const auto first = totals_.begin() + line->result;
+      if (std::all_of(first, first + line->result_count,
+                      [](const Total& total) { return total.is_zero(); }))
+        continue;
+      const DeviceScope scope(line->op.device);
+      line->op.has_several_results() ? pull_several(*line) : pull_one(*line);
+    }
+    Arrays results;
+    for (std::size_t i = 0; i < recipe_.inputs.size(); ++i)
+      results.push_back(totals_[i].take(values_[i]));
+    return results;
+  }
+
+ private:
+  /// Those that depend on an input by way of floats alone, or are integer inputs or views of them.
+  void find_active() {
+    std::fill_n(is_active_.begin(), recipe_.inputs.size(), true);
+    for (const Line& line : recipe_.code) {
+      const Op& op = line.op;
+      const auto flows = [&](ValueId id) {
+        return is_active_[id] && (is_view(op.kind) || is_inexact(values_[id].dtype()));
+      };
+      const bool keeps = op.has_several_results() || is_inexact(op.dtype) ||
+                         (is_view(op.kind) && op.kind != Kind::Alias);
+      const std::size_t first_index = op.kind == Kind::Gather    ? 1
+                                      : op.kind == Kind::Scatter ? 2
+                                                                 : line.inputs.size();
+      if (std::any_of(line.inputs.begin() + first_index, line.inputs.end(),
+                      [&](ValueId id) { return is_active_[id] && is_inexact(op.dtype); }))
+        refuse("vjp",
+               "an index has no gradient. Leave it out of the primals, or use stop_gradient.");
+      std::fill_n(is_active_.begin() + line.result, line.result_count,
+                  keeps && !stops_gradient(op) &&
+                      std::any_of(line.inputs.begin(), line.inputs.end(), flows));
+      for (ValueId id = line.result;
+           op.has_several_results() && id < line.result + line.result_count; ++id)
+        is_active_[id] =
+            is_active_[id] && values_[id].node() != nullptr && is_inexact(values_[id].dtype());
+    }
+  }
+
+  [[nodiscard]] bool is_wanted(ValueId id) const {
+    return is_active_[id] && is_inexact(values_[id].dtype());
+  }
+
+  void add(ValueId id, const Tangent& term) {
+    if (term && is_wanted(id)) totals_[id].add(*term);
+  }
+
+  void pull_one(const Line& line) {
+    const Array cotangent = totals_[line.result].take(values_[line.result]);
+    if (line.op.kind == Kind::Slice)
+      return totals_[line.inputs[0]].add(cotangent, line.op.window(line.op.shape));
+    Operands inputs;
+    Wanted wanted;
+    for (const ValueId id : line.inputs) {
+      inputs.push_back(saved_[id]);
+      wanted.push_back(is_wanted(id));
+    }
+    const Tangents found = pull_back({line.op, inputs, saved_[line.result]}, wanted, cotangent);
+    for (std::size_t i = 0; i < found.size(); ++i) add(line.inputs[i], found[i]);
+  }
+
+  void pull_several(const Line& line) {
+    if (line.op.kind == Kind::Custom) refuse_custom(line.op);
+    const auto& call = line.op.payload_as<CallPayload>();
+    const Arrays results = results_of(line, values_);
+    Arrays cotangents;
+    for (ValueId i = 0; i < line.result_count; ++i) {
+      Total& total = totals_[line.result + i];
+      if (call.rules.vjp) {
+        cotangents.push_back(total.take(results[i]));
+      } else if (!total.is_zero()) {
+        add(line.inputs[call.argument_count + i], total.take(results[i]));
+      }
+    }
+    if (!call.rules.vjp) return;
+    const Arrays arguments = arguments_of(line, values_);
+    const Arrays found =
+        matched("custom_function", "cotangent", call.rules.vjp(arguments, cotangents, results),
+                "argument", arguments);
+    for (std::size_t i = 0; i < found.size(); ++i) add(line.inputs[i], found[i]);
+  }
+
+  const Recipe& recipe_;
+  const Arrays& values_;
+  SavedValues saved_;
+  std::vector<Total> totals_;
+  std::vector<bool> is_active_;
+};
+
+/// The values whose tangents reach an output.
+std::vector<bool> needed_values(const Recipe& recipe) {
+  std::vector<bool> is_needed(recipe.value_count);
+  for (const ValueId id : recipe.outputs) is_needed[id] = true;
+  for (auto line = recipe.code.rbegin(); line != recipe.code.rend(); ++line) {
+    const Op& op = line->op;
+    const auto first = is_needed.begin() + line->result;
+    if (std::find(first, first + line->result_count, true) == first + line->result_count) continue;
+    if (stops_gradient(op) || (!op.has_several_results() && !is_inexact(op.dtype))) continue;
+    const bool has_rule = op.kind == Kind::Call && op.payload_as<CallPayload>().rules.jvp;
+    for (std::size_t i = 0; i < line->inputs.size() - (has_rule ? line->result_count : 0); ++i)
+      is_needed[line->inputs[i]] = true;
+  }
+  return is_needed;
+}
+
+Tangents push_several(const Line& line, const Arrays& values, const Tangents& given) {
+  if (line.op.kind == Kind::Custom) refuse_custom(line.op);
+  const auto& call = line.op.payload_as<CallPayload>();
+  if (!call.rules.jvp) return {given.begin() + call.argument_count, given.end()};
+  const Arrays arguments = arguments_of(line, values);
+  Arrays tangents;
+  for (const Array& argument : arguments)
+    tangents.push_back(given[tangents.size()].value_or(zeros_like(argument)));
+  const Arrays found = matched("custom_function", "tangent", call.rules.jvp(arguments, tangents),
+                               "output", results_of(line, values));
+  return {found.begin(), found.end()};
+}
+
+}  // namespace
+
+Linearization::Linearization(const Function& function, const Arrays& primals) {
+  Arrays inputs;
+  inputs.reserve(primals.size());
+  for (const Array& primal : primals) inputs.push_back(trace_.follow(primal));
+  outputs_ = function(inputs);
+  traced_ = record(trace_, inputs, outputs_, Coverage::Dependents);
+}
+
+Arrays Linearization::pull(const Tangents& cotangents) const {
+  return Backward(traced_).run(cotangents);
+}
+
+Arrays Linearization::push(const Tangents& given) const {
+  const Recipe& recipe = traced_.recipe;
+  const Arrays& values = traced_.values;
+  const std::vector<bool> is_needed = needed_values(recipe);
+  std::vector<Tangent> tangents(values.size());
+  const auto set = [&](std::size_t id, const Tangent& tangent) {
+    if (tangent && is_inexact(tangent->dtype()) && is_needed[id]) tangents[id] = tangent;
+  };
+  for (std::size_t i = 0; i < given.size(); ++i) set(i, given[i]);
+  for (const Line& line : recipe.code) {
+    const auto first = is_needed.begin() + line.result;
+    Tangents own;
+    for (const ValueId id : line.inputs) own.push_back(tangents[id]);
+    if (std::find(first, first + line.result_count, true) == first + line.result_count ||
+        stops_gradient(line.op) || std::none_of(own.begin(), own.end(), [](const Tangent& tangent) {
+          return tangent.has_value();
+        }))
+      continue;
+    const DeviceScope scope(line.op.device);
+    if (line.op.has_several_results()) {
+      const Tangents found = push_several(line, values, own);
+      for (std::size_t i = 0; i < found.size(); ++i) set(line.result + i, found[i]);
+    } else if (is_inexact(line.op.dtype)) {
+      set(line.result,
+          push_forward({line.op, operands_of(line, values), values[line.result]}, own));
+    }
+  }
+  Arrays results;
+  for (const ValueId id : recipe.outputs)
+    results.push_back(tangents[id] ? *tangents[id] : zeros_like(values[id]));
+  return results;
+}
+
+}  // namespace ferrule::detail
