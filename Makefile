@@ -20,7 +20,7 @@ JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 WERROR ?= OFF
 DEVICE ?= cpu
 # NVIDIA's libraries are large, so they are installed only where there is a driver.
-EXTRAS ?= llm,dev$(if $(shell command -v nvidia-smi),$(comma)cuda)
+EXTRAS ?= llm,examples,dev$(if $(shell command -v nvidia-smi),$(comma)cuda)
 
 comma := ,
 VENV := $(CURDIR)/.venv
@@ -108,6 +108,7 @@ build/peers/installed: | system
 bench: setup
 	"$(BIN)/python" bench/yardstick.py --device $(DEVICE) ferrule torch
 	-"$(BIN)/python" bench/sweep.py --device $(DEVICE)
+	"$(BIN)/python" bench/training.py --device $(DEVICE)
 	"$(BIN)/python" bench/generation.py --device $(DEVICE) gpt2-shape smollm2-shape
 
 sanitize: sanitize-thread sanitize-address

@@ -44,6 +44,10 @@ class Framework(ABC):
         """Compiles it, in the frameworks that are measured compiled."""
         return function
 
+    def take_peak_bytes(self) -> int | None:
+        """The most that arrays have taken since the last call, if the framework can tell."""
+        return None
+
     def floats(self, values: Any) -> Array:
         return self.xp.array(values)
 
@@ -107,6 +111,11 @@ class Mlx(Framework):
     def finish(self, result: Any) -> None:
         self.xp.eval(result)
 
+    def take_peak_bytes(self) -> int | None:
+        peak: int = self.xp.get_peak_memory()
+        self.xp.reset_peak_memory()
+        return peak
+
     def grad(self, function: Function) -> Function:
         gradient: Function = self.xp.value_and_grad(function)
         return gradient
@@ -129,6 +138,13 @@ class Torch(Framework):
     def finish(self, result: Any) -> None:
         if self._device == "cuda":
             self.xp.cuda.synchronize()
+
+    def take_peak_bytes(self) -> int | None:
+        if self._device != "cuda":
+            return None
+        peak: int = self.xp.cuda.max_memory_allocated()
+        self.xp.cuda.reset_peak_memory_stats()
+        return peak
 
     def wrap(self, function: Function) -> Function:
         return self.xp.compile(function, dynamic=False) if self._compiled else function

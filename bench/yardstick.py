@@ -4,7 +4,9 @@
     yardstick.py --device cpu --only softmax,gelu ferrule mlx torch
 
 Times are wall clock from the call to the finished result, so they include each framework's host
-work. All get the same inputs, and the first framework's results must agree with a peer's. A row
+work. After each come the first call's time and the peak of memory, inputs included.
+
+All get the same inputs, and the first framework's results must agree with a peer's. A row
 that needs an op that a framework lacks says so, and is left out of the mean. PEER_PYTHON names
 another interpreter for every framework but ferrule.
 """
@@ -28,6 +30,7 @@ import workloads
 class Timing:
     first_ms: float
     median_ms: float
+    peak_bytes: int | None
     sample: list[list[float]]
 
 
@@ -43,7 +46,9 @@ def measure(framework: frameworks.Framework, run: workloads.Timed) -> Timing:
 
     first = once()
     repeats = max(3, min(50, int(400 / once())))
-    return Timing(first, statistics.median(once() for _ in range(repeats)), framework.sample(run()))
+    framework.take_peak_bytes()
+    median = statistics.median(once() for _ in range(repeats))
+    return Timing(first, median, framework.take_peak_bytes(), framework.sample(run()))
 
 
 def run_child(options: argparse.Namespace) -> None:
@@ -87,7 +92,8 @@ def agree(ours: Timing, theirs: Timing) -> bool:
 
 def cell(outcome: Timing | str | None) -> str:
     if isinstance(outcome, Timing):
-        return f"{outcome.median_ms:.3f} ({outcome.first_ms:.0f})"
+        peak = "" if outcome.peak_bytes is None else f" {outcome.peak_bytes / 2**20:.0f}"
+        return f"{outcome.median_ms:.3f} ({outcome.first_ms:.0f}){peak}"
     return "failed" if outcome is None else f"no {outcome}"
 
 
@@ -97,7 +103,7 @@ def report(columns: dict[str, Column], rows: list[str], need: float | None) -> s
     ours, *others = columns.values()
     ratios: dict[str, float] = {}
     wrong = []
-    print(f"{'ms (first call)':16}" + "".join(f"{title:>22}" for title in columns))
+    print(f"{'ms (first) MiB':16}" + "".join(f"{title:>22}" for title in columns))
     for row in rows:
         line = f"{row:16}" + "".join(f"{cell(column.get(row)):>22}" for column in columns.values())
         timing = ours.get(row)

@@ -10,7 +10,7 @@ find_package(ferrule 0.1 REQUIRED)
 enable_testing()
 
 # Each example checks its own result, and exits with 1 if it is wrong.
-foreach(example IN ITEMS arrays custom_kernel)
+foreach(example IN ITEMS arrays custom_kernel training)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE ferrule::ferrule)
   add_test(NAME ${example} COMMAND ${example})

@@ -44,8 +44,6 @@ Function checkpoint(Function function);
 /// The same function with rules of one's own. To a rule, arrays that the function captures are
 /// constants.
 Function custom_function(Function function, CustomRules rules);
-/// The values of `inputs`, computed after the dependencies. It costs a copy unless that is fused.
-Arrays depends(const Arrays& inputs, const Arrays& dependencies);
 
 struct Scanned {
   Arrays carry;

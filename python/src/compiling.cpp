@@ -242,8 +242,8 @@ class Cache {
   std::deque<std::string> order_;
 };
 
-nb::object compiled(const nb::callable& function, nb::handle inputs, nb::handle outputs,
-                    bool shapeless) {
+Wrapper compiled(const nb::callable& function, nb::handle inputs, nb::handle outputs,
+                 bool shapeless) {
   const auto call = [cache = std::make_shared<Cache>(shapeless)](
                         const nb::tuple& parts, const nb::args& args, const nb::kwargs& kwargs) {
     return cache->call(parts, args, kwargs);

@@ -78,7 +78,7 @@ class Choice {
 };
 
 template <bool GivesValue>
-nb::object gradient_of(const nb::callable& given, nb::handle numbers, nb::handle names) {
+Wrapper gradient_of(const nb::callable& given, nb::handle numbers, nb::handle names) {
   return wrapping(given, [choice = Choice("grad", numbers, names)](
                              nb::handle function, const nb::args& args, const nb::kwargs& kwargs) {
     const nb::object tree = choice.tree_of(args, kwargs);
@@ -102,8 +102,8 @@ nb::object gradient_of(const nb::callable& given, nb::handle numbers, nb::handle
 
 /// The result has the output's tree, and at each of its leaves the input's tree, `depth` times
 /// over.
-nb::object jacobian_of(const std::string& op, Function (*transform)(Function), int depth,
-                       const nb::callable& given, nb::handle numbers) {
+Wrapper jacobian_of(const std::string& op, Function (*transform)(Function), int depth,
+                    const nb::callable& given, nb::handle numbers) {
   return wrapping(given, [=, choice = Choice(op, numbers, nb::tuple())](
                              nb::handle function, const nb::args& args, const nb::kwargs& kwargs) {
     const nb::object tree = choice.tree_of(args, kwargs);

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "ferrule/error.h"
+#include "ferrule/ops/elementwise.h"
 #include "trees.h"
 
 namespace ferrule::python {
@@ -46,8 +47,8 @@ BatchAxes axes_for(nb::handle axes, nb::handle tree, const std::string& name) {
   return found;
 }
 
-nb::object batched(const nb::callable& given, const nb::object& input_axes,
-                   const nb::object& output_axes) {
+Wrapper batched(const nb::callable& given, const nb::object& input_axes,
+                const nb::object& output_axes) {
   return wrapping(given, [=](nb::handle function, const nb::args& args, const nb::kwargs& kwargs) {
     // For one argument, the axes may leave out the tuple around it.
     const bool is_bare =

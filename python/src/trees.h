@@ -1,6 +1,8 @@
 // Python's trees: lists, tuples and dicts within one another, with anything else as their leaves.
 #pragma once
 
+#include <nanobind/typing.h>
+
 #include <functional>
 #include <string>
 
@@ -31,15 +33,18 @@ inline nb::object with_arrays(nb::handle tree, const Arrays& arrays) {
 /// A tree for `with_arrays` that keeps no value alive.
 nb::object skeleton_of(nb::handle tree);
 
+using Wrapper = nb::typed<nb::callable, nb::ellipsis, nb::any>;
+
 /// A callable that passes its arguments to `call`, after `first` or else `function`, and has the
 /// function's name and docstring.
 template <typename Call>
-nb::object wrapping(nb::handle function, Call call, nb::handle first = {}) {
+Wrapper wrapping(nb::handle function, Call call, nb::handle first = {}) {
   const nb::module_ tools = nb::module_::import_("functools");
   // The garbage collector sees through a partial, which it would not through a C++ closure.
   const nb::object bound =
       tools.attr("partial")(nb::cpp_function(std::move(call)), first.is_valid() ? first : function);
-  return tools.attr("update_wrapper")(bound, function, "updated"_a = nb::tuple());
+  return nb::borrow<nb::callable>(
+      tools.attr("update_wrapper")(bound, function, "updated"_a = nb::tuple()));
 }
 
 }  // namespace ferrule::python

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <variant>
 
+#include "base/attention_shape.h"
 #include "base/convolution_shape.h"
 #include "base/fourier.h"
 #include "ferrule/array.h"
@@ -36,6 +37,23 @@ struct AttentionParameters {
   bool has_sinks = false;
 };
 
+/// From the inputs of attention or its gradient.
+inline AttentionShape attention_shape(std::span<const Array> inputs,
+                                      const AttentionParameters& parameters) {
+  const Shape& q = inputs[0].shape();
+  const Shape& v = inputs[2].shape();
+  MaskKind mask = parameters.causal ? MaskKind::Causal : MaskKind::None;
+  if (parameters.has_mask)
+    mask = inputs[3].dtype() == Dtype::Bool ? MaskKind::Boolean : MaskKind::Additive;
+  return {inputs[0].dtype(), mask, q[0], q[1], v[1], q[2], v[2], q[3], v[3], parameters.has_sinks};
+}
+
+/// Inputs: those of the attention, and then the cotangent of its result. The result has a row for
+/// each item of the batch, laid out as `PackedGradients` says.
+struct AttentionGradientParameters : AttentionParameters {
+  static constexpr std::string_view name = "attention_gradient";
+};
+
 /// Inputs: the input and the weights, both with three spatial axes, dense and aligned.
 struct ConvolutionParameters {
   static constexpr std::string_view name = "convolution";
@@ -50,8 +68,14 @@ struct FftParameters {
   FftShape shape;
 };
 
-using CompositeParameters =
-    std::variant<RopeParameters, AttentionParameters, ConvolutionParameters, FftParameters>;
+using CompositeParameters = std::variant<RopeParameters, AttentionParameters, ConvolutionParameters,
+                                         FftParameters, AttentionGradientParameters>;
+
+/// Null unless they are of attention or its gradient.
+inline const AttentionParameters* attention_in(const CompositeParameters& parameters) {
+  const auto* forward = std::get_if<AttentionParameters>(&parameters);
+  return forward != nullptr ? forward : std::get_if<AttentionGradientParameters>(&parameters);
+}
 
 /// Builds the result from other ops. It runs during `eval`, and must not evaluate anything.
 using Decomposition = Array (*)(std::span<const Array> inputs,

@@ -286,10 +286,14 @@ Array make_composite(const CompositeParameters& parameters, Decomposition decomp
                            static_cast<std::uint8_t>(parameters.index()));
   Node& node = *result.node();
   // The only input that may have any strides.
-  const auto* attention = std::get_if<AttentionParameters>(&parameters);
+  const auto* attention = attention_in(parameters);
   const std::size_t mask = attention != nullptr && attention->has_mask ? 3 : inputs.size();
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    node.add_input(i == mask ? inputs[i] : with_unit_last_stride(inputs[i], device));
+    const bool is_sinks =
+        attention != nullptr && attention->has_sinks && i == 3U + attention->has_mask;
+    node.add_input(i == mask  ? inputs[i]
+                   : is_sinks ? make_contiguous(inputs[i], device)
+                              : with_unit_last_stride(inputs[i], device));
   }
   auto payload = std::make_shared<CompositePayload>();
   payload->parameters = parameters;

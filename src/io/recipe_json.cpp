@@ -41,7 +41,9 @@ const std::vector<KindRow>& kinds() {
         {Kind::Gather, "gather"},
         {Kind::Scatter, "scatter", {"sum", "prod", "max", "min", "overwrite", "distinct"}},
         {Kind::Matmul, "matmul"},
-        {Kind::Composite, "composite", {"rope", "attention", "convolution", "fft"}}};
+        {Kind::Composite,
+         "composite",
+         {"rope", "attention", "convolution", "fft", "attention_gradient"}}};
   }();
   return rows;
 }
@@ -104,9 +106,10 @@ json parameters_of(const Op& op) {
 }
 
 std::shared_ptr<const Payload> payload_from(const Op& op, const json& fields) {
-  const std::array<CompositeParameters, 4> blank{
+  const std::array<CompositeParameters, std::variant_size_v<CompositeParameters>> blank{
       RopeParameters{}, AttentionParameters{},
-      ConvolutionParameters{{.dtype = op.dtype, .axes = {}}}, FftParameters{}};
+      ConvolutionParameters{{.dtype = op.dtype, .axes = {}}}, FftParameters{},
+      AttentionGradientParameters{}};
   auto payload = std::make_shared<CompositePayload>();
   payload->parameters = blank.at(op.code);
   std::size_t next = 0;

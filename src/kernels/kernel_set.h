@@ -7,12 +7,14 @@
 // kernel's compiled form must not depend on a size that grows as a decoder runs.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
 
+#include "base/attention_shape.h"
 #include "base/convolution_shape.h"
 #include "base/fourier.h"
 #include "base/map_ops.h"
@@ -156,35 +158,43 @@ struct RopeLaunch {
   Location out;
 };
 
-enum class MaskKind : std::uint8_t {
-  None,
-  Causal,    ///< Query i sees keys up to i + keys - queries.
-  Boolean,   ///< True keeps a key.
-  Additive,  ///< Of the attention's dtype.
+/// Strides over (batch, heads, positions, features), of which the last is 1. Those of the mask are
+/// any, over (batch, query_heads, queries, keys).
+struct AttentionLayout {
+  using Steps = std::array<std::int64_t, 4>;
+
+  Steps q{};
+  Steps k{};
+  Steps v{};
+  Steps mask{};
+  /// With it, the kernel gives the gradients.
+  std::optional<Steps> cotangent = {};
+  /// Whether every row of q, k, v and the cotangent is known to start at a multiple of 16 bytes.
+  bool is_aligned = false;
+
+  auto operator<=>(const AttentionLayout&) const = default;
 };
 
-struct AttentionShape {
-  Dtype dtype = Dtype::Float32;  ///< float32, float16 or bfloat16.
-  MaskKind mask = MaskKind::None;
-  std::int64_t batch = 0;
-  std::int64_t query_heads = 0;
-  std::int64_t key_heads = 0;  ///< Query head h uses key head h / (query_heads / key_heads).
-  std::int64_t queries = 0;
-  std::int64_t keys = 0;
-  std::int64_t key_size = 0;
-  std::int64_t value_size = 0;
-};
-
-/// softmax(scale * q k^T + mask) v in float32, rounded once. A row with no key left gives zeros.
-/// q, k and v are (batch, heads, positions, features) with a last stride of 1.
+/// softmax(scale * q k^T + mask) v for float32, float16 or bfloat16, summed in float32. A row with
+/// no key left gives zeros. A sink is one more score of each row, whose value is zero.
 struct AttentionLaunch {
   AttentionShape shape;
+  AttentionLayout layout;
   float scale = 1;
-  Operand q;
-  Operand k;
-  Operand v;
-  Operand mask;  ///< Over (batch, query_heads, queries, keys), if it is Boolean or Additive.
-  Location out;  ///< (batch, query_heads, queries, value_size).
+  Location q;
+  Location k;
+  Location v;
+  Location mask;
+  Location out;  ///< (batch, query_heads, queries, value_size), or as `PackedGradients` says.
+  Location sinks = {};  ///< A float32 for each query head.
+  Location cotangent = {};
+
+  [[nodiscard]] Work work() const {
+    const std::uint64_t features = shape.key_size + shape.value_size;
+    const std::uint64_t rows = shape.rows() + shape.batch * shape.key_heads * shape.keys;
+    return {(layout.cotangent ? 2 : 1) * rows * features * size_of(shape.dtype),
+            (layout.cotangent ? 5 : 2) * features * shape.pairs()};
+  }
 };
 
 /// Both operands are aligned to 16. It accumulates in float32 or wider, and float32 is full
@@ -233,7 +243,8 @@ class KernelSet {
   virtual void rope(Encoder& encoder, const RopeLaunch& launch) const = 0;
 
   // Where there is no kernel for a shape, the op runs as its decomposition.
-  [[nodiscard]] virtual bool has_attention(const AttentionShape& shape) const = 0;
+  [[nodiscard]] virtual bool has_attention(const AttentionShape& shape,
+                                           const AttentionLayout& layout) const = 0;
   virtual void attention(Encoder& encoder, const AttentionLaunch& launch) const = 0;
   [[nodiscard]] virtual bool has_convolution(const ConvolutionShape& shape) const = 0;
   virtual void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const = 0;

@@ -3,14 +3,30 @@
 namespace ferrule::detail {
 namespace {
 
-AttentionShape attention_shape(const Node& node, const AttentionParameters& parameters) {
-  const Shape& q = node.inputs[0].shape();
-  const Shape& v = node.inputs[2].shape();
-  MaskKind mask = parameters.causal ? MaskKind::Causal : MaskKind::None;
-  if (parameters.has_mask) {
-    mask = node.inputs[3].dtype() == Dtype::Bool ? MaskKind::Boolean : MaskKind::Additive;
+AttentionLayout attention_layout(const Node& node, const AttentionParameters& attention) {
+  AttentionLayout layout{.is_aligned = true};
+  const auto steps_of = [&](const Array& input) {
+    const Layout& own = input.node()->layout;
+    // An axis of size 1 may have come with any stride.
+    AttentionLayout::Steps steps{0, 0, 0, 1};
+    std::int64_t bits = own.offset;
+    for (int axis = 0; axis < 3; ++axis)
+      bits |= steps[axis] = input.shape()[axis] == 1 ? 0 : own.strides[axis];
+    layout.is_aligned &=
+        input.node()->has_aligned_storage && bits * size_of(node.dtype) % storage_alignment == 0;
+    return steps;
+  };
+  layout.q = steps_of(node.inputs[0]);
+  layout.k = steps_of(node.inputs[1]);
+  layout.v = steps_of(node.inputs[2]);
+  if (node.inputs.size() > 3U + attention.has_mask + attention.has_sinks)
+    layout.cotangent = steps_of(node.inputs.back());
+  if (attention.has_mask) {
+    const Node& mask = *node.inputs[3].node();
+    std::copy_n(broadcast_strides(mask.shape, mask.layout.strides, 4).begin(), 4,
+                layout.mask.begin());
   }
-  return {node.dtype, mask, q[0], q[1], v[1], q[2], v[2], q[3], v[3]};
+  return layout;
 }
 
 /// A last axis of size 1 may have come with any stride.
@@ -32,19 +48,17 @@ void encode(const Binding& binding, EntryId id, const RopeParameters& rope) {
 
 void encode(const Binding& binding, EntryId id, const AttentionParameters& attention) {
   const std::span<const EntryId> inputs = binding.tape.inputs(id);
-  AttentionLaunch launch{attention_shape(binding.tape.node(id), attention),
-                         attention.scale,
-                         rows_of(binding, inputs[0]),
-                         rows_of(binding, inputs[1]),
-                         rows_of(binding, inputs[2]),
-                         {},
-                         binding.locate(id)};
-  if (attention.has_mask) {
-    const Node& mask = binding.tape.node(inputs[3]);
-    launch.mask = {binding.locate(inputs[3]),
-                   broadcast_strides(mask.shape, mask.layout.strides, 4)};
-  }
-  binding.kernels.attention(binding.encoder, launch);
+  const Node& node = binding.tape.node(id);
+  const AttentionLayout layout = attention_layout(node, attention);
+  const auto input_if = [&](bool is_there, std::size_t index) {
+    return is_there ? binding.locate(inputs[index]) : Location{};
+  };
+  binding.kernels.attention(
+      binding.encoder,
+      {attention_shape(node.inputs, attention), layout, attention.scale, binding.locate(inputs[0]),
+       binding.locate(inputs[1]), binding.locate(inputs[2]), input_if(attention.has_mask, 3),
+       binding.locate(id), input_if(attention.has_sinks, 3 + attention.has_mask),
+       input_if(layout.cotangent.has_value(), inputs.size() - 1)});
 }
 
 void encode(const Binding& binding, EntryId id, const ConvolutionParameters& convolution) {
@@ -63,8 +77,9 @@ bool has_kernel(const Node& node, const RopeParameters& /*rope*/) {
 }
 
 bool has_kernel(const Node& node, const AttentionParameters& attention) {
-  return node.dtype != Dtype::Float64 && !attention.has_sinks &&
-         kernels_for(node.device).has_attention(attention_shape(node, attention));
+  return node.dtype != Dtype::Float64 && kernels_for(node.device)
+                                             .has_attention(attention_shape(node.inputs, attention),
+                                                            attention_layout(node, attention));
 }
 
 bool has_kernel(const Node& node, const ConvolutionParameters& convolution) {

@@ -148,18 +148,22 @@ class Batcher {
   [[nodiscard]] Array composite(const Op& op, Inputs inputs) const {
     const auto& payload = op.payload_as<CompositePayload>();
     CompositeParameters parameters = payload.parameters;
-    const auto* attention = std::get_if<AttentionParameters>(&parameters);
-    const std::size_t joined = attention == nullptr ? 1 : attention->has_mask ? 4 : 3;
-    if (std::any_of(inputs.begin() + joined, inputs.end(),
-                    [](const Batched& a) { return a.has_batch; })) {
+    const auto* attention = attention_in(parameters);
+    // Frequencies, weights and sinks serve a whole batch.
+    const auto is_shared = [&](std::size_t i) {
+      return attention == nullptr ? i > 0 : attention->has_sinks && i == 3U + attention->has_mask;
+    };
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (!is_shared(i) || !inputs[i].has_batch) continue;
       const auto decompose = [&](const Arrays& given) {
         return Arrays{payload.decomposition(given, parameters, op.device)};
       };
       return vmap(decompose, axes_of(inputs))(plain(inputs)).front();
     }
     Arrays operands = plain(inputs);
-    for (std::size_t i = 0; i < joined; ++i) {
-      const Array aligned = Batched{inputs[i].whole(size_), true}.aligned(op.shape.size());
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (is_shared(i)) continue;
+      const Array aligned = Batched{inputs[i].whole(size_), true}.aligned(inputs[0].rank());
       Shape shape = aligned.shape();
       shape[1] = op.shape[0];
       operands[i] = flatten(broadcast_to(aligned, shape), 0, 1);

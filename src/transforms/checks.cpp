@@ -103,6 +103,12 @@ bool is_sound(const AttentionParameters& attention, Inputs in) {
                                    in.back().dtype() == working_dtype(dtype)));
 }
 
+bool is_sound(const AttentionGradientParameters& gradient, Inputs in) {
+  const AttentionParameters& attention = gradient;
+  return is_sound(attention, in.first(in.size() - 1)) && in.back().dtype() == in[0].dtype() &&
+         in.back().shape() == Shape{in[0].shape(0), in[0].shape(1), in[0].shape(2), in[2].shape(3)};
+}
+
 bool is_sound(const ConvolutionParameters& convolution, Inputs in) {
   const ConvolutionShape& shape = convolution.shape;
   const auto& [a, b, c] = shape.axes;

@@ -6,7 +6,9 @@
 #include "ferrule/transforms.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
+#include "ops/plain_attention.h"
 #include "ops/plain_fft.h"
+#include "ops/slopes.h"
 #include "ops/windows.h"
 #include "transforms/derivatives.h"
 
@@ -69,42 +71,24 @@ Tangents pull(const Site& site, const ConvolutionParameters& convolution, const 
   return results;
 }
 
-/// Block by block, each after the one before, so that only one block's scores exist at a time.
 Tangents pull(const Site& site, const AttentionParameters& attention, const Wanted& wanted,
               const Array& cotangent) {
-  const Dtype working = working_dtype(cotangent.dtype());
-  Arrays wide(site.inputs.begin(), site.inputs.end());
-  Tangents totals(wide.size());
-  for (std::size_t i = 0; i < wide.size(); ++i) {
-    if (i == 1 || i == 2) wide[i] = astype(make_mark(wide[i], Mark::Identity), working);
-    if (wanted[i]) totals[i] = zeros_like(wide[i]);
+  Tangents results(wanted.size());
+  if (attention.has_mask && wanted[3]) {
+    const Arrays all =
+        plain_attention_gradients(site.inputs, attention, cotangent, MaskGradient::Compute);
+    for (std::size_t i = 0; i < all.size(); ++i) results[i] = summed_to(all[i], site.inputs[i]);
+    return results;
   }
-  const auto attend = [&](const Arrays& parts) {
-    return Arrays{attend_to_block(parts, attention)};
-  };
-  Arrays earlier{cotangent};
-  for (const AttentionBlock& block : attention_blocks(site.inputs, attention)) {
-    Arrays parts;
-    for (const Array& input : wide)
-      parts.push_back(part_for_block(input, parts.size(), block, attention));
-    const Arrays delayed = depends({parts[0], slice_axis(cotangent, 2, block.queries)}, earlier);
-    parts[0] = delayed[0];
-    const Tangents found = pull_through(attend, parts, wanted, delayed[1]);
-    earlier.clear();
-    for (std::size_t i = 0; i < wide.size(); ++i) {
-      if (!wanted[i]) continue;
-      Window window = whole_window(wide[i].shape());
-      if (found[i]->shape() != window.shape)
-        narrow(window, wide[i].ndim() - 2, i == 1 || i == 2 ? block.keys : block.queries);
-      const Array sum = i == 0 ? *found[i] : make_slice(*totals[i], window) + *found[i];
-      totals[i] = make_slice_update(*totals[i], sum, window, default_device());
-      earlier.push_back(*found[i]);
-    }
-  }
-  for (std::size_t i = 0; i < wide.size(); ++i) {
-    if (wanted[i]) totals[i] = astype(*totals[i], site.inputs[i].dtype());
-  }
-  return totals;
+  const Arrays found = attention_gradients(site.inputs, attention, cotangent);
+  std::copy_n(found.begin(), 3, results.begin());
+  if (attention.has_sinks) results.back() = found.back();
+  return results;
+}
+
+Tangents pull(const Site& site, const AttentionGradientParameters& /*gradient*/,
+              const Wanted& wanted, const Array& cotangent) {
+  return pull_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
 }
 
 }  // namespace
@@ -117,8 +101,8 @@ Tangent push_composite(const Site& site, const Tangents& tangents) {
     if (tangents[1]) add_to(total, apply_one(site.op, Arrays{site.inputs[0], *tangents[1]}));
     return total;
   }
-  const bool is_linear = !std::holds_alternative<AttentionParameters>(parameters) &&
-                         (tangents.size() == 1 || !tangents[1]);
+  const bool is_linear =
+      attention_in(parameters) == nullptr && (tangents.size() == 1 || !tangents[1]);
   if (is_linear) return push_linear(site, tangents, 1);
   Arrays filled;
   for (const Array& input : site.inputs)

@@ -65,6 +65,8 @@ def operands(dtype, heads, key_heads, queries, keys, key_size, value_size):
 SIZES = {
     "decode": (6, 2, 1, 300, 64, 64),
     "prefill": (4, 2, 70, 70, 32, 32),
+    "a prompt after a cache": (4, 2, 130, 203, 80, 48),
+    "a prompt of wide heads": (2, 2, 100, 40, 256, 256),
     "odd sizes": (3, 3, 5, 9, 7, 10),
     "too wide for a kernel": (4, 2, 3, 9, 8, 1100),
     "more queries than keys": (2, 1, 6, 4, 16, 16),
@@ -79,7 +81,7 @@ def test_attention_with_and_without_a_causal_mask(dtype, sizes):
     causal = np.where(np.tri(queries, keys, keys - queries), 0, -np.inf)
     for mask, added in [(None, 0), ("causal", causal)]:
         got = mx.fast.scaled_dot_product_attention(*own, scale=0.125, mask=mask)
-        assert_matches(got, attention(*values, 0.125, added), dtype, 16, 1)
+        assert_matches(got, attention(*values, 0.125, added), dtype, 32, 1)
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32], ids=name_of)

@@ -110,6 +110,7 @@ LAYERS = [(name, (), [4 * X]) for name in PLAIN] + [
     ("RoPE", (8,), [X]),
     ("RoPE", (4, True, 100, 0.5), [X, 3]),
     ("RoPE", (8, False, 100, 1.0, None, 0.5), [X]),
+    ("RoPE", (8, True, 100, 1.0, None, 0.9), [X]),
     ("RoPE", (4, False, 100, 1.0, np.float32([2, 5])), [X]),
     ("SinusoidalPositionalEncoding", (6,), [X[0]]),
     ("SinusoidalPositionalEncoding", (8, 0.01, 2, 1.5, True, True), [X[0]]),
@@ -171,7 +172,7 @@ softshrink softsign step tanh""".split()  # noqa: SIM905
 def test_activations_keep_their_dtype_and_have_finite_gradients(libraries, name):
     values = np.float32([-200, -7, -1.5, -0.25, 0.25, 2, 7, 200])
     own, theirs = (getattr(m.nn, name)(m.mx.array(values)) for m in libraries)
-    assert_same_trees(own, theirs, 1e-7)
+    assert_same_trees(own, theirs, 2e-6 if name == "selu" else 1e-7)  # MLX rounds its constants.
     function = getattr(nn, name)
     assert function(mx.array(values, mx.bfloat16)).dtype in (mx.bfloat16, mx.int32)
     assert mx.isfinite(mx.grad(lambda x: function(x).sum() * 1.0)(mx.array(values))).all()
@@ -192,7 +193,7 @@ LOSSES = [
     ("cross_entropy", [A.T, CLASSES], {"axis": 0}),
     ("cross_entropy", [A, SHARES / SHARES.sum(1, keepdims=True)], {"label_smoothing": 0.2}),
     ("binary_cross_entropy", [A, SHARES, abs(B)], {}),
-    ("binary_cross_entropy", [SHARES, SHARES[::-1]], {"with_logits": False}),
+    ("binary_cross_entropy", [SHARES, 1 - SHARES**2], {"with_logits": False}),
     ("cosine_similarity_loss", [A, B], {"axis": 0}),
     ("gaussian_nll_loss", [A, B, SHARES], {"full": True, "eps": 0.3}),
     ("hinge_loss", [A, SIGNS], {}),

@@ -81,7 +81,7 @@ VIEWS = {
     "thawed biases": lambda m: tree_flatten(
         m.freeze().unfreeze(keys=["bias"]).trainable_parameters()
     ),
-    "thawed": lambda m: m.blocks[0].layers[0].freeze().unfreeze().trainable_parameters(),
+    "thawed": lambda m: (m.blocks[0].layers[0].freeze().unfreeze(), m.trainable_parameters())[1],
     "applied": lambda m: m.apply(lambda x: x[None]).parameters(),
     "retyped": retyped,
     "all retyped": lambda m: retyped(m, None),
@@ -204,7 +204,7 @@ TREE_CALLS = [
     lambda u: u.tree_map_with_path(lambda path, x: path, {"a": TREE["a"]}),
     lambda u: u.tree_reduce(lambda x, y: 10 * x + y, TREE["a"]),
     lambda u: u.tree_reduce(lambda x, y: [*x, y], TREE, []),
-    lambda u: u.tree_merge({"a": [1, {}], "b": 2}, {"a": [{}, 3, 4], "c": 5}),
+    lambda u: sorted(u.tree_merge({"a": [1, {}], "b": 2}, {"a": [{}, 3, 4], "c": 5}).items()),
     lambda u: u.tree_merge({"a": 1}, {"a": 2}, max),
 ]
 

@@ -255,6 +255,36 @@ def test_gradients_of_long_attention(dtype, mask, sizes):
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("mask", [None, "causal", "rows", "keys", "lowest", "sinks"])
+def test_attention_of_a_large_batch_agrees_with_float32(device, mask):
+    batch, length = (3, 150) if device == mx.cpu else (18, 1001)
+    shapes = [(batch, heads, length, 64) for heads in (16, 4, 4, 16)]
+    *operands, cotangent = (mx.random.normal(s, key=mx.random.key(i)) for i, s in enumerate(shapes))
+    sinks, places = mx.linspace(-2, 6, 16), mx.arange(length)
+    rows = (places[:, None] >= places) & (places > 2)  # The first queries see nothing.
+    options = {
+        "rows": rows,
+        "keys": places < mx.arange(batch)[:, None, None, None] * 50,
+        "lowest": mx.where(places[:, None] >= places, 0, mx.finfo(mx.bfloat16).min).astype(
+            mx.bfloat16
+        ),
+        "sinks": "causal",
+    }.get(mask, mask)
+
+    def run(dtype):
+        def attend(q, k, v, s):
+            s = s if mask == "sinks" else None
+            return mx.fast.scaled_dot_product_attention(q, k, v, scale=0.125, mask=options, sinks=s)
+
+        *primals, g = (x.astype(mx.bfloat16).astype(dtype) for x in (*operands, sinks, cotangent))
+        outputs, gradients = mx.vjp(attend, primals, [g])
+        return outputs + gradients
+
+    for got, want in zip(run(mx.bfloat16), run(mx.float32), strict=True):
+        assert float(mx.abs(got - want).max()) <= 0.02 * float(mx.abs(want).max()), got.shape
+
+
+@pytest.mark.heavy
 def test_deep_graphs():
     def chain(x):
         for _ in range(30_000):
@@ -309,7 +339,8 @@ def test_an_exception_leaves_nothing_behind(transform):
     def fails(x):
         raise KeyError((x * 2).shape)
 
-    x = mx.array(X)
+    x = mx.array(X) * 1
+    mx.eval(x)
     gc.collect()
     mx.synchronize()
     before = mx.get_active_memory()

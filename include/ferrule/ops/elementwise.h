@@ -13,6 +13,9 @@ namespace ferrule {
 Array astype(const Array& a, Dtype dtype, StreamOrDevice where = {});
 /// The value of `a`, as a constant for differentiation.
 Array stop_gradient(const Array& a, StreamOrDevice where = {});
+/// The values of `inputs`, computed after the dependencies. It costs a copy unless that is fused.
+std::vector<Array> depends(const std::vector<Array>& inputs,
+                           const std::vector<Array>& dependencies);
 
 // Arithmetic. Integers wrap.
 Array abs(const Array& a, StreamOrDevice where = {});

@@ -155,7 +155,10 @@ class MultiOptimizer(Optimizer):
                 f"filters, but there are {len(filters)}."
             )
         self.optimizers = list(optimizers)
-        self.filters = [*filters, lambda path, gradient: True]
+        self.filters: list[Callable[[str, mx.array], bool]] = [
+            *filters,
+            lambda path, gradient: True,
+        ]
 
     @property
     def state(self) -> State:

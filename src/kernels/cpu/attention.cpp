@@ -13,10 +13,6 @@ namespace {
 /// The least that pays for handing a task to another thread, in features of keys and values.
 constexpr std::int64_t task_features = 8 * 1024;
 
-bool has_mask_array(const AttentionShape& shape) {
-  return shape.mask == MaskKind::Boolean || shape.mask == MaskKind::Additive;
-}
-
 std::int64_t groups_per_task(const AttentionPlan& plan) {
   const AttentionShape& shape = plan.shape;
   return task_features / (shape.keys * (shape.key_size + shape.value_size));
@@ -45,15 +41,42 @@ void run_few_columns(const AttentionJob& job, float* scratch) {
   }
 }
 
-/// The arguments are the plan, q, k, v, out, and then the mask and the scratch space if any.
+/// Where there are fewer groups than threads, each group is cut into this many tasks.
+std::int64_t gradient_parts(const AttentionPlan& plan) {
+  return std::clamp<std::int64_t>(pool_size() / plan.groups(), 1,
+                                  ceil_div(plan.columns(), block_columns));
+}
+
+/// The scratch has a GradientSpace for each thread of the pool.
+void run_gradient(const AttentionJob& job, float* scratch) {
+  const std::int64_t groups = job.plan.groups();
+  const std::int64_t parts = gradient_parts(job.plan);
+  const std::int64_t floats = GradientSpace::floats(job.plan.shape);
+  const bool has_own_space = groups * parts <= pool_size();
+  parallel_for(groups * parts, [&](std::int64_t task) {
+    float* memory = scratch + floats * (has_own_space ? task : pool_slot());
+    differentiate_part(job, task / parts, task % parts, parts, memory);
+    if (parts == 1) join_differentiated_parts(job, task, 1, memory);
+  });
+  if (parts == 1) return;
+  parallel_for(groups, [&](std::int64_t group) {
+    join_differentiated_parts(job, group, parts, scratch + floats * group * parts);
+  });
+}
+
+/// The arguments are the plan, q, k, v, out, and then those that there are of the mask, the sinks,
+/// the cotangent and the scratch space.
 void run_attention(const Launch& launch) {
   const auto& plan = launch.value<AttentionPlan>(0);
-  const AttentionJob job{plan,
-                         launch.pointer<std::byte>(1),
-                         launch.pointer<std::byte>(2),
-                         launch.pointer<std::byte>(3),
-                         has_mask_array(plan.shape) ? launch.pointer<std::byte>(5) : nullptr,
-                         launch.pointer<std::byte>(4)};
+  std::size_t next = 1;
+  const auto take = [&](bool is_there = true) {
+    return is_there ? launch.pointer<std::byte>(next++) : nullptr;
+  };
+  AttentionJob job{.plan = plan, .q = take(), .k = take(), .v = take(), .out = take()};
+  job.mask = take(plan.shape.has_mask_array());
+  job.sinks = reinterpret_cast<const float*>(take(plan.shape.has_sinks));
+  job.cotangent = take(plan.layout.cotangent.has_value());
+  if (plan.layout.cotangent) return run_gradient(job, launch.pointer<float>(next));
   if (plan.columns() <= few_columns) {
     return run_few_columns(job, launch.pointer<float>(launch.args.size() - 1));
   }
@@ -62,26 +85,6 @@ void run_attention(const Launch& launch) {
   parallel_for(plan.groups() * blocks, [&](std::int64_t task) {
     attend_in_lanes(job, task / blocks, (blocks - 1 - task % blocks) * block_columns);
   });
-}
-
-AttentionPlan::Strides4 strides_of(const Operand& operand) {
-  AttentionPlan::Strides4 strides{};
-  std::copy_n(operand.strides.begin(), std::min(operand.strides.size(), strides.size()),
-              strides.begin());
-  return strides;
-}
-
-Work work_of(const AttentionShape& shape) {
-  const std::uint64_t features = shape.key_size + shape.value_size;
-  std::uint64_t pairs = product(shape.queries, shape.keys);
-  if (shape.mask == MaskKind::Causal) {
-    const std::uint64_t seeing = std::min(shape.queries, shape.keys);
-    pairs = seeing * shape.keys - seeing * (seeing - 1) / 2;
-  }
-  const std::uint64_t rows =
-      product(shape.query_heads, shape.queries) + product(shape.key_heads, shape.keys);
-  return {product(shape.batch, rows, features, size_of(shape.dtype)),
-          product(2, shape.batch, shape.query_heads, pairs, features)};
 }
 
 }  // namespace
@@ -93,9 +96,18 @@ Column locate_column(const AttentionPlan& plan, std::int64_t group, std::int64_t
   const std::int64_t query = column / plan.sharing();
   const std::int64_t causal_keys =
       std::max<std::int64_t>(0, query + 1 + shape.keys - shape.queries);
-  return {.q = item * plan.q[0] + head * plan.q[1] + query * plan.q[2],
-          .mask = item * plan.mask[0] + head * plan.mask[1] + query * plan.mask[2],
-          .out = ((item * shape.query_heads + head) * shape.queries + query) * shape.value_size,
+  const auto within = [&](const AttentionLayout::Steps& steps) {
+    return item * steps[0] + head * steps[1] + query * steps[2];
+  };
+  const AttentionLayout& layout = plan.layout;
+  return {.q = within(layout.q),
+          .mask = within(layout.mask),
+          .out = layout.cotangent ? item * PackedGradients(shape).size +
+                                        (query * shape.query_heads + head) * shape.key_size
+                                  : ((item * shape.query_heads + head) * shape.queries + query) *
+                                        shape.value_size,
+          .cotangent = layout.cotangent ? within(*layout.cotangent) : 0,
+          .head = head,
           .keys = shape.mask == MaskKind::Causal ? causal_keys : shape.keys};
 }
 
@@ -105,27 +117,29 @@ bool attention_fits(const AttentionShape& shape) {
 
 void encode_attention(Encoder& encoder, const AttentionLaunch& launch) {
   static const auto& pipelines = *new PipelinesByDtype("attention", run_attention);
+  static const auto& gradients = *new PipelinesByDtype("attention_gradient", run_attention);
   const AttentionShape& shape = launch.shape;
-  AttentionPlan plan{shape,
-                     launch.scale,
-                     strides_of(launch.q),
-                     strides_of(launch.k),
-                     strides_of(launch.v),
-                     strides_of(launch.mask),
-                     shape.keys};
+  AttentionPlan plan{shape, launch.scale, launch.layout, shape.keys};
   const std::int64_t max_parts = plan.columns() <= few_columns ? 64 / plan.groups() : 1;
   const std::int64_t parts = std::min(max_parts, shape.keys / 96);
   if (parts > 1) plan.part_keys = round_up(ceil_div(shape.keys, parts), 16);
-  SmallVector<Arg, 7> args{Arg::value(plan), launch.q.data.read(), launch.k.data.read(),
-                           launch.v.data.read(), launch.out.write()};
-  if (has_mask_array(shape)) args.push_back(launch.mask.data.read());
-  if (max_parts > 1) {
+  SmallVector<Arg, 9> args{Arg::value(plan), launch.q.read(), launch.k.read(), launch.v.read(),
+                           launch.out.write()};
+  if (shape.has_mask_array()) args.push_back(launch.mask.read());
+  if (shape.has_sinks) args.push_back(launch.sinks.read());
+  if (launch.layout.cotangent) {
+    const std::int64_t spaces =
+        std::min<std::int64_t>(pool_size(), plan.groups() * gradient_parts(plan));
+    args.push_back(launch.cotangent.read());
+    args.push_back(
+        encoder.scratch(product(spaces, GradientSpace::floats(shape), sizeof(float))).write());
+  } else if (max_parts > 1) {
     // As much as for any number of keys, so that a decoder's steps all ask for the same.
     const std::size_t bytes = product(64, plan.columns(), plan.partial_floats(), sizeof(float));
     args.push_back(encoder.scratch(bytes).write());
   }
-  encoder.commands().dispatch(pipelines[shape.dtype], {}, {}, {args.data(), args.size()},
-                              work_of(shape));
+  encoder.commands().dispatch((launch.layout.cotangent ? gradients : pipelines)[shape.dtype], {},
+                              {}, {args.data(), args.size()}, launch.work());
 }
 
 }  // namespace ferrule::detail::cpu

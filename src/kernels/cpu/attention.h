@@ -1,4 +1,4 @@
-// The two forms of attention. Neither holds more than one block of scores.
+// The two forms of attention, and its gradient. None holds more than one block of scores.
 //
 // The query heads that share a key head are taken together, so keys and values are read once for
 // all of them. A *column* is one query of one such head; a *group* is a batch item's key head.
@@ -21,11 +21,7 @@ inline constexpr std::int64_t block_columns = 64;
 struct AttentionPlan {
   AttentionShape shape;
   float scale;
-  using Strides4 = std::array<std::int64_t, 4>;
-  Strides4 q;
-  Strides4 k;
-  Strides4 v;
-  Strides4 mask;
+  AttentionLayout layout;
   /// With few columns, a group's keys are cut into parts of this many, to give more tasks.
   std::int64_t part_keys;
 
@@ -44,20 +40,24 @@ struct AttentionJob {
   const std::byte* q;
   const std::byte* k;
   const std::byte* v;
-  const std::byte* mask;
+  const std::byte* mask = nullptr;
   std::byte* out;
+  const float* sinks = nullptr;  ///< Null if there are none.
+  const std::byte* cotangent = nullptr;
 };
 
 /// Where one column is in each array, in elements, and how many keys it may see.
 struct Column {
   std::int64_t q;
   std::int64_t mask;
-  std::int64_t out;
+  std::int64_t out;  ///< For gradients, that of q.
+  std::int64_t cotangent;
+  std::int64_t head;
   std::int64_t keys;
 };
 Column locate_column(const AttentionPlan& plan, std::int64_t group, std::int64_t column);
 
-inline std::int64_t group_offset(const AttentionPlan& plan, const AttentionPlan::Strides4& strides,
+inline std::int64_t group_offset(const AttentionPlan& plan, const AttentionLayout::Steps& strides,
                                  std::int64_t group) {
   return group / plan.shape.key_heads * strides[0] + group % plan.shape.key_heads * strides[1];
 }
@@ -68,5 +68,39 @@ void attend_to_part(const AttentionJob& job, std::int64_t group, std::int64_t pa
 void join_attended_parts(const AttentionJob& job, std::int64_t group, float* partials);
 
 void attend_in_lanes(const AttentionJob& job, std::int64_t group, std::int64_t first_column);
+
+/// What a task of the gradient works in, in floats. Each array has a row for each key.
+struct GradientSpace {
+  GradientSpace(const AttentionShape& shape, float* memory)
+      : key_row(round_up(shape.key_size, block_columns)),
+        value_row(round_up(shape.value_size, block_columns)),
+        of_keys(memory),
+        of_values(of_keys + shape.keys * key_row),
+        weights(of_values + shape.keys * value_row),
+        of_weights(weights + shape.keys * block_columns),
+        widened(of_weights + shape.keys * block_columns) {}
+
+  static std::int64_t floats(const AttentionShape& shape) {
+    const std::int64_t sums =
+        round_up(shape.key_size, block_columns) + round_up(shape.value_size, block_columns);
+    return shape.keys * (sums * (is_half(shape.dtype) ? 2 : 1) + 2 * block_columns);
+  }
+
+  std::int64_t key_row;
+  std::int64_t value_row;
+  float* of_keys;
+  float* of_values;
+  float* weights;
+  float* of_weights;
+  float* widened;  ///< Keys and then values, if they are 16-bit floats.
+};
+
+/// Takes every `parts`-th block of a group's columns, from block `part` on. It stores the gradient
+/// of their queries, and leaves their terms of those of the keys and values in `memory`.
+void differentiate_part(const AttentionJob& job, std::int64_t group, std::int64_t part,
+                        std::int64_t parts, float* memory);
+/// `memory` has that of each part in turn.
+void join_differentiated_parts(const AttentionJob& job, std::int64_t group, std::int64_t parts,
+                               float* memory);
 
 }  // namespace ferrule::detail::cpu

@@ -43,7 +43,7 @@ struct Partial {
 template <typename T>
 void mask_scores(const AttentionJob& job, const Column& column, std::int64_t first,
                  std::int64_t count, float* scores) {
-  const std::int64_t step = job.plan.mask[3];
+  const std::int64_t step = job.plan.layout.mask[3];
   const std::int64_t start = column.mask + first * step;
   if (job.plan.shape.mask == MaskKind::Boolean) {
     for (std::int64_t i = 0; i < count; ++i) {
@@ -93,10 +93,12 @@ void attend(const AttentionJob& job, std::int64_t group, std::int64_t part, floa
     Partial(plan, partials, c).top() = no_score;
   }
 
-  const Rows<const T> keys{reinterpret_cast<const T*>(job.k) + group_offset(plan, plan.k, group),
-                           plan.k[2]};
-  const Rows<const T> values{reinterpret_cast<const T*>(job.v) + group_offset(plan, plan.v, group),
-                             plan.v[2]};
+  const Rows<const T> keys{
+      reinterpret_cast<const T*>(job.k) + group_offset(plan, plan.layout.k, group),
+      plan.layout.k[2]};
+  const Rows<const T> values{
+      reinterpret_cast<const T*>(job.v) + group_offset(plan, plan.layout.v, group),
+      plan.layout.v[2]};
   const std::int64_t end = std::min(shape.keys, (part + 1) * plan.part_keys);
   for (std::int64_t first = part * plan.part_keys; first < end; first += block_keys) {
     const std::int64_t taken = std::min(block_keys, end - first);
@@ -134,7 +136,12 @@ void join(const AttentionJob& job, std::int64_t group, float* partials) {
     for (std::int64_t part = 1; part < parts; ++part) {
       absorb(total, Partial(plan, partials, part * columns + c));
     }
-    T* out = reinterpret_cast<T*>(job.out) + locate_column(plan, group, c).out;
+    const Column column = locate_column(plan, group, c);
+    if (job.sinks != nullptr) {
+      total.raise_top(job.sinks[column.head]);
+      total.weight() += hn::GetLane(math::exp(splat(job.sinks[column.head] - total.top())));
+    }
+    T* out = reinterpret_cast<T*>(job.out) + column.out;
     for (std::int64_t i = 0; i < size; i += lanes<float>) {
       const Floats mean =
           total.weight() == 0 ? splat(0.0F) : hn::Div(load(total.sums + i), splat(total.weight()));

@@ -10,8 +10,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention_lanes.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/math-inl.h"
-#include "kernels/cpu/panel-inl.h"
+#include "kernels/cpu/attention-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
@@ -29,22 +28,6 @@ struct Workspace {
   float widened[block_columns * max_head_size];
 };
 static_assert(sizeof(Workspace) <= workspace_bytes && block_keys <= block_columns);
-
-std::byte* bytes_of(float* data) { return reinterpret_cast<std::byte*>(data); }
-
-/// out = a @ b or out += a @ b, where `b` and `out` have rows of `block_columns`.
-void multiply(StripProduct<float> whole, std::int64_t rows, std::int64_t columns) {
-  for (std::int64_t column = 0; column < columns; column += panel_width<float>) {
-    for (std::int64_t row = 0; row < rows; row += strip_rows) {
-      StripProduct<float> strip = whole;
-      strip.a += row * whole.a_strides.row;
-      strip.b = whole.b.from(0, column);
-      strip.out = whole.out.from(row, column);
-      multiply_strip<MultiplyAdd>(strip, std::min<std::int64_t>(strip_rows, rows - row),
-                                  columns - column);
-    }
-  }
-}
 
 /// Turns the scores of `keys` keys into weights, and scales the sums so far to match.
 void weigh(Workspace& space, std::int64_t keys, std::int64_t columns, std::int64_t value_size) {
@@ -69,134 +52,47 @@ void weigh(Workspace& space, std::int64_t keys, std::int64_t columns, std::int64
 }
 
 template <typename T>
-class ColumnBlock {
- public:
-  ColumnBlock(const AttentionJob& job, std::int64_t group, std::int64_t first_column)
-      : job_(job),
-        plan_(job.plan),
-        shape_(plan_.shape),
-        group_(group),
-        count_(std::min(block_columns, plan_.columns() - first_column)),
-        space_(*reinterpret_cast<Workspace*>(thread_workspace())) {
-    for (std::int64_t c = 0; c < count_; ++c)
-      columns_[c] = locate_column(plan_, group, first_column + c);
+void attend(const AttentionJob& job, std::int64_t group, std::int64_t first_column) {
+  const AttentionShape& shape = job.plan.shape;
+  Workspace& space = *reinterpret_cast<Workspace*>(thread_workspace());
+  const Columns<T> columns(job, group, first_column);
+  columns.read(job.q, &Column::q, shape.key_size, job.plan.scale,
+               {space.widened, round_up(shape.key_size, 16)}, space.queries);
+  columns.start(space.tops, space.weights);
+  std::fill_n(space.sums, shape.value_size * block_columns, 0.0F);
+  const Rows<const T> all_keys = rows_of_group<T>(job, job.k, job.plan.layout.k, group);
+  const Rows<const T> all_values = rows_of_group<T>(job, job.v, job.plan.layout.v, group);
+  for (std::int64_t first = 0; first < columns.keys(); first += block_keys) {
+    const std::int64_t taken = std::min(block_keys, columns.keys() - first);
+    const Rows<const float> keys =
+        as_floats(all_keys.from(first), {taken, shape.key_size}, space.widened);
+    multiply({keys.data,
+              {keys.stride, 1},
+              {space.queries, block_columns},
+              shape.key_size,
+              {space.scores, block_columns},
+              false},
+             taken, columns.count());
+    columns.mask(space.scores, first, taken);
+    weigh(space, taken, columns.count(), shape.value_size);
+    const Rows<const float> values =
+        as_floats(all_values.from(first), {taken, shape.value_size}, space.widened);
+    multiply({values.data,
+              {1, values.stride},
+              {space.scores, block_columns},
+              taken,
+              {space.sums, block_columns},
+              true},
+             shape.value_size, columns.count());
   }
-
-  void run() {
-    begin();
-    const std::int64_t end = columns_[count_ - 1].keys;
-    for (std::int64_t first = 0; first < end; first += block_keys) {
-      const std::int64_t taken = std::min(block_keys, end - first);
-      const Rows<const float> keys = as_floats(job_.k, plan_.k, first, taken, shape_.key_size);
-      multiply({keys.data,
-                {keys.stride, 1},
-                {space_.queries, block_columns},
-                shape_.key_size,
-                {space_.scores, block_columns},
-                false},
-               taken, count_);
-      mask(first, taken);
-      weigh(space_, taken, count_, shape_.value_size);
-      const Rows<const float> values = as_floats(job_.v, plan_.v, first, taken, shape_.value_size);
-      multiply({values.data,
-                {1, values.stride},
-                {space_.scores, block_columns},
-                taken,
-                {space_.sums, block_columns},
-                true},
-               shape_.value_size, count_);
-    }
-    finish();
-  }
-
- private:
-  void begin() {
-    const std::int64_t size = shape_.key_size;
-    const Rows<float> scaled{space_.widened, round_up(size, 16)};
-    for (std::int64_t c = 0; c < count_; ++c) {
-      const T* query = reinterpret_cast<const T*>(job_.q) + columns_[c].q;
-      for (std::int64_t i = 0; i < size; i += lanes<float>) {
-        store(hn::Mul(load_up_to(query + i, size - i), splat(plan_.scale)), scaled[c] + i);
-      }
-    }
-    std::fill(scaled[count_], scaled[block_columns], 0.0F);
-    copy_tile(bytes_of(space_.queries), {block_columns, 1}, bytes_of(scaled.data),
-              {1, scaled.stride}, {size, block_columns}, sizeof(float));
-    std::fill_n(space_.sums, shape_.value_size * block_columns, 0.0F);
-    std::fill_n(space_.weights, block_columns, 0.0F);
-    // Unlike -infinity, this can be subtracted from a masked score.
-    std::fill_n(space_.tops, block_columns, std::numeric_limits<float>::lowest());
-  }
-
-  Rows<const float> as_floats(const std::byte* array, const AttentionPlan::Strides4& strides,
-                              std::int64_t first, std::int64_t count, std::int64_t size) {
-    const T* data = reinterpret_cast<const T*>(array) + group_offset(plan_, strides, group_);
-    const Rows<const T> rows{data + first * strides[2], strides[2]};
-    if constexpr (std::is_same_v<T, float>) {
-      return rows;
-    } else {
-      for (std::int64_t i = 0; i < count; ++i)
-        convert_run(rows[i], space_.widened + i * size, size);
-      return {space_.widened, size};
-    }
-  }
-
-  void mask(std::int64_t first, std::int64_t taken) {
-    if (shape_.mask == MaskKind::None ||
-        (job_.mask == nullptr && first + taken <= columns_[0].keys)) {
-      return;
-    }
-    const std::int64_t step = plan_.mask[3];
-    for (std::int64_t c = 0; c < count_; ++c) {
-      const Rows<float> scores{space_.scores + c, block_columns};
-      const std::int64_t start = columns_[c].mask + first * step;
-      if (shape_.mask == MaskKind::Boolean) {
-        for (std::int64_t key = 0; key < taken; ++key) {
-          if (job_.mask[start + key * step] == std::byte{0}) *scores[key] = -infinity;
-        }
-      } else if (shape_.mask == MaskKind::Additive) {
-        const T* addends = reinterpret_cast<const T*>(job_.mask) + start;
-        for (std::int64_t key = 0; key < taken; ++key) {
-          *scores[key] += static_cast<float>(addends[key * step]);
-        }
-      }
-      for (std::int64_t key = std::max<std::int64_t>(0, columns_[c].keys - first); key < taken;
-           ++key) {
-        *scores[key] = -infinity;
-      }
-    }
-  }
-
-  void finish() {
-    const std::int64_t size = shape_.value_size;
-    const Rows<float> sums{space_.widened, round_up(size, 16)};
-    copy_tile(bytes_of(sums.data), {sums.stride, 1}, bytes_of(space_.sums), {1, block_columns},
-              {block_columns, size}, sizeof(float));
-    for (std::int64_t c = 0; c < count_; ++c) {
-      T* out = reinterpret_cast<T*>(job_.out) + columns_[c].out;
-      const float weight = space_.weights[c];
-      for (std::int64_t i = 0; i < size; i += lanes<float>) {
-        store_up_to(weight == 0 ? splat(0.0F) : hn::Div(load(sums[c] + i), splat(weight)), out + i,
-                    size - i);
-      }
-    }
-  }
-
-  const AttentionJob& job_;
-  const AttentionPlan& plan_;
-  const AttentionShape& shape_;
-  std::int64_t group_;
-  std::int64_t count_;
-  Workspace& space_;
-  std::array<Column, block_columns> columns_;
-};
+  columns.write(space.sums, shape.value_size, space.weights, space.widened);
+}
 
 }  // namespace
 
 void run_lanes(const AttentionJob& job, std::int64_t group, std::int64_t first_column) {
-  visit_float(job.plan.shape.dtype, [&]<typename T>(std::type_identity<T>) {
-    ColumnBlock<T>(job, group, first_column).run();
-  });
+  visit_float(job.plan.shape.dtype,
+              [&]<typename T>(std::type_identity<T>) { attend<T>(job, group, first_column); });
 }
 
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE

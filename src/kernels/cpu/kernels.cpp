@@ -35,7 +35,8 @@ class CpuKernels final : public KernelSet {
     cpu::encode_rope(encoder, launch);
   }
 
-  [[nodiscard]] bool has_attention(const AttentionShape& shape) const override {
+  [[nodiscard]] bool has_attention(const AttentionShape& shape,
+                                   const AttentionLayout& /*layout*/) const override {
     return cpu::attention_fits(shape);
   }
   void attention(Encoder& encoder, const AttentionLaunch& launch) const override {

@@ -62,6 +62,8 @@ struct Rows {
   [[nodiscard]] Rows from(std::int64_t row, std::int64_t column = 0) const {
     return {data + row * stride + column, stride};
   }
+  // NOLINTNEXTLINE(google-explicit-constructor): as a pointer converts.
+  operator Rows<const T>() const requires(!std::is_const_v<T>) { return {data, stride}; }
 };
 
 template <typename T>

@@ -15,36 +15,6 @@ constexpr std::int64_t lanes = 8;
 constexpr std::int64_t most_threads = 512;
 constexpr std::size_t running_softmax_bytes = 48;
 
-shader::Masking masking_of(MaskKind kind) {
-  switch (kind) {
-    case MaskKind::Causal: return shader::Masking::Causal;
-    case MaskKind::Boolean: return shader::Masking::Boolean;
-    case MaskKind::Additive: return shader::Masking::Additive;
-    case MaskKind::None: break;
-  }
-  return shader::Masking::None;
-}
-
-bool has_mask_array(const AttentionShape& shape) {
-  return shape.mask == MaskKind::Boolean || shape.mask == MaskKind::Additive;
-}
-
-bool is_aligned(const AttentionLaunch& launch) {
-  const AttentionShape& shape = launch.shape;
-  const auto element_bytes = static_cast<std::int64_t>(size_of(shape.dtype));
-  Alignment alignment;
-  const auto include = [&](const Operand& operand, std::int64_t heads, std::int64_t positions) {
-    alignment.include(operand.data);
-    alignment.include(shape.batch, operand.strides[0] * element_bytes);
-    alignment.include(heads, operand.strides[1] * element_bytes);
-    alignment.include(positions, operand.strides[2] * element_bytes);
-  };
-  include(launch.q, shape.query_heads, shape.queries);
-  include(launch.k, shape.key_heads, shape.keys);
-  include(launch.v, shape.key_heads, shape.keys);
-  return alignment.bytes() == 16 && shape.key_size % lanes == 0 && shape.value_size % lanes == 0;
-}
-
 TeamGrid plan_grid(const AttentionShape& shape, std::int64_t width, int compute_units) {
   const std::int64_t rows = shape.batch * shape.query_heads * shape.queries;
   const std::int64_t keys_in_flight = is_half(shape.dtype) ? 4 : 2;
@@ -60,14 +30,17 @@ TeamGrid plan_grid(const AttentionShape& shape, std::int64_t width, int compute_
   return {make_size(rows, split.parts), make_size(width, members), split};
 }
 
-Work work_of(const AttentionShape& shape) {
-  const std::uint64_t features = shape.key_size + shape.value_size;
-  const std::uint64_t rows = shape.batch * shape.query_heads * shape.queries;
-  return {(rows + shape.batch * shape.key_heads * shape.keys) * features * size_of(shape.dtype),
-          2 * rows * shape.keys * features};
-}
-
 }  // namespace
+
+shader::Masking masking_of(MaskKind kind) {
+  switch (kind) {
+    case MaskKind::Causal: return shader::Masking::Causal;
+    case MaskKind::Boolean: return shader::Masking::Boolean;
+    case MaskKind::Additive: return shader::Masking::Additive;
+    case MaskKind::None: break;
+  }
+  return shader::Masking::None;
+}
 
 // Every query reads all its keys, so a long prompt is better served by matrix products.
 bool suits_attention_kernel(const AttentionShape& shape) {
@@ -79,41 +52,44 @@ void encode_attention(Encoder& encoder, const PipelineTable& table, const Attent
   const AttentionShape& shape = launch.shape;
   const auto width = static_cast<int>(
       power_of_two_from(ceil_div(std::max(shape.key_size, shape.value_size), lanes)));
-  const bool aligned = is_aligned(launch);
+  const bool aligned =
+      launch.layout.is_aligned && shape.key_size % lanes == 0 && shape.value_size % lanes == 0;
   const Pipeline& pipeline =
       table.get(encoder.device(), variant_key(shape.dtype, width, aligned),
                 [&] { return define_attention(shape.dtype, width, aligned); });
   const TeamGrid teams = plan_grid(shape, width, encoder.device().info().compute_units);
 
-  const Strides no_mask(4, 0);
-  const Strides& q = launch.q.strides;
-  const Strides& k = launch.k.strides;
-  const Strides& v = launch.v.strides;
-  const Strides& mask = has_mask_array(shape) ? launch.mask.strides : no_mask;
+  const auto& [q, k, v, mask, cotangent, is_aligned] = launch.layout;
   const std::int64_t group = shape.query_heads / shape.key_heads;
   ParameterBlock parameters;
-  parameters.append(shader::AttentionParameters{.split = teams.split,
-                                                .keys = shape.keys,
-                                                .key_stride = k[2],
-                                                .value_stride = v[2],
-                                                .mask_stride = mask[3],
-                                                .hidden_from_first = shape.queries - 1,
-                                                .key_size = static_cast<int>(shape.key_size),
-                                                .value_size = static_cast<int>(shape.value_size),
-                                                .scale = launch.scale,
-                                                .masking = masking_of(shape.mask)});
+  parameters.append(
+      shader::AttentionParameters{.split = teams.split,
+                                  .keys = shape.keys,
+                                  .key_stride = k[2],
+                                  .value_stride = v[2],
+                                  .mask_stride = mask[3],
+                                  .hidden_from_first = shape.queries - 1,
+                                  .queries = shape.queries,
+                                  .heads_with_sinks = shape.has_sinks ? shape.query_heads : 0,
+                                  .key_size = static_cast<int>(shape.key_size),
+                                  .value_size = static_cast<int>(shape.value_size),
+                                  .scale = launch.scale,
+                                  .masking = masking_of(shape.mask)});
   parameters.append_walk(
       std::array{WalkAxis<5>{shape.queries, {q[2], 0, 0, mask[2], 1}},
                  WalkAxis<5>{group, {q[1], 0, 0, mask[1], 0}},
                  WalkAxis<5>{shape.key_heads, {group * q[1], k[1], v[1], group * mask[1], 0}},
                  WalkAxis<5>{shape.batch, {q[0], k[0], v[0], mask[0], 0}}});
 
-  std::array<Arg, 7> args{
-      launch.q.data.read(), launch.k.data.read(), launch.v.data.read(),
-      has_mask_array(shape) ? launch.mask.data.read() : unused_argument(*launch.out.buffer),
-      launch.out.write()};
+  const Arg unused = unused_argument(*launch.out.buffer);
+  std::array<Arg, 8> args{launch.q.read(),
+                          launch.k.read(),
+                          launch.v.read(),
+                          shape.has_mask_array() ? launch.mask.read() : unused,
+                          shape.has_sinks ? launch.sinks.read() : unused,
+                          launch.out.write()};
   dispatch_teams(encoder, pipeline, teams, args, parameters,
-                 running_softmax_bytes * teams.grid.x * width, work_of(shape));
+                 running_softmax_bytes * teams.grid.x * width, launch.work());
 }
 
 KernelDefinition define_attention(Dtype dtype, int width, bool aligned) {
@@ -126,6 +102,7 @@ KernelDefinition define_attention(Dtype dtype, int width, bool aligned) {
                         {Arg::Kind::Read, type, "k"},
                         {Arg::Kind::Read, type, "v"},
                         {Arg::Kind::Read, "uint8", "mask"},
+                        {Arg::Kind::Read, "float", "sinks"},
                         {Arg::Kind::Write, type, "out"},
                         {Arg::Kind::Write, "RunningSoftmax", "partials"},
                         {Arg::Kind::Inline, "AttentionLaunch", "launch"}},
@@ -133,8 +110,8 @@ KernelDefinition define_attention(Dtype dtype, int width, bool aligned) {
                                      most_threads / warp_threads * width * lanes * sizeof(float)),
           .max_threads = most_threads,
           .call = fmt::format(
-              "attention<{}, {}, {}>(context, memory, q, k, v, mask, out, partials, launch)", type,
-              width, aligned)};
+              "attention<{}, {}, {}>(context, memory, q, k, v, mask, sinks, out, partials, launch)",
+              type, width, aligned)};
 }
 
 }  // namespace ferrule::detail

@@ -14,7 +14,11 @@ class GpuKernels final : public KernelSet {
         products_(device.info().backend == Backend::Cuda ? make_cuda_products(device)
                                                          : make_metal_products()),
         signals_(device.info().backend == Backend::Cuda ? make_cuda_signal_kernels(device)
-                                                        : nullptr) {}
+                                                        : nullptr) {
+    if (device.info().backend != Backend::Cuda) return;
+    long_attentions_.push_back(make_cudnn_attention(device));
+    long_attentions_.push_back(make_tensor_core_attention(device));
+  }
 
   [[nodiscard]] std::shared_ptr<const FusedKernel> fused(const Program& program) const override {
     return make_gpu_fused_kernel(program);
@@ -48,10 +52,14 @@ class GpuKernels final : public KernelSet {
   void rope(Encoder& encoder, const RopeLaunch& launch) const override {
     encode_rope(encoder, rope_, launch);
   }
-  [[nodiscard]] bool has_attention(const AttentionShape& shape) const override {
-    return suits_attention_kernel(shape);
+  [[nodiscard]] bool has_attention(const AttentionShape& shape,
+                                   const AttentionLayout& layout) const override {
+    return long_attention_for(shape, layout) != nullptr ||
+           (!layout.cotangent && suits_attention_kernel(shape));
   }
   void attention(Encoder& encoder, const AttentionLaunch& launch) const override {
+    if (const LongAttention* kernel = long_attention_for(launch.shape, launch.layout))
+      return kernel->encode(encoder, launch);
     encode_attention(encoder, attention_, launch);
   }
 
@@ -70,9 +78,18 @@ class GpuKernels final : public KernelSet {
   }
 
  private:
+  [[nodiscard]] const LongAttention* long_attention_for(const AttentionShape& shape,
+                                                        const AttentionLayout& layout) const {
+    for (const auto& kernel : long_attentions_) {
+      if (kernel->takes(shape, layout)) return kernel.get();
+    }
+    return nullptr;
+  }
+
   int compute_units_;
   std::unique_ptr<MatrixProducts> products_;
-  std::unique_ptr<SignalKernels> signals_;  ///< Null on Metal.
+  std::unique_ptr<SignalKernels> signals_;                       ///< Null on Metal.
+  std::vector<std::unique_ptr<LongAttention>> long_attentions_;  ///< The best first.
   PipelineTable matvec_;
   PipelineTable indexed_;
   PipelineTable arg_reduce_;

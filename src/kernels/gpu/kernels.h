@@ -50,6 +50,7 @@ void encode_depthwise(Encoder& encoder, const PipelineTable& table,
 /// A thread takes `lanes` channels: 1 or 4.
 KernelDefinition define_depthwise(Dtype dtype, int lanes);
 
+shader::Masking masking_of(MaskKind kind);
 bool suits_attention_kernel(const AttentionShape& shape);
 void encode_attention(Encoder& encoder, const PipelineTable& table, const AttentionLaunch& launch);
 /// `width` threads share a key.
@@ -75,6 +76,23 @@ class SignalKernels {
   virtual void fft(Encoder& encoder, const FftLaunch& launch) const = 0;
 };
 std::unique_ptr<SignalKernels> make_cuda_signal_kernels(const Device& device);
+
+/// A back end's attention for many queries, and its gradients.
+class LongAttention {
+ public:
+  virtual ~LongAttention() = default;
+  [[nodiscard]] virtual bool takes(const AttentionShape& shape,
+                                   const AttentionLayout& layout) const = 0;
+  virtual void encode(Encoder& encoder, const AttentionLaunch& launch) const = 0;
+};
+std::unique_ptr<LongAttention> make_cudnn_attention(const Device& device);
+std::unique_ptr<LongAttention> make_tensor_core_attention(const Device& device);
+/// `features` is a multiple of 32 that holds those of the keys and of the values.
+KernelDefinition define_tiled_attention(Dtype dtype, int features);
+// What cuDNN's attention needs done before it and after it.
+KernelDefinition define_mask_as_bias(Dtype dtype);
+KernelDefinition define_settle_rows(Dtype dtype);
+
 /// Copies half spectra, without the imaginary parts that a real signal cannot have.
 KernelDefinition define_spectrum_copy();
 

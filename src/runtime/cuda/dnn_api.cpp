@@ -28,6 +28,13 @@ DnnApi::DnnApi() {
   library.bind(choices, "cudnnGetConvolutionForwardAlgorithm_v7");
   library.bind(workspace, "cudnnGetConvolutionForwardWorkspaceSize");
   library.bind(convolve, "cudnnConvolutionForward");
+  library.bind(last_error, "cudnnGetLastErrorString");
+  library.bind(descriptor_create, "cudnnBackendCreateDescriptor");
+  library.bind(descriptor_destroy, "cudnnBackendDestroyDescriptor");
+  library.bind(descriptor_set, "cudnnBackendSetAttribute");
+  library.bind(descriptor_get, "cudnnBackendGetAttribute");
+  library.bind(descriptor_finalize, "cudnnBackendFinalize");
+  library.bind(execute, "cudnnBackendExecute");
 }
 
 }  // namespace ferrule::detail::cuda

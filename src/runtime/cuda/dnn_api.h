@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 #include "runtime/cuda/driver_api.h"
@@ -15,8 +16,16 @@ struct DnnApi {
   using Tensor = struct OpaqueTensor*;
   using Filter = struct OpaqueFilter*;
   using Convolution = struct OpaqueConvolution*;
+  using Descriptor = void*;
 
-  enum class DataType : int { Float32 = 0, Float64 = 1, Float16 = 2, BFloat16 = 9 };
+  enum class DataType : int {
+    Float32 = 0,
+    Float64 = 1,
+    Float16 = 2,
+    Int32 = 4,
+    BFloat16 = 9,
+    Boolean = 11
+  };
   enum class Math : int { TensorCores = 1, FullPrecision = 3 };
   static constexpr int channels_last = 1;
   static constexpr int cross_correlation = 1;
@@ -60,6 +69,16 @@ struct DnnApi {
   int (*convolve)(Handle, const void* alpha, Tensor, const void* x, Filter, const void* w,
                   Convolution, int algorithm, void* workspace, std::size_t workspace_bytes,
                   const void* beta, Tensor, void* y);
+
+  void (*last_error)(char* message, std::size_t size);
+  int (*descriptor_create)(int kind, Descriptor*);
+  int (*descriptor_destroy)(Descriptor);
+  int (*descriptor_set)(Descriptor, int attribute, int type, std::int64_t count,
+                        const void* values);
+  int (*descriptor_get)(Descriptor, int attribute, int type, std::int64_t room, std::int64_t* count,
+                        void* values);
+  int (*descriptor_finalize)(Descriptor);
+  int (*execute)(Handle, Descriptor plan, Descriptor pointers);
 };
 
 }  // namespace ferrule::detail::cuda

@@ -180,6 +180,10 @@ TEST_CASE("gpu kernels: combining scatters, random words and the kernels for sig
       builder.map(MapOp::RandomWord, Dtype::UInt32, builder.scalar(Dtype::UInt64), index, index));
   check_compiles(define_fused(builder.traits(), {}), hopper);
   check_compiles(define_spectrum_copy(), hopper);
+  check_compiles(define_tiled_attention(Dtype::Float16, 32), 80);
+  check_compiles(define_tiled_attention(Dtype::BFloat16, 256), hopper);
+  check_compiles(define_mask_as_bias(Dtype::Float16), hopper);
+  check_compiles(define_settle_rows(Dtype::BFloat16), hopper);
   check_compiles(define_depthwise(Dtype::BFloat16, 4), oldest);
   check_compiles(define_depthwise(Dtype::Float64, 1), hopper);
 }

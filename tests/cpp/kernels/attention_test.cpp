@@ -72,6 +72,13 @@ std::vector<double> attention_reference(const AttentionShape& shape, double scal
   return out;
 }
 
+AttentionLayout::Steps steps_of(const Tensor& tensor) {
+  const Strides strides = tensor.operand().strides;
+  AttentionLayout::Steps steps{};
+  std::copy(strides.begin(), strides.end(), steps.begin());
+  return steps;
+}
+
 void check_attention(Random& random, const AttentionShape& shape) {
   const Tensor q = random_heads(random, shape.dtype,
                                 {shape.batch, shape.query_heads, shape.queries, shape.key_size});
@@ -85,9 +92,10 @@ void check_attention(Random& random, const AttentionShape& shape) {
   for_each_target([&] {
     const Tensor out(shape.dtype, {static_cast<std::int64_t>(expected.size())});
     run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
-      REQUIRE(kernels.has_attention(shape));
-      kernels.attention(encoder, {shape, scale, q.operand(), k.operand(), v.operand(),
-                                  mask.operand(), out.location()});
+      const AttentionLayout layout{steps_of(q), steps_of(k), steps_of(v), steps_of(mask)};
+      REQUIRE(kernels.has_attention(shape, layout));
+      kernels.attention(encoder, {shape, layout, scale, q.location(), k.location(), v.location(),
+                                  mask.location(), out.location()});
     });
     REQUIRE(worst_difference(out.values(), expected) <= tolerance_of(shape.dtype));
     REQUIRE(out.guards_are_whole());

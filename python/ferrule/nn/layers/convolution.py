@@ -27,7 +27,7 @@ class _Filters(Module):
             )
         kernel = per_axis(kernel_size, self._rank, self, "kernel_size")
         shape = (out_channels, *kernel, in_channels // groups)
-        self.weight = uniform_weights(shape, in_channels * math.prod(kernel))
+        self.weight = uniform_weights(shape, math.prod(shape[1:]))
         if bias:
             self.bias = mx.zeros((out_channels,))
         self.groups = groups

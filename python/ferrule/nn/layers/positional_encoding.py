@@ -10,7 +10,7 @@ class RoPE(Module):
     """Turns pairs of the first `dims` features by angles that grow with the position.
 
     See `fast.rope`. `freqs` are wavelengths to use instead of powers of `base`.
-    `partial_rotary_factor` turns only that share of `dims`.
+    `partial_rotary_factor` turns only that share of the pairs.
     """
 
     def __init__(
@@ -28,7 +28,11 @@ class RoPE(Module):
                 raise ValueError(
                     f"RoPE: partial_rotary_factor is {partial_rotary_factor}, not in (0, 1]."
                 )
-            dims = int(dims * partial_rotary_factor)
+            if freqs is not None:
+                raise ValueError("RoPE: give freqs or partial_rotary_factor, but not both.")
+            turned = (int(dims * partial_rotary_factor) + 1) // 2
+            pairs = mx.arange(dims // 2)
+            freqs = mx.where(pairs < turned, base ** (2 * pairs / dims), math.inf)
         self.dims = dims
         self.traditional = traditional
         self.base = base

@@ -79,7 +79,8 @@ class Upsample(Module):
 
     def _filtered(self, x: mx.array, axis: int, factor: float) -> mx.array:
         size = x.shape[axis]
-        radius, weigh = (1, _triangle)
+        weigh: Filter = _triangle
+        radius = 1
         if self.mode == "cubic":
             radius, weigh = (2, _cubic(-0.5 if self.antialias else -0.75))
         stretch = max(1 / factor, 1) if self.antialias else 1

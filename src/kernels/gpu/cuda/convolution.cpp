@@ -5,7 +5,6 @@
 
 #include "base/environment.h"
 #include "base/sizes.h"
-#include "ferrule/error.h"
 #include "kernels/gpu/cuda/library_calls.h"
 #include "runtime/kernel.h"
 #include "runtime/shared_library.h"
@@ -13,23 +12,13 @@
 namespace ferrule::detail::cuda {
 namespace {
 
-const DnnApi& dnn() { return Loaded<DnnApi>::get(); }
-
-void check_status(int status, std::string_view action) {
-  if (status == 0) return;
-  const std::string message =
-      fmt::format("cuDNN could not {}: {}", action, dnn().status_name(status));
-  if (status == DnnApi::device_allocation_failed) throw OutOfMemory(message);
-  throw BackendError(message);
-}
-
 template <typename Pointer>
 using Owned = std::unique_ptr<std::remove_pointer_t<Pointer>, int (*)(Pointer)>;
 
 template <typename Pointer>
 Owned<Pointer> make(int (*create)(Pointer*), int (*destroy)(Pointer)) {
   Pointer made = nullptr;
-  check_status(create(&made), "describe a convolution");
+  check_dnn(create(&made), "describe a convolution");
   return {made, destroy};
 }
 
@@ -59,12 +48,12 @@ class ConvolutionPlan {
     const auto number = [&](int value) {
       return doubles_ ? static_cast<const void*>(doubles + value) : singles + value;
     };
-    check_status(dnn().set_stream(handle_.get(), stream), "take a stream");
-    check_status(dnn().convolve(handle_.get(), number(1), input_.get(), launch.args[0].address,
-                                weights_.get(), launch.args[1].address, convolution_.get(),
-                                algorithm_, workspace_bytes_ > 0 ? launch.args[3].address : nullptr,
-                                workspace_bytes_, number(0), out_.get(), launch.args[2].address),
-                 "convolve");
+    check_dnn(dnn().set_stream(handle_.get(), stream), "take a stream");
+    check_dnn(dnn().convolve(handle_.get(), number(1), input_.get(), launch.args[0].address,
+                             weights_.get(), launch.args[1].address, convolution_.get(), algorithm_,
+                             workspace_bytes_ > 0 ? launch.args[3].address : nullptr,
+                             workspace_bytes_, number(0), out_.get(), launch.args[2].address),
+              "convolve");
   }
 
  private:
@@ -142,14 +131,8 @@ std::optional<LibraryCall> prepare_convolution(const Device& device, DnnHandle& 
     debug_log("a convolution runs as matrix products: " + Loaded<DnnApi>::failure());
     return std::nullopt;
   }
-  auto* const context = static_cast<Context>(device.native_handle());
-  const ContextScope scope(context);
-  if (!handle) {
-    DnnApi::Handle made = nullptr;
-    check_status(dnn().create(&made), "start");
-    handle = {made,
-              [context](DnnApi::Handle old) { release_in(context, [&] { dnn().destroy(old); }); }};
-  }
+  const ContextScope scope(static_cast<Context>(device.native_handle()));
+  if (!handle) handle = make_dnn_handle(device);
   const auto plan = std::make_shared<const ConvolutionPlan>(handle, shape);
   if (!plan->is_supported()) {
     debug_log("a convolution runs as matrix products: cuDNN has no kernel for it");

@@ -1,11 +1,10 @@
 // Convolutions by cuDNN and Fourier transforms by cuFFT, made ready for one shape each.
 #pragma once
 
-#include <memory>
 #include <optional>
 
+#include "kernels/gpu/cuda/dnn.h"
 #include "kernels/kernel_set.h"
-#include "runtime/cuda/dnn_api.h"
 
 namespace ferrule::detail::cuda {
 
@@ -14,8 +13,6 @@ struct LibraryCall {
   Pipeline pipeline;
   std::size_t workspace_bytes;
 };
-
-using DnnHandle = std::shared_ptr<std::remove_pointer_t<DnnApi::Handle>>;
 
 // These give none if the library is missing or has no way to do it.
 

@@ -134,7 +134,8 @@ template <typename T, int Width, bool Aligned, typename Shared>
 FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
                                 FERRULE_DEVICE const T* q, FERRULE_DEVICE const T* k,
                                 FERRULE_DEVICE const T* v, FERRULE_DEVICE const uint8* mask,
-                                FERRULE_DEVICE T* out, FERRULE_DEVICE RunningSoftmax* partials,
+                                FERRULE_DEVICE const float* sinks, FERRULE_DEVICE T* out,
+                                FERRULE_DEVICE RunningSoftmax* partials,
                                 FERRULE_CONSTANT AttentionLaunch& launch) {
   const Team<Along::Y> team = {context};
   const Split split = launch.sizes.split;
@@ -159,6 +160,11 @@ FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
   if (split.phase == Phase::Parts) {
     partials[context.group_index().y * Width] = softmax;
     return;
+  }
+  if (launch.sizes.heads_with_sinks > 0) {
+    const float sink = sinks[row / launch.sizes.queries % launch.sizes.heads_with_sinks];
+    softmax.raise(op::Maximum::apply(softmax.peak, sink));
+    softmax.weight += softmax.weigh(sink);
   }
 #pragma unroll
   for (int i = 0; i < attention_lanes; ++i) {

@@ -129,10 +129,52 @@ struct AttentionParameters {
   long value_stride;
   long mask_stride;
   long hidden_from_first;  ///< How many of the last keys a causal mask hides from query 0.
+  long queries;
+  long heads_with_sinks;
   int key_size;
   int value_size;
   float scale;
   Masking masking;
+};
+
+/// Strides are over (batch, heads, positions), and the mask's over the keys too.
+struct TiledAttentionParameters {
+  long q[3];
+  long k[3];
+  long v[3];
+  long mask[4];
+  int heads;
+  int heads_for_each_key_head;
+  int queries;
+  int keys;
+  int key_size;
+  int value_size;
+  float scale;
+  Masking masking;
+  long has_sinks;
+};
+
+/// Makes dense numbers of a mask. The sizes are those of the result.
+struct BiasParameters {
+  long count;
+  long heads;
+  long queries;
+  long keys;
+  long row_length;
+  long mask_strides[4];
+  long is_boolean;
+};
+
+struct SettleParameters {
+  long rows;
+  long heads;
+  long queries;
+  long value_size;
+  long cotangent_strides[3];
+  long packed_row;     ///< Of the sinks' gradient; 0 if that is not wanted.
+  long packed_length;  ///< Of the sinks' part of such a row.
+  int has_mask;
+  int has_sinks;
 };
 
 }  // namespace ferrule::shader

@@ -1,0 +1,144 @@
+// The library finds its kernels by matching these patterns, so the order of the operations and the
+// types between them are its choice.
+#include "kernels/gpu/cuda/attention_graphs.h"
+
+namespace ferrule::detail::cuda {
+namespace {
+
+using enum DnnGraph::Pointwise;
+using DataType = DnnApi::DataType;
+using Reduction = DnnGraph::Reduction;
+using Slot = AttentionSlot;
+
+DataType type_of(const AttentionShape& shape) {
+  return shape.dtype == Dtype::Float16 ? DataType::Float16 : DataType::BFloat16;
+}
+
+class Builder {
+ public:
+  Builder(const AttentionShape& shape, const AttentionLayout& layout)
+      : shape_(shape), layout_(layout) {}
+
+  DnnGraph forward() && {
+    const DnnTensor v = graph_.stored(Slot::v, operand(values_, layout_.v));
+    const DnnTensor masked = causal(scores());
+    const DnnTensor top = graph_.reduce(Reduction::Max, masked, graph_.passing({rows_}));
+    const DnnTensor weights = graph_.map(Exp, {graph_.map(Subtract, {masked, top})});
+    const DnnTensor total = graph_.reduce(Reduction::Sum, weights, graph_.passing({rows_}));
+    // Without this result the library takes the graph for another.
+    graph_.map(Add, {top, graph_.map(Log, {total})}, graph_.stored(Slot::statistics, {rows_}));
+    graph_.product(graph_.map(Divide, {weights, total}, type_), v,
+                   graph_.stored(Slot::out, {results_, type_}));
+    return std::move(graph_);
+  }
+
+  DnnGraph backward() && {
+    const PackedGradients packed(shape_);
+    const auto gradient = [&](int slot, const Four& sizes) {
+      return graph_.stored(slot, {sizes, type_, {packed.size, sizes[3], sizes[1] * sizes[3], 1}});
+    };
+    const DnnTensor cotangent =
+        graph_.stored(Slot::cotangent, operand(results_, layout_.cotangent.value()));
+    const DnnTensor terms =
+        graph_.map(Multiply, {cotangent, graph_.stored(Slot::out, {results_, type_})});
+    const DnnTensor means = graph_.map(
+        Multiply,
+        {graph_.reduce(Reduction::Sum, terms, graph_.passing({rows_})), graph_.scalar(Slot::one)},
+        graph_.stored(Slot::means, {rows_}));
+
+    const DnnTensor weights = graph_.map(
+        Exp, {causal(graph_.map(Subtract, {scores(), graph_.stored(Slot::statistics, {rows_})}))});
+    sum_over_queries(weights, cotangent, gradient(Slot::of_v, values_));
+
+    const DnnTensor v = graph_.stored(Slot::v, operand(values_, layout_.v).turned());
+    const DnnTensor centred =
+        graph_.map(Subtract, {graph_.product(cotangent, v, graph_.passing({pairs_})), means});
+    const DnnTensor of_products =
+        graph_.map(Multiply, {graph_.map(Multiply, {centred, weights}), scale_});
+    sum_over_queries(of_products, q_, gradient(Slot::of_k, keys_));
+
+    DnnLayout k = turned_k_.layout.turned();
+    k.type = DataType::Float32;
+    const DnnTensor sums = graph_.product(of_products, graph_.view(turned_k_, graph_.passing(k)),
+                                          graph_.stored(Slot::sums_of_q, {queries_}));
+    graph_.map(Identity, {sums}, gradient(Slot::of_q, queries_));
+    return std::move(graph_);
+  }
+
+ private:
+  [[nodiscard]] DnnLayout operand(const Four& sizes, Four strides) const {
+    for (int axis = 3; axis-- > 0;) {
+      if (sizes[axis] == 1)
+        strides[axis] = std::max(strides[2] * sizes[2], std::max(sizes[3], strides[1] * sizes[1]));
+    }
+    return {sizes, type_, strides};
+  }
+
+  DnnTensor scores() {
+    const DnnTensor scaled =
+        graph_.map(Multiply, {graph_.product(q_, turned_k_, graph_.passing({pairs_})), scale_});
+    if (!shape_.has_mask_array()) return scaled;
+    return graph_.map(Add, {scaled, graph_.stored(Slot::bias, bias_layout(shape_, layout_))});
+  }
+
+  DnnTensor causal(const DnnTensor& x) {
+    if (shape_.mask != MaskKind::Causal) return x;
+    constexpr DataType integer = DataType::Int32;
+    DnnTensor last_seen = graph_.index(x, 2, graph_.passing({pairs_, integer}));
+    const DnnTensor key = graph_.index(x, 3, graph_.passing({pairs_, integer}));
+    if (shape_.queries != shape_.keys) {
+      last_seen = graph_.map(Add, {last_seen, graph_.scalar(Slot::keys, integer)}, integer);
+      last_seen = graph_.map(Subtract, {last_seen, graph_.scalar(Slot::queries, integer)}, integer);
+    }
+    return graph_.map(Select, {x, graph_.scalar(Slot::minus_infinity),
+                               graph_.map(NotLess, {last_seen, key}, DataType::Boolean)});
+  }
+
+  /// out = x^T y, summed over the heads that share a key head.
+  void sum_over_queries(const DnnTensor& x, const DnnTensor& y, const DnnTensor& out) {
+    const DnnTensor turned = graph_.view(x, graph_.passing(DnnLayout{pairs_, type_}.turned()));
+    if (shape_.query_heads == shape_.key_heads) {
+      graph_.product(turned, y, out);
+      return;
+    }
+    const Four each_head{shape_.batch, shape_.query_heads, shape_.keys, y.layout.sizes[3]};
+    graph_.reduce(Reduction::Sum, graph_.product(turned, y, graph_.passing({each_head, type_})),
+                  out);
+  }
+
+  const AttentionShape& shape_;
+  const AttentionLayout& layout_;
+  DataType type_ = type_of(shape_);
+  Four queries_{shape_.batch, shape_.query_heads, shape_.queries, shape_.key_size};
+  Four keys_{shape_.batch, shape_.key_heads, shape_.keys, shape_.key_size};
+  Four values_{shape_.batch, shape_.key_heads, shape_.keys, shape_.value_size};
+  Four results_{shape_.batch, shape_.query_heads, shape_.queries, shape_.value_size};
+  Four pairs_{shape_.batch, shape_.query_heads, shape_.queries, shape_.keys};
+  Four rows_{shape_.batch, shape_.query_heads, shape_.queries, 1};
+  DnnGraph graph_;
+  DnnTensor q_ = graph_.stored(Slot::q, operand(queries_, layout_.q));
+  DnnTensor turned_k_ = graph_.stored(Slot::k, operand(keys_, layout_.k).turned());
+  DnnTensor scale_ = graph_.scalar(Slot::scale);
+};
+
+}  // namespace
+
+DnnLayout bias_layout(const AttentionShape& shape, const AttentionLayout& layout) {
+  Four sizes{shape.batch, shape.query_heads, shape.queries, round_up(shape.keys, 8)};
+  for (int axis = 0; axis < 3; ++axis) {
+    if (layout.mask[axis] == 0) sizes[axis] = 1;
+  }
+  // The backward kernel does not broadcast a bias over the queries.
+  if (layout.cotangent) sizes[2] = shape.queries;
+  return {{sizes[0], sizes[1], sizes[2], shape.keys}, type_of(shape), dense_strides(sizes)};
+}
+
+DnnGraph attention_graph(const AttentionShape& shape, const AttentionLayout& layout) {
+  return Builder(shape, layout).forward();
+}
+
+DnnGraph attention_gradient_graph(const AttentionShape& shape, const AttentionLayout& layout) {
+  return Builder(shape, layout).backward();
+}
+
+}  // namespace ferrule::detail::cuda

@@ -1,0 +1,40 @@
+// Attention and its gradients, as the graphs that cuDNN knows for them.
+#pragma once
+
+#include "kernels/gpu/cuda/dnn_graph.h"
+#include "kernels/kernel_set.h"
+
+namespace ferrule::detail::cuda {
+
+/// The graphs' tensors. Those that are neither operands nor gradients are dense.
+struct AttentionSlot {
+  enum : int {
+    q,
+    k,
+    v,
+    out,
+    statistics,  ///< A float32 for each query: the logarithm of its sum of weights.
+    bias,        ///< Of `bias_layout`.
+    cotangent,
+    of_q,
+    of_k,
+    of_v,
+    means,      ///< Scratch: a float32 for each query.
+    sums_of_q,  ///< Scratch: float32, like q.
+    // Scalars.
+    scale,
+    one,
+    minus_infinity,
+    queries,
+    keys,
+    count
+  };
+};
+
+/// The mask as numbers to add, with size 1 where it is broadcast, and aligned rows.
+DnnLayout bias_layout(const AttentionShape& shape, const AttentionLayout& layout);
+
+DnnGraph attention_graph(const AttentionShape& shape, const AttentionLayout& layout);
+DnnGraph attention_gradient_graph(const AttentionShape& shape, const AttentionLayout& layout);
+
+}  // namespace ferrule::detail::cuda
