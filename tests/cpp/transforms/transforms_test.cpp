@@ -40,7 +40,7 @@ TEST_CASE("scan carries a value along, by a rule of one's own") {
 //                      mx.ones(2), shift=mx.ones(3), metadata="from Python")
 TEST_CASE("a function that Python exported runs") {
   const ExportedFunction function = ExportedFunction::load(
-      std::filesystem::path(__FILE__).replace_filename("version_1.function"));
+      std::filesystem::path(FERRULE_TEST_FOLDER) / "transforms/version_1.function");
   CHECK(function.metadata == "from Python");
   const Array result = function({full({2}, 0.125F)}, {{"shift", arange(3.0)}}).at(0);
   for (int i = 0; i < 3; ++i)
