@@ -65,6 +65,7 @@ NB_MODULE(core, m) {  // NOLINT(performance-unnecessary-value-param)
   bind_linalg(m);
   bind_random(m);
   bind_fast(m);
+  bind_distributed(m);
   bind_files(m);
   bind_evaluation(m);
   bind_backends(m);

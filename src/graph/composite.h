@@ -10,6 +10,7 @@
 #include "base/attention_shape.h"
 #include "base/convolution_shape.h"
 #include "base/fourier.h"
+#include "base/packed_product_shape.h"
 #include "ferrule/array.h"
 
 namespace ferrule::detail {
@@ -68,8 +69,34 @@ struct FftParameters {
   FftShape shape;
 };
 
-using CompositeParameters = std::variant<RopeParameters, AttentionParameters, ConvolutionParameters,
-                                         FftParameters, AttentionGradientParameters>;
+/// Inputs, all contiguous: x of shape (m, k); the n rows of the weights, and their scales and
+/// biases if they have any. With indices each of those has one more axis in front, and two vectors
+/// of uint32 follow, which pick along those axes and are clamped to them.
+struct PackedProductParameters {
+  static constexpr std::string_view name = "quantized_matmul";
+
+  PackedFormat format;
+  bool has_indices = false;
+};
+
+inline PackedProductShape packed_product_shape(std::span<const Array> inputs,
+                                               const PackedProductParameters& parameters) {
+  PackedProductShape shape{.dtype = inputs[0].dtype(),
+                           .format = parameters.format,
+                           .has_indices = parameters.has_indices,
+                           .m = inputs[0].shape(-2),
+                           .n = inputs[1].shape(-2),
+                           .k = inputs[0].shape(-1)};
+  if (!shape.has_indices) return shape;
+  shape.pairs = inputs.back().size();
+  shape.lefts = inputs[0].shape(0);
+  shape.rights = inputs[1].shape(0);
+  return shape;
+}
+
+using CompositeParameters =
+    std::variant<RopeParameters, AttentionParameters, ConvolutionParameters, FftParameters,
+                 AttentionGradientParameters, PackedProductParameters>;
 
 /// Null unless they are of attention or its gradient.
 inline const AttentionParameters* attention_in(const CompositeParameters& parameters) {

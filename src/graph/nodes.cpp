@@ -289,10 +289,11 @@ Array make_composite(const CompositeParameters& parameters, Decomposition decomp
   const auto* attention = attention_in(parameters);
   const std::size_t mask = attention != nullptr && attention->has_mask ? 3 : inputs.size();
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const bool is_sinks =
-        attention != nullptr && attention->has_sinks && i == 3U + attention->has_mask;
+    const bool is_dense = attention != nullptr
+                              ? attention->has_sinks && i == 3U + attention->has_mask
+                              : std::holds_alternative<PackedProductParameters>(parameters);
     node.add_input(i == mask  ? inputs[i]
-                   : is_sinks ? make_contiguous(inputs[i], device)
+                   : is_dense ? make_contiguous(inputs[i], device)
                               : with_unit_last_stride(inputs[i], device));
   }
   auto payload = std::make_shared<CompositePayload>();

@@ -43,7 +43,7 @@ const std::vector<KindRow>& kinds() {
         {Kind::Matmul, "matmul"},
         {Kind::Composite,
          "composite",
-         {"rope", "attention", "convolution", "fft", "attention_gradient"}}};
+         {"rope", "attention", "convolution", "fft", "attention_gradient", "packed_product"}}};
   }();
   return rows;
 }
@@ -90,6 +90,10 @@ void for_fields(ConvolutionParameters& convolution, const Visit& visit) {
     visit(axis.input, axis.taps, axis.output, axis.stride, axis.dilation, axis.padding);
 }
 template <typename Visit>
+void for_fields(PackedProductParameters& product, const Visit& visit) {
+  visit(product.format.coding, product.format.bits, product.format.group_size, product.has_indices);
+}
+template <typename Visit>
 void for_fields(FftParameters& fft, const Visit& visit) {
   FftShape& shape = fft.shape;
   visit(shape.kind, shape.rank, shape.lengths[0], shape.lengths[1], shape.lengths[2], shape.outer,
@@ -107,9 +111,12 @@ json parameters_of(const Op& op) {
 
 std::shared_ptr<const Payload> payload_from(const Op& op, const json& fields) {
   const std::array<CompositeParameters, std::variant_size_v<CompositeParameters>> blank{
-      RopeParameters{}, AttentionParameters{},
-      ConvolutionParameters{{.dtype = op.dtype, .axes = {}}}, FftParameters{},
-      AttentionGradientParameters{}};
+      RopeParameters{},
+      AttentionParameters{},
+      ConvolutionParameters{{.dtype = op.dtype, .axes = {}}},
+      FftParameters{},
+      AttentionGradientParameters{},
+      PackedProductParameters{}};
   auto payload = std::make_shared<CompositePayload>();
   payload->parameters = blank.at(op.code);
   std::size_t next = 0;

@@ -7,6 +7,7 @@
 // kernel's compiled form must not depend on a size that grows as a decoder runs.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -18,6 +19,7 @@
 #include "base/convolution_shape.h"
 #include "base/fourier.h"
 #include "base/map_ops.h"
+#include "base/packed_product_shape.h"
 #include "ferrule/shape.h"
 #include "kernels/encoder.h"
 #include "kernels/program.h"
@@ -211,6 +213,27 @@ struct ConvolutionLaunch {
   }
 };
 
+/// All operands are dense, and as `PackedProductParameters` describes them. Sums are in float32.
+struct PackedProductLaunch {
+  PackedProductShape shape;
+  Location x;
+  Location weights;
+  Location scales;
+  Location biases;
+  Location left_indices;
+  Location right_indices;
+  Location out;
+
+  [[nodiscard]] Work work() const {
+    const std::uint64_t size = size_of(shape.dtype);
+    const std::uint64_t row =
+        shape.row_bytes() + shape.groups() * (shape.format.has_biases() ? 2 * size : 1);
+    return {std::min(shape.pairs, shape.rights) * shape.n * row +
+                (shape.lefts * shape.k + shape.pairs * shape.n) * shape.m * size,
+            std::uint64_t{2} * shape.pairs * shape.m * shape.n * shape.k};
+  }
+};
+
 struct FftLaunch {
   FftShape shape;
   Location input;
@@ -248,6 +271,8 @@ class KernelSet {
   virtual void attention(Encoder& encoder, const AttentionLaunch& launch) const = 0;
   [[nodiscard]] virtual bool has_convolution(const ConvolutionShape& shape) const = 0;
   virtual void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const = 0;
+  [[nodiscard]] virtual bool has_packed_product(const PackedProductShape& shape) const = 0;
+  virtual void packed_product(Encoder& encoder, const PackedProductLaunch& launch) const = 0;
   [[nodiscard]] virtual bool has_fft(const FftShape& shape) const = 0;
   virtual void fft(Encoder& encoder, const FftLaunch& launch) const = 0;
 };

@@ -14,4 +14,6 @@ Array composite_of(std::span<const Array> inputs, const ConvolutionParameters& p
 Array composite_of(std::span<const Array> inputs, const FftParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const AttentionGradientParameters& parameters);
 
+Array composite_of(std::span<const Array> inputs, const PackedProductParameters& parameters);
+
 }  // namespace ferrule::detail

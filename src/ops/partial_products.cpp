@@ -2,6 +2,7 @@
 #include "base/sizes.h"
 #include "ferrule/ops.h"
 #include "ops/checks.h"
+#include "ops/packed_products.h"
 #include "runtime/device_scope.h"
 
 namespace ferrule {
@@ -43,13 +44,6 @@ Array masked(const Array& a, const std::optional<Array>& mask, std::int64_t bloc
   return mask->dtype() == Dtype::Bool ? where(spread, a, 0) : a * astype(spread, a.dtype());
 }
 
-Array picked(const Array& a, const std::optional<Array>& indices) {
-  if (!indices) return a;
-  if (!is_integer(indices->dtype()))
-    refuse("gather_mm", "the indices must be integers, not {}.", name_of(indices->dtype()));
-  return take(a.ndim() == 2 ? expand_dims(a, 0) : flatten(a, 0, -3), *indices, 0);
-}
-
 }  // namespace
 
 Array block_masked_mm(const Array& a, const Array& b, std::int64_t block_size,
@@ -71,7 +65,10 @@ Array gather_mm(const Array& a, const Array& b, const std::optional<Array>& a_in
   const DeviceScope scope(where);
   check_operands("gather_mm", a, b);
   return as_matrices(a, b, [&](const Array& left, const Array& right) {
-    return matmul(picked(left, a_indices), picked(right, b_indices));
+    if (!a_indices && !b_indices) return matmul(left, right);
+    const Dtype dtype = promote_types(a.dtype(), b.dtype());
+    return packed_product("gather_mm", astype(left, dtype),
+                          {matrix_transpose(astype(right, dtype))}, {}, {a_indices, b_indices});
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "ferrule/ops.h"
 #include "ops/checks.h"
+#include "ops/packed_formats.h"
 #include "runtime/device_scope.h"
 
 namespace ferrule {
@@ -11,9 +12,6 @@ namespace ferrule {
 using namespace detail;
 
 namespace {
-
-constexpr double largest_e4m3 = 448;
-constexpr double largest_e2m1 = 6;
 
 /// float32, from the codes of a float with a sign bit and no infinities.
 Array small_floats(const Array& codes, int exponent_bits, int fraction_bits) {
@@ -25,64 +23,24 @@ Array small_floats(const Array& codes, int exponent_bits, int fraction_bits) {
   return where((codes & sign) != 0, -value, value);
 }
 
+/// The nearest such codes, as int32, for float32 that is cut off at `largest`.
+Array small_codes(const Array& x, int exponent_bits, int fraction_bits, double largest) {
+  const int units_in_one = 1 << ((1 << (exponent_bits - 1)) - 2 + fraction_bits);
+  const Array units = minimum(abs(x), largest) * units_in_one;
+  // A logarithm that rounds across a power of two leads to the same code.
+  const Array shift = maximum(astype(log2(units), Dtype::Int32), fraction_bits) - fraction_bits;
+  const Array size = astype(round(units / (1 << shift)), Dtype::Int32) + (shift << fraction_bits);
+  const int sign = 1 << (exponent_bits + fraction_bits);
+  return where(isnan(x), sign - 1, size) | where(x < 0 || 1 / x < 0, sign, 0);
+}
+
 Array from_e4m3(const Array& codes) {
   return where((codes & 0x7f) == 0x7f, std::numeric_limits<float>::quiet_NaN(),
                small_floats(codes, 4, 3));
 }
 
-struct Format {
-  int group_size;
-  int bits;
-};
-
-Format checked_format(std::string_view op, const Quantization& quantization) {
-  using enum QuantizationMode;
-  const QuantizationMode mode = quantization.mode;
-  const Format usual{mode == Affine ? 64 : mode == Nvfp4 ? 16 : 32, mode == Mxfp8 ? 8 : 4};
-  const Format format{quantization.group_size.value_or(usual.group_size),
-                      quantization.bits.value_or(usual.bits)};
-  if (mode != Affine && (format.group_size != usual.group_size || format.bits != usual.bits)) {
-    refuse(op, "this mode has groups of {} and {} bits, not {} and {}.", usual.group_size,
-           usual.bits, format.group_size, format.bits);
-  }
-  if (mode == Affine &&
-      (!contains({32, 64, 128}, format.group_size) || !contains({2, 3, 4, 5, 6, 8}, format.bits))) {
-    refuse(op,
-           "affine codes come in groups of 32, 64 or 128, with 2 to 6 or 8 bits, not {} and {}.",
-           format.group_size, format.bits);
-  }
-  return format;
-}
-
-void check_parts(std::string_view op, const QuantizedArray& w, QuantizationMode mode,
-                 Format format) {
-  if (w.codes.dtype() != Dtype::UInt32 || w.codes.ndim() < 2) {
-    refuse(op, "the codes must be uint32 with two axes or more, not {} of shape {}.",
-           name_of(w.codes.dtype()), w.codes.shape());
-  }
-  Shape groups = w.codes.shape();
-  const std::int64_t group_words = format.group_size * format.bits / 32;
-  groups.back() /= group_words;
-  if (w.codes.shape(-1) % group_words != 0 || w.scales.shape() != groups ||
-      (w.biases && w.biases->shape() != groups)) {
-    refuse(op,
-           "codes of shape {}, with {} bits in groups of {}, do not match scales of shape {} and "
-           "biases of shape {}.",
-           w.codes.shape(), format.bits, format.group_size, w.scales.shape(),
-           w.biases ? w.biases->shape() : Shape{});
-  }
-  if (mode == QuantizationMode::Affine) {
-    if (!w.biases || !is_floating(promote_types(w.scales.dtype(), w.biases->dtype())))
-      refuse(op, "affine codes need floating scales and biases.");
-  } else if (w.biases || w.scales.dtype() != Dtype::UInt8) {
-    refuse(op, "this mode takes uint8 scales and no biases.");
-  }
-  if (w.global_scale && (mode != QuantizationMode::Nvfp4 || w.global_scale->size() != 1))
-    refuse(op, "a global scale is one number, and only for nvfp4.");
-}
-
 /// With an axis for the groups and one for their elements.
-Array unpacked(const QuantizedArray& w, Format format) {
+Array unpacked(const QuantizedArray& w, PackedFormat format) {
   Shape shape = w.scales.shape();
   shape.push_back(format.group_size);
   const std::uint32_t mask = (1U << format.bits) - 1;
@@ -96,6 +54,41 @@ Array unpacked(const QuantizedArray& w, Format format) {
   return (take(words, start >> 5, -1) >> (start & 31) | take(words, (start >> 5) + 1, -1)
                                                             << (32 - (start & 31))) &
          mask;
+}
+
+/// The reverse of that.
+Array packed(const Array& codes, int bits) {
+  const Array row = flatten(astype(codes, Dtype::UInt32), -2);
+  if (32 % bits == 0)
+    return sum(unflatten(row, -1, {row.shape(-1) * bits / 32, 32 / bits})
+                   << arange(0, 32, bits, Dtype::UInt32),
+               -1);
+  // Each of 32 codes against each of their words.
+  const Array units = unflatten(row, -1, {row.shape(-1) / 32, 1, 32});
+  const Array place = arange(0, 32 * bits, bits) - reshape(arange(0, 32 * bits, 32), {bits, 1});
+  const Array shift = astype(abs(place), Dtype::UInt32);
+  return flatten(sum(where(place >= 0, units << shift, units >> shift), -1), -2);
+}
+
+/// The biased exponents of the least powers of two that are no smaller, so that nothing is cut off.
+Array exponents_above(const Array& sizes) {
+  return astype(minimum((view(sizes, Dtype::UInt32) + 0x7fffffU) >> 23, 254), Dtype::UInt8);
+}
+
+/// The end of larger magnitude is kept exactly, and so is zero.
+QuantizedArray affine_codes(const Array& groups, int bits, Dtype dtype) {
+  const int top = (1 << bits) - 1;
+  const Array high = astype(max(groups, -1, true), Dtype::Float32);
+  const Array low = astype(min(groups, -1, true), Dtype::Float32);
+  const Array starts_low = abs(low) > abs(high);
+  const Array edge = where(starts_low, low, high);
+  const Array width = maximum((high - low) / top, 1e-7);
+  const Array step = where(starts_low, width, -width);
+  const Array steps = round(edge / step);
+  const Array scales = where(steps == 0, step, edge / steps);
+  const Array biases = where(steps == 0, 0, edge);
+  return {packed(clip(round((groups - biases) / scales), 0, top), bits),
+          squeeze(astype(scales, dtype), -1), squeeze(astype(biases, dtype), -1)};
 }
 
 Array group_scales(const QuantizedArray& w, QuantizationMode mode) {
@@ -116,11 +109,9 @@ Array to_fp8(const Array& a, StreamOrDevice stream) {
   if (!is_floating(a.dtype()))
     refuse("to_fp8", "it needs real floats, not {}.", name_of(a.dtype()));
   const Array x = astype(a, Dtype::Float32);
-  const Array units = minimum(abs(x), largest_e4m3) * 512;
-  // A logarithm that rounds across a power of two leads to the same code.
-  const Array shift = maximum(astype(log2(units), Dtype::Int32), 3) - 3;
-  const Array size = astype(round(units / (1 << shift)), Dtype::Int32) + shift * 8;
-  return astype(where(isnan(x), 0x7f, size) | (view(x, Dtype::Int32) >> 24 & 0x80), Dtype::UInt8);
+  // Only the bits tell the sign of a NaN.
+  return astype(small_codes(x, 4, 3, largest_e4m3) | (view(x, Dtype::Int32) >> 24 & 0x80),
+                Dtype::UInt8);
 }
 
 Array from_fp8(const Array& codes, Dtype dtype, StreamOrDevice where) {
@@ -131,12 +122,54 @@ Array from_fp8(const Array& codes, Dtype dtype, StreamOrDevice where) {
   return astype(from_e4m3(codes), dtype);
 }
 
+QuantizedArray quantize(const Array& w, const Quantization& quantization,
+                        const std::optional<Array>& global_scale, StreamOrDevice stream) {
+  constexpr std::string_view op = "quantize";
+  const DeviceScope scope(stream);
+  const PackedFormat format = checked_format(op, quantization);
+  if (!is_floating(w.dtype()) || w.ndim() < 2 || w.shape(-1) % format.group_size != 0) {
+    refuse(op,
+           "it needs floats with two axes or more, the last a multiple of the group size {}, but "
+           "got {} of shape {}.",
+           format.group_size, name_of(w.dtype()), w.shape());
+  }
+  if (global_scale && (format.coding != Coding::Nvfp4 || global_scale->size() != 1))
+    refuse(op, "a global scale is one number, and only for nvfp4.");
+  const Array groups =
+      unflatten(astype(stop_gradient(w), is_half(w.dtype()) ? w.dtype() : Dtype::Float32), -1,
+                {w.shape(-1) / format.group_size, format.group_size});
+  if (format.has_biases()) return affine_codes(groups, format.bits, w.dtype());
+
+  const double largest = format.bits == 8 ? largest_e4m3 : largest_e2m1;
+  Array wanted = astype(max(abs(groups), -1), Dtype::Float32) / largest;
+  if (global_scale)
+    wanted *= largest_e4m3 * largest_e2m1 / astype(reshape(*global_scale, {}), Dtype::Float32);
+  QuantizedArray result{w,
+                        format.coding == Coding::Nvfp4 ? to_fp8(wanted) : exponents_above(wanted),
+                        {},
+                        global_scale};
+  const Array scales = expand_dims(group_scales(result, quantization.mode), -1);
+  const Array scaled = where(scales == 0, 0, groups / scales);
+  result.codes = packed(
+      format.bits == 8 ? small_codes(scaled, 4, 3, largest) : small_codes(scaled, 2, 1, largest),
+      format.bits);
+  return result;
+}
+
+Array fake_quantize(const Array& x, const Quantization& quantization,
+                    const std::optional<Array>& global_scale, StreamOrDevice where) {
+  const DeviceScope scope(where);
+  const Array rounded =
+      dequantize(quantize(atleast_2d(x), quantization, global_scale), quantization, x.dtype());
+  return reshape(stop_gradient(rounded), x.shape()) + (x - stop_gradient(x));
+}
+
 Array dequantize(const QuantizedArray& w, const Quantization& quantization,
                  std::optional<Dtype> dtype, StreamOrDevice where) {
   constexpr std::string_view op = "dequantize";
   const DeviceScope scope(where);
-  const Format format = checked_format(op, quantization);
-  check_parts(op, w, quantization.mode, format);
+  const PackedFormat format = checked_format(op, quantization);
+  check_parts(op, w, format);
   if (!dtype)
     dtype = w.biases ? promote_types(w.scales.dtype(), w.biases->dtype()) : Dtype::BFloat16;
   if (!is_floating(*dtype)) refuse(op, "the result must be a real float, not {}.", name_of(*dtype));

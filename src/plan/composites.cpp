@@ -72,6 +72,24 @@ void encode(const Binding& binding, EntryId id, const FftParameters& fft) {
                                         binding.locate(id)});
 }
 
+void encode(const Binding& binding, EntryId id, const PackedProductParameters& product) {
+  const std::span<const EntryId> inputs = binding.tape.inputs(id);
+  const auto input_if = [&](bool is_there, std::size_t index) {
+    return is_there ? binding.locate(inputs[index]) : Location{};
+  };
+  binding.kernels.packed_product(
+      binding.encoder,
+      {packed_product_shape(binding.tape.node(id).inputs, product), binding.locate(inputs[0]),
+       binding.locate(inputs[1]), input_if(product.format.has_scales(), 2),
+       input_if(product.format.has_biases(), 3), input_if(product.has_indices, inputs.size() - 2),
+       input_if(product.has_indices, inputs.size() - 1), binding.locate(id)});
+}
+
+bool has_kernel(const Node& node, const PackedProductParameters& product) {
+  return node.dtype != Dtype::Float64 &&
+         kernels_for(node.device).has_packed_product(packed_product_shape(node.inputs, product));
+}
+
 bool has_kernel(const Node& node, const RopeParameters& /*rope*/) {
   return node.dtype != Dtype::Float64;
 }

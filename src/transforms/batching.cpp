@@ -149,12 +149,14 @@ class Batcher {
     const auto& payload = op.payload_as<CompositePayload>();
     CompositeParameters parameters = payload.parameters;
     const auto* attention = attention_in(parameters);
+    const auto* product = std::get_if<PackedProductParameters>(&parameters);
+    const bool picks = product != nullptr && product->has_indices;
     // Frequencies, weights and sinks serve a whole batch.
     const auto is_shared = [&](std::size_t i) {
       return attention == nullptr ? i > 0 : attention->has_sinks && i == 3U + attention->has_mask;
     };
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      if (!is_shared(i) || !inputs[i].has_batch) continue;
+      if (!is_shared(i) || (!inputs[i].has_batch && !picks)) continue;
       const auto decompose = [&](const Arrays& given) {
         return Arrays{payload.decomposition(given, parameters, op.device)};
       };

@@ -5,6 +5,7 @@
 #include "ferrule/fast.h"
 #include "ferrule/ops.h"
 #include "ops/checks.h"
+#include "ops/packed_products.h"
 
 namespace ferrule::detail {
 namespace {
@@ -107,6 +108,24 @@ bool is_sound(const AttentionGradientParameters& gradient, Inputs in) {
   const AttentionParameters& attention = gradient;
   return is_sound(attention, in.first(in.size() - 1)) && in.back().dtype() == in[0].dtype() &&
          in.back().shape() == Shape{in[0].shape(0), in[0].shape(1), in[0].shape(2), in[2].shape(3)};
+}
+
+bool is_sound(const PackedProductParameters& product, Inputs in) {
+  const PackedFormat format = product.format;
+  if (format.coding > Coding::Plain ||
+      in.size() != 1U + format.parts() + (product.has_indices ? 2 : 0))
+    return false;
+  const Dtype dtype = in[0].dtype();
+  const auto is_of_dtype = [&](const Array& a) { return a.dtype() == dtype; };
+  const auto is_index = [&](const Array& a) {
+    return a.dtype() == Dtype::UInt32 && a.shape() == Shape{in.back().size()};
+  };
+  const Array weights = unpacked_weights(in.subspan(1, format.parts()), format, dtype);
+  return is_floating(dtype) && in[0].ndim() == 2 + product.has_indices &&
+         weights.ndim() == in[0].ndim() && weights.shape(-1) == in[0].shape(-1) &&
+         is_of_dtype(weights) &&
+         (!format.has_biases() || (is_of_dtype(in[2]) && is_of_dtype(in[3]))) &&
+         (!product.has_indices || std::all_of(in.end() - 2, in.end(), is_index));
 }
 
 bool is_sound(const ConvolutionParameters& convolution, Inputs in) {

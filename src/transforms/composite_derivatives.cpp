@@ -6,6 +6,7 @@
 #include "ferrule/transforms.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
+#include "ops/packed_products.h"
 #include "ops/plain_attention.h"
 #include "ops/plain_fft.h"
 #include "ops/slopes.h"
@@ -86,6 +87,28 @@ Tangents pull(const Site& site, const AttentionParameters& attention, const Want
   return results;
 }
 
+Tangents pull(const Site& site, const PackedProductParameters& product, Wanted wanted,
+              const Array& cotangent) {
+  const bool wants_x = std::exchange(wanted[0], false);
+  Tangents results(wanted.size());
+  if (std::find(wanted.begin(), wanted.end(), true) != wanted.end())
+    results = pull_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
+  if (!wants_x) return results;
+  // Waiting for the cotangent keeps the weights of all layers from being unpacked at once.
+  Arrays parts(site.inputs.begin() + 1, site.inputs.begin() + 1 + product.format.parts());
+  if (product.format.has_scales()) parts[1] = depends({parts[1]}, {cotangent}).front();
+  const Array weights = unpacked_weights(parts, product.format, cotangent.dtype());
+  if (!product.has_indices) {
+    results[0] = matmul(cotangent, weights);
+    return results;
+  }
+  const Array& x = site.inputs[0];
+  const Array lefts = minimum(*(site.inputs.end() - 2), x.shape(0) - 1);
+  results[0] = update_items(zeros_like(x), {lefts}, Update::Add,
+                            gather_mm(cotangent, weights, {}, site.inputs.back()));
+  return results;
+}
+
 Tangents pull(const Site& site, const AttentionGradientParameters& /*gradient*/,
               const Wanted& wanted, const Array& cotangent) {
   return pull_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
@@ -101,8 +124,9 @@ Tangent push_composite(const Site& site, const Tangents& tangents) {
     if (tangents[1]) add_to(total, apply_one(site.op, Arrays{site.inputs[0], *tangents[1]}));
     return total;
   }
-  const bool is_linear =
-      attention_in(parameters) == nullptr && (tangents.size() == 1 || !tangents[1]);
+  const bool is_linear = attention_in(parameters) == nullptr &&
+                         std::none_of(tangents.begin() + 1, tangents.end(),
+                                      [](const Tangent& tangent) { return tangent.has_value(); });
   if (is_linear) return push_linear(site, tangents, 1);
   Arrays filled;
   for (const Array& input : site.inputs)

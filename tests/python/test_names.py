@@ -57,5 +57,6 @@ def test_every_op_on_arrays_is_drawn():
         if "stream" in signature and re.match(r"def \w+\(\*?\w+: [^,]*array", signature, re.I)
     }
     assert len(takes_arrays) > 180
-    # These take or give bits, which test_packed_numbers checks, and have no derivative.
-    assert takes_arrays - DRAWS.keys() == {"dequantize", "from_fp8", "to_fp8"}
+    # These take or give packed bits. test_packed_numbers and test_quantized check the same of them.
+    packed = {"from_fp8", "to_fp8", "quantize", "dequantize", "quantized_matmul", "gather_qmm"}
+    assert takes_arrays - DRAWS.keys() == packed | {"qqmm", "gather_qqmm"}

@@ -33,8 +33,37 @@ struct QuantizedArray {
   std::optional<Array> global_scale = {};  ///< Optional for Nvfp4: the largest magnitude.
 };
 
+/// `global_scale` is for Nvfp4.
+QuantizedArray quantize(const Array& w, const Quantization& quantization = {},
+                        const std::optional<Array>& global_scale = {}, StreamOrDevice where = {});
+
 /// By default in the dtype of the scales and biases, or else in bfloat16.
 Array dequantize(const QuantizedArray& w, const Quantization& quantization = {},
                  std::optional<Dtype> dtype = {}, StreamOrDevice where = {});
+
+/// Which axis of the weights a product sums over.
+enum class Contraction : std::uint8_t {
+  AlongGroups,   ///< x @ w.T, which reads the codes as they are.
+  AcrossGroups,  ///< x @ w, which unpacks them first.
+};
+
+/// Flat indices along the leading axes of the operands, as for `gather_mm`.
+struct MatrixIndices {
+  std::optional<Array> left = {};
+  std::optional<Array> right = {};
+};
+
+Array quantized_matmul(const Array& x, const QuantizedArray& w,
+                       const Quantization& quantization = {},
+                       Contraction contraction = Contraction::AlongGroups,
+                       StreamOrDevice where = {});
+/// Here a global scale may also have a number for each matrix.
+Array gather_qmm(const Array& x, const QuantizedArray& w, const MatrixIndices& indices,
+                 const Quantization& quantization = {},
+                 Contraction contraction = Contraction::AlongGroups, StreamOrDevice where = {});
+
+/// The nearest values that the format holds. Gradients pass straight through.
+Array fake_quantize(const Array& x, const Quantization& quantization,
+                    const std::optional<Array>& global_scale = {}, StreamOrDevice where = {});
 
 }  // namespace ferrule

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import math
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ import ferrule.core as mx
 from ferrule import llm, memory
 from ferrule.cli.common import SIZE_HELP, read_size
 from ferrule.core import _runtime
+from ferrule.llm.matrices import BITS
 from ferrule.llm.weights import DTYPES
 
 
@@ -19,12 +21,29 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _temperature(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a finite number from 0 up")
+    return float(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**64:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2**64 - 1")
+    return int(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a name such as openai-community/gpt2")
     add("--prompt", default="Hello!", metavar="TEXT", help="the prompt; - reads standard input")
     add("--max-tokens", type=_count, default=256, metavar="N", help="at most this many (256)")
     add("--dtype", choices=DTYPES, help="compute in this dtype, not the checkpoint's")
+    add("--quantize", type=int, choices=BITS, metavar="BITS", help="pack the weights: 2 to 6, or 8")
+    add(
+        "--temperature", type=_temperature, default=0.0, metavar="T", help="sample; 0 is greedy (0)"
+    )
+    add("--seed", type=_seed, metavar="N", help="for sampling; by default a new one")
     add("--raw", action="store_true", help="continue the prompt, with no chat template")
     add("--memory-limit", metavar="SIZE", help=f"the device's hard limit, {SIZE_HELP}")
     add("--device", help="cpu, gpu or cuda:1; by default the best one present")
@@ -87,7 +106,7 @@ def main(options: argparse.Namespace) -> int:
         memory.set_memory_limit(read_size("--memory-limit", options.memory_limit, device))
 
     folder = llm.find_model(options.model)
-    model = llm.load_model(folder, DTYPES.get(options.dtype), lazy=True)
+    model = llm.load_model(folder, DTYPES.get(options.dtype), lazy=True, bits=options.quantize)
     tokenizer = llm.Tokenizer(folder)
     text = sys.stdin.read() if options.prompt == "-" else options.prompt
     is_chat = bool(tokenizer.chat_template) and not options.raw
@@ -103,7 +122,14 @@ def main(options: argparse.Namespace) -> int:
     model.load_weights()
 
     meter = _Meter()
-    tokens = llm.generate(model, prompt, options.max_tokens, tokenizer.end_tokens)
+    tokens = llm.generate(
+        model,
+        prompt,
+        options.max_tokens,
+        tokenizer.end_tokens,
+        temperature=options.temperature,
+        seed=options.seed,
+    )
     _write(tokenizer.stream(meter.watch(tokens), after=[] if is_chat else prompt))
     _report(model, len(prompt), meter, options.max_tokens)
     return 0

@@ -32,8 +32,8 @@ def read_settings(folder: Path) -> Settings:
     """Everything that can be checked without the weights."""
     config = Config.read(folder / "config.json")
     read = _ARCHITECTURES[config.choice("model_type", _ARCHITECTURES)]
-    for key in ("quantization", "quantization_config"):
-        config.refuse(key, "quantised weights")
+    if not config.values.get("quantization"):
+        config.refuse("quantization_config", "weights that are quantised other than by MLX")
     return read(config)
 
 
@@ -63,14 +63,21 @@ def _read_tensors(folder: Path) -> dict[str, mx.array]:
 
 
 def load_model(
-    folder: str | os.PathLike[str], dtype: mx.Dtype | None = None, *, lazy: bool = False
+    folder: str | os.PathLike[str],
+    dtype: mx.Dtype | None = None,
+    *,
+    lazy: bool = False,
+    bits: int | None = None,
 ) -> Model:
     """The model in `folder`, on the default device, in `dtype` or else the checkpoint's own.
 
-    With `lazy`, the weights are read when they are first evaluated.
+    With `lazy`, the weights are read when they are first evaluated. With `bits`, the matrices that
+    are not quantised yet are, in groups of 64 or 32 if that divides their rows.
     """
     folder = Path(folder)
-    model = read_settings(folder).build(Weights(_read_tensors(folder), str(folder), dtype))
+    settings, config = read_settings(folder), Config.read(folder / "config.json")
+    stored = config.section("quantization") if config.values.get("quantization") else None
+    model = settings.build(Weights(_read_tensors(folder), str(folder), dtype, stored, bits))
     if not lazy:
         model.load_weights()
     return model

@@ -76,7 +76,7 @@ class _LayerNorm:
 class _Block:
     def __init__(self, settings: Gpt2Settings, weights: Weights, index: int) -> None:
         def linear(name: str, inputs: int, outputs: int) -> Linear:
-            matrix = weights.take(f"h.{index}.{name}.weight", inputs, outputs)
+            matrix = weights.take_matrix(f"h.{index}.{name}", outputs, inputs, transposed=True)
             return Linear(matrix, weights.take(f"h.{index}.{name}.bias", outputs))
 
         width = settings.width
@@ -105,20 +105,21 @@ class _Gpt2(Model):
             context_length=settings.context_length,
             layer_count=settings.layer_count,
         )
-        self._table, head = weights.take_embedding(
-            "wte.weight", settings.vocabulary_size, settings.width, tied=settings.tied
+        self._table, self._head = weights.take_embedding(
+            "wte", settings.vocabulary_size, settings.width, tied=settings.tied
         )
-        self._head = head.T
-        self._positions = weights.take("wpe.weight", settings.context_length, settings.width)
+        self._positions = weights.take_matrix("wpe", settings.context_length, settings.width)
         self._blocks = [_Block(settings, weights, index) for index in range(settings.layer_count)]
         self._norm = _LayerNorm(settings, weights, "ln_f")
 
     def hidden_states(self, tokens: mx.array, cache: KVCache) -> mx.array:
         start = cache.length
-        x = self._table[tokens] + self._positions[start : start + tokens.shape[1]]
+        x = self._table.rows(tokens) + self._positions.rows(
+            mx.arange(start, start + tokens.shape[1])[None]
+        )
         for block, layer_cache in zip(self._blocks, cache.layers, strict=True):
             x = block(x, layer_cache)
         return x
 
     def logits(self, hidden_states: mx.array) -> mx.array:
-        return self._norm(hidden_states) @ self._head
+        return self._head(self._norm(hidden_states))

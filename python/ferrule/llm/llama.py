@@ -77,7 +77,7 @@ class _Block:
             return weights.take(f"layers.{index}.{name}", *shape)
 
         def linear(name: str, inputs: int, outputs: int, has_bias: bool) -> Linear:
-            matrix = take(f"{name}.weight", outputs, inputs).T
+            matrix = weights.take_matrix(f"layers.{index}.{name}", outputs, inputs)
             return Linear(matrix, take(f"{name}.bias", outputs) if has_bias else None)
 
         width, mlp_width = settings.width, settings.mlp_width
@@ -117,10 +117,9 @@ class _Llama(Model):
             context_length=settings.context_length,
             layer_count=settings.layer_count,
         )
-        self._table, head = weights.take_embedding(
-            "embed_tokens.weight", settings.vocabulary_size, settings.width, tied=settings.tied
+        self._table, self._head = weights.take_embedding(
+            "embed_tokens", settings.vocabulary_size, settings.width, tied=settings.tied
         )
-        self._head = head.T
         rotate = settings.rope.build(settings.head_size)
         self._blocks = [
             _Block(settings, weights, index, rotate) for index in range(settings.layer_count)
@@ -129,10 +128,10 @@ class _Llama(Model):
         self._epsilon = settings.epsilon
 
     def hidden_states(self, tokens: mx.array, cache: KVCache) -> mx.array:
-        x = self._table[tokens]
+        x = self._table.rows(tokens)
         for block, layer_cache in zip(self._blocks, cache.layers, strict=True):
             x = block(x, layer_cache)
         return x
 
     def logits(self, hidden_states: mx.array) -> mx.array:
-        return mx.fast.rms_norm(hidden_states, self._norm, self._epsilon) @ self._head
+        return self._head(mx.fast.rms_norm(hidden_states, self._norm, self._epsilon))

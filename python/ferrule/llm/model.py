@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import ferrule.core as mx
 from ferrule.llm.cache import KVCache, LayerCache
 from ferrule.llm.errors import ModelError
+from ferrule.llm.matrices import Matrix
 from ferrule.llm.weights import Weights
 
 
@@ -61,7 +62,7 @@ class Model(ABC):
 
     @property
     def dtype(self) -> mx.Dtype:
-        return self.weights[0].dtype
+        return next(w.dtype for w in self.weights if mx.issubdtype(w.dtype, mx.floating))
 
     @property
     def nbytes(self) -> int:
@@ -69,14 +70,14 @@ class Model(ABC):
 
 
 class Linear:
-    """x @ matrix + bias."""
+    """x @ matrix.T + bias."""
 
-    def __init__(self, matrix: mx.array, bias: mx.array | None) -> None:
+    def __init__(self, matrix: Matrix, bias: mx.array | None) -> None:
         self._matrix = matrix
         self._bias = bias
 
     def __call__(self, x: mx.array) -> mx.array:
-        product = x @ self._matrix
+        product = self._matrix(x)
         return product if self._bias is None else product + self._bias
 
 

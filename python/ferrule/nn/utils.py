@@ -45,3 +45,13 @@ def checkpoint(module: Module, fn: Callable[..., Any] | None = None) -> Callable
     """The module, or `fn`, with its intermediate values computed again for the gradient."""
     fn = module if fn is None else fn
     return _giving_parameters(module, fn, mx.checkpoint(_taking_parameters(module, fn)))
+
+
+def average_gradients(
+    gradients: Any,
+    group: mx.distributed.Group | None = None,
+    all_reduce_size: int = 32 * 2**20,
+    communication_stream: mx.Stream | None = None,
+) -> Any:
+    """The mean of the gradients over a group, which has one member."""
+    return gradients

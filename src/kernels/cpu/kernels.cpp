@@ -49,6 +49,12 @@ class CpuKernels final : public KernelSet {
   void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override {
     cpu::encode_convolution(encoder, launch);
   }
+  [[nodiscard]] bool has_packed_product(const PackedProductShape& /*shape*/) const override {
+    return true;
+  }
+  void packed_product(Encoder& encoder, const PackedProductLaunch& launch) const override {
+    cpu::encode_packed_product(encoder, launch);
+  }
   [[nodiscard]] bool has_fft(const FftShape& shape) const override { return cpu::fft_fits(shape); }
   void fft(Encoder& encoder, const FftLaunch& launch) const override {
     cpu::encode_fft(encoder, launch);

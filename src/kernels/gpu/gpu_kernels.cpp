@@ -70,6 +70,12 @@ class GpuKernels final : public KernelSet {
     if (suits_depthwise_kernel(launch.shape)) return encode_depthwise(encoder, depthwise_, launch);
     signals_->convolution(encoder, launch);
   }
+  [[nodiscard]] bool has_packed_product(const PackedProductShape& shape) const override {
+    return suits_packed_matvec(shape);
+  }
+  void packed_product(Encoder& encoder, const PackedProductLaunch& launch) const override {
+    encode_packed_matvec(encoder, packed_matvec_, launch);
+  }
   [[nodiscard]] bool has_fft(const FftShape& shape) const override {
     return signals_ && signals_->has_fft(shape);
   }
@@ -91,6 +97,7 @@ class GpuKernels final : public KernelSet {
   std::unique_ptr<SignalKernels> signals_;                       ///< Null on Metal.
   std::vector<std::unique_ptr<LongAttention>> long_attentions_;  ///< The best first.
   PipelineTable matvec_;
+  PipelineTable packed_matvec_;
   PipelineTable indexed_;
   PipelineTable arg_reduce_;
   PipelineTable scan_;

@@ -20,6 +20,12 @@ void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLau
 /// Teams lie along x if the matrix is contiguous along the depth. `vectors` is 1 or 4.
 KernelDefinition define_matvec(Dtype dtype, Along direction, int vectors, int axes);
 
+bool suits_packed_matvec(const PackedProductShape& shape);
+void encode_packed_matvec(Encoder& encoder, const PipelineTable& table,
+                          const PackedProductLaunch& launch);
+/// `vectors` is 1 or 4.
+KernelDefinition define_packed_matvec(Dtype dtype, PackedFormat format, int vectors, bool aligned);
+
 enum class IndexedCopy : std::uint8_t { Gather, Scatter };
 void encode_indexed(Encoder& encoder, const PipelineTable& table, IndexedCopy copy,
                     const IndexedLaunch& launch);

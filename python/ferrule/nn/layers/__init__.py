@@ -1,5 +1,6 @@
 """The layers, each also a name of `ferrule.nn`."""
 
+from ferrule.nn.layers import distributed as distributed
 from ferrule.nn.layers.activations import (
     CELU,
     ELU,
@@ -75,6 +76,7 @@ from ferrule.nn.layers.pooling import (
     MaxPool3d,
 )
 from ferrule.nn.layers.positional_encoding import ALiBi, RoPE, SinusoidalPositionalEncoding
+from ferrule.nn.layers.quantized import QQLinear, QuantizedEmbedding, QuantizedLinear, quantize
 from ferrule.nn.layers.recurrent import GRU, LSTM, RNN
 from ferrule.nn.layers.transformer import (
     MultiHeadAttention,
@@ -129,6 +131,9 @@ __all__ = [
     "Module",
     "MultiHeadAttention",
     "PReLU",
+    "QQLinear",
+    "QuantizedEmbedding",
+    "QuantizedLinear",
     "RMSNorm",
     "ReLU",
     "ReLU2",
@@ -165,6 +170,7 @@ __all__ = [
     "log_softmax",
     "mish",
     "prelu",
+    "quantize",
     "relu",
     "relu2",
     "relu6",

@@ -4,6 +4,7 @@ import math
 
 import ferrule.core as mx
 from ferrule.nn.layers.base import Module
+from ferrule.nn.layers.quantized import QuantizedEmbedding
 
 
 class Embedding(Module):
@@ -22,3 +23,15 @@ class Embedding(Module):
     def as_linear(self, x: mx.array) -> mx.array:
         """x @ weight.T, for a model whose output shares the table."""
         return x @ self.weight.T
+
+    def to_quantized(
+        self,
+        group_size: int | None = None,
+        bits: int | None = None,
+        mode: str = "affine",
+        quantize_input: bool = False,
+    ) -> Module:
+        """A `QuantizedEmbedding` of this layer."""
+        if quantize_input:
+            raise ValueError("Embedding: its input is indices, which cannot be quantised.")
+        return QuantizedEmbedding.from_embedding(self, group_size, bits, mode)

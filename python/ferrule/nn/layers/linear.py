@@ -5,6 +5,7 @@ from typing import Any
 import ferrule.core as mx
 from ferrule.nn.layers._arguments import uniform_weights
 from ferrule.nn.layers.base import Module
+from ferrule.nn.layers.quantized import QQLinear, QuantizedLinear
 
 
 class Identity(Module):
@@ -33,6 +34,17 @@ class Linear(Module):
     def __call__(self, x: mx.array) -> mx.array:
         y = mx.matmul(x, self["weight"].T)
         return mx.add(y, self["bias"]) if "bias" in self else y
+
+    def to_quantized(
+        self,
+        group_size: int | None = None,
+        bits: int | None = None,
+        mode: str = "affine",
+        quantize_input: bool = False,
+    ) -> Module:
+        """A `QuantizedLinear` of this layer, or with `quantize_input` a `QQLinear`."""
+        kind = QQLinear if quantize_input else QuantizedLinear
+        return kind.from_linear(self, group_size, bits, mode)
 
 
 class Bilinear(Module):

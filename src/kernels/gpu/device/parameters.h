@@ -120,6 +120,17 @@ struct RopeParameters {
   int has_frequencies;
 };
 
+struct PackedMatvecParameters {
+  long lefts;
+  long rights;
+  int m;
+  int n;
+  int k;
+  int column_blocks;  ///< The grid is over (column block, block of vectors, pair).
+  int vector_blocks;
+  int has_indices;
+};
+
 enum class Masking : int { None, Causal, Boolean, Additive };
 
 struct AttentionParameters {

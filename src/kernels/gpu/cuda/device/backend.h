@@ -69,6 +69,12 @@ FERRULE_FUNCTION T load_once(const T* address) {
   return bit_cast<T>(words);
 }
 
+/// (word & mask) | others, in one instruction where the compiler would take two.
+FERRULE_FUNCTION uint32 merge_bits(uint32 word, uint32 mask, uint32 others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(others));
+  return word;
+}
+
 // Atomic updates. They order nothing else.
 
 FERRULE_FUNCTION void count_atomically(uint32* counter) { atomicAdd(counter, 1U); }

@@ -129,6 +129,10 @@ struct Pair {
   }
 };
 
+FERRULE_FUNCTION uint32 merge_bits(uint32 word, uint32 mask, uint32 others) {
+  return (word & mask) | others;
+}
+
 }  // namespace ferrule::shader
 
 #include "ferrule/gpu/math.h"

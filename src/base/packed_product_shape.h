@@ -1,0 +1,45 @@
+// Products with matrices whose rows are packed, or that are picked from a stack, or both.
+#pragma once
+
+#include <cstdint>
+
+#include "ferrule/dtype.h"
+
+namespace ferrule::detail {
+
+/// In the order of QuantizationMode. Plain elements have the product's dtype.
+enum class Coding : std::uint8_t { Affine, Mxfp4, Mxfp8, Nvfp4, Plain };
+
+struct PackedFormat {
+  Coding coding = Coding::Plain;
+  int bits = 0;
+  int group_size = 0;
+
+  [[nodiscard]] bool has_scales() const { return coding != Coding::Plain; }
+  [[nodiscard]] bool has_biases() const { return coding == Coding::Affine; }
+  /// How many arrays hold the weights.
+  [[nodiscard]] int parts() const { return 1 + has_scales() + has_biases(); }
+};
+
+/// For each pair, an m by k matrix times the transpose of an n by k one.
+struct PackedProductShape {
+  Dtype dtype = Dtype::Float32;
+  PackedFormat format;
+  bool has_indices = false;  ///< Without them there is one of everything.
+  std::int64_t pairs = 1;
+  std::int64_t lefts = 1;
+  std::int64_t rights = 1;
+  std::int64_t m = 0;
+  std::int64_t n = 0;
+  std::int64_t k = 0;
+
+  [[nodiscard]] std::int64_t row_bytes() const {
+    return format.has_scales() ? k * format.bits / 8
+                               : k * static_cast<std::int64_t>(size_of(dtype));
+  }
+  [[nodiscard]] std::int64_t groups() const {
+    return format.has_scales() ? k / format.group_size : 0;
+  }
+};
+
+}  // namespace ferrule::detail

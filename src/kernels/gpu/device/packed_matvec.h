@@ -1,0 +1,165 @@
+// Products of a few vectors with matrices that are quantised, or picked by indices, or both.
+//
+// A team takes four rows of the weights, so that what it loads of the vectors serves them all. Each
+// member takes a unit of each row at a time.
+#pragma once
+
+#include "ferrule/gpu/ops.h"
+#include "ferrule/gpu/parameters.h"
+#include "ferrule/gpu/team.h"
+
+namespace ferrule::shader {
+
+FERRULE_CONSTANT constexpr int packed_team_rows = 4;
+
+/// The value of a float with a sign bit and no infinities. Higher bits are ignored.
+template <int ExponentBits, int FractionBits>
+FERRULE_FUNCTION float small_float(uint32 code) {
+  constexpr int sign = ExponentBits + FractionBits;
+  constexpr float rebias = ExponentBits == 2 ? 16384.0F : 256.0F;
+  // As a float16, whose subnormals are the same but for the bias.
+  const uint32 bits = (code & ((1U << sign) - 1)) << (10 - FractionBits) | (code >> sign & 1) << 15;
+  return Pair<Float16>::first(bits) * rebias;
+}
+
+/// 32 codes. The weights are `scale * value(i) + bias`, for the two that `factors` gives.
+template <typename T, bool Affine, int Bits, int GroupSize, bool Aligned>
+struct CodedUnit {
+  enum : int { size = 32, span = GroupSize < 32 ? GroupSize : 32 };
+  using Scale = typename Choice<Affine, T, uint8>::Type;
+
+  uint32 words[Bits];
+  Scale scales[size / span];
+  Scale bias;
+
+  FERRULE_FUNCTION void load(FERRULE_DEVICE const uint32* codes,
+                             FERRULE_DEVICE const uint8* all_scales,
+                             FERRULE_DEVICE const uint8* biases, int64 first, int) {
+    constexpr int lanes = !Aligned ? 1 : Bits % 4 == 0 ? 4 : Bits % 2 == 0 ? 2 : 1;
+    codes += (first >> 5) * Bits;
+#pragma unroll
+    for (int w = 0; w < Bits; w += lanes) {
+      const Vector<uint32, lanes> loaded = load_vector<lanes>(codes + w);
+#pragma unroll
+      for (int i = 0; i < lanes; ++i) words[w + i] = loaded.lanes[i];
+    }
+    const uint64 group = uint64(first) / GroupSize;
+#pragma unroll
+    for (int s = 0; s < size / span; ++s)
+      scales[s] = reinterpret_cast<FERRULE_DEVICE const Scale*>(all_scales)[group + s];
+    if constexpr (Affine) bias = reinterpret_cast<FERRULE_DEVICE const Scale*>(biases)[group];
+  }
+
+  FERRULE_FUNCTION float value(int i) const {
+    // An affine code goes to the top of the fraction of 1.0, as converting an integer is slow.
+    constexpr int to = Affine ? 23 - Bits : 0;
+    const int word = i * Bits / 32;
+    const int from = i * Bits % 32;
+    uint32 moved = from >= to ? words[word] >> (from - to) : words[word] << (to - from);
+    if (from + Bits > 32) moved |= words[(word + 1) % Bits] << (32 - from + to);
+    if constexpr (Affine) {
+      return bit_cast<float>(merge_bits(moved, ((1U << Bits) - 1) << to, 0x3f800000));
+    } else {
+      return Bits == 4 ? small_float<2, 1>(moved) : small_float<4, 3>(moved);
+    }
+  }
+
+  /// From the sums over span `s` of the values times the vector, and of the vector alone.
+  FERRULE_FUNCTION float weigh(int s, float products, float plain) const {
+    if constexpr (Affine) {
+      return math::fma(widen(scales[s]) * float(1 << Bits), products - plain, widen(bias) * plain);
+    } else if constexpr (GroupSize == 16) {
+      return small_float<4, 3>(scales[s]) * products;
+    } else {
+      return bit_cast<float>(scales[s] == 0 ? 1U << 22 : uint32(scales[s]) << 23) * products;
+    }
+  }
+};
+
+template <typename T, bool Aligned>
+struct PlainUnit {
+  enum : int { size = 8, span = 8 };
+
+  Vector<T, size> values;
+
+  FERRULE_FUNCTION void load(FERRULE_DEVICE const uint32* codes, FERRULE_DEVICE const uint8*,
+                             FERRULE_DEVICE const uint8*, int64 first, int count) {
+    FERRULE_DEVICE const T* weights = reinterpret_cast<FERRULE_DEVICE const T*>(codes) + first;
+    values = Aligned ? load_vector<size>(weights) : load_lanes<size>(weights, 0, 1, count);
+  }
+  FERRULE_FUNCTION float value(int i) const { return values.wide(i); }
+  FERRULE_FUNCTION float weigh(int, float products, float) const { return products; }
+};
+
+template <typename T, typename Unit, int Count, bool Aligned, typename Shared>
+FERRULE_FUNCTION void packed_matvec(Context context, FERRULE_SHARED Shared& memory,
+                                    FERRULE_DEVICE const T* x, FERRULE_DEVICE const uint32* codes,
+                                    FERRULE_DEVICE const uint8* scales,
+                                    FERRULE_DEVICE const uint8* biases,
+                                    FERRULE_DEVICE const uint32* left_indices,
+                                    FERRULE_DEVICE const uint32* right_indices,
+                                    FERRULE_DEVICE T* out,
+                                    FERRULE_CONSTANT PackedMatvecParameters& sizes) {
+  constexpr int rows = packed_team_rows;
+  const Team<Along::X> team = {context};
+  const uint32 block = context.group_index().x / uint32(sizes.column_blocks);
+  const int first_row =
+      (int(context.group_index().x % uint32(sizes.column_blocks)) * team.count() + team.index()) *
+      rows;
+  const int first_vector = int(block % uint32(sizes.vector_blocks)) * Count;
+  const int64 pair = block / uint32(sizes.vector_blocks);
+  const int64 left = sizes.has_indices ? smaller<int64>(left_indices[pair], sizes.lefts - 1) : 0;
+  const int64 right = sizes.has_indices ? smaller<int64>(right_indices[pair], sizes.rights - 1) : 0;
+
+  // Past the end, a team repeats the last row or vector, which is cheaper than a test in the loop.
+  Vector<float, rows* Count> totals = {};
+#pragma unroll 1
+  for (int at = team.member() * Unit::size; at < sizes.k; at += team.size() * Unit::size) {
+    Unit units[rows];
+#pragma unroll
+    for (int r = 0; r < rows; ++r)
+      units[r].load(codes, scales, biases,
+                    (right * sizes.n + smaller(first_row + r, sizes.n - 1)) * sizes.k + at,
+                    sizes.k - at);
+#pragma unroll
+    for (int s = 0; s < Unit::size / Unit::span; ++s) {
+      float products[rows][Count] = {};
+      float plain[Count] = {};
+#pragma unroll
+      for (int chunk = s * Unit::span; chunk < (s + 1) * Unit::span; chunk += 8) {
+        Vector<T, 8> values[Count];
+#pragma unroll
+        for (int v = 0; v < Count; ++v) {
+          FERRULE_DEVICE const T* from =
+              x + (left * sizes.m + smaller(first_vector + v, sizes.m - 1)) * sizes.k + at + chunk;
+          values[v] =
+              Aligned ? load_vector<8>(from) : load_lanes<8>(from, 0, 1, sizes.k - at - chunk);
+        }
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+#pragma unroll
+          for (int v = 0; v < Count; ++v) {
+            plain[v] += values[v].wide(i);
+#pragma unroll
+            for (int r = 0; r < rows; ++r)
+              products[r][v] =
+                  math::fma(units[r].value(chunk + i), values[v].wide(i), products[r][v]);
+          }
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < rows * Count; ++i)
+        totals.lanes[i] += units[i % rows].weigh(s, products[i % rows][i / rows], plain[i / rows]);
+    }
+  }
+  totals = team.template combine<op::Add>(totals, memory);
+  if (team.member() != 0) return;
+#pragma unroll
+  for (int i = 0; i < rows * Count; ++i) {
+    const int vector = first_vector + i / rows;
+    if (vector < sizes.m && first_row + i % rows < sizes.n)
+      out[(pair * sizes.m + vector) * sizes.n + first_row + i % rows] = narrow<T>(totals.lanes[i]);
+  }
+}
+
+}  // namespace ferrule::shader
