@@ -24,7 +24,8 @@ LAYERS = {
     "src/linalg": ["src/transforms"],
     "src/plan": ["src/ops", "src/kernels"],
     "src/transforms": ["src/ops"],
-    "src/io": ["src/plan", "src/linalg", "src/transforms"],
+    "src/custom": ["src/transforms", "src/kernels/gpu", "src/runtime/cuda"],
+    "src/io": ["src/plan", "src/linalg", "src/custom"],
 }
 
 # A public header belongs to the layer that implements it. Those not named here declare ops.
@@ -36,6 +37,7 @@ PUBLIC_HEADERS = {
     "src/selftest": "selftest",
     "src/graph": "array check custom_op function",
     "src/linalg": "linalg",
+    "src/custom": "custom_kernel",
     "src/plan": "eval",
     "src/transforms": "transforms",
     "src/io": "io export ferrule",

@@ -6,6 +6,7 @@
 #include "ferrule/check.h"
 #include "ferrule/command_buffer.h"
 #include "ferrule/cuda.h"
+#include "ferrule/custom_kernel.h"
 #include "ferrule/custom_op.h"
 #include "ferrule/device.h"
 #include "ferrule/device_id.h"

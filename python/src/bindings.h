@@ -37,6 +37,7 @@ void bind_fft(nb::module_& core);
 void bind_linalg(nb::module_& core);
 void bind_random(nb::module_& core);
 void bind_distributed(nb::module_& core);
+void bind_custom_kernels(nb::module_& m);
 void bind_fast(nb::module_& m);
 void bind_files(nb::module_& m);
 void bind_evaluation(nb::module_& m);

@@ -29,6 +29,7 @@ fast::RopeOffset read_offset(nb::handle offset) {
 void bind_fast(nb::module_& core) {
   nb::module_ m = core.def_submodule(
       "fast", "The building blocks of a transformer. 16-bit inputs are computed in float32.");
+  bind_custom_kernels(m);
   m.def(
       "rms_norm",
       [](const Array& x, const OptionalArray& weight, double eps, StreamArgument s) {

@@ -56,18 +56,25 @@ Array unpacked(const QuantizedArray& w, PackedFormat format) {
          mask;
 }
 
-/// The reverse of that.
-Array packed(const Array& codes, int bits) {
-  const Array row = flatten(astype(codes, Dtype::UInt32), -2);
-  if (32 % bits == 0)
-    return sum(unflatten(row, -1, {row.shape(-1) * bits / 32, 32 / bits})
-                   << arange(0, 32, bits, Dtype::UInt32),
-               -1);
+/// The reverse of that, for the codes that `encode` makes of the elements. It is given a function
+/// that spreads a value for each group over them. The elements are split before they are encoded,
+/// so that the codes are never stored.
+template <typename Encode>
+Array packed(const Array& groups, int bits, const Encode& encode) {
+  const std::int64_t size = groups.shape(-1);
+  const bool straddles = 32 % bits != 0;
+  const Array elements = unflatten(
+      groups, -1, straddles ? Shape{size / 32, 1, 32} : Shape{size * bits / 32, 1, 32 / bits});
+  const Array codes = astype(encode(elements,
+                                    [](const Array& a) {
+                                      return expand_dims(a, {-1, -2, -3});
+                                    }),
+                             Dtype::UInt32);
+  if (!straddles) return flatten(sum(codes << arange(0, 32, bits, Dtype::UInt32), -1), -3);
   // Each of 32 codes against each of their words.
-  const Array units = unflatten(row, -1, {row.shape(-1) / 32, 1, 32});
   const Array place = arange(0, 32 * bits, bits) - reshape(arange(0, 32 * bits, 32), {bits, 1});
   const Array shift = astype(abs(place), Dtype::UInt32);
-  return flatten(sum(where(place >= 0, units << shift, units >> shift), -1), -2);
+  return flatten(sum(where(place >= 0, codes << shift, codes >> shift), -1), -3);
 }
 
 /// The biased exponents of the least powers of two that are no smaller, so that nothing is cut off.
@@ -78,8 +85,8 @@ Array exponents_above(const Array& sizes) {
 /// The end of larger magnitude is kept exactly, and so is zero.
 QuantizedArray affine_codes(const Array& groups, int bits, Dtype dtype) {
   const int top = (1 << bits) - 1;
-  const Array high = astype(max(groups, -1, true), Dtype::Float32);
-  const Array low = astype(min(groups, -1, true), Dtype::Float32);
+  const Array high = astype(max(groups, -1), Dtype::Float32);
+  const Array low = astype(min(groups, -1), Dtype::Float32);
   const Array starts_low = abs(low) > abs(high);
   const Array edge = where(starts_low, low, high);
   const Array width = maximum((high - low) / top, 1e-7);
@@ -87,8 +94,10 @@ QuantizedArray affine_codes(const Array& groups, int bits, Dtype dtype) {
   const Array steps = round(edge / step);
   const Array scales = where(steps == 0, step, edge / steps);
   const Array biases = where(steps == 0, 0, edge);
-  return {packed(clip(round((groups - biases) / scales), 0, top), bits),
-          squeeze(astype(scales, dtype), -1), squeeze(astype(biases, dtype), -1)};
+  const auto encode = [&](const Array& x, const auto& spread) {
+    return clip(round((x - spread(biases)) / spread(scales)), 0, top);
+  };
+  return {packed(groups, bits, encode), astype(scales, dtype), astype(biases, dtype)};
 }
 
 Array group_scales(const QuantizedArray& w, QuantizationMode mode) {
@@ -148,11 +157,12 @@ QuantizedArray quantize(const Array& w, const Quantization& quantization,
                         format.coding == Coding::Nvfp4 ? to_fp8(wanted) : exponents_above(wanted),
                         {},
                         global_scale};
-  const Array scales = expand_dims(group_scales(result, quantization.mode), -1);
-  const Array scaled = where(scales == 0, 0, groups / scales);
-  result.codes = packed(
-      format.bits == 8 ? small_codes(scaled, 4, 3, largest) : small_codes(scaled, 2, 1, largest),
-      format.bits);
+  const Array scales = group_scales(result, quantization.mode);
+  result.codes = packed(groups, format.bits, [&](const Array& x, const auto& spread) {
+    const Array scaled = where(spread(scales) == 0, 0, x / spread(scales));
+    return format.bits == 8 ? small_codes(scaled, 4, 3, largest)
+                            : small_codes(scaled, 2, 1, largest);
+  });
   return result;
 }
 

@@ -166,3 +166,16 @@ def test_an_index_may_name_only_files_of_its_folder(tmp_path):
     edit_json(tmp_path / "model.safetensors.index.json", weight_map={"a": "../other.safetensors"})
     with pytest.raises(llm.ModelError, match="same folder"):
         llm.load_model(tmp_path)
+
+
+def test_sampling_repeats_with_a_seed_and_follows_the_logits(tmp_path):
+    write_model(tmp_path, LLAMA)
+    model = llm.load_model(tmp_path)
+
+    def sampled(count, temperature, seed):
+        return list(llm.generate(model, [1, 2], count, temperature=temperature, seed=seed))
+
+    assert sampled(6, 1.0, 3) == sampled(6, 1.0, 3) != sampled(6, 1.0, 4)
+    assert sampled(6, 1e-4, 3) == list(llm.generate(model, [1, 2], 6))
+    with pytest.raises(ValueError, match="temperature"):
+        sampled(1, -1.0, 0)

@@ -58,5 +58,7 @@ class Quantized:
         return mx.quantized_matmul(x, *self._arguments)
 
     def rows(self, indices: mx.array) -> mx.array:
-        picked: list[Any] = [part[indices] for part in self._parts]
-        return mx.dequantize(*picked, **self._form, dtype=self._dtype)
+        codes, scales, *biases = (part[indices] for part in self._parts)
+        return mx.dequantize(
+            codes, scales, biases[0] if biases else None, dtype=self._dtype, **self._form
+        )

@@ -61,6 +61,7 @@ void bind_work(DriverApi& api, const SharedLibrary& library) {
   library.bind(api.module_unload, "cuModuleUnload");
   library.bind(api.module_function, "cuModuleGetFunction");
   library.bind(api.function_attribute, "cuFuncGetAttribute");
+  library.bind(api.set_function_attribute, "cuFuncSetAttribute");
   library.bind_if_present(api.function_parameter, "cuFuncGetParamInfo");
   library.bind(api.launch, "cuLaunchKernelEx");
 }

@@ -46,6 +46,7 @@ inline constexpr unsigned host_device_map = 2;
 inline constexpr unsigned host_read_only = 8;
 inline constexpr int granularity_minimum = 0;
 inline constexpr int function_max_threads = 0;
+inline constexpr int function_max_dynamic_shared_bytes = 8;
 
 struct MemoryLocation {
   int type = 1;  // A device.
@@ -137,6 +138,7 @@ struct DriverApi {
   Result (*module_unload)(Module);
   Result (*module_function)(Function*, Module, const char*);
   Result (*function_attribute)(int*, int, Function);
+  Result (*set_function_attribute)(Function, int, int);
   /// Null before CUDA 12.4.
   Result (*function_parameter)(Function, std::size_t, std::size_t*, std::size_t*);
   Result (*launch)(const LaunchConfiguration*, Function, void**, void**);

@@ -21,15 +21,14 @@ struct Unload {
 };
 using ModuleHandle = std::unique_ptr<OpaqueModule, Unload>;
 
-enum class Start : std::uint8_t { AfterPredecessor, Early };
-
 class ModuleKernel final : public Kernel {
  public:
   ModuleKernel(std::string name, KernelTraits traits, ModuleHandle module, Function function,
-               Start start)
+               std::uint32_t shared_bytes, Start start)
       : Kernel(std::move(name), std::move(traits)),
         module_(std::move(module)),
         function_(function),
+        shared_bytes_(shared_bytes),
         start_(start) {}
 
   void launch(const Launch& launch, void* native_queue) const override {
@@ -44,7 +43,7 @@ class ModuleKernel final : public Kernel {
     const LaunchConfiguration configuration{
         .grid = {launch.grid.x, launch.grid.y, launch.grid.z},
         .block = {launch.group.x, launch.group.y, launch.group.z},
-        .shared_bytes = 0,
+        .shared_bytes = shared_bytes_,
         .stream = static_cast<Stream>(native_queue),
         .attributes = &early,
         .attribute_count = start_ == Start::Early ? 1U : 0U};
@@ -55,6 +54,7 @@ class ModuleKernel final : public Kernel {
  private:
   ModuleHandle module_;
   Function function_;
+  std::uint32_t shared_bytes_;
   Start start_;
 };
 
@@ -85,11 +85,9 @@ std::optional<std::vector<std::size_t>> parameter_sizes(Function function) {
 
 }  // namespace
 
-Pipeline build_pipeline(Context context, DeviceId device, int generation, const std::string& name,
-                        const std::string& source) {
+Pipeline load_pipeline(Context context, DeviceId device, const std::string& name,
+                       const std::string& image, std::uint32_t shared_bytes, Start start) {
   require_usable();
-  const std::string image = compile_cached(name, source, generation);
-
   const ContextScope scope(context);
   Module loaded = nullptr;
   check_loading(api().module_load(&loaded, image.c_str()), name);
@@ -103,11 +101,22 @@ Pipeline build_pipeline(Context context, DeviceId device, int generation, const 
                       .max_threads_per_threadgroup = static_cast<std::uint32_t>(max_threads),
                       .execution_width = 32,
                       .parameter_sizes = parameter_sizes(function)};
+  if (shared_bytes > 0 &&
+      !granted(api().set_function_attribute(function, function_max_dynamic_shared_bytes,
+                                            static_cast<int>(shared_bytes))))
+    throw PipelineError(fmt::format(
+        "The device cannot give the kernel '{}' {} bytes of shared memory.", name, shared_bytes));
+  return Pipeline(std::make_shared<ModuleKernel>(name, std::move(traits), std::move(module),
+                                                 function, shared_bytes, start));
+}
+
+Pipeline build_pipeline(Context context, DeviceId device, int generation, const std::string& name,
+                        const std::string& source) {
+  require_usable();
   const bool early = target_generation(generation) >= 90 &&
                      source.find(dependent_launch_promise(name)) != std::string::npos;
-  return Pipeline(std::make_shared<ModuleKernel>(name, std::move(traits), std::move(module),
-                                                 function,
-                                                 early ? Start::Early : Start::AfterPredecessor));
+  return load_pipeline(context, device, name, compile_cached(name, source, generation), 0,
+                       early ? Start::Early : Start::AfterPredecessor);
 }
 
 }  // namespace ferrule::detail::cuda

@@ -17,6 +17,12 @@ inline std::string dependent_launch_promise(const std::string& name) {
   return "// ferrule: " + name + " first waits for the kernel before it.\n";
 }
 
+enum class Start : std::uint8_t { AfterPredecessor, Early };
+
+/// From PTX or a cubin. Each launch gets that much dynamic shared memory. Throws PipelineError.
+Pipeline load_pipeline(Context context, DeviceId device, const std::string& name,
+                       const std::string& image, std::uint32_t shared_bytes, Start start);
+
 /// Throws PipelineError.
 Pipeline build_pipeline(Context context, DeviceId device, int generation, const std::string& name,
                         const std::string& source);

@@ -1,0 +1,32 @@
+// Custom kernels compile for CUDA, which needs no GPU. The Python tests run them.
+#include "ferrule/custom_kernel.h"
+
+#include "gpu/nvrtc.h"
+#include "helpers.h"
+#include "runtime/cuda/compiler.h"
+#include "runtime/library.h"
+
+namespace ferrule::detail::testing {
+
+TEST_CASE("custom kernels compile for CUDA") {
+  if (!has_nvrtc()) return;
+  const auto compiled = [](fast::KernelLanguage language, const std::string& body) {
+    const fast::CustomKernel kernel({language, "mine", {"x"}, {"y"}, body});
+    const fast::KernelCall call{
+        {ones({4}, Dtype::BFloat16)}, {{{4}, Dtype::BFloat16}}, {4}, {4}, {{"T", Dtype::BFloat16}}};
+    return cuda::compile("mine",
+                         inline_gpu_headers(Backend::Cuda, kernel.text(call, Backend::Cuda)), 75);
+  };
+  CHECK_FALSE(compiled(fast::KernelLanguage::Portable,
+                       "y[position.x] = narrow<T>(widen(x[0]) * x_shape[0]);")
+                  .empty());
+  CHECK_FALSE(compiled(fast::KernelLanguage::Cuda,
+                       "T v = x[elem_to_loc(cg::this_grid().thread_rank(), x_shape.data(), "
+                       "x_strides.data(), x_ndim)];"
+                       "v += 1; y[0] = exp(v) * v + max(v, v);")
+                  .empty());
+  CHECK_THROWS_WITH_AS(compiled(fast::KernelLanguage::Cuda, "\nmissing;"),
+                       doctest::Contains("mine(2)"), PipelineError);
+}
+
+}  // namespace ferrule::detail::testing

@@ -1,0 +1,115 @@
+"""mlx-lm, as it is, through `ferrule run`."""
+
+import importlib.util
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ferrule.core as mx
+import reference_models
+import tiny_models
+from command_line import command, environment, ferrule
+from ferrule import llm
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(
+        importlib.util.find_spec("mlx_lm") is None, reason="mlx-lm is not installed"
+    ),
+]
+
+CONFIG = tiny_models.LLAMA | {"intermediate_size": 128, "rope_theta": 1000}
+PROMPTS = ["Once upon a time", "Hello", "The quick brown fox jumps"]
+BATCH = """
+import json, sys, mlx_lm
+model, tokenizer = mlx_lm.load(sys.argv[1])
+prompts = [tokenizer.encode(prompt) for prompt in sys.argv[2:]]
+print(json.dumps(mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=8).texts))
+"""
+
+
+def mlx_lm(*arguments):
+    result = ferrule("run", "-m", "mlx_lm", *arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its folder, and what NumPy makes of each prompt. It writes only letters."""
+    folder = tmp_path_factory.mktemp("model")
+    tensors = tiny_models.seeded_tensors(CONFIG)
+    tensors["lm_head.weight"][: ord("a")] = tensors["lm_head.weight"][ord("z") + 1 :] = 0
+    tiny_models.write_model(folder, CONFIG, tensors)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    tiny_models.write_json(folder / "tokenizer_config.json", settings)
+    texts = [reference_models.greedy(CONFIG, tensors, list(p.encode()), 8) for p in PROMPTS]
+    return folder, [bytes(tokens).decode() for tokens in texts]
+
+
+def test_generate_alone_and_in_a_batch(model, tmp_path):
+    folder, texts = model
+    assert f"\n{texts[0]}\n" in mlx_lm(
+        "generate", "--model", folder, "-m", 8, "--prompt", PROMPTS[0]
+    )
+    (tmp_path / "batch.py").write_text(BATCH)
+    assert json.loads(ferrule("run", tmp_path / "batch.py", folder, *PROMPTS).stdout) == texts
+
+
+def test_convert_then_lora_then_fuse(model, tmp_path):
+    packed, adapter, fused = (tmp_path / name for name in ("packed", "adapter", "fused"))
+    mlx_lm("convert", "--hf-path", model[0], "--mlx-path", packed, "-q", "--q-bits", 8)
+    tokens = mx.array([list(PROMPTS[0].encode())])
+    stored, on_loading = llm.load_model(packed), llm.load_model(model[0], bits=8)
+    assert stored.nbytes == on_loading.nbytes < llm.load_model(model[0]).nbytes / 3
+    np.testing.assert_array_equal(stored(tokens), on_loading(tokens))
+    np.testing.assert_allclose(stored(tokens), llm.load_model(model[0])(tokens), atol=0.1)
+
+    for part in ("train", "valid"):
+        (tmp_path / f"{part}.jsonl").write_text('{"text": "Hellozebra"}\n' * 4)
+    places = ["--model", packed, "--adapter-path", adapter]
+    steps = ["--iters", 80, "--num-layers", 2, "--learning-rate", 2e-3, "--grad-checkpoint"]
+    mlx_lm("lora", "--train", "--data", tmp_path, *places, *steps)
+    mlx_lm("fuse", *places, "--save-path", fused)
+    assert "zebra" in ferrule("generate", fused, "--prompt", "Hello", "--max-tokens", 9).stdout
+
+
+def test_the_server_answers_requests_that_come_together(model):
+    folder, texts = model
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def complete(prompt):
+        body = json.dumps({"prompt": prompt, "max_tokens": 8, "temperature": 0}).encode()
+        for _ in range(300):
+            try:
+                with direct.open(f"http://127.0.0.1:{port}/v1/completions", body, 60) as reply:
+                    return json.load(reply)["choices"][0]["text"]
+            except urllib.error.URLError as error:
+                assert isinstance(error.reason, ConnectionRefusedError) and server.poll() is None
+                time.sleep(0.2)
+        pytest.fail("the server did not start")
+
+    start = command("run", "-m", "mlx_lm", "server", "--model", folder, "--port", port)
+    with subprocess.Popen([*start, "--host", "127.0.0.1"], env=environment()) as server:
+        try:
+            with ThreadPoolExecutor(6) as pool:
+                assert list(pool.map(complete, 2 * PROMPTS)) == 2 * texts
+        finally:
+            server.kill()
+
+
+def test_the_architectures_give_the_logits_of_mlx(mlx):
+    script = Path(__file__).parents[2] / "scripts/mlx_lm_models.py"
+    names = ["deepseek_v3", "gemma3_text", "gpt_oss", "mamba2", "qwen3_next", "rwkv7"]
+    arguments = [sys.executable, script, "--device", mx.default_device().type.name, *names]
+    assert "6 run on MLX, and 6 agree" in subprocess.check_output(arguments, text=True)
