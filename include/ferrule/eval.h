@@ -31,7 +31,7 @@ void async_eval(const Array& first, const Rest&... rest) {
 /// Returns the previous setting.
 bool set_fusion(bool on);
 
-/// Counts since the process began. In a loop that has warmed up, only the last three rise.
+/// Counts since the process began. In a loop that has warmed up, only the last four rise.
 struct Counters {
   std::uint64_t plans_built = 0;
   std::uint64_t kernels_built = 0;  ///< Compiled, or loaded from the disk cache.
@@ -39,6 +39,7 @@ struct Counters {
   std::uint64_t plan_hits = 0;
   std::uint64_t stages = 0;
   std::uint64_t dispatches = 0;
+  std::uint64_t graph_replays = 0;  ///< Runs of dispatches that CUDA launched as one graph.
 };
 
 Counters counters();

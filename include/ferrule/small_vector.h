@@ -76,6 +76,7 @@ class SmallVector {
     std::destroy(begin(), end());
     size_ = 0;
   }
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): it may be an element that moves.
   void resize(std::size_t count, T value = T()) {
     while (size_ > count) pop_back();
     reserve(count);

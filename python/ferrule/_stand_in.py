@@ -20,10 +20,11 @@ class _StandIn:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        from importlib.util import find_spec, spec_from_loader
-
         if name.partition(".")[0] != "mlx":
             return None
+        # Only now, as this import comes through here too.
+        from importlib.util import find_spec, spec_from_loader
+
         own = find_spec(_own_name(name))
         if own is None:
             return None

@@ -16,7 +16,7 @@ namespace {
 std::pair<Arrays, NamedArrays> inputs_from(const nb::args& args, const nb::kwargs& kwargs) {
   nb::list positional(args);
   nb::object named = kwargs;
-  if (kwargs.size() == 0 && args.size() > 0 && PyDict_Check(args[args.size() - 1].ptr()))
+  if (kwargs.empty() && !args.empty() && PyDict_Check(args[args.size() - 1].ptr()))
     named = positional.attr("pop")();
   if (positional.size() == 1 && is_list_or_tuple(positional[0]))
     positional = nb::list(nb::object(positional[0]));

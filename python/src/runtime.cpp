@@ -67,7 +67,8 @@ void bind_records(nb::module_& module) {
       make_pair("kernels_built", &Counters::kernels_built),
       make_pair("update_copies", &Counters::update_copies),
       make_pair("plan_hits", &Counters::plan_hits), make_pair("stages", &Counters::stages),
-      make_pair("dispatches", &Counters::dispatches));
+      make_pair("dispatches", &Counters::dispatches),
+      make_pair("graph_replays", &Counters::graph_replays));
   bind_record<DeviceInfo>(module, "DeviceFacts", "What `ferrule info` shows of a device.",
                           make_pair("name", &DeviceInfo::name),
                           make_pair("architecture", &DeviceInfo::architecture),

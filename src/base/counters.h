@@ -23,5 +23,6 @@ inline Counter update_copies;
 inline Counter plan_hits;
 inline Counter stages_run;
 inline Counter dispatches_run;
+inline Counter graph_replays;
 
 }  // namespace ferrule::detail

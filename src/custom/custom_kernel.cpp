@@ -204,6 +204,7 @@ Arrays precompiled_cuda_kernel(const std::string& name, const std::string& image
                                    to_string(device.id())));
   check_threadgroup(name, call.threadgroup, 1024);
   std::vector<InlineBytes> inlines;
+  inlines.reserve(scalars.size());
   for (const auto& scalar : scalars)
     inlines.push_back(std::visit([](const auto& value) { return bytes_of(&value); }, scalar));
   return launched(name,

@@ -39,18 +39,17 @@ Array from_e4m3(const Array& codes) {
                small_floats(codes, 4, 3));
 }
 
-/// With an axis for the groups and one for their elements.
+/// With an axis for the groups and two for their elements. No reshape follows the shift, so that it
+/// fuses with what uses the codes.
 Array unpacked(const QuantizedArray& w, PackedFormat format) {
-  Shape shape = w.scales.shape();
-  shape.push_back(format.group_size);
   const std::uint32_t mask = (1U << format.bits) - 1;
-  if (32 % format.bits == 0)
-    return reshape(expand_dims(w.codes, -1) >> arange(0, 32, format.bits, Dtype::UInt32) & mask,
-                   shape);
-  // A code may straddle two words. A shift by 32 gives 0.
   const Array words =
       unflatten(w.codes, -1, {w.scales.shape(-1), format.group_size * format.bits / 32});
-  const Array start = arange(0, format.group_size * format.bits, format.bits, Dtype::UInt32);
+  if (32 % format.bits == 0)
+    return expand_dims(words, -1) >> arange(0, 32, format.bits, Dtype::UInt32) & mask;
+  // A code may straddle two words. A shift by 32 gives 0.
+  const Array start =
+      expand_dims(arange(0, format.group_size * format.bits, format.bits, Dtype::UInt32), 0);
   return (take(words, start >> 5, -1) >> (start & 31) | take(words, (start >> 5) + 1, -1)
                                                             << (32 - (start & 31))) &
          mask;
@@ -184,11 +183,11 @@ Array dequantize(const QuantizedArray& w, const Quantization& quantization,
     dtype = w.biases ? promote_types(w.scales.dtype(), w.biases->dtype()) : Dtype::BFloat16;
   if (!is_floating(*dtype)) refuse(op, "the result must be a real float, not {}.", name_of(*dtype));
   const Array codes = unpacked(w, format);
-  const Array scales = expand_dims(group_scales(w, quantization.mode), -1);
+  const Array scales = expand_dims(group_scales(w, quantization.mode), {-1, -2});
   const Array values =
-      w.biases ? codes * scales + expand_dims(*w.biases, -1)
+      w.biases ? codes * scales + expand_dims(*w.biases, {-1, -2})
                : (format.bits == 8 ? from_e4m3(codes) : small_floats(codes, 2, 1)) * scales;
-  return flatten(astype(values, *dtype), -2);
+  return flatten(astype(values, *dtype), -3);
 }
 
 }  // namespace ferrule

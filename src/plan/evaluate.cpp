@@ -52,7 +52,8 @@ bool set_fusion(bool on) { return fusion_is_on().exchange(on); }
 Counters counters() {
   return {detail::plans_built.value(),   detail::kernels_built.value(),
           detail::update_copies.value(), detail::plan_hits.value(),
-          detail::stages_run.value(),    detail::dispatches_run.value()};
+          detail::stages_run.value(),    detail::dispatches_run.value(),
+          detail::graph_replays.value()};
 }
 
 }  // namespace ferrule

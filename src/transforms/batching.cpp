@@ -63,6 +63,7 @@ class Batcher {
       }
     }
     std::vector<Batched> outputs;
+    outputs.reserve(recipe.outputs.size());
     for (const ValueId id : recipe.outputs) outputs.push_back(values[id]);
     return outputs;
   }

@@ -40,7 +40,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     def suits_stand_in(item):
         on_cpu = hasattr(item, "callspec") and item.callspec.params.get("device") is mx.cpu
-        return not on_cpu and not item.get_closest_marker("heavy")
+        # MLX's own matrix products would land in the stand-in's Accelerate.
+        return not (on_cpu or "mlx" in item.fixturenames or item.get_closest_marker("heavy"))
 
     if config.getoption("--stand-in"):
         items[:] = filter(suits_stand_in, items)

@@ -1,6 +1,7 @@
 """`ferrule run`, `ferrule info`, and standing in for MLX."""
 
 import json
+import subprocess
 import sys
 import textwrap
 
@@ -8,7 +9,7 @@ import pytest
 
 import ferrule as package
 import ferrule.core as mx
-from command_line import assert_one_line, ferrule
+from command_line import assert_one_line, environment, ferrule
 from ferrule import _wheels
 
 WORK = "import mlx.core as mx; print(mx.sum(mx.arange(1000) * 2).item())\n"
@@ -149,3 +150,11 @@ def test_both_layouts_of_nvidia_wheels_are_found(tmp_path):
     (tmp_path / "nvidia" / "__init__.py").touch()
     search_path = [str(tmp_path / "absent.zip"), str(tmp_path)]
     assert _wheels.library_directories(search_path) == list(map(str, folders))
+
+
+def test_standing_in_works_before_anything_else_is_imported():
+    program = (
+        "import ferrule; ferrule.stand_in_for_mlx(); import json, mlx.nn; print(mlx.nn.relu(-3))"
+    )
+    printed = subprocess.check_output([sys.executable, "-S", "-c", program], env=environment())
+    assert printed == b"array(0, dtype=int32)\n"

@@ -74,6 +74,7 @@ def test_products_of_any_size(form, dtype):
     for rows, columns, groups in [
         (1, 1, 1),
         (1, 203, 35),
+        (1, 40, 130),
         (2, 17, 3),
         (7, 70, 9),
         (9, 65, 1),

@@ -15,15 +15,15 @@ from arrays import is_inexact, to_numpy
 from drawing import INEXACT, Draw
 from drawn_calls import DRAWS
 
+pytestmark = pytest.mark.heavy
+
 SYMMETRIC = ("linalg.cholesky", "linalg.eigvalsh")
 SHAPED_BY_VALUES = ("nonzero", "unique", "bincount")
 ORDERING = "max|min|sort|partition|topk|median|unique|clip"  # Not smooth in complex numbers.
 STEP = 1e-6
 
 
-def drawn(request, device, name, first_dtypes=()):
-    if request.config.getoption("--stand-in"):
-        pytest.skip("the rules are the same on every device")
+def drawn(device, name, first_dtypes=()):
     for seed in range(int(os.environ.get("FERRULE_DRAWS", 8 if device == mx.cpu else 1))):
         draw = Draw(name, seed)
         draw.has_special_values = False
@@ -100,8 +100,8 @@ class Smooth:
         return [(a - b) / (2 * step) for a, b in zip(ahead, behind, strict=True)]
 
 
-def smooth_calls(request, device, name):
-    for draw, call in drawn(request, device, name, ("float32",)):
+def smooth_calls(device, name):
+    for draw, call in drawn(device, name, ("float32",)):
         dtypes = [each.dtype for each in call.operands()]
         if "complex64" in dtypes and re.search(ORDERING, name):
             continue
@@ -112,8 +112,8 @@ def smooth_calls(request, device, name):
 
 
 @pytest.mark.parametrize("name", [name for name in DRAWS if name != "stop_gradient"])
-def test_derivatives_agree_with_differences_and_each_other(request, device, name):
-    for f in smooth_calls(request, device, name):
+def test_derivatives_agree_with_differences_and_each_other(device, name):
+    for f in smooth_calls(device, name):
         tangents, cotangents = f.directions(f.point, f.symmetric), f.directions(f.values)
         values, pushed = mx.jvp(f, f.point, tangents)
         _, pulled = mx.vjp(f, f.point, cotangents)
@@ -133,8 +133,8 @@ def test_derivatives_agree_with_differences_and_each_other(request, device, name
 
 
 @pytest.mark.parametrize("name", [name for name in DRAWS if name != "stop_gradient"])
-def test_second_derivatives_and_batches_of_gradients(request, device, name):
-    for f in smooth_calls(request, device, name):
+def test_second_derivatives_and_batches_of_gradients(device, name):
+    for f in smooth_calls(device, name):
         if not f.is_double:
             continue
         weights = f.directions(f.values)
@@ -171,8 +171,8 @@ def as_function(call):
 
 
 @pytest.mark.parametrize("name", DRAWS)
-def test_vmap_agrees_with_a_loop_over_each_axis(request, device, name):
-    for draw, call in drawn(request, device, name):
+def test_vmap_agrees_with_a_loop_over_each_axis(device, name):
+    for draw, call in drawn(device, name):
         function, arrays = as_function(call)
         if not arrays or reads_values(name, call):
             continue
@@ -193,8 +193,8 @@ def test_vmap_agrees_with_a_loop_over_each_axis(request, device, name):
 
 
 @pytest.mark.parametrize("name", DRAWS)
-def test_compiled_and_exported_calls_give_the_same(request, device, name):
-    for _, call in drawn(request, device, name):
+def test_compiled_and_exported_calls_give_the_same(device, name):
+    for _, call in drawn(device, name):
         function, arrays = as_function(call)
         if reads_values(name, call):
             continue

@@ -67,6 +67,15 @@ def _rope(x: mx.array) -> mx.array:
     return mx.fast.rope(x, 32, traditional=False, base=10000.0, scale=1.0, offset=3)
 
 
+def _quantized_product(x: mx.array, w: mx.array, bits: int) -> mx.array:
+    codes, scales, biases = mx.quantize(w, bits=bits, stream=mx.cpu)
+    return mx.quantized_matmul(x, codes, scales, biases, bits=bits)
+
+
+def _picked_product(x: mx.array, w: mx.array) -> mx.array:
+    return mx.gather_mm(x, w.swapaxes(1, 2), rhs_indices=mx.array([2, 0]))
+
+
 _CASES = [
     Case("element-wise", lambda a, b, c: a * b + c[::-1], [(33, 65), (65,), (33, 1)]),
     Case("functions", _functions, [(515,)], (mx.float32,)),
@@ -101,6 +110,9 @@ _CASES = [
     Case("matrix product", lambda a, b: a @ b, [(130, 70), (70, 129)]),
     Case("transposed product", lambda a, b: a.T @ b.T, [(67, 130), (129, 67)]),
     Case("batch of products", lambda a, b: a @ b.T, [(2, 130, 64), (136, 64)]),
+    Case("4-bit product", lambda x, w: _quantized_product(x, w, 4), [(1, 192), (9, 192)]),
+    Case("3-bit product", lambda x, w: _quantized_product(x, w, 3), [(5, 192), (9, 192)]),
+    Case("picked product", _picked_product, [(2, 1, 45), (3, 9, 45)]),
     Case("rotary embedding", _rope, [(1, 3, 5, 40)]),
     Case("attention, one query", _attention, [(1, 4, 1, 64), (1, 2, 700, 64), (1, 2, 700, 64)]),
     Case("attention, a prompt", _attention, [(1, 2, 19, 24), (1, 2, 19, 24), (1, 2, 19, 24)]),

@@ -10,7 +10,7 @@ namespace {
 class GpuKernels final : public KernelSet {
  public:
   explicit GpuKernels(const Device& device)
-      : compute_units_(device.info().compute_units),
+      : info_(device.info()),
         products_(device.info().backend == Backend::Cuda ? make_cuda_products(device)
                                                          : make_metal_products()),
         signals_(device.info().backend == Backend::Cuda ? make_cuda_signal_kernels(device)
@@ -26,11 +26,11 @@ class GpuKernels final : public KernelSet {
 
   // One threadgroup gets through this length in the time that a few more dispatches would take.
   [[nodiscard]] bool takes_whole_rows(std::int64_t rows, std::int64_t length) const override {
-    return length <= 64 * 1024 || rows >= compute_units_ / 2;
+    return length <= 64 * 1024 || rows >= info_.compute_units / 2;
   }
 
   void matmul(Encoder& encoder, const MatmulLaunch& launch) const override {
-    const bool is_large = products_->prefers(launch) || !suits_matvec(launch, compute_units_);
+    const bool is_large = products_->prefers(launch) || !suits_matvec(launch, info_.compute_units);
     if (is_large && products_->encode(encoder, launch)) return;
     encode_matvec(encoder, matvec_, launch);
   }
@@ -71,7 +71,7 @@ class GpuKernels final : public KernelSet {
     signals_->convolution(encoder, launch);
   }
   [[nodiscard]] bool has_packed_product(const PackedProductShape& shape) const override {
-    return suits_packed_matvec(shape);
+    return suits_packed_matvec(shape, info_);
   }
   void packed_product(Encoder& encoder, const PackedProductLaunch& launch) const override {
     encode_packed_matvec(encoder, packed_matvec_, launch);
@@ -92,7 +92,7 @@ class GpuKernels final : public KernelSet {
     return nullptr;
   }
 
-  int compute_units_;
+  DeviceInfo info_;
   std::unique_ptr<MatrixProducts> products_;
   std::unique_ptr<SignalKernels> signals_;                       ///< Null on Metal.
   std::vector<std::unique_ptr<LongAttention>> long_attentions_;  ///< The best first.

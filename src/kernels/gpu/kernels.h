@@ -20,10 +20,10 @@ void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLau
 /// Teams lie along x if the matrix is contiguous along the depth. `vectors` is 1 or 4.
 KernelDefinition define_matvec(Dtype dtype, Along direction, int vectors, int axes);
 
-bool suits_packed_matvec(const PackedProductShape& shape);
+bool suits_packed_matvec(const PackedProductShape& shape, const DeviceInfo& device);
 void encode_packed_matvec(Encoder& encoder, const PipelineTable& table,
                           const PackedProductLaunch& launch);
-/// `vectors` is 1 or 4.
+/// `vectors` is 1 or 4, or for the tensor cores 8, 16, 32, or 2 with affine codes of 4 bits.
 KernelDefinition define_packed_matvec(Dtype dtype, PackedFormat format, int vectors, bool aligned);
 
 enum class IndexedCopy : std::uint8_t { Gather, Scatter };

@@ -13,6 +13,7 @@
 #include "runtime/cuda/fences.h"
 #include "runtime/cuda/module_kernel.h"
 #include "runtime/cuda/pages.h"
+#include "runtime/cuda/replay.h"
 #include "runtime/driver.h"
 
 namespace ferrule::detail {
@@ -127,7 +128,7 @@ class CudaDriver final : public Driver {
 
   void run(std::span<const Launch> launches) override {
     const ContextScope scope(context_);
-    for (const Launch& launch : launches) launch.kernel->launch(launch, stream_.get());
+    replayer_.run(launches);
   }
 
   std::shared_ptr<Fence> fence(Timing timing) override {
@@ -151,6 +152,7 @@ class CudaDriver final : public Driver {
   DeviceId id_;
   Context context_;
   StreamHandle stream_;
+  Replayer replayer_{context_, stream_.get()};
   std::mutex read_mutex_;  ///< Guards the next two.
   StreamHandle read_stream_;
   HostMemory staging_;

@@ -64,6 +64,14 @@ void bind_work(DriverApi& api, const SharedLibrary& library) {
   library.bind(api.set_function_attribute, "cuFuncSetAttribute");
   library.bind_if_present(api.function_parameter, "cuFuncGetParamInfo");
   library.bind(api.launch, "cuLaunchKernelEx");
+  library.bind(api.graph_create, "cuGraphCreate");
+  library.bind(api.graph_destroy, "cuGraphDestroy");
+  library.bind(api.graph_add_kernel, "cuGraphAddKernelNode_v2");
+  library.bind_if_present(api.graph_add_edges, "cuGraphAddDependencies_v2");
+  library.bind(api.graph_make_ready, "cuGraphInstantiateWithFlags");
+  library.bind(api.ready_graph_destroy, "cuGraphExecDestroy");
+  library.bind(api.ready_graph_patch, "cuGraphExecKernelNodeSetParams_v2");
+  library.bind(api.graph_launch, "cuGraphLaunch");
 }
 
 void bind_memory(DriverApi& api, const SharedLibrary& library) {

@@ -36,6 +36,9 @@ using Stream = struct OpaqueStream*;
 using Event = struct OpaqueEvent*;
 using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
+using Graph = struct OpaqueGraph*;
+using GraphNode = struct OpaqueGraphNode*;
+using ReadyGraph = struct OpaqueReadyGraph*;
 using DevicePointer = std::uint64_t;
 using MemoryHandle = std::uint64_t;
 
@@ -80,6 +83,25 @@ struct LaunchConfiguration {
   Stream stream;
   const LaunchAttribute* attributes;
   unsigned attribute_count;
+};
+
+struct KernelNode {
+  Function function;
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  void** parameters;
+  std::array<void*, 3> unused = {};
+};
+
+/// Zeros are an ordinary edge.
+struct GraphEdge {
+  static constexpr unsigned char programmatic = 1;
+
+  unsigned char from_port = 0;
+  unsigned char to_port = 0;
+  unsigned char type = 0;
+  std::array<unsigned char, 5> reserved = {};
 };
 
 /// Get it from `Loaded<DriverApi>`. Opening it initialises the driver, and makes no context.
@@ -142,6 +164,17 @@ struct DriverApi {
   /// Null before CUDA 12.4.
   Result (*function_parameter)(Function, std::size_t, std::size_t*, std::size_t*);
   Result (*launch)(const LaunchConfiguration*, Function, void**, void**);
+
+  Result (*graph_create)(Graph*, unsigned);
+  Result (*graph_destroy)(Graph);
+  Result (*graph_add_kernel)(GraphNode*, Graph, const GraphNode*, std::size_t, const KernelNode*);
+  /// Null before CUDA 12.3.
+  Result (*graph_add_edges)(Graph, const GraphNode*, const GraphNode*, const GraphEdge*,
+                            std::size_t);
+  Result (*graph_make_ready)(ReadyGraph*, Graph, unsigned long long);
+  Result (*ready_graph_destroy)(ReadyGraph);
+  Result (*ready_graph_patch)(ReadyGraph, GraphNode, const KernelNode*);
+  Result (*graph_launch)(ReadyGraph, Stream);
 };
 
 /// Throws BackendError if there is no driver.

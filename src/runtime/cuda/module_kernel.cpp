@@ -13,51 +13,6 @@ namespace ferrule::detail::cuda {
 
 namespace {
 
-struct Unload {
-  Context context;
-  void operator()(Module module) const noexcept {
-    release_in(context, [&] { api().module_unload(module); });
-  }
-};
-using ModuleHandle = std::unique_ptr<OpaqueModule, Unload>;
-
-class ModuleKernel final : public Kernel {
- public:
-  ModuleKernel(std::string name, KernelTraits traits, ModuleHandle module, Function function,
-               std::uint32_t shared_bytes, Start start)
-      : Kernel(std::move(name), std::move(traits)),
-        module_(std::move(module)),
-        function_(function),
-        shared_bytes_(shared_bytes),
-        start_(start) {}
-
-  void launch(const Launch& launch, void* native_queue) const override {
-    // The driver wants the address of each parameter's value, and only reads it.
-    std::array<void*, max_arguments> parameters{};
-    for (std::size_t i = 0; i < launch.args.size(); ++i) {
-      const BoundArg& arg = launch.args[i];
-      parameters[i] =
-          arg.kind == Arg::Kind::Inline ? arg.address : const_cast<void**>(&arg.address);
-    }
-    static constexpr LaunchAttribute early{LaunchAttribute::programmatic_stream_serialization, {1}};
-    const LaunchConfiguration configuration{
-        .grid = {launch.grid.x, launch.grid.y, launch.grid.z},
-        .block = {launch.group.x, launch.group.y, launch.group.z},
-        .shared_bytes = shared_bytes_,
-        .stream = static_cast<Stream>(native_queue),
-        .attributes = &early,
-        .attribute_count = start_ == Start::Early ? 1U : 0U};
-    const Result result = api().launch(&configuration, function_, parameters.data(), nullptr);
-    if (result != Result::Success) fail(result, fmt::format("launch the kernel '{}'", name()));
-  }
-
- private:
-  ModuleHandle module_;
-  Function function_;
-  std::uint32_t shared_bytes_;
-  Start start_;
-};
-
 void check_loading(Result result, const std::string& name) {
   if (granted(result)) return;
   if (result == Result::OutOfMemory) fail(result, fmt::format("load the kernel '{}'", name));
@@ -85,13 +40,48 @@ std::optional<std::vector<std::size_t>> parameter_sizes(Function function) {
 
 }  // namespace
 
+ModuleKernel::ModuleKernel(std::string name, KernelTraits traits, ModuleHandle module,
+                           Function function, std::uint32_t shared_bytes, Start start)
+    : Kernel(std::move(name), std::move(traits)),
+      module_(std::move(module)),
+      function_(function),
+      shared_bytes_(shared_bytes),
+      start_(start) {}
+
+KernelNode ModuleKernel::node_for(const Launch& launch, Parameters& parameters) const {
+  // The driver wants the address of each parameter's value, and only reads it.
+  for (std::size_t i = 0; i < launch.args.size(); ++i) {
+    const BoundArg& arg = launch.args[i];
+    parameters[i] = arg.kind == Arg::Kind::Inline
+                        ? arg.address
+                        : static_cast<void*>(const_cast<void**>(&arg.address));
+  }
+  return {function_,
+          {launch.grid.x, launch.grid.y, launch.grid.z},
+          {launch.group.x, launch.group.y, launch.group.z},
+          shared_bytes_,
+          parameters.data()};
+}
+
+void ModuleKernel::launch(const Launch& launch, void* native_queue) const {
+  static constexpr LaunchAttribute early{LaunchAttribute::programmatic_stream_serialization, {1}};
+  Parameters parameters{};
+  const KernelNode node = node_for(launch, parameters);
+  const LaunchConfiguration configuration{node.grid,     node.block,
+                                          shared_bytes_, static_cast<Stream>(native_queue),
+                                          &early,        start_ == Start::Early ? 1U : 0U};
+  const Result result = api().launch(&configuration, function_, node.parameters, nullptr);
+  if (result != Result::Success) fail(result, fmt::format("launch the kernel '{}'", name()));
+}
+
 Pipeline load_pipeline(Context context, DeviceId device, const std::string& name,
                        const std::string& image, std::uint32_t shared_bytes, Start start) {
   require_usable();
   const ContextScope scope(context);
   Module loaded = nullptr;
   check_loading(api().module_load(&loaded, image.c_str()), name);
-  ModuleHandle module(loaded, Unload{context});
+  ModuleHandle module(
+      loaded, [context](Module old) { release_in(context, [&] { api().module_unload(old); }); });
   Function function = nullptr;
   check_loading(api().module_function(&function, loaded, name.c_str()), name);
   int max_threads = 0;

@@ -1,6 +1,8 @@
 // A compiled kernel, loaded into a context.
 #pragma once
 
+#include <array>
+#include <memory>
 #include <string>
 
 #include "ferrule/pipeline.h"
@@ -18,6 +20,27 @@ inline std::string dependent_launch_promise(const std::string& name) {
 }
 
 enum class Start : std::uint8_t { AfterPredecessor, Early };
+
+using ModuleHandle = std::shared_ptr<OpaqueModule>;
+
+class ModuleKernel final : public Kernel, public std::enable_shared_from_this<ModuleKernel> {
+ public:
+  using Parameters = std::array<void*, max_arguments>;
+
+  ModuleKernel(std::string name, KernelTraits traits, ModuleHandle module, Function function,
+               std::uint32_t shared_bytes, Start start);
+
+  void launch(const Launch& launch, void* native_queue) const override;
+  /// It points into `parameters`, and they into the launch.
+  KernelNode node_for(const Launch& launch, Parameters& parameters) const;
+  [[nodiscard]] Start start() const { return start_; }
+
+ private:
+  ModuleHandle module_;
+  Function function_;
+  std::uint32_t shared_bytes_;
+  Start start_;
+};
 
 /// From PTX or a cubin. Each launch gets that much dynamic shared memory. Throws PipelineError.
 Pipeline load_pipeline(Context context, DeviceId device, const std::string& name,

@@ -180,6 +180,9 @@ TEST_CASE("gpu kernels: combining scatters, random words and the kernels for sig
       builder.map(MapOp::RandomWord, Dtype::UInt32, builder.scalar(Dtype::UInt64), index, index));
   check_compiles(define_fused(builder.traits(), {}), hopper);
   check_compiles(define_spectrum_copy(), hopper);
+  for (const int vectors : {2, 32})
+    check_compiles(define_packed_matvec(Dtype::Float16, {Coding::Affine, 4, 64}, vectors, true),
+                   80);
   for (const PackedFormat format :
        {PackedFormat{}, {Coding::Affine, 3, 64}, {Coding::Nvfp4, 4, 16}})
     check_compiles(define_packed_matvec(Dtype::BFloat16, format, 4, true), oldest);

@@ -75,7 +75,7 @@ class Builder {
   }
 
   DnnTensor scores() {
-    const DnnTensor scaled =
+    DnnTensor scaled =
         graph_.map(Multiply, {graph_.product(q_, turned_k_, graph_.passing({pairs_})), scale_});
     if (!shape_.has_mask_array()) return scaled;
     return graph_.map(Add, {scaled, graph_.stored(Slot::bias, bias_layout(shape_, layout_))});

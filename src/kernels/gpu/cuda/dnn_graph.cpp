@@ -140,6 +140,7 @@ std::vector<DnnDescriptor> configurations_for(const DnnDescriptor& heuristics) {
 
 void DnnPlan::run(Stream stream, std::span<void* const> slots, void* workspace) const {
   std::vector<void*> values;
+  values.reserve(slots_.size());
   for (const std::int64_t id : slots_) values.push_back(slots[id - 1]);
   const DnnDescriptor pointers =
       Describer(Kind::Pointers)

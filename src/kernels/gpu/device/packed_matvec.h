@@ -22,7 +22,7 @@ FERRULE_FUNCTION float small_float(uint32 code) {
   return Pair<Float16>::first(bits) * rebias;
 }
 
-/// 32 codes. The weights are `scale * value(i) + bias`, for the two that `factors` gives.
+/// 32 codes. A `value` is cheaper than a `weight`, and `weigh` makes up for it in a sum.
 template <typename T, bool Affine, int Bits, int GroupSize, bool Aligned>
 struct CodedUnit {
   enum : int { size = 32, span = GroupSize < 32 ? GroupSize : 32 };
@@ -64,6 +64,15 @@ struct CodedUnit {
     }
   }
 
+  FERRULE_FUNCTION float weight(int i) const {
+    if constexpr (Affine) {
+      const float scale = widen(scales[0]) * float(1 << Bits);
+      return math::fma(value(i), scale, widen(bias) - scale);
+    } else {
+      return weigh(i / span, value(i), 0);
+    }
+  }
+
   /// From the sums over span `s` of the values times the vector, and of the vector alone.
   FERRULE_FUNCTION float weigh(int s, float products, float plain) const {
     if constexpr (Affine) {
@@ -91,6 +100,25 @@ struct PlainUnit {
   FERRULE_FUNCTION float weigh(int, float products, float) const { return products; }
 };
 
+/// What a threadgroup multiplies.
+struct PackedBlock {
+  int column_block;
+  int vector_block;
+  int64 pair;
+  int64 left;
+  int64 right;
+
+  FERRULE_FUNCTION PackedBlock(Context context, FERRULE_DEVICE const uint32* left_indices,
+                               FERRULE_DEVICE const uint32* right_indices,
+                               FERRULE_CONSTANT PackedMatvecParameters& sizes)
+      : column_block(context.group_index().x % uint32(sizes.column_blocks)),
+        vector_block(context.group_index().x / uint32(sizes.column_blocks) %
+                     uint32(sizes.vector_blocks)),
+        pair(context.group_index().x / uint32(sizes.column_blocks) / uint32(sizes.vector_blocks)),
+        left(sizes.has_indices ? smaller<int64>(left_indices[pair], sizes.lefts - 1) : 0),
+        right(sizes.has_indices ? smaller<int64>(right_indices[pair], sizes.rights - 1) : 0) {}
+};
+
 template <typename T, typename Unit, int Count, bool Aligned, typename Shared>
 FERRULE_FUNCTION void packed_matvec(Context context, FERRULE_SHARED Shared& memory,
                                     FERRULE_DEVICE const T* x, FERRULE_DEVICE const uint32* codes,
@@ -102,25 +130,29 @@ FERRULE_FUNCTION void packed_matvec(Context context, FERRULE_SHARED Shared& memo
                                     FERRULE_CONSTANT PackedMatvecParameters& sizes) {
   constexpr int rows = packed_team_rows;
   const Team<Along::X> team = {context};
-  const uint32 block = context.group_index().x / uint32(sizes.column_blocks);
-  const int first_row =
-      (int(context.group_index().x % uint32(sizes.column_blocks)) * team.count() + team.index()) *
-      rows;
-  const int first_vector = int(block % uint32(sizes.vector_blocks)) * Count;
-  const int64 pair = block / uint32(sizes.vector_blocks);
-  const int64 left = sizes.has_indices ? smaller<int64>(left_indices[pair], sizes.lefts - 1) : 0;
-  const int64 right = sizes.has_indices ? smaller<int64>(right_indices[pair], sizes.rights - 1) : 0;
+  const PackedBlock block(context, left_indices, right_indices, sizes);
+  const int first_row = (block.column_block * team.count() + team.index()) * rows;
+  const int first_vector = block.vector_block * Count;
 
   // Past the end, a team repeats the last row or vector, which is cheaper than a test in the loop.
+  int64 starts[rows];
+#pragma unroll
+  for (int r = 0; r < rows; ++r)
+    starts[r] = (block.right * sizes.n + smaller(first_row + r, sizes.n - 1)) * sizes.k;
   Vector<float, rows* Count> totals = {};
+  Unit next[rows] = {};
+  const int step = team.size() * Unit::size;
+  // The first round only loads. Each later one loads for the next before it multiplies.
 #pragma unroll 1
-  for (int at = team.member() * Unit::size; at < sizes.k; at += team.size() * Unit::size) {
+  for (int at = team.member() * Unit::size - step; at < sizes.k; at += step) {
     Unit units[rows];
 #pragma unroll
-    for (int r = 0; r < rows; ++r)
-      units[r].load(codes, scales, biases,
-                    (right * sizes.n + smaller(first_row + r, sizes.n - 1)) * sizes.k + at,
-                    sizes.k - at);
+    for (int r = 0; r < rows; ++r) {
+      units[r] = next[r];
+      if (at + step < sizes.k)
+        next[r].load(codes, scales, biases, starts[r] + at + step, sizes.k - at - step);
+    }
+    if (at < 0) continue;
 #pragma unroll
     for (int s = 0; s < Unit::size / Unit::span; ++s) {
       float products[rows][Count] = {};
@@ -131,7 +163,8 @@ FERRULE_FUNCTION void packed_matvec(Context context, FERRULE_SHARED Shared& memo
 #pragma unroll
         for (int v = 0; v < Count; ++v) {
           FERRULE_DEVICE const T* from =
-              x + (left * sizes.m + smaller(first_vector + v, sizes.m - 1)) * sizes.k + at + chunk;
+              x + (block.left * sizes.m + smaller(first_vector + v, sizes.m - 1)) * sizes.k + at +
+              chunk;
           values[v] =
               Aligned ? load_vector<8>(from) : load_lanes<8>(from, 0, 1, sizes.k - at - chunk);
         }
@@ -158,7 +191,8 @@ FERRULE_FUNCTION void packed_matvec(Context context, FERRULE_SHARED Shared& memo
   for (int i = 0; i < rows * Count; ++i) {
     const int vector = first_vector + i / rows;
     if (vector < sizes.m && first_row + i % rows < sizes.n)
-      out[(pair * sizes.m + vector) * sizes.n + first_row + i % rows] = narrow<T>(totals.lanes[i]);
+      out[(block.pair * sizes.m + vector) * sizes.n + first_row + i % rows] =
+          narrow<T>(totals.lanes[i]);
   }
 }
 
