@@ -2,8 +2,8 @@
 
     mlx_lm_models.py [--device cpu|gpu] [NAME...]
 
-Each is made small by mlx_lm_sizes.toml, with seeded weights. MLX, on the CPU, runs a prompt and then
-two steps with a cache; ferrule must give the same logits from the same weights.
+Each is made small by mlx_lm_sizes.toml, with seeded weights. MLX, on the CPU, runs a prompt and
+then two steps with a cache; ferrule must give the same logits from the same weights.
 """
 
 import argparse

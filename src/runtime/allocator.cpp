@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <thread>
 
 #include "base/environment.h"
 #include "base/sizes.h"
@@ -224,6 +225,7 @@ void Allocator::note_change() {
   account_.peak_with_mapped =
       std::max(account_.peak_with_mapped, account_.active + account_.mapped);
   account_.most_needed = std::max(account_.most_needed, account_.active);
+  account_.clearing.note_use(account_.active);
   if (is_capturing())
     capture_memory(device_.id, account_.active, account_.mapped, committed() - account_.active);
 }
@@ -331,7 +333,8 @@ void Allocator::free(Allocation* allocation) noexcept {
 }
 
 MemoryStats Allocator::stats() {
-  const Lock lock = collect_and_lock();
+  Lock lock = collect_and_lock();
+  if (account_.clearing.is_pending()) trim_now(lock, account_.clearing.settle(account_.active));
   trim();
   const std::size_t cached = cache();
   MemoryStats stats{.active = account_.active,
@@ -356,8 +359,31 @@ void Allocator::reset_peak() {
 
 void Allocator::clear_cache() {
   Lock lock = collect_and_lock();
-  account_.most_needed = 0;
-  trim_now(lock, 0);
+  account_.clearing.begin(account_.active, releasable());
+  if (!account_.clearing.is_pending()) {
+    account_.most_needed = 0;
+    return trim_now(lock, 0);
+  }
+  if (account_.has_clearing_thread) return;
+  std::thread([device = device_.share()] { device->allocator.clear_when_due(); }).detach();
+  account_.has_clearing_thread = true;
+}
+
+void Allocator::clear_when_due() {
+  Lock lock(account_.mutex);
+  Clearing& clearing = account_.clearing;
+  while (clearing.is_pending()) {
+    if (const auto due = clearing.due(); Clearing::Clock::now() < due) {
+      lock.unlock();
+      std::this_thread::sleep_until(due);
+      lock = collect_and_lock();
+      continue;
+    }
+    const std::size_t kept = clearing.settle(account_.active);
+    release(std::max(releasable(), kept) - kept);
+    account_.freed = std::min(account_.freed, kept);
+  }
+  account_.has_clearing_thread = false;
 }
 
 bool Allocator::is_relaxed() {

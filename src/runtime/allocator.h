@@ -11,6 +11,7 @@
 
 #include "ferrule/memory.h"
 #include "runtime/allocation.h"
+#include "runtime/clearing.h"
 #include "runtime/heap.h"
 #include "runtime/wiring.h"
 
@@ -46,6 +47,8 @@ struct Account {
   std::size_t memory_limit;
   bool relaxed = false;
   std::optional<std::size_t> cache_limit;
+  Clearing clearing;
+  bool has_clearing_thread = false;
 };
 
 /// Safe from any thread. Its lock is never held while it waits for a queue.
@@ -102,6 +105,8 @@ class Allocator {
   std::size_t release(std::size_t wanted, const Heap::Block* spare = nullptr);
   void trim();
   void trim_now(Lock& lock, std::size_t cache_to_keep);
+  /// See Note [Futile clears].
+  void clear_when_due();
 
   Allocation* enroll(const Request& request, Allocation::Kind kind, Address pages,
                      std::size_t counted);

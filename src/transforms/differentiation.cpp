@@ -143,9 +143,8 @@ Function checkpoint(Function function) {
           all.push_back(is_inexact(given[i].dtype()) ? given[i] : primals[i]);
         const auto middle = all.begin() + static_cast<std::ptrdiff_t>(recipe->inputs.size());
         // Activations wait for the cotangents, so that the work is not done again too early.
-        for (auto input = all.begin(); input != middle; ++input) {
-          if (is_computed(primals[input - all.begin()]))
-            *input = depends({*input}, cotangents).front();
+        for (std::size_t i = 0; i < recipe->inputs.size(); ++i) {
+          if (is_computed(primals[i])) all[i] = depends({all[i]}, cotangents).front();
         }
         return run(*recipe, Arrays(all.begin(), middle), Arrays(middle, all.end()));
       };

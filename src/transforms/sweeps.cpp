@@ -83,13 +83,14 @@ class Backward {
 
   Arrays run(const Tangents& cotangents) && {
     for (std::size_t i = 0; i < cotangents.size(); ++i) add(recipe_.outputs[i], cotangents[i]);
-    for (auto line = recipe_.code.rbegin(); line != recipe_.code.rend(); ++line) {
-      const auto first = totals_.begin() + line->result;
-      if (std::all_of(first, first + line->result_count,
+    for (std::size_t left = recipe_.code.size(); left > 0; --left) {
+      const Line& line = recipe_.code[left - 1];
+      const auto first = totals_.begin() + line.result;
+      if (std::all_of(first, first + line.result_count,
                       [](const Total& total) { return total.is_zero(); }))
         continue;
-      const DeviceScope scope(line->op.device);
-      line->op.has_several_results() ? pull_several(*line) : pull_one(*line);
+      const DeviceScope scope(line.op.device);
+      line.op.has_several_results() ? pull_several(line) : pull_one(line);
     }
     Arrays results;
     for (std::size_t i = 0; i < recipe_.inputs.size(); ++i)
@@ -179,14 +180,15 @@ class Backward {
 std::vector<bool> needed_values(const Recipe& recipe) {
   std::vector<bool> is_needed(recipe.value_count);
   for (const ValueId id : recipe.outputs) is_needed[id] = true;
-  for (auto line = recipe.code.rbegin(); line != recipe.code.rend(); ++line) {
-    const Op& op = line->op;
-    const auto first = is_needed.begin() + line->result;
-    if (std::find(first, first + line->result_count, true) == first + line->result_count) continue;
+  for (std::size_t left = recipe.code.size(); left > 0; --left) {
+    const Line& line = recipe.code[left - 1];
+    const Op& op = line.op;
+    const auto first = is_needed.begin() + line.result;
+    if (std::find(first, first + line.result_count, true) == first + line.result_count) continue;
     if (stops_gradient(op) || (!op.has_several_results() && !is_inexact(op.dtype))) continue;
     const bool has_rule = op.kind == Kind::Call && op.payload_as<CallPayload>().rules.jvp;
-    for (std::size_t i = 0; i < line->inputs.size() - (has_rule ? line->result_count : 0); ++i)
-      is_needed[line->inputs[i]] = true;
+    for (std::size_t i = 0; i < line.inputs.size() - (has_rule ? line.result_count : 0); ++i)
+      is_needed[line.inputs[i]] = true;
   }
   return is_needed;
 }

@@ -153,8 +153,6 @@ def test_both_layouts_of_nvidia_wheels_are_found(tmp_path):
 
 
 def test_standing_in_works_before_anything_else_is_imported():
-    program = (
-        "import ferrule; ferrule.stand_in_for_mlx(); import json, mlx.nn; print(mlx.nn.relu(-3))"
-    )
+    program = "import ferrule; ferrule.stand_in_for_mlx(); from mlx import nn; print(nn.relu(-3))"
     printed = subprocess.check_output([sys.executable, "-S", "-c", program], env=environment())
     assert printed == b"array(0, dtype=int32)\n"

@@ -138,3 +138,17 @@ def test_a_bad_size_changes_nothing(size):
     with pytest.raises(ValueError, match="size"):
         memory.set_memory_limit(size)
     assert memory.stats().memory_limit == before
+
+
+@pytest.mark.heavy
+def test_a_loop_that_clears_the_cache_at_every_step_stops_asking_the_system(device):
+    def step():
+        mx.eval(mx.ones(16 << 20) + 1)
+        mx.synchronize()
+        requests = memory.stats().system_allocations
+        mx.clear_cache()
+        return requests
+
+    requests = [step() for _ in range(9)]
+    assert requests[0] < requests[1] and requests[5] == requests[8]
+    assert mx.get_cache_memory() == 0

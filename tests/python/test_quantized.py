@@ -137,7 +137,7 @@ def test_picking_experts_copies_none(tokens):
 @some_formats
 @pytest.mark.parametrize("picks", [False, True])
 def test_transforms_of_products(form, picks):
-    parts, w = packed((3, 32, 64) if picks else (32, 64), form)
+    parts, _ = packed((3, 32, 64) if picks else (32, 64), form)
     indices = (
         {"lhs_indices": mx.array([1, 1, 0]), "rhs_indices": mx.array([2, 0, 2])} if picks else {}
     )

@@ -88,7 +88,8 @@ class QuantizedLinear(_Packed):
 
     def _extra_repr(self) -> str:
         outputs, inputs = self._sizes()
-        return f"input_dims={inputs}, output_dims={outputs}, bias={'bias' in self}, {self._format_repr()}"
+        sizes = f"input_dims={inputs}, output_dims={outputs}"
+        return f"{sizes}, bias={'bias' in self}, {self._format_repr()}"
 
     def __call__(self, x: mx.array) -> mx.array:
         return mx.add(self._product(x), self["bias"]) if "bias" in self else self._product(x)
