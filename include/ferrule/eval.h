@@ -4,8 +4,10 @@
 #include <concepts>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "ferrule/array.h"
+#include "ferrule/memory.h"
 
 namespace ferrule {
 
@@ -26,12 +28,35 @@ void async_eval(const Array& first, const Rest&... rest) {
   async_eval(std::span<const Array>(arrays));
 }
 
+namespace memory {
+
+struct Prediction {
+  std::size_t peak = 0;       ///< What `peak_memory` would be after a reset and the eval.
+  std::size_t host_peak = 0;  ///< The same for the CPU.
+  /// Whether the eval stays under every limit, with a margin for partly used pages.
+  bool fits = true;
+  std::vector<BufferInfo> largest;  ///< Up to 100 of the buffers that are alive at `peak`.
+};
+
+/// What `eval` would take under the present limits, once work in flight has ended. It runs nothing
+/// and allocates no buffer, so it can size work that is far larger than the machine.
+Prediction predict(std::span<const Array> arrays, DeviceId device = default_device());
+
+template <std::same_as<Array>... Rest>
+Prediction predict(const Array& first, const Rest&... rest) {
+  const Array arrays[] = {first, rest...};
+  return predict(std::span<const Array>(arrays));
+}
+
+}  // namespace memory
+
 /// With fusion off every op is a kernel of its own and composites run as their decompositions,
 /// which is slow and serves as a reference. FERRULE_FUSION=0 starts with it off.
 /// Returns the previous setting.
 bool set_fusion(bool on);
 
-/// Counts since the process began. In a loop that has warmed up, only the last four rise.
+/// Counts since the process began. In a loop that has warmed up, only those from `plan_hits`
+/// on rise.
 struct Counters {
   std::uint64_t plans_built = 0;
   std::uint64_t kernels_built = 0;  ///< Compiled, or loaded from the disk cache.
@@ -40,6 +65,9 @@ struct Counters {
   std::uint64_t stages = 0;
   std::uint64_t dispatches = 0;
   std::uint64_t graph_replays = 0;  ///< Runs of dispatches that CUDA launched as one graph.
+  std::uint64_t bytes_fetched = 0;  ///< Brought to a device for work there, from the host or a file.
+  std::uint64_t bytes_spilled = 0;  ///< Written out to make room: to the host, or to a file.
+  std::uint64_t evals_fitted = 0;   ///< Evals that were sliced or recomputed to fit the limit.
 };
 
 Counters counters();

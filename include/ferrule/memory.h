@@ -3,10 +3,16 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "ferrule/device_id.h"
+#include "ferrule/dtype.h"
+#include "ferrule/shape.h"
 
 namespace ferrule {
 
@@ -26,6 +32,16 @@ struct MemoryStats {
   std::size_t wired_mapped = 0;
   std::uint64_t system_allocations = 0;  ///< How often pages were taken from the system.
   std::size_t residency_sets = 0;        ///< Metal only.
+};
+
+/// A live buffer, or one that a prediction foresees.
+struct BufferInfo {
+  std::size_t bytes = 0;  ///< As it counts in the statistics.
+  Shape shape;
+  std::optional<Dtype> dtype;  ///< None, with no shape, unless it holds one array.
+  std::string op;              ///< What made it.
+  std::string file;            ///< If it is a mapping.
+  std::string where;           ///< The user's source line, under FERRULE_TRACE_MEMORY.
 };
 
 namespace memory {
@@ -52,6 +68,18 @@ std::size_t set_cache_limit(std::size_t limit, DeviceId device = default_device(
 std::size_t set_wired_limit(std::size_t limit, DeviceId device = default_device());
 /// If not, a wired limit is recorded and nothing is wired.
 bool can_wire(DeviceId device = default_device());
+
+/// Every live buffer, the largest first.
+std::vector<BufferInfo> snapshot(DeviceId device = default_device());
+/// A row for each of the first `most_rows` buffers, and one for all the rest.
+std::string table(std::span<const BufferInfo> buffers, std::size_t most_rows = 30);
+
+/// While spilling is on, a request at the limit makes room: weights that came from a file are
+/// dropped, and other idle arrays move from a GPU to the host, and from the host to a private file
+/// in `directory` (by default TMPDIR, or else /var/tmp). It holds for all devices. Throws IoError,
+/// and changes nothing, if no file can be made there.
+bool set_spill(bool on, const std::optional<std::filesystem::path>& directory = {});
+bool is_spilling();
 
 /// Sets the memory limit, and restores the one before it when it is destroyed.
 class [[nodiscard]] LimitScope {

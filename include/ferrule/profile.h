@@ -35,8 +35,9 @@ void reset();
 }  // namespace profile
 
 /// Records kernels, command buffers, compiles and memory counters of every device into a new
-/// `.json` file, as a Chrome trace that Perfetto opens. A path that exists, or a second start, is
-/// an error.
+/// `.json` file, as a Chrome trace that Perfetto opens. A `.html` file gets a report that stands
+/// alone: memory over time, what was alive at the peak, and the kernels. A path that exists, or a
+/// second start, is an error.
 void start_capture(const std::filesystem::path& path);
 /// Waits for work in flight and completes the file. Does nothing if there is no capture.
 void stop_capture();

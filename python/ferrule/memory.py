@@ -1,4 +1,4 @@
-"""Memory statistics and limits.
+"""Memory statistics, limits, predictions and spilling.
 
 Each function acts on the default device, or on `device`. Sizes are bytes, and may also be given as
 text: "8GiB", "8 gb", "1.5G", or "80%" of the device's memory. Every setter returns the previous
@@ -6,27 +6,36 @@ value.
 """
 
 import operator
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from ferrule.core import Device, DeviceType, _runtime, default_device
-from ferrule.core._runtime import MemoryStats, format_size, physical_memory
+from ferrule.core._runtime import BufferInfo, MemoryStats, format_size, physical_memory
 
 __all__ = [
+    "BufferInfo",
     "MemoryStats",
+    "Prediction",
+    "Snapshot",
     "active_memory",
     "cache_memory",
     "can_wire",
     "clear_cache",
     "format_size",
+    "is_spilling",
     "limit",
     "parse_size",
     "peak_memory",
     "physical_memory",
+    "predict",
     "reset_peak_memory",
     "set_cache_limit",
     "set_memory_limit",
+    "set_spill",
     "set_wired_limit",
+    "snapshot",
     "stats",
 ]
 
@@ -117,3 +126,62 @@ def limit(limit: _Size, relaxed: bool = False, device: _Where = None) -> Iterato
         yield
     finally:
         scope.close()
+
+
+class Snapshot(tuple[BufferInfo, ...]):
+    """Buffers, the largest first. It prints as a table."""
+
+    def table(self, rows: int = 30) -> str:
+        """A row for each of the largest buffers, and one for all the rest."""
+        return _runtime.buffer_table(self, rows).rstrip("\n")
+
+    def __repr__(self) -> str:
+        return self.table()
+
+
+def snapshot(device: _Where = None) -> Snapshot:
+    """Every live buffer. Under FERRULE_TRACE_MEMORY=1, each has the source line that made it."""
+    return Snapshot(_runtime.snapshot(_device(device)))
+
+
+class Prediction(NamedTuple):
+    """What an eval would take."""
+
+    peak: int
+    """What `peak_memory()` would be after a reset and the eval."""
+    host_peak: int
+    """The same for the CPU."""
+    fits: bool
+    """Whether the eval stays under every limit, with a margin for partly used pages."""
+    largest: Snapshot
+    """Up to 100 of the buffers that are alive at the peak."""
+
+    def __repr__(self) -> str:
+        verdict = "fits" if self.fits else "does not fit"
+        return (
+            f"A peak of {format_size(self.peak)} ({format_size(self.host_peak)} on the host), "
+            f"which {verdict}. Its largest buffers:\n{self.largest.table(10)}"
+        )
+
+
+def predict(*arrays: object, device: _Where = None) -> Prediction:
+    """What `eval(*arrays)` would take under the present limits, once work in flight has ended.
+
+    It runs nothing and allocates no buffer, so it can size work far larger than the machine.
+    """
+    peak, host_peak, fits, largest = _runtime.predict(arrays, _device(device))
+    return Prediction(peak, host_peak, fits, Snapshot(largest))
+
+
+def set_spill(on: bool, directory: str | os.PathLike[str] | None = None) -> bool:
+    """While spilling is on, a request at the limit makes room, on any device.
+
+    Weights that came from a file are dropped. Other idle arrays move from a GPU to the host, and
+    from the host to a private file in `directory`: by default TMPDIR, or else /var/tmp.
+    """
+    return _runtime.set_spill(on, directory)
+
+
+def is_spilling() -> bool:
+    """Whether spilling is on. FERRULE_SPILL starts with it on."""
+    return _runtime.is_spilling()

@@ -2,6 +2,7 @@
 #include "runtime.h"
 
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
@@ -21,6 +22,7 @@
 #include "ferrule/eval.h"
 #include "ferrule/memory.h"
 #include "ferrule/profile.h"
+#include "trees.h"
 
 namespace ferrule::python {
 namespace {
@@ -61,14 +63,17 @@ void bind_records(nb::module_& module) {
       make_pair("residency_sets", &Stats::residency_sets));
   bind_record<Counters>(
       module, "Counters",
-      "Counts since the process began. In a loop that has warmed up, only plan_hits, stages and "
-      "dispatches rise.",
+      "Counts since the process began. In a loop that has warmed up, plans_built, kernels_built "
+      "and update_copies do not rise.",
       make_pair("plans_built", &Counters::plans_built),
       make_pair("kernels_built", &Counters::kernels_built),
       make_pair("update_copies", &Counters::update_copies),
       make_pair("plan_hits", &Counters::plan_hits), make_pair("stages", &Counters::stages),
       make_pair("dispatches", &Counters::dispatches),
-      make_pair("graph_replays", &Counters::graph_replays));
+      make_pair("graph_replays", &Counters::graph_replays),
+      make_pair("bytes_fetched", &Counters::bytes_fetched),
+      make_pair("bytes_spilled", &Counters::bytes_spilled),
+      make_pair("evals_fitted", &Counters::evals_fitted));
   bind_record<DeviceInfo>(module, "DeviceFacts", "What `ferrule info` shows of a device.",
                           make_pair("name", &DeviceInfo::name),
                           make_pair("architecture", &DeviceInfo::architecture),
@@ -76,7 +81,53 @@ void bind_records(nb::module_& module) {
                           make_pair("compute_units", &DeviceInfo::compute_units));
 }
 
+/// A file's name need not be UTF-8.
+nb::str lenient_text(std::string_view text) {
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
+}
+
+void bind_holders(nb::module_& module) {
+  const auto text_of = [](std::string BufferInfo::* field) {
+    return [field](const BufferInfo& self) -> std::optional<nb::str> {
+      if ((self.*field).empty()) return std::nullopt;
+      return lenient_text(self.*field);
+    };
+  };
+  nb::class_<BufferInfo>(module, "BufferInfo", "A live buffer, or one that a prediction foresees.")
+      .def_ro("bytes", &BufferInfo::bytes, "As it counts in the statistics.")
+      .def_prop_ro(
+          "shape",
+          [](const BufferInfo& self) -> std::optional<nb::tuple> {
+            if (!self.dtype) return std::nullopt;
+            return nb::tuple(nb::cast(std::vector(self.shape.begin(), self.shape.end())));
+          },
+          "None unless it holds one array.")
+      .def_prop_ro("dtype", [](const BufferInfo& self) { return self.dtype; })
+      .def_ro("op", &BufferInfo::op, "What made it.")
+      .def_prop_ro("file", text_of(&BufferInfo::file), "Its file's name, if it is a mapping.")
+      .def_prop_ro("where", text_of(&BufferInfo::where),
+                   "The user's source line, under FERRULE_TRACE_MEMORY=1.")
+      .def("__repr__", [](nb::handle self) {
+        return nb::str("BufferInfo(bytes={0.bytes}, shape={0.shape}, dtype={0.dtype}, op={0.op!r}, "
+                       "file={0.file!r}, where={0.where!r})")
+            .format(self);
+      });
+  module.def("snapshot", &memory::snapshot, Unlocked());
+  module.def("buffer_table", [](const std::vector<BufferInfo>& buffers, std::size_t most_rows) {
+    return lenient_text(memory::table(buffers, most_rows));
+  });
+  module.def("predict", [](nb::handle trees, DeviceId device) {
+    const Arrays arrays = arrays_in(trees);
+    const ReleasedGil released;
+    memory::Prediction found = memory::predict(arrays, device);
+    return std::tuple(found.peak, found.host_peak, found.fits, std::move(found.largest));
+  });
+}
+
 void bind_memory(nb::module_& module) {
+  module.def("set_spill", &memory::set_spill, "on"_a, "directory"_a.none(), Unlocked());
+  module.def("is_spilling", &memory::is_spilling);
   module.def("physical_memory", &memory::physical_memory,
              "The machine's memory in bytes; 0 where the system does not say.");
   module.def("format_size", &memory::format_size, "size"_a, "Bytes as text, such as '1.50 GiB'.");
@@ -149,8 +200,8 @@ void bind_observation(nb::module_& module) {
   module.def("profile_reset", &profile::reset, Unlocked());
   module.def("start_capture", &start_capture, "path"_a, Unlocked(),
              "Records kernels, command buffers, compiles and memory counters into a new .json "
-             "file, as a Chrome trace that Perfetto opens. A path that exists, or a second start, "
-             "is an error.");
+             "file, as a Chrome trace that Perfetto opens. A .html file gets a report that stands "
+             "alone. A path that exists, or a second start, is an error.");
   module.def("stop_capture", &stop_capture, Unlocked(),
              "Waits for work in flight and completes the file. Does nothing if there is no "
              "capture.");
@@ -162,6 +213,7 @@ void bind_runtime(nb::module_& core) {
   nb::module_ module = core.def_submodule("_runtime", "Private: use ferrule and ferrule.memory.");
   bind_records(module);
   bind_memory(module);
+  bind_holders(module);
   bind_device_facts(module);
   bind_observation(module);
   bind_diagnostics(module);

@@ -24,5 +24,8 @@ inline Counter plan_hits;
 inline Counter stages_run;
 inline Counter dispatches_run;
 inline Counter graph_replays;
+inline Counter bytes_fetched;
+inline Counter bytes_spilled;
+inline Counter evals_fitted;
 
 }  // namespace ferrule::detail

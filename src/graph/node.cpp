@@ -7,6 +7,7 @@
 #include "base/environment.h"
 #include "ferrule/check.h"
 #include "ferrule/error.h"
+#include "graph/nodes.h"
 #include "graph/trace.h"
 
 namespace ferrule {
@@ -78,7 +79,8 @@ Node::Node(Kind node_kind, Dtype node_dtype, const Shape& node_shape, DeviceId n
     size *= shape[axis];
     if (shape[axis] == 1) unit_axes |= AxisMask{1} << axis;
   }
-  if (is_checking()) {
+  static const bool traces_memory = environment_flag("FERRULE_TRACE_MEMORY", false);
+  if (traces_memory || is_checking()) {
     if (const auto locate = source_locator.load()) where = std::make_unique<std::string>(locate());
   }
 }
@@ -124,6 +126,31 @@ void Node::set_evaluated(std::shared_ptr<Storage> value) noexcept {
 void Node::set_layout(Layout view) {
   layout = std::move(view);
   contiguous = is_contiguous(shape, layout.strides);
+}
+
+void Node::stand_for(Array value) {
+  if (!value.node()->is_dense() || !value.node()->has_aligned_storage)
+    value = make_map(MapOp::Cast, dtype, shape, {&value, 1}, device);
+  inputs = {std::move(value)};
+  decomposed = true;
+}
+
+Array twin_of(const Node& node, std::span<const Array> inputs) {
+  Array result = new_node(node.kind, node.dtype, node.shape, node.device);
+  Node& twin = *result.node();
+  twin.op = node.op;
+  twin.set_layout(node.layout);
+  twin.has_aligned_storage = node.has_aligned_storage;
+  twin.attributes = node.attributes;
+  if (node.kind != Kind::Reshape) twin.payload = node.payload;
+  twin.where = node.where ? std::make_unique<std::string>(*node.where) : nullptr;
+  twin.decomposed = node.decomposed;
+  twin.inputs.append(inputs.begin(), inputs.end());
+  if (node.kind != Kind::Custom) return result;
+  auto payload = std::make_shared<CustomPayload>(node.payload_as<CustomPayload>());
+  for (Array& each : payload->results) each = twin_of(*each.node(), {});
+  twin.payload = std::move(payload);
+  return result;
 }
 
 Array new_input(std::shared_ptr<Storage> storage, Dtype dtype, const Shape& shape,

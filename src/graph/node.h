@@ -110,6 +110,8 @@ struct Node {
   /// Gives the node its value, and lets go of its inputs.
   void set_evaluated(std::shared_ptr<Storage> value) noexcept;
   void set_layout(Layout view);
+  /// Makes a claimed, computed node stand for `value`, which has its shape and dtype.
+  void stand_for(Array value);
   void add_input(const Array& input) {
     trace = std::max(trace, input.node()->trace);
     inputs.push_back(input);
@@ -136,11 +138,11 @@ struct Node {
   std::shared_ptr<Payload> payload;
   TraceNumber trace = 0;
   TraceNumber made_in = 0;             ///< Its thread's innermost trace at the time.
-  std::unique_ptr<std::string> where;  ///< The user's source line, while checking is on.
+  std::unique_ptr<std::string> where;  ///< The user's source line, if it is wanted.
 
   std::atomic<bool> evaluated{false};
   std::atomic<bool> keeps_inputs{false};
-  bool decomposed = false;  ///< A Composite whose only input is now its result.
+  bool decomposed = false;  ///< Its only input is now its value: see `stand_for`.
   SmallVector<Array, 3> inputs;
   std::shared_ptr<Storage> storage;
 
@@ -157,9 +159,14 @@ inline Array new_node(Kind kind, Dtype dtype, const Shape& shape, DeviceId devic
 /// Dense, unless its layout is set afterwards.
 Array new_input(std::shared_ptr<Storage> storage, Dtype dtype, const Shape& shape, DeviceId device);
 
+/// A node like the claimed `node`, over inputs that are laid out as its own are.
+Array twin_of(const Node& node, std::span<const Array> inputs);
+
 /// The name of the op that made it. Static text.
 std::string_view op_name(const Node& node);
-inline Label label_of(const Node& node) { return {op_name(node), &node.shape, node.dtype}; }
+inline Label label_of(const Node& node) {
+  return {op_name(node), &node.shape, node.dtype, node.where.get()};
+}
 
 /// What a view, or the window of a SliceUpdate, makes of any layout of its input. None only for a
 /// Reshape that strides cannot express.

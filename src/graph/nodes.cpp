@@ -269,7 +269,7 @@ Array make_load(std::shared_ptr<const Source> source, const Shape& shape, Dtype 
   if (is_empty(shape)) return make_empty(dtype, shape, device);
   Array result = new_node(Kind::Input, dtype, shape, device);
   result.node()->has_aligned_storage = source->is_aligned(storage_alignment);
-  result.node()->set_evaluated(std::make_shared<Storage>(std::move(source), result.nbytes()));
+  result.node()->set_evaluated(make_storage(std::move(source), result.nbytes()));
   return result;
 }
 

@@ -9,6 +9,8 @@
 
 namespace ferrule::detail {
 
+struct Request;
+
 /// A byte position in a buffer that outlives the recording call.
 struct Location {
   const Buffer* buffer = nullptr;
@@ -36,13 +38,21 @@ inline Arg unused_argument(const Buffer& any) { return Arg::read(any, any.size()
 class Encoder {
  public:
   explicit Encoder(const Device& device) : device_(device), commands_(device.command_buffer()) {}
+  Encoder(const Encoder&) = delete;
+  Encoder& operator=(const Encoder&) = delete;
+  virtual ~Encoder() = default;
 
   [[nodiscard]] const Device& device() const { return device_; }
+  /// If so, its commands will be dropped.
+  [[nodiscard]] virtual bool is_rehearsing() const { return false; }
   CommandBuffer& commands() { return commands_; }
 
   /// Working memory with undefined contents, aligned to 256 and counted against the limit. Every
   /// call may return the same memory, so an op asks once, for all that its dispatches need.
   Location scratch(std::size_t size_bytes);
+
+ protected:
+  [[nodiscard]] virtual Buffer allocate(const Request& request);
 
  private:
   const Device& device_;

@@ -97,7 +97,7 @@ void encode_base_of_update(const Binding& binding, EntryId update) {
   const Location from = binding.locate(base);
   const Location to = binding.locate(update);
   if (from.buffer == to.buffer && from.offset == to.offset) return;
-  update_copies.add();
+  if (!binding.encoder.is_rehearsing()) update_copies.add();
   encode_copy(binding, base, update, 0);
 }
 

@@ -32,6 +32,7 @@ void plan_values(const Tape& tape, const Values& values, Plan& plan) {
   for (EntryId id = 0; id < tape.size(); ++id) {
     const EntryId value = values[id].value;
     plan.value_of.push_back(value);
+    plan.original_of.push_back(values[id].original);
     plan.values[id].is_kept = values[id].is_kept;
     // A repeat becomes evaluated even if it is not held. Its own inputs may be overwritten by then,
     // so an eval that takes up after a failed one must not come to them through it.
@@ -46,9 +47,8 @@ void plan_values(const Tape& tape, const Values& values, Plan& plan) {
   }
 }
 
-/// `computed_at` gives each entry's step, or -1.
-void plan_releases(const Tape& tape, const Values& values, std::span<const StepId> computed_at,
-                   Plan& plan) {
+void plan_releases(const Tape& tape, const Values& values, Plan& plan) {
+  const std::vector<StepId>& computed_at = plan.step_of;
   std::vector<StepId> needed_until(tape.size(), 0);
   const auto extend = [&](EntryId id, StepId step) {
     needed_until[id] = std::max(needed_until[id], step);
@@ -92,7 +92,8 @@ Plan make_plan(const Tape& tape) {
 
   Plan plan;
   plan.guards = std::move(grouping.guards);
-  std::vector<StepId> computed_at(tape.size(), -1);
+  std::vector<StepId>& computed_at = plan.step_of;
+  computed_at.resize(tape.size(), -1);
   for (const int index : choose_order(tape, values, steps)) {
     const auto id = static_cast<StepId>(plan.steps.size());
     const Step& step = plan.steps.emplace_back(std::move(steps[index]));
@@ -101,7 +102,7 @@ Plan make_plan(const Tape& tape) {
     for (const Member& member : grouping.groups[index].members) computed_at[member.entry] = id;
   }
   plan_values(tape, values, plan);
-  if (!plan.steps.empty()) plan_releases(tape, values, computed_at, plan);
+  if (!plan.steps.empty()) plan_releases(tape, values, plan);
   return plan;
 }
 

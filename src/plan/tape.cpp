@@ -45,7 +45,7 @@ bool have_same_squeezed_shape(const Node& a, const Node& b) {
   return true;
 }
 
-Tape::Tape(std::span<const Array> targets, Fusion fusion) : fusion_(fusion) {
+Tape::Tape(std::span<const Array> targets, Fusion fusion) : targets_(targets), fusion_(fusion) {
   if (is_inside_eval) {
     throw InvalidArgument("eval: arrays cannot be evaluated while an op records its dispatches.");
   }
@@ -53,7 +53,7 @@ Tape::Tape(std::span<const Array> targets, Fusion fusion) : fusion_(fusion) {
   entries_.reserve(usual_size);
   inputs_.reserve(usual_size);
   std::unique_lock lock(claims().mutex);
-  while (!record(targets)) {
+  while (!record({})) {
     entries_.clear();
     inputs_.clear();
     claims().ended.wait(lock);
@@ -70,7 +70,31 @@ Tape::~Tape() {
   claims().ended.notify_all();
 }
 
-bool Tape::record(std::span<const Array> targets) {
+void Tape::rerecord(std::vector<Array> order, std::vector<Array> anchors) {
+  {
+    // Nodes are freed only once the lock is gone.
+    std::vector<Entry> earlier[2];
+    std::vector<Array> needed;
+    const std::lock_guard lock(claims().mutex);
+    std::erase(claims().running, claim_);
+    const auto restart = [&](std::vector<Entry>& old, std::span<const Array> first) {
+      old.swap(entries_);
+      inputs_.clear();
+      record(first);  // All that it can meet is its own or new.
+    };
+    restart(earlier[0], anchors);
+    std::copy_if(order.begin(), order.end(), std::back_inserter(needed),
+                 [&](const Array& array) { return array.node()->claim == claim_; });
+    needed.insert(needed.end(), anchors.begin(), anchors.end());
+    restart(earlier[1], needed);
+    claims().running.push_back(claim_);
+  }
+  order.clear();
+  anchors.clear();
+  find_held();
+}
+
+bool Tape::record(std::span<const Array> first) {
   struct Visit {
     const Array* array;
     std::uint32_t next_input;
@@ -94,9 +118,8 @@ bool Tape::record(std::span<const Array> targets) {
     return true;
   };
 
-  for (const Array& target : targets) {
-    if (target.is_evaluated()) continue;
-    if (!enter(target)) return false;
+  const auto walk = [&](const Array& root) {
+    if (!enter(root)) return false;
     while (!stack.empty()) {
       Visit& visit = stack.back();
       const Node& node = *visit.array->node();
@@ -107,6 +130,13 @@ bool Tape::record(std::span<const Array> targets) {
         return false;
       }
     }
+    return true;
+  };
+
+  if (!std::all_of(first.begin(), first.end(), walk)) return false;
+  for (const Array& target : targets_) {
+    if (target.is_evaluated()) continue;
+    if (!walk(target)) return false;
     entries_[target.node()->entry].is_target = true;
   }
   return true;
@@ -130,12 +160,7 @@ void Tape::prepare(const Array& array) const {
   if (node.kind != Kind::Composite || node.decomposed) return;
   if ((fusion_ == Fusion::On || is_checking()) && has_fast_kernel(node)) return;
   const auto& composite = node.payload_as<CompositePayload>();
-  Array result = composite.decomposition(node.inputs, composite.parameters, node.device);
-  if (!result.node()->is_dense()) {
-    result = make_map(MapOp::Cast, node.dtype, node.shape, {&result, 1}, node.device);
-  }
-  node.inputs = {std::move(result)};
-  node.decomposed = true;
+  node.stand_for(composite.decomposition(node.inputs, composite.parameters, node.device));
 }
 
 EntryId Tape::add_entry(const Array& array, Kind kind) {

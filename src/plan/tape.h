@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "ferrule/memory.h"
 #include "graph/node.h"
 
 namespace ferrule::detail {
@@ -36,7 +37,7 @@ class Tape {
     std::uint32_t input_count = 0;
   };
 
-  /// Waits while another eval has claimed a node that is needed.
+  /// Waits while another eval has claimed a node that is needed. `targets` must outlive it.
   Tape(std::span<const Array> targets, Fusion fusion);
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
@@ -44,6 +45,8 @@ class Tape {
 
   [[nodiscard]] EntryId size() const { return static_cast<EntryId>(entries_.size()); }
   [[nodiscard]] Fusion fusion() const { return fusion_; }
+  /// Whether spilling was on when the eval began.
+  [[nodiscard]] bool spills() const { return spills_; }
   const Entry& operator[](EntryId id) const { return entries_[id]; }
   [[nodiscard]] Node& node(EntryId id) const { return *entries_[id].array.node(); }
   /// A Custom is followed by its results; each has it as its input, and an Output has its result.
@@ -51,20 +54,33 @@ class Tape {
     return {inputs_.data() + entries_[id].first_input, entries_[id].input_count};
   }
 
+  /// What an entry is a view of, or else itself.
+  [[nodiscard]] EntryId base_of(EntryId id) const {
+    while (is_view(entries_[id].kind)) id = inputs(id).front();
+    return id;
+  }
+
+  /// Records the graph anew, after its claimed nodes were given other inputs. Nodes come as early
+  /// as their place in `order` allows. Of those, it leaves out what neither a target nor one of
+  /// `anchors` needs.
+  void rerecord(std::vector<Array> order, std::vector<Array> anchors);
+
   [[nodiscard]] PlanKey key() const;
   /// Drops the tape's reference, after which the entry's node must not be used.
   void release(EntryId id) { entries_[id].array = Array(nullptr); }
 
  private:
-  /// False if it met another eval's claim.
-  bool record(std::span<const Array> targets);
+  /// `first` comes before the targets. False if it met another eval's claim.
+  bool record(std::span<const Array> first);
   void prepare(const Array& array) const;
   void append(const Array& array);
   EntryId add_entry(const Array& array, Kind kind);
   void add_edge(EntryId input);
   void find_held();
 
+  const std::span<const Array> targets_;
   const Fusion fusion_;
+  const bool spills_ = memory::is_spilling();
   std::uint64_t claim_ = 0;
   std::vector<Entry> entries_;
   std::vector<EntryId> inputs_;

@@ -39,6 +39,7 @@ struct Label {
   std::string_view purpose = "a buffer";  ///< Static text: an op's name, if it has a shape.
   const Shape* shape = nullptr;
   Dtype dtype = Dtype::UInt8;
+  const std::string* where = nullptr;
 };
 
 struct Allocation {
@@ -75,7 +76,14 @@ struct Allocation {
   Dtype dtype = Dtype::UInt8;
   Shape shape;
   std::string file;
+  std::string where;
 };
+
+/// The references that are not those of committed work on the buffer's own queue.
+inline std::uint64_t owner_count(const Allocation& allocation) {
+  const std::uint64_t references = allocation.references.load(std::memory_order_acquire);
+  return references % Allocation::one_use - references / Allocation::one_use;
+}
 
 /// Whether a write through this handle, queued on the process's handle for `device`, can be seen by
 /// no one else.

@@ -13,7 +13,7 @@
 #include "runtime/capture.h"
 #include "runtime/device_state.h"
 #include "runtime/faults.h"
-#include "runtime/out_of_memory.h"
+#include "runtime/holders.h"
 
 namespace ferrule::detail {
 namespace {
@@ -24,12 +24,24 @@ constexpr std::size_t small_segment_bytes = 256 * mebibyte;
 constexpr std::size_t large_segment_bytes = 8 * gibibyte;
 constexpr std::size_t heaps_per_source = 3;
 constexpr std::size_t most_spare_records = 4096;
+constexpr int most_hasty_spills = 8;
 constexpr std::size_t everything = std::numeric_limits<std::size_t>::max();
 
 constexpr std::string_view injected_cause = "a fault was injected";
 constexpr std::string_view refused_cause = "the system has no more to give";
 constexpr std::string_view stalled_cause =
     "the work in flight that could free some waits for a timeline that nothing signals";
+
+void set_label(Allocation& allocation, const Label& label) {
+  allocation.purpose = label.purpose;
+  allocation.holds_array = label.shape != nullptr;
+  if (allocation.holds_array) {
+    allocation.shape = *label.shape;
+    allocation.dtype = label.dtype;
+  }
+  allocation.where.clear();
+  if (label.where != nullptr) allocation.where = *label.where;
+}
 
 }  // namespace
 
@@ -178,30 +190,58 @@ bool Allocator::try_make_room(std::size_t size, Bound bound) {
   return bound == Bound::None || excess(size, account_.memory_limit) == 0;
 }
 
-/// Repeats `attempt` as work in flight ends, and throws when there is nothing left to wait for.
+/// Repeats `attempt` as work in flight ends. Every queue may hold the host's buffers. Work that is
+/// committed after this point is not waited for, or busy threads could keep a request waiting for
+/// ever.
+template <typename Attempt>
+Allocator::Outcome Allocator::wait_for_room(Lock& lock, Attempt attempt) {
+  const bool is_host = account_.queues.front()->device() == cpu;
+  bool stalled = false;
+  lock.unlock();
+  for (const std::shared_ptr<Queue>& queue : is_host ? Queue::all() : std::vector{device_.queue}) {
+    const Tick last = queue->committed();
+    for (Tick next = queue->completed(); next <= last && !stalled; ++next) {
+      stalled = !queue->wait_through(next, Patience::Bounded);
+      lock.lock();
+      if (attempt(Bound::Limit)) return Outcome::Served;
+      lock.unlock();
+    }
+  }
+  lock.lock();
+  return stalled ? Outcome::Stalled : Outcome::Unserved;
+}
+
+/// Whether anything made way.
+bool Allocator::spill(Lock& lock, std::size_t size, Victims victims) {
+  if (size > account_.memory_limit || device_.lifetime != Lifetime::Process) return false;
+  const std::size_t wanted = account_.active + account_.mapped + size;
+  const std::size_t missing = std::max(wanted, account_.memory_limit + 1) - account_.memory_limit;
+  lock.unlock();
+  const bool moved = make_room(device_.info.has_unified_memory ? cpu : device_.id, missing, victims);
+  lock.lock();
+  return moved;
+}
+
+/// Repeats `attempt` as room is made, and throws when there is no more to make.
 template <typename Attempt>
 void Allocator::insist(Lock& lock, const Request& request, std::size_t size, Attempt attempt) {
   if (should_fail(faults::Site::Allocation)) refuse(request, size, injected_cause);
   if (attempt(Bound::Limit)) return;
 
-  bool stalled = false;
-  if (size <= account_.memory_limit || account_.relaxed) {
-    // Every queue may hold the host's buffers. Work that is committed after this point is not
-    // waited for, or busy threads could keep a request waiting for ever.
-    const bool is_host = account_.queues.front()->device() == cpu;
-    lock.unlock();
-    for (const std::shared_ptr<Queue>& queue :
-         is_host ? Queue::all() : std::vector{device_.queue}) {
-      const Tick last = queue->committed();
-      for (Tick next = queue->completed(); next <= last && !stalled; ++next) {
-        stalled = !queue->wait_through(next, Patience::Bounded);
-        lock.lock();
-        if (attempt(Bound::Limit)) return;
-        lock.unlock();
-      }
+  // A GPU's queue can use a dropped weight's memory at once, so the host need not stop for it.
+  if (!device_.info.has_unified_memory && request.ordering == Ordering::QueueOrdered) {
+    for (int i = 0; i < most_hasty_spills && spill(lock, size, Victims::Streamed); ++i) {
+      if (attempt(Bound::Limit)) return;
     }
-    lock.lock();
   }
+  Outcome outcome = Outcome::Unserved;
+  if (size <= account_.memory_limit || account_.relaxed) {
+    do {
+      outcome = wait_for_room(lock, attempt);
+    } while (outcome == Outcome::Unserved && spill(lock, size, Victims::Any));
+  }
+  if (outcome == Outcome::Served) return;
+  const bool stalled = outcome == Outcome::Stalled;
   release(everything);
   if (attempt(account_.relaxed ? Bound::None : Bound::Limit)) return;
   const std::size_t pages_needed = round_up(size, heap_for(request).granule());
@@ -226,8 +266,10 @@ void Allocator::note_change() {
       std::max(account_.peak_with_mapped, account_.active + account_.mapped);
   account_.most_needed = std::max(account_.most_needed, account_.active);
   account_.clearing.note_use(account_.active);
-  if (is_capturing())
-    capture_memory(device_.id, account_.active, account_.mapped, committed() - account_.active);
+  if (!is_capturing()) return;
+  capture_memory(account_.queues.front()->device(),
+                 {account_.active, account_.mapped, committed() - account_.active,
+                  account_.memory_limit});
 }
 
 Allocation* Allocator::enroll(const Request& request, Allocation::Kind kind, Address pages,
@@ -251,12 +293,7 @@ Allocation* Allocator::enroll(const Request& request, Allocation::Kind kind, Add
   allocation->access = is_mapping ? Access::ReadOnly : Access::ReadWrite;
   allocation->may_wire = is_host && request.locking == Locking::ByWiredLimit &&
                          (is_mapping || request.size_bytes >= large_size_);
-  allocation->purpose = request.label.purpose;
-  allocation->holds_array = request.label.shape != nullptr;
-  if (allocation->holds_array) {
-    allocation->shape = *request.label.shape;
-    allocation->dtype = request.label.dtype;
-  }
+  set_label(*allocation, request.label);
 
   allocation->previous = nullptr;
   allocation->next = std::exchange(account_.live, allocation);
@@ -265,6 +302,16 @@ Allocation* Allocator::enroll(const Request& request, Allocation::Kind kind, Add
   for (Wiring* wiring : wirings_) wiring->try_wire(*allocation);
   note_change();
   return allocation;
+}
+
+std::size_t Allocator::counted_size(const Request& request) {
+  const std::size_t mask = heap_for(request).alignment() - 1;
+  return (std::max<std::size_t>(request.size_bytes, 1) + mask) & ~mask;
+}
+
+void Allocator::relabel(const Buffer& buffer, const Label& label) {
+  const Lock lock(account_.mutex);
+  set_label(*buffer.allocation(), label);
 }
 
 Buffer Allocator::allocate(const Request& request) {
@@ -279,8 +326,7 @@ Buffer Allocator::allocate(const Request& request) {
         request, request.size_bytes,
         fmt::format("no buffer can be longer than {} ({} bytes)", format_size(longest), longest));
   }
-  const std::size_t mask = heap.alignment() - 1;
-  const std::size_t size = (std::max<std::size_t>(request.size_bytes, 1) + mask) & ~mask;
+  const std::size_t size = counted_size(request);
   Heap::Block* block = nullptr;
   insist(lock, request, size, [&](Bound bound) {
     block = try_take(heap, size, request.ordering, bound);
@@ -303,7 +349,7 @@ Buffer Allocator::map(const Request& request, std::size_t lead_bytes, const std:
       enroll(request, Allocation::Kind::Mapping, reinterpret_cast<Address>(pages), size);
   allocation->address += lead_bytes;
   allocation->host = reinterpret_cast<void*>(allocation->address);
-  allocation->purpose = {};  // A mapping is named by its file.
+  allocation->purpose = "load";
   allocation->file = file;
   allocation->on_release = [unmap, pages] { unmap(pages); };
   return Buffer(allocation);
@@ -314,6 +360,7 @@ void Allocator::free(Allocation* allocation) noexcept {
   const std::shared_ptr<DeviceState> device = std::move(allocation->device);
   std::unique_ptr<Allocation> record(allocation);
   const Lock lock(account_.mutex);
+  if (is_capturing()) capture_holders(account_.queues.front()->device(), account_.live);
   if (allocation->wiring != nullptr) allocation->wiring->unwire(*allocation);
   (allocation->previous != nullptr ? allocation->previous->next : account_.live) = allocation->next;
   if (allocation->next != nullptr) allocation->next->previous = allocation->previous;
@@ -349,6 +396,27 @@ MemoryStats Allocator::stats() {
                     .system_allocations = account_.system_allocations};
   if (device_.id.type == DeviceType::Cpu) device_.wiring.report(stats);
   return stats;
+}
+
+std::size_t Allocator::limit() {
+  const Lock lock(account_.mutex);
+  return account_.memory_limit;
+}
+
+std::size_t Allocator::room() {
+  const Lock lock(account_.mutex);
+  return account_.memory_limit - std::min(account_.memory_limit, account_.active + account_.mapped);
+}
+
+Usage Allocator::usage() {
+  const Lock lock(account_.mutex);
+  return {account_.memory_limit, account_.active + account_.mapped,
+          committed() - account_.active - releasable(), heaps_.back()->granule()};
+}
+
+std::vector<BufferInfo> Allocator::snapshot(std::span<const Allocation* const> left_out) {
+  const Lock lock = collect_and_lock();
+  return list_buffers(account_.live, everything, left_out);
 }
 
 void Allocator::reset_peak() {

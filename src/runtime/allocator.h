@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@
 #include "runtime/allocation.h"
 #include "runtime/clearing.h"
 #include "runtime/heap.h"
+#include "runtime/spill.h"
 #include "runtime/wiring.h"
 
 namespace ferrule::detail {
@@ -51,6 +53,14 @@ struct Account {
   bool has_clearing_thread = false;
 };
 
+/// What a plan must fit into.
+struct Usage {
+  std::size_t limit = 0;
+  std::size_t in_use = 0;
+  std::size_t stranded = 0;  ///< Free, but in pages that cannot be given back.
+  std::size_t granule = 0;
+};
+
 /// Safe from any thread. Its lock is never held while it waits for a queue.
 class Allocator {
  public:
@@ -67,7 +77,18 @@ class Allocator {
   /// For the last reference to what the two calls above made.
   void free(Allocation* allocation) noexcept;
 
+  /// Renames a buffer that now holds another array.
+  void relabel(const Buffer& buffer, const Label& label);
+  /// What a request would count as.
+  [[nodiscard]] std::size_t counted_size(const Request& request);
+
   MemoryStats stats();
+  std::size_t limit();
+  /// What is not in use, of the limit. It is quicker than `usage`.
+  std::size_t room();
+  Usage usage();
+  /// Without the work that has ended, and without those in `left_out`, which is sorted.
+  std::vector<BufferInfo> snapshot(std::span<const Allocation* const> left_out = {});
   void reset_peak();
   void clear_cache();
   [[nodiscard]] bool is_relaxed();
@@ -98,6 +119,10 @@ class Allocator {
 
   Heap::Block* try_take(Heap& heap, std::size_t size, Ordering ordering, Bound bound);
   bool try_make_room(std::size_t size, Bound bound);
+  enum class Outcome : std::uint8_t { Served, Unserved, Stalled };
+  template <typename Attempt>
+  Outcome wait_for_room(Lock& lock, Attempt attempt);
+  bool spill(Lock& lock, std::size_t size, Victims victims);
   template <typename Attempt>
   void insist(Lock& lock, const Request& request, std::size_t size, Attempt attempt);
   [[noreturn]] void refuse(const Request& request, std::size_t size, std::string_view cause) const;

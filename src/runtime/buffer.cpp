@@ -51,14 +51,13 @@ void Buffer::download(void* destination, std::size_t size_bytes, std::size_t off
 
 bool detail::is_sole_owner(const Buffer& buffer, DeviceId device) {
   const Allocation& allocation = *buffer.allocation();
-  const std::uint64_t references = allocation.references.load(std::memory_order_acquire);
   const Allocation* viewed = allocation.viewed.allocation();
   const bool owns_memory =
       viewed == nullptr ? allocation.kind == Allocation::Kind::Block
                         : viewed->kind == Allocation::Kind::Block && viewed->references == 1 &&
                               viewed->last_use <= viewed->device->queue->completed();
   return owns_memory && allocation.device.get() == &Device::get(device).state() &&
-         references % Allocation::one_use - references / Allocation::one_use == 1;
+         owner_count(allocation) == 1;
 }
 
 }  // namespace ferrule

@@ -1,4 +1,5 @@
-// Writes the Chrome trace format as events happen, so that a long capture takes no memory.
+// Starting and stopping captures. A Chrome trace is written as events happen, so that a long one
+// takes no memory.
 #include "runtime/capture.h"
 
 #include <fmt/format.h>
@@ -17,8 +18,9 @@
 #include "ferrule/error.h"
 #include "ferrule/metal.h"
 #include "ferrule/profile.h"
+#include "runtime/device_state.h"
 #include "runtime/exit.h"
-#include "runtime/queue.h"
+#include "runtime/report.h"
 
 namespace ferrule {
 namespace detail {
@@ -47,12 +49,34 @@ std::string json_string(std::string_view text) {
   return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
-class Trace {
+class CaptureFile {
  public:
-  explicit Trace(const std::filesystem::path& path)
+  explicit CaptureFile(const std::filesystem::path& path)
       : path_(path), file_(std::fopen(path.c_str(), "wx"), &close) {
     if (!file_) fail("start");
-    std::fputs(R"({"displayTimeUnit":"ns","traceEvents":[)", file_.get());
+  }
+
+  void write(std::string_view text) { std::fwrite(text.data(), 1, text.size(), file_.get()); }
+  void finish() {
+    if (std::fflush(file_.get()) != 0 || std::ferror(file_.get()) != 0) fail("write");
+  }
+
+ private:
+  static void close(std::FILE* file) { std::fclose(file); }
+
+  [[noreturn]] void fail(std::string_view verb) const {
+    throw IoError(fmt::format("cannot {} the capture {}: {}.", verb, path_.string(),
+                              std::generic_category().message(errno)));
+  }
+
+  std::filesystem::path path_;
+  std::unique_ptr<std::FILE, void (*)(std::FILE*)> file_;
+};
+
+class Trace {
+ public:
+  explicit Trace(CaptureFile& file) : file_(file) {
+    file_.write(R"({"displayTimeUnit":"ns","traceEvents":[)");
   }
 
   void slice(const Track& track, std::string_view category, std::string_view name, double start,
@@ -73,26 +97,16 @@ class Trace {
                       track.process, track.thread, name, microseconds(host_seconds()), values));
   }
 
-  void finish() {
-    std::fputs("\n]}\n", file_.get());
-    if (std::fflush(file_.get()) != 0 || std::ferror(file_.get()) != 0) fail("write");
-  }
+  void finish() { file_.write("\n]}\n"); }
 
  private:
-  static void close(std::FILE* file) { std::fclose(file); }
-
-  [[noreturn]] void fail(std::string_view verb) const {
-    throw IoError(fmt::format("cannot {} the capture {}: {}.", verb, path_.string(),
-                              std::generic_category().message(errno)));
-  }
-
   [[nodiscard]] double microseconds(double seconds) const {
     return std::round((seconds - origin_) * 1e9) / 1e3;
   }
 
   void write(const std::string& event) {
-    std::fputs(std::exchange(is_empty_, false) ? "\n" : ",\n", file_.get());
-    std::fputs(event.c_str(), file_.get());
+    file_.write(std::exchange(is_empty_, false) ? "\n" : ",\n");
+    file_.write(event);
   }
 
   void name_track(const Track& track) {
@@ -102,21 +116,45 @@ class Trace {
     write(fmt::format(event, track.process, track.thread, "thread_name", track.thread_name));
   }
 
-  std::filesystem::path path_;
-  std::unique_ptr<std::FILE, void (*)(std::FILE*)> file_;
+  CaptureFile& file_;
   double origin_ = host_seconds();
   bool is_empty_ = true;
   std::set<int> named_threads_;
 };
 
+/// It has one of the two.
+struct Capture {
+  explicit Capture(const std::filesystem::path& path) : file(path) {}
+
+  CaptureFile file;
+  std::optional<Trace> trace;
+  std::optional<Report> report;
+};
+
 /// No other lock is taken under this one.
-std::mutex trace_mutex;
-Trace* trace = nullptr;
+std::mutex capture_mutex;
+Capture* capture = nullptr;
 
 template <typename Writer>
 void with_trace(Writer write) {
-  const std::lock_guard lock(trace_mutex);
-  if (trace != nullptr) write(*trace);
+  const std::lock_guard lock(capture_mutex);
+  if (capture != nullptr && capture->trace) write(*capture->trace);
+}
+
+template <typename Writer>
+void with_report(Writer write) {
+  const std::lock_guard lock(capture_mutex);
+  if (capture != nullptr && capture->report) write(*capture->report);
+}
+
+/// For the memories whose peak has lasted until now.
+void complete_report() {
+  std::vector<DeviceId> devices;
+  with_report([&](const Report& report) { devices = report.memories_at_peak(); });
+  for (const DeviceId device : devices) {
+    std::vector<BufferInfo> buffers = Device::get(device).state().allocator.snapshot();
+    with_report([&](Report& report) { report.set_holders(device, std::move(buffers)); });
+  }
 }
 
 }  // namespace
@@ -125,7 +163,14 @@ double host_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-void capture_kernel(DeviceId device, const Launch& launch, double start, double seconds) {
+void capture_kernel(DeviceId device, const Driver& driver, const Launch& launch, double start,
+                    double seconds) {
+  bool is_report = false;
+  with_report([&](const Report& /*report*/) { is_report = true; });
+  if (is_report) {
+    const Ceilings ceilings = driver.ceilings();  // The first call measures them.
+    with_report([&](Report& report) { report.add_kernel(device, ceilings, launch, seconds); });
+  }
   with_trace([&](Trace& out) {
     out.slice(device_track(device, 2, "kernels"), "kernel", launch.kernel->name(), start, seconds,
               fmt::format(R"("bytes":{},"flops":{})", launch.work.bytes, launch.work.flops));
@@ -139,12 +184,17 @@ void capture_command_buffer(DeviceId device, double start, double seconds, std::
   });
 }
 
-void capture_memory(DeviceId device, std::size_t active, std::size_t mapped,
-                    std::size_t free) noexcept {
+void capture_memory(DeviceId device, const MemoryReading& reading) noexcept {
+  with_report([&](Report& report) { report.add_reading(device, reading); });
   with_trace([&](Trace& out) {
     out.counters(device_track(device, 1, "queue"), "memory",
-                 fmt::format(R"("active":{},"mapped":{},"cache":{})", active, mapped, free));
+                 fmt::format(R"("active":{},"mapped":{},"cache":{})", reading.active,
+                             reading.mapped, reading.free));
   });
+}
+
+void capture_holders(DeviceId device, const Allocation* live) noexcept {
+  with_report([&](Report& report) { report.before_freeing(device, live); });
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): names that are not UTF-8 are replaced, not refused.
@@ -158,18 +208,23 @@ void CapturedSpan::end() const noexcept {
 void start_capture(const std::filesystem::path& path) {
   const std::string extension = detail::lower_case(path.extension().string());
   if (extension == ".gputrace") return metal::start_capture(path);
-  if (extension != ".json") {
+  if (extension != ".json" && extension != ".html") {
     throw InvalidArgument(
-        fmt::format("cannot capture to {}: the name must end in .json, for a Chrome trace, or in "
-                    ".gputrace, for Metal's.",
+        fmt::format("cannot capture to {}: the name must end in .json, for a Chrome trace, in "
+                    ".html, for a report, or in .gputrace, for Metal's.",
                     path.string()));
   }
   detail::finish_work_at_exit();
-  const std::lock_guard lock(detail::trace_mutex);
-  if (detail::trace != nullptr) {
+  const std::lock_guard lock(detail::capture_mutex);
+  if (detail::capture != nullptr) {
     throw Error("a capture is already running. Call stop_capture first.");
   }
-  detail::trace = new detail::Trace(path);
+  detail::capture = new detail::Capture(path);
+  if (extension == ".json") {
+    detail::capture->trace.emplace(detail::capture->file);
+  } else {
+    detail::capture->report.emplace(path.stem().string());
+  }
   detail::capture_is_on = true;
 }
 
@@ -177,10 +232,13 @@ void stop_capture() {
   metal::stop_capture();
   if (!detail::is_capturing()) return;
   detail::Queue::settle_all();
-  const std::lock_guard lock(detail::trace_mutex);
+  detail::complete_report();
+  const std::lock_guard lock(detail::capture_mutex);
   detail::capture_is_on = false;
-  const std::unique_ptr<detail::Trace> last(std::exchange(detail::trace, nullptr));
-  if (last) last->finish();
+  const std::unique_ptr<detail::Capture> last(std::exchange(detail::capture, nullptr));
+  if (!last) return;
+  last->trace ? last->trace->finish() : last->file.write(last->report->page());
+  last->file.finish();
 }
 
 }  // namespace ferrule

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/kernel.h"
+#include "runtime/driver.h"
 
 namespace ferrule::detail {
 
@@ -16,10 +16,21 @@ inline bool is_capturing() { return capture_is_on.load(std::memory_order_relaxed
 /// The clock that all times here are on.
 double host_seconds();
 
-void capture_kernel(DeviceId device, const Launch& launch, double start, double seconds);
+struct Allocation;
+
+struct MemoryReading {
+  std::size_t active;
+  std::size_t mapped;
+  std::size_t free;
+  std::size_t limit;
+};
+
+void capture_kernel(DeviceId device, const Driver& driver, const Launch& launch, double start,
+                    double seconds);
 void capture_command_buffer(DeviceId device, double start, double seconds, std::size_t dispatches);
-void capture_memory(DeviceId device, std::size_t active, std::size_t mapped,
-                    std::size_t free) noexcept;
+void capture_memory(DeviceId device, const MemoryReading& reading) noexcept;
+/// Before a buffer is freed, with the list of live ones, as this may be the peak.
+void capture_holders(DeviceId device, const Allocation* live) noexcept;
 
 /// Shows its own lifetime on the calling thread's track. The texts must outlive it.
 class CapturedSpan {

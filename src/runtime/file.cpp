@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "base/sizes.h"
 #include "base/system.h"
 #include "ferrule/error.h"
 #include "runtime/device_state.h"
@@ -27,6 +28,29 @@ constexpr std::string_view cut_short = "the file is shorter than it was, or than
 
 }  // namespace
 
+int read_fully(int descriptor, void* destination, std::size_t offset, std::size_t size_bytes) {
+  for (std::size_t done = 0; done < size_bytes;) {
+    // macOS refuses counts above 2 GiB.
+    const ssize_t count =
+        pread(descriptor, static_cast<char*>(destination) + done,
+              std::min(size_bytes - done, gibibyte), static_cast<off_t>(offset + done));
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) return count == 0 ? end_of_file : errno;
+    done += static_cast<std::size_t>(count);
+  }
+  return 0;
+}
+
+void read_ahead(int descriptor, std::size_t offset, std::size_t size_bytes) {
+#ifdef __APPLE__
+  radvisory advice{static_cast<off_t>(offset), static_cast<int>(std::min(size_bytes, gibibyte))};
+  fcntl(descriptor, F_RDADVISE, &advice);
+#else
+  posix_fadvise(descriptor, static_cast<off_t>(offset), static_cast<off_t>(size_bytes),
+                POSIX_FADV_WILLNEED);
+#endif
+}
+
 File::File(const std::filesystem::path& path) : path_(path) {
   // Without O_NONBLOCK, opening a pipe by mistake would hang.
   descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -42,14 +66,9 @@ File::File(const std::filesystem::path& path) : path_(path) {
 File::~File() { close(descriptor_); }
 
 void File::read(void* destination, std::size_t offset, std::size_t size_bytes) const {
-  for (std::size_t done = 0; done < size_bytes;) {
-    const ssize_t count = pread(descriptor_, static_cast<char*>(destination) + done,
-                                size_bytes - done, static_cast<off_t>(offset + done));
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) fail("read", path_, system_message());
-    if (count == 0) fail("read", path_, cut_short);
-    done += static_cast<std::size_t>(count);
-  }
+  const int cause = read_fully(descriptor_, destination, offset, size_bytes);
+  if (cause == end_of_file) fail("read", path_, cut_short);
+  if (cause != 0) fail("read", path_, std::generic_category().message(cause));
 }
 
 Buffer File::map(std::size_t offset, std::size_t size_bytes, Locking locking) const {

@@ -9,6 +9,12 @@
 
 namespace ferrule::detail {
 
+inline constexpr int end_of_file = -1;
+/// Returns 0, an errno, or `end_of_file`.
+int read_fully(int descriptor, void* destination, std::size_t offset, std::size_t size_bytes);
+/// Has the system start reading a part into its own cache.
+void read_ahead(int descriptor, std::size_t offset, std::size_t size_bytes);
+
 /// Safe from any thread. Every failure of the file is an IoError that names it.
 class File {
  public:
@@ -22,6 +28,9 @@ class File {
   [[nodiscard]] std::size_t size() const noexcept { return size_bytes_; }
 
   void read(void* destination, std::size_t offset, std::size_t size_bytes) const;
+  void expect(std::size_t offset, std::size_t size_bytes) const {
+    read_ahead(descriptor_, offset, size_bytes);
+  }
   /// A read-only buffer of the CPU, counted as mapped. It may outlive this object.
   [[nodiscard]] Buffer map(std::size_t offset, std::size_t size_bytes,
                            Locking locking = Locking::ByWiredLimit) const;

@@ -28,6 +28,10 @@ std::size_t set_wired_limit(std::size_t limit, DeviceId device) {
   return Device::get(device).set_wired_limit(limit);
 }
 
+std::vector<BufferInfo> snapshot(DeviceId device) {
+  return Device::get(device).state().allocator.snapshot();
+}
+
 bool can_wire(DeviceId device) { return Device::get(device).can_wire(); }
 
 LimitScope::LimitScope(std::size_t limit, bool relaxed, DeviceId device)

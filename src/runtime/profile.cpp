@@ -5,9 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
-#include <map>
 #include <mutex>
-#include <tuple>
 
 #include "base/environment.h"
 #include "base/text.h"
@@ -21,16 +19,11 @@ bool asked_by_environment() {
   return text && detail::trim(*text) != "0";
 }
 
-struct Totals {
-  profile::Entry entry;
-  double floor_seconds = 0;  ///< What the device's ceilings allow.
-};
-
 struct Profile {
   const bool prints_at_exit = asked_by_environment();
   std::atomic<bool> on{prints_at_exit};
   std::mutex mutex;
-  std::map<std::tuple<DeviceType, int, std::string>, Totals> kernels;
+  detail::KernelTotals kernels;
 };
 
 Profile& the_profile() {
@@ -42,19 +35,21 @@ double time_for(std::uint64_t amount, double per_second) {
   return per_second > 0 ? static_cast<double>(amount) / per_second : 0;
 }
 
-std::string rate_text(std::uint64_t amount, double seconds) {
+}  // namespace
+
+std::string detail::rate_text(std::uint64_t amount, double seconds) {
   if (amount == 0 || seconds <= 0) return "-";
   return fmt::format("{:.1f}", static_cast<double>(amount) / seconds / 1e9);
 }
 
-}  // namespace
+std::string detail::percent_text(double share) {
+  return share > 0 ? fmt::format("{:.0f}%", 100 * share) : "-";
+}
 
-void detail::add_to_profile(DeviceId device, const Driver& driver, const Launch& launch,
-                            double seconds) {
-  const Ceilings ceilings = driver.ceilings();
+void detail::KernelTotals::add(DeviceId device, Ceilings ceilings, const Launch& launch,
+                               double seconds) {
   const std::string& name = launch.kernel->name();
-  const std::lock_guard lock(the_profile().mutex);
-  Totals& totals = the_profile().kernels[{device.type, device.index, name}];
+  Totals& totals = kernels_[{device.type, device.index, name}];
   totals.entry.kernel = name;
   totals.entry.device = device;
   totals.entry.dispatches += 1;
@@ -63,6 +58,24 @@ void detail::add_to_profile(DeviceId device, const Driver& driver, const Launch&
   totals.entry.flops += launch.work.flops;
   totals.floor_seconds += std::max(time_for(launch.work.bytes, ceilings.bytes_per_second),
                                    time_for(launch.work.flops, ceilings.flops_per_second));
+}
+
+std::vector<profile::Entry> detail::KernelTotals::entries() const {
+  using profile::Entry;
+  std::vector<Entry> entries;
+  for (const auto& [key, totals] : kernels_) {
+    Entry& entry = entries.emplace_back(totals.entry);
+    if (entry.seconds > 0) entry.share_of_ceiling = totals.floor_seconds / entry.seconds;
+  }
+  std::stable_sort(entries.begin(), entries.end(),
+                   [](const Entry& a, const Entry& b) { return a.seconds > b.seconds; });
+  return entries;
+}
+
+void detail::add_to_profile(DeviceId device, Ceilings ceilings, const Launch& launch,
+                            double seconds) {
+  const std::lock_guard lock(the_profile().mutex);
+  the_profile().kernels.add(device, ceilings, launch, seconds);
 }
 
 void detail::print_profile_if_asked() {
@@ -78,32 +91,24 @@ bool profile::enable(bool on) {
 
 std::vector<profile::Entry> profile::report() {
   detail::Queue::settle_all();
-  std::vector<Entry> entries;
   const std::lock_guard lock(the_profile().mutex);
-  for (const auto& [key, totals] : the_profile().kernels) {
-    Entry& entry = entries.emplace_back(totals.entry);
-    if (entry.seconds > 0) entry.share_of_ceiling = totals.floor_seconds / entry.seconds;
-  }
-  std::stable_sort(entries.begin(), entries.end(),
-                   [](const Entry& a, const Entry& b) { return a.seconds > b.seconds; });
-  return entries;
+  return the_profile().kernels.entries();
 }
 
 std::string profile::table() {
+  using detail::percent_text;
+  using detail::rate_text;
   constexpr auto row = "{:>10} {:>6} {:>10} {:>9} {:>9} {:>8}  {:<6} {}\n";
   const std::vector<Entry> entries = report();
   double total = 0;
   for (const Entry& entry : entries) total += entry.seconds;
   std::string text = fmt::format(row, "ms", "share", "dispatches", "GB/s", "GFLOP/s", "ceiling",
                                  "device", "kernel");
-  const auto percent = [](double share) {
-    return share > 0 ? fmt::format("{:.0f}%", 100 * share) : "-";
-  };
   for (const Entry& entry : entries) {
     text +=
-        fmt::format(row, fmt::format("{:.3f}", entry.seconds * 1e3), percent(entry.seconds / total),
+        fmt::format(row, fmt::format("{:.3f}", entry.seconds * 1e3), percent_text(entry.seconds / total),
                     entry.dispatches, rate_text(entry.bytes, entry.seconds),
-                    rate_text(entry.flops, entry.seconds), percent(entry.share_of_ceiling),
+                    rate_text(entry.flops, entry.seconds), percent_text(entry.share_of_ceiling),
                     to_string(entry.device), entry.kernel);
   }
   return text;
@@ -112,7 +117,7 @@ std::string profile::table() {
 void profile::reset() {
   detail::Queue::settle_all();
   const std::lock_guard lock(the_profile().mutex);
-  the_profile().kernels.clear();
+  the_profile().kernels = {};
 }
 
 }  // namespace ferrule

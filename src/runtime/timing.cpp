@@ -34,12 +34,12 @@ void report_launch_times(DeviceId device, const Driver& driver, std::span<const 
   for (std::size_t i = 0; i < launches.size(); ++i) {
     const Fence& before = *times.fences[2 * i];
     const double seconds = times.fences[2 * i + 1]->seconds_since(before);
-    if (times.profiled) add_to_profile(device, driver, launches[i], seconds);
+    if (times.profiled) add_to_profile(device, driver.ceilings(), launches[i], seconds);
     if (!is_capturing()) continue;
     // The device rounds each reading; a trace's slices must still not overlap.
     const double offset = std::max(before.seconds_since(origin), previous_end);
     previous_end = std::max(offset, std::min(offset + seconds, length));
-    capture_kernel(device, launches[i], start + offset, previous_end - offset);
+    capture_kernel(device, driver, launches[i], start + offset, previous_end - offset);
   }
 } catch (const std::exception& error) {
   debug_log(std::string("kernel times were lost: ") + error.what());

@@ -8,32 +8,9 @@
 
 #include "graph/nodes.h"
 #include "graph/trace.h"
+#include "ops/remaking.h"
 
 namespace ferrule::detail {
-
-/// A node without its inputs.
-struct Op {
-  Kind kind;
-  std::uint8_t code;
-  Dtype dtype;
-  DeviceId device;
-  Shape shape;
-  SmallVector<std::int64_t, 4> attributes = {};
-  std::shared_ptr<const Payload> payload = {};
-
-  template <typename T>
-  [[nodiscard]] const T& payload_as() const {
-    return static_cast<const T&>(*payload);
-  }
-  [[nodiscard]] bool has_several_results() const {
-    return kind == Kind::Custom || kind == Kind::Call;
-  }
-
-  // The attributes of some kinds.
-  [[nodiscard]] Axes reduced_axes() const;
-  [[nodiscard]] Window window(const Shape& window_shape) const;
-  [[nodiscard]] Indexing indexing(const Shape& domain, std::span<const Array> indices) const;
-};
 
 /// Values are numbered: the inputs, and then the results of each line in turn.
 using ValueId = std::int32_t;
@@ -68,8 +45,7 @@ struct Traced {
 };
 Traced record(const Trace& trace, const Arrays& inputs, const Arrays& outputs, Coverage coverage);
 
-/// The op on inputs of the dtypes and shapes that it had, in any layout.
-Array apply_one(const Op& op, std::span<const Array> inputs);
+/// As `apply_one`.
 Arrays apply_several(const Op& op, std::span<const Array> inputs);
 
 /// `inputs` includes the random keys. With `resizes`, an element-wise recipe follows their sizes.

@@ -28,8 +28,11 @@ class Program:
         self.data = np.random.default_rng(seed)
         self.sizes = sizes
         self.pool = []
+        # With large sizes, fewer of them may meet in one array.
+        self.is_large = max(sizes.values()) > 10
+        axes = ["a", "b", "c", "c" if self.is_large else "ab", ""]
         for _ in range(2):
-            self.pool.append(self.source(self.random.choices(["a", "b", "c", "ab", ""], k=3)))
+            self.pool.append(self.source(self.random.choices(axes, k=3)))
 
     def shape(self, axes):
         return tuple(math.prod(self.sizes[name] for name in axis) for axis in axes)
@@ -179,6 +182,9 @@ class Program:
         return x.axes, function
 
     def multiply(self, x):
+        if self.is_large and len(x.axes[-1]) > 1:
+            return self.unary(x)
+
         def function(xp, a, b):
             a, b = (a % 5).astype(xp.float32), (b % 5).astype(xp.float32)
             return (a @ b.T).astype(xp.int32)

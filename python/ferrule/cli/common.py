@@ -31,3 +31,15 @@ def read_size(flag: str, text: str, device: mx.Device) -> int:
         return memory.parse_size(text, device)
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{flag}: {error}") from error
+
+
+def add_spill_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--spill", action="store_true", help="at the limit, make room on the host and on disk")
+    add("--spill-dir", metavar="FOLDER", help="spill, with the file in this folder")
+
+
+def set_spill(options: argparse.Namespace) -> None:
+    # Asking first reports a bad FERRULE_SPILL before any work is done.
+    if (not memory.is_spilling() and options.spill) or options.spill_dir is not None:
+        memory.set_spill(True, options.spill_dir)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import ferrule.core as mx
 from ferrule import llm, memory
-from ferrule.cli.common import SIZE_HELP, read_size
+from ferrule.cli.common import SIZE_HELP, add_spill_arguments, read_size, set_spill
 from ferrule.core import _runtime
 from ferrule.llm.matrices import BITS
 from ferrule.llm.weights import DTYPES
@@ -46,6 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=_seed, metavar="N", help="for sampling; by default a new one")
     add("--raw", action="store_true", help="continue the prompt, with no chat template")
     add("--memory-limit", metavar="SIZE", help=f"the device's hard limit, {SIZE_HELP}")
+    add_spill_arguments(parser)
+    add("--dry-run", action="store_true", help="print the memory that it would need, and stop")
+    add("--context", type=_count, metavar="N", help="for --dry-run, in tokens; by default the most")
     add("--device", help="cpu, gpu or cuda:1; by default the best one present")
 
 
@@ -98,12 +101,33 @@ def _write(pieces: Iterable[str]) -> None:
             print(flush=True)
 
 
+def _dry_run(options: argparse.Namespace) -> int:
+    folder = llm.find_model(options.model, weights=False)
+    needs = llm.predict_needs(folder, options.context, DTYPES.get(options.dtype), options.quantize)
+    size, prediction = memory.format_size, needs.prediction
+    verdict = "It fits." if prediction.fits else "It does not fit."
+    if not prediction.fits and not memory.is_spilling():
+        verdict += " Try a shorter --context, --quantize, or --spill."
+    print(
+        f"Weights:  {size(needs.weights)}\n"
+        f"KV cache: {size(needs.cache)} for {needs.context} tokens\n"
+        f"Peak:     {size(prediction.peak)} on {_runtime.device_name(mx.default_device())}\n"
+        f"Limit:    {size(memory.stats().memory_limit)}\n{verdict}"
+    )
+    return 0
+
+
 def main(options: argparse.Namespace) -> int:
     if options.device is not None:
         mx.set_default_device(_runtime.parse_device(options.device))
     device = mx.default_device()
     if options.memory_limit is not None:
         memory.set_memory_limit(read_size("--memory-limit", options.memory_limit, device))
+    set_spill(options)
+    if options.dry_run:
+        return _dry_run(options)
+    if options.context is not None:
+        raise ValueError("--context is only for --dry-run")
 
     folder = llm.find_model(options.model)
     model = llm.load_model(folder, DTYPES.get(options.dtype), lazy=True, bits=options.quantize)
@@ -114,10 +138,11 @@ def main(options: argparse.Namespace) -> int:
     model.check_prompt(prompt)
 
     limit = memory.stats().memory_limit
-    if model.nbytes > limit:
+    if model.nbytes > limit and not memory.is_spilling():
         raise MemoryError(
             f"out of memory: the weights take {memory.format_size(model.nbytes)}, but the memory "
-            f"limit is {memory.format_size(limit)}. Raise --memory-limit, or use a smaller model."
+            f"limit is {memory.format_size(limit)}. Raise --memory-limit, add --spill, or use a "
+            "smaller model."
         )
     model.load_weights()
 

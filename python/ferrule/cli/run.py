@@ -1,16 +1,19 @@
 """Run a Python program with ferrule in place of MLX."""
 
 import argparse
+import contextlib
 import os
 import runpy
 import signal
 import sys
+import threading
+from collections.abc import Callable
 from types import TracebackType
 
 import ferrule
 import ferrule.core as mx
 from ferrule import memory, profile
-from ferrule.cli.common import SIZE_HELP, read_size
+from ferrule.cli.common import SIZE_HELP, add_spill_arguments, complain, read_size, set_spill
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--memory-limit", metavar="SIZE", help=f"the default device's hard limit, {SIZE_HELP}")
     add("--host-memory-limit", metavar="SIZE", help="the CPU's hard limit")
+    add_spill_arguments(parser)
     add("--profile", action="store_true", help="time each kernel, and print a table at the end")
-    add("--capture", metavar="FILE.json", help="record a trace that Perfetto opens")
+    add("--capture", metavar="FILE", help="write a .html report, or a .json trace for Perfetto")
     add("-m", dest="is_module", action="store_true", help="the program is a module")
     add("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
 
@@ -60,6 +64,28 @@ def _execute(name: str, is_module: bool) -> int:
     return 0
 
 
+def _exit_when_a_thread_runs_out(finish: Callable[[], None]) -> None:
+    """A server whose worker has died would stay up and answer nothing."""
+    show = threading.excepthook
+
+    def hook(failure: threading.ExceptHookArgs) -> None:
+        show(failure)
+        error = failure.exc_value
+        while error is not None and not isinstance(error, ferrule.OutOfMemory):
+            error = error.__cause__
+        if error is None:
+            return
+        try:
+            complain(f"stopping, as a thread has died: {error}")
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+            finish()
+        finally:
+            os._exit(1)
+
+    threading.excepthook = hook
+
+
 def main(options: argparse.Namespace) -> int:
     program = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not program:
@@ -69,6 +95,7 @@ def main(options: argparse.Namespace) -> int:
         raise ValueError(f"cannot run {name}: there is no such file")
 
     _set_limits(options)
+    set_spill(options)
     ferrule.stand_in_for_mlx()
     sys.argv = program
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
@@ -79,10 +106,15 @@ def main(options: argparse.Namespace) -> int:
         profile.enable()
     if options.capture is not None:
         ferrule.start_capture(os.path.abspath(options.capture))
-    try:
-        return _execute(name, options.is_module)
-    finally:
+
+    def finish() -> None:
         if options.capture is not None:
             ferrule.stop_capture()
         if prints_profile:
             print(profile.table().rstrip("\n"), file=sys.stderr)
+
+    _exit_when_a_thread_runs_out(finish)
+    try:
+        return _execute(name, options.is_module)
+    finally:
+        finish()

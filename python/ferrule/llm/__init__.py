@@ -15,15 +15,18 @@ from ferrule.llm.decoding import generate, process_prompt
 from ferrule.llm.errors import ModelError
 from ferrule.llm.hub import find_model
 from ferrule.llm.model import Model
+from ferrule.llm.sizing import Needs, predict_needs
 from ferrule.llm.tokenizer import Tokenizer
 
 __all__ = [
     "KVCache",
     "Model",
     "ModelError",
+    "Needs",
     "Tokenizer",
     "find_model",
     "generate",
     "load_model",
+    "predict_needs",
     "process_prompt",
 ]

@@ -31,6 +31,10 @@ class LayerCache:
         self.length = end
         return all_keys[:, :, :end], all_values[:, :, :end]
 
+    def skip(self, count: int) -> None:
+        """Leaves that many positions of an empty cache as zeros."""
+        self.length = count
+
     def _grow(self, like: mx.array, length: int) -> None:
         rounded = -(-length // GROWTH_STEP) * GROWTH_STEP
         # One spare position: a slice of the whole array is no node, and would need another plan.

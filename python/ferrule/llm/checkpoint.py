@@ -37,6 +37,11 @@ def read_settings(folder: Path) -> Settings:
     return read(config)
 
 
+def stored_quantization(folder: Path) -> Config | None:
+    config = Config.read(folder / "config.json")
+    return config.section("quantization") if config.values.get("quantization") else None
+
+
 def weight_files(folder: Path) -> list[str]:
     """The names of the files that should hold the weights, whether or not they are there."""
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
@@ -75,8 +80,7 @@ def load_model(
     are not quantised yet are, in groups of 64 or 32 if that divides their rows.
     """
     folder = Path(folder)
-    settings, config = read_settings(folder), Config.read(folder / "config.json")
-    stored = config.section("quantization") if config.values.get("quantization") else None
+    settings, stored = read_settings(folder), stored_quantization(folder)
     model = settings.build(Weights(_read_tensors(folder), str(folder), dtype, stored, bits))
     if not lazy:
         model.load_weights()

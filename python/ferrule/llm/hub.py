@@ -18,10 +18,11 @@ _SMALL_FILES = [
 ]
 
 
-def find_model(name: str | os.PathLike[str]) -> Path:
+def find_model(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
     """The folder of that name, or else the Hugging Face model of that name.
 
-    A model that is whole in Hugging Face's cache is used as it is, with no network.
+    A model that is whole in Hugging Face's cache is used as it is, with no network. Without
+    `weights`, only its small files are downloaded.
     """
     name = os.fspath(name)
     path = Path(os.path.expanduser(name))
@@ -37,7 +38,7 @@ def find_model(name: str | os.PathLike[str]) -> Path:
         raise ModelError(f"there is no folder {name!r}") from error
     if isinstance(config, str) and _is_whole(Path(config).parent):
         return Path(config).parent
-    return _download(name)
+    return _download(name) if weights else _fetch(name, _SMALL_FILES, revision=None)
 
 
 def _is_whole(folder: Path) -> bool:

@@ -77,6 +77,9 @@ class Weights:
         self.taken.append(self._floats(name, *shape))
         return self.taken[-1]
 
+    def _is_packed(self, layer: str, inputs: int) -> bool:
+        return f"{layer}.scales" in self._tensors
+
     def _stored_parts(self, layer: str, outputs: int, inputs: int) -> tuple[list[mx.array], Format]:
         if self._stored is None:
             raise ModelError(f"{self._source}: {layer} has scales, but config.json no quantization")
@@ -93,7 +96,7 @@ class Weights:
         self, layer: str, outputs: int, inputs: int, transposed: bool = False
     ) -> Matrix:
         """With `transposed`, a checkpoint that is not quantised has it as (inputs, outputs)."""
-        if f"{layer}.scales" in self._tensors:
+        if self._is_packed(layer, inputs):
             parts, form = self._stored_parts(layer, outputs, inputs)
         else:
             name = f"{layer}.weight"

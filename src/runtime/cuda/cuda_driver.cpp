@@ -26,11 +26,15 @@ struct Release {
   void operator()(Stream stream) const noexcept {
     release_in(context, [&] { api().stream_destroy(stream); });
   }
+  void operator()(Event event) const noexcept {
+    release_in(context, [&] { api().event_destroy(event); });
+  }
   void operator()(void* host_memory) const noexcept {
     release_in(context, [&] { api().host_free(host_memory); });
   }
 };
 using StreamHandle = std::unique_ptr<OpaqueStream, Release>;
+using EventHandle = std::unique_ptr<std::remove_pointer_t<Event>, Release>;
 using HostMemory = std::unique_ptr<void, Release>;
 
 constexpr std::size_t staging_bytes = 64 * kibibyte;
@@ -48,6 +52,13 @@ StreamHandle make_stream(Context context) {
   Stream stream = nullptr;
   check(api().stream_create(&stream, stream_non_blocking), "make a stream");
   return {stream, Release{context}};
+}
+
+EventHandle make_event(Context context) {
+  const ContextScope scope(context);
+  Event event = nullptr;
+  check(api().event_create(&event, event_disable_timing), "make an event");
+  return {event, Release{context}};
 }
 
 HostMemory make_staging(Context context) {
@@ -82,11 +93,14 @@ class CudaDriver final : public Driver {
       : id_(id),
         context_(retain_context(device)),
         stream_(make_stream(context_)),
+        side_stream_(make_stream(context_)),
+        junction_(make_event(context_)),
         read_stream_(make_stream(context_)),
         staging_(make_staging(context_)),
         pages_(context_, device),
         events_(std::make_shared<EventPool>(context_)),
         copy_(make_copy_pipeline(id)),
+        side_copy_(make_copy_pipeline(id)),
         ceilings_(read_ceilings(device)) {
     const ContextScope scope(context_);
     info_ = read_device_info(device);
@@ -125,10 +139,23 @@ class CudaDriver final : public Driver {
   }
 
   [[nodiscard]] const Pipeline& copy_pipeline() const override { return copy_; }
+  [[nodiscard]] const Pipeline& side_copy_pipeline() const override { return side_copy_; }
 
   void run(std::span<const Launch> launches) override {
     const ContextScope scope(context_);
-    replayer_.run(launches);
+    std::size_t count = launches.size();
+    while (count > 0 && launches[count - 1].kernel == side_copy_.kernel().get()) --count;
+    if (count == launches.size()) return replayer_.run(launches);
+    order(stream_.get(), side_stream_.get());
+    replayer_.run(launches.first(count));
+    try {
+      for (const Launch& launch : launches.subspan(count))
+        launch.kernel->launch(launch, side_stream_.get());
+    } catch (...) {
+      order(side_stream_.get(), stream_.get());
+      throw;
+    }
+    order(side_stream_.get(), stream_.get());
   }
 
   std::shared_ptr<Fence> fence(Timing timing) override {
@@ -149,16 +176,25 @@ class CudaDriver final : public Driver {
   [[nodiscard]] void* native_queue() const noexcept override { return stream_.get(); }
 
  private:
+  /// What `later` is given from now on runs after what `earlier` has.
+  void order(Stream earlier, Stream later) const {
+    check(api().event_record(junction_.get(), earlier), "record an event");
+    check(api().stream_wait_event(later, junction_.get(), 0), "wait for an event");
+  }
+
   DeviceId id_;
   Context context_;
   StreamHandle stream_;
   Replayer replayer_{context_, stream_.get()};
+  StreamHandle side_stream_;
+  EventHandle junction_;
   std::mutex read_mutex_;  ///< Guards the next two.
   StreamHandle read_stream_;
   HostMemory staging_;
   DevicePages pages_;
   std::shared_ptr<EventPool> events_;
   Pipeline copy_;
+  Pipeline side_copy_;
   Ceilings ceilings_;
   DeviceInfo info_;
 };

@@ -50,6 +50,7 @@ void bind_devices(DriverApi& api, const SharedLibrary& library) {
 void bind_work(DriverApi& api, const SharedLibrary& library) {
   library.bind(api.stream_create, "cuStreamCreate");
   library.bind(api.stream_destroy, "cuStreamDestroy_v2");
+  library.bind(api.stream_wait_event, "cuStreamWaitEvent");
   library.bind(api.stream_query, "cuStreamQuery");
   library.bind(api.stream_synchronize, "cuStreamSynchronize");
   library.bind(api.event_create, "cuEventCreate");

@@ -130,6 +130,7 @@ struct DriverApi {
 
   Result (*stream_create)(Stream*, unsigned);
   Result (*stream_destroy)(Stream);
+  Result (*stream_wait_event)(Stream, Event, unsigned);
   Result (*stream_query)(Stream);
   Result (*stream_synchronize)(Stream);
 

@@ -1,14 +1,24 @@
-// The text of an OutOfMemory error.
+// Saying who holds memory: in a snapshot, and in an OutOfMemory error.
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "ferrule/memory.h"
 #include "runtime/allocation.h"
 
 namespace ferrule::detail {
+
+BufferInfo info_of(std::size_t bytes, const Label& label);
+/// The `most` largest of a list of live buffers, but for those in `left_out`, which is sorted.
+std::vector<BufferInfo> list_buffers(const Allocation* live, std::size_t most,
+                                     std::span<const Allocation* const> left_out = {});
+void sort_by_size(std::vector<BufferInfo>& buffers);
+/// "float32 (2, 3)", or nothing if it holds no array.
+std::string array_text(const BufferInfo& buffer);
 
 struct Shortage {
   DeviceId device;

@@ -1,0 +1,133 @@
+"""Work that fits under the limit only once it is sliced or computed again."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import ferrule
+import ferrule.core as mx
+import ferrule.nn as nn
+from ferrule import memory, utils
+from pressure import MIB, Transformer, counting, peak_of, room, settle, unit
+from random_graphs import Program
+
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.heavy]
+
+
+def points(count, width, seed):
+    return np.random.default_rng(seed).standard_normal((count, width), np.float32)
+
+
+def assert_same_under_a_limit(make, share):
+    """With `share` of the memory that it would take."""
+    free = make()
+    peak = peak_of(free)
+    tight = make()
+    with room(peak * share), counting() as rises:
+        prediction = memory.predict(tight)
+        mx.eval(tight)
+        assert prediction.fits
+        assert prediction.peak == pytest.approx(memory.peak_memory(), rel=0.02)
+    assert rises["evals_fitted"] == 1
+    for (name, a), (_, b) in zip(utils.tree_flatten(tight), utils.tree_flatten(free), strict=True):
+        np.testing.assert_allclose(a, b, atol=2e-5 * max(mx.abs(b).max().item(), 1e-3), err_msg=name)
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+@pytest.mark.parametrize("holds", [False, True], ids=["dropped", "held"])
+def test_a_matrix_of_distances_never_exists_whole(axis, holds):
+    x, y = points(3001, 4, 0), points(2003 * unit(), 4, 1)
+    distances = ((mx.array(x)[:, None] - mx.array(y)[None]) ** 2).sum(-1)
+    nearest = distances.min(axis)
+    if not holds:
+        del distances
+    with room(3 * MIB * unit() ** 1.3):
+        mx.eval(nearest)
+    expected = (x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * x.astype(np.float64) @ y.T
+    np.testing.assert_allclose(nearest, expected.min(axis), atol=1e-5)
+    if holds:
+        np.testing.assert_allclose(distances, expected, atol=1e-4)
+
+
+def test_attention_written_by_hand():
+    q, k, v = (mx.array(points(2048 * unit(), 16, seed)) for seed in range(3))
+    assert_same_under_a_limit(lambda: [mx.softmax(q @ k.T / 4, -1) @ v], 0.2)
+
+
+def test_a_chain_that_needs_the_whole_of_its_own_result_runs_twice():
+    x, w = mx.array(points(4096 * unit(), 8, 0)), mx.array(points(8, 1024, 1))
+
+    def make():
+        wide = mx.cumsum(x @ w, 1)
+        return [(mx.cumsum(wide / mx.abs(wide).max(), 1) ** 2).mean(1)]
+
+    assert_same_under_a_limit(make, 0.2)
+
+
+@pytest.mark.parametrize(
+    ("layers", "vocabulary", "batch", "share"),
+    [(1, 8192, 2, 0.3), (6, 256, 8, 0.4), (8, 256, 1, 0.45), (6, 4096, 1, 0.4), (6, 4096, 3, 0.3)],
+    ids=["logits", "a batch", "one sequence", "both", "both in a batch"],
+)
+def test_a_training_step_gives_the_same_gradients(layers, vocabulary, batch, share):
+    model = Transformer(layers, 32, vocabulary)
+    assert_same_under_a_limit(lambda: model.step(batch, 1536 * unit() // batch), share)
+
+
+def test_convolutions():
+    mx.random.seed(0)
+    layers = [part for _ in range(6) for part in (nn.Conv2d(8, 8, 3, padding=1), nn.Tanh())]
+    model, x = nn.Sequential(*layers), mx.random.normal((16 * unit(), 48, 48, 8))
+    mx.eval(model.parameters(), x)
+    assert_same_under_a_limit(nn.value_and_grad(model, lambda: (model(x) ** 2).mean()), 0.6)
+
+
+def test_a_loop_plans_once_and_work_that_fits_is_left_alone():
+    model = Transformer(4, 32, 256)
+    with counting() as rises:
+        peak = peak_of(model.step(1, 1024 * unit()))
+    assert rises["evals_fitted"] == 0
+    with room(peak * 0.6):
+        for _ in range(3):
+            with counting() as rises:
+                mx.eval(model.step(1, 1024 * unit()))
+    assert (rises["evals_fitted"], rises["plans_built"]) == (1, 0)
+
+
+def test_a_failure_leaves_a_rewritten_graph_whole():
+    model = Transformer(4, 32, 2048)
+    expected = model.step(2, 512 * unit())
+    peak = peak_of(expected)
+    for nth in (1, 20, 60):
+        found = model.step(2, 512 * unit())
+        with room(peak * 0.4), pytest.raises(ferrule.OutOfMemory, match="injected"):
+            ferrule.faults.inject("allocation", nth=nth, count=10**6)
+            try:
+                mx.eval(found)
+            finally:
+                ferrule.faults.clear()
+        tables = (result[1]["table"]["weight"] for result in (found, expected))
+        np.testing.assert_allclose(*tables, atol=1e-6)
+
+
+def test_random_graphs_agree_with_numpy_however_they_are_rewritten(device):
+    with counting() as rises:
+        for seed in range(300 if device == mx.cpu else 30):
+            program = Program(seed, {"a": 24, "b": 32, "c": 36})
+            for _ in range(16):
+                program.step()
+            program.thin_out()
+            # Only small results leave room to fit the rest.
+            sums = [(v.ours * 3).sum(range(1, v.ours.ndim)) for v in program.pool]
+            expected = [(v.theirs * 3).sum(tuple(range(1, v.ours.ndim))) for v in program.pool]
+            share = program.random.uniform(0.2, 0.9)
+            del program
+            with (
+                room((memory.predict(sums).peak - settle()) * share + 0.3 * MIB * unit()),
+                contextlib.suppress(ferrule.OutOfMemory),
+            ):
+                mx.eval(sums)
+            for found, wanted in zip(sums, expected, strict=True):
+                np.testing.assert_array_equal(found, wanted.astype(np.int32), f"seed {seed}")
+    assert rises["evals_fitted"] > (30 if device == mx.cpu else 0)
