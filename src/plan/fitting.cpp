@@ -19,29 +19,34 @@ constexpr int most_rounds_without_gain = 3;
 /// Beyond these, the host's time and memory for the graph outweigh what is saved.
 constexpr std::size_t most_added_nodes = 200'000;
 
-/// A generous guess at what kernels ask for beside `bytes` of arrays. A sort asks the most.
-std::size_t with_scratch(std::size_t bytes) { return 6 * bytes + 64 * mebibyte; }
+/// A generous guess at what a step's kernels ask for beside its arrays.
+std::size_t scratch_guess(const Tape& tape, const Step& step) {
+  const Kind kind = tape[step.root].kind;
+  const std::size_t copies = kind == Kind::ArgSort ? 8 : kind == Kind::Composite ? 4 : 1;
+  return copies * tape.node(step.root).size_bytes() + 64 * mebibyte;
+}
 
 /// The quick test, which nearly every eval passes.
 bool surely_fits(const Tape& tape, const Plan& plan) {
-  for (auto step = plan.steps.begin(); step != plan.steps.end();) {
-    const Device& device = Device::get(step->device);
-    std::size_t total = 0;
-    std::size_t largest = 0;
-    for (; step != plan.steps.end() && step->device == device.id(); ++step) {
-      for (const EntryId value : step->writes) {
-        total += tape.node(value).size_bytes();
-        largest = std::max(largest, tape.node(value).size_bytes());
-      }
-    }
-    const DeviceId memory = memory_of(device);
-    for (EntryId id = 0; id < tape.size(); ++id) {
-      if (tape[id].kind == Kind::Input && !tape.node(id).storage->is_on(memory))
-        total += tape.node(id).storage->size_bytes();
-    }
-    if (total + with_scratch(largest) > device.state().allocator.room()) return false;
+  std::size_t written = 0;
+  std::size_t scratch = 0;
+  SmallVector<DeviceId, 2> devices;
+  for (const Step& step : plan.steps) {
+    for (const EntryId value : step.writes) written += tape.node(value).size_bytes();
+    scratch = std::max(scratch, scratch_guess(tape, step));
+    if (std::find(devices.begin(), devices.end(), step.device) == devices.end())
+      devices.push_back(step.device);
   }
-  return true;
+  return std::all_of(devices.begin(), devices.end(), [&](DeviceId id) {
+    const Device& device = Device::get(id);
+    const DeviceId memory = memory_of(device);
+    std::size_t total = written + scratch;
+    for (EntryId entry = 0; entry < tape.size(); ++entry) {
+      if (tape[entry].kind == Kind::Input && !tape.node(entry).storage->is_on(memory))
+        total += tape.node(entry).storage->size_bytes();
+    }
+    return total <= device.state().allocator.room();
+  });
 }
 
 /// The memory that is the furthest over its limit, or nearest to it.
@@ -57,9 +62,9 @@ Forecast::Memory tightest(const Tape& tape, const Plan& plan, const Premises& pr
 
 Forecast::Memory measure(const Tape& tape, const Plan& plan, const Premises& premises) {
   Forecast::Memory rough = tightest(tape, plan, premises, false);
-  std::size_t largest = 0;
-  for (const Step& step : plan.steps) largest = std::max(largest, tape.node(step.root).size_bytes());
-  const bool is_clear = rough.need > rough.limit || rough.need + with_scratch(largest) <= rough.limit;
+  std::size_t scratch = 0;
+  for (const Step& step : plan.steps) scratch = std::max(scratch, scratch_guess(tape, step));
+  const bool is_clear = rough.need > rough.limit || rough.need + scratch <= rough.limit;
   return is_clear ? rough : tightest(tape, plan, premises, true);
 }
 

@@ -14,7 +14,6 @@
 #include "base/sizes.h"
 #include "ferrule/ops/elementwise.h"
 #include "graph/nodes.h"
-#include "ops/checks.h"
 #include "plan/cuts.h"
 #include "plan/remedies.h"
 
@@ -32,6 +31,10 @@ constexpr std::ptrdiff_t few_sums = 3;
 constexpr std::int64_t slices_by_default = 8;
 
 using Consumers = std::vector<SmallVector<EntryId, 2>>;
+
+Dtype sum_dtype(Dtype dtype) {
+  return dtype == Dtype::Float16 || dtype == Dtype::BFloat16 ? Dtype::Float32 : dtype;
+}
 
 class Region {
  public:
@@ -206,7 +209,7 @@ void Region::assess(StepId step, std::size_t excess) {
     if (!is_exit_[id]) {
       shrinking += is_alive ? node.size_bytes() : 0;
     } else if (cuts_[id]->axis == Cut::none) {
-      added += node.size * size_of(working_dtype(node.dtype)) - (is_alive ? node.size_bytes() : 0);
+      added += node.size * size_of(sum_dtype(node.dtype)) - (is_alive ? node.size_bytes() : 0);
       largest_part = std::max(largest_part, node.size_bytes());
     } else if (!is_alive) {
       added += node.size_bytes();
@@ -296,7 +299,7 @@ class Region::Slicer {
       return make_slice_update(base, pieces_[id], window(node.shape, axis), node.device);
     }
     const ReduceOp op = node.kind == Kind::Reduce ? static_cast<ReduceOp>(node.op) : ReduceOp::Sum;
-    Array sum = astype(pieces_[id], working_dtype(node.dtype), node.device);
+    Array sum = astype(pieces_[id], sum_dtype(node.dtype), node.device);
     if (first_ != 0) {
       sum = op == ReduceOp::Sum       ? add(total, sum, node.device)
             : op == ReduceOp::Product ? multiply(total, sum, node.device)

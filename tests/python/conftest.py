@@ -1,5 +1,6 @@
 """Fixtures that run a test on every device, and with fusion on and off."""
 
+import gc
 import os
 
 import pytest
@@ -22,6 +23,12 @@ def fusion(request):
     previous = ferrule.set_fusion(request.param)
     yield request.param
     ferrule.set_fusion(previous)
+
+
+@pytest.fixture
+def no_garbage():
+    """Arrays of earlier tests are not freed while memory is measured."""
+    gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """Measuring peaks, and setting limits above what is in use."""
 
 import contextlib
-import gc
 
 import ferrule
 import ferrule.core as mx
@@ -12,8 +11,7 @@ MIB = 1 << 20
 
 
 def settle():
-    """Returns what is in use, which is also the peak now."""
-    gc.collect()
+    """Returns what is in use, which is also the peak now. Tests use the fixture `no_garbage`."""
     mx.synchronize()
     memory.reset_peak_memory()
     return memory.active_memory()

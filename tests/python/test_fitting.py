@@ -12,7 +12,7 @@ from ferrule import memory, utils
 from pressure import MIB, Transformer, counting, peak_of, room, settle, unit
 from random_graphs import Program
 
-pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.heavy]
+pytestmark = [pytest.mark.usefixtures("device", "no_garbage"), pytest.mark.heavy]
 
 
 def points(count, width, seed):
@@ -28,7 +28,8 @@ def assert_same_under_a_limit(make, share):
         prediction = memory.predict(tight)
         mx.eval(tight)
         assert prediction.fits
-        assert prediction.peak == pytest.approx(memory.peak_memory(), rel=0.02)
+        # Partly used pages can make a stage that is foreseen to fit run as two.
+        assert 0.98 <= prediction.peak / memory.peak_memory() <= 1.1
     assert rises["evals_fitted"] == 1
     for (name, a), (_, b) in zip(utils.tree_flatten(tight), utils.tree_flatten(free), strict=True):
         np.testing.assert_allclose(a, b, atol=2e-5 * max(mx.abs(b).max().item(), 1e-3), err_msg=name)

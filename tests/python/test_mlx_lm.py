@@ -76,7 +76,7 @@ def test_convert_then_lora_then_fuse(model, tmp_path):
     for part in ("train", "valid"):
         (tmp_path / f"{part}.jsonl").write_text('{"text": "Hellozebra"}\n' * 4)
     places = ["--model", packed, "--adapter-path", adapter]
-    steps = ["--iters", 80, "--num-layers", 2, "--learning-rate", 2e-3, "--grad-checkpoint"]
+    steps = ["--iters", 40, "--num-layers", 2, "--learning-rate", 5e-4, "--grad-checkpoint"]
     mlx_lm("lora", "--train", "--data", tmp_path, *places, *steps)
     mlx_lm("fuse", *places, "--save-path", fused)
     assert "zebra" in ferrule("generate", fused, "--prompt", "Hello", "--max-tokens", 9).stdout

@@ -15,7 +15,7 @@ from ferrule import llm, memory
 from pressure import MIB, Transformer, counting, room, settle, unit
 from random_graphs import check_program
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "no_garbage")
 
 
 def assert_predicted(arrays):

@@ -3,13 +3,14 @@
 import json
 import math
 from collections import defaultdict
+from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 
 import ferrule
 import ferrule.core as mx
-from ferrule import llm, profile
+from ferrule import llm, memory, profile
 from tiny_models import LLAMA, write_model
 
 
@@ -115,6 +116,53 @@ def test_a_capture_of_text_generation_is_a_well_formed_trace(device, tmp_path):
     check_nesting(slices)
     assert sum(event.get("cat") == "kernel" for event in slices) == count > 100
     assert any(event["ph"] == "C" and max(event["args"].values()) > 0 for event in events)
+
+
+class Page(HTMLParser):
+    """The tags, attributes and table rows of a page, whose tags must nest."""
+
+    def __init__(self, text):
+        super().__init__()
+        self.open, self.tags, self.attributes, self.rows = [], set(), set(), []
+        self.feed(text)
+        assert self.open == []
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attributes}
+        self.open += [tag] * (tag != "meta")
+        self.rows += [[]] * (tag == "tr")
+
+    def handle_endtag(self, tag):
+        assert self.open.pop() == tag
+
+    def handle_data(self, data):
+        if self.open[-1:] == ["td"]:
+            self.rows[-1].append(data.strip())
+
+
+def test_a_report_has_the_peak_its_holders_and_the_kernels_and_keeps_names_as_text(x, tmp_path):
+    name = "<script>&\udcff.safetensors"
+    mx.save_safetensors(tmp_path / name, {"w": mx.ones((1000, 1000))})
+    path = tmp_path / "<img src=x>.html"
+    memory.reset_peak_memory()
+    ferrule.start_capture(path)
+    try:
+        loaded = mx.load(tmp_path / name)["w"]
+        with mx.stream(mx.cpu):
+            mx.eval(loaded[0] + 1)
+        mx.eval(mx.cumsum(mx.broadcast_to(x[0], (30000, 128)), 0)[-1] + 1)
+        mx.eval(x @ x)
+    finally:
+        ferrule.stop_capture()
+    text = path.read_text(encoding="utf-8")
+    page = Page(text)
+    assert not page.tags & {"script", "img", "link"}
+    assert not page.attributes & {"src", "href"}
+    assert f"peak {memory.format_size(memory.peak_memory())}<" in text
+    assert ["14.65 MiB", "1", "float32 (30000, 128)", "cumsum", ""] in page.rows
+    assert any(row[-1:] == ["<script>&\ufffd.safetensors"] for row in page.rows)
+    assert any("cumsum" in row[1] for row in page.rows if len(row) == 7)
 
 
 def test_a_capture_overwrites_nothing_and_starts_only_once(tmp_path):

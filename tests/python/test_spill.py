@@ -20,7 +20,7 @@ from command_line import ferrule as run_command
 from ferrule import memory
 from pressure import MIB, Transformer, counting, room, unit
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "no_garbage")
 
 
 @pytest.fixture
