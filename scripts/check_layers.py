@@ -25,7 +25,8 @@ LAYERS = {
     "src/plan": ["src/ops", "src/kernels"],
     "src/transforms": ["src/ops"],
     "src/custom": ["src/transforms", "src/kernels/gpu", "src/runtime/cuda"],
-    "src/io": ["src/plan", "src/linalg", "src/custom"],
+    "src/distributed": ["src/ops", "src/runtime/cuda"],
+    "src/io": ["src/plan", "src/linalg", "src/custom", "src/distributed"],
 }
 
 # A public header belongs to the layer that implements it. Those not named here declare ops.
@@ -38,6 +39,7 @@ PUBLIC_HEADERS = {
     "src/graph": "array check custom_op function",
     "src/linalg": "linalg",
     "src/custom": "custom_kernel",
+    "src/distributed": "distributed",
     "src/plan": "eval",
     "src/transforms": "transforms",
     "src/io": "io export ferrule",

@@ -75,14 +75,21 @@ def optimizer_for(model: Gpt, settings: Settings) -> optimizers.Optimizer:
     return optimizer
 
 
-def stepper(model: Gpt, optimizer: optimizers.Optimizer) -> Callable[[mx.array], float]:
-    """A function that trains on one batch, and gives its loss."""
+def stepper(
+    model: Gpt, optimizer: optimizers.Optimizer, group: mx.distributed.Group | None = None
+) -> Callable[[mx.array], float]:
+    """A function that trains on one batch, and gives its loss.
+
+    Several processes each give the same batch, and each works on its own rows of it.
+    """
+    group = group or mx.distributed.init()
 
     def loss_of(tokens: mx.array) -> mx.array:
         return nn.losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:], reduction="mean")
 
     def update(tokens: mx.array) -> Any:
-        loss, gradients = nn.value_and_grad(model, loss_of)(tokens)
+        own_rows = mx.split(tokens, group.size())[group.rank()]
+        loss, gradients = nn.average_gradients(nn.value_and_grad(model, loss_of)(own_rows), group)
         optimizer.update(model, optimizers.clip_grad_norm(gradients, MOST_GRADIENT_NORM)[0])
         return loss
 

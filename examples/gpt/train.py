@@ -1,7 +1,9 @@
 """Trains a small GPT on a text file.
 
     python examples/gpt/train.py README.md --steps 500
+    mpirun -np 4 --bind-to none python examples/gpt/train.py README.md --steps 500
 
+Several processes share out each batch, so the curve is the same for any number of them.
 It saves a checkpoint and a plot of the loss as it goes, and on Ctrl-C. Run it again with the same
 --out and it goes on from there. It needs `pip install ferrule[examples]`.
 """
@@ -52,6 +54,8 @@ class Run:
         self.losses = saved["losses"].tolist()
 
     def save(self) -> None:
+        if mx.distributed.init().rank() != 0:
+            return
         whole = {
             "model": self.model.parameters(),
             "optimizer": self.optimizer.state,
@@ -66,24 +70,38 @@ class Run:
         figure.savefig(self.checkpoint.with_name("loss.png"), dpi=120)
 
 
+def in_any_process(flag: bool) -> bool:
+    return bool(mx.distributed.all_max(flag, stream=mx.cpu))
+
+
 def train(options: argparse.Namespace) -> None:
     settings = gpt.Settings(**{f.name: getattr(options, f.name) for f in fields(gpt.Settings)})
     text = options.text.read_bytes()
     if len(text) <= settings.context:
         raise ValueError(f"{options.text} has {len(text)} bytes, but needs more than --context.")
+    world = mx.distributed.init()
+    if settings.batch % world.size() != 0:
+        raise ValueError(
+            f"--batch {settings.batch} does not divide among {world.size()} processes."
+        )
     run = Run(text, settings, options.out)
+    if len(set(mx.distributed.all_gather(mx.array([len(run.losses)])).tolist())) != 1:
+        raise ValueError(f"The processes see different checkpoints: they must share {options.out}.")
     step = gpt.stepper(run.model, run.optimizer)
     # Ctrl-C waits for the end of the step, so that what is saved belongs together.
     interrupted = threading.Event()
     signal.signal(signal.SIGINT, lambda *_: interrupted.set())
-    with tqdm(total=options.steps, initial=len(run.losses), unit="step") as bar:
-        while len(run.losses) < options.steps and not interrupted.is_set():
+    is_silent = world.rank() != 0
+    with tqdm(total=options.steps, initial=len(run.losses), unit="step", disable=is_silent) as bar:
+        while len(run.losses) < options.steps and not in_any_process(interrupted.is_set()):
             run.losses.append(step(mx.array(gpt.batch_of(text, settings, len(run.losses)))))
             bar.set_postfix(loss=f"{run.losses[-1]:.3f}", refresh=False)
             bar.update()
             if len(run.losses) % options.save_every == 0:
                 run.save()
     run.save()
+    if is_silent:
+        return
     print(f"Saved step {len(run.losses)} in {options.out}.")
     if not interrupted.is_set():
         written = gpt.sample(run.model, text[:16], options.sample, settings.context)

@@ -10,6 +10,7 @@
 #include "ferrule/custom_op.h"
 #include "ferrule/device.h"
 #include "ferrule/device_id.h"
+#include "ferrule/distributed.h"
 #include "ferrule/dtype.h"
 #include "ferrule/error.h"
 #include "ferrule/eval.h"

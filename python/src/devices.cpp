@@ -8,6 +8,7 @@
 
 #include "bindings.h"
 #include "ferrule/device.h"
+#include "ferrule/distributed.h"
 #include "ferrule/error.h"
 #include "ferrule/random.h"
 
@@ -38,6 +39,10 @@ DeviceId present(DeviceId device) {
   return device;
 }
 
+DeviceId own_device(DeviceType type) {
+  return type == DeviceType::Gpu ? distributed::local_gpu() : cpu;
+}
+
 std::string device_text(DeviceId device) {
   return std::string("Device(") + (device.type == DeviceType::Cpu ? "cpu" : "gpu") + ", " +
          std::to_string(device.index) + ")";
@@ -48,7 +53,7 @@ std::string stream_text(Stream stream) {
 }
 
 bool equals_device(DeviceId device, nb::handle other) {
-  if (nb::isinstance<DeviceType>(other)) return device == DeviceId{nb::cast<DeviceType>(other)};
+  if (nb::isinstance<DeviceType>(other)) return device == own_device(nb::cast<DeviceType>(other));
   return nb::isinstance<DeviceId>(other) && device == nb::cast<DeviceId>(other);
 }
 
@@ -74,22 +79,26 @@ nb::dict device_info(std::optional<DeviceId> id) {
 
 void bind_device_classes(nb::module_& m) {
   nb::enum_<DeviceType>(m, "DeviceType",
-                        "A kind of device, which stands for the first of that kind.")
+                        "A kind of device, which stands for the first of that kind, or under a "
+                        "launcher for that of the process's local rank.")
       .value("cpu", DeviceType::Cpu)
       .value("gpu", DeviceType::Gpu)
       .export_values();
   nb::class_<DeviceId>(m, "Device", "The name of a device.")
       .def(
           "__init__",
-          [](DeviceId* self, DeviceType type, std::int16_t index) {
-            new (self) DeviceId{type, index};
+          [](DeviceId* self, DeviceType type, std::optional<std::int16_t> index) {
+            new (self) DeviceId(index ? DeviceId{type, *index} : own_device(type));
           },
-          "type"_a, "index"_a = 0)
+          "type"_a, "index"_a = nb::none())
       .def_ro("type", &DeviceId::type)
       .def_ro("index", &DeviceId::index)
       .def("__eq__", &equals_device, "other"_a.none())
       // Equal to the hash of the DeviceType that it equals.
-      .def("__hash__", [](DeviceId self) { return nb::hash(nb::cast(self.type)) ^ self.index; })
+      .def("__hash__",
+           [](DeviceId self) {
+             return nb::hash(nb::cast(self.type)) ^ self.index ^ own_device(self.type).index;
+           })
       .def("__repr__", &device_text);
   nb::implicitly_convertible<DeviceType, DeviceId>();
 }
@@ -134,7 +143,7 @@ Stream StreamArgument::stream() const {
   if (nb::isinstance<Stream>(object)) return nb::cast<Stream>(object);
   if (nb::isinstance<DeviceId>(object)) return default_stream(present(nb::cast<DeviceId>(object)));
   if (nb::isinstance<DeviceType>(object))
-    return default_stream(present({nb::cast<DeviceType>(object)}));
+    return default_stream(present(own_device(nb::cast<DeviceType>(object))));
   if (!nb::isinstance<ThreadLocalStream>(object)) {
     throw nb::type_error(
         ("A stream or a device is needed, not a " + type_name_of(object) + ".").c_str());

@@ -15,6 +15,7 @@
 #include <thread>
 
 #include "base/environment.h"
+#include "base/launcher.h"
 #include "base/sizes.h"
 #include "base/text.h"
 
@@ -76,18 +77,22 @@ void read_group(const fs::path& folder, ContainerLimits& limits) {
 
 int allowed_processors() {
   int count = static_cast<int>(std::thread::hardware_concurrency());
+  // What the processes that a launcher started here have between them.
+  int shared = std::max(count, static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)));
 #ifdef __linux__
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) count = CPU_COUNT(&allowed);
 #elif defined(__APPLE__)
   // The performance cores: every parallel loop would wait for an efficiency core's share.
   if (const std::uint64_t fast = system_number("hw.perflevel0.logicalcpu"))
-    count = static_cast<int>(fast);
+    count = shared = static_cast<int>(fast);
 #endif
   if (const std::optional<double> quota = container_limits().processors) {
-    count = static_cast<int>(std::min<double>(count, std::ceil(*quota)));
+    shared = static_cast<int>(std::min<double>(shared, std::ceil(*quota)));
   }
-  return std::max(count, 1);
+  if (const std::optional<Launcher> launcher = find_launcher())
+    shared /= std::max(launcher->local_size, 1);
+  return std::max(std::min(count, shared), 1);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "base/environment.h"
+#include "base/launcher.h"
 #include "base/system.h"
 #include "base/text.h"
 #include "ferrule/cuda.h"
@@ -28,10 +29,20 @@ std::array<std::mutex, 1 + most_gpus> opening;
 constexpr DeviceId unchosen{DeviceType::Cpu, -1};
 std::atomic<DeviceId> chosen_default{unchosen};
 
+/// The processes that a launcher starts on a machine take its GPUs in turn.
+std::int16_t own_gpu_index() {
+  const std::optional<detail::Launcher> launcher = detail::find_launcher();
+  if (!launcher) return 0;
+  return static_cast<std::int16_t>(launcher->local_rank %
+                                   std::max(device_count(DeviceType::Gpu), 1));
+}
+
+DeviceId own_gpu() { return {DeviceType::Gpu, own_gpu_index()}; }
+
 DeviceId initial_device() {
   static const DeviceId initial = [] {
     const std::optional<std::string> text = detail::environment_text("FERRULE_DEVICE");
-    if (!text) return is_available(gpu) ? gpu : cpu;
+    if (!text) return is_available(gpu) ? own_gpu() : cpu;
     try {
       return parse_device(*text);
     } catch (const InvalidArgument& error) {
@@ -83,7 +94,9 @@ std::string why_no_gpu() {
 }
 
 /// The default device if that is a GPU.
-DeviceId best_gpu() { return initial_device().type == DeviceType::Gpu ? initial_device() : gpu; }
+DeviceId best_gpu() {
+  return initial_device().type == DeviceType::Gpu ? initial_device() : own_gpu();
+}
 
 }  // namespace
 
@@ -103,8 +116,10 @@ DeviceId parse_device(std::string_view text) {
   const std::string lowered = detail::lower_case(detail::trim(text));
   const std::size_t colon = lowered.find(':');
   const std::string kind = lowered.substr(0, colon);
-  const auto index = detail::parse_integer<std::int16_t>(
-      colon == std::string::npos ? "0" : lowered.substr(colon + 1));
+  const std::optional<std::int16_t> index =
+      colon != std::string::npos ? detail::parse_integer<std::int16_t>(lowered.substr(colon + 1))
+      : kind == "cpu"            ? cpu.index
+                                 : own_gpu_index();
   if (!index || (kind != "cpu" && kind != "gpu" && kind != "cuda" && kind != "metal")) {
     throw InvalidArgument(
         fmt::format("'{}' is not a device. Write cpu, gpu, cuda, cuda:1 or metal.", text));

@@ -1,8 +1,10 @@
 """`nn.Module` as a tree, and the functions on trees."""
 
 import copy
+import gc
 import importlib
 import pickle
+import weakref
 from collections import namedtuple
 
 import pytest
@@ -218,3 +220,15 @@ def test_merging_reaches_into_lists_and_refuses_clashes():
     assert utils.tree_merge([[1]], [[2], 3], max) == [[2], 3]
     with pytest.raises(ValueError, match="merge_fn"):
         utils.tree_merge([1], [2])
+
+
+def test_a_dropped_module_frees_its_weights_without_the_collector():
+    gc.disable()
+    try:
+        model = nn.Sequential(nn.Linear(4, 4))
+        model.update(model.parameters()).freeze().eval()
+        layer = weakref.ref(model.layers[0])
+        del model
+        assert layer() is None
+    finally:
+        gc.enable()

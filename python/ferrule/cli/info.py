@@ -75,6 +75,8 @@ def report() -> Iterator[str]:
     if not mx.metal.is_available():
         yield from _section("CUDA", _cuda_rows())
     yield from _section("Metal", _metal_rows())
+    engines = [(name, mx.distributed._describe_backend(name.lower())) for name in ("MPI", "NCCL")]
+    yield from _section("For several processes", engines)
     yield from _section("For `ferrule generate`", _package_rows())
     # Last, so that the rest is shown even where FERRULE_DEVICE names a device that is off.
     default = mx.default_device()

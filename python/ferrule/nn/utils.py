@@ -1,4 +1,4 @@
-"""Transforms of functions that read a module's parameters."""
+"""Gradients of functions that read a module's parameters, in one process or several."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import ferrule.core as mx
 from ferrule.nn.layers.base import Module
+from ferrule.utils import tree_flatten, tree_map, tree_reduce
 
 
 def _taking_parameters(module: Module, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,5 +54,39 @@ def average_gradients(
     all_reduce_size: int = 32 * 2**20,
     communication_stream: mx.Stream | None = None,
 ) -> Any:
-    """The mean of the gradients over a group, which has one member."""
-    return gradients
+    """The mean over the group of a tree of gradients, which has one structure on all members.
+
+    They travel in buckets of about `all_reduce_size` bytes, the last of the tree first, while the
+    backward pass goes on. With 0 or less, each travels alone.
+    """
+    group = group or mx.distributed.init()
+    if group.size() == 1:
+        return gradients
+    leaves = [leaf for _, leaf in tree_flatten(gradients)]
+    sums = mx.distributed._all_sum_in_buckets(
+        leaves[::-1], max(all_reduce_size, 0), group=group, stream=communication_stream
+    )
+    return tree_map(lambda _: sums.pop() / group.size(), gradients)
+
+
+def _clip_by_norm(
+    grads: Any, max_norm: float, total_of: Callable[[mx.array], mx.array]
+) -> tuple[Any, mx.array]:
+    """`total_of` gets the sum of the squares of `grads`, and adds those that are elsewhere."""
+    if max_norm < 0:
+        raise ValueError(f"clip_grad_norm: max_norm is {max_norm}, but must not be negative.")
+
+    def add_squares(total: mx.array, gradient: mx.array) -> mx.array:
+        # In float16, the square of 256 overflows.
+        return total + mx.sum(mx.square(mx.abs(gradient) * mx.array(1.0)))
+
+    norm = mx.sqrt(total_of(tree_reduce(add_squares, grads, mx.array(0.0))))
+    scale = mx.minimum(max_norm / (norm + 1e-6), 1.0)
+    return tree_map(lambda gradient: (gradient * scale).astype(gradient.dtype), grads), norm
+
+
+def clip_grad_norm_sharded(
+    gradients: Any, max_norm: float, group: mx.distributed.Group | None = None
+) -> tuple[Any, mx.array]:
+    """`optimizers.clip_grad_norm` for gradients of which each member has a part."""
+    return _clip_by_norm(gradients, max_norm, lambda own: mx.distributed.all_sum(own, group=group))

@@ -5,8 +5,9 @@ from typing import Any
 
 import ferrule.core as mx
 from ferrule.nn import Module
+from ferrule.nn.utils import _clip_by_norm
 from ferrule.optimizers.schedulers import Schedule
-from ferrule.utils import tree_flatten, tree_map, tree_map_with_path, tree_merge, tree_reduce
+from ferrule.utils import tree_flatten, tree_map, tree_map_with_path, tree_merge
 
 Rate = float | mx.array | Schedule
 State = dict[str, Any]
@@ -215,13 +216,4 @@ class MultiOptimizer(Optimizer):
 
 def clip_grad_norm(grads: Any, max_norm: float) -> tuple[Any, mx.array]:
     """The gradients, scaled down if their joint norm exceeds `max_norm`, and that norm."""
-    if max_norm < 0:
-        raise ValueError(f"clip_grad_norm: max_norm is {max_norm}, but must not be negative.")
-
-    def add_squares(total: mx.array, gradient: mx.array) -> mx.array:
-        # In float16, the square of 256 overflows.
-        return total + mx.sum(mx.square(mx.abs(gradient) * mx.array(1.0)))
-
-    norm = mx.sqrt(tree_reduce(add_squares, grads, mx.array(0.0)))
-    scale = mx.minimum(max_norm / (norm + 1e-6), 1.0)
-    return tree_map(lambda gradient: (gradient * scale).astype(gradient.dtype), grads), norm
+    return _clip_by_norm(grads, max_norm, lambda squares: squares)

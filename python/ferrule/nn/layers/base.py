@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ferrule.core as mx
 from ferrule.utils import tree_flatten, tree_unflatten
@@ -115,25 +115,9 @@ class Module(dict[str, Any]):
         The filters get the nearest module, the dotted path from it, and the value. An entry of a
         list or a plain dict that is dropped becomes `{}`, so that the others keep their places.
         """
-
-        def visit(path: str, value: Any) -> Any:
-            is_leaf = (
-                is_leaf_fn(self, path, value) if is_leaf_fn else not isinstance(value, dict | list)
-            )
-            if is_leaf:
-                return map_fn(value) if map_fn else value
-            if isinstance(value, Module):
-                return value.filter_and_map(filter_fn, map_fn, is_leaf_fn)
-            if isinstance(value, dict):
-                return {key: visit_kept(f"{path}.{key}", item) for key, item in value.items()}
-            if isinstance(value, list):
-                return [visit_kept(f"{path}.{place}", item) for place, item in enumerate(value)]
-            raise ValueError(f"filter_and_map: {path} was kept, but is no leaf, list or dict.")
-
-        def visit_kept(path: str, value: Any) -> Any:
-            return visit(path, value) if filter_fn(self, path, value) else {}
-
-        return {key: visit(key, item) for key, item in self.items() if filter_fn(self, key, item)}
+        walk = _Walk(self, filter_fn, map_fn, is_leaf_fn)
+        kept = ((key, item) for key, item in self.items() if filter_fn(self, key, item))
+        return {key: walk.visit(key, item) for key, item in kept}
 
     def parameters(self) -> dict[str, Any]:
         """The parameters, here and in the modules below, as a tree of dicts and lists."""
@@ -295,6 +279,30 @@ class Module(dict[str, Any]):
         return self.train(False)
 
 
+class _Walk(NamedTuple):
+    """Of `filter_and_map`. A closure that calls itself is a cycle, and would keep weights alive."""
+
+    module: Module
+    filter_fn: Filter
+    map_fn: Callable[[Any], Any] | None
+    is_leaf_fn: Filter | None
+
+    def visit(self, path: str, value: Any) -> Any:
+        module, filter_fn, map_fn, is_leaf_fn = self
+        if is_leaf_fn(module, path, value) if is_leaf_fn else not isinstance(value, dict | list):
+            return map_fn(value) if map_fn else value
+        if isinstance(value, Module):
+            return value.filter_and_map(filter_fn, map_fn, is_leaf_fn)
+        if isinstance(value, dict):
+            return {key: self.visit_kept(f"{path}.{key}", item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.visit_kept(f"{path}.{place}", item) for place, item in enumerate(value)]
+        raise ValueError(f"filter_and_map: {path} was kept, but is no leaf, list or dict.")
+
+    def visit_kept(self, path: str, value: Any) -> Any:
+        return self.visit(path, value) if self.filter_fn(self.module, path, value) else {}
+
+
 def _check_weights(given: dict[str, Any], own: dict[str, mx.array]) -> None:
     if extra := given.keys() - own.keys():
         raise ValueError(f"load_weights: the model has no parameter {_listing(extra)}.")
@@ -313,6 +321,7 @@ def _replace(module: Module, tree: Any, kind: type, strict: bool) -> None:
     """Puts the leaves of `tree`, which are of `kind`, in the same places of `module`."""
     changes: list[tuple[Any, Any, Any]] = []
     noun = "module" if kind is Module else "parameter"
+    pending: list[tuple[Any, Any, str]] = []
 
     def collect(branch: Any, new: Any, path: str) -> None:
         for key, value in new.items() if isinstance(new, dict) else enumerate(new):
@@ -327,7 +336,7 @@ def _replace(module: Module, tree: Any, kind: type, strict: bool) -> None:
                     continue
             elif isinstance(value, dict | list):
                 if isinstance(old, dict | list):
-                    collect(old, value, f"{path}{key}.")
+                    pending.append((old, value, f"{path}{key}."))
                     continue
                 if not value:
                     continue
@@ -339,8 +348,10 @@ def _replace(module: Module, tree: Any, kind: type, strict: bool) -> None:
                 )
 
     if isinstance(tree, dict | list):
-        collect(module, tree, "")
+        pending.append((module, tree, ""))
     elif strict:
         raise ValueError(f"The {noun}s must be a dict, not a {type(tree).__name__}.")
+    for place in pending:  # It grows meanwhile.
+        collect(*place)
     for branch, key, value in changes:
         branch[key] = value
