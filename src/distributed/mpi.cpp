@@ -140,6 +140,8 @@ struct Pieces {
         item_bytes(static_cast<std::int64_t>(size_of(transfer.dtype))),
         bytes(transfer.count * item_bytes) {}
 
+  [[nodiscard]] bool is_polled() const { return bytes <= most_polled_bytes; }
+
   /// Calls `visit` with each one's offset in bytes and its count of elements.
   template <typename Visitor>
   void each(const Visitor& visit) const {
@@ -253,17 +255,18 @@ class MpiCommunicator final : public Communicator {
 
   void all_reduce(const Transfer& transfer, const Pieces& pieces) {
     const Handle op = op_for(transfer);
-    const bool is_polled = pieces.bytes <= most_polled_bytes;
-    if (!is_polled) meet(transfer.name);
+    const auto source_at = [&](std::int64_t offset) -> const void* {
+      return pieces.source == pieces.destination ? mpi().in_place : pieces.source + offset;
+    };
+    if (pieces.is_polled()) {
+      return poll(transfer.name, mpi().begin_all_reduce, source_at(0), pieces.destination,
+                  static_cast<int>(transfer.count), pieces.type, op);
+    }
+    meet(transfer.name);
     pieces.each([&](std::int64_t offset, int count) {
-      const void* from =
-          pieces.source == pieces.destination ? mpi().in_place : pieces.source + offset;
-      void* to = pieces.destination + offset;
-      Handle request = 0;
-      check(is_polled ? mpi().begin_all_reduce(from, to, count, pieces.type, op, handle_, &request)
-                      : mpi().all_reduce(from, to, count, pieces.type, op, handle_),
+      check(mpi().all_reduce(source_at(offset), pieces.destination + offset, count, pieces.type, op,
+                             handle_),
             transfer.name);
-      if (is_polled) await_all(request, transfer.name);
     });
   }
 
@@ -273,10 +276,14 @@ class MpiCommunicator final : public Communicator {
   }
 
   void all_gather(const Transfer& transfer, const Pieces& pieces) {
+    const auto whole = static_cast<int>(transfer.count);
+    if (pieces.is_polled()) {
+      return poll(transfer.name, mpi().begin_all_gather, pieces.source, whole, pieces.type,
+                  pieces.destination, whole, pieces.type);
+    }
     meet(transfer.name);
     if (fits_one_call(pieces)) {
-      const auto count = static_cast<int>(transfer.count);
-      return check(mpi().all_gather(pieces.source, count, pieces.type, pieces.destination, count,
+      return check(mpi().all_gather(pieces.source, whole, pieces.type, pieces.destination, whole,
                                     pieces.type, handle_),
                    transfer.name);
     }
@@ -291,11 +298,16 @@ class MpiCommunicator final : public Communicator {
 
   void reduce_scatter(const Transfer& transfer, const Pieces& pieces) {
     const Handle op = op_for(transfer);
+    const auto whole = static_cast<int>(transfer.count);
+    if (pieces.is_polled()) {
+      return poll(transfer.name, mpi().begin_reduce_scatter, pieces.source, pieces.destination,
+                  whole, pieces.type, op);
+    }
     meet(transfer.name);
     if (fits_one_call(pieces)) {
-      return check(mpi().reduce_scatter(pieces.source, pieces.destination,
-                                        static_cast<int>(transfer.count), pieces.type, op, handle_),
-                   transfer.name);
+      return check(
+          mpi().reduce_scatter(pieces.source, pieces.destination, whole, pieces.type, op, handle_),
+          transfer.name);
     }
     for (int root = 0; root < size; ++root) {
       pieces.each([&](std::int64_t offset, int count) {
@@ -318,10 +330,9 @@ class MpiCommunicator final : public Communicator {
         return farewell.rank == peer && farewell.with_you.received < number;
       });
     };
-    const bool is_polled = pieces.bytes <= most_polled_bytes;
-    post(is_polled ? mpi().begin_send : mpi().begin_synchronous_send, &pieces.bytes,
+    post(pieces.is_polled() ? mpi().begin_send : mpi().begin_synchronous_send, &pieces.bytes,
          sizeof(pieces.bytes), size_tag);
-    if (is_polled) return post(mpi().begin_send, pieces.source, pieces.bytes, data_tag);
+    if (pieces.is_polled()) return post(mpi().begin_send, pieces.source, pieces.bytes, data_tag);
     pieces.each([&](std::int64_t offset, int count) {
       check(mpi().send(pieces.source + offset, count, pieces.type, peer, data_tag, handle_),
             transfer.name);
@@ -354,14 +365,13 @@ class MpiCommunicator final : public Communicator {
     });
   }
 
-  void meet(std::string_view name) {
-    Handle request = 0;
-    check(mpi().begin_barrier(handle_, &request), name);
-    await_all(request, name);
-  }
+  void meet(std::string_view name) { poll(name, mpi().begin_barrier); }
 
-  /// Once for each collective.
-  void await_all(Handle request, std::string_view name) {
+  /// Once for each collective: it is all of a small one, and the start of any other.
+  template <typename Function, typename... Arguments>
+  void poll(std::string_view name, Function* begin, Arguments... arguments) {
+    Handle request = 0;
+    check(begin(arguments..., handle_, &request), name);
     ++collectives_;
     await_unless_gone(request, name, [&](const Farewell& farewell) {
       return farewell.collectives < collectives_;

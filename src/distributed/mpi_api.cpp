@@ -151,6 +151,8 @@ MpiApi::MpiApi() {
   library.bind(receive, "MPI_Recv");
   library.bind(begin_barrier, "MPI_Ibarrier");
   library.bind(begin_all_reduce, "MPI_Iallreduce");
+  library.bind(begin_reduce_scatter, "MPI_Ireduce_scatter_block");
+  library.bind(begin_all_gather, "MPI_Iallgather");
   library.bind(begin_send, "MPI_Isend");
   library.bind(begin_synchronous_send, "MPI_Issend");
   library.bind(begin_receive, "MPI_Irecv");

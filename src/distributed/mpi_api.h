@@ -69,6 +69,8 @@ struct MpiApi {
   // These give a request.
   int (*begin_barrier)(Handle, Handle*);
   int (*begin_all_reduce)(const void*, void*, int, Handle type, Handle op, Handle, Handle*);
+  int (*begin_reduce_scatter)(const void*, void*, int, Handle type, Handle op, Handle, Handle*);
+  int (*begin_all_gather)(const void*, int, Handle type, void*, int, Handle, Handle, Handle*);
   int (*begin_send)(const void*, int, Handle type, int peer, int tag, Handle, Handle*);
   int (*begin_synchronous_send)(const void*, int, Handle type, int peer, int tag, Handle, Handle*);
   int (*begin_receive)(void*, int, Handle type, int peer, int tag, Handle, Handle*);

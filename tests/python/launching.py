@@ -15,7 +15,7 @@ PROGRAMS = Path(__file__).parent / "ranks"
 MPIRUN = shutil.which("mpirun")
 needs_mpi = pytest.mark.skipif(MPIRUN is None, reason="there is no mpirun")
 
-# Open MPI 4 and 5 read these, and MPICH needs none.
+# For more ranks than cores, on loopback, perhaps as root.
 SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -28,6 +28,7 @@ SETTINGS = {
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_oob_tcp_if_include": "127.0.0.0/8",
     "OMPI_MCA_plm": "^rsh",
+    "MPIR_CVAR_DEVICE_COLLECTIVES": "none",  # MPICH's own would spin and never give up the core.
 }
 
 
