@@ -71,7 +71,7 @@ std::vector<fs::path> launcher_programs() {
 /// launcher: Conda, Homebrew and pip put theirs where the dynamic loader does not look.
 std::vector<std::string> library_names() {
   if (const auto chosen = environment_text("FERRULE_MPI_LIBRARY")) return {*chosen};
-  const std::vector<std::string> names = file_names();
+  std::vector<std::string> names = file_names();
   for (const std::string& name : names) {
     if (dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr) return {name};
   }

@@ -110,14 +110,12 @@ class Watchdog {
     handles_.push_back(handle);
   }
 
-  /// Stops, and gives up the communicators, the latest first.
+  /// Stops watching, since the others may work on for long, and gives up the communicators.
   void leave() {
-    std::unique_lock lock(mutex_);
-    const std::vector<NcclApi::Handle> handles = std::exchange(handles_, {});
-    is_leaving_ = true;
-    lock.unlock();
-    for (auto handle = handles.rbegin(); handle != handles.rend(); ++handle)
-      watch("exit", [&] { return nccl().destroy(*handle); });
+    const std::lock_guard lock(mutex_);
+    has_left_ = true;
+    const cuda::ContextScope scope(static_cast<cuda::Context>(device_.native_handle()));
+    for (; !handles_.empty(); handles_.pop_back()) nccl().destroy(handles_.back());
   }
 
   static inline Watchdog* instance = nullptr;
@@ -136,6 +134,7 @@ class Watchdog {
 
   void look() {
     const std::lock_guard lock(mutex_);
+    if (has_left_) return;
     for (const NcclApi::Handle handle : handles_) {
       int result = 0;
       nccl().async_error(handle, &result);
@@ -152,10 +151,10 @@ class Watchdog {
   /// Whether the host is in the call that it was in, or the GPU is short of the calls seen before.
   bool is_stalled() {
     try {
-      if (fence_ && !is_leaving_ && !fence_->passed()) return true;
+      if (fence_ && !fence_->passed()) return true;
       const std::uint64_t calls = calls_;
       if (std::exchange(calls_seen_, calls) == calls) return calls % 2 != 0;
-      if (!is_leaving_) fence_ = device_.state().driver->fence(Timing::Off);
+      fence_ = device_.state().driver->fence(Timing::Off);
     } catch (const Error&) {  // The program is told of a lost GPU by its own work.
     }
     return false;
@@ -166,7 +165,7 @@ class Watchdog {
   std::atomic<std::uint64_t> calls_{0};  ///< Odd during a call.
   std::mutex mutex_;                     ///< Guards the rest.
   std::vector<NcclApi::Handle> handles_;
-  bool is_leaving_ = false;
+  bool has_left_ = false;
   std::uint64_t calls_seen_ = 0;
   std::shared_ptr<Fence> fence_;
   Clock::time_point last_progress_ = Clock::now();

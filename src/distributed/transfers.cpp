@@ -120,8 +120,9 @@ struct Step {
   [[nodiscard]] Array node(const Arrays& inputs, const ArraySpec& output, RecordOp record) const {
     const std::string name(transfer.name);
     const DeviceId device = route.communicator->device;
-    return route.checks ? make_fallible_op(name, inputs, {&output, 1}, std::move(record), device)[0]
-                        : custom_op(name, inputs, {&output, 1}, std::move(record), device)[0];
+    if (route.checks)
+      return make_fallible_op(name, inputs, {&output, 1}, std::move(record), device)[0];
+    return custom_op(name, inputs, {&output, 1}, std::move(record), device)[0];
   }
 
   /// From the first input to the output.

@@ -71,7 +71,7 @@ class FullyShardedModule(Module):
             # Each process has a loss of its own here, unlike in the gradient of `all_gather`.
             return mx.distributed.sum_scatter(cotangent, group=self.group).astype(stored) / size
 
-        rows = gather(mx.concatenate([part.reshape(1, part.size) for part in parts], 1))
+        rows: Any = gather(mx.concatenate([part.reshape(1, part.size) for part in parts], 1))
         ends = itertools.accumulate(part.size for part in parts)
         return [
             rows[:, end - part.size : end].reshape(size * part.shape[0], *part.shape[1:])
