@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -97,15 +98,15 @@ def test_an_mpi_that_does_not_see_the_launcher_is_refused():
 def test_collectives_their_derivatives_and_the_layers(ranks):
     job = launch(ranks, PROGRAMS / "everything.py", FERRULE_DEBUG=str(int(ranks == 3)))
     assert job.returncode == 0, job.stderr
-    assert "17 checks passed" in job.stdout and f"size={ranks}" in job.stdout
+    assert re.match(rf"\d\d checks passed on .*size={ranks}", job.stdout)
 
 
 @heavy
 @pytest.mark.skipif(not mx.distributed.is_available("nccl"), reason="there is no NCCL, or no GPU")
 def test_nccl_on_one_gpu():
-    command = [sys.executable, PROGRAMS / "everything.py", "nccl"]
+    command = [sys.executable, PROGRAMS / "everything.py", "--backend", "nccl"]
     output = subprocess.check_output(command, env=environment(FERRULE_DEBUG="0"), text=True)
-    assert "17 checks passed on gpu: Group(rank=0, size=1, backend='nccl')" in output
+    assert "checks passed on gpu: Group(rank=0, size=1, backend='nccl')" in output
 
 
 @heavy

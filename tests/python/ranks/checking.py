@@ -2,7 +2,6 @@
 
 import numpy as np
 
-import ferrule.core as mx
 from ferrule.utils import tree_flatten
 
 
@@ -33,15 +32,3 @@ def assert_refused(call, text, kind=ValueError):
         assert text in str(error), error
     else:
         raise AssertionError(f"no error says {text!r}")
-
-
-def run_checks(*modules, backend="any"):
-    """Calls each function `check_...` with the group of all ranks."""
-    world = mx.distributed.init(strict=True, backend=backend)
-    checks = [f for m in modules for name, f in vars(m).items() if name.startswith("check_")]
-    for check in checks:
-        check(world)
-    passed = mx.distributed.all_sum(len(checks)).item()
-    if world.rank() == 0:
-        device = mx.default_device().type.name
-        print(f"{passed // world.size()} checks passed on {device}: {world}")

@@ -63,13 +63,24 @@ def compare_all(name, shape, group):
         assert_same(passed_on(x, group), every[rank - 1], dtype)
 
 
-def check_every_dtype(world):
-    for name in ["bool_", *INTEGERS, *FLOATS, "complex64"]:
+def check_integers(world):
+    for name in INTEGERS:
+        compare_all(name, (12, 37), world)
+
+
+def check_floats(world):
+    for name in FLOATS:
+        compare_all(name, (12, 37), world)
+
+
+def check_bools_and_complex_numbers(world):
+    for name in ("bool_", "complex64"):
         compare_all(name, (12, 37), world)
 
 
 def check_arrays_of_several_pieces(world):
     compare_all("int64", (2 * world.size(), 270_001), world)
+    compare_all("bfloat16", (2 * world.size(), 9001), world)  # One piece, but too much to poll.
 
 
 def check_views_numbers_and_empty_arrays(world):

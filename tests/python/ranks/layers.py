@@ -29,7 +29,7 @@ def check_average_gradients(world):
 
         compiled = mx.compile(average)
         for function in (average, compiled, compiled):
-            mean = function(tree)
+            mean = dict(function(tree))
             assert_close(mean["d"][0], every["d"].mean(0))
             half, whole = mean.pop("e")
             assert (half.dtype, half.tolist(), whole.tolist()) == (mx.bfloat16, middle, middle)
