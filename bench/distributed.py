@@ -94,7 +94,7 @@ def time_training() -> None:
 
     whole = usual.batch * world.size()
     works = [stepper(whole, world), stepper(whole, alone), stepper(usual.batch, alone)]
-    together, same_batch, own_batch = in_turn(works, 5, 4)
+    together, same_batch, own_batch = in_turn(works, 7, 2)
     say(f"a step of the GPT, with {usual.batch} rows on each rank: {1e3 * together:.1f} ms")
     for rows, one in ((whole, same_batch), (usual.batch, own_batch)):
         ratio = whole / together / (rows / one)

@@ -1,6 +1,8 @@
 // Joining the other processes through MPI and through NCCL, and leaving them.
 #pragma once
 
+#include <chrono>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -28,6 +30,10 @@ Communicator& join_nccl(Communicator& others, DeviceId device);
 /// With no MPI: the launcher's processes, who meet at MASTER_ADDR, or else this one alone.
 Communicator& join_nccl(const std::optional<Launcher>& launcher, DeviceId device);
 void leave_nccl();
+
+/// How long to wait for processes that an engine cannot tell from dead ones.
+std::chrono::seconds timeout();
+inline constexpr const char* timeout_variable = "FERRULE_DISTRIBUTED_TIMEOUT";
 
 /// For a failure that no caller can be told of, and that would leave other processes waiting.
 [[noreturn]] void end_job(std::string_view reason, int status = 1);

@@ -1,6 +1,7 @@
 // Making groups: which engines serve, and what happens when the process ends.
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -131,6 +132,7 @@ void join_through_nccl(const std::optional<Launcher>& launcher) {
 /// Each process would do all the work and believe itself to be rank 0, so having no engine is an
 /// error even without `strict`.
 void join(const Launcher& launcher, std::string_view backend) {
+  if (!world().first) world().rank = launcher.rank.value_or(0);
   const std::string need = fmt::format("{} is {}, and to join those processes it needs",
                                        launcher.size_variable, launcher.size);
   if (backend != "any" && !status_of(backend).is_available) refuse_without_engine(backend, need);
@@ -152,6 +154,10 @@ void join(const Launcher& launcher, std::string_view backend) {
 }
 
 }  // namespace
+
+std::chrono::seconds timeout() {
+  return std::chrono::seconds(environment_integer(timeout_variable, 1, INT32_MAX).value_or(600));
+}
 
 void end_job(std::string_view reason, int status) {
   std::fflush(nullptr);

@@ -27,7 +27,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Handle = MpiApi::Handle;
 
-/// MPI counts in ints, and takes working memory in proportion that the limit cannot see.
+/// MPI counts in ints, and takes working memory in proportion that the limit cannot see. On 2 x86
+/// cores, pieces of 256 KiB to 4 MiB take 0.6 of the time of one call; networks favour the larger.
 constexpr std::int64_t piece_bytes = 4 * mebibyte;
 /// Up to here polling carries the data too, which saves a round trip.
 constexpr std::int64_t most_polled_bytes = 4 * kibibyte;
@@ -431,6 +432,23 @@ int before_finalize(Handle /*self*/, int /*key*/, void* /*value*/, void* /*extra
   return 0;
 }
 
+/// Ends the job unless it is destroyed in time. Not every launcher notices a process that fails
+/// before it has started MPI, and the others would wait for it.
+class Deadline {
+ public:
+  Deadline() {
+    std::thread([met = met_.get_future(), patience = timeout()] {
+      if (met.wait_for(patience) != std::future_status::timeout) return;
+      end_job(
+          fmt::format("not all processes called distributed.init within {} s. {} sets that time.",
+                      patience.count(), timeout_variable));
+    }).detach();
+  }
+
+ private:
+  std::promise<void> met_;
+};
+
 void start_mpi() {
   constexpr std::string_view name = "distributed.init";
   int flag = 0;
@@ -462,6 +480,7 @@ EngineStatus mpi_status() {
 
 Communicator& join_mpi(const Launcher& launcher) {
   constexpr std::string_view name = "distributed.init";
+  const Deadline deadline;
   start_mpi();
   int size = 0;
   check(mpi().size(mpi().world, &size), name);

@@ -121,9 +121,7 @@ class Watchdog {
   static inline Watchdog* instance = nullptr;
 
  private:
-  explicit Watchdog(const Device& device)
-      : device_(device),
-        patience_(environment_integer("FERRULE_NCCL_TIMEOUT", 1, INT32_MAX).value_or(600)) {
+  explicit Watchdog(const Device& device) : device_(device), patience_(timeout()) {
     std::thread([this] {
       for (;;) {
         std::this_thread::sleep_for(std::chrono::seconds(1));
@@ -144,8 +142,8 @@ class Watchdog {
     if (Clock::now() - last_progress_ < patience_) return;
     end_job(fmt::format(
         "NCCL has waited {} s for another process, which has ended or evaluates other collectives. "
-        "FERRULE_NCCL_TIMEOUT sets that time.",
-        patience_.count()));
+        "{} sets that time.",
+        patience_.count(), timeout_variable));
   }
 
   /// Whether the host is in the call that it was in, or the GPU is short of the calls seen before.

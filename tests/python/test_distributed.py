@@ -124,6 +124,7 @@ def test_more_elements_than_mpi_can_count():
     [
         ("raise", ["KeyError: 'the cause'", "rank 1 ends the job"]),
         pytest.param("raise beside mpi4py", ["'the cause'", "has ended"], marks=needs("mpi4py")),
+        ("never join", ["rank 0 ends the job: not all processes called distributed.init"]),
         ("die", ["signal 9"]),
         ("return", ["all_sum: rank 1 of 2 has ended without taking part"]),
         ("leave a message unsent", ["recv: rank 1 of 2 has ended without taking part"]),
@@ -135,7 +136,11 @@ def test_more_elements_than_mpi_can_count():
     ],
 )
 def test_a_rank_that_fails_ends_the_job(way, texts):
-    job = launch(2, PROGRAMS / "failures.py", way, FERRULE_DEBUG=str(int(way == "disagree")))
+    special = {
+        "disagree": {"FERRULE_DEBUG": "1"},
+        "never join": {"FERRULE_DISTRIBUTED_TIMEOUT": "1"},
+    }
+    job = launch(2, PROGRAMS / "failures.py", way, **{"FERRULE_DEBUG": "0"} | special.get(way, {}))
     assert job.returncode != 0
     assert all(text in job.stdout + job.stderr for text in texts), job.stderr
 

@@ -15,6 +15,8 @@ if way == "raise beside mpi4py":
     from mpi4py import MPI
 
     assert MPI.COMM_WORLD.allreduce(1) == d.all_sum(1).item() == 2
+if way == "never join" and "1" in (os.getenv("OMPI_COMM_WORLD_RANK"), os.getenv("PMI_RANK")):
+    signal.pause()
 
 world = d.init()
 rank = world.rank()
