@@ -77,7 +77,8 @@ class Table {
         for (std::size_t i = 0; i < rows.size(); ++i)
           storage_->read(static_cast<char*>(elements) + i * row_bytes(), offset_of(rows[i]),
                          row_bytes());
-        bytes_fetched.add(memory_of(device) == cpu ? rows.size() * row_bytes() : 0);
+        // A GPU counts them when it takes them.
+        if (device.id() == cpu) bytes_fetched.add(rows.size() * row_bytes());
       });
     }
     Arrays parts;

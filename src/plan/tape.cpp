@@ -32,6 +32,15 @@ Claims& claims() {
 /// Such an eval could wait for a claim of its own thread.
 thread_local bool is_inside_eval = false;
 
+/// Whether the node is a Composite that from now on stands for its decomposition.
+bool decompose(Node& node, Fusion fusion) {
+  if (node.kind != Kind::Composite || node.decomposed) return false;
+  if ((fusion == Fusion::On || is_checking()) && has_fast_kernel(node)) return false;
+  const auto& composite = node.payload_as<CompositePayload>();
+  node.stand_for(composite.decomposition(node.inputs, composite.parameters, node.device));
+  return true;
+}
+
 }  // namespace
 
 bool have_same_squeezed_shape(const Node& a, const Node& b) {
@@ -124,6 +133,11 @@ bool Tape::record(std::span<const Array> first) {
       Visit& visit = stack.back();
       const Node& node = *visit.array->node();
       if (visit.next_input == node.inputs.size()) {
+        // Only now, so that collectives keep their order whether or not there is a fast kernel.
+        if (decompose(*visit.array->node(), fusion_)) {
+          visit.next_input = 0;
+          continue;
+        }
         append(*visit.array);
         stack.pop_back();
       } else if (!enter(node.inputs[visit.next_input++])) {
@@ -143,7 +157,7 @@ bool Tape::record(std::span<const Array> first) {
 }
 
 /// Settles what an unevaluated node stands for, before its inputs are visited.
-void Tape::prepare(const Array& array) const {
+void Tape::prepare(const Array& array) {
   Node& node = *array.node();
   if (node.kind == Kind::Placeholder) {
     throw InvalidArgument(
@@ -157,10 +171,6 @@ void Tape::prepare(const Array& array) const {
     node.set_evaluated(
         producer.payload_as<CustomPayload>().results[node.attributes[0]].node()->storage);
   }
-  if (node.kind != Kind::Composite || node.decomposed) return;
-  if ((fusion_ == Fusion::On || is_checking()) && has_fast_kernel(node)) return;
-  const auto& composite = node.payload_as<CompositePayload>();
-  node.stand_for(composite.decomposition(node.inputs, composite.parameters, node.device));
 }
 
 EntryId Tape::add_entry(const Array& array, Kind kind) {

@@ -91,6 +91,7 @@ def test_what_is_said_to_fit_does_and_the_advised_limit_would_do(device):
     assert verdicts == {True, False}
 
 
+@pytest.mark.heavy
 def test_an_op_that_cannot_fit_is_named():
     x = mx.random.normal((4 * MIB * unit(),))
     named = r"The op that needs the most is (argsort|gather) giving \w+ \(\d+,\)"

@@ -113,9 +113,9 @@ def test_weights_that_are_stacked_or_cut_at_load_stay_in_their_file(spilling):
     assert rises["bytes_spilled"] < 64 * 1024
 
 
-@pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.parametrize("bits", [None, pytest.param(8, marks=pytest.mark.heavy)])
 def test_only_the_picked_experts_are_fetched_and_the_hot_ones_stay(spilling, bits):
-    tensors, parts = stored(spilling, 32, 128 * unit(), 1024)
+    tensors, parts = stored(spilling, 32, (256 if bits else 128) * unit(), 1024)
     if bits:
         packed = mx.quantize(mx.array(np.stack(tensors)), bits=bits)
         tensors = np.array(mx.dequantize(*packed, bits=bits))

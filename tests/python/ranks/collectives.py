@@ -197,6 +197,15 @@ def check_that_the_order_does_not_depend_on_the_plan(world):
     assert_close(total, np.broadcast_to(size * np.arange(12.0)[:, None], (12, 2000)))
 
 
+def check_that_the_order_does_not_depend_on_a_fast_kernel(world):
+    """Only rank 1 decomposes attention, which then reads its mask before its values."""
+    previous = ferrule.set_fusion(world.rank() != 1)
+    q, k, v, mask = (d.all_sum(mx.full((1, 1, 16, 16), x)) for x in (0.1, 0.2, 0.3, 0.4))
+    result = np.array(mx.fast.scaled_dot_product_attention(q, k, v, scale=1, mask=mask))
+    ferrule.set_fusion(previous)
+    assert_close(result, np.full(v.shape, 0.3 * world.size()))
+
+
 def check_that_a_bucket_travels_while_later_arrays_are_computed(world):
     """The others do not join in until rank 0 has computed what comes after the first bucket."""
     with tempfile.TemporaryDirectory() as own:
