@@ -111,6 +111,8 @@ bench: setup
 	"$(BIN)/python" bench/training.py --device $(DEVICE)
 	"$(BIN)/python" bench/mlx_lm_speed.py --device $(DEVICE) --peer transformers smollm2-shape
 	"$(BIN)/python" bench/generation.py --device $(DEVICE) gpt2-shape smollm2-shape
+	"$(BIN)/python" bench/pressure.py --device $(DEVICE) train distances lora stream experts
+	-mpirun -np 2 --bind-to none "$(BIN)/python" bench/distributed.py
 
 sanitize: sanitize-thread sanitize-address
 

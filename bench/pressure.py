@@ -113,7 +113,9 @@ def unloaded_model(config: dict[str, Any]) -> Any:
 
 
 def lora(gpu: bool) -> None:
-    config = SHAPES["llama-8b-shape"] if gpu else SHAPES["smollm2-shape"] | {"num_hidden_layers": 16}
+    config = (
+        SHAPES["llama-8b-shape"] if gpu else SHAPES["smollm2-shape"] | {"num_hidden_layers": 16}
+    )
     model, trainer = unloaded_model(config), mlx_lm("tuner.trainer")
     nn.quantize(model, bits=4)
     for _, weight in utils.tree_flatten(model.parameters()):
@@ -129,7 +131,7 @@ def lora(gpu: bool) -> None:
         callback = argparse.Namespace(on_train_loss_report=reports.append)
         model.update(start)
         memory.reset_peak_memory()
-        np.random.seed(0)  # noqa: NPY002, as the trainer shuffles by it.
+        np.random.seed(0)
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             arguments = trainer.TrainingArgs(
                 batch, 4 if gpu else 2, steps_per_report=1, adapter_file=f"{folder}/a.safetensors"
@@ -155,11 +157,13 @@ def lora(gpu: bool) -> None:
 def checkpoint_tensors(config: dict[str, Any]) -> Iterator[tuple[str, mx.array]]:
     """Lazy, and named as they are published: each expert by itself."""
     for name, weight in utils.tree_flatten(unloaded_model(config).parameters()):
-        if "switch_mlp" not in name:
+        if "embed_tokens" in name:  # Or every token would pick the same experts.
+            yield name, weight * weight.shape[1]
+        elif "switch_mlp" not in name:
             yield name, weight
-            continue
-        for number in range(weight.shape[0]):
-            yield name.replace("switch_mlp", f"experts.{number}"), weight[number]
+        else:
+            for number in range(weight.shape[0]):
+                yield name.replace("switch_mlp", f"experts.{number}"), weight[number]
 
 
 def write_checkpoint(config: dict[str, Any], folder: Path) -> dict[str, int]:
@@ -187,7 +191,7 @@ def decode(folder: Path, count: int) -> tuple[list[int], float, float]:
 
     def sampler(logits: mx.array) -> mx.array:
         """Greedy decoding with seeded weights would repeat one token, and so its experts."""
-        return mx.random.categorical(8 * logits.astype(mx.float32))
+        return mx.random.categorical(2 * logits.astype(mx.float32))
 
     generate_step = mlx_lm("generate").generate_step
     steps = generate_step(mx.arange(4), model, max_tokens=count + 1, sampler=sampler)

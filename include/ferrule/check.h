@@ -19,7 +19,8 @@ class CheckError : public Error {
 bool set_checking(bool on);
 
 /// While checking or FERRULE_TRACE_MEMORY is on, `locate` is called as each op is made, and failed
-/// checks and snapshots repeat its answer. The Python package sets one that gives the user's file and line.
+/// checks and snapshots repeat its answer. The Python package sets one that gives the user's file
+/// and line.
 void set_source_locator(std::string (*locate)());
 
 }  // namespace ferrule

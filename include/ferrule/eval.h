@@ -65,7 +65,8 @@ struct Counters {
   std::uint64_t stages = 0;
   std::uint64_t dispatches = 0;
   std::uint64_t graph_replays = 0;  ///< Runs of dispatches that CUDA launched as one graph.
-  std::uint64_t bytes_fetched = 0;  ///< Brought to a device for work there, from the host or a file.
+  std::uint64_t bytes_fetched =
+      0;  ///< Brought to a device for work there, from the host or a file.
   std::uint64_t bytes_spilled = 0;  ///< Written out to make room: to the host, or to a file.
   std::uint64_t evals_fitted = 0;   ///< Evals that were sliced or recomputed to fit the limit.
 };

@@ -88,7 +88,7 @@ nb::str lenient_text(std::string_view text) {
 }
 
 void bind_holders(nb::module_& module) {
-  const auto text_of = [](std::string BufferInfo::* field) {
+  const auto text_of = [](std::string BufferInfo::*field) {
     return [field](const BufferInfo& self) -> std::optional<nb::str> {
       if ((self.*field).empty()) return std::nullopt;
       return lenient_text(self.*field);
@@ -109,8 +109,9 @@ void bind_holders(nb::module_& module) {
       .def_prop_ro("where", text_of(&BufferInfo::where),
                    "The user's source line, under FERRULE_TRACE_MEMORY=1.")
       .def("__repr__", [](nb::handle self) {
-        return nb::str("BufferInfo(bytes={0.bytes}, shape={0.shape}, dtype={0.dtype}, op={0.op!r}, "
-                       "file={0.file!r}, where={0.where!r})")
+        return nb::str(
+                   "BufferInfo(bytes={0.bytes}, shape={0.shape}, dtype={0.dtype}, op={0.op!r}, "
+                   "file={0.file!r}, where={0.where!r})")
             .format(self);
       });
   module.def("snapshot", &memory::snapshot, Unlocked());

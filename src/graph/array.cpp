@@ -66,7 +66,7 @@ Array Array::from_writer(const Shape& shape, Dtype dtype, const std::function<vo
       {.size_bytes = node.size_bytes(), .label = label_of(node)});
   fill(buffer.contents());
   node.set_evaluated(detail::make_storage(Storage::Copy{std::move(buffer), 0, {}},
-                                               node.size_bytes(), Storage::Placement::Unplaced));
+                                          node.size_bytes(), Storage::Placement::Unplaced));
   return result;
 }
 
@@ -101,7 +101,7 @@ Array Array::from_buffer(Buffer buffer, const Shape& shape, Dtype dtype, std::si
   node.has_aligned_storage = detail::address_of(buffer, start) % detail::storage_alignment == 0;
   node.set_evaluated(
       detail::make_storage(Storage::Copy{std::move(buffer), start, std::move(ready)},
-                                static_cast<std::size_t>(extent->last - extent->first + 1) * item));
+                           static_cast<std::size_t>(extent->last - extent->first + 1) * item));
   return result;
 }
 

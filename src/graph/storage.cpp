@@ -43,7 +43,8 @@ class PartSource final : public Source {
 
 Storage::Copy download(const Storage::Copy& copy, std::size_t size_bytes) {
   const Allocation& from = *copy.buffer.allocation();
-  const Label label{from.purpose, from.holds_array ? &from.shape : nullptr, from.dtype, &from.where};
+  const Label label{from.purpose, from.holds_array ? &from.shape : nullptr, from.dtype,
+                    &from.where};
   Buffer buffer =
       Device::cpu().state().allocator.allocate({.size_bytes = size_bytes, .label = label});
   CommandBuffer commands(from.device->queue);
@@ -186,7 +187,7 @@ Storage::Copy Storage::on(const Device& device, const Label& label) {
 }
 
 std::optional<Storage::Copy> Storage::fetch_ahead(const Device& device, CommandBuffer& commands,
-                                                    const Label& label) {
+                                                  const Label& label) {
   const Visit visit(*this);
   const Copy* host = find(cpu);
   if (host == nullptr && source_) source_->expect();
@@ -325,9 +326,7 @@ void Storage::read(void* destination, std::size_t offset, std::size_t size_bytes
     lock.unlock();
     return source->read(destination, offset, size_bytes);
   }
-  const Copy copy = host != nullptr   ? *host
-                    : copies_.empty() ? Copy{}
-                                      : copies_.front();
+  const Copy copy = host != nullptr ? *host : copies_.empty() ? Copy{} : copies_.front();
   lock.unlock();
   if (!copy.buffer) {
     const Visit visit(*this);

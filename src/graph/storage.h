@@ -67,7 +67,9 @@ class Storage {
   // or that of a discrete GPU.
 
   /// These two take no lock, and so may be out of date.
-  [[nodiscard]] bool is_on(DeviceId memory) const noexcept { return (places_ & bit_of(memory)) != 0; }
+  [[nodiscard]] bool is_on(DeviceId memory) const noexcept {
+    return (places_ & bit_of(memory)) != 0;
+  }
   /// Whether the bytes are also somewhere else.
   [[nodiscard]] bool is_backed(DeviceId memory) const noexcept {
     return (places_ & ~bit_of(memory)) != 0;
@@ -80,7 +82,7 @@ class Storage {
   /// Has the system start on its file, or else records its upload at the end of `commands`, to run
   /// beside them. In that case the result is for `adopt`, once it has been given the work.
   std::optional<Copy> fetch_ahead(const Device& device, CommandBuffer& commands,
-                                    const Label& label);
+                                  const Label& label);
   void adopt(Copy copy);
 
   /// Null unless the bytes can be fetched again.

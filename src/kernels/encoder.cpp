@@ -11,8 +11,8 @@ Buffer Encoder::allocate(const Request& request) {
 Location Encoder::scratch(std::size_t size_bytes) {
   if (!scratch_ || scratch_.size() < size_bytes) {
     scratch_ = allocate({.size_bytes = size_bytes,
-                                                   .ordering = Ordering::QueueOrdered,
-                                                   .label = {"a kernel's scratch space"}});
+                         .ordering = Ordering::QueueOrdered,
+                         .label = {"a kernel's scratch space"}});
   }
   return {&scratch_, 0};
 }

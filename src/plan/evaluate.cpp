@@ -88,7 +88,8 @@ void plan_and_run(std::span<const Array> arrays, Commit mode) {
 }  // namespace
 
 Fusion current_fusion() {
-  return fusion_is_on().load(std::memory_order_relaxed) && !is_checking() ? Fusion::On : Fusion::Off;
+  return fusion_is_on().load(std::memory_order_relaxed) && !is_checking() ? Fusion::On
+                                                                          : Fusion::Off;
 }
 
 void compute(std::span<const Array> arrays, Commit mode) {
@@ -118,7 +119,8 @@ Counters counters() {
   return {detail::plans_built.value(),   detail::kernels_built.value(),
           detail::update_copies.value(), detail::plan_hits.value(),
           detail::stages_run.value(),    detail::dispatches_run.value(),
-          detail::graph_replays.value(), detail::bytes_fetched.value(), detail::bytes_spilled.value(), detail::evals_fitted.value()};
+          detail::graph_replays.value(), detail::bytes_fetched.value(),
+          detail::bytes_spilled.value(), detail::evals_fitted.value()};
 }
 
 }  // namespace ferrule

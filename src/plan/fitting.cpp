@@ -50,14 +50,16 @@ bool surely_fits(const Tape& tape, const Plan& plan) {
 }
 
 /// The memory that is the furthest over its limit, or nearest to it.
-Forecast::Memory tightest(const Tape& tape, const Plan& plan, const Premises& premises, bool is_exact) {
+Forecast::Memory tightest(const Tape& tape, const Plan& plan, const Premises& premises,
+                          bool is_exact) {
   Forecast forecast =
       rehearse(tape, plan, premises, {.is_exact = is_exact, .streams_inputs = tape.spills()});
   const auto load = [](const Forecast::Memory& memory) {
     return static_cast<double>(memory.need) / static_cast<double>(memory.limit + 1);
   };
-  return std::move(*std::max_element(forecast.memories.begin(), forecast.memories.end(),
-                                     [&](const auto& a, const auto& b) { return load(a) < load(b); }));
+  return std::move(
+      *std::max_element(forecast.memories.begin(), forecast.memories.end(),
+                        [&](const auto& a, const auto& b) { return load(a) < load(b); }));
 }
 
 Forecast::Memory measure(const Tape& tape, const Plan& plan, const Premises& premises) {
@@ -110,7 +112,8 @@ void rerecord(Tape& tape, Round round) {
     if (!round.is_replaced[root]) order.push_back(tape[root].array);
   }
   for (EntryId id = 0; id < tape.size(); ++id) {
-    if (tape[id].is_held && !round.is_replaced[id] && round.plan.values[round.plan.value_of[id]].is_kept)
+    if (tape[id].is_held && !round.is_replaced[id] &&
+        round.plan.values[round.plan.value_of[id]].is_kept)
       round.anchors.push_back(tape[id].array);
   }
   tape.rerecord(std::move(order), std::move(round.anchors));
@@ -135,7 +138,8 @@ Round::Round(const Tape& its_tape, const Plan& its_plan, DeviceId memory,
 
 FittedPlan fit(Tape& tape, const Premises& premises) {
   FittedPlan result{find_or_make_plan(tape)};
-  if (result.plan->steps.empty() || (!premises.limit && surely_fits(tape, *result.plan))) return result;
+  if (result.plan->steps.empty() || (!premises.limit && surely_fits(tape, *result.plan)))
+    return result;
   Forecast::Memory memory = measure(tape, *result.plan, premises);
   if (memory.need > memory.limit && Device::get(memory.id).in_flight() != 0) {
     Queue::settle_all();  // It may hold memory.
@@ -147,7 +151,8 @@ FittedPlan fit(Tape& tape, const Premises& premises) {
     if (tape.node(id).keeps_inputs) return result;  // A transform has yet to read its nodes.
   }
   // Nothing helps work whose results alone are too large.
-  if (!tape.spills() && memory.final_use > memory.limit + droppable_bytes(tape, *result.plan, memory.limit))
+  if (!tape.spills() &&
+      memory.final_use > memory.limit + droppable_bytes(tape, *result.plan, memory.limit))
     return result;
 
   const CapturedSpan span("plan", "fit");
@@ -162,10 +167,12 @@ FittedPlan fit(Tape& tape, const Premises& premises) {
     rerecord(tape, std::move(round));
     result = {find_or_make_plan(tape), true};
     memory = measure(tape, *result.plan, premises);
-    if (debug_enabled()) debug_log(fmt::format("that leaves a need of {}", format_size(memory.need)));
+    if (debug_enabled())
+      debug_log(fmt::format("that leaves a need of {}", format_size(memory.need)));
     if (memory.need <= memory.limit) break;
     const std::size_t excess = summed_excess(memory);
-    const bool has_gained = memory.need < lowest - lowest / 64 || excess < least_excess - least_excess / 8;
+    const bool has_gained =
+        memory.need < lowest - lowest / 64 || excess < least_excess - least_excess / 8;
     fruitless = has_gained ? 0 : fruitless + 1;
     least_excess = std::min(least_excess, excess);
     lowest = std::min(lowest, memory.need);

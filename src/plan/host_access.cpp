@@ -83,7 +83,7 @@ Array copy_on(const Array& a, DeviceId device) {
   Buffer buffer = host_buffer_for(*a.node(), a.nbytes());
   a.copy_to(buffer.contents());
   return new_input(make_storage(Storage::Copy{std::move(buffer), 0, {}}, a.nbytes(),
-                                             Storage::Placement::Unplaced),
+                                Storage::Placement::Unplaced),
                    a.dtype(), a.shape(), a.device());
 }
 

@@ -160,14 +160,16 @@ void gather_from_rows(Node& node, const Table& table, std::vector<std::int64_t> 
   std::sort(rows.begin(), rows.end());
   rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
   if (2 * static_cast<std::int64_t>(rows.size()) > table.rows()) return;
-  for (std::int64_t& pick : picks) pick = std::lower_bound(rows.begin(), rows.end(), pick) - rows.begin();
+  for (std::int64_t& pick : picks)
+    pick = std::lower_bound(rows.begin(), rows.end(), pick) - rows.begin();
   const Array inputs[] = {table.pick(rows, Device::get(node.device)),
                           indices_from(picks, node.inputs.back().shape())};
   node.stand_for(apply_one(op_of(node), inputs));
 }
 
 /// One product for each expert, so that only one need be there at a time.
-void multiply_by_experts(Node& node, std::span<const Table> tables, std::span<const std::int64_t> picks) {
+void multiply_by_experts(Node& node, std::span<const Table> tables,
+                         std::span<const std::int64_t> picks) {
   const DeviceScope scope(node.device);
   const auto count = static_cast<std::int64_t>(picks.size());
   std::vector<std::int64_t> order(count);
@@ -179,7 +181,8 @@ void multiply_by_experts(Node& node, std::span<const Table> tables, std::span<co
     const std::int64_t expert = picks[order[first]];
     while (end < count && picks[order[end]] == expert) ++end;
     Arrays inputs{node.inputs[0]};
-    for (const Table& table : tables) inputs.push_back(table.band(expert, 1, Device::get(node.device)));
+    for (const Table& table : tables)
+      inputs.push_back(table.band(expert, 1, Device::get(node.device)));
     inputs.push_back(make_slice(lefts, {{first}, {1}, {end - first}}));
     inputs.push_back(inputs.back());  // Any index is clamped to the one expert.
     results.push_back(apply_one(op_of(node), inputs));
@@ -250,7 +253,8 @@ bool split_matrices(const Tape& tape) {
     for (std::int64_t first = 0; first < rows; first += step) {
       op.shape.back() = std::min(step, rows - first);
       Arrays operands{node.inputs[0]};
-      for (const Table& table : tables) operands.push_back(table.band(first, op.shape.back(), device));
+      for (const Table& table : tables)
+        operands.push_back(table.band(first, op.shape.back(), device));
       if (is_plain) operands[1] = make_transpose(operands[1], {1, 0});
       results.push_back(apply_one(op, operands));
     }

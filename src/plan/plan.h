@@ -79,7 +79,7 @@ struct ValuePlan {
 struct Plan {
   std::vector<Guard> guards;
   std::vector<Step> steps;
-  std::vector<EntryId> value_of;  ///< For each entry.
+  std::vector<EntryId> value_of;     ///< For each entry.
   std::vector<EntryId> original_of;  ///< For each entry: itself, or the one that it repeats.
   /// For each entry: the step that computes it, even in passing, or -1.
   std::vector<StepId> step_of;

@@ -80,7 +80,9 @@ Outlook look_ahead(std::span<const Array> arrays, bool lists_buffers,
   if (tape->spills() && split_matrices(*tape)) tape.emplace(twins.targets, current_fusion());
   const std::shared_ptr<const Plan> plan = fit(*tape, twins.premises).plan;
   const auto length = is_checking() ? Stager::Length::OneStep : Stager::Length::ManySteps;
-  Outlook outlook{rehearse(*tape, *plan, twins.premises, {length, true, false, lists_buffers, twins.targets}), {}};
+  Outlook outlook{
+      rehearse(*tape, *plan, twins.premises, {length, true, false, lists_buffers, twins.targets}),
+      {}};
   std::vector<Forecast::Memory>& memories = outlook.forecast.memories;
   if (tape->spills()) {
     const Forecast streamed =
@@ -99,7 +101,8 @@ Outlook look_ahead(std::span<const Array> arrays, bool lists_buffers,
     }
   } else if (outlook.short_memory() != nullptr) {
     // A stage that is refused is tried again with fewer steps.
-    const Forecast single = rehearse(*tape, *plan, twins.premises, {.is_exact = true, .targets = twins.targets});
+    const Forecast single =
+        rehearse(*tape, *plan, twins.premises, {.is_exact = true, .targets = twins.targets});
     for (std::size_t i = 0; i < memories.size(); ++i) {
       memories[i].need = single.memories[i].need;
       memories[i].hungriest = single.memories[i].hungriest;
@@ -123,12 +126,14 @@ std::string advice_for(std::span<const Array> arrays) {
   const Outlook now = look_ahead(arrays, false);
   const Forecast::Memory* memory = now.short_memory();
   if (memory == nullptr) return {};
-  const auto rounded = [](std::size_t bytes) { return round_up(bytes, std::bit_floor(bytes / 16 + 1)); };
+  const auto rounded = [](std::size_t bytes) {
+    return round_up(bytes, std::bit_floor(bytes / 16 + 1));
+  };
   std::size_t low = memory->limit;
   std::size_t high = rounded(memory->need);
   for (int i = 0; i < limits_tried && high > low + low / 8; ++i) {
-    const auto middle = rounded(static_cast<std::size_t>(
-        std::sqrt(static_cast<double>(low + 1)) * std::sqrt(static_cast<double>(high))));
+    const auto middle = rounded(static_cast<std::size_t>(std::sqrt(static_cast<double>(low + 1)) *
+                                                         std::sqrt(static_cast<double>(high))));
     const bool fits = look_ahead(arrays, false, {{memory->id, middle}}).short_memory() == nullptr;
     (fits ? high : low) = middle;
   }

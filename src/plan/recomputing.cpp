@@ -174,7 +174,8 @@ class Checkpointer {
     const std::size_t count = std::count(is_needed.begin(), is_needed.end(), true);
     if (count == 0 || 2 * count > round_.nodes_left) return false;
     round_.nodes_left -= 2 * count;
-    if (debug_enabled()) debug_log(fmt::format("to fit the limit, {} ops are computed again", count));
+    if (debug_enabled())
+      debug_log(fmt::format("to fit the limit, {} ops are computed again", count));
 
     std::vector<Array> twins(tape_.size(), Array(nullptr));
     std::vector<Array> marks(tape_.size(), Array(nullptr));
@@ -207,7 +208,8 @@ class Checkpointer {
   /// For each entry: whether it may hold the results of slices, all of which a twin would repeat.
   std::vector<bool> is_total_;
   std::vector<std::int64_t> crossing_;  ///< Into each step, for a use up to the peak.
-  std::vector<std::int64_t> waiting_;   ///< For a use after the peak, of what is made before each step.
+  std::vector<std::int64_t>
+      waiting_;  ///< For a use after the peak, of what is made before each step.
   std::vector<const Segment*> segment_of_;  ///< For each step before the peak.
 };
 

@@ -27,10 +27,14 @@ Buffer phantom(const Device& device, std::size_t size_bytes, std::function<void(
 /// One memory's account. Its buffers must not outlive it.
 class Ledger {
  public:
-  Ledger(DeviceId id, std::size_t steps, const Premises& premises, const Rehearsing& how, bool spills)
-      : device_(Device::get(id)), usage_(device_.state().allocator.usage()), lists_(how.lists_buffers) {
+  Ledger(DeviceId id, std::size_t steps, const Premises& premises, const Rehearsing& how,
+         bool spills)
+      : device_(Device::get(id)),
+        usage_(device_.state().allocator.usage()),
+        lists_(how.lists_buffers) {
     result_.id = id;
-    result_.limit = premises.limit && premises.limit->first == id ? premises.limit->second : usage_.limit;
+    result_.limit =
+        premises.limit && premises.limit->first == id ? premises.limit->second : usage_.limit;
     result_.needs.resize(steps);
     margin_ = spare_granules * usage_.granule;
     if (spills) unmovable_ = usage_.in_use - std::min(usage_.in_use, movable_bytes(id)) + margin_;
@@ -168,7 +172,8 @@ class Rehearsal final : public Stager {
 
   class CountingEncoder final : public Encoder {
    public:
-    CountingEncoder(const Device& device, Rehearsal& rehearsal) : Encoder(device), rehearsal_(rehearsal) {}
+    CountingEncoder(const Device& device, Rehearsal& rehearsal)
+        : Encoder(device), rehearsal_(rehearsal) {}
     [[nodiscard]] bool is_rehearsing() const override { return true; }
 
     std::size_t scratch_bytes = 0;
@@ -192,16 +197,18 @@ class Rehearsal final : public Stager {
   std::shared_ptr<Ghost> ghost_of(Storage& storage, bool is_freed) {
     std::weak_ptr<Ghost>& known = by_storage_[&storage];
     if (std::shared_ptr<Ghost> ghost = known.lock()) return ghost;
-    auto ghost = std::make_shared<Ghost>(Ghost{storage.size_bytes(), &storage, storage.is_unplaced()});
+    auto ghost =
+        std::make_shared<Ghost>(Ghost{storage.size_bytes(), &storage, storage.is_unplaced()});
     known = ghost;
     if (how_.streams_inputs) return ghost;
     for (const Storage::Holding& holding : storage.holdings()) {
       const Device& device = Device::get(holding.memory);
       const bool may_go = is_freed || ghost->is_unplaced;
-      ghost->copies.push_back({holding.memory,
-                               ledger_of(device).stand_in(device, ghost->size_bytes, holding.allocation,
-                                                          may_go ? holding.freed_bytes : 0),
-                               false});
+      ghost->copies.push_back(
+          {holding.memory,
+           ledger_of(device).stand_in(device, ghost->size_bytes, holding.allocation,
+                                      may_go ? holding.freed_bytes : 0),
+           false});
     }
     return ghost;
   }
@@ -264,8 +271,9 @@ class Rehearsal final : public Stager {
   const Ghost::Copy& copy_on(Ghost& ghost, const Device& device, const Label& label) {
     const DeviceId memory = memory_of(device);
     if (find(ghost, memory) == nullptr) {
-      Buffer buffer = memory == cpu ? on_host(ghost, label)
-                                    : allocate(device, {ghost.size_bytes, Ordering::QueueOrdered, label});
+      Buffer buffer = memory == cpu
+                          ? on_host(ghost, label)
+                          : allocate(device, {ghost.size_bytes, Ordering::QueueOrdered, label});
       if (memory != cpu && find(ghost, cpu) == nullptr) passing_.push_back(on_host(ghost, label));
       if (ghost.is_unplaced && ghost.size_bytes > most_bytes_kept_on_host) {
         for (Ghost::Copy& copy : ghost.copies) passing_.push_back(std::move(copy.buffer));
@@ -293,15 +301,18 @@ class Rehearsal final : public Stager {
     if (how_.streams_inputs && ghost.copies.empty()) {
       // A picked row may be held twice.
       const std::size_t bytes = std::min<std::size_t>(
-          ghost.size_bytes, 2 * ghost.size_bytes / sparsity(tape_, plan_.steps[end_ - 1].root, value));
+          ghost.size_bytes,
+          2 * ghost.size_bytes / sparsity(tape_, plan_.steps[end_ - 1].root, value));
       picked_away_ += ghost.size_bytes - bytes;
-      return {{charge(device, ghost.size_bytes, bytes, label), 0, {}}, ghost.size_bytes, is_only_owner};
+      return {
+          {charge(device, ghost.size_bytes, bytes, label), 0, {}}, ghost.size_bytes, is_only_owner};
     }
     const Ghost::Copy* there = find(ghost, memory_of(device));
     const bool may_overwrite =
         is_only_owner && there != nullptr &&
         (there->may_overwrite || (ghost.real != nullptr && ghost.real->may_overwrite(device.id())));
-    Buffer buffer = ghost.size_bytes == 0 ? phantom(device, 0, {}) : copy_on(ghost, device, label).buffer;
+    Buffer buffer =
+        ghost.size_bytes == 0 ? phantom(device, 0, {}) : copy_on(ghost, device, label).buffer;
     // On unified memory, kernels want a buffer of their own device.
     if (buffer.device() != device.id()) buffer = phantom(device, ghost.size_bytes, [buffer] {});
     return {{std::move(buffer), 0, {}}, ghost.size_bytes, may_overwrite};

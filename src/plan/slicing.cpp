@@ -105,7 +105,8 @@ class Region {
     const std::span<const EntryId> inputs = tape_.inputs(consumer);
     for (std::size_t i = 0; i < inputs.size() && !cuts_[consumer]; ++i) {
       const std::optional<Cut>& from = cuts_[inputs[i]];
-      if (from && from->axis != Cut::none) admit(consumer, cut_through(tape_, consumer, i, from->axis));
+      if (from && from->axis != Cut::none)
+        admit(consumer, cut_through(tape_, consumer, i, from->axis));
     }
   }
 
@@ -115,7 +116,8 @@ class Region {
       const std::span<const EntryId> inputs = tape_.inputs(id);
       for (std::size_t i = 0; i < inputs.size(); ++i) {
         const int axis = cuts_[id]->input_axes[i];
-        if (axis != Cut::none && (is_large(inputs[i]) || is_fused_away(inputs[i])) && !cuts_[inputs[i]])
+        if (axis != Cut::none && (is_large(inputs[i]) || is_fused_away(inputs[i])) &&
+            !cuts_[inputs[i]])
           admit(inputs[i], cut_along(tape_, inputs[i], axis));
       }
       if (!is_large(id) || cuts_[id]->axis == Cut::none) continue;
@@ -155,7 +157,8 @@ class Region {
     for (EntryId id = 0; id < tape_.size(); ++id) {
       for (std::size_t i = 0; i < tape_[id].input_count; ++i) {
         const EntryId input = tape_.inputs(id)[i];
-        phases_[id] = std::max(phases_[id], phases_[input] + (cuts_[input] && !is_inner(id, i) ? 1 : 0));
+        phases_[id] =
+            std::max(phases_[id], phases_[input] + (cuts_[input] && !is_inner(id, i) ? 1 : 0));
       }
       if (!is_exit_[id]) continue;
       exits_.push_back(id);
@@ -238,7 +241,10 @@ void Region::assess(StepId step, std::size_t excess) {
 class Region::Slicer {
  public:
   Slicer(const Region& region, int phase)
-      : region_(region), tape_(region.tape_), is_needed_(tape_.size()), pieces_(tape_.size(), Array(nullptr)) {
+      : region_(region),
+        tape_(region.tape_),
+        is_needed_(tape_.size()),
+        pieces_(tape_.size(), Array(nullptr)) {
     for (const EntryId exit : region.exits_) {
       if (region.phases_[exit] != phase) continue;
       totals_.emplace_back(exit, Array(nullptr));
@@ -272,7 +278,8 @@ class Region::Slicer {
       }
       const Shape& shape = tape_.node(id).shape;
       pieces_[id] = apply_to_fraction(
-          tape_, id, cut, cut.axis == Cut::none ? 0 : window(shape, cut.axis).shape[cut.axis], inputs);
+          tape_, id, cut, cut.axis == Cut::none ? 0 : window(shape, cut.axis).shape[cut.axis],
+          inputs);
       if (total == totals_.end() || total->first != id) continue;
       total->second = with_piece(id, total->second);
       order.push_back(total++->second);
@@ -322,7 +329,8 @@ class Region::Slicer {
 
 void Region::apply(Round& round) const {
   // As even as they can be, and in multiples of 16 rows, on which kernels are quickest.
-  std::int64_t length = ceil_div(units_, units_ / slices > 16 ? slices : ceil_div(units_, units_ / slices));
+  std::int64_t length =
+      ceil_div(units_, units_ / slices > 16 ? slices : ceil_div(units_, units_ / slices));
   if (length > 128) length = round_down(length, 16);
   std::vector<std::pair<EntryId, Array>> totals;
   StepId place = 0;
@@ -356,13 +364,16 @@ bool slice_around(Round& round, StepId step, Slicing slicing) {
   Consumers consumers(tape.size());
   for (EntryId id = 0; id < tape.size(); ++id) {
     for (const EntryId input : tape.inputs(id)) consumers[input].push_back(id);
-    if (round.is_alive(id, step) && !round.is_replaced[id] && !tape[id].is_target) seeds.push_back(id);
+    if (round.is_alive(id, step) && !round.is_replaced[id] && !tape[id].is_target)
+      seeds.push_back(id);
   }
   std::stable_sort(seeds.begin(), seeds.end(), [&](EntryId a, EntryId b) {
     return round.stored_bytes(a) > round.stored_bytes(b);
   });
   // Those of one shape are mostly alike.
-  const auto are_alike = [&](EntryId a, EntryId b) { return tape.node(a).shape == tape.node(b).shape; };
+  const auto are_alike = [&](EntryId a, EntryId b) {
+    return tape.node(a).shape == tape.node(b).shape;
+  };
   seeds.erase(std::unique(seeds.begin(), seeds.end(), are_alike), seeds.end());
   seeds.resize(std::min(seeds.size(), seeds_tried));
 

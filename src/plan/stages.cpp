@@ -139,8 +139,8 @@ void Stager::allocate_slots(const Device& device) {
   for (Slot& slot : slots_) {
     if (slot.is_input) continue;
     if (outlives_stage(slot.value)) {
-      slot.copy.buffer = allocate(device, 
-          {slot.size_bytes, Ordering::QueueOrdered, label_of(tape_.node(slot.value))});
+      slot.copy.buffer = allocate(
+          device, {slot.size_bytes, Ordering::QueueOrdered, label_of(tape_.node(slot.value))});
     } else {
       slot.copy.offset =
           arena.add(slot.size_bytes, slot.first_step, plan_.values[slot.value].last_use);

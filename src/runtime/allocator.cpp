@@ -217,7 +217,8 @@ bool Allocator::spill(Lock& lock, std::size_t size, Victims victims) {
   const std::size_t wanted = account_.active + account_.mapped + size;
   const std::size_t missing = std::max(wanted, account_.memory_limit + 1) - account_.memory_limit;
   lock.unlock();
-  const bool moved = make_room(device_.info.has_unified_memory ? cpu : device_.id, missing, victims);
+  const bool moved =
+      make_room(device_.info.has_unified_memory ? cpu : device_.id, missing, victims);
   lock.lock();
   return moved;
 }
@@ -267,9 +268,9 @@ void Allocator::note_change() {
   account_.most_needed = std::max(account_.most_needed, account_.active);
   account_.clearing.note_use(account_.active);
   if (!is_capturing()) return;
-  capture_memory(account_.queues.front()->device(),
-                 {account_.active, account_.mapped, committed() - account_.active,
-                  account_.memory_limit});
+  capture_memory(
+      account_.queues.front()->device(),
+      {account_.active, account_.mapped, committed() - account_.active, account_.memory_limit});
 }
 
 Allocation* Allocator::enroll(const Request& request, Allocation::Kind kind, Address pages,

@@ -88,9 +88,10 @@ std::string describe(const Shortage& shortage) {
   if (!shortage.cause.empty()) text += fmt::format(", but {}", shortage.cause);
   text += "." + largest_holders(shortage.live);
   if (!shortage.cause.empty()) return text + " Free memory or ask for less, and try again.";
-  return text + fmt::format(" Raise the limit (set_memory_limit, FERRULE_MEMORY_LIMIT), {}free "
-                            "arrays, or use smaller ones, and try again.",
-                            memory::is_spilling() ? "" : "turn spilling on (FERRULE_SPILL=1), ");
+  return text + fmt::format(
+                    " Raise the limit (set_memory_limit, FERRULE_MEMORY_LIMIT), {}free "
+                    "arrays, or use smaller ones, and try again.",
+                    memory::is_spilling() ? "" : "turn spilling on (FERRULE_SPILL=1), ");
 }
 
 }  // namespace ferrule::detail
@@ -106,7 +107,8 @@ std::string ferrule::memory::table(std::span<const BufferInfo> buffers, std::siz
   std::string text;
   const auto add_row = [&](std::string_view size, std::string_view array, std::string_view op,
                            std::string_view origin) {
-    text += fmt::format("{:>11}  {:<{}}  {:<{}}  {}", size, array, array_width, op, op_width, origin);
+    text +=
+        fmt::format("{:>11}  {:<{}}  {:<{}}  {}", size, array, array_width, op, op_width, origin);
     text.erase(text.find_last_not_of(' ') + 1).push_back('\n');
   };
   add_row("size", "array", "op", "file, source line");

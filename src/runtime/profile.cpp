@@ -106,10 +106,10 @@ std::string profile::table() {
                                  "device", "kernel");
   for (const Entry& entry : entries) {
     text +=
-        fmt::format(row, fmt::format("{:.3f}", entry.seconds * 1e3), percent_text(entry.seconds / total),
-                    entry.dispatches, rate_text(entry.bytes, entry.seconds),
-                    rate_text(entry.flops, entry.seconds), percent_text(entry.share_of_ceiling),
-                    to_string(entry.device), entry.kernel);
+        fmt::format(row, fmt::format("{:.3f}", entry.seconds * 1e3),
+                    percent_text(entry.seconds / total), entry.dispatches,
+                    rate_text(entry.bytes, entry.seconds), rate_text(entry.flops, entry.seconds),
+                    percent_text(entry.share_of_ceiling), to_string(entry.device), entry.kernel);
   }
   return text;
 }

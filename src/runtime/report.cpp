@@ -150,8 +150,8 @@ class Chart {
     std::string path = fmt::format("{} {:.1f}", left, y_of(level(columns.front())));
     for (std::size_t i = 1; i < columns.size(); ++i) {
       if (level(columns[i]) == level(columns[i - 1])) continue;
-      path += fmt::format("H{:.1f}V{:.1f}", left + width * i / columns.size(),
-                          y_of(level(columns[i])));
+      path +=
+          fmt::format("H{:.1f}V{:.1f}", left + width * i / columns.size(), y_of(level(columns[i])));
     }
     return path + fmt::format("H{}", left + width);
   }
@@ -192,9 +192,9 @@ std::string holders_table(const std::vector<BufferInfo>& holders) {
   std::map<std::string, Row> by_cells;
   std::size_t total = 0;
   for (const BufferInfo& buffer : holders) {
-    Row& row = by_cells[fmt::format("<td>{}</td><td>{}</td><td>{} {}</td>", array_text(buffer),
-                                    escaped(buffer.op), escaped(buffer.file),
-                                    escaped(buffer.where))];
+    Row& row =
+        by_cells[fmt::format("<td>{}</td><td>{}</td><td>{} {}</td>", array_text(buffer),
+                             escaped(buffer.op), escaped(buffer.file), escaped(buffer.where))];
     row.bytes += buffer.bytes;
     ++row.count;
     total += buffer.bytes;
@@ -222,14 +222,14 @@ std::string memory_section(const Report::Memory& memory, double column_seconds) 
     return fmt::format(R"html(<span><i style="background:var(--{})"></i>{}</span>)html", colour,
                        name);
   };
-  return fmt::format(
-      R"(<section><h2>Memory on {}</h2><div class="key">{}{}{}{}</div>{})"
-      "<h3>Alive at the peak, after {}</h3>{}</section>\n",
-      to_string(memory.device), key("arrays", "arrays (pale where they come and go)"),
-      key("mapped", "mapped files"), key("cache", "cache"),
-      key("limit", fmt::format("limit, {}{}", format_size(memory.peak.limit),
-                               chart.shows_limit() ? "" : " (above the chart)")),
-      chart.svg(), time_text(memory.peak_seconds), holders_table(memory.holders));
+  return fmt::format(R"(<section><h2>Memory on {}</h2><div class="key">{}{}{}{}</div>{})"
+                     "<h3>Alive at the peak, after {}</h3>{}</section>\n",
+                     to_string(memory.device),
+                     key("arrays", "arrays (pale where they come and go)"),
+                     key("mapped", "mapped files"), key("cache", "cache"),
+                     key("limit", fmt::format("limit, {}{}", format_size(memory.peak.limit),
+                                              chart.shows_limit() ? "" : " (above the chart)")),
+                     chart.svg(), time_text(memory.peak_seconds), holders_table(memory.holders));
 }
 
 std::string kernel_section(const std::vector<profile::Entry>& entries, double total_seconds) {
@@ -282,7 +282,8 @@ void Report::advance(double seconds) {
     }
   }
   const auto count = static_cast<std::size_t>(seconds / column_seconds_) + 1;
-  for (Memory& memory : memories_) memory.columns.resize(count, {memory.latest, in_use(memory.latest)});
+  for (Memory& memory : memories_)
+    memory.columns.resize(count, {memory.latest, in_use(memory.latest)});
 }
 
 void Report::add_reading(DeviceId device, const MemoryReading& reading) {

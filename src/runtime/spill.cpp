@@ -44,9 +44,9 @@ class SpillFile {
   std::size_t write(const void* data, std::size_t size_bytes) {
     const std::size_t offset = take(round_up(size_bytes, page_size()));
     for (std::size_t done = 0; done < size_bytes;) {
-      const ssize_t count = pwrite(descriptor_, static_cast<const char*>(data) + done,
-                                   std::min(size_bytes - done, gibibyte),
-                                   static_cast<off_t>(offset + done));
+      const ssize_t count =
+          pwrite(descriptor_, static_cast<const char*>(data) + done,
+                 std::min(size_bytes - done, gibibyte), static_cast<off_t>(offset + done));
       if (count < 0 && errno == EINTR) continue;
       if (count <= 0) {
         const int cause = count < 0 ? errno : ENOSPC;

@@ -32,7 +32,9 @@ def assert_same_under_a_limit(make, share):
         assert 0.98 <= prediction.peak / memory.peak_memory() <= 1.1
     assert rises["evals_fitted"] == 1
     for (name, a), (_, b) in zip(utils.tree_flatten(tight), utils.tree_flatten(free), strict=True):
-        np.testing.assert_allclose(a, b, atol=2e-5 * max(mx.abs(b).max().item(), 1e-3), err_msg=name)
+        np.testing.assert_allclose(
+            a, b, atol=2e-5 * max(mx.abs(b).max().item(), 1e-3), err_msg=name
+        )
 
 
 @pytest.mark.parametrize("axis", [0, 1, None])
@@ -72,8 +74,8 @@ def test_a_chain_that_needs_the_whole_of_its_own_result_runs_twice():
     ids=["logits", "a batch", "one sequence", "both", "both in a batch"],
 )
 def test_a_training_step_gives_the_same_gradients(layers, vocabulary, batch, share):
-    model = Transformer(layers, 32, vocabulary)
-    assert_same_under_a_limit(lambda: model.step(batch, 1536 * unit() // batch), share)
+    model = Transformer(layers, 32 * unit(), vocabulary * unit())
+    assert_same_under_a_limit(lambda: model.step(batch, 1536 // batch), share)
 
 
 def test_convolutions():
@@ -85,23 +87,23 @@ def test_convolutions():
 
 
 def test_a_loop_plans_once_and_work_that_fits_is_left_alone():
-    model = Transformer(4, 32, 256)
+    model = Transformer(4, 32 * unit(), 256)
     with counting() as rises:
-        peak = peak_of(model.step(1, 1024 * unit()))
+        peak = peak_of(model.step(1, 1024))
     assert rises["evals_fitted"] == 0
     with room(peak * 0.6):
         for _ in range(3):
             with counting() as rises:
-                mx.eval(model.step(1, 1024 * unit()))
+                mx.eval(model.step(1, 1024))
     assert (rises["evals_fitted"], rises["plans_built"]) == (1, 0)
 
 
 def test_a_failure_leaves_a_rewritten_graph_whole():
-    model = Transformer(4, 32, 2048)
-    expected = model.step(2, 512 * unit())
+    model = Transformer(4, 32, 2048 * unit())
+    expected = model.step(2, 512)
     peak = peak_of(expected)
     for nth in (1, 20, 60):
-        found = model.step(2, 512 * unit())
+        found = model.step(2, 512)
         with room(peak * 0.4), pytest.raises(ferrule.OutOfMemory, match="injected"):
             ferrule.faults.inject("allocation", nth=nth, count=10**6)
             try:

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-import ferrule
 import ferrule.core as mx
 import reference_models
 import tiny_models
@@ -145,7 +144,9 @@ def test_only_the_picked_experts_are_fetched_and_the_hot_ones_stay(spilling, bit
 def test_only_the_picked_rows_of_a_table_are_read(spilling):
     (tensor,), (table,) = stored(spilling, 1, 8192 * unit(), 256)
     with room(table.nbytes / 2), counting() as rises:
-        np.testing.assert_array_equal(table[mx.array([[5, -1], [5, 0]])], tensor[[[5, -1], [5, 0]],])
+        np.testing.assert_array_equal(
+            table[mx.array([[5, -1], [5, 0]])], tensor[[[5, -1], [5, 0]],]
+        )
         np.testing.assert_array_equal(table[mx.array([10**8, 9])], tensor[[-1, 9]])
     assert rises["bytes_fetched"] < 8 * 1024
 

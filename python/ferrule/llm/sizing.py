@@ -47,7 +47,9 @@ class _Survey(Weights):
         return self._stored is not None and inputs % Format.read(self._stored).group_size == 0
 
     def _checked(self, name: str, shape: tuple[int, ...], dtypes: Collection[mx.Dtype]) -> mx.array:
-        self.asked[name] = mx.zeros(shape, self.dtype if self.dtype in dtypes else [*dtypes][0])
+        self.asked[name] = mx.zeros(
+            shape, self.dtype if self.dtype in dtypes else next(iter(dtypes))
+        )
         return self.asked[name]
 
 
@@ -88,7 +90,9 @@ def predict_needs(
     model = _lazy_model(Path(folder), dtype, bits)
     context = model.context_length if context is None else context
     if not 1 <= context <= model.context_length:
-        raise ModelError(f"the context must be of 1 to {model.context_length} tokens, not {context}")
+        raise ModelError(
+            f"the context must be of 1 to {model.context_length} tokens, not {context}"
+        )
     tokens = mx.zeros((1, min(context, PROMPT_CHUNK)), mx.uint32)
     cache = model.new_cache(context)
     for layer in cache.layers:

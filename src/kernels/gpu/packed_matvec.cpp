@@ -12,6 +12,8 @@ namespace {
 constexpr std::int64_t group_threads = 128;
 constexpr std::int64_t team_rows = 4;
 constexpr int most_vectors = 4;
+/// It stands for the true count, so that a pair's sums do not depend on what runs beside it.
+constexpr std::int64_t usual_pairs = 8;
 
 constexpr int nibble_vectors = 2;
 constexpr std::int64_t batch_warps = 8;
@@ -39,7 +41,8 @@ bool is_for_tensor_cores(int vectors) { return vectors != 1 && vectors != most_v
 std::int64_t team_size(const PackedProductShape& shape, std::int64_t vector_blocks,
                        int compute_units) {
   const std::int64_t units = ceil_div(shape.k, shape.format.has_scales() ? 32 : 8);
-  const std::int64_t teams = ceil_div(shape.n, team_rows) * vector_blocks * shape.pairs;
+  const std::int64_t teams =
+      ceil_div(shape.n, team_rows) * vector_blocks * (shape.has_indices ? usual_pairs : 1);
   std::int64_t members = std::min(power_of_two_from(units), group_threads);
   while (members > warp_threads && teams * members > threads_per_unit / 2 * compute_units)
     members /= 2;
