@@ -128,9 +128,15 @@ void Node::set_layout(Layout view) {
   contiguous = is_contiguous(shape, layout.strides);
 }
 
+void Node::take_line_of(const Node& original) {
+  // One with other references is not new.
+  if (original.where && references == 1) where = std::make_unique<std::string>(*original.where);
+}
+
 void Node::stand_for(Array value) {
   if (!value.node()->is_dense() || !value.node()->has_aligned_storage)
     value = make_map(MapOp::Cast, dtype, shape, {&value, 1}, device);
+  value.node()->take_line_of(*this);
   inputs = {std::move(value)};
   decomposed = true;
 }
@@ -143,7 +149,7 @@ Array twin_of(const Node& node, std::span<const Array> inputs) {
   twin.has_aligned_storage = node.has_aligned_storage;
   twin.attributes = node.attributes;
   if (node.kind != Kind::Reshape) twin.payload = node.payload;
-  twin.where = node.where ? std::make_unique<std::string>(*node.where) : nullptr;
+  twin.take_line_of(node);
   twin.decomposed = node.decomposed;
   twin.inputs.append(inputs.begin(), inputs.end());
   if (node.kind != Kind::Custom) return result;

@@ -110,6 +110,8 @@ struct Node {
   /// Gives the node its value, and lets go of its inputs.
   void set_evaluated(std::shared_ptr<Storage> value) noexcept;
   void set_layout(Layout view);
+  /// For a node that eval made, in place of one that the user did.
+  void take_line_of(const Node& original);
   /// Makes a claimed, computed node stand for `value`, which has its shape and dtype.
   void stand_for(Array value);
   void add_input(const Array& input) {

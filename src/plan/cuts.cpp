@@ -136,7 +136,9 @@ Array apply_to_fraction(const Tape& tape, EntryId id, const Cut& cut, std::int64
       convolution->shape.batch = length;
     op.payload = std::move(payload);
   }
-  return apply_one(op, inputs);
+  Array result = apply_one(op, inputs);
+  result.node()->take_line_of(tape.node(id));
+  return result;
 }
 
 }  // namespace ferrule::detail

@@ -17,7 +17,7 @@ namespace ferrule::detail {
 namespace {
 
 constexpr std::size_t most_columns = 1024;
-constexpr std::size_t most_rows = 15;
+constexpr std::size_t most_rows = 8;
 /// Listing the live buffers at every new peak would take quadratic time while memory grows.
 constexpr double growth_between_lists = 1.001;
 
@@ -125,7 +125,7 @@ class Chart {
     const bool is_late = x > left + width / 2;
     return text +
            fmt::format(
-               R"svg(<circle cx="{:.1f}" cy="{:.1f}" r="4" fill="var(--ink)"/><text x="{:.1f}" y="{:.1f}" text-anchor="{}" style="fill:var(--ink)">peak {}</text></svg>)svg",
+               R"svg(<circle cx="{:.1f}" cy="{:.1f}" r="4" fill="var(--ink)"/><text x="{:.1f}" y="{:.1f}" text-anchor="{}" style="fill:var(--ink);stroke:var(--card);stroke-width:4;paint-order:stroke">peak {}</text></svg>)svg",
                x, y, x + (is_late ? -8 : 8), y - 7, is_late ? "end" : "start",
                format_size(in_use(memory_.peak)));
   }
@@ -287,6 +287,7 @@ void Report::advance(double seconds) {
 }
 
 void Report::add_reading(DeviceId device, const MemoryReading& reading) {
+  if (memories_.empty()) origin_ = host_seconds();  // A program's imports would fill the chart.
   Memory& memory = memory_of(device);
   if (memory.columns.empty()) memory.latest = reading;
   const double seconds = host_seconds() - origin_;

@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import ferrule.core as mx
 from ferrule import memory
@@ -47,9 +47,8 @@ class _Survey(Weights):
         return self._stored is not None and inputs % Format.read(self._stored).group_size == 0
 
     def _checked(self, name: str, shape: tuple[int, ...], dtypes: Collection[mx.Dtype]) -> mx.array:
-        self.asked[name] = mx.zeros(
-            shape, self.dtype if self.dtype in dtypes else next(iter(dtypes))
-        )
+        dtype = self.dtype if self.dtype in dtypes else next(iter(dtypes))
+        self.asked[name] = mx.zeros(shape, dtype)
         return self.asked[name]
 
 
@@ -66,7 +65,8 @@ def _hollow_tensors(like: dict[str, mx.array]) -> dict[str, mx.array]:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(8 + len(header) + end)
         file.flush()
-        return mx.load(file.name, format="safetensors")
+        tensors: dict[str, mx.array] = mx.load(file.name, format="safetensors")
+    return tensors
 
 
 def _lazy_model(folder: Path, dtype: mx.Dtype | None, bits: int | None) -> Model:
@@ -98,6 +98,7 @@ def predict_needs(
     for layer in cache.layers:
         layer.skip(context - tokens.shape[1])
     if not memory.is_spilling():  # All the weights are there before the first token.
-        tokens = mx.depends(tokens, sorted(model.weights, key=lambda weight: -weight.nbytes))
+        weights = sorted(model.weights, key=lambda weight: -weight.nbytes)
+        tokens = cast(mx.array, mx.depends(tokens, weights))
     logits = model.logits(model.hidden_states(tokens, cache)[:, -1:])
     return Needs(context, model.nbytes, cache.nbytes, memory.predict(logits))
