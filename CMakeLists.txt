@@ -24,9 +24,17 @@ function(ferrule_compile_options target)
   target_compile_options(${target} PRIVATE ${ferrule_flags})
 endfunction()
 
+# Other compilers parse every header anew, and so show an include that a source lacks.
+function(ferrule_precompile_headers target)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    target_precompile_headers(${target} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/precompiled.h)
+  endif()
+endfunction()
+
 add_library(ferrule SHARED)
 add_library(ferrule::ferrule ALIAS ferrule)
 ferrule_compile_options(ferrule)
+ferrule_precompile_headers(ferrule)
 target_compile_features(ferrule PUBLIC cxx_std_20)
 target_include_directories(ferrule
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>

@@ -22,6 +22,9 @@ DEVICE ?= cpu
 # NVIDIA's libraries are large, so they are installed only where there is a driver.
 EXTRAS ?= llm,examples,dev$(if $(shell command -v nvidia-smi),$(comma)cuda)
 
+# Or ccache would pass over files that use a precompiled header.
+export CCACHE_SLOPPINESS ?= pch_defines,time_macros
+
 comma := ,
 VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin

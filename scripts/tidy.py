@@ -3,9 +3,12 @@
 import argparse
 import hashlib
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,6 +32,22 @@ def fingerprint(source: Path, settings: str) -> str:
     return digest.hexdigest()
 
 
+def clang_entry(entry: dict[str, str], folder: Path) -> dict[str, str]:
+    """Swaps g++'s precompiled header, which clang cannot read, for one of clang's own."""
+    command, count = re.subn(r" -Winvalid-pch -include \S+", "", entry["command"])
+    command += " -Wno-unknown-warning-option -Wno-error"  # clang does not know all of g++'s.
+    compiler = Path(shutil.which(TIDY) or TIDY).resolve().with_name("clang++")
+    if count and compiler.exists():
+        flags = shlex.split(re.sub(r" -o \S+ -c \S+", "", command))[1:]
+        header = folder / f"{hashlib.sha256(str(flags).encode()).hexdigest()}.pch"
+        if not header.exists():
+            source = ["-x", "c++-header", ROOT / "cmake/precompiled.h"]
+            build = [compiler, *flags, "-fpch-instantiate-templates", *source, "-o", header]
+            subprocess.run(build, cwd=entry["directory"], check=True)
+        command += f" -include-pch {shlex.quote(str(header))}"
+    return entry | {"command": command}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="the folder with compile_commands.json")
@@ -41,15 +60,16 @@ def main() -> int:
     settings = version + "".join((ROOT / top / ".clang-tidy").read_text() for top in ("", "tests"))
     passed = options.build / "tidy"
     passed.mkdir(exist_ok=True)
+    scratch = tempfile.TemporaryDirectory()
+    entries = [clang_entry(e, Path(scratch.name)) for e in database if "cmake_pch" not in e["file"]]
+    Path(scratch.name, "compile_commands.json").write_text(json.dumps(entries))
 
     def check(source: Path) -> bool:
         stamp = passed / fingerprint(source, settings + commands.get(source, ""))
         if stamp.exists():
             return True
         start = time.monotonic()
-        # The flags are g++'s, and clang does not know them all.
-        extra = ["--extra-arg=-Wno-unknown-warning-option", "--extra-arg=-Wno-error"]
-        command = [TIDY, "--quiet", "-p", options.build, *extra, source]
+        command = [TIDY, "--quiet", "-p", scratch.name, source]
         result = subprocess.run(command, capture_output=True, text=True)
         print(f"{time.monotonic() - start:5.1f} s  {source.relative_to(ROOT)}", flush=True)
         if result.returncode == 0:
@@ -59,7 +79,7 @@ def main() -> int:
         return result.returncode == 0
 
     sources = [path for path in project_files() if path.suffix == ".cpp"]
-    with ThreadPoolExecutor(options.jobs) as pool:
+    with scratch, ThreadPoolExecutor(options.jobs) as pool:
         failures = list(pool.map(check, sources)).count(False)
     if failures:
         print(f"clang-tidy: {failures} of {len(sources)} files failed", file=sys.stderr)

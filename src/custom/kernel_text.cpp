@@ -113,6 +113,7 @@ class Writer {
 
   [[nodiscard]] std::string cuda(const std::string& name) const {
     std::vector<std::string> parameters;
+    parameters.reserve(arguments_.size());
     for (const auto& [kind, type, own] : arguments_) {
       parameters.push_back(
           kind == Arg::Kind::Inline

@@ -111,6 +111,7 @@ class Region {
   }
 
   void spread() {
+    // NOLINTNEXTLINE(modernize-loop-convert): the list grows on the way.
     for (std::size_t next = 0; next < members_.size(); ++next) {
       const EntryId id = members_[next];
       const std::span<const EntryId> inputs = tape_.inputs(id);

@@ -138,9 +138,10 @@ Function checkpoint(Function function) {
     const auto pull = [recipe](const Arrays& primals, const Arrays& cotangents,
                                const Arrays& /*outputs*/) {
       const auto again = [&](const Arrays& given) {
-        Arrays all;
-        for (std::size_t i = 0; i < given.size(); ++i)
-          all.push_back(is_inexact(given[i].dtype()) ? given[i] : primals[i]);
+        Arrays all = given;
+        for (std::size_t i = 0; i < all.size(); ++i) {
+          if (!is_inexact(all[i].dtype())) all[i] = primals[i];
+        }
         const auto middle = all.begin() + static_cast<std::ptrdiff_t>(recipe->inputs.size());
         // Activations wait for the cotangents, so that the work is not done again too early.
         for (std::size_t i = 0; i < recipe->inputs.size(); ++i) {

@@ -17,6 +17,7 @@ target_link_libraries(test_runner PUBLIC
 file(GLOB test_sources CONFIGURE_DEPENDS */*.cpp)
 add_executable(ferrule_tests ${test_sources})
 target_link_libraries(ferrule_tests PRIVATE test_runner)
+ferrule_precompile_headers(ferrule_tests)
 set_source_files_properties(transforms/transforms_test.cpp PROPERTIES
   COMPILE_DEFINITIONS FERRULE_TEST_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
 if(FERRULE_CROSS_HEADERS)

@@ -3,6 +3,7 @@
 file(GLOB stand_in_sources CONFIGURE_DEPENDS stand_in/*.cpp)
 add_library(metal_stand_in SHARED ${stand_in_sources})
 ferrule_compile_options(metal_stand_in)
+ferrule_precompile_headers(metal_stand_in)
 target_compile_options(metal_stand_in PRIVATE -fno-semantic-interposition)
 target_compile_definitions(metal_stand_in PRIVATE
   STAND_IN_HEADERS="${CMAKE_CURRENT_SOURCE_DIR}/include"
