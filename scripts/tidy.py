@@ -41,8 +41,8 @@ def clang_entry(entry: dict[str, str], folder: Path) -> dict[str, str]:
         flags = shlex.split(re.sub(r" -o \S+ -c \S+", "", command))[1:]
         header = folder / f"{hashlib.sha256(str(flags).encode()).hexdigest()}.pch"
         if not header.exists():
-            source = ["-x", "c++-header", ROOT / "cmake/precompiled.h"]
-            build = [compiler, *flags, "-fpch-instantiate-templates", *source, "-o", header]
+            source = ["-x", "c++-header", str(ROOT / "cmake/precompiled.h")]
+            build = [str(compiler), *flags, "-fpch-instantiate-templates", *source, f"-o{header}"]
             subprocess.run(build, cwd=entry["directory"], check=True)
         command += f" -include-pch {shlex.quote(str(header))}"
     return entry | {"command": command}
@@ -69,7 +69,7 @@ def main() -> int:
         if stamp.exists():
             return True
         start = time.monotonic()
-        command = [TIDY, "--quiet", "-p", scratch.name, source]
+        command = [TIDY, "--quiet", "-p", scratch.name, str(source)]
         result = subprocess.run(command, capture_output=True, text=True)
         print(f"{time.monotonic() - start:5.1f} s  {source.relative_to(ROOT)}", flush=True)
         if result.returncode == 0:

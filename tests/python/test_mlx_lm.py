@@ -42,17 +42,21 @@ def mlx_lm(*arguments):
     return result.stdout
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """Its folder, and what NumPy makes of each prompt. It writes only letters."""
-    folder = tmp_path_factory.mktemp("model")
-    tensors = tiny_models.seeded_tensors(CONFIG)
+def write_model(folder, config, prompts):
+    """Returns what NumPy makes of each prompt. The model writes only letters."""
+    tensors = tiny_models.seeded_tensors(config)
     tensors["lm_head.weight"][: ord("a")] = tensors["lm_head.weight"][ord("z") + 1 :] = 0
-    tiny_models.write_model(folder, CONFIG, tensors)
+    tiny_models.write_model(folder, config, tensors)
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
     tiny_models.write_json(folder / "tokenizer_config.json", settings)
-    texts = [reference_models.greedy(CONFIG, tensors, list(p.encode()), 8) for p in PROMPTS]
-    return folder, [bytes(tokens).decode() for tokens in texts]
+    texts = [reference_models.greedy(config, tensors, list(p.encode()), 8) for p in prompts]
+    return [bytes(tokens).decode() for tokens in texts]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return folder, write_model(folder, CONFIG, PROMPTS)
 
 
 def test_generate_alone_and_in_a_batch(model, tmp_path):
@@ -82,8 +86,8 @@ def test_convert_then_lora_then_fuse(model, tmp_path):
     assert "zebra" in ferrule("generate", fused, "--prompt", "Hello", "--max-tokens", 9).stdout
 
 
-def test_the_server_answers_requests_that_come_together(model):
-    folder, texts = model
+def served(folder, prompts, *options):
+    """What the server makes of prompts that come together."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -99,13 +103,27 @@ def test_the_server_answers_requests_that_come_together(model):
                 time.sleep(0.2)
         pytest.fail("the server did not start")
 
-    start = command("run", "-m", "mlx_lm", "server", "--model", folder, "--port", port)
+    start = command("run", *options, "-m", "mlx_lm", "server", "--model", folder, "--port", port)
     with subprocess.Popen([*start, "--host", "127.0.0.1"], env=environment()) as server:
         try:
-            with ThreadPoolExecutor(6) as pool:
-                assert list(pool.map(complete, 2 * PROMPTS)) == 2 * texts
+            with ThreadPoolExecutor(len(prompts)) as pool:
+                return list(pool.map(complete, prompts))
         finally:
             server.kill()
+
+
+def test_the_server_answers_requests_that_come_together(model):
+    folder, texts = model
+    assert served(folder, 2 * PROMPTS) == 2 * texts
+
+
+def test_the_server_spills_caches_that_together_pass_the_limit(tmp_path):
+    config = CONFIG | {"num_hidden_layers": 16, "num_key_value_heads": 4, "head_dim": 64}
+    prompts = [(30 * prompt)[:140] for prompt in PROMPTS]
+    texts = write_model(tmp_path, config, prompts)
+    cache_bytes = 6 * 140 * 16 * 2 * 4 * 64 * 4
+    limit = 3 * cache_bytes // 4
+    assert served(tmp_path, 2 * prompts, "--spill", "--memory-limit", limit) == 2 * texts
 
 
 def test_the_architectures_give_the_logits_of_mlx(mlx):
