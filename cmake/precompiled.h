@@ -1,5 +1,5 @@
 // The outside headers that most files include. Parsing them once, for g++ and for clang-tidy,
-// saves two fifths of the time of each. A source still includes all that it uses.
+// saves a quarter to a third of the time of each. A source still includes all that it uses.
 #if __has_include(<nanobind/nanobind.h>)
 #include <nanobind/nanobind.h>
 #else

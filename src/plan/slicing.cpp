@@ -36,6 +36,11 @@ Dtype sum_dtype(Dtype dtype) {
   return dtype == Dtype::Float16 || dtype == Dtype::BFloat16 ? Dtype::Float32 : dtype;
 }
 
+/// How the slices of a node are combined, if it takes their axis away.
+ReduceOp reduction_of(const Node& node) {
+  return node.kind == Kind::Reduce ? static_cast<ReduceOp>(node.op) : ReduceOp::Sum;
+}
+
 class Region {
  public:
   Region(const Round& round, const Consumers& consumers, EntryId seed, Cut cut, std::size_t reach)
@@ -167,6 +172,37 @@ class Region {
     }
   }
 
+  /// An addition of an exit to a value that is there before the first slice, and not needed after.
+  struct RunningSum {
+    EntryId start;
+    EntryId addition;
+  };
+  /// The slices of a sum can go straight into it, so that slices of slices need no second total.
+  [[nodiscard]] std::optional<RunningSum> running_sum_of(EntryId exit) const {
+    const Node& node = tape_.node(exit);
+    if (cuts_[exit]->axis != Cut::none || reduction_of(node) != ReduceOp::Sum) return std::nullopt;
+    const auto only_use = [&](EntryId id, MapOp op) {
+      if (id == no_entry || consumers_[id].size() != 1 || tape_[id].is_held || tape_[id].is_target)
+        return no_entry;
+      const EntryId use = consumers_[id].front();
+      const Node& user = tape_.node(use);
+      const bool suits = tape_[use].kind == Kind::Map && static_cast<MapOp>(user.op) == op &&
+                         user.dtype == sum_dtype(node.dtype) && user.shape == node.shape &&
+                         user.device == node.device && !cuts_[use] && !round_.is_replaced[use];
+      return suits ? use : no_entry;
+    };
+    const EntryId term = node.dtype == sum_dtype(node.dtype) ? exit : only_use(exit, MapOp::Cast);
+    const EntryId addition = only_use(term, MapOp::Add);
+    if (addition == no_entry) return std::nullopt;
+    const std::span<const EntryId> terms = tape_.inputs(addition);
+    const EntryId start = terms[terms[0] == term ? 1 : 0];
+    const EntryId value = round_.plan.value_of[start];
+    if (cuts_[value] || !round_.is_alive(value, span().first - 1) ||
+        round_.last_step(value) > step_of(addition))
+      return std::nullopt;
+    return RunningSum{start, addition};
+  }
+
   /// The first and the last step of any exit.
   [[nodiscard]] std::pair<StepId, StepId> span() const {
     std::pair<StepId, StepId> steps{INT32_MAX, 0};
@@ -212,6 +248,8 @@ void Region::assess(StepId step, std::size_t excess) {
     const bool is_alive = round_.is_alive(id, step);
     if (!is_exit_[id]) {
       shrinking += is_alive ? node.size_bytes() : 0;
+    } else if (running_sum_of(id)) {
+      largest_part = std::max(largest_part, is_alive ? 0 : node.size_bytes());
     } else if (cuts_[id]->axis == Cut::none) {
       added += node.size * size_of(sum_dtype(node.dtype)) - (is_alive ? node.size_bytes() : 0);
       largest_part = std::max(largest_part, node.size_bytes());
@@ -241,6 +279,12 @@ void Region::assess(StepId step, std::size_t excess) {
 /// Builds one phase.
 class Region::Slicer {
  public:
+  struct Total {
+    EntryId exit;
+    EntryId replaces;  ///< The exit, or the addition of its running sum.
+    Array value;
+  };
+
   Slicer(const Region& region, int phase)
       : region_(region),
         tape_(region.tape_),
@@ -248,7 +292,9 @@ class Region::Slicer {
         pieces_(tape_.size(), Array(nullptr)) {
     for (const EntryId exit : region.exits_) {
       if (region.phases_[exit] != phase) continue;
-      totals_.emplace_back(exit, Array(nullptr));
+      const std::optional<RunningSum> sum = region.running_sum_of(exit);
+      totals_.push_back(sum ? Total{exit, sum->addition, tape_[sum->start].array}
+                            : Total{exit, exit, Array(nullptr)});
       is_needed_[exit] = true;
     }
     for (auto id = region.members_.rbegin(); id != region.members_.rend(); ++id) {
@@ -281,14 +327,13 @@ class Region::Slicer {
       pieces_[id] = apply_to_fraction(
           tape_, id, cut, cut.axis == Cut::none ? 0 : window(shape, cut.axis).shape[cut.axis],
           inputs);
-      if (total == totals_.end() || total->first != id) continue;
-      total->second = with_piece(id, total->second);
-      order.push_back(total++->second);
+      if (total == totals_.end() || total->exit != id) continue;
+      total->value = with_piece(*total);
+      order.push_back(total++->value);
     }
   }
 
-  /// The exits, and what each is to stand for.
-  [[nodiscard]] std::span<const std::pair<EntryId, Array>> totals() const { return totals_; }
+  [[nodiscard]] std::span<const Total> totals() const { return totals_; }
 
  private:
   [[nodiscard]] Window window(const Shape& shape, int axis) const {
@@ -299,16 +344,17 @@ class Region::Slicer {
     return result;
   }
 
-  [[nodiscard]] Array with_piece(EntryId id, const Array& total) const {
-    const Node& node = tape_.node(id);
+  [[nodiscard]] Array with_piece(const Total& so_far) const {
+    const auto& [id, replaces, total] = so_far;
+    const Node& node = tape_.node(replaces);
     if (const int axis = region_.cuts_[id]->axis; axis != Cut::none) {
       const Array base =
           first_ == 0 ? make_constant(Scalar(0).cast(node.dtype), node.shape, node.device) : total;
       return make_slice_update(base, pieces_[id], window(node.shape, axis), node.device);
     }
-    const ReduceOp op = node.kind == Kind::Reduce ? static_cast<ReduceOp>(node.op) : ReduceOp::Sum;
+    const ReduceOp op = reduction_of(node);
     Array sum = astype(pieces_[id], sum_dtype(node.dtype), node.device);
-    if (first_ != 0) {
+    if (first_ != 0 || replaces != id) {
       sum = op == ReduceOp::Sum       ? add(total, sum, node.device)
             : op == ReduceOp::Product ? multiply(total, sum, node.device)
             : op == ReduceOp::Max     ? maximum(total, sum, node.device)
@@ -323,7 +369,7 @@ class Region::Slicer {
   const Tape& tape_;
   std::vector<bool> is_needed_;
   std::vector<Array> pieces_;  ///< For each entry, of the slice at hand.
-  std::vector<std::pair<EntryId, Array>> totals_;
+  std::vector<Total> totals_;
   std::int64_t first_ = 0;
   std::int64_t end_ = 0;
 };
@@ -333,19 +379,24 @@ void Region::apply(Round& round) const {
   std::int64_t length =
       ceil_div(units_, units_ / slices > 16 ? slices : ceil_div(units_, units_ / slices));
   if (length > 128) length = round_down(length, 16);
-  std::vector<std::pair<EntryId, Array>> totals;
+  std::vector<Slicer::Total> totals;
   StepId place = 0;
   for (int phase = 0; phase < phase_count_; ++phase) {
     Slicer slicer(*this, phase);
     if (slicer.totals().empty()) continue;
     StepId earliest = INT32_MAX;
-    for (const auto& [exit, total] : slicer.totals()) earliest = std::min(earliest, step_of(exit));
+    for (const auto& total : slicer.totals()) earliest = std::min(earliest, step_of(total.exit));
     place = std::max(place, earliest);
     for (std::int64_t first = 0; first < units_; first += length)
       slicer.add_slice(first, std::min(first + length, units_), round.inserted[place]);
     totals.insert(totals.end(), slicer.totals().begin(), slicer.totals().end());
   }
-  for (auto& [exit, total] : totals) tape_.node(exit).stand_for(std::move(total));
+  for (auto& [exit, replaces, total] : totals) {
+    tape_.node(replaces).stand_for(std::move(total));
+    if (replaces == exit) continue;
+    round.is_replaced[replaces] = round.is_replaced[consumers_[exit].front()] = true;
+    if (is_wanted_outside(replaces)) round.anchors.push_back(tape_[replaces].array);
+  }
 
   round.nodes_left -= std::min(round.nodes_left, phase_count_ * members_.size() * 2 * slices);
   for (const EntryId id : members_) {

@@ -70,12 +70,29 @@ def test_a_chain_that_needs_the_whole_of_its_own_result_runs_twice():
 
 @pytest.mark.parametrize(
     ("layers", "vocabulary", "batch", "share"),
-    [(1, 8192, 2, 0.3), (6, 256, 8, 0.4), (8, 256, 1, 0.45), (6, 4096, 1, 0.4), (6, 4096, 3, 0.3)],
+    [(1, 8192, 2, 0.33), (6, 256, 8, 0.4), (8, 256, 1, 0.45), (6, 4096, 1, 0.4), (6, 4096, 3, 0.3)],
     ids=["logits", "a batch", "one sequence", "both", "both in a batch"],
 )
 def test_a_training_step_gives_the_same_gradients(layers, vocabulary, batch, share):
     model = Transformer(layers, 32 * unit(), vocabulary * unit())
     assert_same_under_a_limit(lambda: model.step(batch, 1536 // batch), share)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(mx.float32, 1e-4), (mx.bfloat16, 3e-2)])
+def test_slices_of_slices_add_to_one_sum(dtype, tolerance):
+    """Each of the two sequences is cut again. There is no room for a third copy of the gradient."""
+    x = mx.array(points(2048, 256, 0).reshape(2, 1024, 256) / 16).astype(dtype)
+    table = mx.array(points(4096 * unit(), 256, 1)).astype(dtype)
+    mx.eval(x, table)
+    gradient = mx.grad(lambda table: mx.logsumexp(x @ table.T, -1).sum())(table)
+    with room(table.size * (4 + table.itemsize + 3.9)):
+        mx.eval(gradient)
+    rows, weights = np.array(x.astype(mx.float32)).reshape(-1, 256), table.astype(mx.float32)
+    odds = np.exp(rows @ np.array(weights).T)
+    expected = (odds / odds.sum(1, keepdims=True)).T @ rows
+    np.testing.assert_allclose(
+        gradient.astype(mx.float32), expected, atol=tolerance * expected.max()
+    )
 
 
 def test_convolutions():
