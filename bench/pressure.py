@@ -235,9 +235,10 @@ def stream(gpu: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         sizes = write_checkpoint(SHAPES["llama-8b-shape" if gpu else "smollm2-shape"], Path(folder))
         total = sum(sizes.values())
-        seconds, _ = decode_under(Path(folder), total // 2, 12)
+        seconds, fetched = decode_under(Path(folder), total // 2, 12)
     if gpu:
-        bandwidth = upload_bandwidth()
+        # A lone upload can be slower than the stream itself.
+        bandwidth = max(upload_bandwidth(), fetched / seconds)
         # Of the table of embeddings, a step reads one row.
         absent = total - sizes["model.embed_tokens.weight"] - total // 2
         print(

@@ -134,8 +134,8 @@ class Chart {
   [[nodiscard]] bool shows_limit() const { return memory_.peak.limit / 3 <= in_use(memory_.peak); }
 
  private:
-  static constexpr double left = 72;
-  static constexpr double width = 940;
+  static constexpr double left = 86;
+  static constexpr double width = 930;
   static constexpr double bottom = 246;
   static constexpr double height = 240;
 
