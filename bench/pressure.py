@@ -180,7 +180,7 @@ def write_checkpoint(config: dict[str, Any], folder: Path) -> dict[str, int]:
         file.write(len(header).to_bytes(8, "little") + header)
         tensors.reverse()
         while tensors:
-            file.write(np.asarray(tensors.pop()[1].view(mx.uint8)))
+            file.write(np.asarray(tensors.pop()[1].view(mx.uint8)).data)
     return sizes
 
 
