@@ -398,7 +398,8 @@ void Region::apply(Round& round) const {
     if (is_wanted_outside(replaces)) round.anchors.push_back(tape_[replaces].array);
   }
 
-  round.nodes_left -= std::min(round.nodes_left, phase_count_ * members_.size() * 2 * slices);
+  round.nodes_left -=
+      std::min<std::size_t>(round.nodes_left, phase_count_ * members_.size() * 2 * slices);
   for (const EntryId id : members_) {
     round.is_replaced[id] = true;
     if (is_wanted_outside(id)) round.anchors.push_back(tape_[id].array);
