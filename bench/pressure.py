@@ -235,10 +235,9 @@ def stream(gpu: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         sizes = write_checkpoint(SHAPES["llama-8b-shape" if gpu else "smollm2-shape"], Path(folder))
         total = sum(sizes.values())
-        seconds, fetched = decode_under(Path(folder), total // 2, 12)
+        seconds, _ = decode_under(Path(folder), total // 2, 12)
     if gpu:
-        # A lone upload can be slower than the stream itself.
-        bandwidth = max(upload_bandwidth(), fetched / seconds)
+        bandwidth = upload_bandwidth()
         # Of the table of embeddings, a step reads one row.
         absent = total - sizes["model.embed_tokens.weight"] - total // 2
         print(
