@@ -55,7 +55,8 @@ struct AttentionGradientParameters : AttentionParameters {
   static constexpr std::string_view name = "attention_gradient";
 };
 
-/// Inputs: the input and the weights, both with three spatial axes, dense and aligned.
+/// Inputs: the two that its `ConvolutionPass` names, both with three spatial axes, dense and
+/// aligned.
 struct ConvolutionParameters {
   static constexpr std::string_view name = "convolution";
 

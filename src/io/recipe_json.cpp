@@ -88,6 +88,7 @@ void for_fields(ConvolutionParameters& convolution, const Visit& visit) {
   visit(shape.batch, shape.channels, shape.filters, shape.groups);
   for (ConvolutionAxis& axis : shape.axes)
     visit(axis.input, axis.taps, axis.output, axis.stride, axis.dilation, axis.padding);
+  visit(shape.pass);
 }
 template <typename Visit>
 void for_fields(PackedProductParameters& product, const Visit& visit) {
@@ -109,7 +110,7 @@ json parameters_of(const Op& op) {
   return fields;
 }
 
-std::shared_ptr<const Payload> payload_from(const Op& op, const json& fields) {
+std::shared_ptr<const Payload> payload_from(const Op& op, json fields) {
   const std::array<CompositeParameters, std::variant_size_v<CompositeParameters>> blank{
       RopeParameters{},
       AttentionParameters{},
@@ -119,6 +120,9 @@ std::shared_ptr<const Payload> payload_from(const Op& op, const json& fields) {
       PackedProductParameters{}};
   auto payload = std::make_shared<CompositePayload>();
   payload->parameters = blank.at(op.code);
+  // A convolution's last field, its pass, may be left out.
+  if (std::holds_alternative<ConvolutionParameters>(payload->parameters))
+    fields.push_back(ConvolutionPass::Forward);
   std::size_t next = 0;
   std::visit(
       [&](auto& own) {

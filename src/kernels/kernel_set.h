@@ -203,8 +203,8 @@ struct AttentionLaunch {
 /// precision.
 struct ConvolutionLaunch {
   ConvolutionShape shape;
-  Location input;
-  Location weights;
+  Location input;    ///< The first operand: for the input's gradient, the cotangent.
+  Location weights;  ///< The second operand: for the weights' gradient, the cotangent.
   Location out;
 
   [[nodiscard]] Work work() const {

@@ -1,16 +1,14 @@
-// Checks a convolution, and reduces it to plain ones. Where the input is dilated, the outputs fall
-// into phases, each of which meets real elements with only some of the taps. So no zero is stored
-// or multiplied.
+// Checks a convolution, and reduces it to plain ones.
 #include "ferrule/ops/convolutions.h"
 
 #include <algorithm>
-#include <numeric>
+#include <optional>
 
 #include "base/sizes.h"
 #include "ferrule/ops.h"
 #include "ops/checks.h"
 #include "ops/plain_convolution.h"
-#include "ops/windows.h"
+#include "ops/spread_convolution.h"
 #include "runtime/device_scope.h"
 
 namespace ferrule {
@@ -18,34 +16,6 @@ namespace ferrule {
 using namespace detail;
 
 namespace {
-
-/// The outputs `first`, `first + period`, ... of one axis.
-struct Phase {
-  std::int64_t first = 0;
-  std::int64_t period = 1;
-  Slice taps;
-  ConvolutionAxis axis;
-};
-
-/// Those that any tap reaches. Here the padding of `whole` may be negative.
-std::vector<Phase> phases_of(const ConvolutionAxis& whole, std::int64_t spread) {
-  const std::int64_t period = spread / std::gcd(spread, whole.stride);
-  const std::int64_t tap_step = spread / std::gcd(spread, whole.dilation);
-  std::vector<Phase> phases;
-  for (std::int64_t first = 0; first < std::min(period, whole.output); ++first) {
-    for (std::int64_t tap = 0; tap < std::min(tap_step, whole.taps); ++tap) {
-      const std::int64_t place = first * whole.stride + tap * whole.dilation - whole.padding;
-      if (place % spread != 0) continue;
-      phases.push_back({first,
-                        period,
-                        {.start = tap, .step = tap_step},
-                        {whole.input, ceil_div(whole.taps - tap, tap_step),
-                         ceil_div(whole.output - first, period), whole.stride * period / spread,
-                         whole.dilation * tap_step / spread, -place / spread}});
-    }
-  }
-  return phases;
-}
 
 void check_operands(std::string_view op, const Array& input, const Array& weights,
                     std::int64_t groups) {
@@ -86,26 +56,19 @@ Array widened(const Array& a, Dtype dtype) {
   return reshape(astype(a, dtype), shape);
 }
 
-Array join_phases(const Array& input, const Array& weights, ConvolutionShape shape,
-                  const std::array<std::vector<Phase>, 3>& phases) {
-  const Shape sizes{shape.batch, shape.axes[0].output, shape.axes[1].output, shape.axes[2].output,
-                    shape.filters};
-  Array result = zeros(sizes, shape.dtype);
-  const std::size_t count = phases[0].size() * phases[1].size() * phases[2].size();
-  for (std::size_t number = 0; number < count; ++number) {
-    Window outputs = whole_window(sizes);
-    Array taps = weights;
-    for (std::size_t i = 0, rest = number; i < 3; rest /= phases[i++].size()) {
-      const Phase& phase = phases[i][rest % phases[i].size()];
-      const int axis = static_cast<int>(i) + 1;
-      narrow(outputs, axis, {.start = phase.first, .step = phase.period});
-      taps = slice_axis(taps, axis, phase.taps);
-      shape.axes[i] = phase.axis;
-    }
-    result =
-        make_slice_update(result, plain_convolution(input, taps, shape), outputs, default_device());
+/// The shape of the convolution that this one is the input's gradient of, if it is a transposed
+/// one.
+std::optional<ConvolutionShape> as_input_gradient(ConvolutionShape shape, const Spreads& spreads) {
+  if (spreads == Spreads{1, 1, 1}) return std::nullopt;
+  for (int i = 0; i < 3; ++i) {
+    ConvolutionAxis& axis = shape.axes[i];
+    axis.padding = (axis.taps - 1) * axis.dilation - axis.padding;
+    if (axis.stride != 1 || axis.padding < 0 || axis.padding > INT32_MAX) return std::nullopt;
+    axis.stride = spreads[i];
+    std::swap(axis.input, axis.output);
   }
-  return result;
+  std::swap(shape.channels, shape.filters);
+  return shape.for_pass(ConvolutionPass::InputGradient);
 }
 
 Array convolution(std::string_view op, const Array& input, const Array& weights,
@@ -124,7 +87,7 @@ Array convolution(std::string_view op, const Array& input, const Array& weights,
                          weights.shape(0),
                          options.groups,
                          {}};
-  std::array<std::vector<Phase>, 3> phases{{{Phase{}}, {Phase{}}, {Phase{}}}};
+  Spreads spreads{1, 1, 1};
   Shape sizes{shape.batch};
   for (int i = 0; i < rank; ++i) {
     const std::int64_t length = input.shape(i + 1);
@@ -140,14 +103,17 @@ Array convolution(std::string_view op, const Array& input, const Array& weights,
     }
     sizes.push_back((padded - span) / stride[i] + 1);
     shape.axes[3 - rank + i] = {length, taps, sizes.back(), stride[i], dilation[i], before[i]};
-    phases[3 - rank + i] = phases_of(shape.axes[3 - rank + i], spread[i]);
+    spreads[3 - rank + i] = spread[i];
   }
   sizes.push_back(shape.filters);
   check_shape(op, sizes);
   if (input.size() == 0 || weights.size() == 0) return zeros(sizes, shape.dtype);
-  const Array taps = widened(weights, shape.dtype);
-  return reshape(join_phases(widened(input, shape.dtype),
-                             options.flip ? flip(taps, {1, 2, 3}) : taps, shape, phases),
+  const Array x = widened(input, shape.dtype);
+  const std::optional<ConvolutionShape> gradient = as_input_gradient(shape, spreads);
+  Array taps = widened(weights, shape.dtype);
+  if (options.flip != gradient.has_value()) taps = flip(taps, {1, 2, 3});
+  return reshape(gradient ? plain_convolution(x, transposed_filters(taps, shape.groups), *gradient)
+                          : spread_convolution(x, taps, shape, spreads),
                  sizes);
 }
 

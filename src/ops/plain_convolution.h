@@ -1,4 +1,4 @@
-// A convolution with three spatial axes and no dilation of its input.
+// A convolution with three spatial axes and no dilation of its input, and its two gradients.
 #pragma once
 
 #include "base/convolution_shape.h"
@@ -6,8 +6,8 @@
 
 namespace ferrule::detail {
 
-/// On the default device. The operands have the shape's dtype, and are not empty. Here a padding
-/// may be negative, and the outputs may reach past the input by any amount.
-Array plain_convolution(const Array& input, const Array& weights, ConvolutionShape shape);
+/// The shape's pass, on the default device. The operands have the shape's dtype. Here the outputs
+/// may reach past the input by any amount, and in the forward pass a padding may be negative.
+Array plain_convolution(const Array& first, const Array& second, ConvolutionShape shape);
 
 }  // namespace ferrule::detail

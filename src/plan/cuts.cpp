@@ -32,6 +32,13 @@ bool is_whole_along(const Node& node, const Shape& window, const Shape& whole, i
   return window[axis] == whole[axis] && node.attributes[window.size() + axis] == 1;
 }
 
+bool is_weight_gradient(const Tape& tape, EntryId id) {
+  if (tape[id].kind != Kind::Composite) return false;
+  const auto* convolution =
+      std::get_if<ConvolutionParameters>(&tape.node(id).payload_as<CompositePayload>().parameters);
+  return convolution != nullptr && convolution->shape.pass == ConvolutionPass::WeightGradient;
+}
+
 bool cut_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
   const CompositeParameters& parameters = tape.node(id).payload_as<CompositePayload>().parameters;
   if (const auto* product = std::get_if<PackedProductParameters>(&parameters)) {
@@ -49,7 +56,8 @@ bool cut_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
   }
   axes[0] = axis;
   if (std::holds_alternative<RopeParameters>(parameters)) return axis <= 1;
-  return axis == 0 && std::holds_alternative<ConvolutionParameters>(parameters);
+  return axis == 0 && std::holds_alternative<ConvolutionParameters>(parameters) &&
+         !is_weight_gradient(tape, id);
 }
 
 bool find_input_axes(const Tape& tape, EntryId id, int axis, Axes& axes) {
@@ -119,6 +127,7 @@ std::optional<Cut> cut_through(const Tape& tape, EntryId id, std::size_t input, 
                      rank_of(tape.node(tape.inputs(id)[1])) - 2};
     if (axis == inner[input]) return with_units(tape, id, {none, inner});
   }
+  if (axis == 0 && is_weight_gradient(tape, id)) return with_units(tape, id, {none, {0, 0}});
   for (int own = 0; own < rank_of(node); ++own) {
     std::optional<Cut> cut = cut_along(tape, id, own);
     if (cut && cut->input_axes[input] == axis) return cut;
@@ -133,7 +142,7 @@ Array apply_to_fraction(const Tape& tape, EntryId id, const Cut& cut, std::int64
   if (op.kind == Kind::Composite) {
     auto payload = std::make_shared<CompositePayload>(op.payload_as<CompositePayload>());
     if (auto* convolution = std::get_if<ConvolutionParameters>(&payload->parameters))
-      convolution->shape.batch = length;
+      convolution->shape.batch = inputs[0].shape(0);
     op.payload = std::move(payload);
   }
   Array result = apply_one(op, inputs);

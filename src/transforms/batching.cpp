@@ -152,12 +152,15 @@ class Batcher {
     const auto* attention = attention_in(parameters);
     const auto* product = std::get_if<PackedProductParameters>(&parameters);
     const bool picks = product != nullptr && product->has_indices;
+    auto* convolution = std::get_if<ConvolutionParameters>(&parameters);
+    const bool sums_batch =
+        convolution != nullptr && convolution->shape.pass == ConvolutionPass::WeightGradient;
     // Frequencies, weights and sinks serve a whole batch.
     const auto is_shared = [&](std::size_t i) {
       return attention == nullptr ? i > 0 : attention->has_sinks && i == 3U + attention->has_mask;
     };
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      if (!is_shared(i) || (!inputs[i].has_batch && !picks)) continue;
+      if (!is_shared(i) || (!inputs[i].has_batch && !picks && !sums_batch)) continue;
       const auto decompose = [&](const Arrays& given) {
         return Arrays{payload.decomposition(given, parameters, op.device)};
       };
@@ -171,8 +174,7 @@ class Batcher {
       shape[1] = op.shape[0];
       operands[i] = flatten(broadcast_to(aligned, shape), 0, 1);
     }
-    if (auto* convolution = std::get_if<ConvolutionParameters>(&parameters))
-      convolution->shape.batch *= size_;
+    if (convolution != nullptr) convolution->shape.batch *= size_;
     return reshape(
         std::visit([&](const auto& own) { return composite_of(operands, own); }, parameters),
         with_first(size_, op.shape));

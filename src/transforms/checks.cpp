@@ -130,10 +130,11 @@ bool is_sound(const PackedProductParameters& product, Inputs in) {
 
 bool is_sound(const ConvolutionParameters& convolution, Inputs in) {
   const ConvolutionShape& shape = convolution.shape;
-  const auto& [a, b, c] = shape.axes;
+  using enum ConvolutionPass;
+  check_shape("import", shape.result_shape());
   const auto is_in_range = [](const ConvolutionAxis& axis) {
     return std::min({axis.taps, axis.output, axis.stride, axis.dilation}) > 0 &&
-           axis.padding >= 0 &&
+           std::min(axis.input, axis.padding) >= 0 &&
            std::max({axis.taps, axis.output, axis.stride, axis.dilation, axis.padding}) <=
                INT32_MAX;
   };
@@ -141,9 +142,11 @@ bool is_sound(const ConvolutionParameters& convolution, Inputs in) {
          in[1].dtype() == shape.dtype && shape.groups > 0 && shape.channels % shape.groups == 0 &&
          shape.filters % shape.groups == 0 &&
          std::all_of(shape.axes.begin(), shape.axes.end(), is_in_range) &&
-         in[0].shape() == Shape{shape.batch, a.input, b.input, c.input, shape.channels} &&
+         shape.pass <= WeightGradient &&
+         in[0].shape() ==
+             (shape.pass == InputGradient ? shape.output_shape() : shape.input_shape()) &&
          in[1].shape() ==
-             Shape{shape.filters, a.taps, b.taps, c.taps, shape.channels / shape.groups};
+             (shape.pass == WeightGradient ? shape.output_shape() : shape.weights_shape());
 }
 
 bool is_sound(const FftParameters& fft, Inputs in) {

@@ -8,6 +8,7 @@
 #include "ops/composites.h"
 #include "ops/packed_products.h"
 #include "ops/plain_attention.h"
+#include "ops/plain_convolution.h"
 #include "ops/plain_fft.h"
 #include "ops/slopes.h"
 #include "ops/windows.h"
@@ -52,23 +53,22 @@ Tangents pull(const Site& /*site*/, const FftParameters& fft, const Wanted& /*wa
           where(k == 0 || k * 2 == lengths[0], 1.0, 2.0)};
 }
 
+/// The three passes are the derivatives of one form, which is linear in each of its three arrays.
 Tangents pull(const Site& site, const ConvolutionParameters& convolution, const Wanted& wanted,
               const Array& cotangent) {
+  using enum ConvolutionPass;
   const ConvolutionShape& shape = convolution.shape;
+  const Array& input = shape.pass == InputGradient ? cotangent : site.inputs[0];
+  const Array& weights = shape.pass == WeightGradient ? cotangent : site.inputs[1];
+  const Array& output =
+      shape.pass == Forward ? cotangent : site.inputs[shape.pass == InputGradient ? 0 : 1];
+  const auto run = [&](ConvolutionPass pass) {
+    return plain_convolution(pass == InputGradient ? output : input,
+                             pass == WeightGradient ? output : weights, shape.for_pass(pass));
+  };
   Tangents results(2);
-  if (wanted[1])
-    results = pull_through(decomposition_of(site.op), site.inputs, {false, true}, cotangent);
-  if (!wanted[0]) return results;
-  ConvolutionOptions options{{1}, {}, {}, {}, {}, shape.groups, true};
-  for (const ConvolutionAxis& axis : shape.axes) {
-    const std::int64_t overhang = (axis.taps - 1) * axis.dilation;
-    options.padding_before.push_back(overhang - axis.padding);
-    options.padding_after.push_back(overhang + axis.input + axis.padding - axis.reach());
-    options.kernel_dilation.push_back(axis.dilation);
-    options.input_dilation.push_back(axis.stride);
-  }
-  const Array by_group = unflatten(site.inputs[1], 0, {shape.groups, -1});
-  results[0] = conv_general(cotangent, flatten(swapaxes(by_group, 1, -1), 0, 1), options);
+  if (wanted[0]) results[0] = run(shape.pass == InputGradient ? Forward : InputGradient);
+  if (wanted[1]) results[1] = run(shape.pass == WeightGradient ? Forward : WeightGradient);
   return results;
 }
 

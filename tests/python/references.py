@@ -87,6 +87,23 @@ def conv_general(
     return total.reshape(*total.shape[:-2], groups * w.shape[1])
 
 
+def conv_gradients(x, w, cotangent, groups=1, **options):
+    """Convolving the pixels' numbers with one tap tells which pixel it meets for each output."""
+    numbers = np.arange(1.0, x[..., 0].size + 1).reshape(*x.shape[:-1], 1)
+    pixels = np.pad(x.reshape(-1, groups, w.shape[-1]), [(1, 0), (0, 0), (0, 0)])
+    outputs = cotangent.reshape(-1, groups, len(w) // groups)
+    of_pixels, of_weights = np.zeros_like(pixels), np.zeros_like(w)
+    for tap in itertools.product(*map(range, w.shape[1:-1])):
+        one = np.zeros((1, *w.shape[1:-1], 1))
+        one[(0, *tap)] = 1
+        met = conv_general(numbers, one, **options).ravel().astype(int)
+        at = (slice(None), *tap)
+        by_group = w[at].reshape(groups, -1, w.shape[-1])
+        np.add.at(of_pixels, met, np.einsum("pgf,gfc->pgc", outputs, by_group))
+        of_weights[at] = np.einsum("pgf,pgc->gfc", outputs, pixels[met]).reshape(len(w), -1)
+    return of_pixels[1:].reshape(x.shape), of_weights
+
+
 def conv_transpose(x, w, stride, padding, dilation, output_padding):
     """Each element of the input adds a scaled copy of the weights to the result."""
     sizes, taps = np.array(x.shape[1:-1]), np.array(w.shape[1:-1])

@@ -1,12 +1,15 @@
 """Fourier transforms and convolutions at the sizes where their kernels change course."""
 
+import json
+import zlib
+
 import numpy as np
 import pytest
 
 import ferrule
 import ferrule.core as mx
 import references
-from arrays import assert_matches, name_of, sample
+from arrays import assert_matches, name_of, sample, to_numpy
 
 pytestmark = pytest.mark.usefixtures("device", "fusion")
 
@@ -70,6 +73,7 @@ CONVOLUTIONS = {
     "groups": ((1, 9, 9, 32), (48, 3, 3, 8), {"groups": 4, "kernel_dilation": 2}),
     "a volume": ((1, 6, 7, 8, 4), (9, 3, 3, 3, 4), {"padding": 1}),
     "upsampling": ((1, 7, 7, 8), (8, 4, 4, 8), {"padding": 2, "input_dilation": 2, "flip": True}),
+    "downsampling": ((3, 14, 15, 20), (35, 3, 3, 20), {"stride": 2, "padding": 1}),
     "mostly padding": ((1, 2, 3), (5, 2, 3), {"padding": 9, "stride": 4}),
 }
 
@@ -88,6 +92,65 @@ def test_convolutions(name, dtype):
     assert_matches(mx.conv_general(x, w, **options), want, dtype, 8, 8)
 
 
+def gradients_of(cotangent, **options):
+    return lambda x, w: mx.vjp(lambda *xs: mx.conv_general(*xs, **options), [x, w], [cotangent])[1]
+
+
+def assert_gradients_match(input_shape, weight_shape, options, dtype):
+    x, inputs = sample(input_shape, dtype, -1, 1)
+    w, weights = sample(weight_shape, dtype, -1, 1, 1)
+    y, cotangent = sample(mx.conv_general(x, w, **options).shape, dtype, -1, 1, 2)
+    wanted = references.conv_gradients(inputs, weights, cotangent, **options)
+    steps = 1 if dtype.size == 2 else 16
+    for got, want in zip(gradients_of(y, **options)(x, w), wanted, strict=True):
+        assert got.dtype == dtype
+        error = steps * mx.finfo(dtype).eps * np.abs(want).max()
+        np.testing.assert_allclose(to_numpy(got), want, rtol=0, atol=error)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float64], ids=name_of)
+def test_gradients_of_convolutions(name, dtype):
+    assert_gradients_match(*CONVOLUTIONS[name], dtype)
+
+
+@pytest.mark.heavy
+def test_a_weight_gradient_for_each_example():
+    (x, inputs), (w, weights) = sample((3, 2, 9, 4)), sample((6, 3, 4), seed=1)
+    y, cotangent = sample((2, 4, 6), seed=2)
+    got = mx.vmap(gradients_of(y, stride=2), (0, None))(x, w)[1]
+    want = [references.conv_gradients(each, weights, cotangent, stride=2)[1] for each in inputs]
+    assert_matches(got, want, mx.float32, 8, 64)
+
+
+@pytest.mark.heavy
+def test_exported_gradients_of_a_convolution(tmp_path):
+    (x, inputs), (w, weights) = sample((2, 9, 4)), sample((6, 3, 4), seed=1)
+    y, cotangent = sample((2, 4, 6), seed=2)
+    path = str(tmp_path / "gradients.function")
+    mx.export_function(path, gradients_of(y, stride=2), x, w)
+    wanted = references.conv_gradients(inputs, weights, cotangent, stride=2)
+    for got, want in zip(mx.import_function(path)(x, w), wanted, strict=True):
+        assert_matches(got, want, mx.float32, 8, 64)
+
+
+@pytest.mark.heavy
+def test_an_exported_convolution_that_names_no_pass_is_forward(tmp_path):
+    (x, inputs), (w, weights) = sample((2, 9, 4)), sample((6, 3, 4), seed=1)
+    path = str(tmp_path / "convolution.safetensors")
+    mx.export_function(path, mx.conv1d, x, w)
+    fields = mx.load(path, return_metadata=True)[1]
+    traces = json.loads(fields["traces"])
+    (op,) = (op for op in traces[0]["ops"] if op["op"] == "convolution")
+    assert op["parameters"].pop() == 0
+    fields["traces"] = json.dumps(traces)
+    fields["checksum"] = str(zlib.crc32((fields["traces"] + fields["metadata"]).encode()))
+    mx.save_safetensors(path, {}, fields)
+    (got,) = mx.import_function(path)(x, w)
+    assert_matches(got, references.conv_general(inputs, weights), mx.float32, 8, 64)
+
+
 def test_empty_convolutions():
     assert mx.conv1d(mx.ones((0, 5, 2)), mx.ones((3, 2, 2))).shape == (0, 4, 3)
     assert mx.conv1d(mx.ones((1, 3, 0)), mx.ones((1, 2, 0))).tolist() == [[[0], [0]]]
@@ -99,3 +162,5 @@ def test_a_convolution_never_holds_all_its_windows():
     mx.eval(x, w)
     with ferrule.memory.limit(mx.get_active_memory() + 160 * 2**20):  # They would take 364 MiB.
         assert (mx.conv2d(x, w) == 7 * 7 * 32).all()
+        gradient = mx.grad(lambda w: mx.conv2d(x, w).sum())(w)
+        assert (gradient == 4 * 122 * 122).all()

@@ -43,8 +43,8 @@ class CpuKernels final : public KernelSet {
     cpu::encode_attention(encoder, launch);
   }
 
-  [[nodiscard]] bool has_convolution(const ConvolutionShape& /*shape*/) const override {
-    return true;
+  [[nodiscard]] bool has_convolution(const ConvolutionShape& shape) const override {
+    return shape.pass == ConvolutionPass::Forward;
   }
   void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override {
     cpu::encode_convolution(encoder, launch);

@@ -64,6 +64,7 @@ class GpuKernels final : public KernelSet {
   }
 
   [[nodiscard]] bool has_convolution(const ConvolutionShape& shape) const override {
+    if (shape.pass != ConvolutionPass::Forward) return false;
     return suits_depthwise_kernel(shape) || (signals_ && signals_->has_convolution(shape));
   }
   void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override {

@@ -1,0 +1,21 @@
+// A convolution whose input is dilated, as plain ones.
+#pragma once
+
+#include <array>
+
+#include "base/convolution_shape.h"
+#include "ferrule/array.h"
+
+namespace ferrule::detail {
+
+/// How far apart the input's elements lie along each spatial axis, with zeros between them.
+using Spreads = std::array<std::int64_t, 3>;
+
+/// As the forward pass of `plain_convolution`. The shape counts the input's real elements.
+Array spread_convolution(const Array& input, const Array& weights, ConvolutionShape shape,
+                         const Spreads& spreads);
+
+/// Exchanges the filters and the channels of each group.
+Array transposed_filters(const Array& weights, std::int64_t groups);
+
+}  // namespace ferrule::detail
