@@ -111,6 +111,7 @@ build/peers/installed: | system
 bench: setup
 	"$(BIN)/python" bench/yardstick.py --device $(DEVICE) ferrule torch
 	-"$(BIN)/python" bench/sweep.py --device $(DEVICE)
+	"$(BIN)/python" bench/programs.py --device $(DEVICE)
 	"$(BIN)/python" bench/training.py --device $(DEVICE)
 	"$(BIN)/python" bench/mlx_lm_speed.py --device $(DEVICE) --peer transformers smollm2-shape
 	"$(BIN)/python" bench/generation.py --device $(DEVICE) gpt2-shape smollm2-shape
