@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "arguments.h"
+#include "gil.h"
 
 namespace ferrule::python {
 
@@ -72,26 +73,6 @@ auto guarded(const Body& body) noexcept -> decltype(body()) {
 inline nb::object from_slot(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
-}
-
-/// Lets other Python threads run, for as long as it lives.
-class ReleasedGil {
- public:
-  ReleasedGil() : state_(PyEval_SaveThread()) {}
-  ReleasedGil(const ReleasedGil&) = delete;
-  ReleasedGil& operator=(const ReleasedGil&) = delete;
-  ~ReleasedGil() { reacquire(state_); }
-
- private:
-  [[gnu::noinline]] static void reacquire(PyThreadState* state);
-
-  PyThreadState* state_;
-};
-
-template <typename Function, typename... Arguments>
-auto call_without_gil(Function function, const Arguments&... arguments) {
-  const ReleasedGil released;
-  return function(arguments...);
 }
 
 template <typename Function, typename... Extra>

@@ -1,29 +1,9 @@
 // The module `ferrule.core`.
-#include <unistd.h>
-
 #include <limits>
 #include <numbers>
 
 #include "bindings.h"
 #include "runtime.h"
-
-namespace ferrule::python {
-
-void ReleasedGil::reacquire(PyThreadState* state) {
-  // Before Python 3.14, a daemon thread that wants the GIL while the interpreter exits is ended by
-  // unwinding its stack, and C++ frames turn that into an abort. It sleeps here instead.
-  struct Sleeper {
-    bool unwinding = true;
-    ~Sleeper() {
-      if (!unwinding) return;
-      for (;;) ::pause();
-    }
-  } sleeper;
-  PyEval_RestoreThread(state);
-  sleeper.unwinding = false;
-}
-
-}  // namespace ferrule::python
 
 NB_MODULE(core, m) {  // NOLINT(performance-unnecessary-value-param)
   using namespace ferrule::python;
@@ -38,6 +18,7 @@ NB_MODULE(core, m) {  // NOLINT(performance-unnecessary-value-param)
   m.attr("newaxis") = nb::none();
   m.attr("pi") = std::numbers::pi;
 
+  guard_fork_and_exit();
   bind_errors(m);
   bind_dtypes(m);
   bind_devices(m);

@@ -19,11 +19,14 @@ class NewFile {
   void commit();
 
  private:
+  /// `create` makes a file of the name that it is given, and returns as a system call does.
+  template <typename Create>
+  void take_temporary_name(const Create& create);
   /// With the cause in errno.
   [[noreturn]] void fail() const;
 
   std::filesystem::path path_;
-  std::filesystem::path temporary_;
+  std::filesystem::path temporary_;  ///< Empty while the file has no name.
   int descriptor_ = -1;
 };
 

@@ -71,13 +71,15 @@ void File::read(void* destination, std::size_t offset, std::size_t size_bytes) c
   if (cause != 0) fail("read", path_, std::generic_category().message(cause));
 }
 
-Buffer File::map(std::size_t offset, std::size_t size_bytes, Locking locking) const {
-  // Touching a mapped page past the end of the file would kill the process.
+void File::require(std::size_t offset, std::size_t size_bytes) const {
   struct stat status {};
-  if (fstat(descriptor_, &status) != 0) fail("map", path_, system_message());
+  if (fstat(descriptor_, &status) != 0) fail("read", path_, system_message());
   const auto length_now = static_cast<std::size_t>(status.st_size);
-  if (offset > length_now || size_bytes > length_now - offset) fail("map", path_, cut_short);
+  if (offset > length_now || size_bytes > length_now - offset) fail("read", path_, cut_short);
+}
 
+Buffer File::map(std::size_t offset, std::size_t size_bytes, Locking locking) const {
+  require(offset, size_bytes);
   const std::size_t lead = size_bytes == 0 ? 0 : offset % page_size();
   const std::size_t length = lead + size_bytes;
   const auto map_pages = [&]() -> void* {

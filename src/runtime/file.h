@@ -31,6 +31,9 @@ class File {
   void expect(std::size_t offset, std::size_t size_bytes) const {
     read_ahead(descriptor_, offset, size_bytes);
   }
+  /// Throws unless the file still has these bytes. Touching a mapped page past its end would kill
+  /// the process.
+  void require(std::size_t offset, std::size_t size_bytes) const;
   /// A read-only buffer of the CPU, counted as mapped. It may outlive this object.
   [[nodiscard]] Buffer map(std::size_t offset, std::size_t size_bytes,
                            Locking locking = Locking::ByWiredLimit) const;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <pthread.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -21,6 +22,13 @@
 namespace ferrule {
 namespace detail {
 
+namespace {
+
+std::atomic<std::uint64_t> forks{0};
+[[maybe_unused]] const int fork_handler = pthread_atfork([] { ++forks; }, nullptr, nullptr);
+
+}  // namespace
+
 class SpillFile {
  public:
   explicit SpillFile(std::filesystem::path directory) : directory_(std::move(directory)) {
@@ -38,8 +46,8 @@ class SpillFile {
   ~SpillFile() { close(descriptor_); }
 
   [[nodiscard]] const std::filesystem::path& directory() const { return directory_; }
-  /// A child of fork shares the file, and must leave it as it is.
-  [[nodiscard]] bool is_own() const { return getpid() == owner_; }
+  /// After a fork, both processes read the file and leave it as it is. Each spills to a new one.
+  [[nodiscard]] bool is_own() const { return forks == forks_before_; }
 
   std::size_t write(const void* data, std::size_t size_bytes) {
     const std::size_t offset = take(round_up(size_bytes, page_size()));
@@ -102,7 +110,7 @@ class SpillFile {
   }
 
   const std::filesystem::path directory_;
-  const pid_t owner_ = getpid();
+  const std::uint64_t forks_before_ = forks;
   int descriptor_ = -1;
   std::mutex mutex_;
   /// Lengths by offset. The last has no end.
