@@ -175,7 +175,7 @@ class Cache {
 
   /// `parts` are the function and its two trees of state, each in a tuple.
   nb::object call(const nb::tuple& parts, const nb::args& args, const nb::kwargs& kwargs) {
-    if (!is_compiling_on() || is_compiling()) return parts[0](*args, **kwargs);
+    if (!is_compiling_on() || is_compiling()) return call_python(parts[0], *args, **kwargs);
     const nb::tuple tree = nb::make_tuple(args, kwargs);
     Key key(random_state_);
     key.add_tree(tree, true);
@@ -205,7 +205,7 @@ class Cache {
       auto next = inputs.begin();
       const nb::object given = with_arrays(tree, next);
       fill(parts[1], next);
-      const nb::object result = parts[0](*given[0], **given[1]);
+      const nb::object result = call_python(parts[0], *given[0], **given[1]);
       form = skeleton_of(result);
       return arrays_in(nb::make_tuple(result, parts[2]));
     };

@@ -75,7 +75,7 @@ nb::object callable_for(fast::KernelSource source) {
 std::shared_ptr<nb::object> held(const nb::callable& function) {
   return {new nb::object(function), [](nb::object* object) {
             if (!nb::is_alive()) return;
-            const nb::gil_scoped_acquire gil;
+            const HeldGil gil;
             delete object;
           }};
 }
@@ -87,13 +87,14 @@ nb::object portable_kernel(const std::string& name, const Names& inputs, const N
   fast::KernelSource source{KernelLanguage::Portable, name, inputs, outputs, body, header, shared};
   if (on_cpu) {
     source.cpu = [function = held(*on_cpu)](const Arrays& arrays) {
-      return only_arrays_in((*function)(*nb::cast(arrays)), "kernel: the result of cpu");
+      return only_arrays_in(call_python(*function, *nb::cast(arrays)), "kernel: the result of cpu");
     };
   }
   if (pull) {
     source.rules.vjp = [function = held(*pull)](const Arrays& primals, const Arrays& cotangents,
                                                 const Arrays& results) {
-      return only_arrays_in((*function)(primals, cotangents, results), "kernel: the result of vjp");
+      return only_arrays_in(call_python(*function, primals, cotangents, results),
+                            "kernel: the result of vjp");
     };
   }
   return callable_for(std::move(source));

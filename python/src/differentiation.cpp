@@ -64,7 +64,7 @@ class Choice {
     for (std::size_t i = 0; i < numbers_.size(); ++i)
       positional[numbers_[i]] = numbers_.size() == 1 ? trees : nb::object(trees[i]);
     if (!names_.empty()) named.attr("update")(tree[1]);
-    return function(*positional, **named);
+    return call_python(function, *positional, **named);
   }
 
   [[noreturn]] void refuse(const std::string& cause) const {
@@ -123,7 +123,8 @@ std::pair<Arrays, Arrays> product(const nb::callable& function, nb::handle prima
                                   nb::handle vectors) {
   const nb::tuple trees = is_list_or_tuple(primals) ? nb::tuple(primals) : nb::make_tuple(primals);
   const auto call = [&](const Arrays& given) {
-    return only_arrays_in(function(*with_arrays(trees, given)), "The function's result");
+    return only_arrays_in(call_python(function, *with_arrays(trees, given)),
+                          "The function's result");
   };
   return Transform(call, only_arrays_in(trees, "The primals"),
                    only_arrays_in(vectors, "The tangents or cotangents"));

@@ -43,7 +43,7 @@ class Exporter {
       const nb::object positional = nb::cast(Arrays(inputs.begin(), next));
       nb::dict named;
       for (const auto& example : examples.second) named[nb::cast(example.first)] = *next++;
-      return only_arrays_in(function_(*positional, **named),
+      return only_arrays_in(call_python(function_, *positional, **named),
                             "export_function: the function's result");
     };
     exported_.add_trace(call, examples.first, examples.second, shapeless_);

@@ -25,7 +25,7 @@ void require_file(nb::handle file, const char* method) {
 
 void read_exactly(nb::handle file, char* destination, std::size_t size_bytes) {
   while (size_bytes > 0) {
-    const nb::bytes piece(file.attr("read")(std::min(size_bytes, piece_bytes)));
+    const nb::bytes piece(call_python(file.attr("read"), std::min(size_bytes, piece_bytes)));
     if (piece.size() == 0 || piece.size() > size_bytes)
       throw IoError("cannot load from a file object: it does not give the bytes that it has.");
     std::memcpy(destination, piece.data(), piece.size());
@@ -40,17 +40,18 @@ Reader reader_of(nb::handle given) {
   const bool seeks = nb::hasattr(given, "seek") &&
                      (!nb::hasattr(given, "seekable") || nb::cast<bool>(given.attr("seekable")()));
   const nb::object file =
-      seeks ? nb::borrow(given) : nb::module_::import_("io").attr("BytesIO")(given.attr("read")());
-  const auto start = nb::cast<std::size_t>(file.attr("tell")());
-  file.attr("seek")(0, SEEK_END);
-  const auto end = nb::cast<std::size_t>(file.attr("tell")());
-  file.attr("seek")(start);
+      seeks ? nb::borrow(given)
+            : nb::module_::import_("io").attr("BytesIO")(call_python(given.attr("read")));
+  const auto start = nb::cast<std::size_t>(call_python(file.attr("tell")));
+  call_python(file.attr("seek"), 0, SEEK_END);
+  const auto end = nb::cast<std::size_t>(call_python(file.attr("tell")));
+  call_python(file.attr("seek"), start);
   Path path = "a file object";
   if (nb::isinstance<nb::str>(name)) path = nb::cast<Path>(name);
   return {path.string(), end - std::min(start, end),
           [file, start](void* destination, std::size_t offset, std::size_t size_bytes) {
-            const nb::gil_scoped_acquire gil;
-            file.attr("seek")(start + offset);
+            const HeldGil gil;
+            call_python(file.attr("seek"), start + offset);
             read_exactly(file, static_cast<char*>(destination), size_bytes);
           }};
 }
@@ -59,7 +60,7 @@ void write_all(nb::handle file, const char* data, std::size_t size_bytes) {
   while (size_bytes > 0) {
     const std::size_t offered = std::min(size_bytes, piece_bytes);
     // A raw file may take only a part, and some objects do not say.
-    const nb::object answer = file.attr("write")(nb::bytes(data, offered));
+    const nb::object answer = call_python(file.attr("write"), nb::bytes(data, offered));
     const std::size_t taken =
         nb::isinstance<nb::int_>(answer) ? nb::cast<std::size_t>(answer) : offered;
     if (taken == 0 || taken > offered)
@@ -83,7 +84,7 @@ SaveTo save_to(nb::handle file, std::string_view suffix) {
   }
   require_file(file, "write");
   return Writer([file](const void* data, std::size_t size_bytes) {
-    const nb::gil_scoped_acquire gil;
+    const HeldGil gil;
     write_all(file, static_cast<const char*>(data), size_bytes);
   });
 }

@@ -51,9 +51,9 @@ void begin_call() {
   ++own.calls;
 }
 
-[[gnu::noinline]] void reacquire(PyThreadState* state) {
-  // Before Python 3.14, a daemon thread that wants the GIL while the interpreter exits is ended by
-  // unwinding its stack, and C++ frames turn that into an abort. It sleeps here instead.
+/// `call` is of Python's C interface, and so throws nothing. See Note [Daemon threads].
+template <typename Call>
+[[gnu::noinline]] auto sleeping_if_ended(const Call& call) {
   struct Sleeper {
     bool unwinding = true;
     ~Sleeper() {
@@ -61,8 +61,19 @@ void begin_call() {
       for (;;) ::pause();
     }
   } sleeper;
-  PyEval_RestoreThread(state);
+  const auto result = call();
   sleeper.unwinding = false;
+  return result;
+}
+
+void reacquire(PyThreadState* state) {
+  sleeping_if_ended([&] { return PyEval_RestoreThread(state), true; });
+}
+
+PyObject* call_first(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count,
+                     PyObject* names) {
+  return sleeping_if_ended(
+      [&] { return PyObject_Vectorcall(arguments[0], arguments + 1, count - 1, names); });
 }
 
 void before_fork() {
@@ -105,7 +116,18 @@ ReleasedGil::~ReleasedGil() {
   reacquire(state_);
 }
 
+HeldGil::HeldGil() : state_(sleeping_if_ended([] { return PyGILState_Ensure(); })) {}
+
+nb::handle guarded_caller() {
+  static PyMethodDef method{"call",
+                            reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_first)),
+                            METH_FASTCALL | METH_KEYWORDS, nullptr};
+  static const nb::handle caller = PyCFunction_New(&method, nullptr);
+  return caller;
+}
+
 void guard_fork_and_exit() {
+  guarded_caller();  // Made now, while no other thread can ask for it.
   nb::module_::import_("os").attr("register_at_fork")(
       "before"_a = nb::cpp_function(before_fork),
       "after_in_parent"_a = nb::cpp_function(after_fork_in_parent),

@@ -56,7 +56,7 @@ Wrapper batched(const nb::callable& given, const nb::object& input_axes,
                              (is_list_or_tuple(input_axes) && nb::len(input_axes) != 1));
     nb::object form;
     const auto call = [&](const Arrays& inputs) {
-      form = function(*with_arrays(args, inputs), **kwargs);
+      form = call_python(function, *with_arrays(args, inputs), **kwargs);
       return only_arrays_in(form, "vmap: the function's result");
     };
     const BatchAxes axes = axes_for(input_axes, is_bare ? args[0] : nb::handle(args), "in_axes");
@@ -78,7 +78,7 @@ nb::tuple scanned(const nb::callable& step, nb::handle carry, nb::handle sequenc
   const auto call = [&](const Arrays& inputs) {
     auto next = inputs.begin();
     const nb::object before = with_arrays(carry, next);
-    const nb::object result = step(before, with_arrays(sequences, next));
+    const nb::object result = call_python(step, before, with_arrays(sequences, next));
     if (!is_list_or_tuple(result) || nb::len(result) != 2 ||
         !form_of(result[0]).equal(form_of(carry)))
       throw InvalidArgument(
@@ -96,7 +96,7 @@ nb::object through(const std::function<Function(Function)>& transform, nb::handl
   const nb::tuple tree = nb::make_tuple(args, kwargs);
   const Arrays results = transform([&](const Arrays& inputs) {
     const nb::object given = with_arrays(tree, inputs);
-    const nb::object result = function(*given[0], **given[1]);
+    const nb::object result = call_python(function, *given[0], **given[1]);
     form = skeleton_of(result);
     return arrays_in(result);
   })(arrays_in(tree));
@@ -125,8 +125,8 @@ std::pair<Arrays, BatchAxes> batch_by_rule(const CallForms& forms, const Arrays&
   const nb::object axis_tree = map_leaves(forms.arguments, [&](nb::handle leaf) {
     return as_array(leaf) != nullptr ? nb::cast(*next++) : nb::none();
   });
-  const nb::object result =
-      forms.rules["vmap"](forms.primals(inputs), forms.bare(axis_tree), **forms.keywords);
+  const nb::object result = call_python(forms.rules["vmap"], forms.primals(inputs),
+                                        forms.bare(axis_tree), **forms.keywords);
   if (!is_list_or_tuple(result) || nb::len(result) != 2)
     throw InvalidArgument("custom_function: the vmap rule must return the outputs and their axes.");
   return {arrays_in(result[0]), axes_for(result[1], result[0], "the rule's axes")};
@@ -137,15 +137,15 @@ CustomRules rules_for(const std::shared_ptr<CallForms>& forms) {
   const auto given = nb::borrow<nb::dict>(forms->rules);
   if (given.contains("vjp")) {
     rules.vjp = [forms](const Arrays& primals, const Arrays& cotangents, const Arrays& outputs) {
-      return arrays_in(
-          forms->rules["vjp"](forms->primals(primals), with_arrays(forms->results, cotangents),
-                              with_arrays(forms->results, outputs), **forms->keywords));
+      return arrays_in(call_python(forms->rules["vjp"], forms->primals(primals),
+                                   with_arrays(forms->results, cotangents),
+                                   with_arrays(forms->results, outputs), **forms->keywords));
     };
   }
   if (given.contains("jvp")) {
     rules.jvp = [forms](const Arrays& primals, const Arrays& tangents) {
-      return arrays_in(forms->rules["jvp"](forms->primals(primals), forms->primals(tangents),
-                                           **forms->keywords));
+      return arrays_in(call_python(forms->rules["jvp"], forms->primals(primals),
+                                   forms->primals(tangents), **forms->keywords));
     };
   }
   if (given.contains("vmap"))
@@ -162,7 +162,7 @@ nb::object call_custom(nb::handle self, const nb::args& args, const nb::kwargs& 
   const std::shared_ptr<CallForms> forms(
       new CallForms{self.attr("_rules"), skeleton_of(args), kwargs, {}}, [](CallForms* old) {
         if (Py_IsInitialized() == 0) return;
-        const nb::gil_scoped_acquire gil;
+        const HeldGil gil;
         delete old;
       });
   const nb::object function =

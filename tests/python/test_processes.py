@@ -178,9 +178,10 @@ assert x.sum().item() == 999000
         "(x @ x).sum().item()",
         "mx.async_eval(mx.sort(x @ x))",
         "mx.eval(mx.grad(lambda t: mx.tanh(t @ x).sum())(x))",
+        "mx.vmap(mx.compile(lambda t: (time.sleep(0.001), t)[1]))(x)",
         "mx.savez_compressed(io.BytesIO(), x + 1)",
     ],
-    ids=["eval", "async_eval", "grad", "save"],
+    ids=["eval", "async_eval", "grad", "compile", "save"],
 )
 def test_exit_is_clean_while_daemon_threads_work(device, work):
     for _ in range(2):
