@@ -32,8 +32,10 @@ def main() -> None:
     # The private submodule too: the rest of the package is written on it.
     stubs = StubGen(core, recursive=True, include_private=True, output_file=path)
     stubs.put(core)
-    # StubGen leaves the version out.
-    path.write_text(stubs.get() + "\n__version__: str\n", encoding="utf-8")
+    # StubGen leaves the version out, and knows no types for `savez`, which is not nanobind's.
+    typed = "(file: object, *args: object, **kwargs: object) -> None:"
+    text = stubs.get().replace("(file, *args, **kwargs):", typed)
+    path.write_text(text + "\n__version__: str\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

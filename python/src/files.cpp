@@ -96,16 +96,35 @@ void save_tensors(nb::handle file, const nb::dict& arrays,
   call_without_gil(save_safetensors, save_to(file, ".safetensors"), named, notes);
 }
 
-template <Compression Method>
-void save_archive(nb::handle file, const nb::args& unnamed, const nb::kwargs& arrays) {
-  NamedArrays named = named_arrays("savez", arrays);
-  for (std::size_t i = 0; i < unnamed.size(); ++i) {
-    const std::string name = "arr_" + std::to_string(i);
-    if (!named.emplace(name, OperandArgument{unnamed[i]}.array()).second)
+void save_archive(const nb::tuple& positional, const nb::dict& keywords, Compression method) {
+  if (positional.empty() && !keywords.contains("file"))
+    throw nb::type_error("savez: the argument 'file' is missing.");
+  const nb::object file =
+      positional.empty() ? keywords.attr("pop")("file") : nb::object(positional[0]);
+  NamedArrays named = named_arrays("savez", keywords);
+  for (std::size_t i = 1; i < positional.size(); ++i) {
+    const std::string name = "arr_" + std::to_string(i - 1);
+    if (!named.emplace(name, OperandArgument{positional[i]}.array()).second)
       throw InvalidArgument("savez: " + name +
                             " is the name of an unnamed array, and is given as a keyword too.");
   }
-  call_without_gil(save_npz, save_to(file, ".npz"), named, Method);
+  call_without_gil(save_npz, save_to(file, ".npz"), named, method);
+}
+
+/// By Python's own interface, as nanobind takes at most 1,024 keywords and a model may have more.
+template <Compression Method>
+void def_archiver(nb::module_& m, const char* name, const char* doc) {
+  const PyCFunctionWithKeywords call = [](PyObject*, PyObject* positional, PyObject* keywords) {
+    return guarded([&] {
+      nb::dict own;
+      if (keywords != nullptr) own.update(keywords);
+      save_archive(nb::borrow<nb::tuple>(positional), own, Method);
+      return nb::none().release().ptr();
+    });
+  };
+  static PyMethodDef method{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
+                            METH_VARARGS | METH_KEYWORDS, doc};
+  m.attr(name) = from_slot(PyCFunction_NewEx(&method, nullptr, m.attr("__name__").ptr()));
 }
 
 GgufValue gguf_value(nb::handle object, int depth = 0) {
@@ -151,10 +170,13 @@ void bind_files(nb::module_& m) {
       },
       "file"_a, "arr"_a,
       "Saves an array in NumPy's format, and adds '.npy' to a name that lacks it.");
-  m.def("savez", &save_archive<Compression::None>, "file"_a, "args"_a, "kwargs"_a,
-        "Saves arrays in an npz file. Those with no name become arr_0, arr_1, ...");
-  m.def("savez_compressed", &save_archive<Compression::Deflate>, "file"_a, "args"_a, "kwargs"_a,
-        "As `savez`, but deflated.");
+  def_archiver<Compression::None>(
+      m, "savez",
+      "savez(file, *args, **kwargs)\n--\n\n"
+      "Saves arrays in an npz file. Those with no name become arr_0, arr_1, ...");
+  def_archiver<Compression::Deflate>(
+      m, "savez_compressed",
+      "savez_compressed(file, *args, **kwargs)\n--\n\nAs `savez`, but deflated.");
   m.def(
       "save_safetensors", &save_tensors, "file"_a, "arrays"_a, "metadata"_a = nb::none(),
       "Saves a dict of arrays, and adds '.safetensors' to a name that lacks it.\n\n"

@@ -98,6 +98,15 @@ def test_npz_goes_both_ways(device, tmp_path, save):
     assert dict(np.load(io.BytesIO(saved(getattr(mx, save))))) == {}
 
 
+@pytest.mark.parametrize("save", [mx.savez, mx.savez_compressed])
+def test_thousands_of_arrays_by_name(tmp_path, save):
+    save(file=tmp_path / "a", **{f"w.{i}": mx.array(np.int32(i)) for i in range(2000)})
+    with np.load(tmp_path / "a.npz") as back:
+        assert (len(back), back["w.1999"]) == (2000, 1999)
+    with pytest.raises(TypeError, match="file"):
+        save(a=mx.ones(1))
+
+
 def test_zip64_comments_and_other_members(monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 10)
     with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
