@@ -11,6 +11,7 @@
 
 #include "base/environment.h"
 #include "distributed/engines.h"
+#include "distributed/nccl_api.h"
 #include "ferrule/cuda.h"
 #include "runtime/cuda/driver_api.h"
 #include "runtime/device_state.h"
@@ -21,64 +22,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// The part of NCCL that ferrule uses, declared here so that the build needs no CUDA. Each function
-/// returns 0 on success.
-struct NcclApi {
-  using Handle = struct OpaqueCommunicator*;
-  struct Id {
-    std::array<char, 128> bytes;
-  };
-  static constexpr int in_progress = 7;
-
-  NcclApi() {
-    const SharedLibrary library({"libnccl.so.2"});
-    path = library.path("ncclGetVersion");
-    int (*get_version)(int*) = nullptr;
-    library.bind(get_version, "ncclGetVersion");
-    get_version(&version);
-    library.bind(error_string, "ncclGetErrorString");
-    library.bind(last_error, "ncclGetLastError");
-    library.bind(new_id, "ncclGetUniqueId");
-    library.bind(join, "ncclCommInitRank");
-    library.bind(split, "ncclCommSplit");
-    library.bind(destroy, "ncclCommDestroy");
-    library.bind(rank, "ncclCommUserRank");
-    library.bind(size, "ncclCommCount");
-    library.bind(async_error, "ncclCommGetAsyncError");
-    library.bind(all_reduce, "ncclAllReduce");
-    library.bind(reduce_scatter, "ncclReduceScatter");
-    library.bind(all_gather, "ncclAllGather");
-    library.bind(send, "ncclSend");
-    library.bind(receive, "ncclRecv");
-    SharedLibrary({"libcuda.so.1"}).bind(stream_wait, "cuStreamWaitEvent");
-  }
-
-  int version = 0;  ///< 22809 for 2.28.9.
-  std::string path;
-
-  const char* (*error_string)(int);
-  const char* (*last_error)(Handle);
-  int (*new_id)(Id*);
-  int (*join)(Handle*, int size, Id, int rank);
-  int (*split)(Handle, int color, int key, Handle*, void* configuration);
-  int (*destroy)(Handle);
-  int (*rank)(Handle, int*);
-  int (*size)(Handle, int*);
-  int (*async_error)(Handle, int*);
-  int (*all_reduce)(const void*, void*, std::size_t, int type, int op, Handle, cuda::Stream);
-  int (*reduce_scatter)(const void*, void*, std::size_t, int type, int op, Handle, cuda::Stream);
-  int (*all_gather)(const void*, void*, std::size_t, int type, Handle, cuda::Stream);
-  int (*send)(const void*, std::size_t, int type, int peer, Handle, cuda::Stream);
-  int (*receive)(void*, std::size_t, int type, int peer, Handle, cuda::Stream);
-  cuda::Result (*stream_wait)(cuda::Stream, cuda::Event, unsigned flags);
-};
-
 const NcclApi& nccl() { return Loaded<NcclApi>::get(); }
 
-/// In the order of ncclDataType_t. ReduceOp has that of ncclRedOp_t.
-constexpr std::array nccl_types{Dtype::Int8,    Dtype::UInt8,   Dtype::Int32,   Dtype::UInt32,
-                                Dtype::Int64,   Dtype::UInt64,  Dtype::Float16, Dtype::Float32,
-                                Dtype::Float64, Dtype::BFloat16};
 static_assert(static_cast<int>(ReduceOp::Max) == 2 && static_cast<int>(ReduceOp::Min) == 3);
 
 std::string describe(int result) {
@@ -205,7 +150,7 @@ class SideStream {
   void order(cuda::Stream earlier, cuda::Stream later) {
     const cuda::ContextScope scope(context_);
     cuda::check(cuda::api().event_record(event_, earlier), "record an event");
-    cuda::check(nccl().stream_wait(later, event_, 0), "order two streams");
+    cuda::check(cuda::api().stream_wait_event(later, event_, 0), "order two streams");
   }
 
   cuda::Context context_;

@@ -29,3 +29,10 @@ add_test(NAME lost_gpu COMMAND ferrule_tests --no-skip "--test-case=after a faul
 add_test(NAME gpu_kernels COMMAND ferrule_tests --source-file=*/kernels/*)
 set_tests_properties(gpu_kernels PROPERTIES
   ENVIRONMENT KERNEL_TESTS_ON=gpu SKIP_REGULAR_EXPRESSION "there is no device gpu")
+
+# Where NVIDIA's headers are installed, ferrule's own declarations are compared with them.
+find_path(FERRULE_CUDA_HEADERS cuda.h PATHS /usr/local/cuda/include NO_DEFAULT_PATH)
+if(FERRULE_CUDA_HEADERS AND NOT CMAKE_CROSSCOMPILING)
+  set_source_files_properties(gpu/declarations_test.cpp PROPERTIES
+    COMPILE_OPTIONS "-isystem;${FERRULE_CUDA_HEADERS}")
+endif()

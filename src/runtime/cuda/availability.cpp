@@ -78,9 +78,8 @@ std::string unavailable_reason() {
   if (count == 0) return "the NVIDIA driver sees no GPU";
   if (Loaded<CompilerApi>::find() == nullptr) {
     return fmt::format(
-        "no NVRTC to compile kernels with: {}. Install the CUDA toolkit, or NVIDIA's "
-        "NVRTC wheel",
-        Loaded<CompilerApi>::failure());
+        "no NVRTC to compile kernels with: {}. Install the CUDA toolkit, or the extra ferrule[{}]",
+        Loaded<CompilerApi>::failure(), driver->version >= 13000 ? "cuda" : "cuda12");
   }
   for (int index = 0; index < count; ++index) {
     if (unsupported_reason(index).empty()) return {};

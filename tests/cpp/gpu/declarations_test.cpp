@@ -1,0 +1,134 @@
+// ferrule declares NVIDIA's interfaces itself. Where their headers are installed, the two must
+// agree.
+#if __has_include(<cuda.h>) && __has_include(<cublasLt.h>) && __has_include(<cudnn.h>) && \
+    __has_include(<cufft.h>) && __has_include(<nccl.h>)
+#include <cublasLt.h>
+#include <cuda.h>
+#include <cudnn.h>
+#include <cufft.h>
+#include <doctest/doctest.h>
+#include <nccl.h>
+
+#include <cstddef>
+
+#include "distributed/nccl_api.h"
+#include "runtime/cuda/blas_api.h"
+#include "runtime/cuda/dnn_api.h"
+#include "runtime/cuda/driver_api.h"
+#include "runtime/cuda/fft_api.h"
+
+// A macro, so that a failure shows both names.
+#define SAME(ours, theirs) CHECK(static_cast<long>(ours) == static_cast<long>(theirs))
+
+namespace ferrule::detail::cuda {
+
+TEST_CASE("cuda: the driver's constants are NVIDIA's") {
+  SAME(Result::InvalidValue, CUDA_ERROR_INVALID_VALUE);
+  SAME(Result::OutOfMemory, CUDA_ERROR_OUT_OF_MEMORY);
+  SAME(Result::NoDevice, CUDA_ERROR_NO_DEVICE);
+  SAME(Result::NotFound, CUDA_ERROR_NOT_FOUND);
+  SAME(Result::NotReady, CUDA_ERROR_NOT_READY);
+  using enum DeviceAttribute;
+  SAME(MaxThreadsPerBlock, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+  SAME(ClockKilohertz, CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
+  SAME(Multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  SAME(MemoryClockKilohertz, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+  SAME(MemoryBusBits, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
+  SAME(CapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  SAME(CapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  SAME(VirtualMemory, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+  SAME(stream_non_blocking, CU_STREAM_NON_BLOCKING);
+  SAME(event_disable_timing, CU_EVENT_DISABLE_TIMING);
+  SAME(host_portable, CU_MEMHOSTREGISTER_PORTABLE);
+  SAME(host_device_map, CU_MEMHOSTREGISTER_DEVICEMAP);
+  SAME(host_read_only, CU_MEMHOSTREGISTER_READ_ONLY);
+  SAME(granularity_minimum, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+  SAME(function_max_threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+  SAME(function_max_dynamic_shared_bytes, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+  SAME(MemoryLocation{}.type, CU_MEM_LOCATION_TYPE_DEVICE);
+  SAME(AllocationProperties{}.type, CU_MEM_ALLOCATION_TYPE_PINNED);
+  SAME(AccessDescription{}.flags, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  SAME(LaunchAttribute::programmatic_stream_serialization,
+       CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+}
+
+TEST_CASE("cuda: the driver's structures are NVIDIA's") {
+  SAME(sizeof(AllocationProperties), sizeof(CUmemAllocationProp));
+  SAME(offsetof(AllocationProperties, location), offsetof(CUmemAllocationProp, location));
+  SAME(sizeof(AccessDescription), sizeof(CUmemAccessDesc));
+  SAME(sizeof(LaunchAttribute), sizeof(CUlaunchAttribute));
+  SAME(offsetof(LaunchAttribute, value), offsetof(CUlaunchAttribute, value));
+  SAME(sizeof(LaunchConfiguration), sizeof(CUlaunchConfig));
+  SAME(offsetof(LaunchConfiguration, attribute_count), offsetof(CUlaunchConfig, numAttrs));
+  SAME(sizeof(KernelNode), sizeof(CUDA_KERNEL_NODE_PARAMS_v2));
+  SAME(offsetof(KernelNode, parameters), offsetof(CUDA_KERNEL_NODE_PARAMS_v2, kernelParams));
+#if CUDA_VERSION >= 12030
+  SAME(sizeof(GraphEdge), sizeof(CUgraphEdgeData));
+  SAME(offsetof(GraphEdge, type), offsetof(CUgraphEdgeData, type));
+  SAME(GraphEdge::programmatic, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
+  SAME(GraphEdge::programmatic, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);
+#endif
+}
+
+TEST_CASE("cuda: cuBLASLt's declarations are NVIDIA's") {
+  SAME(BlasApi::DataType::Float16, CUDA_R_16F);
+  SAME(BlasApi::DataType::BFloat16, CUDA_R_16BF);
+  SAME(BlasApi::DataType::Float32, CUDA_R_32F);
+  SAME(BlasApi::DataType::Float64, CUDA_R_64F);
+  SAME(BlasApi::ComputeType::Float32, CUBLAS_COMPUTE_32F);
+  SAME(BlasApi::ComputeType::Float64, CUBLAS_COMPUTE_64F);
+  SAME(BlasApi::ProductAttribute::TransposeA, CUBLASLT_MATMUL_DESC_TRANSA);
+  SAME(BlasApi::ProductAttribute::TransposeB, CUBLASLT_MATMUL_DESC_TRANSB);
+  SAME(BlasApi::LayoutAttribute::BatchCount, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT);
+  SAME(BlasApi::LayoutAttribute::BatchStride, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET);
+  using enum BlasApi::PreferenceAttribute;
+  SAME(WorkspaceBytes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES);
+  SAME(ReductionSchemes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK);
+  SAME(AlignmentA, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES);
+  SAME(AlignmentB, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES);
+  SAME(AlignmentC, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES);
+  SAME(AlignmentD, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES);
+  SAME(BlasApi::allocation_failed, CUBLAS_STATUS_ALLOC_FAILED);
+  SAME(BlasApi::not_supported, CUBLAS_STATUS_NOT_SUPPORTED);
+  SAME(BlasApi::reduce_in_compute_type, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  SAME(sizeof(BlasApi::Heuristic), sizeof(cublasLtMatmulHeuristicResult_t));
+  SAME(offsetof(BlasApi::Heuristic, workspace_bytes),
+       offsetof(cublasLtMatmulHeuristicResult_t, workspaceSize));
+}
+
+#if CUDNN_MAJOR >= 9
+TEST_CASE("cuda: cuDNN's declarations are NVIDIA's") {
+  SAME(DnnApi::DataType::Float16, CUDNN_DATA_HALF);
+  SAME(DnnApi::DataType::BFloat16, CUDNN_DATA_BFLOAT16);
+  SAME(DnnApi::DataType::Float32, CUDNN_DATA_FLOAT);
+  SAME(DnnApi::DataType::Float64, CUDNN_DATA_DOUBLE);
+  SAME(DnnApi::DataType::Int32, CUDNN_DATA_INT32);
+  SAME(DnnApi::DataType::Boolean, CUDNN_DATA_BOOLEAN);
+  SAME(DnnApi::Math::TensorCores, CUDNN_TENSOR_OP_MATH);
+  SAME(DnnApi::Math::FullPrecision, CUDNN_FMA_MATH);
+  SAME(DnnApi::channels_last, CUDNN_TENSOR_NHWC);
+  SAME(DnnApi::cross_correlation, CUDNN_CROSS_CORRELATION);
+  SAME(DnnApi::device_allocation_failed, CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED);
+  SAME(DnnApi::first_indirect_algorithm, CUDNN_CONVOLUTION_FWD_ALGO_FFT);
+  SAME(sizeof(DnnApi::Choice), sizeof(cudnnConvolutionFwdAlgoPerf_t));
+  SAME(offsetof(DnnApi::Choice, math), offsetof(cudnnConvolutionFwdAlgoPerf_t, mathType));
+}
+#endif
+
+TEST_CASE("cuda: cuFFT's and NCCL's declarations are NVIDIA's") {
+  SAME(FftApi::Type::Complex, CUFFT_C2C);
+  SAME(FftApi::Type::FromReal, CUFFT_R2C);
+  SAME(FftApi::Type::ToReal, CUFFT_C2R);
+  SAME(FftApi::allocation_failed, CUFFT_ALLOC_FAILED);
+  SAME(FftApi::forward, CUFFT_FORWARD);
+  SAME(FftApi::inverse, CUFFT_INVERSE);
+  SAME(sizeof(NcclApi::Id), sizeof(ncclUniqueId));
+  SAME(NcclApi::in_progress, ncclInProgress);
+  constexpr std::array theirs{ncclInt8,   ncclUint8,   ncclInt32,   ncclUint32,  ncclInt64,
+                              ncclUint64, ncclFloat16, ncclFloat32, ncclFloat64, ncclBfloat16};
+  SAME(nccl_types.size(), theirs.size());
+  for (std::size_t i = 0; i < theirs.size(); ++i) SAME(i, theirs[i]);
+}
+
+}  // namespace ferrule::detail::cuda
+#endif
