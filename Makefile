@@ -9,6 +9,9 @@
 #   make lint         check format, style, types and include layers; `make format` mends the format
 #   make bench        compare with PyTorch and transformers (DEVICE=gpu for the GPU)
 #   make sanitize     run the C++ tests under the thread, address and undefined-behaviour sanitizers
+#   make fuzz         fuzz each parser of files and sizes, for FUZZ_SECONDS
+#   make docs         write the API reference again
+#   make wheel        build a wheel and a source distribution into dist/
 #   make clean        remove what was built, but keep .venv/
 
 ifeq ($(shell uname),Darwin)
@@ -19,6 +22,7 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 WERROR ?= OFF
 DEVICE ?= cpu
+FUZZ_SECONDS ?= 600
 # NVIDIA's libraries are large, so they are installed only where there is a driver.
 EXTRAS ?= llm,examples,dev$(if $(shell command -v nvidia-smi),$(comma)cuda)
 
@@ -35,7 +39,7 @@ CTEST = ctest --output-on-failure --timeout 1200 --parallel $(JOBS)
 PYTEST = "$(BIN)/pytest" --quiet --numprocesses $(JOBS) --maxprocesses 4
 CPP_FILES = $(shell find include src python/src tests examples bench -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup system configure demo selftest test test-metal cross-macos lint format bench sanitize clean
+.PHONY: setup system configure demo selftest test test-metal cross-macos lint format bench sanitize fuzz docs wheel clean
 .DELETE_ON_ERROR:
 
 setup: configure
@@ -120,13 +124,49 @@ bench: setup
 
 sanitize: sanitize-thread sanitize-address
 
-sanitize-thread: SANITIZERS := thread
-sanitize-address: SANITIZERS := address,undefined
-sanitize-%: | system
-	@$(CONFIGURE) -B build/$@ -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS="-O1 -g1 \
-	  -fno-omit-frame-pointer -fsanitize=$(SANITIZERS) -fno-sanitize-recover=all" >/dev/null
+SANITIZE = -DCMAKE_BUILD_TYPE=Sanitize \
+  -DCMAKE_CXX_FLAGS="-O1 -g1 -fno-omit-frame-pointer -fsanitize=$(1) -fno-sanitize-recover=all"
+
+configure-thread: | system
+	@$(CONFIGURE) -B build/sanitize-thread $(call SANITIZE,thread) >/dev/null
+
+# With clang, for libFuzzer. Debian 12's default one is too old for the library.
+configure-address: | system
+	@scripts/install-system-packages.sh fuzz
+	@$(CONFIGURE) -B build/sanitize-address $(call SANITIZE,address$(comma)undefined) \
+	  -DCMAKE_CXX_COMPILER=$$(command -v clang++-22 || command -v clang++) \
+	  -DFERRULE_BUILD_FUZZER=ON >/dev/null
+
+sanitize-%: configure-%
 	@cmake --build build/$@ --parallel $(JOBS)
 	ctest --test-dir build/$@ --output-on-failure --timeout 3600 --label-exclude metal
 
+fuzz: setup configure-address
+	@cmake --build build/sanitize-address --parallel $(JOBS) --target fuzzer
+	PYTHONPATH=tests/python "$(BIN)/python" tests/fuzz/run.py \
+	  build/sanitize-address/tests/fuzz/fuzzer build/fuzz --seconds $(FUZZ_SECONDS) --jobs $(JOBS)
+
+docs: setup
+	"$(BIN)/python" scripts/write_reference.py docs/api
+
+build/packaging/installed: | system
+	$(PYTHON) -m venv build/packaging
+	build/packaging/bin/pip install --quiet build \
+	  'auditwheel; sys_platform == "linux"' 'patchelf; sys_platform == "linux"'
+	@touch $@
+
+# auditwheel checks that the wheel needs only what every Linux has, and tags it with the oldest.
+wheel: build/packaging/installed
+	@rm -rf dist build/untagged
+	CMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+	  build/packaging/bin/python -m build --sdist --wheel --outdir dist \
+	  -Cbuild-dir=build/wheel -Ccmake.define.FERRULE_WERROR=$(WERROR)
+ifeq ($(shell uname),Linux)
+	@mkdir build/untagged && mv dist/*.whl build/untagged
+	PATH="$(CURDIR)/build/packaging/bin:$$PATH" auditwheel repair --wheel-dir dist build/untagged/*.whl
+endif
+	@ls -l dist
+
 clean:
-	rm -rf build dist python/ferrule/core python/ferrule/*.so python/ferrule/*.so.* python/ferrule/*.dylib
+	rm -rf build dist python/ferrule/core python/ferrule/licenses
+	rm -f python/ferrule/*.so python/ferrule/*.so.* python/ferrule/*.dylib

@@ -39,3 +39,14 @@ foreach(library hwy::hwy fmt::fmt)
       RENAME $<TARGET_SONAME_FILE_NAME:${library}>)
   endif()
 endforeach()
+
+# The notices of the libraries that go into the package, where the system has them.
+foreach(package libfmt-dev libhwy-dev nlohmann-json3-dev)
+  install(FILES /usr/share/doc/${package}/copyright DESTINATION ferrule/licenses COMPONENT python
+    RENAME ${package}.txt OPTIONAL)
+endforeach()
+file(GLOB nanobind_license ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE)
+if(nanobind_license)
+  install(FILES ${nanobind_license} DESTINATION ferrule/licenses COMPONENT python
+    RENAME nanobind.txt)
+endif()

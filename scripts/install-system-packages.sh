@@ -62,12 +62,21 @@ case "${1:-}" in
     program clang clang
     program ld binutils
     ;;
+  fuzz)
+    if grep -qs bookworm /etc/os-release; then
+      program clang++-22 clang-22
+      compgen -G '/usr/lib/llvm-22/lib/clang/*/lib/*/libclang_rt.fuzzer*' >/dev/null ||
+        missing+=(libclang-rt-22-dev)
+    else
+      program clang++ clang
+    fi
+    ;;
   cross)
     program qemu-aarch64 qemu-user
     [[ -e /usr/aarch64-linux-gnu/lib/libc.so.6 ]] || missing+=(libc6-arm64-cross)
     ;;
   *)
-    echo "usage: $0 (build | lint | metal | cross)" >&2
+    echo "usage: $0 (build | lint | metal | fuzz | cross)" >&2
     exit 2
     ;;
 esac
