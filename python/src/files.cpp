@@ -122,7 +122,7 @@ void def_archiver(nb::module_& m, const char* name, const char* doc) {
       return nb::none().release().ptr();
     });
   };
-  static PyMethodDef method{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
+  static PyMethodDef method{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
                             METH_VARARGS | METH_KEYWORDS, doc};
   m.attr(name) = from_slot(PyCFunction_NewEx(&method, nullptr, m.attr("__name__").ptr()));
 }

@@ -120,7 +120,7 @@ HeldGil::HeldGil() : state_(sleeping_if_ended([] { return PyGILState_Ensure(); }
 
 nb::handle guarded_caller() {
   static PyMethodDef method{"call",
-                            reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_first)),
+                            reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_first)),
                             METH_FASTCALL | METH_KEYWORDS, nullptr};
   static const nb::handle caller = PyCFunction_New(&method, nullptr);
   return caller;
