@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <type_traits>
+#include <utility>
 
 #include "ops/checks.h"
 #include "transforms/checks.h"
@@ -67,10 +69,28 @@ json list_of(const List& numbers) {
   return std::vector<std::int64_t>(numbers.begin(), numbers.end());
 }
 
+/// The library would convert any number to any type, even where that is undefined.
+template <typename T>
+T value_from(const json& value) {
+  if constexpr (std::is_enum_v<T>) {
+    return static_cast<T>(value_from<std::underlying_type_t<T>>(value));
+  } else if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) {
+    const bool fits = value.is_number_unsigned() ? std::in_range<T>(value.get<std::uint64_t>())
+                                                 : value.is_number_integer() &&
+                                                       std::in_range<T>(value.get<std::int64_t>());
+    if (!fits) throw InvalidArgument("a number is not whole, or is out of range.");
+    return value.get<T>();
+  } else {
+    return value.get<T>();
+  }
+}
+
 template <typename List>
 List list_from(const json& numbers) {
-  const auto values = numbers.get<std::vector<std::int64_t>>();
-  return List(values.begin(), values.end());
+  List list;
+  for (const json& number : numbers.get_ref<const json::array_t&>())
+    list.push_back(value_from<typename List::value_type>(number));
+  return list;
 }
 
 // Each calls `visit` on the fields, in their order in the file.
@@ -126,7 +146,9 @@ std::shared_ptr<const Payload> payload_from(const Op& op, json fields) {
   std::size_t next = 0;
   std::visit(
       [&](auto& own) {
-        for_fields(own, [&](auto&... field) { (fields.at(next++).get_to(field), ...); });
+        for_fields(own, [&]<typename... T>(T&... field) {
+          ((field = value_from<T>(fields.at(next++))), ...);
+        });
       },
       payload->parameters);
   return payload;
@@ -200,7 +222,7 @@ Recipe recipe_from(const json& description, const std::function<Array(const std:
   Arrays values = inputs;
   const auto listed = [&](const json& numbers) {
     Arrays arrays;
-    for (const auto number : numbers.get<std::vector<std::size_t>>()) {
+    for (const auto number : list_from<std::vector<std::size_t>>(numbers)) {
       if (number >= values.size()) throw InvalidArgument("it uses a value before that is made.");
       arrays.push_back(values[number]);
     }
@@ -217,7 +239,7 @@ Recipe recipe_from(const json& description, const std::function<Array(const std:
   }
   Recipe recipe =
       record(trace, inputs, listed(description.at("outputs")), Coverage::AllMade).recipe;
-  recipe.random_keys = description.at("random_keys");
+  recipe.random_keys = value_from<std::size_t>(description.at("random_keys"));
   const auto is_key = [](const Array& a) { return a.ndim() == 0 && a.dtype() == Dtype::UInt64; };
   if (recipe.random_keys > inputs.size() ||
       !std::all_of(inputs.end() - static_cast<std::ptrdiff_t>(recipe.random_keys), inputs.end(),
