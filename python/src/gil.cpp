@@ -58,6 +58,7 @@ template <typename Call>
     bool unwinding = true;
     ~Sleeper() {
       if (!unwinding) return;
+      calls -= own.calls;  // They will never return, so the exit need not wait.
       for (;;) ::pause();
     }
   } sleeper;

@@ -106,6 +106,7 @@ for _ in range(30):
 """)
 
 
+@pytest.mark.heavy
 def test_a_child_of_a_thread_that_is_stuck_gets_an_error():
     run("""
 class Stuck(io.BytesIO):
