@@ -9,113 +9,11 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/gemm.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/panel-inl.h"
+#include "kernels/cpu/packing-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
 namespace {
-
-/// A format says how elements become the *words* that are multiplied. Here each becomes one.
-template <typename T>
-struct Widened : MultiplyAdd {
-  using Element = T;
-  using Word = Wide<T>;
-  static constexpr std::int64_t per_word = 1;
-
-  /// From up to `count` elements that follow each other along k.
-  static HWY_INLINE Vector<T> along(const T* from, std::int64_t count) {
-    return load_up_to(from, count);
-  }
-  /// One word from each of up to `count` neighbouring lines, which have `depth` elements left.
-  static HWY_INLINE Vector<T> across(const T* from, std::int64_t /*k_stride*/,
-                                     std::int64_t /*depth*/, std::int64_t count) {
-    return load_up_to(from, count);
-  }
-};
-
-#if HWY_TARGET <= HWY_AVX3
-/// Two bfloat16 that follow each other along k are one word, for AVX512-BF16's dot product, which
-/// takes subnormals as zero.
-struct Paired {
-  using Element = BFloat16;
-  using Word = float;
-  static constexpr std::int64_t per_word = 2;
-
-  static HWY_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
-    // The intrinsic would need a target of its own for every function that it is inlined into.
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-    return sum;
-  }
-  static HWY_INLINE Floats along(const BFloat16* from, std::int64_t count) {
-    return hn::BitCast(float_tag, load_lanes(Tag<std::uint16_t>(),
-                                             reinterpret_cast<const std::uint16_t*>(from), count));
-  }
-  static HWY_INLINE Floats across(const BFloat16* from, std::int64_t k_stride, std::int64_t depth,
-                                  std::int64_t count) {
-    const Floats first = as_floats(hn::ShiftRight<16>(as_words(load_up_to(from, count))));
-    return depth > 1 ? hn::Or(first, load_up_to(from + k_stride, count)) : first;
-  }
-};
-#endif
-
-/// Some rows of `a` or columns of `b`. One of the strides is 1.
-template <typename T>
-struct Lines {
-  const T* data;
-  std::int64_t stride;
-  std::int64_t k_stride;
-  std::int64_t count;
-  std::int64_t depth;
-};
-
-/// Packs lines as `width` columns, padded with zeros: a row of the result has one word of each.
-template <typename Format>
-HWY_NOINLINE void pack_columns(const Lines<typename Format::Element>& lines, std::int64_t width,
-                               Rows<typename Format::Word> to) {
-  using Word = typename Format::Word;
-  constexpr std::int64_t side = lanes<Word>;
-  const auto [data, stride, k_stride, count, depth] = lines;
-  const std::int64_t words = ceil_div(depth, Format::per_word);
-  if (stride == 1) {
-    for (std::int64_t word = 0; word < words; ++word) {
-      const std::int64_t k = word * Format::per_word;
-      for (std::int64_t line = 0; line < width; line += side) {
-        prefetch(data + k * k_stride + line, 8 * k_stride);
-        store(Format::across(data + k * k_stride + line, k_stride, depth - k, count - line),
-              to[word] + line);
-      }
-    }
-    return;
-  }
-  for (std::int64_t line = 0; line < width; line += side) {
-    for (std::int64_t word = 0; word < words; word += side) {
-      const std::int64_t k = word * Format::per_word;
-      Vector<Word> square[side];
-      FERRULE_UNROLL
-      for (int i = 0; i < side; ++i) {
-        const auto* from = data + std::min(line + i, count - 1) * stride + k;
-        prefetch(from, side * stride);
-        square[i] = Format::along(from, depth - k);
-      }
-      transpose(square);
-      FERRULE_UNROLL
-      for (int i = 0; i < side; ++i) store(square[i], to[word + i] + line);
-    }
-  }
-}
-
-/// Converts lines that are contiguous along k to rows of words.
-template <typename Format>
-void pack_rows(const Lines<typename Format::Element>& lines, Rows<typename Format::Word> to) {
-  constexpr std::int64_t step = lanes<typename Format::Word> * Format::per_word;
-  for (std::int64_t line = 0; line < lines.count; ++line) {
-    const auto* from = lines.data + line * lines.stride;
-    for (std::int64_t k = 0; k < lines.depth; k += step) {
-      prefetch(from + k, lines.count * lines.stride);
-      store(Format::along(from + k, lines.depth - k), to[line] + k / Format::per_word);
-    }
-  }
-}
 
 template <typename Format>
 class BlockProduct {
@@ -124,14 +22,13 @@ class BlockProduct {
   static constexpr std::int64_t width = panel_width<Word>;
   /// How many rows of `a` are packed at once if it is transposed: whole strips and whole vectors.
   static constexpr std::int64_t transposed_rows = 192 / sizeof(Word);
-  static_assert(packed_depth * (packed_row_bytes + 192) <= workspace_bytes);
+  static_assert(panels_bytes + packed_depth * 192 <= workspace_bytes);
 
  public:
   BlockProduct(const Product& product, const ProductBlock& block)
       : product_(product),
         block_(block),
-        b_words_(reinterpret_cast<Word*>(thread_workspace())),
-        a_words_(b_words_ + packed_depth * packed_row_bytes / sizeof(Word)) {}
+        a_words_(reinterpret_cast<Word*>(thread_workspace() + panels_bytes)) {}
 
   void run() {
     constexpr std::int64_t deepest = packed_depth * Format::per_word;
@@ -157,17 +54,17 @@ class BlockProduct {
   [[nodiscard]] const T* b_at(std::int64_t column) const {
     return reinterpret_cast<const T*>(block_.b) + k_ * product_.b.row + column * product_.b.column;
   }
-  [[nodiscard]] Word* panel_at(std::int64_t column) const {
-    return b_words_ + column * round_up(words_, 16);
-  }
 
   void prepare_b() {
-    for (std::int64_t column = 0; column < block_.n; column += width) {
-      const std::int64_t columns = std::min(width, block_.n - column);
-      if (b_stays(columns)) continue;
-      pack_columns<Format>({b_at(column), product_.b.column, product_.b.row, columns, depth_},
-                           covered_columns<Word>(columns), {panel_at(column), width});
-    }
+    panels_ = workspace_panels<Word>(words_);
+    const std::int64_t first = b_stays(width) ? round_down(block_.n, width) : 0;
+    const std::int64_t columns = block_.n - first;
+    if (columns == 0 || (first + width > block_.n && b_stays(columns))) return;
+    pack_columns<Format>({b_at(first), product_.b.column, product_.b.row, columns, depth_},
+                         packed_columns<Word>(columns), {panel_at(first), width, panels_.stride});
+  }
+  [[nodiscard]] Word* panel_at(std::int64_t column) const {
+    return panels_.data + column / width * panels_.stride;
   }
 
   void multiply_rows(std::int64_t first, std::int64_t count) {
@@ -177,7 +74,7 @@ class BlockProduct {
     StripProduct<Word> strip{
         .a = a_words_, .a_strides = {}, .b = {}, .depth = words_, .out = {}, .accumulate = false};
     if (strides.column != 1) {
-      pack_columns<Format>(lines, round_up(count, lanes<Word>), {a_words_, transposed_rows});
+      pack_columns<Format>(lines, round_up(count, lanes<Word>), {a_words_, transposed_rows, 0});
       strip.a_strides = {1, transposed_rows};
     } else if (sizeof(T) * Format::per_word == sizeof(Word) && depth_ % Format::per_word == 0 &&
                strides.row % Format::per_word == 0) {
@@ -233,12 +130,11 @@ class BlockProduct {
     }
   }
 
-  /// So that the formats which multiply the same words share their inner loops.
-  using Arithmetic = std::conditional_t<Format::per_word == 1, MultiplyAdd, Format>;
+  using Arithmetic = ArithmeticOf<Format>;
 
   const Product& product_;
   const ProductBlock& block_;
-  Word* b_words_;
+  Panels<Word> panels_{};
   Word* a_words_;
   /// The stretch of k that is being multiplied.
   std::int64_t k_ = 0;
@@ -249,13 +145,8 @@ class BlockProduct {
 }  // namespace
 
 void run_packed(const Product& product, const ProductBlock& block) {
-#if HWY_TARGET <= HWY_AVX3
-  if (product.dtype == Dtype::BFloat16 && __builtin_cpu_supports("avx512bf16")) {
-    return BlockProduct<Paired>(product, block).run();
-  }
-#endif
-  visit_real(product.dtype, [&]<typename T>(std::type_identity<T>) {
-    BlockProduct<Widened<T>>(product, block).run();
+  visit_format(product.dtype, [&]<typename Format>(std::type_identity<Format>) {
+    BlockProduct<Format>(product, block).run();
   });
 }
 

@@ -44,7 +44,7 @@ class CpuKernels final : public KernelSet {
   }
 
   [[nodiscard]] bool has_convolution(const ConvolutionShape& shape) const override {
-    return shape.pass == ConvolutionPass::Forward;
+    return shape.pass == ConvolutionPass::Forward || !shape.is_depthwise();
   }
   void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override {
     cpu::encode_convolution(encoder, launch);

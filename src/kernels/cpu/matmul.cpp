@@ -2,6 +2,7 @@
 #include "kernels/cpu/matmul.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "base/thread_pool.h"
@@ -88,24 +89,11 @@ void cut_for_rows(Plan& plan) {
 /// Each task packs its own block of `b`, so no thread waits for another. The cuts change no sum.
 void cut_for_packing(Plan& plan) {
   Product& p = plan.product;
-  const std::int64_t panel = panel_bytes / plan.sum_size();
-  p.block_n = packed_row_bytes / plan.sum_size();
-  p.block_m = piece_of(p.m, is_half(p.dtype) ? 528 : 1056, 6);
+  const TileSize block =
+      block_for_packing(p.dtype, plan.batch_count, {p.m, p.n}, p.k, is_half(p.dtype) ? 528 : 1056);
+  p.block_m = block.rows;
+  p.block_n = block.columns;
   p.block_k = p.k;
-  const double multiplies = static_cast<double>(plan.batch_count * p.m * p.n) * p.k;
-  const auto wanted = static_cast<std::int64_t>(
-      std::min(multiplies / task_multiplies, pool_size() > 1 ? 8.0 * pool_size() : 1.0));
-  while (plan.blocks() < wanted) {
-    const bool rows_first =
-        p.block_m > 192 || (p.block_m > 48 && plan.blocks() < pool_size() && p.n <= panel);
-    if (!rows_first && p.block_n > panel) {
-      p.block_n = panel;
-    } else if (rows_first || (p.block_m > 48 && plan.blocks() < 2 * pool_size())) {
-      p.block_m = round_up(p.block_m / 2, 6);
-    } else {
-      break;
-    }
-  }
   plan.blocks_per_task =
       task_multiplies / (p.block_m * std::min(p.block_n, round_up(p.n, 16)) * p.k);
 }
@@ -189,6 +177,33 @@ Work work_of(const MatmulLaunch& launch) {
 }
 
 }  // namespace
+
+TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, std::int64_t depth,
+                           std::int64_t most_rows) {
+  // In multiply-adds, on Zen 3: to pack an element of `b`, and to fetch one of `a`.
+  constexpr double packing_cost = 12;
+  constexpr double fetching_cost = 4;
+  // A thread that starts late or runs slowly holds the others up, for about this much of a block.
+  const double straggling = pool_size() > 1 ? 0.3 : 0;
+  const std::int64_t word = dtype == Dtype::Float64 ? 8 : 4;
+  TileSize best{piece_of(size.rows, most_rows, 6), packed_row_bytes / word};
+  if (static_cast<double>(products * size.count()) * depth < 2 * task_multiplies) return best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const std::int64_t columns : {packed_row_bytes / word, panel_bytes / word}) {
+    const std::int64_t across = products * ceil_div(size.columns, columns);
+    const std::int64_t width = std::min(columns, size.columns);
+    const std::int64_t fewest = ceil_div(size.rows, most_rows);
+    for (std::int64_t cuts = fewest; (cuts - fewest) * across <= 8 * pool_size(); ++cuts) {
+      const std::int64_t rows = round_up(ceil_div(size.rows, cuts), 6);
+      const std::int64_t turns = ceil_div(across * ceil_div(size.rows, rows), pool_size());
+      const double time =
+          (turns + straggling) * (rows * width + packing_cost * width + fetching_cost * rows);
+      if (time < least) least = time, best = {rows, columns};
+      if (rows <= 12) break;
+    }
+  }
+  return best;
+}
 
 void encode_matmul(Encoder& encoder, const MatmulLaunch& launch) {
   const Work work = work_of(launch);

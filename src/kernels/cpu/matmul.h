@@ -51,7 +51,12 @@ void add_up_sums(const Product& product, const ProductBlock& block, std::int64_t
 inline constexpr std::int64_t panel_bytes = 256;
 inline constexpr std::int64_t packed_row_bytes = 512;
 inline constexpr std::int64_t packed_depth = 352;
+inline constexpr std::int64_t packed_bytes = packed_depth * packed_row_bytes;
 /// For any layouts, with a dense output.
 void multiply_packed(const Product& product, const ProductBlock& block);
+
+/// The block of at most `most_rows` with which the pool ends so many packed products soonest.
+TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, std::int64_t depth,
+                           std::int64_t most_rows);
 
 }  // namespace ferrule::detail::cpu

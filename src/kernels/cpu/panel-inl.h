@@ -39,6 +39,37 @@ struct StripProduct {
   bool accumulate;
 };
 
+/// One step along k. `element(i)` points to the factor of row i.
+template <typename Arithmetic, typename V, int Height, int Vectors, typename T, typename Element>
+HWY_INLINE void add_outer_product(V (&sums)[Height][Vectors], const T* b, const Element& element) {
+  V row[Vectors];
+  FERRULE_UNROLL
+  for (int j = 0; j < Vectors; ++j) row[j] = load(b + j * lanes<T>);
+  FERRULE_UNROLL
+  for (int i = 0; i < Height; ++i) {
+    T value;  // It may be a pair of bfloat16, of their alignment.
+    std::memcpy(&value, element(i), sizeof(T));
+    const V factor = splat(value);
+    FERRULE_UNROLL
+    for (int j = 0; j < Vectors; ++j)
+      sums[i][j] = Arithmetic::add_product(factor, row[j], sums[i][j]);
+  }
+}
+
+/// `out(i)` points to row i of the result.
+template <typename V, int Height, int Vectors, typename Out>
+HWY_INLINE void store_strip(const V (&sums)[Height][Vectors], bool accumulate, const Out& out) {
+  FERRULE_UNROLL
+  for (int i = 0; i < Height; ++i) {
+    auto* const row = out(i);
+    FERRULE_UNROLL
+    for (int j = 0; j < Vectors; ++j) {
+      auto* const to = row + j * lanes<hn::TFromV<V>>;
+      store(accumulate ? hn::Add(load(to), sums[i][j]) : sums[i][j], to);
+    }
+  }
+}
+
 template <typename Arithmetic, int Height, int Vectors, typename T>
 HWY_NOINLINE void multiply_strip(const StripProduct<T>& strip) {
   Vector<T> sums[Height][Vectors];
@@ -54,31 +85,10 @@ HWY_NOINLINE void multiply_strip(const StripProduct<T>& strip) {
   const T* b = strip.b.data;
   const TileStrides a_strides = strip.a_strides;
   const std::int64_t b_stride = strip.b.stride;
-  for (std::int64_t left = strip.depth; left > 0; --left, a += a_strides.column, b += b_stride) {
-    Vector<T> row[Vectors];
-    FERRULE_UNROLL
-    for (int j = 0; j < Vectors; ++j) row[j] = load(b + j * lanes<T>);
-    FERRULE_UNROLL
-    for (int i = 0; i < Height; ++i) {
-      T element;  // It may be a pair of bfloat16, of their alignment.
-      std::memcpy(&element, a + i * a_strides.row, sizeof(T));
-      const Vector<T> factor = splat(element);
-      FERRULE_UNROLL
-      for (int j = 0; j < Vectors; ++j) {
-        sums[i][j] = Arithmetic::add_product(factor, row[j], sums[i][j]);
-      }
-    }
-  }
+  for (std::int64_t left = strip.depth; left > 0; --left, a += a_strides.column, b += b_stride)
+    add_outer_product<Arithmetic>(sums, b, [&](int i) { return a + i * a_strides.row; });
   const Rows<T> out = strip.out;
-  const bool accumulate = strip.accumulate;
-  FERRULE_UNROLL
-  for (int i = 0; i < Height; ++i) {
-    FERRULE_UNROLL
-    for (int j = 0; j < Vectors; ++j) {
-      T* to = out[i] + j * lanes<T>;
-      store(accumulate ? hn::Add(load(to), sums[i][j]) : sums[i][j], to);
-    }
-  }
+  store_strip(sums, strip.accumulate, [&](int i) { return out[i]; });
 }
 
 /// The number of columns that `multiply_strip` computes to cover `columns` of a panel.
