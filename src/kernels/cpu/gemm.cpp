@@ -20,9 +20,11 @@ class BlockProduct {
   using T = typename Format::Element;
   using Word = typename Format::Word;
   static constexpr std::int64_t width = panel_width<Word>;
-  /// How many rows of `a` are packed at once if it is transposed: whole strips and whole vectors.
+  /// How many rows of `a` are packed at once if it is transposed.
   static constexpr std::int64_t transposed_rows = 192 / sizeof(Word);
-  static_assert(panels_bytes + packed_depth * 192 <= workspace_bytes);
+  static constexpr std::int64_t bundle_words = (packed_depth + 2) * bundle_width<Word>;
+  static_assert(panels_bytes + transposed_rows / bundle_rows<Word> * bundle_words * sizeof(Word) <=
+                workspace_bytes);
 
  public:
   BlockProduct(const Product& product, const ProductBlock& block)
@@ -70,33 +72,30 @@ class BlockProduct {
   void multiply_rows(std::int64_t first, std::int64_t count) {
     const TileStrides strides = product_.a;
     const T* a = reinterpret_cast<const T*>(block_.a) + first * strides.row + k_ * strides.column;
-    const Lines<T> lines{a, strides.row, strides.column, count, depth_};
     StripProduct<Word> strip{
         .a = a_words_, .a_strides = {}, .b = {}, .depth = words_, .out = {}, .accumulate = false};
     if (strides.column != 1) {
-      pack_columns<Format>(lines, round_up(count, lanes<Word>), {a_words_, transposed_rows, 0});
-      strip.a_strides = {1, transposed_rows};
+      pack_bundles<Format>({a, 1, strides.column, block_.m - first, depth_}, count,
+                           {a_words_, bundle_words});
+      strip.a_strides = {1, bundle_width<Word>};
     } else if (sizeof(T) * Format::per_word == sizeof(Word) && depth_ % Format::per_word == 0 &&
                strides.row % Format::per_word == 0) {
       strip.a = reinterpret_cast<const Word*>(a);
       strip.a_strides = {strides.row / Format::per_word, 1};
     } else {
-      pack_rows<Format>(lines, {a_words_, packed_depth});
+      pack_rows<Format>({a, strides.row, 1, count, depth_}, {a_words_, packed_depth});
       strip.a_strides = {packed_depth, 1};
     }
     for (std::int64_t row = 0; row < count; row += strip_rows) {
-      const StripProduct<Word> here = with_rows_from(strip, row);
+      // Only bundles hold several strips.
+      StripProduct<Word> here = strip;
+      here.a += row / bundle_rows<Word> * bundle_words + row % bundle_rows<Word>;
       for (std::int64_t column = 0; column < block_.n; column += width) {
         multiply_tile(
             here, first + row, column,
             {std::min<std::int64_t>(strip_rows, count - row), std::min(width, block_.n - column)});
       }
     }
-  }
-
-  static StripProduct<Word> with_rows_from(StripProduct<Word> strip, std::int64_t row) {
-    strip.a += row * strip.a_strides.row;
-    return strip;
   }
 
   HWY_INLINE void multiply_tile(StripProduct<Word> strip, std::int64_t row, std::int64_t column,

@@ -132,6 +132,30 @@ HWY_NOINLINE void pack_columns(const Lines<typename Format::Element>& lines, std
   }
 }
 
+/// A bundle has, for each k, one word of each of a few whole strips, and some padding.
+template <typename Word>
+inline constexpr std::int64_t bundle_width = std::max<std::int64_t>(8, lanes<Word>);
+template <typename Word>
+inline constexpr std::int64_t bundle_rows = round_down(bundle_width<Word>, strip_rows);
+
+/// Packs the first `rows` of lines that lie side by side, as bundles that are `stride` apart.
+template <typename Format>
+HWY_NOINLINE void pack_bundles(const Lines<typename Format::Element>& lines, std::int64_t rows,
+                               Rows<typename Format::Word> bundles) {
+  using Word = typename Format::Word;
+  const auto [data, stride, k_stride, count, depth] = lines;
+  for (std::int64_t k = 0; k < depth; k += Format::per_word) {
+    Word* to = bundles.data + k / Format::per_word * bundle_width<Word>;
+    for (std::int64_t row = 0; row < rows; row += bundle_rows<Word>, to += bundles.stride) {
+      const auto* from = data + k * k_stride + row;
+      prefetch(from, 8 * k_stride);
+      FERRULE_UNROLL
+      for (std::int64_t i = 0; i < bundle_width<Word>; i += lanes<Word>)
+        store(Format::across(from + i, k_stride, depth - k, count - row - i), to + i);
+    }
+  }
+}
+
 /// Converts lines that are contiguous along k to rows of words.
 template <typename Format>
 void pack_rows(const Lines<typename Format::Element>& lines, Rows<typename Format::Word> to) {
