@@ -162,6 +162,60 @@ def test_layers(libraries, name, arguments, inputs, training):
     assert_same_trees(*results)
 
 
+def maxima_of_laid_out_windows(x, kernel, stride, padding):
+    x = mx.pad(x, [(0, 0), *[(width, width) for width in padding], (0, 0)], constant_values=-np.inf)
+    for axis, (size, step) in enumerate(zip(kernel, stride, strict=True)):
+        starts = np.arange(0, x.shape[2 * axis + 1] - size + 1, step)
+        x = mx.take(x, mx.array(starts[:, None] + np.arange(size)), 2 * axis + 1)
+    return x.max(range(2, x.ndim - 1, 2))
+
+
+def assert_same_derivatives(function, reference, *inputs):
+    """Forward, in reverse, and of the second order."""
+    tangents = [mx.array(draw(*x.shape, low=-1)) for x in inputs]
+
+    def derivatives(f):
+        def loss(*xs):
+            y = f(*xs)
+            return (y * y * mx.array(draw(*y.shape))).sum()
+
+        def gradient(*xs):
+            return mx.vjp(loss, xs, [mx.array(1.0)])[1]
+
+        return [mx.jvp(f, inputs, tangents), mx.vjp(gradient, inputs, tangents)]
+
+    assert_same_trees(derivatives(function), derivatives(reference))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        (X, ((4,), (1,), (0,))),
+        (X, ((1,), (3,), (0,))),
+        (IMAGE, ((3, 3), (2, 2), (1, 1))),
+        (IMAGE, ((5, 2), (3, 4), (2, 0))),
+        (VOLUME, ((3, 2, 2), (2, 2, 1), (0, 1, 1))),
+    ],
+)
+def test_equal_maxima_of_overlapping_windows_share_derivatives(x, options):
+    layer = getattr(nn, f"MaxPool{x.ndim - 2}d")(*options)
+    assert_same_derivatives(
+        layer, lambda x: maxima_of_laid_out_windows(x, *options), mx.array(x).round()
+    )
+
+
+@pytest.mark.heavy
+def test_derivatives_of_batch_norm():
+    def layer(x, weight, bias):
+        return nn.BatchNorm(4, 0.1).update({"weight": weight, "bias": bias})(x)
+
+    def formula(x, weight, bias):
+        return (x - x.mean((0, 1, 2))) / mx.sqrt(x.var((0, 1, 2)) + 0.1) * weight + bias
+
+    assert_same_derivatives(layer, formula, *map(mx.array, (IMAGE, draw(4), draw(4, low=1))))
+
+
 ACTIVATIONS = """celu elu gelu gelu_approx gelu_fast_approx glu hard_shrink hard_tanh hardswish
 leaky_relu log_sigmoid log_softmax mish relu relu2 relu6 selu sigmoid silu softmax softmin softplus
 softshrink softsign step tanh""".split()  # noqa: SIM905

@@ -12,10 +12,12 @@ def _wide(x: mx.array) -> mx.array:
 
 
 def _moments(x: mx.array, axes: Iterable[int]) -> tuple[mx.array, mx.array]:
+    """The variance is taken about a constant, so that its gradient needs no sum of its own."""
     over = tuple(axes)
     wide = _wide(x)
     mean = mx.mean(wide, over, keepdims=True)
-    return mean, mx.mean(mx.square(wide - mean), over, keepdims=True)
+    centre = mx.stop_gradient(mean)
+    return mean, mx.mean(mx.square(wide - centre), over, keepdims=True) - mx.square(mean - centre)
 
 
 def _standardize(x: mx.array, mean: mx.array, variance: mx.array, eps: float) -> mx.array:
@@ -189,4 +191,9 @@ class BatchNorm(Module):
             if self.track_running_stats:
                 self.running_mean = self._moved(self.running_mean, mean)
                 self.running_var = self._moved(self.running_var, variance * (count / (count - 1)))
-        return _scale_and_shift(self, _standardize(x, mean, variance, self.eps))
+        if "weight" not in self or not mx.issubdtype(x.dtype, mx.floating):
+            return _scale_and_shift(self, _standardize(x, mean, variance, self.eps))
+        # In this form all gradients come from two sums, neither of which waits for the other.
+        centre, scale = mx.stop_gradient(mean), self.weight * mx.rsqrt(variance + self.eps)
+        y = (_wide(x) - centre) * scale + (self.bias - (mean - centre) * scale)
+        return y.astype(mx.result_type(x, self.weight, self.bias))

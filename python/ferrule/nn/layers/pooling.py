@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import ferrule.core as mx
 from ferrule.nn.layers._arguments import Sizes, per_axis
+from ferrule.nn.layers._sliding_maximum import sliding_maximum
 from ferrule.nn.layers.base import Module
 
 
@@ -30,20 +31,22 @@ class _Pool(Module):
     def _window_axes(self) -> tuple[int, ...]:
         return tuple(range(2, 2 * self._rank + 1, 2))
 
-    def _windows(self, x: mx.array, filler: float) -> mx.array:
-        """Of shape (N, windows, kernel, ..., windows, kernel, C): a pair for each spatial axis."""
+    def _check(self, x: mx.array) -> None:
         if x.ndim != self._rank + 2:
             raise ValueError(
                 f"{type(self).__name__}: x has shape {x.shape}, but needs a batch, {self._rank} "
                 "spatial axes and channels."
             )
+        sizes = [size + 2 * width for size, width in zip(x.shape[1:-1], self._padding, strict=True)]
+        if any(size < kernel for size, kernel in zip(sizes, self._kernel_size, strict=True)):
+            padded = (x.shape[0], *sizes, x.shape[-1])
+            raise ValueError(f"{self!r}: the kernel is larger than x, which is {padded} padded.")
+
+    def _windows(self, x: mx.array, filler: float) -> mx.array:
+        """Of shape (N, windows, kernel, ..., windows, kernel, C): a pair for each spatial axis."""
         if any(self._padding):
             widths = [(0, 0), *[(width, width) for width in self._padding], (0, 0)]
             x = mx.pad(x, widths, constant_values=filler)
-        if any(
-            size < kernel for size, kernel in zip(x.shape[1:-1], self._kernel_size, strict=True)
-        ):
-            raise ValueError(f"{self!r}: the kernel is larger than x, which is {x.shape} padded.")
         pairs = zip(self._window_axes(), self._kernel_size, self._stride, strict=True)
         return functools.reduce(lambda y, pair: _unfold(y, *pair), pairs, x)
 
@@ -63,12 +66,16 @@ def _unfold(x: mx.array, axis: int, kernel: int, stride: int) -> mx.array:
 
 class _MaxPool(_Pool):
     def __call__(self, x: mx.array) -> mx.array:
+        self._check(x)
+        if self._kernel_size != self._stride and mx.issubdtype(x.dtype, mx.floating):
+            return sliding_maximum(x, self._kernel_size, self._stride, self._padding)
         lowest = mx.iinfo(x.dtype).min if mx.issubdtype(x.dtype, mx.integer) else -math.inf
         return mx.max(self._windows(x, lowest), self._window_axes())
 
 
 class _AvgPool(_Pool):
     def __call__(self, x: mx.array) -> mx.array:
+        self._check(x)
         return mx.mean(self._windows(x, 0), self._window_axes())
 
 
