@@ -107,6 +107,9 @@ class Columns {
       return;
     }
     const std::int64_t step = job_.plan.layout.mask[3];
+    if (kind == MaskKind::Causal) return mask_causally(block, first, taken);
+    if (job_.plan.layout.mask[2] == 0 && (job_.plan.layout.mask[1] == 0 || job_.plan.sharing() == 1))
+      return mask_whole_keys(block, columns_[0].mask + first * step, taken);
     for (std::int64_t c = 0; c < count_; ++c) {
       const Rows<float> scores{block + c, block_columns};
       const std::int64_t start = columns_[c].mask + first * step;
@@ -114,20 +117,40 @@ class Columns {
         for (std::int64_t key = 0; key < taken; ++key) {
           if (job_.mask[start + key * step] == std::byte{0}) *scores[key] = -infinity;
         }
-      } else if (kind == MaskKind::Additive) {
+      } else {
         const T* addends = reinterpret_cast<const T*>(job_.mask) + start;
         for (std::int64_t key = 0; key < taken; ++key) {
           *scores[key] += static_cast<float>(addends[key * step]);
         }
       }
-      for (std::int64_t key = std::max<std::int64_t>(0, columns_[c].keys - first); key < taken;
-           ++key) {
-        *scores[key] = -infinity;
-      }
     }
   }
 
  private:
+  /// Later columns see more, so a key is hidden from a run of the first ones.
+  void mask_causally(float* block, std::int64_t first, std::int64_t taken) const {
+    std::int64_t hidden = 0;
+    for (std::int64_t key = 0; key < taken; ++key, block += block_columns) {
+      while (hidden < count_ && columns_[hidden].keys <= first + key) ++hidden;
+      for (std::int64_t c = 0; c < hidden; c += lanes<float>) {
+        const auto is_hidden = hn::FirstN(float_tag, std::min(hidden - c, lanes<float>));
+        store(hn::IfThenElse(is_hidden, splat(-infinity), load(block + c)), block + c);
+      }
+    }
+  }
+
+  /// For a mask that is the same for all columns, as one of padding is.
+  void mask_whole_keys(float* block, std::int64_t at, std::int64_t taken) const {
+    for (std::int64_t key = 0; key < taken; ++key, block += block_columns, at += job_.plan.layout.mask[3]) {
+      if (job_.plan.shape.mask == MaskKind::Boolean) {
+        if (job_.mask[at] == std::byte{0}) std::fill_n(block, count_, -infinity);
+        continue;
+      }
+      const Floats addend = splat(static_cast<float>(reinterpret_cast<const T*>(job_.mask)[at]));
+      for (std::int64_t c = 0; c < count_; c += lanes<float>) store(hn::Add(load(block + c), addend), block + c);
+    }
+  }
+
   const AttentionJob& job_;
   std::int64_t count_;
   std::array<Column, block_columns> columns_;

@@ -39,7 +39,13 @@ void copy_elements(T* to, TileStrides out, const T* from, TileStrides in, TileSi
 template <typename T>
 void copy_rows(T* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
                TileSize size) {
+  const std::int64_t ahead = size.rows > 4 && to_stride > 2 * size.columns ? 4 * to_stride : 0;
   for (std::int64_t row = 0; row < size.rows; ++row) {
+    // The processor does not foresee the start of a short run.
+    for (std::int64_t i = 0;
+         ahead != 0 && i < std::min<std::int64_t>(size.columns, 512 / sizeof(T));
+         i += 64 / sizeof(T))
+      prefetch(to + row * to_stride + i, ahead);
     if (size.columns > 16 * lanes<T>) {
       std::memcpy(to + row * to_stride, from + row * from_stride, size.columns * sizeof(T));
     } else {
@@ -81,8 +87,11 @@ void copy_transposing(T* to, std::int64_t to_stride, const T* from, std::int64_t
       const std::int64_t top = std::min(row, size.rows - side);
       hn::Vec<decltype(tag)> square[side];
       FERRULE_UNROLL
-      for (int i = 0; i < side; ++i)
-        square[i] = hn::LoadU(tag, from + (left + i) * from_stride + top);
+      for (int i = 0; i < side; ++i) {
+        const T* run = from + (left + i) * from_stride + top;
+        prefetch(run, side * from_stride);
+        square[i] = hn::LoadU(tag, run);
+      }
       transpose(square);
       FERRULE_UNROLL
       for (int i = 0; i < side; ++i) hn::StoreU(square[i], tag, to + (top + i) * to_stride + left);

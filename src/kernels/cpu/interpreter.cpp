@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/thread_pool.h"
+#include "kernels/cpu/lookahead.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -88,6 +89,10 @@ class Interpreter {
         row_base_(constant_base_ + schedule_.constant_registers * granule_bytes),
         element_base_(row_base_ + schedule_.row_registers * (granule_bytes + tiling_.row_bytes)) {
     std::fill_n(position_.begin(), tiling_.rank, 0);
+    const std::byte* const end = head(first_element_ + schedule_.element_registers);
+    room_for_repeats_ =
+        std::min<std::size_t>(repeats_.size(), (constant_base_ + workspace_bytes - end) /
+                                                   (granule_bytes + tiling_.element_bytes));
     size_ = {1, 1};
     run(schedule_.constants);
   }
@@ -105,7 +110,7 @@ class Interpreter {
     }
   }
 
-  /// Runs the only pass over one part of a unit's tiles, and keeps the results for `join_parts`.
+  /// Runs the only pass over one part of a unit's tiles, and keeps the results for `merge_parts`.
   void run_part(std::int64_t unit, std::int64_t part) {
     seek(0, tiling_.kept_rank, unit);
     run(schedule_.sections[0]);
@@ -113,24 +118,38 @@ class Interpreter {
     run_pass(schedule_.sections[1], tiles * part / tiling_.parts,
              tiles * (part + 1) / tiling_.parts);
     int fold = 0;
-    for (const Step& step : schedule_.sections[1]) {
+    for (const Step& step : schedule_.sections[1].steps) {
       if (step.action != Action::Fold) continue;
       std::memcpy(partial(unit, fold++, part), values_[step.result].source.data,
                   row_values() * step.size);
     }
   }
 
-  void join_parts(std::int64_t unit) {
+  /// Adds the other parts' results to the first's, in one of so many slices of them.
+  void merge_parts(std::int64_t unit, std::int64_t slice, std::int64_t slices) {
+    seek(0, tiling_.kept_rank, unit);
+    const std::int64_t most = round_up(ceil_div(row_values(), slices), granule);
+    const std::int64_t count = std::min(most, row_values() - slice * most);
+    int fold = 0;
+    for (const Step& step : schedule_.sections[1].steps) {
+      if (step.action != Action::Fold) continue;
+      const auto of = [&](std::int64_t part) {
+        return partial(unit, fold, part) + slice * most * step.size;
+      };
+      for (std::int64_t part = 1; part < tiling_.parts && count > 0; ++part)
+        combine(step, of(0), of(0), of(part), count);
+      ++fold;
+    }
+  }
+
+  void finish_parts(std::int64_t unit) {
     seek(0, tiling_.kept_rank, unit);
     run(schedule_.sections[0]);
     int fold = 0;
-    for (const Step& step : schedule_.sections[1]) {
+    for (const Step& step : schedule_.sections[1].steps) {
       if (step.action != Action::Fold) continue;
-      for (std::int64_t part = 0; part < tiling_.parts; ++part) {
-        merge(step, body(step.result), partial(unit, fold, part), part == 0);
-      }
+      merge(step, body(step.result), partial(unit, fold++, 0), true);
       values_[step.result] = {{body(step.result), 1}, false};
-      ++fold;
     }
     run(schedule_.sections[2]);
   }
@@ -211,7 +230,9 @@ class Interpreter {
   // Steps.
 
   void run(const Section& section) {
-    for (const Step& step : section) {
+    lookahead_.clear();
+    if (section.looks_ahead) look_ahead(section);
+    for (const Step& step : section.steps) {
       switch (step.action) {
         case Action::Scalar: set_uniform(step, &job_.scalars[step.slot]); break;
         case Action::Load: load(step); break;
@@ -221,7 +242,37 @@ class Interpreter {
         case Action::Fold: fold(step); break;
         case Action::Store: store(step); break;
       }
+      if (step.fetch_from != step.fetch_to && !step.is_slow) fetch(step, 0, size_.count());
     }
+  }
+
+  void look_ahead(const Section& section) {
+    for (const Step& step : section.steps) {
+      if ((step.action == Action::Load || step.action == Action::Store) &&
+          step.level == Level::Element && is_dense(strides_of(step.slot, step.level), size_))
+        lookahead_.add(step.slot, address_of(step.slot, step.size), step.size);
+    }
+  }
+
+  /// What the step owes of the next tile, for the elements of this one from `begin` to `end`.
+  void fetch(const Step& step, std::int64_t begin, std::int64_t end) const {
+    const std::int64_t first = size_.count() * step.fetch_from;
+    const std::int64_t share = step.fetch_to - step.fetch_from;
+    lookahead_.fetch((first + begin * share) / 16, (first + end * share) / 16);
+  }
+
+  /// Runs a slow step a little at a time, with fetches between. Returns how far it came.
+  std::int64_t run_while_fetching(const Step& step, std::byte* out,
+                                  std::array<Source, 3>& sources) const {
+    constexpr std::int64_t piece = 8 * granule;
+    std::int64_t done = 0;
+    for (; done + piece <= size_.count(); done += piece) {
+      fetch(step, done, done + piece);
+      step.loop(out + done * step.size, sources.data(), piece);
+      for (int i = 0; i < step.arity; ++i)
+        sources[i].data += sources[i].stride * piece * step.arg_sizes[i];
+    }
+    return done;
   }
 
   void set_uniform(const Step& step, const void* element) {
@@ -236,10 +287,32 @@ class Interpreter {
       set_uniform(step, from);
     } else if (may_stay && is_dense(strides, size)) {
       values_[step.result] = {{from, 1}, step.action == Action::Load};
+    } else if (const std::byte* copy = repeated(step, from, strides)) {
+      values_[step.result] = {{copy, 1}, false};
     } else {
       copy_tile(body(step.result), size.dense(), from, strides, size, step.size);
       values_[step.result] = {{body(step.result), 1}, false};
     }
+  }
+
+  /// A tile whose rows are all alike is likely to be the next tile too. So if there is room, it is
+  /// laid out in a register of its own, which no other step overwrites.
+  const std::byte* repeated(const Step& step, const std::byte* from, TileStrides strides) {
+    if (step.level == Level::Row || strides.row != 0 || size_.rows == 1 ||
+        (step.action == Action::Spread && !tiling_.streamed))
+      return nullptr;
+    int index = 0;
+    while (index < repeat_count_ && repeats_[index].step != &step) ++index;
+    if (index == room_for_repeats_) return nullptr;
+    if (index == repeat_count_) repeats_[repeat_count_++] = {&step, nullptr, {}};
+    Repeat& repeat = repeats_[index];
+    std::byte* const copy = body(first_element_ + schedule_.element_registers + index);
+    if (repeat.from != from || repeat.size.columns != size_.columns ||
+        repeat.size.rows < size_.rows) {
+      copy_tile(copy, size_.dense(), from, strides, size_, step.size);
+      repeat = {&step, from, size_};
+    }
+    return copy;
   }
 
   /// Whether an operand shares its memory with one of a set of others.
@@ -301,10 +374,12 @@ class Interpreter {
     const bool direct = slot >= 0 && is_dense(strides_of(slot, Level::Element), size_) &&
                         !overlaps(slot, step.unread);
     std::byte* out = direct ? address_of(slot, step.size) : body(step.result);
+    const std::int64_t done =
+        step.is_slow && !lookahead_.is_empty() ? run_while_fetching(step, out, sources) : 0;
     if (exact || direct) {
-      run_exactly(step, out, sources.data(), step.arity, count);
+      run_exactly(step, out + done * step.size, sources.data(), step.arity, count - done);
     } else {
-      step.loop(out, sources.data(), round_up(count, granule));
+      step.loop(out + done * step.size, sources.data(), round_up(count - done, granule));
     }
     values_[step.result] = {{out, 1}, direct};
   }
@@ -398,12 +473,13 @@ class Interpreter {
   }
 
   void run_pass(const Section& pass, std::int64_t begin, std::int64_t end) {
+    repeat_count_ = 0;  // The Row values may have changed.
     seek(tiling_.kept_rank, tiling_.rank, begin);
     for (tiles_done_ = 0; tiles_done_ < end - begin; ++tiles_done_) {
       run(pass);
       advance(tiling_.kept_rank, tiling_.rank);
     }
-    for (const Step& step : pass) {
+    for (const Step& step : pass.steps) {
       if (step.action == Action::Fold) finish_accumulating(step);
     }
   }
@@ -420,6 +496,17 @@ class Interpreter {
   TileSize size_;
   std::int64_t tiles_done_ = 0;  ///< In this pass.
   std::array<Value, max_registers> values_;
+
+  struct Repeat {
+    const Step* step;
+    const std::byte* from;
+    TileSize size;
+  };
+  std::array<Repeat, 8> repeats_;
+  int repeat_count_ = 0;
+  int room_for_repeats_;
+
+  Lookahead lookahead_;
 };
 
 }  // namespace
@@ -441,7 +528,18 @@ void interpret(const FusedJob& job) {
   parallel_for(tiling.units * tiling.parts, [&](std::int64_t task) {
     Interpreter(job).run_part(task % tiling.units, task / tiling.units);
   });
-  parallel_for(tiling.units, [&](std::int64_t unit) { Interpreter(job).join_parts(unit); });
+  // The parts lie in the caches of other threads, from which one alone would fetch them slowly.
+  constexpr std::size_t slice_bytes = 16 * kibibyte;
+  const auto slices = static_cast<std::int64_t>(
+      ceil_div(partial_bytes(*job.program, tiling) / tiling.units, slice_bytes));
+  parallel_for(tiling.units * slices, [&](std::int64_t task) {
+    Interpreter(job).merge_parts(task / slices, task % slices, slices);
+  });
+  parallel_ranges(tiling.units, slice_bytes / tiling.row_bytes,
+                  [&](std::int64_t begin, std::int64_t end) {
+                    for (std::int64_t unit = begin; unit < end; ++unit)
+                      Interpreter(job).finish_parts(unit);
+                  });
 }
 
 }  // namespace ferrule::detail::cpu

@@ -33,10 +33,22 @@ MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result);
 MapLoop plain_map_loop(MapOp op, Dtype operand, Dtype result);
 FoldLoop vector_fold_loop(ReduceOp op, Dtype dtype);
 FoldLoop plain_fold_loop(ReduceOp op, Dtype dtype);
+/// Two ops on float32 in one loop, each with its own rounding; or null. `inner` takes the first two
+/// sources, and is operand `side` of `outer`, whose other operand is the third.
+MapLoop paired_loop(MapOp inner, MapOp outer, int side);
 /// For float32.
 FoldLoop sum_of_squares_loop();
 /// Rounds float32 to the precision of a 16-bit float.
 MapLoop rounding_loop(Dtype half);
+
+/// In additions, roughly.
+constexpr std::int64_t cost_of(MapOp op) {
+  using enum MapOp;
+  if (op == Power || op == FloorDivide || op == Remainder) return 30;
+  if (op == Arctan2 || op == RandomWord) return 10;
+  if (op == Sqrt || op == Rsqrt || op == Divide) return 3;
+  return op >= Exp && op <= Sigmoid ? 10 : 1;
+}
 
 constexpr MapOp combining_op(ReduceOp op) {
   switch (op) {

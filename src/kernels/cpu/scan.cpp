@@ -38,7 +38,7 @@ class Scanner {
     if (parts > 1) return run_in_parts(lines, parts);
     parallel_ranges(lines, task_elements / elements, [&](std::int64_t begin, std::int64_t end) {
       Totals totals;
-      for (std::int64_t line = begin; line < end; ++line) {
+      for (std::int64_t line = scan_in_pairs(begin, end); line < end; ++line) {
         std::fill_n(totals.begin(), width_, identity());
         advance<true>(line, 0, shape_.length, totals);
       }
@@ -90,6 +90,28 @@ class Scanner {
     for (std::int64_t i = begin; i < end; ++i, at += step) {
       for (std::int64_t j = 0; j < width; ++j) totals[j] = take(totals[j], at + j);
     }
+  }
+
+  /// Each step of a line of floats waits for the last, so two lines go together. Returns the first
+  /// line that is left.
+  [[nodiscard]] std::int64_t scan_in_pairs(std::int64_t line, std::int64_t end) const {
+    if constexpr (std::is_same_v<Total, double> && op != ScanOp::LogSumExp) {
+      const std::int64_t length = shape_.length;
+      const std::int64_t step = shape_.reverse ? -1 : 1;
+      for (; shape_.inner == 1 && shape_.inclusive && line + 2 <= end; line += 2) {
+        const T* const in = in_ + line * length;
+        T* const out = out_ + line * length;
+        Total first = identity();
+        Total second = identity();
+        for (std::int64_t i = 0, at = step < 0 ? length - 1 : 0; i < length; ++i, at += step) {
+          first = combine(first, convert<Total>(in[at]));
+          second = combine(second, convert<Total>(in[at + length]));
+          out[at] = convert<T>(first);
+          out[at + length] = convert<T>(second);
+        }
+      }
+    }
+    return line;
   }
 
   /// Each part is folded, and then scanned from the total of those before it.

@@ -1,6 +1,7 @@
 #include "kernels/cpu/schedule.h"
 
 #include <algorithm>
+#include <functional>
 #include <string>
 #include <utility>
 
@@ -31,12 +32,24 @@ bool is_exact(MapOp op) {
   return std::find(ops.begin(), ops.end(), op) != ops.end();
 }
 
-std::int64_t cost_of(MapOp op) {
-  using enum MapOp;
-  if (op == Power || op == FloorDivide || op == Remainder) return 30;
-  if (op == Arctan2 || op == RandomWord) return 10;
-  if (op == Sqrt || op == Rsqrt || op == Divide) return 3;
-  return op >= Exp && op <= Sigmoid ? 10 : 1;
+/// The slow steps fetch, if there are any. With very few steps the processor does better by itself.
+void share_out_fetching(Section& section) {
+  std::vector<Step*> steps;
+  for (Step& step : section.steps) {
+    if (step.action == Action::Fold || (step.action == Action::Map && step.level == Level::Element))
+      steps.push_back(&step);
+  }
+  const auto is_slow = [](const Step* step) { return step->is_slow; };
+  if (std::any_of(steps.begin(), steps.end(), is_slow)) {
+    std::erase_if(steps, std::not_fn(is_slow));
+  } else if (steps.size() < 3) {
+    return;
+  }
+  section.looks_ahead = true;
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    steps[i]->fetch_from = 16 * i / steps.size();
+    steps[i]->fetch_to = 16 * (i + 1) / steps.size();
+  }
 }
 
 /// Turns instructions into steps, depth first from the stores, and then gives them registers.
@@ -46,9 +59,13 @@ class Scheduler {
   Scheduler(const Program& program, int streamed_passes)
       : code_(program.code),
         depths_(program.depths()),
+        uses_(code_.size()),
         passes_(streamed_passes),
         forms_(std::max(passes_, 1), std::vector<Forms>(code_.size())) {
     for (const Instruction& instruction : code_) {
+      for (const int arg : instruction.args) {
+        if (arg != none) ++uses_[arg];
+      }
       const auto is_fixed = [&](int arg) { return arg == none || constants_[arg]; };
       constants_.push_back(
           instruction.opcode == Opcode::Scalar ||
@@ -188,13 +205,35 @@ class Scheduler {
     const Dtype result = computed_as(instruction.dtype);
     if (op == MapOp::Cast && computed_as(operand) == result) return emit_copy(instruction, pass);
 
-    std::vector<int> args(arity);
-    for (int i = 0; i < arity; ++i) args[i] = computed(instruction.args[i], pass);
+    std::vector<int> args(instruction.args.begin(), instruction.args.begin() + arity);
+    MapLoop loop = pair_up(instruction, args);
+    if (loop == nullptr) loop = map_loop(op, computed_as(operand), result);
+    for (int& arg : args) arg = computed(arg, pass);
     for (int& arg : args) arg = at_level(arg, instruction.level, pass);
     const int node =
-        add({.level = instruction.level, .loop = map_loop(op, computed_as(operand), result)},
+        add({.level = instruction.level,
+             .loop = loop,
+             .is_slow = instruction.level == Level::Element && cost_of(op) >= cost_of(MapOp::Exp)},
             result, args, section);
     return is_exact(op) ? Forms{.computed = node} : Forms{.unrounded = node};
+  }
+
+  /// If one loop can do the op and an operand that nothing else uses, `args` become that loop's.
+  MapLoop pair_up(const Instruction& outer, std::vector<int>& args) const {
+    if (outer.dtype != Dtype::Float32 || outer.level != Level::Element || args.size() != 2)
+      return nullptr;
+    for (const int side : {1, 0}) {
+      const int index = outer.args[side];
+      const Instruction& inner = code_[index];
+      if (inner.opcode != Opcode::Map || inner.level != Level::Element || uses_[index] != 1 ||
+          constants_[index])
+        continue;
+      if (const MapLoop loop = paired_loop(inner.map_op, outer.map_op, side)) {
+        args = {inner.args[0], inner.args[1], outer.args[1 - side]};
+        return loop;
+      }
+    }
+    return nullptr;
   }
 
   /// A cast that needs no step of its own. Its users spread it, if it is of a Row value.
@@ -243,16 +282,17 @@ class Scheduler {
     }
     schedule.sections.resize(2 * passes_ + 1);
     for (int section = constant_section; section <= 2 * passes_; ++section) {
-      Section& steps = section < 0 ? schedule.constants : schedule.sections[section];
-      const int used =
-          allocate_section(section, schedule.constant_registers + schedule.row_registers, steps);
+      Section& own = section < 0 ? schedule.constants : schedule.sections[section];
+      const int used = allocate_section(
+          section, schedule.constant_registers + schedule.row_registers, own.steps);
+      share_out_fetching(own);
       schedule.element_registers = std::max(schedule.element_registers, used + 1);
     }
     return schedule;
   }
 
   /// Element registers are reused as soon as their values are dead. Returns how many it takes.
-  int allocate_section(int section, int first_register, Section& steps) {
+  int allocate_section(int section, int first_register, std::vector<Step>& steps) {
     int used = 0;
     std::vector<std::int16_t> free;
     for (int index = 0; index < static_cast<int>(nodes_.size()); ++index) {
@@ -297,6 +337,7 @@ class Scheduler {
 
   const std::vector<Instruction>& code_;
   std::vector<int> depths_;
+  std::vector<int> uses_;
   std::vector<bool> constants_;  ///< Whether an instruction depends on scalars alone.
   int passes_;                   ///< 0 for whole rows.
   std::vector<std::vector<Forms>> forms_;

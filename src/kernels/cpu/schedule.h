@@ -50,9 +50,16 @@ struct Step {
   FoldLoop fold = nullptr;
   /// For a Fold of the squares of its argument, the product. `fold` then squares by itself.
   MapLoop square = nullptr;
+  bool is_slow = false;  ///< It takes as long as many additions.
+  /// The sixteenths of the next tile that this step fetches. See lookahead.h.
+  std::uint8_t fetch_from = 0;
+  std::uint8_t fetch_to = 0;
 };
 
-using Section = std::vector<Step>;
+struct Section {
+  std::vector<Step> steps;
+  bool looks_ahead = false;
+};
 
 struct Schedule {
   Section constants;  ///< Runs once.

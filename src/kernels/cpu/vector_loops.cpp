@@ -15,16 +15,18 @@ namespace {
 
 constexpr hn::Rebind<std::uint8_t, Tag<float>> byte_tag;
 
-/// Walks along a source. A bool comes as a lane of 32 bits.
-template <typename T>
+/// Walks along a source, `Vectors` at a time. A bool comes as a lane of 32 bits.
+template <typename T, int Vectors = 1>
 class Reader {
  public:
   explicit Reader(const Source& source)
-      : next_(reinterpret_cast<const T*>(source.data)), step_(source.stride * lanes<float>) {}
+      : next_(reinterpret_cast<const T*>(source.data)),
+        step_(source.stride * Vectors * lanes<float>) {}
 
-  HWY_INLINE auto next() {
-    const T* from = next_;
-    next_ += step_;
+  /// `vector` counts up to `Vectors`, again and again.
+  HWY_INLINE auto next(int vector = 0) {
+    const T* from = next_ + vector * lanes<float>;
+    if (vector == Vectors - 1) next_ += step_;
     if constexpr (std::is_same_v<T, bool>) {
       return hn::PromoteTo(int_tag,
                            hn::LoadU(byte_tag, reinterpret_cast<const std::uint8_t*>(from)));
@@ -37,6 +39,21 @@ class Reader {
   const T* next_;
   std::int64_t step_;
 };
+
+/// For an op so cheap that the loop's own instructions would slow it down.
+constexpr int granule_vectors = granule / lanes<float>;
+
+/// Calls `body(vector, to)` for each vector of a run, where `vector` is as a Reader takes it.
+template <int Vectors, typename T, typename Body>
+HWY_INLINE void for_vectors(std::byte* out, std::int64_t count, const Body& body) {
+  static_assert(Vectors == 1 || Vectors == 2 || Vectors == 4);
+  auto* to = reinterpret_cast<T*>(out);
+  for (const T* end = to + count; to < end; to += Vectors * lanes<float>) {
+    body(0, to);
+    if constexpr (Vectors > 1) body(1, to + lanes<float>);
+    if constexpr (Vectors > 2) body(2, to + 2 * lanes<float>), body(3, to + 3 * lanes<float>);
+  }
+}
 
 /// A bool goes as a mask.
 template <typename T, typename V>
@@ -119,22 +136,35 @@ HWY_INLINE auto apply(V a, V b) {
 template <MapOp op, typename T, typename Result>
 void map_loop(std::byte* out, const Source* sources, std::int64_t count) {
   constexpr int arity = row_of(op).arity;
-  auto* to = reinterpret_cast<Result*>(out);
-  Reader<std::conditional_t<op == MapOp::Select, bool, T>> first(sources[0]);
-  Reader<T> second(sources[std::min(1, arity - 1)]);
-  Reader<T> last(sources[arity - 1]);
-  for (const Result* end = to + count; to < end; to += lanes<float>) {
+  constexpr int vectors = cost_of(op) == 1 ? granule_vectors : 1;
+  Reader<std::conditional_t<op == MapOp::Select, bool, T>, vectors> first(sources[0]);
+  Reader<T, vectors> second(sources[std::min(1, arity - 1)]);
+  Reader<T, vectors> last(sources[arity - 1]);
+  for_vectors<vectors, Result>(out, count, [&](int i, Result* to) HWY_ATTR FERRULE_INLINE_LAMBDA {
     if constexpr (op == MapOp::Cast) {
-      write(cast<Result, T>(first.next()), to);
+      write(cast<Result, T>(first.next(i)), to);
     } else if constexpr (op == MapOp::Select) {
-      const auto is_false = hn::RebindMask(Tag<T>(), hn::Eq(first.next(), splat(0)));
-      write(hn::IfThenElse(is_false, last.next(), second.next()), to);
+      const auto is_false = hn::RebindMask(Tag<T>(), hn::Eq(first.next(i), splat(0)));
+      write(hn::IfThenElse(is_false, last.next(i), second.next(i)), to);
     } else if constexpr (arity == 1) {
-      write(apply<op>(first.next()), to);
+      write(apply<op>(first.next(i)), to);
     } else {
-      write(apply<op>(first.next(), last.next()), to);
+      write(apply<op>(first.next(i), last.next(i)), to);
     }
-  }
+  });
+}
+
+template <MapOp inner, MapOp outer, int side>
+void pair_loop(std::byte* out, const Source* sources, std::int64_t count) {
+  Reader<float, granule_vectors> a(sources[0]);
+  Reader<float, granule_vectors> b(sources[1]);
+  Reader<float, granule_vectors> c(sources[2]);
+  for_vectors<granule_vectors, float>(
+      out, count, [&](int i, float* to) HWY_ATTR FERRULE_INLINE_LAMBDA {
+        const Floats within = apply<inner>(a.next(i), b.next(i));
+        const Floats other = c.next(i);
+        store(side == 0 ? apply<outer>(within, other) : apply<outer>(other, within), to);
+      });
 }
 
 /// The twin of `random_word`.
@@ -243,10 +273,28 @@ HWY_INLINE V fold_pairs(V a, V b) {
   return apply<op>(hn::ConcatEven(tag, b, a), hn::ConcatOdd(tag, b, a));
 }
 
+/// For rows of a few elements: each lane takes one.
+template <MapOp op, bool Squares, typename T>
+void fold_short_rows(T* out, const T* in, std::int64_t rows, std::int64_t columns) {
+  for (std::int64_t row = 0; row < rows; row += lanes<T>, in += lanes<T> * columns) {
+    const auto last = static_cast<std::int32_t>(std::min(lanes<T>, rows - row) - 1);
+    const Ints starts = hn::Mul(hn::Min(hn::Iota(int_tag, 0), splat(last)),
+                                splat(static_cast<std::int32_t>(columns)));
+    Vector<T> total = splat(identity<op, T>());
+    for (std::int64_t column = 0; column < columns; ++column) {
+      const Vector<T> term = hn::GatherIndex(Tag<T>(), in + column, starts);
+      total = apply<op>(total, Squares ? hn::Mul(term, term) : term);
+    }
+    store_up_to(total, out + row, rows - row);
+  }
+}
+
 /// Takes a vector's worth of rows at a time, as they can share the work across lanes.
 template <MapOp op, typename T, bool Squares = false>
 void fold_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
   const auto* from = reinterpret_cast<const T*>(in);
+  if (columns < 8)
+    return fold_short_rows<op, Squares>(reinterpret_cast<T*>(out), from, rows, columns);
   for (std::int64_t row = 0; row < rows; row += lanes<T>) {
     const std::int64_t taken = std::min(lanes<T>, rows - row);
     Vector<T> folded[lanes<T>];
@@ -292,6 +340,16 @@ MapLoop loop_of(MapOp op) {
   }
 }
 
+template <MapOp inner, MapOp... outers>
+MapLoop pair_among(MapOp outer, int side) {
+  MapLoop found = nullptr;
+  ((found = outer != outers ? found
+            : side == 0     ? &pair_loop<inner, outers, 0>
+                            : &pair_loop<inner, outers, 1>),
+   ...);
+  return found;
+}
+
 /// The cast between T and one of `Others`, in either direction.
 template <typename T, typename... Others>
 MapLoop cast_among(Dtype from, Dtype to) {
@@ -328,6 +386,13 @@ MapLoop find_map_loop(MapOp op, Dtype operand, Dtype result) {
   return operand == Dtype::UInt32 ? loop_of<std::uint32_t>(op) : nullptr;
 }
 
+MapLoop find_pair_loop(MapOp inner, MapOp outer, int side) {
+  using enum MapOp;
+  if (inner == Add) return pair_among<Add, Add, Subtract, Multiply, Maximum>(outer, side);
+  if (inner == Subtract) return pair_among<Subtract, Add, Subtract, Multiply>(outer, side);
+  return inner == Multiply ? pair_among<Multiply, Add, Subtract, Multiply>(outer, side) : nullptr;
+}
+
 FoldLoop find_fold_loop(ReduceOp op, Dtype dtype) {
   if (dtype == Dtype::Float32) return fold_of<float>(op);
   return dtype == Dtype::Int32 ? fold_of<std::int32_t>(op) : nullptr;
@@ -346,12 +411,16 @@ HWY_AFTER_NAMESPACE();
 namespace ferrule::detail::cpu {
 
 HWY_EXPORT(find_map_loop);
+HWY_EXPORT(find_pair_loop);
 HWY_EXPORT(find_fold_loop);
 HWY_EXPORT(find_squares_loop);
 HWY_EXPORT(find_rounding_loop);
 
 MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result) {
   return HWY_DYNAMIC_DISPATCH(find_map_loop)(op, operand, result);
+}
+MapLoop paired_loop(MapOp inner, MapOp outer, int side) {
+  return HWY_DYNAMIC_DISPATCH(find_pair_loop)(inner, outer, side);
 }
 FoldLoop vector_fold_loop(ReduceOp op, Dtype dtype) {
   return HWY_DYNAMIC_DISPATCH(find_fold_loop)(op, dtype);

@@ -195,6 +195,7 @@ template <typename T>
 HWY_INLINE void prefetch(const T* from, std::int64_t ahead) {
   __builtin_prefetch(
       reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + ahead * sizeof(T)));
+  asm volatile("");  // Or g++ may drop a loop of these, as one without effect.
 }
 
 template <typename V>
@@ -206,16 +207,32 @@ HWY_INLINE hn::TFromV<V> sum_of(V v) {
 template <typename V, std::size_t Count>
 HWY_INLINE void transpose(V (&rows)[Count]) {
   const hn::DFromV<V> tag;
+  // AVX2 is quick only within the halves of a vector, so they are transposed apart and exchanged.
+  constexpr std::size_t side = HWY_TARGET == HWY_AVX2 && sizeof(V) == 32 ? Count / 2 : Count;
   FERRULE_UNROLL
-  for (std::size_t round = Count; round > 1; round /= 2) {
+  for (std::size_t round = side; round > 1; round /= 2) {
     V next[Count];
     FERRULE_UNROLL
     for (std::size_t i = 0; i < Count / 2; ++i) {
-      next[i] = hn::ConcatEven(tag, rows[2 * i + 1], rows[2 * i]);
-      next[i + Count / 2] = hn::ConcatOdd(tag, rows[2 * i + 1], rows[2 * i]);
+      if constexpr (side < Count) {
+        const std::size_t first = i + i / (side / 2) * (side / 2);
+        next[2 * i] = hn::InterleaveLower(tag, rows[first], rows[first + side / 2]);
+        next[2 * i + 1] = hn::InterleaveUpper(tag, rows[first], rows[first + side / 2]);
+      } else {
+        next[i] = hn::ConcatEven(tag, rows[2 * i + 1], rows[2 * i]);
+        next[i + Count / 2] = hn::ConcatOdd(tag, rows[2 * i + 1], rows[2 * i]);
+      }
     }
     FERRULE_UNROLL
     for (std::size_t i = 0; i < Count; ++i) rows[i] = next[i];
+  }
+  if constexpr (side < Count) {
+    FERRULE_UNROLL
+    for (std::size_t i = 0; i < side; ++i) {
+      const V lower = hn::ConcatLowerLower(tag, rows[i + side], rows[i]);
+      rows[i + side] = hn::ConcatUpperUpper(tag, rows[i + side], rows[i]);
+      rows[i] = lower;
+    }
   }
 }
 
