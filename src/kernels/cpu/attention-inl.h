@@ -108,7 +108,8 @@ class Columns {
     }
     const std::int64_t step = job_.plan.layout.mask[3];
     if (kind == MaskKind::Causal) return mask_causally(block, first, taken);
-    if (job_.plan.layout.mask[2] == 0 && (job_.plan.layout.mask[1] == 0 || job_.plan.sharing() == 1))
+    if (job_.plan.layout.mask[2] == 0 &&
+        (job_.plan.layout.mask[1] == 0 || job_.plan.sharing() == 1))
       return mask_whole_keys(block, columns_[0].mask + first * step, taken);
     for (std::int64_t c = 0; c < count_; ++c) {
       const Rows<float> scores{block + c, block_columns};
@@ -141,13 +142,15 @@ class Columns {
 
   /// For a mask that is the same for all columns, as one of padding is.
   void mask_whole_keys(float* block, std::int64_t at, std::int64_t taken) const {
-    for (std::int64_t key = 0; key < taken; ++key, block += block_columns, at += job_.plan.layout.mask[3]) {
+    for (std::int64_t key = 0; key < taken;
+         ++key, block += block_columns, at += job_.plan.layout.mask[3]) {
       if (job_.plan.shape.mask == MaskKind::Boolean) {
         if (job_.mask[at] == std::byte{0}) std::fill_n(block, count_, -infinity);
         continue;
       }
       const Floats addend = splat(static_cast<float>(reinterpret_cast<const T*>(job_.mask)[at]));
-      for (std::int64_t c = 0; c < count_; c += lanes<float>) store(hn::Add(load(block + c), addend), block + c);
+      for (std::int64_t c = 0; c < count_; c += lanes<float>)
+        store(hn::Add(load(block + c), addend), block + c);
     }
   }
 

@@ -114,8 +114,7 @@ class Tiler {
   [[nodiscard]] std::int64_t best_tile(const Schedule& schedule, bool single_row) const {
     const std::int64_t bytes = std::max<std::int64_t>(1, schedule.element_registers - 1) *
                                static_cast<std::int64_t>(program_.widest_bytes);
-    const std::int64_t in_cache =
-        round_down(register_budget_bytes / bytes, 64);
+    const std::int64_t in_cache = round_down(register_budget_bytes / bytes, 64);
     return std::min(std::clamp<std::int64_t>(in_cache, 256, 4096),
                     largest_tile(schedule, single_row));
   }
@@ -132,9 +131,13 @@ class Tiler {
     tiling_.row_axis = transposed_axis(begin, end);
     if (tiling_.row_axis >= 0) {
       // Both ways, a run should be several cache lines, and more if a copy comes from memory.
-      const bool is_large_copy = program_.ops_per_element <= 1 && element_count(shape_) >= large_copy;
+      const bool is_large_copy =
+          program_.ops_per_element <= 1 && element_count(shape_) >= large_copy;
       capacity = std::min<std::int64_t>(largest, is_large_copy ? 16384 : 4096);
-      const std::int64_t side = capacity >= 16384 ? 128 : capacity >= 4096 ? 64 : capacity >= 256 ? 16 : 1;
+      const std::int64_t side = capacity >= 16384  ? 128
+                                : capacity >= 4096 ? 64
+                                : capacity >= 256  ? 16
+                                                   : 1;
       const std::int64_t rows = std::min(side, shape_[tiling_.row_axis]);
       tiling_.tile.columns = piece_of(length, round_down(capacity / rows, granule));
     } else {

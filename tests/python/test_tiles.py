@@ -1,0 +1,28 @@
+"""Fused kernels over arrays of many tiles, where the CPU carries work from one tile to the next."""
+
+import numpy as np
+import pytest
+
+import ferrule.core as mx
+from arrays import assert_matches, sample
+
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.heavy]
+
+
+@pytest.mark.parametrize("shape", [(3, 2001, 48), (40, 70, 3), (2, 300, 1500)])
+def test_statistics_of_each_image_and_channel(shape):
+    (x, values), (w, weights) = sample(shape), sample((shape[0], 1, shape[2]), seed=1)
+
+    def formula(xp, x, w):
+        y = xp.tanh((x - w) * w + 0.5)
+        centred = x - x.mean(1, keepdims=True)
+        return y, (y * w).sum(1), (x * w - 1).max(1), (centred * w * centred).mean(1)
+
+    for got, want in zip(formula(mx, x, w), formula(np, values, weights), strict=True):
+        assert_matches(got, want, mx.float32, 16, np.abs(want).max())
+
+
+@pytest.mark.parametrize("dtype", [mx.uint8, mx.bfloat16, mx.float32, mx.int64])
+def test_a_large_transpose(dtype):
+    x, values = sample((1031, 1100), dtype, 0, 100)
+    assert_matches(mx.contiguous(x.T), values.T)
