@@ -33,6 +33,9 @@ class FileSource final : public Source {
   }
 
   void expect() const override { file_->expect(offset_, size_bytes_); }
+  void check_mapping() const override {
+    if (is_mapped()) file_->require(offset_, size_bytes_);
+  }
 
   [[nodiscard]] std::shared_ptr<const Source> part(std::size_t offset,
                                                    std::size_t size_bytes) const override {

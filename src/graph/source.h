@@ -23,6 +23,8 @@ class Source {
   /// Whether reading a part costs less than reading all.
   [[nodiscard]] virtual bool reads_parts() const { return true; }
   [[nodiscard]] virtual bool is_mapped() const { return false; }
+  /// Throws IoError if what `fetch` has mapped can no longer be read.
+  virtual void check_mapping() const {}
   /// What `fetch` will count as.
   [[nodiscard]] virtual std::size_t counted_bytes() const;
   /// A hint that the bytes will soon be fetched.

@@ -105,8 +105,13 @@ Storage::Copy* Storage::find(DeviceId device) {
   return nullptr;
 }
 
+Storage::Copy Storage::readable(const Copy& copy) const {
+  if (source_ && memory_of(copy.buffer) == cpu) source_->check_mapping();
+  return copy;
+}
+
 Storage::Copy Storage::bring_to_host(const Label& label) {
-  if (const Copy* copy = find(cpu)) return *copy;
+  if (const Copy* copy = find(cpu)) return readable(*copy);
   if (source_) {
     Buffer buffer = source_->fetch();
     const bool is_mapped = buffer.allocation()->kind == Allocation::Kind::Mapping;
@@ -174,7 +179,7 @@ Storage::Copy Storage::on(const Device& device, const Label& label) {
     const std::shared_ptr<Submission>& writer = found->ready.submission();
     if (writer && writer->has_succeeded()) found->ready = {};
     placement_ = Placement::Placed;
-    return *found;
+    return readable(*found);
   }
   const std::uint64_t evictions = evictions_by_thread();
   Copy copy = device.id() == cpu                 ? bring_to_host(label)
@@ -307,7 +312,7 @@ bool Storage::is_unplaced() {
 std::optional<Storage::Copy> Storage::host_copy() {
   const std::lock_guard lock(mutex_);
   const Copy* copy = find(cpu);
-  return copy != nullptr ? std::optional(*copy) : std::nullopt;
+  return copy != nullptr ? std::optional(readable(*copy)) : std::nullopt;
 }
 
 void Storage::wait() {
@@ -326,7 +331,7 @@ void Storage::read(void* destination, std::size_t offset, std::size_t size_bytes
     lock.unlock();
     return source->read(destination, offset, size_bytes);
   }
-  const Copy copy = host != nullptr ? *host : copies_.empty() ? Copy{} : copies_.front();
+  const Copy copy = host != nullptr ? readable(*host) : copies_.empty() ? Copy{} : copies_.front();
   lock.unlock();
   if (!copy.buffer) {
     const Visit visit(*this);

@@ -115,6 +115,8 @@ class Storage {
   void keep(Copy copy);
 
   Copy* find(DeviceId device);
+  /// Another program may have cut the file that it maps.
+  [[nodiscard]] Copy readable(const Copy& copy) const;
   Copy bring_to_host(const Label& label);
   Copy share(const Device& device, const Label& label);
   Copy upload(const Device& device, const Label& label);

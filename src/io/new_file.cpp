@@ -20,7 +20,8 @@ namespace {
 
 std::string path_of(int descriptor) { return "/proc/self/fd/" + std::to_string(descriptor); }
 
-/// A file with no name yet, which is gone if the process is killed. -1 where there is no such thing.
+/// A file with no name yet, which is gone if the process is killed. -1 where there is no such
+/// thing.
 int open_unnamed([[maybe_unused]] const std::filesystem::path& beside) {
 #ifdef O_TMPFILE
   const std::filesystem::path folder = beside.has_parent_path() ? beside.parent_path() : ".";

@@ -16,6 +16,7 @@
 #include "runtime/device_scope.h"
 #include "runtime/device_state.h"
 #include "runtime/exit.h"
+#include "runtime/fork.h"
 
 namespace ferrule {
 namespace {
@@ -173,6 +174,7 @@ const Device& Device::get(DeviceId id) {
   if (handles[slot] == nullptr) {
     handles[slot] = new Device(open(id, detail::Lifetime::Process));
     detail::finish_work_at_exit();
+    detail::keep_usable_after_fork(handles[slot].load()->state());
   }
   return *handles[slot];
 }

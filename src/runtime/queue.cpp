@@ -292,6 +292,19 @@ void Queue::mark_seen(const std::exception_ptr& error) {
   if (unseen_error_ == error) unseen_error_ = nullptr;
 }
 
+void Queue::hold_for_fork() {
+  Lock lock(mutex_);
+  progress_.wait(lock, [&] { return (!starting_ || stalled_) && !collecting_; });
+  lock.release();
+}
+
+void Queue::forget_threads() {
+  starting_ = stalled_ = has_starter_ = has_watcher_ = false;
+  // The old ones count waiters that will never wake.
+  std::construct_at(&progress_);
+  std::construct_at(&chores_);
+}
+
 void Queue::wake_starter() {
   if (has_starter_) return chores_.notify_all();
   std::thread([self = shared_from_this(), this] {

@@ -82,6 +82,12 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void report_unseen_error();
   void mark_seen(const std::exception_ptr& error);
 
+  /// Waits until no work is half started or half collected, and keeps it so until it is resumed.
+  void hold_for_fork();
+  /// In the child, before it is resumed.
+  void forget_threads();
+  void resume_after_fork() { mutex_.unlock(); }
+
  private:
   using Lock = std::unique_lock<std::mutex>;
 

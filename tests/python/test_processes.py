@@ -187,3 +187,20 @@ assert x.sum().item() == 999000
 def test_exit_is_clean_while_daemon_threads_work(device, work):
     for _ in range(2):
         run(f"x = mx.ones((48, 48))\nkeep_busy(lambda: {work})", device.type.name)
+
+
+def test_a_child_finishes_the_work_that_was_in_flight():
+    run("""
+def check():
+    assert y[0, 0].item() == 400**3
+    z = y + y
+    mx.async_eval(z)
+    assert z[0, 0].item() == 2 * 400**3
+
+for _ in range(5):
+    y = x = mx.ones((400, 400))
+    for _ in range(3):
+        y = y @ x
+        mx.async_eval(y)
+    in_child(check)
+""")
