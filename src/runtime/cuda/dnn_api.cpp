@@ -1,5 +1,8 @@
 #include "runtime/cuda/dnn_api.h"
 
+#include <fmt/format.h>
+
+#include "ferrule/error.h"
 #include "runtime/shared_library.h"
 
 namespace ferrule::detail::cuda {
@@ -10,6 +13,15 @@ DnnApi::DnnApi() {
   std::size_t (*get_version)() = nullptr;
   library.bind(get_version, "cudnnGetVersion");
   version = get_version();
+  // Its builds for CUDA 12 and 13 have one name, and the later does not start on the earlier
+  // driver.
+  library.bind(get_version, "cudnnGetCudartVersion");
+  const auto toolkit = static_cast<int>(get_version() / 1000);
+  if (const DriverApi* driver = Loaded<DriverApi>::find();
+      driver != nullptr && driver->version / 1000 < toolkit) {
+    throw BackendError(fmt::format("{} is for CUDA {}, and the driver for CUDA {}", path, toolkit,
+                                   driver->version / 1000));
+  }
   library.bind(status_name, "cudnnGetErrorString");
   library.bind(create, "cudnnCreate");
   library.bind(destroy, "cudnnDestroy");

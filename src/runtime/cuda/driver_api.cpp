@@ -19,9 +19,11 @@ std::atomic<bool> forked{false};
 std::atomic<Result> first_fault{Result::Success};
 
 // The errors after which, as CUDA documents, all further work in the process fails: uncorrectable
-// memory errors, a kernel's bad access, instruction, assertion or timeout, and a destroyed context.
+// memory errors, a kernel's bad access, instruction, assertion or timeout, a destroyed context, an
+// MPS client that was ended, and a failure of another device that the GPU waited for.
 bool is_fatal(Result result) {
-  constexpr std::array codes{214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721};
+  constexpr std::array codes{214, 220, 226, 700, 702, 709, 710, 714,
+                             715, 716, 717, 718, 719, 721, 810, 911};
   return std::find(codes.begin(), codes.end(), static_cast<int>(result)) != codes.end();
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/environment.h"
 #include "gpu/nvrtc.h"
 #include "gpu/programs.h"
 #include "kernels/gpu/kernels.h"
@@ -14,16 +15,23 @@ namespace {
 
 constexpr std::array real_floats{Dtype::Float16, Dtype::BFloat16, Dtype::Float32, Dtype::Float64};
 
-// The back end's header takes other paths for the two.
+// The back end's header takes other paths for the oldest and for Hopper.
 constexpr int oldest = 75;
+constexpr int ampere = 80;  // The first with the tensor cores' instructions that kernels use.
 constexpr int hopper = 90;
+constexpr int newest = 1000;
 
-void check_compiles(const KernelDefinition& definition, int generation) {
+/// With KERNEL_TESTS_ARCHITECTURES=all, also for every other that NVRTC knows from `first` on.
+void check_compiles(const KernelDefinition& definition, int generation, int first = oldest) {
   const std::string name = unique_name(definition);
   const std::string source =
       inline_gpu_headers(Backend::Cuda, kernel_source(Backend::Cuda, definition, name));
-  INFO(definition.call, " for sm_", generation);
-  CHECK(cuda::compile(name, source, generation).find(name) != std::string::npos);
+  const bool wants_all = environment_text("KERNEL_TESTS_ARCHITECTURES") == "all";
+  for (const int each : Loaded<cuda::CompilerApi>::get().generations) {
+    if (each != cuda::target_generation(generation) && !(wants_all && each >= first)) continue;
+    INFO(definition.call, " for sm_", each);
+    CHECK(cuda::compile(name, source, each).find(name) != std::string::npos);
+  }
 }
 
 // A program that applies every op that takes `dtype`, and folds the results into one output.
@@ -182,12 +190,16 @@ TEST_CASE("gpu kernels: combining scatters, random words and the kernels for sig
   check_compiles(define_spectrum_copy(), hopper);
   for (const int vectors : {2, 32})
     check_compiles(define_packed_matvec(Dtype::Float16, {Coding::Affine, 4, 64}, vectors, true),
-                   80);
+                   ampere, ampere);
   for (const PackedFormat format :
        {PackedFormat{}, {Coding::Affine, 3, 64}, {Coding::Nvfp4, 4, 16}})
     check_compiles(define_packed_matvec(Dtype::BFloat16, format, 4, true), oldest);
-  check_compiles(define_tiled_attention(Dtype::Float16, 32), 80);
-  check_compiles(define_tiled_attention(Dtype::BFloat16, 256), hopper);
+  check_compiles(define_tiled_attention(Dtype::Float16, 32), ampere, ampere);
+  check_compiles(define_tiled_attention(Dtype::BFloat16, 256), hopper, ampere);
+  check_compiles(define_tiled_attention(Dtype::Float16, 64), newest, ampere);
+  check_compiles(
+      define_fused(softmax(Dtype::BFloat16), {.form = FusedForm::Rows, .inner_capacity = 1}),
+      newest);
   check_compiles(define_mask_as_bias(Dtype::Float16), hopper);
   check_compiles(define_settle_rows(Dtype::BFloat16), hopper);
   check_compiles(define_depthwise(Dtype::BFloat16, 4), oldest);
