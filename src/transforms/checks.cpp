@@ -171,7 +171,8 @@ bool is_sound(const Op& op, Inputs in) {
   const auto has = [&](std::size_t inputs, std::size_t numbers) {
     return in.size() == inputs && attributes.size() == numbers;
   };
-  const auto has_axis_first = [&] { return attributes[0] >= 0 && attributes[0] < in[0].ndim(); };
+  const auto is_axis = [&](std::int64_t axis) { return axis >= 0 && axis < in[0].ndim(); };
+  const auto has_axis_first = [&] { return is_axis(attributes[0]); };
   const auto has_own_dtype = [&](const Array& a) { return a.dtype() == op.dtype; };
   const bool keeps_dtype = !in.empty() && std::all_of(in.begin(), in.end(), has_own_dtype);
   if (element_count(op.shape) == 0 ||
@@ -202,8 +203,8 @@ bool is_sound(const Op& op, Inputs in) {
              op.code <= static_cast<int>(Mark::CallResult);
     case Kind::Transpose:
       return has(1, op.shape.size()) && !op.shape.empty() &&
-             is_like(transpose(in[0], Axes(attributes.begin(), attributes.end())), op) &&
-             *std::min_element(attributes.begin(), attributes.end()) == 0;
+             std::all_of(attributes.begin(), attributes.end(), is_axis) &&
+             is_like(transpose(in[0], Axes(attributes.begin(), attributes.end())), op);
     case Kind::Broadcast: return has(1, 0) && broadcasts_to(in[0].shape(), op.shape);
     case Kind::Slice: return in.size() == 1 && is_inside(op, op.shape, in[0].shape());
     case Kind::Alias:
