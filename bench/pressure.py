@@ -13,6 +13,7 @@ Models have real architectures and seeded weights, and are smaller on the CPU.
 
 import argparse
 import contextlib
+import ctypes
 import gc
 import importlib
 import io
@@ -219,16 +220,27 @@ def decode_under(folder: Path, limit: int, count: int) -> tuple[float, float]:
 
 
 def upload_bandwidth() -> float:
-    """From page-locked memory."""
-    previous = memory.set_wired_limit("2GiB")
+    """Of the driver's own copy from page-locked memory."""
+    driver = ctypes.CDLL("libcuda.so.1")
+
+    def call(name: str, *arguments: object) -> None:
+        if status := getattr(driver, name)(*arguments):
+            raise RuntimeError(f"{name} gave {status}")
+
+    context, host, device = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
+    size = ctypes.c_size_t(1 << 30)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    call("cuCtxSetCurrent", context)
+    call("cuMemHostAlloc", ctypes.byref(host), size, 0)
+    call("cuMemAlloc_v2", ctypes.byref(device), size)
     times = []
-    for _ in range(4):
-        data = mx.array(np.ones(1 << 28, np.float32))
+    for _ in range(5):
         start = time.perf_counter()
-        mx.eval(data)
+        call("cuMemcpyHtoD_v2", device, host, size)
         times.append(time.perf_counter() - start)
-    memory.set_wired_limit(previous)
-    return (1 << 30) / min(times)
+    call("cuMemFree_v2", device)
+    call("cuMemFreeHost", host)
+    return size.value / min(times)
 
 
 def stream(gpu: bool) -> None:
