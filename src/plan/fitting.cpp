@@ -167,8 +167,12 @@ FittedPlan fit(Tape& tape, const Premises& premises) {
     rerecord(tape, std::move(round));
     result = {find_or_make_plan(tape), true};
     memory = measure(tape, *result.plan, premises);
-    if (debug_enabled())
-      debug_log(fmt::format("that leaves a need of {}", format_size(memory.need)));
+    if (debug_enabled()) {
+      const Node& node = tape.node(result.plan->steps[memory.hungriest].root);
+      debug_log(fmt::format("that leaves a need of {}, at {} {}, step {} of {}",
+                            format_size(memory.need), op_name(node), to_string(node.shape),
+                            memory.hungriest, result.plan->steps.size()));
+    }
     if (memory.need <= memory.limit) break;
     const std::size_t excess = summed_excess(memory);
     const bool has_gained =

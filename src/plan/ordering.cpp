@@ -52,6 +52,14 @@ class GreedyOrder {
     return std::move(order_);
   }
 
+  /// Goes by `given` in place of depth.
+  std::vector<int> follow(std::span<const int> given) && {
+    for (const int task : given) {
+      if (!states_[task].is_done) run_with_followers(task);
+    }
+    return std::move(order_);
+  }
+
  private:
   struct State {
     std::vector<int> before;  ///< The deepest is last.
@@ -204,7 +212,9 @@ std::vector<int> order_for_lowest_peak(std::span<const Task> tasks,
     lowest = peak;
     best = std::move(greedy);
   }
-  return best;
+  // A peak in one place hides waste in the others, which would show once fitting has removed it.
+  std::vector<int> tidied = GreedyOrder(tasks, values, Foresight::On).follow(best);
+  return peak_bytes(tasks, values, tidied) <= lowest ? tidied : best;
 }
 
 }  // namespace ferrule::detail

@@ -22,8 +22,8 @@ struct TaskValue {
 std::ptrdiff_t peak_bytes(std::span<const Task> tasks, std::span<const TaskValue> values,
                           std::span<const int> order);
 
-/// `tasks` are in an order in which they can run, and that is the result unless a lower peak is
-/// found.
+/// `tasks` are in an order in which they can run, and the result keeps to it unless a lower peak is
+/// found, but for tasks that free memory, which run as soon as they can.
 std::vector<int> order_for_lowest_peak(std::span<const Task> tasks,
                                        std::span<const TaskValue> values);
 
