@@ -1,6 +1,7 @@
 #include "transforms/sweeps.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "ferrule/ops.h"
 #include "ops/checks.h"
@@ -43,7 +44,57 @@ class Total {
   void add(const Array& term, Window window) { parts_.emplace_back(term, std::move(window)); }
   [[nodiscard]] bool is_zero() const { return !whole_ && parts_.empty(); }
 
+  /// A sum of slices is laid out as `like` is, so that undoing a transposition copies nothing.
   Array take(const Array& like) {
+    const Strides& strides = like.strides();
+    if (whole_ || like.is_contiguous() || std::count(strides.begin(), strides.end(), 0) != 0)
+      return take_in_order(like);
+    Axes order(like.ndim());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(),
+                     [&](int a, int b) { return strides[a] > strides[b]; });
+    for (auto& [term, window] : parts_) {
+      term = make_transpose(term, order);
+      for (Shape* list : {&window.starts, &window.steps, &window.shape}) {
+        const Shape old = *list;
+        for (int axis = 0; axis < like.ndim(); ++axis) (*list)[axis] = old[order[axis]];
+      }
+    }
+    Axes back(like.ndim());
+    for (int axis = 0; axis < like.ndim(); ++axis) back[order[axis]] = axis;
+    return make_transpose(take_in_order(make_transpose(like, order)), back);
+  }
+
+ private:
+  /// The axis along which the parts lie side by side and fill the array, if they are views, which
+  /// no update could fuse with. It sorts them along that axis.
+  std::optional<int> tiled_axis(const Array& like) {
+    if (whole_ || parts_.size() < 2) return std::nullopt;
+    const Shape& some = parts_.front().second.shape;
+    const auto axis = static_cast<int>(
+        std::mismatch(some.begin(), some.end(), like.shape().begin()).first - some.begin());
+    if (axis == like.ndim()) return std::nullopt;
+    std::stable_sort(parts_.begin(), parts_.end(), [&](const auto& a, const auto& b) {
+      return a.second.starts[axis] < b.second.starts[axis];
+    });
+    std::int64_t end = 0;
+    for (const auto& [term, window] : parts_) {
+      Shape expected = like.shape();
+      expected[axis] = window.shape[axis];
+      if (!is_view(term.node()->kind) || term.shape() != expected || window.starts[axis] != end ||
+          window.steps != Shape(like.ndim(), 1))
+        return std::nullopt;
+      end += window.shape[axis];
+    }
+    return end == like.shape(axis) ? std::optional(axis) : std::nullopt;
+  }
+
+  Array take_in_order(const Array& like) {
+    if (const std::optional<int> axis = tiled_axis(like)) {
+      Arrays terms;
+      for (auto& [term, window] : std::exchange(parts_, {})) terms.push_back(std::move(term));
+      return make_concatenate(terms, *axis, default_device());
+    }
     Array sum = whole_ ? *whole_ : zeros_like(like);
     // The box around all that is not zero.
     Shape low = whole_ ? Shape(like.ndim(), 0) : like.shape();
@@ -65,7 +116,6 @@ class Total {
     return sum;
   }
 
- private:
   Tangent whole_;
   std::vector<std::pair<Array, Window>> parts_;
 };
