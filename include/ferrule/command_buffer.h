@@ -17,6 +17,7 @@
 namespace ferrule {
 
 namespace detail {
+class Encoder;
 class Queue;
 struct Recording;
 class Submission;
@@ -135,6 +136,8 @@ class CommandBuffer {
   Submitted commit(Commit mode = Commit::Asynchronous);
 
  private:
+  friend class detail::Encoder;
+
   detail::Recording& open_recording();
 
   std::shared_ptr<detail::Queue> queue_;

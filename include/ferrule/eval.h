@@ -28,6 +28,17 @@ void async_eval(const Array& first, const Rest&... rest) {
   async_eval(std::span<const Array>(arrays));
 }
 
+/// How a long eval learns that it should stop, as for Ctrl-C. Both run on the evaluating thread.
+struct Interruption {
+  /// Asked between stages, about ten times a second. It must not evaluate anything.
+  bool (*is_pending)();
+  /// Called once the eval has let go of its arrays, which stay valid. The eval throws what this
+  /// throws, and otherwise goes on.
+  void (*handle)();
+};
+/// For the whole process. It must live until it is replaced; null is none.
+void set_interruption(const Interruption* interruption);
+
 namespace memory {
 
 struct Prediction {

@@ -13,6 +13,21 @@ void evaluate_trees(const nb::args& trees) {
   Evaluate(arrays);
 }
 
+unsigned long main_thread = 0;
+
+/// Python's handlers may evaluate arrays, so they run only once the eval has unwound.
+constexpr Interruption keyboard{[] {
+                                  if (PyThread_get_thread_ident() != main_thread) return false;
+                                  const nb::gil_scoped_acquire held;
+                                  if (PyOS_InterruptOccurred() == 0) return false;
+                                  PyErr_SetInterrupt();  // Asking has cleared it.
+                                  return true;
+                                },
+                                [] {
+                                  const nb::gil_scoped_acquire held;
+                                  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+                                }};
+
 }  // namespace
 
 void bind_memory_names(nb::module_& m) {
@@ -50,6 +65,9 @@ void bind_memory_names(nb::module_& m) {
 }
 
 void bind_evaluation(nb::module_& m) {
+  main_thread = nb::cast<unsigned long>(
+      nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  set_interruption(&keyboard);
   m.def("eval", &evaluate_trees<eval>, nb::sig("def eval(*args: object) -> None"),
         "Computes the arrays, also those within lists, tuples and dicts, and waits for them.");
   m.def("async_eval", &evaluate_trees<async_eval>, nb::sig("def async_eval(*args: object) -> None"),

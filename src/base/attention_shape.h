@@ -42,18 +42,33 @@ struct AttentionShape {
   }
 };
 
-/// Where the gradients of one item of the batch lie in its row. That of q comes first. Those of q,
-/// k and v are (positions, heads, features), as the projections that made them will want. For
-/// sinks there are (heads, queries) terms to be summed over the queries, and then zeros.
+/// Where the gradients of one item of the batch lie in its row. Those of q, k and v are (positions,
+/// heads, features), as the projections that made them will want. With as many queries as keys they
+/// are *interleaved*: the three of a position lie side by side, as one projection would give them.
+/// For sinks there follow (heads, queries) terms to be summed over the queries, and then zeros.
 struct PackedGradients {
-  explicit PackedGradients(const AttentionShape& shape)
-      : k(shape.queries * shape.query_heads * shape.key_size),
-        v(k + shape.keys * shape.key_heads * shape.key_size),
-        sinks(v + shape.keys * shape.key_heads * shape.value_size),
-        size(sinks + (shape.has_sinks ? round_up(shape.query_heads * shape.queries, 8) : 0)) {}
+  struct Part {
+    std::int64_t first;
+    std::int64_t position_step;
+  };
 
-  std::int64_t k;
-  std::int64_t v;
+  explicit PackedGradients(const AttentionShape& shape)
+      : is_interleaved(shape.queries == shape.keys),
+        q{0, shape.query_heads * shape.key_size},
+        k{shape.queries * q.position_step, shape.key_heads * shape.key_size},
+        v{k.first + shape.keys * k.position_step, shape.key_heads * shape.value_size},
+        sinks(v.first + shape.keys * v.position_step),
+        size(sinks + (shape.has_sinks ? round_up(shape.query_heads * shape.queries, 8) : 0)) {
+    if (!is_interleaved) return;
+    k.first = q.position_step;
+    v.first = k.first + k.position_step;
+    q.position_step = k.position_step = v.position_step += v.first;
+  }
+
+  bool is_interleaved;
+  Part q;
+  Part k;
+  Part v;
   std::int64_t sinks;
   std::int64_t size;
 };

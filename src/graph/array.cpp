@@ -40,7 +40,7 @@ Array::Array(const Array& other) noexcept : node_(other.node_) {
 }
 
 void Array::release() noexcept {
-  if (node_->references.fetch_sub(1, std::memory_order_acq_rel) == 1) Node::destroy(node_);
+  if (node_->drop_reference()) Node::destroy(node_);
 }
 
 Array Array::from_host(const void* data, const Shape& shape, Dtype dtype) {

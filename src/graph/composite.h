@@ -70,9 +70,9 @@ struct FftParameters {
   FftShape shape;
 };
 
-/// Inputs, all contiguous: x of shape (m, k); the n rows of the weights, and their scales and
-/// biases if they have any. With indices each of those has one more axis in front, and two vectors
-/// of uint32 follow, which pick along those axes and are clamped to them.
+/// Inputs, all contiguous: x of shape (..., m, k); the n rows of the weights, and their scales and
+/// biases if they have any. With indices each of those is a matrix with one more axis in front, and
+/// two vectors of uint32 follow, which pick along those axes and are clamped to them.
 struct PackedProductParameters {
   static constexpr std::string_view name = "quantized_matmul";
 
@@ -88,7 +88,10 @@ inline PackedProductShape packed_product_shape(std::span<const Array> inputs,
                            .m = inputs[0].shape(-2),
                            .n = inputs[1].shape(-2),
                            .k = inputs[0].shape(-1)};
-  if (!shape.has_indices) return shape;
+  if (!shape.has_indices) {
+    for (int axis = 0; axis < inputs[0].ndim() - 2; ++axis) shape.m *= inputs[0].shape()[axis];
+    return shape;
+  }
   shape.pairs = inputs.back().size();
   shape.lefts = inputs[0].shape(0);
   shape.rights = inputs[1].shape(0);

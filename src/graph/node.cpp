@@ -108,7 +108,7 @@ void Node::destroy(Node* node) noexcept {
     Node* next = node->next_dead;
     for (Array& input : node->inputs) {
       Node* child = std::exchange(input.node_, nullptr);
-      if (child->references.fetch_sub(1, std::memory_order_acq_rel) == 1) {
+      if (child->drop_reference()) {
         child->next_dead = std::exchange(next, child);
       }
     }

@@ -99,6 +99,11 @@ struct Node {
   /// Destroys a node, and those that only it kept alive, without recursion.
   static void destroy(Node* node) noexcept;
 
+  /// Whether it was the last. A sole owner is spared the atomic update.
+  [[nodiscard]] bool drop_reference() noexcept {
+    return references.load(std::memory_order_acquire) == 1 ||
+           references.fetch_sub(1, std::memory_order_acq_rel) == 1;
+  }
   [[nodiscard]] bool is_evaluated() const noexcept {
     return evaluated.load(std::memory_order_acquire);
   }

@@ -6,9 +6,11 @@
 
 #include "ferrule/command_buffer.h"
 #include "ferrule/device.h"
+#include "runtime/batches.h"
 
 namespace ferrule::detail {
 
+class Backlog;
 struct Request;
 
 /// A byte position in a buffer that outlives the recording call.
@@ -18,6 +20,8 @@ struct Location {
   /// The part of the buffer that the array lies in.
   std::size_t reach_offset = 0;
   std::size_t reach_bytes = SIZE_MAX;
+  /// No work in flight writes it, nor does this command buffer.
+  bool is_settled = false;
 
   [[nodiscard]] Arg read() const {
     return Arg::read(*buffer, offset).within(reach_offset, reach_bytes);
@@ -26,7 +30,7 @@ struct Location {
     return Arg::write(*buffer, offset).within(reach_offset, reach_bytes);
   }
   [[nodiscard]] Location operator+(std::size_t bytes) const {
-    return {buffer, offset + bytes, reach_offset, reach_bytes};
+    return {buffer, offset + bytes, reach_offset, reach_bytes, is_settled};
   }
 };
 
@@ -45,7 +49,21 @@ class Encoder {
   [[nodiscard]] const Device& device() const { return device_; }
   /// If so, its commands will be dropped.
   [[nodiscard]] virtual bool is_rehearsing() const { return false; }
+  /// In a rehearsal, where kernels that are missing may be left to be built later.
+  [[nodiscard]] virtual Backlog* backlog() const { return nullptr; }
   CommandBuffer& commands() { return commands_; }
+
+  /// Says that the next dispatch is independent of those since the last one of which this was not
+  /// said, and that about `run_length` such follow one another.
+  void allow_batch(int run_length);
+  /// If the last dispatch can share the launch before it: the jobs that its batched form must have
+  /// room for. Otherwise 0.
+  [[nodiscard]] int batch_capacity() const {
+    return batchable_ == commands_.recording_->launches.size()
+               ? batcher_.capacity_for(*commands_.recording_, run_length_)
+               : 0;
+  }
+  void fold_into_batch(const Pipeline& batched, int capacity);
 
   /// Working memory with undefined contents, aligned to 256 and counted against the limit. Every
   /// call may return the same memory, so an op asks once, for all that its dispatches need.
@@ -58,6 +76,9 @@ class Encoder {
   const Device& device_;
   CommandBuffer commands_;
   Buffer scratch_;
+  Batcher batcher_;
+  std::size_t batchable_ = 0;  ///< The count of launches while the last one may be folded.
+  int run_length_ = 0;
 };
 
 }  // namespace ferrule::detail

@@ -75,6 +75,13 @@ struct MatmulLaunch {
   Location out;
 };
 
+/// A fused program with no rows, whose domain is the result of a product, in its order.
+struct Epilogue {
+  const FusedKernel& kernel;
+  const FusedLaunch& launch;
+  int slot;  ///< The only operand that reads the product.
+};
+
 /// Indices into one axis of a table. A negative index counts from the end.
 struct IndexOperand {
   Operand values;
@@ -264,6 +271,18 @@ class KernelSet {
   virtual void scan(Encoder& encoder, const ScanLaunch& launch) const = 0;
   virtual void arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const = 0;
   virtual void rope(Encoder& encoder, const RopeLaunch& launch) const = 0;
+
+  // Two steps in one. These give false, with nothing recorded, where there is no such kernel. What
+  // `launch.out` holds afterwards is undefined.
+  virtual bool matmul_and_then(Encoder& /*encoder*/, const MatmulLaunch& /*launch*/,
+                               const Epilogue& /*epilogue*/) const {
+    return false;
+  }
+  /// Writes the rows themselves in that order.
+  virtual bool sort(Encoder& /*encoder*/, const ArgSortLaunch& /*launch*/,
+                    Location /*sorted*/) const {
+    return false;
+  }
 
   // Where there is no kernel for a shape, the op runs as its decomposition.
   [[nodiscard]] virtual bool has_attention(const AttentionShape& shape,

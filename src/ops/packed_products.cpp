@@ -76,27 +76,30 @@ Array product_of(std::string_view op, const Array& x, QuantizedArray w,
            depth, name_of(x.dtype()), x.shape());
   }
   const Array rows = atleast_2d(astype(x, dtype));
-  const Arrays parts = w.biases ? Arrays{w.codes, astype(w.scales, dtype), astype(*w.biases, dtype)}
-                                : Arrays{w.codes, w.scales};
+  Arrays parts;
+  parts.reserve(4);
+  parts.push_back(w.codes);
+  parts.push_back(w.biases ? astype(w.scales, dtype) : std::move(w.scales));
+  if (w.biases) parts.push_back(astype(*w.biases, dtype));
   Array result =
       contraction == Contraction::AlongGroups
-          ? packed_product(op, rows, parts, format, indices)
+          ? packed_product(op, rows, std::move(parts), format, indices)
           : gather_mm(rows, unpacked_weights(parts, format, dtype), indices.left, indices.right);
   if (global_scale) {
     const Array each = take(flatten(*global_scale), indices_into(op, w.codes, indices.right), 0);
     result = astype(result * expand_dims(each / (largest_e4m3 * largest_e2m1), {-1, -2}), dtype);
   }
-  return x.ndim() == 1 ? squeeze(result, -2) : result;
+  if (x.ndim() == 1) return squeeze(result, -2);
+  return result;
 }
 
 }  // namespace
 
 Array composite_of(std::span<const Array> inputs, const PackedProductParameters& parameters) {
-  const PackedProductShape shape = packed_product_shape(inputs, parameters);
-  return make_composite(
-      parameters, decompose, inputs,
-      shape.has_indices ? Shape{shape.pairs, shape.m, shape.n} : Shape{shape.m, shape.n},
-      default_device());
+  Shape shape = inputs[0].shape();
+  shape.back() = inputs[1].shape(-2);
+  if (parameters.has_indices) shape.front() = inputs.back().size();
+  return make_composite(parameters, decompose, inputs, shape, default_device());
 }
 
 Array unpacked_weights(std::span<const Array> parts, PackedFormat format, Dtype dtype) {
@@ -108,13 +111,11 @@ Array unpacked_weights(std::span<const Array> parts, PackedFormat format, Dtype 
 
 Array packed_product(std::string_view op, const Array& x, Arrays parts, PackedFormat format,
                      const MatrixIndices& indices) {
-  const std::int64_t columns = parts[0].shape(-2);
   if (parts[0].ndim() == 2 && !indices.left && !indices.right) {
-    Shape shape = x.shape();
-    shape.back() = columns;
-    parts.insert(parts.begin(), flatten(x, 0, -2));
-    return reshape(composite_of(parts, PackedProductParameters{format, false}), shape);
+    parts.insert(parts.begin(), x);
+    return composite_of(parts, PackedProductParameters{format, false});
   }
+  const std::int64_t columns = parts[0].shape(-2);
   const Array left = indices_into(op, x, indices.left);
   const Array right = indices_into(op, parts[0], indices.right);
   Shape shape = common_shape(op, left.shape(), right.shape());

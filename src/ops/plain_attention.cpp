@@ -127,11 +127,13 @@ Array packed_gradients(std::span<const Array> all, const CompositeParameters& gi
   const AttentionShape shape = attention_shape(all, parameters);
   const Arrays gradients = plain_attention_gradients(all.first(all.size() - 1), parameters,
                                                      all.back(), MaskGradient::Skip);
+  const PackedGradients packed(shape);
   Arrays rows;
   for (const int i : {0, 1, 2})
-    rows.push_back(flatten(contiguous(swapaxes(astype(gradients[i], shape.dtype), 1, 2)), 1, 3));
+    rows.push_back(flatten(contiguous(swapaxes(astype(gradients[i], shape.dtype), 1, 2)),
+                           packed.is_interleaved ? 2 : 1, 3));
+  if (packed.is_interleaved) rows = {flatten(concatenate(rows, 2), 1, 2)};
   if (shape.has_sinks) {
-    const PackedGradients packed(shape);
     const Array terms = flatten(where(arange(shape.queries) == 0, gradients.back(), 0), 1, 3);
     rows.push_back(pad(astype(terms, shape.dtype),
                        {{0, 0}, {0, packed.size - packed.sinks - terms.shape(1)}}));
@@ -204,16 +206,23 @@ Arrays attention_gradients(std::span<const Array> inputs, const AttentionParamet
   Arrays all(inputs.begin(), inputs.end());
   all.push_back(cotangent);
   const Array rows = composite_of(all, AttentionGradientParameters{parameters});
-  Arrays gradients;
-  std::int64_t first = 0;
-  const auto take = [&](const Shape& shape) {
-    const std::int64_t begin = std::exchange(first, first + element_count(shape));
-    return unflatten(slice_axis(rows, 1, {begin, first}), 1, shape);
+  const AttentionShape shape = attention_shape(inputs, parameters);
+  const PackedGradients packed(shape);
+  const auto take = [](const Array& from, std::int64_t first, const Shape& sizes) {
+    const int last = from.ndim() - 1;
+    return unflatten(slice_axis(from, last, {first, first + element_count(sizes)}), last, sizes);
   };
-  for (const Array& input : inputs.first(3))
-    gradients.push_back(swapaxes(take({input.shape(2), input.shape(1), input.shape(3)}), 1, 2));
+  const Array whole =
+      packed.is_interleaved ? take(rows, 0, {shape.keys, packed.q.position_step}) : rows;
+  Arrays gradients;
+  for (const PackedGradients::Part& part : {packed.q, packed.k, packed.v}) {
+    const Shape& own = inputs[gradients.size()].shape();
+    const Shape sizes =
+        packed.is_interleaved ? Shape{own[1], own[3]} : Shape{own[2], own[1], own[3]};
+    gradients.push_back(swapaxes(take(whole, part.first, sizes), 1, 2));
+  }
   if (parameters.has_sinks) {
-    const Array terms = take({inputs[0].shape(1), inputs[0].shape(2), 1});
+    const Array terms = take(rows, packed.sinks, {shape.query_heads, shape.queries, 1});
     gradients.push_back(summed_to(astype(terms, inputs.back().dtype()), inputs.back()));
   }
   return gradients;

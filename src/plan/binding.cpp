@@ -30,7 +30,9 @@ void move_to_end(Shape& values, AxisMask axes) {
   values = std::move(moved);
 }
 
-void encode_fused(const Binding& binding, const FusedStep& fused) {
+/// Calls `use` with the launch.
+template <typename Use>
+auto with_launch(const Binding& binding, const FusedStep& fused, const Use& use) {
   const Tape& tape = binding.tape;
   const Node& domain = tape.node(fused.domain);
   FusedLaunch launch;
@@ -61,7 +63,12 @@ void encode_fused(const Binding& binding, const FusedStep& fused) {
   launch.reduced_rank = static_cast<int>(launch.shape.size() - kept);
   launch.operands = operands;
   launch.scalars = scalars;
-  fused.kernel->encode(binding.encoder, launch);
+  return use(launch);
+}
+
+void encode_fused(const Binding& binding, const FusedStep& fused) {
+  with_launch(binding, fused,
+              [&](const FusedLaunch& launch) { fused.kernel->encode(binding.encoder, launch); });
 }
 
 const FusedKernel& copy_kernel(DeviceId device, Dtype dtype) {
@@ -183,12 +190,33 @@ void encode_scan(const Binding& binding, EntryId id) {
                                          binding.locate(id)});
 }
 
-void encode_arg_sort(const Binding& binding, EntryId id) {
+ArgSortLaunch arg_sort_launch(const Binding& binding, EntryId id) {
   const EntryId input = binding.tape.inputs(id).front();
   const Node& source = binding.tape.node(input);
   const std::int64_t length = source.shape.back();
-  binding.kernels.arg_sort(binding.encoder, {source.dtype, source.size / length, length,
-                                             binding.locate(input), binding.locate(id)});
+  return {source.dtype, source.size / length, length, binding.locate(input), binding.locate(id)};
+}
+
+/// If the gather puts each row of what was sorted in its order.
+bool encode_sort(const Binding& binding, EntryId order, EntryId gather) {
+  const Tape& tape = binding.tape;
+  const Node& node = tape.node(gather);
+  const auto is_whole = [&](EntryId entry, EntryId of) {
+    const Node& view = tape.node(entry);
+    return view.contiguous && view.shape == node.shape && view.size == tape.node(of).size &&
+           view.dtype == tape.node(of).dtype && view.layout.offset == tape.node(of).layout.offset &&
+           binding.plan.value_of[entry] == binding.plan.value_of[of];
+  };
+  if (node.shape != tape.node(order).shape || !is_whole(tape.inputs(gather)[1], order) ||
+      !is_whole(tape.inputs(gather)[0], tape.inputs(order)[0]))
+    return false;
+  const auto last = std::ssize(node.shape) - 1;
+  for (std::int64_t axis = 0; axis < last; ++axis) {
+    if (node.shape[axis] != 1 && node.attributes[1 + axis] != axis) return false;
+  }
+  return node.attributes[0] == last && node.attributes[1 + last] < 0 &&
+         binding.kernels.sort(binding.encoder, arg_sort_launch(binding, order),
+                              binding.locate(gather));
 }
 
 MatrixOperand matrix_operand(const Binding& binding, EntryId entry, std::size_t rank) {
@@ -217,7 +245,7 @@ bool fold_last_batch_axis(MatmulLaunch& launch) {
   return true;
 }
 
-void encode_matmul(const Binding& binding, EntryId id) {
+MatmulLaunch matmul_launch(const Binding& binding, EntryId id) {
   const Node& node = binding.tape.node(id);
   const std::span<const EntryId> inputs = binding.tape.inputs(id);
   const std::size_t rank = node.shape.size();
@@ -233,10 +261,30 @@ void encode_matmul(const Binding& binding, EntryId id) {
   merge_axes(launch.batch, strides, launch.batch.size());
   while (!launch.batch.empty() && fold_last_batch_axis(launch)) {
   }
-  binding.kernels.matmul(binding.encoder, launch);
+  return launch;
+}
+
+/// If the program reads all of the product once, and in its order.
+bool encode_with_epilogue(const Binding& binding, EntryId product, const FusedStep& fused) {
+  const auto is_product = [&](const ProgramOperand& access) {
+    return access.opcode == Opcode::Load && binding.plan.value_of[access.entry] == product;
+  };
+  const auto found = std::find_if(fused.operands.begin(), fused.operands.end(), is_product);
+  const Node& node = binding.tape.node(product);
+  if (std::any_of(found + 1, fused.operands.end(), is_product) ||
+      binding.tape.node(found->entry).dtype != node.dtype ||
+      binding.tape.node(fused.domain).size != node.size)
+    return false;
+  const auto slot = static_cast<int>(found - fused.operands.begin());
+  return with_launch(binding, fused, [&](const FusedLaunch& launch) {
+    return is_contiguous(launch.shape, launch.operands[slot].strides) &&
+           binding.kernels.matmul_and_then(binding.encoder, matmul_launch(binding, product),
+                                           {*fused.kernel, launch, slot});
+  });
 }
 
 void encode_custom(const Binding& binding, const Step& step) {
+  if (binding.encoder.is_rehearsing()) return;  // It would run the user's code.
   std::vector<Arg> inputs;
   std::vector<Arg> outputs;
   for (const EntryId input : binding.tape.inputs(step.root)) {
@@ -246,8 +294,6 @@ void encode_custom(const Binding& binding, const Step& step) {
   binding.tape.node(step.root).payload_as<CustomPayload>().record(
       binding.encoder.device(), binding.encoder.commands(), inputs, outputs);
 }
-
-}  // namespace
 
 void encode_step(const Binding& binding, const Step& step) {
   const EntryId id = step.root;
@@ -261,9 +307,10 @@ void encode_step(const Binding& binding, const Step& step) {
     case Kind::Gather: return encode_indexed(binding, id);
     case Kind::ArgReduce: return encode_arg_reduce(binding, id);
     case Kind::Scan: return encode_scan(binding, id);
-    case Kind::ArgSort: return encode_arg_sort(binding, id);
+    case Kind::ArgSort:
+      return binding.kernels.arg_sort(binding.encoder, arg_sort_launch(binding, id));
     case Kind::Concatenate: return encode_concatenate(binding, id);
-    case Kind::Matmul: return encode_matmul(binding, id);
+    case Kind::Matmul: return binding.kernels.matmul(binding.encoder, matmul_launch(binding, id));
     case Kind::Composite: return encode_composite(binding, id);
     case Kind::Custom: return encode_custom(binding, step);
     case Kind::Input:
@@ -276,6 +323,28 @@ void encode_step(const Binding& binding, const Step& step) {
     case Kind::Call:
     case Kind::Result:
     case Kind::Output: break;  // These are never a step's root.
+  }
+}
+
+bool encode_together(const Binding& binding, const Step& step, const Step& next) {
+  return next.fused ? encode_with_epilogue(binding, step.root, *next.fused)
+                    : encode_sort(binding, step.root, next.root);
+}
+
+}  // namespace
+
+void encode_steps(const Binding& binding, StepId first, StepId end) {
+  const std::vector<Step>& steps = binding.plan.steps;
+  for (StepId id = first; id < end; ++id) {
+    const Step& step = steps[id];
+    if (id + 1 < end && steps[id + 1].link == Step::Link::Finishes &&
+        encode_together(binding, step, steps[id + 1])) {
+      ++id;
+      continue;
+    }
+    if (id != first && step.link == Step::Link::Beside)
+      binding.encoder.allow_batch(step.run_length);
+    encode_step(binding, step);
   }
 }
 

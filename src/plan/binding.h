@@ -30,6 +30,7 @@ struct Binding {
   std::span<const Location> places;  ///< Where each of the stage's values starts.
 };
 
-void encode_step(const Binding& binding, const Step& step);
+/// Those from `first` up to `end`.
+void encode_steps(const Binding& binding, StepId first, StepId end);
 
 }  // namespace ferrule::detail

@@ -46,7 +46,11 @@ bool cut_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
       axes[axes.size() - 2] = axes.back() = 0;
       return axis == 0;
     }
-    std::fill(axes.begin() + (axis == 0 ? 0 : 1), axis == 0 ? axes.begin() + 1 : axes.end(), 0);
+    if (axis + 1 < rank_of(tape.node(id))) {
+      axes[0] = axis;
+    } else {
+      std::fill(axes.begin() + 1, axes.end(), 0);
+    }
     return true;
   }
   if (attention_in(parameters) != nullptr) {

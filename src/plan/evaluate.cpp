@@ -9,8 +9,10 @@
 #include "ferrule/eval.h"
 #include "plan/file_copies.h"
 #include "plan/fitting.h"
+#include "plan/interruption.h"
 #include "plan/paging.h"
 #include "plan/prediction.h"
+#include "plan/preparing.h"
 #include "plan/running.h"
 #include "runtime/capture.h"
 #include "runtime/device_state.h"
@@ -52,6 +54,7 @@ namespace {
 void run(Tape& tape, Commit mode) {
   const FittedPlan fitted = fit(tape);
   if (fitted.is_rewritten) evals_fitted.add();
+  prepare_kernels(tape, *fitted.plan);
   run_plan(tape, *fitted.plan, mode);
 }
 
@@ -97,10 +100,13 @@ void compute(std::span<const Array> arrays, Commit mode) {
     return;
   }
   const CapturedSpan span("eval", "eval");
-  try {
-    plan_and_run(arrays, mode);
-  } catch (const OutOfMemory& error) {
-    throw OutOfMemory(error.what() + advice_for(arrays));
+  for (;; handle_interruption()) {
+    try {
+      return plan_and_run(arrays, mode);
+    } catch (const OutOfMemory& error) {
+      throw OutOfMemory(error.what() + advice_for(arrays));
+    } catch (const Interrupted&) {  // What is left of the graph is whole.
+    }
   }
 }
 

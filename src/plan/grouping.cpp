@@ -10,6 +10,8 @@ namespace {
 /// would hold ten times the memory that running the sums one by one does.
 constexpr int most_computed_operands = 4;
 
+constexpr std::size_t most_repeats = 4;
+
 Space other_than(Space space) { return space == Space::Root ? Space::Other : Space::Root; }
 
 bool is_fusible(Kind kind) { return kind == Kind::Map || kind == Kind::Reduce; }
@@ -46,8 +48,9 @@ class Grouper {
   };
 
   struct Users {
-    int first_group = -1;  ///< The earliest fused group. Later ones were made before it.
-    bool has_later_group = false;
+    /// The fused groups, up to one more than `most_repeats`. Later ones were made first.
+    SmallVector<int, 2> groups;
+    int first_group = -1;
     bool has_rows_guard = false;
     EntryId first_plain = never;  ///< The earliest root that needs it in memory.
   };
@@ -102,7 +105,9 @@ class Grouper {
   void note_uses(int group, EntryId member) {
     for (const EntryId input : fused_inputs(tape_, member)) {
       Users& users = users_[values_[input].value];
-      users.has_later_group |= users.first_group != -1 && users.first_group != group;
+      if (users.groups.size() <= most_repeats &&
+          std::find(users.groups.begin(), users.groups.end(), group) == users.groups.end())
+        users.groups.push_back(group);
       users.first_group = std::max(users.first_group, group);
     }
   }
@@ -110,25 +115,55 @@ class Grouper {
   bool try_join(EntryId id) {
     const Users& users = users_[id];
     if (users.first_group == -1) return false;
-    Group& group = result_.groups[users.first_group];
-    if (users.first_plain <= group.root || tape_.node(id).device != tape_.node(group.root).device) {
-      return false;
-    }
-    if (reads_array_being_updated(id, group)) return false;
-    const bool is_stored =
-        values_[id].is_kept || users.has_later_group || users.first_plain != never;
-    Proposal proposal{{group.root, {}, group.domain, group.rows}, {id, {}, is_stored}, {}, {}};
-    if (!settle_reach(demands_[users.first_group], proposal) || !admits(proposal)) return false;
-    add_demands(proposal.group, proposal.member, proposal.demands);
-    if (!fits(group, proposal)) return false;
+    const bool is_wanted_whole = values_[id].is_kept || users.first_plain != never;
+    if (!is_wanted_whole && users.groups.size() > 1 && widens(id) && try_repeat(id)) return true;
+    std::optional<Proposal> proposal =
+        propose(id, users.first_group, is_wanted_whole || users.groups.size() > 1);
+    if (proposal) accept(users.first_group, std::move(*proposal));
+    return proposal.has_value();
+  }
 
+  [[nodiscard]] bool widens(EntryId id) const {
+    const Node& node = tape_.node(id);
+    return node.kind == Kind::Map && static_cast<MapOp>(node.op) == MapOp::Cast &&
+           size_of(node.dtype) > size_of(tape_.node(tape_.inputs(id).front()).dtype);
+  }
+
+  /// Has every group that uses the value compute it.
+  bool try_repeat(EntryId id) {
+    const SmallVector<int, 2>& groups = users_[id].groups;
+    if (groups.size() > most_repeats) return false;
+    std::vector<Proposal> proposals;
+    for (const int group : groups) {
+      std::optional<Proposal> proposal = propose(id, group, false);
+      if (!proposal) return false;
+      proposals.push_back(std::move(*proposal));
+    }
+    for (std::size_t i = 0; i < groups.size(); ++i) accept(groups[i], std::move(proposals[i]));
+    return true;
+  }
+
+  std::optional<Proposal> propose(EntryId id, int index, bool is_stored) {
+    const Group& group = result_.groups[index];
+    if (users_[id].first_plain <= group.root ||
+        tape_.node(id).device != tape_.node(group.root).device ||
+        reads_array_being_updated(id, group))
+      return std::nullopt;
+    Proposal proposal{{group.root, {}, group.domain, group.rows}, {id, {}, is_stored}, {}, {}};
+    if (!settle_reach(demands_[index], proposal) || !admits(proposal)) return std::nullopt;
+    add_demands(proposal.group, proposal.member, proposal.demands);
+    if (!fits(group, proposal)) return std::nullopt;
+    return proposal;
+  }
+
+  void accept(int index, Proposal proposal) {
+    Group& group = result_.groups[index];
     group.domain = proposal.group.domain;
     group.rows = proposal.group.rows;
     group.members.push_back(std::move(proposal.member));
-    demands_[users.first_group] = std::move(proposal.demands);
+    demands_[index] = std::move(proposal.demands);
     for (Guard& guard : proposal.guards) result_.guards.push_back(std::move(guard));
-    note_uses(users.first_group, id);
-    return true;
+    note_uses(index, group.members.back().entry);
   }
 
   /// A kernel that reads an array cannot update it in place, and the array may be far larger than

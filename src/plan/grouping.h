@@ -5,7 +5,7 @@
 // group reaches it in one way only; otherwise it is the root of a new group. If it is held, or
 // later groups use it too, the group stores it as one more output. A group runs in its root's
 // place, before all other users of its members, so groups form no cycle, and the walk takes linear
-// time.
+// time. A cast to a wider dtype joins each of a few groups instead, as its input is less to read.
 //
 // A group starts with one space of indices: its root's. Meeting a Reduce gives it a second one. If
 // the Reduce has the root's shape (a mean, a logsumexp), the root's space turns out to be the rows.

@@ -1,9 +1,10 @@
-// Making a plan: group, lower, order, then work out how long each entry is needed.
+// Making a plan: group, lower, order, link, then work out how long each entry is needed.
 #include "plan/plan.h"
 
 #include <algorithm>
 
 #include "plan/grouping.h"
+#include "plan/links.h"
 #include "plan/lowering.h"
 #include "plan/ordering.h"
 #include "plan/values.h"
@@ -25,6 +26,19 @@ std::vector<int> choose_order(const Tape& tape, const Values& values, std::span<
     sizes.push_back({tape.node(id).size_bytes(), values[id].is_kept || tape[id].is_held});
   }
   return order_for_lowest_peak(tasks, sizes);
+}
+
+void plan_steps_of_entries(const Tape& tape, const Grouping& grouping, Plan& plan) {
+  std::vector<StepId>& computed_at = plan.step_of;
+  computed_at.resize(tape.size(), -1);
+  for (StepId id = 0; id < static_cast<StepId>(plan.steps.size()); ++id) {
+    computed_at[plan.steps[id].root] = id;
+    for (const EntryId value : plan.steps[id].writes) computed_at[value] = id;
+  }
+  for (const Group& group : grouping.groups) {
+    for (const Member& member : group.members)
+      computed_at[member.entry] = std::max(computed_at[member.entry], computed_at[group.root]);
+  }
 }
 
 void plan_values(const Tape& tape, const Values& values, Plan& plan) {
@@ -78,32 +92,30 @@ bool Guard::evaluate(const Tape& tape) const {
     case Test::WholeRows:
       return kernels_for(node.device)
           .takes_whole_rows(node.size, tape.node(other).size / node.size);
+    case Test::Small: return node.size_bytes() <= most_bytes_of_small_step;
     case Test::Viewable: break;
   }
   return follow(tape, node, path).has_value();
 }
 
-Plan make_plan(const Tape& tape) {
+std::shared_ptr<const Plan> make_plan(const Tape& tape) {
   const Values values(tape);
   Grouping grouping = group_entries(tape, values);
   std::vector<Step> steps;
   steps.reserve(grouping.groups.size());
   for (const Group& group : grouping.groups) steps.push_back(lower_group(tape, values, group));
 
-  Plan plan;
+  auto made = std::make_shared<Plan>();
+  Plan& plan = *made;
   plan.guards = std::move(grouping.guards);
-  std::vector<StepId>& computed_at = plan.step_of;
-  computed_at.resize(tape.size(), -1);
-  for (const int index : choose_order(tape, values, steps)) {
-    const auto id = static_cast<StepId>(plan.steps.size());
-    const Step& step = plan.steps.emplace_back(std::move(steps[index]));
-    computed_at[step.root] = id;
-    for (const EntryId value : step.writes) computed_at[value] = id;
-    for (const Member& member : grouping.groups[index].members) computed_at[member.entry] = id;
-  }
+  plan.steps.reserve(steps.size());
+  for (const int index : choose_order(tape, values, steps))
+    plan.steps.push_back(std::move(steps[index]));
+  if (tape.fusion() == Fusion::On) link_steps(tape, values, plan.steps, plan.guards);
+  plan_steps_of_entries(tape, grouping, plan);
   plan_values(tape, values, plan);
   if (!plan.steps.empty()) plan_releases(tape, values, plan);
-  return plan;
+  return made;
 }
 
 }  // namespace ferrule::detail

@@ -5,6 +5,7 @@
 // one, or repeats one.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -24,6 +25,7 @@ struct Guard {
     SameShape,  ///< `entry` and `other` have the same squeezed shape.
     WholeRows,  ///< The device takes whole rows of the Reduce `entry`, whose input is `other`.
     Viewable,   ///< The layout of `entry` can be taken along `path`.
+    Small,      ///< `entry` is within `most_bytes_of_small_step`.
   };
 
   [[nodiscard]] bool evaluate(const Tape& tape) const;
@@ -59,6 +61,13 @@ struct Reuse {
 };
 
 struct Step {
+  /// To the step before: see Note [Linked steps].
+  enum class Link : std::uint8_t {
+    None,
+    Beside,    ///< It is like that one, and needs nothing from the run so far.
+    Finishes,  ///< It alone reads that one's result.
+  };
+
   EntryId root = no_entry;
   DeviceId device;
   SmallVector<EntryId, 4> reads;  ///< Values, each once.
@@ -66,6 +75,9 @@ struct Step {
   SmallVector<Reuse, 2> reuses;
   std::optional<FusedStep> fused;
   std::vector<EntryId> releases;  ///< Entries that no later step looks at.
+  Link link = Link::None;
+  int run_length = 1;
+  StepId last_of_run = 0;
 };
 
 struct ValuePlan {
@@ -81,12 +93,13 @@ struct Plan {
   std::vector<Step> steps;
   std::vector<EntryId> value_of;     ///< For each entry.
   std::vector<EntryId> original_of;  ///< For each entry: itself, or the one that it repeats.
-  /// For each entry: the step that computes it, even in passing, or -1.
+  /// For each entry: the step that computes it, even in passing, or -1. If several do, the last.
   std::vector<StepId> step_of;
   std::vector<ValuePlan> values;  ///< For each entry; used where that is a value.
   std::vector<EntryId> aliased_inputs;
+  mutable std::atomic<bool> is_prepared{false};  ///< See preparing.h.
 };
 
-Plan make_plan(const Tape& tape);
+std::shared_ptr<const Plan> make_plan(const Tape& tape);
 
 }  // namespace ferrule::detail

@@ -83,7 +83,7 @@ std::shared_ptr<const Plan> find_or_make_plan(const Tape& tape) {
     }
   }
   const CapturedSpan span("plan", "plan");
-  auto plan = std::make_shared<const Plan>(make_plan(tape));
+  std::shared_ptr<const Plan> plan = make_plan(tape);
   plans_built.add();
   cache->add(std::move(key), plan);
   return plan;

@@ -175,6 +175,7 @@ class Rehearsal final : public Stager {
     CountingEncoder(const Device& device, Rehearsal& rehearsal)
         : Encoder(device), rehearsal_(rehearsal) {}
     [[nodiscard]] bool is_rehearsing() const override { return true; }
+    [[nodiscard]] Backlog* backlog() const override { return rehearsal_.how_.backlog; }
 
     std::size_t scratch_bytes = 0;
 
@@ -321,11 +322,7 @@ class Rehearsal final : public Stager {
   void launch(const Device& device) override {
     Ledger& ledger = ledger_of(device);
     CountingEncoder encoder(device, *this);
-    const Binding bound = binding(encoder);
-    for (StepId id = first_; id < end_ && how_.is_exact; ++id) {
-      // Recording a user's op runs the user's code.
-      if (tape_[plan_.steps[id].root].kind != Kind::Custom) encode_step(bound, plan_.steps[id]);
-    }
+    if (how_.is_exact) encode_steps(binding(encoder), first_, end_);
     std::size_t own_bytes = encoder.scratch_bytes;
     for (const Slot& slot : slots())
       own_bytes += slot.size_bytes + std::min(slot.size_bytes, 2 * ledger.granule());

@@ -30,6 +30,8 @@ struct Rehearsing {
   bool lists_buffers = false;
   /// To be brought onto their devices at the end, as `eval` does with data from the host.
   std::span<const Array> targets = {};
+  /// Where an exact rehearsal leaves the kernels that are missing, in place of building them.
+  Backlog* backlog = nullptr;
 };
 
 struct Forecast {

@@ -5,6 +5,7 @@
 #include "base/counters.h"
 #include "ferrule/error.h"
 #include "plan/checks.h"
+#include "plan/interruption.h"
 #include "plan/paging.h"
 #include "plan/stages.h"
 #include "runtime/device_state.h"
@@ -14,6 +15,9 @@ namespace {
 
 /// How far the host may run ahead of a device.
 constexpr std::size_t stages_in_flight = 32;
+/// The same for `async_eval` on a GPU, so that queueing a decoder's next step, in which its caches
+/// may grow, does not hold up this step's token.
+constexpr std::size_t stages_queued_ahead = 256;
 /// How far a stage looks for something to fetch ahead.
 constexpr StepId steps_foreseen = 32;
 
@@ -68,8 +72,10 @@ class Runner final : public Stager {
 
  private:
   void begin_stage(const Device& device) override {
+    poll_interruption_();
     had_nan_ = checks && check_inputs(tape_, plan_, plan_.steps[first_]);
-    device.wait_for_capacity(stages_in_flight);
+    const bool runs_ahead = mode_ == Commit::Asynchronous && device.id() != cpu && !tape_.spills();
+    device.wait_for_capacity(runs_ahead ? stages_queued_ahead : stages_in_flight);
   }
 
   [[nodiscard]] bool is_away(const Device& device, EntryId value) const override {
@@ -102,8 +108,7 @@ class Runner final : public Stager {
   void launch(const Device& device) override {
     Encoder encoder(device);
     for (const Slot& slot : slots()) encoder.commands().wait(slot.copy.ready);
-    const Binding bound = binding(encoder);
-    for (StepId step = first_; step < end_; ++step) encode_step(bound, plan_.steps[step]);
+    encode_steps(binding(encoder), first_, end_);
     const bool is_awaited = may_fail(first_);
     std::vector<Ahead> uploads;
     if (diary_ && !is_awaited) uploads = fetch_ahead(device, encoder.commands());
@@ -179,6 +184,7 @@ class Runner final : public Stager {
 
   Tape& own_tape_;
   const Commit mode_;
+  InterruptionPoll poll_interruption_;
   bool had_nan_ = false;
   bool fetches_ahead_ = true;
   std::optional<Diary> diary_;

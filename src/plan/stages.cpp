@@ -11,7 +11,7 @@ namespace {
 
 /// The first stage is short, so that the device starts while the host binds the next.
 constexpr StepId steps_in_first_stage = 16;
-constexpr StepId steps_in_a_stage = 64;
+constexpr StepId steps_in_a_stage = 128;
 /// A stage holds all its inputs and outputs at once, so this bounds what staging adds to the peak.
 /// A step that writes more is a stage of its own.
 constexpr std::size_t bytes_in_a_stage = 4 * mebibyte;
@@ -23,15 +23,18 @@ void Stager::run(Length length) {
   StepId most_steps = length == Length::OneStep ? 1 : steps_in_a_stage;
   for (first_ = 0; first_ < step_count; first_ = end_) {
     const StepId wanted = std::min(most_steps, first_ == 0 ? steps_in_first_stage : most_steps);
+    StepId limit = std::min(first_ + wanted, step_count);
+    if (most_steps == steps_in_a_stage)
+      limit = std::max(limit, plan_.steps[limit - 1].last_of_run + 1);
     const Device& device = Device::get(plan_.steps[first_].device);
     try {
       begin_stage(device);
-      choose_steps(device, std::min(first_ + wanted, step_count));
+      choose_steps(device, limit);
       allocate_slots(device);
       launch(device);
     } catch (const OutOfMemory&) {
       if (end_ - first_ > 1) {
-        most_steps = (end_ - first_) / 2;  // Shorter stages hold less at once.
+        most_steps = std::min(end_ - first_, most_steps) / 2;  // Shorter stages hold less at once.
       } else if (!make_way()) {
         clear_stage();
         throw;
@@ -57,6 +60,7 @@ Binding Stager::binding(Encoder& encoder) const {
 
 void Stager::choose_steps(const Device& device, StepId limit) {
   std::size_t stage_bytes = 0;
+  std::size_t dead_bytes = 0;
   for (StepId id = first_; id < limit && plan_.steps[id].device == device.id(); ++id) {
     if (id != first_ && (may_fail(id) || may_fail(first_))) return;
     const Step& step = plan_.steps[id];
@@ -81,7 +85,10 @@ void Stager::choose_steps(const Device& device, StepId limit) {
       if (!is_reused(value)) step_bytes += tape_.node(value).size_bytes();
     }
     stage_bytes += step_bytes;
-    if (id != first_ && step_bytes != 0 && stage_bytes > bytes_in_a_stage) {
+    // A longer stage adds to the peak only what its steps leave to be freed.
+    const bool is_free =
+        step.link != Step::Link::None && dead_bytes <= bytes_in_a_stage && !tape_.spills();
+    if (id != first_ && step_bytes != 0 && stage_bytes > bytes_in_a_stage && !is_free) {
       end_ = id;
       return;
     }
@@ -92,6 +99,12 @@ void Stager::choose_steps(const Device& device, StepId limit) {
     }
     for (const EntryId value : step.writes) {
       if (!is_reused(value)) add_slot({{}, tape_.node(value).size_bytes(), true, false}, value, id);
+    }
+    for (const EntryId value : step.reads) {
+      const Slot& slot = slots_[slot_of_[value]];
+      const bool is_held = slot.is_input ? tape_[value].is_held : plan_.values[value].is_kept;
+      if (slot.value == value && plan_.values[value].last_use == id && !is_held)
+        dead_bytes += slot.size_bytes;
     }
   }
 }
@@ -142,8 +155,9 @@ void Stager::allocate_slots(const Device& device) {
       slot.copy.buffer = allocate(
           device, {slot.size_bytes, Ordering::QueueOrdered, label_of(tape_.node(slot.value))});
     } else {
-      slot.copy.offset =
-          arena.add(slot.size_bytes, slot.first_step, plan_.values[slot.value].last_use);
+      const StepId last = plan_.values[slot.value].last_use;
+      slot.copy.offset = arena.add(slot.size_bytes, slot.first_step,
+                                   std::max(last, plan_.steps[last].last_of_run));
       has_temporaries = true;
     }
   }
@@ -155,7 +169,8 @@ void Stager::allocate_slots(const Device& device) {
     const Slot& slot = slots_[slot_of_[value]];
     const Storage::Copy& copy = slot.copy;
     places_[value] = {copy.buffer ? &copy.buffer : &temporaries_, copy.offset, copy.offset,
-                      slot.size_bytes};
+                      slot.size_bytes,
+                      slot.is_input && !slot.has_changed_hands && !copy.ready.submission()};
   }
 }
 

@@ -5,9 +5,9 @@
 #include <mutex>
 
 #include "ferrule/error.h"
-#include "graph/nodes.h"
 #include "graph/trace.h"
 #include "plan/composites.h"
+#include "plan/shortcuts.h"
 
 namespace ferrule::detail {
 namespace {
@@ -157,7 +157,7 @@ bool Tape::record(std::span<const Array> first) {
 }
 
 /// Settles what an unevaluated node stands for, before its inputs are visited.
-void Tape::prepare(const Array& array) {
+void Tape::prepare(const Array& array) const {
   Node& node = *array.node();
   if (node.kind == Kind::Placeholder) {
     throw InvalidArgument(
@@ -165,7 +165,11 @@ void Tape::prepare(const Array& array) {
         "or scan traces that function, nor afterwards. Return it, or list it in compile's "
         "outputs.");
   }
-  if (is_traced(node)) keep_inputs(array);
+  if (is_traced(node)) {
+    keep_inputs(array);
+  } else if (fusion_ == Fusion::On) {
+    take_shortcut(node, claims().running);
+  }
   if (node.kind == Kind::Output && node.inputs.front().is_evaluated()) {
     const Node& producer = *node.inputs.front().node();
     node.set_evaluated(

@@ -72,7 +72,7 @@ class Tape {
  private:
   /// `first` comes before the targets. False if it met another eval's claim.
   bool record(std::span<const Array> first);
-  static void prepare(const Array& array);
+  void prepare(const Array& array) const;
   void append(const Array& array);
   EntryId add_entry(const Array& array, Kind kind);
   void add_edge(EntryId input);

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -75,9 +76,12 @@ struct KernelTraits {
   /// A buffer counts as a pointer.
   std::optional<std::vector<std::size_t>> parameter_sizes = {};
   std::optional<std::vector<ArgumentSlot>> slots = {};
+  /// Whether all that a launch does is enqueue kernels that follow from its arguments, so that CUDA
+  /// may replay them without it.
+  bool only_enqueues = false;
 };
 
-class Kernel {
+class Kernel : public std::enable_shared_from_this<Kernel> {
  public:
   Kernel(std::string name, KernelTraits traits)
       : name_(std::move(name)), traits_(std::move(traits)) {}

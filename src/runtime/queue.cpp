@@ -16,6 +16,8 @@ namespace {
 constexpr std::chrono::seconds idle_thread_lifetime{2};
 constexpr std::chrono::seconds bounded_patience{3};
 constexpr std::size_t most_spare_recordings = 8;
+/// On an H100, this many launches take longer than waking a thread does.
+constexpr std::size_t fewest_handed_over = 8;
 
 struct Registry {
   std::mutex mutex;
@@ -86,6 +88,8 @@ std::shared_ptr<Submission> Queue::commit(std::unique_ptr<Recording> recording, 
   const bool must_free = !recording->held_until_done.empty() && mode != Commit::WillWait;
   const bool must_tell = !recording->signals.empty() || !recording->handlers.empty();
   const bool needs_watcher = !is_host() && (must_free || must_tell);
+  const bool is_slow_to_start = is_host() || (driver_->info().backend == Backend::Cuda &&
+                                              recording->launches.size() >= fewest_handed_over);
   auto work = std::make_shared<Submission>(shared_from_this(), std::move(recording));
 
   Lock lock(mutex_);
@@ -94,7 +98,8 @@ std::shared_ptr<Submission> Queue::commit(std::unique_ptr<Recording> recording, 
     buffer.allocation()->last_use.store(work->tick_, std::memory_order_relaxed);
   }
   waiting_.push_back(work);
-  const bool may_start_here = waiting_.size() == 1 && (!is_host() || mode == Commit::WillWait);
+  const bool may_start_here =
+      waiting_.size() == 1 && (!is_slow_to_start || mode == Commit::WillWait);
   if (may_start_here && can_start_without_waiting()) {
     start_next(lock);
   } else {

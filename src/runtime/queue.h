@@ -1,11 +1,11 @@
 // A device's queue: command buffers start, and are seen to end, in the order of their commits.
 //
 // Note [Who runs a queue]
-// Work starts on the committing thread when that holds nobody up: a GPU only enqueues it, and on
-// the CPU the caller has said that it will wait. Otherwise a waiter or the queue's own *starter*
-// thread starts it. Ended work is collected by whoever waits or polls next; a *watcher* thread does
-// so for GPU work that signals a timeline or holds buffers. Both threads are made on demand and
-// leave when idle. They own the queue, so nothing ever joins them.
+// Work starts on the committing thread when that holds nobody up: the caller has said that it will
+// wait, or a GPU only enqueues it (on CUDA, a few launches). Otherwise a waiter or the queue's own
+// *starter* thread starts it. Ended work is collected by whoever waits or polls next; a *watcher*
+// thread does so for GPU work that signals a timeline or holds buffers. Both threads are made on
+// demand and leave when idle. They own the queue, so nothing ever joins them.
 #pragma once
 
 #include <atomic>

@@ -121,8 +121,8 @@ bool is_sound(const PackedProductParameters& product, Inputs in) {
     return a.dtype() == Dtype::UInt32 && a.shape() == Shape{in.back().size()};
   };
   const Array weights = unpacked_weights(in.subspan(1, format.parts()), format, dtype);
-  return is_floating(dtype) && in[0].ndim() == 2 + product.has_indices &&
-         weights.ndim() == in[0].ndim() && weights.shape(-1) == in[0].shape(-1) &&
+  return is_floating(dtype) && (product.has_indices ? in[0].ndim() == 3 : in[0].ndim() >= 2) &&
+         weights.ndim() == 2 + product.has_indices && weights.shape(-1) == in[0].shape(-1) &&
          is_of_dtype(weights) &&
          (!format.has_biases() || (is_of_dtype(in[2]) && is_of_dtype(in[3]))) &&
          (!product.has_indices || std::all_of(in.end() - 2, in.end(), is_index));

@@ -17,7 +17,14 @@ SavedValues::SavedValues(const Traced& traced)
     const bool fuses = line.op.kind == Kind::Map || line.op.kind == Kind::Reduce ||
                        line.op.kind == Kind::Call ||
                        (line.op.kind == Kind::Reshape && line.op.code != 0);
-    for (const ValueId input : line.inputs) facts_[input].is_stored |= !fuses;
+    for (const ValueId input : line.inputs) {
+      // The planner picks before it widens.
+      const bool is_spared = line.op.kind == Kind::Gather && facts_[input].is_widened;
+      facts_[input].is_stored |= !fuses && !is_spared;
+    }
+    facts_[line.result].is_widened = line.op.kind == Kind::Map &&
+                                     static_cast<MapOp>(line.op.code) == MapOp::Cast &&
+                                     size_of(line.op.dtype) > originals_[line.inputs[0]].itemsize();
     facts_[line.result].is_reduced = line.op.kind == Kind::Reduce;
   }
   for (const ValueId output : traced.recipe.outputs) facts_[output].is_stored = true;

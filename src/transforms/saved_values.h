@@ -24,6 +24,7 @@ class SavedValues {
     int cost = 0;
     bool is_stored = false;  ///< Whatever the backward pass does.
     bool is_reduced = false;
+    bool is_widened = false;
   };
 
   void consider(const Line& line);

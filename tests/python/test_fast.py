@@ -118,3 +118,12 @@ def test_attention_scores_may_be_too_large_for_float16():
     q = mx.full((1, 1, 2, 64), 100, mx.float16)
     v = mx.broadcast_to(mx.array([[1], [3]], mx.float16), q.shape)
     assert_matches(mx.fast.scaled_dot_product_attention(q, q, v, scale=1.0), np.full(q.shape, 2))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("heads", [16, 6])
+def test_rope_of_a_long_prompt(heads):
+    a, x = sample((2, 3000, heads, 20))
+    got = mx.fast.rope(a.swapaxes(1, 2), 16, traditional=False, base=100.0, scale=2**-9, offset=0)
+    want = rotated(x.swapaxes(1, 2), 16, False, 100 ** (np.arange(0, 16, 2) / 16), 2**-9, 0)
+    assert_matches(got, want, mx.float32, 16, 4)

@@ -75,6 +75,20 @@ def test_scans_of_special_values(name):
     assert getattr(mx, name)(mx.array(3.0)).tolist() == pytest.approx([3])
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("shape", [(5_000_003,), (3, 2_200_000)])
+def test_scans_of_very_long_lines(shape):
+    values = np.random.default_rng(0).integers(-3, 4, shape, np.int32)
+    a = mx.array(values)
+    np.testing.assert_array_equal(mx.cumsum(a, -1), values.cumsum(-1))
+    np.testing.assert_array_equal(
+        mx.cumsum(a.astype(mx.float32), -1, reverse=True, inclusive=False),
+        values[..., ::-1].cumsum(-1)[..., ::-1] - values,
+    )
+    thirds = a / 3
+    assert mx.array_equal(mx.cumsum(thirds, -1), mx.cumsum(thirds, -1))
+
+
 def test_scans_of_other_dtypes():
     a, values = sample((300,), mx.int8, -100, 100)
     assert_matches(mx.cumsum(a), values.cumsum(dtype=np.int8), mx.int8)

@@ -100,15 +100,16 @@ Column locate_column(const AttentionPlan& plan, std::int64_t group, std::int64_t
     return item * steps[0] + head * steps[1] + query * steps[2];
   };
   const AttentionLayout& layout = plan.layout;
-  return {.q = within(layout.q),
-          .mask = within(layout.mask),
-          .out = layout.cotangent ? item * PackedGradients(shape).size +
-                                        (query * shape.query_heads + head) * shape.key_size
-                                  : ((item * shape.query_heads + head) * shape.queries + query) *
-                                        shape.value_size,
-          .cotangent = layout.cotangent ? within(*layout.cotangent) : 0,
-          .head = head,
-          .keys = shape.mask == MaskKind::Causal ? causal_keys : shape.keys};
+  const PackedGradients packed(shape);
+  return {
+      .q = within(layout.q),
+      .mask = within(layout.mask),
+      .out = layout.cotangent
+                 ? item * packed.size + query * packed.q.position_step + head * shape.key_size
+                 : ((item * shape.query_heads + head) * shape.queries + query) * shape.value_size,
+      .cotangent = layout.cotangent ? within(*layout.cotangent) : 0,
+      .head = head,
+      .keys = shape.mask == MaskKind::Causal ? causal_keys : shape.keys};
 }
 
 bool attention_fits(const AttentionShape& shape) {

@@ -128,18 +128,19 @@ void join(const AttentionJob& job, std::int64_t group, std::int64_t parts,
   const std::int64_t head = group % shape.key_heads;
   const std::int64_t part_floats = GradientSpace::floats(shape);
   T* const row = reinterpret_cast<T*>(job.out) + group / shape.key_heads * packed.size;
-  const auto add_up = [&](Rows<const float> terms, std::int64_t size, T* out) {
+  const auto add_up = [&](Rows<const float> terms, std::int64_t size, PackedGradients::Part where) {
+    T* const out = row + where.first + head * size;
     for (std::int64_t key = 0; key < shape.keys; ++key) {
       for (std::int64_t i = 0; i < size; i += lanes<float>) {
         Floats sum = load(terms[key] + i);
         for (std::int64_t part = 1; part < parts; ++part)
           sum = hn::Add(sum, load(terms[key] + part * part_floats + i));
-        store_up_to(sum, out + (key * shape.key_heads + head) * size + i, size - i);
+        store_up_to(sum, out + key * where.position_step + i, size - i);
       }
     }
   };
-  add_up({space.of_keys, space.key_row}, shape.key_size, row + packed.k);
-  add_up({space.of_values, space.value_row}, shape.value_size, row + packed.v);
+  add_up({space.of_keys, space.key_row}, shape.key_size, packed.k);
+  add_up({space.of_values, space.value_row}, shape.value_size, packed.v);
   if (shape.has_sinks && head == 0)
     std::fill(row + packed.sinks + shape.query_heads * shape.queries, row + packed.size,
               static_cast<T>(0.0F));

@@ -27,7 +27,7 @@ void encode_arg_reduce(Encoder& encoder, const PipelineTable& table,
   const Along direction = rows_are_closer ? Along::Y : Along::X;
   const int capacity = walk_capacity(axes.size());
   const Pipeline& pipeline =
-      table.get(encoder.device(), variant_key(launch.dtype, direction, capacity),
+      table.get(encoder, variant_key(launch.dtype, direction, capacity),
                 [&] { return define_arg_reduce(launch.dtype, direction, capacity); });
 
   const TeamGrid teams = plan_teams({.direction = direction,

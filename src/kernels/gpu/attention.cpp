@@ -54,9 +54,9 @@ void encode_attention(Encoder& encoder, const PipelineTable& table, const Attent
       power_of_two_from(ceil_div(std::max(shape.key_size, shape.value_size), lanes)));
   const bool aligned =
       launch.layout.is_aligned && shape.key_size % lanes == 0 && shape.value_size % lanes == 0;
-  const Pipeline& pipeline =
-      table.get(encoder.device(), variant_key(shape.dtype, width, aligned),
-                [&] { return define_attention(shape.dtype, width, aligned); });
+  const Pipeline& pipeline = table.get(encoder, variant_key(shape.dtype, width, aligned), [&] {
+    return define_attention(shape.dtype, width, aligned);
+  });
   const TeamGrid teams = plan_grid(shape, width, encoder.device().info().compute_units);
 
   const auto& [q, k, v, mask, cotangent, is_aligned] = launch.layout;
@@ -94,24 +94,27 @@ void encode_attention(Encoder& encoder, const PipelineTable& table, const Attent
 
 KernelDefinition define_attention(Dtype dtype, int width, bool aligned) {
   const std::string type = kernel_type(dtype);
-  return {.label = fmt::format("attention_{}", name_of(dtype)),
-          .header = "attention.h",
-          .declarations = fmt::format("static_assert(sizeof(RunningSoftmax) == {}, \"\");",
-                                      running_softmax_bytes),
-          .arguments = {{Arg::Kind::Read, type, "q"},
-                        {Arg::Kind::Read, type, "k"},
-                        {Arg::Kind::Read, type, "v"},
-                        {Arg::Kind::Read, "uint8", "mask"},
-                        {Arg::Kind::Read, "float", "sinks"},
-                        {Arg::Kind::Write, type, "out"},
-                        {Arg::Kind::Write, "RunningSoftmax", "partials"},
-                        {Arg::Kind::Inline, "AttentionLaunch", "launch"}},
-          .shared_type = fmt::format("TeamMemory<{}>",
-                                     most_threads / warp_threads * width * lanes * sizeof(float)),
-          .max_threads = most_threads,
-          .call = fmt::format(
-              "attention<{}, {}, {}>(context, memory, q, k, v, mask, sinks, out, partials, launch)",
-              type, width, aligned)};
+  return {
+      .label = fmt::format("attention_{}", name_of(dtype)),
+      .header = "attention.h",
+      .declarations =
+          fmt::format("static_assert(sizeof(RunningSoftmax) == {}, \"\");", running_softmax_bytes),
+      .arguments = {{Arg::Kind::Read, type, "q"},
+                    {Arg::Kind::Read, type, "k"},
+                    {Arg::Kind::Read, type, "v"},
+                    {Arg::Kind::Read, "uint8", "mask"},
+                    {Arg::Kind::Read, "float", "sinks"},
+                    {Arg::Kind::Write, type, "out"},
+                    {Arg::Kind::Write, "RunningSoftmax", "partials"},
+                    {Arg::Kind::Inline, "AttentionLaunch", "launch"}},
+      .shared_type = fmt::format("TeamMemory<{}>",
+                                 most_threads / warp_threads * width * lanes * sizeof(float)),
+      .max_threads = most_threads,
+      .call = fmt::format(
+          "attention<{}, {}, {}>(context, memory, q, k, v, mask, sinks, out, partials, launch, at)",
+          type, width, aligned),
+      .setup = "const QueryPlace at = place_of_query(context, launch)",
+      .prefetch = "prefetch_keys(context, k, v, launch.sizes, at)"};
 }
 
 }  // namespace ferrule::detail

@@ -7,13 +7,16 @@
 namespace ferrule::detail {
 
 std::string unique_name(const KernelDefinition& definition) {
-  std::string text = fmt::format("{}\n{}\n{}\n{}\n{}", definition.header, definition.declarations,
-                                 definition.shared_type, definition.max_threads, definition.call);
+  std::string text =
+      fmt::format("{}\n{}\n{}\n{} {}\n{}\n{}\n{}", definition.header, definition.declarations,
+                  definition.shared_type, definition.max_threads, definition.resident_groups,
+                  definition.call, definition.setup + definition.prefetch, definition.jobs);
   for (const KernelArgument& argument : definition.arguments) {
     text +=
         fmt::format("\n{} {} {}", static_cast<int>(argument.kind), argument.type, argument.name);
   }
-  return fmt::format("{}_{:.20}", definition.label, digest(text));
+  return fmt::format("{}{}_{:.20}", definition.label, definition.jobs != 0 ? "_many" : "",
+                     digest(text));
 }
 
 std::string kernel_source(Backend backend, const KernelDefinition& definition,

@@ -27,6 +27,15 @@ struct KernelDefinition {
   std::uint32_t max_threads = 256;
   /// The call of the body. It may use the arguments, `context` and the shared `memory`.
   std::string call;
+  /// Declarations for the call. They may run before the kernel ahead of this one has ended, and so
+  /// only read what is settled.
+  std::string setup = {};
+  /// For CUDA alone: a call after those, which only asks for the cache to be filled.
+  std::string prefetch = {};
+  /// For CUDA alone, if not 0: it leaves registers for so many threadgroups on a compute unit.
+  int resident_groups = 0;
+  /// For CUDA alone, if not 0: the room of its batched form. See Note [Batches].
+  int jobs = 0;
 };
 
 /// The label and a hash of the whole definition, since pipelines are cached by name alone.

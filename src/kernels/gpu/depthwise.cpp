@@ -19,7 +19,8 @@ bool suits_depthwise_kernel(const ConvolutionShape& shape) {
   const auto fits = [](const ConvolutionAxis& axis) {
     return std::max(axis.input, axis.reach() + shader::depthwise_run * axis.stride) <= INT32_MAX;
   };
-  return shape.is_depthwise() && shape.pixels() * shape.channels <= INT32_MAX &&
+  return shape.pass == ConvolutionPass::Forward && shape.is_depthwise() &&
+         shape.pixels() * shape.channels <= INT32_MAX &&
          std::all_of(shape.axes.begin(), shape.axes.end(), fits);
 }
 
@@ -41,7 +42,7 @@ void encode_depthwise(Encoder& encoder, const PipelineTable& table,
   parameters.append_walk(
       {OffsetWidth::Narrow, 5, 8}, 5, [&](int axis) { return sizes[axis]; },
       [&](int axis, int operand) { return axis == operand ? steps[axis] : 0; });
-  const Pipeline& pipeline = table.get(encoder.device(), variant_key(shape.dtype, lanes),
+  const Pipeline& pipeline = table.get(encoder, variant_key(shape.dtype, lanes),
                                        [&] { return define_depthwise(shape.dtype, lanes); });
   encoder.commands().dispatch(
       pipeline, make_size(ceil_div(element_count(sizes), group_threads)), make_size(group_threads),

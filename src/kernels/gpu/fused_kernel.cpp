@@ -1,10 +1,10 @@
 // Launches fused programs: picks the variant and the grid, and fills in the parameters.
+#include "kernels/gpu/fused_kernel.h"
+
 #include <algorithm>
-#include <memory>
 
 #include "base/sizes.h"
-#include "kernels/gpu/fused_variant.h"
-#include "kernels/gpu/kernels.h"
+#include "kernels/gpu/teams.h"
 
 namespace ferrule::detail {
 
@@ -19,11 +19,19 @@ struct Chunks {
   shader::Chunking chunking;
 };
 
+constexpr Chunks uncut{.axis = -1, .count = 0, .chunk_step = 1, .lane_step = 1, .chunking = {}};
+
 /// One launch on its way into the command buffer.
 class FusedEncoding {
  public:
-  FusedEncoding(const ProgramTraits& traits, const FusedLaunch& launch, const FusedLayout& layout)
-      : traits_(traits), launch_(launch), layout_(layout), variant_(layout.variant) {
+  FusedEncoding(const ProgramTraits& traits, const FusedLaunch& launch, const FusedLayout& layout,
+                ParameterBlock& parameters, SmallVector<Arg, max_arguments>& args)
+      : traits_(traits),
+        launch_(launch),
+        layout_(layout),
+        variant_(layout.variant),
+        args_(args),
+        parameters_(parameters) {
     for (const Instruction& operand : traits.operands) {
       const Location& data = launch.operands[operand.slot].data;
       if (operand.opcode == Opcode::Load) args_.push_back(data.read());
@@ -51,7 +59,6 @@ class FusedEncoding {
     Shape tiles{ceil_div(launch_.shape[x], shader::tile_side), ceil_div(launch_.shape[y], height)};
     for (const int axis : layout_.outer) tiles.push_back(launch_.shape[axis]);
 
-    const Chunks uncut{.axis = -1, .count = 0, .chunk_step = 1, .lane_step = 1, .chunking = {}};
     append_head({}, uncut);
     parameters_.append_walk(
         walk_type(variant_.outer_capacity), static_cast<int>(tiles.size()),
@@ -65,7 +72,13 @@ class FusedEncoding {
                                 work());
   }
 
-  void encode_rows(Encoder& encoder, const Pipeline& pipeline) {
+  void describe_single_lanes() {
+    append_parameters({}, uncut);
+    args_.push_back(parameters_.arg());
+  }
+
+  /// Says whether it took one dispatch.
+  bool encode_rows(Encoder& encoder, const Pipeline& pipeline) {
     const bool columns = variant_.form == FusedForm::Columns;
     const Chunks chunks = cut(columns ? layout_.outer[0] : layout_.inner[0]);
     const TeamProblem problem{.direction = columns ? Along::Y : Along::X,
@@ -80,6 +93,7 @@ class FusedEncoding {
     const std::size_t totals = problem.rows * traits_.reductions * (columns ? traits_.lanes : 1);
     dispatch_teams(encoder, pipeline, teams, args_, parameters_,
                    std::max<std::size_t>(totals, 1) * 8, work());
+    return teams.split.phase == shader::Phase::Whole;
   }
 
  private:
@@ -160,7 +174,7 @@ class FusedEncoding {
     append_head(split, chunks);
     append_walk(layout_.outer, variant_.outer_capacity, chunks);
     append_walk(layout_.inner, variant_.inner_capacity, chunks);
-    append_lane_strides(chunks.axis, chunks.lane_step);
+    append_lane_strides(std::max(chunks.axis, 0), chunks.lane_step);
   }
 
   [[nodiscard]] Work work() const {
@@ -181,36 +195,40 @@ class FusedEncoding {
   const FusedLaunch& launch_;
   const FusedLayout& layout_;
   const FusedVariant& variant_;
-  SmallVector<Arg, max_arguments> args_;
-  ParameterBlock parameters_;
-};
-
-class GpuFusedKernel final : public FusedKernel {
- public:
-  explicit GpuFusedKernel(const Program& program) : traits_(program) {}
-
-  void encode(Encoder& encoder, const FusedLaunch& launch) const override {
-    const FusedLayout layout = choose_layout(traits_, launch);
-    const Pipeline& pipeline = variants_.get(encoder.device(), layout.variant.key(),
-                                             [&] { return define_fused(traits_, layout.variant); });
-    FusedEncoding encoding(traits_, launch, layout);
-    switch (layout.variant.form) {
-      case FusedForm::Elements: return encoding.encode_elements(encoder, pipeline);
-      case FusedForm::Tiles: return encoding.encode_tiles(encoder, pipeline);
-      case FusedForm::Rows:
-      case FusedForm::Columns: return encoding.encode_rows(encoder, pipeline);
-    }
-  }
-
- private:
-  ProgramTraits traits_;
-  PipelineTable variants_;
+  SmallVector<Arg, max_arguments>& args_;
+  ParameterBlock& parameters_;
 };
 
 }  // namespace
 
-std::shared_ptr<const FusedKernel> make_gpu_fused_kernel(const Program& program) {
-  return std::make_shared<GpuFusedKernel>(program);
+void GpuFusedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
+  const FusedLayout layout = choose_layout(traits, launch);
+  const std::uint64_t key = layout.variant.key();
+  const auto define = [&] { return define_fused(traits, layout.variant); };
+  const Pipeline& pipeline = variants_.get(encoder, key, define);
+  ParameterBlock parameters;
+  SmallVector<Arg, max_arguments> args;
+  FusedEncoding encoding(traits, launch, layout, parameters, args);
+  if (layout.variant.form == FusedForm::Elements) {
+    encoding.encode_elements(encoder, pipeline);
+  } else if (layout.variant.form == FusedForm::Tiles) {
+    encoding.encode_tiles(encoder, pipeline);
+  } else if (!encoding.encode_rows(encoder, pipeline)) {
+    return;
+  }
+  variants_.offer_to_batch(encoder, key, define);
+}
+
+bool suits_epilogue(const FusedLaunch& launch) {
+  return std::ssize(launch.shape) <= FusedVariant{}.inner_capacity &&
+         offset_width(launch) == OffsetWidth::Narrow;
+}
+
+void append_epilogue_arguments(const ProgramTraits& traits, const FusedLaunch& launch,
+                               ParameterBlock& parameters, SmallVector<Arg, max_arguments>& args) {
+  FusedLayout layout;
+  for (auto axis = static_cast<int>(launch.shape.size()); axis-- > 0;) layout.inner.push_back(axis);
+  FusedEncoding(traits, launch, layout, parameters, args).describe_single_lanes();
 }
 
 }  // namespace ferrule::detail

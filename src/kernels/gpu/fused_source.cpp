@@ -307,6 +307,16 @@ class ProgramWriter {
       line("  }}");
     }
 
+    open_function("", "prefetch", fmt::format("uint32 count, bool all, {}", place_parameters));
+    for_each(Opcode::Load, Level::Element, [&](int i) {
+      if (access(i) != OperandAccess::Adjacent) return;
+      line(
+          "    if (all || at.offsets.of[{0}] != 0) prefetch_range(b.b{0} + at.offsets.of[{0}], "
+          "count * {1});",
+          code_[i].slot, size_of(code_[i].dtype));
+    });
+    line("  }}");
+
     open_function("", "end", row_and_place);
     for_each(Opcode::Store, Level::Row, [&](int i) { write_instruction(i); });
     line("  }}");
@@ -340,12 +350,8 @@ std::string team_memory(const ProgramTraits& traits, const FusedVariant& variant
   return fmt::format("TeamMemory<{}>", totals * total_bytes);
 }
 
-}  // namespace
-
-KernelDefinition define_fused(const ProgramTraits& traits, const FusedVariant& variant) {
-  KernelDefinition definition;
-  definition.label = traits.program.name();
-  definition.declarations = ProgramWriter(traits, variant).write();
+/// Gives the initialiser of the program's `Buffers`.
+std::string add_buffers(KernelDefinition& definition, const ProgramTraits& traits) {
   std::vector<std::string> names;
   for (const Instruction& operand : traits.operands) {
     if (operand.opcode == Opcode::Index) continue;
@@ -354,7 +360,30 @@ KernelDefinition define_fused(const ProgramTraits& traits, const FusedVariant& v
         {operand.opcode == Opcode::Load ? Arg::Kind::Read : Arg::Kind::Write,
          kernel_type(operand.dtype), names.back()});
   }
-  const std::string common = fmt::format("context, memory, {{{}}}", fmt::join(names, ", "));
+  return fmt::format("{{{}}}", fmt::join(names, ", "));
+}
+
+}  // namespace
+
+KernelDefinition define_epilogue(KernelDefinition matvec, int vectors, ProgramTraits traits) {
+  traits.lanes = traits.unroll = 1;
+  FusedVariant variant;
+  variant.access.fill(OperandAccess::Strided);
+  matvec.label += "_" + traits.program.name();
+  matvec.header = "epilogue.h";
+  matvec.declarations = ProgramWriter(traits, variant).write();
+  matvec.call += fmt::format("; finish_products<Program, {}>(context, launch, at, {}, parameters)",
+                             vectors, add_buffers(matvec, traits));
+  matvec.arguments.push_back({Arg::Kind::Inline, "Program::Parameters", "parameters"});
+  return matvec;
+}
+
+KernelDefinition define_fused(const ProgramTraits& traits, const FusedVariant& variant) {
+  KernelDefinition definition;
+  definition.label = traits.program.name();
+  definition.declarations = ProgramWriter(traits, variant).write();
+  const std::string buffers = add_buffers(definition, traits);
+  const std::string common = "context, memory, " + buffers;
 
   if (variant.form == FusedForm::Elements) {
     definition.header = "fused.h";
@@ -364,7 +393,10 @@ KernelDefinition define_fused(const ProgramTraits& traits, const FusedVariant& v
     definition.shared_type = tile_memory(traits, variant);
     definition.call = fmt::format("map_tiles<Program>({}, parameters)", common);
   } else {
-    if (variant.form == FusedForm::Rows && traits.passes > 1) definition.max_threads = 1024;
+    if (variant.form == FusedForm::Rows && traits.passes > 1) {
+      definition.max_threads = 1024;
+      definition.prefetch = fmt::format("prefetch_row<Program>(context, {}, parameters)", buffers);
+    }
     definition.header = "rows.h";
     definition.shared_type = team_memory(traits, variant, definition.max_threads);
     definition.arguments.push_back({Arg::Kind::Write, "uint8", "partials"});

@@ -98,20 +98,6 @@ Axes order_axes(int begin, int end, int first) {
   return axes;
 }
 
-OffsetWidth offset_width(const FusedLaunch& launch) {
-  // Short of 2^31, since indices run some way past the end before they are tested.
-  constexpr std::int64_t narrow_limit = std::int64_t{1} << 30;
-  if (element_count(launch.shape) > narrow_limit) return OffsetWidth::Wide;
-  for (const FusedOperand& operand : launch.operands) {
-    std::int64_t reach = 0;
-    for (std::size_t axis = 0; axis < launch.shape.size(); ++axis) {
-      reach += (launch.shape[axis] - 1) * std::abs(operand.strides[axis]);
-    }
-    if (reach > narrow_limit) return OffsetWidth::Wide;
-  }
-  return OffsetWidth::Narrow;
-}
-
 void classify_operands(const ProgramTraits& traits, const FusedLaunch& launch, int lane_axis,
                        FusedVariant& variant) {
   if (launch.shape[lane_axis] == 1) return;  // No chunk is whole, so any class will do.
@@ -232,7 +218,7 @@ ProgramTraits::ProgramTraits(Program source)
     unroll = chunks_within(64, loaded, is_long ? 1 : 4);
   } else {
     held = chunks_within(128, std::max(loaded, lanes * bytes_carried(*this)), is_long ? 2 : 4);
-    unroll = 1;
+    unroll = loaded <= 16 && !is_long ? 2 : 1;
   }
 }
 
@@ -249,6 +235,20 @@ std::vector<int> ProgramTraits::steps(int pass, bool fresh) const {
     }
   }
   return result;
+}
+
+OffsetWidth offset_width(const FusedLaunch& launch) {
+  // Short of 2^31, since indices run some way past the end before they are tested.
+  constexpr std::int64_t narrow_limit = std::int64_t{1} << 30;
+  if (element_count(launch.shape) > narrow_limit) return OffsetWidth::Wide;
+  for (const FusedOperand& operand : launch.operands) {
+    std::int64_t reach = 0;
+    for (std::size_t axis = 0; axis < launch.shape.size(); ++axis) {
+      reach += (launch.shape[axis] - 1) * std::abs(operand.strides[axis]);
+    }
+    if (reach > narrow_limit) return OffsetWidth::Wide;
+  }
+  return OffsetWidth::Narrow;
 }
 
 std::uint64_t FusedVariant::key() const {

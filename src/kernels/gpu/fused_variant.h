@@ -59,11 +59,15 @@ struct FusedLayout {
   Axes inner;
 };
 
+OffsetWidth offset_width(const FusedLaunch& launch);
 FusedLayout choose_layout(const ProgramTraits& traits, const FusedLaunch& launch);
 
 /// Its arguments are the buffers in the order of their slots, the partial results if there are
 /// rows, and FusedParameters. The scalars there are the program's, then each Index operand's first
 /// index, then a spare one.
 KernelDefinition define_fused(const ProgramTraits& traits, const FusedVariant& variant);
+/// A kernel of `define_matvec` for that many vectors, which then runs the program on its products.
+/// It takes the program's arguments after its own.
+KernelDefinition define_epilogue(KernelDefinition matvec, int vectors, ProgramTraits traits);
 
 }  // namespace ferrule::detail

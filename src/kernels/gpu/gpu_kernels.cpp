@@ -1,11 +1,29 @@
 // The kernels that a GPU offers the planner.
 #include <memory>
 
+#include "kernels/gpu/fused_kernel.h"
 #include "kernels/gpu/kernels.h"
 
 namespace ferrule::detail {
 
 namespace {
+
+/// None unless all that the epilogue does is add a bias or a matrix, and store that densely.
+Addend addend_of(const MatmulLaunch& launch, const Epilogue& epilogue) {
+  const std::vector<Instruction>& code =
+      static_cast<const GpuFusedKernel&>(epilogue.kernel).traits.program.code;
+  const std::span<const FusedOperand> operands = epilogue.launch.operands;
+  if (code.size() != 4 || code[0].opcode != Opcode::Load || code[1].opcode != Opcode::Load ||
+      code[2].opcode != Opcode::Map || code[2].map_op != MapOp::Add || !launch.batch.empty())
+    return {};
+  const Strides& dense = operands[epilogue.slot].strides;
+  const FusedOperand& other = operands[1 - epilogue.slot];
+  if (operands.back().strides != dense) return {};
+  if (other.strides == dense) return {Addend::Form::Matrix, other.data};
+  if (epilogue.launch.shape == Shape{launch.m, launch.n} && other.strides == Strides{0, 1})
+    return {Addend::Form::Row, other.data};
+  return {};
+}
 
 class GpuKernels final : public KernelSet {
  public:
@@ -21,7 +39,7 @@ class GpuKernels final : public KernelSet {
   }
 
   [[nodiscard]] std::shared_ptr<const FusedKernel> fused(const Program& program) const override {
-    return make_gpu_fused_kernel(program);
+    return std::make_shared<GpuFusedKernel>(program);
   }
 
   // One threadgroup gets through this length in the time that a few more dispatches would take.
@@ -30,9 +48,20 @@ class GpuKernels final : public KernelSet {
   }
 
   void matmul(Encoder& encoder, const MatmulLaunch& launch) const override {
-    const bool is_large = products_->prefers(launch) || !suits_matvec(launch, info_.compute_units);
-    if (is_large && products_->encode(encoder, launch)) return;
+    if (is_large(launch) && products_->encode(encoder, launch, {})) return;
     encode_matvec(encoder, matvec_, launch);
+  }
+  bool matmul_and_then(Encoder& encoder, const MatmulLaunch& launch,
+                       const Epilogue& epilogue) const override {
+    if (!is_large(launch)) return encode_matvec(encoder, launch, epilogue);
+    const Addend addend = addend_of(launch, epilogue);
+    if (addend.form == Addend::Form::None) return false;
+    MatmulLaunch redirected = launch;
+    redirected.out = epilogue.launch.operands.back().data;
+    return products_->encode(encoder, redirected, addend);
+  }
+  bool sort(Encoder& encoder, const ArgSortLaunch& launch, Location sorted) const override {
+    return encode_sort(encoder, sort_, scan_, launch, sorted);
   }
   void gather(Encoder& encoder, const IndexedLaunch& launch) const override {
     encode_indexed(encoder, indexed_, IndexedCopy::Gather, launch);
@@ -64,7 +93,6 @@ class GpuKernels final : public KernelSet {
   }
 
   [[nodiscard]] bool has_convolution(const ConvolutionShape& shape) const override {
-    if (shape.pass != ConvolutionPass::Forward) return false;
     return suits_depthwise_kernel(shape) || (signals_ && signals_->has_convolution(shape));
   }
   void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override {
@@ -85,6 +113,10 @@ class GpuKernels final : public KernelSet {
   }
 
  private:
+  [[nodiscard]] bool is_large(const MatmulLaunch& launch) const {
+    return products_->prefers(launch) || !suits_matvec(launch, info_.compute_units);
+  }
+
   [[nodiscard]] const LongAttention* long_attention_for(const AttentionShape& shape,
                                                         const AttentionLayout& layout) const {
     for (const auto& kernel : long_attentions_) {

@@ -101,8 +101,8 @@ void encode_indexed(Encoder& encoder, const PipelineTable& table, IndexedCopy co
   const std::uint64_t key =
       combine ? variant_key(1, combine->op, combine->dtype, copy, indices, capacity)
               : variant_key(copy, indices, capacity);
-  const Pipeline& pipeline = table.get(
-      encoder.device(), key, [&] { return define_indexed(copy, indices, capacity, combine); });
+  const Pipeline& pipeline =
+      table.get(encoder, key, [&] { return define_indexed(copy, indices, capacity, combine); });
   const std::int64_t pieces =
       element_count(launch.shape) * static_cast<std::int64_t>(launch.element_bytes) / piece;
   encoder.commands().dispatch(pipeline, make_size(ceil_div(pieces, group_threads)),

@@ -12,19 +12,29 @@
 
 namespace ferrule::detail {
 
-std::shared_ptr<const FusedKernel> make_gpu_fused_kernel(const Program& program);
-
 /// Whether the product is quicker on `encode_matvec`, which takes any product, than on a library.
 bool suits_matvec(const MatmulLaunch& launch, int compute_units);
 void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch);
-/// Teams lie along x if the matrix is contiguous along the depth. `vectors` is 1 or 4.
-KernelDefinition define_matvec(Dtype dtype, Along direction, int vectors, int axes);
+/// False, with nothing recorded, if one kernel cannot do both.
+bool encode_matvec(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& epilogue);
+/// As the kernels of device/matvec.h.
+enum class MatvecForm : std::uint8_t { Along, Across, Short };
+/// `vectors` is 1 or 4.
+KernelDefinition define_matvec(Dtype dtype, MatvecForm form, int vectors, int axes);
 
 bool suits_packed_matvec(const PackedProductShape& shape, const DeviceInfo& device);
 void encode_packed_matvec(Encoder& encoder, const PipelineTable& table,
                           const PackedProductLaunch& launch);
-/// `vectors` is 1 or 4, or for the tensor cores 8, 16, 32, or 2 with affine codes of 4 bits.
-KernelDefinition define_packed_matvec(Dtype dtype, PackedFormat format, int vectors, bool aligned);
+struct PackedMatvecForm {
+  /// The last two use CUDA's tensor cores. Nibbles is for affine codes of 4 bits.
+  enum class Body : std::uint8_t { Teams, Batch, Nibbles };
+
+  Body body;
+  /// For a threadgroup: 1 or 4 with Teams, 8, 16 or 32 with Batch, and 1 or 2 with Nibbles.
+  int vectors;
+};
+KernelDefinition define_packed_matvec(Dtype dtype, PackedFormat format, PackedMatvecForm form,
+                                      bool aligned);
 
 enum class IndexedCopy : std::uint8_t { Gather, Scatter };
 void encode_indexed(Encoder& encoder, const PipelineTable& table, IndexedCopy copy,
@@ -41,10 +51,15 @@ std::size_t scan_scratch_bytes(const ScanShape& shape, const Device& device);
 void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch,
                  Location scratch);
 KernelDefinition define_scan(ScanOp op, Dtype dtype, Along direction);
+/// For CUDA, and dtypes of up to 4 bytes.
+KernelDefinition define_chained_scan(ScanOp op, Dtype dtype);
 
-enum class SortStep : std::uint8_t { ShortRows, Rows, CountDigits, MoveByDigit };
+enum class SortStep : std::uint8_t { ShortRows, Rows, CountDigits, MoveByDigit, MoveValues };
 void encode_arg_sort(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
                      const ArgSortLaunch& launch);
+/// As `KernelSet::sort`.
+bool encode_sort(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
+                 const ArgSortLaunch& launch, Location sorted);
 KernelDefinition define_sort(SortStep step, Dtype dtype);
 
 void encode_rope(Encoder& encoder, const PipelineTable& table, const RopeLaunch& launch);
@@ -62,6 +77,14 @@ void encode_attention(Encoder& encoder, const PipelineTable& table, const Attent
 /// `width` threads share a key.
 KernelDefinition define_attention(Dtype dtype, int width, bool aligned);
 
+/// What a product adds to its result, before that is rounded. It is dense.
+struct Addend {
+  enum class Form : std::uint8_t { None, Row, Matrix };
+
+  Form form = Form::None;
+  Location data;
+};
+
 /// A back end's way to multiply large matrices.
 class MatrixProducts {
  public:
@@ -69,7 +92,7 @@ class MatrixProducts {
   /// Whether it is quicker even for a product that suits the matrix-vector kernels.
   [[nodiscard]] virtual bool prefers(const MatmulLaunch& /*launch*/) const { return false; }
   /// False, with nothing recorded, if it cannot take this one.
-  virtual bool encode(Encoder& encoder, const MatmulLaunch& launch) const = 0;
+  virtual bool encode(Encoder& encoder, const MatmulLaunch& launch, const Addend& addend) const = 0;
 };
 
 /// What a back end has libraries for. Where it has none, the ops run as their decompositions.

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/sizes.h"
+#include "kernels/gpu/fused_kernel.h"
 #include "kernels/gpu/kernels.h"
 
 namespace ferrule::detail {
@@ -14,6 +15,14 @@ constexpr int most_vectors = 4;
 constexpr std::int64_t loads_in_flight = 4;
 constexpr std::int64_t fewest_threads = 128;
 constexpr std::int64_t most_threads = 512;
+
+/// Not the products of attention, which would change their kernel as a context grows.
+bool is_short(const MatmulLaunch& launch) {
+  const auto steps_fit = [](std::int64_t stride) { return std::abs(stride) < 1 << 24; };
+  return launch.k <= 64 && launch.m > 1 && element_count(launch.batch) == 1 &&
+         launch.m * launch.n <= 1 << 14 && steps_fit(launch.a.column_stride) &&
+         steps_fit(launch.b.row_stride);
+}
 
 /// The product as vectors times columns. Where the right operand is the thin one, it is transposed.
 struct Matvec {
@@ -31,8 +40,10 @@ struct Matvec {
               .out_vector_stride = transposed ? 1 : launch.n,
               .out_column_stride = transposed ? launch.n : 1,
               .aligned = 0},
-        direction(sizes.column_depth_stride == 1 || sizes.columns == 1 ? Along::X : Along::Y),
-        block(sizes.vectors == 1 ? 1 : most_vectors),
+        form(is_short(launch)                                       ? MatvecForm::Short
+             : sizes.column_depth_stride == 1 || sizes.columns == 1 ? MatvecForm::Along
+                                                                    : MatvecForm::Across),
+        block(sizes.vectors == 1 || form == MatvecForm::Short ? 1 : most_vectors),
         blocks(ceil_div(sizes.vectors, block) * element_count(launch.batch)),
         lanes(static_cast<std::int64_t>(16 / size_of(launch.dtype))) {}
 
@@ -40,7 +51,7 @@ struct Matvec {
   const MatrixOperand& left;
   const MatrixOperand& right;
   shader::MatvecParameters sizes;
-  Along direction;
+  MatvecForm form;
   int block;            ///< Vectors that a threadgroup takes.
   std::int64_t blocks;  ///< Of those, in the whole batch.
   std::int64_t lanes;
@@ -77,8 +88,9 @@ Group group_across(const Matvec& product, int compute_units) {
 }
 
 Group group_of(const Matvec& product, int compute_units) {
-  return product.direction == Along::X ? group_along(product, compute_units)
-                                       : group_across(product, compute_units);
+  if (product.form == MatvecForm::Short) return {make_size(warp_threads), warp_threads};
+  return product.form == MatvecForm::Along ? group_along(product, compute_units)
+                                           : group_across(product, compute_units);
 }
 
 bool is_aligned(const Matvec& product, const MatmulLaunch& launch) {
@@ -92,7 +104,7 @@ bool is_aligned(const Matvec& product, const MatmulLaunch& launch) {
       alignment.include(launch.batch[axis], matrix.batch_strides[axis] * element_bytes);
     }
   };
-  if (product.direction == Along::Y) {
+  if (product.form == MatvecForm::Across) {
     include(product.right, sizes.depth, sizes.column_depth_stride);
     return alignment.bytes() == 16 && sizes.column_stride == 1 &&
            sizes.columns % product.lanes == 0;
@@ -111,6 +123,51 @@ std::int64_t distinct_matrices(const Shape& batch, const MatrixOperand& matrix) 
   return count;
 }
 
+struct MatvecDispatch {
+  MatvecDispatch(const MatmulLaunch& launch, const Device& device)
+      : product(launch), dtype(launch.dtype) {
+    shader::MatvecParameters& sizes = product.sizes;
+    sizes.aligned = product.form != MatvecForm::Short && is_aligned(product, launch);
+    const auto [size, columns] = group_of(product, device.info().compute_units);
+
+    SmallVector<WalkAxis<5>, 8> axes;
+    axes.push_back({ceil_div(sizes.columns, columns), {0, 0, 0, columns, 0}});
+    if (sizes.vectors > product.block) {
+      axes.push_back({ceil_div(sizes.vectors, product.block),
+                      {product.block * sizes.vector_stride, 0,
+                       product.block * sizes.out_vector_stride, 0, product.block}});
+    }
+    std::int64_t out_stride = launch.m * launch.n;
+    for (std::size_t axis = launch.batch.size(); axis-- > 0; out_stride *= launch.batch[axis]) {
+      axes.push_back({launch.batch[axis],
+                      {product.left.batch_strides[axis], product.right.batch_strides[axis],
+                       out_stride, 0, 0}});
+    }
+    parameters.append(sizes);
+    parameters.append_walk(axes);
+    capacity = walk_capacity(axes.size());
+    grid = make_size(axes[0].size * product.blocks);
+    group = size;
+    args = {product.left.data.read(), product.right.data.read(), launch.out.write(),
+            parameters.arg()};
+  }
+
+  [[nodiscard]] std::uint64_t key() const {
+    return variant_key(dtype, product.form, product.block, capacity);
+  }
+  [[nodiscard]] KernelDefinition define() const {
+    return define_matvec(dtype, product.form, product.block, capacity);
+  }
+
+  Matvec product;
+  Dtype dtype;
+  int capacity;
+  Size3 grid;
+  Size3 group;
+  ParameterBlock parameters;
+  SmallVector<Arg, max_arguments> args;
+};
+
 }  // namespace
 
 Work work_of(const MatmulLaunch& launch) {
@@ -126,6 +183,7 @@ bool suits_matvec(const MatmulLaunch& launch, int compute_units) {
   // The library cuts up a long depth, which here would leave most of the device idle.
   constexpr std::int64_t most_for_a_lone_group = 1 << 17;
 
+  if (is_short(launch)) return true;
   const Matvec product(launch);
   const shader::MatvecParameters& sizes = product.sizes;
   const double elements = static_cast<double>(product.blocks) * static_cast<double>(sizes.columns) *
@@ -137,53 +195,50 @@ bool suits_matvec(const MatmulLaunch& launch, int compute_units) {
 }
 
 void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch) {
-  Matvec product(launch);
-  shader::MatvecParameters& sizes = product.sizes;
-  sizes.aligned = is_aligned(product, launch);
-  const Group group = group_of(product, encoder.device().info().compute_units);
-
-  SmallVector<WalkAxis<5>, 8> axes;
-  axes.push_back({ceil_div(sizes.columns, group.columns), {0, 0, 0, group.columns, 0}});
-  if (sizes.vectors > product.block) {
-    axes.push_back({ceil_div(sizes.vectors, product.block),
-                    {product.block * sizes.vector_stride, 0,
-                     product.block * sizes.out_vector_stride, 0, product.block}});
-  }
-  std::int64_t out_stride = launch.m * launch.n;
-  for (std::size_t axis = launch.batch.size(); axis-- > 0; out_stride *= launch.batch[axis]) {
-    axes.push_back(
-        {launch.batch[axis],
-         {product.left.batch_strides[axis], product.right.batch_strides[axis], out_stride, 0, 0}});
-  }
-  ParameterBlock parameters;
-  parameters.append(sizes);
-  parameters.append_walk(axes);
-
-  const int capacity = walk_capacity(axes.size());
-  const Pipeline& pipeline = table.get(
-      encoder.device(), variant_key(launch.dtype, product.direction, product.block, capacity),
-      [&] { return define_matvec(launch.dtype, product.direction, product.block, capacity); });
-  encoder.commands().dispatch(
-      pipeline, make_size(axes[0].size * product.blocks), group.size,
-      {product.left.data.read(), product.right.data.read(), launch.out.write(), parameters.arg()},
-      work_of(launch));
+  const MatvecDispatch dispatch(launch, encoder.device());
+  const auto define = [&] { return dispatch.define(); };
+  encoder.commands().dispatch(table.get(encoder, dispatch.key(), define), dispatch.grid,
+                              dispatch.group, dispatch.args, work_of(launch));
+  table.offer_to_batch(encoder, dispatch.key(), define);
 }
 
-KernelDefinition define_matvec(Dtype dtype, Along direction, int vectors, int axes) {
+bool encode_matvec(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& epilogue) {
+  if (!suits_epilogue(epilogue.launch)) return false;
+  const auto& kernel = static_cast<const GpuFusedKernel&>(epilogue.kernel);
+  MatvecDispatch dispatch(launch, encoder.device());
+  ParameterBlock parameters;
+  append_epilogue_arguments(kernel.traits, epilogue.launch, parameters, dispatch.args);
+  if (parameters.size_bytes() + dispatch.parameters.size_bytes() > max_inline_bytes / 2)
+    return false;
+  const Pipeline& pipeline = kernel.as_epilogue.get(encoder, dispatch.key(), [&] {
+    return define_epilogue(dispatch.define(), dispatch.product.block, kernel.traits);
+  });
+  encoder.commands().dispatch(pipeline, dispatch.grid, dispatch.group, dispatch.args,
+                              work_of(launch));
+  return true;
+}
+
+KernelDefinition define_matvec(Dtype dtype, MatvecForm form, int vectors, int axes) {
+  constexpr std::array bodies{"matvec_along", "matvec_across", "matvec_short"};
+  const char* body = bodies[static_cast<std::size_t>(form)];
   const std::string type = kernel_type(dtype);
-  const char* body = direction == Along::X ? "matvec_along" : "matvec_across";
-  const std::size_t totals = direction == Along::X ? most_threads / warp_threads * vectors
-                                                   : most_threads * 16 / size_of(dtype);
-  return {.label = fmt::format("{}_{}", body, name_of(dtype)),
-          .header = "matvec.h",
-          .arguments = {{Arg::Kind::Read, type, "left"},
-                        {Arg::Kind::Read, type, "right"},
-                        {Arg::Kind::Write, type, "out"},
-                        {Arg::Kind::Inline, fmt::format("MatvecLaunch<{}>", axes), "launch"}},
-          .shared_type = fmt::format("TeamMemory<{} * sizeof(Wide<{}>)>", totals, type),
-          .max_threads = most_threads,
-          .call = fmt::format("{}<{}, {}>(context, memory, left, right, out, launch)", body, type,
-                              vectors)};
+  const std::size_t totals = form == MatvecForm::Along ? most_threads / warp_threads * vectors
+                                                       : most_threads * 16 / size_of(dtype);
+  const bool is_short = form == MatvecForm::Short;
+  return {
+      .label = fmt::format("{}_{}", body, name_of(dtype)),
+      .header = "matvec.h",
+      .arguments = {{Arg::Kind::Read, type, "left"},
+                    {Arg::Kind::Read, type, "right"},
+                    {Arg::Kind::Write, type, "out"},
+                    {Arg::Kind::Inline, fmt::format("MatvecLaunch<{}>", axes), "launch"}},
+      .shared_type = is_short ? "NothingShared"
+                              : fmt::format("TeamMemory<{} * sizeof(Wide<{}>)>", totals, type),
+      .max_threads = static_cast<std::uint32_t>(is_short ? warp_threads : most_threads),
+      .call = fmt::format("{}<{}, {}>(context, memory, left, right, out, launch, at)", body, type,
+                          vectors),
+      .setup = "const MatvecPlace at = place_of_group(context, launch)",
+      .prefetch = form == MatvecForm::Along ? "prefetch_column(context, right, launch, at)" : ""};
 }
 
 }  // namespace ferrule::detail

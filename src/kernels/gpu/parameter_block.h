@@ -84,6 +84,7 @@ class ParameterBlock {
     std::memcpy(bytes_.data(), &member, sizeof(T));
   }
 
+  [[nodiscard]] std::size_t size_bytes() const { return size_; }
   /// It sees later overwrites, but not later appends.
   [[nodiscard]] Arg arg() const { return Arg::bytes(bytes_.data(), size_); }
 

@@ -68,11 +68,22 @@ TeamGrid plan_teams(const TeamProblem& problem, int compute_units) {
   const std::int64_t rounds = problem.length / step;
   // A second dispatch costs about as much as a few rounds of loads.
   const bool splits = problem.may_split && threads < device_threads && rounds >= 4;
-  const std::int64_t parts = splits ? std::min(waves * device_threads / threads, rounds) : 1;
+  // Hundreds of parts are alike enough to fill one wave, and more would be slow to merge.
+  const std::int64_t wanted = std::min(waves * device_threads / threads,
+                                       std::max<std::int64_t>(device_threads / threads, 64));
+  const std::int64_t parts = splits ? std::min(wanted, rounds) : 1;
   const shader::Split split = split_rows(problem.length, parts, step);
-  return {make_size(groups, split.parts),
-          along_x ? make_size(shape.members, shape.teams) : make_size(shape.teams, shape.members),
-          split};
+  TeamGrid grid{
+      make_size(groups, split.parts),
+      along_x ? make_size(shape.members, shape.teams) : make_size(shape.teams, shape.members),
+      split};
+  if (!along_x && split.parts > 2 * shape.members) {
+    const std::int64_t size = shape.members * shape.teams;
+    const std::int64_t members = std::min(power_of_two_from(split.parts / 2), size);
+    grid.merging = {make_size(ceil_div(problem.rows, size / members)),
+                    make_size(size / members, members)};
+  }
+  return grid;
 }
 
 void dispatch_teams(Encoder& encoder, const Pipeline& pipeline, const TeamGrid& teams,
@@ -87,7 +98,8 @@ void dispatch_teams(Encoder& encoder, const Pipeline& pipeline, const TeamGrid& 
   if (!split) return;
   parameters.overwrite_first(
       shader::Split{teams.split.span, teams.split.parts, shader::Phase::Merge});
-  encoder.commands().dispatch(pipeline, {teams.grid.x, 1, 1}, teams.group, args);
+  const auto [grid, group] = teams.merging.value_or(std::pair{Size3{teams.grid.x}, teams.group});
+  encoder.commands().dispatch(pipeline, grid, group, args);
 }
 
 }  // namespace ferrule::detail

@@ -3,7 +3,9 @@
 
 #include <bit>
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <utility>
 
 #include "kernels/encoder.h"
 #include "kernels/gpu/device/parameters.h"
@@ -37,6 +39,8 @@ struct TeamGrid {
   Size3 grid;
   Size3 group;
   shader::Split split;
+  /// The grid and the group that merge the parts, where larger teams do that sooner.
+  std::optional<std::pair<Size3, Size3>> merging = {};
 };
 
 TeamGrid plan_teams(const TeamProblem& problem, int compute_units);

@@ -20,7 +20,7 @@ struct BlasApi {
 
   enum class DataType : int { Float32 = 0, Float64 = 1, Float16 = 2, BFloat16 = 14 };
   enum class ComputeType : int { Float32 = 68, Float64 = 70 };
-  enum class ProductAttribute : int { TransposeA = 3, TransposeB = 4 };
+  enum class ProductAttribute : int { TransposeA = 3, TransposeB = 4, Epilogue = 7, Bias = 8 };
   enum class LayoutAttribute : int { BatchCount = 5, BatchStride = 6 };
   enum class PreferenceAttribute : int {
     WorkspaceBytes = 1,
@@ -30,6 +30,7 @@ struct BlasApi {
     AlignmentC = 7,
     AlignmentD = 8,
   };
+  static constexpr std::uint32_t bias_epilogue = 4;
   static constexpr int allocation_failed = 3;
   static constexpr int not_supported = 15;
   static constexpr std::uint32_t reduce_in_compute_type = 2;

@@ -185,7 +185,8 @@ class CudaDriver final : public Driver {
   DeviceId id_;
   Context context_;
   StreamHandle stream_;
-  Replayer replayer_{context_, stream_.get()};
+  StreamHandle capture_stream_ = make_stream(context_);
+  Replayer replayer_{context_, stream_.get(), capture_stream_.get()};
   StreamHandle side_stream_;
   EventHandle junction_;
   std::mutex read_mutex_;  ///< Guards the next two.

@@ -1,7 +1,6 @@
 // The part of cuDNN 9 that ferrule uses, declared here so that the build needs no CUDA.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -13,9 +12,6 @@ namespace ferrule::detail::cuda {
 /// Get it from `Loaded<DnnApi>`. Each function returns 0 on success.
 struct DnnApi {
   using Handle = struct OpaqueDnn*;
-  using Tensor = struct OpaqueTensor*;
-  using Filter = struct OpaqueFilter*;
-  using Convolution = struct OpaqueConvolution*;
   using Descriptor = void*;
 
   enum class DataType : int {
@@ -26,22 +22,7 @@ struct DnnApi {
     BFloat16 = 9,
     Boolean = 11
   };
-  enum class Math : int { TensorCores = 1, FullPrecision = 3 };
-  static constexpr int channels_last = 1;
-  static constexpr int cross_correlation = 1;
   static constexpr int device_allocation_failed = 4004;
-  /// Those from here on go through other bases (Fourier's, Winograd's), which costs digits.
-  static constexpr int first_indirect_algorithm = 4;
-
-  struct Choice {
-    int algorithm;
-    int status;
-    float time;
-    std::size_t workspace_bytes;
-    int determinism;
-    Math math;
-    std::array<int, 3> reserved;
-  };
 
   DnnApi();
 
@@ -52,24 +33,6 @@ struct DnnApi {
   int (*create)(Handle*);
   int (*destroy)(Handle);
   int (*set_stream)(Handle, Stream);
-  int (*tensor_create)(Tensor*);
-  int (*tensor_destroy)(Tensor);
-  int (*tensor_set)(Tensor, int format, DataType, int rank, const int* sizes);
-  int (*filter_create)(Filter*);
-  int (*filter_destroy)(Filter);
-  int (*filter_set)(Filter, DataType, int format, int rank, const int* sizes);
-  int (*convolution_create)(Convolution*);
-  int (*convolution_destroy)(Convolution);
-  int (*convolution_set)(Convolution, int rank, const int* padding, const int* strides,
-                         const int* dilations, int mode, DataType);
-  int (*convolution_set_groups)(Convolution, int);
-  int (*convolution_set_math)(Convolution, Math);
-  int (*choices)(Handle, Tensor x, Filter, Convolution, Tensor y, int wanted, int* found, Choice*);
-  int (*workspace)(Handle, Tensor x, Filter, Convolution, Tensor y, int algorithm, std::size_t*);
-  int (*convolve)(Handle, const void* alpha, Tensor, const void* x, Filter, const void* w,
-                  Convolution, int algorithm, void* workspace, std::size_t workspace_bytes,
-                  const void* beta, Tensor, void* y);
-
   void (*last_error)(char* message, std::size_t size);
   int (*descriptor_create)(int kind, Descriptor*);
   int (*descriptor_destroy)(Descriptor);

@@ -75,6 +75,8 @@ void bind_work(DriverApi& api, const SharedLibrary& library) {
   library.bind(api.ready_graph_destroy, "cuGraphExecDestroy");
   library.bind(api.ready_graph_patch, "cuGraphExecKernelNodeSetParams_v2");
   library.bind(api.graph_launch, "cuGraphLaunch");
+  library.bind(api.begin_capture, "cuStreamBeginCapture_v2");
+  library.bind(api.end_capture, "cuStreamEndCapture");
 }
 
 void bind_memory(DriverApi& api, const SharedLibrary& library) {

@@ -47,6 +47,7 @@ inline constexpr unsigned event_disable_timing = 2;
 inline constexpr unsigned host_portable = 1;
 inline constexpr unsigned host_device_map = 2;
 inline constexpr unsigned host_read_only = 8;
+inline constexpr int capture_relaxed = 2;
 inline constexpr int granularity_minimum = 0;
 inline constexpr int function_max_threads = 0;
 inline constexpr int function_max_dynamic_shared_bytes = 8;
@@ -176,6 +177,8 @@ struct DriverApi {
   Result (*ready_graph_destroy)(ReadyGraph);
   Result (*ready_graph_patch)(ReadyGraph, GraphNode, const KernelNode*);
   Result (*graph_launch)(ReadyGraph, Stream);
+  Result (*begin_capture)(Stream, int mode);
+  Result (*end_capture)(Stream, Graph*);
 };
 
 /// Throws BackendError if there is no driver.

@@ -90,7 +90,8 @@ Pipeline load_pipeline(Context context, DeviceId device, const std::string& name
   KernelTraits traits{.device = device,
                       .max_threads_per_threadgroup = static_cast<std::uint32_t>(max_threads),
                       .execution_width = 32,
-                      .parameter_sizes = parameter_sizes(function)};
+                      .parameter_sizes = parameter_sizes(function),
+                      .only_enqueues = true};
   if (shared_bytes > 0 &&
       !granted(api().set_function_attribute(function, function_max_dynamic_shared_bytes,
                                             static_cast<int>(shared_bytes))))

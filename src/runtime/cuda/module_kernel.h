@@ -13,8 +13,9 @@ namespace ferrule::detail::cuda {
 
 /// Note [Dependent launch]
 /// From sm_90 on, a kernel can be started while the one before it still runs, which hides most of
-/// the gap between short kernels. Its first act must then be to wait for that one. Source that has
-/// this line promises so for the entry point `name`.
+/// the gap between short kernels. It must then wait for that one before it writes, and before it
+/// reads what is not settled (see `Location`). Source that has this line promises so for the entry
+/// point `name`.
 inline std::string dependent_launch_promise(const std::string& name) {
   return "// ferrule: " + name + " first waits for the kernel before it.\n";
 }
@@ -23,7 +24,7 @@ enum class Start : std::uint8_t { AfterPredecessor, Early };
 
 using ModuleHandle = std::shared_ptr<OpaqueModule>;
 
-class ModuleKernel final : public Kernel, public std::enable_shared_from_this<ModuleKernel> {
+class ModuleKernel final : public Kernel {
  public:
   using Parameters = std::array<void*, max_arguments>;
 

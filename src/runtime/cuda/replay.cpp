@@ -14,6 +14,7 @@ namespace {
 
 // Measured on an H200.
 constexpr std::size_t fewest_kernels = 8;
+constexpr std::size_t fewest_with_library_calls = 4;
 /// Making a graph costs about as much as launching its kernels twice.
 constexpr int sightings_before_graph = 3;
 constexpr std::size_t most_sequences = 256;
@@ -104,19 +105,24 @@ class Chain {
 }  // namespace
 
 struct Replayer::Sequence {
-  std::vector<std::shared_ptr<const ModuleKernel>> kernels;
+  std::vector<std::shared_ptr<const Kernel>> kernels;
   std::unique_ptr<Chain> chain;
   std::int64_t sightings = 0;
   bool is_refused = false;
 };
 
-Replayer::Replayer(Context context, Stream stream)
+Replayer::Replayer(Context context, Stream stream, Stream capture_stream)
     : context_(context),
       stream_(stream),
       is_on_(api().graph_add_edges != nullptr && environment_flag("FERRULE_REPLAY", true)),
-      sequences_(most_sequences) {}
+      sequences_(most_sequences),
+      captured_(context, capture_stream) {}
 
 void Replayer::run(std::span<const Launch> launches) {
+  if (is_on_ && launches.size() >= fewest_with_library_calls &&
+      !std::all_of(launches.begin(), launches.end(), is_compiled) &&
+      captured_.replay(launches, stream_))
+    return graph_replays.add();
   while (!launches.empty()) {
     const std::size_t compiled =
         std::find_if_not(launches.begin(), launches.end(), is_compiled) - launches.begin();
@@ -136,7 +142,7 @@ bool Replayer::replay(std::span<const Launch> launches) {
   const std::shared_ptr<Sequence> sequence = sequences_.get(hash, [&] {
     auto made = std::make_shared<Sequence>();
     for (const Launch& launch : launches)
-      made->kernels.push_back(kernel_of(launch).shared_from_this());
+      made->kernels.push_back(launch.kernel->shared_from_this());
     return made;
   });
   const auto is_same = [](const Launch& launch, const auto& kernel) {

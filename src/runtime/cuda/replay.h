@@ -10,6 +10,7 @@
 #include <span>
 
 #include "base/recent_cache.h"
+#include "runtime/cuda/captured_stages.h"
 #include "runtime/cuda/driver_api.h"
 #include "runtime/kernel.h"
 
@@ -18,7 +19,7 @@ namespace ferrule::detail::cuda {
 /// For one thread at a time, with the context current.
 class Replayer {
  public:
-  Replayer(Context context, Stream stream);
+  Replayer(Context context, Stream stream, Stream capture_stream);
 
   /// Starts the launches in their order.
   void run(std::span<const Launch> launches);
@@ -34,6 +35,7 @@ class Replayer {
   bool is_on_;
   /// By a hash of the kernels' addresses.
   RecentCache<std::uint64_t, std::shared_ptr<Sequence>> sequences_;
+  CapturedStages captured_;
 };
 
 }  // namespace ferrule::detail::cuda

@@ -132,10 +132,21 @@ TEST_CASE("gpu: every form of fused kernel compiles, with both widths of offset"
 TEST_CASE("gpu: the matrix-vector kernels compile") {
   if (!has_nvrtc()) return;
   for (const Dtype dtype : real_floats) {
-    for (const Along direction : {Along::X, Along::Y}) {
-      check_compiles(define_matvec(dtype, direction, 1, 4), hopper);
-      check_compiles(define_matvec(dtype, direction, 4, 8), oldest);
+    for (const MatvecForm form : {MatvecForm::Along, MatvecForm::Across}) {
+      check_compiles(define_matvec(dtype, form, 1, 4), hopper);
+      check_compiles(define_matvec(dtype, form, 4, 8), oldest);
     }
+    check_compiles(define_matvec(dtype, MatvecForm::Short, 1, 4), oldest);
+  }
+}
+
+TEST_CASE("gpu: epilogues and batches compile") {
+  if (!has_nvrtc()) return;
+  for (const int generation : {oldest, hopper}) {
+    KernelDefinition matvec = define_matvec(Dtype::BFloat16, MatvecForm::Along, 4, 4);
+    check_compiles(define_epilogue(matvec, 4, sum_of_two(Dtype::BFloat16)), generation);
+    matvec.jobs = 4;
+    check_compiles(matvec, generation);
   }
 }
 
@@ -166,6 +177,9 @@ TEST_CASE("gpu kernels: scans and sorts compile") {
   if (!has_nvrtc()) return;
   check_compiles(define_scan(ScanOp::LogSumExp, Dtype::BFloat16, Along::X), oldest);
   check_compiles(define_scan(ScanOp::Product, Dtype::Complex64, Along::Y), hopper);
+  check_compiles(define_chained_scan(ScanOp::Max, Dtype::Float16), oldest);
+  check_compiles(define_chained_scan(ScanOp::Sum, Dtype::Int32), hopper);
+  check_compiles(define_sort(SortStep::MoveValues, Dtype::Float64), oldest);
   check_compiles(define_sort(SortStep::ShortRows, Dtype::Float16), oldest);
   check_compiles(define_sort(SortStep::Rows, Dtype::Float64), oldest);
   check_compiles(define_sort(SortStep::CountDigits, Dtype::Bool), hopper);
@@ -188,12 +202,13 @@ TEST_CASE("gpu kernels: combining scatters, random words and the kernels for sig
       builder.map(MapOp::RandomWord, Dtype::UInt32, builder.scalar(Dtype::UInt64), index, index));
   check_compiles(define_fused(builder.traits(), {}), hopper);
   check_compiles(define_spectrum_copy(), hopper);
-  for (const int vectors : {2, 32})
-    check_compiles(define_packed_matvec(Dtype::Float16, {Coding::Affine, 4, 64}, vectors, true),
+  using enum PackedMatvecForm::Body;
+  for (const PackedMatvecForm form : {PackedMatvecForm{Nibbles, 1}, {Nibbles, 2}, {Batch, 32}})
+    check_compiles(define_packed_matvec(Dtype::Float16, {Coding::Affine, 4, 64}, form, true),
                    ampere, ampere);
   for (const PackedFormat format :
        {PackedFormat{}, {Coding::Affine, 3, 64}, {Coding::Nvfp4, 4, 16}})
-    check_compiles(define_packed_matvec(Dtype::BFloat16, format, 4, true), oldest);
+    check_compiles(define_packed_matvec(Dtype::BFloat16, format, {Teams, 4}, true), oldest);
   check_compiles(define_tiled_attention(Dtype::Float16, 32), ampere, ampere);
   check_compiles(define_tiled_attention(Dtype::BFloat16, 256), hopper, ampere);
   check_compiles(define_tiled_attention(Dtype::Float16, 64), newest, ampere);

@@ -12,6 +12,7 @@
 #include <cstddef>
 
 #include "distributed/nccl_api.h"
+#include "kernels/gpu/cuda/dnn_graph.h"
 #include "runtime/cuda/blas_api.h"
 #include "runtime/cuda/dnn_api.h"
 #include "runtime/cuda/driver_api.h"
@@ -58,6 +59,7 @@ TEST_CASE("cuda: the driver's structures are NVIDIA's") {
   SAME(sizeof(AccessDescription), sizeof(CUmemAccessDesc));
   SAME(sizeof(LaunchAttribute), sizeof(CUlaunchAttribute));
   SAME(offsetof(LaunchAttribute, value), offsetof(CUlaunchAttribute, value));
+  SAME(capture_relaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
   SAME(sizeof(LaunchConfiguration), sizeof(CUlaunchConfig));
   SAME(offsetof(LaunchConfiguration, attribute_count), offsetof(CUlaunchConfig, numAttrs));
   SAME(sizeof(KernelNode), sizeof(CUDA_KERNEL_NODE_PARAMS_v2));
@@ -79,6 +81,9 @@ TEST_CASE("cuda: cuBLASLt's declarations are NVIDIA's") {
   SAME(BlasApi::ComputeType::Float64, CUBLAS_COMPUTE_64F);
   SAME(BlasApi::ProductAttribute::TransposeA, CUBLASLT_MATMUL_DESC_TRANSA);
   SAME(BlasApi::ProductAttribute::TransposeB, CUBLASLT_MATMUL_DESC_TRANSB);
+  SAME(BlasApi::ProductAttribute::Epilogue, CUBLASLT_MATMUL_DESC_EPILOGUE);
+  SAME(BlasApi::ProductAttribute::Bias, CUBLASLT_MATMUL_DESC_BIAS_POINTER);
+  SAME(BlasApi::bias_epilogue, CUBLASLT_EPILOGUE_BIAS);
   SAME(BlasApi::LayoutAttribute::BatchCount, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT);
   SAME(BlasApi::LayoutAttribute::BatchStride, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET);
   using enum BlasApi::PreferenceAttribute;
@@ -104,14 +109,13 @@ TEST_CASE("cuda: cuDNN's declarations are NVIDIA's") {
   SAME(DnnApi::DataType::Float64, CUDNN_DATA_DOUBLE);
   SAME(DnnApi::DataType::Int32, CUDNN_DATA_INT32);
   SAME(DnnApi::DataType::Boolean, CUDNN_DATA_BOOLEAN);
-  SAME(DnnApi::Math::TensorCores, CUDNN_TENSOR_OP_MATH);
-  SAME(DnnApi::Math::FullPrecision, CUDNN_FMA_MATH);
-  SAME(DnnApi::channels_last, CUDNN_TENSOR_NHWC);
-  SAME(DnnApi::cross_correlation, CUDNN_CROSS_CORRELATION);
   SAME(DnnApi::device_allocation_failed, CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED);
-  SAME(DnnApi::first_indirect_algorithm, CUDNN_CONVOLUTION_FWD_ALGO_FFT);
-  SAME(sizeof(DnnApi::Choice), sizeof(cudnnConvolutionFwdAlgoPerf_t));
-  SAME(offsetof(DnnApi::Choice, math), offsetof(cudnnConvolutionFwdAlgoPerf_t, mathType));
+  SAME(DnnGraph::Note::TensorCores, CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+  SAME(DnnGraph::Note::ConvertsInputs, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS);
+  SAME(DnnGraph::Note::SumsNarrowly, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION);
+  SAME(DnnGraph::Note::Fourier, CUDNN_NUMERICAL_NOTE_FFT);
+  SAME(DnnGraph::Note::VariesBetweenRuns, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
+  SAME(DnnGraph::Note::Winograd, CUDNN_NUMERICAL_NOTE_WINOGRAD);
 }
 #endif
 

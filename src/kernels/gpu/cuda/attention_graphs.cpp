@@ -34,8 +34,8 @@ class Builder {
 
   DnnGraph backward() && {
     const PackedGradients packed(shape_);
-    const auto gradient = [&](int slot, const Four& sizes) {
-      return graph_.stored(slot, {sizes, type_, {packed.size, sizes[3], sizes[1] * sizes[3], 1}});
+    const auto gradient = [&](int slot, const Four& sizes, PackedGradients::Part where) {
+      return graph_.stored(slot, {sizes, type_, {packed.size, sizes[3], where.position_step, 1}});
     };
     const DnnTensor cotangent =
         graph_.stored(Slot::cotangent, operand(results_, layout_.cotangent.value()));
@@ -48,20 +48,20 @@ class Builder {
 
     const DnnTensor weights = graph_.map(
         Exp, {causal(graph_.map(Subtract, {scores(), graph_.stored(Slot::statistics, {rows_})}))});
-    sum_over_queries(weights, cotangent, gradient(Slot::of_v, values_));
+    sum_over_queries(weights, cotangent, gradient(Slot::of_v, values_, packed.v));
 
     const DnnTensor v = graph_.stored(Slot::v, operand(values_, layout_.v).turned());
     const DnnTensor centred =
         graph_.map(Subtract, {graph_.product(cotangent, v, graph_.passing({pairs_})), means});
     const DnnTensor of_products =
         graph_.map(Multiply, {graph_.map(Multiply, {centred, weights}), scale_});
-    sum_over_queries(of_products, q_, gradient(Slot::of_k, keys_));
+    sum_over_queries(of_products, q_, gradient(Slot::of_k, keys_, packed.k));
 
     DnnLayout k = turned_k_.layout.turned();
     k.type = DataType::Float32;
     const DnnTensor sums = graph_.product(of_products, graph_.view(turned_k_, graph_.passing(k)),
                                           graph_.stored(Slot::sums_of_q, {queries_}));
-    graph_.map(Identity, {sums}, gradient(Slot::of_q, queries_));
+    graph_.map(Identity, {sums}, gradient(Slot::of_q, queries_, packed.q));
     return std::move(graph_);
   }
 

@@ -56,6 +56,7 @@ BlasHandle make_blas_handle(Context context) {
 BlasPlan::BlasPlan(BlasHandle handle, const BlasProblem& problem)
     : handle_(std::move(handle)),
       dtype_(problem.dtype),
+      addend_(problem.addend),
       product_(describe_product(problem)),
       a_(describe_matrix(problem, problem.a, problem.m, problem.k)),
       b_(describe_matrix(problem, problem.b, problem.k, problem.n)),
@@ -74,6 +75,11 @@ BlasPlan::Owned<BlasApi::Product> BlasPlan::describe_product(const BlasProblem& 
   using enum BlasApi::ProductAttribute;
   set(blas().product_set, made, TransposeA, std::int32_t{problem.b.transposed});
   set(blas().product_set, made, TransposeB, std::int32_t{problem.a.transposed});
+  if (problem.addend == Addend::Form::Row) {
+    set(blas().product_set, made, Epilogue, BlasApi::bias_epilogue);
+    // The choice of an algorithm looks only at its alignment.
+    set(blas().product_set, made, Bias, std::uintptr_t{16});
+  }
   return product;
 }
 
@@ -112,14 +118,21 @@ void BlasPlan::choose_algorithm(const BlasProblem& problem) {
   supported_ = status == 0 && found > 0;
 }
 
-void BlasPlan::run(const void* a, const void* b, void* out, void* workspace, Stream stream) const {
+void BlasPlan::run(const void* a, const void* b, const void* addend, void* out, void* workspace,
+                   Stream stream) const {
   static constexpr float one = 1;
   static constexpr double double_one = 1;
   static constexpr double zero = 0;  // Its first bytes are a float's zero too.
   const void* alpha = dtype_ == Dtype::Float64 ? static_cast<const void*>(&double_one) : &one;
-  const int status = blas().matmul(handle_.get(), product_.get(), alpha, b, b_.get(), a, a_.get(),
-                                   &zero, out, out_.get(), out, out_.get(), &choice_.algorithm,
-                                   workspace, choice_.workspace_bytes, stream);
+  const bool adds_matrix = addend_ == Addend::Form::Matrix;
+  if (addend_ == Addend::Form::Row) {
+    set(blas().product_set, product_.get(), BlasApi::ProductAttribute::Bias,
+        reinterpret_cast<std::uintptr_t>(addend));
+  }
+  const int status =
+      blas().matmul(handle_.get(), product_.get(), alpha, b, b_.get(), a, a_.get(),
+                    adds_matrix ? alpha : &zero, adds_matrix ? addend : out, out_.get(), out,
+                    out_.get(), &choice_.algorithm, workspace, choice_.workspace_bytes, stream);
   // The library's status does not tell its own failure from an earlier fault of the GPU.
   if (status != 0) granted(api().stream_query(stream));
   check_status(status, "multiply");

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "ferrule/dtype.h"
+#include "kernels/gpu/kernels.h"
 #include "runtime/cuda/blas_api.h"
 
 namespace ferrule::detail::cuda {
@@ -31,6 +32,7 @@ struct BlasProblem {
   BlasMatrix a;
   BlasMatrix b;
   BlasMatrix out;
+  Addend::Form addend = Addend::Form::None;  ///< It is aligned as `out` is, and to 16.
 
   // NOLINTNEXTLINE(modernize-use-nullptr): it mistakes the comparison with 0 for a pointer's.
   friend auto operator<=>(const BlasProblem&, const BlasProblem&) = default;
@@ -50,7 +52,9 @@ class BlasPlan {
   [[nodiscard]] bool is_supported() const { return supported_; }
   [[nodiscard]] std::size_t workspace_bytes() const { return choice_.workspace_bytes; }
 
-  void run(const void* a, const void* b, void* out, void* workspace, Stream stream) const;
+  /// One call at a time.
+  void run(const void* a, const void* b, const void* addend, void* out, void* workspace,
+           Stream stream) const;
 
  private:
   template <typename Pointer>
@@ -64,6 +68,7 @@ class BlasPlan {
 
   BlasHandle handle_;
   Dtype dtype_;
+  Addend::Form addend_;
   Owned<BlasApi::Product> product_;
   Owned<BlasApi::Layout> a_;
   Owned<BlasApi::Layout> b_;

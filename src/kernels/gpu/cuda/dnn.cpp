@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <array>
+
 #include "ferrule/error.h"
 
 namespace ferrule::detail::cuda {

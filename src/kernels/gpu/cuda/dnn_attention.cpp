@@ -102,8 +102,8 @@ void run_plan(const cuda::DnnPlan& plan, const AttentionShape& shape, const Plac
                                              pointer(4),
                                              is_gradient ? pointer(6) : nullptr,
                                              pointer(3),
-                                             pointer(3, 2 * packed.k),
-                                             pointer(3, 2 * packed.v),
+                                             pointer(3, 2 * packed.k.first),
+                                             pointer(3, 2 * packed.v.first),
                                              pointer(4, places.means),
                                              pointer(4, places.sums_of_q),
                                              numbers.data(),
@@ -175,7 +175,7 @@ class CudnnAttention final : public LongAttention {
         run_plan(*plan, shape, places, launch, static_cast<cuda::Stream>(stream));
       };
       return LibraryCall{function_pipeline(fmt::format("{}_{}", name, name_of(shape.dtype)),
-                                           {.device = device_.id()}, run),
+                                           {.device = device_.id(), .only_enqueues = true}, run),
                          plan->workspace_bytes()};
     };
     Calls calls{call_of(cuda::attention_graph(shape, layout), "cudnn_attention")};
@@ -196,7 +196,7 @@ class CudnnAttention final : public LongAttention {
                                             {mask[0], mask[1], mask[2], mask[3]},
                                             launch.shape.mask == MaskKind::Boolean};
     encoder.commands().dispatch(
-        biases_.get(device_, variant_key(dtype), [&] { return define_mask_as_bias(dtype); }),
+        biases_.get(encoder, variant_key(dtype), [&] { return define_mask_as_bias(dtype); }),
         make_size(ceil_div<std::int64_t>(parameters.count, group_threads)),
         make_size(group_threads), {launch.mask.read(), bias.write(), Arg::value(parameters)},
         {static_cast<std::uint64_t>(3 * parameters.count), 0});
@@ -220,7 +220,7 @@ class CudnnAttention final : public LongAttention {
                                               shape.has_sinks};
     const Arg unused = unused_argument(*launch.out.buffer);
     encoder.commands().dispatch(
-        settlings_.get(device_, variant_key(shape.dtype),
+        settlings_.get(encoder, variant_key(shape.dtype),
                        [&] { return define_settle_rows(shape.dtype); }),
         make_size(ceil_div(shape.rows() * warp_threads, group_threads)), make_size(group_threads),
         {shape.has_sinks ? launch.sinks.read() : unused,

@@ -1,5 +1,7 @@
 #include "kernels/gpu/cuda/dnn_graph.h"
 
+#include <algorithm>
+
 #include "ferrule/error.h"
 
 namespace ferrule::detail::cuda {
@@ -8,9 +10,14 @@ namespace {
 // The numbers of these three are those of cudnn_graph.h.
 enum class Kind : int {
   Pointwise = 0,
+  Convolution = 1,
+  Engine = 2,
   Configuration = 3,
   Heuristics = 4,
   Plan = 5,
+  ForwardConvolution = 10,
+  WeightGradient = 11,
+  InputGradient = 12,
   PointwiseOperation = 13,
   Graph = 15,
   Pointers = 16,
@@ -26,8 +33,12 @@ enum class Type : int {
   DataType = 1,
   Boolean = 2,
   Int64 = 3,
+  Float32 = 4,
+  Float64 = 5,
   Pointer = 6,
+  ConvolutionMode = 7,
   HeuristicsMode = 8,
+  Note = 11,
   PointwiseMode = 14,
   Descriptor = 15,
   ReductionMode = 18
@@ -36,13 +47,24 @@ enum class Attribute : int {
   PointwiseMode = 0,
   PointwisePrecision = 1,
   PointwiseAxis = 9,
+  ConvolutionPrecision = 100,
+  ConvolutionMode = 101,
+  ConvolutionDilations = 102,
+  ConvolutionStrides = 103,
+  ConvolutionPaddingAfter = 104,
+  ConvolutionPaddingBefore = 105,
+  ConvolutionRank = 106,
   HeuristicsMode = 200,
   HeuristicsGraph = 201,
   HeuristicsResults = 202,
+  ConfigurationEngine = 300,
   PlanHandle = 400,
   PlanConfiguration = 401,
   PlanWorkspace = 402,
-
+  // Each pass has six: alpha, beta, the convolution, the weights, the input and the output.
+  ForwardConvolution = 700,
+  InputGradient = 706,
+  WeightGradient = 712,
   PointwiseOp = 750,
   PointwiseFirst = 751,
   PointwiseSecond = 752,
@@ -61,6 +83,7 @@ enum class Attribute : int {
   PointerIds = 1000,
   PointerValues = 1001,
   PointerWorkspace = 1003,
+  EngineNotes = 1303,
   ProductPrecision = 1500,
   ProductLeft = 1520,
   ProductRight = 1521,
@@ -73,9 +96,10 @@ enum class Attribute : int {
   ReductionOp = 1612,
   ViewIn = 2200,
   ViewOut = 2201,
-
 };
 constexpr int quick_heuristics = 3;
+constexpr int fallback_heuristics = 2;
+constexpr int cross_correlation = 1;
 constexpr std::int64_t first_passing_id = 1000;
 
 class Describer {
@@ -127,13 +151,25 @@ std::int64_t get(const DnnDescriptor& descriptor, Attribute attribute, Type type
 
 std::vector<DnnDescriptor> configurations_for(const DnnDescriptor& heuristics) {
   std::vector<DnnDescriptor> found;
-  std::array<DnnApi::Descriptor, 8> raw{};
+  std::array<DnnApi::Descriptor, 24> raw{};
   for (DnnApi::Descriptor& one : raw)
     one = found.emplace_back(Describer(Kind::Configuration).unfinished()).get();
   const auto count = get(heuristics, Attribute::HeuristicsResults, Type::Descriptor, raw.size(),
                          static_cast<void*>(raw.data()));
   found.resize(std::min(static_cast<std::size_t>(count), found.size()));
   return found;
+}
+
+bool has_any(const DnnDescriptor& configuration, std::span<const DnnGraph::Note> notes) {
+  if (notes.empty()) return false;
+  const DnnDescriptor engine = Describer(Kind::Engine).unfinished();
+  DnnApi::Descriptor raw = engine.get();
+  get(configuration, Attribute::ConfigurationEngine, Type::Descriptor, 1, static_cast<void*>(&raw));
+  std::array<DnnGraph::Note, 10> own{};
+  const auto end = own.begin() + std::min<std::int64_t>(get(engine, Attribute::EngineNotes,
+                                                            Type::Note, own.size(), own.data()),
+                                                        own.size());
+  return std::find_first_of(own.begin(), end, notes.begin(), notes.end()) != end;
 }
 
 }  // namespace
@@ -152,18 +188,24 @@ void DnnPlan::run(Stream stream, std::span<void* const> slots, void* workspace) 
   check_dnn(dnn().execute(handle_.get(), plan_.get(), pointers.get()), "run a graph");
 }
 
-DnnTensor DnnGraph::tensor(std::int64_t id, const DnnLayout& layout, Storage storage) {
+DnnDescriptor DnnGraph::tensor(std::int64_t id, DnnApi::DataType type,
+                               std::span<const std::int64_t> sizes,
+                               std::span<const std::int64_t> strides, Storage storage) {
   if (storage != Storage::None) slots_.push_back(id);
   parts_.push_back(Describer(Kind::Tensor)
                        .set(Attribute::TensorId, Type::Int64, id)
-                       .set(Attribute::TensorType, Type::DataType, layout.type)
-                       .set(Attribute::TensorSizes, Type::Int64, layout.sizes.data(), 4)
-                       .set(Attribute::TensorStrides, Type::Int64, layout.strides.data(), 4)
+                       .set(Attribute::TensorType, Type::DataType, type)
+                       .set(Attribute::TensorSizes, Type::Int64, sizes.data(), sizes.size())
+                       .set(Attribute::TensorStrides, Type::Int64, strides.data(), strides.size())
                        .set(Attribute::TensorAlignment, Type::Int64, std::int64_t{16})
                        .set(Attribute::TensorIsVirtual, Type::Boolean, storage == Storage::None)
                        .set(Attribute::TensorIsByValue, Type::Boolean, storage == Storage::Host)
                        .finish());
-  return {parts_.back(), layout};
+  return parts_.back();
+}
+
+DnnTensor DnnGraph::tensor(std::int64_t id, const DnnLayout& layout, Storage storage) {
+  return {tensor(id, layout.type, layout.sizes, layout.strides, storage), layout};
 }
 
 DnnTensor DnnGraph::stored(int slot, const DnnLayout& layout) {
@@ -245,37 +287,94 @@ DnnTensor DnnGraph::view(const DnnTensor& x, const DnnTensor& out) {
   return out;
 }
 
-DnnPlan DnnGraph::plan(const DnnHandle& handle, std::size_t most_workspace_bytes) && {
+void DnnGraph::convolve(const ConvolutionShape& shape) {
+  using enum DnnApi::DataType;
+  const DnnApi::DataType summed = shape.dtype == Dtype::Float64 ? Float64 : Float32;
+  const DnnApi::DataType type = shape.dtype == Dtype::Float16    ? Float16
+                                : shape.dtype == Dtype::BFloat16 ? BFloat16
+                                                                 : summed;
+  const std::int64_t rank = shape.axes[0] == ConvolutionAxis{} ? 2 : 3;
+  Describer kind(Kind::Convolution);
+  kind.set(Attribute::ConvolutionPrecision, Type::DataType, summed)
+      .set(Attribute::ConvolutionMode, Type::ConvolutionMode, cross_correlation)
+      .set(Attribute::ConvolutionRank, Type::Int64, rank);
+  const auto set_axes = [&](Attribute attribute, std::int64_t ConvolutionAxis::*size) {
+    const std::array all{shape.axes[0].*size, shape.axes[1].*size, shape.axes[2].*size};
+    kind.set(attribute, Type::Int64, all.data() + 3 - rank, rank);
+  };
+  set_axes(Attribute::ConvolutionDilations, &ConvolutionAxis::dilation);
+  set_axes(Attribute::ConvolutionStrides, &ConvolutionAxis::stride);
+  set_axes(Attribute::ConvolutionPaddingBefore, &ConvolutionAxis::padding);
+  set_axes(Attribute::ConvolutionPaddingAfter, &ConvolutionAxis::padding);
+
+  // The library lists the channels second, wherever they lie in memory.
+  const auto stored_at = [&](int slot, Shape sizes) {
+    if (rank == 2) sizes.erase(sizes.begin() + 1);
+    Strides strides = contiguous_strides(sizes);
+    for (Shape* list : {&sizes, &strides})
+      std::rotate(list->begin() + 1, list->end() - 1, list->end());
+    return tensor(slot + 1, type, sizes, strides, Storage::Device);
+  };
+  struct Pass {
+    Kind kind;
+    Attribute first;
+    int weights;
+    int input;
+    int output;
+  };
+  constexpr std::array passes{
+      Pass{Kind::ForwardConvolution, Attribute::ForwardConvolution, 1, 0, 2},
+      Pass{Kind::InputGradient, Attribute::InputGradient, 1, 2, 0},
+      Pass{Kind::WeightGradient, Attribute::WeightGradient, 2, 0, 1}};
+  const Pass& pass = passes[static_cast<std::size_t>(shape.pass)];
+  const auto nth = [&](int n) { return static_cast<Attribute>(static_cast<int>(pass.first) + n); };
+  Describer operation(pass.kind);
+  if (summed == Float64) {
+    operation.set(nth(0), Type::Float64, 1.0).set(nth(1), Type::Float64, 0.0);
+  } else {
+    operation.set(nth(0), Type::Float32, 1.0F).set(nth(1), Type::Float32, 0.0F);
+  }
+  operation.set(nth(2), parts_.emplace_back(kind.finish()));
+  operation.set(nth(3), stored_at(pass.weights, shape.weights_shape()))
+      .set(nth(4), stored_at(pass.input, shape.input_shape()))
+      .set(nth(5), stored_at(pass.output, shape.output_shape()));
+  operations_.push_back(parts_.emplace_back(operation.finish()).get());
+}
+
+DnnPlan DnnGraph::plan(const DnnHandle& handle, std::size_t most_workspace_bytes,
+                       std::span<const Note> unwanted) && {
   const DnnDescriptor graph =
       Describer(Kind::Graph)
           .set(Attribute::GraphHandle, Type::Handle, handle.get())
           .set(Attribute::GraphOperations, Type::Descriptor, operations_.data(), operations_.size())
-
-          .finish();
-  const DnnDescriptor heuristics =
-      Describer(Kind::Heuristics)
-          .set(Attribute::HeuristicsGraph, graph)
-          .set(Attribute::HeuristicsMode, Type::HeuristicsMode, quick_heuristics)
           .finish();
   std::string failure = "cuDNN has no kernel for a graph, or none with a small enough workspace.";
-  for (const DnnDescriptor& configuration : configurations_for(heuristics)) {
-    DnnPlan plan;
-    try {
-      plan.plan_ = Describer(Kind::Plan)
-                       .set(Attribute::PlanHandle, Type::Handle, handle.get())
-                       .set(Attribute::PlanConfiguration, configuration)
-                       .finish();
-    } catch (const BackendError& error) {
-      failure = error.what();
-      continue;
+  for (const int mode : {quick_heuristics, fallback_heuristics}) {
+    const DnnDescriptor heuristics = Describer(Kind::Heuristics)
+                                         .set(Attribute::HeuristicsGraph, graph)
+                                         .set(Attribute::HeuristicsMode, Type::HeuristicsMode, mode)
+                                         .finish();
+    for (const DnnDescriptor& configuration : configurations_for(heuristics)) {
+      DnnPlan plan;
+      try {
+        if (has_any(configuration, unwanted)) continue;
+        plan.plan_ = Describer(Kind::Plan)
+                         .set(Attribute::PlanHandle, Type::Handle, handle.get())
+                         .set(Attribute::PlanConfiguration, configuration)
+                         .finish();
+      } catch (const BackendError& error) {
+        failure = error.what();
+        continue;
+      }
+      get(plan.plan_, Attribute::PlanWorkspace, Type::Int64, 1, &plan.workspace_bytes_);
+      if (plan.workspace_bytes_ > most_workspace_bytes) continue;
+      parts_.insert(parts_.end(), {graph, heuristics, configuration});
+      plan.handle_ = handle;
+      plan.parts_ = std::move(parts_);
+      plan.slots_ = std::move(slots_);
+      return plan;
     }
-    get(plan.plan_, Attribute::PlanWorkspace, Type::Int64, 1, &plan.workspace_bytes_);
-    if (plan.workspace_bytes_ > most_workspace_bytes) continue;
-    parts_.insert(parts_.end(), {graph, heuristics, configuration});
-    plan.handle_ = handle;
-    plan.parts_ = std::move(parts_);
-    plan.slots_ = std::move(slots_);
-    return plan;
+    if (unwanted.empty()) break;  // The fallbacks serve where the notes rule out all the rest.
   }
   throw BackendError(failure);
 }

@@ -1,4 +1,4 @@
-// Graphs of cuDNN's operations on tensors of four axes, and the plans that run them.
+// Graphs of cuDNN's operations, and the plans that run them.
 #pragma once
 
 #include <array>
@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "base/convolution_shape.h"
 #include "kernels/gpu/cuda/dnn.h"
 
 namespace ferrule::detail::cuda {
@@ -65,6 +66,15 @@ class DnnGraph {
     Select = 601
   };
   enum class Reduction : int { Sum = 0, Max = 3 };
+  /// What the library says of a kernel's arithmetic.
+  enum class Note : int {
+    TensorCores,
+    ConvertsInputs,
+    SumsNarrowly,
+    Fourier,
+    VariesBetweenRuns,
+    Winograd
+  };
 
   /// In memory, aligned to 16.
   DnnTensor stored(int slot, const DnnLayout& layout);
@@ -79,18 +89,25 @@ class DnnGraph {
   DnnTensor reduce(Reduction op, const DnnTensor& x, const DnnTensor& out);
   DnnTensor view(const DnnTensor& x, const DnnTensor& out);
 
+  /// A whole graph. Slots 0 and 1 are the operands of the pass, and slot 2 is its result.
+  void convolve(const ConvolutionShape& shape);
+
   /// The result is passing and like the first input, but of this type.
   DnnTensor map(Pointwise op, std::initializer_list<DnnTensor> inputs,
                 DnnApi::DataType type = DnnApi::DataType::Float32) {
     return map(op, inputs, passing({inputs.begin()->layout.sizes, type}));
   }
 
-  /// The library's first choice among those that need no more workspace than this.
-  DnnPlan plan(const DnnHandle& handle, std::size_t most_workspace_bytes) &&;
+  /// The library's first choice among those that need no more workspace than this, and have none of
+  /// these notes.
+  DnnPlan plan(const DnnHandle& handle, std::size_t most_workspace_bytes,
+               std::span<const Note> unwanted = {}) &&;
 
  private:
   enum class Storage : std::uint8_t { Device, Host, None };
   DnnTensor tensor(std::int64_t id, const DnnLayout& layout, Storage storage);
+  DnnDescriptor tensor(std::int64_t id, DnnApi::DataType type, std::span<const std::int64_t> sizes,
+                       std::span<const std::int64_t> strides, Storage storage);
   DnnTensor pointwise(Pointwise op, std::span<const DnnTensor> inputs,
                       std::optional<std::int64_t> axis, const DnnTensor& out);
 

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "kernels/gpu/definition.h"
+#include "runtime/batches.h"
 #include "runtime/cuda/module_kernel.h"
 
 namespace ferrule::detail {
@@ -10,32 +11,65 @@ namespace ferrule::detail {
 namespace {
 
 std::string declaration(const KernelArgument& argument) {
-  switch (argument.kind) {
-    case Arg::Kind::Read: return fmt::format("const {}* {}", argument.type, argument.name);
-    case Arg::Kind::Write: return fmt::format("{}* {}", argument.type, argument.name);
-    case Arg::Kind::Inline: break;
+  return fmt::format("{}{}{} {}", argument.kind == Arg::Kind::Read ? "const " : "", argument.type,
+                     argument.kind == Arg::Kind::Inline ? "" : "*", argument.name);
+}
+
+/// The parts of an entry point that give its body `context` and its arguments.
+struct Arrival {
+  std::string types;
+  std::string parameters;
+  std::string statements;
+};
+
+Arrival alone(const KernelDefinition& definition) {
+  std::vector<std::string> parameters;
+  parameters.reserve(definition.arguments.size());
+  for (const KernelArgument& argument : definition.arguments) {
+    // Without the attribute, a struct that is indexed at run time is copied to each thread's stack.
+    parameters.push_back((argument.kind == Arg::Kind::Inline ? "const __grid_constant__ " : "") +
+                         declaration(argument));
   }
-  // Without the attribute, a struct that is indexed at run time is copied to each thread's stack.
-  return fmt::format("const __grid_constant__ {} {}", argument.type, argument.name);
+  return {"", fmt::format("{}", fmt::join(parameters, ", ")), "  const Context context = {};\n"};
+}
+
+/// See Note [Batches].
+Arrival in_batch(const KernelDefinition& definition) {
+  std::string members;
+  std::string statements =
+      "  int job = 0;\n"
+      "  uint32 first_group = 0;\n"
+      "  while (blockIdx.x >= batch.ends[job]) first_group = batch.ends[job++];\n"
+      "  const Context context = {first_group, batch.ends[job] - first_group};\n";
+  for (const KernelArgument& argument : definition.arguments) {
+    members += fmt::format("  alignas(8) {};\n", declaration(argument));
+    statements += fmt::format("  {1} {0} = batch.jobs[job].{0};\n", argument.name,
+                              argument.kind == Arg::Kind::Inline ? "const auto&" : "auto");
+  }
+  return {fmt::format("struct Job {{\n{}}};\nstruct Batch {{ uint32 ends[{}]; Job jobs[{}]; }};\n",
+                      members, most_jobs, definition.jobs),
+          "const __grid_constant__ Batch batch", statements};
 }
 
 }  // namespace
 
 std::string cuda_entry_point(const KernelDefinition& definition, const std::string& name) {
-  std::vector<std::string> parameters;
-  parameters.reserve(definition.arguments.size());
-  for (const KernelArgument& argument : definition.arguments) {
-    parameters.push_back(declaration(argument));
-  }
+  const Arrival arrival = definition.jobs == 0 ? alone(definition) : in_batch(definition);
+  std::string bounds = std::to_string(definition.max_threads);
+  if (definition.resident_groups != 0) bounds += fmt::format(", {}", definition.resident_groups);
   return fmt::format(
-      "{}extern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n"
+      "{}{}extern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n"
       "  __shared__ {} memory;\n"
-      "  const Context context = {{}};\n"
+      "{}"
+      "  start_successor();\n"
+      "  {};\n"
+      "  {};\n"
       "  await_predecessor();\n"
       "  {};\n"
       "}}\n",
-      cuda::dependent_launch_promise(name), definition.max_threads, name,
-      fmt::join(parameters, ", "), definition.shared_type, definition.call);
+      arrival.types, cuda::dependent_launch_promise(name), bounds, name, arrival.parameters,
+      definition.shared_type, arrival.statements, definition.setup, definition.prefetch,
+      definition.call);
 }
 
 }  // namespace ferrule::detail

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <limits>
-
 #include <optional>
 
 #include "base/environment.h"
@@ -76,7 +75,7 @@ BlasProblem describe(const MatmulLaunch& launch, const Batching& batching) {
           .out = describe(launch, batching, out, launch.m, launch.n)};
 }
 
-/// Its pipeline takes (a, b, out) and then the workspace, if it needs one.
+/// Its pipeline takes (a, b, out, addend) and then the workspace, if it needs one.
 struct ReadyProduct {
   Pipeline pipeline;
   std::size_t workspace_bytes;
@@ -87,9 +86,12 @@ class CudaProducts final : public MatrixProducts {
   explicit CudaProducts(const Device& device)
       : device_(device.id()), context_(static_cast<Context>(device.native_handle())) {}
 
-  bool encode(Encoder& encoder, const MatmulLaunch& launch) const override {
+  bool encode(Encoder& encoder, const MatmulLaunch& launch, const Addend& addend) const override {
     const Batching batching(launch);
     BlasProblem problem = describe(launch, batching);
+    problem.addend = addend.form;
+    const bool adds = addend.form != Addend::Form::None;
+    if (adds && address_of(*addend.data.buffer, addend.data.offset) % 16 != 0) return false;
     if (std::max({launch.m, launch.n, launch.k, problem.a.leading_stride,
                   problem.b.leading_stride}) > largest_size) {
       return false;
@@ -108,11 +110,12 @@ class CudaProducts final : public MatrixProducts {
     const std::int64_t count = element_count(calls);
     const Work whole = work_of(launch);
     for (std::int64_t call = 0; call < count; ++call) {
-      std::array<Arg, 4> args{launch.a.data.read(), launch.b.data.read(), launch.out.write()};
+      std::array<Arg, 5> args{launch.a.data.read(), launch.b.data.read(), launch.out.write(),
+                              adds ? addend.data.read() : unused_argument(*launch.out.buffer)};
       const bool is_last = move_to_call(launch, batching, calls, call, args);
-      if (workspace_bytes > 0) args[3] = workspace.write();
+      if (workspace_bytes > 0) args[4] = workspace.write();
       encoder.commands().dispatch((is_last ? last : full)->pipeline, {}, {},
-                                  std::span(args).first(workspace_bytes > 0 ? 4 : 3),
+                                  std::span(args).first(workspace_bytes > 0 ? 5 : 4),
                                   {whole.bytes / count, whole.flops / count});
     }
     return true;
@@ -153,12 +156,12 @@ class CudaProducts final : public MatrixProducts {
       return std::nullopt;
     }
     const auto run = [plan](const Launch& launch, void* stream) {
-      plan->run(launch.args[0].address, launch.args[1].address, launch.args[2].address,
-                launch.args.size() > 3 ? launch.args[3].address : nullptr,
+      plan->run(launch.args[0].address, launch.args[1].address, launch.args[3].address,
+                launch.args[2].address, launch.args.size() > 4 ? launch.args[4].address : nullptr,
                 static_cast<Stream>(stream));
     };
     return ReadyProduct{function_pipeline(fmt::format("matmul_{}", name_of(problem.dtype)),
-                                          {.device = device_}, run),
+                                          {.device = device_, .only_enqueues = true}, run),
                         plan->workspace_bytes()};
   }
 

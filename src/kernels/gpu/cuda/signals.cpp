@@ -39,7 +39,7 @@ class CudaSignalKernels final : public SignalKernels {
                                  : Location{};
     if (copied > 0) {
       encoder.commands().dispatch(
-          copies_.get(device_, 0, define_spectrum_copy), make_size(ceil_div(copied, group_threads)),
+          copies_.get(encoder, 0, define_spectrum_copy), make_size(ceil_div(copied, group_threads)),
           make_size(group_threads),
           {launch.input.read(), scratch.write(), Arg::value(copied), Arg::value(shape.lengths[0])},
           {2 * copy_bytes, 0});

@@ -43,7 +43,7 @@ class TensorCoreAttention final : public LongAttention {
                                                       shape.has_sinks};
     const Arg unused = unused_argument(*launch.out.buffer);
     encoder.commands().dispatch(
-        table_.get(encoder.device(), variant_key(shape.dtype, features),
+        table_.get(encoder, variant_key(shape.dtype, features),
                    [&] { return define_tiled_attention(shape.dtype, features); }),
         make_size(shape.batch * shape.query_heads * ceil_div(shape.queries, group_queries)),
         make_size(group_threads),

@@ -19,13 +19,13 @@ FERRULE_FUNCTION Word<T> rank_of(T value, bool smallest) {
   constexpr Word<T> sign = Word<T>(1) << (8 * sizeof(Word<T>) - 1);
   Word<T> rank;
   if constexpr (is_float<T>) {
-    if (value != value) return ~Word<T>(0);
-    const Word<T> bits = value == 0 ? 0 : bit_cast<Word<T>>(value);
-    rank = (bits & sign) != 0 ? ~bits : bits | sign;
+    // By its bits, since Metal may compare a subnormal number as zero.
+    const Word<T> bits = bit_cast<Word<T>>(value);
+    rank = bits > sign ? ~bits : bits | sign;
   } else {
     rank = Word<T>(value) ^ (is_signed<T> ? sign : 0);
   }
-  return smallest ? ~rank : rank;
+  return value != value ? ~Word<T>(0) : smallest ? ~rank : rank;
 }
 
 template <typename Rank>

@@ -18,6 +18,15 @@ struct AttentionLaunch {
   Walk<int64, operands, 4> queries;
 };
 
+using QueryPlace = Offsets<int64, AttentionLaunch::operands>;
+
+FERRULE_FUNCTION QueryPlace place_of_query(Context context,
+                                           FERRULE_CONSTANT AttentionLaunch& launch) {
+  QueryPlace at = {};
+  launch.queries.move(at, context.group_index().x);
+  return at;
+}
+
 FERRULE_CONSTANT constexpr int attention_lanes = 8;
 
 /// A weighted sum of values, with weights of exp(score - peak).
@@ -77,11 +86,9 @@ template <typename T, int Width, bool Aligned>
 FERRULE_FUNCTION void attend_to_keys(Team<Along::Y> team, FERRULE_THREAD RunningSoftmax& softmax,
                                      FERRULE_DEVICE const T* q, FERRULE_DEVICE const T* k,
                                      FERRULE_DEVICE const T* v, FERRULE_DEVICE const uint8* mask,
-                                     FERRULE_CONSTANT AttentionLaunch& launch) {
+                                     FERRULE_CONSTANT AttentionLaunch& launch, QueryPlace at) {
   constexpr int unroll = sizeof(T) == 2 ? 4 : 2;
   FERRULE_CONSTANT AttentionParameters& sizes = launch.sizes;
-  Offsets<int64, AttentionLaunch::operands> at = {};
-  launch.queries.move(at, team.context.group_index().x);
   const int64 hidden = sizes.masking == Masking::Causal
                            ? sizes.hidden_from_first - at.of[AttentionLaunch::query]
                            : 0;
@@ -129,6 +136,23 @@ FERRULE_FUNCTION void attend_to_keys(Team<Along::Y> team, FERRULE_THREAD Running
   }
 }
 
+/// The first keys and values of a query, which a decoder finds in no cache.
+template <typename T>
+FERRULE_FUNCTION void prefetch_keys(Context context, FERRULE_DEVICE const T* k,
+                                    FERRULE_DEVICE const T* v,
+                                    FERRULE_CONSTANT AttentionParameters& sizes, QueryPlace at) {
+  if (context.thread_index().x != 0 || context.thread_index().y != 0 ||
+      sizes.split.phase == Phase::Merge || sizes.key_stride != sizes.key_size ||
+      sizes.value_stride != sizes.value_size)
+    return;
+  const Range<int64> range = range_of<int64>(context, sizes.split, sizes.keys);
+  const uint32 bytes = uint32(smaller<int64>(range.end - range.begin, 512) * sizeof(T));
+  prefetch_range(k + at.of[AttentionLaunch::k] + range.begin * sizes.key_size,
+                 bytes * sizes.key_size);
+  prefetch_range(v + at.of[AttentionLaunch::v] + range.begin * sizes.value_size,
+                 bytes * sizes.value_size);
+}
+
 /// `partials` has a RunningSoftmax for each query, part and thread along x.
 template <typename T, int Width, bool Aligned, typename Shared>
 FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
@@ -136,7 +160,7 @@ FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
                                 FERRULE_DEVICE const T* v, FERRULE_DEVICE const uint8* mask,
                                 FERRULE_DEVICE const float* sinks, FERRULE_DEVICE T* out,
                                 FERRULE_DEVICE RunningSoftmax* partials,
-                                FERRULE_CONSTANT AttentionLaunch& launch) {
+                                FERRULE_CONSTANT AttentionLaunch& launch, QueryPlace at) {
   const Team<Along::Y> team = {context};
   const Split split = launch.sizes.split;
   const int64 row = context.group_index().x;
@@ -151,7 +175,7 @@ FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
       softmax.add(part.peak, part.weight, part.sum);
     }
   } else {
-    attend_to_keys<T, Width, Aligned>(team, softmax, q, k, v, mask, launch);
+    attend_to_keys<T, Width, Aligned>(team, softmax, q, k, v, mask, launch, at);
   }
   softmax.raise(team.template combine<op::Maximum>(repeat<1>(softmax.peak), memory).get(0));
   softmax.weight = team.template combine<op::Add>(repeat<1>(softmax.weight), memory).get(0);

@@ -12,6 +12,7 @@
 //   compute(step, ...)            its ops, and its additions to the totals,
 //   store(...)                    and the Element stores, which all belong to the last pass.
 //   begin, finish(pass), end      The Row instructions before, between and after the passes.
+//   prefetch(count, ...)          Asks for the start of a row to be brought into the cache.
 #pragma once
 
 #include "ferrule/gpu/ops.h"

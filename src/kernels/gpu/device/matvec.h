@@ -17,6 +17,15 @@ struct MatvecLaunch {
   Walk<int64, operands, Axes> groups;
 };
 
+using MatvecPlace = Offsets<int64, MatvecLaunch<1>::operands>;
+
+template <typename Launch>
+FERRULE_FUNCTION MatvecPlace place_of_group(Context context, FERRULE_CONSTANT Launch& launch) {
+  MatvecPlace at = {};
+  launch.groups.move(at, context.group_index().x);
+  return at;
+}
+
 /// Loads that each thread has in flight.
 FERRULE_CONSTANT constexpr int matvec_unroll = 4;
 
@@ -102,15 +111,26 @@ FERRULE_FUNCTION Vector<Wide<T>, Count> dot_strided(Team<Along::X> team,
   return totals;
 }
 
+/// The start of the column that a team of `matvec_along` takes.
+template <typename T, typename Launch>
+FERRULE_FUNCTION void prefetch_column(Context context, FERRULE_DEVICE const T* right,
+                                      FERRULE_CONSTANT Launch& launch, MatvecPlace at) {
+  const Team<Along::X> team = {context};
+  if (team.member() != 0 || !launch.sizes.aligned) return;
+  const int64 index = at.of[Launch::first_column] + team.index();
+  if (index >= launch.sizes.columns) return;
+  prefetch_range(right + at.of[Launch::right] + index * launch.sizes.column_stride,
+                 uint32(smaller<int64>(launch.sizes.depth * sizeof(T), 8192)));
+}
+
 /// For columns that are contiguous, as in x @ w.T: a team takes a column.
 template <typename T, int Count, typename Shared, typename Launch>
 FERRULE_FUNCTION void matvec_along(Context context, FERRULE_SHARED Shared& memory,
                                    FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                   FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch) {
+                                   FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch,
+                                   MatvecPlace at) {
   FERRULE_CONSTANT MatvecParameters& sizes = launch.sizes;
   const Team<Along::X> team = {context};
-  Offsets<int64, Launch::operands> at = {};
-  launch.groups.move(at, context.group_index().x);
   const VectorBlock<T, Count> vectors(left + at.of[Launch::left], sizes.vector_stride,
                                       sizes.vectors - at.of[Launch::first_vector]);
   const int64 index = at.of[Launch::first_column] + team.index();
@@ -165,12 +185,11 @@ FERRULE_FUNCTION void scale_lines(Team<Along::Y> team, VectorBlock<T, Count> vec
 template <typename T, int Count, typename Shared, typename Launch>
 FERRULE_FUNCTION void matvec_across(Context context, FERRULE_SHARED Shared& memory,
                                     FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                    FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch) {
+                                    FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch,
+                                    MatvecPlace at) {
   constexpr int lanes = 16 / sizeof(T);
   FERRULE_CONSTANT MatvecParameters& sizes = launch.sizes;
   const Team<Along::Y> team = {context};
-  Offsets<int64, Launch::operands> at = {};
-  launch.groups.move(at, context.group_index().x);
   const VectorBlock<T, Count> vectors(left + at.of[Launch::left], sizes.vector_stride,
                                       sizes.vectors - at.of[Launch::first_vector]);
   // Lanes are spaced as in Note [Chunks], within the group's block.
@@ -193,6 +212,35 @@ FERRULE_FUNCTION void matvec_across(Context context, FERRULE_SHARED Shared& memo
                 index * sizes.out_column_stride, step * sizes.out_column_stride,
                 team.member() == 0 ? count : 0, sums);
   }
+}
+
+/// For a short depth and few results, where the time is all latency: a thread takes one column, and
+/// has its loads in flight together.
+template <typename T, int Count, typename Launch>
+FERRULE_FUNCTION void matvec_short(Context context, FERRULE_SHARED NothingShared&,
+                                   FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
+                                   FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch,
+                                   MatvecPlace at) {
+  constexpr int loads = 32;
+  FERRULE_CONSTANT MatvecParameters& sizes = launch.sizes;
+  const int64 index = at.of[Launch::first_column] + context.thread_index().x;
+  if (index >= sizes.columns) return;
+  left += at.of[Launch::left];
+  right += at.of[Launch::right] + index * sizes.column_stride;
+  const int left_step = sizes.vector_depth_stride;
+  const int right_step = sizes.column_depth_stride;
+  Vector<Wide<T>, 4> totals = {};
+#pragma unroll 1
+  for (int first = 0; first < int(sizes.depth); first += loads) {
+    const int count = int(sizes.depth) - first;
+    const auto values = load_lanes<loads>(left, first * left_step, left_step, count);
+    const auto weights = load_lanes<loads>(right, first * right_step, right_step, count);
+#pragma unroll
+    for (int i = 0; i < loads; ++i)
+      totals.lanes[i % 4] = math::fma(weights.wide(i), values.wide(i), totals.lanes[i % 4]);
+  }
+  out[at.of[Launch::out] + index * sizes.out_column_stride] =
+      narrow<T>((totals.lanes[0] + totals.lanes[1]) + (totals.lanes[2] + totals.lanes[3]));
 }
 
 }  // namespace ferrule::shader

@@ -108,6 +108,10 @@ struct PackedBlock {
   int64 left;
   int64 right;
 
+  /// Where there is one pair, and one block of vectors.
+  FERRULE_FUNCTION explicit PackedBlock(int column)
+      : column_block(column), vector_block(0), pair(0), left(0), right(0) {}
+
   FERRULE_FUNCTION PackedBlock(Context context, FERRULE_DEVICE const uint32* left_indices,
                                FERRULE_DEVICE const uint32* right_indices,
                                FERRULE_CONSTANT PackedMatvecParameters& sizes)

@@ -112,6 +112,11 @@ struct SortParameters {
 };
 
 struct RopeParameters {
+  enum : int { most_heads = 8 };
+
+  long heads;  ///< That a thread takes. They lie these steps apart.
+  long input_step;
+  long out_step;
   long pairs;
   long offset;
   float log_base;
@@ -129,6 +134,7 @@ struct PackedMatvecParameters {
   int column_blocks;  ///< The grid is over (column block, block of vectors, pair).
   int vector_blocks;
   int has_indices;
+  long loads_early;  ///< Whether the weights may be read before the kernel ahead has finished.
 };
 
 enum class Masking : int { None, Causal, Boolean, Additive };

@@ -24,7 +24,8 @@ FERRULE_FUNCTION int digit_of(Key key, int shift) {
 }
 
 /// A thread's part of a tile. A warp has a stretch of it, and takes 32 neighbours in each round.
-template <typename Key>
+/// With `Value`, it holds the bits of such values in place of their keys, and keeps no sources.
+template <typename Key, typename Value = void>
 struct TilePart {
   enum : int { most_rounds = RadixMemory<Key>::size / sort_threads };
 
@@ -39,16 +40,36 @@ struct TilePart {
     return (member / warp_size * rounds + round) * warp_size + member % warp_size;
   }
 
+  FERRULE_FUNCTION int digit_in(Key held, int shift) const {
+    if constexpr (is_same<Value, void>) {
+      return digit_of(held, shift);
+    } else {
+      return digit_of(sort_key(bit_cast<Value>(held)), shift);
+    }
+  }
+
   /// What lies past `count` sorts last.
   template <typename T>
   FERRULE_FUNCTION void load(FERRULE_DEVICE const T* input, int count) {
     rounds = (count + sort_threads - 1) / sort_threads;
+    T values[most_rounds];  // All loads are in flight before any is looked at.
 #pragma unroll
     for (int round = 0; round < most_rounds; ++round) {
-      keys[round] = ~Key(0);
-      if (round < rounds && position(round) < count)
-        keys[round] = sort_key<T>(input[position(round)]);
-      marks[round] = uint32(position(round)) << 16;
+      values[round] = T();
+      if (round < rounds && position(round) < count) values[round] = input[position(round)];
+    }
+#pragma unroll
+    for (int round = 0; round < most_rounds; ++round) {
+      const bool exists = position(round) < count;
+      if constexpr (is_same<Value, void>) {
+        keys[round] = exists ? sort_key<T>(values[round]) : ~Key(0);
+        marks[round] = uint32(position(round)) << 16;
+      } else {
+        keys[round] = exists        ? bit_cast<Key>(values[round])
+                      : is_float<T> ? ~Key(0)
+                                    : bit_cast<Key>(highest<T>());
+        marks[round] = 0;
+      }
     }
   }
 
@@ -73,7 +94,7 @@ struct TilePart {
 #pragma unroll
     for (int round = 0; round < most_rounds; ++round) {
       if (round >= rounds) continue;
-      const int digit = digit_of(keys[round], shift);
+      const int digit = digit_in(keys[round], shift);
       uint32 peers = ~0U;
 #pragma unroll
       for (int bit = 0; bit < digit_bits; ++bit) {
@@ -93,9 +114,9 @@ struct TilePart {
 #pragma unroll
     for (int round = 0; round < most_rounds; ++round) {
       if (round >= rounds) continue;
-      const int place = (marks[round] & 0xffff) + memory.counts[warp][digit_of(keys[round], shift)];
+      const int place = (marks[round] & 0xffff) + memory.counts[warp][digit_in(keys[round], shift)];
       memory.keys[place] = keys[round];
-      memory.sources[place] = uint16(marks[round] >> 16);
+      if constexpr (is_same<Value, void>) memory.sources[place] = uint16(marks[round] >> 16);
     }
     context.barrier();
     return start;
@@ -206,6 +227,28 @@ FERRULE_FUNCTION void move_by_digit(Context context, FERRULE_SHARED RadixMemory<
     const int64 place = tile.row_start + (memory.offsets[digit_of(key, sizes.shift)] + uint32(i));
     out[place] = part.marks[round];
     if (sizes.shift + digit_bits < sizes.key_bits) keys[place] = key;
+  }
+}
+
+/// The same for values of 4 or 8 bytes, with no indices.
+template <typename T>
+FERRULE_FUNCTION void move_values(Context context, FERRULE_SHARED RadixMemory<Word<T>>& memory,
+                                  FERRULE_DEVICE const T* input, FERRULE_DEVICE Word<T>* out,
+                                  FERRULE_DEVICE const uint32* starts,
+                                  FERRULE_CONSTANT SortParameters& sizes) {
+  const RowTile tile = row_tile<Word<T>>(context, sizes);
+  const uint32 start_in_row = starts[tile.own_count];
+  TilePart<Word<T>, T> part = {context};
+  part.load(input + tile.row_start + tile.column, tile.count);
+  memory.offsets[context.thread_index().x] = start_in_row - part.sort(memory, sizes.shift);
+  context.barrier();
+  out += tile.row_start;
+#pragma unroll
+  for (int round = 0; round < part.most_rounds; ++round) {
+    const int i = round * sort_threads + context.thread_index().x;
+    if (i >= tile.count) continue;
+    const Word<T> bits = memory.keys[i];
+    out[memory.offsets[part.digit_in(bits, sizes.shift)] + uint32(i)] = bits;
   }
 }
 

@@ -7,8 +7,8 @@
 
 namespace ferrule::shader {
 
-/// A thread takes an item of a row: a pair to turn or, past those, a feature to copy. The walk is
-/// over (item, position, head, batch).
+/// A thread takes an item of a row in a few heads: a pair to turn or, past those, a feature to
+/// copy. The walk is over (item, position, heads, batch).
 struct RopeLaunch {
   enum : int { input, out, position, operands };
 
@@ -16,35 +16,70 @@ struct RopeLaunch {
   Walk<int64, operands, 4> items;
 };
 
-template <typename T>
-FERRULE_FUNCTION void rope(Context context, FERRULE_SHARED NothingShared&,
-                           FERRULE_DEVICE const T* input, FERRULE_DEVICE const float* frequencies,
-                           FERRULE_DEVICE T* out, FERRULE_CONSTANT RopeLaunch& launch) {
+struct Turn {
+  float cosine;
+  float sine;
+};
+
+FERRULE_FUNCTION Turn turn_at(FERRULE_CONSTANT RopeParameters& rotation, int64 position,
+                              float inverse_frequency) {
+  const float angle = float(rotation.offset + position) * rotation.scale * inverse_frequency;
+  return {math::cos(angle), math::sin(angle)};
+}
+
+/// All that a thread can know before it reads a buffer.
+struct RopeItem {
+  Offsets<int64, RopeLaunch::operands> at;
+  int64 index;  ///< -1 for a thread that has none.
+  Turn turn;    ///< Unless the frequencies are given.
+};
+
+FERRULE_FUNCTION RopeItem rope_item(Context context, FERRULE_CONSTANT RopeLaunch& launch) {
   FERRULE_CONSTANT RopeParameters& rotation = launch.rotation;
   const int64 point = flat_thread_index<int64>(context);
-  if (point >= launch.items.count) return;
-  Offsets<int64, RopeLaunch::operands> at = {};
-  const int64 item = launch.items.move(at, point);
-  input += at.of[RopeLaunch::input];
-  out += at.of[RopeLaunch::out];
-  if (item >= rotation.pairs) {
-    out[rotation.pairs + item] = input[rotation.pairs + item];
+  RopeItem item = {{}, -1, {}};
+  if (point >= launch.items.count) return item;
+  item.index = launch.items.move(item.at, point);
+  if (item.index < rotation.pairs && !rotation.has_frequencies) {
+    item.turn =
+        turn_at(rotation, item.at.of[RopeLaunch::position],
+                math::exp(-float(item.index) * (rotation.log_base / float(rotation.pairs))));
+  }
+  return item;
+}
+
+template <typename T>
+FERRULE_FUNCTION void rope(FERRULE_SHARED NothingShared&, FERRULE_DEVICE const T* input,
+                           FERRULE_DEVICE const float* frequencies, FERRULE_DEVICE T* out,
+                           FERRULE_CONSTANT RopeParameters& rotation, RopeItem item) {
+  if (item.index < 0) return;
+  input += item.at.of[RopeLaunch::input];
+  out += item.at.of[RopeLaunch::out];
+  if (item.index >= rotation.pairs) {
+    const int64 feature = rotation.pairs + item.index;
+    for (int head = 0; head < rotation.heads; ++head)
+      out[head * rotation.out_step + feature] = input[head * rotation.input_step + feature];
     return;
   }
-  const int64 first = rotation.interleaved ? 2 * item : item;
+  const int64 first = rotation.interleaved ? 2 * item.index : item.index;
   const int64 second = first + (rotation.interleaved ? 1 : rotation.pairs);
-  const float x = widen(input[first]);
-  const float y = widen(input[second]);
-  const float inverse_frequency =
-      rotation.has_frequencies
-          ? 1 / frequencies[item]
-          : math::exp(-float(item) * (rotation.log_base / float(rotation.pairs)));
-  const float angle =
-      float(rotation.offset + at.of[RopeLaunch::position]) * rotation.scale * inverse_frequency;
-  const float cosine = math::cos(angle);
-  const float sine = math::sin(angle);
-  out[first] = narrow<T>(x * cosine - y * sine);
-  out[second] = narrow<T>(x * sine + y * cosine);
+  T pairs[RopeParameters::most_heads][2];
+#pragma unroll
+  for (int head = 0; head < RopeParameters::most_heads; ++head) {
+    if (head == rotation.heads) break;
+    pairs[head][0] = input[head * rotation.input_step + first];
+    pairs[head][1] = input[head * rotation.input_step + second];
+  }
+  if (rotation.has_frequencies)
+    item.turn = turn_at(rotation, item.at.of[RopeLaunch::position], 1 / frequencies[item.index]);
+#pragma unroll
+  for (int head = 0; head < RopeParameters::most_heads; ++head) {
+    if (head == rotation.heads) break;
+    const float x = widen(pairs[head][0]);
+    const float y = widen(pairs[head][1]);
+    out[head * rotation.out_step + first] = narrow<T>(x * item.turn.cosine - y * item.turn.sine);
+    out[head * rotation.out_step + second] = narrow<T>(x * item.turn.sine + y * item.turn.cosine);
+  }
 }
 
 }  // namespace ferrule::shader

@@ -111,4 +111,28 @@ FERRULE_FUNCTION void map_rows(Context context, FERRULE_SHARED Shared& memory,
   }
 }
 
+/// For CUDA. A team loads nothing while it reduces, so it asks for the row of one that starts soon.
+/// Where there is none, a first team asks for its own, and so for a norm's weights.
+template <typename Program, typename Context>
+FERRULE_FUNCTION void prefetch_row(Context context, typename Program::Buffers buffers,
+                                   FERRULE_CONSTANT typename Program::Parameters& parameters) {
+  using Offset = typename Program::Offset;
+  constexpr int threads_ahead = 512;  // For each compute unit. Measured on an H100.
+  const Team<Along::X> team = {context};
+  if (team.member() != 0 || parameters.chunking.whole_chunks == 0) return;
+  const Offset own = team.template index_in_grid<Offset>();
+  Offset index = own + context.compute_units() *
+                           (team.size() > threads_ahead ? team.size() : threads_ahead) /
+                           team.size();
+  if (index >= parameters.outer.count) {
+    if (own != 0) return;
+    index = 0;
+  }
+  typename Program::Place place = {{}, 1, false};
+  parameters.outer.move(place.offsets, index);
+  Program::prefetch(
+      smaller<Offset>(parameters.chunking.whole_chunks, 8 * team.size()) * Program::lanes,
+      index == 0, buffers, place, parameters);
+}
+
 }  // namespace ferrule::shader

@@ -76,6 +76,79 @@ FERRULE_FUNCTION T total_of_earlier_parts(Team<Direction> team, FERRULE_SHARED S
   return scan_team<Op>(team, total, memory).total;
 }
 
+/// Stores 32 bytes for each lane of a warp, where odd lanes follow on from even ones. A store moves
+/// 16, so two lanes trade halves, and then fill a whole sector of memory each time.
+template <typename T>
+FERRULE_FUNCTION void store_in_pairs(Context context, FERRULE_DEVICE T* out,
+                                     Vector<T, scan_lanes> values) {
+  constexpr int half_lanes = scan_lanes / 2;
+  const bool is_odd = context.thread_index().x % 2 != 0;
+  Vector<T, half_lanes> first;
+  Vector<T, half_lanes> second;
+#pragma unroll
+  for (int i = 0; i < half_lanes; ++i) {
+    const T low = values.lanes[i];
+    const T high = values.lanes[half_lanes + i];
+    const T traded = context.shuffle_xor(is_odd ? low : high, 1);
+    first.lanes[i] = is_odd ? traded : low;
+    second.lanes[i] = is_odd ? high : traded;
+  }
+  out -= is_odd ? half_lanes : 0;
+  store_vector(out, first);
+  store_vector(out + scan_lanes, second);
+}
+
+/// The neighbouring positions that a member has at one time, of which `count` exist.
+template <typename Op, Along Direction, typename T>
+struct ScanPart {
+  using Total = Wide<T>;
+
+  int64 at;
+  int64 step;
+  int count;
+  bool is_whole;
+  Vector<T, scan_lanes> values;
+
+  FERRULE_FUNCTION ScanPart(FERRULE_DEVICE const T* input, int64 first, int64 stride, int existing,
+                            FERRULE_CONSTANT ScanParameters& sizes)
+      : at(first),
+        step(stride),
+        count(existing),
+        is_whole(sizes.aligned && existing == scan_lanes),
+        values(is_whole ? load_vector<scan_lanes>(input + first)
+                        : load_lanes<scan_lanes>(input, first, stride, existing)) {}
+
+  FERRULE_FUNCTION Total total() const {
+    Total own = Op::template identity<Total>();
+#pragma unroll
+    for (int i = 0; i < scan_lanes; ++i) {
+      if (i < count) own = Op::apply(own, values.wide(i));
+    }
+    return own;
+  }
+
+  /// `running` is the total before them. The whole threadgroup calls it together.
+  FERRULE_FUNCTION void store(Team<Direction> team, FERRULE_DEVICE T* out, Total running,
+                              FERRULE_CONSTANT ScanParameters& sizes) const {
+    Vector<Total, scan_lanes> results;
+#pragma unroll
+    for (int i = 0; i < scan_lanes; ++i) {
+      results.lanes[i] = running;
+      running = Op::apply(running, values.wide(i));
+      if (sizes.inclusive) results.lanes[i] = running;
+    }
+    if constexpr (Direction == Along::X && sizeof(T) == 4) {
+      if (team.size() > 1 && team.context.ballot(is_whole) == ~0U)
+        return store_in_pairs(team.context, out + at, narrow<T>(results));
+    }
+    if (is_whole) {
+      store_vector(out + at, narrow<T>(results));
+    } else {
+      store_lanes(out, at, step, count, narrow<T>(results));
+    }
+  }
+};
+
 template <typename Op, Along Direction, typename T, typename Shared>
 FERRULE_FUNCTION void scan(Context context, FERRULE_SHARED Shared& memory,
                            FERRULE_DEVICE const T* input, FERRULE_DEVICE T* out,
@@ -99,34 +172,14 @@ FERRULE_FUNCTION void scan(Context context, FERRULE_SHARED Shared& memory,
   for (int64 round = begin; round < end; round += team.size() * scan_lanes) {
     const int64 first = round + team.member() * scan_lanes;
     const int count = line < sizes.lines ? int(smaller<int64>(end - first, scan_lanes)) : 0;
-    const bool is_whole = sizes.aligned && count == scan_lanes;
-    const int64 at = origin + first * step;
-    const Vector<T, scan_lanes> values = is_whole ? load_vector<scan_lanes>(input + at)
-                                                  : load_lanes<scan_lanes>(input, at, step, count);
-    Total own = Op::template identity<Total>();
-#pragma unroll
-    for (int i = 0; i < scan_lanes; ++i) {
-      if (i < count) own = Op::apply(own, values.wide(i));
-    }
+    const ScanPart<Op, Direction, T> part(input, origin + first * step, step, count, sizes);
     if (phase == Phase::Parts) {
-      carry = Op::apply(carry, own);
+      carry = Op::apply(carry, part.total());
       continue;
     }
-    const Prefix<Total> prefix = scan_team<Op>(team, own, memory);
-    Total running = Op::apply(carry, prefix.before);
+    const Prefix<Total> prefix = scan_team<Op>(team, part.total(), memory);
+    part.store(team, out, Op::apply(carry, prefix.before), sizes);
     carry = Op::apply(carry, prefix.total);
-    Vector<Total, scan_lanes> results;
-#pragma unroll
-    for (int i = 0; i < scan_lanes; ++i) {
-      results.lanes[i] = running;
-      running = Op::apply(running, values.wide(i));
-      if (sizes.inclusive) results.lanes[i] = running;
-    }
-    if (is_whole) {
-      store_vector(out + at, narrow<T>(results));
-    } else {
-      store_lanes(out, at, step, count, narrow<T>(results));
-    }
   }
   if (phase != Phase::Parts) return;
   carry = scan_team<Op>(team, carry, memory).total;

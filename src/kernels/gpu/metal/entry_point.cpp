@@ -36,8 +36,10 @@ std::string metal_entry_point(const KernelDefinition& definition, const std::str
       "  const Context context = {{to_index(member), to_index(group), to_index(members), "
       "to_index(groups)}};\n"
       "  {4};\n"
+      "  {5};\n"
       "}}\n",
-      name, definition.max_threads, buffers, definition.shared_type, definition.call);
+      name, definition.max_threads, buffers, definition.shared_type, definition.setup,
+      definition.call);
 }
 
 }  // namespace ferrule::detail

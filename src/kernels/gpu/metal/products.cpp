@@ -64,7 +64,8 @@ class MetalProducts final : public MatrixProducts {
     return std::min(launch.m, launch.n) >= shader::gemm_side / 2;
   }
 
-  bool encode(Encoder& encoder, const MatmulLaunch& launch) const override {
+  bool encode(Encoder& encoder, const MatmulLaunch& launch, const Addend& addend) const override {
+    if (addend.form != Addend::Form::None) return false;
     // A tile would be mostly padding.
     constexpr std::int64_t thinnest = 8;
     if (std::min(launch.m, launch.n) < thinnest || !metal::the_gpu().has_matrix_instructions)
@@ -76,7 +77,7 @@ class MetalProducts final : public MatrixProducts {
                                              launch.b.column_stride});
     parameters.append_walk(tiles);
     encoder.commands().dispatch(
-        choose_pipeline(encoder.device(), launch, walk_capacity(tiles.size())),
+        choose_pipeline(encoder, launch, walk_capacity(tiles.size())),
         make_size(tiles[0].size * tiles[1].size * element_count(launch.batch)),
         make_size(shader::gemm_threads),
         {launch.a.data.read(), launch.b.data.read(), launch.out.write(), parameters.arg()},
@@ -85,22 +86,23 @@ class MetalProducts final : public MatrixProducts {
   }
 
  private:
-  const Pipeline& choose_pipeline(const Device& device, const MatmulLaunch& launch,
+  const Pipeline& choose_pipeline(const Encoder& encoder, const MatmulLaunch& launch,
                                   int axes) const {
     if (suits_nax(launch)) {
       const bool turned_a = is_turned(launch.a, launch.k);
       const bool turned_b = is_turned(launch.b, launch.n);
       try {
-        return nax_.get(device, variant_key(launch.dtype, axes, turned_a, turned_b), [&] {
-          return define_gemm("gemm_nax", launch.dtype, axes, "NothingShared",
-                             fmt::format("<{}, {}>", turned_a, turned_b));
-        });
+        return nax_.get_now(encoder.device(), variant_key(launch.dtype, axes, turned_a, turned_b),
+                            [&] {
+                              return define_gemm("gemm_nax", launch.dtype, axes, "NothingShared",
+                                                 fmt::format("<{}, {}>", turned_a, turned_b));
+                            });
       } catch (const PipelineError& error) {
         metal::note_nax_pipeline_error();
         debug_log(std::string("the Neural Accelerators are off from now on: ") + error.what());
       }
     }
-    return ordinary_.get(device, variant_key(launch.dtype, axes),
+    return ordinary_.get(encoder, variant_key(launch.dtype, axes),
                          [&] { return define_gemm("gemm", launch.dtype, axes, "GemmMemory"); });
   }
 

@@ -23,12 +23,28 @@ FERRULE_FUNCTION To bit_cast(From value) {
 
 /// Where a thread is, and how it meets the others of its threadgroup.
 struct Context {
+  // Along x, the part of the grid that a job of a batch has. Outside a batch both are 0.
+  uint32 first_group;
+  uint32 groups;
+
   FERRULE_FUNCTION Index3 thread_index() const { return {threadIdx.x, threadIdx.y, threadIdx.z}; }
-  FERRULE_FUNCTION Index3 group_index() const { return {blockIdx.x, blockIdx.y, blockIdx.z}; }
+  FERRULE_FUNCTION Index3 group_index() const {
+    return {blockIdx.x - first_group, blockIdx.y, blockIdx.z};
+  }
   FERRULE_FUNCTION Index3 group_size() const { return {blockDim.x, blockDim.y, blockDim.z}; }
-  FERRULE_FUNCTION Index3 grid_size() const { return {gridDim.x, gridDim.y, gridDim.z}; }
+  FERRULE_FUNCTION Index3 grid_size() const {
+    return {groups != 0 ? groups : gridDim.x, gridDim.y, gridDim.z};
+  }
+
+  FERRULE_FUNCTION int compute_units() const {
+    int units;
+    asm("mov.u32 %0, %%nsmid;" : "=r"(units));
+    return units;
+  }
 
   FERRULE_FUNCTION void barrier() const { __syncthreads(); }
+  /// After it, the threads also see what each other stored in buffers.
+  FERRULE_FUNCTION void buffer_barrier() const { __syncthreads(); }
   FERRULE_FUNCTION void warp_barrier() const { __syncwarp(); }
   /// A bit for each lane of the warp whose condition holds. The whole warp calls it together.
   FERRULE_FUNCTION uint32 ballot(bool condition) const {
@@ -48,12 +64,29 @@ struct Context {
   }
 };
 
-/// The first act of a generated entry point, which may have been started before the kernel ahead of
-/// it has finished. It then lets the next one start in the same way.
+// A generated entry point may be started before the kernel ahead of it has finished: see Note
+// [Dependent launch].
+
+FERRULE_FUNCTION void start_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 FERRULE_FUNCTION void await_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Asks for the 16-byte pieces of a range to be brought into the cache that all units share.
+FERRULE_FUNCTION void prefetch_range(const void* start, uint32 size_bytes) {
+#if __CUDA_ARCH__ >= 900
+  const uint64 first = (reinterpret_cast<uint64>(start) + 15) & ~uint64(15);
+  const uint64 end = (reinterpret_cast<uint64>(start) + size_bytes) & ~uint64(15);
+  if (first < end)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first),
+                 "r"(uint32(end - first)));
 #endif
 }
 

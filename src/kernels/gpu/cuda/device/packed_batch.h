@@ -21,14 +21,16 @@ struct PackedBatchSums {
   template <typename T>
   FERRULE_FUNCTION void add_up(Context context, int vectors, const PackedBlock& block, T* out,
                                const PackedMatvecParameters& sizes) const {
+    const int warps = context.group_size().y;
     context.barrier();
     for (int i = 32 * context.thread_index().y + context.thread_index().x; i < vectors * 16;
-         i += 32 * packed_batch_warps) {
+         i += 32 * warps) {
       const int vector = block.vector_block * vectors + i / 16;
       const int row = block.column_block * 16 + i % 16;
       float total = 0;
 #pragma unroll
-      for (int warp = 0; warp < packed_batch_warps; ++warp) total += of[warp][i / 16][i % 16];
+      for (int warp = 0; warp < packed_batch_warps; ++warp)
+        total += warp < warps ? of[warp][i / 16][i % 16] : 0;
       if (vector < sizes.m && row < sizes.n)
         out[(block.pair * sizes.m + vector) * sizes.n + row] = narrow<T>(total);
     }

@@ -17,6 +17,7 @@ struct AttentionTiles {
 
   alignas(16) Tile k;
   alignas(16) Tile v;
+  alignas(8) float biases[keys];  ///< Of a mask that is the same for all queries.
 
   static FERRULE_FUNCTION void fetch(Context context, Tile& tile, const T* rows, int64 stride,
                                      int count, int size) {
@@ -106,8 +107,16 @@ FERRULE_FUNCTION void tiled_attention(Context context, AttentionTiles<T, Feature
   const float sink_weight = sink != lowest<float>() && column == 0 ? 1.0F : 0.0F;
   RunningRows<Features> rows = {{sink, sink}, {sink_weight, sink_weight}, {}};
 
+  mask += (item * sizes.mask[0] + head * sizes.mask[1]) *
+          (sizes.masking == Masking::Additive ? sizeof(T) : 1);
+  const bool masks_keys = sizes.masking >= Masking::Boolean && sizes.mask[2] == 0;
+
 #pragma unroll 1
   for (int first = 0; first < end; first += tile_keys) {
+    const int own_key = first + context.thread_index().x;
+    float own_bias = lowest<float>();
+    if (masks_keys && own_key < min(end, first + tile_keys))
+      own_bias = load_bias<T>(mask, own_key * sizes.mask[3], sizes.masking);
     finish_copies(context);
     tiles.fetch(context, tiles.v, v + first * sizes.v[2], sizes.v[2], end - first,
                 sizes.value_size);
@@ -122,6 +131,7 @@ FERRULE_FUNCTION void tiled_attention(Context context, AttentionTiles<T, Feature
         multiply_add<T>(scores[b + 1], queries[f], keys, 2);
       }
     }
+    if (masks_keys && own_key < first + tile_keys) tiles.biases[own_key - first] = own_bias;
     finish_copies(context);
     const int next = first + tile_keys;
     if (next < end)
@@ -129,13 +139,22 @@ FERRULE_FUNCTION void tiled_attention(Context context, AttentionTiles<T, Feature
 
 #pragma unroll
     for (int i = 0; i < tile_keys / 2; ++i) scores[i / 4][i % 4] *= sizes.scale;
-    if (sizes.masking >= Masking::Boolean || next > min(sizes.keys, first_query + reach)) {
+    if (masks_keys) {
+#pragma unroll
+      for (int b = 0; b < tile_keys / 8; ++b) {
+        const auto biases = load_vector<2>(&tiles.biases[8 * b + column]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float bias = biases.lanes[i % 2];
+          scores[b][i] = bias == lowest<float>() ? bias : scores[b][i] + bias;
+        }
+      }
+    } else if (sizes.masking >= Masking::Boolean || next > min(sizes.keys, first_query + reach)) {
 #pragma unroll
       for (int i = 0; i < tile_keys / 2; ++i) {
         const int row = query + (i & 2) * 4;
         const int key = first + i / 4 * 8 + column + i % 2;
-        const int64 place =
-            item * sizes.mask[0] + head * sizes.mask[1] + row * sizes.mask[2] + key * sizes.mask[3];
+        const int64 place = row * sizes.mask[2] + key * sizes.mask[3];
         const float bias = row < sizes.queries && key < min(sizes.keys, row + reach)
                                ? load_bias<T>(mask, place, sizes.masking)
                                : lowest<float>();

@@ -43,6 +43,10 @@ struct Context {
   FERRULE_FUNCTION void barrier() const {
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
   }
+  /// After it, the threads also see what each other stored in buffers.
+  FERRULE_FUNCTION void buffer_barrier() const {
+    metal::threadgroup_barrier(metal::mem_flags::mem_device);
+  }
   FERRULE_FUNCTION void warp_barrier() const {
     metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);
   }
@@ -66,6 +70,9 @@ struct Context {
     return both.whole;
   }
 };
+
+/// Metal has no way to ask for that.
+FERRULE_FUNCTION void prefetch_range(FERRULE_DEVICE const void*, uint32) {}
 
 FERRULE_FUNCTION Index3 to_index(uint3 index) { return {index.x, index.y, index.z}; }
 

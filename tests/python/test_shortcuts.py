@@ -1,0 +1,67 @@
+"""What an eval need not compute: a cast of all that is picked from, and a join of neighbours."""
+
+import numpy as np
+import pytest
+
+import ferrule.core as mx
+from pressure import counting, peak_of
+
+pytestmark = pytest.mark.usefixtures("device")
+
+VALUES = np.arange(24, dtype=np.float32).reshape(2, 4, 3)
+
+
+def test_a_gather_picks_before_it_widens(no_garbage):
+    table = mx.broadcast_to(mx.arange(1024).astype(mx.float16), (1024, 1024)) + 0
+    mx.eval(table)
+    picked = table.astype(mx.float32)[mx.array([5, 7]), mx.array([9, 1000])]
+    assert peak_of(picked) < table.nbytes
+    assert picked.tolist() == [9, 1000]
+
+
+def test_neighbours_are_joined_with_no_copy():
+    x = mx.array(VALUES)
+    mx.eval(x)
+    with counting() as rises:
+        joined = mx.concatenate(mx.split(x @ x[0, :3], [1, 3], axis=1), axis=1)
+        mx.eval(joined)
+    assert rises["dispatches"] == 1
+    np.testing.assert_array_equal(joined, VALUES @ VALUES[0, :3])
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda x: [x[:, 2:], x[:, :2]],
+        lambda x: [x[:, :2], x[:, :2]],
+        lambda x: [x[:, :1], x[:, 1:3]],
+        lambda x: [x[:, ::2], x[:, 1::2]],
+        lambda x: [x[:, :2], (-x)[:, 2:]],
+        lambda x: [x[:, :2], x[:, 2:, ::-1]],
+        lambda x: [x[:1], x[1:]],
+        lambda x: [x.reshape(4, 6).T[:, :1], x.reshape(4, 6).T[:, 1:]],
+        lambda x: [x.reshape(6, 4)[:, :1], x.reshape(6, 4)[:, 1:]],
+    ],
+)
+def test_joins_of_views_of_one_array(parts):
+    joined = mx.concatenate(parts(mx.array(VALUES) + 1), axis=1)
+    np.testing.assert_array_equal(joined, np.concatenate(parts(VALUES + 1), axis=1))
+
+
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_the_gradient_of_one_projection_for_q_k_and_v(key_heads):
+    values = np.random.default_rng(0).standard_normal((2, 9, 4 + 2 * key_heads, 16), np.float32)
+
+    def gradient(attend):
+        def loss(x):
+            q, k, v = mx.split(x.swapaxes(1, 2), [4, 4 + key_heads], axis=1)
+            return (attend(q, k, v) ** 2).sum()
+
+        return mx.grad(loss)(mx.array(values))
+
+    def written_out(q, k, v):
+        k, v = (mx.repeat(x, 4 // key_heads, axis=1) for x in (k, v))
+        return mx.softmax(q @ k.swapaxes(2, 3) / 4, axis=-1) @ v
+
+    found = gradient(lambda q, k, v: mx.fast.scaled_dot_product_attention(q, k, v, scale=0.25))
+    np.testing.assert_allclose(found, gradient(written_out), atol=1e-4)
