@@ -32,6 +32,18 @@ def best_seconds(run: Callable[[], object], repeats: int) -> float:
     return min(times[1:])
 
 
+def rates(
+    arrivals: Callable[[int, int], list[float]], options: argparse.Namespace
+) -> tuple[float, float]:
+    """Of a prompt, up to its first token, and of decoding. `arrivals` takes both their lengths."""
+    waits = []
+    for _ in range(options.repeats + 1):
+        start = time.perf_counter()
+        waits.append(arrivals(options.prompt, 1)[0] - start)
+    decode = tokens_per_second(lambda: arrivals(SHORT_PROMPT, options.tokens), options.repeats)
+    return options.prompt / min(waits[1:]), decode
+
+
 def copy_bandwidth(mx: Any, device: str) -> float:
     """Bytes read and written a second."""
     x = mx.ones(1 << (29 if device == "gpu" else 26))
@@ -63,8 +75,7 @@ def run_mlx_lm(options: argparse.Namespace) -> None:
             steps = generate_step(mx.arange(length), model, max_tokens=count)
             return [time.perf_counter() for _ in steps]
 
-        prompt = options.prompt / best_seconds(lambda: arrivals(options.prompt, 1), options.repeats)
-        decode = tokens_per_second(lambda: arrivals(SHORT_PROMPT, options.tokens), options.repeats)
+        prompt, decode = rates(arrivals, options)
         # Of a table that is not also the head, a step reads one row.
         is_tied = config["tie_word_embeddings"]
         read = sum(w.nbytes for path, w in weights if is_tied or "embed_tokens" not in path)
@@ -91,8 +102,7 @@ def run_transformers(options: argparse.Namespace) -> None:
                 times.append(time.perf_counter())
             return times
 
-        prompt = options.prompt / best_seconds(lambda: arrivals(options.prompt, 1), options.repeats)
-        decode = tokens_per_second(lambda: arrivals(SHORT_PROMPT, options.tokens), options.repeats)
+        prompt, decode = rates(arrivals, options)
     print(json.dumps([16, prompt, decode, None]))
 
 
