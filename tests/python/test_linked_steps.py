@@ -1,4 +1,4 @@
-"""Steps that share a launch on a GPU: small ones side by side, epilogues, and sorts of values."""
+"""Steps that run together: small ones side by side, epilogues, and sorts of values."""
 
 import numpy as np
 import pytest
@@ -150,3 +150,16 @@ def test_a_gather_by_an_order_is_not_always_a_sort():
         mx.take_along_axis(x[::-1], mx.argsort(x), -1), np.take_along_axis(values[::-1], order, -1)
     )
     np.testing.assert_array_equal(x[0][mx.argsort(x)], values[0][order])
+
+
+def test_small_steps_side_by_side_wait_for_the_ones_that_they_read():
+    """Each is of a size that the CPU gives to one thread."""
+    values = [np.round(4 * normal(i, 100, 100)) for i in range(9)]
+    arrays, kept = placed(*values), []
+    for _ in range(4):
+        arrays = [a - b.T for a, b in zip(arrays, arrays[1:] + arrays[:1], strict=True)]
+        values = [a - b.T for a, b in zip(values, values[1:] + values[:1], strict=True)]
+        kept.append((arrays, values))
+    mx.eval([arrays for arrays, _ in kept])
+    for arrays, values in kept:
+        np.testing.assert_array_equal(mx.stack(arrays), values)

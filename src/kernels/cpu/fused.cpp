@@ -7,6 +7,7 @@
 #include "kernels/cpu/interpreter.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/support.h"
+#include "runtime/cpu/launches.h"
 
 namespace ferrule::detail::cpu {
 namespace {
@@ -38,7 +39,7 @@ class InterpretedKernel final : public FusedKernel {
  public:
   explicit InterpretedKernel(const Program& program)
       : program_(std::make_shared<const CompiledProgram>(program)),
-        pipeline_(host_pipeline(program.name(), [compiled = program_](const Launch& launch) {
+        pipeline_(reentrant_pipeline(program.name(), [compiled = program_](const Launch& launch) {
           const std::size_t last = launch.args.size() - 1;
           run_program(*compiled, launch, last - 1, launch.pointer<const std::int64_t>(last));
         })) {}

@@ -250,7 +250,7 @@ class Interpreter {
     for (const Step& step : section.steps) {
       if ((step.action == Action::Load || step.action == Action::Store) &&
           step.level == Level::Element && is_dense(strides_of(step.slot, step.level), size_))
-        lookahead_.add(step.slot, address_of(step.slot, step.size), step.size);
+        lookahead_.add(step.slot, address_of(step.slot, step.size), step.size, size_.count());
     }
   }
 

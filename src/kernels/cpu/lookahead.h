@@ -1,7 +1,7 @@
 // Fetching the next tile's operands while this one is computed.
 //
 // A tile's first steps would otherwise wait for memory, and memory would stand idle during the
-// rest. Each operand is expected to move on as it last did.
+// rest. Each operand is expected to move on as it last did, and at first to what follows it.
 #pragma once
 
 #include <algorithm>
@@ -20,10 +20,11 @@ class Lookahead {
   [[nodiscard]] bool is_empty() const { return count_ == 0; }
 
   /// An operand's present tile, which is dense.
-  void add(int slot, const std::byte* tile, std::size_t element_bytes) {
+  void add(int slot, const std::byte* tile, std::size_t element_bytes, std::int64_t count) {
     const auto now = reinterpret_cast<std::uintptr_t>(tile);
     const std::uintptr_t before = std::exchange(earlier_[slot], now);
-    if (before != 0 && before != now) next_[count_++] = {now + (now - before), element_bytes};
+    const std::uintptr_t step = before != 0 ? now - before : count * element_bytes;
+    if (step != 0) next_[count_++] = {now + step, element_bytes};
   }
 
   /// Asks for the elements from `begin` to `end` of each next tile, which need not exist.
@@ -32,7 +33,8 @@ class Lookahead {
     for (int i = 0; i < count_; ++i) {
       const auto [first, size] = next_[i];
       for (std::uintptr_t at = first + begin * size; at < first + end * size; at += line_bytes) {
-        __builtin_prefetch(reinterpret_cast<const void*>(at));
+        // Into the second cache: the first is full of this tile.
+        __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
         asm volatile("");  // Or g++ drops the loop, as one without effect.
       }
     }

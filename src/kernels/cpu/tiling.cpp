@@ -134,7 +134,7 @@ class Tiler {
       const bool is_large_copy =
           program_.ops_per_element <= 1 && element_count(shape_) >= large_copy;
       capacity = std::min<std::int64_t>(largest, is_large_copy ? 16384 : 4096);
-      const std::int64_t side = capacity >= 16384  ? 128
+      const std::int64_t side = capacity >= 16384  ? 256
                                 : capacity >= 4096 ? 64
                                 : capacity >= 256  ? 16
                                                    : 1;

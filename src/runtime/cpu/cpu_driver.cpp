@@ -9,6 +9,7 @@
 #include "base/system.h"
 #include "ferrule/error.h"
 #include "runtime/capture.h"
+#include "runtime/cpu/launches.h"
 #include "runtime/driver.h"
 #include "runtime/library.h"
 
@@ -117,9 +118,7 @@ class CpuDriver final : public Driver {
   }
   [[nodiscard]] const Pipeline& copy_pipeline() const override { return copy_; }
 
-  void run(std::span<const Launch> launches) override {
-    for (const Launch& launch : launches) launch.kernel->launch(launch, nullptr);
-  }
+  void run(std::span<const Launch> launches) override { run_on_host(launches); }
   std::shared_ptr<Fence> fence(Timing /*timing*/) override { return std::make_shared<HostFence>(); }
 
   void read(void* destination, Address source, std::size_t size_bytes) override {

@@ -13,8 +13,8 @@
 #include <span>
 #include <vector>
 
+#include "runtime/hazards.h"
 #include "runtime/metal/completion.h"
-#include "runtime/metal/hazards.h"
 #include "runtime/metal/residency.h"
 
 namespace ferrule::detail::metal {

@@ -1,4 +1,4 @@
-// Which dispatches of a concurrent encoder need a barrier between them.
+// Which dispatches need a barrier between them, and so which may run at the same time.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 
 #include "runtime/kernel.h"
 
-namespace ferrule::detail::metal {
+namespace ferrule::detail {
 
 /// What has been read and written since the last barrier.
 class Hazards {
@@ -42,4 +42,4 @@ class Hazards {
   std::vector<AddressRange> written_;
 };
 
-}  // namespace ferrule::detail::metal
+}  // namespace ferrule::detail
