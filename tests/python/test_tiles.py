@@ -26,3 +26,11 @@ def test_statistics_of_each_image_and_channel(shape):
 def test_a_large_transpose(dtype):
     x, values = sample((1031, 1100), dtype, 0, 100)
     assert_matches(mx.contiguous(x.T), values.T)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.int32, np.int64])
+@pytest.mark.parametrize("rows", [4160, 4099])
+def test_transposes_larger_than_the_caches(dtype, rows):
+    columns = 4100 // np.dtype(dtype).itemsize
+    values = np.random.default_rng(0).integers(0, 256, (rows, columns)).astype(dtype)
+    assert np.array_equal(mx.contiguous(mx.array(values).T), values.T)

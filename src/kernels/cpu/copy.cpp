@@ -1,5 +1,7 @@
 #include "kernels/cpu/copy.h"
 
+#include <hwy/cache_control.h>
+
 #include <utility>
 
 #include "kernels/cpu/targets.h"
@@ -132,6 +134,18 @@ void copy_any_tile(std::byte* to, TileStrides out, const std::byte* from, TileSt
   }
 }
 
+void stream_lines(std::byte* to, std::int64_t to_row_bytes, const std::byte* from,
+                  std::int64_t rows, std::int64_t row_bytes) {
+  using Word = std::uint32_t;
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const auto* in = reinterpret_cast<const Word*>(from + row * row_bytes);
+    auto* out = reinterpret_cast<Word*>(to + row * to_row_bytes);
+    for (std::int64_t i = 0; i < row_bytes / 4; i += lanes<Word>)
+      hn::Stream(hn::LoadU(Tag<Word>(), in + i), Tag<Word>(), out + i);
+  }
+  hwy::FlushStream();
+}
+
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -139,10 +153,23 @@ HWY_AFTER_NAMESPACE();
 namespace ferrule::detail::cpu {
 
 HWY_EXPORT(copy_any_tile);
+HWY_EXPORT(stream_lines);
 
 void copy_tile(std::byte* to, TileStrides to_strides, const std::byte* from,
                TileStrides from_strides, TileSize size, std::size_t element_bytes) {
   HWY_DYNAMIC_DISPATCH(copy_any_tile)(to, to_strides, from, from_strides, size, element_bytes);
+}
+
+bool stream_tile(std::byte* to, TileStrides to_strides, const std::byte* from, TileSize size,
+                 std::size_t element_bytes) {
+  constexpr std::int64_t line_bytes = 64;
+  const std::int64_t to_row_bytes = to_strides.row * static_cast<std::int64_t>(element_bytes);
+  const std::int64_t row_bytes = size.columns * static_cast<std::int64_t>(element_bytes);
+  if (to_strides.column != 1 ||
+      (reinterpret_cast<std::intptr_t>(to) | to_row_bytes | row_bytes) % line_bytes != 0)
+    return false;
+  HWY_DYNAMIC_DISPATCH(stream_lines)(to, to_row_bytes, from, size.rows, row_bytes);
+  return true;
 }
 
 }  // namespace ferrule::detail::cpu

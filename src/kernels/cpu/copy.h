@@ -23,5 +23,9 @@ struct TileSize {
 /// The two must not overlap. Elements have 1, 2, 4 or 8 bytes.
 void copy_tile(std::byte* to, TileStrides to_strides, const std::byte* from,
                TileStrides from_strides, TileSize size, std::size_t element_bytes);
+/// Copies a dense tile past the caches, which spares reading what it overwrites. False, with
+/// nothing done, unless its rows are whole lines of them.
+bool stream_tile(std::byte* to, TileStrides to_strides, const std::byte* from, TileSize size,
+                 std::size_t element_bytes);
 
 }  // namespace ferrule::detail::cpu

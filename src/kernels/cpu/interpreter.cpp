@@ -389,8 +389,12 @@ class Interpreter {
     std::byte* to = address_of(step.slot, step.size);
     if (source.data == to) return;
     const TileSize size = size_at(step.level);
-    copy_tile(to, strides_of(step.slot, step.level), source.data,
-              {size.columns * source.stride, source.stride}, size, step.size);
+    const TileStrides strides = strides_of(step.slot, step.level);
+    if (tiling_.stores_past_caches && source.stride == 1 &&
+        stream_tile(to, strides, source.data, size, step.size))
+      return;
+    copy_tile(to, strides, source.data, {size.columns * source.stride, source.stride}, size,
+              step.size);
   }
 
   // Reductions.

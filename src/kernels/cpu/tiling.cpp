@@ -16,6 +16,8 @@ constexpr std::int64_t long_row = 192;
 /// The size of a tile that is only read where it lies.
 constexpr std::int64_t most_in_place = 16 * 1024;
 constexpr std::int64_t large_copy = 1024 * 1024;
+/// The result of such a copy, and its source, would not stay in the last cache.
+constexpr std::size_t uncached_copy_bytes = 16 * mebibyte;
 /// The least work, in additions, that pays for handing a task to another thread.
 constexpr std::int64_t task_cost = 96 * 1024;
 /// How many tasks a reduction with few results is cut into, at the most.
@@ -133,6 +135,8 @@ class Tiler {
       // Both ways, a run should be several cache lines, and more if a copy comes from memory.
       const bool is_large_copy =
           program_.ops_per_element <= 1 && element_count(shape_) >= large_copy;
+      tiling_.stores_past_caches =
+          is_large_copy && element_count(shape_) * program_.widest_bytes >= uncached_copy_bytes;
       capacity = std::min<std::int64_t>(largest, is_large_copy ? 16384 : 4096);
       const std::int64_t side = capacity >= 16384  ? 256
                                 : capacity >= 4096 ? 64

@@ -20,6 +20,7 @@ struct Tiling {
   int column_axis = 0;
   TileSize tile;  ///< Tiles at the far edges are smaller.
   bool streamed = false;
+  bool stores_past_caches = false;
 
   std::int64_t units = 1;
   std::int64_t units_per_task = 1;  ///< At the least.
