@@ -7,10 +7,10 @@
 #   make test-metal   run the Metal back end's tests against the stand-in, on Linux
 #   make cross-macos  compile and link for macOS, and test the NEON kernels under qemu, on Linux
 #   make lint         check format, style, types and include layers; `make format` mends the format
-#   make bench        compare with PyTorch and transformers (DEVICE=gpu for the GPU)
+#   make bench        compare with PyTorch, MLX or JAX, and transformers (DEVICE=gpu for the GPU)
 #   make sanitize     run the C++ tests under the thread, address and undefined-behaviour sanitizers
 #   make fuzz         fuzz each parser of files and sizes, for FUZZ_SECONDS
-#   make docs         write the API reference again
+#   make docs         write the API reference and the chart of speeds again
 #   make wheel        build a wheel and a source distribution into dist/
 #   make clean        remove what was built, but keep .venv/
 
@@ -104,20 +104,27 @@ format: .venv/installed
 # The peers get an environment of their own, unless PEER_PYTHON names one that has them.
 ifndef PEER_PYTHON
 export PEER_PYTHON := $(CURDIR)/build/peers/bin/python
-bench: build/peers/installed
+bench: build/peers/installed-$(DEVICE)
 endif
+PEERS = torch torch-compile $(if $(filter gpu,$(DEVICE)),jax,mlx)
 
-build/peers/installed: | system
+build/peers/installed-%: | system
 	$(PYTHON) -m venv build/peers
-	build/peers/bin/pip install --quiet numpy torch transformers
+	build/peers/bin/pip install --quiet numpy torch transformers \
+	  '$(if $(filter gpu,$*),jax[cuda13],mlx[cpu])'
 	@touch $@
 
 bench: setup
-	"$(BIN)/python" bench/yardstick.py --device $(DEVICE) ferrule torch
+	for skew in 0 1; do \
+	  "$(BIN)/python" bench/yardstick.py --device $(DEVICE) --skew $$skew ferrule $(PEERS) && \
+	  "$(BIN)/python" bench/bandwidth.py --device $(DEVICE) --skew $$skew || exit; \
+	done
+	"$(BIN)/python" bench/host.py
 	-"$(BIN)/python" bench/sweep.py --device $(DEVICE)
 	"$(BIN)/python" bench/programs.py --device $(DEVICE)
 	"$(BIN)/python" bench/training.py --device $(DEVICE)
-	"$(BIN)/python" bench/mlx_lm_speed.py --device $(DEVICE) --peer transformers smollm2-shape
+	"$(BIN)/python" bench/mlx_lm_speed.py --device $(DEVICE) --peer transformers \
+	  $(if $(filter gpu,$(DEVICE)),--prompt 4096 --tokens 128 llama-8b-shape,smollm2-shape)
 	"$(BIN)/python" bench/generation.py --device $(DEVICE) gpt2-shape smollm2-shape
 	"$(BIN)/python" bench/pressure.py --device $(DEVICE) train distances lora stream experts
 	-mpirun -np 2 --bind-to none "$(BIN)/python" bench/distributed.py
@@ -148,6 +155,7 @@ fuzz: setup configure-address
 
 docs: setup
 	"$(BIN)/python" scripts/write_reference.py docs/api
+	"$(BIN)/python" scripts/chart.py
 
 build/packaging/installed: | system
 	$(PYTHON) -m venv build/packaging

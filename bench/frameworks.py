@@ -12,7 +12,7 @@ Dtype = Any
 Function = Callable[..., Any]
 Shape = tuple[int, ...]
 
-NAMES = ("ferrule", "mlx", "torch", "torch-compile", "jax")
+NAMES = ("ferrule", "ferrule-compile", "mlx", "torch", "torch-compile", "jax")
 # Of a prime length, so that no two rows are alike.
 _POOL = np.random.default_rng(0).standard_normal(1_048_573, np.float32)
 
@@ -127,6 +127,12 @@ class Mlx(Framework):
 
     def conv(self, x: Array, w: Array) -> Array:
         return self.xp.conv2d(x, w, padding=1)
+
+
+class CompiledMlx(Mlx):
+    def wrap(self, function: Function) -> Function:
+        compiled: Function = self.xp.compile(function)
+        return compiled
 
 
 class Torch(Framework):
@@ -244,4 +250,6 @@ class Jax(Framework):
 def open_framework(name: str, device: str) -> Framework:
     if name.startswith("torch"):
         return Torch(device, compiled=name == "torch-compile")
+    if name == "ferrule-compile":
+        return CompiledMlx("ferrule", device)
     return Jax(device) if name == "jax" else Mlx(name, device)
