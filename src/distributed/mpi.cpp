@@ -18,6 +18,7 @@
 #include "base/sizes.h"
 #include "distributed/engines.h"
 #include "distributed/mpi_api.h"
+#include "distributed/mpi_combiners.h"
 #include "runtime/queue.h"
 #include "runtime/shared_library.h"
 
@@ -94,41 +95,13 @@ void await(Handle request, std::string_view name, const Function& between) {
   }
 }
 
-template <typename T, ReduceOp Op>
-void combine(void* in, void* in_out, int* count, void* /*type*/) {
-  const auto one = [](T a, T b) {
-    if constexpr (Op == ReduceOp::Sum) return static_cast<T>(a + b);
-    return Op == ReduceOp::Max ? std::max(a, b) : std::min(a, b);
-  };
-  const auto* from = static_cast<const T*>(in);
-  auto* to = static_cast<T*>(in_out);
-  // The compiler makes vector code of a loop of fixed length over arrays that cannot overlap.
-  constexpr int lanes = 32;
-  int left = *count;
-  for (; left >= lanes; left -= lanes, from += lanes, to += lanes) {
-    std::array<T, lanes> results;
-    for (int i = 0; i < lanes; ++i) results[i] = one(from[i], to[i]);
-    std::memcpy(to, results.data(), sizeof(results));
-  }
-  for (int i = 0; i < left; ++i) to[i] = one(from[i], to[i]);
-}
-
 /// MPI has no 16-bit floats, and libraries have got its sums of bytes and its order of unsigned
 /// integers wrong. So only the sums of wide types are its own.
 Handle op_for(const Transfer& transfer) {
   if (transfer.op == ReduceOp::Sum && size_of(transfer.dtype) >= 4) return mpi().sum;
   Handle& op = session().ops[{transfer.dtype, transfer.op}];
   if (op != 0) return op;
-  const auto function = visit_dtype(transfer.dtype, [&](auto type) -> MpiApi::Combine* {
-    using T = typename decltype(type)::type;
-    if constexpr (std::is_integral_v<T>) {
-      if (transfer.op == ReduceOp::Max) return combine<T, ReduceOp::Max>;
-      if (transfer.op == ReduceOp::Min) return combine<T, ReduceOp::Min>;
-    }
-    if constexpr (sizeof(T) <= 2) return combine<T, ReduceOp::Sum>;
-    return nullptr;
-  });
-  check(mpi().create_op(function, 1, &op), transfer.name);
+  check(mpi().create_op(combiner_for(transfer.dtype, transfer.op), 1, &op), transfer.name);
   return op;
 }
 
