@@ -21,7 +21,8 @@ template <typename T>
 HWY_INLINE void copy_run(T* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
                          std::int64_t count) {
   for (std::int64_t i = 0; i < count; ++i) {
-    std::memcpy(to + i * to_stride, from + i * from_stride, sizeof(T));
+    std::memcpy(static_cast<void*>(to + i * to_stride),
+                static_cast<const void*>(from + i * from_stride), sizeof(T));
   }
 }
 
@@ -49,7 +50,8 @@ void copy_rows(T* to, std::int64_t to_stride, const T* from, std::int64_t from_s
          i += 64 / sizeof(T))
       prefetch(to + row * to_stride + i, ahead);
     if (size.columns > 16 * lanes<T>) {
-      std::memcpy(to + row * to_stride, from + row * from_stride, size.columns * sizeof(T));
+      std::memcpy(static_cast<void*>(to + row * to_stride),
+                  static_cast<const void*>(from + row * from_stride), size.columns * sizeof(T));
     } else {
       convert_run(from + row * from_stride, to + row * to_stride, size.columns);
     }
@@ -61,7 +63,7 @@ void fill_rows(T* to, std::int64_t to_stride, const T* from, std::int64_t from_s
                TileSize size) {
   for (std::int64_t row = 0; row < size.rows; ++row) {
     T value;
-    std::memcpy(&value, from + row * from_stride, sizeof(T));
+    std::memcpy(&value, static_cast<const void*>(from + row * from_stride), sizeof(T));
     if (value == 0 && size.columns > 16 * lanes<T>) {
       std::memset(to + row * to_stride, 0, size.columns * sizeof(T));
       continue;

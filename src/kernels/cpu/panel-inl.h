@@ -48,7 +48,7 @@ HWY_INLINE void add_outer_product(V (&sums)[Height][Vectors], const T* b, const 
   FERRULE_UNROLL
   for (int i = 0; i < Height; ++i) {
     T value;  // It may be a pair of bfloat16, of their alignment.
-    std::memcpy(&value, element(i), sizeof(T));
+    std::memcpy(&value, static_cast<const void*>(element(i)), sizeof(T));
     const V factor = splat(value);
     FERRULE_UNROLL
     for (int j = 0; j < Vectors; ++j)

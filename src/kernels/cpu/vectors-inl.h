@@ -145,7 +145,7 @@ HWY_INLINE hn::Vec<D> load_lanes(D tag, const hn::TFromD<D>* from, std::int64_t 
   return hn::MaskedLoad(hn::FirstN(tag, count), tag, from);
 #else
   hn::TFromD<D> padded[width] = {};
-  std::memcpy(padded, from, count * sizeof(*from));
+  std::memcpy(padded, static_cast<const void*>(from), count * sizeof(*from));
   return hn::LoadU(tag, padded);
 #endif
 }
@@ -160,7 +160,7 @@ HWY_INLINE void store_lanes(hn::Vec<D> v, D tag, hn::TFromD<D>* to, std::int64_t
 #else
   hn::TFromD<D> padded[width];
   hn::StoreU(v, tag, padded);
-  std::memcpy(to, padded, count * sizeof(*to));
+  std::memcpy(static_cast<void*>(to), padded, count * sizeof(*to));
 #endif
 }
 
