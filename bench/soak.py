@@ -7,6 +7,7 @@ It fails on a wrong result, an error that no fault explains, memory past the lim
 
 import argparse
 import collections
+import ctypes
 import os
 import random
 import sys
@@ -104,6 +105,12 @@ def work(seed: int, folder: Path, stop: threading.Event) -> collections.Counter[
     return tally
 
 
+def return_freed_blocks() -> None:
+    """Or glibc keeps some 200 MiB of what NumPy has freed, in which a leak could hide."""
+    mmap_threshold = -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, 128 * 1024)
+
+
 def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
@@ -135,6 +142,7 @@ def main() -> int:
     memory.set_memory_limit(limit)
     memory.set_spill(options.spill)
 
+    return_freed_blocks()
     stop = threading.Event()
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.threads) as pool:
         workers = [pool.submit(work, seed, Path(folder), stop) for seed in range(options.threads)]
