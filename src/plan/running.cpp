@@ -15,8 +15,8 @@ namespace {
 
 /// How far the host may run ahead of a device.
 constexpr std::size_t stages_in_flight = 32;
-/// The same for `async_eval` on a GPU, so that queueing a decoder's next step, in which its caches
-/// may grow, does not hold up this step's token.
+/// The same for an `async_eval` on a GPU, once it has begun. Or queueing a decoder's next step, in
+/// which its caches may grow, would hold up this step's token.
 constexpr std::size_t stages_queued_ahead = 256;
 /// How far a stage looks for something to fetch ahead.
 constexpr StepId steps_foreseen = 32;
@@ -74,7 +74,8 @@ class Runner final : public Stager {
   void begin_stage(const Device& device) override {
     poll_interruption_();
     had_nan_ = checks && check_inputs(tape_, plan_, plan_.steps[first_]);
-    const bool runs_ahead = mode_ == Commit::Asynchronous && device.id() != cpu && !tape_.spills();
+    const bool runs_ahead =
+        first_ != 0 && mode_ == Commit::Asynchronous && device.id() != cpu && !tape_.spills();
     device.wait_for_capacity(runs_ahead ? stages_queued_ahead : stages_in_flight);
   }
 
