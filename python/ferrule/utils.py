@@ -39,13 +39,18 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = No
 
     `fn` also gets what each of the other trees has in the same place. They may have more.
     """
-    if not _is_branch(tree, is_leaf):
-        return fn(tree, *rest)
-    mapped = [
-        tree_map(fn, child, *[other[key] for other in rest], is_leaf=is_leaf)
-        for key, child in _entries(tree)
-    ]
-    return dict(zip(tree, mapped, strict=True)) if isinstance(tree, dict) else _like(tree, mapped)
+    return _map_branch(fn, tree, rest, is_leaf) if _is_branch(tree, is_leaf) else fn(tree, *rest)
+
+
+def _map_branch(fn: Callable[..., Any], branch: Any, rest: Iterable[Any], is_leaf: IsLeaf) -> Any:
+    mapped = {}
+    for key, child in _entries(branch):
+        others = [other[key] for other in rest]
+        if _is_branch(child, is_leaf):
+            mapped[key] = _map_branch(fn, child, others, is_leaf)
+        else:
+            mapped[key] = fn(child, *others)
+    return mapped if isinstance(branch, dict) else _like(branch, list(mapped.values()))
 
 
 def tree_map_with_path(

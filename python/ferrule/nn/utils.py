@@ -9,43 +9,41 @@ from ferrule.nn.layers.base import Module
 from ferrule.utils import tree_flatten, tree_map, tree_reduce
 
 
-def _taking_parameters(module: Module, fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, with the module's trainable parameters as a first argument.
+def _over_parameters(
+    transform: Callable[[Callable[..., Any]], Callable[..., Any]],
+    module: Module,
+    fn: Callable[..., Any],
+) -> Callable[..., Any]:
+    """The transform of `fn`, taken with the module's trainable parameters as a first argument.
 
     The module has them only during the call, so neither a result nor an exception leaves a traced
     array in it. What `fn` does to frozen parameters, such as running statistics, stays.
     """
 
-    def run(parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
-        before = module.trainable_parameters()
-        module.update(parameters)
-        try:
-            return fn(*args, **kwargs)
-        finally:
-            module.update(before, strict=False)
-
-    return run
-
-
-def _giving_parameters(
-    module: Module, fn: Callable[..., Any], transformed: Callable[..., Any]
-) -> Callable[..., Any]:
     @functools.wraps(fn, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
-        return transformed(module.trainable_parameters(), *args, **kwargs)
+        before = module.trainable_parameters()
+
+        def with_parameters(parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
+            module.update(parameters)
+            try:
+                return fn(*args, **kwargs)
+            finally:
+                module.update(before, strict=False)
+
+        return transform(with_parameters)(before, *args, **kwargs)
 
     return run
 
 
 def value_and_grad(model: Module, fn: Callable[..., Any]) -> Callable[..., Any]:
     """A function that gives what `fn` does, and its gradient for the trainable parameters."""
-    return _giving_parameters(model, fn, mx.value_and_grad(_taking_parameters(model, fn)))
+    return _over_parameters(mx.value_and_grad, model, fn)
 
 
 def checkpoint(module: Module, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """The module, or `fn`, with its intermediate values computed again for the gradient."""
-    fn = module if fn is None else fn
-    return _giving_parameters(module, fn, mx.checkpoint(_taking_parameters(module, fn)))
+    return _over_parameters(mx.checkpoint, module, module if fn is None else fn)
 
 
 def average_gradients(

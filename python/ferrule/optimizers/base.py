@@ -11,6 +11,7 @@ from ferrule.utils import tree_flatten, tree_map, tree_map_with_path, tree_merge
 
 Rate = float | mx.array | Schedule
 State = dict[str, Any]
+_BRANCHES = (dict, list, tuple)
 
 
 def _children(tree: Any) -> Any:
@@ -26,7 +27,7 @@ def _state_of(state: Any, key: Any, child: Any) -> Any:
         state.extend({} for _ in range(len(state), key + 1))
     else:
         state.setdefault(key, {})
-    if isinstance(child, list | tuple) and not state[key]:
+    if isinstance(child, (list, tuple)) and not state[key]:
         state[key] = []
     elif isinstance(child, dict) and isinstance(state[key], list):
         state[key] = {str(place): part for place, part in enumerate(state[key])}
@@ -39,7 +40,7 @@ def _check_gradients(gradients: Any, parameters: Any, path: str) -> None:
             parameter = parameters[key]
         except (LookupError, TypeError):
             raise ValueError(f"There is a gradient for {path}{key}, but no parameter.") from None
-        is_branch = isinstance(gradient, dict | list | tuple)
+        is_branch = isinstance(gradient, _BRANCHES)
         if is_branch and not gradient:
             continue
         if is_branch == isinstance(parameter, mx.array) or not (
@@ -118,8 +119,10 @@ class Optimizer:
 
     def _init_branch(self, parameters: Any, state: Any) -> None:
         for key, child in _children(parameters):
+            if isinstance(child, mx.array) and isinstance(state, dict) and state.get(key):
+                continue
             own = _state_of(state, key, child)
-            if isinstance(child, dict | list | tuple):
+            if isinstance(child, _BRANCHES):
                 self._init_branch(child, own)
             elif not own:
                 self.init_single(child, own)

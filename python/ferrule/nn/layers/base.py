@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ferrule.core as mx
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Filter = Callable[["Module", str, Any], bool]
 _ITEM_TYPES = (mx.array, dict, list, tuple)
+_BRANCH_TYPES = (dict, list)
 _MOST_NAMES_SHOWN = 20
 
 
@@ -92,12 +93,12 @@ class Module(dict[str, Any]):
     @staticmethod
     def valid_child_filter(module: Module, key: str, value: Any) -> bool:
         """Keeps what is or may hold a module."""
-        return isinstance(value, dict | list)
+        return isinstance(value, _BRANCH_TYPES)
 
     @staticmethod
     def valid_parameter_filter(module: Module, key: str, value: Any) -> bool:
         """Keeps what is or may hold a parameter."""
-        return isinstance(value, mx.array | dict | list) and not key.startswith("_")
+        return isinstance(value, (mx.array, dict, list)) and not key.startswith("_")
 
     @staticmethod
     def trainable_parameter_filter(module: Module, key: str, value: Any) -> bool:
@@ -115,9 +116,28 @@ class Module(dict[str, Any]):
         The filters get the nearest module, the dotted path from it, and the value. An entry of a
         list or a plain dict that is dropped becomes `{}`, so that the others keep their places.
         """
+        if map_fn is None and is_leaf_fn is None:
+            if filter_fn is Module.trainable_parameter_filter:
+                return self._parameters_but(self._no_grad, filter_fn)
+            if filter_fn is Module.valid_parameter_filter:
+                return self._parameters_but((), filter_fn)
         walk = _Walk(self, filter_fn, map_fn, is_leaf_fn)
         kept = ((key, item) for key, item in self.items() if filter_fn(self, key, item))
         return {key: walk.visit(key, item) for key, item in kept}
+
+    def _parameters_but(self, left_out: Container[str], filter_fn: Filter) -> dict[str, Any]:
+        """`filter_and_map` for the two filters that each step of training uses, but quicker."""
+        kept: dict[str, Any] = {}
+        for key, item in self.items():
+            if key.startswith("_") or key in left_out:
+                continue
+            if isinstance(item, mx.array):
+                kept[key] = item
+            elif isinstance(item, Module):
+                kept[key] = item.filter_and_map(filter_fn)
+            elif isinstance(item, _BRANCH_TYPES):
+                kept[key] = _Walk(self, filter_fn, None, None).visit(key, item)
+        return kept
 
     def parameters(self) -> dict[str, Any]:
         """The parameters, here and in the modules below, as a tree of dicts and lists."""
@@ -289,7 +309,7 @@ class _Walk(NamedTuple):
 
     def visit(self, path: str, value: Any) -> Any:
         module, filter_fn, map_fn, is_leaf_fn = self
-        if is_leaf_fn(module, path, value) if is_leaf_fn else not isinstance(value, dict | list):
+        if is_leaf_fn(module, path, value) if is_leaf_fn else not isinstance(value, _BRANCH_TYPES):
             return map_fn(value) if map_fn else value
         if isinstance(value, Module):
             return value.filter_and_map(filter_fn, map_fn, is_leaf_fn)
@@ -324,18 +344,19 @@ def _replace(module: Module, tree: Any, kind: type, strict: bool) -> None:
     pending: list[tuple[Any, Any, str]] = []
 
     def collect(branch: Any, new: Any, path: str) -> None:
+        has_names = isinstance(branch, dict)
         for key, value in new.items() if isinstance(new, dict) else enumerate(new):
-            if isinstance(branch, dict):
+            if has_names:
                 key = key if key in branch else str(key)  # A path cannot tell "0" from 0.
-                old = branch.get(key)
+                old = dict.get(branch, key)
             else:
                 old = branch[key] if isinstance(key, int) and key < len(branch) else None
             if isinstance(value, kind):
                 if isinstance(old, kind):
                     changes.append((branch, key, value))
                     continue
-            elif isinstance(value, dict | list):
-                if isinstance(old, dict | list):
+            elif isinstance(value, _BRANCH_TYPES):
+                if isinstance(old, _BRANCH_TYPES):
                     pending.append((old, value, f"{path}{key}."))
                     continue
                 if not value:
@@ -347,7 +368,7 @@ def _replace(module: Module, tree: Any, kind: type, strict: bool) -> None:
                     else f'"{path}{key}" cannot be replaced by a {type(value).__name__}.'
                 )
 
-    if isinstance(tree, dict | list):
+    if isinstance(tree, _BRANCH_TYPES):
         pending.append((module, tree, ""))
     elif strict:
         raise ValueError(f"The {noun}s must be a dict, not a {type(tree).__name__}.")

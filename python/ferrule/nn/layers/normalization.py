@@ -168,9 +168,9 @@ class BatchNorm(Module):
             f"affine={'weight' in self}, track_running_stats={self.track_running_stats}"
         )
 
-    def _moved(self, running: mx.array, seen: mx.array) -> mx.array:
-        moved = (1 - self.momentum) * _wide(running) + self.momentum * seen.flatten()
-        return mx.stop_gradient(moved).astype(running.dtype)
+    def _moved(self, running: mx.array, seen: mx.array, factor: float = 1.0) -> mx.array:
+        moved = (1 - self.momentum) * _wide(running) + self.momentum * factor * seen
+        return mx.stop_gradient(moved.astype(running.dtype))
 
     def __call__(self, x: mx.array) -> mx.array:
         if x.ndim < 2 or x.shape[-1] != self.num_features:
@@ -178,6 +178,9 @@ class BatchNorm(Module):
                 f"BatchNorm: x has shape {x.shape}, but needs a batch, and {self.num_features} "
                 "features along its last axis."
             )
+        # What float32 loses to cancellation is far below the rounding of such an input.
+        is_coarse = x.dtype == mx.bfloat16
+        wide = _wide(x)
         if self.track_running_stats and not self.training:
             mean, variance = _wide(self.running_mean), _wide(self.running_var)
         else:
@@ -187,13 +190,21 @@ class BatchNorm(Module):
                     f"BatchNorm: x has shape {x.shape}, but training needs more than one value "
                     "for each feature."
                 )
-            mean, variance = _moments(x, range(x.ndim - 1))
+            over = tuple(range(x.ndim - 1))
+            if is_coarse:
+                mean = mx.mean(wide, over)
+                variance = mx.maximum(mx.mean(mx.square(wide), over) - mx.square(mean), 0)
+            else:
+                mean, variance = (moment.flatten() for moment in _moments(wide, over))
             if self.track_running_stats:
                 self.running_mean = self._moved(self.running_mean, mean)
-                self.running_var = self._moved(self.running_var, variance * (count / (count - 1)))
+                self.running_var = self._moved(self.running_var, variance, count / (count - 1))
         if "weight" not in self or not mx.issubdtype(x.dtype, mx.floating):
             return _scale_and_shift(self, _standardize(x, mean, variance, self.eps))
         # In this form all gradients come from two sums, neither of which waits for the other.
-        centre, scale = mx.stop_gradient(mean), self.weight * mx.rsqrt(variance + self.eps)
-        y = (_wide(x) - centre) * scale + (self.bias - (mean - centre) * scale)
-        return y.astype(mx.result_type(x, self.weight, self.bias))
+        weight, bias = self.weight, self.bias
+        scale = weight * mx.rsqrt(variance + self.eps)
+        if not is_coarse:
+            centre = mx.stop_gradient(mean)
+            wide, mean = wide - centre, mean - centre
+        return (wide * scale + (bias - mean * scale)).astype(mx.result_type(x, weight, bias))
