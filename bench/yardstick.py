@@ -4,7 +4,9 @@
     yardstick.py --device cpu --only softmax,gelu ferrule mlx torch
 
 Times are wall clock from the call to the finished result, so they include each framework's host
-work. After each come the first call's time and the peak of memory, inputs included.
+work. After each come the first call's time and the peak of memory, inputs included. The speed of
+a shared processor drifts, so there the frameworks take turns at each row. With one turn, each has
+the device's memory to itself.
 
 All get the same inputs, and the first framework's results must agree with a peer's. A row
 that needs an op that a framework lacks says so, and is left out of the mean. PEER_PYTHON names
@@ -12,18 +14,23 @@ another interpreter for every framework but ferrule.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import asdict, dataclass
 from types import ModuleType
+from typing import Any
 
 import frameworks
 import peers
 import workloads
+
+ROW_MS = 400
 
 
 @dataclass
@@ -38,48 +45,111 @@ class Timing:
 Column = dict[str, Timing | str]
 
 
-def measure(framework: frameworks.Framework, run: workloads.Timed) -> Timing:
-    def once() -> float:
-        start = time.perf_counter()
-        framework.finish(run())
-        return (time.perf_counter() - start) * 1e3
+def once(framework: frameworks.Framework, run: workloads.Timed) -> float:
+    start = time.perf_counter()
+    framework.finish(run())
+    return (time.perf_counter() - start) * 1e3
 
-    first = once()
-    repeats = max(3, min(50, int(400 / once())))
+
+def repeat(framework: frameworks.Framework, run: workloads.Timed, budget_ms: float) -> list[float]:
+    """The times of some calls, after one that warms the caches."""
+    count = max(3, min(50, int(budget_ms / once(framework, run))))
     framework.take_peak_bytes()
-    median = statistics.median(once() for _ in range(repeats))
+    return [once(framework, run) for _ in range(count)]
+
+
+def measure(framework: frameworks.Framework, run: workloads.Timed) -> Timing:
+    first = once(framework, run)
+    median = statistics.median(repeat(framework, run, ROW_MS))
     return Timing(first, median, framework.take_peak_bytes(), framework.sample(run()))
 
 
-def run_child(options: argparse.Namespace) -> None:
-    """Measures one framework, and prints a line of JSON for each workload."""
+def serve(options: argparse.Namespace) -> None:
+    """Gives a workload one turn for each line that names it, and answers with a line of JSON."""
     name = options.frameworks[0]
     framework = frameworks.open_framework(name, options.device)
     suite = workloads.Workloads(framework, options.device == "gpu", options.skew)
-    for workload in options.only:
-        framework.drawn = 0
+    current, run = "", None
+    print(json.dumps(["ready", None]), flush=True)
+    for workload in map(str.strip, sys.stdin):
+        outcome: object = None
         try:
-            outcome: object = asdict(measure(framework, getattr(suite, workload)()))
+            if workload == current and run is not None:
+                outcome = repeat(framework, run, ROW_MS / options.turns)
+            else:
+                current, run, framework.drawn = workload, None, 0
+                run = getattr(suite, workload)()
+                outcome = asdict(measure(framework, run))
         except Exception as error:
-            if not (isinstance(error, AttributeError) and isinstance(error.obj, ModuleType)):
+            if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+                outcome = error.name
+            else:
                 print(f"{name} {workload}: {error!r:.300}", file=sys.stderr)
-                continue
-            outcome = error.name
         print(json.dumps([workload, outcome]), flush=True)
 
 
-def run_framework(name: str, options: argparse.Namespace) -> Column:
-    command = [peers.interpreter(name), __file__, "--child", name, "--device", options.device]
-    command += ["--skew", str(options.skew), "--only", ",".join(options.only)]
-    try:
-        output = subprocess.run(
-            command, env=peers.environment(name), stdout=subprocess.PIPE, timeout=options.seconds
-        ).stdout
-    except subprocess.TimeoutExpired as expired:
-        print(f"{name} was stopped after {options.seconds} s", file=sys.stderr)
-        output = expired.stdout or b""
-    rows = (json.loads(line) for line in output.splitlines() if line.startswith(b'["'))
-    return {row: found if isinstance(found, str) else Timing(**found) for row, found in rows}
+class Child:
+    """The process of one framework."""
+
+    def __init__(self, name: str, options: argparse.Namespace) -> None:
+        command = [peers.interpreter(name), __file__, "--child", name, "--device", options.device]
+        command += ["--skew", str(options.skew), "--turns", str(options.turns)]
+        self.name, self.seconds = name, options.seconds
+        self.process = subprocess.Popen(
+            command,
+            env=peers.environment(name),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+        )
+        self._answer()
+
+    def ask(self, row: str) -> Any:
+        """None if it failed, now or before."""
+        assert self.process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(f"{row}\n".encode())
+        return self._answer()
+
+    def _answer(self) -> Any:
+        assert self.process.stdout is not None
+        timer = threading.Timer(self.seconds, self._stop)
+        timer.start()
+        try:
+            line = next((line for line in self.process.stdout if line.startswith(b'["')), None)
+        finally:
+            timer.cancel()
+        return json.loads(line)[1] if line else None
+
+    def _stop(self) -> None:
+        print(f"{self.name} was stopped after {self.seconds} s", file=sys.stderr)
+        self.process.kill()
+
+    def close(self) -> None:
+        self.process.communicate()
+
+
+def run_in_turns(names: list[str], options: argparse.Namespace) -> dict[str, Column]:
+    columns: dict[str, Column] = {name: {} for name in names}
+    with contextlib.ExitStack() as stack:
+        children = [stack.enter_context(contextlib.closing(Child(name, options))) for name in names]
+        for row in options.only:
+            timed: list[tuple[Child, Timing, list[float]]] = []
+            for child in children:
+                if isinstance(found := child.ask(row), dict):
+                    timed.append((child, Timing(**found), []))
+                    columns[child.name][row] = timed[-1][1]
+                elif found is not None:
+                    columns[child.name][row] = found
+            # One that is far behind could not win the row, and its turns would be the longest.
+            lowest = sorted(timing.median_ms for _, timing, _ in timed)[:2]
+            close = [entry for entry in timed if entry[1].median_ms <= 3 * lowest[-1]]
+            for _ in range(options.turns if options.turns > 1 else 0):
+                for child, timing, times in close:
+                    time.sleep(0.02)  # The last one's threads stop spinning.
+                    times += child.ask(row) or []
+                    timing.median_ms = statistics.median(times or [timing.median_ms])
+    return columns
 
 
 def agree(ours: Timing, theirs: Timing) -> bool:
@@ -146,14 +216,21 @@ def main() -> str | None:
     add("--device", choices=["cpu", "gpu"], default="cpu")
     add("--only", type=workload_names, default=list(workloads.NAMES), help="rows, with commas")
     add("--skew", type=int, default=0, help="moves the sizes off their round values")
-    add("--seconds", type=int, default=400, help="the limit for one framework")
+    add("--seconds", type=int, default=400, help="the limit for one answer of a framework")
+    add(
+        "--turns", type=int, help="how often each is timed: by default 8 on the CPU, and 1 on a GPU"
+    )
     add("--need", type=float, help="fail unless the first one's mean speed-up reaches this")
     add("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    options.turns = options.turns or (8 if options.device == "cpu" else 1)
     if options.child:
-        run_child(options)
+        serve(options)
         return None
-    columns = {name: run_framework(name, options) for name in options.frameworks}
+    columns: dict[str, Column] = {}
+    names = options.frameworks
+    for together in [names] if options.turns > 1 else [[name] for name in names]:
+        columns |= run_in_turns(together, options)
     return report(columns, options.only, options.need)
 
 
