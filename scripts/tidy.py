@@ -35,6 +35,7 @@ def fingerprint(source: Path, settings: str) -> str:
 def clang_entry(entry: dict[str, str], folder: Path) -> dict[str, str]:
     """Swaps g++'s precompiled header, which clang cannot read, for one of clang's own."""
     command, count = re.subn(r" -Winvalid-pch -include \S+", "", entry["command"])
+    command = re.sub(r" -fsched\S+", "", command)
     command += " -Wno-unknown-warning-option -Wno-error"  # clang does not know all of g++'s.
     compiler = Path(shutil.which(TIDY) or TIDY).resolve().with_name("clang++")
     if count and compiler.exists():

@@ -9,6 +9,8 @@
 #endif
 
 #include <algorithm>
+#include <bit>
+#include <charconv>
 #include <cmath>
 #include <cstdint>
 #include <fstream>
@@ -165,6 +167,30 @@ std::size_t available_memory() {
 std::string processor_name() { return find_field("/proc/cpuinfo", "model name").value_or("CPU"); }
 
 #endif
+
+std::size_t last_cache_bytes(const fs::path& root) {
+  const fs::path folder = root / "sys/devices/system/cpu/cpu0/cache/index3";
+  std::size_t kibibytes = 0;
+  std::string mask;
+  std::ifstream(folder / "size") >> kibibytes;
+  std::ifstream(folder / "shared_cpu_map") >> mask;
+  int sharers = 0;
+  for (const char& digit : mask) {
+    unsigned bits = 0;
+    std::from_chars(&digit, &digit + 1, bits, 16);
+    sharers += std::popcount(bits);
+  }
+  return kibibytes * kibibyte * ceil_div(thread_count(), std::max(sharers, 1));
+}
+
+bool outgrows_caches([[maybe_unused]] std::size_t size_bytes) {
+#if defined(__x86_64__) && defined(__linux__)
+  static const std::size_t cache_bytes = last_cache_bytes();
+  return cache_bytes != 0 && size_bytes > cache_bytes + cache_bytes / 8;
+#else
+  return false;
+#endif
+}
 
 int thread_count() {
   static const int count = [] {

@@ -16,6 +16,11 @@ std::size_t usable_memory();
 /// What could be had now without swapping.
 std::size_t available_memory();
 std::string processor_name();
+/// Of all the third-level caches that the pool's threads have. 0 where the system does not say.
+std::size_t last_cache_bytes(const std::filesystem::path& root = "/");
+/// Whether so much memory is well beyond those. Never, on a processor that
+/// needs no special stores to pass it by.
+bool outgrows_caches(std::size_t size_bytes);
 
 /// FERRULE_THREADS, or else the processors that the affinity mask and the container's quota allow.
 int thread_count();

@@ -19,6 +19,11 @@ void Encoder::fold_into_batch(const Pipeline& batched, int capacity) {
   batchable_ = 0;
 }
 
+void Encoder::fold_into_chain(const Pipeline& chained) {
+  chainer_.fold(*commands_.recording_, chained);
+  batchable_ = 0;
+}
+
 Location Encoder::scratch(std::size_t size_bytes) {
   if (!scratch_ || scratch_.size() < size_bytes) {
     scratch_ = allocate({.size_bytes = size_bytes,

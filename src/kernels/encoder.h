@@ -7,6 +7,7 @@
 #include "ferrule/command_buffer.h"
 #include "ferrule/device.h"
 #include "runtime/batches.h"
+#include "runtime/chains.h"
 
 namespace ferrule::detail {
 
@@ -22,6 +23,8 @@ struct Location {
   std::size_t reach_bytes = SIZE_MAX;
   /// No work in flight writes it, nor does this command buffer.
   bool is_settled = false;
+  /// It is a result that will have left the caches before anything reads it.
+  bool is_cold = false;
 
   [[nodiscard]] Arg read() const {
     return Arg::read(*buffer, offset).within(reach_offset, reach_bytes);
@@ -30,7 +33,7 @@ struct Location {
     return Arg::write(*buffer, offset).within(reach_offset, reach_bytes);
   }
   [[nodiscard]] Location operator+(std::size_t bytes) const {
-    return {buffer, offset + bytes, reach_offset, reach_bytes, is_settled};
+    return {buffer, offset + bytes, reach_offset, reach_bytes, is_settled, is_cold};
   }
 };
 
@@ -64,6 +67,11 @@ class Encoder {
                : 0;
   }
   void fold_into_batch(const Pipeline& batched, int capacity);
+  /// Whether the last dispatch can be the next job of the launch before it. See Note [Chains].
+  [[nodiscard]] bool can_chain() const {
+    return device_.info().backend == Backend::Cuda && chainer_.can_fold(*commands_.recording_);
+  }
+  void fold_into_chain(const Pipeline& chained);
 
   /// Working memory with undefined contents, aligned to 256 and counted against the limit. Every
   /// call may return the same memory, so an op asks once, for all that its dispatches need.
@@ -77,6 +85,7 @@ class Encoder {
   CommandBuffer commands_;
   Buffer scratch_;
   Batcher batcher_;
+  Chainer chainer_;
   std::size_t batchable_ = 0;  ///< The count of launches while the last one may be folded.
   int run_length_ = 0;
 };

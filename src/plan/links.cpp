@@ -29,13 +29,11 @@ class Linker {
   void run() {
     for (std::size_t first = 0, end = 0; first < steps_.size(); first = end) {
       end = first + 1;
-      if (steps_[first].device != cpu) {
-        note_reads(steps_[first], first);
-        if (is_finished_by_next(first)) {
-          link(steps_[end++], Step::Link::Finishes, first);
-        } else {
-          end = gather_like(first);
-        }
+      note_reads(steps_[first], first);
+      if (is_finished_by_next(first)) {
+        link(steps_[end++], Step::Link::Finishes, first);
+      } else if (steps_[first].device != cpu) {
+        end = gather_like(first);
       }
       for (std::size_t id = first; id < end; ++id) {
         steps_[id].run_length = static_cast<int>(end - first);
@@ -59,8 +57,8 @@ class Linker {
       return kind_of(next) == Kind::Gather && tape_[next.root].input_count == 2 &&
              values_[tape_.inputs(next.root).front()].value == step.reads.front();
     }
-    return kind_of(step) == Kind::Matmul && kind_of(next) == Kind::Map && next.fused &&
-           next.fused->reduced == 0;
+    return step.device != cpu && kind_of(step) == Kind::Matmul && kind_of(next) == Kind::Map &&
+           next.fused && next.fused->reduced == 0;
   }
 
   [[nodiscard]] bool are_alike(const Step& a, const Step& b) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/sizes.h"
+#include "base/system.h"
 #include "ferrule/error.h"
 #include "plan/arena.h"
 
@@ -15,6 +16,7 @@ constexpr StepId steps_in_a_stage = 128;
 /// A stage holds all its inputs and outputs at once, so this bounds what staging adds to the peak.
 /// A step that writes more is a stage of its own.
 constexpr std::size_t bytes_in_a_stage = 4 * mebibyte;
+constexpr std::size_t fewest_cold_bytes = 32 * kibibyte;
 
 }  // namespace
 
@@ -168,10 +170,28 @@ void Stager::allocate_slots(const Device& device) {
   for (const EntryId value : placed_) {
     const Slot& slot = slots_[slot_of_[value]];
     const Storage::Copy& copy = slot.copy;
-    places_[value] = {copy.buffer ? &copy.buffer : &temporaries_, copy.offset, copy.offset,
+    places_[value] = {copy.buffer ? &copy.buffer : &temporaries_,
+                      copy.offset,
+                      copy.offset,
                       slot.size_bytes,
-                      slot.is_input && !slot.has_changed_hands && !copy.ready.submission()};
+                      slot.is_input && !slot.has_changed_hands && !copy.ready.submission(),
+                      device.id() == cpu && is_cold(slot)};
   }
+}
+
+bool Stager::is_cold(const Slot& slot) {
+  if (slot.is_input || slot.size_bytes < fewest_cold_bytes ||
+      plan_.values[slot.value].last_use != slot.first_step)
+    return false;
+  if (!writes_much_) {
+    std::size_t total_bytes = 0;
+    for (std::size_t id = first_; id < plan_.steps.size(); ++id) {
+      for (const EntryId value : plan_.steps[id].writes)
+        total_bytes += tape_.node(value).size_bytes();
+    }
+    writes_much_ = outgrows_caches(total_bytes);
+  }
+  return *writes_much_;
 }
 
 void Stager::clear_stage() {

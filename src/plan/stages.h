@@ -8,6 +8,7 @@
 // still whole, and trying again plans only the rest.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "plan/binding.h"
@@ -79,11 +80,13 @@ class Stager {
   void occupy(std::int32_t slot, EntryId value);
   [[nodiscard]] bool outlives_stage(EntryId value) const;
   void allocate_slots(const Device& device);
+  bool is_cold(const Slot& slot);
   void clear_stage();
 
   std::vector<Slot> slots_;
   std::vector<EntryId> placed_;
   Buffer temporaries_;
+  std::optional<bool> writes_much_;  ///< Whether the results outgrow the caches, once that matters.
   std::vector<std::int32_t> slot_of_;  ///< For each entry.
   std::vector<Location> places_;       ///< For each entry.
 };

@@ -357,3 +357,20 @@ def test_offsets_past_32_bits(device):
     assert_exact(x.min(axis=0), whole(width))
     assert_exact(mx.contiguous(x.T)[:, -20:], expected.T)
     assert_exact(x[mx.array([rows - 1])], expected[-1:])
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("shape", [(300, 64), (5, 7, 24), (129, 13), (3, 4100)])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_wide_operands_that_repeat_beside_narrow_ones(dtype, shape, offset):
+    data, scale, shift = whole(shape), whole(shape[-1:], 1), whole((*shape[:-1], 1), 2)
+    x = put(data, dtype)
+    by_column, by_row = put(scale, mx.float32, offset), put(shift, mx.float32, offset)
+
+    def formula():
+        return x.astype(mx.float32) * by_column + by_row
+
+    expected = data * scale + shift
+    assert_exact(formula().astype(dtype), expected)
+    for axes in (-1, tuple(range(len(shape) - 1))):
+        assert_exact(formula().sum(axes), expected.sum(axes))

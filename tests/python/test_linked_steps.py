@@ -132,8 +132,8 @@ def test_a_large_product_adds_a_bias_or_a_matrix(dtype, shape):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32, np.uint32, np.int64, np.float16])
-@pytest.mark.parametrize("shape", [(9001,), (3, 4500)])
-def test_a_sort_of_long_rows_keeps_every_bit(dtype, shape):
+@pytest.mark.parametrize("shape", [(9001,), (3, 4500), (70, 55), (70_001,)])
+def test_a_sort_keeps_every_bit(dtype, shape):
     rng = np.random.default_rng(0)
     bits = rng.integers(0, 256, (*shape, np.dtype(dtype).itemsize), np.uint8)
     values = bits.view(dtype)[..., 0].copy()
@@ -163,3 +163,32 @@ def test_small_steps_side_by_side_wait_for_the_ones_that_they_read():
     mx.eval([arrays for arrays, _ in kept])
     for arrays, values in kept:
         np.testing.assert_array_equal(mx.stack(arrays), values)
+
+
+@pytest.mark.parametrize("steps", [2, 3, 33, 150])
+@pytest.mark.parametrize(("rows", "size"), [(1, 64), (8, 32), (5, 47), (16, 20), (40, 64)])
+def test_a_recurrence_of_small_products(steps, rows, size):
+    start, weights = normal(0, rows, size), normal(1, size, size) / size
+    drive = normal(2, steps, rows, size)
+    state, w, inputs = placed(start, weights, drive)
+    expected, states = start.astype(np.float64), []
+    for step in range(steps):
+        state = mx.tanh(state @ w.T + inputs[step])
+        expected = np.tanh(expected @ weights.T + drive[step])
+        states.append((state, expected))
+    with counting() as rises:
+        mx.eval(state)
+    for found, wanted in states:
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+    if on_cuda() and rows <= 8:
+        assert rises["dispatches"] <= 4 + steps // 16
+
+
+@pytest.mark.parametrize("shape", [(1, 7), (3, 100), (2, 1000), (1, 3000)])
+def test_small_steps_each_see_all_of_the_one_before(shape):
+    expected = np.random.default_rng(0).integers(0, 1000, shape).astype(np.int32)
+    (x,) = placed(expected, dtype=mx.int32)
+    for _ in range(70):
+        x = (x[:, ::-1] * 3 + x + x.max(axis=1, keepdims=True)) % 1009
+        expected = (expected[:, ::-1] * 3 + expected + expected.max(axis=1, keepdims=True)) % 1009
+    np.testing.assert_array_equal(x, expected)

@@ -81,6 +81,8 @@ def test_scans_of_very_long_lines(shape):
     values = np.random.default_rng(0).integers(-3, 4, shape, np.int32)
     a = mx.array(values)
     np.testing.assert_array_equal(mx.cumsum(a, -1), values.cumsum(-1))
+    np.testing.assert_array_equal(mx.cumsum(a.astype(mx.float32), -1), values.cumsum(-1))
+    np.testing.assert_array_equal(mx.cumsum(mx.array(values, mx.float32), -1), values.cumsum(-1))
     np.testing.assert_array_equal(
         mx.cumsum(a.astype(mx.float32), -1, reverse=True, inclusive=False),
         values[..., ::-1].cumsum(-1)[..., ::-1] - values,
@@ -123,6 +125,15 @@ def test_sorting_uses_every_bit(dtype):
     values = np.random.default_rng(0).integers(limits.min, limits.max, 300, name_of(dtype))
     values[[3, 77, 200]] = limits.max, limits.min, limits.max
     assert_matches(mx.argsort(mx.array(values)), values.argsort(stable=True))
+    for row in (values, np.full_like(values, limits.min), np.full_like(values, limits.max)):
+        assert_matches(mx.sort(mx.array(row)), np.sort(row))
+
+
+@pytest.mark.heavy
+def test_sorting_rows_that_follow_a_pattern():
+    rising = np.arange(100_003, dtype=np.int32)
+    for row in (rising, -rising, abs(rising - 50_000), rising % 391, rising * (rising % 97 == 0)):
+        assert_matches(mx.sort(mx.array(row)), np.sort(row))
 
 
 @pytest.mark.parametrize(

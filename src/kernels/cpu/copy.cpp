@@ -136,16 +136,39 @@ void copy_any_tile(std::byte* to, TileStrides out, const std::byte* from, TileSt
   }
 }
 
-void stream_lines(std::byte* to, std::int64_t to_row_bytes, const std::byte* from,
-                  std::int64_t rows, std::int64_t row_bytes) {
+void stream_bytes(std::byte* to, const std::byte* from, std::int64_t size_bytes) {
   using Word = std::uint32_t;
-  for (std::int64_t row = 0; row < rows; ++row) {
-    const auto* in = reinterpret_cast<const Word*>(from + row * row_bytes);
-    auto* out = reinterpret_cast<Word*>(to + row * to_row_bytes);
-    for (std::int64_t i = 0; i < row_bytes / 4; i += lanes<Word>)
-      hn::Stream(hn::LoadU(Tag<Word>(), in + i), Tag<Word>(), out + i);
+  const auto address = reinterpret_cast<std::uintptr_t>(to);
+  std::int64_t done = 0;
+  // The processor joins these narrow stores with those of the run before, or after.
+  const auto stream_until = [&](auto tag, std::int64_t end) HWY_ATTR FERRULE_INLINE_LAMBDA {
+    constexpr auto step = static_cast<std::int64_t>(hn::MaxLanes(decltype(tag)()) * sizeof(Word));
+    for (; done + step <= end; done += step) {
+      hn::Stream(hn::LoadU(tag, reinterpret_cast<const Word*>(from + done)), tag,
+                 reinterpret_cast<Word*>(to + done));
+    }
+  };
+  const auto stream_words = [&](std::int64_t end) FERRULE_INLINE_LAMBDA {
+#if HWY_ARCH_X86
+    for (int word = 0; (address + done) % 4 == 0 && done + 4 <= end; done += 4) {
+      std::memcpy(&word, from + done, 4);
+      _mm_stream_si32(reinterpret_cast<int*>(to + done), word);
+    }
+#endif
+    if (done < end) std::memcpy(to + done, from + done, end - done);
+    done = end;
+  };
+  const auto up_to = [&](std::size_t alignment) {
+    return std::min<std::int64_t>(size_bytes, -address % alignment);
+  };
+  if (address % 64 != 0) {
+    stream_words(up_to(16));
+    stream_until(hn::Full128<Word>(), up_to(64));
   }
-  hwy::FlushStream();
+  stream_until(Tag<Word>(), size_bytes);
+  if (done == size_bytes) return;
+  stream_until(hn::Full128<Word>(), size_bytes);
+  stream_words(size_bytes);
 }
 
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
@@ -155,24 +178,18 @@ HWY_AFTER_NAMESPACE();
 namespace ferrule::detail::cpu {
 
 HWY_EXPORT(copy_any_tile);
-HWY_EXPORT(stream_lines);
+HWY_EXPORT(stream_bytes);
 
 void copy_tile(std::byte* to, TileStrides to_strides, const std::byte* from,
                TileStrides from_strides, TileSize size, std::size_t element_bytes) {
   HWY_DYNAMIC_DISPATCH(copy_any_tile)(to, to_strides, from, from_strides, size, element_bytes);
 }
 
-bool stream_tile(std::byte* to, TileStrides to_strides, const std::byte* from, TileSize size,
-                 std::size_t element_bytes) {
-  constexpr std::int64_t line_bytes = 64;
-  const std::int64_t to_row_bytes = to_strides.row * static_cast<std::int64_t>(element_bytes);
-  const std::int64_t row_bytes = size.columns * static_cast<std::int64_t>(element_bytes);
-  if (to_strides.column != 1 ||
-      (reinterpret_cast<std::intptr_t>(to) | to_row_bytes | row_bytes) % line_bytes != 0)
-    return false;
-  HWY_DYNAMIC_DISPATCH(stream_lines)(to, to_row_bytes, from, size.rows, row_bytes);
-  return true;
+void stream_run(std::byte* to, const std::byte* from, std::int64_t size_bytes) {
+  HWY_DYNAMIC_DISPATCH(stream_bytes)(to, from, size_bytes);
 }
+
+void finish_streaming() { hwy::FlushStream(); }
 
 }  // namespace ferrule::detail::cpu
 #endif

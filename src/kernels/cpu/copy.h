@@ -23,9 +23,12 @@ struct TileSize {
 /// The two must not overlap. Elements have 1, 2, 4 or 8 bytes.
 void copy_tile(std::byte* to, TileStrides to_strides, const std::byte* from,
                TileStrides from_strides, TileSize size, std::size_t element_bytes);
-/// Copies a dense tile past the caches, which spares reading what it overwrites. False, with
-/// nothing done, unless its rows are whole lines of them.
-bool stream_tile(std::byte* to, TileStrides to_strides, const std::byte* from, TileSize size,
-                 std::size_t element_bytes);
+
+/// Copies past the caches, which spares reading what it overwrites. Other threads see the bytes
+/// only after this one's `finish_streaming`.
+void stream_run(std::byte* to, const std::byte* from, std::int64_t size_bytes);
+void finish_streaming();
+/// Of a shorter run, too much shares its cache lines with others.
+inline constexpr std::int64_t shortest_streamed_bytes = 256;
 
 }  // namespace ferrule::detail::cpu

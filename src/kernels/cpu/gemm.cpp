@@ -9,6 +9,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/gemm.cpp"
 #include <hwy/foreach_target.h>
 
+#include "kernels/cpu/amx-inl.h"
 #include "kernels/cpu/packing-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -144,6 +145,9 @@ class BlockProduct {
 }  // namespace
 
 void run_packed(const Product& product, const ProductBlock& block) {
+#if HWY_TARGET <= HWY_AVX3 && defined(__linux__)
+  if (suits_amx(product)) return AmxProduct(product, block).run();
+#endif
   visit_format(product.dtype, [&]<typename Format>(std::type_identity<Format>) {
     BlockProduct<Format>(product, block).run();
   });

@@ -6,6 +6,7 @@
 
 #include "base/thread_pool.h"
 #include "kernels/cpu/lookahead.h"
+#include "kernels/cpu/strip.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -16,32 +17,18 @@ struct Value {
   Source source;
   /// It lies in an operand's memory, where nothing past its end may be touched.
   bool exact;
+  /// Only the piece at hand is there.
+  bool is_piece;
+  int stored_to;  ///< The operand that has it already, or -1.
 
   [[nodiscard]] bool uniform() const { return source.stride == 0; }
 };
 
-/// Runs the last elements of a step, which are less than a granule, through padded copies.
-void run_tail(const Step& step, std::byte* out, const Source* sources, int arity,
-              std::int64_t first, std::int64_t count) {
-  alignas(64) std::byte padded[4][granule_bytes];
-  std::array<Source, 3> tails{};
-  for (int i = 0; i < arity; ++i) {
-    tails[i] = sources[i];
-    if (sources[i].stride == 0) continue;
-    const std::size_t size = step.arg_sizes[std::min<int>(i, step.arity - 1)];
-    std::memset(padded[i], 0, granule_bytes);
-    std::memcpy(padded[i], sources[i].data + first * size, count * size);
-    tails[i].data = padded[i];
-  }
-  step.loop(padded[3], tails.data(), granule);
-  std::memcpy(out + first * step.size, padded[3], count * step.size);
+Value in_register(const std::byte* data, std::int64_t stride = 1) {
+  return {{data, stride}, false, false, -1};
 }
-
-void run_exactly(const Step& step, std::byte* out, const Source* sources, int arity,
-                 std::int64_t count) {
-  const std::int64_t whole = round_down(count, granule);
-  if (whole > 0) step.loop(out, sources, whole);
-  if (whole < count) run_tail(step, out, sources, arity, whole, count - whole);
+Value in_operand(const std::byte* data, std::int64_t stride = 1) {
+  return {{data, stride}, true, false, -1};
 }
 
 /// Combines two partial results of a Fold.
@@ -86,7 +73,8 @@ class Interpreter {
         schedule_(tiling_.streamed ? job.program->streamed : job.program->whole),
         first_element_(schedule_.constant_registers + schedule_.row_registers),
         constant_base_(thread_workspace()),
-        row_base_(constant_base_ + schedule_.constant_registers * granule_bytes),
+        local_base_(constant_base_ + schedule_.constant_registers * granule_bytes),
+        row_base_(local_base_ + schedule_.local_registers * piece * job.program->widest_bytes),
         element_base_(row_base_ + schedule_.row_registers * (granule_bytes + tiling_.row_bytes)) {
     std::fill_n(position_.begin(), tiling_.rank, 0);
     const std::byte* const end = head(first_element_ + schedule_.element_registers);
@@ -95,6 +83,12 @@ class Interpreter {
                                                    (granule_bytes + tiling_.element_bytes));
     size_ = {1, 1};
     run(schedule_.constants);
+  }
+
+  Interpreter(const Interpreter&) = delete;
+  Interpreter& operator=(const Interpreter&) = delete;
+  ~Interpreter() {
+    if (tiling_.streamed_outputs != 0) finish_streaming();
   }
 
   void run_units(std::int64_t begin, std::int64_t end) {
@@ -118,7 +112,7 @@ class Interpreter {
     run_pass(schedule_.sections[1], tiles * part / tiling_.parts,
              tiles * (part + 1) / tiling_.parts);
     int fold = 0;
-    for (const Step& step : schedule_.sections[1].steps) {
+    for (const Step& step : schedule_.sections[1]) {
       if (step.action != Action::Fold) continue;
       std::memcpy(partial(unit, fold++, part), values_[step.result].source.data,
                   row_values() * step.size);
@@ -131,7 +125,7 @@ class Interpreter {
     const std::int64_t most = round_up(ceil_div(row_values(), slices), granule);
     const std::int64_t count = std::min(most, row_values() - slice * most);
     int fold = 0;
-    for (const Step& step : schedule_.sections[1].steps) {
+    for (const Step& step : schedule_.sections[1]) {
       if (step.action != Action::Fold) continue;
       const auto of = [&](std::int64_t part) {
         return partial(unit, fold, part) + slice * most * step.size;
@@ -146,10 +140,10 @@ class Interpreter {
     seek(0, tiling_.kept_rank, unit);
     run(schedule_.sections[0]);
     int fold = 0;
-    for (const Step& step : schedule_.sections[1].steps) {
+    for (const Step& step : schedule_.sections[1]) {
       if (step.action != Action::Fold) continue;
       merge(step, body(step.result), partial(unit, fold++, 0), true);
-      values_[step.result] = {{body(step.result), 1}, false};
+      values_[step.result] = in_register(body(step.result));
     }
     run(schedule_.sections[2]);
   }
@@ -231,53 +225,24 @@ class Interpreter {
 
   void run(const Section& section) {
     lookahead_.clear();
-    if (section.looks_ahead) look_ahead(section);
-    for (const Step& step : section.steps) {
-      switch (step.action) {
-        case Action::Scalar: set_uniform(step, &job_.scalars[step.slot]); break;
-        case Action::Load: load(step); break;
-        case Action::Index: index(step); break;
-        case Action::Map: map(step); break;
-        case Action::Spread: spread(step); break;
-        case Action::Fold: fold(step); break;
-        case Action::Store: store(step); break;
+    for (auto step = section.begin(); step != section.end(); ++step) {
+      switch (step->action) {
+        case Action::Scalar: set_uniform(*step, &job_.scalars[step->slot]); break;
+        case Action::Load: load(*step); break;
+        case Action::Index: index(*step); break;
+        case Action::Map: step->is_in_strip ? add_to_strip(*step) : map(*step); break;
+        case Action::Spread: spread(*step); break;
+        case Action::Fold: fold(*step); break;
+        case Action::Store: store(*step); break;
       }
-      if (step.fetch_from != step.fetch_to && !step.is_slow) fetch(step, 0, size_.count());
+      // A section ends with a Fold or a Store.
+      if (step->is_in_strip && !step[1].is_in_strip) strip_.run(size_.count(), lookahead_);
     }
-  }
-
-  void look_ahead(const Section& section) {
-    for (const Step& step : section.steps) {
-      if ((step.action == Action::Load || step.action == Action::Store) &&
-          step.level == Level::Element && is_dense(strides_of(step.slot, step.level), size_))
-        lookahead_.add(step.slot, address_of(step.slot, step.size), step.size, size_.count());
-    }
-  }
-
-  /// What the step owes of the next tile, for the elements of this one from `begin` to `end`.
-  void fetch(const Step& step, std::int64_t begin, std::int64_t end) const {
-    const std::int64_t first = size_.count() * step.fetch_from;
-    const std::int64_t share = step.fetch_to - step.fetch_from;
-    lookahead_.fetch((first + begin * share) / 16, (first + end * share) / 16);
-  }
-
-  /// Runs a slow step a little at a time, with fetches between. Returns how far it came.
-  std::int64_t run_while_fetching(const Step& step, std::byte* out,
-                                  std::array<Source, 3>& sources) const {
-    constexpr std::int64_t piece = 8 * granule;
-    std::int64_t done = 0;
-    for (; done + piece <= size_.count(); done += piece) {
-      fetch(step, done, done + piece);
-      step.loop(out + done * step.size, sources.data(), piece);
-      for (int i = 0; i < step.arity; ++i)
-        sources[i].data += sources[i].stride * piece * step.arg_sizes[i];
-    }
-    return done;
   }
 
   void set_uniform(const Step& step, const void* element) {
     fill_granule(head(step.result), element, step.size);
-    values_[step.result] = {{head(step.result), 0}, false};
+    values_[step.result] = in_register(head(step.result), 0);
   }
 
   /// Makes a strided tile the step's value, with no copy if it is dense and `may_stay`.
@@ -286,12 +251,12 @@ class Interpreter {
     if (is_uniform(strides, size)) {
       set_uniform(step, from);
     } else if (may_stay && is_dense(strides, size)) {
-      values_[step.result] = {{from, 1}, step.action == Action::Load};
+      values_[step.result] = step.action == Action::Load ? in_operand(from) : in_register(from);
     } else if (const std::byte* copy = repeated(step, from, strides)) {
-      values_[step.result] = {{copy, 1}, false};
+      values_[step.result] = in_register(copy);
     } else {
       copy_tile(body(step.result), size.dense(), from, strides, size, step.size);
-      values_[step.result] = {{body(step.result), 1}, false};
+      values_[step.result] = in_register(body(step.result));
     }
   }
 
@@ -324,10 +289,19 @@ class Interpreter {
   }
 
   void load(const Step& step) {
+    const std::byte* const from = address_of(step.slot, step.size);
+    const TileStrides strides = strides_of(step.slot, step.level);
+    if (step.level == Level::Element) {
+      if (tiling_.folds_in_place) {
+        values_[step.result] = in_operand(from, strides.row);
+        return;
+      }
+      if (size_.count() >= piece && is_dense(strides, size_))
+        lookahead_.add(step.slot, from, step.size, size_.count());
+    }
     // A value that is read during the stores must not lie where one of them writes.
     const bool exposed = step.level == Level::Row || step.destination >= 0;
-    take(step, address_of(step.slot, step.size), strides_of(step.slot, step.level),
-         !exposed || !overlaps(step.slot, job_.program->outputs));
+    take(step, from, strides, !exposed || !overlaps(step.slot, job_.program->outputs));
   }
 
   void spread(const Step& step) {
@@ -349,9 +323,10 @@ class Interpreter {
                     first + row * strides.row, strides.column, size.columns);
       }
     });
-    values_[step.result] = {{body(step.result), 1}, false};
+    values_[step.result] = in_register(body(step.result));
   }
 
+  /// Of constants or Row values.
   void map(const Step& step) {
     std::array<Source, 3> sources;
     bool uniform = true;
@@ -363,36 +338,61 @@ class Interpreter {
       exact |= value.exact;
     }
     if (uniform) {
-      // Each lane reads its own copy, as the result may replace an operand.
-      for (Source& source : sources) source.stride = 1;
       step.loop(head(step.result), sources.data(), granule);
-      values_[step.result] = {{head(step.result), 0}, false};
+      values_[step.result] = in_register(head(step.result), 0);
       return;
     }
-    const std::int64_t count = size_at(step.level).count();
-    const int slot = step.destination;
-    const bool direct = slot >= 0 && is_dense(strides_of(slot, Level::Element), size_) &&
-                        !overlaps(slot, step.unread);
-    std::byte* out = direct ? address_of(slot, step.size) : body(step.result);
-    const std::int64_t done =
-        step.is_slow && !lookahead_.is_empty() ? run_while_fetching(step, out, sources) : 0;
-    if (exact || direct) {
-      run_exactly(step, out + done * step.size, sources.data(), step.arity, count - done);
+    if (exact) {
+      run_exactly(step, body(step.result), sources.data(), step.arity, row_values());
     } else {
-      step.loop(out + done * step.size, sources.data(), round_up(count - done, granule));
+      step.loop(body(step.result), sources.data(), round_up(row_values(), granule));
     }
-    values_[step.result] = {{out, 1}, direct};
+    values_[step.result] = in_register(body(step.result));
+  }
+
+  void add_to_strip(const Step& step) {
+    Strip::Call& call = strip_.add();
+    call = {&step, nullptr, {}, nullptr, {}, false};
+    for (int i = 0; i < step.arity; ++i) {
+      const Value& value = values_[step.args[i]];
+      call.sources[i] = value.source;
+      call.advances[i] = value.is_piece || value.uniform() ? 0 : step.arg_sizes[i];
+      call.is_exact |= value.exact;
+    }
+    const int slot = step.destination;
+    const bool is_stored = slot >= 0 && is_dense(strides_of(slot, Level::Element), size_) &&
+                           !overlaps(slot, step.unread);
+    if (step.is_local()) {
+      call.out =
+          local_base_ + (max_registers - 1 - step.result) * piece * job_.program->widest_bytes;
+    } else if (!is_stored) {
+      call.out = body(step.result);
+    } else if (step.ends_with_strip && (tiling_.streamed_outputs >> slot & 1) != 0) {
+      call.out = body(step.result);
+      call.streamed_to = address_of(slot, step.size);
+    } else {
+      call.out = address_of(slot, step.size);
+      call.is_exact = true;
+    }
+    const bool is_piece = step.is_local() || call.streamed_to != nullptr;
+    call.advances[3] = is_piece ? 0 : step.size;
+    values_[step.result] = {{call.out, 1}, is_stored && !is_piece, is_piece, is_stored ? slot : -1};
   }
 
   void store(const Step& step) {
     const Source source = values_[step.args[0]].source;
     std::byte* to = address_of(step.slot, step.size);
-    if (source.data == to) return;
+    if (source.data == to || values_[step.args[0]].stored_to == step.slot) return;
     const TileSize size = size_at(step.level);
     const TileStrides strides = strides_of(step.slot, step.level);
-    if (tiling_.stores_past_caches && source.stride == 1 &&
-        stream_tile(to, strides, source.data, size, step.size))
+    if ((tiling_.streamed_outputs >> step.slot & 1) != 0 && source.stride == 1 &&
+        strides.column == 1 && size.columns * step.size >= shortest_streamed_bytes) {
+      for (std::int64_t row = 0; row < size.rows; ++row) {
+        stream_run(to + row * strides.row * step.size, source.data + row * size.columns * step.size,
+                   size.columns * step.size);
+      }
       return;
+    }
     copy_tile(to, strides, source.data, {size.columns * source.stride, source.stride}, size,
               step.size);
   }
@@ -403,6 +403,10 @@ class Interpreter {
   const std::byte* fold_tile(const Step& step, std::byte* out) {
     const Value& value = values_[step.args[0]];
     const std::byte* in = value.source.data;
+    if (tiling_.folds_in_place) {  // The stride is then that of the rows.
+      step.fold_columns(out, in, size_.rows, value.source.stride, size_.columns);
+      return out;
+    }
     if (value.uniform()) {
       copy_tile(temporary(), size_.dense(), in, {}, size_, step.size);
       in = temporary();
@@ -445,7 +449,7 @@ class Interpreter {
 
   void finish(const Step& step, const std::byte* total) {
     if (row_values() == 1) return set_uniform(step, total);
-    values_[step.result] = {{total, 1}, false};
+    values_[step.result] = in_register(total);
   }
 
   /// A streamed Fold has three totals, and each is added to the next after so many terms. One long
@@ -483,7 +487,7 @@ class Interpreter {
       run(pass);
       advance(tiling_.kept_rank, tiling_.rank);
     }
-    for (const Step& step : pass.steps) {
+    for (const Step& step : pass) {
       if (step.action == Action::Fold) finish_accumulating(step);
     }
   }
@@ -493,6 +497,7 @@ class Interpreter {
   const Schedule& schedule_;
   const int first_element_;
   std::byte* const constant_base_;
+  std::byte* const local_base_;
   std::byte* const row_base_;
   std::byte* const element_base_;
 
@@ -511,6 +516,7 @@ class Interpreter {
   int room_for_repeats_;
 
   Lookahead lookahead_;
+  Strip strip_{job_.program->commands};
 };
 
 }  // namespace

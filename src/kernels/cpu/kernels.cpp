@@ -31,6 +31,9 @@ class CpuKernels final : public KernelSet {
   void arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const override {
     cpu::encode_arg_sort(encoder, launch);
   }
+  bool sort(Encoder& encoder, const ArgSortLaunch& launch, Location sorted) const override {
+    return cpu::encode_sort(encoder, launch, sorted);
+  }
   void rope(Encoder& encoder, const RopeLaunch& launch) const override {
     cpu::encode_rope(encoder, launch);
   }

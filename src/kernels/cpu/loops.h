@@ -27,15 +27,16 @@ using MapLoop = void (*)(std::byte* out, const Source* sources, std::int64_t cou
 /// Reduces each row of a dense matrix of any size to one element.
 using FoldLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows,
                           std::int64_t columns);
+/// Reduces each column of a few rows, which are `stride` elements apart.
+using ColumnFoldLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows,
+                                std::int64_t stride, std::int64_t columns);
 
 /// `operand` is the dtype of the op's last operand. These give null where there is no such loop.
 MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result);
 MapLoop plain_map_loop(MapOp op, Dtype operand, Dtype result);
 FoldLoop vector_fold_loop(ReduceOp op, Dtype dtype);
 FoldLoop plain_fold_loop(ReduceOp op, Dtype dtype);
-/// Two ops on float32 in one loop, each with its own rounding; or null. `inner` takes the first two
-/// sources, and is operand `side` of `outer`, whose other operand is the third.
-MapLoop paired_loop(MapOp inner, MapOp outer, int side);
+ColumnFoldLoop column_fold_loop(ReduceOp op, Dtype dtype);
 /// For float32.
 FoldLoop sum_of_squares_loop();
 /// Rounds float32 to the precision of a 16-bit float.

@@ -7,6 +7,7 @@
 
 #include "base/thread_pool.h"
 #include "kernels/cpu/accelerate.h"
+#include "kernels/cpu/amx.h"
 #include "kernels/cpu/kernels.h"
 
 namespace ferrule::detail::cpu {
@@ -90,7 +91,8 @@ void cut_for_rows(Plan& plan) {
 void cut_for_packing(Plan& plan) {
   Product& p = plan.product;
   const TileSize block =
-      block_for_packing(p.dtype, plan.batch_count, {p.m, p.n}, p.k, is_half(p.dtype) ? 528 : 1056);
+      block_for_packing(p.dtype, plan.batch_count, {p.m, p.n}, p.k, is_half(p.dtype) ? 528 : 1056,
+                        suits_amx(p) ? Amx::side : 6);
   p.block_m = block.rows;
   p.block_n = block.columns;
   p.block_k = p.k;
@@ -178,15 +180,19 @@ Work work_of(const MatmulLaunch& launch) {
 
 }  // namespace
 
+bool suits_amx(const Product& product) {
+  return product.dtype == Dtype::BFloat16 && product.k >= Amx::tile && has_amx();
+}
+
 TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, std::int64_t depth,
-                           std::int64_t most_rows) {
+                           std::int64_t most_rows, std::int64_t strip) {
   // In multiply-adds, on Zen 3: to pack an element of `b`, and to fetch one of `a`.
   constexpr double packing_cost = 12;
   constexpr double fetching_cost = 4;
   // A thread that starts late or runs slowly holds the others up, for about this much of a block.
   const double straggling = pool_size() > 1 ? 0.3 : 0;
   const std::int64_t word = dtype == Dtype::Float64 ? 8 : 4;
-  TileSize best{piece_of(size.rows, most_rows, 6), packed_row_bytes / word};
+  TileSize best{piece_of(size.rows, most_rows, strip), packed_row_bytes / word};
   if (static_cast<double>(products * size.count()) * depth < 2 * task_multiplies) return best;
   double least = std::numeric_limits<double>::infinity();
   for (const std::int64_t columns : {packed_row_bytes / word, panel_bytes / word}) {
@@ -194,12 +200,12 @@ TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, st
     const std::int64_t width = std::min(columns, size.columns);
     const std::int64_t fewest = ceil_div(size.rows, most_rows);
     for (std::int64_t cuts = fewest; (cuts - fewest) * across <= 8 * pool_size(); ++cuts) {
-      const std::int64_t rows = round_up(ceil_div(size.rows, cuts), 6);
+      const std::int64_t rows = round_up(ceil_div(size.rows, cuts), strip);
       const std::int64_t turns = ceil_div(across * ceil_div(size.rows, rows), pool_size());
       const double time =
           (turns + straggling) * (rows * width + packing_cost * width + fetching_cost * rows);
       if (time < least) least = time, best = {rows, columns};
-      if (rows <= 12) break;
+      if (rows <= 2 * strip) break;
     }
   }
   return best;

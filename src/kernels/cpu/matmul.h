@@ -54,9 +54,11 @@ inline constexpr std::int64_t packed_depth = 352;
 inline constexpr std::int64_t packed_bytes = packed_depth * packed_row_bytes;
 /// For any layouts, with a dense output.
 void multiply_packed(const Product& product, const ProductBlock& block);
+/// Whether that is quickest on Intel's matrix units.
+bool suits_amx(const Product& product);
 
 /// The block of at most `most_rows` with which the pool ends so many packed products soonest.
 TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, std::int64_t depth,
-                           std::int64_t most_rows);
+                           std::int64_t most_rows, std::int64_t strip = 6);
 
 }  // namespace ferrule::detail::cpu

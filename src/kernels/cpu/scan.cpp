@@ -3,8 +3,11 @@
 #include <limits>
 #include <numbers>
 
+#include "base/system.h"
 #include "base/thread_pool.h"
+#include "kernels/cpu/copy.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/running_sums.h"
 #include "kernels/cpu/scalar_ops.h"
 #include "kernels/cpu/support.h"
 
@@ -17,11 +20,13 @@ constexpr std::int64_t strip_width = 256;
 /// Long axes are cut until there are this many tasks. It does not follow the pool's size, so that
 /// results do not either.
 constexpr std::int64_t least_tasks = 8;
+constexpr std::int64_t shortest_in_vectors = 64;
 
 template <ScanOp op, typename T>
 class Scanner {
   using Total = std::conditional_t<is_half_type<T> || std::is_floating_point_v<T>, double, T>;
   using Totals = std::array<Total, strip_width>;
+  static constexpr bool sums_floats = op == ScanOp::Sum && std::is_same_v<T, float>;
 
  public:
   explicit Scanner(const Launch& launch)
@@ -29,7 +34,11 @@ class Scanner {
         in_(launch.pointer<const T>(0)),
         out_(launch.pointer<T>(1)),
         strips_(ceil_div(shape_.inner, strip_width)),
-        width_(std::min(shape_.inner, strip_width)) {}
+        width_(std::min(shape_.inner, strip_width)),
+        in_vectors_(sums_floats && shape_.inner == 1 && shape_.inclusive && !shape_.reverse &&
+                    shape_.length >= shortest_in_vectors),
+        streams_(in_vectors_ && in_ != out_ &&
+                 outgrows_caches(product(shape_.outer, shape_.length, 2 * sizeof(T)))) {}
 
   void run() const {
     const std::int64_t lines = shape_.outer * strips_;
@@ -42,6 +51,7 @@ class Scanner {
         std::fill_n(totals.begin(), width_, identity());
         advance<true>(line, 0, shape_.length, totals);
       }
+      if (streams_) finish_streaming();
     });
   }
 
@@ -73,6 +83,12 @@ class Scanner {
     const std::int64_t step = shape_.reverse ? -shape_.inner : shape_.inner;
     const std::int64_t first = shape_.reverse ? shape_.length - 1 - begin : begin;
     std::int64_t at = (line / strips_ * shape_.length + first) * shape_.inner + column;
+    if constexpr (sums_floats && Writes) {
+      if (in_vectors_) {
+        totals[0] = running_sums(in_ + at, out_ + at, end - begin, totals[0], streams_);
+        return;
+      }
+    }
     const T* const in = in_;
     T* const out = out_;
     const bool inclusive = shape_.inclusive;
@@ -98,7 +114,7 @@ class Scanner {
     if constexpr (std::is_same_v<Total, double> && op != ScanOp::LogSumExp) {
       const std::int64_t length = shape_.length;
       const std::int64_t step = shape_.reverse ? -1 : 1;
-      for (; shape_.inner == 1 && shape_.inclusive && line + 2 <= end; line += 2) {
+      for (; shape_.inner == 1 && shape_.inclusive && !in_vectors_ && line + 2 <= end; line += 2) {
         const T* const in = in_ + line * length;
         T* const out = out_ + line * length;
         Total first = identity();
@@ -129,6 +145,7 @@ class Scanner {
     }
     parallel_for(lines * parts, [&](std::int64_t task) {
       advance<true>(task / parts, cut(task % parts), cut(task % parts + 1), totals[task]);
+      if (streams_) finish_streaming();
     });
   }
 
@@ -137,6 +154,8 @@ class Scanner {
   T* out_;
   std::int64_t strips_;
   std::int64_t width_;
+  bool in_vectors_;
+  bool streams_;
 };
 
 template <ScanOp op>

@@ -1,7 +1,6 @@
 #include "kernels/cpu/schedule.h"
 
 #include <algorithm>
-#include <functional>
 #include <string>
 #include <utility>
 
@@ -32,24 +31,8 @@ bool is_exact(MapOp op) {
   return std::find(ops.begin(), ops.end(), op) != ops.end();
 }
 
-/// The slow steps fetch, if there are any. With very few steps the processor does better by itself.
-void share_out_fetching(Section& section) {
-  std::vector<Step*> steps;
-  for (Step& step : section.steps) {
-    if (step.action == Action::Fold || (step.action == Action::Map && step.level == Level::Element))
-      steps.push_back(&step);
-  }
-  const auto is_slow = [](const Step* step) { return step->is_slow; };
-  if (std::any_of(steps.begin(), steps.end(), is_slow)) {
-    std::erase_if(steps, std::not_fn(is_slow));
-  } else if (steps.size() < 3) {
-    return;
-  }
-  section.looks_ahead = true;
-  for (std::size_t i = 0; i < steps.size(); ++i) {
-    steps[i]->fetch_from = 16 * i / steps.size();
-    steps[i]->fetch_to = 16 * (i + 1) / steps.size();
-  }
+std::optional<Order> if_bfloat16(Dtype dtype, Order order) {
+  return dtype == Dtype::BFloat16 ? std::optional(order) : std::nullopt;
 }
 
 /// Turns instructions into steps, depth first from the stores, and then gives them registers.
@@ -59,13 +42,9 @@ class Scheduler {
   Scheduler(const Program& program, int streamed_passes)
       : code_(program.code),
         depths_(program.depths()),
-        uses_(code_.size()),
         passes_(streamed_passes),
         forms_(std::max(passes_, 1), std::vector<Forms>(code_.size())) {
     for (const Instruction& instruction : code_) {
-      for (const int arg : instruction.args) {
-        if (arg != none) ++uses_[arg];
-      }
       const auto is_fixed = [&](int arg) { return arg == none || constants_[arg]; };
       constants_.push_back(
           instruction.opcode == Opcode::Scalar ||
@@ -100,6 +79,9 @@ class Scheduler {
     Step step;
     std::array<int, 3> args{none, none, none};
     int section = 0;
+    int cost = 1;
+    /// Both count the section's steps in the order that they run.
+    int place = 0;
     int last_use = 0;
     int spread = none;  ///< Of a Row value, the latest.
   };
@@ -118,22 +100,23 @@ class Scheduler {
 
   int add(Step step, Dtype dtype, const std::vector<int>& args, int section) {
     const int index = static_cast<int>(nodes_.size());
-    Node node{.step = step, .section = section, .last_use = index};
+    Node node{.step = step, .section = section};
     node.step.size = static_cast<std::uint8_t>(size_of(dtype));
     for (const int arg : args) {
       node.args[node.step.arity] = arg;
       node.step.arg_sizes[node.step.arity++] = nodes_[arg].step.size;
-      nodes_[arg].last_use = index;
     }
+    node.step.is_in_strip =
+        step.action == Action::Map && step.level == Level::Element && section != constant_section;
     nodes_.push_back(node);
     return index;
   }
 
   /// A step that changes the form of a value, and runs as soon as that exists.
-  int add_conversion(MapLoop loop, Dtype dtype, int arg) {
+  int add_conversion(MapLoop loop, std::optional<Order> order, Dtype dtype, int arg) {
     const Node from = nodes_[arg];
     const bool after_pass = from.step.action == Action::Fold && passes_ > 0;
-    return add({.level = from.step.level, .loop = loop}, dtype, {arg},
+    return add({.level = from.step.level, .loop = loop, .order = order}, dtype, {arg},
                from.section + (after_pass ? 1 : 0));
   }
 
@@ -150,7 +133,8 @@ class Scheduler {
     Forms& forms = forms_of(index, pass);
     const Dtype dtype = code_[index].dtype;
     if (forms.stored == none) {
-      forms.stored = add_conversion(map_loop(MapOp::Cast, Dtype::Float32, dtype), dtype,
+      forms.stored = add_conversion(map_loop(MapOp::Cast, Dtype::Float32, dtype),
+                                    if_bfloat16(dtype, Order::StoreBFloat16), dtype,
                                     forms.unrounded != none ? forms.unrounded : forms.computed);
     }
     return forms.stored;
@@ -160,10 +144,13 @@ class Scheduler {
     Forms& forms = forms_of(index, pass);
     const Dtype dtype = code_[index].dtype;
     if (forms.computed == none) {
-      forms.computed = forms.unrounded != none
-                           ? add_conversion(rounding_loop(dtype), Dtype::Float32, forms.unrounded)
-                           : add_conversion(map_loop(MapOp::Cast, dtype, Dtype::Float32),
-                                            Dtype::Float32, forms.stored);
+      forms.computed =
+          forms.unrounded != none
+              ? add_conversion(rounding_loop(dtype), if_bfloat16(dtype, Order::RoundToBFloat16),
+                               Dtype::Float32, forms.unrounded)
+              : add_conversion(map_loop(MapOp::Cast, dtype, Dtype::Float32),
+                               if_bfloat16(dtype, Order::LoadBFloat16), Dtype::Float32,
+                               forms.stored);
     }
     return forms.computed;
   }
@@ -206,34 +193,13 @@ class Scheduler {
     if (op == MapOp::Cast && computed_as(operand) == result) return emit_copy(instruction, pass);
 
     std::vector<int> args(instruction.args.begin(), instruction.args.begin() + arity);
-    MapLoop loop = pair_up(instruction, args);
-    if (loop == nullptr) loop = map_loop(op, computed_as(operand), result);
+    const MapLoop loop = map_loop(op, computed_as(operand), result);
     for (int& arg : args) arg = computed(arg, pass);
     for (int& arg : args) arg = at_level(arg, instruction.level, pass);
-    const int node =
-        add({.level = instruction.level,
-             .loop = loop,
-             .is_slow = instruction.level == Level::Element && cost_of(op) >= cost_of(MapOp::Exp)},
-            result, args, section);
+    const int node = add({.level = instruction.level, .loop = loop}, result, args, section);
+    if (result == Dtype::Float32) nodes_[node].step.order = order_of(op);
+    nodes_[node].cost = static_cast<int>(cost_of(op));
     return is_exact(op) ? Forms{.computed = node} : Forms{.unrounded = node};
-  }
-
-  /// If one loop can do the op and an operand that nothing else uses, `args` become that loop's.
-  MapLoop pair_up(const Instruction& outer, std::vector<int>& args) const {
-    if (outer.dtype != Dtype::Float32 || outer.level != Level::Element || args.size() != 2)
-      return nullptr;
-    for (const int side : {1, 0}) {
-      const int index = outer.args[side];
-      const Instruction& inner = code_[index];
-      if (inner.opcode != Opcode::Map || inner.level != Level::Element || uses_[index] != 1 ||
-          constants_[index])
-        continue;
-      if (const MapLoop loop = paired_loop(inner.map_op, outer.map_op, side)) {
-        args = {inner.args[0], inner.args[1], outer.args[1 - side]};
-        return loop;
-      }
-    }
-    return nullptr;
   }
 
   /// A cast that needs no step of its own. Its users spread it, if it is of a Row value.
@@ -260,6 +226,8 @@ class Scheduler {
     if (squares) {
       step.fold = sum_of_squares_loop();
       step.square = map_loop(MapOp::Multiply, dtype, dtype);
+    } else if (nodes_[arg].step.action == Action::Load) {
+      step.fold_columns = column_fold_loop(op, dtype);
     }
     return {.unrounded = add(step, dtype, {arg}, pass_section(pass))};
   }
@@ -283,52 +251,112 @@ class Scheduler {
     schedule.sections.resize(2 * passes_ + 1);
     for (int section = constant_section; section <= 2 * passes_; ++section) {
       Section& own = section < 0 ? schedule.constants : schedule.sections[section];
-      const int used = allocate_section(
-          section, schedule.constant_registers + schedule.row_registers, own.steps);
-      share_out_fetching(own);
-      schedule.element_registers = std::max(schedule.element_registers, used + 1);
+      const std::vector<int> order = order_section(section);
+      mark_strips(order);
+      share_out_fetching(order);
+      give_registers(order, schedule);
+      for (const int index : order) own.push_back(nodes_[index].step);
     }
     return schedule;
   }
 
-  /// Element registers are reused as soon as their values are dead. Returns how many it takes.
-  int allocate_section(int section, int first_register, std::vector<Step>& steps) {
-    int used = 0;
-    std::vector<std::int16_t> free;
-    for (int index = 0; index < static_cast<int>(nodes_.size()); ++index) {
-      Node& node = nodes_[index];
-      if (node.section != section) continue;
-      // A loop can overwrite an argument only if their elements line up.
-      const auto release = [&](bool lined_up) {
-        for (int i = 0; i < node.step.arity; ++i) {
-          const Node& arg = nodes_[node.args[i]];
-          if (arg.last_use == index && has_element_register(node.args[i]) &&
-              (arg.step.size == node.step.size) == lined_up &&
-              std::find(free.begin(), free.end(), arg.step.result) == free.end()) {
-            free.push_back(arg.step.result);
-          }
-        }
-      };
-      release(true);
-      if (has_element_register(index)) {
-        if (free.empty()) free.push_back(static_cast<std::int16_t>(first_register + used++));
-        node.step.result = free.back();
-        free.pop_back();
-      }
-      release(false);
-      for (int i = 0; i < node.step.arity; ++i)
-        node.step.args[i] = nodes_[node.args[i]].step.result;
-      if (node.step.destination != none) node.step.unread = unread_after(index);
-      steps.push_back(node.step);
+  /// Between two Folds, all that a strip takes in comes before it.
+  std::vector<int> order_section(int section) {
+    std::vector<std::pair<int, int>> keys;
+    int folds = 0;
+    for (int index = 0; index < std::ssize(nodes_); ++index) {
+      const Step& step = nodes_[index].step;
+      if (nodes_[index].section != section) continue;
+      const bool is_last = step.action == Action::Fold || step.action == Action::Store;
+      keys.emplace_back(3 * folds + (is_last ? 2 : step.is_in_strip ? 1 : 0), index);
+      folds += step.action == Action::Fold ? 1 : 0;
     }
-    return used;
+    std::sort(keys.begin(), keys.end());
+    std::vector<int> order;
+    for (const auto& [key, index] : keys) {
+      Node& node = nodes_[index];
+      node.place = node.last_use = static_cast<int>(order.size());
+      for (int i = 0; i < node.step.arity; ++i) nodes_[node.args[i]].last_use = node.place;
+      order.push_back(index);
+    }
+    return order;
   }
 
-  [[nodiscard]] std::uint32_t unread_after(int index) const {
+  void mark_strips(const std::vector<int>& order) {
+    int strip_start = 0;
+    for (const int index : order) {
+      Node& node = nodes_[index];
+      Step& step = node.step;
+      if (!step.is_in_strip) strip_start = node.place + 1;
+      step.ends_with_strip = step.is_in_strip;
+      for (int i = 0; i < step.arity; ++i) {
+        Node& arg = nodes_[node.args[i]];
+        arg.step.feeds_a_map |= step.action == Action::Map;
+        if (arg.place < strip_start &&
+            (step.action != Action::Store || step.slot != arg.step.destination))
+          arg.step.ends_with_strip = false;
+      }
+      step.feeds_only_next = node.last_use == node.place + 1;
+      if (step.destination != none) step.unread = unread_after(node);
+    }
+  }
+
+  /// Each strip fetches in proportion to the time that it takes.
+  void share_out_fetching(const std::vector<int>& order) {
+    int total = 0;
+    for (const int index : order) total += nodes_[index].step.is_in_strip ? nodes_[index].cost : 0;
+    int done = 0;
+    Step* first = nullptr;
+    for (const int index : order) {
+      Step& step = nodes_[index].step;
+      if (!step.is_in_strip) {
+        first = nullptr;
+        continue;
+      }
+      if (first == nullptr) (first = &step)->fetch_from = 16 * done / total;
+      done += nodes_[index].cost;
+      first->fetch_to = 16 * done / total;
+    }
+  }
+
+  /// A local register is reused as soon as its value is dead, and an Element one after its strip.
+  void give_registers(const std::vector<int>& order, Schedule& schedule) {
+    const int first_element = schedule.constant_registers + schedule.row_registers;
+    std::vector<int> elements;  // The node that has each register, or had it last.
+    std::vector<int> locals;
+    int strip_start = 0;
+    const auto take = [](std::vector<int>& holders, int index, const auto& is_free) {
+      const auto found = std::find_if(holders.begin(), holders.end(), is_free);
+      const auto number = static_cast<int>(found - holders.begin());
+      (found == holders.end() ? holders.emplace_back() : *found) = index;
+      return number;
+    };
+    for (const int index : order) {
+      Node& node = nodes_[index];
+      Step& step = node.step;
+      if (!step.is_in_strip) strip_start = node.place + 1;
+      for (int i = 0; i < step.arity; ++i) step.args[i] = nodes_[node.args[i]].step.result;
+      if (step.is_local()) {
+        // A loop can overwrite an argument only if their elements line up.
+        step.result = max_registers - 1 - take(locals, index, [&](int holder) {
+                        const Node& old = nodes_[holder];
+                        return old.last_use < node.place + (old.step.size == step.size ? 1 : 0);
+                      });
+      } else if (has_element_register(index)) {
+        step.result = first_element + take(elements, index, [&](int holder) {
+                        return nodes_[holder].last_use < std::min(strip_start, node.place);
+                      });
+      }
+    }
+    schedule.element_registers = std::max<int>(schedule.element_registers, elements.size() + 1);
+    schedule.local_registers = std::max<int>(schedule.local_registers, locals.size());
+  }
+
+  [[nodiscard]] std::uint32_t unread_after(const Node& writer) const {
     std::uint32_t operands = 0;
     for (const Node& node : nodes_) {
-      if (node.step.action == Action::Load && node.section == nodes_[index].section &&
-          node.last_use > index) {
+      if (node.step.action == Action::Load && node.section == writer.section &&
+          node.last_use > writer.place) {
         operands |= 1U << node.step.slot;
       }
     }
@@ -337,7 +365,6 @@ class Scheduler {
 
   const std::vector<Instruction>& code_;
   std::vector<int> depths_;
-  std::vector<int> uses_;
   std::vector<bool> constants_;  ///< Whether an instruction depends on scalars alone.
   int passes_;                   ///< 0 for whole rows.
   std::vector<std::vector<Forms>> forms_;
@@ -369,7 +396,12 @@ CompiledProgram::CompiledProgram(const Program& program)
     }
   }
   cost_per_element = std::max<std::int64_t>(cost_per_element, 1);
-  if (program.has_rows()) streamed = Scheduler(program, passes).run();
+  if (!program.has_rows()) return;
+  streamed = Scheduler(program, passes).run();
+  const Section& pass = streamed.sections[1];
+  only_folds_loads = passes == 1 && std::all_of(pass.begin(), pass.end(), [](const Step& step) {
+                       return step.action == Action::Load || step.fold_columns != nullptr;
+                     });
 }
 
 }  // namespace ferrule::detail::cpu

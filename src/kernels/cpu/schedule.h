@@ -6,14 +6,20 @@
 // lies in its *register*, a block of the thread's workspace, unless it can stay in an operand's own
 // memory. A *uniform* value is the same all over the tile, and only one granule of it exists.
 //
+// The Element Maps between two Folds are a *strip*, and run together, a piece of the tile at a
+// time: see strip.h. A value that only its strip reads is *local*, and has a register for one
+// piece.
+//
 // If a tile holds whole rows, the program runs straight through, and nothing is computed twice.
 // Longer rows are *streamed*: each pass goes over all their tiles and recomputes what it needs.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "kernels/cpu/accumulator.h"
 #include "kernels/cpu/loops.h"
 #include "kernels/program.h"
 
@@ -50,16 +56,23 @@ struct Step {
   FoldLoop fold = nullptr;
   /// For a Fold of the squares of its argument, the product. `fold` then squares by itself.
   MapLoop square = nullptr;
-  bool is_slow = false;  ///< It takes as long as many additions.
-  /// The sixteenths of the next tile that this step fetches. See lookahead.h.
+  /// For a Fold of a Load, which can then stay where it is.
+  ColumnFoldLoop fold_columns = nullptr;
+  /// What `loop` does, for the accumulator. A cast is its load, or its store.
+  std::optional<Order> order = {};
+  bool is_in_strip = false;
+  bool feeds_a_map = false;
+  bool feeds_only_next = false;  ///< No other step reads it.
+  /// After its strip, nothing but the store to `destination` reads it.
+  bool ends_with_strip = false;
+  /// The sixteenths of the next tile that the strip which starts here fetches. See lookahead.h.
   std::uint8_t fetch_from = 0;
   std::uint8_t fetch_to = 0;
+
+  [[nodiscard]] bool is_local() const { return ends_with_strip && destination < 0; }
 };
 
-struct Section {
-  std::vector<Step> steps;
-  bool looks_ahead = false;
-};
+using Section = std::vector<Step>;
 
 struct Schedule {
   Section constants;  ///< Runs once.
@@ -69,6 +82,8 @@ struct Schedule {
   int constant_registers = 0;
   int row_registers = 0;
   int element_registers = 0;
+  /// These count down from `max_registers - 1`.
+  int local_registers = 0;
 };
 
 struct OperandUse {
@@ -80,6 +95,7 @@ struct OperandUse {
 struct CompiledProgram {
   explicit CompiledProgram(const Program& program);
 
+  CommandLoop commands = command_loop();
   Schedule whole;
   Schedule streamed;  ///< Empty for a program without rows.
   std::vector<OperandUse> operands;
@@ -87,6 +103,7 @@ struct CompiledProgram {
   int scalar_count = 0;
   int fold_count = 0;
   int passes = 1;
+  bool only_folds_loads = false;      ///< And has a `fold_columns` for each.
   std::size_t widest_bytes = 1;       ///< The largest element in any register.
   std::int64_t ops_per_element = 0;   ///< For the profile.
   std::int64_t cost_per_element = 0;  ///< In additions, roughly.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "base/system.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -16,8 +17,8 @@ constexpr std::int64_t long_row = 192;
 /// The size of a tile that is only read where it lies.
 constexpr std::int64_t most_in_place = 16 * 1024;
 constexpr std::int64_t large_copy = 1024 * 1024;
-/// The result of such a copy, and its source, would not stay in the last cache.
-constexpr std::size_t uncached_copy_bytes = 16 * mebibyte;
+/// The rows that are folded at once where they lie. The processor follows only so many streams.
+constexpr std::int64_t rows_in_place = 8;
 /// The least work, in additions, that pays for handing a task to another thread.
 constexpr std::int64_t task_cost = 96 * 1024;
 /// How many tasks a reduction with few results is cut into, at the most.
@@ -43,7 +44,8 @@ class Tiler {
     const TileSize tile = tiling_.tile;
     const std::int64_t row_values = tiling_.reduces_columns() ? tile.rows : tile.columns;
     tiling_.row_bytes = register_bytes(row_values);
-    tiling_.element_bytes = register_bytes(tile.count());
+    tiling_.element_bytes = tiling_.folds_in_place ? 0 : register_bytes(tile.count());
+    if (element_count(shape_) >= 4 * piece) choose_streamed_outputs();
     cut_into_tasks();
     return tiling_;
   }
@@ -51,6 +53,27 @@ class Tiler {
  private:
   [[nodiscard]] std::size_t register_bytes(std::int64_t count) const {
     return round_up(round_up(count, granule) * program_.widest_bytes, 64);
+  }
+
+  /// Those that would leave the cache before they are read, unless they are updated in place.
+  void choose_streamed_outputs() {
+    std::size_t bytes = 0;
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      if (program_.operands[i].opcode != Opcode::Index)
+        bytes += distinct_elements(shape_, launch_.operands[i].strides) * program_.operands[i].size;
+    }
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      const OperandUse& use = program_.operands[i];
+      const Location& place = launch_.operands[i].data;
+      if (use.opcode != Opcode::Store || use.level != Level::Element ||
+          !(place.is_cold || outgrows_caches(bytes)))
+        continue;
+      const auto is_there = [&](const FusedOperand& other) {
+        return other.data.buffer == place.buffer && other.data.offset == place.offset;
+      };
+      if (std::count_if(launch_.operands.begin(), launch_.operands.end(), is_there) == 1)
+        tiling_.streamed_outputs |= 1U << i;
+    }
   }
 
   /// The axis along which the most operands are contiguous; the last of equals.
@@ -106,18 +129,29 @@ class Tiler {
   [[nodiscard]] std::int64_t largest_tile(const Schedule& schedule, bool single_row) const {
     const std::size_t registers =
         schedule.constant_registers + schedule.row_registers + schedule.element_registers;
-    const std::size_t fixed = registers * granule_bytes + schedule.row_registers * granule_bytes;
+    const std::size_t fixed = (registers + schedule.row_registers) * granule_bytes +
+                              schedule.local_registers * piece * program_.widest_bytes;
     const std::size_t growing =
         schedule.element_registers + (single_row ? 0 : schedule.row_registers);
     const std::size_t each = round_down((workspace_bytes - fixed) / growing, granule_bytes);
     return std::max(granule, static_cast<std::int64_t>(each / program_.widest_bytes));
   }
 
+  /// Most operands stay where they are, and leave their registers unused.
   [[nodiscard]] std::int64_t best_tile(const Schedule& schedule, bool single_row) const {
-    const std::int64_t bytes = std::max<std::int64_t>(1, schedule.element_registers - 1) *
-                               static_cast<std::int64_t>(program_.widest_bytes);
-    const std::int64_t in_cache = round_down(register_budget_bytes / bytes, 64);
-    return std::min(std::clamp<std::int64_t>(in_cache, 256, 4096),
+    std::int64_t registers = schedule.element_registers - 1;
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      const std::int64_t stride = launch_.operands[i].strides[tiling_.column_axis];
+      const OperandUse& use = program_.operands[i];
+      if (use.level == Level::Element && use.opcode != Opcode::Index &&
+          (stride == 1 || stride == 0) &&
+          (shape_[tiling_.column_axis] >= long_row || !is_broadcast(launch_.operands[i])))
+        --registers;
+    }
+    const std::int64_t bytes =
+        std::max<std::int64_t>(1, registers) * static_cast<std::int64_t>(program_.widest_bytes);
+    const std::int64_t in_cache = round_down(register_budget_bytes / bytes, piece);
+    return std::min(std::clamp<std::int64_t>(in_cache, 2 * piece, 4096),
                     largest_tile(schedule, single_row));
   }
 
@@ -135,13 +169,12 @@ class Tiler {
       // Both ways, a run should be several cache lines, and more if a copy comes from memory.
       const bool is_large_copy =
           program_.ops_per_element <= 1 && element_count(shape_) >= large_copy;
-      tiling_.stores_past_caches =
-          is_large_copy && element_count(shape_) * program_.widest_bytes >= uncached_copy_bytes;
       capacity = std::min<std::int64_t>(largest, is_large_copy ? 16384 : 4096);
-      const std::int64_t side = capacity >= 16384  ? 256
-                                : capacity >= 4096 ? 64
-                                : capacity >= 256  ? 16
-                                                   : 1;
+      // Short runs of a tall tile must fill their lines.
+      const std::int64_t side = capacity >= 16384 && length % granule == 0 ? 256
+                                : capacity >= 4096                         ? 64
+                                : capacity >= 256                          ? 16
+                                                                           : 1;
       const std::int64_t rows = std::min(side, shape_[tiling_.row_axis]);
       tiling_.tile.columns = piece_of(length, round_down(capacity / rows, granule));
     } else {
@@ -176,6 +209,15 @@ class Tiler {
     return tiling_.row_axis >= 0;
   }
 
+  [[nodiscard]] bool has_adjacent_columns() const {
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      if (program_.operands[i].level == Level::Element &&
+          launch_.operands[i].strides[tiling_.column_axis] != 1)
+        return false;
+    }
+    return true;
+  }
+
   /// Memory runs along a reduced axis.
   void tile_along_rows() {
     const std::int64_t length = shape_[tiling_.column_axis];
@@ -204,7 +246,14 @@ class Tiler {
     tiling_.streamed = true;
     const std::int64_t largest = largest_tile(program_.streamed, false);
     const std::int64_t capacity = best_tile(program_.streamed, false);
-    if (program_.passes == 1) return fill_tile(tiling_.kept_rank, tiling_.rank, capacity, largest);
+    if (program_.passes == 1) {
+      fill_tile(tiling_.kept_rank, tiling_.rank, capacity, largest);
+      tiling_.folds_in_place =
+          program_.only_folds_loads && tiling_.tile.rows == 1 && has_adjacent_columns();
+      if (tiling_.folds_in_place)
+        tiling_.tile.rows = std::min<std::int64_t>(rows_in_place, shape_[tiling_.row_axis]);
+      return;
+    }
 
     // Only narrow units give several tasks, and are still in the cache for the next pass.
     tiling_.row_axis = stacking_axis(tiling_.kept_rank, tiling_.rank);

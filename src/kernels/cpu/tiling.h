@@ -20,7 +20,9 @@ struct Tiling {
   int column_axis = 0;
   TileSize tile;  ///< Tiles at the far edges are smaller.
   bool streamed = false;
-  bool stores_past_caches = false;
+  /// The tile is read where it lies, whatever the stride of its rows, and has no registers.
+  bool folds_in_place = false;
+  std::uint32_t streamed_outputs = 0;  ///< A bit for each operand that is stored past the caches.
 
   std::int64_t units = 1;
   std::int64_t units_per_task = 1;  ///< At the least.

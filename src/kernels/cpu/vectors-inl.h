@@ -117,6 +117,16 @@ HWY_INLINE Floats widen(Halves bits) {
   }
 }
 
+/// To the precision of a 16-bit float.
+template <typename T>
+HWY_INLINE Floats round_to(Floats v) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return as_floats(hn::And(bfloat16_words(v), splat(0xffff0000U)));
+  } else {
+    return widen<T>(narrow<T>(v));
+  }
+}
+
 template <typename T>
 HWY_INLINE Vector<T> load(const T* from) {
   if constexpr (is_half_type<T>) {
@@ -203,6 +213,20 @@ HWY_INLINE hn::TFromV<V> sum_of(V v) {
   return hn::GetLane(hn::SumOfLanes(hn::DFromV<V>(), v));
 }
 
+/// Moves the even lanes to the first half of the vectors, and the odd ones to the second.
+template <typename V, std::size_t Count>
+HWY_INLINE void unzip(V (&rows)[Count]) {
+  const hn::DFromV<V> tag;
+  V next[Count];
+  FERRULE_UNROLL
+  for (std::size_t i = 0; i < Count / 2; ++i) {
+    next[i] = hn::ConcatEven(tag, rows[2 * i + 1], rows[2 * i]);
+    next[i + Count / 2] = hn::ConcatOdd(tag, rows[2 * i + 1], rows[2 * i]);
+  }
+  FERRULE_UNROLL
+  for (std::size_t i = 0; i < Count; ++i) rows[i] = next[i];
+}
+
 /// Transposes a square of vectors. Each round moves one bit of the lane's index to the vector's.
 template <typename V, std::size_t Count>
 HWY_INLINE void transpose(V (&rows)[Count]) {
@@ -211,20 +235,19 @@ HWY_INLINE void transpose(V (&rows)[Count]) {
   constexpr std::size_t side = HWY_TARGET == HWY_AVX2 && sizeof(V) == 32 ? Count / 2 : Count;
   FERRULE_UNROLL
   for (std::size_t round = side; round > 1; round /= 2) {
-    V next[Count];
-    FERRULE_UNROLL
-    for (std::size_t i = 0; i < Count / 2; ++i) {
-      if constexpr (side < Count) {
+    if constexpr (side < Count) {
+      V next[Count];
+      FERRULE_UNROLL
+      for (std::size_t i = 0; i < Count / 2; ++i) {
         const std::size_t first = i + i / (side / 2) * (side / 2);
         next[2 * i] = hn::InterleaveLower(tag, rows[first], rows[first + side / 2]);
         next[2 * i + 1] = hn::InterleaveUpper(tag, rows[first], rows[first + side / 2]);
-      } else {
-        next[i] = hn::ConcatEven(tag, rows[2 * i + 1], rows[2 * i]);
-        next[i + Count / 2] = hn::ConcatOdd(tag, rows[2 * i + 1], rows[2 * i]);
       }
+      FERRULE_UNROLL
+      for (std::size_t i = 0; i < Count; ++i) rows[i] = next[i];
+    } else {
+      unzip(rows);
     }
-    FERRULE_UNROLL
-    for (std::size_t i = 0; i < Count; ++i) rows[i] = next[i];
   }
   if constexpr (side < Count) {
     FERRULE_UNROLL

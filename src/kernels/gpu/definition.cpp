@@ -15,8 +15,10 @@ std::string unique_name(const KernelDefinition& definition) {
     text +=
         fmt::format("\n{} {} {}", static_cast<int>(argument.kind), argument.type, argument.name);
   }
-  return fmt::format("{}{}_{:.20}", definition.label, definition.jobs != 0 ? "_many" : "",
-                     digest(text));
+  const char* const form = definition.jobs == KernelDefinition::chained ? "_chained"
+                           : definition.jobs != 0                       ? "_many"
+                                                                        : "";
+  return fmt::format("{}{}_{:.20}", definition.label, form, digest(text));
 }
 
 std::string kernel_source(Backend backend, const KernelDefinition& definition,

@@ -30,6 +30,7 @@ class FusedEncoding {
         launch_(launch),
         layout_(layout),
         variant_(layout.variant),
+        share_(share_for(traits, variant_)),
         args_(args),
         parameters_(parameters) {
     for (const Instruction& operand : traits.operands) {
@@ -45,7 +46,7 @@ class FusedEncoding {
     const std::int64_t threads = std::min<std::int64_t>(pipeline.max_threads_per_threadgroup(),
                                                         round_up(count, warp_threads));
     const bool fills_device = count > 4 * threads_per_unit * encoder.device().info().compute_units;
-    const std::int64_t span = threads * (fills_device ? traits_.unroll : 1);
+    const std::int64_t span = threads * (fills_device ? share_.unroll : 1);
     append_parameters({span, 1, shader::Phase::Whole}, chunks);
     args_.push_back(parameters_.arg());
     encoder.commands().dispatch(pipeline, make_size(ceil_div(count, span)), make_size(threads),
@@ -55,11 +56,13 @@ class FusedEncoding {
   void encode_tiles(Encoder& encoder, const Pipeline& pipeline) {
     const int x = layout_.inner[0];
     const int y = layout_.inner[1];
-    const std::int64_t height = traits_.tile_lanes * shader::tile_threads_y;
-    Shape tiles{ceil_div(launch_.shape[x], shader::tile_side), ceil_div(launch_.shape[y], height)};
+    const std::int64_t height = share_.lanes * shader::tile_threads_y;
+    const std::int64_t margin = has_aligned_lines(x) ? 0 : shader::tile_threads_y - 1;
+    Shape tiles{ceil_div(launch_.shape[x] + margin, shader::tile_side),
+                ceil_div(launch_.shape[y], height)};
     for (const int axis : layout_.outer) tiles.push_back(launch_.shape[axis]);
 
-    append_head({}, uncut);
+    append_head({margin, 1, shader::Phase::Whole}, uncut);
     parameters_.append_walk(
         walk_type(variant_.outer_capacity), static_cast<int>(tiles.size()),
         [&](int i) { return tiles[i]; },
@@ -84,13 +87,13 @@ class FusedEncoding {
     const TeamProblem problem{.direction = columns ? Along::Y : Along::X,
                               .rows = count_points(layout_.outer, chunks),
                               .length = count_points(layout_.inner, chunks),
-                              .share = traits_.passes > 1 ? traits_.held : 2 * traits_.unroll,
+                              .share = traits_.passes > 1 ? share_.held : 2 * share_.unroll,
                               .max_threads = pipeline.max_threads_per_threadgroup(),
                               .may_split = traits_.passes == 1};
     const TeamGrid teams = plan_teams(problem, encoder.device().info().compute_units);
     append_parameters(teams.split, chunks);
     args_.resize(args_.size() + 2);
-    const std::size_t totals = problem.rows * traits_.reductions * (columns ? traits_.lanes : 1);
+    const std::size_t totals = problem.rows * traits_.reductions * (columns ? share_.lanes : 1);
     dispatch_teams(encoder, pipeline, teams, args_, parameters_,
                    std::max<std::size_t>(totals, 1) * 8, work());
     return teams.split.phase == shader::Phase::Whole;
@@ -108,7 +111,8 @@ class FusedEncoding {
   [[nodiscard]] bool is_aligned(int lane_axis) const {
     for (const Instruction& operand : traits_.operands) {
       if (operand.level == Level::Row || operand.opcode == Opcode::Index) continue;
-      if (variant_.access[operand.slot] != OperandAccess::Adjacent) continue;
+      const OperandAccess access = variant_.access[operand.slot];
+      if (access != OperandAccess::Adjacent && access != OperandAccess::Repeated) continue;
       const auto element_bytes = static_cast<std::int64_t>(size_of(operand.dtype));
       Alignment alignment;
       alignment.include(launch_.operands[operand.slot].data);
@@ -116,14 +120,24 @@ class FusedEncoding {
         if (axis == lane_axis) continue;
         alignment.include(launch_.shape[axis], stride(operand.slot, axis) * element_bytes);
       }
-      if (alignment.bytes() < size_of(operand.dtype) * traits_.lanes) return false;
+      if (alignment.bytes() < std::min<std::size_t>(16, size_of(operand.dtype) * share_.lanes))
+        return false;
     }
     return true;
   }
 
+  /// Or short ones, which share their sectors whatever is done. See device/tiles.h.
+  [[nodiscard]] bool has_aligned_lines(int x) const {
+    std::int64_t bits = 0;
+    for (int axis = 0; axis < std::ssize(launch_.shape); ++axis) {
+      if (axis != x) bits |= stride(traits_.first_output, axis);
+    }
+    return bits % shader::tile_threads_y == 0 || launch_.shape[x] <= shader::tile_side;
+  }
+
   [[nodiscard]] Chunks cut(int axis) const {
     const std::int64_t length = launch_.shape[axis];
-    const int lanes = traits_.lanes;
+    const int lanes = share_.lanes;
     const std::int64_t count = ceil_div(length, lanes);
     if (is_aligned(axis)) {
       const std::int64_t whole = length / lanes;
@@ -195,6 +209,7 @@ class FusedEncoding {
   const FusedLaunch& launch_;
   const FusedLayout& layout_;
   const FusedVariant& variant_;
+  const ThreadShare share_;
   SmallVector<Arg, max_arguments>& args_;
   ParameterBlock& parameters_;
 };
@@ -216,7 +231,10 @@ void GpuFusedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
   } else if (!encoding.encode_rows(encoder, pipeline)) {
     return;
   }
-  variants_.offer_to_batch(encoder, key, define);
+  const FusedForm form = layout.variant.form;
+  if (!variants_.offer_to_batch(encoder, key, define) &&
+      (form == FusedForm::Elements || form == FusedForm::Rows))
+    variants_.offer_to_chain(encoder, key, define);
 }
 
 bool suits_epilogue(const FusedLaunch& launch) {

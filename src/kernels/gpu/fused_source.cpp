@@ -86,7 +86,8 @@ std::string_view op_struct(ReduceOp op) {
 }
 
 std::string_view access_name(OperandAccess access) {
-  if (access == OperandAccess::Adjacent) return "Access::Adjacent";
+  if (access == OperandAccess::Adjacent || access == OperandAccess::Repeated)
+    return "Access::Adjacent";
   return access == OperandAccess::Same ? "Access::Same" : "Access::Strided";
 }
 
@@ -98,8 +99,8 @@ constexpr std::string_view place_parameters = "Buffers b, Place at";
 
 class ProgramWriter {
  public:
-  ProgramWriter(const ProgramTraits& traits, const FusedVariant& variant)
-      : traits_(traits), variant_(variant), code_(traits.program.code) {}
+  ProgramWriter(const ProgramTraits& traits, const FusedVariant& variant, ThreadShare share)
+      : traits_(traits), variant_(variant), share_(share), code_(traits.program.code) {}
 
   std::string write() && {
     line("struct Program {{");
@@ -109,6 +110,7 @@ class ProgramWriter {
       write_pass(pass, true);
       if (pass > 0) write_pass(pass, false);
     }
+    write_late_loads();
     write_stores();
     if (variant_.form == FusedForm::Tiles) write_tile_loads();
     if (traits_.has_rows) write_row_functions();
@@ -188,7 +190,8 @@ class ProgramWriter {
         return line("    {} = read<{}, {}>(b.b{}, {}, at, p);", variable(i), mode(i), lanes, slot,
                     slot);
       case Opcode::Index:
-        return line("    {} = indices<{}, {}>({}, {}, at, p);", variable(i), type(i), lanes,
+        return line("    {} = indices<{}, {}, {}>({}, {}, at, p);", variable(i),
+                    access_name(access(i)), type(i), lanes,
                     traits_.program.scalar_count + index_operands_before(slot), slot);
       case Opcode::Map: return line("    {} = {};", variable(i), map_expression(i));
       case Opcode::Reduce:
@@ -203,13 +206,13 @@ class ProgramWriter {
   }
 
   void write_constants() {
-    const bool tiles = variant_.form == FusedForm::Tiles;
-    const int lanes = tiles ? traits_.tile_lanes : traits_.lanes;
+    const int lanes = share_.lanes;
     bool stores_rows = false;
     for_each(Opcode::Store, Level::Row, [&](int) { stores_rows = true; });
     line("  enum : int {{ lanes = {}, row_lanes = {}, passes = {}, held = {}, unroll = {} }};",
-         lanes, variant_.form == FusedForm::Columns ? lanes : 1, traits_.passes, traits_.held,
-         traits_.unroll);
+         lanes, variant_.form == FusedForm::Columns ? lanes : 1, traits_.passes, share_.held,
+         share_.unroll);
+    line("  enum : int {{ first_output = {} }};", traits_.first_output);
     line("  enum : bool {{ stores_rows = {} }};", stores_rows);
   }
 
@@ -243,7 +246,9 @@ class ProgramWriter {
     const std::string step = fmt::format("Step<{}, {}>, {}", pass, fresh, chunk_parameter);
     open_function("template <bool Whole> ", "load", fmt::format("{}, {}", step, place_parameters));
     for (const int i : steps) {
-      const bool loads = code_[i].opcode == Opcode::Load && access(i) != OperandAccess::Transposed;
+      const bool loads = code_[i].opcode == Opcode::Load &&
+                         access(i) != OperandAccess::Transposed &&
+                         access(i) != OperandAccess::Repeated;
       if (loads || code_[i].opcode == Opcode::Index) write_instruction(i);
     }
     line("  }}");
@@ -251,6 +256,15 @@ class ProgramWriter {
     for (const int i : steps) {
       if (code_[i].opcode == Opcode::Map || code_[i].opcode == Opcode::Reduce) write_instruction(i);
     }
+    line("  }}");
+  }
+
+  void write_late_loads() {
+    open_function("template <bool Whole> ", "load_late",
+                  fmt::format("{}, {}", chunk_parameter, place_parameters));
+    for_each(Opcode::Load, Level::Element, [&](int i) {
+      if (access(i) == OperandAccess::Repeated) write_instruction(i);
+    });
     line("  }}");
   }
 
@@ -281,13 +295,29 @@ class ProgramWriter {
     });
   }
 
-  void write_row_functions() {
-    const std::string row_and_place = fmt::format("{}, {}", row_parameter, place_parameters);
-    open_function("", "begin", row_and_place);
+  void write_row_inputs() {
     for (const Opcode opcode : {Opcode::Load, Opcode::Index}) {
       for_each(opcode, Level::Row, [&](int i) { write_instruction(i); });
     }
     write_row_maps(0);
+  }
+
+  // Down columns, each Row value takes a register for every lane. So if the pass needs none, they
+  // are left to the one thread that stores.
+  [[nodiscard]] bool defers_row_values() const {
+    const auto spreads = [&](const Instruction& instruction) {
+      return (instruction.level == Level::Element || instruction.opcode == Opcode::Reduce) &&
+             std::any_of(instruction.args.begin(), instruction.args.end(),
+                         [&](int arg) { return arg >= 0 && code_[arg].level == Level::Row; });
+    };
+    return variant_.form == FusedForm::Columns && std::none_of(code_.begin(), code_.end(), spreads);
+  }
+
+  void write_row_functions() {
+    const bool defers = defers_row_values();
+    const std::string row_and_place = fmt::format("{}, {}", row_parameter, place_parameters);
+    open_function("", "begin", row_and_place);
+    if (!defers) write_row_inputs();
     for_each(Opcode::Reduce, Level::Row, [&](int i) {
       line("    r.total{} = repeat<row_lanes>(op::{}::identity<{}>());", i,
            op_struct(code_[i].reduce_op), wide_type(i));
@@ -303,7 +333,7 @@ class ProgramWriter {
         line("    {} = reducer.template reduce<op::{}, {}>({}, r.total{});", variable(i),
              op_struct(code_[i].reduce_op), type(i), number++, i);
       });
-      write_row_maps(pass + 1);
+      if (!defers) write_row_maps(pass + 1);
       line("  }}");
     }
 
@@ -318,12 +348,14 @@ class ProgramWriter {
     line("  }}");
 
     open_function("", "end", row_and_place);
+    if (defers) write_row_inputs(), write_row_maps(1);
     for_each(Opcode::Store, Level::Row, [&](int i) { write_instruction(i); });
     line("  }}");
   }
 
   const ProgramTraits& traits_;
   const FusedVariant& variant_;
+  const ThreadShare share_;
   const std::vector<Instruction>& code_;
   std::string text_;
 };
@@ -346,7 +378,7 @@ std::string team_memory(const ProgramTraits& traits, const FusedVariant& variant
     total_bytes = std::max(total_bytes, size_of(instruction.dtype));
   }
   const std::size_t totals =
-      variant.form == FusedForm::Rows ? threads / 32 : threads * traits.lanes;
+      variant.form == FusedForm::Rows ? threads / 32 : threads * share_for(traits, variant).lanes;
   return fmt::format("TeamMemory<{}>", totals * total_bytes);
 }
 
@@ -365,13 +397,13 @@ std::string add_buffers(KernelDefinition& definition, const ProgramTraits& trait
 
 }  // namespace
 
-KernelDefinition define_epilogue(KernelDefinition matvec, int vectors, ProgramTraits traits) {
-  traits.lanes = traits.unroll = 1;
+KernelDefinition define_epilogue(KernelDefinition matvec, int vectors,
+                                 const ProgramTraits& traits) {
   FusedVariant variant;
   variant.access.fill(OperandAccess::Strided);
   matvec.label += "_" + traits.program.name();
   matvec.header = "epilogue.h";
-  matvec.declarations = ProgramWriter(traits, variant).write();
+  matvec.declarations = ProgramWriter(traits, variant, {}).write();
   matvec.call += fmt::format("; finish_products<Program, {}>(context, launch, at, {}, parameters)",
                              vectors, add_buffers(matvec, traits));
   matvec.arguments.push_back({Arg::Kind::Inline, "Program::Parameters", "parameters"});
@@ -381,7 +413,7 @@ KernelDefinition define_epilogue(KernelDefinition matvec, int vectors, ProgramTr
 KernelDefinition define_fused(const ProgramTraits& traits, const FusedVariant& variant) {
   KernelDefinition definition;
   definition.label = traits.program.name();
-  definition.declarations = ProgramWriter(traits, variant).write();
+  definition.declarations = ProgramWriter(traits, variant, share_for(traits, variant)).write();
   const std::string buffers = add_buffers(definition, traits);
   const std::string common = "context, memory, " + buffers;
 

@@ -6,6 +6,8 @@
 #include <optional>
 #include <utility>
 
+#include "kernels/gpu/device/parameters.h"
+
 namespace ferrule::detail {
 
 namespace {
@@ -36,27 +38,6 @@ std::vector<bool> needed_by(const ProgramTraits& traits, int pass, const std::ve
   return needed;
 }
 
-int count_lanes(const ProgramTraits& traits) {
-  std::size_t widest_bytes = 2;
-  for (const Instruction& operand : traits.operands) {
-    if (operand.level == Level::Element) {
-      widest_bytes = std::max(widest_bytes, size_of(operand.dtype));
-    }
-  }
-  return static_cast<int>(16 / widest_bytes);
-}
-
-// For one lane.
-int bytes_loaded_first(const ProgramTraits& traits) {
-  std::size_t bytes = 0;
-  for (const int i : traits.steps(0, true)) {
-    const Instruction& instruction = traits.program.code[i];
-    if (instruction.opcode == Opcode::Load) bytes += size_of(instruction.dtype);
-  }
-  return static_cast<int>(bytes);
-}
-
-// The most that one lane carries from a pass into later ones.
 int bytes_carried(const ProgramTraits& traits) {
   const std::vector<Instruction>& code = traits.program.code;
   std::vector<int> made(code.size());
@@ -98,14 +79,30 @@ Axes order_axes(int begin, int end, int first) {
   return axes;
 }
 
+bool is_repeated(const Shape& shape, const Strides& strides, int lane_axis) {
+  bool has_lines = false;
+  for (int axis = 0; axis < std::ssize(shape); ++axis) {
+    if (axis == lane_axis || shape[axis] == 1) continue;
+    if (strides[axis] != 0) return false;
+    has_lines = true;
+  }
+  return has_lines;
+}
+
 void classify_operands(const ProgramTraits& traits, const FusedLaunch& launch, int lane_axis,
                        FusedVariant& variant) {
   if (launch.shape[lane_axis] == 1) return;  // No chunk is whole, so any class will do.
   for (std::size_t slot = 0; slot < traits.operands.size(); ++slot) {
     const Instruction& operand = traits.operands[slot];
-    const std::int64_t stride = launch.operands[slot].strides[lane_axis];
-    if (operand.level == Level::Row || !touches_memory(operand) || stride == 1) continue;
-    variant.access[slot] = stride == 0 ? OperandAccess::Same : OperandAccess::Strided;
+    if (operand.level == Level::Row) continue;
+    const Strides& strides = launch.operands[slot].strides;
+    if (operand.opcode == Opcode::Index && strides[lane_axis] != 0) continue;
+    if (strides[lane_axis] != 1) {
+      variant.access[slot] = strides[lane_axis] == 0 ? OperandAccess::Same : OperandAccess::Strided;
+    } else if (traits.passes == 1 && operand.opcode == Opcode::Load &&
+               is_repeated(launch.shape, strides, lane_axis)) {
+      variant.access[slot] = OperandAccess::Repeated;
+    }
   }
 }
 
@@ -142,10 +139,9 @@ void try_tiles(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayo
 
 void lay_out_elements(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayout& layout) {
   const auto rank = static_cast<int>(launch.shape.size());
-  std::size_t output = 0;
-  while (traits.operands[output].opcode != Opcode::Store) ++output;
   const int lane_axis =
-      contiguous_axis(launch.shape, launch.operands[output].strides, 0, rank).value_or(rank - 1);
+      contiguous_axis(launch.shape, launch.operands[traits.first_output].strides, 0, rank)
+          .value_or(rank - 1);
   layout.inner = order_axes(0, rank, lane_axis);
   layout.variant.inner_capacity = walk_capacity(rank);
   classify_operands(traits, launch, lane_axis, layout.variant);
@@ -205,20 +201,10 @@ ProgramTraits::ProgramTraits(Program source)
     reductions += reduces;
     element_ops += reduces || (instruction.opcode == Opcode::Map && is_element_value(instruction));
   }
-  lanes = count_lanes(*this);
-  tile_lanes = 8;
-
-  // The bytes that a thread keeps in flight or in registers were measured on an H200. Long programs
-  // have enough to do without unrolling, and would compile slowly.
-  const int loaded = lanes * bytes_loaded_first(*this);
-  const bool is_long = element_ops > 24;
-  if (!has_rows) {
-    unroll = chunks_within(32, loaded, is_long ? 1 : 2);
-  } else if (passes == 1) {
-    unroll = chunks_within(64, loaded, is_long ? 1 : 4);
-  } else {
-    held = chunks_within(128, std::max(loaded, lanes * bytes_carried(*this)), is_long ? 2 : 4);
-    unroll = loaded <= 16 && !is_long ? 2 : 1;
+  while (operands[first_output].opcode != Opcode::Store) ++first_output;
+  carried_bytes = bytes_carried(*this);
+  for (const int i : steps(0, true)) {
+    if (program.code[i].opcode == Opcode::Load) loaded_first |= 1U << program.code[i].slot;
   }
 }
 
@@ -235,6 +221,33 @@ std::vector<int> ProgramTraits::steps(int pass, bool fresh) const {
     }
   }
   return result;
+}
+
+ThreadShare share_for(const ProgramTraits& traits, const FusedVariant& variant) {
+  if (variant.form == FusedForm::Tiles) return {.lanes = shader::tile_lanes};
+  // Only what comes from memory has to move in whole vectors, and to be asked for early.
+  int widest_bytes = 2;
+  int loaded = 0;
+  for (const Instruction& operand : traits.operands) {
+    const OperandAccess access = variant.access[operand.slot];
+    if (operand.level == Level::Row || access == OperandAccess::Repeated ||
+        ((access == OperandAccess::Same || operand.opcode == Opcode::Index) && traits.passes == 1))
+      continue;
+    const auto bytes = static_cast<int>(size_of(operand.dtype));
+    widest_bytes = std::max(widest_bytes, bytes);
+    if ((traits.loaded_first >> operand.slot & 1) != 0) loaded += bytes;
+  }
+  const int lanes = 16 / widest_bytes;
+  loaded *= lanes;
+
+  // The bytes that a thread keeps in flight or in registers were measured on an H200. Long programs
+  // have enough to do without unrolling, and would compile slowly.
+  const bool is_long = traits.element_ops > 24;
+  if (!traits.has_rows) return {lanes, 0, chunks_within(32, loaded, is_long ? 1 : 2)};
+  if (traits.passes == 1) return {lanes, 0, chunks_within(64, loaded, is_long ? 1 : 4)};
+  return {lanes,
+          chunks_within(128, std::max(loaded, lanes * traits.carried_bytes), is_long ? 2 : 4),
+          loaded <= 16 && !is_long ? 2 : 1};
 }
 
 OffsetWidth offset_width(const FusedLaunch& launch) {
@@ -255,7 +268,8 @@ std::uint64_t FusedVariant::key() const {
   static_assert(2 * max_program_operands + 15 <= 64 && max_rank < 64);
   std::uint64_t key = static_cast<unsigned>(form) << 1 | (width == OffsetWidth::Wide ? 1U : 0U);
   key = (key << 6 | outer_capacity) << 6 | inner_capacity;
-  for (const OperandAccess how : access) key = key << 2 | static_cast<unsigned>(how);
+  // Tiles have no Adjacent operands, so a Transposed one can count as that.
+  for (const OperandAccess how : access) key = key << 2 | (static_cast<unsigned>(how) & 3);
   return key;
 }
 

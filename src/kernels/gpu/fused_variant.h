@@ -25,20 +25,25 @@ struct ProgramTraits {
   Program program;
   std::vector<int> depths;
   std::vector<Instruction> operands;  ///< By slot.
+  int first_output = 0;               ///< A slot.
   bool has_rows = false;
   int passes = 1;
-  int lanes = 0;
-  int tile_lanes = 0;  ///< In place of `lanes`, for the Tiles form.
-  int held = 0;
-  int unroll = 0;
+  int carried_bytes = 0;           ///< The most that one lane carries from a pass into later ones.
+  std::uint32_t loaded_first = 0;  ///< A bit for each operand that the first pass loads.
   int reductions = 0;
   int element_ops = 0;
 };
 
 enum class FusedForm : std::uint8_t { Elements, Tiles, Rows, Columns };
 
-/// As the kernels' Access, and an input that goes through a tile.
-enum class OperandAccess : std::uint8_t { Adjacent, Same, Strided, Transposed };
+/// As the kernels' Access, and two more kinds of input.
+enum class OperandAccess : std::uint8_t {
+  Adjacent,
+  Same,
+  Strided,
+  Repeated,    ///< Adjacent, and alike in every line of the domain, so it stays in the cache.
+  Transposed,  ///< It goes through a tile.
+};
 
 struct FusedVariant {
   FusedForm form = FusedForm::Elements;
@@ -49,6 +54,14 @@ struct FusedVariant {
 
   [[nodiscard]] std::uint64_t key() const;
 };
+
+/// What one thread takes on. See Note [Generated programs].
+struct ThreadShare {
+  int lanes = 1;
+  int held = 0;
+  int unroll = 1;
+};
+ThreadShare share_for(const ProgramTraits& traits, const FusedVariant& variant);
 
 /// A variant, and the axes of a launch in the order that it takes them, fastest first. The lanes
 /// lie along the first outer axis for Columns, and otherwise along the first inner one. For Tiles
@@ -68,6 +81,6 @@ FusedLayout choose_layout(const ProgramTraits& traits, const FusedLaunch& launch
 KernelDefinition define_fused(const ProgramTraits& traits, const FusedVariant& variant);
 /// A kernel of `define_matvec` for that many vectors, which then runs the program on its products.
 /// It takes the program's arguments after its own.
-KernelDefinition define_epilogue(KernelDefinition matvec, int vectors, ProgramTraits traits);
+KernelDefinition define_epilogue(KernelDefinition matvec, int vectors, const ProgramTraits& traits);
 
 }  // namespace ferrule::detail

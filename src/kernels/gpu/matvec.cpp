@@ -158,6 +158,8 @@ struct MatvecDispatch {
   [[nodiscard]] KernelDefinition define() const {
     return define_matvec(dtype, product.form, product.block, capacity);
   }
+  /// The other form has too much shared memory.
+  [[nodiscard]] bool may_chain() const { return product.form != MatvecForm::Across; }
 
   Matvec product;
   Dtype dtype;
@@ -199,7 +201,8 @@ void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLau
   const auto define = [&] { return dispatch.define(); };
   encoder.commands().dispatch(table.get(encoder, dispatch.key(), define), dispatch.grid,
                               dispatch.group, dispatch.args, work_of(launch));
-  table.offer_to_batch(encoder, dispatch.key(), define);
+  if (!table.offer_to_batch(encoder, dispatch.key(), define) && dispatch.may_chain())
+    table.offer_to_chain(encoder, dispatch.key(), define);
 }
 
 bool encode_matvec(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& epilogue) {
@@ -210,11 +213,12 @@ bool encode_matvec(Encoder& encoder, const MatmulLaunch& launch, const Epilogue&
   append_epilogue_arguments(kernel.traits, epilogue.launch, parameters, dispatch.args);
   if (parameters.size_bytes() + dispatch.parameters.size_bytes() > max_inline_bytes / 2)
     return false;
-  const Pipeline& pipeline = kernel.as_epilogue.get(encoder, dispatch.key(), [&] {
+  const auto define = [&] {
     return define_epilogue(dispatch.define(), dispatch.product.block, kernel.traits);
-  });
-  encoder.commands().dispatch(pipeline, dispatch.grid, dispatch.group, dispatch.args,
-                              work_of(launch));
+  };
+  encoder.commands().dispatch(kernel.as_epilogue.get(encoder, dispatch.key(), define),
+                              dispatch.grid, dispatch.group, dispatch.args, work_of(launch));
+  if (dispatch.may_chain()) kernel.as_epilogue.offer_to_chain(encoder, dispatch.key(), define);
   return true;
 }
 

@@ -70,4 +70,14 @@ TEST_CASE("a container's limits are the tightest of its groups") {
   CHECK(limits.processors == 1.5);
 }
 
+TEST_CASE("the last cache counts once for each group of processors that shares one") {
+  const TemporaryFolder root;
+  CHECK(detail::last_cache_bytes(root.path()) == 0);
+  const std::string folder = "sys/devices/system/cpu/cpu0/cache/index3/";
+  root.write(folder + "size", "32768K\n");
+  root.write(folder + "shared_cpu_map", "00000000,00000101\n");
+  CHECK(detail::last_cache_bytes(root.path()) ==
+        32 * detail::mebibyte * ((detail::thread_count() + 1) / 2));
+}
+
 }  // namespace ferrule::testing

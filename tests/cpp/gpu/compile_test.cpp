@@ -140,13 +140,15 @@ TEST_CASE("gpu: the matrix-vector kernels compile") {
   }
 }
 
-TEST_CASE("gpu: epilogues and batches compile") {
+TEST_CASE("gpu: epilogues, batches and chains compile") {
   if (!has_nvrtc()) return;
   for (const int generation : {oldest, hopper}) {
     KernelDefinition matvec = define_matvec(Dtype::BFloat16, MatvecForm::Along, 4, 4);
     check_compiles(define_epilogue(matvec, 4, sum_of_two(Dtype::BFloat16)), generation);
-    matvec.jobs = 4;
-    check_compiles(matvec, generation);
+    for (const int jobs : {4, KernelDefinition::chained}) {
+      matvec.jobs = jobs;
+      check_compiles(matvec, generation);
+    }
   }
 }
 

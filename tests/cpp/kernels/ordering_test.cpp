@@ -30,11 +30,13 @@ TEST_CASE("a scan of a misaligned array gives its running sums, and touches noth
         value = shape.inclusive ? total : total - value;
       }
     }
-    run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
-      kernels.scan(encoder, {shape, x.location(), out.location()});
+    for_each_target([&] {
+      run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
+        kernels.scan(encoder, {shape, x.location(), out.location()});
+      });
+      REQUIRE(worst_difference(out.values(), expected) == 0);
+      REQUIRE(out.guards_are_whole());
     });
-    REQUIRE(worst_difference(out.values(), expected) == 0);
-    REQUIRE(out.guards_are_whole());
   }
 }
 
@@ -61,6 +63,33 @@ TEST_CASE("a sort gives the stable order of each row, and touches nothing else")
       REQUIRE(worst_difference(out.values(), expected) == 0);
       REQUIRE(out.guards_are_whole());
     }
+  }
+}
+
+TEST_CASE("a sort of values gives each row in order, and touches nothing else") {
+  if (on_gpu()) return;  // It has such a kernel only for long rows, which Python tests.
+  Random random(3);
+  for (int round = 0; round < 120; ++round) {
+    const Dtype dtype = random.pick({Dtype::Float32, Dtype::Int32, Dtype::UInt32});
+    const std::int64_t rows = random.pick({1, 5});
+    const std::int64_t length = random.between(1, random.pick({9, 70, 300, 3000, 70'000}));
+    const std::int64_t range = random.pick({0, 1, 20, 1 << 20});
+    INFO("round ", round);
+    const Tensor x(dtype, {rows, length});
+    const Tensor order(Dtype::UInt32, x.shape);
+    const Tensor out(dtype, x.shape);
+    x.fill(random, dtype == Dtype::UInt32 ? 0 : -range, range);
+    std::vector<double> expected = x.values();
+    for (auto row = expected.begin(); row != expected.end(); row += length)
+      std::sort(row, row + length);
+    for_each_target([&] {
+      run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
+        REQUIRE(kernels.sort(encoder, {dtype, rows, length, x.location(), order.location()},
+                             out.location()));
+      });
+      REQUIRE(worst_difference(out.values(), expected) == 0);
+      REQUIRE((out.guards_are_whole() && order.guards_are_whole()));
+    });
   }
 }
 

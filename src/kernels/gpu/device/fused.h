@@ -9,6 +9,7 @@
 //   passes, held, unroll          Passes over a row; chunks that stay in a thread's registers
 //                                 between them; other chunks that a thread has in flight.
 //   load(step, ...)               The loads of a pass,
+//   load_late(...)                those that find their values in the cache,
 //   compute(step, ...)            its ops, and its additions to the totals,
 //   store(...)                    and the Element stores, which all belong to the last pass.
 //   begin, finish(pass), end      The Row instructions before, between and after the passes.
@@ -81,14 +82,14 @@ FERRULE_FUNCTION void write(FERRULE_DEVICE T* data, int slot, Place place,
 }
 
 /// The offsets that `read` would use, counted from the scalar `first`.
-template <typename T, int Lanes, typename Place, typename Parameters>
+template <Access How, typename T, int Lanes, typename Place, typename Parameters>
 FERRULE_FUNCTION Vector<T, Lanes> indices(int first, int slot, Place place,
                                           FERRULE_CONSTANT Parameters& parameters) {
   Vector<T, Lanes> values;
 #pragma unroll
   for (int i = 0; i < Lanes; ++i) {
     values.lanes[i] = T(parameters.scalars[first] + int64(place.offsets.of[slot]) +
-                        i * int64(parameters.lane_strides[slot]));
+                        (How == Access::Same ? 0 : i * int64(parameters.lane_strides[slot])));
   }
   return values;
 }
@@ -125,11 +126,25 @@ FERRULE_FUNCTION Vector<T, Lanes> map_pairs(Vector<T, Lanes> a, Vector<T, Lanes>
   return a;
 }
 
+template <typename T, int Lanes>
+FERRULE_FUNCTION Vector<T, Lanes> select_pairs(Vector<bool, Lanes> condition, Vector<T, Lanes> a,
+                                               Vector<T, Lanes> b) {
+#pragma unroll
+  for (int i = 0; i < Lanes; i += 2) {
+    const uint32 low = condition.lanes[i] ? a.pairs[i / 2] : b.pairs[i / 2];
+    const uint32 high = condition.lanes[(i + 1) % Lanes] ? a.pairs[i / 2] : b.pairs[i / 2];
+    a.pairs[i / 2] = (low & 0xffff) | (high & 0xffff0000);
+  }
+  return a;
+}
+
 template <typename Op, typename Result, int Lanes, typename... Operands>
 FERRULE_FUNCTION Vector<Result, Lanes> map(Operands... operands) {
   if constexpr (is_half<Result> &&
                 (is_same<Op, op::Add> || is_same<Op, op::Subtract> || is_same<Op, op::Multiply>)) {
     return map_pairs<Op>(operands...);
+  } else if constexpr (is_half<Result> && is_same<Op, op::Select>) {
+    return select_pairs(operands...);
   } else {
     Vector<Wide<Result>, Lanes> result;
 #pragma unroll
@@ -155,6 +170,11 @@ FERRULE_FUNCTION void finish_chunk(FERRULE_THREAD typename Program::Chunk& chunk
                                    typename Program::Buffers buffers, typename Program::Place place,
                                    FERRULE_CONSTANT typename Program::Parameters& parameters) {
   if (place.lanes == 0) return;
+  if (place.whole) {
+    Program::template load_late<true>(chunk, buffers, place, parameters);
+  } else {
+    Program::template load_late<false>(chunk, buffers, place, parameters);
+  }
   Program::compute(Step<Number, Fresh>(), chunk, row, place.lanes, parameters);
   if constexpr (Number == Program::passes - 1) {
     if (place.whole) {

@@ -28,8 +28,8 @@ struct Chunking {
   int short_lanes;
 };
 
-/// The threads of a transposing group, and the square of elements that it takes.
-enum TileShape : int { tile_side = 64, tile_threads_y = 4 };
+/// A transposing group is `tile_side` by `tile_threads_y` threads. Measured on an H200.
+enum TileShape : int { tile_side = 32, tile_threads_y = 8, tile_lanes = 8 };
 
 /// A "vector" is a row of the left operand, and a "column" one of the right operand.
 struct MatvecParameters {

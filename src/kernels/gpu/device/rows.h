@@ -45,6 +45,37 @@ struct Reducer {
   }
 };
 
+/// The one pass down columns whose chunks are whole, for as long as a thread has `unroll` of them
+/// left. It tests no bounds, and loads what repeats only once. Gives where it stopped.
+template <typename Program, typename Offset>
+FERRULE_FUNCTION Offset sweep_whole_columns(FERRULE_THREAD typename Program::Row& row,
+                                            typename Program::Buffers buffers,
+                                            typename Program::Place origin, Offset first,
+                                            Offset stride, Offset end,
+                                            FERRULE_CONSTANT
+                                            typename Program::Parameters& parameters) {
+  typename Program::Chunk repeated = {};
+  Program::template load_late<true>(repeated, buffers, origin, parameters);
+#pragma unroll 1
+  for (; first + (Program::unroll - 1) * stride < end; first += Program::unroll * stride) {
+    typename Program::Chunk chunks[Program::unroll];
+    typename Program::Place places[Program::unroll];
+#pragma unroll
+    for (int i = 0; i < Program::unroll; ++i) {
+      chunks[i] = repeated;
+      places[i] = origin;
+      parameters.inner.move(places[i].offsets, first + i * stride);
+      Program::template load<true>(Step<0, true>(), chunks[i], buffers, places[i], parameters);
+    }
+#pragma unroll
+    for (int i = 0; i < Program::unroll; ++i) {
+      Program::compute(Step<0, true>(), chunks[i], row, Program::lanes, parameters);
+      Program::template store<true>(chunks[i], row, buffers, places[i], parameters);
+    }
+  }
+  return first;
+}
+
 template <typename Program, int Number, typename Reducer>
 FERRULE_FUNCTION void run_passes(Reducer reducer, FERRULE_THREAD typename Program::Chunk* held,
                                  FERRULE_THREAD typename Program::Row& row,
@@ -53,7 +84,13 @@ FERRULE_FUNCTION void run_passes(Reducer reducer, FERRULE_THREAD typename Progra
                                  FERRULE_CONSTANT typename Program::Parameters& parameters) {
   using Offset = typename Program::Offset;
   const Offset stride = reducer.team.size();
-  const Offset first = range.begin + reducer.team.member();
+  Offset first = range.begin + reducer.team.member();
+  constexpr bool has_columns = Program::row_lanes > 1 && Program::passes == 1;
+  if constexpr (has_columns) {
+    if (origin.whole)
+      first =
+          sweep_whole_columns<Program>(row, buffers, origin, first, stride, range.end, parameters);
+  }
   if constexpr (Program::held > 0 && Number == 0) {
     sweep<Program, 0, Program::held>(held, row, buffers, origin, first, stride, range.end,
                                      parameters);
@@ -66,11 +103,13 @@ FERRULE_FUNCTION void run_passes(Reducer reducer, FERRULE_THREAD typename Progra
       finish_chunk<Program, Number, false>(held[i], row, buffers, place, parameters);
     }
   }
+  // Chunks that are not whole take more registers.
+  constexpr int unroll =
+      has_columns ? (Program::unroll * 2 + Program::lanes - 1) / Program::lanes : Program::unroll;
 #pragma unroll 1
-  for (Offset i = first + Program::held * stride; i < range.end; i += Program::unroll * stride) {
-    typename Program::Chunk chunks[Program::unroll];
-    sweep<Program, Number, Program::unroll>(chunks, row, buffers, origin, i, stride, range.end,
-                                            parameters);
+  for (Offset i = first + Program::held * stride; i < range.end; i += unroll * stride) {
+    typename Program::Chunk chunks[unroll];
+    sweep<Program, Number, unroll>(chunks, row, buffers, origin, i, stride, range.end, parameters);
   }
   Program::finish(Pass<Number>(), row, reducer, parameters);
   if constexpr (Number + 1 < Program::passes) {

@@ -52,8 +52,12 @@ struct alignas(8) Walk {
   FERRULE_FUNCTION void move_from(int first_axis, FERRULE_THREAD Offsets<Offset, Operands>& offsets,
                                   Offset index) FERRULE_CONSTANT {
     if constexpr (Capacity > 1) {
-#pragma unroll 1
-      for (int i = first_axis; i < int(rank); ++i) axes[i].move(offsets, axes[i].take(index));
+      // Unrolled, each stride is an operand of its instruction, and needs no load.
+#pragma unroll
+      for (int i = first_axis; i < Capacity; ++i) {
+        if (i >= int(rank)) break;
+        axes[i].move(offsets, axes[i].take(index));
+      }
     }
   }
 };

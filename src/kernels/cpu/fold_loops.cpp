@@ -1,0 +1,195 @@
+// The loops that reduce float32 and int32.
+#include "kernels/cpu/loops.h"
+#include "kernels/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/fold_loops.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/vector_ops-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+template <MapOp op, typename T>
+constexpr T identity() {
+  using Limits = std::numeric_limits<T>;
+  constexpr T highest = Limits::has_infinity ? Limits::infinity() : Limits::max();
+  constexpr T lowest = Limits::has_infinity ? -highest : Limits::min();
+  return op == MapOp::Add ? 0 : op == MapOp::Multiply ? 1 : op == MapOp::Maximum ? lowest : highest;
+}
+
+/// Folds a run to one vector. Each lane adds at most 16 terms, and then the sums of such blocks.
+template <MapOp op, bool Squares = false, typename T>
+HWY_INLINE Vector<T> fold_to_vector(const T* in, std::int64_t count) {
+  constexpr std::int64_t step = 4 * lanes<T>;
+  const Vector<T> neutral = splat(identity<op, T>());
+  const auto term = [](Vector<T> v) FERRULE_INLINE_LAMBDA { return Squares ? hn::Mul(v, v) : v; };
+  Vector<T> total = neutral;
+  std::int64_t i = 0;
+  while (i + step <= count) {
+    Vector<T> sums[4] = {neutral, neutral, neutral, neutral};
+    for (const std::int64_t end = std::min(count, i + 16 * step); i + step <= end; i += step) {
+      FERRULE_UNROLL
+      for (int j = 0; j < 4; ++j) sums[j] = apply<op>(sums[j], term(load(in + i + j * lanes<T>)));
+    }
+    total = apply<op>(total, apply<op>(apply<op>(sums[0], sums[1]), apply<op>(sums[2], sums[3])));
+  }
+  for (; i < count; i += lanes<T>) {
+    const auto inside = hn::FirstN(Tag<T>(), std::min(count - i, lanes<T>));
+    total = apply<op>(total, hn::IfThenElse(inside, term(load_up_to(in + i, count - i)), neutral));
+  }
+  return total;
+}
+
+/// The same for the largest or smallest float. The processor's own instruction may drop a NaN, so a
+/// sum runs beside it, and only if that is NaN is the run folded with care.
+template <MapOp op>
+HWY_INLINE Floats extreme_to_vector(const float* in, std::int64_t count) {
+  constexpr std::int64_t width = lanes<float>;
+  if (count < 4 * width) return fold_to_vector<op>(in, count);
+  const auto pick = [](Floats a, Floats b) FERRULE_INLINE_LAMBDA {
+    return op == MapOp::Maximum ? hn::Max(a, b) : hn::Min(a, b);
+  };
+  Floats best = load(in);
+  Floats sum = splat(0.0F);
+  for (std::int64_t i = 0; i < count; i += 4 * width) {
+    const float* from = in + std::min(i, count - 4 * width);
+    const Floats v[] = {load(from), load(from + width), load(from + 2 * width),
+                        load(from + 3 * width)};
+    best = pick(best, pick(pick(v[0], v[1]), pick(v[2], v[3])));
+    sum = hn::Add(sum, hn::Add(hn::Add(v[0], v[1]), hn::Add(v[2], v[3])));
+  }
+  return hn::AllFalse(float_tag, hn::IsNaN(sum)) ? best : fold_to_vector<op>(in, count);
+}
+
+/// Folds neighbouring lanes: those of `a` go to the lower half, and those of `b` to the upper.
+template <MapOp op, typename V>
+HWY_INLINE V fold_pairs(V a, V b) {
+  const hn::DFromV<V> tag;
+  return apply<op>(hn::ConcatEven(tag, b, a), hn::ConcatOdd(tag, b, a));
+}
+
+/// For rows of a few elements: each lane takes one.
+template <MapOp op, bool Squares, typename T>
+void fold_short_rows(T* out, const T* in, std::int64_t rows, std::int64_t columns) {
+  for (std::int64_t row = 0; row < rows; row += lanes<T>, in += lanes<T> * columns) {
+    const auto last = static_cast<std::int32_t>(std::min(lanes<T>, rows - row) - 1);
+    const Ints starts = hn::Mul(hn::Min(hn::Iota(int_tag, 0), splat(last)),
+                                splat(static_cast<std::int32_t>(columns)));
+    Vector<T> total = splat(identity<op, T>());
+    for (std::int64_t column = 0; column < columns; ++column) {
+      const Vector<T> term = hn::GatherIndex(Tag<T>(), in + column, starts);
+      total = apply<op>(total, Squares ? hn::Mul(term, term) : term);
+    }
+    store_up_to(total, out + row, rows - row);
+  }
+}
+
+/// Takes a vector's worth of rows at a time, as they can share the work across lanes.
+template <MapOp op, typename T, bool Squares = false>
+void fold_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
+  const auto* from = reinterpret_cast<const T*>(in);
+  if (columns < 8)
+    return fold_short_rows<op, Squares>(reinterpret_cast<T*>(out), from, rows, columns);
+  for (std::int64_t row = 0; row < rows; row += lanes<T>) {
+    const std::int64_t taken = std::min(lanes<T>, rows - row);
+    Vector<T> folded[lanes<T>];
+    for (std::int64_t i = 0; i < taken; ++i) {
+      if constexpr (std::is_same_v<T, float> && (op == MapOp::Maximum || op == MapOp::Minimum)) {
+        folded[i] = extreme_to_vector<op>(from + (row + i) * columns, columns);
+      } else {
+        folded[i] = fold_to_vector<op, Squares>(from + (row + i) * columns, columns);
+      }
+    }
+    std::int64_t live = taken;
+    for (std::int64_t width = lanes<T>; width > 1; width /= 2, live = (live + 1) / 2) {
+      for (std::int64_t i = 0; i < live; i += 2) {
+        folded[i / 2] = fold_pairs<op>(folded[i], folded[std::min(i + 1, live - 1)]);
+      }
+    }
+    store_up_to(folded[0], reinterpret_cast<T*>(out) + row, taken);
+  }
+}
+
+template <MapOp op, typename T>
+void fold_columns(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t stride,
+                  std::int64_t columns) {
+  constexpr int line = 64 / sizeof(Vector<T>);
+  const auto* from = reinterpret_cast<const T*>(in);
+  auto* to = reinterpret_cast<T*>(out);
+  std::int64_t column = 0;
+  for (; column + line * lanes<T> <= columns; column += line * lanes<T>) {
+    Vector<T> totals[line];
+    FERRULE_UNROLL
+    for (int j = 0; j < line; ++j) totals[j] = splat(identity<op, T>());
+    // Towards the end of these rows, it asks for the start of the next ones.
+    constexpr std::int64_t ahead = 128;
+    const std::int64_t distance =
+        column + ahead < columns ? ahead : ahead + rows * stride - columns;
+    for (std::int64_t row = 0; row < rows; ++row) {
+      const T* const at = from + row * stride + column;
+      prefetch(at, distance);
+      FERRULE_UNROLL
+      for (int j = 0; j < line; ++j) totals[j] = apply<op>(totals[j], load(at + j * lanes<T>));
+    }
+    FERRULE_UNROLL
+    for (int j = 0; j < line; ++j) store(totals[j], to + column + j * lanes<T>);
+  }
+  for (; column < columns; column += lanes<T>) {
+    Vector<T> total = splat(identity<op, T>());
+    for (std::int64_t row = 0; row < rows; ++row)
+      total = apply<op>(total, load_up_to(from + row * stride + column, columns - column));
+    store_up_to(total, to + column, columns - column);
+  }
+}
+
+struct Loops {
+  FoldLoop rows;
+  ColumnFoldLoop columns;
+};
+
+template <MapOp op>
+Loops loops_of(Dtype dtype) {
+  if (dtype == Dtype::Float32) return {&fold_loop<op, float>, &fold_columns<op, float>};
+  if (dtype == Dtype::Int32) return {&fold_loop<op, std::int32_t>, &fold_columns<op, std::int32_t>};
+  return {};
+}
+
+Loops loops_of(ReduceOp op, Dtype dtype) {
+  switch (op) {
+    case ReduceOp::Sum: return loops_of<MapOp::Add>(dtype);
+    case ReduceOp::Product: return loops_of<MapOp::Multiply>(dtype);
+    case ReduceOp::Max: return loops_of<MapOp::Maximum>(dtype);
+    case ReduceOp::Min: break;
+  }
+  return loops_of<MapOp::Minimum>(dtype);
+}
+
+}  // namespace
+
+FoldLoop find_fold_loop(ReduceOp op, Dtype dtype) { return loops_of(op, dtype).rows; }
+ColumnFoldLoop find_column_loop(ReduceOp op, Dtype dtype) { return loops_of(op, dtype).columns; }
+FoldLoop find_squares_loop() { return &fold_loop<MapOp::Add, float, true>; }
+
+}  // namespace ferrule::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ferrule::detail::cpu {
+
+HWY_EXPORT(find_fold_loop);
+HWY_EXPORT(find_column_loop);
+HWY_EXPORT(find_squares_loop);
+
+FoldLoop vector_fold_loop(ReduceOp op, Dtype dtype) {
+  return HWY_DYNAMIC_DISPATCH(find_fold_loop)(op, dtype);
+}
+ColumnFoldLoop column_fold_loop(ReduceOp op, Dtype dtype) {
+  return HWY_DYNAMIC_DISPATCH(find_column_loop)(op, dtype);
+}
+FoldLoop sum_of_squares_loop() { return HWY_DYNAMIC_DISPATCH(find_squares_loop)(); }
+
+}  // namespace ferrule::detail::cpu
+#endif
