@@ -203,6 +203,12 @@ Array make_slice(const Array& a, const Window& window) {
   return *make_view(Kind::Slice, a, window.shape, attributes_of(window));
 }
 
+bool is_large_box(const Window& window, Dtype dtype) {
+  return element_count(window.shape) * size_of(dtype) >= 16 * mebibyte &&
+         std::all_of(window.steps.begin(), window.steps.end(),
+                     [](std::int64_t step) { return step == 1; });
+}
+
 Array make_slice_update(const Array& a, const Array& update, const Window& window,
                         DeviceId device) {
   if (is_empty(window.shape)) return a;
@@ -214,7 +220,10 @@ Array make_slice_update(const Array& a, const Array& update, const Window& windo
   const Array items = is_view(update.node()->kind)
                           ? make_map(MapOp::Cast, a.dtype(), update.shape(), {&update, 1}, device)
                           : update;
-  const Array inputs[] = {a, make_broadcast(items, window.shape)};
+  Array inputs[] = {a, make_broadcast(items, window.shape)};
+  // Or it would be stored whole, only to be overwritten.
+  if (const std::optional<Scalar> value = constant_value(a); value && is_large_box(window, a.dtype()))
+    inputs[0] = make_broadcast(make_constant(*value, {}, device), a.shape());
   return make_node(Kind::SliceUpdate, a.dtype(), a.shape(), device, inputs, attributes_of(window));
 }
 

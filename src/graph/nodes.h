@@ -59,6 +59,9 @@ struct Window {
   Shape steps;
   Shape shape;
 };
+/// Whether an update of this window does well to copy only what lies around it. That takes a
+/// dispatch for each side.
+bool is_large_box(const Window& window, Dtype dtype);
 Array make_slice(const Array& a, const Window& window);
 /// `update` has the dtype of `a`, and broadcasts to the window's shape.
 Array make_slice_update(const Array& a, const Array& update, const Window& window, DeviceId device);

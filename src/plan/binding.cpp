@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "base/counters.h"
+#include "graph/nodes.h"
 #include "plan/composites.h"
 #include "plan/lowering.h"
 
@@ -86,16 +87,44 @@ const FusedKernel& copy_kernel(DeviceId device, Dtype dtype) {
   return *kernel;
 }
 
-/// Copies all of `source` into `destination`, starting `offset` elements into that.
-void encode_copy(const Binding& binding, EntryId source, EntryId destination, std::int64_t offset) {
-  const Node& from = binding.tape.node(source);
-  const Node& to = binding.tape.node(destination);
-  FusedOperand operands[] = {{binding.locate(source), from.layout.strides},
-                             {binding.locate(destination, offset), to.layout.strides}};
-  FusedLaunch launch{from.shape, 0, operands, {}};
+/// Where a box of an entry's elements starts, counted from its first.
+struct Corner {
+  EntryId entry;
+  std::int64_t offset;
+};
+
+void encode_copy(const Binding& binding, const Shape& shape, Corner source, Corner destination) {
+  const Node& from = binding.tape.node(source.entry);
+  const Node& to = binding.tape.node(destination.entry);
+  FusedOperand operands[] = {
+      {binding.locate(source.entry, from.layout.offset + source.offset), from.layout.strides},
+      {binding.locate(destination.entry, destination.offset), to.layout.strides}};
+  FusedLaunch launch{shape, 0, operands, {}};
   Strides* const strides[] = {&operands[0].strides, &operands[1].strides};
   merge_axes(launch.shape, strides, launch.shape.size());
   copy_kernel(to.device, to.dtype).encode(binding.encoder, launch);
+}
+
+void encode_copy_around(const Binding& binding, const Window& window, Corner from, Corner to) {
+  const Strides& from_strides = binding.tape.node(from.entry).layout.strides;
+  const Node& result = binding.tape.node(to.entry);
+  Shape box = result.shape;
+  for (std::size_t axis = 0; axis < box.size(); ++axis) {
+    const auto moved = [&](std::int64_t by) {
+      return std::pair(Corner{from.entry, from.offset + by * from_strides[axis]},
+                       Corner{to.entry, to.offset + by * result.layout.strides[axis]});
+    };
+    const std::int64_t end = window.starts[axis] + window.shape[axis];
+    for (const auto& [start, length] :
+         {std::array<std::int64_t, 2>{0, window.starts[axis]}, {end, box[axis] - end}}) {
+      if (length == 0) continue;
+      box[axis] = length;
+      const auto [source, destination] = moved(start);
+      encode_copy(binding, box, source, destination);
+    }
+    box[axis] = window.shape[axis];
+    std::tie(from, to) = moved(window.starts[axis]);
+  }
 }
 
 /// An update starts from its array, unless it has taken that array's place.
@@ -104,8 +133,19 @@ void encode_base_of_update(const Binding& binding, EntryId update) {
   const Location from = binding.locate(base);
   const Location to = binding.locate(update);
   if (from.buffer == to.buffer && from.offset == to.offset) return;
-  if (!binding.encoder.is_rehearsing()) update_copies.add();
-  encode_copy(binding, base, update, 0);
+  const Tape& tape = binding.tape;
+  if (!binding.encoder.is_rehearsing() && tape[tape.base_of(base)].kind != Kind::Constant)
+    update_copies.add();
+  const Node& node = tape.node(update);
+  if (node.kind == Kind::SliceUpdate) {
+    const std::int64_t* steps = node.attributes.begin() + node.shape.size();
+    const Window window{{node.attributes.begin(), steps},
+                        {steps, node.attributes.end()},
+                        tape.node(tape.inputs(update).back()).shape};
+    if (is_large_box(window, node.dtype))
+      return encode_copy_around(binding, window, {base, 0}, {update, 0});
+  }
+  encode_copy(binding, node.shape, {base, 0}, {update, 0});
 }
 
 void encode_concatenate(const Binding& binding, EntryId id) {
@@ -113,8 +153,9 @@ void encode_concatenate(const Binding& binding, EntryId id) {
   const std::int64_t axis = node.attributes[0];
   std::int64_t start = 0;
   for (const EntryId part : binding.tape.inputs(id)) {
-    encode_copy(binding, part, id, start * node.layout.strides[axis]);
-    start += binding.tape.node(part).shape[axis];
+    const Shape& shape = binding.tape.node(part).shape;
+    encode_copy(binding, shape, {part, 0}, {id, start * node.layout.strides[axis]});
+    start += shape[axis];
   }
 }
 

@@ -189,3 +189,18 @@ def test_updating_an_array_that_nothing_else_holds_copies_nothing(key):
 def test_new_axes_line_shapes_up():
     column = mx.ones(3)[:, mx.newaxis]
     assert mx.broadcast_shapes(column.shape, (2, 1, 4), ()) == (2, 3, 4)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "window", [np.s_[1:, 2:-3, :-1], np.s_[:, :, 5:], np.s_[2:3], np.s_[:, 1::2], np.s_[::-1, 1:]]
+)
+def test_what_lies_around_a_large_update(device, window):
+    shape = (3, 2051, 2053)
+    source = np.arange(np.prod(shape), dtype=np.int32).reshape(shape[::-1])
+    kept = mx.array(source)
+    for x, want in ((kept.T, source.T.copy()), (mx.full(shape, 7), np.full(shape, 7, np.int32))):
+        want[window] = -source.T[window]
+        x[window] = -kept.T[window]
+        assert np.array_equal(x, want)
+    assert np.array_equal(kept, source)
