@@ -180,7 +180,10 @@ std::size_t last_cache_bytes(const fs::path& root) {
     std::from_chars(&digit, &digit + 1, bits, 16);
     sharers += std::popcount(bits);
   }
-  return kibibytes * kibibyte * ceil_div(thread_count(), std::max(sharers, 1));
+  // A virtual machine is told of the whole cache, and not of the others that share it.
+  constexpr std::size_t most_for_a_thread = 16 * mebibyte;
+  return std::min(kibibytes * kibibyte * ceil_div(thread_count(), std::max(sharers, 1)),
+                  most_for_a_thread * thread_count());
 }
 
 bool outgrows_caches([[maybe_unused]] std::size_t size_bytes) {

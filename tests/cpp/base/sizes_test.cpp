@@ -74,10 +74,12 @@ TEST_CASE("the last cache counts once for each group of processors that shares o
   const TemporaryFolder root;
   CHECK(detail::last_cache_bytes(root.path()) == 0);
   const std::string folder = "sys/devices/system/cpu/cpu0/cache/index3/";
-  root.write(folder + "size", "32768K\n");
+  root.write(folder + "size", "8192K\n");
   root.write(folder + "shared_cpu_map", "00000000,00000101\n");
   CHECK(detail::last_cache_bytes(root.path()) ==
-        32 * detail::mebibyte * ((detail::thread_count() + 1) / 2));
+        8 * detail::mebibyte * ((detail::thread_count() + 1) / 2));
+  root.write(folder + "size", "307200K\n");
+  CHECK(detail::last_cache_bytes(root.path()) == 16 * detail::mebibyte * detail::thread_count());
 }
 
 }  // namespace ferrule::testing
