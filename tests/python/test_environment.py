@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -73,6 +74,16 @@ print(x.sum().item(), x.sum(axis=0)[7].item(), (x.T @ x)[3, 5].item())
     one, five = (python(program, FERRULE_THREADS=n).stdout.splitlines() for n in "15")
     assert (one[0], five[0]) == ("1", "5")
     assert one[1] == five[1]
+
+
+@pytest.mark.heavy
+def test_attention_is_as_right_and_as_small_with_more_threads_than_heads(python, device):
+    if device != mx.cpu:
+        pytest.skip("the threads are the CPU's")
+    tests = str(Path(__file__).with_name("test_transforms.py"))
+    arguments = [tests, "-q", "-k", "cpu and (never_holds_all_scores or long_attention)"]
+    done = python(f"import pytest; exit(pytest.main({arguments}))", FERRULE_THREADS="12")
+    assert " passed" in done.stdout
 
 
 @pytest.mark.parametrize("name", ["HOST_MEMORY_LIMIT", "FUSION", "DEBUG", "THREADS", "DEVICE"])

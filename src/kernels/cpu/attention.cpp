@@ -41,29 +41,6 @@ void run_few_columns(const AttentionJob& job, float* scratch) {
   }
 }
 
-/// Where there are fewer groups than threads, each group is cut into this many tasks.
-std::int64_t gradient_parts(const AttentionPlan& plan) {
-  return std::clamp<std::int64_t>(pool_size() / plan.groups(), 1,
-                                  ceil_div(plan.columns(), block_columns));
-}
-
-/// The scratch has a GradientSpace for each thread of the pool.
-void run_gradient(const AttentionJob& job, float* scratch) {
-  const std::int64_t groups = job.plan.groups();
-  const std::int64_t parts = gradient_parts(job.plan);
-  const std::int64_t floats = GradientSpace::floats(job.plan.shape);
-  const bool has_own_space = groups * parts <= pool_size();
-  parallel_for(groups * parts, [&](std::int64_t task) {
-    float* memory = scratch + floats * (has_own_space ? task : pool_slot());
-    differentiate_part(job, task / parts, task % parts, parts, memory);
-    if (parts == 1) join_differentiated_parts(job, task, 1, memory);
-  });
-  if (parts == 1) return;
-  parallel_for(groups, [&](std::int64_t group) {
-    join_differentiated_parts(job, group, parts, scratch + floats * group * parts);
-  });
-}
-
 /// The arguments are the plan, q, k, v, out, and then those that there are of the mask, the sinks,
 /// the cotangent and the scratch space.
 void run_attention(const Launch& launch) {
@@ -76,7 +53,7 @@ void run_attention(const Launch& launch) {
   job.mask = take(plan.shape.has_mask_array());
   job.sinks = reinterpret_cast<const float*>(take(plan.shape.has_sinks));
   job.cotangent = take(plan.layout.cotangent.has_value());
-  if (plan.layout.cotangent) return run_gradient(job, launch.pointer<float>(next));
+  if (plan.layout.cotangent) return differentiate_attention(job, launch.pointer<float>(next));
   if (plan.columns() <= few_columns) {
     return run_few_columns(job, launch.pointer<float>(launch.args.size() - 1));
   }
@@ -129,11 +106,10 @@ void encode_attention(Encoder& encoder, const AttentionLaunch& launch) {
   if (shape.has_mask_array()) args.push_back(launch.mask.read());
   if (shape.has_sinks) args.push_back(launch.sinks.read());
   if (launch.layout.cotangent) {
-    const std::int64_t spaces =
-        std::min<std::int64_t>(pool_size(), plan.groups() * gradient_parts(plan));
+    const std::int64_t spaces = std::min<std::int64_t>(pool_size(), plan.groups());
     args.push_back(launch.cotangent.read());
     args.push_back(
-        encoder.scratch(product(spaces, GradientSpace::floats(shape), sizeof(float))).write());
+        encoder.scratch(product(spaces, GradientSpace(plan).floats, sizeof(float))).write());
   } else if (max_parts > 1) {
     // As much as for any number of keys, so that a decoder's steps all ask for the same.
     const std::size_t bytes = product(64, plan.columns(), plan.partial_floats(), sizeof(float));

@@ -69,38 +69,28 @@ void join_attended_parts(const AttentionJob& job, std::int64_t group, float* par
 
 void attend_in_lanes(const AttentionJob& job, std::int64_t group, std::int64_t first_column);
 
-/// What a task of the gradient works in, in floats. Each array has a row for each key.
+/// What the gradient of one group works in, in floats.
 struct GradientSpace {
-  GradientSpace(const AttentionShape& shape, float* memory)
-      : key_row(round_up(shape.key_size, block_columns)),
-        value_row(round_up(shape.value_size, block_columns)),
-        of_keys(memory),
-        of_values(of_keys + shape.keys * key_row),
-        weights(of_values + shape.keys * value_row),
-        of_weights(weights + shape.keys * block_columns),
-        widened(of_weights + shape.keys * block_columns) {}
+  struct Place {
+    std::int64_t offset = 0;
+    std::int64_t stride = 0;
+  };
 
-  static std::int64_t floats(const AttentionShape& shape) {
-    const std::int64_t sums =
-        round_up(shape.key_size, block_columns) + round_up(shape.value_size, block_columns);
-    return shape.keys * (sums * (is_half(shape.dtype) ? 2 : 1) + 2 * block_columns);
-  }
+  explicit GradientSpace(const AttentionPlan& plan);
 
-  std::int64_t key_row;
-  std::int64_t value_row;
-  float* of_keys;
-  float* of_values;
-  float* weights;
-  float* of_weights;
-  float* widened;  ///< Keys and then values, if they are 16-bit floats.
+  std::int64_t parts;  ///< Into so many, the keys are cut for the threads.
+  std::int64_t floats = 0;
+  /// With a row for each key. The wide ones are empty, unless the dtype has 16 bits.
+  Place of_keys, of_values, weights, of_weights, wide_keys, wide_values;
+  /// With a row for each column of a block.
+  Place queries, cotangents;
+  /// With a row for each feature; `of_queries` has that for each part.
+  Place turned_queries, turned_cotangents, of_queries;
+  /// With a row for each part: its top score, and its sums of weights and of weighted gradients.
+  Place tops, totals, pulls;
 };
 
-/// Takes every `parts`-th block of a group's columns, from block `part` on. It stores the gradient
-/// of their queries, and leaves their terms of those of the keys and values in `memory`.
-void differentiate_part(const AttentionJob& job, std::int64_t group, std::int64_t part,
-                        std::int64_t parts, float* memory);
-/// `memory` has that of each part in turn.
-void join_differentiated_parts(const AttentionJob& job, std::int64_t group, std::int64_t parts,
-                               float* memory);
+/// `scratch` has a GradientSpace for each group, or for each thread if they are fewer.
+void differentiate_attention(const AttentionJob& job, float* scratch);
 
 }  // namespace ferrule::detail::cpu
