@@ -233,8 +233,12 @@ FERRULE_FUNCTION void matvec_short(Context context, FERRULE_SHARED NothingShared
 #pragma unroll 1
   for (int first = 0; first < int(sizes.depth); first += loads) {
     const int count = int(sizes.depth) - first;
-    const auto values = load_lanes<loads>(left, first * left_step, left_step, count);
-    const auto weights = load_lanes<loads>(right, first * right_step, right_step, count);
+    // With constants, the loads need no tests, and those of `left` no addresses of their own.
+    const bool is_plain = count >= loads && left_step == 1;
+    const auto values = is_plain ? load_lanes<loads>(left + first, 0, 1, loads)
+                                 : load_lanes<loads>(left, first * left_step, left_step, count);
+    const auto weights = is_plain ? load_lanes<loads>(right, first * right_step, right_step, loads)
+                                  : load_lanes<loads>(right, first * right_step, right_step, count);
 #pragma unroll
     for (int i = 0; i < loads; ++i)
       totals.lanes[i % 4] = math::fma(weights.wide(i), values.wide(i), totals.lanes[i % 4]);
