@@ -222,7 +222,8 @@ Array make_slice_update(const Array& a, const Array& update, const Window& windo
                           : update;
   Array inputs[] = {a, make_broadcast(items, window.shape)};
   // Or it would be stored whole, only to be overwritten.
-  if (const std::optional<Scalar> value = constant_value(a); value && is_large_box(window, a.dtype()))
+  if (const std::optional<Scalar> value = constant_value(a);
+      value && is_large_box(window, a.dtype()))
     inputs[0] = make_broadcast(make_constant(*value, {}, device), a.shape());
   return make_node(Kind::SliceUpdate, a.dtype(), a.shape(), device, inputs, attributes_of(window));
 }

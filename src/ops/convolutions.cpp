@@ -7,6 +7,7 @@
 #include "base/sizes.h"
 #include "ferrule/ops.h"
 #include "ops/checks.h"
+#include "ops/folded_convolution.h"
 #include "ops/plain_convolution.h"
 #include "ops/spread_convolution.h"
 #include "runtime/device_scope.h"
@@ -112,6 +113,8 @@ Array convolution(std::string_view op, const Array& input, const Array& weights,
   const std::optional<ConvolutionShape> gradient = as_input_gradient(shape, spreads);
   Array taps = widened(weights, shape.dtype);
   if (options.flip != gradient.has_value()) taps = flip(taps, {1, 2, 3});
+  if (spreads == Spreads{1, 1, 1} && gains_by_folding(shape, default_device()))
+    return reshape(folded_convolution(x, taps, shape), sizes);
   return reshape(gradient ? plain_convolution(x, transposed_filters(taps, shape.groups), *gradient)
                           : spread_convolution(x, taps, shape, spreads),
                  sizes);

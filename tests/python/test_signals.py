@@ -116,6 +116,23 @@ def test_gradients_of_convolutions(name, dtype):
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("images", "filters", "options"),
+    [
+        ((6, 224, 224, 3), (16, 7, 7, 3), {"stride": 2, "padding": 3}),
+        ((2, 191, 181, 1), (8, 3, 5, 1), {"padding": (1, 0)}),
+        ((3, 301, 163, 4), (8, 4, 3, 4), {"stride": (2, 1), "flip": True}),
+    ],
+)
+def test_many_pixels_of_few_channels(images, filters, options):
+    x, inputs = sample(images, mx.bfloat16, -1, 1)
+    w, weights = sample(filters, mx.bfloat16, -1, 1, 1)
+    want = references.conv_general(inputs, weights, **options)
+    assert_matches(mx.conv_general(x, w, **options), want, mx.bfloat16, 8, 8)
+    assert_gradients_match(images, filters, options, mx.bfloat16)
+
+
+@pytest.mark.heavy
 def test_a_weight_gradient_for_each_example():
     (x, inputs), (w, weights) = sample((3, 2, 9, 4)), sample((6, 3, 4), seed=1)
     y, cotangent = sample((2, 4, 6), seed=2)
