@@ -2,18 +2,22 @@
 
     bandwidth.py --device cpu|gpu [--skew 1]
 
-A row must move its inputs and its result once. The copy is ferrule's negation of an array. All
-times are from the call to the finished result.
+A row must move its inputs and its result once. The copy is ferrule's negation of an array, and
+takes turns with each row, as the bandwidth of a shared processor drifts. All times are from the
+call to the finished result.
 """
 
 import argparse
+import statistics
+from collections.abc import Callable
 
 import frameworks
 import workloads
 from frameworks import Array, Dtype, Shape
-from yardstick import measure
+from yardstick import ROW_MS, repeat
 
 ROWS = ("add", "gelu", "softmax", "layer_norm", "sum_rows", "sum_columns", "transpose", "cumsum")
+TURNS = 8
 
 
 class Counting(frameworks.Mlx):
@@ -24,11 +28,11 @@ class Counting(frameworks.Mlx):
         self.input_bytes += x.nbytes
         return x
 
-    def bytes_per_second(self, run: workloads.Timed) -> float:
-        """Of a call on the inputs that were made since the last one."""
+    def meter(self, run: workloads.Timed) -> Callable[[], float]:
+        """It gives the bytes a second of a call on the inputs that were made since the last one."""
         moved: int = self.input_bytes + run().nbytes
         self.input_bytes = 0
-        return moved / measure(self, run).median_ms * 1e3
+        return lambda: moved / statistics.median(repeat(self, run, ROW_MS / TURNS)) * 1e3
 
 
 def main() -> None:
@@ -40,12 +44,14 @@ def main() -> None:
     options = parser.parse_args()
     framework = Counting("ferrule", options.device)
     suite = workloads.Workloads(framework, options.device == "gpu", options.skew)
-    copy = framework.bytes_per_second(
-        framework.randn((suite.rows, suite.columns), suite.single).__neg__
-    )
-    print(f"{'copy':12}{copy / 1e9:8.1f} GB/s")
+    copy = framework.meter(framework.randn((suite.rows, suite.columns), suite.single).__neg__)
+    copies = []
     for row in ROWS:
-        print(f"{row:12}{framework.bytes_per_second(getattr(suite, row)()) / copy:8.0%}")
+        own = framework.meter(getattr(suite, row)())
+        turns = [(own(), copy()) for _ in range(TURNS)]
+        copies += [copied for _, copied in turns]
+        print(f"{row:12}{statistics.median(moved / copied for moved, copied in turns):8.0%}")
+    print(f"{'copy':12}{statistics.median(copies) / 1e9:8.1f} GB/s")
 
 
 if __name__ == "__main__":
