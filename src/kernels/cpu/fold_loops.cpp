@@ -124,13 +124,11 @@ void fold_columns(std::byte* out, const std::byte* in, std::int64_t rows, std::i
     Vector<T> totals[line];
     FERRULE_UNROLL
     for (int j = 0; j < line; ++j) totals[j] = splat(identity<op, T>());
-    // Towards the end of these rows, it asks for the start of the next ones.
-    constexpr std::int64_t ahead = 128;
-    const std::int64_t distance =
-        column + ahead < columns ? ahead : ahead + rows * stride - columns;
-    for (std::int64_t row = 0; row < rows; ++row) {
+    // With a load of its own, each row looks like a plain run to the processor's prefetcher.
+    FERRULE_UNROLL
+    for (int row = 0; row < rows_in_place; ++row) {
+      if (row >= rows) break;
       const T* const at = from + row * stride + column;
-      prefetch(at, distance);
       FERRULE_UNROLL
       for (int j = 0; j < line; ++j) totals[j] = apply<op>(totals[j], load(at + j * lanes<T>));
     }

@@ -30,6 +30,8 @@ using FoldLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows
 /// Reduces each column of a few rows, which are `stride` elements apart.
 using ColumnFoldLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows,
                                 std::int64_t stride, std::int64_t columns);
+/// The most rows that it takes. The processor follows only so many streams.
+inline constexpr std::int64_t rows_in_place = 8;
 
 /// `operand` is the dtype of the op's last operand. These give null where there is no such loop.
 MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result);

@@ -17,8 +17,6 @@ constexpr std::int64_t long_row = 192;
 /// The size of a tile that is only read where it lies.
 constexpr std::int64_t most_in_place = 16 * 1024;
 constexpr std::int64_t large_copy = 1024 * 1024;
-/// The rows that are folded at once where they lie. The processor follows only so many streams.
-constexpr std::int64_t rows_in_place = 8;
 /// The least work, in additions, that pays for handing a task to another thread.
 constexpr std::int64_t task_cost = 96 * 1024;
 /// How many tasks a reduction with few results is cut into, at the most.
