@@ -89,6 +89,38 @@ HWY_NOINLINE void sort_in_registers(Dtype dtype, const KeyRange& range) {
     store_up_to(recoded(dtype, rows[i]), result + i * width, count - i * width);
 }
 
+using Lanes = hn::Mask<Tag<Key>>;
+
+#if HWY_TARGET <= HWY_AVX3
+HWY_INLINE Ints others_first(Ints v, Lanes chosen) { return hn::Compress(v, hn::Not(chosen)); }
+HWY_INLINE Ints chosen_last(Ints v, Lanes chosen) {
+  return hn::Reverse(int_tag, hn::Compress(v, chosen));
+}
+#else
+// Without an instruction for it, Highway's Compress copies a table to the stack at each call.
+
+/// For each set of lanes, the other lanes and then its own.
+alignas(64) constexpr auto lane_orders = [] {
+  std::array<std::array<Key, width>, 1 << width> orders{};
+  for (int set = 0; set < 1 << width; ++set) {
+    int place = 0;
+    for (const int is_chosen : {0, 1}) {
+      for (int lane = 0; lane < width; ++lane) {
+        if ((set >> lane & 1) == is_chosen) orders[set][place++] = lane;
+      }
+    }
+  }
+  return orders;
+}();
+
+HWY_INLINE Ints chosen_last(Ints v, Lanes chosen) {
+  std::uint8_t set[8];
+  hn::StoreMaskBits(int_tag, chosen, set);
+  return hn::TableLookupLanes(v, hn::SetTableIndices(int_tag, lane_orders[set[0]].data()));
+}
+HWY_INLINE Ints others_first(Ints v, Lanes chosen) { return chosen_last(v, chosen); }
+#endif
+
 /// Moves the keys that are at most `pivot` to the front of the spare array, and the others to its
 /// back. Gives the count of the first. There are more than three vectors of them.
 std::int64_t partition(const KeyRange& range, Key pivot) {
@@ -96,27 +128,28 @@ std::int64_t partition(const KeyRange& range, Key pivot) {
   Key* front = spare;
   Key* back = spare + count;
   // Each store also spoils some of the gap between the two.
-  const auto move = [&](Ints v, auto small, auto large, std::int64_t moved) FERRULE_INLINE_LAMBDA {
-    const auto smalls = static_cast<std::int64_t>(hn::CountTrue(int_tag, small));
-    store(hn::Compress(v, small), front);
-    store(hn::Reverse(int_tag, hn::Compress(v, large)), back - width);
-    front += smalls;
-    back -= moved - smalls;
+  const auto move = [&](Ints v, Lanes large, std::int64_t moved) FERRULE_INLINE_LAMBDA {
+    const auto larges = static_cast<std::int64_t>(hn::CountTrue(int_tag, large));
+    const Ints low = others_first(v, large);
+    const Ints high = chosen_last(v, large);
+    store(low, front);
+    store(high, back - width);
+    front += moved - larges;
+    back -= larges;
   };
+  // The lanes past the odd ones count as small. They follow the true ones, and so land in the gap.
   const std::int64_t odd = count % width;
   Ints v = load(keys);
   auto large = hn::Gt(v, splat(pivot));
-  move(v, hn::AndNot(large, hn::FirstN(int_tag, odd)), hn::And(large, hn::FirstN(int_tag, odd)),
-       odd);
+  move(v, hn::And(large, hn::FirstN(int_tag, odd)), odd);
   for (std::int64_t i = odd;; i += width) {
     v = load(keys + i);
     large = hn::Gt(v, splat(pivot));
     if (i + width == count) break;
-    move(v, hn::Not(large), large, width);
+    move(v, large, width);
   }
-  const auto smalls = static_cast<std::int64_t>(hn::CountTrue(int_tag, hn::Not(large)));
-  store(hn::IfThenElse(hn::FirstN(int_tag, smalls), hn::Compress(v, hn::Not(large)),
-                       hn::Reverse(int_tag, hn::Compress(v, large))),
+  const auto smalls = width - static_cast<std::int64_t>(hn::CountTrue(int_tag, large));
+  store(hn::IfThenElse(hn::FirstN(int_tag, smalls), others_first(v, large), chosen_last(v, large)),
         front);
   return front + smalls - spare;
 }
