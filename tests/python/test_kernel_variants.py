@@ -257,6 +257,22 @@ def test_float32_products_keep_every_bit(rows):
     assert_exact(put(a, mx.float32) @ put(np.eye(256), mx.float32), a)
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.complex64])
+def test_transposes_that_outgrow_the_caches_keep_every_bit(dtype):
+    size = np.dtype(dtype).itemsize
+    noise = np.random.default_rng(0).bytes(3 * 2051 * 8200)
+    a = np.frombuffer(noise, dtype).reshape(3, 8200 // size, 2051)
+    x = mx.array(a)
+    for view in (np.s_[:], np.s_[:, :1024, :2048], np.s_[::-1, ::-1, 3:], np.s_[:, 1::2]):
+        result = np.array(mx.contiguous(x[view].transpose(0, 2, 1)))
+        expected = np.ascontiguousarray(a[view].transpose(0, 2, 1))
+        assert np.array_equal(result.view(np.uint8), expected.view(np.uint8))
+    parts = [x[0].T, x[1].T, x[2].T]
+    joined = np.ascontiguousarray(np.concatenate([a[0].T, a[1].T, a[2].T], axis=1))
+    assert np.array_equal(np.array(mx.concatenate(parts, 1)).view(np.uint8), joined.view(np.uint8))
+
+
 @pytest.mark.parametrize("dtype", [mx.int8, mx.bfloat16, mx.float32, mx.int64], ids=str)
 def test_gathers_and_scatters(dtype):
     picks = np.array([4, 0, -1, 2])

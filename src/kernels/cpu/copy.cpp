@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "kernels/cpu/support.h"
 #include "kernels/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -75,12 +76,15 @@ void fill_rows(T* to, std::int64_t to_stride, const T* from, std::int64_t from_s
   }
 }
 
-/// The source's columns are contiguous, and so are the destination's rows.
 template <typename T>
+constexpr std::int64_t square_side = std::min<std::int64_t>(16, lanes<T>);
+
+/// The source's columns are contiguous, and so are the destination's rows.
+template <int FetchLevel, typename T>
 void copy_transposing(T* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
-                      TileSize size) {
+                      TileSize size, std::int64_t fetch_ahead) {
   const hn::CappedTag<T, 16> tag;
-  constexpr std::int64_t side = std::min<std::int64_t>(16, lanes<T>);
+  constexpr std::int64_t side = square_side<T>;
   if (size.rows < side || size.columns < side) {
     return copy_elements(to, {to_stride, 1}, from, {1, from_stride}, size);
   }
@@ -93,7 +97,7 @@ void copy_transposing(T* to, std::int64_t to_stride, const T* from, std::int64_t
       FERRULE_UNROLL
       for (int i = 0; i < side; ++i) {
         const T* run = from + (left + i) * from_stride + top;
-        prefetch(run, side * from_stride);
+        prefetch<FetchLevel>(run, fetch_ahead);
         square[i] = hn::LoadU(tag, run);
       }
       transpose(square);
@@ -119,7 +123,8 @@ void copy_as(std::byte* to_bytes, TileStrides out, const std::byte* from_bytes, 
   if (out.column == 1 && size.columns >= 4) {
     if (in.column == 1) return copy_rows(to, out.row, from, in.row, size);
     if (in.column == 0) return fill_rows(to, out.row, from, in.row, size);
-    if (in.row == 1) return copy_transposing(to, out.row, from, in.column, size);
+    if (in.row == 1)
+      return copy_transposing<1>(to, out.row, from, in.column, size, square_side<T> * in.column);
   }
   copy_elements(to, out, from, in, size);
 }
@@ -171,6 +176,45 @@ void stream_bytes(std::byte* to, const std::byte* from, std::int64_t size_bytes)
   stream_words(size_bytes);
 }
 
+/// It goes down a band of columns, so that each is read in order, and writes a few whole cache
+/// lines of each row. A row's last line may reach into the next band.
+template <typename T>
+void stream_bands(std::byte* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
+                  TileSize size) {
+  constexpr std::int64_t width = sizeof(T);
+  constexpr std::int64_t line = 64 / width;
+  constexpr std::int64_t band = std::max<std::int64_t>(64, 2 * line);
+  constexpr std::int64_t most_rows = std::max<std::int64_t>(16, line);
+  const auto bytes_to_line = [](const std::byte* at) {
+    return static_cast<std::int64_t>(-reinterpret_cast<std::uintptr_t>(at) % 64);
+  };
+  const std::int64_t reach = bytes_to_line(to) == 0 && to_stride % line == 0 ? band : band + line;
+  alignas(64) T staged[most_rows][band + line];
+  for (std::int64_t left = 0; left < size.columns; left += band) {
+    const std::int64_t columns = std::min(reach, size.columns - left);
+    for (std::int64_t top = 0; top < size.rows; top += most_rows) {
+      const std::int64_t rows = std::min(most_rows, size.rows - top);
+      // The columns may all fall into one set of the first-level cache.
+      copy_transposing<2>(staged[0], band + line, from + left * from_stride + top, from_stride,
+                          {rows, columns}, 4 * line);
+      for (std::int64_t row = 0; row < rows; ++row) {
+        std::byte* const run = to + ((top + row) * to_stride + left) * width;
+        const std::int64_t begin = left == 0 ? 0 : bytes_to_line(run);
+        const std::int64_t end = std::min(band * width + bytes_to_line(run), columns * width);
+        if (begin < end)
+          stream_bytes(run + begin, reinterpret_cast<std::byte*>(staged[row]) + begin, end - begin);
+      }
+    }
+  }
+}
+
+void stream_any_tile(std::byte* to, std::int64_t to_stride, const std::byte* from,
+                     std::int64_t from_stride, TileSize size, std::size_t element_bytes) {
+  visit_width(element_bytes, [&]<typename T>(std::type_identity<T>) {
+    stream_bands(to, to_stride, reinterpret_cast<const T*>(from), from_stride, size);
+  });
+}
+
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -179,6 +223,7 @@ namespace ferrule::detail::cpu {
 
 HWY_EXPORT(copy_any_tile);
 HWY_EXPORT(stream_bytes);
+HWY_EXPORT(stream_any_tile);
 
 void copy_tile(std::byte* to, TileStrides to_strides, const std::byte* from,
                TileStrides from_strides, TileSize size, std::size_t element_bytes) {
@@ -187,6 +232,12 @@ void copy_tile(std::byte* to, TileStrides to_strides, const std::byte* from,
 
 void stream_run(std::byte* to, const std::byte* from, std::int64_t size_bytes) {
   HWY_DYNAMIC_DISPATCH(stream_bytes)(to, from, size_bytes);
+}
+
+void stream_transposed(std::byte* to, std::int64_t to_stride, const std::byte* from,
+                       std::int64_t from_stride, TileSize size, std::size_t element_bytes) {
+  HWY_DYNAMIC_DISPATCH(stream_any_tile)
+  (to, to_stride, from, from_stride, size, element_bytes);
 }
 
 void finish_streaming() { hwy::FlushStream(); }

@@ -296,6 +296,10 @@ class Interpreter {
         values_[step.result] = in_operand(from, strides.row);
         return;
       }
+      if (tiling_.streams_transposed) {
+        values_[step.result] = in_operand(from, strides.column);
+        return;
+      }
       if (size_.count() >= piece && is_dense(strides, size_))
         lookahead_.add(step.slot, from, step.size, size_.count());
     }
@@ -385,6 +389,8 @@ class Interpreter {
     if (source.data == to || values_[step.args[0]].stored_to == step.slot) return;
     const TileSize size = size_at(step.level);
     const TileStrides strides = strides_of(step.slot, step.level);
+    if (tiling_.streams_transposed)
+      return stream_transposed(to, strides.row, source.data, source.stride, size, step.size);
     if ((tiling_.streamed_outputs >> step.slot & 1) != 0 && source.stride == 1 &&
         strides.column == 1 && size.columns * step.size >= shortest_streamed_bytes) {
       for (std::int64_t row = 0; row < size.rows; ++row) {

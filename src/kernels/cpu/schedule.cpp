@@ -396,6 +396,8 @@ CompiledProgram::CompiledProgram(const Program& program)
     }
   }
   cost_per_element = std::max<std::int64_t>(cost_per_element, 1);
+  const Section& first = whole.sections[0];
+  only_copies = program.code.size() == 2 && first.size() == 2 && first[0].action == Action::Load;
   if (!program.has_rows()) return;
   streamed = Scheduler(program, passes).run();
   const Section& pass = streamed.sections[1];

@@ -103,6 +103,7 @@ struct CompiledProgram {
   int scalar_count = 0;
   int fold_count = 0;
   int passes = 1;
+  bool only_copies = false;           ///< One operand to another, bit for bit.
   bool only_folds_loads = false;      ///< And has a `fold_columns` for each.
   std::size_t widest_bytes = 1;       ///< The largest element in any register.
   std::int64_t ops_per_element = 0;   ///< For the profile.

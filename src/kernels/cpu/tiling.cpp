@@ -17,6 +17,10 @@ constexpr std::int64_t long_row = 192;
 /// The size of a tile that is only read where it lies.
 constexpr std::int64_t most_in_place = 16 * 1024;
 constexpr std::int64_t large_copy = 1024 * 1024;
+/// The tile of a streamed transposition, measured on Zen 4, and how many keep all threads busy.
+constexpr std::int64_t streamed_rows = 512;
+constexpr std::int64_t streamed_row_bytes = 2 * kibibyte;
+constexpr std::int64_t fewest_streamed_tiles = 16;
 /// The least work, in additions, that pays for handing a task to another thread.
 constexpr std::int64_t task_cost = 96 * 1024;
 /// How many tasks a reduction with few results is cut into, at the most.
@@ -39,11 +43,13 @@ class Tiler {
     } else {
       tile_across_rows();
     }
+    if (element_count(shape_) >= 4 * piece) choose_streamed_outputs();
+    if (program_.only_copies && tiling_.streamed_outputs != 0) tile_streamed_copy();
     const TileSize tile = tiling_.tile;
     const std::int64_t row_values = tiling_.reduces_columns() ? tile.rows : tile.columns;
     tiling_.row_bytes = register_bytes(row_values);
-    tiling_.element_bytes = tiling_.folds_in_place ? 0 : register_bytes(tile.count());
-    if (element_count(shape_) >= 4 * piece) choose_streamed_outputs();
+    tiling_.element_bytes =
+        tiling_.folds_in_place || tiling_.streams_transposed ? 0 : register_bytes(tile.count());
     cut_into_tasks();
     return tiling_;
   }
@@ -194,6 +200,24 @@ class Tiler {
       return;
     }
     fill_tile(0, tiling_.rank, best_tile(program_.whole, true), largest_tile(program_.whole, true));
+  }
+
+  /// A large transposition needs no registers, so its tiles can have long runs both ways.
+  void tile_streamed_copy() {
+    if (tiling_.row_axis < 0) return;
+    const Step& load = program_.whole.sections[0].front();
+    const Step& store = program_.whole.sections[0].back();
+    const std::int64_t rows = shape_[tiling_.row_axis];
+    const std::int64_t columns = shape_[tiling_.column_axis];
+    if (launch_.operands[load.slot].strides[tiling_.row_axis] != 1 ||
+        launch_.operands[store.slot].strides[tiling_.column_axis] != 1 ||
+        rows < streamed_rows / 2 || columns * load.size < shortest_streamed_bytes ||
+        element_count(shape_) <
+            fewest_streamed_tiles * streamed_rows * streamed_row_bytes / load.size)
+      return;
+    tiling_.streams_transposed = true;
+    tiling_.tile = {piece_of(rows, streamed_rows),
+                    piece_of(columns, streamed_row_bytes / load.size)};
   }
 
   /// Whether a tile of several whole rows needs no copy of any operand.

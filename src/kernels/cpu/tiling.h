@@ -22,6 +22,8 @@ struct Tiling {
   bool streamed = false;
   /// The tile is read where it lies, whatever the stride of its rows, and has no registers.
   bool folds_in_place = false;
+  /// The tile goes from one operand to the other by `stream_transposed`, and has no registers.
+  bool streams_transposed = false;
   std::uint32_t streamed_outputs = 0;  ///< A bit for each operand that is stored past the caches.
 
   std::int64_t units = 1;

@@ -201,10 +201,11 @@ HWY_INLINE void convert_run(const From* from, To* to, std::int64_t count) {
 }
 
 /// Asks for the cache line that is `ahead` elements on, which need not exist.
-template <typename T>
+template <int CacheLevel = 1, typename T>
 HWY_INLINE void prefetch(const T* from, std::int64_t ahead) {
   __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + ahead * sizeof(T)));
+      reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + ahead * sizeof(T)), 0,
+      4 - CacheLevel);
   asm volatile("");  // Or g++ may drop a loop of these, as one without effect.
 }
 

@@ -1,0 +1,47 @@
+// The CPU's copies past the caches.
+#include "kernels/cpu/copy.h"
+
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/harness.h"
+
+namespace ferrule::detail::testing {
+namespace {
+
+TEST_CASE("a streamed transposition writes its tile and nothing else, at any alignment") {
+  for_each_target([] {
+    Random random(1);
+    for (int round = 0; round < 120; ++round) {
+      const auto width = random.pick<std::int64_t>({1, 2, 4, 8});
+      const cpu::TileSize size{random.between(1, 90), random.between(1, 300)};
+      const bool fills_lines = random.one_in(3);
+      const std::int64_t to_stride = fills_lines ? 320 : size.columns + random.between(0, 2);
+      const std::int64_t from_stride = size.rows + random.between(0, 2);
+      std::vector<std::byte> from(size.columns * from_stride * width);
+      std::generate(from.begin(), from.end(), [&] { return std::byte(random.bits()); });
+
+      std::vector<std::byte> to(size.rows * to_stride * width + 256, std::byte{7});
+      std::vector<std::byte> expected = to;
+      // A complex64 is aligned only to half its size.
+      const auto start =
+          -reinterpret_cast<std::uintptr_t>(to.data()) % 64 + 64 +
+          (fills_lines ? 0 : random.between(0, 15) * std::min<std::int64_t>(width, 4));
+      for (std::int64_t row = 0; row < size.rows; ++row) {
+        for (std::int64_t column = 0; column < size.columns; ++column) {
+          std::memcpy(&expected[start + (row * to_stride + column) * width],
+                      &from[(column * from_stride + row) * width], width);
+        }
+      }
+      cpu::stream_transposed(&to[start], to_stride, from.data(), from_stride, size, width);
+      cpu::finish_streaming();
+      CAPTURE(round);
+      CHECK(std::equal(to.begin(), to.end(), expected.begin()));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace ferrule::detail::testing
