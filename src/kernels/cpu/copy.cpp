@@ -129,16 +129,16 @@ void copy_as(std::byte* to_bytes, TileStrides out, const std::byte* from_bytes, 
   copy_elements(to, out, from, in, size);
 }
 
+std::int64_t bytes_to_boundary(const std::byte* at, std::size_t alignment) {
+  return static_cast<std::int64_t>(-reinterpret_cast<std::uintptr_t>(at) % alignment);
+}
+
 }  // namespace
 
 void copy_any_tile(std::byte* to, TileStrides out, const std::byte* from, TileStrides in,
                    TileSize size, std::size_t element_bytes) {
-  switch (element_bytes) {
-    case 1: return copy_as<std::uint8_t>(to, out, from, in, size);
-    case 2: return copy_as<std::uint16_t>(to, out, from, in, size);
-    case 4: return copy_as<std::uint32_t>(to, out, from, in, size);
-    default: return copy_as<std::uint64_t>(to, out, from, in, size);
-  }
+  visit_width(element_bytes,
+              [&]<typename T>(std::type_identity<T>) { copy_as<T>(to, out, from, in, size); });
 }
 
 void stream_bytes(std::byte* to, const std::byte* from, std::int64_t size_bytes) {
@@ -164,7 +164,7 @@ void stream_bytes(std::byte* to, const std::byte* from, std::int64_t size_bytes)
     done = end;
   };
   const auto up_to = [&](std::size_t alignment) {
-    return std::min<std::int64_t>(size_bytes, -address % alignment);
+    return std::min(size_bytes, bytes_to_boundary(to, alignment));
   };
   if (address % 64 != 0) {
     stream_words(up_to(16));
@@ -185,10 +185,8 @@ void stream_bands(std::byte* to, std::int64_t to_stride, const T* from, std::int
   constexpr std::int64_t line = 64 / width;
   constexpr std::int64_t band = std::max<std::int64_t>(64, 2 * line);
   constexpr std::int64_t most_rows = std::max<std::int64_t>(16, line);
-  const auto bytes_to_line = [](const std::byte* at) {
-    return static_cast<std::int64_t>(-reinterpret_cast<std::uintptr_t>(at) % 64);
-  };
-  const std::int64_t reach = bytes_to_line(to) == 0 && to_stride % line == 0 ? band : band + line;
+  const bool rows_start_lines = bytes_to_boundary(to, 64) == 0 && to_stride % line == 0;
+  const std::int64_t reach = rows_start_lines ? band : band + line;
   alignas(64) T staged[most_rows][band + line];
   for (std::int64_t left = 0; left < size.columns; left += band) {
     const std::int64_t columns = std::min(reach, size.columns - left);
@@ -199,8 +197,9 @@ void stream_bands(std::byte* to, std::int64_t to_stride, const T* from, std::int
                           {rows, columns}, 4 * line);
       for (std::int64_t row = 0; row < rows; ++row) {
         std::byte* const run = to + ((top + row) * to_stride + left) * width;
-        const std::int64_t begin = left == 0 ? 0 : bytes_to_line(run);
-        const std::int64_t end = std::min(band * width + bytes_to_line(run), columns * width);
+        const std::int64_t lead = bytes_to_boundary(run, 64);
+        const std::int64_t begin = left == 0 ? 0 : lead;
+        const std::int64_t end = std::min(band * width + lead, columns * width);
         if (begin < end)
           stream_bytes(run + begin, reinterpret_cast<std::byte*>(staged[row]) + begin, end - begin);
       }
