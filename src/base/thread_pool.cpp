@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/sizes.h"
 #include "base/system.h"
 
 namespace ferrule::detail {
@@ -204,6 +205,12 @@ int pool_size() {
 }
 
 int pool_slot() { return this_slot; }
+
+double pool_turns(std::int64_t task_count) {
+  // A thread that starts late or runs slowly holds the others up, for about this much of a task.
+  const double straggling = pool_size() > 1 ? 0.3 : 0;
+  return static_cast<double>(ceil_div(task_count, pool_size())) + straggling;
+}
 
 void run_on_pool(std::int64_t task_count, TaskFunction function, const void* context) {
   if (task_count > 1 && pool_size() > 1 && pool().try_run(task_count, function, context)) return;

@@ -15,6 +15,9 @@ int pool_size();
 /// In a task, a number below `pool_size()` that no other thread of the same job has.
 int pool_slot();
 
+/// About how long the pool takes over so many equal tasks, as a multiple of the time of one.
+double pool_turns(std::int64_t task_count);
+
 using TaskFunction = void (*)(const void* context, std::int64_t task);
 void run_on_pool(std::int64_t task_count, TaskFunction function, const void* context);
 

@@ -92,6 +92,17 @@ def test_convolutions(name, dtype):
     assert_matches(mx.conv_general(x, w, **options), want, dtype, 8, 8)
 
 
+@pytest.mark.parametrize("odd", [np.inf, -np.inf, np.nan, 3e38])
+def test_an_extreme_pixel_reaches_its_windows_alone_on_the_cpu(odd):
+    image, weights = np.ones((1, 12, 12, 16), np.float32), np.ones((16, 3, 3, 16), np.float32)
+    image[0, 5, 6, 3] = odd
+    want = np.full((1, 10, 10, 16), 144, np.float32)
+    want[0, 3:6, 4:7] = odd
+    np.testing.assert_array_equal(
+        mx.conv2d(mx.array(image), mx.array(weights), stream=mx.cpu), want
+    )
+
+
 def gradients_of(cotangent, **options):
     return lambda x, w: mx.vjp(lambda *xs: mx.conv_general(*xs, **options), [x, w], [cotangent])[1]
 

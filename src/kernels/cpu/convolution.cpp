@@ -1,5 +1,5 @@
 // Recording convolutions, and spreading them over the pool. Where each channel has its own filter,
-// the kernel goes tap by tap. Otherwise see Note [Patches].
+// the kernel goes tap by tap. Otherwise see winograd.h and Note [Patches].
 #include <algorithm>
 
 #include "base/thread_pool.h"
@@ -8,6 +8,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/patches.h"
 #include "kernels/cpu/support.h"
+#include "kernels/cpu/winograd.h"
 
 namespace ferrule::detail::cpu {
 namespace {
@@ -43,6 +44,10 @@ void for_tasks(const ConvolutionShape& shape, std::int64_t count, const Body& bo
 
 void run_boxes(const Launch& launch) {
   const auto& plan = launch.value<PatchPlan>(4);
+  if (suits_winograd(plan) &&
+      convolve_by_winograd(plan, launch.pointer<float>(0), launch.pointer<float>(1),
+                           launch.pointer<float>(2)))
+    return;
   for_tasks(plan.shape,
             plan.phases() * plan.column_blocks() * plan.shape.groups * plan.pixels.count(),
             [&](std::int64_t task) { convolve_box(task_of(launch, pool_slot()), task); });

@@ -189,8 +189,6 @@ TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, st
   // In multiply-adds, on Zen 3: to pack an element of `b`, and to fetch one of `a`.
   constexpr double packing_cost = 12;
   constexpr double fetching_cost = 4;
-  // A thread that starts late or runs slowly holds the others up, for about this much of a block.
-  const double straggling = pool_size() > 1 ? 0.3 : 0;
   const std::int64_t word = dtype == Dtype::Float64 ? 8 : 4;
   TileSize best{piece_of(size.rows, most_rows, strip), packed_row_bytes / word};
   if (static_cast<double>(products * size.count()) * depth < 2 * task_multiplies) return best;
@@ -201,9 +199,8 @@ TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, st
     const std::int64_t fewest = ceil_div(size.rows, most_rows);
     for (std::int64_t cuts = fewest; (cuts - fewest) * across <= 8 * pool_size(); ++cuts) {
       const std::int64_t rows = round_up(ceil_div(size.rows, cuts), strip);
-      const std::int64_t turns = ceil_div(across * ceil_div(size.rows, rows), pool_size());
-      const double time =
-          (turns + straggling) * (rows * width + packing_cost * width + fetching_cost * rows);
+      const double time = pool_turns(across * ceil_div(size.rows, rows)) *
+                          (rows * width + packing_cost * width + fetching_cost * rows);
       if (time < least) least = time, best = {rows, columns};
       if (rows <= 2 * strip) break;
     }

@@ -77,10 +77,9 @@ void convolve(const PatchTask& task, std::int64_t index) {
   for (std::int64_t i = 0; boxes == 0 && i < volume(pixels.size); ++i)
     std::fill_n(out + places[i], columns.count, T(0.0F));
 
-  const std::int64_t column_step = plan.is_backward() ? 1 : plan.shape.depth();
-  const T* const weights =
-      reinterpret_cast<const T*>(task.second) + phase.first_tap + columns.first * column_step +
-      columns.group * (plan.shape.filters / plan.shape.groups) * plan.shape.depth();
+  const std::int64_t column_step = plan.column_step();
+  const T* const weights = reinterpret_cast<const T*>(task.second) + phase.first_tap +
+                           plan.first_weight(columns.group, columns.first);
   const Rows<Word> sums{reinterpret_cast<Word*>(task.sums), plan.block_columns};
   const bool is_direct = plan.sum_bytes == 0;
   for (std::int64_t box = 0; box < boxes; ++box) {

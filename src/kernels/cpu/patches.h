@@ -92,6 +92,11 @@ struct PatchPlan {
     return (is_backward() ? shape.channels : shape.filters) / shape.groups;
   }
   [[nodiscard]] std::int64_t column_blocks() const { return ceil_div(columns(), block_columns); }
+  /// In the weights.
+  [[nodiscard]] std::int64_t column_step() const { return is_backward() ? 1 : shape.depth(); }
+  [[nodiscard]] std::int64_t first_weight(std::int64_t group, std::int64_t column) const {
+    return group * (shape.filters / shape.groups) * shape.depth() + column * column_step();
+  }
   [[nodiscard]] std::int64_t phases() const;
   [[nodiscard]] Phase phase(std::int64_t index) const;
   /// For the weights' gradient: how many tasks share each part of the pixels.

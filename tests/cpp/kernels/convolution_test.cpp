@@ -1,6 +1,7 @@
 // The three passes of the CPU's convolutions, on small whole numbers, which are exact in any order.
 #include <doctest/doctest.h>
 
+#include "kernels/cpu/winograd.h"
 #include "kernels/harness.h"
 
 namespace ferrule::detail::testing {
@@ -96,6 +97,25 @@ TEST_CASE("small CPU convolutions are right in each pass") {
                        random.between(1, 5),      random.pick({1, 1, 2, 3, 4}),
                        random.pick({1, 1, 2, 6}), random.between(0, 3)};
     }
+    check_passes(random, shape);
+  }
+}
+
+TEST_CASE("CPU convolutions by Winograd's tiles are right") {
+  Random random(3);
+  for (int round = 0; round < rounds(24, 0); ++round) {
+    const std::int64_t groups = random.pick({1, 1, 2});
+    ConvolutionShape shape{Dtype::Float32,
+                           random.between(1, 2),
+                           groups * random.pick({16, 19, 64, 83}),
+                           groups * random.pick({16, 21, 40, 70}),
+                           groups,
+                           {}};
+    for (int i = 1; i < 3; ++i) {
+      shape.axes[i] = {random.between(7, 10), 3, random.between(7, 11), 1, 1, random.between(0, 3)};
+    }
+    for (const ConvolutionPass pass : {ConvolutionPass::Forward, ConvolutionPass::InputGradient})
+      REQUIRE(cpu::suits_winograd(cpu::PatchPlan(shape.for_pass(pass))));
     check_passes(random, shape);
   }
 }
