@@ -6,6 +6,7 @@
 #define FERRULE_CPU_MATVEC_INL_H
 #endif
 
+#include "kernels/cpu/copy.h"
 #include "kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -48,13 +49,17 @@ HWY_INLINE void dot_rows(Rows<const X> x, Rows<const T> w, std::int64_t taken, s
     FERRULE_UNROLL
     for (int i = 0; i < Count; ++i) sums[i][j] = hn::Zero(Tag<T>());
   }
+  // The next group is fetched in the order of memory, if it has no gaps. On Zen 4, that and
+  // fetching only into the second cache read a third faster.
+  const TileStrides fetched =
+      w.stride == depth ? TileStrides{lanes<T>, dot_group} : TileStrides{w.stride, 1};
   const auto step = [&](std::int64_t at, std::int64_t count) HWY_ATTR FERRULE_INLINE_LAMBDA {
     Vector<T> inputs[Count];
     FERRULE_UNROLL
     for (int i = 0; i < Count; ++i) inputs[i] = load_up_to(x[i] + at, count);
     FERRULE_UNROLL
     for (int j = 0; j < dot_group; ++j) {
-      prefetch(weights[j] + at, dot_group * w.stride);
+      prefetch<2>(w.data, dot_group * w.stride + j * fetched.row + at * fetched.column);
       const Vector<T> weight = load_up_to(weights[j] + at, count);
       FERRULE_UNROLL
       for (int i = 0; i < Count; ++i) sums[i][j] = hn::MulAdd(inputs[i], weight, sums[i][j]);
@@ -94,10 +99,10 @@ HWY_INLINE void add_rows(const X* factors, std::int64_t factor_stride, Rows<cons
     scales[i] = splat(static_cast<Wide<T>>(factors[i * factor_stride]));
   const auto step = [&](std::int64_t at, std::int64_t count) HWY_ATTR FERRULE_INLINE_LAMBDA {
     Vector<T> sum = hn::Mul(scales[0], load_up_to(w[0] + at, count));
-    prefetch(w[0] + at, Count * w.stride);
+    prefetch<2>(w[0] + at, Count * w.stride);
     FERRULE_UNROLL
     for (int i = 1; i < Count; ++i) {
-      prefetch(w[i] + at, Count * w.stride);
+      prefetch<2>(w[i] + at, Count * w.stride);
       sum = hn::MulAdd(scales[i], load_up_to(w[i] + at, count), sum);
     }
     store(hn::Add(load(sums + at), sum), sums + at);
