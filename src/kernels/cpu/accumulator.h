@@ -28,6 +28,9 @@ enum class Order : std::uint8_t {
   Square = Maximum + 4,
   Negative,
   Sqrt,
+  Exp,
+  Tanh,
+  Sigmoid,
   RoundToBFloat16,
   Load,
   LoadUniform,
@@ -53,6 +56,9 @@ constexpr std::optional<Order> order_of(MapOp op) {
     case MapOp::Maximum: return Order::Maximum;
     case MapOp::Negative: return Order::Negative;
     case MapOp::Sqrt: return Order::Sqrt;
+    case MapOp::Exp: return Order::Exp;
+    case MapOp::Tanh: return Order::Tanh;
+    case MapOp::Sigmoid: return Order::Sigmoid;
     default: return std::nullopt;
   }
 }

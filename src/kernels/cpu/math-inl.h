@@ -1,6 +1,7 @@
 // Transcendental functions of float32 vectors, within 4 ulp over the whole line.
 //
-// Each lane's result depends on that lane alone. The polynomials are Taylor series, but for erf's.
+// Each lane's result depends on that lane alone. The polynomials are Taylor series, but for
+// exp's and erf's.
 #if defined(FERRULE_CPU_MATH_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_CPU_MATH_INL_H
 #undef FERRULE_CPU_MATH_INL_H
@@ -56,19 +57,25 @@ HWY_INLINE V at_least(V x, hn::TFromV<V> limit) {
 #endif
 }
 
-/// exp(x) = 2^exponent * (1 + excess).
+/// exp(x) = 2^exponent * (1 + r + r^2 * tail).
 struct Exponential {
   Floats exponent;
   Words exponent_bits;  ///< The exponent, in the low bits.
-  Floats excess;
+  Floats r;
+  Floats tail;
 };
+
+HWY_INLINE Floats excess_of(const Exponential& e) {
+  return hn::MulAdd(hn::Mul(e.r, e.r), e.tail, e.r);
+}
 
 HWY_INLINE Exponential split_exponential(Floats x) {
   const Floats rounded = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), splat(float_rounder));
   const Floats n = hn::Sub(rounded, splat(float_rounder));
   const Floats r = hn::NegMulAdd(n, splat(ln2_low), hn::NegMulAdd(n, splat(ln2_high), x));
-  const Floats tail = polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
-  return {n, as_words(rounded), hn::MulAdd(hn::Mul(r, r), tail, r)};
+  // A minimax fit, for the relative error of exp(r) - 1.
+  return {n, as_words(rounded), r,
+          polynomial(r, 0.49999997, 0.16666543, 0.0416672, 0.0083665205, 0.0013882521)};
 }
 
 /// For exponents from -126 to 127, in the low bits of a word.
@@ -80,7 +87,8 @@ HWY_INLINE Floats exp(Floats x) {
   // Lanes that vanish are computed from 0, as masked scores are common and underflow can be slow.
   const auto vanishes = hn::Lt(x, splat(-104.0F));
   const Exponential e = split_exponential(hn::IfThenZeroElse(vanishes, at_most(x, 89.0F)));
-  const Floats mantissa = hn::Add(e.excess, splat(1.0F));
+  const Floats one = splat(1.0F);
+  const Floats mantissa = hn::MulAdd(hn::MulAdd(e.tail, e.r, one), e.r, one);
 #if HWY_TARGET <= HWY_AVX3
   return Floats{_mm512_maskz_scalef_ps(hn::Not(vanishes).raw, mantissa.raw, e.exponent.raw)};
 #else
@@ -96,7 +104,7 @@ HWY_INLINE Floats expm1(Floats x) {
   const Exponential e = split_exponential(at_least(at_most(x, 89.0F), -20.0F));
   // Half the result, as 2^128 is not a float.
   const Floats scale = power_of_two(hn::Sub(e.exponent_bits, splat(1U)));
-  const Floats half = hn::MulAdd(scale, e.excess, hn::Sub(scale, splat(0.5F)));
+  const Floats half = hn::MulAdd(scale, excess_of(e), hn::Sub(scale, splat(0.5F)));
   return hn::IfThenElse(hn::Lt(hn::Abs(x), splat(0x1p-25F)), x, hn::Add(half, half));
 }
 
@@ -104,7 +112,7 @@ HWY_INLINE Floats tanh(Floats x) {
   const Floats magnitude = at_most(hn::Abs(x), 10.0F);
   const Exponential e = split_exponential(hn::Add(magnitude, magnitude));
   const Floats scale = power_of_two(e.exponent_bits);
-  const Floats grown = hn::MulAdd(scale, e.excess, hn::Sub(scale, splat(1.0F)));
+  const Floats grown = hn::MulAdd(scale, excess_of(e), hn::Sub(scale, splat(1.0F)));
   return hn::CopySignToAbs(hn::Div(grown, hn::Add(grown, splat(2.0F))), x);
 }
 
