@@ -218,6 +218,7 @@ void bind_runtime(nb::module_& core) {
   bind_device_facts(module);
   bind_observation(module);
   bind_diagnostics(module);
+  bind_replacing(module);
 }
 
 }  // namespace ferrule::python

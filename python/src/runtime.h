@@ -8,7 +8,8 @@ namespace ferrule::python {
 /// Makes the private submodule `core._runtime`, on which `ferrule.memory`, `ferrule.profile` and
 /// the command line are written. `core.Device` must be bound already.
 void bind_runtime(nanobind::module_& core);
-/// Adds to that submodule.
+/// These add to that submodule.
 void bind_diagnostics(nanobind::module_& module);
+void bind_replacing(nanobind::module_& module);
 
 }  // namespace ferrule::python

@@ -176,6 +176,29 @@ def test_wrong_weights_are_named_and_change_nothing(model):
     assert model.first.bias.tolist() == [1, 1, 1]
 
 
+def test_an_update_names_the_place_that_it_refuses(model):
+    before = values_of(model)
+    one = mx.ones(3)
+    faults = {
+        'no parameter named "counts.1"': {"counts": [one, one]},
+        'no parameter named "table.n"': {"table": {"scale": one, "n": one}},
+        'no parameter named "blocks.first"': {"blocks": {"first": {"bias": one}}},
+        '"first.bias" cannot be replaced by a float': {"first": {"bias": 1.0}},
+        '"first.bias" cannot be replaced by a list': {"first": {"bias": [one]}},
+        "must be a dict, not a NoneType": None,
+    }
+    for cause, tree in faults.items():
+        with pytest.raises(ValueError, match=cause):
+            model.update(tree)
+    with pytest.raises(ValueError, match=r'no module named "table\.scale"'):
+        model.update_modules({"table": {"scale": nn.ReLU()}})
+    model.itself = model
+    with pytest.raises(ValueError, match="contain themselves"):
+        model.update(model, strict=False)
+    del model.itself
+    assert values_of(model) == before
+
+
 def test_gradients_leave_the_parameters_but_keep_running_statistics(model):
     x = mx.arange(8.0).reshape(4, 2)
     weight, norm = model.first.weight, model.blocks[0].layers[0]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ferrule.core as mx
+from ferrule.core._runtime import replace_leaves
 from ferrule.utils import tree_flatten, tree_unflatten
 
 if TYPE_CHECKING:
@@ -193,12 +194,12 @@ class Module(dict[str, Any]):
 
         With `strict`, a place that is no parameter's is a ValueError, and nothing is replaced.
         """
-        _replace(self, parameters, mx.array, strict)
+        replace_leaves(self, parameters, mx.array, "parameter", bool(strict))
         return self
 
     def update_modules(self, modules: Any, strict: bool = True) -> Self:
         """As `update`, for the modules below this one."""
-        _replace(self, modules, Module, strict)
+        replace_leaves(self, modules, Module, "module", bool(strict))
         return self
 
     def apply(
@@ -335,44 +336,3 @@ def _check_weights(given: dict[str, Any], own: dict[str, mx.array]) -> None:
             raise ValueError(
                 f"load_weights: {path} has shape {own[path].shape}, but was given {weight.shape}."
             )
-
-
-def _replace(module: Module, tree: Any, kind: type, strict: bool) -> None:
-    """Puts the leaves of `tree`, which are of `kind`, in the same places of `module`."""
-    changes: list[tuple[Any, Any, Any]] = []
-    noun = "module" if kind is Module else "parameter"
-    pending: list[tuple[Any, Any, str]] = []
-
-    def collect(branch: Any, new: Any, path: str) -> None:
-        has_names = isinstance(branch, dict)
-        for key, value in new.items() if isinstance(new, dict) else enumerate(new):
-            if has_names:
-                key = key if key in branch else str(key)  # A path cannot tell "0" from 0.
-                old = dict.get(branch, key)
-            else:
-                old = branch[key] if isinstance(key, int) and key < len(branch) else None
-            if isinstance(value, kind):
-                if isinstance(old, kind):
-                    changes.append((branch, key, value))
-                    continue
-            elif isinstance(value, _BRANCH_TYPES):
-                if isinstance(old, _BRANCH_TYPES):
-                    pending.append((old, value, f"{path}{key}."))
-                    continue
-                if not value:
-                    continue
-            if strict:
-                raise ValueError(
-                    f'The module has no {noun} named "{path}{key}".'
-                    if isinstance(value, kind) or old is None
-                    else f'"{path}{key}" cannot be replaced by a {type(value).__name__}.'
-                )
-
-    if isinstance(tree, _BRANCH_TYPES):
-        pending.append((module, tree, ""))
-    elif strict:
-        raise ValueError(f"The {noun}s must be a dict, not a {type(tree).__name__}.")
-    for place in pending:  # It grows meanwhile.
-        collect(*place)
-    for branch, key, value in changes:
-        branch[key] = value
