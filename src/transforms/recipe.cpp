@@ -1,7 +1,7 @@
 #include "transforms/recipe.h"
 
 #include <algorithm>
-#include <unordered_map>
+#include <bit>
 
 #include "ferrule/ops.h"
 #include "ops/checks.h"
@@ -9,13 +9,50 @@
 namespace ferrule::detail {
 namespace {
 
+/// The number of each node's value. `std::unordered_map` would allocate for each.
+class Numbering {
+ public:
+  [[nodiscard]] bool contains(const Node* node) const {
+    return slots_[place(node)].node != nullptr;
+  }
+  [[nodiscard]] ValueId at(const Node* node) const { return slots_[place(node)].id; }
+
+  /// A node keeps the first number that it gets.
+  void add(const Node* node, ValueId id) {
+    if (2 * ++count_ > slots_.size()) {
+      for (const Slot& slot : std::exchange(slots_, std::vector<Slot>(4 * slots_.size()))) {
+        if (slot.node != nullptr) slots_[place(slot.node)] = slot;
+      }
+    }
+    if (Slot& slot = slots_[place(node)]; slot.node == nullptr) slot = {node, id};
+  }
+
+ private:
+  struct Slot {
+    const Node* node = nullptr;
+    ValueId id = 0;
+  };
+
+  /// Its own, or else an empty one. The number of slots is a power of two.
+  [[nodiscard]] std::size_t place(const Node* node) const {
+    std::size_t at = reinterpret_cast<std::uintptr_t>(node) * 0x9e3779b97f4a7c15 >>
+                     std::countl_zero(slots_.size() - 1);
+    while (slots_[at].node != nullptr && slots_[at].node != node)
+      at = (at + 1) & (slots_.size() - 1);
+    return at;
+  }
+
+  std::vector<Slot> slots_ = std::vector<Slot>(64);
+  std::size_t count_ = 0;
+};
+
 class Recorder {
  public:
   Recorder(TraceNumber trace, Coverage coverage) : trace_(trace), coverage_(coverage) {}
 
   Traced run(const Arrays& inputs, const Arrays& outputs) && {
     for (const Array& input : inputs) {
-      ids_.emplace(input.node(), values_.size());
+      ids_.add(input.node(), static_cast<ValueId>(values_.size()));
       values_.push_back(input);
       recipe_.inputs.push_back({input.shape(), input.dtype()});
     }
@@ -65,7 +102,7 @@ class Recorder {
 
   void add(const Array& a, Line line) {
     line.result = static_cast<ValueId>(values_.size());
-    ids_.emplace(a.node(), line.result);
+    ids_.add(a.node(), line.result);
     values_.resize(values_.size() + line.result_count,
                    line.op.has_several_results() ? Array(nullptr) : a);
     recipe_.code.push_back(std::move(line));
@@ -78,7 +115,7 @@ class Recorder {
       const auto id =
           static_cast<ValueId>(ids_.at(inputs_of(node).front().node()) +
                                (result != nullptr ? result->index : node.attributes[0]));
-      ids_.emplace(&node, id);
+      ids_.add(&node, id);
       values_[id] = a;
       return;
     }
@@ -95,7 +132,7 @@ class Recorder {
   Coverage coverage_;
   Recipe recipe_;
   Arrays values_;
-  std::unordered_map<const Node*, ValueId> ids_;
+  Numbering ids_;
 };
 
 bool is_element_wise(const Traced& traced) {
