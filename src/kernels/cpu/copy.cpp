@@ -80,9 +80,9 @@ template <typename T>
 constexpr std::int64_t square_side = std::min<std::int64_t>(16, lanes<T>);
 
 /// The source's columns are contiguous, and so are the destination's rows.
-template <int FetchLevel, typename T>
+template <bool Fetches, typename T>
 void copy_transposing(T* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
-                      TileSize size, std::int64_t fetch_ahead) {
+                      TileSize size) {
   const hn::CappedTag<T, 16> tag;
   constexpr std::int64_t side = square_side<T>;
   if (size.rows < side || size.columns < side) {
@@ -97,7 +97,7 @@ void copy_transposing(T* to, std::int64_t to_stride, const T* from, std::int64_t
       FERRULE_UNROLL
       for (int i = 0; i < side; ++i) {
         const T* run = from + (left + i) * from_stride + top;
-        prefetch<FetchLevel>(run, fetch_ahead);
+        if constexpr (Fetches) prefetch(run, side * from_stride);
         square[i] = hn::LoadU(tag, run);
       }
       transpose(square);
@@ -123,8 +123,7 @@ void copy_as(std::byte* to_bytes, TileStrides out, const std::byte* from_bytes, 
   if (out.column == 1 && size.columns >= 4) {
     if (in.column == 1) return copy_rows(to, out.row, from, in.row, size);
     if (in.column == 0) return fill_rows(to, out.row, from, in.row, size);
-    if (in.row == 1)
-      return copy_transposing<1>(to, out.row, from, in.column, size, square_side<T> * in.column);
+    if (in.row == 1) return copy_transposing<true>(to, out.row, from, in.column, size);
   }
   copy_elements(to, out, from, in, size);
 }
@@ -176,8 +175,18 @@ void stream_bytes(std::byte* to, const std::byte* from, std::int64_t size_bytes)
   stream_words(size_bytes);
 }
 
+template <int Count>
+HWY_INLINE void stream_lines(std::byte* to, const std::byte* from) {
+  FERRULE_UNROLL
+  for (std::size_t at = 0; at < Count * 64; at += sizeof(Words)) {
+    hn::Stream(load(reinterpret_cast<const std::uint32_t*>(from + at)), word_tag,
+               reinterpret_cast<std::uint32_t*>(to + at));
+  }
+}
+
 /// It goes down a band of columns, so that each is read in order, and writes a few whole cache
-/// lines of each row. A row's last line may reach into the next band.
+/// lines of each row. A row's last line may reach into the next band. Meanwhile that is fetched, a
+/// column after another, which memory serves faster than all of them side by side.
 template <typename T>
 void stream_bands(std::byte* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
                   TileSize size) {
@@ -190,18 +199,30 @@ void stream_bands(std::byte* to, std::int64_t to_stride, const T* from, std::int
   alignas(64) T staged[most_rows][band + line];
   for (std::int64_t left = 0; left < size.columns; left += band) {
     const std::int64_t columns = std::min(reach, size.columns - left);
+    std::int64_t fetched_column = left + reach;
+    std::int64_t fetched = 0;
     for (std::int64_t top = 0; top < size.rows; top += most_rows) {
       const std::int64_t rows = std::min(most_rows, size.rows - top);
-      // The columns may all fall into one set of the first-level cache.
-      copy_transposing<2>(staged[0], band + line, from + left * from_stride + top, from_stride,
-                          {rows, columns}, 4 * line);
+      copy_transposing<false>(staged[0], band + line, from + left * from_stride + top, from_stride,
+                              {rows, columns});
       for (std::int64_t row = 0; row < rows; ++row) {
+        for (std::int64_t i = 0; i < band / line; ++i, fetched += line) {
+          if (fetched >= size.rows) {
+            prefetch<2>(from, fetched_column++ * from_stride + size.rows - 1);
+            fetched = 0;
+          }
+          prefetch<2>(from, fetched_column * from_stride + fetched);
+        }
         std::byte* const run = to + ((top + row) * to_stride + left) * width;
         const std::int64_t lead = bytes_to_boundary(run, 64);
         const std::int64_t begin = left == 0 ? 0 : lead;
         const std::int64_t end = std::min(band * width + lead, columns * width);
-        if (begin < end)
-          stream_bytes(run + begin, reinterpret_cast<std::byte*>(staged[row]) + begin, end - begin);
+        const std::byte* const turned = reinterpret_cast<std::byte*>(staged[row]) + begin;
+        if (begin == lead && end - begin == band * width) {
+          stream_lines<band / line>(run + begin, turned);
+        } else if (begin < end) {
+          stream_bytes(run + begin, turned, end - begin);
+        }
       }
     }
   }

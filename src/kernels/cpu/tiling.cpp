@@ -18,8 +18,8 @@ constexpr std::int64_t long_row = 192;
 constexpr std::int64_t most_in_place = 16 * 1024;
 constexpr std::int64_t large_copy = 1024 * 1024;
 /// The tile of a streamed transposition, measured on Zen 4, and how many keep all threads busy.
-constexpr std::int64_t streamed_rows = 512;
-constexpr std::int64_t streamed_row_bytes = 2 * kibibyte;
+constexpr std::int64_t streamed_rows = 256;
+constexpr std::int64_t streamed_row_bytes = 4 * kibibyte;
 constexpr std::int64_t fewest_streamed_tiles = 16;
 /// The least work, in additions, that pays for handing a task to another thread.
 constexpr std::int64_t task_cost = 96 * 1024;
@@ -210,8 +210,8 @@ class Tiler {
     const std::int64_t rows = shape_[tiling_.row_axis];
     const std::int64_t columns = shape_[tiling_.column_axis];
     if (launch_.operands[load.slot].strides[tiling_.row_axis] != 1 ||
-        launch_.operands[store.slot].strides[tiling_.column_axis] != 1 ||
-        rows < streamed_rows / 2 || columns * load.size < shortest_streamed_bytes ||
+        launch_.operands[store.slot].strides[tiling_.column_axis] != 1 || rows < streamed_rows ||
+        columns * load.size < shortest_streamed_bytes ||
         element_count(shape_) <
             fewest_streamed_tiles * streamed_rows * streamed_row_bytes / load.size)
       return;
