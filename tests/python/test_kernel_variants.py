@@ -172,6 +172,18 @@ def test_reductions_of_views():
             assert_exact(x[view].T.min(axis=axis), a[view].T.min(axis=axis))
 
 
+@pytest.mark.parametrize("dtype", [mx.float32, mx.int32], ids=str)
+@pytest.mark.parametrize("shape", [(3, 350, 200), (2, 9, 9001), (2, 2, 40_000)], ids=str)
+def test_long_rows_that_are_folded_where_they_lie(shape, dtype):
+    a = whole(shape, top=9)
+    x = put(a, dtype, 1)
+    for view in (np.s_[:], np.s_[:, ::-1, 3:], np.s_[::2, 1:]):
+        y, b = x[view], a[view]
+        for axis in (2, (0, 2), None):
+            assert_exact(y.sum(axis) - y.max(axis), b.sum(axis) - b.max(axis))
+        assert_exact(y.sum(2) + y[..., 0], b.sum(2) + b[..., 0])
+
+
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 def test_rows_of_several_passes(dtype):
     lengths = (1, 2, 5, 32, 100, 257, 2048, 8191, 40_003)
@@ -255,6 +267,17 @@ def test_a_batch_longer_than_a_grid():
 def test_float32_products_keep_every_bit(rows):
     a = normal((rows, 256), mx.float32)
     assert_exact(put(a, mx.float32) @ put(np.eye(256), mx.float32), a)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("m", "k", "n"), [(64, 40000, 48), (300, 6000, 260)])
+def test_a_product_whose_depth_is_split_is_accurate_and_repeats(m, k, n):
+    a, b = normal((m, k), mx.float32), normal((k, n), mx.float32, seed=1)
+    x, y = put(a, mx.float32), put(b, mx.float32)
+    first = values(x @ y)
+    np.testing.assert_allclose(first, a @ b, rtol=0, atol=TOLERANCE[mx.float32] * k**0.5)
+    for _ in range(5):
+        assert_exact(x @ y, first)
 
 
 @pytest.mark.heavy

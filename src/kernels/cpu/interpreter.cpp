@@ -410,7 +410,9 @@ class Interpreter {
     const Value& value = values_[step.args[0]];
     const std::byte* in = value.source.data;
     if (tiling_.folds_in_place) {  // The stride is then that of the rows.
-      step.fold_columns(out, in, size_.rows, value.source.stride, size_.columns);
+      tiling_.reduces_columns()
+          ? step.fold(out, in, size_.rows, size_.columns)
+          : step.fold_columns(out, in, size_.rows, value.source.stride, size_.columns);
       return out;
     }
     if (value.uniform()) {

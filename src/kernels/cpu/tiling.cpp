@@ -16,6 +16,8 @@ constexpr std::int64_t register_budget_bytes = 16 * kibibyte;
 constexpr std::int64_t long_row = 192;
 /// The size of a tile that is only read where it lies.
 constexpr std::int64_t most_in_place = 16 * 1024;
+/// The same for whole rows, if it needs no register. Memory stands idle between two tiles.
+constexpr std::int64_t most_without_registers = 64 * 1024;
 constexpr std::int64_t large_copy = 1024 * 1024;
 /// The tile of a streamed transposition, measured on Zen 4, and how many keep all threads busy.
 constexpr std::int64_t streamed_rows = 256;
@@ -245,19 +247,25 @@ class Tiler {
     const std::int64_t length = shape_[tiling_.column_axis];
     const bool one_run = launch_.reduced_rank == 1;
     const Schedule& whole = program_.whole;
-    if (one_run && length >= long_row &&
-        length <= (program_.passes > 1 ? largest_tile(whole, true) : best_tile(whole, true))) {
+    tiling_.folds_in_place =
+        program_.only_folds_loads && length >= long_row && has_adjacent_columns();
+    const std::int64_t longest_whole = tiling_.folds_in_place ? most_in_place
+                                       : program_.passes > 1  ? largest_tile(whole, true)
+                                                              : best_tile(whole, true);
+    if (one_run && length >= long_row && length <= longest_whole) {
       tiling_.row_axis = tiling_.kept_rank - 1;
       tiling_.tile.columns = length;
-      if (program_.passes == 1 && has_dense_rows())
-        tiling_.tile.rows = rows_that_fit(
-            std::min(whole.element_registers <= 2 ? most_in_place : 2 * best_tile(whole, false),
-                     largest_tile(whole, false)));
+      if (program_.passes > 1 || !has_dense_rows()) return;
+      const std::int64_t capacity =
+          std::min(whole.element_registers <= 2 ? most_in_place : 2 * best_tile(whole, false),
+                   largest_tile(whole, false));
+      tiling_.tile.rows = rows_that_fit(tiling_.folds_in_place ? most_without_registers : capacity);
       return;
     }
     tiling_.streamed = !one_run || length >= long_row || length > largest_tile(whole, false);
     const Schedule& schedule = tiling_.streamed ? program_.streamed : whole;
-    const std::int64_t capacity = best_tile(schedule, length >= long_row);
+    const std::int64_t capacity =
+        tiling_.folds_in_place ? most_in_place : best_tile(schedule, length >= long_row);
     tiling_.row_axis = stacking_axis(0, tiling_.kept_rank);
     tiling_.tile.columns = tiling_.streamed ? piece_of(length, capacity) : length;
     if (length < long_row) tiling_.tile.rows = rows_that_fit(capacity);

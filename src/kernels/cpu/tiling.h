@@ -20,7 +20,8 @@ struct Tiling {
   int column_axis = 0;
   TileSize tile;  ///< Tiles at the far edges are smaller.
   bool streamed = false;
-  /// The tile is read where it lies, whatever the stride of its rows, and has no registers.
+  /// The tile is read where it lies, and has no registers. Its rows may have any stride, unless
+  /// they are what is folded.
   bool folds_in_place = false;
   /// The tile goes from one operand to the other by `stream_transposed`, and has no registers.
   bool streams_transposed = false;
