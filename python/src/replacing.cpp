@@ -59,14 +59,13 @@ class Replacement {
 
   void place(nb::handle branch, nb::object key, const nb::object& value) {
     const nb::object old = item_of(branch, key);
+    const bool is_tree = !is_leaf(value) && is_branch(value);
     path_.push_back(key);
     if (is_leaf(value) && is_leaf(old)) {
       changes_.push_back({nb::borrow(branch), key, value});
-    } else if (is_leaf(value) || !is_branch(value)) {
-      refuse_if_strict(old, value);
-    } else if (is_branch(old)) {
+    } else if (is_tree && is_branch(old)) {
       collect(old, value);
-    } else if (nb::len(value) != 0) {
+    } else if (!is_tree || nb::len(value) != 0) {
       refuse_if_strict(old, value);
     }
     path_.pop_back();

@@ -24,7 +24,7 @@ HWY_INLINE void mix_both_ways(Square& s, const Mix& mix) {
   FERRULE_UNROLL
   for (int i = 0; i < 4; ++i) mix(s[0][i], s[1][i], s[2][i], s[3][i]);
   FERRULE_UNROLL
-  for (int i = 0; i < 4; ++i) mix(s[i][0], s[i][1], s[i][2], s[i][3]);
+  for (auto& row : s) mix(row[0], row[1], row[2], row[3]);
 }
 
 /// The three taps come first.
