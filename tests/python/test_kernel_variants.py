@@ -173,7 +173,9 @@ def test_reductions_of_views():
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.int32], ids=str)
-@pytest.mark.parametrize("shape", [(3, 350, 200), (2, 9, 9001), (2, 2, 40_000)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 350, 200), (2, 23, 1030), (2, 9, 9001), (2, 2, 40_000)], ids=str
+)
 def test_long_rows_that_are_folded_where_they_lie(shape, dtype):
     a = whole(shape, top=9)
     x = put(a, dtype, 1)
@@ -182,6 +184,20 @@ def test_long_rows_that_are_folded_where_they_lie(shape, dtype):
         for axis in (2, (0, 2), None):
             assert_exact(y.sum(axis) - y.max(axis), b.sum(axis) - b.max(axis))
         assert_exact(y.sum(2) + y[..., 0], b.sum(2) + b[..., 0])
+
+
+@pytest.mark.parametrize("length", [1030, 8192, 9001])
+def test_rows_that_are_folded_side_by_side_stay_apart(length):
+    a = whole((23, length))
+    rows = np.arange(0, 23, 2)
+    a[rows, np.linspace(0, length - 1, len(rows), dtype=int)] = [np.nan, 50, -50, np.inf] * 3
+    x = put(a, mx.float32)
+    for name in ("max", "min", "sum"):
+        assert_exact(getattr(x, name)(1), getattr(a, name)(1))
+    assert_exact((x * x).sum(1), (a * a).sum(1))
+
+    alike = put(np.tile(normal(length, mx.float32), (23, 1)), mx.float32)
+    assert len(set(alike.sum(1).tolist())) == 1
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)

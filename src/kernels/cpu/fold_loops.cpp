@@ -1,4 +1,5 @@
 // The loops that reduce float32 and int32.
+#include "base/sizes.h"
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/targets.h"
 
@@ -20,48 +21,112 @@ constexpr T identity() {
   return op == MapOp::Add ? 0 : op == MapOp::Multiply ? 1 : op == MapOp::Maximum ? lowest : highest;
 }
 
-/// Folds a run to one vector. Each lane adds at most 16 terms, and then the sums of such blocks.
-template <MapOp op, bool Squares = false, typename T>
-HWY_INLINE Vector<T> fold_to_vector(const T* in, std::int64_t count) {
+/// Memory serves one thread faster if it reads several runs at once: by 1.3 times on Zen 3.
+constexpr int runs_at_once = 4;
+/// In elements. Shorter runs are over before the processor sees that they are runs.
+constexpr std::int64_t shortest_run = 1024;
+
+template <MapOp op, typename V>
+HWY_INLINE V fold_four(const V (&v)[4]) {
+  return apply<op>(apply<op>(v[0], v[1]), apply<op>(v[2], v[3]));
+}
+
+/// Folds each run to one vector. A lane adds at most 64 terms, and then the sums of such blocks.
+template <MapOp op, bool Squares, int Runs, typename T>
+HWY_INLINE void fold_with_care(Rows<const T> in, std::int64_t count, Vector<T> (&totals)[Runs]) {
   constexpr std::int64_t step = 4 * lanes<T>;
   const Vector<T> neutral = splat(identity<op, T>());
   const auto term = [](Vector<T> v) FERRULE_INLINE_LAMBDA { return Squares ? hn::Mul(v, v) : v; };
-  Vector<T> total = neutral;
+  FERRULE_UNROLL
+  for (Vector<T>& total : totals) total = neutral;
   std::int64_t i = 0;
   while (i + step <= count) {
-    Vector<T> sums[4] = {neutral, neutral, neutral, neutral};
+    Vector<T> sums[Runs];
+    FERRULE_UNROLL
+    for (Vector<T>& sum : sums) sum = neutral;
     for (const std::int64_t end = std::min(count, i + 16 * step); i + step <= end; i += step) {
       FERRULE_UNROLL
-      for (int j = 0; j < 4; ++j) sums[j] = apply<op>(sums[j], term(load(in + i + j * lanes<T>)));
+      for (int run = 0; run < Runs; ++run) {
+        Vector<T> terms[4];
+        FERRULE_UNROLL
+        for (int j = 0; j < 4; ++j) terms[j] = term(load(in[run] + i + j * lanes<T>));
+        sums[run] = apply<op>(sums[run], fold_four<op>(terms));
+      }
     }
-    total = apply<op>(total, apply<op>(apply<op>(sums[0], sums[1]), apply<op>(sums[2], sums[3])));
+    FERRULE_UNROLL
+    for (int run = 0; run < Runs; ++run) totals[run] = apply<op>(totals[run], sums[run]);
   }
   for (; i < count; i += lanes<T>) {
     const auto inside = hn::FirstN(Tag<T>(), std::min(count - i, lanes<T>));
-    total = apply<op>(total, hn::IfThenElse(inside, term(load_up_to(in + i, count - i)), neutral));
+    FERRULE_UNROLL
+    for (int run = 0; run < Runs; ++run) {
+      const Vector<T> rest = term(load_up_to(in[run] + i, count - i));
+      totals[run] = apply<op>(totals[run], hn::IfThenElse(inside, rest, neutral));
+    }
   }
-  return total;
 }
 
-/// The same for the largest or smallest float. The processor's own instruction may drop a NaN, so a
-/// sum runs beside it, and only if that is NaN is the run folded with care.
-template <MapOp op>
-HWY_INLINE Floats extreme_to_vector(const float* in, std::int64_t count) {
+/// The same for the largest or smallest float, by the processor's own instruction. That may drop a
+/// NaN, so a sum runs beside it, and if that is NaN this returns false.
+template <MapOp op, int Runs>
+HWY_INLINE bool find_extremes(Rows<const float> in, std::int64_t count, Floats (&best)[Runs]) {
   constexpr std::int64_t width = lanes<float>;
-  if (count < 4 * width) return fold_to_vector<op>(in, count);
   const auto pick = [](Floats a, Floats b) FERRULE_INLINE_LAMBDA {
     return op == MapOp::Maximum ? hn::Max(a, b) : hn::Min(a, b);
   };
-  Floats best = load(in);
+  FERRULE_UNROLL
+  for (int run = 0; run < Runs; ++run) best[run] = load(in[run]);
   Floats sum = splat(0.0F);
   for (std::int64_t i = 0; i < count; i += 4 * width) {
-    const float* from = in + std::min(i, count - 4 * width);
-    const Floats v[] = {load(from), load(from + width), load(from + 2 * width),
-                        load(from + 3 * width)};
-    best = pick(best, pick(pick(v[0], v[1]), pick(v[2], v[3])));
-    sum = hn::Add(sum, hn::Add(hn::Add(v[0], v[1]), hn::Add(v[2], v[3])));
+    FERRULE_UNROLL
+    for (int run = 0; run < Runs; ++run) {
+      const float* from = in[run] + std::min(i, count - 4 * width);
+      const Floats v[] = {load(from), load(from + width), load(from + 2 * width),
+                          load(from + 3 * width)};
+      best[run] = pick(best[run], pick(pick(v[0], v[1]), pick(v[2], v[3])));
+      sum = hn::Add(sum, fold_four<MapOp::Add>(v));
+    }
   }
-  return hn::AllFalse(float_tag, hn::IsNaN(sum)) ? best : fold_to_vector<op>(in, count);
+  return hn::AllFalse(float_tag, hn::IsNaN(sum));
+}
+
+/// A run's result does not depend on how many are folded with it.
+template <MapOp op, bool Squares, int Runs, typename T>
+HWY_INLINE void fold_runs(Rows<const T> in, std::int64_t count, Vector<T> (&totals)[Runs]) {
+  if constexpr (std::is_same_v<T, float> && (op == MapOp::Maximum || op == MapOp::Minimum)) {
+    if (count >= 4 * lanes<T> && find_extremes<op>(in, count, totals)) return;
+  }
+  fold_with_care<op, Squares>(in, count, totals);
+}
+
+template <MapOp op, bool Squares, typename T>
+HWY_INLINE Vector<T> fold_run(const T* in, std::int64_t count) {
+  Vector<T> total[1];
+  fold_runs<op, Squares>(Rows<const T>{in, 0}, count, total);
+  return total[0];
+}
+
+/// Folds each of at most a vector's worth of rows to one vector.
+template <MapOp op, bool Squares, typename T>
+HWY_INLINE void fold_rows(Rows<const T> in, std::int64_t rows, Vector<T>* folded) {
+  const std::int64_t columns = in.stride;
+  const bool is_long = columns >= 2 * runs_at_once * shortest_run;
+  const std::int64_t part = is_long ? round_down(columns / runs_at_once, granule) : columns;
+  const std::int64_t groups = is_long ? rows : columns >= shortest_run ? rows / runs_at_once : 0;
+  for (std::int64_t i = 0; i < groups; ++i) {
+    // The runs are the parts of a long row, or else rows that the next group's continue.
+    Vector<T> totals[runs_at_once];
+    fold_runs<op, Squares>(Rows<const T>{in[i], is_long ? part : groups * columns}, part, totals);
+    if (is_long) {
+      const std::int64_t done = runs_at_once * part;
+      folded[i] =
+          apply<op>(fold_four<op>(totals), fold_run<op, Squares>(in[i] + done, columns - done));
+    } else {
+      for (int run = 0; run < runs_at_once; ++run) folded[i + run * groups] = totals[run];
+    }
+  }
+  for (std::int64_t i = is_long ? rows : groups * runs_at_once; i < rows; ++i)
+    folded[i] = fold_run<op, Squares>(in[i], columns);
 }
 
 /// Folds neighbouring lanes: those of `a` go to the lower half, and those of `b` to the upper.
@@ -96,13 +161,7 @@ void fold_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int6
   for (std::int64_t row = 0; row < rows; row += lanes<T>) {
     const std::int64_t taken = std::min(lanes<T>, rows - row);
     Vector<T> folded[lanes<T>];
-    for (std::int64_t i = 0; i < taken; ++i) {
-      if constexpr (std::is_same_v<T, float> && (op == MapOp::Maximum || op == MapOp::Minimum)) {
-        folded[i] = extreme_to_vector<op>(from + (row + i) * columns, columns);
-      } else {
-        folded[i] = fold_to_vector<op, Squares>(from + (row + i) * columns, columns);
-      }
-    }
+    fold_rows<op, Squares>(Rows<const T>{from + row * columns, columns}, taken, folded);
     std::int64_t live = taken;
     for (std::int64_t width = lanes<T>; width > 1; width /= 2, live = (live + 1) / 2) {
       for (std::int64_t i = 0; i < live; i += 2) {
