@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -24,30 +25,42 @@ class Lookahead {
     const auto now = reinterpret_cast<std::uintptr_t>(tile);
     const std::uintptr_t before = std::exchange(earlier_[slot], now);
     const std::uintptr_t step = before != 0 ? now - before : count * element_bytes;
-    if (step != 0) next_[count_++] = {now + step, element_bytes};
+    if (step == 0) return;
+    next_[count_++] = {now + step, element_bytes};
+    widest_bytes_ = count_ == 1 ? element_bytes : std::max(widest_bytes_, element_bytes);
   }
 
-  /// Asks for the elements from `begin` to `end` of each next tile, which need not exist.
+  /// Asks for the elements from `begin` to `end` of each next tile, which need not exist. The tiles
+  /// take turns, as memory serves several runs at once faster than one after another.
   void fetch(std::int64_t begin, std::int64_t end) const {
-    constexpr std::size_t line_bytes = 64;
-    for (int i = 0; i < count_; ++i) {
-      const auto [first, size] = next_[i];
-      for (std::uintptr_t at = first + begin * size; at < first + end * size; at += line_bytes) {
-        // Into the second cache: the first is full of this tile.
-        __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
-        asm volatile("");  // Or g++ drops the loop, as one without effect.
-      }
+    if (count_ == 0) return;
+    const auto step = static_cast<std::int64_t>(line_bytes >> std::countr_zero(widest_bytes_));
+    if (count_ == 1) {
+      for (const Tile only = next_[0]; begin < end; begin += step) only.fetch(begin);
+      return;
+    }
+    for (; begin < end; begin += step) {
+      for (int i = 0; i < count_; ++i) next_[i].fetch(begin);
     }
   }
 
  private:
+  static constexpr std::size_t line_bytes = 64;
+
   struct Tile {
     std::uintptr_t first;
     std::size_t element_bytes;
+
+    void fetch(std::int64_t element) const {
+      // Into the second cache: the first is full of this tile.
+      __builtin_prefetch(reinterpret_cast<const void*>(first + element * element_bytes), 0, 2);
+      asm volatile("");  // Or g++ drops the loop around it, as one without effect.
+    }
   };
   std::array<std::uintptr_t, max_program_operands> earlier_{};
   std::array<Tile, max_program_operands> next_;
   int count_ = 0;
+  std::size_t widest_bytes_ = 1;
 };
 
 }  // namespace ferrule::detail::cpu
