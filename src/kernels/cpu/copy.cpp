@@ -184,35 +184,58 @@ HWY_INLINE void stream_lines(std::byte* to, const std::byte* from) {
   }
 }
 
-/// It goes down a band of columns, so that each is read in order, and writes a few whole cache
-/// lines of each row. A row's last line may reach into the next band. Meanwhile that is fetched, a
-/// column after another, which memory serves faster than all of them side by side.
+/// Goes down a few columns at a time, which memory serves faster than a whole band side by side.
 template <typename T>
+class ColumnFetcher {
+ public:
+  ColumnFetcher(Rows<const T> columns, std::int64_t first, std::int64_t length)
+      : columns_(columns), length_(length), first_(first) {}
+
+  HWY_INLINE void fetch_line() {
+    prefetch<2>(columns_.data, (first_ + turn_) * columns_.stride + done_);
+    if (++turn_ < at_once) return;
+    turn_ = 0;
+    done_ += 64 / sizeof(T);
+    if (done_ < length_) return;
+    done_ = 0;
+    // A column that does not start a line ends in one more.
+    for (const std::int64_t end = first_ + at_once; first_ < end; ++first_)
+      prefetch<2>(columns_.data, first_ * columns_.stride + length_ - 1);
+  }
+
+ private:
+  /// Measured on Zen 4 and on Zen 3.
+  static constexpr int at_once = lanes<float> >= 16 ? 1 : 4;
+
+  Rows<const T> columns_;
+  std::int64_t length_;
+  std::int64_t first_;
+  std::int64_t done_ = 0;
+  int turn_ = 0;
+};
+
+/// It goes down a band of columns, so that each is read in order, and writes a few whole cache
+/// lines of each row. A row's last line may reach into the next band, which is fetched meanwhile.
+template <std::int64_t Columns, typename T>
 void stream_bands(std::byte* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
                   TileSize size) {
   constexpr std::int64_t width = sizeof(T);
   constexpr std::int64_t line = 64 / width;
-  constexpr std::int64_t band = std::max<std::int64_t>(64, 2 * line);
+  constexpr std::int64_t band = std::max(Columns, 2 * line);
   constexpr std::int64_t most_rows = std::max<std::int64_t>(16, line);
   const bool rows_start_lines = bytes_to_boundary(to, 64) == 0 && to_stride % line == 0;
   const std::int64_t reach = rows_start_lines ? band : band + line;
   alignas(64) T staged[most_rows][band + line];
   for (std::int64_t left = 0; left < size.columns; left += band) {
     const std::int64_t columns = std::min(reach, size.columns - left);
-    std::int64_t fetched_column = left + reach;
-    std::int64_t fetched = 0;
+    ColumnFetcher<T> next({from, from_stride}, left + reach, size.rows);
     for (std::int64_t top = 0; top < size.rows; top += most_rows) {
       const std::int64_t rows = std::min(most_rows, size.rows - top);
       copy_transposing<false>(staged[0], band + line, from + left * from_stride + top, from_stride,
                               {rows, columns});
       for (std::int64_t row = 0; row < rows; ++row) {
-        for (std::int64_t i = 0; i < band / line; ++i, fetched += line) {
-          if (fetched >= size.rows) {
-            prefetch<2>(from, fetched_column++ * from_stride + size.rows - 1);
-            fetched = 0;
-          }
-          prefetch<2>(from, fetched_column * from_stride + fetched);
-        }
+        FERRULE_UNROLL
+        for (std::int64_t i = 0; i < band / line; ++i) next.fetch_line();
         std::byte* const run = to + ((top + row) * to_stride + left) * width;
         const std::int64_t lead = bytes_to_boundary(run, 64);
         const std::int64_t begin = left == 0 ? 0 : lead;
@@ -231,7 +254,10 @@ void stream_bands(std::byte* to, std::int64_t to_stride, const T* from, std::int
 void stream_any_tile(std::byte* to, std::int64_t to_stride, const std::byte* from,
                      std::int64_t from_stride, TileSize size, std::size_t element_bytes) {
   visit_width(element_bytes, [&]<typename T>(std::type_identity<T>) {
-    stream_bands(to, to_stride, reinterpret_cast<const T*>(from), from_stride, size);
+    // Rows that are a multiple of a page apart are written slowly, unless in longer runs.
+    const auto stream = to_stride * sizeof(T) % 4096 == 0 ? &stream_bands<64, T>
+                                                          : &stream_bands<4 * lanes<float>, T>;
+    stream(to, to_stride, reinterpret_cast<const T*>(from), from_stride, size);
   });
 }
 
