@@ -103,8 +103,8 @@ void attend(const AttentionJob& job, std::int64_t group, std::int64_t part, floa
   for (std::int64_t first = part * plan.part_keys; first < end; first += block_keys) {
     const std::int64_t taken = std::min(block_keys, end - first);
     for (std::int64_t key = 0; key < taken; key += dot_group) {
-      dot_rows(Rows<const float>{queries, max_head_size}, count, keys.from(first + key),
-               taken - key, shape.key_size, scores.from(0, key));
+      dot_rows<true>(Rows<const float>{queries, max_head_size}, count, keys.from(first + key),
+                     taken - key, shape.key_size, scores.from(0, key));
     }
     for (std::int64_t c = 0; c < count; ++c) {
       mask_scores<T>(job, columns[c], first, taken, scores[c]);

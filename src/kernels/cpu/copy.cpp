@@ -204,8 +204,7 @@ class ColumnFetcher {
   }
 
  private:
-  /// Measured on Zen 4 and on Zen 3.
-  static constexpr int at_once = lanes<float> >= 16 ? 1 : 4;
+  static constexpr int at_once = reads_one_run ? 1 : 4;
 
   Rows<const T> columns_;
   std::int64_t length_;

@@ -38,7 +38,7 @@ HWY_INLINE void store_sums(const V (&v)[dot_group], hn::TFromV<V>* to) {
 
 /// out[i][j] = dot(x[i], w[j]) for `Count` rows of x and `taken` of w, at most `dot_group`. It
 /// writes a whole group of columns.
-template <int Count, typename X, typename T>
+template <bool Fetches, int Count, typename X, typename T>
 HWY_INLINE void dot_rows(Rows<const X> x, Rows<const T> w, std::int64_t taken, std::int64_t depth,
                          Rows<Wide<T>> out) {
   const T* weights[dot_group];
@@ -59,7 +59,8 @@ HWY_INLINE void dot_rows(Rows<const X> x, Rows<const T> w, std::int64_t taken, s
     for (int i = 0; i < Count; ++i) inputs[i] = load_up_to(x[i] + at, count);
     FERRULE_UNROLL
     for (int j = 0; j < dot_group; ++j) {
-      prefetch<2>(w.data, dot_group * w.stride + j * fetched.row + at * fetched.column);
+      if constexpr (Fetches)
+        prefetch<2>(w.data, dot_group * w.stride + j * fetched.row + at * fetched.column);
       const Vector<T> weight = load_up_to(weights[j] + at, count);
       FERRULE_UNROLL
       for (int i = 0; i < Count; ++i) sums[i][j] = hn::MulAdd(inputs[i], weight, sums[i][j]);
@@ -73,18 +74,18 @@ HWY_INLINE void dot_rows(Rows<const X> x, Rows<const T> w, std::int64_t taken, s
 }
 
 /// The same for any number of rows of x.
-template <typename X, typename T>
+template <bool Fetches, typename X, typename T>
 HWY_INLINE void dot_rows(Rows<const X> x, std::int64_t count, Rows<const T> w, std::int64_t taken,
                          std::int64_t depth, Rows<Wide<T>> out) {
   constexpr int most = vector_registers == 32 ? 4 : 2;
   for (std::int64_t i = 0; i < count; i += most) {
     if (count - i == 1) {
-      dot_rows<1>(x.from(i), w, taken, depth, out.from(i));
+      dot_rows<Fetches, 1>(x.from(i), w, taken, depth, out.from(i));
     } else if (most == 2 || count - i == 2) {
-      dot_rows<2>(x.from(i), w, taken, depth, out.from(i));
+      dot_rows<Fetches, 2>(x.from(i), w, taken, depth, out.from(i));
     } else if constexpr (most == 4) {
-      if (count - i == 3) return dot_rows<3>(x.from(i), w, taken, depth, out.from(i));
-      dot_rows<4>(x.from(i), w, taken, depth, out.from(i));
+      if (count - i == 3) return dot_rows<Fetches, 3>(x.from(i), w, taken, depth, out.from(i));
+      dot_rows<Fetches, 4>(x.from(i), w, taken, depth, out.from(i));
     }
   }
 }

@@ -19,18 +19,24 @@ void dots_of(const Product& product, const ProductBlock& block) {
   const Rows<const T> x{reinterpret_cast<const T*>(block.a), product.a.row};
   const Rows<const T> w{reinterpret_cast<const T*>(block.b), product.b.column};
   auto* out = reinterpret_cast<T*>(block.out);
-  for (std::int64_t column = 0; column < block.n; column += dot_group) {
-    const std::int64_t taken = std::min<std::int64_t>(dot_group, block.n - column);
+  const std::int64_t groups = ceil_div(block.n, dot_group);
+  // A group's columns are neighbours, or else each is followed in memory by one of the next group.
+  const std::int64_t gap = reads_one_run ? 1 : groups;
+  for (std::int64_t group = 0; group < groups; ++group) {
+    const std::int64_t first = reads_one_run ? group * dot_group : group;
+    const std::int64_t taken = std::min<std::int64_t>(dot_group, ceil_div(block.n - first, gap));
     Wide<T> totals[2 * few_rows * dot_group];
     Wide<T> later[2 * few_rows * dot_group];
     for (std::int64_t at = 0; at < block.k; at += longest) {
-      dot_rows(x.from(0, at), block.m, w.from(column, at), taken, std::min(longest, block.k - at),
-               {at == 0 ? totals : later, dot_group});
+      dot_rows<reads_one_run>(x.from(0, at), block.m, Rows<const T>{w[first] + at, gap * w.stride},
+                              taken, std::min(longest, block.k - at),
+                              {at == 0 ? totals : later, dot_group});
       for (std::int64_t i = 0; at > 0 && i < block.m * dot_group; ++i) totals[i] += later[i];
     }
     for (std::int64_t i = 0; i < block.m; ++i) {
       for (std::int64_t j = 0; j < taken; ++j) {
-        out[i * product.out.row + (column + j) * product.out.column] = T(totals[i * dot_group + j]);
+        out[i * product.out.row + (first + j * gap) * product.out.column] =
+            T(totals[i * dot_group + j]);
       }
     }
   }
