@@ -34,6 +34,7 @@ struct BlasApi {
   static constexpr int allocation_failed = 3;
   static constexpr int not_supported = 15;
   static constexpr std::uint32_t reduce_in_compute_type = 2;
+  static constexpr std::uint32_t reduce_in_any_way = 7;
 
   struct Heuristic {
     Algorithm algorithm;

@@ -96,6 +96,7 @@ TEST_CASE("cuda: cuBLASLt's declarations are NVIDIA's") {
   SAME(BlasApi::allocation_failed, CUBLAS_STATUS_ALLOC_FAILED);
   SAME(BlasApi::not_supported, CUBLAS_STATUS_NOT_SUPPORTED);
   SAME(BlasApi::reduce_in_compute_type, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  SAME(BlasApi::reduce_in_any_way, CUBLASLT_REDUCTION_SCHEME_MASK);
   SAME(sizeof(BlasApi::Heuristic), sizeof(cublasLtMatmulHeuristicResult_t));
   SAME(offsetof(BlasApi::Heuristic, workspace_bytes),
        offsetof(cublasLtMatmulHeuristicResult_t, workspaceSize));

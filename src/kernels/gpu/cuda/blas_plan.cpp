@@ -41,7 +41,12 @@ BlasApi::DataType data_type(Dtype dtype) {
 // the most that NVIDIA recommends.
 std::uint64_t workspace_limit(const BlasProblem& problem) {
   const std::size_t elements = problem.k * (problem.m + problem.n) + problem.m * problem.n;
-  return std::clamp(elements * size_of(problem.dtype) / 16, 4 * mebibyte, 32 * mebibyte);
+  return std::clamp(elements * size_of(problem.dtype) / 4, 4 * mebibyte, 32 * mebibyte);
+}
+
+// The other schemes add up parts of the depth in the output's type, where 16 bits lose precision.
+std::uint32_t reduction_schemes(Dtype dtype) {
+  return is_half(dtype) ? BlasApi::reduce_in_compute_type : BlasApi::reduce_in_any_way;
 }
 
 }  // namespace
@@ -104,8 +109,7 @@ void BlasPlan::choose_algorithm(const BlasProblem& problem) {
   const Owned<BlasApi::Preference> preference(made, blas().preference_destroy);
   using enum BlasApi::PreferenceAttribute;
   set(blas().preference_set, made, WorkspaceBytes, workspace_limit(problem));
-  // The other schemes add up parts of the depth in the output's type.
-  set(blas().preference_set, made, ReductionSchemes, BlasApi::reduce_in_compute_type);
+  set(blas().preference_set, made, ReductionSchemes, reduction_schemes(problem.dtype));
   set(blas().preference_set, made, AlignmentA, problem.b.alignment_bytes);
   set(blas().preference_set, made, AlignmentB, problem.a.alignment_bytes);
   set(blas().preference_set, made, AlignmentC, problem.out.alignment_bytes);
