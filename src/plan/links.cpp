@@ -32,7 +32,7 @@ class Linker {
       note_reads(steps_[first], first);
       if (is_finished_by_next(first)) {
         link(steps_[end++], Step::Link::Finishes, first);
-      } else if (steps_[first].device != cpu) {
+      } else if (steps_[first].device != cpu || steps_[first].fused) {
         end = gather_like(first);
       }
       for (std::size_t id = first; id < end; ++id) {

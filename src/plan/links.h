@@ -4,6 +4,8 @@
 // A link is an offer: the steps stay apart, each with its memory, and are run apart if a stage ends
 // between them or the device has no kernel for both. So that they can run at once, nothing that a
 // run of linked steps reads is overwritten by a later one of them, or reused before the run ends.
+// On the CPU a run keeps its launches apart, and the link brings enough of them into one stage for
+// each thread to have some.
 #pragma once
 
 #include <vector>
