@@ -75,4 +75,7 @@ struct Command {
 using CommandLoop = void (*)(const Command* commands, std::int64_t first);
 CommandLoop command_loop();
 
+/// With more operands than this, the commands run faster if the processor fetches them unasked.
+int most_fetched_operands();
+
 }  // namespace ferrule::detail::cpu

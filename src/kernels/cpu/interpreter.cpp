@@ -236,7 +236,11 @@ class Interpreter {
         case Action::Store: store(*step); break;
       }
       // A section ends with a Fold or a Store.
-      if (step->is_in_strip && !step[1].is_in_strip) strip_.run(size_.count(), lookahead_);
+      if (!step->is_in_strip || step[1].is_in_strip) continue;
+      // Only a program of one strip reads its operands all the time.
+      if (job_.program->fold_count == 0 && lookahead_.operand_count() > job_.program->most_fetched)
+        lookahead_.clear();
+      strip_.run(size_.count(), lookahead_);
     }
   }
 

@@ -18,7 +18,7 @@ namespace ferrule::detail::cpu {
 class Lookahead {
  public:
   void clear() { count_ = 0; }
-  [[nodiscard]] bool is_empty() const { return count_ == 0; }
+  [[nodiscard]] int operand_count() const { return count_; }
 
   /// An operand's present tile, which is dense.
   void add(int slot, const std::byte* tile, std::size_t element_bytes, std::int64_t count) {

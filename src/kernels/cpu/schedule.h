@@ -96,6 +96,7 @@ struct CompiledProgram {
   explicit CompiledProgram(const Program& program);
 
   CommandLoop commands = command_loop();
+  int most_fetched = most_fetched_operands();
   Schedule whole;
   Schedule streamed;  ///< Empty for a program without rows.
   std::vector<OperandUse> operands;
