@@ -40,7 +40,15 @@ def counting():
     """Gives a dict that is filled with how far each counter has risen."""
     rises, before = {}, ferrule.counters()
     yield rises
-    for name in ("bytes_fetched", "bytes_spilled", "evals_fitted", "plans_built", "dispatches"):
+    names = (
+        "bytes_fetched",
+        "bytes_spilled",
+        "evals_fitted",
+        "plans_built",
+        "stages",
+        "dispatches",
+    )
+    for name in names:
         rises[name] = getattr(ferrule.counters(), name) - getattr(before, name)
 
 

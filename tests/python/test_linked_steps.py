@@ -48,6 +48,26 @@ def test_many_small_updates_each_get_their_own_operands(count, holds):
         assert rises["dispatches"] <= (count + 7) // 8
 
 
+def test_small_updates_share_a_stage_whatever_they_write():
+    values = [normal(i, 1 << 17) for i in range(48)]
+    parameters = placed(*values)
+    updated = [p * 3 for p in parameters]
+    with counting() as rises:
+        mx.eval(updated)
+    assert rises["stages"] == 1
+    np.testing.assert_array_equal(mx.stack(updated), np.stack(values) * 3)
+
+
+def test_small_steps_in_a_run_hold_little_that_could_be_freed():
+    parameters = placed(*(normal(i, 1 << 17) for i in range(48)))
+    turned = [p[::-1] * 3 for p in parameters]
+    del parameters
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(turned)
+    assert mx.get_peak_memory() - before <= 5 << 20
+
+
 def test_a_step_does_not_overwrite_what_one_beside_it_reads():
     values = normal(0, 200_000)
     (x,) = placed(values)
