@@ -59,7 +59,9 @@ def test_small_updates_share_a_stage_whatever_they_write():
 
 
 def test_small_steps_in_a_run_hold_little_that_could_be_freed():
-    parameters = placed(*(normal(i, 1 << 17) for i in range(48)))
+    # Made on the device: a buffer that the host filled is held until the work on it is done.
+    parameters = [mx.arange(1 << 17) + i for i in range(48)]
+    mx.eval(parameters)
     turned = [p[::-1] * 3 for p in parameters]
     del parameters
     mx.reset_peak_memory()
