@@ -106,26 +106,32 @@ HWY_INLINE Vector<T> fold_run(const T* in, std::int64_t count) {
   return total[0];
 }
 
+/// The same, with its parts as the runs.
+template <MapOp op, bool Squares, typename T>
+HWY_INLINE Vector<T> fold_long_run(const T* in, std::int64_t count) {
+  const std::int64_t part = round_down(count / runs_at_once, granule);
+  const std::int64_t done = runs_at_once * part;
+  Vector<T> totals[runs_at_once];
+  fold_runs<op, Squares>(Rows<const T>{in, part}, part, totals);
+  return apply<op>(fold_four<op>(totals), fold_run<op, Squares>(in + done, count - done));
+}
+
 /// Folds each of at most a vector's worth of rows to one vector.
 template <MapOp op, bool Squares, typename T>
 HWY_INLINE void fold_rows(Rows<const T> in, std::int64_t rows, Vector<T>* folded) {
   const std::int64_t columns = in.stride;
-  const bool is_long = columns >= 2 * runs_at_once * shortest_run;
-  const std::int64_t part = is_long ? round_down(columns / runs_at_once, granule) : columns;
-  const std::int64_t groups = is_long ? rows : columns >= shortest_run ? rows / runs_at_once : 0;
-  for (std::int64_t i = 0; i < groups; ++i) {
-    // The runs are the parts of a long row, or else rows that the next group's continue.
-    Vector<T> totals[runs_at_once];
-    fold_runs<op, Squares>(Rows<const T>{in[i], is_long ? part : groups * columns}, part, totals);
-    if (is_long) {
-      const std::int64_t done = runs_at_once * part;
-      folded[i] =
-          apply<op>(fold_four<op>(totals), fold_run<op, Squares>(in[i] + done, columns - done));
-    } else {
-      for (int run = 0; run < runs_at_once; ++run) folded[i + run * groups] = totals[run];
-    }
+  if (columns >= 2 * runs_at_once * shortest_run) {
+    for (std::int64_t i = 0; i < rows; ++i) folded[i] = fold_long_run<op, Squares>(in[i], columns);
+    return;
   }
-  for (std::int64_t i = is_long ? rows : groups * runs_at_once; i < rows; ++i)
+  // Each row of a group is followed in memory by one of the next group.
+  const std::int64_t groups = columns >= shortest_run ? rows / runs_at_once : 0;
+  for (std::int64_t i = 0; i < groups; ++i) {
+    Vector<T> totals[runs_at_once];
+    fold_runs<op, Squares>(Rows<const T>{in[i], groups * columns}, columns, totals);
+    for (int run = 0; run < runs_at_once; ++run) folded[i + run * groups] = totals[run];
+  }
+  for (std::int64_t i = groups * runs_at_once; i < rows; ++i)
     folded[i] = fold_run<op, Squares>(in[i], columns);
 }
 
