@@ -20,8 +20,8 @@ class Hazards {
     });
     if (conflicts) clear();
     for (const BoundArg& arg : args) {
-      if (arg.reach.begin == arg.reach.end) continue;
-      (arg.kind == Arg::Kind::Write ? written_ : read_).push_back(arg.reach);
+      if (arg.reach.begin != arg.reach.end)
+        include(arg.kind == Arg::Kind::Write ? written_ : read_, arg.reach);
     }
     return conflicts;
   }
@@ -32,14 +32,28 @@ class Hazards {
   }
 
  private:
-  static bool meets(const std::vector<AddressRange>& ranges, AddressRange wanted) {
-    return std::any_of(ranges.begin(), ranges.end(), [&](AddressRange range) {
-      return std::max(range.begin, wanted.begin) < std::min(range.end, wanted.end);
-    });
+  /// In order, with a gap between each two.
+  using Ranges = std::vector<AddressRange>;
+
+  static bool meets(const Ranges& ranges, AddressRange wanted) {
+    const auto next = std::ranges::upper_bound(ranges, wanted.begin, {}, &AddressRange::end);
+    return next != ranges.end() && std::max(next->begin, wanted.begin) < wanted.end;
   }
 
-  std::vector<AddressRange> read_;
-  std::vector<AddressRange> written_;
+  static void include(Ranges& ranges, AddressRange added) {
+    const auto first = std::ranges::lower_bound(ranges, added.begin, {}, &AddressRange::end);
+    const auto last =
+        std::ranges::upper_bound(first, ranges.end(), added.end, {}, &AddressRange::begin);
+    if (first == last) {
+      ranges.insert(first, added);
+      return;
+    }
+    *first = {std::min(first->begin, added.begin), std::max(last[-1].end, added.end)};
+    ranges.erase(first + 1, last);
+  }
+
+  Ranges read_;
+  Ranges written_;
 };
 
 }  // namespace ferrule::detail
