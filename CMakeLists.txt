@@ -42,6 +42,9 @@ target_include_directories(ferrule
   PRIVATE src)
 target_link_libraries(ferrule PRIVATE
   hwy::hwy fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+if(TARGET xbyak::xbyak)
+  target_link_libraries(ferrule PRIVATE xbyak::xbyak)
+endif()
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Calls inside the library are direct: making a node is a handful of them.
   target_compile_options(ferrule PRIVATE -fno-semantic-interposition -fno-plt)

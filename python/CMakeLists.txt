@@ -41,7 +41,7 @@ foreach(library hwy::hwy fmt::fmt)
 endforeach()
 
 # The notices of the libraries that go into the package, where the system has them.
-foreach(package libfmt-dev libhwy-dev nlohmann-json3-dev)
+foreach(package libfmt-dev libhwy-dev libxbyak-dev nlohmann-json3-dev)
   install(FILES /usr/share/doc/${package}/copyright DESTINATION ferrule/licenses COMPONENT python
     RENAME ${package}.txt OPTIONAL)
 endforeach()

@@ -44,6 +44,7 @@ case "${1:-}" in
     library fmt/format.h libfmt-dev
     library nlohmann/json.hpp nlohmann-json3-dev
     library doctest/doctest.h doctest-dev
+    if [[ $(uname -m) == x86_64 ]]; then library xbyak/xbyak.h libxbyak-dev; fi
     library zlib.h zlib1g-dev
     if command -v apt-get >/dev/null; then program mpirun openmpi-bin; fi
     python_has 'import ensurepip, venv' python3-venv

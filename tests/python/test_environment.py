@@ -51,6 +51,39 @@ def test_fusion_can_be_turned_off(python):
     assert int(unfused[1]) == int(fused[1]) + 4
 
 
+ANONYMOUS_CODE = """
+def mappings_of_code():
+    return sum(line.split()[1:5:3] == ["r-xp", "0"] for line in open("/proc/self/maps"))
+before = mappings_of_code()
+x = mx.arange(1000.0)
+mx.eval(x)
+print((mx.abs(x - 500) * 2).sum().item(), mappings_of_code() - before)
+"""
+FORBID_NEW_CODE = """
+import ctypes, sys
+if ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))) != 0:  # PR_SET_MDWE
+    print("too old"), sys.exit()
+"""
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or "avx2" not in Path("/proc/cpuinfo").read_text(),
+    reason="nothing is assembled here",
+)
+@pytest.mark.parametrize(
+    ("start", "flag", "has_code"),
+    [("", "1", True), ("", "0", False), (FORBID_NEW_CODE, "1", False)],
+    ids=["on", "off", "forbidden"],
+)
+def test_the_cpu_works_with_or_without_code_of_its_own(python, start, flag, has_code):
+    done = python(start + ANONYMOUS_CODE, FERRULE_ASSEMBLE=flag, FERRULE_DEVICE="cpu")
+    if "too old" in done.stdout:
+        pytest.skip("this kernel cannot forbid new code")
+    total, mappings = done.stdout.split()
+    assert float(total) == 2 * sum(abs(i - 500) for i in range(1000))
+    assert (int(mappings) > 0) == has_code
+
+
 def test_the_profile_is_printed_at_exit(python):
     assert "exp" in python(WORK, FERRULE_PROFILE="yes please").stderr
     assert python(WORK, FERRULE_PROFILE="0").stderr == ""

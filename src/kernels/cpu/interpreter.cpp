@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/thread_pool.h"
+#include "kernels/cpu/assembly/assembled_strip.h"
 #include "kernels/cpu/lookahead.h"
 #include "kernels/cpu/strip.h"
 #include "kernels/cpu/support.h"
@@ -226,6 +227,8 @@ class Interpreter {
   void run(const Section& section) {
     lookahead_.clear();
     for (auto step = section.begin(); step != section.end(); ++step) {
+      if (step->assembled != nullptr && run_assembled(*step->assembled))
+        step += std::ssize(step->assembled->steps());
       switch (step->action) {
         case Action::Scalar: set_uniform(*step, &job_.scalars[step->slot]); break;
         case Action::Load: load(*step); break;
@@ -236,12 +239,15 @@ class Interpreter {
         case Action::Store: store(*step); break;
       }
       // A section ends with a Fold or a Store.
-      if (!step->is_in_strip || step[1].is_in_strip) continue;
-      // Only a program of one strip reads its operands all the time.
-      if (job_.program->fold_count == 0 && lookahead_.operand_count() > job_.program->most_fetched)
-        lookahead_.clear();
-      strip_.run(size_.count(), lookahead_);
+      if (step->is_in_strip && !step[1].is_in_strip) strip_.run(size_.count(), lookahead());
     }
+  }
+
+  const Lookahead& lookahead() {
+    // Only a program of one strip reads its operands all the time.
+    if (job_.program->fold_count == 0 && lookahead_.operand_count() > job_.program->most_fetched)
+      lookahead_.clear();
+    return lookahead_;
   }
 
   void set_uniform(const Step& step, const void* element) {
@@ -358,6 +364,37 @@ class Interpreter {
     values_[step.result] = in_register(body(step.result));
   }
 
+  /// Whether a Map can write its result to the operand that it is stored to.
+  [[nodiscard]] bool stores_directly(const Step& step) const {
+    const int slot = step.destination;
+    return slot >= 0 && is_dense(strides_of(slot, Level::Element), size_) &&
+           !overlaps(slot, step.unread);
+  }
+  [[nodiscard]] bool may_stream(const Step& step) const {
+    return step.ends_with_strip && (tiling_.streamed_outputs >> step.destination & 1) != 0;
+  }
+
+  bool run_assembled(const AssembledStrip& strip) {
+    if (size_.count() < strip.turn()) return false;
+    const Ports& ports = strip.ports();
+    AssembledStrip::Binding binding;
+    for (int port = 0; port < ports.input_count; ++port) {
+      const Value& value = values_[ports.all[port].index];
+      binding.addresses[port] = const_cast<std::byte*>(value.source.data);
+      binding.uniform |= std::uint64_t{value.uniform()} << port;
+    }
+    for (int port = ports.input_count; port < std::ssize(ports.all); ++port) {
+      const Step& step = strip.steps()[ports.all[port].index];
+      const bool is_stored = stores_directly(step);
+      std::byte* const out =
+          is_stored ? address_of(step.destination, step.size) : body(step.result);
+      binding.addresses[port] = out;
+      binding.streamed |= std::uint64_t{is_stored && may_stream(step)} << port;
+      values_[step.result] = {{out, 1}, is_stored, false, is_stored ? step.destination : -1};
+    }
+    return strip.run(binding, size_.count(), lookahead());
+  }
+
   void add_to_strip(const Step& step) {
     Strip::Call& call = strip_.add();
     call = {&step, nullptr, {}, nullptr, {}, false};
@@ -368,14 +405,13 @@ class Interpreter {
       call.is_exact |= value.exact;
     }
     const int slot = step.destination;
-    const bool is_stored = slot >= 0 && is_dense(strides_of(slot, Level::Element), size_) &&
-                           !overlaps(slot, step.unread);
+    const bool is_stored = stores_directly(step);
     if (step.is_local()) {
       call.out =
           local_base_ + (max_registers - 1 - step.result) * piece * job_.program->widest_bytes;
     } else if (!is_stored) {
       call.out = body(step.result);
-    } else if (step.ends_with_strip && (tiling_.streamed_outputs >> slot & 1) != 0) {
+    } else if (may_stream(step)) {
       call.out = body(step.result);
       call.streamed_to = address_of(slot, step.size);
     } else {

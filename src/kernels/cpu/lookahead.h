@@ -17,8 +17,23 @@ namespace ferrule::detail::cpu {
 
 class Lookahead {
  public:
+  struct Tile {
+    std::uintptr_t first;
+    std::size_t element_bytes;
+
+    [[nodiscard]] std::byte* address_of(std::int64_t element) const {
+      return reinterpret_cast<std::byte*>(first + element * element_bytes);
+    }
+    void fetch(std::int64_t element) const {
+      // Into the second cache: the first is full of this tile.
+      __builtin_prefetch(address_of(element), 0, 2);
+      asm volatile("");  // Or g++ drops the loop around it, as one without effect.
+    }
+  };
+
   void clear() { count_ = 0; }
   [[nodiscard]] int operand_count() const { return count_; }
+  [[nodiscard]] Tile tile(int operand) const { return next_[operand]; }
 
   /// An operand's present tile, which is dense.
   void add(int slot, const std::byte* tile, std::size_t element_bytes, std::int64_t count) {
@@ -47,16 +62,6 @@ class Lookahead {
  private:
   static constexpr std::size_t line_bytes = 64;
 
-  struct Tile {
-    std::uintptr_t first;
-    std::size_t element_bytes;
-
-    void fetch(std::int64_t element) const {
-      // Into the second cache: the first is full of this tile.
-      __builtin_prefetch(reinterpret_cast<const void*>(first + element * element_bytes), 0, 2);
-      asm volatile("");  // Or g++ drops the loop around it, as one without effect.
-    }
-  };
   std::array<std::uintptr_t, max_program_operands> earlier_{};
   std::array<Tile, max_program_operands> next_;
   int count_ = 0;

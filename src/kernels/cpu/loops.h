@@ -44,6 +44,9 @@ FoldLoop sum_of_squares_loop();
 /// Rounds float32 to the precision of a 16-bit float.
 MapLoop rounding_loop(Dtype half);
 
+/// How many float32 the loops take at once.
+int vector_lanes();
+
 /// In additions, roughly.
 constexpr std::int64_t cost_of(MapOp op) {
   using enum MapOp;

@@ -1,7 +1,7 @@
 // Transcendental functions of float32 vectors, within 4 ulp over the whole line.
 //
-// Each lane's result depends on that lane alone. The polynomials are Taylor series, but for
-// exp's and erf's.
+// Each lane's result depends on that lane alone. The polynomials that stand here are Taylor series.
+// exp, tanh, sigmoid and erf have twins in assembly/formula.cpp, which must give the same bits.
 #if defined(FERRULE_CPU_MATH_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_CPU_MATH_INL_H
 #undef FERRULE_CPU_MATH_INL_H
@@ -12,6 +12,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/cpu/coefficients.h"
 #include "kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -21,11 +22,7 @@ using Doubles = Vector<double>;
 inline constexpr Tag<double> double_tag;
 inline constexpr hn::Half<Tag<float>> half_of_floats;
 
-/// ln 2 in two parts. The first is short, so its product with an exponent is exact without FMA.
-inline constexpr float ln2_high = 0x1.62e4p-1F;
-inline constexpr auto ln2_low = static_cast<float>(std::numbers::ln2 - ln2_high);
-/// Adding one of these rounds to a whole number, and leaves that in the low bits of the sum.
-inline constexpr float float_rounder = 0x1.8p23F;
+/// As `float_rounder`.
 inline constexpr double double_rounder = 0x1.8p52;
 
 /// The coefficients start with the constant term.
@@ -37,6 +34,15 @@ HWY_INLINE V polynomial(V x, double first, Rest... rest) {
   } else {
     return hn::MulAdd(polynomial(x, rest...), x, constant);
   }
+}
+
+template <std::size_t Count>
+HWY_INLINE Floats polynomial(Floats x, const std::array<double, Count>& coefficients) {
+  Floats sum = splat(static_cast<float>(coefficients[Count - 1]));
+  FERRULE_UNROLL
+  for (std::size_t i = 2; i <= Count; ++i)
+    sum = hn::MulAdd(sum, x, splat(static_cast<float>(coefficients[Count - i])));
+  return sum;
 }
 
 /// Unlike Min and Max, which differ between targets, these keep NaN.
@@ -73,9 +79,7 @@ HWY_INLINE Exponential split_exponential(Floats x) {
   const Floats rounded = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), splat(float_rounder));
   const Floats n = hn::Sub(rounded, splat(float_rounder));
   const Floats r = hn::NegMulAdd(n, splat(ln2_low), hn::NegMulAdd(n, splat(ln2_high), x));
-  // A minimax fit, for the relative error of exp(r) - 1.
-  return {n, as_words(rounded), r,
-          polynomial(r, 0.49999997, 0.16666543, 0.0416672, 0.0083665205, 0.0013882521)};
+  return {n, as_words(rounded), r, polynomial(r, exp_tail)};
 }
 
 /// For exponents from -126 to 127, in the low bits of a word.
@@ -85,8 +89,9 @@ HWY_INLINE Floats power_of_two(Words exponent) {
 
 HWY_INLINE Floats exp(Floats x) {
   // Lanes that vanish are computed from 0, as masked scores are common and underflow can be slow.
-  const auto vanishes = hn::Lt(x, splat(-104.0F));
-  const Exponential e = split_exponential(hn::IfThenZeroElse(vanishes, at_most(x, 89.0F)));
+  const auto vanishes = hn::Lt(x, splat(exp_vanishes_below));
+  const Exponential e =
+      split_exponential(hn::IfThenZeroElse(vanishes, at_most(x, exp_overflows_at)));
   const Floats one = splat(1.0F);
   const Floats mantissa = hn::MulAdd(hn::MulAdd(e.tail, e.r, one), e.r, one);
 #if HWY_TARGET <= HWY_AVX3
@@ -101,7 +106,7 @@ HWY_INLINE Floats exp(Floats x) {
 }
 
 HWY_INLINE Floats expm1(Floats x) {
-  const Exponential e = split_exponential(at_least(at_most(x, 89.0F), -20.0F));
+  const Exponential e = split_exponential(at_least(at_most(x, exp_overflows_at), -20.0F));
   // Half the result, as 2^128 is not a float.
   const Floats scale = power_of_two(hn::Sub(e.exponent_bits, splat(1U)));
   const Floats half = hn::MulAdd(scale, excess_of(e), hn::Sub(scale, splat(0.5F)));
@@ -109,7 +114,7 @@ HWY_INLINE Floats expm1(Floats x) {
 }
 
 HWY_INLINE Floats tanh(Floats x) {
-  const Floats magnitude = at_most(hn::Abs(x), 10.0F);
+  const Floats magnitude = at_most(hn::Abs(x), tanh_is_one_at);
   const Exponential e = split_exponential(hn::Add(magnitude, magnitude));
   const Floats scale = power_of_two(e.exponent_bits);
   const Floats grown = hn::MulAdd(scale, excess_of(e), hn::Sub(scale, splat(1.0F)));
@@ -122,14 +127,11 @@ HWY_INLINE Floats sigmoid(Floats x) {
   return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0.0F)), small, one), hn::Add(one, small));
 }
 
-/// Both polynomials are minimax fits: of erf(x) / x - 1 below 1, and of log(erfc(x)) from 1 to 4.
 HWY_INLINE Floats erf(Floats x) {
   const Floats one = splat(1.0F);
-  const Floats a = at_most(hn::Abs(x), 4.0F);
-  const Floats ratio = polynomial(hn::Mul(a, a), 0.12837917, -0.37612626, 0.112835854, -0.026853811,
-                                  0.0051883264, -0.000801018, 7.8538105e-05);
-  const Floats log_rest = polynomial(hn::Sub(a, one), -1.8496056, -2.6389585, -0.84322697,
-                                     -0.041025963, 0.009026053, -0.0011504357);
+  const Floats a = at_most(hn::Abs(x), erf_is_one_at);
+  const Floats ratio = polynomial(hn::Mul(a, a), erf_ratio);
+  const Floats log_rest = polynomial(hn::Sub(a, one), erf_log_rest);
   const Floats magnitude =
       hn::IfThenElse(hn::Lt(a, one), hn::MulAdd(a, ratio, a), hn::Sub(one, exp(log_rest)));
   return hn::CopySignToAbs(magnitude, x);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ferrule/error.h"
+#include "kernels/cpu/assembly/assembled_strip.h"
 
 namespace ferrule::detail::cpu {
 namespace {
@@ -29,10 +30,6 @@ bool is_exact(MapOp op) {
   using enum MapOp;
   constexpr std::array ops{Abs, Negative, Sign, Floor, Ceil, Round, Maximum, Minimum, Select};
   return std::find(ops.begin(), ops.end(), op) != ops.end();
-}
-
-std::optional<Order> if_bfloat16(Dtype dtype, Order order) {
-  return dtype == Dtype::BFloat16 ? std::optional(order) : std::nullopt;
 }
 
 /// Turns instructions into steps, depth first from the stores, and then gives them registers.
@@ -83,7 +80,8 @@ class Scheduler {
     /// Both count the section's steps in the order that they run.
     int place = 0;
     int last_use = 0;
-    int spread = none;  ///< Of a Row value, the latest.
+    int spread = none;                ///< Of a Row value, the latest.
+    bool is_half_arithmetic = false;  ///< In bfloat16.
   };
   /// The nodes that hold one instruction's value. The forms differ only for 16-bit floats.
   struct Forms {
@@ -113,11 +111,16 @@ class Scheduler {
   }
 
   /// A step that changes the form of a value, and runs as soon as that exists.
-  int add_conversion(MapLoop loop, std::optional<Order> order, Dtype dtype, int arg) {
+  int add_conversion(Meaning cast, Order order_for_bfloat16, int arg) {
     const Node from = nodes_[arg];
     const bool after_pass = from.step.action == Action::Fold && passes_ > 0;
-    return add({.level = from.step.level, .loop = loop, .order = order}, dtype, {arg},
-               from.section + (after_pass ? 1 : 0));
+    cast.has_short_nans = from.is_half_arithmetic && cast.precision == Dtype::BFloat16;
+    Step step{.level = from.step.level, .meaning = cast};
+    step.loop = cast.operand == cast.result ? rounding_loop(cast.precision)
+                                            : map_loop(MapOp::Cast, cast.operand, cast.result);
+    if (cast.operand == Dtype::BFloat16 || cast.precision == Dtype::BFloat16)
+      step.order = order_for_bfloat16;
+    return add(step, cast.result, {arg}, from.section + (after_pass ? 1 : 0));
   }
 
   int at_level(int node, Level level, int pass) {
@@ -133,8 +136,7 @@ class Scheduler {
     Forms& forms = forms_of(index, pass);
     const Dtype dtype = code_[index].dtype;
     if (forms.stored == none) {
-      forms.stored = add_conversion(map_loop(MapOp::Cast, Dtype::Float32, dtype),
-                                    if_bfloat16(dtype, Order::StoreBFloat16), dtype,
+      forms.stored = add_conversion({.result = dtype, .precision = dtype}, Order::StoreBFloat16,
                                     forms.unrounded != none ? forms.unrounded : forms.computed);
     }
     return forms.stored;
@@ -146,11 +148,8 @@ class Scheduler {
     if (forms.computed == none) {
       forms.computed =
           forms.unrounded != none
-              ? add_conversion(rounding_loop(dtype), if_bfloat16(dtype, Order::RoundToBFloat16),
-                               Dtype::Float32, forms.unrounded)
-              : add_conversion(map_loop(MapOp::Cast, dtype, Dtype::Float32),
-                               if_bfloat16(dtype, Order::LoadBFloat16), Dtype::Float32,
-                               forms.stored);
+              ? add_conversion({.precision = dtype}, Order::RoundToBFloat16, forms.unrounded)
+              : add_conversion({.operand = dtype}, Order::LoadBFloat16, forms.stored);
     }
     return forms.computed;
   }
@@ -198,6 +197,9 @@ class Scheduler {
     for (int& arg : args) arg = at_level(arg, instruction.level, pass);
     const int node = add({.level = instruction.level, .loop = loop}, result, args, section);
     if (result == Dtype::Float32) nodes_[node].step.order = order_of(op);
+    nodes_[node].step.meaning = {op, computed_as(operand), result};
+    nodes_[node].is_half_arithmetic =
+        instruction.dtype == Dtype::BFloat16 && op >= MapOp::Add && op <= MapOp::Divide;
     nodes_[node].cost = static_cast<int>(cost_of(op));
     return is_exact(op) ? Forms{.computed = node} : Forms{.unrounded = node};
   }
@@ -371,7 +373,21 @@ class Scheduler {
   std::vector<Node> nodes_;
 };
 
+void assemble_strips(Schedule& schedule, std::vector<std::unique_ptr<AssembledStrip>>& strips) {
+  const auto is_in_strip = [](const Step& step) { return step.is_in_strip; };
+  for (Section& section : schedule.sections) {
+    for (auto last = section.begin(); last != section.end();) {
+      const auto first = std::find_if(last, section.end(), is_in_strip);
+      last = std::find_if_not(first, section.end(), is_in_strip);
+      if (first != last)
+        first->assembled = strips.emplace_back(AssembledStrip::of({first, last})).get();
+    }
+  }
+}
+
 }  // namespace
+
+CompiledProgram::~CompiledProgram() = default;
 
 CompiledProgram::CompiledProgram(const Program& program)
     : whole(Scheduler(program, 0).run()),
@@ -398,8 +414,10 @@ CompiledProgram::CompiledProgram(const Program& program)
   cost_per_element = std::max<std::int64_t>(cost_per_element, 1);
   const Section& first = whole.sections[0];
   only_copies = program.code.size() == 2 && first.size() == 2 && first[0].action == Action::Load;
+  assemble_strips(whole, assembled_strips);
   if (!program.has_rows()) return;
   streamed = Scheduler(program, passes).run();
+  assemble_strips(streamed, assembled_strips);
   const Section& pass = streamed.sections[1];
   only_folds_loads = passes == 1 && std::all_of(pass.begin(), pass.end(), [](const Step& step) {
                        return step.action == Action::Load || step.fold_columns != nullptr;

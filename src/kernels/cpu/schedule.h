@@ -16,6 +16,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -39,6 +40,18 @@ enum class Action : std::uint8_t {
 inline constexpr int fold_registers = 4;
 inline constexpr int max_registers = 8 * max_program_instructions;
 
+/// What a Map's loop does.
+struct Meaning {
+  MapOp op = MapOp::Cast;
+  Dtype operand = Dtype::Float32;  ///< The last.
+  Dtype result = Dtype::Float32;
+  Dtype precision = Dtype::Float32;  ///< What a cast rounds to.
+  /// It rounds the result of arithmetic on 16-bit floats, where a NaN is one of those already.
+  bool has_short_nans = false;
+};
+
+class AssembledStrip;
+
 struct Step {
   Action action = Action::Map;
   Level level = Level::Element;
@@ -60,6 +73,9 @@ struct Step {
   ColumnFoldLoop fold_columns = nullptr;
   /// What `loop` does, for the accumulator. A cast is its load, or its store.
   std::optional<Order> order = {};
+  Meaning meaning = {};
+  /// For the first step of a strip, if it can be.
+  const AssembledStrip* assembled = nullptr;
   bool is_in_strip = false;
   bool feeds_a_map = false;
   bool feeds_only_next = false;  ///< No other step reads it.
@@ -94,11 +110,15 @@ struct OperandUse {
 
 struct CompiledProgram {
   explicit CompiledProgram(const Program& program);
+  CompiledProgram(const CompiledProgram&) = delete;
+  CompiledProgram& operator=(const CompiledProgram&) = delete;
+  ~CompiledProgram();
 
   CommandLoop commands = command_loop();
   int most_fetched = most_fetched_operands();
   Schedule whole;
   Schedule streamed;  ///< Empty for a program without rows.
+  std::vector<std::unique_ptr<AssembledStrip>> assembled_strips;
   std::vector<OperandUse> operands;
   std::uint32_t outputs = 0;  ///< A bit for each operand that is stored to.
   int scalar_count = 0;

@@ -162,9 +162,11 @@ class Tiler {
   }
 
   /// Cuts a length into equal pieces of at most `limit`, which are whole granules if there are two.
+  /// Long ones are whole turns of an assembled loop too.
   static std::int64_t piece_of(std::int64_t length, std::int64_t limit) {
     if (length <= limit) return length;
-    return std::min(limit, round_up(ceil_div(length, ceil_div(length, limit)), granule));
+    return std::min(limit, round_up(ceil_div(length, ceil_div(length, limit)),
+                                    limit >= 2 * piece ? 4 * granule : granule));
   }
 
   /// Picks the row axis from the range, and fills a tile of about `capacity` elements.

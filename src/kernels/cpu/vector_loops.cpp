@@ -218,6 +218,8 @@ MapLoop find_rounding_loop(Dtype half) {
   return half == Dtype::Float16 ? &round_loop<Float16> : &round_loop<BFloat16>;
 }
 
+int find_lanes() { return lanes<float>; }
+
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -226,11 +228,13 @@ namespace ferrule::detail::cpu {
 
 HWY_EXPORT(find_map_loop);
 HWY_EXPORT(find_rounding_loop);
+HWY_EXPORT(find_lanes);
 
 MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result) {
   return HWY_DYNAMIC_DISPATCH(find_map_loop)(op, operand, result);
 }
 MapLoop rounding_loop(Dtype half) { return HWY_DYNAMIC_DISPATCH(find_rounding_loop)(half); }
+int vector_lanes() { return HWY_DYNAMIC_DISPATCH(find_lanes)(); }
 
 }  // namespace ferrule::detail::cpu
 #endif
