@@ -164,6 +164,17 @@ def test_a_sort_keeps_every_bit(dtype, shape):
     assert np.array(mx.sort(mx.array(values))).tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+@pytest.mark.parametrize("length", [32_768, 66_001, 300_007])
+def test_a_long_row_is_sorted_however_its_values_lie(dtype, length):
+    rng = np.random.default_rng(length)
+    ramp = np.arange(length) - length // 3
+    rare = np.where(rng.random(length) < 0.001, rng.integers(-99, 99, length), 7)
+    for row in (ramp, ramp[::-1], ramp * 0, ramp % 2, ramp % 1031, np.abs(ramp), rare):
+        values = row.astype(dtype)
+        assert np.array_equal(np.array(mx.sort(mx.array(values))), np.sort(values))
+
+
 def test_a_gather_by_an_order_is_not_always_a_sort():
     values = normal(0, 2, 5000)
     (x,) = placed(values)

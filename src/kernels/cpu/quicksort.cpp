@@ -1,5 +1,6 @@
 #include "kernels/cpu/quicksort.h"
 
+#include <array>
 #include <bit>
 
 #include "kernels/cpu/targets.h"
@@ -176,6 +177,16 @@ void recode(Dtype dtype, const Key* numbers, std::int64_t count, Key* keys) {
   }
 }
 
+std::int64_t partition_any(const KeyRange& range, Key pivot) {
+  if (range.count > 3 * width) return partition(range, pivot);
+  Key* front = range.spare;
+  Key* back = range.spare + range.count;
+  for (std::int64_t i = 0; i < range.count; ++i)
+    *(range.keys[i] <= pivot ? front++ : --back) = range.keys[i];
+  return front - range.spare;
+}
+
+/// Gives the smaller keys and the larger ones. What it leaves out of both is finished.
 std::array<KeyRange, 2> split(Dtype dtype, const KeyRange& range) {
   if (range.count <= longest_in_registers) {
     sort_in_registers(dtype, range);
@@ -213,15 +224,15 @@ HWY_AFTER_NAMESPACE();
 namespace ferrule::detail::cpu {
 
 HWY_EXPORT(recode);
-HWY_EXPORT(split);
+HWY_EXPORT(partition_any);
 HWY_EXPORT(sort_within);
 
 void write_keys(Dtype dtype, const void* numbers, std::int64_t count, Key* keys) {
   HWY_DYNAMIC_DISPATCH(recode)(dtype, static_cast<const Key*>(numbers), count, keys);
 }
 
-std::array<KeyRange, 2> split_keys(Dtype dtype, const KeyRange& range) {
-  return HWY_DYNAMIC_DISPATCH(split)(dtype, range);
+std::int64_t partition_keys(const KeyRange& range, Key pivot) {
+  return HWY_DYNAMIC_DISPATCH(partition_any)(range, pivot);
 }
 
 void sort_keys(Dtype dtype, const KeyRange& range) {

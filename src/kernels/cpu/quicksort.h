@@ -1,7 +1,6 @@
 // The steps of a quicksort of 32-bit numbers in vectors. It moves them between two arrays.
 #pragma once
 
-#include <array>
 #include <cstdint>
 
 #include "ferrule/dtype.h"
@@ -22,8 +21,8 @@ struct KeyRange {
 
 /// Of float32, int32 or uint32.
 void write_keys(Dtype dtype, const void* numbers, std::int64_t count, Key* keys);
-/// Gives the smaller keys and the larger ones. What it leaves out of both is finished.
-std::array<KeyRange, 2> split_keys(Dtype dtype, const KeyRange& range);
+/// Moves the keys to the spare array, with those that are at most `pivot` first. Gives their count.
+std::int64_t partition_keys(const KeyRange& range, Key pivot);
 /// Leaves the numbers in the result.
 void sort_keys(Dtype dtype, const KeyRange& range);
 

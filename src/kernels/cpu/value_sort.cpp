@@ -1,6 +1,8 @@
 // The sorted rows themselves, for 32-bit numbers, with no indices to carry along.
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <cstring>
 #include <span>
 #include <vector>
 
@@ -20,19 +22,85 @@ struct Plan {
   std::int64_t length;
 };
 
-/// Splits until every thread has several ranges.
-void sort_together(Dtype dtype, const KeyRange& whole) {
-  std::vector<KeyRange> ranges{whole};
-  const std::int64_t wanted = std::min<std::int64_t>(4 * pool_size(), whole.count / task_elements);
-  while (std::ssize(ranges) < wanted) {
-    std::vector<KeyRange> halves(2 * ranges.size());
-    parallel_for(std::ssize(ranges), [&](std::int64_t i) {
-      if (ranges[i].count > 0) std::ranges::copy(split_keys(dtype, ranges[i]), &halves[2 * i]);
+/// A sample sort of one row. Each *chunk* of it is split by the same pivots, in one thread's cache.
+/// The pieces between two pivots are a *bucket*, which is then brought together and sorted.
+class SharedSort {
+ public:
+  SharedSort(Dtype dtype, const Key* numbers, const KeyRange& row)
+      : dtype_(dtype),
+        numbers_(numbers),
+        row_(row),
+        buckets_(static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(
+            std::min<std::int64_t>({4 * pool_size(), row.count / task_elements, most_buckets}))))),
+        chunks_(std::min<std::int64_t>(2 * pool_size(), buckets_)),
+        cuts_(chunks_ * (buckets_ + 1)) {}
+
+  void run() {
+    choose_pivots();
+    parallel_for(chunks_, [&](std::int64_t chunk) { split_chunk(chunk); });
+    std::vector<std::int64_t> starts(buckets_ + 1);
+    for (std::int64_t chunk = 0; chunk < chunks_; ++chunk) {
+      const std::int64_t* cuts = cuts_of(chunk);
+      for (std::int64_t i = 1; i <= buckets_; ++i) starts[i] += cuts[i] - cuts[0];
+    }
+    parallel_for(buckets_, [&](std::int64_t i) {
+      Key* to = row_.result + starts[i];
+      for (std::int64_t chunk = 0; chunk < chunks_; ++chunk)
+        to = std::copy(row_.spare + cuts_of(chunk)[i], row_.spare + cuts_of(chunk)[i + 1], to);
     });
-    ranges = std::move(halves);
+    parallel_for(buckets_, [&](std::int64_t i) {
+      Key* const keys = row_.result + starts[i];
+      sort_keys(dtype_, {keys, row_.spare + starts[i], keys, starts[i + 1] - starts[i]});
+    });
   }
-  parallel_for(std::ssize(ranges), [&](std::int64_t i) { sort_keys(dtype, ranges[i]); });
-}
+
+ private:
+  static constexpr std::int64_t most_buckets = 128;
+  static constexpr std::int64_t samples_for_bucket = 32;
+
+  /// Where in the row each of the chunk's pieces starts, and the last ends.
+  std::int64_t* cuts_of(std::int64_t chunk) { return &cuts_[chunk * (buckets_ + 1)]; }
+
+  void choose_pivots() {
+    const std::int64_t count = buckets_ * samples_for_bucket;
+    const std::int64_t step = (row_.count / count - 1) | 1;
+    std::vector<Key> sample(2 * count);
+    for (std::int64_t i = 0; i < count; ++i)
+      std::memcpy(&sample[i], numbers_ + i * step, sizeof(Key));
+    write_keys(dtype_, sample.data(), count, sample.data());
+    sort_keys(Dtype::Int32, {sample.data(), sample.data() + count, sample.data(), count});
+    for (std::int64_t i = 0; i < buckets_; ++i) pivots_.push_back(sample[i * samples_for_bucket]);
+  }
+
+  /// It leaves the pieces in the spare array.
+  void split_chunk(std::int64_t chunk) {
+    std::int64_t* const cuts = cuts_of(chunk);
+    cuts[0] = row_.count * chunk / chunks_;
+    cuts[buckets_] = row_.count * (chunk + 1) / chunks_;
+    Key* from = row_.spare;
+    Key* to = row_.result;
+    if (std::countr_zero(static_cast<std::uint64_t>(buckets_)) % 2 != 0) std::swap(from, to);
+    write_keys(dtype_, numbers_ + cuts[0], cuts[buckets_] - cuts[0], from + cuts[0]);
+    split_pieces(cuts, 0, buckets_, from, to);
+  }
+
+  void split_pieces(std::int64_t* cuts, std::int64_t first, std::int64_t last, Key* from, Key* to) {
+    if (last - first == 1) return;
+    const std::int64_t middle = (first + last) / 2;
+    const KeyRange range{from + cuts[first], to + cuts[first], nullptr, cuts[last] - cuts[first]};
+    cuts[middle] = cuts[first] + partition_keys(range, pivots_[middle]);
+    split_pieces(cuts, first, middle, to, from);
+    split_pieces(cuts, middle, last, to, from);
+  }
+
+  Dtype dtype_;
+  const Key* numbers_;
+  KeyRange row_;
+  std::int64_t buckets_;  ///< A power of two.
+  std::int64_t chunks_;
+  std::vector<std::int64_t> cuts_;
+  std::vector<Key> pivots_;  ///< The keys of each bucket are above its own, but for the first.
+};
 
 /// The two zeros are equal, as are all NaNs, so they stay in the order in which they came.
 void restore_ties(std::span<const float> row, std::span<float> sorted) {
@@ -47,20 +115,17 @@ void restore_ties(std::span<const float> row, std::span<float> sorted) {
 void run(const Launch& launch) {
   const auto& plan = launch.value<Plan>(3);
   const std::int64_t length = plan.length;
-  const bool shares_rows = plan.rows < 2 * pool_size() && length >= 2 * task_elements;
+  const bool shares_rows =
+      pool_size() > 1 && plan.rows < 2 * pool_size() && length >= 2 * task_elements;
   const auto sort_rows = [&](std::int64_t first, std::int64_t last) {
     for (std::int64_t at = first * length; at < last * length; at += length) {
       Key* const result = launch.pointer<Key>(1) + at;
       const KeyRange range{result, launch.pointer<Key>(2) + first * length, result, length};
-      const auto take = [&](std::int64_t begin, std::int64_t end) {
-        write_keys(plan.dtype, launch.pointer<const Key>(0) + at + begin, end - begin,
-                   result + begin);
-      };
+      const Key* const numbers = launch.pointer<const Key>(0) + at;
       if (shares_rows) {
-        parallel_ranges(length, 4 * task_elements, take);
-        sort_together(plan.dtype, range);
+        SharedSort(plan.dtype, numbers, range).run();
       } else {
-        take(0, length);
+        write_keys(plan.dtype, numbers, length, result);
         sort_keys(plan.dtype, range);
       }
       if (plan.dtype != Dtype::Float32) continue;
