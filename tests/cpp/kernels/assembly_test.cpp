@@ -136,23 +136,29 @@ void write_random_program(Trial& trial) {
 
 bool is_skipped() { return !cpu::has_assembler || on_gpu(); }
 
+void check_op(MapOp op, Dtype operand, Dtype result) {
+  Trial trial(static_cast<std::uint64_t>(op), {5003});
+  std::vector<int> args(row_of(op).arity);
+  for (int& arg : args)
+    arg = trial.load(op == Select && &arg == args.data() ? Dtype::Bool : operand);
+  trial.store(trial.builder.map(op, result, args));
+  trial.check();
+}
+
 TEST_CASE("each assembled op gives the bits of its loop") {
   if (is_skipped()) return;
-  for (const Dtype dtype : float_dtypes) {
-    const auto check = [&](MapOp op, Dtype result) {
-      Trial trial(static_cast<std::uint64_t>(op), {5003});
-      std::vector<int> args(row_of(op).arity);
-      for (int& arg : args)
-        arg = trial.load(op == Select && &arg == args.data() ? Dtype::Bool : dtype);
-      trial.store(trial.builder.map(op, result, args));
-      trial.check();
-    };
-    for (const MapOp op : unary_ops) check(op, dtype);
-    for (const MapOp op : binary_ops) check(op, dtype);
-    for (const MapOp op : relations) check(op, Dtype::Bool);
-    check(Select, dtype);
+  for (const Dtype dtype : {Dtype::Float32, Dtype::BFloat16, Dtype::Float16, Dtype::Int32}) {
+    for (const MapOp op : unary_ops) {
+      if (dtype != Dtype::Int32) check_op(op, dtype, dtype);
+    }
+    for (const MapOp op : binary_ops) {
+      if (dtype != Dtype::Int32 || op != Divide) check_op(op, dtype, dtype);
+    }
+    for (const MapOp op : relations) check_op(op, dtype, Dtype::Bool);
+    check_op(Select, dtype, dtype);
+    check_op(Cast, Dtype::Bool, dtype);
     for (const Dtype result : {Dtype::Float32, Dtype::BFloat16, Dtype::Float16, Dtype::Bool}) {
-      if (result != dtype) check(Cast, result);
+      if (result != dtype) check_op(Cast, dtype, result);
     }
   }
 }

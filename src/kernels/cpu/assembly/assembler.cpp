@@ -114,7 +114,7 @@ class Assembler : private Xbyak::CodeGenerator {
     }
     if (dtype == Dtype::BFloat16) pack_words(narrow, from);
     if (dtype == Dtype::Float16) vcvtps2ph(narrow, from, 0);
-    const Xbyak::Xmm& stored = dtype == Dtype::Float32 ? from : narrow;
+    const Xbyak::Xmm& stored = is_half(dtype) ? narrow : from;
     (recipe_.streamed >> term.immediate & 1) != 0 ? vmovntps(to, stored) : vmovups(to, stored);
   }
 
@@ -126,6 +126,14 @@ class Assembler : private Xbyak::CodeGenerator {
     }
     if (to != c) vmovaps(to, c);
     negates ? vfnmadd231ps(to, a, b) : vfmadd231ps(to, a, b);
+  }
+
+  /// `write_to(mask)` writes the comparison, which with AVX-512 goes to a register of another kind.
+  template <typename WriteTo>
+  void compare(const Vector& to, const WriteTo& write_to) {
+    if (!is_wide()) return write_to(to);
+    write_to(k1);
+    vpmovm2d(to, k1);
   }
 
   void choose(const Vector& to, const Vector& mask, const Vector& set, const Vector& clear) {
@@ -166,13 +174,19 @@ class Assembler : private Xbyak::CodeGenerator {
       case Operation::Xor: return vxorps(to, a, b);
       case Operation::AddWords: return vpaddd(to, a, b);
       case Operation::SubtractWords: return vpsubd(to, a, b);
+      case Operation::MultiplyWords: return vpmulld(to, a, b);
+      case Operation::MinWords: return vpminsd(to, a, b);
+      case Operation::MaxWords: return vpmaxsd(to, a, b);
+      case Operation::EqualWords:
+        return compare(to, [&](const auto& mask) { vpcmpeqd(mask, a, b); });
+      case Operation::GreaterWords:
+        return compare(to, [&](const auto& mask) { vpcmpgtd(mask, a, b); });
+      case Operation::WordsToFloats: return vcvtdq2ps(to, a);
       case Operation::ShiftLeft: return vpslld(to, a, immediate);
       case Operation::ShiftRight: return vpsrld(to, a, immediate);
       case Operation::ShiftRightSigned: return vpsrad(to, a, immediate);
       case Operation::Compare:
-        if (!is_wide()) return vcmpps(to, a, b, immediate);
-        vcmpps(k1, a, b, immediate);
-        return vpmovm2d(to, k1);
+        return compare(to, [&](const auto& mask) { vcmpps(mask, a, b, immediate); });
       case Operation::Choose: return choose(to, a, b, named(term.args[2]));
       case Operation::Spill: return vmovaps(ptr[rsp + term.immediate * line_bytes], a);
       case Operation::Reload: return vmovaps(to, ptr[rsp + term.immediate * line_bytes]);

@@ -40,6 +40,7 @@ class Writer {
     if (meaning.op == MapOp::Cast) return cast(meaning, a);
     if (meaning.op == MapOp::Select) return op(Choose, a, b, c);
     if (meaning.operand == Dtype::Bool) return logic(meaning.op, a, b);
+    if (meaning.operand == Dtype::Int32) return on_integers(meaning.op, a, b);
     return b < 0 ? unary(meaning.op, a) : binary(meaning.op, a, b);
   }
 
@@ -65,14 +66,19 @@ class Writer {
     return add({Compare, {a, b, -1}, static_cast<std::uint32_t>(relation)});
   }
   int is_nan(int x) { return compare(Relation::Unordered, x, x); }
+  int flip(int x) { return op(Xor, x, word(~0U)); }
   int abs(int x) { return op(AndNot, word(sign_bit), x); }
   int with_sign_of(int x, int magnitude) { return op(Or, magnitude, op(And, x, word(sign_bit))); }
   int at_most(int x, double limit) { return op(Min, number(limit), x); }
 
   int cast(const Meaning& meaning, int x) {
+    if (meaning.operand == Dtype::Int32)
+      return meaning.result == Dtype::Bool ? flip(op(EqualWords, x, word(0)))
+                                           : op(WordsToFloats, x);
     if (meaning.result == Dtype::Bool)
       return meaning.operand == Dtype::Bool ? x : compare(Relation::NotEqual, x, word(0));
-    if (meaning.operand == Dtype::Bool) return op(And, x, number(1));
+    if (meaning.operand == Dtype::Bool)
+      return op(And, x, meaning.result == Dtype::Int32 ? word(1) : number(1));
     if (meaning.precision == Dtype::Float16) return op(RoundToFloat16, x);
     if (meaning.precision != Dtype::BFloat16) return x;
     const int odd = shift(ShiftRight, shift(ShiftLeft, x, 15), 31);
@@ -85,8 +91,22 @@ class Writer {
   }
 
   int logic(MapOp map_op, int a, int b) {
-    if (map_op == MapOp::BitwiseNot) return op(Xor, a, word(~0U));
+    if (map_op == MapOp::BitwiseNot) return flip(a);
     return op(map_op == MapOp::BitwiseAnd ? And : Or, a, b);
+  }
+
+  int on_integers(MapOp map_op, int a, int b) {
+    switch (map_op) {
+      case MapOp::Add: return op(AddWords, a, b);
+      case MapOp::Subtract: return op(SubtractWords, a, b);
+      case MapOp::Multiply: return op(MultiplyWords, a, b);
+      case MapOp::Maximum: return op(MaxWords, a, b);
+      case MapOp::Minimum: return op(MinWords, a, b);
+      case MapOp::Equal: return op(EqualWords, a, b);
+      case MapOp::NotEqual: return flip(op(EqualWords, a, b));
+      case MapOp::Less: return op(GreaterWords, b, a);
+      default: return flip(op(GreaterWords, a, b));
+    }
   }
 
   int unary(MapOp map_op, int x) {
@@ -197,12 +217,19 @@ bool has_formula(const Step& step) {
   const auto fits_lane = [](Dtype dtype) {
     return dtype == Dtype::Float32 || dtype == Dtype::Bool || is_half(dtype);
   };
-  if (step.meaning.op == Cast)
-    return fits_lane(step.meaning.operand) && fits_lane(step.meaning.result);
-  if (step.meaning.operand == Dtype::Bool) return is_among({BitwiseNot, BitwiseAnd, BitwiseOr});
-  return step.meaning.operand == Dtype::Float32 &&
-         is_among({Abs, Negative, Sqrt, Rsqrt, Exp, Tanh, Erf, Sigmoid, Add, Subtract, Multiply,
-                   Divide, Maximum, Minimum, Equal, NotEqual, Less, LessEqual, Select});
+  const Dtype operand = step.meaning.operand;
+  const Dtype result = step.meaning.result;
+  if (step.meaning.op == Cast) {
+    return result == Dtype::Int32
+               ? operand == Dtype::Bool
+               : fits_lane(result) && (fits_lane(operand) || operand == Dtype::Int32);
+  }
+  if (operand == Dtype::Bool) return is_among({BitwiseNot, BitwiseAnd, BitwiseOr});
+  if (is_among(
+          {Add, Subtract, Multiply, Maximum, Minimum, Equal, NotEqual, Less, LessEqual, Select}))
+    return operand == Dtype::Float32 || operand == Dtype::Int32;
+  return operand == Dtype::Float32 &&
+         is_among({Abs, Negative, Sqrt, Rsqrt, Exp, Tanh, Erf, Sigmoid, Divide});
 }
 
 Ports ports_of(std::span<const Step> strip) {

@@ -32,6 +32,12 @@ enum class Operation : std::uint8_t {
   Xor,
   AddWords,
   SubtractWords,
+  MultiplyWords,
+  MinWords,  ///< From here on, words are signed.
+  MaxWords,
+  EqualWords,  ///< To a mask.
+  GreaterWords,
+  WordsToFloats,
   ShiftLeft,  ///< By the immediate.
   ShiftRight,
   ShiftRightSigned,
