@@ -1,6 +1,7 @@
 #include "plan/grouping.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 
 namespace ferrule::detail {
@@ -32,6 +33,7 @@ class Grouper {
         start_group(id);
       }
     }
+    std::erase_if(result_.groups, [](const Group& group) { return group.domain == no_entry; });
     std::reverse(result_.groups.begin(), result_.groups.end());
     return std::move(result_);
   }
@@ -117,6 +119,8 @@ class Grouper {
     if (users.first_group == -1) return false;
     const bool is_wanted_whole = values_[id].is_kept || users.first_plain != never;
     if (!is_wanted_whole && users.groups.size() > 1 && widens(id) && try_repeat(id)) return true;
+    while (!is_wanted_whole && try_merge_users(id)) {
+    }
     std::optional<Proposal> proposal =
         propose(id, users.first_group, is_wanted_whole || users.groups.size() > 1);
     if (proposal) accept(users.first_group, std::move(*proposal));
@@ -141,6 +145,78 @@ class Grouper {
     }
     for (std::size_t i = 0; i < groups.size(); ++i) accept(groups[i], std::move(proposals[i]));
     return true;
+  }
+
+  /// Moves the earliest group that uses the value into the next. See Note [Merging groups].
+  bool try_merge_users(EntryId id) {
+    SmallVector<int, 2> groups = users_[id].groups;
+    if (groups.size() < 2 || groups.size() > most_repeats) return false;
+    std::sort(groups.begin(), groups.end());
+    const int from = groups.back();
+    const int into = groups[groups.size() - 2];
+    if (!maps_directly(from, id) || !maps_directly(into, id) || !ends_in_outputs(from))
+      return false;
+
+    Group& moved = result_.groups[from];
+    Group merged = result_.groups[into];
+    for (const Member& member : moved.members) {
+      const auto place =
+          std::ranges::lower_bound(merged.members, member.entry, std::greater(), &Member::entry);
+      if (place == merged.members.end() || place->entry != member.entry) {
+        merged.members.insert(place, member);
+      } else if (place->reach != member.reach) {
+        return false;
+      }
+    }
+    std::vector<Demand> demands = demands_[into];
+    for (const Demand& demand : demands_[from]) {
+      if (std::ranges::find(demands, demand) == demands.end()) demands.push_back(demand);
+    }
+    // It must leave room for the value itself.
+    if (!fits(merged, {{}, {id, {}, false}, demands, {}})) return false;
+
+    for (const Member& member : moved.members) {
+      for (const EntryId input : fused_inputs(tape_, member.entry))
+        move_use(users_[values_[input].value], from, into);
+    }
+    result_.groups[into] = std::move(merged);
+    demands_[into] = std::move(demands);
+    moved.domain = no_entry;
+    return true;
+  }
+
+  /// Whether the group is element-wise, and has the value's own indices.
+  [[nodiscard]] bool maps_directly(int index, EntryId value) const {
+    const Group& group = result_.groups[index];
+    return tape_[group.root].kind == Kind::Map && group.rows.reduced == 0 &&
+           tape_.node(group.root).device == tape_.node(value).device &&
+           std::ranges::all_of(demands_[index], [&](const Demand& demand) {
+             return demand.value != value || demand.reach == Reach{};
+           });
+  }
+
+  /// Whether no other step reads what the group stores.
+  [[nodiscard]] bool ends_in_outputs(int index) const {
+    return std::ranges::all_of(result_.groups[index].members, [&](const Member& member) {
+      const Users& users = users_[member.entry];
+      return !member.is_stored ||
+             (users.first_plain == never &&
+              std::ranges::all_of(users.groups, [&](int user) { return user == index; }));
+    });
+  }
+
+  void move_use(Users& users, int from, int into) const {
+    SmallVector<int, 2>& groups = users.groups;
+    if (groups.size() > most_repeats) {
+      // Which group is now the earliest is not known, so the value joins none.
+      if (users.first_group == from)
+        users.first_plain = std::min(users.first_plain, result_.groups[from].root);
+      return;
+    }
+    const auto is_either = [&](int group) { return group == from || group == into; };
+    groups.resize(std::remove_if(groups.begin(), groups.end(), is_either) - groups.begin());
+    groups.push_back(into);
+    users.first_group = std::ranges::max(groups);
   }
 
   std::optional<Proposal> propose(EntryId id, int index, bool is_stored) {

@@ -7,6 +7,12 @@
 // place, before all other users of its members, so groups form no cycle, and the walk takes linear
 // time. A cast to a wider dtype joins each of a few groups instead, as its input is less to read.
 //
+// Note [Merging groups]
+// Two element-wise groups that share a value would pass it through memory, as an optimizer's moment
+// goes both to its narrow state and to the parameter. If nothing reads the earlier group's results,
+// that group can wait, and becomes part of the later one. A merged group is left with no domain.
+//
+// Note [Spaces]
 // A group starts with one space of indices: its root's. Meeting a Reduce gives it a second one. If
 // the Reduce has the root's shape (a mean, a logsumexp), the root's space turns out to be the rows.
 // If it is reached through a broadcast along the reduced axes (a softmax, a norm), the root's space

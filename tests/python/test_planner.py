@@ -108,6 +108,49 @@ def test_a_held_value_is_one_more_output_and_is_not_computed_again(device):
     np.testing.assert_allclose(np.array(held), np.exp(np.array(x)), rtol=1e-6)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_outputs_that_share_a_value_share_a_kernel_and_do_not_store_it(device, order):
+    """An optimizer's step, with a narrow state."""
+    p, g, m, v = (evaluated(256, 1024, seed=seed).astype(mx.float16) for seed in range(4))
+    mx.eval(p, g, m, v)
+
+    def step(xp, p, g, m, v):
+        p, g, m, v = (x.astype(xp.float32) for x in (p, g, m, v))
+        m, v = 0.5 * m + g, 0.5 * xp.abs(v) + g * g
+        return [x.astype(xp.float16) for x in (p - m / (v + 1), m, v)][::order]
+
+    results = step(mx, p, g, m, v)
+    with peak_within(3 * p.nbytes):
+        assert count("dispatches", results) == 1
+    for ours, theirs in zip(results, step(np, *map(np.array, (p, g, m, v))), strict=True):
+        np.testing.assert_allclose(np.array(ours), theirs, rtol=2e-3)
+
+
+def test_many_outputs_of_shared_values_are_right(device):
+    rng = np.random.default_rng(0)
+    moves = [
+        lambda xp, a, b: a + b,
+        lambda xp, a, b: a * 3 - b,
+        lambda xp, a, b: xp.maximum(a, b.T),
+        lambda xp, a, b: a - b[:1],
+        lambda xp, a, b: a.astype(xp.int16).astype(xp.int32),
+        lambda xp, a, b: a - b.max(axis=1, keepdims=True),
+        lambda xp, a, b: xp.sort(a, axis=0),
+    ]
+    for _ in range(300 if device == mx.cpu else 1):
+        theirs = list(rng.integers(-9, 9, (2, 6, 6), np.int32))
+        ours = [mx.array(x) for x in theirs]
+        for _ in range(rng.integers(4, 24)):
+            move = moves[rng.choice(len(moves), p=[0.3, 0.3, 0.1, 0.1, 0.1, 0.05, 0.05])]
+            i, j = np.minimum(rng.integers(0, len(ours), 2), rng.integers(0, len(ours), 2))
+            ours.append(move(mx, ours[i], ours[j]))
+            theirs.append(move(np, theirs[i], theirs[j]))
+        wanted = rng.permutation(len(ours))[: len(ours) // 2]
+        ours = [ours[i] for i in wanted]
+        mx.eval(ours)
+        assert [x.tolist() for x in ours] == [theirs[i].tolist() for i in wanted]
+
+
 def test_equal_subexpressions_are_computed_once_but_equal_values_are_not_assumed(device):
     x = evaluated(8, 8)
     assert count("dispatches", x @ x.T, x @ x.T) == 1
