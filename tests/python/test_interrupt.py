@@ -11,6 +11,8 @@ import pytest
 import ferrule
 import ferrule.core as mx
 
+pytestmark = pytest.mark.heavy
+
 SIDE = 1100
 
 

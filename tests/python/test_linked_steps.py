@@ -164,6 +164,7 @@ def test_a_sort_keeps_every_bit(dtype, shape):
     assert np.array(mx.sort(mx.array(values))).tobytes() == expected.tobytes()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
 @pytest.mark.parametrize("length", [32_768, 66_001, 300_007])
 def test_a_long_row_is_sorted_however_its_values_lie(dtype, length):
