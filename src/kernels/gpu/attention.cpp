@@ -52,8 +52,10 @@ void encode_attention(Encoder& encoder, const PipelineTable& table, const Attent
   const AttentionShape& shape = launch.shape;
   const auto width = static_cast<int>(
       power_of_two_from(ceil_div(std::max(shape.key_size, shape.value_size), lanes)));
-  const bool aligned =
-      launch.layout.is_aligned && shape.key_size % lanes == 0 && shape.value_size % lanes == 0;
+  Alignment of_result;
+  of_result.include(launch.out);
+  const bool aligned = launch.layout.is_aligned && of_result.bytes() == 16 &&
+                       shape.key_size % lanes == 0 && shape.value_size % lanes == 0;
   const Pipeline& pipeline = table.get(encoder, variant_key(shape.dtype, width, aligned), [&] {
     return define_attention(shape.dtype, width, aligned);
   });
@@ -108,7 +110,7 @@ KernelDefinition define_attention(Dtype dtype, int width, bool aligned) {
                     {Arg::Kind::Write, "RunningSoftmax", "partials"},
                     {Arg::Kind::Inline, "AttentionLaunch", "launch"}},
       .shared_type = fmt::format("TeamMemory<{}>",
-                                 most_threads / warp_threads * width * lanes * sizeof(float)),
+                                 most_threads / warp_threads * width * running_softmax_bytes),
       .max_threads = most_threads,
       .call = fmt::format(
           "attention<{}, {}, {}>(context, memory, q, k, v, mask, sinks, out, partials, launch, at)",

@@ -37,7 +37,7 @@ struct RunningSoftmax {
 
   /// exp(score - peak), and 0 for a key that is masked even while every key so far is.
   FERRULE_FUNCTION float weigh(float score) const {
-    return score == lowest<float>() ? 0.0F : math::exp(score - peak);
+    return math::exp(score == lowest<float>() ? score : score - peak);
   }
 
   /// `higher` is not below the peak.
@@ -62,6 +62,48 @@ struct RunningSoftmax {
   }
 };
 
+/// Gives the threads of a warp that have the same features the sum of their softmaxes.
+template <int Width>
+FERRULE_FUNCTION void combine_in_warp(Context context, FERRULE_THREAD RunningSoftmax& softmax) {
+  if constexpr (Width < warp_size) {
+    float peak = softmax.peak;
+#pragma unroll
+    for (int mask = Width; mask < warp_size; mask *= 2)
+      peak = op::Maximum::apply(peak, context.shuffle_xor(peak, mask));
+    softmax.raise(peak);
+#pragma unroll
+    for (int mask = Width; mask < warp_size; mask *= 2) {
+      softmax.weight += context.shuffle_xor(softmax.weight, mask);
+      softmax.sum =
+          Team<Along::Y>::merge<op::Add>(softmax.sum, context.shuffle_xor(softmax.sum, mask));
+    }
+  }
+}
+
+/// The same for the threadgroup, to its first warp alone.
+template <int Width, typename Shared>
+FERRULE_FUNCTION void combine_in_group(Context context, FERRULE_SHARED Shared& memory,
+                                       FERRULE_THREAD RunningSoftmax& softmax) {
+  combine_in_warp<Width>(context, softmax);
+  const int flat = context.thread_index().y * Width + context.thread_index().x;
+  const int count = context.group_size().y * Width / warp_size * Width;
+  if (count == Width) return;
+  auto slots = reinterpret_cast<FERRULE_SHARED RunningSoftmax*>(memory.bytes);
+  if (flat % warp_size < Width) slots[flat / warp_size * Width + flat % Width] = softmax;
+  context.barrier();
+  if (flat >= warp_size) return;
+  softmax = {lowest<float>(), 0, {}};
+#pragma unroll 4
+  for (int i = flat; i < count; i += warp_size)
+    softmax.peak = op::Maximum::apply(softmax.peak, float(slots[i].peak));
+#pragma unroll 4
+  for (int i = flat; i < count; i += warp_size) {
+    const RunningSoftmax part = slots[i];
+    softmax.add(part.peak, part.weight, part.sum);
+  }
+  combine_in_warp<Width>(context, softmax);
+}
+
 /// The thread's features of a row, of which `count` exist.
 template <bool Aligned, typename T>
 FERRULE_FUNCTION Vector<T, attention_lanes> load_features(FERRULE_DEVICE const T* first,
@@ -78,7 +120,6 @@ FERRULE_FUNCTION Vector<T, attention_lanes> load_features(FERRULE_DEVICE const T
 template <typename T>
 FERRULE_FUNCTION float load_bias(FERRULE_DEVICE const uint8* mask, int64 offset, Masking masking) {
   if (masking == Masking::Boolean) return mask[offset] != 0 ? 0.0F : lowest<float>();
-  if (masking != Masking::Additive) return 0;
   return widen(reinterpret_cast<FERRULE_DEVICE const T*>(mask)[offset]);
 }
 
@@ -98,8 +139,11 @@ FERRULE_FUNCTION void attend_to_keys(Team<Along::Y> team, FERRULE_THREAD Running
   const int key_features = sizes.key_size - feature;
   const int value_features = sizes.value_size - feature;
   const auto query = load_features<Aligned>(q + at.of[AttentionLaunch::q] + feature, key_features);
-  k += at.of[AttentionLaunch::k] + feature;
-  v += at.of[AttentionLaunch::v] + feature;
+  const int64 own = range.begin + team.member();
+  k += at.of[AttentionLaunch::k] + feature + own * sizes.key_stride;
+  v += at.of[AttentionLaunch::v] + feature + own * sizes.value_stride;
+  const int64 key_step = team.size() * sizes.key_stride;
+  const int64 value_step = team.size() * sizes.value_stride;
 
   // The whole group goes round together, because the shuffles need whole warps.
 #pragma unroll 1
@@ -107,20 +151,26 @@ FERRULE_FUNCTION void attend_to_keys(Team<Along::Y> team, FERRULE_THREAD Running
     Vector<T, attention_lanes> keys[unroll];
     Vector<T, attention_lanes> values[unroll];
     float scores[unroll];
+    const int left = int(smaller<int64>(range.end - first, unroll * team.size())) - team.member();
 #pragma unroll
-    for (int u = 0; u < unroll; ++u) {
-      const int64 key = first + u * team.size() + team.member();
-      const bool exists = key < range.end;
-      keys[u] = load_features<Aligned>(k + key * sizes.key_stride, exists ? key_features : 0);
-      values[u] = load_features<Aligned>(v + key * sizes.value_stride, exists ? value_features : 0);
+    for (int u = 0; u < unroll; ++u, k += key_step, v += value_step) {
+      const bool exists = u * team.size() < left;
+      keys[u] = load_features<Aligned>(k, exists ? key_features : 0);
+      values[u] = load_features<Aligned>(v, exists ? value_features : 0);
+      scores[u] = exists ? 0.0F : lowest<float>();
+    }
+    if (sizes.masking == Masking::Boolean || sizes.masking == Masking::Additive) {
+#pragma unroll
+      for (int u = 0; u < unroll; ++u) {
+        const int64 key = first + u * team.size() + team.member();
+        const int64 in_mask = at.of[AttentionLaunch::mask] + key * sizes.mask_stride;
+        if (u * team.size() < left) scores[u] = load_bias<T>(mask, in_mask, sizes.masking);
+      }
     }
     float peak = softmax.peak;
 #pragma unroll
     for (int u = 0; u < unroll; ++u) {
-      const int64 key = first + u * team.size() + team.member();
-      const int64 in_mask = at.of[AttentionLaunch::mask] + key * sizes.mask_stride;
-      const float bias =
-          key < range.end ? load_bias<T>(mask, in_mask, sizes.masking) : lowest<float>();
+      const float bias = scores[u];
       float dot = 0;
 #pragma unroll
       for (int i = 0; i < attention_lanes; ++i)
@@ -177,9 +227,7 @@ FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
   } else {
     attend_to_keys<T, Width, Aligned>(team, softmax, q, k, v, mask, launch, at);
   }
-  softmax.raise(team.template combine<op::Maximum>(repeat<1>(softmax.peak), memory).get(0));
-  softmax.weight = team.template combine<op::Add>(repeat<1>(softmax.weight), memory).get(0);
-  softmax.sum = team.template combine<op::Add>(softmax.sum, memory);
+  combine_in_group<Width>(context, memory, softmax);
   if (team.member() != 0) return;
   if (split.phase == Phase::Parts) {
     partials[context.group_index().y * Width] = softmax;
@@ -190,13 +238,18 @@ FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
     softmax.raise(op::Maximum::apply(softmax.peak, sink));
     softmax.weight += softmax.weigh(sink);
   }
+  const float factor = 1 / softmax.weight;
 #pragma unroll
-  for (int i = 0; i < attention_lanes; ++i) {
-    softmax.sum.lanes[i] = softmax.weight == 0 ? 0.0F : softmax.sum.lanes[i] / softmax.weight;
-  }
+  for (int i = 0; i < attention_lanes; ++i)
+    softmax.sum.lanes[i] = softmax.weight == 0 ? 0.0F : softmax.sum.lanes[i] * factor;
   const int feature = team.index() * attention_lanes;
   const int value_size = launch.sizes.value_size;
-  store_lanes(out + row * value_size, feature, 1, value_size - feature, narrow<T>(softmax.sum));
+  if constexpr (Aligned) {
+    if (feature < value_size)
+      store_vector(out + row * value_size + feature, narrow<T>(softmax.sum));
+  } else {
+    store_lanes(out + row * value_size, feature, 1, value_size - feature, narrow<T>(softmax.sum));
+  }
 }
 
 }  // namespace ferrule::shader
