@@ -285,6 +285,20 @@ def test_float32_products_keep_every_bit(rows):
     assert_exact(put(a, mx.float32) @ put(np.eye(256), mx.float32), a)
 
 
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+@pytest.mark.parametrize(("k", "n"), [(256, 256), (584, 259), (4104, 257)])
+def test_one_vector_times_weights_that_are_at_rest_or_just_made(dtype, k, n):
+    rng = np.random.default_rng(k)
+    x, w, c = (rng.integers(-1, 2, shape) for shape in [(1, k), (n, k + 8), (1, n)])
+    vector, weights, addend = (put(a, dtype) for a in (x, w, c))
+    mx.eval(vector, weights, addend)
+    expected = x @ w[:, 8:].T
+    assert_exact(vector @ weights[:, 8:].T, expected)
+    assert_exact(vector @ (-weights)[::-1, 8:].T, -expected[:, ::-1])
+    assert_exact(weights[:, 8:] @ vector.T, expected.T)
+    assert_exact(mx.maximum(vector @ weights[:, 8:].T, addend), np.maximum(expected, c))
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize(("m", "k", "n"), [(64, 40000, 48), (300, 6000, 260)])
 def test_a_product_whose_depth_is_split_is_accurate_and_repeats(m, k, n):

@@ -107,6 +107,7 @@ _CASES = [
     Case("Fourier transform", lambda x: mx.abs(mx.fft.rfft2(x)), [(12, 67)], (mx.float32,)),
     Case("vector times rows", lambda x, w: x @ w.T, [(1, 520), (67, 520)]),
     Case("vectors times columns", lambda x, w: x @ w, [(3, 131), (131, 72)]),
+    Case("vector times many rows", lambda x, w: x @ w.T, [(1, 264), (259, 264)]),
     Case("matrix product", lambda a, b: a @ b, [(130, 70), (70, 129)]),
     Case("transposed product", lambda a, b: a.T @ b.T, [(67, 130), (129, 67)]),
     Case("batch of products", lambda a, b: a @ b.T, [(2, 130, 64), (136, 64)]),

@@ -17,8 +17,8 @@ bool suits_matvec(const MatmulLaunch& launch, int compute_units);
 void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch);
 /// False, with nothing recorded, if one kernel cannot do both.
 bool encode_matvec(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& epilogue);
-/// As the kernels of device/matvec.h.
-enum class MatvecForm : std::uint8_t { Along, Across, Short };
+/// As the kernels of device/matvec.h and device/matvec_single.h.
+enum class MatvecForm : std::uint8_t { Along, Across, Short, Single };
 /// `vectors` is 1 or 4.
 KernelDefinition define_matvec(Dtype dtype, MatvecForm form, int vectors, int axes);
 

@@ -1,4 +1,4 @@
-// Launches the kernels of device/matvec.h.
+// Launches the kernels of device/matvec.h and device/matvec_single.h.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -15,6 +15,9 @@ constexpr int most_vectors = 4;
 constexpr std::int64_t loads_in_flight = 4;
 constexpr std::int64_t fewest_threads = 128;
 constexpr std::int64_t most_threads = 512;
+/// Of `matvec_single`, measured on an H100.
+constexpr int single_columns = 4;
+constexpr int single_chunks = 2;
 
 /// Not the products of attention, which would change their kernel as a context grows.
 bool is_short(const MatmulLaunch& launch) {
@@ -39,7 +42,8 @@ struct Matvec {
               .column_depth_stride = transposed ? right.column_stride : right.row_stride,
               .out_vector_stride = transposed ? 1 : launch.n,
               .out_column_stride = transposed ? launch.n : 1,
-              .aligned = 0},
+              .aligned = 0,
+              .loads_early = 0},
         form(is_short(launch)                                       ? MatvecForm::Short
              : sizes.column_depth_stride == 1 || sizes.columns == 1 ? MatvecForm::Along
                                                                     : MatvecForm::Across),
@@ -87,7 +91,23 @@ Group group_across(const Matvec& product, int compute_units) {
   return {make_size(teams, members), teams * product.lanes};
 }
 
+/// The rounds are of one length, so that the last does not find most threads idle.
+Group group_single(const Matvec& product) {
+  const std::int64_t shares = ceil_div(product.sizes.depth, product.lanes * single_chunks);
+  const std::int64_t rounds = ceil_div(shares, most_threads);
+  return {make_size(round_up(ceil_div(shares, rounds), warp_threads)), single_columns};
+}
+
+/// For a product that is aligned. With fewer columns, a launch may join a chain.
+bool suits_single(const Matvec& product) {
+  const shader::MatvecParameters& sizes = product.sizes;
+  return product.form == MatvecForm::Along && sizes.vectors == 1 && product.blocks == 1 &&
+         sizes.columns >= 256 && sizes.depth >= warp_threads * product.lanes &&
+         std::max({sizes.columns, sizes.depth, std::abs(sizes.column_stride)}) <= INT32_MAX / 2;
+}
+
 Group group_of(const Matvec& product, int compute_units) {
+  if (product.form == MatvecForm::Single) return group_single(product);
   if (product.form == MatvecForm::Short) return {make_size(warp_threads), warp_threads};
   return product.form == MatvecForm::Along ? group_along(product, compute_units)
                                            : group_across(product, compute_units);
@@ -128,6 +148,10 @@ struct MatvecDispatch {
       : product(launch), dtype(launch.dtype) {
     shader::MatvecParameters& sizes = product.sizes;
     sizes.aligned = product.form != MatvecForm::Short && is_aligned(product, launch);
+    if (sizes.aligned != 0 && suits_single(product)) {
+      product.form = MatvecForm::Single;
+      sizes.loads_early = product.right.data.is_settled;
+    }
     const auto [size, columns] = group_of(product, device.info().compute_units);
 
     SmallVector<WalkAxis<5>, 8> axes;
@@ -143,9 +167,10 @@ struct MatvecDispatch {
                       {product.left.batch_strides[axis], product.right.batch_strides[axis],
                        out_stride, 0, 0}});
     }
+    if (product.form == MatvecForm::Single) axes.resize(1);  // The others have one point.
+    capacity = product.form == MatvecForm::Single ? 1 : walk_capacity(axes.size());
     parameters.append(sizes);
-    parameters.append_walk(axes);
-    capacity = walk_capacity(axes.size());
+    parameters.append_walk(axes, capacity);
     grid = make_size(axes[0].size * product.blocks);
     group = size;
     args = {product.left.data.read(), product.right.data.read(), launch.out.write(),
@@ -158,8 +183,10 @@ struct MatvecDispatch {
   [[nodiscard]] KernelDefinition define() const {
     return define_matvec(dtype, product.form, product.block, capacity);
   }
-  /// The other form has too much shared memory.
-  [[nodiscard]] bool may_chain() const { return product.form != MatvecForm::Across; }
+  /// Across has too much shared memory, and Single too many threadgroups.
+  [[nodiscard]] bool may_chain() const {
+    return product.form == MatvecForm::Along || product.form == MatvecForm::Short;
+  }
 
   Matvec product;
   Dtype dtype;
@@ -223,13 +250,15 @@ bool encode_matvec(Encoder& encoder, const MatmulLaunch& launch, const Epilogue&
 }
 
 KernelDefinition define_matvec(Dtype dtype, MatvecForm form, int vectors, int axes) {
-  constexpr std::array bodies{"matvec_along", "matvec_across", "matvec_short"};
+  constexpr std::array bodies{"matvec_along", "matvec_across", "matvec_short", "matvec_single"};
   const char* body = bodies[static_cast<std::size_t>(form)];
   const std::string type = kernel_type(dtype);
-  const std::size_t totals = form == MatvecForm::Along ? most_threads / warp_threads * vectors
-                                                       : most_threads * 16 / size_of(dtype);
+  const std::size_t totals =
+      form == MatvecForm::Across
+          ? most_threads * 16 / size_of(dtype)
+          : most_threads / warp_threads * (form == MatvecForm::Single ? single_columns : vectors);
   const bool is_short = form == MatvecForm::Short;
-  return {
+  KernelDefinition definition{
       .label = fmt::format("{}_{}", body, name_of(dtype)),
       .header = "matvec.h",
       .arguments = {{Arg::Kind::Read, type, "left"},
@@ -243,6 +272,13 @@ KernelDefinition define_matvec(Dtype dtype, MatvecForm form, int vectors, int ax
                           vectors),
       .setup = "const MatvecPlace at = place_of_group(context, launch)",
       .prefetch = form == MatvecForm::Along ? "prefetch_column(context, right, launch, at)" : ""};
+  if (form != MatvecForm::Single) return definition;
+  definition.header = "matvec_single.h";
+  definition.setup +=
+      fmt::format("; WeightRound<{}, {}, {}> held; held.load_early(context, right, launch.sizes)",
+                  type, single_columns, single_chunks);
+  definition.call = "matvec_single(context, memory, left, right, out, launch.sizes, held)";
+  return definition;
 }
 
 }  // namespace ferrule::detail

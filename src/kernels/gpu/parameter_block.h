@@ -69,9 +69,13 @@ class ParameterBlock {
   /// A walk with wide offsets and the usual capacity.
   template <typename Axes>
   void append_walk(const Axes& axes) {
+    append_walk(axes, walk_capacity(axes.size()));
+  }
+  template <typename Axes>
+  void append_walk(const Axes& axes, int capacity) {
     const auto operands = static_cast<int>(axes[0].strides.size());
     append_walk(
-        {OffsetWidth::Wide, operands, walk_capacity(axes.size())}, static_cast<int>(axes.size()),
+        {OffsetWidth::Wide, operands, capacity}, static_cast<int>(axes.size()),
         [&](int axis) { return axes[axis].size; },
         [&](int axis, int operand) { return axes[axis].strides[operand]; });
   }

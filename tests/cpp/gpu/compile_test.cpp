@@ -137,6 +137,7 @@ TEST_CASE("gpu: the matrix-vector kernels compile") {
       check_compiles(define_matvec(dtype, form, 4, 8), oldest);
     }
     check_compiles(define_matvec(dtype, MatvecForm::Short, 1, 4), oldest);
+    check_compiles(define_matvec(dtype, MatvecForm::Single, 1, 1), hopper);
   }
 }
 

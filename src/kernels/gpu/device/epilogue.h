@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ferrule/gpu/fused.h"
-#include "ferrule/gpu/matvec.h"
+#include "ferrule/gpu/matvec_single.h"
 
 namespace ferrule::shader {
 

@@ -42,7 +42,8 @@ struct MatvecParameters {
   long column_depth_stride;
   long out_vector_stride;
   long out_column_stride;
-  long aligned;  ///< Whether 16-byte loads reach every element.
+  long aligned;      ///< Whether 16-byte loads reach every element.
+  long loads_early;  ///< The right operand is settled, so it may be read before the left is there.
 };
 
 /// One spatial axis of a convolution. Everything along it fits in 32 bits.
