@@ -27,9 +27,6 @@ void copy_tile(std::byte* to, TileStrides to_strides, const std::byte* from,
 /// Copies past the caches, which spares reading what it overwrites. Other threads see the bytes
 /// only after this one's `finish_streaming`.
 void stream_run(std::byte* to, const std::byte* from, std::int64_t size_bytes);
-/// The same for a tile of any size, from contiguous columns to contiguous rows.
-void stream_transposed(std::byte* to, std::int64_t to_stride, const std::byte* from,
-                       std::int64_t from_stride, TileSize size, std::size_t element_bytes);
 void finish_streaming();
 /// Of a shorter run, too much shares its cache lines with others.
 inline constexpr std::int64_t shortest_streamed_bytes = 256;

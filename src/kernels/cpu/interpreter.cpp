@@ -9,6 +9,7 @@
 #include "kernels/cpu/lookahead.h"
 #include "kernels/cpu/strip.h"
 #include "kernels/cpu/support.h"
+#include "kernels/cpu/transposition.h"
 
 namespace ferrule::detail::cpu {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "base/system.h"
 #include "kernels/cpu/support.h"
+#include "kernels/cpu/transposition.h"
 
 namespace ferrule::detail::cpu {
 namespace {
@@ -19,10 +20,9 @@ constexpr std::int64_t most_in_place = 16 * 1024;
 /// The same for whole rows, if it needs no register. Memory stands idle between two tiles.
 constexpr std::int64_t most_without_registers = 64 * 1024;
 constexpr std::int64_t large_copy = 1024 * 1024;
-/// The tile of a streamed transposition, measured on Zen 4, and how many keep all threads busy.
-constexpr std::int64_t streamed_rows = 256;
-constexpr std::int64_t streamed_row_bytes = 4 * kibibyte;
-constexpr std::int64_t fewest_streamed_tiles = 16;
+/// The least that a streamed transposition has: in rows, and in all, to keep the threads busy.
+constexpr std::int64_t fewest_streamed_rows = 256;
+constexpr std::int64_t fewest_streamed_bytes = 16 * mebibyte;
 /// The least work, in additions, that pays for handing a task to another thread.
 constexpr std::int64_t task_cost = 96 * 1024;
 /// How many tasks a reduction with few results is cut into, at the most.
@@ -214,14 +214,14 @@ class Tiler {
     const std::int64_t rows = shape_[tiling_.row_axis];
     const std::int64_t columns = shape_[tiling_.column_axis];
     if (launch_.operands[load.slot].strides[tiling_.row_axis] != 1 ||
-        launch_.operands[store.slot].strides[tiling_.column_axis] != 1 || rows < streamed_rows ||
-        columns * load.size < shortest_streamed_bytes ||
-        element_count(shape_) <
-            fewest_streamed_tiles * streamed_rows * streamed_row_bytes / load.size)
+        launch_.operands[store.slot].strides[tiling_.column_axis] != 1 ||
+        rows < fewest_streamed_rows || columns * load.size < shortest_streamed_bytes ||
+        element_count(shape_) < fewest_streamed_bytes / load.size)
       return;
     tiling_.streams_transposed = true;
-    tiling_.tile = {piece_of(rows, streamed_rows),
-                    piece_of(columns, streamed_row_bytes / load.size)};
+    const TileSize most = transposed_tile(
+        element_count(shape_), launch_.operands[store.slot].strides[tiling_.row_axis], load.size);
+    tiling_.tile = {piece_of(rows, most.rows), piece_of(columns, most.columns)};
   }
 
   /// Whether a tile of several whole rows needs no copy of any operand.

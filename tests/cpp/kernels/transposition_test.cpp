@@ -1,5 +1,4 @@
-// The CPU's copies past the caches.
-#include "kernels/cpu/copy.h"
+#include "kernels/cpu/transposition.h"
 
 #include <doctest/doctest.h>
 
@@ -14,11 +13,13 @@ namespace {
 TEST_CASE("a streamed transposition writes its tile and nothing else, at any alignment") {
   for_each_target([] {
     Random random(1);
-    for (int round = 0; round < 120; ++round) {
+    for (int round = 0; round < 60; ++round) {
       const auto width = random.pick<std::int64_t>({1, 2, 4, 8});
-      const cpu::TileSize size{random.between(1, 90), random.between(1, 300)};
+      const cpu::TileSize size{random.between(1, 300), random.between(1, 600)};
       const bool fills_lines = random.one_in(3);
-      const std::int64_t to_stride = fills_lines ? 320 : size.columns + random.between(0, 2);
+      const std::int64_t to_stride = random.one_in(3) ? 1024
+                                     : fills_lines    ? 704
+                                                      : size.columns + random.between(0, 2);
       const std::int64_t from_stride = size.rows + random.between(0, 2);
       std::vector<std::byte> from(size.columns * from_stride * width);
       std::generate(from.begin(), from.end(), [&] { return std::byte(random.bits()); });
