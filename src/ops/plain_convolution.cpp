@@ -168,8 +168,11 @@ Array plain_convolution(const Array& first, const Array& second, ConvolutionShap
   }
   if (is_zero) return zeros(shape.result_shape(), shape.dtype);
   if (is_product) {
+    // In one slice, whose gradient is spread out once.
+    Window pixels = whole_window(part.shape());
     for (int i = 0; i < 3; ++i)
-      part = slice_axis(part, i + 1, {0, shape.axes[i].reach(), shape.axes[i].stride});
+      narrow(pixels, i + 1, {0, shape.axes[i].reach(), shape.axes[i].stride});
+    part = view_through(part, pixels);
     return reshape(matmul(flatten(part, 0, 3), transpose(flatten(second, 1))),
                    shape.result_shape());
   }
