@@ -163,6 +163,17 @@ def test_reductions(dtype):
             assert_exact(both, (a - 5).max(axis=axis))
 
 
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32], ids=str)
+def test_several_folds_of_long_columns_meet_other_values(dtype):
+    a, b = whole((2, 3001, 24)), whole((2, 24))
+    x, y = put(a, dtype).astype(mx.float32), put(b, mx.float32)
+    squares = (x * x).sum(1)
+    result = squares - x.sum(1) * y + x.max(1) * mx.arange(24)
+    mx.eval(result, squares)
+    assert_exact(squares, (a * a).sum(1))
+    assert_exact(result, (a * a).sum(1) - a.sum(1) * b + a.max(1) * np.arange(24))
+
+
 def test_reductions_of_views():
     a = whole((90, 140))
     x = put(a, mx.float32)

@@ -2,6 +2,7 @@
 #include "kernels/gpu/fused_kernel.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/sizes.h"
 #include "kernels/gpu/teams.h"
@@ -20,6 +21,12 @@ struct Chunks {
 };
 
 constexpr Chunks uncut{.axis = -1, .count = 0, .chunk_step = 1, .lane_step = 1, .chunking = {}};
+
+/// What the first dispatch of a split reduction leaves.
+struct Parts {
+  shader::Split split;
+  Location partials;
+};
 
 /// One launch on its way into the command buffer.
 class FusedEncoding {
@@ -80,8 +87,8 @@ class FusedEncoding {
     args_.push_back(parameters_.arg());
   }
 
-  /// Says whether it took one dispatch.
-  bool encode_rows(Encoder& encoder, const Pipeline& pipeline) {
+  /// Says whether it took one dispatch. It may leave parts for `merge_lanes`.
+  bool encode_rows(Encoder& encoder, const Pipeline& pipeline, std::optional<Parts>& unmerged) {
     const bool columns = variant_.form == FusedForm::Columns;
     const Chunks chunks = cut(columns ? layout_.outer[0] : layout_.inner[0]);
     const TeamProblem problem{.direction = columns ? Along::Y : Along::X,
@@ -92,14 +99,43 @@ class FusedEncoding {
                               .may_split = traits_.passes == 1};
     const TeamGrid teams = plan_teams(problem, encoder.device().info().compute_units);
     append_parameters(teams.split, chunks);
-    args_.resize(args_.size() + 2);
     const std::size_t totals = problem.rows * traits_.reductions * (columns ? share_.lanes : 1);
-    dispatch_teams(encoder, pipeline, teams, args_, parameters_,
-                   std::max<std::size_t>(totals, 1) * 8, work());
-    return teams.split.phase == shader::Phase::Whole;
+    const std::size_t part_bytes = std::max<std::size_t>(totals, 1) * 8;
+    const bool is_whole = teams.split.phase == shader::Phase::Whole;
+    if (!is_whole && columns && chunks.chunking.whole_chunks == chunks.count &&
+        problem.rows * share_.lanes * teams.split.parts <= most_merged_by_lanes) {
+      unmerged = {teams.split, encoder.scratch(part_bytes * teams.split.parts)};
+      dispatch_with(encoder, pipeline, teams, unmerged->partials, work());
+      return false;
+    }
+    args_.resize(args_.size() + 2);
+    dispatch_teams(encoder, pipeline, teams, args_, parameters_, part_bytes, work());
+    return is_whole;
+  }
+
+  /// The parts of whole chunks of columns lie as those of rows do. So the Rows form can merge them,
+  /// with a team for each lane, where the Columns form finishes a chunk's lanes one after another.
+  void merge_lanes(Encoder& encoder, const Pipeline& pipeline, const Parts& parts) {
+    const TeamProblem problem{.rows = count_points(layout_.outer, uncut),
+                              .length = parts.split.parts,
+                              .share = 2,
+                              .max_threads = pipeline.max_threads_per_threadgroup()};
+    append_parameters({parts.split.span, parts.split.parts, shader::Phase::Merge}, uncut);
+    dispatch_with(encoder, pipeline, plan_teams(problem, encoder.device().info().compute_units),
+                  parts.partials, {});
   }
 
  private:
+  /// Beyond so many partial results, reading them in vectors matters more.
+  static constexpr std::int64_t most_merged_by_lanes = 256 * 1024;
+
+  void dispatch_with(Encoder& encoder, const Pipeline& pipeline, const TeamGrid& teams,
+                     const Location& partials, Work amount) {
+    args_.push_back(partials.write());
+    args_.push_back(parameters_.arg());
+    encoder.commands().dispatch(pipeline, teams.grid, teams.group, args_, amount);
+  }
+
   [[nodiscard]] std::int64_t stride(int slot, int axis) const {
     return launch_.operands[slot].strides[axis];
   }
@@ -214,6 +250,17 @@ class FusedEncoding {
   ParameterBlock& parameters_;
 };
 
+void merge_by_lanes(Encoder& encoder, const ProgramTraits& traits, const PipelineTable& variants,
+                    const FusedLaunch& launch, FusedLayout layout, const Parts& parts) {
+  layout.variant.form = FusedForm::Rows;
+  layout.variant.access.fill(OperandAccess::Strided);
+  const Pipeline& pipeline = variants.get(encoder, layout.variant.key(),
+                                          [&] { return define_fused(traits, layout.variant); });
+  ParameterBlock parameters;
+  SmallVector<Arg, max_arguments> args;
+  FusedEncoding(traits, launch, layout, parameters, args).merge_lanes(encoder, pipeline, parts);
+}
+
 }  // namespace
 
 void GpuFusedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
@@ -228,7 +275,8 @@ void GpuFusedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
     encoding.encode_elements(encoder, pipeline);
   } else if (layout.variant.form == FusedForm::Tiles) {
     encoding.encode_tiles(encoder, pipeline);
-  } else if (!encoding.encode_rows(encoder, pipeline)) {
+  } else if (std::optional<Parts> parts; !encoding.encode_rows(encoder, pipeline, parts)) {
+    if (parts) merge_by_lanes(encoder, traits, variants_, launch, layout, *parts);
     return;
   }
   const FusedForm form = layout.variant.form;

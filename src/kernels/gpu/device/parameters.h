@@ -6,8 +6,8 @@ namespace ferrule::shader {
 
 /// Note [Split reductions]
 /// When rows are too few to occupy the device, the grid's y axis cuts each into parts. A first
-/// dispatch leaves the parts' results in scratch memory. A second dispatch of the same kernel, with
-/// no cut, combines them in a fixed order, so the result repeats exactly.
+/// dispatch leaves the parts' results in scratch memory. A second dispatch of the same program,
+/// with no cut, combines them in a fixed order, so the result repeats exactly.
 enum class Phase : int { Whole, Parts, Merge };
 
 struct Split {
