@@ -120,6 +120,7 @@ FERRULE_FUNCTION Vector<T, attention_lanes> load_features(FERRULE_DEVICE const T
 template <typename T>
 FERRULE_FUNCTION float load_bias(FERRULE_DEVICE const uint8* mask, int64 offset, Masking masking) {
   if (masking == Masking::Boolean) return mask[offset] != 0 ? 0.0F : lowest<float>();
+  if (masking != Masking::Additive) return 0;
   return widen(reinterpret_cast<FERRULE_DEVICE const T*>(mask)[offset]);
 }
 
