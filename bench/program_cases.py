@@ -13,7 +13,8 @@ Floats = NDArray[np.float32]
 Round = Callable[[int], Floats]
 
 NAMES = ("resnet", "bert", "stencil", "nbody")
-ROUNDS = 7
+# The first few make plans and graphs, and the median should not be among them.
+ROUNDS = 15
 
 CLASSES, RESNET_WIDTHS = 1000, (64, 128, 256, 512)
 LEARNING_RATE, MOMENTUM, WEIGHT_DECAY = 0.002, 0.9, 1e-4
