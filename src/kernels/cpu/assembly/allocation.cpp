@@ -40,9 +40,9 @@ class Allocator {
  public:
   Allocator(std::vector<PlacedTerm> terms, int registers)
       : terms_(std::move(terms)), values_(terms_.size()), holders_(registers, none) {
-    for (auto term = terms_.rbegin(); term != terms_.rend(); ++term) {
-      for (const int arg : term->args) {
-        if (arg != none) values_[arg].uses.push_back(term->result);
+    for (auto user = static_cast<int>(terms_.size()); user-- > 0;) {
+      for (const int arg : terms_[user].args) {
+        if (arg != none) values_[arg].uses.push_back(user);
       }
     }
   }

@@ -243,8 +243,9 @@ Ports ports_of(std::span<const Step> strip) {
     known.insert(step.result);
   }
   ports.input_count = static_cast<int>(ports.all.size());
-  for (std::int16_t i = 0; i < std::ssize(strip); ++i) {
-    if (!strip[i].is_local()) ports.all.push_back({i, strip[i].meaning.result});
+  for (std::size_t i = 0; i < strip.size(); ++i) {
+    if (!strip[i].is_local())
+      ports.all.push_back({static_cast<std::int16_t>(i), strip[i].meaning.result});
   }
   return ports;
 }
