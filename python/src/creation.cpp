@@ -15,7 +15,8 @@ Dtype or_float32(OptionalDtype dtype) { return dtype.value_or(Dtype::Float32); }
 Scalar to_number(nb::handle object) {
   if (const std::optional<Scalar> number = read_number(object)) return *number;
   if (nb::hasattr(object, "item")) {
-    if (const std::optional<Scalar> number = read_number(object.attr("item")())) return *number;
+    if (const std::optional<Scalar> number = read_number(call_python(object.attr("item"))))
+      return *number;
   }
   return to_integer(object);
 }

@@ -71,28 +71,19 @@ nb::object callable_for(fast::KernelSource source) {
                           "Gives the kernel's outputs, as a list. The grid is in threads.");
 }
 
-/// A graph may drop it on any thread.
-std::shared_ptr<nb::object> held(const nb::callable& function) {
-  return {new nb::object(function), [](nb::object* object) {
-            if (!nb::is_alive()) return;
-            const HeldGil gil;
-            delete object;
-          }};
-}
-
 nb::object portable_kernel(const std::string& name, const Names& inputs, const Names& outputs,
                            const std::string& body, const std::string& header,
                            const std::string& shared, const std::optional<nb::callable>& on_cpu,
                            const std::optional<nb::callable>& pull) {
   fast::KernelSource source{KernelLanguage::Portable, name, inputs, outputs, body, header, shared};
   if (on_cpu) {
-    source.cpu = [function = held(*on_cpu)](const Arrays& arrays) {
+    source.cpu = [function = shared_under_gil(*on_cpu)](const Arrays& arrays) {
       return only_arrays_in(call_python(*function, *nb::cast(arrays)), "kernel: the result of cpu");
     };
   }
   if (pull) {
-    source.rules.vjp = [function = held(*pull)](const Arrays& primals, const Arrays& cotangents,
-                                                const Arrays& results) {
+    source.rules.vjp = [function = shared_under_gil(*pull)](
+                           const Arrays& primals, const Arrays& cotangents, const Arrays& results) {
       return only_arrays_in(call_python(*function, primals, cotangents, results),
                             "kernel: the result of vjp");
     };

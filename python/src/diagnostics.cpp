@@ -12,6 +12,7 @@
 #include "ferrule/check.h"
 #include "ferrule/faults.h"
 #include "ferrule/selftest.h"
+#include "gil.h"
 #include "runtime.h"
 
 namespace ferrule::python {
@@ -28,7 +29,7 @@ std::string file_of(const nb::object& frame) {
 /// The innermost caller that is not part of the package.
 std::string locate_user_line() {
   // Ops are also made without the GIL, as when `eval` decomposes a composite.
-  if (PyGILState_Check() == 0) return {};
+  if (!holds_gil()) return {};
   const auto is_ours = [](const nb::object& frame) {
     const nb::object module = frame.attr("f_globals").attr("get")("__name__");
     std::string_view name;

@@ -70,7 +70,7 @@ DeviceId device_of(DeviceKind kind, int index) {
 }
 
 Borrowed borrow(nb::handle object) {
-  const auto offer = nb::tuple(object.attr("__dlpack_device__")());
+  const auto offer = nb::tuple(call_python(object.attr("__dlpack_device__")));
   const DeviceId device = device_of(static_cast<DeviceKind>(to_axis(offer[0])), to_axis(offer[1]));
   nb::dict options;
   // The producer makes this stream wait for its own work.
@@ -78,10 +78,11 @@ Borrowed borrow(nb::handle object) {
     options["stream"] = reinterpret_cast<std::uintptr_t>(Device::get(device).native_queue());
   nb::object capsule;
   try {
-    capsule = object.attr("__dlpack__")("max_version"_a = nb::make_tuple(1, 0), **options);
+    capsule =
+        call_python(object.attr("__dlpack__"), "max_version"_a = nb::make_tuple(1, 0), **options);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
-    capsule = object.attr("__dlpack__")(**options);
+    capsule = call_python(object.attr("__dlpack__"), **options);
   }
   return PyCapsule_IsValid(capsule.ptr(), Versioned::name) != 0 ? open_capsule<Versioned>(capsule)
                                                                 : open_capsule<Managed>(capsule);

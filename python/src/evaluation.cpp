@@ -18,13 +18,13 @@ unsigned long main_thread = 0;
 /// Python's handlers may evaluate arrays, so they run only once the eval has unwound.
 constexpr Interruption keyboard{[] {
                                   if (PyThread_get_thread_ident() != main_thread) return false;
-                                  const nb::gil_scoped_acquire held;
+                                  const HeldGil held;
                                   if (PyOS_InterruptOccurred() == 0) return false;
                                   PyErr_SetInterrupt();  // Asking has cleared it.
                                   return true;
                                 },
                                 [] {
-                                  const nb::gil_scoped_acquire held;
+                                  const HeldGil held;
                                   if (PyErr_CheckSignals() != 0) throw nb::python_error();
                                 }};
 

@@ -80,10 +80,10 @@ void export_to_dot(nb::handle file, const nb::args& outputs, const nb::kwargs& n
     throw InvalidArgument("export_to_dot: only arrays can be named.");
   const std::string text = to_dot(arrays_in(outputs), named);
   if (nb::hasattr(file, "write")) {
-    file.attr("write")(text);
+    call_python(file.attr("write"), text);
   } else {
-    nb::module_::import_("pathlib").attr("Path")(file).attr("write_text")(text,
-                                                                          "encoding"_a = "utf-8");
+    const nb::object path = call_python(nb::module_::import_("pathlib").attr("Path"), file);
+    call_python(path.attr("write_text"), text, "encoding"_a = "utf-8");
   }
 }
 

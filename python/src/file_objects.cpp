@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "ferrule/error.h"
 
@@ -15,9 +16,21 @@ using Path = std::filesystem::path;
 /// Bytes are copied to and from a file object in pieces, so that it never holds an array's memory.
 constexpr std::size_t piece_bytes = 1 << 20;
 
+std::optional<Path> path_of(nb::handle file) {
+  const nb::object name = nb::hasattr(file.type(), "__fspath__")
+                              ? call_python(file.attr("__fspath__"))
+                              : nb::borrow(file);
+  if (Path path; nb::try_cast(name, path)) return path;
+  return std::nullopt;
+}
+
+bool is_in_text_mode(nb::handle file) {
+  return nb::cast<bool>(call_python(nb::builtins()["isinstance"], file,
+                                    nb::module_::import_("io").attr("TextIOBase")));
+}
+
 void require_file(nb::handle file, const char* method) {
-  if (!nb::hasattr(file, method) ||
-      nb::isinstance(file, nb::module_::import_("io").attr("TextIOBase"))) {
+  if (!nb::hasattr(file, method) || is_in_text_mode(file)) {
     throw InvalidArgument("A file must be a path or an object that is open in binary mode, not " +
                           type_name_of(file) + ".");
   }
@@ -37,8 +50,9 @@ void read_exactly(nb::handle file, char* destination, std::size_t size_bytes) {
 Reader reader_of(nb::handle given) {
   require_file(given, "read");
   const nb::object name = nb::getattr(given, "name", nb::none());
-  const bool seeks = nb::hasattr(given, "seek") &&
-                     (!nb::hasattr(given, "seekable") || nb::cast<bool>(given.attr("seekable")()));
+  const bool seeks =
+      nb::hasattr(given, "seek") &&
+      (!nb::hasattr(given, "seekable") || nb::cast<bool>(call_python(given.attr("seekable"))));
   const nb::object file =
       seeks ? nb::borrow(given)
             : nb::module_::import_("io").attr("BytesIO")(call_python(given.attr("read")));
@@ -73,14 +87,14 @@ void write_all(nb::handle file, const char* data, std::size_t size_bytes) {
 }  // namespace
 
 LoadFrom load_from(nb::handle file) {
-  if (Path path; nb::try_cast(file, path)) return path;
+  if (const std::optional<Path> path = path_of(file)) return *path;
   return reader_of(file);
 }
 
 SaveTo save_to(nb::handle file, std::string_view suffix) {
-  if (Path path; nb::try_cast(file, path)) {
-    if (!path.native().ends_with(suffix)) path += suffix;
-    return path;
+  if (std::optional<Path> path = path_of(file)) {
+    if (!path->native().ends_with(suffix)) *path += suffix;
+    return *path;
   }
   require_file(file, "write");
   return Writer([file](const void* data, std::size_t size_bytes) {

@@ -9,6 +9,7 @@
 #include "ferrule/ops/elementwise.h"
 #include "ferrule/ops/shapes.h"
 #include "foreign_buffer.h"
+#include "gil.h"
 
 namespace ferrule::python {
 namespace {
@@ -157,7 +158,7 @@ Array array_of(Scalar number, std::optional<Dtype> dtype) {
 
 Array copy_of_buffer(nb::handle object, std::optional<Dtype> dtype) {
   if (is_array_like(object)) {
-    const nb::object given = object.attr("__mlx_array__")();
+    const nb::object given = call_python(object.attr("__mlx_array__"));
     const Array* array = as_array(given);
     if (array == nullptr) refuse_type(given);
     return astype(*array, dtype.value_or(array->dtype()));
@@ -166,7 +167,8 @@ Array copy_of_buffer(nb::handle object, std::optional<Dtype> dtype) {
   if (dlpack::is_offered_by(object) && (!has_buffer || !gives_buffer(object)))
     return dlpack::take(object, dtype, true);
   if (!has_buffer && !nb::hasattr(object, "__array__")) refuse_type(object);
-  const ForeignBuffer buffer(has_buffer ? nb::borrow(object) : object.attr("__array__")());
+  const ForeignBuffer buffer(has_buffer ? nb::borrow(object)
+                                        : call_python(object.attr("__array__")));
   return buffer.copy(dtype.value_or(buffer.default_dtype()));
 }
 

@@ -23,6 +23,7 @@ bool lacks_a_thread = false;
 
 struct ThreadState {
   int calls = 0;
+  PyThreadState* released = nullptr;  ///< By the innermost of those calls.
   bool is_forking = false;
   bool forks_alone = false;
 };
@@ -71,6 +72,11 @@ void reacquire(PyThreadState* state) {
   sleeping_if_ended([&] { return PyEval_RestoreThread(state), true; });
 }
 
+/// Whether this thread is in a call without the GIL, and no callback has taken it since.
+bool has_let_go() {
+  return own.released != nullptr && own.released != _PyThreadState_UncheckedGet();
+}
+
 PyObject* call_first(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count,
                      PyObject* names) {
   return sleeping_if_ended(
@@ -101,23 +107,43 @@ void after_fork_in_child() {
 
 }  // namespace
 
-ReleasedGil::ReleasedGil() {
+ReleasedGil::ReleasedGil() : outer_state_(own.released) {
   if (lacks_a_thread) {
     throw BackendError(
         "ferrule cannot be used in this process: it was forked while another thread was in a long "
         "call of ferrule. Fork before that call, or use the 'spawn' start method.");
   }
-  state_ = PyEval_SaveThread();
+  own.released = PyEval_SaveThread();
   begin_call();
 }
 
 ReleasedGil::~ReleasedGil() {
   --own.calls;
   --calls;
-  reacquire(state_);
+  reacquire(std::exchange(own.released, outer_state_));
 }
 
-HeldGil::HeldGil() : state_(sleeping_if_ended([] { return PyGILState_Ensure(); })) {}
+HeldGil::HeldGil() {
+  if (has_let_go()) {
+    reacquire(own.released);
+  } else {
+    ensured_ = sleeping_if_ended([] { return PyGILState_Ensure(); });
+  }
+}
+
+HeldGil::~HeldGil() {
+  if (ensured_) {
+    PyGILState_Release(*ensured_);
+  } else {
+    PyEval_SaveThread();
+  }
+}
+
+bool holds_gil() {
+  const PyThreadState* const running = _PyThreadState_UncheckedGet();
+  return running != nullptr &&
+         running == (own.released != nullptr ? own.released : PyGILState_GetThisThreadState());
+}
 
 nb::handle guarded_caller() {
   static PyMethodDef method{"call",

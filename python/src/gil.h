@@ -10,11 +10,15 @@
 // Note [Daemon threads]
 // Before Python 3.14, a daemon thread that wants the GIL while the interpreter exits is ended by
 // unwinding its stack. C++ frames would then drop Python objects without the GIL, or abort. So
-// wherever C++ takes the GIL or runs the user's code, such a thread sleeps for ever instead.
+// wherever C++ takes the GIL or calls code that is written in Python, such a thread sleeps for ever
+// instead. And Python's PyGILState functions lose track of the threads during the exit, and then
+// crash or answer wrongly, so a thread remembers for itself the state that it has let go of.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
+#include <optional>
 #include <utility>
 
 namespace ferrule::python {
@@ -28,7 +32,7 @@ class ReleasedGil {
   ~ReleasedGil();
 
  private:
-  PyThreadState* state_;
+  PyThreadState* outer_state_;
 };
 
 template <typename Function, typename... Arguments>
@@ -43,16 +47,29 @@ class HeldGil {
   HeldGil();
   HeldGil(const HeldGil&) = delete;
   HeldGil& operator=(const HeldGil&) = delete;
-  ~HeldGil() { PyGILState_Release(state_); }
+  ~HeldGil();
 
  private:
-  PyGILState_STATE state_;
+  std::optional<PyGILState_STATE> ensured_;  ///< None if a ReleasedGil's state was taken up again.
 };
+
+bool holds_gil();
+
+/// Shares what holds Python objects with a graph, which may drop it on any thread. Once the
+/// interpreter exits, it is left alone.
+template <typename T>
+std::shared_ptr<T> shared_under_gil(T value) {
+  return {new T(std::move(value)), [](T* old) {
+            if (Py_IsInitialized() == 0) return;
+            const HeldGil gil;
+            delete old;
+          }};
+}
 
 /// A callable that calls its first argument with the rest. See Note [Daemon threads].
 nanobind::handle guarded_caller();
 
-/// For the user's functions and objects.
+/// For the user's functions and objects, and for what Python's library writes in Python.
 template <typename... Arguments>
 nanobind::object call_python(nanobind::handle function, Arguments&&... arguments) {
   return guarded_caller()(function, std::forward<Arguments>(arguments)...);

@@ -105,7 +105,8 @@ nb::object to_numpy(nb::handle self, nb::handle dtype, nb::handle copy) {
   const nb::object convert =
       nb::module_::import_("numpy").attr(copy.is_none() ? "asarray" : "array");
   const nb::object view = from_slot(PyMemoryView_FromObject(self.ptr()));
-  return copy.is_none() ? convert(view, dtype) : convert(view, dtype, "copy"_a = copy);
+  return copy.is_none() ? call_python(convert, view, dtype)
+                        : call_python(convert, view, dtype, "copy"_a = copy);
 }
 
 /// What an exported buffer points into.

@@ -159,12 +159,8 @@ CustomRules rules_for(const std::shared_ptr<CallForms>& forms) {
 struct CustomFunction {};
 
 nb::object call_custom(nb::handle self, const nb::args& args, const nb::kwargs& kwargs) {
-  const std::shared_ptr<CallForms> forms(
-      new CallForms{self.attr("_rules"), skeleton_of(args), kwargs, {}}, [](CallForms* old) {
-        if (Py_IsInitialized() == 0) return;
-        const HeldGil gil;
-        delete old;
-      });
+  const auto forms =
+      shared_under_gil(CallForms{self.attr("_rules"), skeleton_of(args), kwargs, {}});
   const nb::object function =
       nb::module_::import_("functools").attr("partial")(self.attr("__wrapped__"), **kwargs);
   return through(
@@ -181,8 +177,7 @@ void bind_custom_function(nb::module_& m) {
       "__init__",
       [](nb::pointer_and_handle<CustomFunction> self, const nb::callable& function) {
         std::construct_at(self.p);
-        nb::module_::import_("functools")
-            .attr("update_wrapper")(self.h, function, "updated"_a = nb::tuple());
+        name_after(self.h, function);
         self.h.attr("_rules") = nb::dict();
       },
       "f"_a);

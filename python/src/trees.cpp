@@ -27,7 +27,7 @@ nb::object map_leaves(nb::handle tree, const std::function<nb::object(nb::handle
     items.append(map_leaves(PySequence_Fast_GET_ITEM(tree.ptr(), i), convert, depth + 1));
   if (PyList_Check(tree.ptr())) return items;
   if (!PyTuple_CheckExact(tree.ptr()) && nb::hasattr(tree, "_make"))
-    return tree.attr("_make")(items);
+    return call_python(tree.attr("_make"), items);
   return nb::tuple(items);
 }
 

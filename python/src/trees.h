@@ -35,6 +35,12 @@ nb::object skeleton_of(nb::handle tree);
 
 using Wrapper = nb::typed<nb::callable, nb::ellipsis, nb::any>;
 
+/// Gives a wrapper the function's name and docstring.
+inline void name_after(nb::handle wrapper, nb::handle function) {
+  call_python(nb::module_::import_("functools").attr("update_wrapper"), wrapper, function,
+              "updated"_a = nb::tuple());
+}
+
 /// A callable that passes its arguments to `call`, after `first` or else `function`, and has the
 /// function's name and docstring.
 template <typename Call>
@@ -43,8 +49,8 @@ Wrapper wrapping(nb::handle function, Call call, nb::handle first = {}) {
   // The garbage collector sees through a partial, which it would not through a C++ closure.
   const nb::object bound =
       tools.attr("partial")(nb::cpp_function(std::move(call)), first.is_valid() ? first : function);
-  return nb::borrow<nb::callable>(
-      tools.attr("update_wrapper")(bound, function, "updated"_a = nb::tuple()));
+  name_after(bound, function);
+  return nb::borrow<nb::callable>(bound);
 }
 
 }  // namespace ferrule::python

@@ -189,6 +189,47 @@ def test_exit_is_clean_while_daemon_threads_work(device, work):
         run(f"x = mx.ones((48, 48))\nkeep_busy(lambda: {work})", device.type.name)
 
 
+@pytest.mark.parametrize("trace", ["0", "1"])
+def test_exit_is_clean_when_a_daemon_thread_calls_back_after_the_interpreter_is_gone(trace):
+    program = """
+y = x = mx.ones((1024, 1024))
+for _ in range(8):
+    y = y @ x
+y = mx.fast.rms_norm(y, None, 1e-5)
+threading.Thread(target=mx.save, args=(io.BytesIO(), y), daemon=True).start()
+time.sleep(0.002)
+"""
+    run(program, FERRULE_TRACE_MEMORY=trace, FERRULE_THREADS="1")
+
+
+def test_exit_is_clean_while_daemon_threads_are_in_the_users_objects():
+    run("""
+began = threading.Semaphore(0)
+
+def linger(*args, **keywords):
+    began.release()
+    while True:
+        time.sleep(1e-4)
+
+def having(*methods, base=object):
+    return type("Lingering", (base,), dict.fromkeys(methods, linger))()
+
+x = mx.ones(3)
+for call, *arguments in [
+    (mx.array, having("__array__")),
+    (mx.array, having("__mlx_array__")),
+    (mx.from_dlpack, having("__dlpack__", "__dlpack_device__")),
+    (mx.load, having("__fspath__")),
+    (mx.load, having("read", "seek", "seekable")),
+    (mx.save, having("write"), x),
+    (mx.export_to_dot, having("write"), x),
+    (mx.vmap(lambda a, b: a, (0, None)), x, having("_make", base=tuple)),
+]:
+    threading.Thread(target=call, args=arguments, daemon=True).start()
+    assert began.acquire(timeout=60), call
+""")
+
+
 def test_a_child_finishes_the_work_that_was_in_flight():
     run("""
 def check():
