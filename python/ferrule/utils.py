@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import zip_longest
 from typing import Any
 
+from ferrule.core._runtime import map_trees
+
 __all__ = [
     "tree_flatten",
     "tree_map",
@@ -39,18 +41,7 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = No
 
     `fn` also gets what each of the other trees has in the same place. They may have more.
     """
-    return _map_branch(fn, tree, rest, is_leaf) if _is_branch(tree, is_leaf) else fn(tree, *rest)
-
-
-def _map_branch(fn: Callable[..., Any], branch: Any, rest: Iterable[Any], is_leaf: IsLeaf) -> Any:
-    mapped = {}
-    for key, child in _entries(branch):
-        others = [other[key] for other in rest]
-        if _is_branch(child, is_leaf):
-            mapped[key] = _map_branch(fn, child, others, is_leaf)
-        else:
-            mapped[key] = fn(child, *others)
-    return mapped if isinstance(branch, dict) else _like(branch, list(mapped.values()))
+    return map_trees(fn, tree, rest, is_leaf)
 
 
 def tree_map_with_path(

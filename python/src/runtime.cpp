@@ -219,6 +219,7 @@ void bind_runtime(nb::module_& core) {
   bind_observation(module);
   bind_diagnostics(module);
   bind_replacing(module);
+  bind_walks(module);
 }
 
 }  // namespace ferrule::python

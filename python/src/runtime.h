@@ -11,5 +11,6 @@ void bind_runtime(nanobind::module_& core);
 /// These add to that submodule.
 void bind_diagnostics(nanobind::module_& module);
 void bind_replacing(nanobind::module_& module);
+void bind_walks(nanobind::module_& module);
 
 }  // namespace ferrule::python

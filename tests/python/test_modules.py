@@ -5,7 +5,7 @@ import gc
 import importlib
 import pickle
 import weakref
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 
 import pytest
 
@@ -214,6 +214,12 @@ def test_gradients_leave_the_parameters_but_keep_running_statistics(model):
     assert model.apply_to_modules(lambda path, _: seen.append(path)) is model and "first" in seen
 
 
+def reordered():
+    tree = OrderedDict(a=1, b=2)
+    tree.move_to_end("a")
+    return tree
+
+
 Pair = namedtuple("Pair", "left right")
 TREE = {"a": [1, (2, 3), {}], "b": {"c": Pair(4, None)}}
 TREE_CALLS = [
@@ -226,6 +232,11 @@ TREE_CALLS = [
     lambda u: u.tree_unflatten([("", 1)]),
     lambda u: u.tree_map(lambda x, y: (x, y), TREE, TREE),
     lambda u: u.tree_map(len, TREE["a"][1:], is_leaf=lambda x: isinstance(x, tuple)),
+    lambda u: u.tree_map(str, TREE, is_leaf=lambda x: x if isinstance(x, list) else None),
+    lambda u: u.tree_map(lambda *xs: xs, None, 1, 2, 3, 4, 5),
+    lambda u: u.tree_map(lambda x, y: x + y, {"a": (1,)}, {"a": [2, 3], "b": 4}),
+    lambda u: u.tree_map(abs, type("Row", (list,), {"__repr__": lambda row: f"<{row[0]}>"})([-1])),
+    lambda u: u.tree_map(abs, reordered()),
     lambda u: u.tree_map_with_path(lambda path, x: path, {"a": TREE["a"]}),
     lambda u: u.tree_reduce(lambda x, y: 10 * x + y, TREE["a"]),
     lambda u: u.tree_reduce(lambda x, y: [*x, y], TREE, []),
@@ -237,6 +248,38 @@ TREE_CALLS = [
 @pytest.mark.parametrize("call", TREE_CALLS)
 def test_tree_functions_agree_with_mlx(mlx, call):
     assert repr(call(utils)) == repr(call(importlib.import_module("mlx.utils")))
+
+
+def test_mapping_passes_errors_on_and_refuses_a_tree_that_contains_itself():
+    with pytest.raises(KeyError, match="b"):
+        utils.tree_map(max, {"a": 1, "b": 2}, {"a": 1})
+    with pytest.raises(ZeroDivisionError):
+        utils.tree_map(lambda x: 1 / x, [1, [0]])
+    tree = [1]
+    tree.append(tree)
+    with pytest.raises(ValueError, match="contain themselves"):
+        utils.tree_map(abs, tree)
+
+
+def test_mapping_survives_a_function_that_empties_the_tree():
+    tree = {"a": [1.5, 2.5], "b": 3.5}
+    assert utils.tree_map(lambda x: tree.clear() or -x, tree) == {"a": [-1.5, -2.5], "b": -3.5}
+
+
+@pytest.mark.parametrize("frozen", [[], ["table.scale"], ["counts.0", "first"], ["blocks.0"]])
+def test_parameters_are_what_their_filters_keep(model, frozen):
+    class Own(nn.Linear):
+        def filter_and_map(self, *arguments, **keywords):
+            return {"own": super().filter_and_map(*arguments, **keywords)}
+
+    model.table["inner"] = Own(3, 1).freeze(keys="bias")
+    model.freeze(recurse=False, keys=frozen)
+    for found, keeps in [
+        (model.parameters(), model.valid_parameter_filter),
+        (model.trainable_parameters(), model.trainable_parameter_filter),
+    ]:
+        assert outline(found) == outline(model.filter_and_map(keeps, lambda x: x))
+        assert "weight" in found["table"]["inner"]["own"]
 
 
 def test_merging_reaches_into_lists_and_refuses_clashes():

@@ -157,3 +157,15 @@ def test_gradients_that_do_not_fit_are_named_and_change_nothing():
     assert optimizer.step.item() == 0 and "layers" not in optimizer.state
     with pytest.raises(ValueError, match="betas"):
         optimizers.Adam(0.1, (0.9, 1.0))
+
+
+def test_a_later_update_still_refuses_what_does_not_fit_and_starts_new_state():
+    parameters = {"a": [mx.ones(2), mx.ones(3)], "b": {"c": mx.ones(1)}}
+    optimizer = optimizers.SGD(0.5, momentum=0.5)
+    optimizer.apply_gradients({"a": [mx.ones(2)]}, parameters)
+    for gradients in ([mx.ones(1)], [[mx.ones(2)]], {"0": mx.ones(2)}, mx.ones(2), [1.0]):
+        with pytest.raises(ValueError, match=r"for a\b"):
+            optimizer.apply_gradients({"a": gradients}, parameters)
+    assert optimizer.step.item() == 1
+    moved = optimizer.apply_gradients(parameters, parameters)
+    assert tree_map(mx.array.tolist, moved) == {"a": [[0.25] * 2, [0.5] * 3], "b": {"c": [0.5]}}

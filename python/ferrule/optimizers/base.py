@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ferrule.core as mx
+from ferrule.core._runtime import is_ready_to_update
 from ferrule.nn import Module
 from ferrule.nn.utils import _clip_by_norm
 from ferrule.optimizers.schedulers import Schedule
@@ -119,8 +120,6 @@ class Optimizer:
 
     def _init_branch(self, parameters: Any, state: Any) -> None:
         for key, child in _children(parameters):
-            if isinstance(child, mx.array) and isinstance(state, dict) and state.get(key):
-                continue
             own = _state_of(state, key, child)
             if isinstance(child, _BRANCHES):
                 self._init_branch(child, own)
@@ -129,8 +128,9 @@ class Optimizer:
 
     def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
         """New values of the parameters that have a gradient, in a tree like the gradients."""
-        _check_gradients(gradients, parameters, "")
-        self._init_branch(gradients, self.state)
+        if not is_ready_to_update(gradients, parameters, self.state):
+            _check_gradients(gradients, parameters, "")
+            self._init_branch(gradients, self.state)
         for name, schedule in self._schedulers.items():
             self.state[name] = mx.array(schedule(self.step))
         self.state["step"] = self.step + 1

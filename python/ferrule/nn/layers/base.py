@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import textwrap
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ferrule.core as mx
-from ferrule.core._runtime import replace_leaves
+from ferrule.core._runtime import parameters_of, replace_leaves
 from ferrule.utils import tree_flatten, tree_unflatten
 
 if TYPE_CHECKING:
@@ -117,28 +117,13 @@ class Module(dict[str, Any]):
         The filters get the nearest module, the dotted path from it, and the value. An entry of a
         list or a plain dict that is dropped becomes `{}`, so that the others keep their places.
         """
-        if map_fn is None and is_leaf_fn is None:
-            if filter_fn is Module.trainable_parameter_filter:
-                return self._parameters_but(self._no_grad, filter_fn)
-            if filter_fn is Module.valid_parameter_filter:
-                return self._parameters_but((), filter_fn)
+        trainable = filter_fn is Module.trainable_parameter_filter
+        is_usual = trainable or filter_fn is Module.valid_parameter_filter
+        if is_usual and map_fn is None and is_leaf_fn is None:
+            return parameters_of(self, Module, filter_fn, trainable)
         walk = _Walk(self, filter_fn, map_fn, is_leaf_fn)
         kept = ((key, item) for key, item in self.items() if filter_fn(self, key, item))
         return {key: walk.visit(key, item) for key, item in kept}
-
-    def _parameters_but(self, left_out: Container[str], filter_fn: Filter) -> dict[str, Any]:
-        """`filter_and_map` for the two filters that each step of training uses, but quicker."""
-        kept: dict[str, Any] = {}
-        for key, item in self.items():
-            if key.startswith("_") or key in left_out:
-                continue
-            if isinstance(item, mx.array):
-                kept[key] = item
-            elif isinstance(item, Module):
-                kept[key] = item.filter_and_map(filter_fn)
-            elif isinstance(item, _BRANCH_TYPES):
-                kept[key] = _Walk(self, filter_fn, None, None).visit(key, item)
-        return kept
 
     def parameters(self) -> dict[str, Any]:
         """The parameters, here and in the modules below, as a tree of dicts and lists."""
