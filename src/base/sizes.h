@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -11,6 +12,8 @@ namespace ferrule::detail {
 inline constexpr std::size_t kibibyte = std::size_t{1} << 10;
 inline constexpr std::size_t mebibyte = std::size_t{1} << 20;
 inline constexpr std::size_t gibibyte = std::size_t{1} << 30;
+/// Of the processor's caches.
+inline constexpr int line_bytes = 64;
 
 template <typename T>
 constexpr T ceil_div(T value, std::type_identity_t<T> step) {
@@ -23,6 +26,10 @@ constexpr T round_up(T value, std::type_identity_t<T> step) {
 template <typename T>
 constexpr T round_down(T value, std::type_identity_t<T> step) {
   return value / step * step;
+}
+
+inline std::int64_t bytes_to_boundary(const void* at, std::size_t alignment) {
+  return static_cast<std::int64_t>(-reinterpret_cast<std::uintptr_t>(at) % alignment);
 }
 
 /// "KB", "MB", "GB" and "TB" are powers of 1000; "KiB" and a bare "K" and so on are powers of 1024.

@@ -22,7 +22,7 @@ namespace {
 /// Waking a sleeper takes 5 to 50 microseconds, so a wait that is likely to be short is spun.
 constexpr std::chrono::microseconds spin_time{200};
 /// Apple's cores have lines of 128 bytes, and Intel's fetch lines in pairs.
-constexpr std::size_t line_bytes = 128;
+constexpr std::size_t apart_bytes = 128;
 
 thread_local int this_slot = 0;
 
@@ -54,7 +54,7 @@ bool spin_until(const Predicate& ready) {
 }
 
 /// Where threads wait for a condition on sequentially consistent atomics. Waking nobody is free.
-class alignas(line_bytes) WaitingRoom {
+class alignas(apart_bytes) WaitingRoom {
  public:
   template <typename Predicate>
   void wait(const Predicate& ready) {
@@ -163,19 +163,19 @@ class Pool {
     if (finished > 0 && unfinished_.fetch_sub(finished) == finished) caller_.wake(1);
   }
 
-  struct alignas(line_bytes) Share {
+  struct alignas(apart_bytes) Share {
     std::atomic<std::int64_t> next{0};
   };
   std::vector<Share> shares_ = std::vector<Share>(pool_size());
 
-  alignas(line_bytes) std::atomic<std::int64_t> unclaimed_{0};
+  alignas(apart_bytes) std::atomic<std::int64_t> unclaimed_{0};
   TaskFunction function_ = nullptr;
   const void* context_ = nullptr;
   std::int64_t task_count_ = 0;
 
-  alignas(line_bytes) std::atomic<std::int64_t> unfinished_{0};
+  alignas(apart_bytes) std::atomic<std::int64_t> unfinished_{0};
 
-  alignas(line_bytes) std::atomic<bool> busy_{false};
+  alignas(apart_bytes) std::atomic<bool> busy_{false};
   bool started_ = false;
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;

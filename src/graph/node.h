@@ -119,9 +119,9 @@ struct Node {
   void take_line_of(const Node& original);
   /// Makes a claimed, computed node stand for `value`, which has its shape and dtype.
   void stand_for(Array value);
-  void add_input(const Array& input) {
+  void add_input(Array input) {
     trace = std::max(trace, input.node()->trace);
-    inputs.push_back(input);
+    inputs.push_back(std::move(input));
   }
 
   template <typename T>

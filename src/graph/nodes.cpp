@@ -29,9 +29,11 @@ bool must_leave_gpu(Dtype dtype, std::span<const Array> inputs) {
          metal::is_available();
 }
 
+/// Inputs that are not const are moved from.
+template <typename Input = const Array>
 Array make_node(Kind kind, Dtype dtype, const Shape& shape, DeviceId device,
-                std::span<const Array> inputs, std::span<const std::int64_t> attributes = {},
-                std::uint8_t op = 0) {
+                std::span<std::type_identity_t<Input>> inputs,
+                std::span<const std::int64_t> attributes = {}, std::uint8_t op = 0) {
   if (is_empty(shape)) return make_empty(dtype, shape, device);
   const bool leaves_gpu = device != cpu && must_leave_gpu(dtype, inputs);
   Array result = new_node(kind, dtype, shape, leaves_gpu ? cpu : device);
@@ -40,7 +42,7 @@ Array make_node(Kind kind, Dtype dtype, const Shape& shape, DeviceId device,
   if (leaves_gpu && !is_view(kind) && debug_enabled()) {
     debug_log(fmt::format("{} runs on the CPU, as Metal has no float64", op_name(node)));
   }
-  for (const Array& input : inputs) node.add_input(input);
+  for (Input& input : inputs) node.add_input(std::move(input));
   node.attributes.append(attributes.begin(), attributes.end());
   return result;
 }
@@ -110,6 +112,12 @@ std::optional<Scalar> constant_value(const Array& a) {
 Array make_map(MapOp op, Dtype dtype, const Shape& shape, std::span<const Array> inputs,
                DeviceId device) {
   return make_node(Kind::Map, dtype, shape, device, inputs, {}, static_cast<std::uint8_t>(op));
+}
+
+Array make_map(MapOp op, Dtype dtype, const Shape& shape, Array a, Array b, DeviceId device) {
+  Array inputs[] = {std::move(a), std::move(b)};
+  return make_node<Array>(Kind::Map, dtype, shape, device, inputs, {},
+                          static_cast<std::uint8_t>(op));
 }
 
 Array make_contiguous(const Array& a, DeviceId device) {

@@ -26,6 +26,8 @@ std::optional<Scalar> constant_value(const Array& a);
 /// The inputs broadcast to `shape` by themselves; they need no Broadcast node.
 Array make_map(MapOp op, Dtype dtype, const Shape& shape, std::span<const Array> inputs,
                DeviceId device);
+/// Takes over the two handles, which spares their counts four atomic updates.
+Array make_map(MapOp op, Dtype dtype, const Shape& shape, Array a, Array b, DeviceId device);
 /// `a` itself if it is dense and row-major, and otherwise a copy that is.
 Array make_contiguous(const Array& a, DeviceId device);
 

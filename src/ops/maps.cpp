@@ -39,10 +39,11 @@ Array apply_map(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b, Stream
   const Dtype dtype = operand_dtype(row, common_dtype(name, a, b));
   const Shape shape = common_shape(name, shape_of(a), shape_of(b));
   const DeviceId device = where.device();
-  const Array inputs[] = {operand_as(a, dtype, device), operand_as(b, dtype, device)};
-  if (!accepts(op, dtype)) return composed(op, name, device, inputs[0], inputs[1]);
-  return make_map(op, row.dtype_rule == DtypeRule::Compare ? Dtype::Bool : dtype, shape, inputs,
-                  device);
+  Array left = operand_as(a, dtype, device);
+  Array right = operand_as(b, dtype, device);
+  if (!accepts(op, dtype)) return composed(op, name, device, left, right);
+  return make_map(op, row.dtype_rule == DtypeRule::Compare ? Dtype::Bool : dtype, shape,
+                  std::move(left), std::move(right), device);
 }
 
 Array complex_from_parts(const Array& real, const Array& imaginary, StreamOrDevice where) {

@@ -32,6 +32,7 @@ Array without_derivative(std::string_view op, const Arrays& arguments, Array res
 }
 
 Array summed_to(const Array& cotangent, const Array& like) {
+  if (cotangent.shape() == like.shape()) return astype(cotangent, like.dtype());
   const int added = cotangent.ndim() - like.ndim();
   Axes axes;
   for (int axis = 0; axis < cotangent.ndim(); ++axis) {

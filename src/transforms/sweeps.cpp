@@ -46,6 +46,7 @@ class Total {
 
   /// A sum of slices is laid out as `like` is, so that undoing a transposition copies nothing.
   Array take(const Array& like) {
+    if (whole_ && parts_.empty()) return *std::exchange(whole_, std::nullopt);
     const Strides& strides = like.strides();
     if (whole_ || like.is_contiguous() || std::count(strides.begin(), strides.end(), 0) != 0)
       return take_in_order(like);

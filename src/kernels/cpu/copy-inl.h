@@ -66,10 +66,6 @@ void copy_transposing(T* to, std::int64_t to_stride, const T* from, std::int64_t
   }
 }
 
-inline std::int64_t bytes_to_boundary(const std::byte* at, std::size_t alignment) {
-  return static_cast<std::int64_t>(-reinterpret_cast<std::uintptr_t>(at) % alignment);
-}
-
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "base/sizes.h"
 #include "kernels/program.h"
 
 namespace ferrule::detail::cpu {
@@ -49,7 +50,8 @@ class Lookahead {
   /// take turns, as memory serves several runs at once faster than one after another.
   void fetch(std::int64_t begin, std::int64_t end) const {
     if (count_ == 0) return;
-    const auto step = static_cast<std::int64_t>(line_bytes >> std::countr_zero(widest_bytes_));
+    const auto step =
+        static_cast<std::int64_t>(std::size_t{line_bytes} >> std::countr_zero(widest_bytes_));
     if (count_ == 1) {
       for (const Tile only = next_[0]; begin < end; begin += step) only.fetch(begin);
       return;
@@ -60,8 +62,6 @@ class Lookahead {
   }
 
  private:
-  static constexpr std::size_t line_bytes = 64;
-
   std::array<std::uintptr_t, max_program_operands> earlier_{};
   std::array<Tile, max_program_operands> next_;
   int count_ = 0;

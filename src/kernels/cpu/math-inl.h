@@ -26,23 +26,18 @@ inline constexpr hn::Half<Tag<float>> half_of_floats;
 inline constexpr double double_rounder = 0x1.8p52;
 
 /// The coefficients start with the constant term.
-template <typename V, typename... Rest>
-HWY_INLINE V polynomial(V x, double first, Rest... rest) {
-  const V constant = splat(static_cast<hn::TFromV<V>>(first));
-  if constexpr (sizeof...(rest) == 0) {
-    return constant;
-  } else {
-    return hn::MulAdd(polynomial(x, rest...), x, constant);
-  }
-}
-
-template <std::size_t Count>
-HWY_INLINE Floats polynomial(Floats x, const std::array<double, Count>& coefficients) {
-  Floats sum = splat(static_cast<float>(coefficients[Count - 1]));
+template <typename V, std::size_t Count>
+HWY_INLINE V polynomial(V x, const std::array<double, Count>& coefficients) {
+  using T = hn::TFromV<V>;
+  V sum = splat(static_cast<T>(coefficients[Count - 1]));
   FERRULE_UNROLL
   for (std::size_t i = 2; i <= Count; ++i)
-    sum = hn::MulAdd(sum, x, splat(static_cast<float>(coefficients[Count - i])));
+    sum = hn::MulAdd(sum, x, splat(static_cast<T>(coefficients[Count - i])));
   return sum;
+}
+template <typename V, typename... Rest>
+HWY_INLINE V polynomial(V x, double first, Rest... rest) {
+  return polynomial(x, std::array{first, static_cast<double>(rest)...});
 }
 
 /// Unlike Min and Max, which differ between targets, these keep NaN.

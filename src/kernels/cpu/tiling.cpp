@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "base/system.h"
+#include "kernels/cpu/assembly/assembler.h"
 #include "kernels/cpu/support.h"
 #include "kernels/cpu/transposition.h"
 
@@ -166,7 +167,7 @@ class Tiler {
   static std::int64_t piece_of(std::int64_t length, std::int64_t limit) {
     if (length <= limit) return length;
     return std::min(limit, round_up(ceil_div(length, ceil_div(length, limit)),
-                                    limit >= 2 * piece ? 4 * granule : granule));
+                                    limit >= 2 * piece ? vectors_in_turn * granule : granule));
   }
 
   /// Picks the row axis from the range, and fills a tile of about `capacity` elements.

@@ -18,8 +18,7 @@ namespace {
 constexpr int bits_for_size = 4;
 static_assert(AssembledStrip::most_ports + AssembledStrip::most_fetched * bits_for_size <= 64);
 
-constexpr std::int64_t line_bytes = 64;
-constexpr std::size_t most_bytes_in_turn = vectors_in_turn * line_bytes;
+constexpr std::size_t most_bytes_in_turn = std::size_t{vectors_in_turn} * line_bytes;
 
 std::atomic<bool>& is_assembling() {
   static std::atomic<bool> on{environment_flag("FERRULE_ASSEMBLE", true)};
@@ -123,9 +122,9 @@ std::int64_t AssembledStrip::align_streams(Binding& binding) const {
   for (std::uint64_t rest = binding.streamed; rest != 0; rest &= rest - 1) {
     const int port = std::countr_zero(rest);
     const auto size = static_cast<std::int64_t>(size_of(ports_.all[port].dtype));
-    const auto address = reinterpret_cast<std::intptr_t>(binding.addresses[port]);
-    const std::int64_t own = first < 0 ? (round_up(address, line_bytes) - address) / size : first;
-    if (size > 1 && (address + own * size) % line_bytes == 0) {
+    const std::int64_t lead_bytes = bytes_to_boundary(binding.addresses[port], line_bytes);
+    const std::int64_t own = first < 0 ? lead_bytes / size : first;
+    if (size > 1 && own * size % line_bytes == lead_bytes) {
       first = own;
     } else {
       binding.streamed ^= std::uint64_t{1} << port;

@@ -14,8 +14,6 @@
 namespace ferrule::detail::cpu {
 namespace {
 
-constexpr int line_bytes = 64;
-
 /// rdi has the addresses, rsi the element at hand and rdx the end. rcx has the element to fetch.
 /// The last vector register is for narrowing.
 class Assembler : private Xbyak::CodeGenerator {

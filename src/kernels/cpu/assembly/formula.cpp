@@ -75,8 +75,7 @@ class Writer {
     if (meaning.operand == Dtype::Int32)
       return meaning.result == Dtype::Bool ? flip(op(EqualWords, x, word(0)))
                                            : op(WordsToFloats, x);
-    if (meaning.result == Dtype::Bool)
-      return meaning.operand == Dtype::Bool ? x : compare(Relation::NotEqual, x, word(0));
+    if (meaning.result == Dtype::Bool) return compare(Relation::NotEqual, x, word(0));
     if (meaning.operand == Dtype::Bool)
       return op(And, x, meaning.result == Dtype::Int32 ? word(1) : number(1));
     if (meaning.precision == Dtype::Float16) return op(RoundToFloat16, x);
@@ -268,8 +267,7 @@ std::vector<Term> formula_of(std::span<const Step> strip, const Ports& ports, st
     for (int i = 0; i < step.arity; ++i) args[i] = read(step.args[i]);
     term_in[step.result] = writer.apply(step.meaning, args[0], args[1], args[2]);
   }
-  // Arrays tend to start at the same place in their pages. A load from there would be taken for a
-  // read of an earlier store, and wait for all that the store waits for.
+  // Last, as an output may take the place of an input.
   for (int port = ports.input_count; port < std::ssize(ports.all); ++port) {
     const Step& step = strip[ports.all[port].index];
     writer.store(port, step.meaning.result, term_in[step.result]);
