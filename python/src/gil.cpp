@@ -72,10 +72,17 @@ void reacquire(PyThreadState* state) {
   sleeping_if_ended([&] { return PyEval_RestoreThread(state), true; });
 }
 
-/// Whether this thread is in a call without the GIL, and no callback has taken it since.
-bool has_let_go() {
-  return own.released != nullptr && own.released != _PyThreadState_UncheckedGet();
+/// Before Python 3.12 it is that of whichever thread has the GIL.
+const PyThreadState* running_state() {
+#if PY_VERSION_HEX >= 0x030D0000
+  return PyThreadState_GetUnchecked();
+#else
+  return _PyThreadState_UncheckedGet();
+#endif
 }
+
+/// Whether this thread is in a call without the GIL, and no callback has taken it since.
+bool has_let_go() { return own.released != nullptr && own.released != running_state(); }
 
 PyObject* call_first(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count,
                      PyObject* names) {
@@ -140,7 +147,7 @@ HeldGil::~HeldGil() {
 }
 
 bool holds_gil() {
-  const PyThreadState* const running = _PyThreadState_UncheckedGet();
+  const PyThreadState* const running = running_state();
   return running != nullptr &&
          running == (own.released != nullptr ? own.released : PyGILState_GetThisThreadState());
 }
