@@ -50,6 +50,18 @@ Rows<const T> rows_of_group(const AttentionJob& job, const std::byte* array,
   return {reinterpret_cast<const T*>(array) + group_offset(job.plan, steps, group), steps[2]};
 }
 
+struct KeyRange {
+  std::int64_t first;
+  std::int64_t count;
+};
+
+/// Some columns of a block, and how many of a range of keys any of them sees.
+struct Panel {
+  std::int64_t first;
+  std::int64_t count;
+  std::int64_t keys;
+};
+
 template <typename T>
 class Columns {
  public:
@@ -63,6 +75,44 @@ class Columns {
   [[nodiscard]] const Column& operator[](std::int64_t c) const { return columns_[c]; }
   /// As many as any of them sees.
   [[nodiscard]] std::int64_t keys() const { return columns_[count_ - 1].keys; }
+
+  /// Leaves out the panels that see none of the keys. Later ones see at least as many.
+  template <typename Visit>
+  HWY_INLINE void for_each_panel(KeyRange range, const Visit& visit) const {
+    for (std::int64_t first = 0; first < count_; first += panel_width<float>) {
+      const std::int64_t end = std::min(first + panel_width<float>, count_);
+      const std::int64_t seen = std::min(columns_[end - 1].keys - range.first, range.count);
+      if (seen > 0) visit(Panel{first, end - first, seen});
+    }
+  }
+
+  /// Multiplies each key by the lanes of `turned` whose panel sees it.
+  void multiply_keys(Rows<const float> keys, KeyRange range, const float* turned, std::int64_t size,
+                     float* products) const {
+    for_each_panel(range, [&](Panel panel) HWY_ATTR {
+      multiply({keys.data,
+                {keys.stride, 1},
+                {turned + panel.first, block_columns},
+                size,
+                {products + panel.first, block_columns},
+                false},
+               panel.keys, panel.count);
+    });
+  }
+
+  /// Adds to each lane of `sums` the keys that its panel sees, times its weights for them.
+  void add_keys(Rows<const float> keys, KeyRange range, const float* weights, std::int64_t size,
+                float* sums) const {
+    for_each_panel(range, [&](Panel panel) HWY_ATTR {
+      multiply({keys.data,
+                {1, keys.stride},
+                {weights + panel.first, block_columns},
+                panel.keys,
+                {sums + panel.first, block_columns},
+                true},
+               size, panel.count);
+    });
+  }
 
   /// Puts each column's `size` features, times `factor`, into a row of `rows` and a lane of
   /// `turned`.

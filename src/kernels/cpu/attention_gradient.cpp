@@ -25,11 +25,6 @@ namespace {
 /// So many keys' weights stay in the first cache.
 constexpr std::int64_t cached_keys = 96;
 
-struct KeyRange {
-  std::int64_t first;
-  std::int64_t count;
-};
-
 /// One group's work. Its steps for different parts may run at once.
 template <typename T>
 class Group {
@@ -68,80 +63,62 @@ class Group {
     const KeyRange own = share(columns.keys(), part);
     const Rows<float> weights = rows(space_.weights).from(own.first);
     const Rows<float> gradients = rows(space_.of_weights).from(own.first);
-    multiply({keys()[own.first],
-              {keys().stride, 1},
-              rows(space_.turned_queries),
-              shape_.key_size,
-              weights,
-              false},
-             own.count, columns.count());
+    columns.multiply_keys(keys().from(own.first), own, rows(space_.turned_queries).data,
+                          shape_.key_size, weights.data);
     const std::int64_t unmasked = shape_.mask == MaskKind::Causal ? columns[0].keys : 0;
     for (std::int64_t key = std::max<std::int64_t>(0, unmasked - own.first); key < own.count;
          key += cached_keys)
       columns.mask(weights[key], own.first + key, std::min(cached_keys, own.count - key));
-    multiply({values()[own.first],
-              {values().stride, 1},
-              rows(space_.turned_cotangents),
-              shape_.value_size,
-              gradients,
-              false},
-             own.count, columns.count());
+    columns.multiply_keys(values().from(own.first), own, rows(space_.turned_cotangents).data,
+                          shape_.value_size, gradients.data);
 
-    for (std::int64_t c = 0; c < columns.count(); c += lanes<float>) {
-      Floats top = splat(std::numeric_limits<float>::lowest());
-      for (std::int64_t key = 0; key < own.count; ++key) top = hn::Max(top, load(weights[key] + c));
-      Floats total = splat(0.0F);
-      Floats pull = splat(0.0F);
-      for (std::int64_t key = 0; key < own.count; ++key) {
-        const Floats weight = math::exp(hn::Sub(load(weights[key] + c), top));
-        store(weight, weights[key] + c);
-        total = hn::Add(total, weight);
-        pull = hn::MulAdd(weight, load(gradients[key] + c), pull);
+    std::fill_n(rows(space_.tops)[part], block_columns, std::numeric_limits<float>::lowest());
+    std::fill_n(rows(space_.totals)[part], block_columns, 0.0F);
+    std::fill_n(rows(space_.pulls)[part], block_columns, 0.0F);
+    columns.for_each_panel(own, [&](Panel panel) HWY_ATTR {
+      for (std::int64_t c = panel.first; c < panel.first + panel.count; c += lanes<float>) {
+        Floats top = load(rows(space_.tops)[part] + c);
+        for (std::int64_t key = 0; key < panel.keys; ++key)
+          top = hn::Max(top, load(weights[key] + c));
+        Floats total = splat(0.0F);
+        Floats pull = splat(0.0F);
+        for (std::int64_t key = 0; key < panel.keys; ++key) {
+          const Floats weight = math::exp(hn::Sub(load(weights[key] + c), top));
+          store(weight, weights[key] + c);
+          total = hn::Add(total, weight);
+          pull = hn::MulAdd(weight, load(gradients[key] + c), pull);
+        }
+        store(top, rows(space_.tops)[part] + c);
+        store(total, rows(space_.totals)[part] + c);
+        store(pull, rows(space_.pulls)[part] + c);
       }
-      store(top, rows(space_.tops)[part] + c);
-      store(total, rows(space_.totals)[part] + c);
-      store(pull, rows(space_.pulls)[part] + c);
-    }
+    });
   }
 
   /// Adds to the gradients of the part's keys and values, and leaves its term of the queries'.
   void pull_back(std::int64_t part) const {
-    const std::int64_t count = block().count();
-    const KeyRange own = share(block().keys(), part);
+    const Columns<T>& columns = block();
+    const KeyRange own = share(columns.keys(), part);
     const Rows<float> weights = rows(space_.weights).from(own.first);
     const Rows<float> gradients = rows(space_.of_weights).from(own.first);
-    for (std::int64_t c = 0; c < count; c += lanes<float>) {
-      const auto [factor, mean] = normalizer(part, c);
-      for (std::int64_t key = 0; key < own.count; ++key) {
-        const Floats weight = hn::Mul(load(weights[key] + c), factor);
-        store(weight, weights[key] + c);
-        store(hn::Mul(weight, hn::Sub(load(gradients[key] + c), mean)), gradients[key] + c);
+    columns.for_each_panel(own, [&](Panel panel) HWY_ATTR {
+      for (std::int64_t c = panel.first; c < panel.first + panel.count; c += lanes<float>) {
+        const auto [factor, mean] = normalizer(part, c);
+        for (std::int64_t key = 0; key < panel.keys; ++key) {
+          const Floats weight = hn::Mul(load(weights[key] + c), factor);
+          store(weight, weights[key] + c);
+          store(hn::Mul(weight, hn::Sub(load(gradients[key] + c), mean)), gradients[key] + c);
+        }
       }
-    }
-    multiply({weights.data,
-              {block_columns, 1},
-              rows(space_.cotangents),
-              count,
-              rows(space_.of_values).from(own.first),
-              true},
-             own.count, shape_.value_size);
-    multiply({gradients.data,
-              {block_columns, 1},
-              rows(space_.queries),
-              count,
-              rows(space_.of_keys).from(own.first),
-              true},
-             own.count, shape_.key_size);
+    });
+    add_columns(own, weights, rows(space_.cotangents), shape_.value_size, rows(space_.of_values));
+    add_columns(own, gradients, rows(space_.queries), shape_.key_size, rows(space_.of_keys));
     const Rows<float> term = rows(space_.of_queries).from(part * shape_.key_size);
     std::fill(term[0], term[shape_.key_size], 0.0F);
     for (std::int64_t key = 0; key < own.count; key += cached_keys)
-      multiply({keys()[own.first + key],
-                {1, keys().stride},
-                gradients.from(key),
-                std::min(cached_keys, own.count - key),
-                term,
-                true},
-               shape_.key_size, count);
+      columns.add_keys(keys().from(own.first + key),
+                       {own.first + key, std::min(cached_keys, own.count - key)}, gradients[key],
+                       shape_.key_size, term.data);
   }
 
   /// Stores the gradients of the keys and values.
@@ -185,6 +162,22 @@ class Group {
     const Floats inverse =
         hn::IfThenZeroElse(hn::Eq(total, splat(0.0F)), hn::Div(splat(1.0F), total));
     return {hn::Mul(math::exp(hn::Sub(load(tops[part]), top)), inverse), hn::Mul(pull, inverse)};
+  }
+
+  /// Adds to each key's row of `sums` the features of the columns that see it, times their weights.
+  void add_columns(KeyRange own, Rows<const float> weights, Rows<const float> features,
+                   std::int64_t size, Rows<float> sums) const {
+    std::int64_t done = 0;
+    block().for_each_panel(own, [&](Panel panel) HWY_ATTR {
+      multiply({weights[done] + panel.first,
+                {block_columns, 1},
+                features.from(panel.first),
+                block().count() - panel.first,
+                sums.from(own.first + done),
+                true},
+               panel.keys - done, size);
+      done = panel.keys;
+    });
   }
 
   /// The gradients of the block's queries and sinks.

@@ -29,15 +29,15 @@ struct Workspace {
 };
 static_assert(sizeof(Workspace) <= workspace_bytes && block_keys <= block_columns);
 
-/// Turns the scores of `keys` keys into weights, and scales the sums so far to match.
-void weigh(Workspace& space, std::int64_t keys, std::int64_t columns, std::int64_t value_size) {
-  for (std::int64_t c = 0; c < columns; c += lanes<float>) {
+/// Turns a panel's scores into weights, and scales the sums so far to match.
+void weigh(Workspace& space, Panel panel, std::int64_t value_size) {
+  for (std::int64_t c = panel.first; c < panel.first + panel.count; c += lanes<float>) {
     const Rows<float> scores{space.scores + c, block_columns};
     const Floats old_top = load(space.tops + c);
     Floats top = old_top;
-    for (std::int64_t key = 0; key < keys; ++key) top = hn::Max(top, load(scores[key]));
+    for (std::int64_t key = 0; key < panel.keys; ++key) top = hn::Max(top, load(scores[key]));
     Floats total = splat(0.0F);
-    for (std::int64_t key = 0; key < keys; ++key) {
+    for (std::int64_t key = 0; key < panel.keys; ++key) {
       const Floats weights = math::exp(hn::Sub(load(scores[key]), top));
       store(weights, scores[key]);
       total = hn::Add(total, weights);
@@ -63,27 +63,16 @@ void attend(const AttentionJob& job, std::int64_t group, std::int64_t first_colu
   const Rows<const T> all_keys = rows_of_group<T>(job, job.k, job.plan.layout.k, group);
   const Rows<const T> all_values = rows_of_group<T>(job, job.v, job.plan.layout.v, group);
   for (std::int64_t first = 0; first < columns.keys(); first += block_keys) {
-    const std::int64_t taken = std::min(block_keys, columns.keys() - first);
-    const Rows<const float> keys =
-        as_floats(all_keys.from(first), {taken, shape.key_size}, space.widened);
-    multiply({keys.data,
-              {keys.stride, 1},
-              {space.queries, block_columns},
-              shape.key_size,
-              {space.scores, block_columns},
-              false},
-             taken, columns.count());
-    columns.mask(space.scores, first, taken);
-    weigh(space, taken, columns.count(), shape.value_size);
-    const Rows<const float> values =
-        as_floats(all_values.from(first), {taken, shape.value_size}, space.widened);
-    multiply({values.data,
-              {1, values.stride},
-              {space.scores, block_columns},
-              taken,
-              {space.sums, block_columns},
-              true},
-             shape.value_size, columns.count());
+    const KeyRange taken{first, std::min(block_keys, columns.keys() - first)};
+    columns.multiply_keys(
+        as_floats(all_keys.from(first), {taken.count, shape.key_size}, space.widened), taken,
+        space.queries, shape.key_size, space.scores);
+    columns.mask(space.scores, first, taken.count);
+    columns.for_each_panel(taken,
+                           [&](Panel panel) HWY_ATTR { weigh(space, panel, shape.value_size); });
+    columns.add_keys(
+        as_floats(all_values.from(first), {taken.count, shape.value_size}, space.widened), taken,
+        space.scores, shape.value_size, space.sums);
   }
   columns.write(space.sums, shape.value_size, space.weights, space.widened);
 }
