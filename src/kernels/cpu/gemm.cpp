@@ -24,17 +24,20 @@ class BlockProduct {
   /// How many rows of `a` are packed at once if it is transposed.
   static constexpr std::int64_t transposed_rows = 192 / sizeof(Word);
   static constexpr std::int64_t bundle_words = (packed_depth + 2) * bundle_width<Word>;
-  static_assert(panels_bytes + transposed_rows / bundle_rows<Word> * bundle_words * sizeof(Word) <=
+  static constexpr std::int64_t b_bytes =
+      std::max(panels_bytes, (wide_depth + spare_rows) * wide_row_bytes);
+  static_assert(b_bytes + transposed_rows / bundle_rows<Word> * bundle_words * sizeof(Word) <=
                 workspace_bytes);
 
  public:
   BlockProduct(const Product& product, const ProductBlock& block)
       : product_(product),
         block_(block),
-        a_words_(reinterpret_cast<Word*>(thread_workspace() + panels_bytes)) {}
+        a_words_(reinterpret_cast<Word*>(thread_workspace() + b_bytes)) {}
 
   void run() {
-    constexpr std::int64_t deepest = packed_depth * Format::per_word;
+    const std::int64_t deepest =
+        has_wide_blocks(product_) ? wide_depth : packed_depth * Format::per_word;
     const std::int64_t step = round_up(ceil_div(block_.k, ceil_div(block_.k, deepest)), 32);
     const std::int64_t height = product_.a.column == 1 ? strip_rows : transposed_rows;
     for (k_ = 0; k_ < block_.k; k_ += step) {

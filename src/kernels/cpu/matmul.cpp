@@ -92,7 +92,7 @@ void cut_for_packing(Plan& plan) {
   Product& p = plan.product;
   const TileSize block =
       block_for_packing(p.dtype, plan.batch_count, {p.m, p.n}, p.k, is_half(p.dtype) ? 528 : 1056,
-                        suits_amx(p) ? Amx::side : 6);
+                        suits_amx(p) ? Amx::side : 6, has_wide_blocks(p));
   p.block_m = block.rows;
   p.block_n = block.columns;
   p.block_k = p.k;
@@ -185,15 +185,16 @@ bool suits_amx(const Product& product) {
 }
 
 TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, std::int64_t depth,
-                           std::int64_t most_rows, std::int64_t strip) {
-  // In multiply-adds, on Zen 3: to pack an element of `b`, and to fetch one of `a`.
+                           std::int64_t most_rows, std::int64_t strip, bool is_wide) {
+  // In multiply-adds, on Zen 3: to pack an element, and to fetch one of `a`.
   constexpr double packing_cost = 12;
-  constexpr double fetching_cost = 4;
+  const double fetching_cost = is_wide ? packing_cost : 4;
   const std::int64_t word = dtype == Dtype::Float64 ? 8 : 4;
   TileSize best{piece_of(size.rows, most_rows, strip), packed_row_bytes / word};
   if (static_cast<double>(products * size.count()) * depth < 2 * task_multiplies) return best;
   double least = std::numeric_limits<double>::infinity();
-  for (const std::int64_t columns : {packed_row_bytes / word, panel_bytes / word}) {
+  for (std::int64_t columns = (is_wide ? wide_row_bytes : packed_row_bytes) / word;
+       columns >= panel_bytes / word; columns /= 2) {
     const std::int64_t across = products * ceil_div(size.columns, columns);
     const std::int64_t width = std::min(columns, size.columns);
     const std::int64_t fewest = ceil_div(size.rows, most_rows);

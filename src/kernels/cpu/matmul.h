@@ -52,6 +52,13 @@ inline constexpr std::int64_t panel_bytes = 256;
 inline constexpr std::int64_t packed_row_bytes = 512;
 inline constexpr std::int64_t packed_depth = 352;
 inline constexpr std::int64_t packed_bytes = packed_depth * packed_row_bytes;
+/// A transposed `a` is packed again for each block, so its blocks may be wider, and are less deep.
+/// On Zen 3 that is 1.03 to 1.07 times as fast; with few rows it is slower.
+inline constexpr std::int64_t wide_row_bytes = 1024;
+inline constexpr std::int64_t wide_depth = 256;
+inline bool has_wide_blocks(const Product& product) {
+  return product.a.column != 1 && product.m >= 192 && product.n > 128 && !is_half(product.dtype);
+}
 /// For any layouts, with a dense output.
 void multiply_packed(const Product& product, const ProductBlock& block);
 /// Whether that is quickest on Intel's matrix units.
@@ -59,6 +66,6 @@ bool suits_amx(const Product& product);
 
 /// The block of at most `most_rows` with which the pool ends so many packed products soonest.
 TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, std::int64_t depth,
-                           std::int64_t most_rows, std::int64_t strip = 6);
+                           std::int64_t most_rows, std::int64_t strip = 6, bool is_wide = false);
 
 }  // namespace ferrule::detail::cpu

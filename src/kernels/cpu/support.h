@@ -34,7 +34,7 @@ class PipelinesByDtype {
   std::vector<Pipeline> pipelines_;
 };
 
-inline constexpr std::size_t workspace_bytes = 288 * kibibyte;
+inline constexpr std::size_t workspace_bytes = 368 * kibibyte;
 /// The calling thread's own block, aligned to 64. A task may use all of it until it returns.
 std::byte* thread_workspace();
 

@@ -82,6 +82,8 @@ TEST_CASE("products that are cut into blocks are right") {
   }
   check_product(random, Dtype::Float32, {2, 2}, 70, 131, 21, 2);
   check_product(random, Dtype::Float32, {2}, 1, 300, 400, 3);
+  check_product(random, Dtype::Float32, {}, 197, 509, 512, 2);
+  check_product(random, tested(Dtype::Float64), {}, 193, 251, 270, 0);
   check_product(random, Dtype::BFloat16, {}, 110, 140, 710, 1);
 }
 
