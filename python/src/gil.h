@@ -13,6 +13,7 @@
 // wherever C++ takes the GIL or calls code that is written in Python, such a thread sleeps for ever
 // instead. And Python's PyGILState functions lose track of the threads during the exit, and then
 // crash or answer wrongly, so a thread remembers for itself the state that it has let go of.
+// Python code that runs unasked, such as a finalizer or a tree's `__getitem__`, is not guarded.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -46,8 +46,8 @@ void multiply_by_rows(const Product& product, const ProductBlock& block);
 /// Stores the total of `parts` blocks of sums that lie one after another.
 void add_up_sums(const Product& product, const ProductBlock& block, std::int64_t parts);
 
-/// The limits of `multiply_packed`'s blocks: `block_n` is a multiple of the first and at most the
-/// second. It uses `sums` only for 16-bit floats with a k above the third.
+/// The limits of `multiply_packed`'s blocks: `block_n` is a multiple of the first and, unless they
+/// are wide, at most the second. It uses `sums` only for 16-bit floats with a k above the third.
 inline constexpr std::int64_t panel_bytes = 256;
 inline constexpr std::int64_t packed_row_bytes = 512;
 inline constexpr std::int64_t packed_depth = 352;
