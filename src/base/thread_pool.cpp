@@ -2,8 +2,10 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cmath>
 #include <condition_variable>
 #include <csignal>
 #include <exception>
@@ -19,8 +21,10 @@
 namespace ferrule::detail {
 namespace {
 
-/// Waking a sleeper takes 5 to 50 microseconds, so a wait that is likely to be short is spun.
-constexpr std::chrono::microseconds spin_time{200};
+/// Waking a sleeper takes 5 to 50 microseconds, so a wait that is likely to be short is spun. A
+/// worker spins twice after a job, which covers the host's work between two steps of a model.
+constexpr std::chrono::microseconds spin_time{500};
+constexpr int pauses_in_turn = 128;
 /// Apple's cores have lines of 128 bytes, and Intel's fetch lines in pairs.
 constexpr std::size_t apart_bytes = 128;
 
@@ -38,7 +42,7 @@ void pause_processor() {
 template <typename Predicate>
 bool spin_until(const Predicate& ready) {
   const auto spin_briefly = [&] {
-    for (int i = 0; i < 128; ++i) {
+    for (int i = 0; i < pauses_in_turn; ++i) {
       if (ready()) return true;
       pause_processor();
     }
@@ -57,8 +61,7 @@ bool spin_until(const Predicate& ready) {
 class alignas(apart_bytes) WaitingRoom {
  public:
   template <typename Predicate>
-  void wait(const Predicate& ready) {
-    if (spin_until(ready)) return;
+  void sleep_unless(const Predicate& ready) {
     std::unique_lock lock(mutex_);
     ++sleepers_;
     // One wake-up is enough even if the work has gone by then: more is likely to follow.
@@ -80,6 +83,15 @@ class alignas(apart_bytes) WaitingRoom {
   std::condition_variable wake_;
 };
 
+/// One thread's tasks, and all that it needs to start on them. A line that every thread updated
+/// would pass from core to core, at a tenth of a microsecond each time.
+struct alignas(apart_bytes) Share {
+  std::atomic<std::int64_t> unclaimed{0};
+  std::int64_t end = 0;
+  TaskFunction function = nullptr;
+  const void* context = nullptr;
+};
+
 /// Never destroyed, and its workers are never joined, so that nothing can hang at exit.
 class Pool {
  public:
@@ -87,19 +99,22 @@ class Pool {
   bool try_run(std::int64_t task_count, TaskFunction function, const void* context) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
     if (!std::exchange(started_, true)) start_workers();
-    function_ = function;
-    context_ = context;
-    task_count_ = task_count;
-    if (task_count >= pool_size()) {
-      for (int slot = 0; slot < pool_size(); ++slot)
-        shares_[slot].next.store(share_start(slot), std::memory_order_relaxed);
-    }
     unfinished_.store(task_count, std::memory_order_relaxed);
-    unclaimed_ = task_count;
-    workers_.wake(task_count - 1);
+    const std::int64_t threads = std::min<std::int64_t>(task_count, pool_size());
+    for (std::int64_t slot = 0, first = 0; slot < threads; ++slot) {
+      Share& share = shares_[slot];
+      share.function = function;
+      share.context = context;
+      share.end = task_count * (slot + 1) / threads;
+      share.unclaimed.store(share.end - std::exchange(first, share.end), std::memory_order_release);
+    }
+    jobs_.fetch_add(1, std::memory_order_relaxed);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    workers_.wake(threads - 1);
 
     take_tasks();
-    while (unfinished_ != 0) caller_.wait([this] { return unfinished_ == 0; });
+    const auto has_ended = [this] { return unfinished_ == 0; };
+    while (!spin_until(has_ended)) caller_.sleep_unless(has_ended);
 
     const std::exception_ptr error = std::exchange(error_, nullptr);
     failed_.store(false, std::memory_order_relaxed);
@@ -129,33 +144,42 @@ class Pool {
 #ifdef __linux__
     pthread_setname_np(pthread_self(), "ferrule-pool");
 #endif
-    for (;;) {
-      workers_.wait([this] { return unclaimed_ > 0; });
+    const auto is_left = [](const Share& share) { return share.unclaimed > 0; };
+    const auto is_any_left = [&] { return std::any_of(shares_.begin(), shares_.end(), is_left); };
+    // A thread that was still looking over the last job may have taken this one's share, and left
+    // its own.
+    unsigned polls = 0;
+    const auto has_work = [&] {
+      return ++polls % pauses_in_turn == 0 ? is_any_left() : is_left(shares_[slot]);
+    };
+    for (std::uint64_t jobs_seen = 0;;) {
+      if (!spin_until(has_work)) {
+        // While jobs too small for it come, a larger one is likely to follow.
+        const std::uint64_t jobs = jobs_.load(std::memory_order_relaxed);
+        if (std::exchange(jobs_seen, jobs) != jobs) continue;
+        workers_.sleep_unless(is_any_left);
+      }
       take_tasks();
     }
   }
 
-  [[nodiscard]] std::int64_t share_start(int slot) const {
-    return task_count_ * slot / pool_size();
-  }
-
-  /// For a thread that has a claim, and so will find one. Each starts with a share of its own, so
-  /// that in the next job over the same arrays, its part is still in its cache.
-  std::int64_t next_task(int& share) {
-    for (;; share = (share + 1) % pool_size()) {
-      const std::int64_t task = shares_[share].next.fetch_add(1, std::memory_order_relaxed);
-      if (task < share_start(share + 1)) return task;
-    }
-  }
-
-  /// A claim that succeeds keeps its job from ending, so the job's fields can be read after it.
-  /// One that comes late takes the count below zero, which the next job overwrites.
+  /// Each thread starts with its own share, so that in the next job over the same arrays, its part
+  /// is still in its cache.
   void take_tasks() noexcept {
+    take_from(shares_[this_slot]);
+    for (int slot = this_slot + 1; slot < pool_size(); ++slot) take_from(shares_[slot]);
+    for (int slot = 0; slot < this_slot; ++slot) take_from(shares_[slot]);
+  }
+
+  /// A claim that succeeds keeps its job from ending, so the share's fields can be read after it.
+  /// One that comes late takes the count below zero, which the next job overwrites.
+  void take_from(Share& share) noexcept {
     std::int64_t finished = 0;
-    int share = this_slot;
-    for (std::int64_t left = 0; (left = unclaimed_.fetch_sub(1)) > 0; ++finished) {
+    for (; share.unclaimed.load(std::memory_order_relaxed) > 0; ++finished) {
+      const std::int64_t left = share.unclaimed.fetch_sub(1);
+      if (left <= 0) break;
       try {
-        function_(context_, task_count_ < pool_size() ? task_count_ - left : next_task(share));
+        share.function(share.context, share.end - left);
       } catch (...) {
         if (!failed_.exchange(true)) error_ = std::current_exception();
       }
@@ -163,19 +187,12 @@ class Pool {
     if (finished > 0 && unfinished_.fetch_sub(finished) == finished) caller_.wake(1);
   }
 
-  struct alignas(apart_bytes) Share {
-    std::atomic<std::int64_t> next{0};
-  };
   std::vector<Share> shares_ = std::vector<Share>(pool_size());
-
-  alignas(apart_bytes) std::atomic<std::int64_t> unclaimed_{0};
-  TaskFunction function_ = nullptr;
-  const void* context_ = nullptr;
-  std::int64_t task_count_ = 0;
 
   alignas(apart_bytes) std::atomic<std::int64_t> unfinished_{0};
 
   alignas(apart_bytes) std::atomic<bool> busy_{false};
+  std::atomic<std::uint64_t> jobs_{0};
   bool started_ = false;
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
@@ -207,8 +224,8 @@ int pool_size() {
 int pool_slot() { return this_slot; }
 
 double pool_turns(std::int64_t task_count) {
-  // A thread that starts late or runs slowly holds the others up, for about this much of a task.
-  const double straggling = pool_size() > 1 ? 0.3 : 0;
+  // The thread that starts last or runs slowest holds the others up, for about this much of a task.
+  static const double straggling = 0.3 * std::log2(pool_size());
   return static_cast<double>(ceil_div(task_count, pool_size())) + straggling;
 }
 

@@ -1,8 +1,9 @@
 // The process's one fork-join pool.
 //
 // It is made for kernels: a job lasts from microseconds to seconds, its tasks are independent, and
-// the next job often follows at once. The caller works too, and every thread claims the next task
-// when it is free, so a worker that the system has set aside holds up one task at the most.
+// the next job often follows at once. The caller works too. Each thread has a share of the tasks,
+// and then helps with the others', so a worker that the system has set aside holds up one at the
+// most.
 #pragma once
 
 #include <cstdint>
@@ -17,6 +18,14 @@ int pool_slot();
 
 /// About how long the pool takes over so many equal tasks, as a multiple of the time of one.
 double pool_turns(std::int64_t task_count);
+
+/// How many equal tasks to make of work that is worth `most`: enough to even out the threads, and
+/// few enough for each to be a long run of memory.
+inline std::int64_t pool_tasks(std::int64_t most) {
+  if (most <= 1) return 1;
+  const std::int64_t threads = pool_size();
+  return most <= threads ? most : most < 16 * threads ? most / threads * threads : 16 * threads;
+}
 
 using TaskFunction = void (*)(const void* context, std::int64_t task);
 void run_on_pool(std::int64_t task_count, TaskFunction function, const void* context);
@@ -40,14 +49,11 @@ void parallel_for(std::int64_t task_count, const Body& body) {
 /// cuts depend on the size of the pool, so results must not depend on them.
 template <typename Body>
 void parallel_ranges(std::int64_t count, std::int64_t grain, const Body& body) {
-  std::int64_t tasks = grain > 1 ? count / grain : count;
-  if (tasks <= 1) {
+  const std::int64_t tasks = pool_tasks(grain > 1 ? count / grain : count);
+  if (tasks == 1) {
     if (count > 0) body(std::int64_t{0}, count);
     return;
   }
-  // Enough ranges to even out the threads, and few enough for each to be a long run of memory.
-  const std::int64_t threads = pool_size();
-  if (tasks > threads) tasks = tasks < 16 * threads ? tasks / threads * threads : 16 * threads;
   const std::int64_t each = count / tasks;
   const std::int64_t longer = count % tasks;
   parallel_for(tasks, [&](std::int64_t task) {

@@ -60,6 +60,13 @@ TEST_CASE("sleeping workers wake, and each has its own slot") {
   CHECK(all_threads_meet());
 }
 
+TEST_CASE("every thread joins a job that follows another at once") {
+  for (int round = 0; round < 300; ++round) {
+    REQUIRE(runs_each_task_once(2 + round % (2 * pool_size())));
+    REQUIRE(all_threads_meet());
+  }
+}
+
 TEST_CASE("the pool takes nested jobs from several threads") {
   std::atomic<int> wrong = 0;
   std::vector<std::thread> threads(4);
