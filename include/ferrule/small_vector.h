@@ -7,6 +7,7 @@
 #include <initializer_list>
 #include <iterator>
 #include <memory>
+#include <type_traits>
 #include <utility>
 
 namespace ferrule {
@@ -70,6 +71,12 @@ class SmallVector {
     reserve(std::size_t{size_} + 1);
     std::construct_at(end(), std::move(value));
     ++size_;
+  }
+  T& emplace_back() requires(!std::is_trivially_default_constructible_v<T>) {
+    reserve(std::size_t{size_} + 1);
+    ::new (static_cast<void*>(end()))
+        T;  // With parentheses, all of its bytes would be cleared first.
+    return data_[size_++];
   }
   void pop_back() noexcept { std::destroy_at(data_ + --size_); }
   void clear() noexcept {

@@ -23,6 +23,21 @@ Layout layout_of(const Tape& tape, const ProgramOperand& access) {
   return {squeeze(window.strides, update.unit_axes), window.offset};
 }
 
+/// The same, into empty strides, with no copies for an operand that is not seen through views.
+/// Gives the offset.
+std::int64_t lay_out(const Tape& tape, const ProgramOperand& access, Strides& strides) {
+  const Node& node = tape.node(access.entry);
+  if (!access.path.empty() || node.kind == Kind::SliceUpdate) {
+    Layout layout = layout_of(tape, access);
+    strides = std::move(layout.strides);
+    return layout.offset;
+  }
+  for (std::size_t axis = 0; axis < node.shape.size(); ++axis) {
+    if (!has_axis(node.unit_axes, axis)) strides.push_back(node.layout.strides[axis]);
+  }
+  return node.layout.offset;
+}
+
 void move_to_end(Shape& values, AxisMask axes) {
   Shape moved = squeeze(values, axes);
   for (std::size_t axis = 0; axis < values.size(); ++axis) {
@@ -43,18 +58,19 @@ auto with_launch(const Binding& binding, const FusedStep& fused, const Use& use)
   SmallVector<FusedOperand, max_program_operands> operands;
   SmallVector<Strides*, max_program_operands> strides;
   for (const ProgramOperand& access : fused.operands) {
-    Layout layout = layout_of(tape, access);
+    FusedOperand& operand = operands.emplace_back();
+    const std::int64_t offset = lay_out(tape, access, operand.strides);
     if (access.level == Level::Row) {
-      layout.strides.resize(launch.shape.size(), 0);
+      operand.strides.resize(launch.shape.size(), 0);
     } else if (fused.reduced != 0) {
-      move_to_end(layout.strides, fused.reduced);
+      move_to_end(operand.strides, fused.reduced);
     }
     if (access.opcode == Opcode::Index) {
-      operands.push_back({{}, std::move(layout.strides), layout.offset});
+      operand.first_index = offset;
     } else {
-      operands.push_back({binding.locate(access.entry, layout.offset), std::move(layout.strides)});
+      operand.data = binding.locate(access.entry, offset);
     }
-    strides.push_back(&operands.back().strides);
+    strides.push_back(&operand.strides);
   }
   SmallVector<std::uint64_t, 16> scalars;
   for (const EntryId scalar : fused.scalars) scalars.push_back(tape.node(scalar).attributes[0]);

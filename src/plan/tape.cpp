@@ -179,9 +179,8 @@ void Tape::prepare(const Array& array) const {
 
 EntryId Tape::add_entry(const Array& array, Kind kind) {
   array.node()->entry = size();
-  entries_.push_back(
-      {.array = array, .kind = kind, .first_input = static_cast<std::uint32_t>(inputs_.size())});
-  return size() - 1;
+  entries_.emplace_back(array, kind, static_cast<std::uint32_t>(inputs_.size()));
+  return array.node()->entry;
 }
 
 void Tape::add_edge(EntryId input) {
@@ -220,9 +219,9 @@ void Tape::find_held() {
 }
 
 PlanKey Tape::key() const {
-  PlanKey key;
-  key.reserve(4 * entries_.size() + inputs_.size() + 1);
-  key.push_back(static_cast<std::uint32_t>(fusion_));
+  PlanKey key(3 * entries_.size() + inputs_.size() + 1);
+  std::size_t used = 0;
+  key[used++] = static_cast<std::uint32_t>(fusion_);
   for (EntryId id = 0; id < size(); ++id) {
     const Entry& entry = entries_[id];
     const Node& n = node(id);
@@ -238,16 +237,17 @@ PlanKey Tape::key() const {
               std::uint32_t{entry.is_target} << 30 | std::uint32_t{only_squeezes} << 31;
     }
     static_assert(map_ops.size() <= 128 && dtype_table.size() <= 16);
-    key.push_back(word);
-    key.push_back(n.unit_axes);
+    key[used++] = word;
+    key[used++] = n.unit_axes;
     if (entry.kind == Kind::Input) continue;
-    key.push_back(entry.input_count);
-    for (const EntryId input : inputs(id)) key.push_back(input);
+    key[used++] = entry.input_count;
+    for (const EntryId input : inputs(id)) key[used++] = input;
     if (entry.kind == Kind::Reduce || entry.kind == Kind::Transpose) {
-      for (const std::int64_t value : n.attributes)
-        key.push_back(static_cast<std::uint32_t>(value));
+      key.resize(key.size() + n.attributes.size());
+      for (const std::int64_t value : n.attributes) key[used++] = static_cast<std::uint32_t>(value);
     }
   }
+  key.resize(used);
   return key;
 }
 

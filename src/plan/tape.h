@@ -26,6 +26,9 @@ using PlanKey = std::vector<std::uint32_t>;
 class Tape {
  public:
   struct Entry {
+    Entry(const Array& its_array, Kind its_kind, std::uint32_t its_first_input)
+        : array(its_array), kind(its_kind), first_input(its_first_input) {}
+
     Array array;
     /// Input for all that is evaluated, and Reshape for a node that stands for its only input.
     Kind kind;

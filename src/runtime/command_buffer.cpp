@@ -128,13 +128,18 @@ void check_arguments(const Kernel& kernel, DeviceId device, std::span<const Arg>
   check_slots(kernel, args);
 }
 
-BoundArg bind(Recording& recording, const Queue& queue, const Arg& arg) {
+/// It is written in place: copying a struct that was just written field by field stalls the core.
+void bind(Recording& recording, const Queue& queue, const Arg& arg) {
+  BoundArg& bound = recording.args.emplace_back();
+  bound.kind = arg.kind;
   if (arg.kind == Arg::Kind::Inline) {
     const std::size_t size = arg.inline_bytes.size();
     const std::size_t first = recording.inline_chunks.size();
     recording.inline_chunks.resize(first + detail::ceil_div(size, sizeof(Recording::InlineChunk)));
     if (size != 0) std::memcpy(&recording.inline_chunks[first], arg.inline_bytes.data(), size);
-    return {reinterpret_cast<void*>(first), size, arg.kind};
+    bound.address = reinterpret_cast<void*>(first);
+    bound.size_bytes = size;
+    return;
   }
   const Allocation& allocation = *arg.buffer->allocation();
   const bool ordered = allocation.ordering == detail::Ordering::QueueOrdered &&
@@ -146,19 +151,25 @@ BoundArg bind(Recording& recording, const Queue& queue, const Arg& arg) {
       by_host ? reinterpret_cast<detail::Address>(allocation.host) : allocation.address;
   const std::size_t first = std::min(arg.reach_offset, allocation.size);
   const std::size_t end = first + std::min(arg.reach_bytes, allocation.size - first);
-  return {reinterpret_cast<void*>(start + arg.offset),
-          allocation.size - arg.offset,
-          arg.kind,
-          allocation.native,
-          {start + first, start + end}};
+  bound.address = reinterpret_cast<void*>(start + arg.offset);
+  bound.size_bytes = allocation.size - arg.offset;
+  bound.native = allocation.native;
+  bound.reach = {start + first, start + end};
 }
 
 void record(Recording& recording, const Queue& queue, const Pipeline& pipeline, Size3 grid,
             Size3 group, std::span<const Arg> args, Work work) {
-  for (const Arg& arg : args) recording.args.push_back(bind(recording, queue, arg));
-  recording.kernels.push_back(pipeline.kernel());
-  recording.launches.push_back({pipeline.kernel().get(), grid, group,
-                                std::span<const BoundArg>(recording.args).last(args.size()), work});
+  for (const Arg& arg : args) bind(recording, queue, arg);
+  const auto recent =
+      std::span(recording.kernels).last(std::min<std::size_t>(recording.kernels.size(), 4));
+  if (std::find(recent.begin(), recent.end(), pipeline.kernel()) == recent.end())
+    recording.kernels.push_back(pipeline.kernel());
+  detail::Launch& launch = recording.launches.emplace_back();
+  launch.kernel = pipeline.kernel().get();
+  launch.grid = grid;
+  launch.group = group;
+  launch.args = std::span(recording.args).last(args.size());
+  launch.work = work;
 }
 
 /// Now that nothing moves any more, points launches at their arguments and those at their bytes.
