@@ -28,6 +28,18 @@ def test_a_large_transpose(dtype):
     assert_matches(mx.contiguous(x.T), values.T)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.int32, np.int64])
+def test_large_transposes_of_views_and_into_windows(dtype):
+    values = np.random.default_rng(0).integers(0, 256, (3, 1203, 1301)).astype(dtype)
+    x = mx.array(values)
+    for view in np.s_[:, ::-1], np.s_[::-1, ::2, 5:], np.s_[1:, 3:-2, 7:-1]:
+        assert np.array_equal(mx.contiguous(x[view].swapaxes(1, 2)), values[view].swapaxes(1, 2))
+    for window in np.s_[:, 2:1303, 3:1206], np.s_[:, 1300::-1, 1:1204]:
+        got, want = mx.ones((3, 1305, 1211), x.dtype), np.ones((3, 1305, 1211), dtype)
+        got[window], want[window] = x.swapaxes(1, 2), values.swapaxes(1, 2)
+        assert np.array_equal(got, want)
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.int32, np.int64])
 @pytest.mark.parametrize("rows", [4160, 4099])
 def test_transposes_larger_than_the_caches(dtype, rows):

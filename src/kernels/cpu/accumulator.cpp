@@ -1,5 +1,6 @@
 #include "kernels/cpu/accumulator.h"
 
+#include "kernels/cpu/processor.h"
 #include "kernels/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -81,7 +82,6 @@ void run_commands(const Command* commands, std::int64_t first) {
 }  // namespace
 
 CommandLoop find_command_loop() { return &run_commands; }
-int find_most_fetched() { return reads_one_run ? std::numeric_limits<int>::max() : 2; }
 
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -90,10 +90,11 @@ HWY_AFTER_NAMESPACE();
 namespace ferrule::detail::cpu {
 
 HWY_EXPORT(find_command_loop);
-HWY_EXPORT(find_most_fetched);
 
 CommandLoop command_loop() { return HWY_DYNAMIC_DISPATCH(find_command_loop)(); }
-int most_fetched_operands() { return HWY_DYNAMIC_DISPATCH(find_most_fetched)(); }
+int most_fetched_operands() {
+  return best_fetching() == Fetching::OneRun ? std::numeric_limits<int>::max() : 2;
+}
 
 }  // namespace ferrule::detail::cpu
 #endif

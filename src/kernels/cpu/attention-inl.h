@@ -178,12 +178,13 @@ class Columns {
   }
 
  private:
-  /// Later columns see more, so a key is hidden from a run of the first ones.
+  /// Later columns see more, so a key is hidden from a run of the first ones. A panel that it is
+  /// wholly hidden from is never read.
   void mask_causally(float* block, std::int64_t first, std::int64_t taken) const {
     std::int64_t hidden = 0;
     for (std::int64_t key = 0; key < taken; ++key, block += block_columns) {
       while (hidden < count_ && columns_[hidden].keys <= first + key) ++hidden;
-      for (std::int64_t c = 0; c < hidden; c += lanes<float>) {
+      for (std::int64_t c = round_down(hidden, panel_width<float>); c < hidden; c += lanes<float>) {
         const auto is_hidden = hn::FirstN(float_tag, std::min(hidden - c, lanes<float>));
         store(hn::IfThenElse(is_hidden, splat(-infinity), load(block + c)), block + c);
       }

@@ -5,6 +5,7 @@
 
 #include "base/thread_pool.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/row_fetcher.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -36,6 +37,9 @@ void run_few_columns(const AttentionJob& job, float* scratch) {
   parallel_for(plan.groups() * parts, [&](std::int64_t task) {
     attend_to_part(job, task / parts, task % parts, scratch + task * part_floats);
   });
+  // The parts are in other cores' caches, and would otherwise come one at a time.
+  RowFetcher partials(scratch, 0, 1, plan.groups() * parts * part_floats);
+  while (!partials.is_done()) partials.fetch<1, 1>();
   for (std::int64_t group = 0; group < plan.groups(); ++group) {
     join_attended_parts(job, group, scratch + group * parts * part_floats);
   }

@@ -110,8 +110,8 @@ void attend(const AttentionJob& job, std::int64_t group, std::int64_t part, floa
       mask_scores<T>(job, columns[c], first, taken, scores[c]);
       weigh(scores[c], taken, Partial(plan, partials, c));
     }
-    add_products(Rows<const float>{score_block, block_keys}, 1, count, values.from(first), taken,
-                 shape.value_size, {partials, plan.partial_floats()});
+    add_products<true>(Rows<const float>{score_block, block_keys}, 1, count, values.from(first),
+                       taken, shape.value_size, {partials, plan.partial_floats()});
   }
 }
 

@@ -25,7 +25,7 @@ void copy_rows(T* to, std::int64_t to_stride, const T* from, std::int64_t from_s
     // The processor does not foresee the start of a short run.
     for (std::int64_t i = 0;
          ahead != 0 && i < std::min<std::int64_t>(size.columns, 512 / sizeof(T));
-         i += 64 / sizeof(T))
+         i += line_bytes / sizeof(T))
       prefetch(to + row * to_stride + i, ahead);
     if (size.columns > 16 * lanes<T>) {
       std::memcpy(static_cast<void*>(to + row * to_stride),
@@ -107,9 +107,9 @@ void stream_bytes(std::byte* to, const std::byte* from, std::int64_t size_bytes)
   const auto up_to = [&](std::size_t alignment) {
     return std::min(size_bytes, bytes_to_boundary(to, alignment));
   };
-  if (address % 64 != 0) {
+  if (address % line_bytes != 0) {
     stream_words(up_to(16));
-    stream_until(hn::Full128<Word>(), up_to(64));
+    stream_until(hn::Full128<Word>(), up_to(line_bytes));
   }
   stream_until(Tag<Word>(), size_bytes);
   if (done == size_bytes) return;

@@ -45,6 +45,7 @@ class BlockProduct {
       words_ = ceil_div(depth_, Format::per_word);
       prepare_b();
       for (std::int64_t row = 0; row < block_.m; row += height) {
+        if (looks_ahead()) upcoming_ = rows_after(row, height);
         multiply_rows(row, std::min(height, block_.m - row));
       }
     }
@@ -59,6 +60,22 @@ class BlockProduct {
   }
   [[nodiscard]] const T* b_at(std::int64_t column) const {
     return reinterpret_cast<const T*>(block_.b) + k_ * product_.b.row + column * product_.b.column;
+  }
+
+  /// A shallow product has too few turns for it.
+  [[nodiscard]] bool looks_ahead() const { return words_ >= 2 * strip_rows * steps_in_turn; }
+  /// The part of `a` that is read after the rows from `row` on.
+  [[nodiscard]] RowFetcher rows_after(std::int64_t row, std::int64_t height) const {
+    const bool is_last = row + height >= block_.m;
+    const std::int64_t first = is_last ? 0 : row + height;
+    const std::int64_t k = is_last ? k_ + depth_ : k_;
+    if (k == block_.k) return {};
+    const TileStrides strides = product_.a;
+    const T* a = reinterpret_cast<const T*>(block_.a) + first * strides.row + k * strides.column;
+    const std::int64_t rows = std::min(height, block_.m - first);
+    const std::int64_t depth = std::min(depth_, block_.k - k);
+    if (strides.column == 1) return {a, strides.row, rows, depth};
+    return {a, strides.column, depth, rows};
   }
 
   void prepare_b() {
@@ -114,14 +131,14 @@ class BlockProduct {
       if (size.columns == covered_columns<Word>(size.columns)) {
         strip.out = out;
         strip.accumulate = k_ > 0;
-        return multiply_strip<Arithmetic>(strip, size.rows, size.columns);
+        return multiply(strip, size);
       }
     } else if (depth_ < block_.k) {
       strip.out =
           Rows<Word>{reinterpret_cast<Word*>(block_.sums), product_.block_n}.from(row, column);
       strip.accumulate = k_ > 0;
     }
-    multiply_strip<Arithmetic>(strip, size.rows, size.columns);
+    multiply(strip, size);
     if (is_half_type<T> && k_ + depth_ < block_.k) return;
     for (std::int64_t i = 0; i < size.rows; ++i) {
       for (std::int64_t j = 0; j < size.columns; j += lanes<T>) {
@@ -133,12 +150,18 @@ class BlockProduct {
     }
   }
 
-  using Arithmetic = ArithmeticOf<Format>;
+  HWY_INLINE void multiply(const StripProduct<Word>& strip, TileSize size) {
+    using Arithmetic = ArithmeticOf<Format>;
+    if (looks_ahead() && size.rows == strip_rows && size.columns > width / 2)
+      return multiply_ahead<Arithmetic>(strip, upcoming_);
+    multiply_strip<Arithmetic>(strip, size.rows, size.columns);
+  }
 
   const Product& product_;
   const ProductBlock& block_;
   Panels<Word> panels_{};
   Word* a_words_;
+  RowFetcher upcoming_;
   /// The stretch of k that is being multiplied.
   std::int64_t k_ = 0;
   std::int64_t depth_ = 0;

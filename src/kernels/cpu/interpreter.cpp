@@ -307,7 +307,7 @@ class Interpreter {
         values_[step.result] = in_operand(from, strides.row);
         return;
       }
-      if (tiling_.streams_transposed) {
+      if (tiling_.transposes_in_tiles) {
         values_[step.result] = in_operand(from, strides.column);
         return;
       }
@@ -430,8 +430,12 @@ class Interpreter {
     if (source.data == to || values_[step.args[0]].stored_to == step.slot) return;
     const TileSize size = size_at(step.level);
     const TileStrides strides = strides_of(step.slot, step.level);
-    if (tiling_.streams_transposed)
-      return stream_transposed(to, strides.row, source.data, source.stride, size, step.size);
+    if (tiling_.transposes_in_tiles) {
+      const std::int64_t before = position_[tiling_.column_axis];
+      return transpose_tile(
+          {strides.row, source.stride, step.size, tiling_.streamed_outputs != 0},
+          {to, source.data, size, before, job_.shape[tiling_.column_axis] - before - size.columns});
+    }
     if ((tiling_.streamed_outputs >> step.slot & 1) != 0 && source.stride == 1 &&
         strides.column == 1 && size.columns * step.size >= shortest_streamed_bytes) {
       for (std::int64_t row = 0; row < size.rows; ++row) {

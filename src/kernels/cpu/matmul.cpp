@@ -9,6 +9,7 @@
 #include "kernels/cpu/accelerate.h"
 #include "kernels/cpu/amx.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/processor.h"
 
 namespace ferrule::detail::cpu {
 namespace {
@@ -65,13 +66,20 @@ Method method_for(const Product& p) {
   return Method::Packed;
 }
 
+/// One block for each task, so that its runs of `b` are as long as they can be.
 void cut_for_dots(Plan& plan) {
   Product& p = plan.product;
-  const auto column_bytes = static_cast<std::int64_t>(p.k * size_of(p.dtype));
+  const auto column_cost = static_cast<std::int64_t>(p.m * p.k * size_of(p.dtype));
+  const double worth =
+      static_cast<double>(plan.batch_count * p.n) * column_cost / task_weight_bytes;
+  // With two tasks for each thread, a slow thread can be helped. That pays for half the size.
+  const double wanted = std::clamp(2.0 * pool_size(), worth, 2 * worth);
+  const std::int64_t cuts =
+      ceil_div(pool_tasks(static_cast<std::int64_t>(wanted)), plan.batch_count);
   p.block_m = p.m;
-  p.block_n = std::min(round_up(ceil_div(task_weight_bytes, column_bytes * p.m), 16), p.n);
+  p.block_n = std::min(round_up(ceil_div(p.n, cuts), 4), p.n);
   p.block_k = p.k;
-  plan.blocks_per_task = task_weight_bytes / (p.block_n * column_bytes * p.m);
+  plan.blocks_per_task = cuts > 1 ? 1 : task_weight_bytes / (p.n * column_cost);
 }
 
 /// Cuts along k too, so that each thread reads long runs of `b`. The cuts depend on sizes alone.
@@ -90,9 +98,10 @@ void cut_for_rows(Plan& plan) {
 /// Each task packs its own block of `b`, so no thread waits for another. The cuts change no sum.
 void cut_for_packing(Plan& plan) {
   Product& p = plan.product;
-  const TileSize block =
-      block_for_packing(p.dtype, plan.batch_count, {p.m, p.n}, p.k, is_half(p.dtype) ? 528 : 1056,
-                        suits_amx(p) ? Amx::side : 6, has_wide_blocks(p));
+  const BlockLimits limits{.most_rows = is_half(p.dtype) ? 528 : 1056,
+                           .strip = suits_amx(p) ? Amx::side : 6,
+                           .is_wide = has_wide_blocks(p)};
+  const TileSize block = block_for_packing(p.dtype, plan.batch_count, {p.m, p.n}, p.k, limits);
   p.block_m = block.rows;
   p.block_n = block.columns;
   p.block_k = p.k;
@@ -112,6 +121,8 @@ class Runner {
   void run() const {
     const std::int64_t blocks = plan_.blocks();
     const std::int64_t parts = plan_.parts();
+    if (parts == 1 && plan_.blocks_per_task <= 1)
+      return parallel_for(blocks, [&](std::int64_t index) { run_whole(block(index, 0)); });
     if (parts == 1) {
       parallel_ranges(blocks, plan_.blocks_per_task, [&](std::int64_t begin, std::int64_t end) {
         for (std::int64_t index = begin; index < end; ++index) run_whole(block(index, 0));
@@ -185,10 +196,11 @@ bool suits_amx(const Product& product) {
 }
 
 TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, std::int64_t depth,
-                           std::int64_t most_rows, std::int64_t strip, bool is_wide) {
-  // In multiply-adds, on Zen 3: to pack an element, and to fetch one of `a`.
-  constexpr double packing_cost = 12;
-  const double fetching_cost = is_wide ? packing_cost : 4;
+                           BlockLimits limits) {
+  const auto [most_rows, strip, is_wide] = limits;
+  // In multiply-adds, on Ice Lake and on Zen 3: to pack an element, and to fetch one of `a`.
+  const double packing_cost = vector_bytes() >= 64 ? 36 : 12;
+  const double fetching_cost = is_wide ? packing_cost : packing_cost / 3;
   const std::int64_t word = dtype == Dtype::Float64 ? 8 : 4;
   TileSize best{piece_of(size.rows, most_rows, strip), packed_row_bytes / word};
   if (static_cast<double>(products * size.count()) * depth < 2 * task_multiplies) return best;

@@ -64,8 +64,13 @@ void multiply_packed(const Product& product, const ProductBlock& block);
 /// Whether that is quickest on Intel's matrix units.
 bool suits_amx(const Product& product);
 
-/// The block of at most `most_rows` with which the pool ends so many packed products soonest.
+struct BlockLimits {
+  std::int64_t most_rows;
+  std::int64_t strip = 6;  ///< The rows are a multiple of it.
+  bool is_wide = false;
+};
+/// The block with which the pool ends so many packed products soonest.
 TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, std::int64_t depth,
-                           std::int64_t most_rows, std::int64_t strip = 6, bool is_wide = false);
+                           BlockLimits limits);
 
 }  // namespace ferrule::detail::cpu

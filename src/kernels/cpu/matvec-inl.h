@@ -15,9 +15,9 @@ namespace ferrule::detail::cpu::HWY_NAMESPACE {
 /// How many rows of the matrix `dot_rows` takes at once.
 inline constexpr int dot_group = 4;
 
-/// Lane i of the result is the sum of the lanes of `v[i]`; it is stored for every i.
+/// Stores the sum of the lanes of each of a group of vectors.
 template <typename V>
-HWY_INLINE void store_sums(const V (&v)[dot_group], hn::TFromV<V>* to) {
+HWY_INLINE void store_sums(const V* v, hn::TFromV<V>* to) {
   using T = hn::TFromV<V>;
   if constexpr (lanes<T> < dot_group) {
     FERRULE_UNROLL
@@ -36,15 +36,15 @@ HWY_INLINE void store_sums(const V (&v)[dot_group], hn::TFromV<V>* to) {
   }
 }
 
-/// out[i][j] = dot(x[i], w[j]) for `Count` rows of x and `taken` of w, at most `dot_group`. It
-/// writes a whole group of columns.
-template <bool Fetches, int Count, typename X, typename T>
+/// out[i][j] = dot(x[i], w[j]) for `Count` rows of x and `taken` of w, at most `Width`, which is
+/// whole groups. It writes that many columns.
+template <bool Fetches, int Count, int Width = dot_group, typename X, typename T>
 HWY_INLINE void dot_rows(Rows<const X> x, Rows<const T> w, std::int64_t taken, std::int64_t depth,
                          Rows<Wide<T>> out) {
-  const T* weights[dot_group];
-  Vector<T> sums[Count][dot_group];
+  const T* weights[Width];
+  Vector<T> sums[Count][Width];
   FERRULE_UNROLL
-  for (int j = 0; j < dot_group; ++j) {
+  for (int j = 0; j < Width; ++j) {
     weights[j] = w[std::min<std::int64_t>(j, taken - 1)];
     FERRULE_UNROLL
     for (int i = 0; i < Count; ++i) sums[i][j] = hn::Zero(Tag<T>());
@@ -52,15 +52,15 @@ HWY_INLINE void dot_rows(Rows<const X> x, Rows<const T> w, std::int64_t taken, s
   // The next group is fetched in the order of memory, if it has no gaps. On Zen 4, that and
   // fetching only into the second cache read a third faster.
   const TileStrides fetched =
-      w.stride == depth ? TileStrides{lanes<T>, dot_group} : TileStrides{w.stride, 1};
+      w.stride == depth ? TileStrides{lanes<T>, Width} : TileStrides{w.stride, 1};
   const auto step = [&](std::int64_t at, std::int64_t count) HWY_ATTR FERRULE_INLINE_LAMBDA {
     Vector<T> inputs[Count];
     FERRULE_UNROLL
     for (int i = 0; i < Count; ++i) inputs[i] = load_up_to(x[i] + at, count);
     FERRULE_UNROLL
-    for (int j = 0; j < dot_group; ++j) {
+    for (int j = 0; j < Width; ++j) {
       if constexpr (Fetches)
-        prefetch<2>(w.data, dot_group * w.stride + j * fetched.row + at * fetched.column);
+        prefetch<2>(w.data, Width * w.stride + j * fetched.row + at * fetched.column);
       const Vector<T> weight = load_up_to(weights[j] + at, count);
       FERRULE_UNROLL
       for (int i = 0; i < Count; ++i) sums[i][j] = hn::MulAdd(inputs[i], weight, sums[i][j]);
@@ -70,7 +70,10 @@ HWY_INLINE void dot_rows(Rows<const X> x, Rows<const T> w, std::int64_t taken, s
   for (; at + lanes<T> <= depth; at += lanes<T>) step(at, lanes<T>);
   if (at < depth) step(at, depth - at);
   FERRULE_UNROLL
-  for (int i = 0; i < Count; ++i) store_sums(sums[i], out[i]);
+  for (int i = 0; i < Count; ++i) {
+    FERRULE_UNROLL
+    for (int j = 0; j < Width; j += dot_group) store_sums(sums[i] + j, out[i] + j);
+  }
 }
 
 /// The same for any number of rows of x.
@@ -91,7 +94,7 @@ HWY_INLINE void dot_rows(Rows<const X> x, std::int64_t count, Rows<const T> w, s
 }
 
 /// sums += the `Count` rows of w, each times its factor. `sums` is padded to whole vectors.
-template <int Count, typename X, typename T>
+template <bool Fetches, int Count, typename X, typename T>
 HWY_INLINE void add_rows(const X* factors, std::int64_t factor_stride, Rows<const T> w,
                          std::int64_t width, Wide<T>* sums) {
   Vector<T> scales[Count];
@@ -100,10 +103,10 @@ HWY_INLINE void add_rows(const X* factors, std::int64_t factor_stride, Rows<cons
     scales[i] = splat(static_cast<Wide<T>>(factors[i * factor_stride]));
   const auto step = [&](std::int64_t at, std::int64_t count) HWY_ATTR FERRULE_INLINE_LAMBDA {
     Vector<T> sum = hn::Mul(scales[0], load_up_to(w[0] + at, count));
-    prefetch<2>(w[0] + at, Count * w.stride);
+    if constexpr (Fetches) prefetch<2>(w[0] + at, Count * w.stride);
     FERRULE_UNROLL
     for (int i = 1; i < Count; ++i) {
-      prefetch<2>(w[i] + at, Count * w.stride);
+      if constexpr (Fetches) prefetch<2>(w[i] + at, Count * w.stride);
       sum = hn::MulAdd(scales[i], load_up_to(w[i] + at, count), sum);
     }
     store(hn::Add(load(sums + at), sum), sums + at);
@@ -114,7 +117,7 @@ HWY_INLINE void add_rows(const X* factors, std::int64_t factor_stride, Rows<cons
 }
 
 /// sums[i] += x[i] @ w for `count` rows of x, whose elements are `x_step` apart.
-template <typename X, typename T>
+template <bool Fetches, typename X, typename T>
 HWY_INLINE void add_products(Rows<const X> x, std::int64_t x_step, std::int64_t count,
                              Rows<const T> w, std::int64_t depth, std::int64_t width,
                              Rows<Wide<T>> sums) {
@@ -122,12 +125,12 @@ HWY_INLINE void add_products(Rows<const X> x, std::int64_t x_step, std::int64_t 
   std::int64_t at = 0;
   for (; at + group <= depth; at += group) {
     for (std::int64_t i = 0; i < count; ++i) {
-      add_rows<group>(x[i] + at * x_step, x_step, w.from(at), width, sums[i]);
+      add_rows<Fetches, group>(x[i] + at * x_step, x_step, w.from(at), width, sums[i]);
     }
   }
   for (; at < depth; ++at) {
     for (std::int64_t i = 0; i < count; ++i) {
-      add_rows<1>(x[i] + at * x_step, x_step, w.from(at), width, sums[i]);
+      add_rows<Fetches, 1>(x[i] + at * x_step, x_step, w.from(at), width, sums[i]);
     }
   }
 }

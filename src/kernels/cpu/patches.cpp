@@ -110,7 +110,7 @@ PatchPlan::PatchPlan(const ConvolutionShape& whole) : shape(whole) {
   }
   const TileSize block =
       block_for_packing(shape.dtype, phases() * shape.groups, {volume(pixels.size), columns()},
-                        volume(taps.size), is_half(shape.dtype) ? largest_box / 2 : largest_box);
+                        volume(taps.size), {is_half(shape.dtype) ? largest_box / 2 : largest_box});
   cut_taps(take_columns(block.columns), channels());
   cut_pixels(axes, block.rows);
   // Whole panels of a wide dtype are summed where they belong.

@@ -21,9 +21,8 @@ constexpr std::int64_t most_in_place = 16 * 1024;
 /// The same for whole rows, if it needs no register. Memory stands idle between two tiles.
 constexpr std::int64_t most_without_registers = 64 * 1024;
 constexpr std::int64_t large_copy = 1024 * 1024;
-/// The least that a streamed transposition has: in rows, and in all, to keep the threads busy.
-constexpr std::int64_t fewest_streamed_rows = 256;
-constexpr std::int64_t fewest_streamed_bytes = 16 * mebibyte;
+/// The least that a large transposition has.
+constexpr std::int64_t fewest_transposed_rows = 256;
 /// The least work, in additions, that pays for handing a task to another thread.
 constexpr std::int64_t task_cost = 96 * 1024;
 /// How many tasks a reduction with few results is cut into, at the most.
@@ -47,12 +46,12 @@ class Tiler {
       tile_across_rows();
     }
     if (element_count(shape_) >= 4 * piece) choose_streamed_outputs();
-    if (program_.only_copies && tiling_.streamed_outputs != 0) tile_streamed_copy();
+    if (program_.only_copies) tile_large_transposition();
     const TileSize tile = tiling_.tile;
     const std::int64_t row_values = tiling_.reduces_columns() ? tile.rows : tile.columns;
     tiling_.row_bytes = register_bytes(row_values);
     tiling_.element_bytes =
-        tiling_.folds_in_place || tiling_.streams_transposed ? 0 : register_bytes(tile.count());
+        tiling_.folds_in_place || tiling_.transposes_in_tiles ? 0 : register_bytes(tile.count());
     cut_into_tasks();
     return tiling_;
   }
@@ -207,22 +206,25 @@ class Tiler {
     fill_tile(0, tiling_.rank, best_tile(program_.whole, true), largest_tile(program_.whole, true));
   }
 
-  /// A large transposition needs no registers, so its tiles can have long runs both ways.
-  void tile_streamed_copy() {
+  /// It needs no registers, so its tiles can have long runs both ways.
+  void tile_large_transposition() {
     if (tiling_.row_axis < 0) return;
     const Step& load = program_.whole.sections[0].front();
     const Step& store = program_.whole.sections[0].back();
     const std::int64_t rows = shape_[tiling_.row_axis];
     const std::int64_t columns = shape_[tiling_.column_axis];
-    if (launch_.operands[load.slot].strides[tiling_.row_axis] != 1 ||
-        launch_.operands[store.slot].strides[tiling_.column_axis] != 1 ||
-        rows < fewest_streamed_rows || columns * load.size < shortest_streamed_bytes ||
-        element_count(shape_) < fewest_streamed_bytes / load.size)
+    const Strides& from = launch_.operands[load.slot].strides;
+    const Strides& to = launch_.operands[store.slot].strides;
+    if (from[tiling_.row_axis] != 1 || std::abs(from[tiling_.column_axis]) <= 1 ||
+        to[tiling_.column_axis] != 1 || rows < fewest_transposed_rows ||
+        columns * load.size < shortest_streamed_bytes)
       return;
-    tiling_.streams_transposed = true;
-    const TileSize most = transposed_tile(
-        element_count(shape_), launch_.operands[store.slot].strides[tiling_.row_axis], load.size);
-    tiling_.tile = {piece_of(rows, most.rows), piece_of(columns, most.columns)};
+    const std::optional<TileSize> most = tile_for(
+        {to[tiling_.row_axis], from[tiling_.column_axis], load.size, tiling_.streamed_outputs != 0},
+        element_count(shape_));
+    if (!most) return;
+    tiling_.transposes_in_tiles = true;
+    tiling_.tile = {piece_of(rows, most->rows), piece_of(columns, most->columns)};
   }
 
   /// Whether a tile of several whole rows needs no copy of any operand.

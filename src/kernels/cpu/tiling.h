@@ -23,8 +23,8 @@ struct Tiling {
   /// The tile is read where it lies, and has no registers. Its rows may have any stride, unless
   /// they are what is folded.
   bool folds_in_place = false;
-  /// The tile goes from one operand to the other by `stream_transposed`, and has no registers.
-  bool streams_transposed = false;
+  /// The tile goes from one operand to the other by `transpose_tile`, and has no registers.
+  bool transposes_in_tiles = false;
   std::uint32_t streamed_outputs = 0;  ///< A bit for each operand that is stored past the caches.
 
   std::int64_t units = 1;

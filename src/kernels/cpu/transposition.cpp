@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/thread_pool.h"
+#include "kernels/cpu/processor.h"
 #include "kernels/cpu/support.h"
 #include "kernels/cpu/targets.h"
 
@@ -17,12 +18,13 @@ HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
 namespace {
 
-template <int Count>
-HWY_INLINE void stream_lines(std::byte* to, const std::byte* from) {
+template <int Count, bool IsStreamed>
+HWY_INLINE void write_lines(std::byte* to, const std::byte* from) {
   FERRULE_UNROLL
-  for (std::size_t at = 0; at < Count * 64; at += sizeof(Words)) {
-    hn::Stream(load(reinterpret_cast<const std::uint32_t*>(from + at)), word_tag,
-               reinterpret_cast<std::uint32_t*>(to + at));
+  for (std::size_t at = 0; at < Count * line_bytes; at += sizeof(Words)) {
+    const Words words = load(reinterpret_cast<const std::uint32_t*>(from + at));
+    auto* const place = reinterpret_cast<std::uint32_t*>(to + at);
+    IsStreamed ? hn::Stream(words, word_tag, place) : store(words, place);
   }
 }
 
@@ -35,19 +37,18 @@ class ColumnFetcher {
 
   HWY_INLINE void fetch_line() {
     prefetch<2>(columns_.data, (first_ + turn_) * columns_.stride + done_);
-    if (++turn_ < at_once) return;
+    if (++turn_ < at_once_) return;
     turn_ = 0;
-    done_ += 64 / sizeof(T);
+    done_ += line_bytes / sizeof(T);
     if (done_ < length_) return;
     done_ = 0;
     // A column that does not start a line ends in one more.
-    for (const std::int64_t end = first_ + at_once; first_ < end; ++first_)
+    for (const std::int64_t end = first_ + at_once_; first_ < end; ++first_)
       prefetch<2>(columns_.data, first_ * columns_.stride + length_ - 1);
   }
 
  private:
-  static constexpr int at_once = reads_one_run ? 1 : 4;
-
+  const int at_once_ = best_fetching() == Fetching::OneRun ? 1 : 4;
   Rows<const T> columns_;
   std::int64_t length_;
   std::int64_t first_;
@@ -56,41 +57,82 @@ class ColumnFetcher {
 };
 
 /// It goes down a band of columns, so that each is read in order, and writes a few whole cache
-/// lines of each row. A row's last line may reach into the next band, which is fetched meanwhile.
-template <typename T>
-void stream_bands(std::byte* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
-                  TileSize size) {
-  constexpr std::int64_t width = sizeof(T);
-  constexpr std::int64_t line = 64 / width;
-  constexpr std::int64_t band = std::max(4 * lanes<float>, 2 * line);
-  constexpr std::int64_t most_rows = std::max<std::int64_t>(16, line);
-  const bool rows_start_lines = bytes_to_boundary(to, 64) == 0 && to_stride % line == 0;
-  const std::int64_t reach = rows_start_lines ? band : band + line;
-  alignas(64) T staged[most_rows][band + line];
-  for (std::int64_t left = 0; left < size.columns; left += band) {
-    const std::int64_t columns = std::min(reach, size.columns - left);
-    ColumnFetcher<T> next({from, from_stride}, left + reach, size.rows);
-    for (std::int64_t top = 0; top < size.rows; top += most_rows) {
-      const std::int64_t rows = std::min(most_rows, size.rows - top);
-      copy_transposing<false>(staged[0], band + line, from + left * from_stride + top, from_stride,
-                              {rows, columns});
-      for (std::int64_t row = 0; row < rows; ++row) {
-        FERRULE_UNROLL
-        for (std::int64_t i = 0; i < band / line; ++i) next.fetch_line();
-        std::byte* const run = to + ((top + row) * to_stride + left) * width;
-        const std::int64_t lead = bytes_to_boundary(run, 64);
-        const std::int64_t begin = left == 0 ? 0 : lead;
-        const std::int64_t end = std::min(band * width + lead, columns * width);
-        const std::byte* const turned = reinterpret_cast<std::byte*>(staged[row]) + begin;
-        if (begin == lead && end - begin == band * width) {
-          stream_lines<band / line>(run + begin, turned);
-        } else if (begin < end) {
-          stream_run(run + begin, turned, end - begin);
+/// lines of each row. A row's last line may reach into the next band. A narrow band has few enough
+/// columns for the core to follow them; beside a wide one, the next is fetched.
+template <typename T, bool IsNarrow, bool IsStreamed>
+class Bands {
+ public:
+  Bands(const Transposition& transposition, const TransposedTile& tile)
+      : tile_(tile),
+        from_{reinterpret_cast<const T*>(tile.from), transposition.from_stride},
+        row_bytes_(transposition.to_stride * width) {}
+
+  void run() const {
+    const TileSize size = tile_.size;
+    const bool starts_lines =
+        bytes_to_boundary(tile_.to, line_bytes) == 0 && row_bytes_ % line_bytes == 0;
+    alignas(line_bytes) T staged[most_rows][band + line];
+    for (std::int64_t left = 0; left < size.columns; left += band) {
+      const std::int64_t own = std::min(band, size.columns - left);
+      const std::int64_t reach = std::min(starts_lines ? round_up(own, line) : own + line,
+                                          size.columns + tile_.columns_after - left);
+      const Span span{tile_.columns_before + left == 0, own * width, reach * width};
+      ColumnFetcher<T> next(from_, left + reach, size.rows);
+      for (std::int64_t top = 0; top < size.rows; top += most_rows) {
+        const std::int64_t rows = std::min(most_rows, size.rows - top);
+        if constexpr (IsNarrow) fetch_below(from_.from(left, top), reach);
+        copy_transposing<false>(staged[0], band + line, from_[left] + top, from_.stride,
+                                {rows, reach});
+        for (std::int64_t row = 0; row < rows; ++row) {
+          FERRULE_UNROLL
+          for (std::int64_t i = 0; i < (IsNarrow ? 0 : band / line); ++i) next.fetch_line();
+          write(tile_.to + (top + row) * row_bytes_ + left * width,
+                reinterpret_cast<const std::byte*>(staged[row]), span);
         }
       }
     }
   }
-}
+
+ private:
+  static constexpr std::int64_t width = sizeof(T);
+  static constexpr std::int64_t line = line_bytes / width;
+  static constexpr std::int64_t band = IsNarrow ? 2 * line : std::max(4 * lanes<float>, 2 * line);
+  static constexpr std::int64_t most_rows = std::max<std::int64_t>(16, line);
+
+  /// A band's part of each row.
+  struct Span {
+    bool starts_row;
+    std::int64_t own_bytes;
+    std::int64_t turned_bytes;
+  };
+
+  static HWY_INLINE void fetch_below(Rows<const T> columns, std::int64_t count) {
+    for (std::int64_t column = 0; column < count; ++column) {
+      FERRULE_UNROLL
+      for (std::int64_t at = 0; at < most_rows; at += line)
+        prefetch(columns[column], 2 * line + at);
+    }
+  }
+
+  HWY_INLINE void write(std::byte* to, const std::byte* turned, Span span) const {
+    const std::int64_t lead = bytes_to_boundary(to, line_bytes);
+    const std::int64_t begin = span.starts_row ? 0 : lead;
+    const std::int64_t end = std::min(
+        span.own_bytes + bytes_to_boundary(to + span.own_bytes, line_bytes), span.turned_bytes);
+    FERRULE_UNROLL
+    for (std::int64_t i = 0; i < (IsStreamed ? 0 : band / line); ++i)
+      prefetch(to, 16 * row_bytes_ + lead + i * line_bytes);
+    if (begin == lead && end - begin == band * width)
+      return write_lines<band / line, IsStreamed>(to + begin, turned + begin);
+    if (begin >= end) return;
+    if constexpr (IsStreamed) return stream_run(to + begin, turned + begin, end - begin);
+    std::memcpy(to + begin, turned + begin, end - begin);
+  }
+
+  const TransposedTile tile_;
+  const Rows<const T> from_;
+  const std::int64_t row_bytes_;
+};
 
 /// It turns a block into the workspace while it writes out the block before, in longer runs than a
 /// band has.
@@ -114,7 +156,7 @@ class BlockStream {
   }
 
  private:
-  static constexpr std::int64_t line = 64 / sizeof(T);
+  static constexpr std::int64_t line = line_bytes / sizeof(T);
   static constexpr std::int64_t side = square_side<T>;
   static constexpr std::int64_t block_rows = sizeof(T) >= 4 ? 128 : 256;
   static constexpr std::int64_t block_columns = sizeof(T) <= 4 ? 256 : 128;
@@ -156,13 +198,13 @@ class BlockStream {
 
 }  // namespace
 
-void stream_tile(std::byte* to, std::int64_t to_stride, const std::byte* from,
-                 std::int64_t from_stride, TileSize size, std::size_t element_bytes,
-                 bool in_blocks) {
-  visit_width(element_bytes, [&]<typename T>(std::type_identity<T>) {
-    const auto* const columns = reinterpret_cast<const T*>(from);
-    if (!in_blocks) return stream_bands(to, to_stride, columns, from_stride, size);
-    BlockStream<T>().run({reinterpret_cast<T*>(to), to_stride}, {columns, from_stride}, size);
+void run_tile(const Transposition& how, const TransposedTile& tile) {
+  visit_width(how.element_bytes, [&]<typename T>(std::type_identity<T>) {
+    if (!how.is_streamed) return Bands<T, true, false>(how, tile).run();
+    if (suits_narrow_bands(how)) return Bands<T, true, true>(how, tile).run();
+    if (!suits_blocks(how)) return Bands<T, false, true>(how, tile).run();
+    BlockStream<T>().run({reinterpret_cast<T*>(tile.to), how.to_stride},
+                         {reinterpret_cast<const T*>(tile.from), how.from_stride}, tile.size);
   });
 }
 
@@ -171,33 +213,33 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace ferrule::detail::cpu {
-namespace {
 
-/// Memory takes short runs slowly if they are this far apart. On Zen 3, blocks are then 1.05 to 1.5
-/// times as fast as bands, and otherwise 0.9 times.
-bool suits_blocks(std::int64_t to_stride, std::size_t element_bytes) {
-  return to_stride * element_bytes % kibibyte == 0;
+HWY_EXPORT(run_tile);
+
+void transpose_tile(const Transposition& transposition, const TransposedTile& tile) {
+  HWY_DYNAMIC_DISPATCH(run_tile)(transposition, tile);
 }
 
-}  // namespace
-
-HWY_EXPORT(stream_tile);
-
-void stream_transposed(std::byte* to, std::int64_t to_stride, const std::byte* from,
-                       std::int64_t from_stride, TileSize size, std::size_t element_bytes) {
-  const bool in_blocks = suits_blocks(to_stride, element_bytes);
-  HWY_DYNAMIC_DISPATCH(stream_tile)
-  (to, to_stride, from, from_stride, size, element_bytes, in_blocks);
+bool suits_narrow_bands(const Transposition& transposition) {
+  return best_fetching() == Fetching::ManyRuns && transposition.element_bytes > 1;
 }
 
-TileSize transposed_tile(std::int64_t count, std::int64_t to_stride, std::size_t element_bytes) {
+bool suits_blocks(const Transposition& transposition) {
+  return transposition.to_stride * transposition.element_bytes % kibibyte == 0;
+}
+
+std::optional<TileSize> tile_for(const Transposition& transposition, std::int64_t count) {
   constexpr std::int64_t side = 256;
-  // Measured on Zen 4.
-  if (!suits_blocks(to_stride, element_bytes))
-    return {side, static_cast<std::int64_t>(4 * kibibyte / element_bytes)};
+  const std::size_t bytes = count * transposition.element_bytes;
+  if (suits_narrow_bands(transposition) && bytes >= 4 * mebibyte)
+    return TileSize{(transposition.is_streamed ? 4 : 2) * side, side / 2};
+  // Measured on Zen 4. With less, the threads are not kept busy.
+  if (!transposition.is_streamed || bytes < 16 * mebibyte) return std::nullopt;
+  if (!suits_blocks(transposition))
+    return TileSize{side, static_cast<std::int64_t>(4 * kibibyte / transposition.element_bytes)};
   // Nothing is written while a tile's first block is turned, so a tile should have many.
   const std::int64_t tiles = std::max(16, 2 * pool_size());
-  return {side * std::clamp<std::int64_t>(count / (side * side * tiles), 1, 8), side};
+  return TileSize{side * std::clamp<std::int64_t>(count / (side * side * tiles), 1, 8), side};
 }
 
 }  // namespace ferrule::detail::cpu

@@ -200,10 +200,6 @@ HWY_INLINE void convert_run(const From* from, To* to, std::int64_t count) {
   if (i < count) store_up_to(load_up_to(from + i, count - i), to + i, count - i);
 }
 
-/// Zen 4 reads memory fastest in one run that is asked for ahead, and Zen 3 in a few long runs side
-/// by side. The width of the vectors tells them apart.
-inline constexpr bool reads_one_run = lanes<float> >= 16;
-
 /// Asks for the cache line that is `ahead` elements on, which need not exist.
 template <int CacheLevel = 1, typename T>
 HWY_INLINE void prefetch(const T* from, std::int64_t ahead) {

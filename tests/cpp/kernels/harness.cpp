@@ -10,6 +10,7 @@
 
 #include "base/convert.h"
 #include "base/environment.h"
+#include "kernels/cpu/processor.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::testing {
@@ -147,6 +148,19 @@ void for_each_target(const std::function<void()>& body) {
     CAPTURE(target);
     cpu::select_simd_target(target);
     body();
+  }
+}
+
+void for_each_fetching(const std::function<void()>& body) {
+  if (on_gpu()) return body();
+  struct Restorer {
+    ~Restorer() { cpu::select_fetching(std::nullopt); }
+  } const restorer;
+  using enum cpu::Fetching;
+  for (const cpu::Fetching fetching : {OneRun, FewRuns, ManyRuns}) {
+    CAPTURE(static_cast<int>(fetching));
+    cpu::select_fetching(fetching);
+    for_each_target(body);
   }
 }
 

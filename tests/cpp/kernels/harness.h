@@ -84,6 +84,8 @@ double worst_difference(const std::vector<double>& actual, const std::vector<dou
 using Recorder = std::function<void(const KernelSet&, Encoder&)>;
 void run_kernels(const Recorder& record);
 void for_each_target(const std::function<void()>& body);
+/// The same, in each of the CPU's ways to fetch.
+void for_each_fetching(const std::function<void()>& body);
 
 /// Appends instructions to a program. Each call gives the index of its instruction.
 class ProgramBuilder {

@@ -47,7 +47,8 @@ void check_product(Random& random, Dtype dtype, const Shape& batch, std::int64_t
       expected[row * n + column] = rounded(sum, dtype);
     }
   }
-  for_each_target([&] {
+  // Only products with a few rows or columns differ in how they fetch.
+  (std::min(m, n) <= 8 ? for_each_fetching : for_each_target)([&] {
     const Tensor out(dtype, {element_count(batch) * m * n});
     run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
       kernels.matmul(encoder, {dtype, batch, m, n, k, matrix_of(a), matrix_of(b), out.location()});

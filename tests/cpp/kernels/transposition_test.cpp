@@ -10,8 +10,8 @@
 namespace ferrule::detail::testing {
 namespace {
 
-TEST_CASE("a streamed transposition writes its tile and nothing else, at any alignment") {
-  for_each_target([] {
+TEST_CASE("a large transposition writes its tiles and nothing else, at any alignment") {
+  for_each_fetching([] {
     Random random(1);
     for (int round = 0; round < 60; ++round) {
       const auto width = random.pick<std::int64_t>({1, 2, 4, 8});
@@ -36,7 +36,17 @@ TEST_CASE("a streamed transposition writes its tile and nothing else, at any ali
                       &from[(column * from_stride + row) * width], width);
         }
       }
-      cpu::stream_transposed(&to[start], to_stride, from.data(), from_stride, size, width);
+      const std::int64_t step = random.one_in(3) ? size.columns : random.between(1, 300);
+      for (std::int64_t left = 0; left < size.columns; left += step) {
+        const std::int64_t columns = std::min(step, size.columns - left);
+        cpu::transpose_tile(
+            {to_stride, from_stride, static_cast<std::size_t>(width), round % 4 != 0},
+            {&to[start + left * width],
+             &from[left * from_stride * width],
+             {size.rows, columns},
+             left,
+             size.columns - left - columns});
+      }
       cpu::finish_streaming();
       CAPTURE(round);
       CHECK(std::equal(to.begin(), to.end(), expected.begin()));
