@@ -14,8 +14,8 @@ namespace {
 // Measured on Zen 5, whose first-level cache has 48 KiB.
 /// What a tile's registers should take together, to leave room for the operands that pass by.
 constexpr std::int64_t register_budget_bytes = 16 * kibibyte;
-/// From this length on a row is a tile of its own, which lets broadcast operands stay in place.
-constexpr std::int64_t long_row = 192;
+/// With fewer elements, going from tile to tile takes longer than the work does.
+constexpr std::int64_t smallest_tile = 192;
 /// The size of a tile that is only read where it lies.
 constexpr std::int64_t most_in_place = 16 * 1024;
 /// The same for whole rows, if it needs no register. Memory stands idle between two tiles.
@@ -38,6 +38,7 @@ class Tiler {
 
   Tiling run() && {
     tiling_.column_axis = densest_axis(0, tiling_.rank);
+    long_row_ = shortest_lone_row();
     if (launch_.reduced_rank == 0) {
       tile_map();
     } else if (tiling_.reduces_columns()) {
@@ -59,6 +60,23 @@ class Tiler {
  private:
   [[nodiscard]] std::size_t register_bytes(std::int64_t count) const {
     return round_up(round_up(count, granule) * program_.widest_bytes, 64);
+  }
+
+  /// From this length on a row is a tile of its own, which lets all operands stay in place.
+  /// Measured on Ice Lake, where stacking rows of 256 is 1.2 to 3 times as fast.
+  [[nodiscard]] std::int64_t shortest_lone_row() const {
+    bool has_repeats = false;
+    int copied = 0;  // If rows are stacked.
+    for (std::size_t i = 0; i < launch_.operands.size() && tiling_.rank > 1; ++i) {
+      if (program_.operands[i].level == Level::Row) continue;
+      has_repeats |= is_broadcast(launch_.operands[i]);
+      copied += skips_elements(launch_.operands[i]) ? 1 : 0;
+    }
+    if (copied > 1) return smallest_tile;
+    if (program_.passes > 1) return copied != 0 ? 320 : 640;
+    // These take several rows where they lie.
+    const bool folds_dense_rows = tiling_.reduces_columns() && !has_repeats && copied == 0;
+    return program_.only_folds_loads || folds_dense_rows ? smallest_tile : 640;
   }
 
   /// Those that would leave the cache before they are read, unless they are updated in place.
@@ -107,6 +125,13 @@ class Tiler {
     return false;
   }
 
+  [[nodiscard]] bool skips_elements(const FusedOperand& operand) const {
+    std::uint64_t last = 0;
+    for (int axis = 0; axis < tiling_.rank; ++axis)
+      last += product(shape_[axis] - 1, std::abs(operand.strides[axis]));
+    return last >= distinct_elements(shape_, operand.strides);
+  }
+
   /// An axis in the range along which an operand is contiguous that is not so along the columns.
   [[nodiscard]] int transposed_axis(int begin, int end) const {
     for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
@@ -126,7 +151,7 @@ class Tiler {
     for (int axis = end - 1; axis >= begin; --axis) {
       if (axis == tiling_.column_axis) continue;
       if (best < 0 || shape_[axis] > shape_[best]) best = axis;
-      if (shape_[best] * shape_[tiling_.column_axis] >= long_row) break;
+      if (shape_[best] * shape_[tiling_.column_axis] >= smallest_tile) break;
     }
     return best;
   }
@@ -151,7 +176,7 @@ class Tiler {
       const OperandUse& use = program_.operands[i];
       if (use.level == Level::Element && use.opcode != Opcode::Index &&
           (stride == 1 || stride == 0) &&
-          (shape_[tiling_.column_axis] >= long_row || !is_broadcast(launch_.operands[i])))
+          (shape_[tiling_.column_axis] >= long_row_ || !is_broadcast(launch_.operands[i])))
         --registers;
     }
     const std::int64_t bytes =
@@ -188,7 +213,7 @@ class Tiler {
     } else {
       tiling_.row_axis = stacking_axis(begin, end);
       tiling_.tile.columns = piece_of(length, capacity);
-      if (tiling_.row_axis < 0 || length >= long_row) return;
+      if (tiling_.row_axis < 0 || length >= long_row_) return;
     }
     tiling_.tile.rows = rows_that_fit(capacity);
   }
@@ -253,11 +278,11 @@ class Tiler {
     const bool one_run = launch_.reduced_rank == 1;
     const Schedule& whole = program_.whole;
     tiling_.folds_in_place =
-        program_.only_folds_loads && length >= long_row && has_adjacent_columns();
+        program_.only_folds_loads && length >= long_row_ && has_adjacent_columns();
     const std::int64_t longest_whole = tiling_.folds_in_place ? most_in_place
                                        : program_.passes > 1  ? largest_tile(whole, true)
                                                               : best_tile(whole, true);
-    if (one_run && length >= long_row && length <= longest_whole) {
+    if (one_run && length >= long_row_ && length <= longest_whole) {
       tiling_.row_axis = tiling_.kept_rank - 1;
       tiling_.tile.columns = length;
       if (program_.passes > 1 || !has_dense_rows()) return;
@@ -267,13 +292,13 @@ class Tiler {
       tiling_.tile.rows = rows_that_fit(tiling_.folds_in_place ? most_without_registers : capacity);
       return;
     }
-    tiling_.streamed = !one_run || length >= long_row || length > largest_tile(whole, false);
+    tiling_.streamed = !one_run || length >= long_row_ || length > largest_tile(whole, false);
     const Schedule& schedule = tiling_.streamed ? program_.streamed : whole;
     const std::int64_t capacity =
-        tiling_.folds_in_place ? most_in_place : best_tile(schedule, length >= long_row);
+        tiling_.folds_in_place ? most_in_place : best_tile(schedule, length >= long_row_);
     tiling_.row_axis = stacking_axis(0, tiling_.kept_rank);
     tiling_.tile.columns = tiling_.streamed ? piece_of(length, capacity) : length;
-    if (length < long_row) tiling_.tile.rows = rows_that_fit(capacity);
+    if (length < long_row_) tiling_.tile.rows = rows_that_fit(capacity);
   }
 
   /// Memory runs along a kept axis, so each lane has a row of the domain to itself.
@@ -322,6 +347,7 @@ class Tiler {
   const FusedLaunch& launch_;
   const Shape& shape_;
   Tiling tiling_;
+  std::int64_t long_row_ = 0;
 };
 
 }  // namespace

@@ -223,9 +223,9 @@ TEST_CASE("random programs are right in every layout") {
     Shape shape;
     std::int64_t room = random.one_in(60) ? 200000 : 5000;
     for (auto rank = random.between(1, 4); rank > 0; --rank) {
-      const std::int64_t size = std::min(
-          room,
-          random.pick<std::int64_t>({1, 2, 3, 5, 16, 17, 33, 70, 200, 257, 1100, 4099, 70001}));
+      const std::int64_t size =
+          std::min(room, random.pick<std::int64_t>(
+                             {1, 2, 3, 5, 16, 17, 33, 70, 200, 257, 400, 650, 1100, 4099, 70001}));
       shape.insert(shape.begin() + random.bits() % (shape.size() + 1), size);
       room /= size;
     }
