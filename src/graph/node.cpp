@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/environment.h"
+#include "base/sizes.h"
 #include "ferrule/check.h"
 #include "ferrule/error.h"
 #include "graph/nodes.h"
@@ -92,7 +93,13 @@ void* Node::operator new(std::size_t size) {
     return ::operator new(size);
   }
   ++spare.room;
-  return std::exchange(spare.first, spare.first->next);
+  SpareNodes::Link* const taken = std::exchange(spare.first, spare.first->next);
+  // On Intel's cores the next update of a count waits for all earlier stores, so for any miss.
+  const auto next = reinterpret_cast<std::uintptr_t>(spare.first);
+#pragma GCC unroll 8
+  for (std::size_t at = 0; at < sizeof(Node) + line_bytes - 1; at += line_bytes)
+    __builtin_prefetch(reinterpret_cast<const void*>(next + at), 1);
+  return taken;
 }
 
 void Node::operator delete(void* memory) noexcept {
