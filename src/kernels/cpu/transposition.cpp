@@ -106,11 +106,13 @@ class Bands {
     std::int64_t turned_bytes;
   };
 
+  /// Into the second cache, as lines that are a power of two apart crowd each other out of the
+  /// first.
   static HWY_INLINE void fetch_below(Rows<const T> columns, std::int64_t count) {
     for (std::int64_t column = 0; column < count; ++column) {
       FERRULE_UNROLL
       for (std::int64_t at = 0; at < most_rows; at += line)
-        prefetch(columns[column], 2 * line + at);
+        prefetch<2>(columns[column], 2 * line + at);
     }
   }
 
@@ -121,7 +123,7 @@ class Bands {
         span.own_bytes + bytes_to_boundary(to + span.own_bytes, line_bytes), span.turned_bytes);
     FERRULE_UNROLL
     for (std::int64_t i = 0; i < (IsStreamed ? 0 : band / line); ++i)
-      prefetch(to, 16 * row_bytes_ + lead + i * line_bytes);
+      prefetch<2>(to, 16 * row_bytes_ + lead + i * line_bytes);
     if (begin == lead && end - begin == band * width)
       return write_lines<band / line, IsStreamed>(to + begin, turned + begin);
     if (begin >= end) return;

@@ -18,7 +18,7 @@ struct Transposition {
 };
 
 /// Whether to go down few columns at a time, and leave the fetching to the core. On Ice Lake that
-/// is 1.1 to 1.5 times as fast, but a band of bytes has too many.
+/// is up to 1.4 times as fast, but a band of bytes has too many.
 bool suits_narrow_bands(const Transposition& transposition);
 /// Otherwise, whether its rows are so far apart that memory takes short runs of them slowly. On
 /// Zen 3, blocks are then 1.05 to 1.5 times as fast as bands, and otherwise 0.9 times.
