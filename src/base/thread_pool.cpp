@@ -108,8 +108,7 @@ class Pool {
       share.end = task_count * (slot + 1) / threads;
       share.unclaimed.store(share.end - std::exchange(first, share.end), std::memory_order_release);
     }
-    jobs_.fetch_add(1, std::memory_order_relaxed);
-    std::atomic_thread_fence(std::memory_order_seq_cst);
+    ++jobs_;  // It also keeps the count of sleepers from being read before those stores.
     workers_.wake(threads - 1);
 
     take_tasks();
