@@ -101,9 +101,9 @@ template <typename Arithmetic, typename T>
 HWY_NOINLINE void multiply_ahead(const StripProduct<T>& strip, RowFetcher& upcoming) {
   Vector<T> sums[strip_rows][panel_vectors];
   FERRULE_UNROLL
-  for (int i = 0; i < strip_rows; ++i) {
+  for (auto& row : sums) {
     FERRULE_UNROLL
-    for (int j = 0; j < panel_vectors; ++j) sums[i][j] = hn::Zero(Tag<T>());
+    for (Vector<T>& sum : row) sum = hn::Zero(Tag<T>());
   }
   const T* a = strip.a;
   const T* b = strip.b.data;
