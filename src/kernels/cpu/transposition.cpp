@@ -29,7 +29,7 @@ HWY_INLINE void write_lines(std::byte* to, const std::byte* from) {
 }
 
 /// Goes down a few columns at a time, which memory serves faster than a whole band side by side.
-template <typename T>
+template <typename T, int AtOnce>
 class ColumnFetcher {
  public:
   ColumnFetcher(Rows<const T> columns, std::int64_t first, std::int64_t length)
@@ -37,18 +37,17 @@ class ColumnFetcher {
 
   HWY_INLINE void fetch_line() {
     prefetch<2>(columns_.data, (first_ + turn_) * columns_.stride + done_);
-    if (++turn_ < at_once_) return;
+    if (++turn_ < AtOnce) return;
     turn_ = 0;
     done_ += line_bytes / sizeof(T);
     if (done_ < length_) return;
     done_ = 0;
     // A column that does not start a line ends in one more.
-    for (const std::int64_t end = first_ + at_once_; first_ < end; ++first_)
+    for (const std::int64_t end = first_ + AtOnce; first_ < end; ++first_)
       prefetch<2>(columns_.data, first_ * columns_.stride + length_ - 1);
   }
 
  private:
-  const int at_once_ = best_fetching() == Fetching::OneRun ? 1 : 4;
   Rows<const T> columns_;
   std::int64_t length_;
   std::int64_t first_;
@@ -56,55 +55,65 @@ class ColumnFetcher {
   int turn_ = 0;
 };
 
-/// It goes down a band of columns, so that each is read in order, and writes a few whole cache
-/// lines of each row. A row's last line may reach into the next band. A narrow band has few enough
-/// columns for the core to follow them; beside a wide one, the next is fetched.
-template <typename T, bool IsNarrow, bool IsStreamed>
+/// It goes down a band of columns, so that each is read in order, and writes two whole cache lines
+/// of each row. A row's last line may reach into the next band. Unless the core follows the columns
+/// by itself, the next band is fetched meanwhile.
+template <typename T, Fetching How, bool IsStreamed>
 class Bands {
  public:
   Bands(const Transposition& transposition, const TransposedTile& tile)
       : tile_(tile),
         from_{reinterpret_cast<const T*>(tile.from), transposition.from_stride},
-        row_bytes_(transposition.to_stride * width) {}
+        row_bytes_(transposition.to_stride * width),
+        starts_lines_(bytes_to_boundary(tile.to, line_bytes) == 0 && row_bytes_ % line_bytes == 0),
+        carries_(fetches_next && !starts_lines_ &&
+                 tile.size.rows * pitch * sizeof(T) <= workspace_bytes) {}
 
   void run() const {
-    const TileSize size = tile_.size;
-    const bool starts_lines =
-        bytes_to_boundary(tile_.to, line_bytes) == 0 && row_bytes_ % line_bytes == 0;
-    alignas(line_bytes) T staged[most_rows][band + line];
-    for (std::int64_t left = 0; left < size.columns; left += band) {
-      const std::int64_t own = std::min(band, size.columns - left);
-      const std::int64_t reach = std::min(starts_lines ? round_up(own, line) : own + line,
-                                          size.columns + tile_.columns_after - left);
-      const Span span{tile_.columns_before + left == 0, own * width, reach * width};
-      ColumnFetcher<T> next(from_, left + reach, size.rows);
-      for (std::int64_t top = 0; top < size.rows; top += most_rows) {
-        const std::int64_t rows = std::min(most_rows, size.rows - top);
-        if constexpr (IsNarrow) fetch_below(from_.from(left, top), reach);
-        copy_transposing<false>(staged[0], band + line, from_[left] + top, from_.stride,
-                                {rows, reach});
-        for (std::int64_t row = 0; row < rows; ++row) {
-          FERRULE_UNROLL
-          for (std::int64_t i = 0; i < (IsNarrow ? 0 : band / line); ++i) next.fetch_line();
-          write(tile_.to + (top + row) * row_bytes_ + left * width,
-                reinterpret_cast<const std::byte*>(staged[row]), span);
-        }
-      }
-    }
+    for (std::int64_t left = 0; left < tile_.size.columns; left += band) run_band(left);
   }
 
  private:
+  static constexpr bool fetches_next = How != Fetching::ManyRuns;
   static constexpr std::int64_t width = sizeof(T);
   static constexpr std::int64_t line = line_bytes / width;
-  static constexpr std::int64_t band = IsNarrow ? 2 * line : std::max(4 * lanes<float>, 2 * line);
+  static constexpr std::int64_t band = 2 * line;
+  static constexpr std::int64_t pitch = band + line;
   static constexpr std::int64_t most_rows = std::max<std::int64_t>(16, line);
 
   /// A band's part of each row.
   struct Span {
     bool starts_row;
+    bool is_whole_lines;
     std::int64_t own_bytes;
     std::int64_t turned_bytes;
   };
+
+  HWY_INLINE void run_band(std::int64_t left) const {
+    const TileSize size = tile_.size;
+    const std::int64_t own = std::min(band, size.columns - left);
+    const std::int64_t reach = std::min(starts_lines_ ? round_up(own, line) : own + line,
+                                        size.columns + tile_.columns_after - left);
+    const std::int64_t carried = carries_ && left > 0 ? std::min(line, reach) : 0;
+    const bool starts_row = tile_.columns_before + left == 0;
+    const Span span{starts_row, starts_lines_ ? reach == band : reach == pitch && !starts_row,
+                    own * width, reach * width};
+    ColumnFetcher<T, How == Fetching::OneRun ? 1 : 4> next(from_, left + reach, size.rows);
+    for (std::int64_t top = 0; top < size.rows; top += most_rows) {
+      const std::int64_t rows = std::min(most_rows, size.rows - top);
+      const Rows<T> staged = workspace_.from(carries_ ? top : 0);
+      if constexpr (!fetches_next) fetch_below(from_.from(left, top), reach);
+      copy_transposing<false>(staged[0] + carried, pitch, from_[left + carried] + top, from_.stride,
+                              {rows, reach - carried});
+      for (std::int64_t row = 0; row < rows; ++row) {
+        FERRULE_UNROLL
+        for (std::int64_t i = 0; i < (fetches_next ? band / line : 0); ++i) next.fetch_line();
+        auto* const turned = reinterpret_cast<std::byte*>(staged[row]);
+        write(tile_.to + (top + row) * row_bytes_ + left * width, turned, span);
+        if (carries_) write_lines<1, false>(turned, turned + band * width);
+      }
+    }
+  }
 
   /// Into the second cache, as lines that are a power of two apart crowd each other out of the
   /// first.
@@ -118,14 +127,14 @@ class Bands {
 
   HWY_INLINE void write(std::byte* to, const std::byte* turned, Span span) const {
     const std::int64_t lead = bytes_to_boundary(to, line_bytes);
-    const std::int64_t begin = span.starts_row ? 0 : lead;
-    const std::int64_t end = std::min(
-        span.own_bytes + bytes_to_boundary(to + span.own_bytes, line_bytes), span.turned_bytes);
     FERRULE_UNROLL
     for (std::int64_t i = 0; i < (IsStreamed ? 0 : band / line); ++i)
       prefetch<2>(to, 16 * row_bytes_ + lead + i * line_bytes);
-    if (begin == lead && end - begin == band * width)
-      return write_lines<band / line, IsStreamed>(to + begin, turned + begin);
+    if (HWY_LIKELY(span.is_whole_lines))
+      return write_lines<band / line, IsStreamed>(to + lead, turned + lead);
+    const std::int64_t begin = span.starts_row ? 0 : lead;
+    const std::int64_t end = std::min(
+        span.own_bytes + bytes_to_boundary(to + span.own_bytes, line_bytes), span.turned_bytes);
     if (begin >= end) return;
     if constexpr (IsStreamed) return stream_run(to + begin, turned + begin, end - begin);
     std::memcpy(to + begin, turned + begin, end - begin);
@@ -134,6 +143,10 @@ class Bands {
   const TransposedTile tile_;
   const Rows<const T> from_;
   const std::int64_t row_bytes_;
+  const bool starts_lines_;
+  /// Each row keeps what it turned of the next band, which spares a third of the turning.
+  const bool carries_;
+  const Rows<T> workspace_{reinterpret_cast<T*>(thread_workspace()), pitch};
 };
 
 /// It turns a block into the workspace while it writes out the block before, in longer runs than a
@@ -170,7 +183,7 @@ class BlockStream {
     constexpr std::int64_t step = block_columns / side;  // It turns as much as a row has.
     for (std::int64_t column = 0; column < size.columns; column += side) {
       const bool is_last = column + side >= size.columns;
-      ColumnFetcher<T> next(from.from(0, is_last ? size.rows : 0), is_last ? 0 : column + side,
+      ColumnFetcher<T, 4> next(from.from(0, is_last ? size.rows : 0), is_last ? 0 : column + side,
                             size.rows);
       for (std::int64_t row = 0; row < size.rows; row += step) {
         for (std::int64_t i = 0; i < block_columns / line; ++i) next.fetch_line();
@@ -202,9 +215,11 @@ class BlockStream {
 
 void run_tile(const Transposition& how, const TransposedTile& tile) {
   visit_width(how.element_bytes, [&]<typename T>(std::type_identity<T>) {
-    if (!how.is_streamed) return Bands<T, true, false>(how, tile).run();
-    if (suits_narrow_bands(how)) return Bands<T, true, true>(how, tile).run();
-    if (!suits_blocks(how)) return Bands<T, false, true>(how, tile).run();
+    if (!how.is_streamed) return Bands<T, Fetching::ManyRuns, false>(how, tile).run();
+    if (follows_band(how)) return Bands<T, Fetching::ManyRuns, true>(how, tile).run();
+    if (best_fetching() == Fetching::OneRun)
+      return Bands<T, Fetching::OneRun, true>(how, tile).run();
+    if (!suits_blocks(how)) return Bands<T, Fetching::FewRuns, true>(how, tile).run();
     BlockStream<T>().run({reinterpret_cast<T*>(tile.to), how.to_stride},
                          {reinterpret_cast<const T*>(tile.from), how.from_stride}, tile.size);
   });
@@ -222,21 +237,28 @@ void transpose_tile(const Transposition& transposition, const TransposedTile& ti
   HWY_DYNAMIC_DISPATCH(run_tile)(transposition, tile);
 }
 
-bool suits_narrow_bands(const Transposition& transposition) {
+bool follows_band(const Transposition& transposition) {
   return best_fetching() == Fetching::ManyRuns && transposition.element_bytes > 1;
 }
 
 bool suits_blocks(const Transposition& transposition) {
-  return transposition.to_stride * transposition.element_bytes % kibibyte == 0;
+  return best_fetching() != Fetching::OneRun &&
+         transposition.to_stride * transposition.element_bytes % kibibyte == 0;
 }
 
 std::optional<TileSize> tile_for(const Transposition& transposition, std::int64_t count) {
   constexpr std::int64_t side = 256;
   const std::size_t bytes = count * transposition.element_bytes;
-  if (suits_narrow_bands(transposition) && bytes >= 4 * mebibyte)
+  if (follows_band(transposition) && bytes >= 4 * mebibyte)
     return TileSize{(transposition.is_streamed ? 4 : 2) * side, side / 2};
-  // Measured on Zen 4. With less, the threads are not kept busy.
-  if (!transposition.is_streamed || bytes < 16 * mebibyte) return std::nullopt;
+  // The rest is measured on Zen 4.
+  if (!transposition.is_streamed) {
+    const bool fills_lines = transposition.to_stride * transposition.element_bytes % line_bytes == 0;
+    if (best_fetching() != Fetching::OneRun || bytes < (fills_lines ? 4 : 8) * mebibyte)
+      return std::nullopt;
+    return TileSize{2 * side, side / 2};
+  }
+  if (bytes < 16 * mebibyte) return std::nullopt;  // The threads would not be kept busy.
   if (!suits_blocks(transposition))
     return TileSize{side, static_cast<std::int64_t>(4 * kibibyte / transposition.element_bytes)};
   // Nothing is written while a tile's first block is turned, so a tile should have many.

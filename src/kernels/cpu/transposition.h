@@ -17,11 +17,12 @@ struct Transposition {
   bool is_streamed;  ///< It writes as `stream_run` does.
 };
 
-/// Whether to go down few columns at a time, and leave the fetching to the core. On Ice Lake that
-/// is up to 1.4 times as fast, but a band of bytes has too many.
-bool suits_narrow_bands(const Transposition& transposition);
+/// Whether the core follows a band's columns by itself. On Ice Lake that is up to 1.4 times as fast
+/// as fetching the next band, but a band of bytes has too many.
+bool follows_band(const Transposition& transposition);
 /// Otherwise, whether its rows are so far apart that memory takes short runs of them slowly. On
-/// Zen 3, blocks are then 1.05 to 1.5 times as fast as bands, and otherwise 0.9 times.
+/// Zen 3, blocks are then 1.05 to 1.5 times as fast as bands, and otherwise 0.9 times. Zen 4
+/// takes bands faster at any distance.
 bool suits_blocks(const Transposition& transposition);
 
 /// The largest tile that suits an array of so many elements. None if plain copies of small tiles
