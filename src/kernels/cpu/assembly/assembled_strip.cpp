@@ -133,6 +133,18 @@ std::int64_t AssembledStrip::align_streams(Binding& binding) const {
   return std::max<std::int64_t>(first, 0);
 }
 
+/// The tail of a streamed output is stored plainly, and later stores would queue behind its miss.
+void AssembledStrip::fetch_tails(const Binding& binding, std::int64_t begin,
+                                 std::int64_t end) const {
+  for (std::uint64_t rest = binding.streamed; rest != 0; rest &= rest - 1) {
+    const int port = std::countr_zero(rest);
+    const Lookahead::Tile output{reinterpret_cast<std::uintptr_t>(binding.addresses[port]),
+                                 size_of(ports_.all[port].dtype)};
+    const auto step = static_cast<std::int64_t>(line_bytes / output.element_bytes);
+    for (std::int64_t element = begin; element < end; element += step) output.fetch(element);
+  }
+}
+
 /// Runs the turn that starts at `first`, and keeps the results from `begin` to `end`. The other
 /// lanes may read what has been overwritten.
 void AssembledStrip::run_edge(AssembledLoop loop, const Binding& binding, std::int64_t first,
@@ -169,6 +181,7 @@ bool AssembledStrip::run(Binding& binding, std::int64_t count, const Lookahead& 
   const AssembledLoop middle = loop_for(key);
   const AssembledLoop edge = end - begin == count ? middle : loop_for(binding.uniform);
   if (middle == nullptr || edge == nullptr) return false;
+  fetch_tails(binding, end, count);
   if (begin > 0) run_edge(edge, binding, 0, 0, begin);
   if (end > begin) middle(binding.addresses.data(), begin, end);
   if (end < count) run_edge(edge, binding, count - turn(), end, count);

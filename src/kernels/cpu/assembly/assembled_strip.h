@@ -64,6 +64,7 @@ class AssembledStrip {
   [[nodiscard]] std::int64_t align_streams(Binding& binding) const;
   [[nodiscard]] AssembledLoop loop_for(std::uint64_t key) const;
   [[nodiscard]] LoopRecipe recipe_for(std::uint64_t key) const;
+  void fetch_tails(const Binding& binding, std::int64_t begin, std::int64_t end) const;
   void run_edge(AssembledLoop loop, const Binding& binding, std::int64_t first, std::int64_t begin,
                 std::int64_t end) const;
 
