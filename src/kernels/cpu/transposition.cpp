@@ -184,7 +184,7 @@ class BlockStream {
     for (std::int64_t column = 0; column < size.columns; column += side) {
       const bool is_last = column + side >= size.columns;
       ColumnFetcher<T, 4> next(from.from(0, is_last ? size.rows : 0), is_last ? 0 : column + side,
-                            size.rows);
+                               size.rows);
       for (std::int64_t row = 0; row < size.rows; row += step) {
         for (std::int64_t i = 0; i < block_columns / line; ++i) next.fetch_line();
         copy_transposing<false>(
@@ -253,7 +253,8 @@ std::optional<TileSize> tile_for(const Transposition& transposition, std::int64_
     return TileSize{(transposition.is_streamed ? 4 : 2) * side, side / 2};
   // The rest is measured on Zen 4.
   if (!transposition.is_streamed) {
-    const bool fills_lines = transposition.to_stride * transposition.element_bytes % line_bytes == 0;
+    const bool fills_lines =
+        transposition.to_stride * transposition.element_bytes % line_bytes == 0;
     if (best_fetching() != Fetching::OneRun || bytes < (fills_lines ? 4 : 8) * mebibyte)
       return std::nullopt;
     return TileSize{2 * side, side / 2};

@@ -15,7 +15,9 @@ TEST_CASE("a large transposition writes its tiles and nothing else, at any align
     Random random(1);
     for (int round = 0; round < 60; ++round) {
       const auto width = random.pick<std::int64_t>({1, 2, 4, 8});
-      const cpu::TileSize size{random.between(1, 300), random.between(1, 600)};
+      // The tallest have no room in the workspace for a line of each row.
+      const cpu::TileSize size{round % 20 == 1 ? 2100 : random.between(1, 300),
+                               random.between(1, 600)};
       const bool fills_lines = random.one_in(3);
       const std::int64_t to_stride = random.one_in(3) ? 1024
                                      : fills_lines    ? 704
