@@ -29,7 +29,7 @@ HWY_INLINE void write_lines(std::byte* to, const std::byte* from) {
 }
 
 /// Goes down a few columns at a time, which memory serves faster than a whole band side by side.
-template <typename T, int AtOnce>
+template <typename T, Fetching How>
 class ColumnFetcher {
  public:
   ColumnFetcher(Rows<const T> columns, std::int64_t first, std::int64_t length)
@@ -37,17 +37,19 @@ class ColumnFetcher {
 
   HWY_INLINE void fetch_line() {
     prefetch<2>(columns_.data, (first_ + turn_) * columns_.stride + done_);
-    if (++turn_ < AtOnce) return;
+    if (++turn_ < at_once) return;
     turn_ = 0;
     done_ += line_bytes / sizeof(T);
     if (done_ < length_) return;
     done_ = 0;
     // A column that does not start a line ends in one more.
-    for (const std::int64_t end = first_ + AtOnce; first_ < end; ++first_)
+    for (const std::int64_t end = first_ + at_once; first_ < end; ++first_)
       prefetch<2>(columns_.data, first_ * columns_.stride + length_ - 1);
   }
 
  private:
+  static constexpr int at_once = How == Fetching::OneRun ? 1 : 4;
+
   Rows<const T> columns_;
   std::int64_t length_;
   std::int64_t first_;
@@ -98,7 +100,7 @@ class Bands {
     const bool starts_row = tile_.columns_before + left == 0;
     const Span span{starts_row, starts_lines_ ? reach == band : reach == pitch && !starts_row,
                     own * width, reach * width};
-    ColumnFetcher<T, How == Fetching::OneRun ? 1 : 4> next(from_, left + reach, size.rows);
+    ColumnFetcher<T, How> next(from_, left + reach, size.rows);
     for (std::int64_t top = 0; top < size.rows; top += most_rows) {
       const std::int64_t rows = std::min(most_rows, size.rows - top);
       const Rows<T> staged = workspace_.from(carries_ ? top : 0);
@@ -183,8 +185,8 @@ class BlockStream {
     constexpr std::int64_t step = block_columns / side;  // It turns as much as a row has.
     for (std::int64_t column = 0; column < size.columns; column += side) {
       const bool is_last = column + side >= size.columns;
-      ColumnFetcher<T, 4> next(from.from(0, is_last ? size.rows : 0), is_last ? 0 : column + side,
-                               size.rows);
+      ColumnFetcher<T, Fetching::FewRuns> next(from.from(0, is_last ? size.rows : 0),
+                                               is_last ? 0 : column + side, size.rows);
       for (std::int64_t row = 0; row < size.rows; row += step) {
         for (std::int64_t i = 0; i < block_columns / line; ++i) next.fetch_line();
         copy_transposing<false>(
@@ -217,11 +219,14 @@ void run_tile(const Transposition& how, const TransposedTile& tile) {
   visit_width(how.element_bytes, [&]<typename T>(std::type_identity<T>) {
     if (!how.is_streamed) return Bands<T, Fetching::ManyRuns, false>(how, tile).run();
     if (follows_band(how)) return Bands<T, Fetching::ManyRuns, true>(how, tile).run();
+    if (suits_blocks(how)) {
+      return BlockStream<T>().run({reinterpret_cast<T*>(tile.to), how.to_stride},
+                                  {reinterpret_cast<const T*>(tile.from), how.from_stride},
+                                  tile.size);
+    }
     if (best_fetching() == Fetching::OneRun)
       return Bands<T, Fetching::OneRun, true>(how, tile).run();
-    if (!suits_blocks(how)) return Bands<T, Fetching::FewRuns, true>(how, tile).run();
-    BlockStream<T>().run({reinterpret_cast<T*>(tile.to), how.to_stride},
-                         {reinterpret_cast<const T*>(tile.from), how.from_stride}, tile.size);
+    Bands<T, Fetching::FewRuns, true>(how, tile).run();
   });
 }
 

@@ -21,8 +21,8 @@ struct Transposition {
 /// as fetching the next band, but a band of bytes has too many.
 bool follows_band(const Transposition& transposition);
 /// Otherwise, whether its rows are so far apart that memory takes short runs of them slowly. On
-/// Zen 3, blocks are then 1.05 to 1.5 times as fast as bands, and otherwise 0.9 times. Zen 4
-/// takes bands faster at any distance.
+/// Zen 3, blocks are then 1.05 to 1.5 times as fast as bands, and otherwise 0.9 times. On Zen 4
+/// bands are the faster for such rows too.
 bool suits_blocks(const Transposition& transposition);
 
 /// The largest tile that suits an array of so many elements. None if plain copies of small tiles

@@ -9,6 +9,7 @@
 
 #include "base/environment.h"
 #include "base/sizes.h"
+#include "kernels/cpu/row_fetcher.h"
 
 namespace ferrule::detail::cpu {
 namespace {
@@ -138,10 +139,9 @@ void AssembledStrip::fetch_tails(const Binding& binding, std::int64_t begin,
                                  std::int64_t end) const {
   for (std::uint64_t rest = binding.streamed; rest != 0; rest &= rest - 1) {
     const int port = std::countr_zero(rest);
-    const Lookahead::Tile output{reinterpret_cast<std::uintptr_t>(binding.addresses[port]),
-                                 size_of(ports_.all[port].dtype)};
-    const auto step = static_cast<std::int64_t>(line_bytes / output.element_bytes);
-    for (std::int64_t element = begin; element < end; element += step) output.fetch(element);
+    const auto size = static_cast<std::int64_t>(size_of(ports_.all[port].dtype));
+    RowFetcher tail(binding.addresses[port] + begin * size, 0, 1, (end - begin) * size);
+    while (!tail.is_done()) tail.fetch<2, 1>();
   }
 }
 
@@ -181,7 +181,7 @@ bool AssembledStrip::run(Binding& binding, std::int64_t count, const Lookahead& 
   const AssembledLoop middle = loop_for(key);
   const AssembledLoop edge = end - begin == count ? middle : loop_for(binding.uniform);
   if (middle == nullptr || edge == nullptr) return false;
-  fetch_tails(binding, end, count);
+  if (end < count) fetch_tails(binding, end, count);
   if (begin > 0) run_edge(edge, binding, 0, 0, begin);
   if (end > begin) middle(binding.addresses.data(), begin, end);
   if (end < count) run_edge(edge, binding, count - turn(), end, count);
