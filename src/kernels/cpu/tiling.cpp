@@ -335,6 +335,7 @@ class Tiler {
     const std::int64_t tasks = element_count(shape_) / (task_cost / program_.cost_per_element);
     tiling_.units_per_task =
         tasks > 1 ? std::max<std::int64_t>(1, tiling_.units / tasks) : tiling_.units;
+    if (tiling_.transposes_in_tiles) tiling_.units_per_task = 1;  // They wait for memory.
     if (tiling_.streamed && program_.passes == 1 && program_.fold_count > 0) {
       // A part should read far more than the partial results that it writes.
       const std::int64_t wanted = std::min(tasks, split_tasks) / tiling_.units;

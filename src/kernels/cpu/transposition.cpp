@@ -104,34 +104,46 @@ class Bands {
     for (std::int64_t top = 0; top < size.rows; top += most_rows) {
       const std::int64_t rows = std::min(most_rows, size.rows - top);
       const Rows<T> staged = workspace_.from(carries_ ? top : 0);
-      if constexpr (!fetches_next) fetch_below(from_.from(left, top), reach);
+      if constexpr (!fetches_next) fetch_below(left, top, reach);
       copy_transposing<false>(staged[0] + carried, pitch, from_[left + carried] + top, from_.stride,
                               {rows, reach - carried});
       for (std::int64_t row = 0; row < rows; ++row) {
         FERRULE_UNROLL
         for (std::int64_t i = 0; i < (fetches_next ? band / line : 0); ++i) next.fetch_line();
         auto* const turned = reinterpret_cast<std::byte*>(staged[row]);
-        write(tile_.to + (top + row) * row_bytes_ + left * width, turned, span);
+        std::byte* const to = tile_.to + (top + row) * row_bytes_ + left * width;
+        if constexpr (!IsStreamed) fetch_destination(to, top + row);
+        write(to, turned, span);
         if (carries_) write_lines<1, false>(turned, turned + band * width);
       }
     }
   }
 
-  /// Into the second cache, as lines that are a power of two apart crowd each other out of the
-  /// first.
-  static HWY_INLINE void fetch_below(Rows<const T> columns, std::int64_t count) {
+  // These two go on to the top of the next band. They fetch into the second cache, as lines that
+  // are a power of two apart crowd each other out of the first.
+  HWY_INLINE void fetch_below(std::int64_t left, std::int64_t top, std::int64_t count) const {
+    const std::int64_t below = top + 2 * line;
+    const std::int64_t height = round_up(tile_.size.rows, most_rows);
+    const std::int64_t first =
+        left * from_.stride + below + (below < height ? 0 : band * from_.stride - height);
     for (std::int64_t column = 0; column < count; ++column) {
       FERRULE_UNROLL
       for (std::int64_t at = 0; at < most_rows; at += line)
-        prefetch<2>(columns[column], 2 * line + at);
+        prefetch<2>(from_.data, first + column * from_.stride + at);
     }
+  }
+
+  HWY_INLINE void fetch_destination(const std::byte* to, std::int64_t row) const {
+    constexpr std::int64_t rows_ahead = 32;
+    const std::int64_t height = tile_.size.rows;
+    const std::int64_t ahead = rows_ahead * row_bytes_ + bytes_to_boundary(to, line_bytes) +
+                               (row + rows_ahead < height ? 0 : band * width - height * row_bytes_);
+    FERRULE_UNROLL
+    for (std::int64_t i = 0; i < band / line; ++i) prefetch<2>(to, ahead + i * line_bytes);
   }
 
   HWY_INLINE void write(std::byte* to, const std::byte* turned, Span span) const {
     const std::int64_t lead = bytes_to_boundary(to, line_bytes);
-    FERRULE_UNROLL
-    for (std::int64_t i = 0; i < (IsStreamed ? 0 : band / line); ++i)
-      prefetch<2>(to, 16 * row_bytes_ + lead + i * line_bytes);
     if (HWY_LIKELY(span.is_whole_lines))
       return write_lines<band / line, IsStreamed>(to + lead, turned + lead);
     const std::int64_t begin = span.starts_row ? 0 : lead;
@@ -254,8 +266,11 @@ bool suits_blocks(const Transposition& transposition) {
 std::optional<TileSize> tile_for(const Transposition& transposition, std::int64_t count) {
   constexpr std::int64_t side = 256;
   const std::size_t bytes = count * transposition.element_bytes;
-  if (follows_band(transposition) && bytes >= 4 * mebibyte)
-    return TileSize{(transposition.is_streamed ? 4 : 2) * side, side / 2};
+  if (follows_band(transposition) && bytes >= 4 * mebibyte) {
+    if (transposition.is_streamed) return TileSize{4 * side, side / 2};
+    // On Emerald Rapids this is 1.15 times as fast as a tile of 512 rows.
+    return TileSize{transposition.element_bytes < 4 ? side / 2 : side / 4, side};
+  }
   // The rest is measured on Zen 4.
   if (!transposition.is_streamed) {
     const bool fills_lines =
