@@ -223,6 +223,15 @@ def test_rows_of_several_passes(dtype):
             assert_close(softmax(put(a, dtype, offset), axis, mx) * scale, expected * scale)
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("length", [6_000, 10_001, 16_384, 20_000, 33_000])
+def test_many_long_rows_of_several_passes(length):
+    a = whole((300, length)) + np.arange(300)[:, None]
+    x = put(a, mx.float32)
+    assert_exact(x - x.max(1, keepdims=True), a - a.max(1, keepdims=True))
+    assert_exact((x - x.min(1, keepdims=True)).sum(1), (a - a.min(1, keepdims=True)).sum(1))
+
+
 def test_a_row_that_overwrites_its_input():
     for length in (7, 768, 20_001):
         a, w = whole((4, length)), whole(length, 1)

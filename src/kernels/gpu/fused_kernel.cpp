@@ -91,13 +91,16 @@ class FusedEncoding {
   bool encode_rows(Encoder& encoder, const Pipeline& pipeline, std::optional<Parts>& unmerged) {
     const bool columns = variant_.form == FusedForm::Columns;
     const Chunks chunks = cut(columns ? layout_.outer[0] : layout_.inner[0]);
-    const TeamProblem problem{.direction = columns ? Along::Y : Along::X,
-                              .rows = count_points(layout_.outer, chunks),
-                              .length = count_points(layout_.inner, chunks),
-                              .share = traits_.passes > 1 ? share_.held : 2 * share_.unroll,
-                              .max_threads = pipeline.max_threads_per_threadgroup(),
-                              .may_split = traits_.passes == 1};
-    const TeamGrid teams = plan_teams(problem, encoder.device().info().compute_units);
+    TeamProblem problem{.direction = columns ? Along::Y : Along::X,
+                        .rows = count_points(layout_.outer, chunks),
+                        .length = count_points(layout_.inner, chunks),
+                        .share = traits_.passes > 1 ? share_.held : 2 * share_.unroll,
+                        .max_threads = pipeline.max_threads_per_threadgroup(),
+                        .may_split = traits_.passes == 1};
+    const int units = encoder.device().info().compute_units;
+    if (traits_.passes > 1 && !columns && problem.rows >= 2 * units)
+      problem.max_threads = std::min(problem.max_threads, best_team(problem));
+    const TeamGrid teams = plan_teams(problem, units);
     append_parameters(teams.split, chunks);
     const std::size_t totals = problem.rows * traits_.reductions * (columns ? share_.lanes : 1);
     const std::size_t part_bytes = std::max<std::size_t>(totals, 1) * 8;
@@ -128,6 +131,19 @@ class FusedEncoding {
  private:
   /// Beyond so many partial results, reading them in vectors matters more.
   static constexpr std::int64_t most_merged_by_lanes = 256 * 1024;
+
+  /// For many rows of several passes. Small teams share a compute unit, so that one loads while
+  /// another reduces, but they read again what their registers cannot hold. Measured on an H200.
+  [[nodiscard]] std::int64_t best_team(const TeamProblem& problem) const {
+    const auto is_stored = [](const Instruction& operand) {
+      return operand.opcode == Opcode::Store && operand.level == Level::Element;
+    };
+    if (std::ranges::none_of(traits_.operands, is_stored)) return threads_per_unit / 4;
+    const std::int64_t holders = ceil_div(problem.length, problem.share);
+    const bool fills_unit = holders > threads_per_unit * 7 / 8 && holders <= threads_per_unit;
+    const bool crowds_cache = holders > 2 * threads_per_unit;
+    return fills_unit || crowds_cache ? threads_per_unit : threads_per_unit / 2;
+  }
 
   void dispatch_with(Encoder& encoder, const Pipeline& pipeline, const TeamGrid& teams,
                      const Location& partials, Work amount) {
