@@ -28,7 +28,8 @@ struct RopeParameters {
 
 /// Inputs: q, k and v of one floating dtype and of shape (batch, heads, positions, features), then
 /// a mask if it has one: bool or of their dtype, and broadcasting to (batch, heads, queries, keys).
-/// Last come any sinks, of shape (heads, 1, 1) and in the working dtype.
+/// Last come any sinks, of shape (heads, 1, 1) and in the working dtype. The result is (batch,
+/// queries, heads, features), as the projection that follows will want.
 struct AttentionParameters {
   static constexpr std::string_view name = "scaled_dot_product_attention";
 
@@ -36,9 +37,13 @@ struct AttentionParameters {
   bool causal = false;
   bool has_mask = false;
   bool has_sinks = false;
+
+  bool operator==(const AttentionParameters&) const = default;
+
+  [[nodiscard]] std::size_t input_count() const { return 3U + has_mask + has_sinks; }
 };
 
-/// From the inputs of attention or its gradient.
+/// From the inputs of attention, its statistics or its gradient.
 inline AttentionShape attention_shape(std::span<const Array> inputs,
                                       const AttentionParameters& parameters) {
   const Shape& q = inputs[0].shape();
@@ -49,8 +54,21 @@ inline AttentionShape attention_shape(std::span<const Array> inputs,
   return {inputs[0].dtype(), mask, q[0], q[1], v[1], q[2], v[2], q[3], v[3], parameters.has_sinks};
 }
 
-/// Inputs: those of the attention, and then the cotangent of its result. The result has a row for
-/// each item of the batch, laid out as `PackedGradients` says.
+// Note [Attention's statistics]
+// A kernel for the gradient may need the attention's result, and the logarithm of each query's sum
+// of weights. Those *statistics* are a node of their own, which the planner moves up to the
+// attention so that one launch gives both. The gradient has the two as *spare* inputs: where the
+// device has no use for them it becomes one without, and they are neither computed nor kept.
+
+/// Inputs: q, k and v of an attention with no mask array and no sinks, and its result, which only
+/// leads the planner to it. The result is (batch, heads, queries, 1), in float32.
+struct AttentionStatisticsParameters : AttentionParameters {
+  static constexpr std::string_view name = "attention_statistics";
+};
+
+/// Inputs: those of the attention, the cotangent as (batch, heads, queries, features), and perhaps
+/// the attention's result and statistics. The result has a row for each item of the batch, laid out
+/// as `PackedGradients` says.
 struct AttentionGradientParameters : AttentionParameters {
   static constexpr std::string_view name = "attention_gradient";
 };
@@ -98,14 +116,21 @@ inline PackedProductShape packed_product_shape(std::span<const Array> inputs,
   return shape;
 }
 
-using CompositeParameters =
-    std::variant<RopeParameters, AttentionParameters, ConvolutionParameters, FftParameters,
-                 AttentionGradientParameters, PackedProductParameters>;
+using CompositeParameters = std::variant<RopeParameters, AttentionParameters, ConvolutionParameters,
+                                         FftParameters, AttentionGradientParameters,
+                                         PackedProductParameters, AttentionStatisticsParameters>;
 
-/// Null unless they are of attention or its gradient.
+/// Null unless they are of attention, its statistics or its gradient.
 inline const AttentionParameters* attention_in(const CompositeParameters& parameters) {
-  const auto* forward = std::get_if<AttentionParameters>(&parameters);
-  return forward != nullptr ? forward : std::get_if<AttentionGradientParameters>(&parameters);
+  if (const auto* forward = std::get_if<AttentionParameters>(&parameters)) return forward;
+  if (const auto* gradient = std::get_if<AttentionGradientParameters>(&parameters)) return gradient;
+  return std::get_if<AttentionStatisticsParameters>(&parameters);
+}
+
+/// How many of the inputs come before any spare ones.
+inline std::size_t needed_inputs(const CompositeParameters& parameters, std::size_t count) {
+  const auto* gradient = std::get_if<AttentionGradientParameters>(&parameters);
+  return gradient != nullptr ? gradient->input_count() + 1 : count;
 }
 
 /// Builds the result from other ops. It runs during `eval`, and must not evaluate anything.

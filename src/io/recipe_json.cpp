@@ -45,7 +45,8 @@ const std::vector<KindRow>& kinds() {
         {Kind::Matmul, "matmul"},
         {Kind::Composite,
          "composite",
-         {"rope", "attention", "convolution", "fft", "attention_gradient", "packed_product"}}};
+         {"rope", "attention", "convolution", "fft", "attention_gradient", "packed_product",
+          "attention_statistics"}}};
   }();
   return rows;
 }
@@ -137,7 +138,8 @@ std::shared_ptr<const Payload> payload_from(const Op& op, json fields) {
       ConvolutionParameters{{.dtype = op.dtype, .axes = {}}},
       FftParameters{},
       AttentionGradientParameters{},
-      PackedProductParameters{}};
+      PackedProductParameters{},
+      AttentionStatisticsParameters{}};
   auto payload = std::make_shared<CompositePayload>();
   payload->parameters = blank.at(op.code);
   // A convolution's last field, its pass, may be left out.

@@ -178,10 +178,16 @@ struct AttentionLayout {
   Steps mask{};
   /// With it, the kernel gives the gradients.
   std::optional<Steps> cotangent = {};
-  /// Whether every row of q, k, v and the cotangent is known to start at a multiple of 16 bytes.
+  /// Whether every row of q, k, v and the cotangent is known to start at a multiple of 16 bytes,
+  /// and any result and statistics that it reads to be dense and to start so.
   bool is_aligned = false;
+  /// Forwards it writes them, and backwards it reads them. See Note [Attention's statistics].
+  bool has_statistics = false;
 
   auto operator<=>(const AttentionLayout&) const = default;
+
+  /// Whether it asks for the attention's result and no more.
+  [[nodiscard]] bool is_plain() const { return !cotangent && !has_statistics; }
 };
 
 /// softmax(scale * q k^T + mask) v for float32, float16 or bfloat16, summed in float32. A row with
@@ -194,9 +200,13 @@ struct AttentionLaunch {
   Location k;
   Location v;
   Location mask;
-  Location out;  ///< (batch, query_heads, queries, value_size), or as `PackedGradients` says.
+  /// (batch, queries, query_heads, value_size), or as `PackedGradients` says. It has no buffer if
+  /// only the statistics are wanted.
+  Location out;
   Location sinks = {};  ///< A float32 for each query head.
   Location cotangent = {};
+  Location result = {};  ///< Of the forward pass, for gradients that have its statistics.
+  Location statistics = {};
 
   [[nodiscard]] Work work() const {
     const std::uint64_t features = shape.key_size + shape.value_size;

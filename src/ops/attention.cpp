@@ -77,7 +77,8 @@ Array scaled_dot_product_attention(const Array& q, const Array& k, const Array& 
   if (element_count(shape) == 0 || k.shape()[2] == 0) return zeros(shape, dtype, where);
   const AttentionParameters parameters{scale, std::holds_alternative<CausalMask>(mask),
                                        std::holds_alternative<Array>(mask), sinks.has_value()};
-  return make_composite(parameters, decompose, operands, shape, device);
+  const DeviceScope scope(device);
+  return swapaxes(composite_of(operands, parameters), 1, 2);
 }
 
 }  // namespace ferrule::fast
@@ -85,9 +86,9 @@ Array scaled_dot_product_attention(const Array& q, const Array& k, const Array& 
 namespace ferrule::detail {
 
 Array composite_of(std::span<const Array> inputs, const AttentionParameters& parameters) {
-  Shape shape = inputs[0].shape();
-  shape.back() = inputs[2].shape(-1);
-  return make_composite(parameters, fast::decompose, inputs, shape, default_device());
+  const Shape& q = inputs[0].shape();
+  return make_composite(parameters, fast::decompose, inputs,
+                        {q[0], q[2], q[1], inputs[2].shape(-1)}, default_device());
 }
 
 }  // namespace ferrule::detail

@@ -77,8 +77,8 @@ Array grouped_product(const Array& x, const Array& y) {
                  {x.shape(0), x.shape(1), x.shape(2), y.shape(3)});
 }
 
-Array masked(const Array& scores, std::span<const Array> inputs,
-             const AttentionParameters& parameters) {
+Array scores_of(std::span<const Array> inputs, const AttentionParameters& parameters) {
+  Array scores = grouped_product(inputs[0], matrix_transpose(inputs[1])) * parameters.scale;
   if (parameters.causal) {
     const std::int64_t queries = scores.shape(2);
     const std::int64_t keys = scores.shape(3);
@@ -96,8 +96,7 @@ struct Weights {
 
 /// A softmax in which a row of minus infinities gives zeros.
 Weights weights_of(const Arrays& parts, const AttentionParameters& parameters) {
-  const Array scores = masked(
-      grouped_product(parts[0], matrix_transpose(parts[1])) * parameters.scale, parts, parameters);
+  const Array scores = scores_of(parts, parameters);
   Array largest = max(stop_gradient(scores), 3, true);
   if (parameters.has_sinks) largest = maximum(largest, stop_gradient(parts.back()));
   const Array shift = where(isneginf(largest), 0, largest);
@@ -120,10 +119,23 @@ Array add_to_keys(Array& total, const Array& term, Slice keys) {
   return sum;
 }
 
+Array plain_statistics(std::span<const Array> all, const CompositeParameters& given,
+                       DeviceId device) {
+  const DeviceScope scope(device);
+  const AttentionParameters& parameters = *attention_in(given);
+  const Arrays wide = widened(all.first(3));
+  Arrays parts;
+  for (const AttentionBlock& block : attention_blocks(all, parameters))
+    parts.push_back(logsumexp(scores_of(parts_for(block, wide, parameters), parameters), 3, true));
+  return astype(concatenate(parts, 2), Dtype::Float32);
+}
+
 Array packed_gradients(std::span<const Array> all, const CompositeParameters& given,
                        DeviceId device) {
   const DeviceScope scope(device);
   const AttentionParameters& parameters = *attention_in(given);
+  if (const std::size_t needed = needed_inputs(given, all.size()); needed < all.size())
+    return composite_of(all.first(needed), AttentionGradientParameters{parameters});
   const AttentionShape shape = attention_shape(all, parameters);
   const Arrays gradients = plain_attention_gradients(all.first(all.size() - 1), parameters,
                                                      all.back(), MaskGradient::Skip);
@@ -148,10 +160,10 @@ Array plain_attention(std::span<const Array> inputs, const AttentionParameters& 
   Arrays results;
   for (const AttentionBlock& block : attention_blocks(inputs, parameters)) {
     const Arrays parts = parts_for(block, wide, parameters);
-    results.push_back(astype(grouped_product(weights_of(parts, parameters).of_keys, parts[2]),
-                             inputs[0].dtype()));
+    const Array result = grouped_product(weights_of(parts, parameters).of_keys, parts[2]);
+    results.push_back(astype(swapaxes(result, 1, 2), inputs[0].dtype()));
   }
-  return concatenate(results, 2);
+  return concatenate(results, 1);
 }
 
 Arrays plain_attention_gradients(std::span<const Array> inputs,
@@ -201,10 +213,22 @@ Array composite_of(std::span<const Array> inputs, const AttentionGradientParamet
                         {shape.batch, PackedGradients(shape).size}, default_device());
 }
 
+Array composite_of(std::span<const Array> inputs, const AttentionStatisticsParameters& parameters) {
+  Shape shape = inputs[0].shape();
+  shape.back() = 1;
+  return make_composite(parameters, plain_statistics, inputs, shape, default_device(),
+                        Dtype::Float32);
+}
+
 Arrays attention_gradients(std::span<const Array> inputs, const AttentionParameters& parameters,
-                           const Array& cotangent) {
+                           const Array& result, const Array& cotangent) {
   Arrays all(inputs.begin(), inputs.end());
   all.push_back(cotangent);
+  if (default_device() != cpu && is_half(result.dtype()) && inputs.size() == 3) {
+    all.push_back(result);
+    all.push_back(composite_of(Arrays{inputs[0], inputs[1], inputs[2], result},
+                               AttentionStatisticsParameters{parameters}));
+  }
   const Array rows = composite_of(all, AttentionGradientParameters{parameters});
   const AttentionShape shape = attention_shape(inputs, parameters);
   const PackedGradients packed(shape);

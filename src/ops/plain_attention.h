@@ -1,5 +1,6 @@
 // Attention and its gradients out of basic ops, a block of queries at a time, so that only one
-// block's scores need exist. The inputs are as `AttentionParameters` lists them.
+// block's scores need exist. The inputs and the result are as `AttentionParameters` has them,
+// and a cotangent is (batch, heads, queries, features).
 #pragma once
 
 #include <span>
@@ -20,6 +21,6 @@ Arrays plain_attention_gradients(std::span<const Array> inputs,
 
 /// Those of q, k, v and any sinks, by the device's kernel if it has one.
 Arrays attention_gradients(std::span<const Array> inputs, const AttentionParameters& parameters,
-                           const Array& cotangent);
+                           const Array& result, const Array& cotangent);
 
 }  // namespace ferrule::detail

@@ -384,6 +384,9 @@ void encode_step(const Binding& binding, const Step& step) {
 }
 
 bool encode_together(const Binding& binding, const Step& step, const Step& next) {
+  if (next.link == Step::Link::ByProduct)
+    return encode_with_statistics(binding, step.root, next.root);
+  if (next.link != Step::Link::Finishes) return false;
   return next.fused ? encode_with_epilogue(binding, step.root, *next.fused)
                     : encode_sort(binding, step.root, next.root);
 }
@@ -394,8 +397,7 @@ void encode_steps(const Binding& binding, StepId first, StepId end) {
   const std::vector<Step>& steps = binding.plan.steps;
   for (StepId id = first; id < end; ++id) {
     const Step& step = steps[id];
-    if (id + 1 < end && steps[id + 1].link == Step::Link::Finishes &&
-        encode_together(binding, step, steps[id + 1])) {
+    if (id + 1 < end && encode_together(binding, step, steps[id + 1])) {
       ++id;
       continue;
     }

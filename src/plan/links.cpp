@@ -19,8 +19,11 @@ class Linker {
         guards_(guards),
         readers_(tape.size()),
         is_pending_(tape.size()),
-        read_in_run_(tape.size(), SIZE_MAX) {
+        read_in_run_(tape.size(), SIZE_MAX),
+        by_products_(tape.size(), no_entry) {
     for (const Step& step : steps) {
+      if (is_composite<AttentionStatisticsParameters>(step.root))
+        by_products_[values[tape.inputs(step.root).back()].value] = step.root;
       for (const EntryId value : step.reads) ++readers_[value];
       for (const EntryId value : step.writes) is_pending_[value] = true;
     }
@@ -32,6 +35,8 @@ class Linker {
       note_reads(steps_[first], first);
       if (is_finished_by_next(first)) {
         link(steps_[end++], Step::Link::Finishes, first);
+      } else if (bring_by_product(first)) {
+        link(steps_[end++], Step::Link::ByProduct, first);
       } else if (steps_[first].device != cpu || steps_[first].fused) {
         end = gather_like(first);
       }
@@ -45,6 +50,28 @@ class Linker {
 
  private:
   [[nodiscard]] Kind kind_of(const Step& step) const { return tape_[step.root].kind; }
+
+  template <typename Parameters>
+  [[nodiscard]] bool is_composite(EntryId id) const {
+    return tape_[id].kind == Kind::Composite &&
+           std::holds_alternative<Parameters>(
+               tape_.node(id).payload_as<CompositePayload>().parameters);
+  }
+
+  /// Moves an attention's statistics to just after it. See Note [Attention's statistics].
+  bool bring_by_product(std::size_t id) {
+    const EntryId root = steps_[id].root;
+    if (by_products_[root] == no_entry || !is_composite<AttentionParameters>(root)) return false;
+    const auto next = steps_.begin() + id + 1;
+    const auto found = std::find_if(
+        next, steps_.end(), [&](const Step& step) { return step.root == by_products_[root]; });
+    const auto must_wait = [&](EntryId value) { return value != root && is_pending_[value]; };
+    if (found->device != steps_[id].device ||
+        std::any_of(found->reads.begin(), found->reads.end(), must_wait))
+      return false;
+    std::rotate(next, found, found + 1);
+    return true;
+  }
 
   [[nodiscard]] bool is_finished_by_next(std::size_t id) const {
     if (id + 1 == steps_.size()) return false;
@@ -83,7 +110,8 @@ class Linker {
     const Step& step = steps_[id];
     const auto is_pending = [&](EntryId value) { return is_pending_[value]; };
     if (std::any_of(step.reads.begin(), step.reads.end(), is_pending)) return false;
-    if (kind_of(step) != Kind::SliceUpdate) return !is_finished_by_next(id);
+    if (kind_of(step) != Kind::SliceUpdate)
+      return !is_finished_by_next(id) && by_products_[step.root] == no_entry;
     const EntryId updated = values_[tape_.inputs(step.root).front()].value;
     return std::none_of(&steps_[first], &steps_[id], [&](const Step& earlier) {
       return std::find(earlier.reads.begin(), earlier.reads.end(), updated) != earlier.reads.end();
@@ -126,6 +154,7 @@ class Linker {
   std::vector<int> readers_;
   std::vector<bool> is_pending_;          ///< No earlier run writes it.
   std::vector<std::size_t> read_in_run_;  ///< The first step of the latest such run.
+  std::vector<EntryId> by_products_;
 };
 
 }  // namespace

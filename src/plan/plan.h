@@ -64,8 +64,9 @@ struct Step {
   /// To the step before: see Note [Linked steps].
   enum class Link : std::uint8_t {
     None,
-    Beside,    ///< It is like that one, and needs nothing from the run so far.
-    Finishes,  ///< It alone reads that one's result.
+    Beside,     ///< It is like that one, and needs nothing from the run so far.
+    Finishes,   ///< It alone reads that one's result.
+    ByProduct,  ///< That one's kernel can give its result too.
   };
 
   EntryId root = no_entry;

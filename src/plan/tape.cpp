@@ -32,11 +32,14 @@ Claims& claims() {
 /// Such an eval could wait for a claim of its own thread.
 thread_local bool is_inside_eval = false;
 
-/// Whether the node is a Composite that from now on stands for its decomposition.
-bool decompose(Node& node, Fusion fusion) {
-  if (node.kind != Kind::Composite || node.decomposed) return false;
-  if ((fusion == Fusion::On || is_checking()) && has_fast_kernel(node)) return false;
+/// Whether the Composite from now on stands for its decomposition. That is settled once the inputs
+/// that it needs are visited, so that collectives keep their order either way.
+bool decompose(Node& node, std::size_t visited, Fusion fusion) {
+  if (node.decomposed) return false;
   const auto& composite = node.payload_as<CompositePayload>();
+  if (visited != needed_inputs(composite.parameters, node.inputs.size()) ||
+      ((fusion == Fusion::On || is_checking()) && has_fast_kernel(node)))
+    return false;
   node.stand_for(composite.decomposition(node.inputs, composite.parameters, node.device));
   return true;
 }
@@ -131,13 +134,10 @@ bool Tape::record(std::span<const Array> first) {
     if (!enter(root)) return false;
     while (!stack.empty()) {
       Visit& visit = stack.back();
-      const Node& node = *visit.array->node();
-      if (visit.next_input == node.inputs.size()) {
-        // Only now, so that collectives keep their order whether or not there is a fast kernel.
-        if (decompose(*visit.array->node(), fusion_)) {
-          visit.next_input = 0;
-          continue;
-        }
+      Node& node = *visit.array->node();
+      if (node.kind == Kind::Composite && decompose(node, visit.next_input, fusion_)) {
+        visit.next_input = 0;
+      } else if (visit.next_input == node.inputs.size()) {
         append(*visit.array);
         stack.pop_back();
       } else if (!enter(node.inputs[visit.next_input++])) {

@@ -5,6 +5,7 @@
 #include "ferrule/fast.h"
 #include "ferrule/ops.h"
 #include "ops/checks.h"
+#include "ops/composites.h"
 #include "ops/packed_products.h"
 
 namespace ferrule::detail {
@@ -91,8 +92,7 @@ bool is_sound(const RopeParameters& rope, Inputs in) {
 }
 
 bool is_sound(const AttentionParameters& attention, Inputs in) {
-  if (in.size() != 3U + attention.has_mask + attention.has_sinks ||
-      (attention.has_mask && attention.causal))
+  if (in.size() != attention.input_count() || (attention.has_mask && attention.causal))
     return false;
   const Dtype dtype = in[0].dtype();
   fast::scaled_dot_product_attention(
@@ -104,10 +104,24 @@ bool is_sound(const AttentionParameters& attention, Inputs in) {
                                    in.back().dtype() == working_dtype(dtype)));
 }
 
+bool is_sound(const AttentionStatisticsParameters& statistics, Inputs in) {
+  const AttentionParameters& attention = statistics;
+  return in.size() == 4 && is_sound(attention, in.first(3)) && in[3].dtype() == in[0].dtype() &&
+         in[3].shape() == composite_of(in.first(3), attention).shape();
+}
+
 bool is_sound(const AttentionGradientParameters& gradient, Inputs in) {
   const AttentionParameters& attention = gradient;
-  return is_sound(attention, in.first(in.size() - 1)) && in.back().dtype() == in[0].dtype() &&
-         in.back().shape() == Shape{in[0].shape(0), in[0].shape(1), in[0].shape(2), in[2].shape(3)};
+  const std::size_t count = attention.input_count();
+  if (in.size() <= count || !is_sound(attention, in.first(count))) return false;
+  const auto has_rows = [&](const Array& a, std::int64_t length, Dtype dtype) {
+    return a.dtype() == dtype &&
+           a.shape() == Shape{in[0].shape(0), in[0].shape(1), in[0].shape(2), length};
+  };
+  if (!has_rows(in[count], in[2].shape(3), in[0].dtype())) return false;
+  return in.size() == count + 1 ||
+         (in.size() == 6 && has_rows(in[5], 1, Dtype::Float32) &&
+          is_sound(AttentionStatisticsParameters{attention}, Arrays{in[0], in[1], in[2], in[4]}));
 }
 
 bool is_sound(const PackedProductParameters& product, Inputs in) {

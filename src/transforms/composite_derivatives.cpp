@@ -73,7 +73,8 @@ Tangents pull(const Site& site, const ConvolutionParameters& convolution, const 
 }
 
 Tangents pull(const Site& site, const AttentionParameters& attention, const Wanted& wanted,
-              const Array& cotangent) {
+              const Array& of_result) {
+  const Array cotangent = swapaxes(of_result, 1, 2);
   Tangents results(wanted.size());
   if (attention.has_mask && wanted[3]) {
     const Arrays all =
@@ -81,7 +82,7 @@ Tangents pull(const Site& site, const AttentionParameters& attention, const Want
     for (std::size_t i = 0; i < all.size(); ++i) results[i] = summed_to(all[i], site.inputs[i]);
     return results;
   }
-  const Arrays found = attention_gradients(site.inputs, attention, cotangent);
+  const Arrays found = attention_gradients(site.inputs, attention, site.output, cotangent);
   std::copy_n(found.begin(), 3, results.begin());
   if (attention.has_sinks) results.back() = found.back();
   return results;
@@ -109,9 +110,23 @@ Tangents pull(const Site& site, const PackedProductParameters& product, Wanted w
   return results;
 }
 
-Tangents pull(const Site& site, const AttentionGradientParameters& /*gradient*/,
+/// For an op that only the first `count` inputs have a bearing on.
+Tangents pull_through_first(std::size_t count, const Site& site, const Wanted& wanted,
+                            const Array& cotangent) {
+  Tangents results = pull_through(decomposition_of(site.op), site.inputs.first(count),
+                                  Wanted(wanted.begin(), wanted.begin() + count), cotangent);
+  results.resize(wanted.size());
+  return results;
+}
+
+Tangents pull(const Site& site, const AttentionGradientParameters& gradient, const Wanted& wanted,
+              const Array& cotangent) {
+  return pull_through_first(gradient.input_count() + 1, site, wanted, cotangent);
+}
+
+Tangents pull(const Site& site, const AttentionStatisticsParameters& statistics,
               const Wanted& wanted, const Array& cotangent) {
-  return pull_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
+  return pull_through_first(statistics.input_count(), site, wanted, cotangent);
 }
 
 }  // namespace

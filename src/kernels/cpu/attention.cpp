@@ -87,7 +87,7 @@ Column locate_column(const AttentionPlan& plan, std::int64_t group, std::int64_t
       .mask = within(layout.mask),
       .out = layout.cotangent
                  ? item * packed.size + query * packed.q.position_step + head * shape.key_size
-                 : ((item * shape.query_heads + head) * shape.queries + query) * shape.value_size,
+                 : ((item * shape.queries + query) * shape.query_heads + head) * shape.value_size,
       .cotangent = layout.cotangent ? within(*layout.cotangent) : 0,
       .head = head,
       .keys = shape.mask == MaskKind::Causal ? causal_keys : shape.keys};

@@ -39,8 +39,8 @@ class CpuKernels final : public KernelSet {
   }
 
   [[nodiscard]] bool has_attention(const AttentionShape& shape,
-                                   const AttentionLayout& /*layout*/) const override {
-    return cpu::attention_fits(shape);
+                                   const AttentionLayout& layout) const override {
+    return cpu::attention_fits(shape) && !layout.has_statistics;
   }
   void attention(Encoder& encoder, const AttentionLaunch& launch) const override {
     cpu::encode_attention(encoder, launch);

@@ -61,7 +61,7 @@ void encode_attention(Encoder& encoder, const PipelineTable& table, const Attent
   });
   const TeamGrid teams = plan_grid(shape, width, encoder.device().info().compute_units);
 
-  const auto& [q, k, v, mask, cotangent, is_aligned] = launch.layout;
+  const auto& [q, k, v, mask, cotangent, is_aligned, has_statistics] = launch.layout;
   const std::int64_t group = shape.query_heads / shape.key_heads;
   ParameterBlock parameters;
   parameters.append(
@@ -71,16 +71,15 @@ void encode_attention(Encoder& encoder, const PipelineTable& table, const Attent
                                   .value_stride = v[2],
                                   .mask_stride = mask[3],
                                   .hidden_from_first = shape.queries - 1,
-                                  .queries = shape.queries,
                                   .heads_with_sinks = shape.has_sinks ? shape.query_heads : 0,
                                   .key_size = static_cast<int>(shape.key_size),
                                   .value_size = static_cast<int>(shape.value_size),
                                   .scale = launch.scale,
                                   .masking = masking_of(shape.mask)});
   parameters.append_walk(
-      std::array{WalkAxis<5>{shape.queries, {q[2], 0, 0, mask[2], 1}},
-                 WalkAxis<5>{group, {q[1], 0, 0, mask[1], 0}},
+      std::array{WalkAxis<5>{group, {q[1], 0, 0, mask[1], 0}},
                  WalkAxis<5>{shape.key_heads, {group * q[1], k[1], v[1], group * mask[1], 0}},
+                 WalkAxis<5>{shape.queries, {q[2], 0, 0, mask[2], 1}},
                  WalkAxis<5>{shape.batch, {q[0], k[0], v[0], mask[0], 0}}});
 
   const Arg unused = unused_argument(*launch.out.buffer);

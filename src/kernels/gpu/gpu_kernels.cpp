@@ -84,7 +84,7 @@ class GpuKernels final : public KernelSet {
   [[nodiscard]] bool has_attention(const AttentionShape& shape,
                                    const AttentionLayout& layout) const override {
     return long_attention_for(shape, layout) != nullptr ||
-           (!layout.cotangent && suits_attention_kernel(shape));
+           (layout.is_plain() && suits_attention_kernel(shape));
   }
   void attention(Encoder& encoder, const AttentionLaunch& launch) const override {
     if (const LongAttention* kernel = long_attention_for(launch.shape, launch.layout))

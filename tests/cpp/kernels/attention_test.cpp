@@ -51,7 +51,10 @@ std::vector<double> attention_reference(const AttentionShape& shape, double scal
   for (std::int64_t row = 0; row < rows; ++row) {
     const std::int64_t group = row / shape.queries / (shape.query_heads / shape.key_heads);
     const double* query = &queries[row * shape.key_size];
-    double* sums = &out[row * shape.value_size];
+    const std::int64_t head = row / shape.queries % shape.query_heads;
+    const std::int64_t position =
+        row / shape.queries / shape.query_heads * shape.queries + row % shape.queries;
+    double* sums = &out[(position * shape.query_heads + head) * shape.value_size];
     double total = 0;
     for (std::int64_t key = 0; key < shape.keys; ++key) {
       const double entry = masks[row * shape.keys + key];

@@ -27,8 +27,7 @@ class Builder {
     const DnnTensor total = graph_.reduce(Reduction::Sum, weights, graph_.passing({rows_}));
     // Without this result the library takes the graph for another.
     graph_.map(Add, {top, graph_.map(Log, {total})}, graph_.stored(Slot::statistics, {rows_}));
-    graph_.product(graph_.map(Divide, {weights, total}, type_), v,
-                   graph_.stored(Slot::out, {results_, type_}));
+    graph_.product(graph_.map(Divide, {weights, total}, type_), v, out());
     return std::move(graph_);
   }
 
@@ -39,8 +38,7 @@ class Builder {
     };
     const DnnTensor cotangent =
         graph_.stored(Slot::cotangent, operand(results_, layout_.cotangent.value()));
-    const DnnTensor terms =
-        graph_.map(Multiply, {cotangent, graph_.stored(Slot::out, {results_, type_})});
+    const DnnTensor terms = graph_.map(Multiply, {cotangent, out()});
     const DnnTensor means = graph_.map(
         Multiply,
         {graph_.reduce(Reduction::Sum, terms, graph_.passing({rows_})), graph_.scalar(Slot::one)},
@@ -72,6 +70,12 @@ class Builder {
         strides[axis] = std::max(strides[2] * sizes[2], std::max(sizes[3], strides[1] * sizes[1]));
     }
     return {sizes, type_, strides};
+  }
+
+  DnnTensor out() {
+    const std::int64_t position = shape_.query_heads * shape_.value_size;
+    return graph_.stored(
+        Slot::out, {results_, type_, {shape_.queries * position, shape_.value_size, position, 1}});
   }
 
   DnnTensor scores() {

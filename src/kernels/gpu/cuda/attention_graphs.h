@@ -6,7 +6,7 @@
 
 namespace ferrule::detail::cuda {
 
-/// The graphs' tensors. Those that are neither operands nor gradients are dense.
+/// The graphs' tensors. Those that are not operands, the result or gradients are dense.
 struct AttentionSlot {
   enum : int {
     q,

@@ -1,8 +1,9 @@
-// Attention for 16-bit floats by cuDNN. For the gradients the forward pass runs again, so that
-// nothing of it need be kept.
+// Attention for 16-bit floats by cuDNN. For gradients that are not given its result and statistics,
+// the forward pass runs again.
 #include <fmt/format.h>
 
 #include <limits>
+#include <tuple>
 
 #include "base/environment.h"
 #include "base/recent_cache.h"
@@ -44,7 +45,7 @@ bool suits_library(const AttentionShape& shape, const AttentionLayout& layout) {
     return (steps[0] > 0 || shape.batch == 1) && (steps[1] > 0 || heads == 1) &&
            (steps[2] > 0 || positions == 1);
   };
-  if (!layout.cotangent && !repays_planning(shape)) return false;
+  if (layout.is_plain() && !repays_planning(shape)) return false;
   if (layout.cotangent && shape.has_mask_array() && !takes_mask_backwards(shape, layout))
     return false;
   return is_half(shape.dtype) && layout.is_aligned && shape.key_size % 8 == 0 &&
@@ -61,58 +62,52 @@ bool needs_settling(const AttentionShape& shape) {
   return shape.has_sinks || shape.has_mask_array();
 }
 
-/// Where things lie in the scratch space, in bytes. The bias is at its start.
+/// Where the library's tensors lie. What the launch has no place for is in the scratch space.
 struct Places {
-  Places(const AttentionShape& shape, const AttentionLayout& layout) {
-    const auto take = [&](bool is_needed, std::int64_t bytes) {
-      return std::exchange(workspace, workspace + (is_needed ? round_up(bytes, 256) : 0));
-    };
-    const cuda::DnnLayout bias = cuda::bias_layout(shape, layout);
-    const bool is_gradient = layout.cotangent.has_value();
-    take(shape.has_mask_array(), bias.sizes[0] * bias.strides[0] * 2);
-    statistics = take(true, shape.rows() * 4);
-    out = take(is_gradient, shape.rows() * shape.value_size * 2);
-    means = take(is_gradient, shape.rows() * 4);
-    sums_of_q = take(is_gradient, shape.rows() * shape.key_size * 4);
+  Places(Encoder& encoder, const AttentionLaunch& launch, std::size_t workspace_bytes)
+      : result(launch.layout.cotangent ? launch.result : launch.out),
+        statistics(launch.statistics) {
+    const AttentionShape& shape = launch.shape;
+    const cuda::DnnLayout mask = cuda::bias_layout(shape, launch.layout);
+    const std::size_t backward_rows = launch.layout.cotangent ? shape.rows() : 0;
+    const std::array<std::pair<Location*, std::size_t>, 6> needs{
+        {{&bias, shape.has_mask_array() ? mask.sizes[0] * mask.strides[0] * 2 : 0},
+         {&result, shape.rows() * shape.value_size * 2},
+         {&statistics, shape.rows() * 4},
+         {&means, backward_rows * 4},
+         {&sums_of_q, backward_rows * shape.key_size * 4},
+         {&workspace, workspace_bytes + 256}}};
+    std::size_t total = 0;
+    for (const auto& [place, bytes] : needs) total += place->buffer ? 0 : round_up(bytes, 256);
+    Location next = encoder.scratch(total);
+    for (const auto& [place, bytes] : needs) {
+      if (!place->buffer) *place = std::exchange(next, next + round_up(bytes, 256));
+    }
   }
 
-  std::size_t statistics;
-  std::size_t out;
-  std::size_t means;
-  std::size_t sums_of_q;
-  std::size_t workspace = 0;
+  Location bias;
+  Location result;
+  Location statistics;
+  Location means;
+  Location sums_of_q;
+  Location workspace;
 };
 
-/// The arguments are q, k, v, the result, the scratch space, the scale, and any cotangent.
-void run_plan(const cuda::DnnPlan& plan, const AttentionShape& shape, const Places& places,
-              const Launch& launch, cuda::Stream stream) {
-  const bool is_gradient = launch.args.size() > 6;
-  const auto pointer = [&](std::size_t argument, std::size_t bytes = 0) {
-    return launch.pointer<std::byte>(argument) + bytes;
-  };
-  const PackedGradients packed(shape);
-  std::array numbers{launch.value<float>(5), 1.0F, -std::numeric_limits<float>::infinity()};
+/// The arguments are the scale, the workspace, and then the slots up to the bias, or for the
+/// gradients up to the scalars.
+void run_plan(const cuda::DnnPlan& plan, const AttentionShape& shape, const Launch& launch,
+              cuda::Stream stream) {
+  std::array numbers{launch.value<float>(0), 1.0F, -std::numeric_limits<float>::infinity()};
   std::array lengths{static_cast<std::int32_t>(shape.queries),
                      static_cast<std::int32_t>(shape.keys)};
-  const std::array<void*, Slot::count> slots{pointer(0),
-                                             pointer(1),
-                                             pointer(2),
-                                             is_gradient ? pointer(4, places.out) : pointer(3),
-                                             pointer(4, places.statistics),
-                                             pointer(4),
-                                             is_gradient ? pointer(6) : nullptr,
-                                             pointer(3),
-                                             pointer(3, 2 * packed.k.first),
-                                             pointer(3, 2 * packed.v.first),
-                                             pointer(4, places.means),
-                                             pointer(4, places.sums_of_q),
-                                             numbers.data(),
-                                             &numbers[1],
-                                             &numbers[2],
-                                             lengths.data(),
-                                             &lengths[1]};
-  plan.run(stream, slots, pointer(4, places.workspace));
+  std::array<void*, Slot::count> slots{};
+  for (std::size_t i = 2; i < launch.args.size(); ++i) slots[i - 2] = launch.pointer<std::byte>(i);
+  for (std::size_t i = 0; i < numbers.size(); ++i) slots[Slot::scale + i] = &numbers[i];
+  for (std::size_t i = 0; i < lengths.size(); ++i) slots[Slot::queries + i] = &lengths[i];
+  plan.run(stream, slots, launch.pointer<std::byte>(1));
 }
+
+enum class Pass : std::uint8_t { Forward, Backward };
 
 class CudnnAttention final : public LongAttention {
  public:
@@ -120,43 +115,67 @@ class CudnnAttention final : public LongAttention {
 
   [[nodiscard]] bool takes(const AttentionShape& shape,
                            const AttentionLayout& layout) const override {
-    return suits_library(shape, layout) && !calls_for(shape, layout).empty();
+    return suits_library(shape, layout) && call_for(Pass::Forward, shape, layout) &&
+           (!layout.cotangent || call_for(Pass::Backward, shape, layout));
   }
 
   void encode(Encoder& encoder, const AttentionLaunch& launch) const override {
     const AttentionShape& shape = launch.shape;
-    const Calls calls = calls_for(shape, launch.layout);
-    const Places places(shape, launch.layout);
-    const Location scratch =
-        encoder.scratch(places.workspace + 256 +
-                        std::max(calls.at(0).workspace_bytes, calls.back().workspace_bytes));
-    SmallVector<Arg, 7> args{launch.q.read(),    launch.k.read(), launch.v.read(),
-                             launch.out.write(), scratch.write(), Arg::value(launch.scale)};
-    if (launch.layout.cotangent) args.push_back(launch.cotangent.read());
-    if (shape.has_mask_array()) encode_bias(encoder, launch, scratch);
-    encoder.commands().dispatch(calls[0].pipeline, {}, {}, args,
-                                calls.size() == 1 ? launch.work() : Work{});
-    if (needs_settling(shape)) encode_settling(encoder, launch, scratch, places);
-    if (calls.size() > 1)
-      encoder.commands().dispatch(calls[1].pipeline, {}, {}, args, launch.work());
+    const AttentionLayout& layout = launch.layout;
+    const Call forward = layout.cotangent && layout.has_statistics
+                             ? Call{}
+                             : call_for(Pass::Forward, shape, layout).value();
+    const Call backward =
+        layout.cotangent ? call_for(Pass::Backward, shape, layout).value() : Call{};
+    const Places places(
+        encoder, launch,
+        std::max(forward ? forward->workspace_bytes : 0, backward ? backward->workspace_bytes : 0));
+    const auto arguments = [&](const Arg& result, const Arg& statistics) {
+      return SmallVector<Arg, 14>{Arg::value(launch.scale),
+                                  places.workspace.write(),
+                                  launch.q.read(),
+                                  launch.k.read(),
+                                  launch.v.read(),
+                                  result,
+                                  statistics,
+                                  places.bias.read()};
+    };
+    if (shape.has_mask_array()) encode_bias(encoder, launch, places.bias);
+    if (forward) {
+      encoder.commands().dispatch(forward->pipeline, {}, {},
+                                  arguments(places.result.write(), places.statistics.write()),
+                                  backward ? Work{} : launch.work());
+    }
+    if (needs_settling(shape)) encode_settling(encoder, launch, places);
+    if (!backward) return;
+    const PackedGradients packed(shape);
+    auto args = arguments(places.result.read(), places.statistics.read());
+    args.push_back(launch.cotangent.read());
+    for (const Location& place : {launch.out, launch.out + 2 * packed.k.first,
+                                  launch.out + 2 * packed.v.first, places.means, places.sums_of_q})
+      args.push_back(place.write());
+    encoder.commands().dispatch(backward->pipeline, {}, {}, args, launch.work());
   }
 
  private:
-  /// The forward one, and then any backward one. None if the library cannot do it.
-  using Calls = std::vector<LibraryCall>;
+  /// None if the library cannot do it.
+  using Call = std::optional<LibraryCall>;
 
-  Calls calls_for(const AttentionShape& shape, const AttentionLayout& layout) const {
-    return calls_.get({shape, layout}, [&] {
+  Call call_for(Pass pass, const AttentionShape& shape, AttentionLayout layout) const {
+    // One forward plan serves whatever follows it, unless that needs another bias.
+    layout.has_statistics = false;
+    if (pass == Pass::Forward && !shape.has_mask_array()) layout.cotangent.reset();
+    return calls_.get({pass, shape, layout}, [&]() -> Call {
       try {
-        return prepare(shape, layout);
+        return prepare(pass, shape, layout);
       } catch (const BackendError& error) {
         debug_log(fmt::format("an attention runs without cuDNN: {}", error.what()));
-        return Calls{};
+        return std::nullopt;
       }
     });
   }
 
-  Calls prepare(const AttentionShape& shape, const AttentionLayout& layout) const {
+  LibraryCall prepare(Pass pass, const AttentionShape& shape, const AttentionLayout& layout) const {
     if (Loaded<cuda::DnnApi>::find() == nullptr)
       throw BackendError(Loaded<cuda::DnnApi>::failure());
     if (cuda::dnn().version < oldest_version) throw BackendError("it must be 9.15.1 or later.");
@@ -167,21 +186,18 @@ class CudnnAttention final : public LongAttention {
                                        (shape.queries + shape.keys + 256) *
                                        (shape.key_size + shape.value_size) +
                                    4 * mebibyte;
-    const auto call_of = [&](cuda::DnnGraph graph, std::string_view name) {
-      const auto plan =
-          std::make_shared<const cuda::DnnPlan>(std::move(graph).plan(handle_, most_bytes));
-      const auto run = [plan, shape, places = Places(shape, layout)](const Launch& launch,
-                                                                     void* stream) {
-        run_plan(*plan, shape, places, launch, static_cast<cuda::Stream>(stream));
-      };
-      return LibraryCall{function_pipeline(fmt::format("{}_{}", name, name_of(shape.dtype)),
-                                           {.device = device_.id(), .only_enqueues = true}, run),
-                         plan->workspace_bytes()};
+    const bool is_forward = pass == Pass::Forward;
+    cuda::DnnGraph graph = is_forward ? cuda::attention_graph(shape, layout)
+                                      : cuda::attention_gradient_graph(shape, layout);
+    const auto plan =
+        std::make_shared<const cuda::DnnPlan>(std::move(graph).plan(handle_, most_bytes));
+    const auto run = [plan, shape](const Launch& launch, void* stream) {
+      run_plan(*plan, shape, launch, static_cast<cuda::Stream>(stream));
     };
-    Calls calls{call_of(cuda::attention_graph(shape, layout), "cudnn_attention")};
-    if (layout.cotangent)
-      calls.push_back(call_of(cuda::attention_gradient_graph(shape, layout), "attention_gradient"));
-    return calls;
+    const std::string name = fmt::format(
+        "{}_{}", is_forward ? "cudnn_attention" : "attention_gradient", name_of(shape.dtype));
+    return {function_pipeline(name, {.device = device_.id(), .only_enqueues = true}, run),
+            plan->workspace_bytes()};
   }
 
   void encode_bias(Encoder& encoder, const AttentionLaunch& launch, Location bias) const {
@@ -202,12 +218,11 @@ class CudnnAttention final : public LongAttention {
         {static_cast<std::uint64_t>(3 * parameters.count), 0});
   }
 
-  void encode_settling(Encoder& encoder, const AttentionLaunch& launch, Location scratch,
+  void encode_settling(Encoder& encoder, const AttentionLaunch& launch,
                        const Places& places) const {
     const AttentionShape& shape = launch.shape;
     const PackedGradients packed(shape);
-    const bool is_gradient = launch.layout.cotangent.has_value();
-    const bool gives_terms = is_gradient && shape.has_sinks;
+    const bool gives_terms = launch.layout.cotangent && shape.has_sinks;
     const AttentionLayout::Steps steps = launch.layout.cotangent.value_or(AttentionLayout::Steps{});
     const shader::SettleParameters parameters{shape.rows(),
                                               shape.query_heads,
@@ -224,15 +239,14 @@ class CudnnAttention final : public LongAttention {
                        [&] { return define_settle_rows(shape.dtype); }),
         make_size(ceil_div(shape.rows() * warp_threads, group_threads)), make_size(group_threads),
         {shape.has_sinks ? launch.sinks.read() : unused,
-         gives_terms ? launch.cotangent.read() : unused,
-         (is_gradient ? scratch + places.out : launch.out).write(),
-         (scratch + places.statistics).write(),
-         (launch.out + (gives_terms ? 2 * packed.sinks : 0)).write(), Arg::value(parameters)},
+         gives_terms ? launch.cotangent.read() : unused, places.result.write(),
+         places.statistics.write(), (launch.out + (gives_terms ? 2 * packed.sinks : 0)).write(),
+         Arg::value(parameters)},
         {static_cast<std::uint64_t>(4 * shape.rows() * shape.value_size), 0});
   }
 
   Device device_;
-  RecentCache<std::pair<AttentionShape, AttentionLayout>, Calls> calls_{256};
+  RecentCache<std::tuple<Pass, AttentionShape, AttentionLayout>, Call> calls_{512};
   mutable cuda::DnnHandle handle_;  ///< Made under the lock of `calls_`.
   PipelineTable biases_;
   PipelineTable settlings_;

@@ -16,7 +16,7 @@ class TensorCoreAttention final : public LongAttention {
 
   [[nodiscard]] bool takes(const AttentionShape& shape,
                            const AttentionLayout& layout) const override {
-    return has_instructions_ && !layout.cotangent && is_half(shape.dtype) && shape.queries > 16 &&
+    return has_instructions_ && layout.is_plain() && is_half(shape.dtype) && shape.queries > 16 &&
            layout.is_aligned && shape.key_size % 8 == 0 && shape.value_size % 8 == 0 &&
            std::max(shape.key_size, shape.value_size) <= 256 &&
            std::max(shape.rows(), shape.keys) <= INT32_MAX / 4;
@@ -26,7 +26,7 @@ class TensorCoreAttention final : public LongAttention {
     const AttentionShape& shape = launch.shape;
     const auto features =
         static_cast<int>(round_up(std::max(shape.key_size, shape.value_size), 32));
-    const auto& [q, k, v, mask, cotangent, is_aligned] = launch.layout;
+    const auto& [q, k, v, mask, cotangent, is_aligned, has_statistics] = launch.layout;
     const auto narrow = [](std::int64_t size) { return static_cast<int>(size); };
     const shader::TiledAttentionParameters parameters{{q[0], q[1], q[2]},
                                                       {k[0], k[1], k[2]},

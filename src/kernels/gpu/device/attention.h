@@ -10,7 +10,7 @@
 
 namespace ferrule::shader {
 
-/// The walk is over (query, head of its group, key head, batch), as the output is.
+/// The walk is over (head of its group, key head, query, batch), as the output is.
 struct AttentionLaunch {
   enum : int { q, k, v, mask, query, operands };
 
@@ -235,7 +235,7 @@ FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
     return;
   }
   if (launch.sizes.heads_with_sinks > 0) {
-    const float sink = sinks[row / launch.sizes.queries % launch.sizes.heads_with_sinks];
+    const float sink = sinks[row % launch.sizes.heads_with_sinks];
     softmax.raise(op::Maximum::apply(softmax.peak, sink));
     softmax.weight += softmax.weigh(sink);
   }

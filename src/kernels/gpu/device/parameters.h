@@ -147,7 +147,6 @@ struct AttentionParameters {
   long value_stride;
   long mask_stride;
   long hidden_from_first;  ///< How many of the last keys a causal mask hides from query 0.
-  long queries;
   long heads_with_sinks;
   int key_size;
   int value_size;

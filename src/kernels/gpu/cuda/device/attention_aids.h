@@ -52,7 +52,7 @@ FERRULE_FUNCTION void settle_rows(Context context, NothingShared&, const float* 
   const float share = is_hidden ? 0.0F : math::exp(level - total);
   if (share == 1 && sizes.packed_row == 0) return;
 
-  out += row * sizes.value_size;
+  out += ((item * sizes.queries + query) * sizes.heads + head) * sizes.value_size;
   cotangent += item * sizes.cotangent_strides[0] + head * sizes.cotangent_strides[1] +
                query * sizes.cotangent_strides[2];
   float mean = 0;

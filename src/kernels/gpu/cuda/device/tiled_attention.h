@@ -184,7 +184,7 @@ FERRULE_FUNCTION void tiled_attention(Context context, AttentionTiles<T, Feature
     float total = rows.weights[r] + context.shuffle_xor(rows.weights[r], 1);
     total += context.shuffle_xor(total, 2);
     const float factor = total == 0 ? 0.0F : 1 / total;
-    T* row = out + ((int64(item) * sizes.heads + head) * sizes.queries + query + 8 * r) *
+    T* row = out + ((int64(item) * sizes.queries + query + 8 * r) * sizes.heads + head) *
                        sizes.value_size;
 #pragma unroll
     for (int f = 0; f < Features / 8; ++f) {
