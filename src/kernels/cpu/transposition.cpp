@@ -68,7 +68,7 @@ class Bands {
         from_{reinterpret_cast<const T*>(tile.from), transposition.from_stride},
         row_bytes_(transposition.to_stride * width),
         starts_lines_(bytes_to_boundary(tile.to, line_bytes) == 0 && row_bytes_ % line_bytes == 0),
-        carries_(fetches_next && !starts_lines_ &&
+        carries_(fetches_next && IsStreamed && !starts_lines_ &&
                  tile.size.rows * pitch * sizeof(T) <= workspace_bytes) {}
 
   void run() const {
@@ -104,7 +104,7 @@ class Bands {
     for (std::int64_t top = 0; top < size.rows; top += most_rows) {
       const std::int64_t rows = std::min(most_rows, size.rows - top);
       const Rows<T> staged = workspace_.from(carries_ ? top : 0);
-      if constexpr (!fetches_next) fetch_below(left, top, reach);
+      if constexpr (!fetches_next) fetch_below(from_.from(left, top), reach);
       copy_transposing<false>(staged[0] + carried, pitch, from_[left + carried] + top, from_.stride,
                               {rows, reach - carried});
       for (std::int64_t row = 0; row < rows; ++row) {
@@ -119,20 +119,17 @@ class Bands {
     }
   }
 
-  // These two go on to the top of the next band. They fetch into the second cache, as lines that
-  // are a power of two apart crowd each other out of the first.
-  HWY_INLINE void fetch_below(std::int64_t left, std::int64_t top, std::int64_t count) const {
-    const std::int64_t below = top + 2 * line;
-    const std::int64_t height = round_up(tile_.size.rows, most_rows);
-    const std::int64_t first =
-        left * from_.stride + below + (below < height ? 0 : band * from_.stride - height);
+  /// Into the second cache, as lines that are a power of two apart crowd each other out of the
+  /// first.
+  static HWY_INLINE void fetch_below(Rows<const T> columns, std::int64_t count) {
     for (std::int64_t column = 0; column < count; ++column) {
       FERRULE_UNROLL
       for (std::int64_t at = 0; at < most_rows; at += line)
-        prefetch<2>(from_.data, first + column * from_.stride + at);
+        prefetch<2>(columns[column], 2 * line + at);
     }
   }
 
+  /// Past the last row it goes on to the top of the next band.
   HWY_INLINE void fetch_destination(const std::byte* to, std::int64_t row) const {
     constexpr std::int64_t rows_ahead = 32;
     const std::int64_t height = tile_.size.rows;
@@ -158,7 +155,8 @@ class Bands {
   const Rows<const T> from_;
   const std::int64_t row_bytes_;
   const bool starts_lines_;
-  /// Each row keeps what it turned of the next band, which spares a third of the turning.
+  /// Each row keeps what it turned of the next band, which spares a third of the turning. That
+  /// does not pay for arrays that stay in the cache.
   const bool carries_;
   const Rows<T> workspace_{reinterpret_cast<T*>(thread_workspace()), pitch};
 };
@@ -229,7 +227,7 @@ class BlockStream {
 
 void run_tile(const Transposition& how, const TransposedTile& tile) {
   visit_width(how.element_bytes, [&]<typename T>(std::type_identity<T>) {
-    if (!how.is_streamed) return Bands<T, Fetching::ManyRuns, false>(how, tile).run();
+    if (!how.is_streamed) return Bands<T, Fetching::FewRuns, false>(how, tile).run();
     if (follows_band(how)) return Bands<T, Fetching::ManyRuns, true>(how, tile).run();
     if (suits_blocks(how)) {
       return BlockStream<T>().run({reinterpret_cast<T*>(tile.to), how.to_stride},
