@@ -15,7 +15,7 @@ namespace {
 
 /// How many points along the last axis have their places in the table worked out at once.
 constexpr std::int64_t block_length = 512;
-/// The same, where they all lie in one run of the table.
+/// How many are moved at once, where their places need no list.
 constexpr std::int64_t run_length = 16 * 1024;
 /// The least that pays for handing a task to another thread, in elements.
 constexpr std::int64_t task_elements = 16 * 1024;
@@ -79,6 +79,29 @@ struct IndexAxis {
   std::int64_t dtype;
   std::int64_t size;
   std::int64_t stride;
+
+  /// A negative index counts from the end.
+  template <typename Index>
+  [[nodiscard]] std::int64_t wrapped(Index value) const {
+    const std::int64_t index = value;
+    return std::is_signed_v<Index> ? index + (size & index >> 63) : index;
+  }
+  [[nodiscard]] std::int64_t clamped(std::int64_t index) const {
+    return std::min(index & ~(index >> 63), size - 1);
+  }
+  [[nodiscard]] bool holds(std::int64_t index) const {
+    return static_cast<std::uint64_t>(index) < static_cast<std::uint64_t>(size);
+  }
+
+  /// Calls `visit(std::type_identity<Index>{})`.
+  template <typename Visitor>
+  void visit_type(const Visitor& visit) const {
+    switch (static_cast<Dtype>(dtype)) {
+      case Dtype::Int32: return visit(std::type_identity<std::int32_t>{});
+      case Dtype::UInt32: return visit(std::type_identity<std::uint32_t>{});
+      default: return visit(std::type_identity<std::int64_t>{});
+    }
+  }
 };
 using Numbers = SmallVector<std::int64_t, max_inline_bytes / sizeof(std::int64_t)>;
 
@@ -94,7 +117,7 @@ class Mover {
 
   void run() const {
     const std::int64_t length = shape_[header_.rank - 1];
-    const std::int64_t step = std::min(length, in_runs_ ? run_length : block_length);
+    const std::int64_t step = std::min(length, in_runs_ || picks() ? run_length : block_length);
     const std::int64_t per_row = ceil_div(length, step);
     std::int64_t blocks = per_row;
     for (std::int64_t axis = 0; axis + 1 < header_.rank; ++axis) blocks *= shape_[axis];
@@ -134,6 +157,11 @@ class Mover {
     return stride(operand, header_.rank - 1);
   }
 
+  /// Whether it gathers single elements by one index.
+  [[nodiscard]] bool picks() const {
+    return header_.is_scatter == 0 && header_.index_count == 1 && !in_runs_;
+  }
+
   [[nodiscard]] Offsets offsets_at(std::int64_t row, std::int64_t first) const {
     Offsets offsets;
     const std::int64_t operands = 2 + header_.index_count;
@@ -158,15 +186,14 @@ class Mover {
       std::int64_t i = 0;
       for (std::int64_t walked = offsets[0]; i < count; ++i, walked += table_step) {
         const std::int64_t index = values[i * step];
-        if (static_cast<std::uint64_t>(index) >= static_cast<std::uint64_t>(axis.size)) break;
+        if (!axis.holds(index)) break;
         places.offsets[i] = walked + index * axis.stride;
       }
       if (i == count) return places.inside.fill(true);
     }
     for (std::int64_t i = 0, walked = offsets[0]; i < count; ++i, walked += table_step) {
-      std::int64_t index = values[i * step];
-      if constexpr (std::is_signed_v<Index>) index += axis.size & index >> 63;
-      const std::int64_t clamped = std::min(index & ~(index >> 63), axis.size - 1);
+      const std::int64_t index = axis.wrapped(values[i * step]);
+      const std::int64_t clamped = axis.clamped(index);
       places.offsets[i] = (IsFirst ? walked : places.offsets[i]) + clamped * axis.stride;
       places.inside[i] = (IsFirst || places.inside[i]) & (clamped == index);
     }
@@ -175,11 +202,9 @@ class Mover {
   template <bool IsFirst>
   void add_any_index(std::int64_t which, const Offsets& offsets, std::int64_t count,
                      Places& places) const {
-    switch (static_cast<Dtype>(axes_[which].dtype)) {
-      case Dtype::Int32: return add_index<std::int32_t, IsFirst>(which, offsets, count, places);
-      case Dtype::UInt32: return add_index<std::uint32_t, IsFirst>(which, offsets, count, places);
-      default: return add_index<std::int64_t, IsFirst>(which, offsets, count, places);
-    }
+    axes_[which].visit_type([&]<typename Index>(std::type_identity<Index>) {
+      add_index<Index, IsFirst>(which, offsets, count, places);
+    });
   }
 
   void locate(const Offsets& offsets, std::int64_t count, Places& places) const {
@@ -191,12 +216,36 @@ class Mover {
       add_any_index<false>(i, offsets, count, places);
   }
 
+  template <typename Index, std::int64_t Size>
+  void pick(const Offsets& offsets, std::int64_t count) const {
+    const std::byte* table = launch_.pointer<const std::byte>(0) + offsets[0] * Size;
+    std::byte* items = launch_.pointer<std::byte>(1) + offsets[1] * Size;
+    const Index* values = launch_.pointer<const Index>(2) + offsets[2];
+    const std::int64_t table_step = last_stride(0) * Size;
+    const std::int64_t item_step = last_stride(1) * Size;
+    const std::int64_t step = last_stride(2);
+    const IndexAxis axis = axes_[0];
+    const auto take = [&](std::int64_t index) {
+      std::memcpy(items, table + index * axis.stride * Size, Size);
+      table += table_step, items += item_step, values += step, --count;
+    };
+    while (count > 0 && axis.holds(*values)) take(*values);
+    while (count > 0) take(axis.clamped(axis.wrapped(*values)));
+  }
+
   /// Of runs, it moves only those that fall to `share` of `shares`.
   void move_block(const Offsets& offsets, std::int64_t count, std::int64_t share,
                   std::int64_t shares) const {
+    const std::int64_t size = header_.element_bytes;
+    if (picks()) {
+      return axes_[0].visit_type([&]<typename Index>(std::type_identity<Index>) {
+        visit_width(size, [&]<typename T>(std::type_identity<T>) {
+          pick<Index, sizeof(T)>(offsets, count);
+        });
+      });
+    }
     Places places;
     locate(offsets, in_runs_ ? 1 : count, places);
-    const std::int64_t size = header_.element_bytes;
     std::byte* table = launch_.pointer<std::byte>(0);
     std::byte* items = launch_.pointer<std::byte>(1) + offsets[1] * size;
     if (!in_runs_ && header_.combine != nullptr)
