@@ -227,10 +227,10 @@ class Mover {
     const IndexAxis axis = axes_[0];
     const auto take = [&](std::int64_t index) {
       std::memcpy(items, table + index * axis.stride * Size, Size);
-      table += table_step, items += item_step, values += step, --count;
+      table += table_step, items += item_step, values += step;
     };
-    while (count > 0 && axis.holds(*values)) take(*values);
-    while (count > 0) take(axis.clamped(axis.wrapped(*values)));
+    for (; count > 0 && axis.holds(*values); --count) take(*values);
+    for (; count > 0; --count) take(axis.clamped(axis.wrapped(*values)));
   }
 
   /// Of runs, it moves only those that fall to `share` of `shares`.

@@ -122,11 +122,10 @@ class CudnnAttention final : public LongAttention {
   void encode(Encoder& encoder, const AttentionLaunch& launch) const override {
     const AttentionShape& shape = launch.shape;
     const AttentionLayout& layout = launch.layout;
-    const Call forward = layout.cotangent && layout.has_statistics
-                             ? Call{}
-                             : call_for(Pass::Forward, shape, layout).value();
-    const Call backward =
-        layout.cotangent ? call_for(Pass::Backward, shape, layout).value() : Call{};
+    const auto planned = [&](Pass pass) { return call_for(pass, shape, layout).value(); };
+    const Call forward =
+        layout.cotangent && layout.has_statistics ? Call{} : planned(Pass::Forward);
+    const Call backward = layout.cotangent ? planned(Pass::Backward) : Call{};
     const Places places(
         encoder, launch,
         std::max(forward ? forward->workspace_bytes : 0, backward ? backward->workspace_bytes : 0));
