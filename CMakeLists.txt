@@ -57,7 +57,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 target_sources(ferrule PRIVATE ${sources})
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # Or the chains of instructions that these loops compute together would not be interleaved.
-  set_source_files_properties(src/kernels/cpu/vector_loops.cpp PROPERTIES
+  set_source_files_properties(src/kernels/cpu/elementwise/vector_loops.cpp PROPERTIES
     COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure" SKIP_PRECOMPILE_HEADERS ON)
 endif()
 include(cmake/GpuSources.cmake OPTIONAL)

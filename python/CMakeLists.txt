@@ -11,11 +11,12 @@ if(NOT nanobind_FOUND)
                       "`${Python_EXECUTABLE} -m pip install nanobind`.")
 endif()
 
-file(GLOB binding_sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS src/*.cpp)
 # A domain of its own keeps its exception translator apart from other extensions'.
 nanobind_add_module(ferrule_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN ferrule ${binding_sources})
 ferrule_compile_options(ferrule_core)
 ferrule_precompile_headers(ferrule_core)
+target_include_directories(ferrule_core PRIVATE src)
 target_link_libraries(ferrule_core PRIVATE ferrule)
 target_compile_definitions(ferrule_core PRIVATE FERRULE_VERSION="${PROJECT_VERSION}")
 set_target_properties(ferrule_core PROPERTIES OUTPUT_NAME core)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 _FOLDERS = ("include", "src", "python/src", "tests", "examples", "bench")
-_INCLUDE_PATH = ("include", "src", "tests/cpp")
+_INCLUDE_PATH = ("include", "src", "python/src", "tests/cpp")
 _INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <string>
 
+#include "array/from_python.h"
 #include "ferrule/error.h"
-#include "from_python.h"
 
 namespace ferrule::python {
 namespace {

@@ -8,7 +8,7 @@
 
 #include <optional>
 
-#include "array_object.h"
+#include "array/array_object.h"
 #include "ferrule/ops/arguments.h"
 
 namespace ferrule::python {

@@ -1,7 +1,7 @@
 // Evaluating, waiting, and MLX's names for the memory functions.
 #include "ferrule/eval.h"
 #include "ferrule/memory.h"
-#include "trees.h"
+#include "transforms/trees.h"
 
 namespace ferrule::python {
 namespace {

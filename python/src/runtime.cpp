@@ -22,7 +22,7 @@
 #include "ferrule/eval.h"
 #include "ferrule/memory.h"
 #include "ferrule/profile.h"
-#include "trees.h"
+#include "transforms/trees.h"
 
 namespace ferrule::python {
 namespace {

@@ -11,11 +11,11 @@
 #include "ferrule/transforms.h"
 #include "graph/trace.h"
 #include "ops/checks.h"
+#include "runtime/compile/digest.h"
+#include "runtime/compile/library.h"
 #include "runtime/cuda/compiler.h"
 #include "runtime/cuda/module_kernel.h"
 #include "runtime/device_scope.h"
-#include "runtime/digest.h"
-#include "runtime/library.h"
 
 namespace ferrule::fast {
 

@@ -5,9 +5,9 @@
 
 #include <array>
 
-#include "kernels/gpu/definition.h"
+#include "kernels/gpu/codegen/definition.h"
 #include "ops/checks.h"
-#include "runtime/digest.h"
+#include "runtime/compile/digest.h"
 
 namespace ferrule::detail {
 namespace {

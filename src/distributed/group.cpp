@@ -12,7 +12,7 @@
 #include "ferrule/device.h"
 #include "ferrule/distributed.h"
 #include "ops/checks.h"
-#include "runtime/queue.h"
+#include "runtime/queue/queue.h"
 
 namespace ferrule::detail {
 namespace {

@@ -19,8 +19,8 @@
 #include "distributed/engines.h"
 #include "distributed/mpi_api.h"
 #include "distributed/mpi_combiners.h"
-#include "runtime/queue.h"
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
+#include "runtime/queue/queue.h"
 
 namespace ferrule::detail {
 namespace {

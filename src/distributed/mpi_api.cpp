@@ -9,7 +9,7 @@
 
 #include "base/environment.h"
 #include "base/launcher.h"
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail {
 namespace {

@@ -15,7 +15,7 @@
 #include "ferrule/cuda.h"
 #include "runtime/cuda/driver_api.h"
 #include "runtime/device_state.h"
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail {
 namespace {

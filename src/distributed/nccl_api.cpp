@@ -1,6 +1,6 @@
 #include "distributed/nccl_api.h"
 
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail {
 

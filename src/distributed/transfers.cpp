@@ -7,8 +7,8 @@
 #include "ferrule/ops.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
+#include "runtime/compile/kernel.h"
 #include "runtime/device_scope.h"
-#include "runtime/kernel.h"
 
 namespace ferrule::detail {
 namespace {

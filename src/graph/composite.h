@@ -10,7 +10,7 @@
 #include "base/attention_shape.h"
 #include "base/convolution_shape.h"
 #include "base/fourier.h"
-#include "base/packed_product_shape.h"
+#include "base/quantized_matmul_shape.h"
 #include "ferrule/array.h"
 
 namespace ferrule::detail {

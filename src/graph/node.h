@@ -15,7 +15,7 @@
 #include "ferrule/custom_op.h"
 #include "graph/composite.h"
 #include "graph/layout.h"
-#include "graph/storage.h"
+#include "storage/storage.h"
 
 namespace ferrule::detail {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/sizes.h"
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail {
 namespace {

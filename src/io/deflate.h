@@ -7,7 +7,7 @@
 #include <memory>
 #include <string_view>
 
-#include "graph/source.h"
+#include "storage/source.h"
 
 namespace ferrule::detail {
 

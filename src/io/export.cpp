@@ -6,9 +6,9 @@
 #include <algorithm>
 
 #include "io/deflate.h"
+#include "io/graph_json.h"
 #include "io/input.h"
 #include "io/output.h"
-#include "io/recipe_json.h"
 #include "ops/checks.h"
 
 namespace ferrule {

@@ -10,7 +10,7 @@
 #include <string_view>
 
 #include "ferrule/io.h"
-#include "graph/source.h"
+#include "storage/source.h"
 
 namespace ferrule::detail {
 

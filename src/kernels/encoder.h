@@ -6,8 +6,8 @@
 
 #include "ferrule/command_buffer.h"
 #include "ferrule/device.h"
-#include "runtime/batches.h"
-#include "runtime/chains.h"
+#include "runtime/queue/batches.h"
+#include "runtime/queue/chains.h"
 
 namespace ferrule::detail {
 

@@ -19,7 +19,7 @@
 #include "base/convolution_shape.h"
 #include "base/fourier.h"
 #include "base/map_ops.h"
-#include "base/packed_product_shape.h"
+#include "base/quantized_matmul_shape.h"
 #include "ferrule/shape.h"
 #include "kernels/encoder.h"
 #include "kernels/program.h"

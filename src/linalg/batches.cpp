@@ -5,7 +5,7 @@
 #include "ferrule/ops.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
-#include "runtime/kernel.h"
+#include "runtime/compile/kernel.h"
 
 namespace ferrule::detail {
 namespace {

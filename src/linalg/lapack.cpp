@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::lapack {
 namespace {

@@ -6,7 +6,7 @@
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
 #include "graph/trace.h"
-#include "ops/windows.h"
+#include "ops/indexing/windows.h"
 
 namespace ferrule::detail {
 namespace {

@@ -10,7 +10,7 @@
 #include "linalg/batches.h"
 #include "linalg/tangents.h"
 #include "ops/checks.h"
-#include "ops/windows.h"
+#include "ops/indexing/windows.h"
 #include "runtime/device_scope.h"
 
 namespace ferrule::linalg {

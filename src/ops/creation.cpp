@@ -6,7 +6,7 @@
 #include "ferrule/ops/elementwise.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
-#include "ops/maps.h"
+#include "ops/elementwise/maps.h"
 
 namespace ferrule {
 

@@ -9,7 +9,7 @@
 #include "ferrule/ops.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
-#include "ops/maps.h"
+#include "ops/elementwise/maps.h"
 #include "ops/random_keys.h"
 
 namespace ferrule::random {

@@ -3,11 +3,11 @@
 
 #include <algorithm>
 
-#include "plan/grouping.h"
-#include "plan/links.h"
-#include "plan/lowering.h"
-#include "plan/ordering.h"
-#include "plan/values.h"
+#include "plan/fusion/horizontal.h"
+#include "plan/fusion/lowering.h"
+#include "plan/fusion/values.h"
+#include "plan/fusion/vertical.h"
+#include "plan/schedule/order.h"
 
 namespace ferrule::detail {
 namespace {

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "kernels/kernel_set.h"
-#include "plan/access.h"
+#include "plan/fusion/access.h"
 #include "plan/tape.h"
 
 namespace ferrule::detail {

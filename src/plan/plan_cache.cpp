@@ -7,7 +7,7 @@
 #include <unordered_map>
 
 #include "base/counters.h"
-#include "runtime/capture.h"
+#include "runtime/profile/capture.h"
 
 namespace ferrule::detail {
 namespace {

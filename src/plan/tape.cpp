@@ -6,8 +6,8 @@
 
 #include "ferrule/error.h"
 #include "graph/trace.h"
-#include "plan/composites.h"
-#include "plan/shortcuts.h"
+#include "plan/execute/composites.h"
+#include "plan/rewrite/rules.h"
 
 namespace ferrule::detail {
 namespace {

@@ -9,9 +9,9 @@
 #include "base/sizes.h"
 #include "base/system.h"
 #include "ferrule/error.h"
+#include "runtime/compile/library.h"
 #include "runtime/device_state.h"
-#include "runtime/file.h"
-#include "runtime/library.h"
+#include "runtime/memory/file.h"
 
 namespace ferrule {
 namespace {

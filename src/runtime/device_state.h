@@ -4,11 +4,11 @@
 #include <memory>
 
 #include "ferrule/device.h"
-#include "runtime/allocator.h"
+#include "runtime/compile/pipeline_cache.h"
 #include "runtime/driver.h"
-#include "runtime/pipeline_cache.h"
-#include "runtime/queue.h"
-#include "runtime/wiring.h"
+#include "runtime/memory/allocator.h"
+#include "runtime/memory/wiring.h"
+#include "runtime/queue/queue.h"
 
 namespace ferrule::detail {
 

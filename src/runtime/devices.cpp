@@ -15,8 +15,8 @@
 #include "ferrule/metal.h"
 #include "runtime/device_scope.h"
 #include "runtime/device_state.h"
-#include "runtime/exit.h"
-#include "runtime/fork.h"
+#include "runtime/process/exit.h"
+#include "runtime/process/fork.h"
 
 namespace ferrule {
 namespace {

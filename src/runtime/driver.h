@@ -10,7 +10,7 @@
 #include <string>
 
 #include "ferrule/device.h"
-#include "runtime/kernel.h"
+#include "runtime/compile/kernel.h"
 
 namespace ferrule::detail {
 

@@ -6,9 +6,9 @@
 #include "ferrule/transforms.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
-#include "ops/windows.h"
+#include "ops/indexing/windows.h"
 #include "runtime/device_scope.h"
-#include "transforms/recipe.h"
+#include "transforms/traced_graph.h"
 
 namespace ferrule {
 

@@ -6,7 +6,7 @@
 #include "ferrule/ops.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
-#include "ops/packed_products.h"
+#include "ops/quantized/quantized_matmul.h"
 
 namespace ferrule::detail {
 namespace {

@@ -4,14 +4,14 @@
 
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
+#include "ops/attention/plain_attention.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
-#include "ops/packed_products.h"
-#include "ops/plain_attention.h"
-#include "ops/plain_convolution.h"
-#include "ops/plain_fft.h"
-#include "ops/slopes.h"
-#include "ops/windows.h"
+#include "ops/conv/plain_convolution.h"
+#include "ops/elementwise/slopes.h"
+#include "ops/fft/plain_fft.h"
+#include "ops/indexing/windows.h"
+#include "ops/quantized/quantized_matmul.h"
 #include "transforms/derivatives.h"
 
 namespace ferrule::detail {

@@ -5,10 +5,10 @@
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
 #include "ops/checks.h"
-#include "ops/derivatives.h"
-#include "ops/maps.h"
-#include "ops/slopes.h"
-#include "ops/windows.h"
+#include "ops/elementwise/derivatives.h"
+#include "ops/elementwise/maps.h"
+#include "ops/elementwise/slopes.h"
+#include "ops/indexing/windows.h"
 
 namespace ferrule::detail {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "transforms/recipe.h"
+#include "transforms/traced_graph.h"
 
 namespace ferrule::detail {
 

@@ -5,7 +5,7 @@
 
 #include "helpers.h"
 #include "runtime/metal/gpu.h"
-#include "runtime/queue.h"
+#include "runtime/queue/queue.h"
 #include "stand_in/controls.h"
 
 namespace ferrule::testing {

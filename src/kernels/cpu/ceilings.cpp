@@ -6,9 +6,9 @@
 
 #include "base/sizes.h"
 #include "base/thread_pool.h"
-#include "kernels/cpu/targets.h"
-#include "runtime/capture.h"
-#include "runtime/library.h"
+#include "kernels/cpu/simd/targets.h"
+#include "runtime/compile/library.h"
+#include "runtime/profile/capture.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/ceilings.cpp"

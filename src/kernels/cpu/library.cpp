@@ -1,6 +1,6 @@
 // The kernels that users of the bare runtime dispatch by name. As on a GPU, thread i of the grid
 // handles element i if that is below the count.
-#include "runtime/library.h"
+#include "runtime/compile/library.h"
 
 #include <fmt/format.h>
 

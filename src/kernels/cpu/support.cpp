@@ -3,7 +3,7 @@
 #include <memory>
 #include <utility>
 
-#include "kernels/cpu/targets.h"
+#include "kernels/cpu/simd/targets.h"
 
 #include <hwy/targets.h>
 

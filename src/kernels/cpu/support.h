@@ -14,7 +14,7 @@
 #include "base/sizes.h"
 #include "ferrule/dtype.h"
 #include "ferrule/shape.h"
-#include "runtime/kernel.h"
+#include "runtime/compile/kernel.h"
 
 namespace ferrule::detail::cpu {
 

@@ -1,7 +1,7 @@
 // The kernels that a GPU offers the planner.
 #include <memory>
 
-#include "kernels/gpu/fused_kernel.h"
+#include "kernels/gpu/elementwise/fused_kernel.h"
 #include "kernels/gpu/kernels.h"
 
 namespace ferrule::detail {

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <memory>
 
-#include "kernels/gpu/definition.h"
-#include "kernels/gpu/pipeline_table.h"
-#include "kernels/gpu/teams.h"
+#include "kernels/gpu/codegen/definition.h"
+#include "kernels/gpu/codegen/pipeline_table.h"
+#include "kernels/gpu/reduce/teams.h"
 #include "kernels/kernel_set.h"
 
 namespace ferrule::detail {
@@ -17,7 +17,7 @@ bool suits_matvec(const MatmulLaunch& launch, int compute_units);
 void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch);
 /// False, with nothing recorded, if one kernel cannot do both.
 bool encode_matvec(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& epilogue);
-/// As the kernels of device/matvec.h and device/matvec_single.h.
+/// As the kernels of gemv.device.h and gemv_single.device.h.
 enum class MatvecForm : std::uint8_t { Along, Across, Short, Single };
 /// `vectors` is 1 or 4.
 KernelDefinition define_matvec(Dtype dtype, MatvecForm form, int vectors, int axes);

@@ -1,8 +1,8 @@
-// The kernels that `Device::pipeline` offers on a GPU. Their bodies are in device/library.h.
+// The kernels that `Device::pipeline` offers on a GPU. Their bodies are in library.device.h.
 //
 // On CUDA each kernel and set of constants is a source of its own. On Metal one library has them
 // all, and the constants are function constants.
-#include "runtime/library.h"
+#include "runtime/compile/library.h"
 
 #include <fmt/format.h>
 
@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "ferrule/error.h"
-#include "kernels/gpu/definition.h"
+#include "kernels/gpu/codegen/definition.h"
 
 namespace ferrule::detail {
 

@@ -8,10 +8,10 @@
 #include "base/sizes.h"
 #include "base/system.h"
 #include "ferrule/error.h"
-#include "runtime/capture.h"
+#include "runtime/compile/library.h"
 #include "runtime/cpu/launches.h"
 #include "runtime/driver.h"
-#include "runtime/library.h"
+#include "runtime/profile/capture.h"
 
 namespace ferrule::detail {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "base/sizes.h"
 #include "base/thread_pool.h"
-#include "runtime/hazards.h"
+#include "runtime/queue/hazards.h"
 
 namespace ferrule::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "runtime/kernel.h"
+#include "runtime/compile/kernel.h"
 
 namespace ferrule::detail {
 

@@ -5,6 +5,7 @@
 
 #include "ferrule/cuda.h"
 #include "ferrule/device.h"
+#include "runtime/compile/library.h"
 #include "runtime/cuda/blas_api.h"
 #include "runtime/cuda/compiler.h"
 #include "runtime/cuda/device_facts.h"
@@ -12,8 +13,7 @@
 #include "runtime/cuda/driver_api.h"
 #include "runtime/cuda/fft_api.h"
 #include "runtime/driver.h"
-#include "runtime/library.h"
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::cuda {
 

@@ -1,6 +1,6 @@
 #include "runtime/cuda/blas_api.h"
 
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::cuda {
 

@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "runtime/compile/kernel.h"
 #include "runtime/cuda/driver_api.h"
-#include "runtime/kernel.h"
 
 namespace ferrule::detail::cuda {
 

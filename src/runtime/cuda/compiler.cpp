@@ -12,9 +12,9 @@
 
 #include "base/environment.h"
 #include "ferrule/error.h"
+#include "runtime/compile/disk_cache.h"
 #include "runtime/cuda/driver_api.h"
-#include "runtime/disk_cache.h"
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::cuda {
 

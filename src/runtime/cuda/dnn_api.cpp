@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "ferrule/error.h"
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::cuda {
 

@@ -7,7 +7,7 @@
 #include <atomic>
 
 #include "ferrule/error.h"
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::cuda {
 

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "ferrule/pipeline.h"
+#include "runtime/compile/kernel.h"
 #include "runtime/cuda/driver_api.h"
-#include "runtime/kernel.h"
 
 namespace ferrule::detail::cuda {
 

@@ -10,9 +10,9 @@
 #include <span>
 
 #include "base/recent_cache.h"
+#include "runtime/compile/kernel.h"
 #include "runtime/cuda/captured_stages.h"
 #include "runtime/cuda/driver_api.h"
-#include "runtime/kernel.h"
 
 namespace ferrule::detail::cuda {
 

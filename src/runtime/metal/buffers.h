@@ -9,7 +9,7 @@
 #include <mutex>
 #include <utility>
 
-#include "runtime/allocation.h"
+#include "runtime/memory/allocation.h"
 #include "runtime/metal/residency.h"
 
 namespace ferrule::detail::metal {

@@ -2,7 +2,7 @@
 #include <fmt/format.h>
 
 #include "ferrule/metal.h"
-#include "runtime/library.h"
+#include "runtime/compile/library.h"
 #include "runtime/metal/command_stream.h"
 #include "runtime/metal/gpu.h"
 

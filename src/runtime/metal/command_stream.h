@@ -13,9 +13,9 @@
 #include <span>
 #include <vector>
 
-#include "runtime/hazards.h"
 #include "runtime/metal/completion.h"
 #include "runtime/metal/residency.h"
+#include "runtime/queue/hazards.h"
 
 namespace ferrule::detail::metal {
 

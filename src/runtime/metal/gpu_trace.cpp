@@ -5,9 +5,9 @@
 #include <system_error>
 
 #include "ferrule/metal.h"
-#include "runtime/exit.h"
 #include "runtime/metal/gpu.h"
-#include "runtime/queue.h"
+#include "runtime/process/exit.h"
+#include "runtime/queue/queue.h"
 
 namespace ferrule::metal {
 

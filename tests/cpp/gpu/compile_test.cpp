@@ -8,7 +8,7 @@
 #include "gpu/nvrtc.h"
 #include "gpu/programs.h"
 #include "kernels/gpu/kernels.h"
-#include "runtime/library.h"
+#include "runtime/compile/library.h"
 
 namespace ferrule::detail::testing {
 namespace {

@@ -7,8 +7,8 @@
 #include "ferrule/error.h"
 #include "gpu/nvrtc.h"
 #include "gpu/scratch.h"
-#include "kernels/gpu/headers.h"
-#include "runtime/library.h"
+#include "kernels/gpu/codegen/headers.h"
+#include "runtime/compile/library.h"
 
 namespace ferrule::detail::testing {
 namespace {
@@ -55,9 +55,9 @@ TEST_CASE("gpu headers: each is inlined once, however it is reached") {
 TEST_CASE("gpu headers: each compiles alone, and a user's kernel can call them") {
   if (!has_nvrtc()) return;
   for (const EmbeddedHeader& header : embedded_gpu_headers()) {
-    const std::string name(header.path.substr(header.path.rfind('/')));
-    if (name != "/types.h" && !header.path.starts_with("metal/"))
-      CHECK(compile_error("#include \"ferrule/gpu" + name + "\"") == std::string());
+    const std::string name(header.name);
+    if (name != "types.h" && !header.path.starts_with("metal/"))
+      CHECK(compile_error("#include \"ferrule/gpu/" + name + "\"") == std::string());
   }
   CHECK(compile_error("#include \"ferrule/gpu/vector.h\"\n"
                       "using namespace ferrule::shader;\n"

@@ -3,8 +3,8 @@
 
 #include "gpu/nvrtc.h"
 #include "helpers.h"
+#include "runtime/compile/library.h"
 #include "runtime/cuda/compiler.h"
-#include "runtime/library.h"
 
 namespace ferrule::detail::testing {
 

@@ -1,4 +1,4 @@
-#include "runtime/disk_cache.h"
+#include "runtime/compile/disk_cache.h"
 
 #include <doctest/doctest.h>
 
@@ -9,7 +9,7 @@
 
 #include "ferrule/error.h"
 #include "gpu/scratch.h"
-#include "runtime/digest.h"
+#include "runtime/compile/digest.h"
 
 namespace ferrule::detail::testing {
 

@@ -4,7 +4,7 @@
 #include <doctest/doctest.h>
 
 #include "runtime/cuda/compiler.h"
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::testing {
 

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/gpu/fused_variant.h"
+#include "kernels/gpu/elementwise/fused_variant.h"
 
 namespace ferrule::detail::testing {
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "gpu/programs.h"
-#include "kernels/gpu/teams.h"
+#include "kernels/gpu/reduce/teams.h"
 
 namespace ferrule::detail::testing {
 

@@ -8,7 +8,7 @@
 #include <limits>
 
 #include "ferrule/scalar.h"
-#include "kernels/cpu/assembly/assembled_strip.h"
+#include "kernels/cpu/elementwise/assembly/assembled_strip.h"
 #include "kernels/harness.h"
 
 namespace ferrule::detail::testing {

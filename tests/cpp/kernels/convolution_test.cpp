@@ -1,7 +1,7 @@
 // The three passes of the CPU's convolutions, on small whole numbers, which are exact in any order.
 #include <doctest/doctest.h>
 
-#include "kernels/cpu/winograd.h"
+#include "kernels/cpu/conv/winograd.h"
 #include "kernels/harness.h"
 
 namespace ferrule::detail::testing {

@@ -10,8 +10,8 @@
 
 #include "base/convert.h"
 #include "base/environment.h"
-#include "kernels/cpu/processor.h"
 #include "kernels/cpu/support.h"
+#include "kernels/cpu/tuning.h"
 
 namespace ferrule::detail::testing {
 namespace {

@@ -1,11 +1,11 @@
-#include "kernels/cpu/running_sums.h"
+#include "kernels/cpu/reduce/running_sums.h"
 
 #include <doctest/doctest.h>
 
 #include <vector>
 
 #include "base/sizes.h"
-#include "kernels/cpu/copy.h"
+#include "kernels/cpu/copy/copy.h"
 #include "kernels/harness.h"
 
 namespace ferrule::detail::testing {

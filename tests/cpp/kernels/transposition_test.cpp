@@ -1,4 +1,4 @@
-#include "kernels/cpu/transposition.h"
+#include "kernels/cpu/copy/transposition.h"
 
 #include <doctest/doctest.h>
 

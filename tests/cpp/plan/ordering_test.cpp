@@ -1,5 +1,5 @@
 // The pure parts of planning: the order of steps, the arena, and layouts.
-#include "plan/ordering.h"
+#include "plan/schedule/order.h"
 
 #include <doctest/doctest.h>
 
@@ -8,7 +8,7 @@
 #include <random>
 
 #include "graph/layout.h"
-#include "plan/arena.h"
+#include "plan/schedule/arena.h"
 
 namespace ferrule::detail {
 namespace {

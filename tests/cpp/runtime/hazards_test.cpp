@@ -1,4 +1,4 @@
-#include "runtime/hazards.h"
+#include "runtime/queue/hazards.h"
 
 #include <doctest/doctest.h>
 

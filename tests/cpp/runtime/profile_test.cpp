@@ -3,7 +3,7 @@
 #include <set>
 
 #include "helpers.h"
-#include "runtime/kernel.h"
+#include "runtime/compile/kernel.h"
 
 namespace ferrule::testing {
 

@@ -9,7 +9,7 @@
 
 #include "base/sizes.h"
 #include "ferrule/error.h"
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::cuda {
 

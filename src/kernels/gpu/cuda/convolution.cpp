@@ -8,7 +8,7 @@
 #include "ferrule/error.h"
 #include "kernels/gpu/cuda/dnn_graph.h"
 #include "kernels/gpu/cuda/library_calls.h"
-#include "runtime/kernel.h"
+#include "runtime/compile/kernel.h"
 
 namespace ferrule::detail::cuda {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "ferrule/device.h"
 #include "runtime/cuda/dnn_api.h"
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::cuda {
 

@@ -2,10 +2,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "kernels/gpu/definition.h"
-#include "runtime/batches.h"
-#include "runtime/chains.h"
+#include "kernels/gpu/codegen/definition.h"
 #include "runtime/cuda/module_kernel.h"
+#include "runtime/queue/batches.h"
+#include "runtime/queue/chains.h"
 
 namespace ferrule::detail {
 

@@ -4,9 +4,9 @@
 #include "base/environment.h"
 #include "ferrule/error.h"
 #include "kernels/gpu/cuda/library_calls.h"
+#include "runtime/compile/kernel.h"
 #include "runtime/cuda/fft_api.h"
-#include "runtime/kernel.h"
-#include "runtime/shared_library.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::cuda {
 namespace {

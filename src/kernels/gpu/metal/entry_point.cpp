@@ -1,7 +1,7 @@
 // The Metal entry point of a portable kernel.
 #include <fmt/format.h>
 
-#include "kernels/gpu/definition.h"
+#include "kernels/gpu/codegen/definition.h"
 
 namespace ferrule::detail {
 

@@ -1,0 +1,239 @@
+// `a[...]`, iteration, and the functions that index. See Note [Slots].
+#include <vector>
+
+#include "array/from_python.h"
+#include "bindings.h"
+#include "ferrule/error.h"
+#include "ferrule/eval.h"
+#include "ferrule/ops/indexing.h"
+
+namespace ferrule::python {
+namespace {
+
+using Indices = SmallVector<Index, 6>;
+
+/// An int or a NumPy integer. One too large for 64 bits is clamped, and so is still out of range.
+std::optional<std::int64_t> read_integer(PyObject* object) {
+  if (!PyLong_Check(object) && PyIndex_Check(object) == 0) return std::nullopt;
+  const Py_ssize_t value = PyNumber_AsSsize_t(object, nullptr);
+  if (value != -1 || PyErr_Occurred() == nullptr) return value;
+  if (PyErr_ExceptionMatches(PyExc_TypeError) == 0) throw nb::python_error();
+  PyErr_Clear();  // Every NumPy array has `__index__`, which most refuse.
+  return std::nullopt;
+}
+
+std::optional<std::int64_t> read_bound(PyObject* bound) {
+  if (bound == Py_None) return std::nullopt;
+  if (const auto value = read_integer(bound)) return value;
+  throw InvalidArgument("index: slice indices must be integers or None, not " +
+                        type_name_of(bound) + ".");
+}
+
+/// A flat list of integers stays one, so that they are checked against the axis.
+Index read_list(nb::handle list) {
+  std::vector<std::int64_t> values;
+  for (const nb::handle item : nb::tuple(list)) {
+    const auto value = PyBool_Check(item.ptr()) ? std::nullopt : read_integer(item.ptr());
+    if (!value) return to_array(list);
+    values.push_back(*value);
+  }
+  return values;
+}
+
+Index read_index(PyObject* object) {
+  if (PySlice_Check(object)) {
+    const auto* slice = reinterpret_cast<PySliceObject*>(object);
+    return Slice{read_bound(slice->start), read_bound(slice->stop),
+                 read_bound(slice->step).value_or(1)};
+  }
+  if (object == Py_Ellipsis) return Ellipsis{};
+  if (object == Py_None) return NewAxis{};
+  if (!PyBool_Check(object)) {
+    if (const auto value = read_integer(object)) return *value;
+  }
+  if (const Array* array = as_array(object)) return *array;
+  if (PyList_Check(object)) return read_list(object);
+  if (PyObject_CheckBuffer(object) != 0) {
+    // As in MLX, a NumPy array may be a mask and nothing else.
+    Array mask = copy_of_buffer(object);
+    if (mask.dtype() == Dtype::Bool && mask.ndim() > 0) return mask;
+  }
+  throw InvalidArgument("Cannot index an array with a " + type_name_of(object) +
+                        ". Use integers, slices, None, ..., lists or ferrule arrays.");
+}
+
+Indices read_indices(PyObject* key) {
+  Indices indices;
+  if (!PyTuple_Check(key)) {
+    indices.push_back(read_index(key));
+    return indices;
+  }
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(key); ++i)
+    indices.push_back(read_index(PyTuple_GET_ITEM(key, i)));
+  return indices;
+}
+
+/// The op would wait for them with the GIL held.
+void evaluate_masks(const Indices& indices) {
+  for (const Index& index : indices) {
+    const Array* mask = std::get_if<Array>(&index);
+    if (mask == nullptr || mask->dtype() != Dtype::Bool) continue;
+    const ReleasedGil released;
+    eval(*mask);
+  }
+}
+
+PyObject* get_item(PyObject* self, PyObject* key) {
+  return guarded([&] {
+    const Indices indices = read_indices(key);
+    evaluate_masks(indices);
+    return new_array_object(get_items(array_in(self), {indices.data(), indices.size()}));
+  });
+}
+
+void assign(Array& a, nb::handle key, const ArrayOrScalar& value) {
+  const Indices indices = read_indices(key.ptr());
+  if (indices.size() > 1 || (value.array() != nullptr && value.array()->size() != 1))
+    evaluate_masks(indices);
+  a = set_items(a, {indices.data(), indices.size()}, value);
+}
+
+int set_item(PyObject* self, PyObject* key, PyObject* value) {
+  return guarded<-1>([&] {
+    if (value == nullptr) throw nb::type_error("The elements of an array cannot be deleted.");
+    Array& a = array_in(self);
+    if (is_list_or_tuple(value)) {
+      assign(a, key, to_array(value, a.dtype()));
+    } else {
+      assign(a, key, Operand(value, self));
+    }
+    return 0;
+  });
+}
+
+std::int64_t length_of(const Array& a) {
+  if (a.ndim() == 0) throw nb::type_error("A 0-dimensional array has no length and no items.");
+  return a.shape().front();
+}
+
+struct ArrayIterator {
+  Array array;
+  std::int64_t length;
+  std::int64_t next = 0;
+};
+
+struct ArrayAt {
+  Array array;
+  std::optional<Indices> indices;
+};
+
+void def_update(nb::class_<ArrayAt>& type, const char* name, Update update, const char* doc) {
+  type.def(
+      name,
+      [update](const ArrayAt& at, OperandArgument value) {
+        if (!at.indices)
+          throw InvalidArgument("at: an index must come first, as in a.at[0].add(1).");
+        const Operand operand(value.object, nb::cast(at.array));
+        return update_items(at.array, {at.indices->data(), at.indices->size()}, update, operand);
+      },
+      "value"_a, doc);
+}
+
+void bind_updates(nb::module_& m) {
+  nb::class_<ArrayAt> type(
+      m, "ArrayAt",
+      "Chosen elements, whose updates give a new array. Every repeat of an index counts.");
+  type.def(
+      "__getitem__",
+      [](const ArrayAt& at, nb::handle key) {
+        Indices indices = read_indices(key.ptr());
+        evaluate_masks(indices);
+        return ArrayAt{at.array, std::move(indices)};
+      },
+      "indices"_a.none());
+  def_update(type, "add", Update::Add, "With the value added to them.");
+  def_update(type, "subtract", Update::Subtract, "With the value taken from them.");
+  def_update(type, "multiply", Update::Multiply, "With them multiplied by the value.");
+  def_update(type, "divide", Update::Divide, "With them divided by the value.");
+  def_update(type, "maximum", Update::Maximum, "With them raised to the value.");
+  def_update(type, "minimum", Update::Minimum, "With them lowered to the value.");
+  def_property(
+      "at",
+      [](const Array& a) {
+        return ArrayAt{a, std::nullopt};
+      },
+      "`a.at[i].add(v)` is a new array, in which every repeat of an index has counted.");
+}
+
+void bind_protocols(nb::module_& m) {
+  nb::class_<ArrayIterator>(m, "ArrayIterator", "Goes along the first axis of an array.")
+      .def("__iter__", [](nb::handle_t<ArrayIterator> self) { return self; })
+      .def("__next__", [](ArrayIterator& self) {
+        if (self.next == self.length) throw nb::stop_iteration();
+        return get_items(self.array, {self.next++});
+      });
+  def_method("__iter__", [](const Array& a) { return ArrayIterator{a, length_of(a)}; });
+  def_method("__len__", &length_of);
+  def_method(
+      "__getitem__",
+      [](const Array& a, nb::handle key) {
+        return nb::cast<Array>(from_slot(get_item(nb::cast(a).ptr(), key.ptr())));
+      },
+      "key"_a.none());
+  def_method(
+      "__setitem__",
+      [](Array& a, nb::handle key, nb::handle value) {
+        const nb::object handle = nb::cast(a);
+        if (set_item(handle.ptr(), key.ptr(), value.ptr()) != 0) throw nb::python_error();
+        a = array_in(handle.ptr());
+      },
+      "key"_a.none(), "value"_a);
+  array_type->tp_as_mapping->mp_subscript = get_item;
+  array_type->tp_as_mapping->mp_ass_subscript = set_item;
+}
+
+}  // namespace
+
+void bind_subscripts(nb::module_& m) {
+  bind_protocols(m);
+  bind_updates(m);
+  m.def(
+      "take",
+      [](const Array& a, nb::handle indices, std::optional<int> axis, StreamArgument s) {
+        if (const Array* array = as_array(indices)) return take(a, *array, axis, s);
+        return take(a, to_integer(indices), axis, s);
+      },
+      "a"_a, "indices"_a, "axis"_a = nb::none(), nb::kw_only(), stream_keyword(),
+      "Picks elements along an axis, or from the flat array, by an integer or an array of them.\n\n"
+      "The axes of `indices` take the place of `axis`. Indices out of range in an array are "
+      "clamped.");
+  m.def(
+      "take_along_axis",
+      [](const Array& a, const Array& indices, std::optional<int> axis, StreamArgument s) {
+        return take_along_axis(a, indices, axis, s);
+      },
+      "a"_a, "indices"_a, "axis"_a.none() = -1, nb::kw_only(), stream_keyword(),
+      "Picks along `axis` with separate indices for each place on the other axes, which "
+      "broadcast.");
+  m.def(
+      "put_along_axis",
+      [](const Array& a, const Array& indices, OperandArgument values, std::optional<int> axis,
+         StreamArgument s) { return put_along_axis(a, indices, Operand(values.object), axis, s); },
+      "a"_a, "indices"_a, "values"_a, "axis"_a = nb::none(), nb::kw_only(), stream_keyword(),
+      "A new array with `values` at the places that `take_along_axis` reads.");
+  m.def(
+      "slice",
+      [](const Array& a, const Array& starts, AxesArgument axes, ShapeArgument sizes,
+         StreamArgument s) { return slice(a, starts, axes.axes(), sizes, s); },
+      "a"_a, "start_indices"_a, "axes"_a, "slice_size"_a, nb::kw_only(), stream_keyword(),
+      "The block of shape `slice_size` whose starts on `axes` are in an array, and are 0 "
+      "elsewhere.");
+  m.def(
+      "slice_update",
+      [](const Array& a, const Array& update, const Array& starts, AxesArgument axes,
+         StreamArgument s) { return slice_update(a, update, starts, axes.axes(), s); },
+      "a"_a, "update"_a, "start_indices"_a, "axes"_a, nb::kw_only(), stream_keyword(),
+      "A new array with `update` written over the block that `slice` reads.");
+}
+
+}  // namespace ferrule::python

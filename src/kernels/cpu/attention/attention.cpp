@@ -1,0 +1,126 @@
+// Recording attention, and spreading it over the pool.
+#include "kernels/cpu/attention/attention.h"
+
+#include <algorithm>
+
+#include "base/thread_pool.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/simd/row_fetcher.h"
+#include "kernels/cpu/support.h"
+
+namespace ferrule::detail::cpu {
+namespace {
+
+/// The least that pays for handing a task to another thread, in features of keys and values.
+constexpr std::int64_t task_features = 8 * 1024;
+
+std::int64_t groups_per_task(const AttentionPlan& plan) {
+  const AttentionShape& shape = plan.shape;
+  return task_features / (shape.keys * (shape.key_size + shape.value_size));
+}
+
+void run_few_columns(const AttentionJob& job, float* scratch) {
+  const AttentionPlan& plan = job.plan;
+  const std::int64_t parts = plan.parts();
+  if (parts == 1) {
+    parallel_ranges(plan.groups(), groups_per_task(plan),
+                    [&](std::int64_t begin, std::int64_t end) {
+                      std::array<float, few_columns*(max_head_size + 16)> partials;
+                      for (std::int64_t group = begin; group < end; ++group) {
+                        attend_to_part(job, group, 0, partials.data());
+                        join_attended_parts(job, group, partials.data());
+                      }
+                    });
+    return;
+  }
+  const std::int64_t part_floats = plan.columns() * plan.partial_floats();
+  parallel_for(plan.groups() * parts, [&](std::int64_t task) {
+    attend_to_part(job, task / parts, task % parts, scratch + task * part_floats);
+  });
+  // The parts are in other cores' caches, and would otherwise come one at a time.
+  RowFetcher partials(scratch, 0, 1, plan.groups() * parts * part_floats);
+  while (!partials.is_done()) partials.fetch<1, 1>();
+  for (std::int64_t group = 0; group < plan.groups(); ++group) {
+    join_attended_parts(job, group, scratch + group * parts * part_floats);
+  }
+}
+
+/// The arguments are the plan, q, k, v, out, and then those that there are of the mask, the sinks,
+/// the cotangent and the scratch space.
+void run_attention(const Launch& launch) {
+  const auto& plan = launch.value<AttentionPlan>(0);
+  std::size_t next = 1;
+  const auto take = [&](bool is_there = true) {
+    return is_there ? launch.pointer<std::byte>(next++) : nullptr;
+  };
+  AttentionJob job{.plan = plan, .q = take(), .k = take(), .v = take(), .out = take()};
+  job.mask = take(plan.shape.has_mask_array());
+  job.sinks = reinterpret_cast<const float*>(take(plan.shape.has_sinks));
+  job.cotangent = take(plan.layout.cotangent.has_value());
+  if (plan.layout.cotangent) return differentiate_attention(job, launch.pointer<float>(next));
+  if (plan.columns() <= few_columns) {
+    return run_few_columns(job, launch.pointer<float>(launch.args.size() - 1));
+  }
+  // Last columns first: under a causal mask they are the longest tasks.
+  const std::int64_t blocks = ceil_div(plan.columns(), block_columns);
+  parallel_for(plan.groups() * blocks, [&](std::int64_t task) {
+    attend_in_lanes(job, task / blocks, (blocks - 1 - task % blocks) * block_columns);
+  });
+}
+
+}  // namespace
+
+Column locate_column(const AttentionPlan& plan, std::int64_t group, std::int64_t column) {
+  const AttentionShape& shape = plan.shape;
+  const std::int64_t item = group / shape.key_heads;
+  const std::int64_t head = group % shape.key_heads * plan.sharing() + column % plan.sharing();
+  const std::int64_t query = column / plan.sharing();
+  const std::int64_t causal_keys =
+      std::max<std::int64_t>(0, query + 1 + shape.keys - shape.queries);
+  const auto within = [&](const AttentionLayout::Steps& steps) {
+    return item * steps[0] + head * steps[1] + query * steps[2];
+  };
+  const AttentionLayout& layout = plan.layout;
+  const PackedGradients packed(shape);
+  return {
+      .q = within(layout.q),
+      .mask = within(layout.mask),
+      .out = layout.cotangent
+                 ? item * packed.size + query * packed.q.position_step + head * shape.key_size
+                 : ((item * shape.queries + query) * shape.query_heads + head) * shape.value_size,
+      .cotangent = layout.cotangent ? within(*layout.cotangent) : 0,
+      .head = head,
+      .keys = shape.mask == MaskKind::Causal ? causal_keys : shape.keys};
+}
+
+bool attention_fits(const AttentionShape& shape) {
+  return shape.key_size <= max_head_size && shape.value_size <= max_head_size;
+}
+
+void encode_attention(Encoder& encoder, const AttentionLaunch& launch) {
+  static const auto& pipelines = *new PipelinesByDtype("attention", run_attention);
+  static const auto& gradients = *new PipelinesByDtype("attention_gradient", run_attention);
+  const AttentionShape& shape = launch.shape;
+  AttentionPlan plan{shape, launch.scale, launch.layout, shape.keys};
+  const std::int64_t max_parts = plan.columns() <= few_columns ? 64 / plan.groups() : 1;
+  const std::int64_t parts = std::min(max_parts, shape.keys / 96);
+  if (parts > 1) plan.part_keys = round_up(ceil_div(shape.keys, parts), 16);
+  SmallVector<Arg, 9> args{Arg::value(plan), launch.q.read(), launch.k.read(), launch.v.read(),
+                           launch.out.write()};
+  if (shape.has_mask_array()) args.push_back(launch.mask.read());
+  if (shape.has_sinks) args.push_back(launch.sinks.read());
+  if (launch.layout.cotangent) {
+    const std::int64_t spaces = std::min<std::int64_t>(pool_size(), plan.groups());
+    args.push_back(launch.cotangent.read());
+    args.push_back(
+        encoder.scratch(product(spaces, GradientSpace(plan).floats, sizeof(float))).write());
+  } else if (max_parts > 1) {
+    // As much as for any number of keys, so that a decoder's steps all ask for the same.
+    const std::size_t bytes = product(64, plan.columns(), plan.partial_floats(), sizeof(float));
+    args.push_back(encoder.scratch(bytes).write());
+  }
+  encoder.commands().dispatch((launch.layout.cotangent ? gradients : pipelines)[shape.dtype], {},
+                              {}, {args.data(), args.size()}, launch.work());
+}
+
+}  // namespace ferrule::detail::cpu

@@ -1,0 +1,323 @@
+// The gradients of attention. As in attention_lanes.cpp each lane has a column, but a block of
+// columns keeps its weights for all keys, so that nothing is computed twice.
+//
+// Where there are fewer groups than threads, the threads go through a group's blocks together, each
+// with a part of the keys. A block for each would multiply the memory by their number.
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "kernels/cpu/attention/attention.h"
+#include "kernels/cpu/simd/targets.h"
+#include "kernels/cpu/support.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/attention/backward.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/attention/attention-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+/// So many keys' weights stay in the first cache.
+constexpr std::int64_t cached_keys = 96;
+
+/// One group's work. Its steps for different parts may run at once.
+template <typename T>
+class Group {
+ public:
+  Group(const AttentionJob& job, std::int64_t group, const GradientSpace& space, float* memory)
+      : job_(job), shape_(job.plan.shape), group_(group), space_(space), memory_(memory) {}
+
+  /// Clears the sums, and makes floats of the keys and values.
+  void begin(std::int64_t part) const {
+    const KeyRange own = share(shape_.keys, part);
+    std::fill_n(rows(space_.of_keys)[own.first], own.count * space_.of_keys.stride, 0.0F);
+    std::fill_n(rows(space_.of_values)[own.first], own.count * space_.of_values.stride, 0.0F);
+    if constexpr (!std::is_same_v<T, float>) {
+      as_floats(stored_keys().from(own.first), {own.count, shape_.key_size},
+                rows(space_.wide_keys)[own.first]);
+      as_floats(stored_values().from(own.first), {own.count, shape_.value_size},
+                rows(space_.wide_values)[own.first]);
+    }
+  }
+
+  /// Finishes the last block, and reads the one from column `first` on, if there is one.
+  void turn_to(std::int64_t first) {
+    if (first > 0) store_block(first - block_columns);
+    if (first >= job_.plan.columns()) return;
+    const Columns<T>& columns = block_.emplace(job_, group_, first);
+    columns.read(job_.q, &Column::q, shape_.key_size, job_.plan.scale, rows(space_.queries),
+                 rows(space_.turned_queries).data);
+    columns.read(job_.cotangent, &Column::cotangent, shape_.value_size, 1, rows(space_.cotangents),
+                 rows(space_.turned_cotangents).data);
+    columns.start(rows(space_.tops)[space_.parts], rows(space_.totals)[space_.parts]);
+  }
+
+  /// The weights, relative to the part's top score, and their gradients.
+  void weigh(std::int64_t part) const {
+    const Columns<T>& columns = block();
+    const KeyRange own = share(columns.keys(), part);
+    const Rows<float> weights = rows(space_.weights).from(own.first);
+    const Rows<float> gradients = rows(space_.of_weights).from(own.first);
+    columns.multiply_keys(keys().from(own.first), own, rows(space_.turned_queries).data,
+                          shape_.key_size, weights.data);
+    const std::int64_t unmasked = shape_.mask == MaskKind::Causal ? columns[0].keys : 0;
+    for (std::int64_t key = std::max<std::int64_t>(0, unmasked - own.first); key < own.count;
+         key += cached_keys)
+      columns.mask(weights[key], own.first + key, std::min(cached_keys, own.count - key));
+    columns.multiply_keys(values().from(own.first), own, rows(space_.turned_cotangents).data,
+                          shape_.value_size, gradients.data);
+
+    std::fill_n(rows(space_.tops)[part], block_columns, std::numeric_limits<float>::lowest());
+    std::fill_n(rows(space_.totals)[part], block_columns, 0.0F);
+    std::fill_n(rows(space_.pulls)[part], block_columns, 0.0F);
+    columns.for_each_panel(own, [&](Panel panel) HWY_ATTR {
+      for (std::int64_t c = panel.first; c < panel.first + panel.count; c += lanes<float>) {
+        Floats top = load(rows(space_.tops)[part] + c);
+        for (std::int64_t key = 0; key < panel.keys; ++key)
+          top = hn::Max(top, load(weights[key] + c));
+        Floats total = splat(0.0F);
+        Floats pull = splat(0.0F);
+        for (std::int64_t key = 0; key < panel.keys; ++key) {
+          const Floats weight = math::exp(hn::Sub(load(weights[key] + c), top));
+          store(weight, weights[key] + c);
+          total = hn::Add(total, weight);
+          pull = hn::MulAdd(weight, load(gradients[key] + c), pull);
+        }
+        store(top, rows(space_.tops)[part] + c);
+        store(total, rows(space_.totals)[part] + c);
+        store(pull, rows(space_.pulls)[part] + c);
+      }
+    });
+  }
+
+  /// Adds to the gradients of the part's keys and values, and leaves its term of the queries'.
+  void pull_back(std::int64_t part) const {
+    const Columns<T>& columns = block();
+    const KeyRange own = share(columns.keys(), part);
+    const Rows<float> weights = rows(space_.weights).from(own.first);
+    const Rows<float> gradients = rows(space_.of_weights).from(own.first);
+    columns.for_each_panel(own, [&](Panel panel) HWY_ATTR {
+      for (std::int64_t c = panel.first; c < panel.first + panel.count; c += lanes<float>) {
+        const auto [factor, mean] = normalizer(part, c);
+        for (std::int64_t key = 0; key < panel.keys; ++key) {
+          const Floats weight = hn::Mul(load(weights[key] + c), factor);
+          store(weight, weights[key] + c);
+          store(hn::Mul(weight, hn::Sub(load(gradients[key] + c), mean)), gradients[key] + c);
+        }
+      }
+    });
+    add_columns(own, weights, rows(space_.cotangents), shape_.value_size, rows(space_.of_values));
+    add_columns(own, gradients, rows(space_.queries), shape_.key_size, rows(space_.of_keys));
+    const Rows<float> term = rows(space_.of_queries).from(part * shape_.key_size);
+    std::fill(term[0], term[shape_.key_size], 0.0F);
+    for (std::int64_t key = 0; key < own.count; key += cached_keys)
+      columns.add_keys(keys().from(own.first + key),
+                       {own.first + key, std::min(cached_keys, own.count - key)}, gradients[key],
+                       shape_.key_size, term.data);
+  }
+
+  /// Stores the gradients of the keys and values.
+  void end(std::int64_t part) const {
+    const PackedGradients packed(shape_);
+    const KeyRange own = share(shape_.keys, part);
+    const std::int64_t head = group_ % shape_.key_heads;
+    T* const row = packed_row();
+    const auto put = [&](Rows<const float> sums, std::int64_t size, PackedGradients::Part where) {
+      for (std::int64_t key = own.first; key < own.first + own.count; ++key)
+        for (std::int64_t i = 0; i < size; i += lanes<float>)
+          store_up_to(load(sums[key] + i),
+                      row + where.first + head * size + key * where.position_step + i, size - i);
+    };
+    put(rows(space_.of_keys), shape_.key_size, packed.k);
+    put(rows(space_.of_values), shape_.value_size, packed.v);
+    if (shape_.has_sinks && head == 0 && part == 0)
+      std::fill(row + packed.sinks + shape_.query_heads * shape_.queries, row + packed.size,
+                static_cast<T>(0.0F));
+  }
+
+ private:
+  struct Normalizer {
+    Floats factor;  ///< From a part's weights to shares of all.
+    Floats mean;    ///< Of the weights' gradients.
+  };
+
+  /// For the columns from `c` on. The sinks count as one more part.
+  [[nodiscard]] Normalizer normalizer(std::int64_t part, std::int64_t c) const {
+    const Rows<const float> tops = rows(space_.tops).from(0, c);
+    Floats top = load(tops[0]);
+    for (std::int64_t other = 1; other <= space_.parts; ++other)
+      top = hn::Max(top, load(tops[other]));
+    Floats total = splat(0.0F);
+    Floats pull = splat(0.0F);
+    for (std::int64_t other = 0; other <= space_.parts; ++other) {
+      const Floats scale = math::exp(hn::Sub(load(tops[other]), top));
+      total = hn::MulAdd(scale, load(rows(space_.totals)[other] + c), total);
+      if (other < space_.parts) pull = hn::MulAdd(scale, load(rows(space_.pulls)[other] + c), pull);
+    }
+    const Floats inverse =
+        hn::IfThenZeroElse(hn::Eq(total, splat(0.0F)), hn::Div(splat(1.0F), total));
+    return {hn::Mul(math::exp(hn::Sub(load(tops[part]), top)), inverse), hn::Mul(pull, inverse)};
+  }
+
+  /// Adds to each key's row of `sums` the features of the columns that see it, times their weights.
+  void add_columns(KeyRange own, Rows<const float> weights, Rows<const float> features,
+                   std::int64_t size, Rows<float> sums) const {
+    std::int64_t done = 0;
+    block().for_each_panel(own, [&](Panel panel) HWY_ATTR {
+      multiply({weights[done] + panel.first,
+                {block_columns, 1},
+                features.from(panel.first),
+                block().count() - panel.first,
+                sums.from(own.first + done),
+                true},
+               panel.keys - done, size);
+      done = panel.keys;
+    });
+  }
+
+  /// The gradients of the block's queries and sinks.
+  void store_block(std::int64_t first) const {
+    const Columns<T>& columns = block();
+    float* const sum = rows(space_.of_queries).data;
+    const std::int64_t floats = shape_.key_size * block_columns;
+    for (std::int64_t part = 1; part < space_.parts; ++part)
+      for (std::int64_t i = 0; i < floats; i += lanes<float>)
+        store(hn::Add(load(sum + i), load(sum + part * floats + i)), sum + i);
+    std::array<float, block_columns> each;
+    each.fill(1 / job_.plan.scale);
+    columns.write(sum, shape_.key_size, each.data(), rows(space_.queries).data);
+    if (!shape_.has_sinks) return;
+
+    for (std::int64_t c = 0; c < columns.count(); c += lanes<float>) {
+      const auto [factor, mean] = normalizer(space_.parts, c);
+      const Floats weight = hn::Mul(load(rows(space_.totals)[space_.parts] + c), factor);
+      store(hn::Neg(hn::Mul(weight, mean)), each.data() + c);
+    }
+    T* const of_sinks = packed_row() + PackedGradients(shape_).sinks;
+    for (std::int64_t c = 0; c < columns.count(); ++c)
+      of_sinks[columns[c].head * shape_.queries + (first + c) / job_.plan.sharing()] =
+          static_cast<T>(each[c]);
+  }
+
+  [[nodiscard]] KeyRange share(std::int64_t count, std::int64_t part) const {
+    const std::int64_t first = count * part / space_.parts;
+    return {first, count * (part + 1) / space_.parts - first};
+  }
+  [[nodiscard]] Rows<float> rows(GradientSpace::Place place) const {
+    return {memory_ + place.offset, place.stride};
+  }
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `turn_to` comes before each use.
+  [[nodiscard]] const Columns<T>& block() const { return *block_; }
+  [[nodiscard]] T* packed_row() const {
+    return reinterpret_cast<T*>(job_.out) +
+           group_ / shape_.key_heads * PackedGradients(shape_).size;
+  }
+  [[nodiscard]] Rows<const T> stored_keys() const {
+    return rows_of_group<T>(job_, job_.k, job_.plan.layout.k, group_);
+  }
+  [[nodiscard]] Rows<const T> stored_values() const {
+    return rows_of_group<T>(job_, job_.v, job_.plan.layout.v, group_);
+  }
+  [[nodiscard]] Rows<const float> keys() const {
+    if constexpr (std::is_same_v<T, float>) return stored_keys();
+    return rows(space_.wide_keys);
+  }
+  [[nodiscard]] Rows<const float> values() const {
+    if constexpr (std::is_same_v<T, float>) return stored_values();
+    return rows(space_.wide_values);
+  }
+
+  const AttentionJob& job_;
+  const AttentionShape& shape_;
+  std::int64_t group_;
+  const GradientSpace& space_;
+  float* memory_;
+  std::optional<Columns<T>> block_;
+};
+
+/// `for_each(parts, step)` calls `step(group, part)` for each part of each group that it has.
+template <typename T, typename ForEach>
+void take_steps(const AttentionPlan& plan, std::int64_t parts, const ForEach& for_each) {
+  for_each(parts, [](Group<T>& group, std::int64_t part) { group.begin(part); });
+  for (std::int64_t first = 0;; first += block_columns) {
+    for_each(1, [&](Group<T>& group, std::int64_t /*part*/) { group.turn_to(first); });
+    if (first >= plan.columns()) break;
+    for_each(parts, [](Group<T>& group, std::int64_t part) { group.weigh(part); });
+    for_each(parts, [](Group<T>& group, std::int64_t part) { group.pull_back(part); });
+  }
+  for_each(parts, [](Group<T>& group, std::int64_t part) { group.end(part); });
+}
+
+template <typename T>
+void differentiate(const AttentionJob& job, float* scratch) {
+  const GradientSpace space(job.plan);
+  const std::int64_t count = job.plan.groups();
+  if (space.parts == 1) {
+    parallel_for(count, [&](std::int64_t task) {
+      Group<T> group(job, task, space,
+                     scratch + space.floats * (count <= pool_size() ? task : pool_slot()));
+      take_steps<T>(job.plan, 1, [&](std::int64_t /*parts*/, const auto& step) { step(group, 0); });
+    });
+    return;
+  }
+  std::vector<Group<T>> groups;
+  groups.reserve(count);
+  for (std::int64_t group = 0; group < count; ++group)
+    groups.emplace_back(job, group, space, scratch + space.floats * group);
+  take_steps<T>(job.plan, space.parts, [&](std::int64_t parts, const auto& step) {
+    parallel_for(count * parts,
+                 [&](std::int64_t task) { step(groups[task / parts], task % parts); });
+  });
+}
+
+}  // namespace
+
+void run_gradient(const AttentionJob& job, float* scratch) {
+  visit_float(job.plan.shape.dtype,
+              [&]<typename T>(std::type_identity<T>) { differentiate<T>(job, scratch); });
+}
+
+}  // namespace ferrule::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ferrule::detail::cpu {
+
+HWY_EXPORT(run_gradient);
+
+GradientSpace::GradientSpace(const AttentionPlan& plan)
+    : parts(std::clamp<std::int64_t>(pool_size() / plan.groups(), 1,
+                                     ceil_div(plan.shape.keys, block_columns))) {
+  const AttentionShape& shape = plan.shape;
+  const auto take = [&](std::int64_t rows, std::int64_t stride) {
+    return Place{std::exchange(floats, floats + round_up(rows * stride, 16)), stride};
+  };
+  const std::int64_t key_row = round_up(shape.key_size, block_columns);
+  const std::int64_t value_row = round_up(shape.value_size, block_columns);
+  of_keys = take(shape.keys, key_row);
+  of_values = take(shape.keys, value_row);
+  weights = take(shape.keys, block_columns);
+  of_weights = take(shape.keys, block_columns);
+  wide_keys = take(is_half(shape.dtype) ? shape.keys : 0, shape.key_size);
+  wide_values = take(is_half(shape.dtype) ? shape.keys : 0, shape.value_size);
+  queries = take(block_columns, key_row);
+  cotangents = take(block_columns, value_row);
+  turned_queries = take(shape.key_size, block_columns);
+  turned_cotangents = take(shape.value_size, block_columns);
+  of_queries = take(parts * shape.key_size, block_columns);
+  tops = take(parts + 1, block_columns);
+  totals = take(parts + 1, block_columns);
+  pulls = take(parts, block_columns);
+}
+
+void differentiate_attention(const AttentionJob& job, float* scratch) {
+  HWY_DYNAMIC_DISPATCH(run_gradient)(job, scratch);
+}
+
+}  // namespace ferrule::detail::cpu
+#endif

@@ -1,0 +1,113 @@
+// Recording convolutions, and spreading them over the pool. Where each channel has its own filter,
+// the kernel goes tap by tap. Otherwise see winograd.h and Note [Patches].
+#include <algorithm>
+
+#include "base/thread_pool.h"
+#include "kernels/cpu/conv/depthwise.h"
+#include "kernels/cpu/conv/im2col.h"
+#include "kernels/cpu/conv/winograd.h"
+#include "kernels/cpu/copy/copy.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/support.h"
+
+namespace ferrule::detail::cpu {
+namespace {
+
+constexpr std::int64_t task_multiplies = 256 * 1024;
+
+/// The scratch has a patch for each thread, and then sums: for each task if they are only parts of
+/// the result, and otherwise for each thread.
+std::size_t scratch_bytes(const PatchPlan& plan) {
+  return product(pool_size(), plan.patch_bytes) +
+         product(plan.parts > 1 ? plan.tiles() * plan.parts : pool_size(), plan.sum_bytes);
+}
+
+PatchTask task_of(const Launch& launch, std::int64_t sums) {
+  const auto& plan = launch.value<PatchPlan>(4);
+  auto* const scratch = launch.pointer<std::byte>(3);
+  return {plan,
+          launch.pointer<std::byte>(0),
+          launch.pointer<std::byte>(1),
+          launch.pointer<std::byte>(2),
+          scratch + pool_slot() * plan.patch_bytes,
+          scratch + pool_size() * plan.patch_bytes + sums * plan.sum_bytes};
+}
+
+/// Calls `body(task)` for each of `count` tasks, which share the pass's work about equally.
+template <typename Body>
+void for_tasks(const ConvolutionShape& shape, std::int64_t count, const Body& body) {
+  const std::int64_t each = ceil_div(shape.pixels() * shape.filters, count) * shape.depth();
+  parallel_ranges(count, task_multiplies / each, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t task = begin; task < end; ++task) body(task);
+  });
+}
+
+void run_boxes(const Launch& launch) {
+  const auto& plan = launch.value<PatchPlan>(4);
+  if (suits_winograd(plan) &&
+      convolve_by_winograd(plan, launch.pointer<float>(0), launch.pointer<float>(1),
+                           launch.pointer<float>(2)))
+    return;
+  for_tasks(plan.shape,
+            plan.phases() * plan.column_blocks() * plan.shape.groups * plan.pixels.count(),
+            [&](std::int64_t task) { convolve_box(task_of(launch, pool_slot()), task); });
+}
+
+void run_weight_gradient(const Launch& launch) {
+  const auto& plan = launch.value<PatchPlan>(4);
+  const std::int64_t tiles = plan.tiles();
+  if (plan.parts == 1) {
+    return for_tasks(plan.shape, tiles, [&](std::int64_t tile) {
+      const PatchTask task = task_of(launch, pool_slot());
+      correlate_part(task, tile, 0);
+      for (std::int64_t box = 0; box < plan.tap_boxes_per_tile; ++box)
+        join_correlated_parts(task, tile, box);
+    });
+  }
+  for_tasks(plan.shape, tiles * plan.parts, [&](std::int64_t task) {
+    const std::int64_t tile = task % tiles;
+    correlate_part(task_of(launch, tile * plan.parts + task / tiles), tile, task / tiles);
+  });
+  parallel_for(tiles * plan.tap_boxes_per_tile, [&](std::int64_t task) {
+    const std::int64_t tile = task / plan.tap_boxes_per_tile;
+    join_correlated_parts(task_of(launch, tile * plan.parts), tile, task % plan.tap_boxes_per_tile);
+  });
+}
+
+void run_depthwise(const Launch& launch) {
+  const auto& shape = launch.value<ConvolutionShape>(4);
+  const std::int64_t taps = shape.depth();
+  auto* const by_tap = launch.pointer<std::byte>(3);
+  copy_tile(by_tap, {shape.channels, 1}, launch.pointer<std::byte>(1), {1, taps},
+            {taps, shape.channels}, size_of(shape.dtype));
+  parallel_ranges(shape.pixels(), task_multiplies / (taps * round_up(shape.channels, 16)),
+                  [&](std::int64_t begin, std::int64_t end) {
+                    convolve_depthwise(shape, launch.pointer<std::byte>(0), by_tap,
+                                       launch.pointer<std::byte>(2), begin, end);
+                  });
+}
+
+}  // namespace
+
+void encode_convolution(Encoder& encoder, const ConvolutionLaunch& launch) {
+  static const auto& by_pass =
+      *new std::array{PipelinesByDtype("convolution", run_boxes),
+                      PipelinesByDtype("convolution_input_gradient", run_boxes),
+                      PipelinesByDtype("convolution_weight_gradient", run_weight_gradient)};
+  static const auto& depthwise = *new PipelinesByDtype("convolution_depthwise", run_depthwise);
+  const ConvolutionShape& shape = launch.shape;
+  const auto dispatch = [&](const PipelinesByDtype& pipelines, std::size_t bytes, Arg sizes) {
+    encoder.commands().dispatch(pipelines[shape.dtype], {}, {},
+                                {launch.input.read(), launch.weights.read(), launch.out.write(),
+                                 encoder.scratch(bytes).write(), sizes},
+                                launch.work());
+  };
+  if (shape.is_depthwise()) {
+    return dispatch(depthwise, product(shape.depth(), shape.filters, size_of(shape.dtype)),
+                    Arg::value(shape));
+  }
+  const PatchPlan plan(shape);
+  dispatch(by_pass[static_cast<std::size_t>(shape.pass)], scratch_bytes(plan), Arg::value(plan));
+}
+
+}  // namespace ferrule::detail::cpu

@@ -1,0 +1,191 @@
+#include "kernels/cpu/elementwise/assembly/assembled_strip.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <new>
+
+#include "base/environment.h"
+#include "base/sizes.h"
+#include "kernels/cpu/simd/row_fetcher.h"
+
+namespace ferrule::detail::cpu {
+namespace {
+
+// A variant's key has a bit for each port, which is set if it is uniform or streamed. After those
+// comes the size of each fetched array's elements.
+constexpr int bits_for_size = 4;
+static_assert(AssembledStrip::most_ports + AssembledStrip::most_fetched * bits_for_size <= 64);
+
+constexpr std::size_t most_bytes_in_turn = std::size_t{vectors_in_turn} * line_bytes;
+
+std::atomic<bool>& is_assembling() {
+  static std::atomic<bool> on{environment_flag("FERRULE_ASSEMBLE", true)};
+  return on;
+}
+
+std::atomic<std::uint64_t> loop_count{0};
+
+}  // namespace
+
+/// Its pages are never both writable and executable.
+class AssembledStrip::Variant {
+ public:
+  Variant(std::uint64_t key, std::span<const std::uint8_t> code)
+      : key_(key),
+        size_bytes_(code.size()),
+        pages_(::mmap(nullptr, size_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1,
+                      0)) {
+    if (pages_ == MAP_FAILED) return;
+    std::memcpy(pages_, code.data(), size_bytes_);
+    if (::mprotect(pages_, size_bytes_, PROT_READ | PROT_EXEC) == 0)
+      loop_ = reinterpret_cast<AssembledLoop>(pages_);
+  }
+  Variant(const Variant&) = delete;
+  Variant& operator=(const Variant&) = delete;
+  ~Variant() {
+    if (pages_ != MAP_FAILED) ::munmap(pages_, size_bytes_);
+  }
+
+  [[nodiscard]] std::uint64_t key() const { return key_; }
+  /// Null if the system refused.
+  [[nodiscard]] AssembledLoop loop() const { return loop_; }
+
+ private:
+  std::uint64_t key_;
+  std::size_t size_bytes_;
+  void* pages_;
+  AssembledLoop loop_ = nullptr;
+};
+
+bool set_assembling(bool on) { return is_assembling().exchange(on); }
+std::uint64_t assembled_loop_count() { return loop_count; }
+
+std::unique_ptr<AssembledStrip> AssembledStrip::of(std::span<const Step> strip) {
+  const int lanes = vector_lanes();
+  if (!is_assembling() || !has_assembler || lanes < 8 || !std::ranges::all_of(strip, has_formula))
+    return nullptr;
+  Ports ports = ports_of(strip);
+  if (ports.all.size() > most_ports) return nullptr;
+  return std::make_unique<AssembledStrip>(strip, std::move(ports), lanes);
+}
+
+AssembledStrip::AssembledStrip(std::span<const Step> strip, Ports ports, int lanes)
+    : steps_(strip), ports_(std::move(ports)), lanes_(lanes) {}
+
+AssembledStrip::~AssembledStrip() {
+  for (const std::atomic<const Variant*>& variant : variants_) delete variant.load();
+}
+
+LoopRecipe AssembledStrip::recipe_for(std::uint64_t key) const {
+  const std::uint64_t uniform = key % (std::uint64_t{1} << ports_.input_count);
+  LoopRecipe recipe{.formula = formula_of(steps_, ports_, uniform, lanes_ == 16),
+                    .ports = ports_.all,
+                    .uniform = uniform,
+                    .streamed = key % (std::uint64_t{1} << most_ports) - uniform,
+                    .fetched_sizes = {},
+                    .fetched_sixteenths = steps_.front().fetch_to - steps_.front().fetch_from,
+                    .lanes = lanes_};
+  for (key >>= most_ports; key != 0; key >>= bits_for_size)
+    recipe.fetched_sizes.push_back(static_cast<int>(key % (1U << bits_for_size)));
+  return recipe;
+}
+
+// It takes no lock, which a fork could leave held. Threads that come at once may all assemble.
+AssembledLoop AssembledStrip::loop_for(std::uint64_t key) const {
+  std::unique_ptr<const Variant> made;
+  for (std::atomic<const Variant*>& place : variants_) {
+    const Variant* variant = place.load(std::memory_order_acquire);
+    if constexpr (has_assembler) {
+      if (variant == nullptr) {
+        try {
+          if (!made) made = std::make_unique<const Variant>(key, assemble(recipe_for(key)));
+        } catch (const std::bad_alloc&) {
+          return nullptr;
+        }
+        if (place.compare_exchange_strong(variant, made.get())) {
+          variant = made.release();
+          loop_count += variant->loop() != nullptr ? 1 : 0;
+        }
+      }
+    }
+    if (variant != nullptr && variant->key() == key) return variant->loop();
+  }
+  return nullptr;
+}
+
+/// Gives the element at which the streamed outputs reach a cache line. It takes out of `streamed`
+/// those that disagree, and those of which a turn fills no line.
+std::int64_t AssembledStrip::align_streams(Binding& binding) const {
+  std::int64_t first = -1;
+  for (std::uint64_t rest = binding.streamed; rest != 0; rest &= rest - 1) {
+    const int port = std::countr_zero(rest);
+    const auto size = static_cast<std::int64_t>(size_of(ports_.all[port].dtype));
+    const std::int64_t lead_bytes = bytes_to_boundary(binding.addresses[port], line_bytes);
+    const std::int64_t own = first < 0 ? lead_bytes / size : first;
+    if (size > 1 && own * size % line_bytes == lead_bytes) {
+      first = own;
+    } else {
+      binding.streamed ^= std::uint64_t{1} << port;
+    }
+  }
+  return std::max<std::int64_t>(first, 0);
+}
+
+/// The tail of a streamed output is stored plainly, and later stores would queue behind its miss.
+void AssembledStrip::fetch_tails(const Binding& binding, std::int64_t begin,
+                                 std::int64_t end) const {
+  for (std::uint64_t rest = binding.streamed; rest != 0; rest &= rest - 1) {
+    const int port = std::countr_zero(rest);
+    const auto size = static_cast<std::int64_t>(size_of(ports_.all[port].dtype));
+    RowFetcher tail(binding.addresses[port] + begin * size, 0, 1, (end - begin) * size);
+    while (!tail.is_done()) tail.fetch<2, 1>();
+  }
+}
+
+/// Runs the turn that starts at `first`, and keeps the results from `begin` to `end`. The other
+/// lanes may read what has been overwritten.
+void AssembledStrip::run_edge(AssembledLoop loop, const Binding& binding, std::int64_t first,
+                              std::int64_t begin, std::int64_t end) const {
+  alignas(line_bytes) std::byte results[most_ports][most_bytes_in_turn];
+  std::array<std::byte*, most_ports> addresses;
+  const auto count = static_cast<int>(ports_.all.size());
+  for (int port = 0; port < count; ++port) {
+    const std::int64_t element = (binding.uniform >> port & 1) != 0 ? 0 : first;
+    addresses[port] = port < ports_.input_count
+                          ? binding.addresses[port] + element * size_of(ports_.all[port].dtype)
+                          : results[port];
+  }
+  loop(addresses.data(), 0, turn());
+  for (int port = ports_.input_count; port < count; ++port) {
+    const std::size_t size = size_of(ports_.all[port].dtype);
+    std::memcpy(binding.addresses[port] + begin * size, results[port] + (begin - first) * size,
+                (end - begin) * size);
+  }
+}
+
+bool AssembledStrip::run(Binding& binding, std::int64_t count, const Lookahead& lookahead) const {
+  const std::int64_t begin = align_streams(binding);
+  const std::int64_t end = begin + ((count - begin) & -turn());
+  const Step& first = steps_.front();
+  std::uint64_t key = binding.uniform | binding.streamed;
+  if (first.fetch_from != first.fetch_to) {
+    for (int i = 0; i < std::min(lookahead.operand_count(), most_fetched); ++i) {
+      const Lookahead::Tile tile = lookahead.tile(i);
+      binding.addresses[ports_.all.size() + i] = tile.address_of(count * first.fetch_from / 16);
+      key |= tile.element_bytes << (most_ports + i * bits_for_size);
+    }
+  }
+  const AssembledLoop middle = loop_for(key);
+  const AssembledLoop edge = end - begin == count ? middle : loop_for(binding.uniform);
+  if (middle == nullptr || edge == nullptr) return false;
+  if (end < count) fetch_tails(binding, end, count);
+  if (begin > 0) run_edge(edge, binding, 0, 0, begin);
+  if (end > begin) middle(binding.addresses.data(), begin, end);
+  if (end < count) run_edge(edge, binding, count - turn(), end, count);
+  return true;
+}
+
+}  // namespace ferrule::detail::cpu

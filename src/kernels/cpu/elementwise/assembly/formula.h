@@ -1,0 +1,80 @@
+// A strip as instructions on vectors of 32-bit lanes. See Note [Assembled strips].
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/cpu/elementwise/schedule.h"
+
+namespace ferrule::detail::cpu {
+
+/// A *mask* has all bits or none in each lane.
+enum class Operation : std::uint8_t {
+  Constant,  ///< The immediate's bits.
+  Load,      ///< From the port that the immediate names. It extends with zeros, or widens float16.
+  Store,     ///< The reverse, for values that fit.
+  Add,
+  Subtract,
+  Multiply,
+  Divide,
+  Sqrt,
+  Min,  ///< The second operand, if either is NaN.
+  Max,
+  MulAdd,
+  NegMulAdd,
+  Scale,  ///< By a power of two. Only with AVX-512.
+  RoundToFloat16,
+  And,
+  AndNot,  ///< The first operand is the negated one.
+  Or,
+  Xor,
+  AddWords,
+  SubtractWords,
+  MultiplyWords,
+  MinWords,  ///< From here on, words are signed.
+  MaxWords,
+  EqualWords,  ///< To a mask.
+  GreaterWords,
+  WordsToFloats,
+  ShiftLeft,  ///< By the immediate.
+  ShiftRight,
+  ShiftRightSigned,
+  Compare,  ///< To a mask, by the Relation in the immediate.
+  Choose,   ///< (mask, if set, if not).
+  Spill,    ///< To the slot that the immediate names. These two come from `allocate_registers`.
+  Reload,
+};
+
+/// With x86's numbers.
+enum class Relation : std::uint8_t { Equal, Less, LessEqual, Unordered, NotEqual };
+
+struct Term {
+  Operation operation;
+  std::array<int, 3> args{-1, -1, -1};  ///< Earlier terms.
+  std::uint32_t immediate = 0;
+};
+
+/// A value that a strip takes in or gives out.
+struct Port {
+  std::int16_t index;  ///< For an input its register, and for an output its step in the strip.
+  Dtype dtype;
+};
+
+struct Ports {
+  std::vector<Port> all;  ///< The inputs come first.
+  int input_count = 0;
+};
+
+/// Whether `formula_of` takes the step.
+bool has_formula(const Step& step);
+
+Ports ports_of(std::span<const Step> strip);
+
+/// It gives the same bits as the steps' loops, but for which NaN. `uniform` has a bit for each
+/// port.
+std::vector<Term> formula_of(std::span<const Step> strip, const Ports& ports, std::uint64_t uniform,
+                             bool can_scale);
+
+}  // namespace ferrule::detail::cpu

@@ -1,0 +1,134 @@
+// A fused program as the interpreter runs it: steps over registers, in sections.
+//
+// Note [Tiles and registers]
+// The domain is cut into *tiles*, small matrices along two of its axes. An Element value is a dense
+// tile and a Row value a vector, and each step makes one value with one call of a loop. A value
+// lies in its *register*, a block of the thread's workspace, unless it can stay in an operand's own
+// memory. A *uniform* value is the same all over the tile, and only one granule of it exists.
+//
+// The Element Maps between two Folds are a *strip*, and run together, a piece of the tile at a
+// time: see strip.h. A value that only its strip reads is *local*, and has a register for one
+// piece.
+//
+// If a tile holds whole rows, the program runs straight through, and nothing is computed twice.
+// Longer rows are *streamed*: each pass goes over all their tiles and recomputes what it needs.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "kernels/cpu/elementwise/accumulator.h"
+#include "kernels/cpu/elementwise/loops.h"
+#include "kernels/program.h"
+
+namespace ferrule::detail::cpu {
+
+enum class Action : std::uint8_t {
+  Scalar,
+  Load,
+  Index,
+  Map,
+  Spread,  ///< A Row value at every element of its rows.
+  Fold,
+  Store,
+};
+
+/// A streamed Fold has this many Row registers in a row: see Interpreter::accumulate.
+inline constexpr int fold_registers = 4;
+inline constexpr int max_registers = 8 * max_program_instructions;
+
+/// What a Map's loop does.
+struct Meaning {
+  MapOp op = MapOp::Cast;
+  Dtype operand = Dtype::Float32;  ///< The last.
+  Dtype result = Dtype::Float32;
+  Dtype precision = Dtype::Float32;  ///< What a cast rounds to.
+  /// It rounds the result of arithmetic on 16-bit floats, where a NaN is one of those already.
+  bool has_short_nans = false;
+};
+
+class AssembledStrip;
+
+struct Step {
+  Action action = Action::Map;
+  Level level = Level::Element;
+  std::uint8_t arity = 0;
+  std::uint8_t size = 0;  ///< Of one element of the result, in bytes.
+  std::array<std::uint8_t, 3> arg_sizes{};
+  std::int16_t result = -1;  ///< A register, as the arguments are.
+  std::array<std::int16_t, 3> args{-1, -1, -1};
+  std::int16_t slot = -1;
+  /// The operand that the result is stored to, if any. A Map may write it there straight away,
+  /// unless that would overwrite one of `unread`, the operands whose loads are still needed.
+  std::int16_t destination = -1;
+  std::uint32_t unread = 0;
+  MapLoop loop = nullptr;  ///< For a Fold, the op on two partial results.
+  FoldLoop fold = nullptr;
+  /// For a Fold of the squares of its argument, the product. `fold` then squares by itself.
+  MapLoop square = nullptr;
+  /// For a Fold of a Load, which can then stay where it is.
+  ColumnFoldLoop fold_columns = nullptr;
+  /// What `loop` does, for the accumulator. A cast is its load, or its store.
+  std::optional<Order> order = {};
+  Meaning meaning = {};
+  /// For the first step of a strip, if it can be.
+  const AssembledStrip* assembled = nullptr;
+  bool is_in_strip = false;
+  bool feeds_a_map = false;
+  bool feeds_only_next = false;  ///< No other step reads it.
+  /// After its strip, nothing but the store to `destination` reads it.
+  bool ends_with_strip = false;
+  /// The sixteenths of the next tile that the strip which starts here fetches. See lookahead.h.
+  std::uint8_t fetch_from = 0;
+  std::uint8_t fetch_to = 0;
+
+  [[nodiscard]] bool is_local() const { return ends_with_strip && destination < 0; }
+};
+
+using Section = std::vector<Step>;
+
+struct Schedule {
+  Section constants;  ///< Runs once.
+  /// One section for whole rows. For streamed rows, Row sections with a pass between each two.
+  std::vector<Section> sections;
+  /// Registers are numbered in this order. The last Element register is for temporaries.
+  int constant_registers = 0;
+  int row_registers = 0;
+  int element_registers = 0;
+  /// These count down from `max_registers - 1`.
+  int local_registers = 0;
+};
+
+struct OperandUse {
+  Opcode opcode = Opcode::Load;
+  Level level = Level::Element;
+  std::uint8_t size = 0;
+};
+
+struct CompiledProgram {
+  explicit CompiledProgram(const Program& program);
+  CompiledProgram(const CompiledProgram&) = delete;
+  CompiledProgram& operator=(const CompiledProgram&) = delete;
+  ~CompiledProgram();
+
+  CommandLoop commands = command_loop();
+  int most_fetched = most_fetched_operands();
+  Schedule whole;
+  Schedule streamed;  ///< Empty for a program without rows.
+  std::vector<std::unique_ptr<AssembledStrip>> assembled_strips;
+  std::vector<OperandUse> operands;
+  std::uint32_t outputs = 0;  ///< A bit for each operand that is stored to.
+  int scalar_count = 0;
+  int fold_count = 0;
+  int passes = 1;
+  bool only_copies = false;           ///< One operand to another, bit for bit.
+  bool only_folds_loads = false;      ///< And has a `fold_columns` for each.
+  std::size_t widest_bytes = 1;       ///< The largest element in any register.
+  std::int64_t ops_per_element = 0;   ///< For the profile.
+  std::int64_t cost_per_element = 0;  ///< In additions, roughly.
+};
+
+}  // namespace ferrule::detail::cpu

@@ -1,0 +1,360 @@
+#include "kernels/cpu/elementwise/tiling.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/system.h"
+#include "kernels/cpu/copy/transposition.h"
+#include "kernels/cpu/elementwise/assembly/assembler.h"
+#include "kernels/cpu/support.h"
+
+namespace ferrule::detail::cpu {
+namespace {
+
+// Measured on Zen 5, whose first-level cache has 48 KiB.
+/// What a tile's registers should take together, to leave room for the operands that pass by.
+constexpr std::int64_t register_budget_bytes = 16 * kibibyte;
+/// With fewer elements, going from tile to tile takes longer than the work does.
+constexpr std::int64_t smallest_tile = 192;
+/// The size of a tile that is only read where it lies.
+constexpr std::int64_t most_in_place = 16 * 1024;
+/// The same for whole rows, if it needs no register. Memory stands idle between two tiles.
+constexpr std::int64_t most_without_registers = 64 * 1024;
+constexpr std::int64_t large_copy = 1024 * 1024;
+/// The least that a large transposition has.
+constexpr std::int64_t fewest_transposed_rows = 256;
+/// The least work, in additions, that pays for handing a task to another thread.
+constexpr std::int64_t task_cost = 96 * 1024;
+/// How many tasks a reduction with few results is cut into, at the most.
+constexpr std::int64_t split_tasks = 32;
+
+class Tiler {
+ public:
+  Tiler(const CompiledProgram& program, const FusedLaunch& launch)
+      : program_(program), launch_(launch), shape_(launch.shape) {
+    tiling_.rank = static_cast<int>(shape_.size());
+    tiling_.kept_rank = tiling_.rank - launch.reduced_rank;
+  }
+
+  Tiling run() && {
+    tiling_.column_axis = densest_axis(0, tiling_.rank);
+    long_row_ = shortest_lone_row();
+    if (launch_.reduced_rank == 0) {
+      tile_map();
+    } else if (tiling_.reduces_columns()) {
+      tile_along_rows();
+    } else {
+      tile_across_rows();
+    }
+    if (element_count(shape_) >= 4 * piece) choose_streamed_outputs();
+    if (program_.only_copies) tile_large_transposition();
+    const TileSize tile = tiling_.tile;
+    const std::int64_t row_values = tiling_.reduces_columns() ? tile.rows : tile.columns;
+    tiling_.row_bytes = register_bytes(row_values);
+    tiling_.element_bytes =
+        tiling_.folds_in_place || tiling_.transposes_in_tiles ? 0 : register_bytes(tile.count());
+    cut_into_tasks();
+    return tiling_;
+  }
+
+ private:
+  [[nodiscard]] std::size_t register_bytes(std::int64_t count) const {
+    return round_up(round_up(count, granule) * program_.widest_bytes, 64);
+  }
+
+  /// From this length on a row is a tile of its own, which lets all operands stay in place.
+  /// Measured on Ice Lake, where stacking rows of 256 is 1.2 to 3 times as fast.
+  [[nodiscard]] std::int64_t shortest_lone_row() const {
+    bool has_repeats = false;
+    int copied = 0;  // If rows are stacked.
+    for (std::size_t i = 0; i < launch_.operands.size() && tiling_.rank > 1; ++i) {
+      if (program_.operands[i].level == Level::Row) continue;
+      has_repeats |= is_broadcast(launch_.operands[i]);
+      copied += skips_elements(launch_.operands[i]) ? 1 : 0;
+    }
+    if (copied > 1) return smallest_tile;
+    if (program_.passes > 1) return copied != 0 ? 320 : 640;
+    // These take several rows where they lie.
+    const bool folds_dense_rows = tiling_.reduces_columns() && !has_repeats && copied == 0;
+    return program_.only_folds_loads || folds_dense_rows ? smallest_tile : 640;
+  }
+
+  /// Those that would leave the cache before they are read, unless they are updated in place.
+  void choose_streamed_outputs() {
+    std::size_t bytes = 0;
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      if (program_.operands[i].opcode != Opcode::Index)
+        bytes += distinct_elements(shape_, launch_.operands[i].strides) * program_.operands[i].size;
+    }
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      const OperandUse& use = program_.operands[i];
+      const Location& place = launch_.operands[i].data;
+      if (use.opcode != Opcode::Store || use.level != Level::Element ||
+          !(place.is_cold || outgrows_caches(bytes)))
+        continue;
+      const auto is_there = [&](const FusedOperand& other) {
+        return other.data.buffer == place.buffer && other.data.offset == place.offset;
+      };
+      if (std::count_if(launch_.operands.begin(), launch_.operands.end(), is_there) == 1)
+        tiling_.streamed_outputs |= 1U << i;
+    }
+  }
+
+  /// The axis along which the most operands are contiguous; the last of equals.
+  [[nodiscard]] int densest_axis(int begin, int end) const {
+    int best = end - 1;
+    int best_score = -1;
+    for (int axis = begin; axis < end && end - begin > 1; ++axis) {
+      int score = shape_[axis] > 1 ? 1 : 0;
+      for (std::size_t i = 0; i < launch_.operands.size() && score > 0; ++i) {
+        const OperandUse& use = program_.operands[i];
+        if (use.level == Level::Row || use.opcode == Opcode::Index) continue;
+        if (std::abs(launch_.operands[i].strides[axis]) != 1) continue;
+        // A broadcast operand is small, and stays in the cache whichever way it is read.
+        score += is_broadcast(launch_.operands[i]) ? 1 : use.opcode == Opcode::Store ? 48 : 32;
+      }
+      if (score >= best_score) best = axis, best_score = score;
+    }
+    return best;
+  }
+
+  [[nodiscard]] bool is_broadcast(const FusedOperand& operand) const {
+    for (int axis = 0; axis < tiling_.rank; ++axis) {
+      if (operand.strides[axis] == 0 && shape_[axis] > 1) return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] bool skips_elements(const FusedOperand& operand) const {
+    std::uint64_t last = 0;
+    for (int axis = 0; axis < tiling_.rank; ++axis)
+      last += product(shape_[axis] - 1, std::abs(operand.strides[axis]));
+    return last >= distinct_elements(shape_, operand.strides);
+  }
+
+  /// An axis in the range along which an operand is contiguous that is not so along the columns.
+  [[nodiscard]] int transposed_axis(int begin, int end) const {
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      const Strides& strides = launch_.operands[i].strides;
+      if (program_.operands[i].opcode == Opcode::Index) continue;
+      if (std::abs(strides[tiling_.column_axis]) <= 1) continue;
+      for (int axis = begin; axis < end; ++axis) {
+        if (strides[axis] == 1 && shape_[axis] > 1) return axis;
+      }
+    }
+    return -1;
+  }
+
+  /// The last axis in the range, for the order of memory, unless its tiles would be tiny.
+  [[nodiscard]] int stacking_axis(int begin, int end) const {
+    int best = -1;
+    for (int axis = end - 1; axis >= begin; --axis) {
+      if (axis == tiling_.column_axis) continue;
+      if (best < 0 || shape_[axis] > shape_[best]) best = axis;
+      if (shape_[best] * shape_[tiling_.column_axis] >= smallest_tile) break;
+    }
+    return best;
+  }
+
+  /// The largest tile that the workspace holds, if Row values are as long as tiles or are single.
+  [[nodiscard]] std::int64_t largest_tile(const Schedule& schedule, bool single_row) const {
+    const std::size_t registers =
+        schedule.constant_registers + schedule.row_registers + schedule.element_registers;
+    const std::size_t fixed = (registers + schedule.row_registers) * granule_bytes +
+                              schedule.local_registers * piece * program_.widest_bytes;
+    const std::size_t growing =
+        schedule.element_registers + (single_row ? 0 : schedule.row_registers);
+    const std::size_t each = round_down((workspace_bytes - fixed) / growing, granule_bytes);
+    return std::max(granule, static_cast<std::int64_t>(each / program_.widest_bytes));
+  }
+
+  /// Most operands stay where they are, and leave their registers unused.
+  [[nodiscard]] std::int64_t best_tile(const Schedule& schedule, bool single_row) const {
+    std::int64_t registers = schedule.element_registers - 1;
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      const std::int64_t stride = launch_.operands[i].strides[tiling_.column_axis];
+      const OperandUse& use = program_.operands[i];
+      if (use.level == Level::Element && use.opcode != Opcode::Index &&
+          (stride == 1 || stride == 0) &&
+          (shape_[tiling_.column_axis] >= long_row_ || !is_broadcast(launch_.operands[i])))
+        --registers;
+    }
+    const std::int64_t bytes =
+        std::max<std::int64_t>(1, registers) * static_cast<std::int64_t>(program_.widest_bytes);
+    const std::int64_t in_cache = round_down(register_budget_bytes / bytes, piece);
+    return std::min(std::clamp<std::int64_t>(in_cache, 2 * piece, 4096),
+                    largest_tile(schedule, single_row));
+  }
+
+  /// Cuts a length into equal pieces of at most `limit`, which are whole granules if there are two.
+  /// Long ones are whole turns of an assembled loop too.
+  static std::int64_t piece_of(std::int64_t length, std::int64_t limit) {
+    if (length <= limit) return length;
+    return std::min(limit, round_up(ceil_div(length, ceil_div(length, limit)),
+                                    limit >= 2 * piece ? vectors_in_turn * granule : granule));
+  }
+
+  /// Picks the row axis from the range, and fills a tile of about `capacity` elements.
+  void fill_tile(int begin, int end, std::int64_t capacity, std::int64_t largest) {
+    const std::int64_t length = shape_[tiling_.column_axis];
+    tiling_.row_axis = transposed_axis(begin, end);
+    if (tiling_.row_axis >= 0) {
+      // Both ways, a run should be several cache lines, and more if a copy comes from memory.
+      const bool is_large_copy =
+          program_.ops_per_element <= 1 && element_count(shape_) >= large_copy;
+      capacity = std::min<std::int64_t>(largest, is_large_copy ? 16384 : 4096);
+      // Short runs of a tall tile must fill their lines.
+      const std::int64_t side = capacity >= 16384 && length % granule == 0 ? 256
+                                : capacity >= 4096                         ? 64
+                                : capacity >= 256                          ? 16
+                                                                           : 1;
+      const std::int64_t rows = std::min(side, shape_[tiling_.row_axis]);
+      tiling_.tile.columns = piece_of(length, round_down(capacity / rows, granule));
+    } else {
+      tiling_.row_axis = stacking_axis(begin, end);
+      tiling_.tile.columns = piece_of(length, capacity);
+      if (tiling_.row_axis < 0 || length >= long_row_) return;
+    }
+    tiling_.tile.rows = rows_that_fit(capacity);
+  }
+
+  [[nodiscard]] std::int64_t rows_that_fit(std::int64_t capacity) const {
+    const std::int64_t rows = std::max<std::int64_t>(1, capacity / tiling_.tile.columns);
+    return std::min(rows > granule ? round_down(rows, granule) : rows, shape_[tiling_.row_axis]);
+  }
+
+  void tile_map() {
+    if (tiling_.rank == 1 && shape_[0] <= granule) {
+      tiling_.tile.columns = shape_[0];
+      return;
+    }
+    fill_tile(0, tiling_.rank, best_tile(program_.whole, true), largest_tile(program_.whole, true));
+  }
+
+  /// It needs no registers, so its tiles can have long runs both ways.
+  void tile_large_transposition() {
+    if (tiling_.row_axis < 0) return;
+    const Step& load = program_.whole.sections[0].front();
+    const Step& store = program_.whole.sections[0].back();
+    const std::int64_t rows = shape_[tiling_.row_axis];
+    const std::int64_t columns = shape_[tiling_.column_axis];
+    const Strides& from = launch_.operands[load.slot].strides;
+    const Strides& to = launch_.operands[store.slot].strides;
+    if (from[tiling_.row_axis] != 1 || std::abs(from[tiling_.column_axis]) <= 1 ||
+        to[tiling_.column_axis] != 1 || rows < fewest_transposed_rows ||
+        columns * load.size < shortest_streamed_bytes)
+      return;
+    const std::optional<TileSize> most = tile_for(
+        {to[tiling_.row_axis], from[tiling_.column_axis], load.size, tiling_.streamed_outputs != 0},
+        element_count(shape_));
+    if (!most) return;
+    tiling_.transposes_in_tiles = true;
+    tiling_.tile = {piece_of(rows, most->rows), piece_of(columns, most->columns)};
+  }
+
+  /// Whether a tile of several whole rows needs no copy of any operand.
+  [[nodiscard]] bool has_dense_rows() const {
+    for (std::size_t i = 0; i < launch_.operands.size() && tiling_.row_axis >= 0; ++i) {
+      const Strides& strides = launch_.operands[i].strides;
+      if (program_.operands[i].level == Level::Element &&
+          (strides[tiling_.column_axis] != 1 || strides[tiling_.row_axis] != tiling_.tile.columns))
+        return false;
+    }
+    return tiling_.row_axis >= 0;
+  }
+
+  [[nodiscard]] bool has_adjacent_columns() const {
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      if (program_.operands[i].level == Level::Element &&
+          launch_.operands[i].strides[tiling_.column_axis] != 1)
+        return false;
+    }
+    return true;
+  }
+
+  /// Memory runs along a reduced axis.
+  void tile_along_rows() {
+    const std::int64_t length = shape_[tiling_.column_axis];
+    const bool one_run = launch_.reduced_rank == 1;
+    const Schedule& whole = program_.whole;
+    tiling_.folds_in_place =
+        program_.only_folds_loads && length >= long_row_ && has_adjacent_columns();
+    const std::int64_t longest_whole = tiling_.folds_in_place ? most_in_place
+                                       : program_.passes > 1  ? largest_tile(whole, true)
+                                                              : best_tile(whole, true);
+    if (one_run && length >= long_row_ && length <= longest_whole) {
+      tiling_.row_axis = tiling_.kept_rank - 1;
+      tiling_.tile.columns = length;
+      if (program_.passes > 1 || !has_dense_rows()) return;
+      const std::int64_t capacity =
+          std::min(whole.element_registers <= 2 ? most_in_place : 2 * best_tile(whole, false),
+                   largest_tile(whole, false));
+      tiling_.tile.rows = rows_that_fit(tiling_.folds_in_place ? most_without_registers : capacity);
+      return;
+    }
+    tiling_.streamed = !one_run || length >= long_row_ || length > largest_tile(whole, false);
+    const Schedule& schedule = tiling_.streamed ? program_.streamed : whole;
+    const std::int64_t capacity =
+        tiling_.folds_in_place ? most_in_place : best_tile(schedule, length >= long_row_);
+    tiling_.row_axis = stacking_axis(0, tiling_.kept_rank);
+    tiling_.tile.columns = tiling_.streamed ? piece_of(length, capacity) : length;
+    if (length < long_row_) tiling_.tile.rows = rows_that_fit(capacity);
+  }
+
+  /// Memory runs along a kept axis, so each lane has a row of the domain to itself.
+  void tile_across_rows() {
+    tiling_.streamed = true;
+    const std::int64_t largest = largest_tile(program_.streamed, false);
+    const std::int64_t capacity = best_tile(program_.streamed, false);
+    if (program_.passes == 1) {
+      fill_tile(tiling_.kept_rank, tiling_.rank, capacity, largest);
+      tiling_.folds_in_place =
+          program_.only_folds_loads && tiling_.tile.rows == 1 && has_adjacent_columns();
+      if (tiling_.folds_in_place)
+        tiling_.tile.rows = std::min<std::int64_t>(rows_in_place, shape_[tiling_.row_axis]);
+      return;
+    }
+
+    // Only narrow units give several tasks, and are still in the cache for the next pass.
+    tiling_.row_axis = stacking_axis(tiling_.kept_rank, tiling_.rank);
+    const std::int64_t length = shape_[tiling_.row_axis];
+    const std::int64_t width = std::max<std::int64_t>(64, round_down(capacity / length, granule));
+    tiling_.tile.columns = piece_of(shape_[tiling_.column_axis], std::min(width, capacity));
+    tiling_.streamed = launch_.reduced_rank > 1 ||
+                       length * tiling_.tile.columns > largest_tile(program_.whole, false);
+    tiling_.tile.rows = tiling_.streamed ? rows_that_fit(capacity) : length;
+  }
+
+  void cut_into_tasks() {
+    std::int64_t length = 1;
+    for (int axis = 0; axis < tiling_.rank; ++axis) {
+      const bool kept = axis < tiling_.kept_rank;
+      (kept ? tiling_.units : tiling_.tiles_per_unit) *= ceil_div(shape_[axis], tiling_.step(axis));
+      if (!kept) length *= shape_[axis];
+    }
+    const std::int64_t tasks = element_count(shape_) / (task_cost / program_.cost_per_element);
+    tiling_.units_per_task =
+        tasks > 1 ? std::max<std::int64_t>(1, tiling_.units / tasks) : tiling_.units;
+    if (tiling_.transposes_in_tiles) tiling_.units_per_task = 1;  // They wait for memory.
+    if (tiling_.streamed && program_.passes == 1 && program_.fold_count > 0) {
+      // A part should read far more than the partial results that it writes.
+      const std::int64_t wanted = std::min(tasks, split_tasks) / tiling_.units;
+      tiling_.parts = std::max<std::int64_t>(
+          1, std::min({wanted, tiling_.tiles_per_unit, length / (64 * program_.fold_count)}));
+    }
+  }
+
+  const CompiledProgram& program_;
+  const FusedLaunch& launch_;
+  const Shape& shape_;
+  Tiling tiling_;
+  std::int64_t long_row_ = 0;
+};
+
+}  // namespace
+
+Tiling choose_tiling(const CompiledProgram& program, const FusedLaunch& launch) {
+  return Tiler(program, launch).run();
+}
+
+}  // namespace ferrule::detail::cpu

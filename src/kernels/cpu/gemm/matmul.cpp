@@ -1,0 +1,267 @@
+// Choosing how to multiply, and spreading the product over the pool.
+#include "kernels/cpu/gemm/matmul.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "base/thread_pool.h"
+#include "kernels/cpu/gemm/accelerate.h"
+#include "kernels/cpu/gemm/amx.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/tuning.h"
+
+namespace ferrule::detail::cpu {
+namespace {
+
+// Measured on Zen 5.
+/// The least that pays for handing a task to another thread: weights read, or multiply-adds.
+constexpr std::int64_t task_weight_bytes = 64 * kibibyte;
+constexpr std::int64_t task_multiplies = 256 * 1024;
+/// The most that the partial sums of a product that is cut along k may take.
+constexpr std::int64_t partial_sum_bytes = 2 * mebibyte;
+
+enum class Method : std::uint8_t { Dots, Rows, Packed };
+
+struct Plan {
+  Product product;
+  Method method;
+  std::int64_t batch_count;
+  std::int64_t blocks_per_task;  ///< At the least.
+  Domain<2> batch;
+
+  [[nodiscard]] std::int64_t blocks_m() const { return ceil_div(product.m, product.block_m); }
+  [[nodiscard]] std::int64_t blocks_n() const { return ceil_div(product.n, product.block_n); }
+  [[nodiscard]] std::int64_t parts() const { return ceil_div(product.k, product.block_k); }
+  [[nodiscard]] std::int64_t blocks() const { return batch_count * blocks_m() * blocks_n(); }
+  [[nodiscard]] std::int64_t sum_size() const { return product.dtype == Dtype::Float64 ? 8 : 4; }
+  [[nodiscard]] std::int64_t block_sum_bytes() const {
+    return product.block_m * product.block_n * sum_size();
+  }
+  [[nodiscard]] std::int64_t scratch_bytes() const {
+    if (parts() > 1) return blocks() * parts() * block_sum_bytes();
+    const bool keeps_sums =
+        method == Method::Packed && is_half(product.dtype) && product.k > packed_depth;
+    return keeps_sums ? pool_size() * block_sum_bytes() : 0;
+  }
+};
+
+/// Equal pieces of at most about `limit`, which are multiples of `step`.
+std::int64_t piece_of(std::int64_t length, std::int64_t limit, std::int64_t step) {
+  return round_up(ceil_div(length, ceil_div(length, limit)), step);
+}
+
+/// The same product as (b^T a^T)^T.
+Product transposed(Product p) {
+  std::swap(p.m, p.n);
+  std::swap(p.a, p.b);
+  for (TileStrides* strides : {&p.a, &p.b, &p.out}) std::swap(strides->row, strides->column);
+  return p;
+}
+
+Method method_for(const Product& p) {
+  const bool along_k = p.a.column == 1 && p.b.row == 1;
+  if (along_k && p.k >= 16 && p.m <= 2 * few_rows) return Method::Dots;
+  if (p.b.column == 1 && p.m <= few_rows) return Method::Rows;
+  return Method::Packed;
+}
+
+/// One block for each task, so that its runs of `b` are as long as they can be.
+void cut_for_dots(Plan& plan) {
+  Product& p = plan.product;
+  const auto column_cost = static_cast<std::int64_t>(p.m * p.k * size_of(p.dtype));
+  const double worth =
+      static_cast<double>(plan.batch_count * p.n) * column_cost / task_weight_bytes;
+  // With two tasks for each thread, a slow thread can be helped. That pays for half the size.
+  const double wanted = std::clamp(2.0 * pool_size(), worth, 2 * worth);
+  const std::int64_t cuts =
+      ceil_div(pool_tasks(static_cast<std::int64_t>(wanted)), plan.batch_count);
+  p.block_m = p.m;
+  p.block_n = std::min(round_up(ceil_div(p.n, cuts), 4), p.n);
+  p.block_k = p.k;
+  plan.blocks_per_task = cuts > 1 ? 1 : task_weight_bytes / (p.n * column_cost);
+}
+
+/// Cuts along k too, so that each thread reads long runs of `b`. The cuts depend on sizes alone.
+void cut_for_rows(Plan& plan) {
+  Product& p = plan.product;
+  const auto size = static_cast<std::int64_t>(size_of(p.dtype));
+  p.block_m = p.m;
+  p.block_n = piece_of(p.n, 16 * static_cast<std::int64_t>(kibibyte) / (p.m * plan.sum_size()), 16);
+  const std::int64_t parts =
+      std::min({32 / plan.blocks(), p.k / (64 * p.m), p.k * p.block_n * size / task_weight_bytes,
+                partial_sum_bytes / (plan.blocks() * plan.block_sum_bytes())});
+  p.block_k = parts > 1 ? round_up(ceil_div(p.k, parts), 8) : p.k;
+  plan.blocks_per_task = task_weight_bytes / (p.block_n * p.k * size * p.m);
+}
+
+/// Each task packs its own block of `b`, so no thread waits for another. The cuts change no sum.
+void cut_for_packing(Plan& plan) {
+  Product& p = plan.product;
+  const BlockLimits limits{.most_rows = is_half(p.dtype) ? 528 : 1056,
+                           .strip = suits_amx(p) ? Amx::side : 6,
+                           .is_wide = has_wide_blocks(p)};
+  const TileSize block = block_for_packing(p.dtype, plan.batch_count, {p.m, p.n}, p.k, limits);
+  p.block_m = block.rows;
+  p.block_n = block.columns;
+  p.block_k = p.k;
+  plan.blocks_per_task =
+      task_multiplies / (p.block_m * std::min(p.block_n, round_up(p.n, 16)) * p.k);
+}
+
+/// The arguments are a, b, out, the scratch space if any, and the plan.
+class Runner {
+ public:
+  explicit Runner(const Launch& launch)
+      : launch_(launch),
+        plan_(launch.value<Plan>(launch.args.size() - 1)),
+        product_(plan_.product),
+        scratch_(launch.args.size() > 4 ? launch.pointer<std::byte>(3) : nullptr) {}
+
+  void run() const {
+    const std::int64_t blocks = plan_.blocks();
+    const std::int64_t parts = plan_.parts();
+    if (parts == 1 && plan_.blocks_per_task <= 1)
+      return parallel_for(blocks, [&](std::int64_t index) { run_whole(block(index, 0)); });
+    if (parts == 1) {
+      parallel_ranges(blocks, plan_.blocks_per_task, [&](std::int64_t begin, std::int64_t end) {
+        for (std::int64_t index = begin; index < end; ++index) run_whole(block(index, 0));
+      });
+      return;
+    }
+    const auto part_of = [&](std::int64_t index, std::int64_t part) {
+      ProductBlock piece = block(index, part);
+      piece.sums = scratch_ + (index * parts + part) * plan_.block_sum_bytes();
+      return piece;
+    };
+    parallel_for(blocks * parts, [&](std::int64_t task) {
+      multiply_by_rows(product_, part_of(task % blocks, task / blocks));
+    });
+    parallel_for(blocks,
+                 [&](std::int64_t index) { add_up_sums(product_, part_of(index, 0), parts); });
+  }
+
+ private:
+  [[nodiscard]] ProductBlock block(std::int64_t index, std::int64_t part) const {
+    const Product& p = product_;
+    const std::int64_t column = index % plan_.blocks_n() * p.block_n;
+    index /= plan_.blocks_n();
+    const std::int64_t row = index % plan_.blocks_m() * p.block_m;
+    const std::int64_t item = index / plan_.blocks_m();
+    const std::int64_t depth = part * p.block_k;
+    const auto offsets = plan_.batch.offsets(item);
+    const auto at = [&](std::size_t arg, std::int64_t offset) {
+      return launch_.pointer<std::byte>(arg) + offset * static_cast<std::int64_t>(size_of(p.dtype));
+    };
+    return {.a = at(0, offsets[0] + row * p.a.row + depth * p.a.column),
+            .b = at(1, offsets[1] + depth * p.b.row + column * p.b.column),
+            .out = at(2, item * p.m * p.n + row * p.out.row + column * p.out.column),
+            .m = std::min(p.block_m, p.m - row),
+            .n = std::min(p.block_n, p.n - column),
+            .k = std::min(p.block_k, p.k - depth),
+            .sums = nullptr};
+  }
+
+  void run_whole(ProductBlock block) const {
+    switch (plan_.method) {
+      case Method::Dots: return multiply_by_dots(product_, block);
+      case Method::Rows:
+        block.sums = thread_workspace();
+        multiply_by_rows(product_, block);
+        return add_up_sums(product_, block, 1);
+      case Method::Packed:
+        if (scratch_ != nullptr) block.sums = scratch_ + pool_slot() * plan_.block_sum_bytes();
+        return multiply_packed(product_, block);
+    }
+  }
+
+  const Launch& launch_;
+  const Plan& plan_;
+  const Product& product_;
+  std::byte* scratch_;
+};
+
+Work work_of(const MatmulLaunch& launch) {
+  const std::uint64_t results = product(element_count(launch.batch), launch.m, launch.n);
+  const std::uint64_t inputs =
+      product(distinct_elements(launch.batch, launch.a.batch_strides), launch.m, launch.k) +
+      product(distinct_elements(launch.batch, launch.b.batch_strides), launch.k, launch.n);
+  return {(inputs + results) * size_of(launch.dtype), 2 * results * launch.k};
+}
+
+}  // namespace
+
+bool suits_amx(const Product& product) {
+  return product.dtype == Dtype::BFloat16 && product.k >= Amx::tile && has_amx();
+}
+
+TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, std::int64_t depth,
+                           BlockLimits limits) {
+  const auto [most_rows, strip, is_wide] = limits;
+  // In multiply-adds, on Ice Lake and on Zen 3: to pack an element, and to fetch one of `a`.
+  const double packing_cost = vector_bytes() >= 64 ? 36 : 12;
+  const double fetching_cost = is_wide ? packing_cost : packing_cost / 3;
+  const std::int64_t word = dtype == Dtype::Float64 ? 8 : 4;
+  TileSize best{piece_of(size.rows, most_rows, strip), packed_row_bytes / word};
+  if (static_cast<double>(products * size.count()) * depth < 2 * task_multiplies) return best;
+  double least = std::numeric_limits<double>::infinity();
+  for (std::int64_t columns = (is_wide ? wide_row_bytes : packed_row_bytes) / word;
+       columns >= panel_bytes / word; columns /= 2) {
+    const std::int64_t across = products * ceil_div(size.columns, columns);
+    const std::int64_t width = std::min(columns, size.columns);
+    const std::int64_t fewest = ceil_div(size.rows, most_rows);
+    for (std::int64_t cuts = fewest; (cuts - fewest) * across <= 8 * pool_size(); ++cuts) {
+      const std::int64_t rows = round_up(ceil_div(size.rows, cuts), strip);
+      const double time = pool_turns(across * ceil_div(size.rows, rows)) *
+                          (rows * width + packing_cost * width + fetching_cost * rows);
+      if (time < least) least = time, best = {rows, columns};
+      if (rows <= 2 * strip) break;
+    }
+  }
+  return best;
+}
+
+void encode_matmul(Encoder& encoder, const MatmulLaunch& launch) {
+  const Work work = work_of(launch);
+  if (encode_accelerated_matmul(encoder, launch, work)) return;
+  static const auto& pipelines =
+      *new PipelinesByDtype("matmul", [](const Launch& bound) { Runner(bound).run(); });
+  Plan plan;
+  plan.product = {launch.dtype,
+                  launch.m,
+                  launch.n,
+                  launch.k,
+                  {launch.a.row_stride, launch.a.column_stride},
+                  {launch.b.row_stride, launch.b.column_stride},
+                  {launch.n, 1},
+                  0,
+                  0,
+                  0};
+  plan.method = method_for(plan.product);
+  const MatrixOperand* a = &launch.a;
+  const MatrixOperand* b = &launch.b;
+  if (const Product turned = transposed(plan.product);
+      launch.n < launch.m && method_for(turned) != Method::Packed) {
+    plan.product = turned;
+    plan.method = method_for(turned);
+    std::swap(a, b);
+  }
+  plan.batch_count = element_count(launch.batch);
+  for (std::size_t axis = 0; axis < launch.batch.size(); ++axis) {
+    plan.batch.add_axis(launch.batch[axis], {a->batch_strides[axis], b->batch_strides[axis]});
+  }
+  switch (plan.method) {
+    case Method::Dots: cut_for_dots(plan); break;
+    case Method::Rows: cut_for_rows(plan); break;
+    case Method::Packed: cut_for_packing(plan); break;
+  }
+
+  SmallVector<Arg, 5> args{a->data.read(), b->data.read(), launch.out.write()};
+  if (const std::int64_t bytes = plan.scratch_bytes(); bytes > 0) {
+    args.push_back(encoder.scratch(bytes).write());
+  }
+  args.push_back(plan.batch.trimmed(plan));
+  encoder.commands().dispatch(pipelines[launch.dtype], {}, {}, {args.data(), args.size()}, work);
+}
+
+}  // namespace ferrule::detail::cpu

@@ -1,0 +1,183 @@
+// Spreading a product with packed or picked matrices over the pool.
+//
+// A few rows of x meet the codes as they are. For more, a task unpacks its block of the weights and
+// multiplies that as a dense matrix.
+#include <algorithm>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "kernels/cpu/gemm/matmul.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/quantized/quantized_rows.h"
+
+namespace ferrule::detail::cpu {
+namespace {
+
+constexpr std::int64_t most_direct_rows = 2 * few_rows;
+constexpr std::int64_t most_run_rows = 528;
+constexpr std::int64_t dense_block_rows = panel_bytes / sizeof(float);
+/// The least that pays for handing a task to another thread.
+constexpr std::int64_t task_weights = 64 * 1024;
+
+/// Neighbouring rows of x that meet one matrix, and give neighbouring rows of the result.
+struct Run {
+  std::int64_t x_row;
+  std::int64_t out_row;
+  std::int64_t matrix;
+  std::int64_t count;
+};
+
+/// The scratch space: the prepared rows of x, and then these for each thread. In bytes.
+struct Spaces {
+  explicit Spaces(const PackedProductShape& shape) {
+    const bool is_coded = shape.format.has_scales();
+    const std::int64_t longest = std::min(shape.pairs * shape.m, most_run_rows);
+    const bool has_blocks = longest > most_direct_rows;
+    prepared = is_coded && shape.m <= most_direct_rows
+                   ? shape.lefts * shape.m * prepared_floats(shape) * 4
+                   : 0;
+    unpacked_at = is_coded ? row_room_floats(shape) * 4 : 0;
+    sums_at = unpacked_at +
+              (is_coded && has_blocks
+                   ? dense_block_rows * shape.k * static_cast<std::int64_t>(size_of(shape.dtype))
+                   : 0);
+    each_thread =
+        sums_at + (has_blocks && is_half(shape.dtype) ? longest * dense_block_rows * 4 : 0);
+  }
+
+  std::int64_t prepared;
+  std::int64_t unpacked_at;
+  std::int64_t sums_at;
+  std::int64_t each_thread;
+};
+
+/// The arguments are the shape, out, the scratch space, x, the parts of the weights and any
+/// indices.
+class Runner {
+ public:
+  explicit Runner(const Launch& launch)
+      : launch_(launch),
+        shape_(launch.value<PackedProductShape>(0)),
+        spaces_(shape_),
+        size_(static_cast<std::int64_t>(size_of(shape_.dtype))) {}
+
+  void run() const {
+    const std::vector<Run> runs = find_runs();
+    const auto is_dense = [&](const Run& run) { return !is_direct(run); };
+    if (spaces_.prepared > 0 && !std::all_of(runs.begin(), runs.end(), is_dense)) {
+      parallel_ranges(shape_.lefts * shape_.m, task_weights / shape_.k,
+                      [&](std::int64_t begin, std::int64_t end) {
+                        for (std::int64_t row = begin; row < end; ++row)
+                          prepare_row(shape_, x_at(row), prepared_at(row));
+                      });
+    }
+    const bool has_dense = std::any_of(runs.begin(), runs.end(), is_dense);
+    const std::int64_t step = has_dense ? dense_block_rows : 16;
+    const std::int64_t blocks = ceil_div(shape_.n, step);
+    parallel_ranges(
+        static_cast<std::int64_t>(runs.size()) * blocks,
+        has_dense ? 1 : task_weights / (step * shape_.k), [&](std::int64_t task, std::int64_t end) {
+          while (task < end) {
+            const Run& run = runs[task / blocks];
+            const std::int64_t block = task % blocks;
+            const std::int64_t taken =
+                is_direct(run) && run.count == 1 ? std::min(end - task, blocks - block) : 1;
+            multiply(run, block * step, std::min(taken * step, shape_.n - block * step));
+            task += taken;
+          }
+        });
+  }
+
+ private:
+  [[nodiscard]] std::byte* argument(std::size_t index) const {
+    return launch_.pointer<std::byte>(index);
+  }
+  [[nodiscard]] const std::byte* x_at(std::int64_t row) const {
+    return argument(3) + row * shape_.k * size_;
+  }
+  [[nodiscard]] float* prepared_at(std::int64_t row) const {
+    return launch_.pointer<float>(2) + row * prepared_floats(shape_);
+  }
+  [[nodiscard]] bool is_direct(const Run& run) const {
+    return run.count <= most_direct_rows &&
+           (shape_.m <= most_direct_rows || !shape_.format.has_scales());
+  }
+
+  /// Sorted indices give long runs.
+  [[nodiscard]] std::vector<Run> find_runs() const {
+    std::vector<Run> runs;
+    const auto index = [&](std::size_t from_end, std::int64_t pair, std::int64_t count) {
+      return shape_.has_indices
+                 ? std::min<std::int64_t>(
+                       launch_.pointer<std::uint32_t>(launch_.args.size() - from_end)[pair],
+                       count - 1)
+                 : 0;
+    };
+    const std::int64_t piece = ceil_div(shape_.m, ceil_div(shape_.m, most_run_rows));
+    for (std::int64_t pair = 0; pair < shape_.pairs; ++pair) {
+      for (std::int64_t row = 0; row < shape_.m; row += piece) {
+        const Run next{index(2, pair, shape_.lefts) * shape_.m + row, pair * shape_.m + row,
+                       index(1, pair, shape_.rights), std::min(piece, shape_.m - row)};
+        if (!runs.empty() && runs.back().matrix == next.matrix &&
+            runs.back().x_row + runs.back().count == next.x_row &&
+            runs.back().count + next.count <= most_run_rows) {
+          runs.back().count += next.count;
+        } else {
+          runs.push_back(next);
+        }
+      }
+    }
+    return runs;
+  }
+
+  /// By `count` rows of its matrix, from `first` on.
+  void multiply(const Run& run, std::int64_t first, std::int64_t count) const {
+    std::byte* const own = argument(2) + spaces_.prepared + pool_slot() * spaces_.each_thread;
+    std::byte* const out = argument(1) + (run.out_row * shape_.n + first) * size_;
+    const std::int64_t row = run.matrix * shape_.n + first;
+    const std::byte* weights = argument(4) + row * shape_.row_bytes();
+    if (shape_.format.has_scales()) {
+      const std::int64_t offset = row * shape_.groups() * (shape_.format.has_biases() ? size_ : 1);
+      const PackedRows rows{weights, argument(5) + offset,
+                            shape_.format.has_biases() ? argument(6) + offset : nullptr, count,
+                            argument(4) + shape_.rights * shape_.n * shape_.row_bytes()};
+      auto* const room = reinterpret_cast<float*>(own);
+      if (is_direct(run))
+        return multiply_rows(shape_, prepared_at(run.x_row), run.count, rows, out, room);
+      unpack_rows(shape_, rows, own + spaces_.unpacked_at, room);
+      weights = own + spaces_.unpacked_at;
+    }
+    const Product product{shape_.dtype,  run.count,     count,     shape_.k,         {shape_.k, 1},
+                          {1, shape_.k}, {shape_.n, 1}, run.count, dense_block_rows, shape_.k};
+    const ProductBlock block{x_at(run.x_row),      weights, out, run.count, count, shape_.k,
+                             own + spaces_.sums_at};
+    is_direct(run) ? multiply_by_dots(product, block) : multiply_packed(product, block);
+  }
+
+  const Launch& launch_;
+  const PackedProductShape& shape_;
+  Spaces spaces_;
+  std::int64_t size_;
+};
+
+}  // namespace
+
+void encode_packed_product(Encoder& encoder, const PackedProductLaunch& launch) {
+  const auto run = [](const Launch& bound) { Runner(bound).run(); };
+  static const auto& coded = *new PipelinesByDtype("quantized_matmul", run);
+  static const auto& plain = *new PipelinesByDtype("gather_mm", run);
+  const PackedProductShape& shape = launch.shape;
+  const Spaces spaces(shape);
+  SmallVector<Arg, 9> args{
+      Arg::value(shape), launch.out.write(),
+      encoder.scratch(spaces.prepared + pool_size() * spaces.each_thread + 1).write(),
+      launch.x.read(), launch.weights.read()};
+  for (const Location* optional :
+       {&launch.scales, &launch.biases, &launch.left_indices, &launch.right_indices}) {
+    if (optional->buffer != nullptr) args.push_back(optional->read());
+  }
+  encoder.commands().dispatch((shape.format.has_scales() ? coded : plain)[shape.dtype], {}, {},
+                              args, launch.work());
+}
+
+}  // namespace ferrule::detail::cpu

@@ -1,0 +1,39 @@
+// Reading rows of quantised weights.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/quantized_matmul_shape.h"
+#include "base/sizes.h"
+
+namespace ferrule::detail::cpu {
+
+/// Some neighbouring rows of the weights.
+struct PackedRows {
+  const std::byte* codes;
+  const std::byte* scales;
+  const std::byte* biases;
+  std::int64_t count;
+  const std::byte* end;  ///< Of all the codes, beyond which nothing is read.
+};
+
+/// A row of x that is ready for `multiply_rows`: floats in the order that it reads them, and then
+/// the sum of each group.
+inline std::int64_t prepared_floats(const PackedProductShape& shape) {
+  return round_up(shape.k, 128) + round_up(shape.groups(), 16);
+}
+void prepare_row(const PackedProductShape& shape, const std::byte* x, float* prepared);
+
+/// What the next two need to work in.
+inline std::int64_t row_room_floats(const PackedProductShape& shape) {
+  return round_up(shape.groups(), 16) + round_up(shape.k / 4, 16) + 64;
+}
+/// Each of `count` prepared rows times each of the weights'. A row of `out` has `shape.n` elements.
+void multiply_rows(const PackedProductShape& shape, const float* prepared, std::int64_t count,
+                   const PackedRows& rows, std::byte* out, float* room);
+/// Into dense rows of the dtype.
+void unpack_rows(const PackedProductShape& shape, const PackedRows& rows, std::byte* out,
+                 float* room);
+
+}  // namespace ferrule::detail::cpu

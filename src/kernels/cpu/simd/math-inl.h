@@ -1,0 +1,297 @@
+// Transcendental functions of float32 vectors, within 4 ulp over the whole line.
+//
+// Each lane's result depends on that lane alone. The polynomials that stand here are Taylor series.
+// exp, tanh, sigmoid and erf have twins in assembly/formula.cpp, which must give the same bits.
+#if defined(FERRULE_CPU_MATH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FERRULE_CPU_MATH_INL_H
+#undef FERRULE_CPU_MATH_INL_H
+#else
+#define FERRULE_CPU_MATH_INL_H
+#endif
+
+#include <cmath>
+#include <numbers>
+
+#include "kernels/cpu/simd/coefficients.h"
+#include "kernels/cpu/simd/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::detail::cpu::HWY_NAMESPACE::math {
+
+using Doubles = Vector<double>;
+inline constexpr Tag<double> double_tag;
+inline constexpr hn::Half<Tag<float>> half_of_floats;
+
+/// As `float_rounder`.
+inline constexpr double double_rounder = 0x1.8p52;
+
+/// The coefficients start with the constant term.
+template <typename V, std::size_t Count>
+HWY_INLINE V polynomial(V x, const std::array<double, Count>& coefficients) {
+  using T = hn::TFromV<V>;
+  V sum = splat(static_cast<T>(coefficients[Count - 1]));
+  FERRULE_UNROLL
+  for (std::size_t i = 2; i <= Count; ++i)
+    sum = hn::MulAdd(sum, x, splat(static_cast<T>(coefficients[Count - i])));
+  return sum;
+}
+template <typename V, typename... Rest>
+HWY_INLINE V polynomial(V x, double first, Rest... rest) {
+  return polynomial(x, std::array{first, static_cast<double>(rest)...});
+}
+
+/// Unlike Min and Max, which differ between targets, these keep NaN.
+template <typename V>
+HWY_INLINE V at_most(V x, hn::TFromV<V> limit) {
+#if HWY_ARCH_X86
+  return hn::Min(splat(limit), x);  // The instruction gives its second operand if one is NaN.
+#else
+  return hn::IfThenElse(hn::Gt(x, splat(limit)), splat(limit), x);
+#endif
+}
+template <typename V>
+HWY_INLINE V at_least(V x, hn::TFromV<V> limit) {
+#if HWY_ARCH_X86
+  return hn::Max(splat(limit), x);
+#else
+  return hn::IfThenElse(hn::Lt(x, splat(limit)), splat(limit), x);
+#endif
+}
+
+/// exp(x) = 2^exponent * (1 + r + r^2 * tail).
+struct Exponential {
+  Floats exponent;
+  Words exponent_bits;  ///< The exponent, in the low bits.
+  Floats r;
+  Floats tail;
+};
+
+HWY_INLINE Floats excess_of(const Exponential& e) {
+  return hn::MulAdd(hn::Mul(e.r, e.r), e.tail, e.r);
+}
+
+HWY_INLINE Exponential split_exponential(Floats x) {
+  const Floats rounded = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), splat(float_rounder));
+  const Floats n = hn::Sub(rounded, splat(float_rounder));
+  const Floats r = hn::NegMulAdd(n, splat(ln2_low), hn::NegMulAdd(n, splat(ln2_high), x));
+  return {n, as_words(rounded), r, polynomial(r, exp_tail)};
+}
+
+/// For exponents from -126 to 127, in the low bits of a word.
+HWY_INLINE Floats power_of_two(Words exponent) {
+  return as_floats(hn::Add(hn::ShiftLeft<23>(exponent), as_words(splat(1.0F))));
+}
+
+HWY_INLINE Floats exp(Floats x) {
+  // Lanes that vanish are computed from 0, as masked scores are common and underflow can be slow.
+  const auto vanishes = hn::Lt(x, splat(exp_vanishes_below));
+  const Exponential e =
+      split_exponential(hn::IfThenZeroElse(vanishes, at_most(x, exp_overflows_at)));
+  const Floats one = splat(1.0F);
+  const Floats mantissa = hn::MulAdd(hn::MulAdd(e.tail, e.r, one), e.r, one);
+#if HWY_TARGET <= HWY_AVX3
+  return Floats{_mm512_maskz_scalef_ps(hn::Not(vanishes).raw, mantissa.raw, e.exponent.raw)};
+#else
+  // Two factors, as the result may be subnormal or overflow.
+  const Words half = hn::ShiftRight<1>(e.exponent_bits);
+  const Floats scaled = hn::Mul(mantissa, power_of_two(half));
+  return hn::IfThenZeroElse(vanishes,
+                            hn::Mul(scaled, power_of_two(hn::Sub(e.exponent_bits, half))));
+#endif
+}
+
+HWY_INLINE Floats expm1(Floats x) {
+  const Exponential e = split_exponential(at_least(at_most(x, exp_overflows_at), -20.0F));
+  // Half the result, as 2^128 is not a float.
+  const Floats scale = power_of_two(hn::Sub(e.exponent_bits, splat(1U)));
+  const Floats half = hn::MulAdd(scale, excess_of(e), hn::Sub(scale, splat(0.5F)));
+  return hn::IfThenElse(hn::Lt(hn::Abs(x), splat(0x1p-25F)), x, hn::Add(half, half));
+}
+
+HWY_INLINE Floats tanh(Floats x) {
+  const Floats magnitude = at_most(hn::Abs(x), tanh_is_one_at);
+  const Exponential e = split_exponential(hn::Add(magnitude, magnitude));
+  const Floats scale = power_of_two(e.exponent_bits);
+  const Floats grown = hn::MulAdd(scale, excess_of(e), hn::Sub(scale, splat(1.0F)));
+  return hn::CopySignToAbs(hn::Div(grown, hn::Add(grown, splat(2.0F))), x);
+}
+
+HWY_INLINE Floats sigmoid(Floats x) {
+  const Floats one = splat(1.0F);
+  const Floats small = exp(hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0.0F)), small, one), hn::Add(one, small));
+}
+
+HWY_INLINE Floats erf(Floats x) {
+  const Floats one = splat(1.0F);
+  const Floats a = at_most(hn::Abs(x), erf_is_one_at);
+  const Floats ratio = polynomial(hn::Mul(a, a), erf_ratio);
+  const Floats log_rest = polynomial(hn::Sub(a, one), erf_log_rest);
+  const Floats magnitude =
+      hn::IfThenElse(hn::Lt(a, one), hn::MulAdd(a, ratio, a), hn::Sub(one, exp(log_rest)));
+  return hn::CopySignToAbs(magnitude, x);
+}
+
+/// x = 2^exponent * (1 + excess), with the last factor between sqrt(1/2) and sqrt(2).
+struct Binade {
+  Floats exponent;
+  Floats excess;
+};
+
+/// For positive finite x.
+HWY_INLINE Binade split_binade(Floats x) {
+  const auto subnormal = hn::Lt(x, splat(0x1p-126F));
+  const Ints bits = hn::BitCast(int_tag, hn::IfThenElse(subnormal, hn::Mul(x, splat(0x1p24F)), x));
+  const Ints root_of_half = hn::BitCast(int_tag, splat(std::numbers::sqrt2_v<float> / 2));
+  const Ints exponent = hn::ShiftRight<23>(hn::Sub(bits, root_of_half));
+  const Floats mantissa = hn::BitCast(float_tag, hn::Sub(bits, hn::ShiftLeft<23>(exponent)));
+  return {hn::Sub(hn::ConvertTo(float_tag, exponent), hn::IfThenElseZero(subnormal, splat(24.0F))),
+          hn::Sub(mantissa, splat(1.0F))};
+}
+
+HWY_INLINE Floats not_a_number() { return splat(std::numeric_limits<float>::quiet_NaN()); }
+
+/// log(x) + `small`.
+HWY_INLINE Floats log_plus(Floats x, Floats small) {
+  const Binade binade = split_binade(x);
+  const Floats f = binade.excess;
+  // log(1 + f) = 2 atanh(s), and 2 s = f - s f.
+  const Floats s = hn::Div(f, hn::Add(f, splat(2.0F)));
+  const Floats s2 = hn::Mul(s, s);
+  const Floats lost = hn::NegMulAdd(s2, polynomial(s2, 2. / 3, 2. / 5, 2. / 7, 2. / 9), f);
+  const Floats low = hn::NegMulAdd(s, lost, hn::MulAdd(binade.exponent, splat(ln2_low), small));
+  const Floats result = hn::MulAdd(binade.exponent, splat(ln2_high), hn::Add(f, low));
+  const Floats zero = splat(0.0F);
+  return hn::IfThenElse(hn::Gt(x, zero), hn::IfThenElse(hn::Eq(x, splat(infinity)), x, result),
+                        hn::IfThenElse(hn::Eq(x, zero), splat(-infinity), not_a_number()));
+}
+
+HWY_INLINE Floats log(Floats x) { return log_plus(x, splat(0.0F)); }
+
+HWY_INLINE Floats log1p(Floats x) {
+  const Floats one = splat(1.0F);
+  const Floats sum = hn::Add(x, one);
+  const Floats rounded_away = hn::Sub(x, hn::Sub(sum, one));
+  return hn::IfThenElse(hn::Eq(sum, one), x, log_plus(sum, hn::Div(rounded_away, sum)));
+}
+
+HWY_INLINE Doubles lower_doubles(Floats x) {
+  return hn::PromoteTo(double_tag, hn::LowerHalf(half_of_floats, x));
+}
+HWY_INLINE Doubles upper_doubles(Floats x) {
+  return hn::PromoteTo(double_tag, hn::UpperHalf(half_of_floats, x));
+}
+HWY_INLINE Floats to_floats(Doubles lower, Doubles upper) {
+  return hn::Combine(float_tag, hn::DemoteTo(half_of_floats, upper),
+                     hn::DemoteTo(half_of_floats, lower));
+}
+
+HWY_INLINE Doubles quarter_turns(Doubles x) {
+  return hn::Round(hn::Mul(x, splat(2 / std::numbers::pi)));
+}
+/// The first part of pi / 2 has 33 bits, so its product is exact up to 2^20 turns.
+HWY_INLINE Doubles without_turns(Doubles x, Doubles turns) {
+  return hn::NegMulAdd(turns, splat(0x1.0b4611a626331p-34),
+                       hn::NegMulAdd(turns, splat(0x1.921fb544p0), x));
+}
+
+inline constexpr float largest_reduced_angle = 0x1p20F;
+
+/// `result`, with the C library's values where the angle is too large for `without_turns`.
+HWY_NOINLINE inline Floats mend_huge_angles(Floats x, Floats result, double (*function)(double)) {
+  HWY_ALIGN float angles[lanes<float>];
+  HWY_ALIGN float results[lanes<float>];
+  store(x, angles);
+  store(result, results);
+  for (int i = 0; i < lanes<float>; ++i) {
+    const double angle = angles[i];
+    if (std::abs(angle) > largest_reduced_angle) {
+      results[i] = static_cast<float>(function(angle));
+    }
+  }
+  return load(results);
+}
+
+HWY_INLINE Floats with_huge_angles(Floats x, Floats result, double (*function)(double)) {
+  const auto huge = hn::Gt(hn::Abs(x), splat(largest_reduced_angle));
+  return HWY_LIKELY(hn::AllFalse(float_tag, huge)) ? result : mend_huge_angles(x, result, function);
+}
+
+template <bool Cosine>
+HWY_INLINE Floats sine_or_cosine(Floats x) {
+  const Doubles lower_turns = quarter_turns(lower_doubles(x));
+  const Doubles upper_turns = quarter_turns(upper_doubles(x));
+  const Floats r = to_floats(without_turns(lower_doubles(x), lower_turns),
+                             without_turns(upper_doubles(x), upper_turns));
+  const Words quadrant = as_words(
+      hn::Add(to_floats(lower_turns, upper_turns), splat(float_rounder + (Cosine ? 1 : 0))));
+
+  const Floats r2 = hn::Mul(r, r);
+  const Floats sine =
+      hn::MulAdd(hn::Mul(r, r2), polynomial(r2, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880), r);
+  const Floats cosine = polynomial(r2, 1., -1. / 2, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800);
+  const auto odd = hn::RebindMask(float_tag, hn::TestBit(quadrant, splat(1U)));
+  const Floats sign = as_floats(hn::ShiftLeft<31>(hn::ShiftRight<1>(quadrant)));
+  Floats result = hn::Xor(hn::IfThenElse(odd, cosine, sine), sign);
+  if constexpr (!Cosine) result = hn::IfThenElse(hn::Eq(x, splat(0.0F)), x, result);  // Keeps -0.
+
+  if constexpr (Cosine) return with_huge_angles(x, result, std::cos);
+  return with_huge_angles(x, result, std::sin);
+}
+HWY_INLINE Floats sin(Floats x) { return sine_or_cosine<false>(x); }
+HWY_INLINE Floats cos(Floats x) { return sine_or_cosine<true>(x); }
+
+/// To about 36 bits, wherever the result is near the range of a float.
+HWY_INLINE Doubles exp(Doubles x) {
+  const Doubles ln2 = splat(std::numbers::ln2);
+  const Doubles t = at_least(at_most(x, 90.0), -110.0);
+
+  const Doubles rounded = hn::MulAdd(t, splat(std::numbers::log2e), splat(double_rounder));
+  const Doubles r = hn::NegMulAdd(hn::Sub(rounded, splat(double_rounder)), ln2, t);
+  const Doubles mantissa = polynomial(r, 1., 1., 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720,
+                                      1. / 5040, 1. / 40320, 1. / 362880);
+  const Tag<std::uint64_t> bits;
+  const auto scale =
+      hn::Add(hn::ShiftLeft<52>(hn::BitCast(bits, rounded)), hn::BitCast(bits, splat(1.0)));
+  return hn::Mul(mantissa, hn::BitCast(double_tag, scale));
+}
+
+/// (2^exponent * (1 + excess))^y to about 36 bits, so that a power which a float holds is exact.
+HWY_INLINE Doubles raise(Doubles exponent, Doubles excess, Doubles y) {
+  const Doubles ln2 = splat(std::numbers::ln2);
+  const Doubles s = hn::Div(excess, hn::Add(excess, splat(2.0)));
+  const Doubles series =
+      polynomial(hn::Mul(s, s), 2., 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15);
+  const Doubles log_x = hn::MulAdd(exponent, ln2, hn::Mul(s, series));
+  return exp(hn::Mul(y, log_x));
+}
+
+HWY_INLINE Floats pow(Floats x, Floats y) {
+  const Floats zero = splat(0.0F);
+  const Floats one = splat(1.0F);
+  const auto squared = hn::Eq(y, splat(2.0F));
+  if (hn::AllTrue(float_tag, squared)) return hn::Mul(x, x);
+
+  const Floats magnitude = hn::Abs(x);
+  const Binade binade = split_binade(magnitude);
+  const auto finite = hn::Lt(magnitude, splat(infinity));
+  // 0, infinity and NaN go through as the exponents -infinity, infinity and NaN.
+  const Floats exponent = hn::IfThenElse(hn::Eq(x, zero), splat(-infinity),
+                                         hn::IfThenElse(finite, binade.exponent, magnitude));
+  Floats result =
+      to_floats(raise(lower_doubles(exponent), lower_doubles(binade.excess), lower_doubles(y)),
+                raise(upper_doubles(exponent), upper_doubles(binade.excess), upper_doubles(y)));
+
+  const auto whole = hn::Eq(hn::Floor(y), y);
+  const Floats half = hn::Mul(y, splat(0.5F));
+  const auto odd = hn::And(whole, hn::Lt(hn::Floor(half), half));
+  result = hn::IfThenElse(hn::Or(hn::Eq(y, zero), hn::Eq(magnitude, one)), one, result);
+  result = hn::IfThenElse(odd, hn::CopySignToAbs(result, x), result);
+  const auto undefined = hn::AndNot(whole, hn::And(finite, hn::Lt(x, zero)));
+  return hn::IfThenElse(squared, hn::Mul(x, x), hn::IfThenElse(undefined, not_a_number(), result));
+}
+
+}  // namespace ferrule::detail::cpu::HWY_NAMESPACE::math
+HWY_AFTER_NAMESPACE();
+
+#endif

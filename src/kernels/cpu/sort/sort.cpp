@@ -1,0 +1,188 @@
+// The order of each row: a radix sort of integer ranks, or for a short row comparisons.
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "base/convert.h"
+#include "base/thread_pool.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/sort/short_sort.h"
+#include "kernels/cpu/support.h"
+
+namespace ferrule::detail::cpu {
+namespace {
+
+constexpr std::int64_t task_elements = 4096;
+constexpr std::int64_t shortest_for_radix = 48;
+constexpr std::int64_t part_elements = 32 * 1024;
+constexpr int widest_digit = 11;
+
+using Places = std::array<std::uint32_t, 1 << widest_digit>;
+
+struct Plan {
+  Dtype dtype;
+  std::int64_t rows;
+  std::int64_t length;
+  std::int64_t tasks;
+  std::int64_t parts;  ///< Above 1, the rows come one at a time, each shared by this many threads.
+};
+
+template <typename Rank>
+struct Entry {
+  Rank rank;
+  std::uint32_t index;
+
+  bool operator<(const Entry& other) const {
+    return std::pair(rank, index) < std::pair(other.rank, other.index);
+  }
+};
+
+template <typename T>
+using RankOf = std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>;
+
+/// In the order of the values, with both zeros alike and NaN last.
+template <typename T>
+RankOf<T> rank_of(T value) {
+  using Rank = RankOf<T>;
+  constexpr Rank sign = Rank{1} << (8 * sizeof(Rank) - 1);
+  if constexpr (is_half_type<T>) {
+    return rank_of(static_cast<float>(value));
+  } else if constexpr (std::is_floating_point_v<T>) {
+    const Rank bits = std::bit_cast<Rank>(value + T{0});
+    return value != value ? ~Rank{0} : (bits & sign) != 0 ? -bits : bits | sign;
+  } else {
+    return static_cast<Rank>(value) - static_cast<Rank>(std::numeric_limits<T>::min());
+  }
+}
+
+/// Sorts `entries` by the bits that differ among them, and returns which of the two has the result.
+template <typename Rank>
+const Entry<Rank>* sort_by_radix(Entry<Rank>* entries, Entry<Rank>* spare, std::int64_t count) {
+  Rank differing = 0;
+  for (std::int64_t i = 1; i < count; ++i) differing |= entries[i].rank ^ entries[0].rank;
+  const int digit_bits = count < 2048 ? 8 : widest_digit;
+  const Rank mask = (Rank{1} << digit_bits) - 1;
+  Places places;
+  while (differing != 0) {
+    const int shift = std::countr_zero(differing);
+    differing &= ~(mask << shift);
+    std::fill_n(places.begin(), mask + 1, 0);
+    for (std::int64_t i = 0; i < count; ++i) ++places[entries[i].rank >> shift & mask];
+    std::exclusive_scan(places.begin(), places.begin() + mask + 1, places.begin(), 0U);
+    for (std::int64_t i = 0; i < count; ++i)
+      spare[places[entries[i].rank >> shift & mask]++] = entries[i];
+    std::swap(entries, spare);
+  }
+  return entries;
+}
+
+template <typename Rank>
+void write_order(Entry<Rank>* entries, std::int64_t count, std::uint32_t* out) {
+  if constexpr (sizeof(Rank) == 4) {
+    if (count <= longest_counted) {
+      std::array<std::uint32_t, longest_counted> ranks{};
+      for (std::int64_t i = 0; i < count; ++i) ranks[i] = entries[i].rank;
+      return order_by_counting(ranks, count, out);
+    }
+  }
+  const Entry<Rank>* sorted = entries;
+  if (count < shortest_for_radix) {
+    std::sort(entries, entries + count);
+  } else {
+    sorted = sort_by_radix(entries, entries + count, count);
+  }
+  for (std::int64_t i = 0; i < count; ++i) out[i] = sorted[i].index;
+}
+
+/// Each part counts its own digits, and then knows where they go.
+template <typename Rank>
+void write_order_together(Entry<Rank>* entries, std::int64_t count, std::int64_t parts,
+                          std::uint32_t* out) {
+  constexpr Rank mask = (Rank{1} << widest_digit) - 1;
+  std::vector<Places> places(parts);
+  const auto in_parts = [&](const auto& body) {
+    parallel_for(parts, [&](std::int64_t part) {
+      body(places[part], count * part / parts, count * (part + 1) / parts);
+    });
+  };
+  std::atomic<Rank> differing_anywhere = 0;
+  in_parts([&](Places& /*own*/, std::int64_t begin, std::int64_t end) {
+    Rank differing = 0;
+    for (std::int64_t i = begin; i < end; ++i) differing |= entries[i].rank ^ entries[0].rank;
+    differing_anywhere |= differing;
+  });
+  Entry<Rank>* spare = entries + count;
+  for (Rank differing = differing_anywhere; differing != 0; std::swap(entries, spare)) {
+    const int shift = std::countr_zero(differing);
+    differing &= ~(mask << shift);
+    in_parts([=](Places& own, std::int64_t begin, std::int64_t end) {
+      own.fill(0);
+      for (std::int64_t i = begin; i < end; ++i) ++own[entries[i].rank >> shift & mask];
+    });
+    std::uint32_t next = 0;
+    for (Rank digit = 0; digit <= mask; ++digit) {
+      for (Places& own : places) next += std::exchange(own[digit], next);
+    }
+    in_parts([=](Places& own, std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end; ++i)
+        spare[own[entries[i].rank >> shift & mask]++] = entries[i];
+    });
+  }
+  in_parts([=](Places& /*own*/, std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) out[i] = entries[i].index;
+  });
+}
+
+template <typename T>
+void sort_rows(const Launch& launch, const Plan& plan, std::int64_t task) {
+  const std::int64_t length = plan.length;
+  auto* entries = launch.pointer<Entry<RankOf<T>>>(2) + task * 2 * length;
+  for (std::int64_t row = plan.rows * task / plan.tasks; row < plan.rows * (task + 1) / plan.tasks;
+       ++row) {
+    const T* values = launch.pointer<const T>(0) + row * length;
+    parallel_ranges(length, length / plan.parts, [=](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end; ++i)
+        entries[i] = {rank_of(values[i]), static_cast<std::uint32_t>(i)};
+    });
+    std::uint32_t* out = launch.pointer<std::uint32_t>(1) + row * length;
+    if (plan.parts > 1) {
+      write_order_together(entries, length, plan.parts, out);
+    } else {
+      write_order(entries, length, out);
+    }
+  }
+}
+
+void run(const Launch& launch) {
+  const auto& plan = launch.value<Plan>(3);
+  parallel_for(plan.tasks, [&](std::int64_t task) {
+    visit_dtype(plan.dtype, [&]<typename T>(std::type_identity<T>) {
+      if constexpr (!is_complex_type<T>) sort_rows<T>(launch, plan, task);
+    });
+  });
+}
+
+}  // namespace
+
+void encode_arg_sort(Encoder& encoder, const ArgSortLaunch& launch) {
+  static const auto& pipelines = *new PipelinesByDtype("argsort", run);
+  const std::int64_t elements = launch.rows * launch.length;
+  const std::int64_t parts = std::min<std::int64_t>(pool_size(), launch.length / part_elements);
+  const bool shares_rows = parts > launch.rows;
+  const Plan plan{launch.dtype, launch.rows, launch.length,
+                  shares_rows ? 1
+                              : std::min<std::int64_t>(
+                                    {launch.rows, pool_size(), ceil_div(elements, task_elements)}),
+                  shares_rows ? parts : 1};
+  const std::size_t entry_bytes = size_of(launch.dtype) == 8 ? 16 : 8;
+  const Location scratch = encoder.scratch(product(plan.tasks, 2, launch.length, entry_bytes));
+  encoder.commands().dispatch(
+      pipelines[launch.dtype], {}, {},
+      {launch.input.read(), launch.out.write(), scratch.write(), Arg::value(plan)},
+      {product(elements, size_of(launch.dtype) + sizeof(std::uint32_t)), 0});
+}
+
+}  // namespace ferrule::detail::cpu

@@ -1,0 +1,17 @@
+// The kernels' headers, as the build embeds them. `inline_gpu_headers` is how they are used.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+namespace ferrule::detail {
+
+struct EmbeddedHeader {
+  std::string_view name;  ///< Under "ferrule/gpu/", as kernels include it.
+  std::string_view path;  ///< Under src/kernels/gpu.
+  std::string_view text;
+};
+
+std::span<const EmbeddedHeader> embedded_gpu_headers();
+
+}  // namespace ferrule::detail

@@ -1,0 +1,94 @@
+// Scaled dot-product attention.
+#include "ferrule/fast.h"
+#include "ferrule/ops.h"
+#include "ops/attention/plain_attention.h"
+#include "ops/checks.h"
+#include "ops/composites.h"
+#include "runtime/device_scope.h"
+
+namespace ferrule::fast {
+
+using namespace detail;
+
+namespace {
+
+constexpr std::string_view op = "scaled_dot_product_attention";
+
+Array decompose(std::span<const Array> inputs, const CompositeParameters& given, DeviceId device) {
+  const DeviceScope scope(device);
+  return plain_attention(inputs, std::get<AttentionParameters>(given));
+}
+
+/// What is wrong with the shapes; null if nothing is.
+const char* shape_fault(const Shape& q, const Shape& k, const Shape& v) {
+  if (q.size() != 4 || k.size() != 4 || v.size() != 4) {
+    return "each must be (batch, heads, positions, features)";
+  }
+  if (k[0] != q[0] || v[0] != q[0]) return "their batch sizes must be equal";
+  if (k[3] != q[3]) return "q and k must have the same number of features";
+  if (k[1] != v[1] || k[2] != v[2]) return "k and v must have the same heads and positions";
+  if (k[1] == 0 ? q[1] != 0 : q[1] % k[1] != 0)
+    return "the heads of q must be a multiple of those of k";
+  return nullptr;
+}
+
+Array checked_mask(const Array& mask, const Shape& scores, Dtype dtype, DeviceId device) {
+  if (!broadcasts_to(mask.shape(), scores)) {
+    refuse(op, "a mask of shape {} cannot be broadcast to (batch, heads, queries, keys) = {}.",
+           mask.shape(), scores);
+  }
+  if (promote_types(mask.dtype(), dtype) != dtype) {
+    refuse(op, "a {} mask does not promote to the result's {}. Convert it with astype.",
+           name_of(mask.dtype()), name_of(dtype));
+  }
+  return mask.dtype() == Dtype::Bool ? mask : operand_as(mask, dtype, device);
+}
+
+Array checked_sinks(const Array& sinks, std::int64_t heads, Dtype dtype, StreamOrDevice where) {
+  if (sinks.shape() != Shape{heads} || promote_types(sinks.dtype(), dtype) != dtype) {
+    refuse(op, "the sinks must have shape ({},) and promote to {}, but are {} of shape {}.", heads,
+           name_of(dtype), name_of(sinks.dtype()), sinks.shape());
+  }
+  return reshape(astype(sinks, working_dtype(dtype), where), {heads, 1, 1}, where);
+}
+
+}  // namespace
+
+Array scaled_dot_product_attention(const Array& q, const Array& k, const Array& v, float scale,
+                                   const AttentionMask& mask, const std::optional<Array>& sinks,
+                                   StreamOrDevice where) {
+  if (const char* fault = shape_fault(q.shape(), k.shape(), v.shape())) {
+    refuse(op, "q, k and v have shapes {}, {} and {}, but {}.", q.shape(), k.shape(), v.shape(),
+           fault);
+  }
+  const Dtype dtype = promote_types(promote_types(q.dtype(), k.dtype()), v.dtype());
+  if (!is_floating(dtype)) refuse(op, "the inputs must be floating, not {}.", name_of(dtype));
+
+  const DeviceId device = where.device();
+  SmallVector<Array, 4> operands;
+  for (const Array* operand : {&q, &k, &v}) operands.push_back(operand_as(*operand, dtype, device));
+  Shape shape = q.shape();
+  if (const Array* given = std::get_if<Array>(&mask)) {
+    shape.back() = k.shape()[2];
+    operands.push_back(checked_mask(*given, shape, dtype, device));
+  }
+  shape.back() = v.shape().back();
+  if (sinks) operands.push_back(checked_sinks(*sinks, shape[1], dtype, where));
+  if (element_count(shape) == 0 || k.shape()[2] == 0) return zeros(shape, dtype, where);
+  const AttentionParameters parameters{scale, std::holds_alternative<CausalMask>(mask),
+                                       std::holds_alternative<Array>(mask), sinks.has_value()};
+  const DeviceScope scope(device);
+  return swapaxes(composite_of(operands, parameters), 1, 2);
+}
+
+}  // namespace ferrule::fast
+
+namespace ferrule::detail {
+
+Array composite_of(std::span<const Array> inputs, const AttentionParameters& parameters) {
+  const Shape& q = inputs[0].shape();
+  return make_composite(parameters, fast::decompose, inputs,
+                        {q[0], q[2], q[1], inputs[2].shape(-1)}, default_device());
+}
+
+}  // namespace ferrule::detail

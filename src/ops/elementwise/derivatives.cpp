@@ -1,0 +1,99 @@
+#include "ops/elementwise/derivatives.h"
+
+#include <numbers>
+
+#include "ferrule/ops.h"
+
+namespace ferrule::detail {
+namespace {
+
+using std::numbers::inv_sqrtpi;
+
+/// sqrt(1 + x^2), where the square may overflow.
+Array hypotenuse(const Array& x) {
+  if (x.dtype() == Dtype::Complex64) return sqrt(1 + square(x));
+  const Array larger = stop_gradient(maximum(abs(x), 1));
+  return larger * sqrt(square(x / larger) + square(1 / larger));
+}
+
+Array power_slope(std::size_t index, const Array& base, const Array& exponent, const Array& y) {
+  // The guards are inside, so that higher derivatives meet no infinity either.
+  if (index == 0) return exponent * power(base, where(exponent == 0 && base == 0, 1, exponent - 1));
+  return y * log(where(base == 0, 1, base));
+}
+
+Array angle_slope(std::size_t index, const Array& y, const Array& x) {
+  const Array scale = stop_gradient(maximum(abs(x), abs(y)));
+  return (index == 0 ? x : -y) / scale / (square(x / scale) + square(y / scale)) / scale;
+}
+
+}  // namespace
+
+std::optional<Array> times_slope(MapOp op, std::size_t index, std::span<const Array> operands,
+                                 const Array& y, const Array& t) {
+  using enum MapOp;
+  const Array& x = operands.front();
+  const Array& last = operands.back();
+  const bool is_first = index == 0;
+  switch (op) {
+    case Abs: return t * sign(x);
+    case Negative: return -t;
+    case Sqrt: return t * 0.5 / y;
+    case Rsqrt: return t * -0.5 * y / x;
+    case Exp: return t * y;
+    case Expm1: return t * exp(x);
+    case Log: return t / x;
+    case Log1p: return t / (1 + x);
+    case Log2: return t / x * std::numbers::log2e;
+    case Log10: return t / x * std::numbers::log10e;
+    case Sin: return t * cos(x);
+    case Cos: return -t * sin(x);
+    case Tan: return t * (1 + square(y));
+    case Sinh: return t * cosh(x);
+    case Cosh: return t * sinh(x);
+    // Factored, as 1 - x * x cancels near 1.
+    case Tanh: return t * ((1 - y) * (1 + y));
+    case Arcsin: return t * rsqrt((1 - x) * (1 + x));
+    case Arccos: return -t * rsqrt((1 - x) * (1 + x));
+    case Arctanh: return t / ((1 - x) * (1 + x));
+    case Arctan: return t / (1 + square(x));
+    case Arcsinh: return t / hypotenuse(x);
+    case Arccosh: return t * rsqrt(x - 1) * rsqrt(x + 1);
+    case Erf: return t * exp(-square(x)) * (2 * inv_sqrtpi);
+    case Erfinv: return t * exp(square(y)) * (0.5 / inv_sqrtpi);
+    case Sigmoid: return t * (y * sigmoid(-x));
+    case Add: return t;
+    case Subtract: return is_first ? t : -t;
+    case Multiply: return t * (is_first ? last : x);
+    case Divide: return is_first ? t / last : -t * y / last;
+    case Remainder: return is_first ? t : -t * floor_divide(x, last);
+    case Power: return t * power_slope(index, x, last, y);
+    case Arctan2: return t * angle_slope(index, x, last);
+    // A tie goes to the second, so that maximum(x, 0) is flat at 0.
+    case Maximum: return is_first ? where(x > last, t, 0) : where(x > last, 0, t);
+    case Minimum: return is_first ? where(x < last, t, 0) : where(x < last, 0, t);
+    case Select: return index == 1 ? where(x, t, 0) : where(x, 0, t);
+    case Cast:
+    case Imag:
+    case MakeComplex:
+    case Sign:
+    case Floor:
+    case Ceil:
+    case Round:
+    case FloorDivide:
+    case Equal:
+    case NotEqual:
+    case Less:
+    case LessEqual:
+    case BitwiseNot:
+    case BitwiseAnd:
+    case BitwiseOr:
+    case BitwiseXor:
+    case LeftShift:
+    case RightShift:
+    case RandomWord: break;
+  }
+  return std::nullopt;
+}
+
+}  // namespace ferrule::detail

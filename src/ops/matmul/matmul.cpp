@@ -1,0 +1,174 @@
+#include "ferrule/ops/products.h"
+
+#include "ferrule/ops/elementwise.h"
+#include "ferrule/ops/shapes.h"
+#include "ops/checks.h"
+#include "ops/elementwise/maps.h"
+#include "ops/indexing/windows.h"
+
+namespace ferrule {
+
+using namespace detail;
+
+namespace {
+
+void check_operands(std::string_view op, const Array& a, const Array& b) {
+  if (a.ndim() == 0 || b.ndim() == 0) {
+    refuse(op, "a has shape {} and b has shape {}, but both need an axis. Use multiply to scale.",
+           a.shape(), b.shape());
+  }
+  const std::int64_t columns = a.shape().back();
+  const std::int64_t rows = b.ndim() == 1 ? b.shape().back() : b.shape(-2);
+  if (columns == rows) return;
+  refuse(op, "a has shape {} and b has shape {}, so {} columns meet {} rows. {}", a.shape(),
+         b.shape(), columns, rows,
+         b.shape().back() == columns ? "If b is stored transposed, pass swapaxes(b, -1, -2)."
+                                     : "Reshape or slice one operand so that the two agree.");
+}
+
+/// Both have rank 2 or more.
+Shape product_shape(std::string_view op, const Shape& a, const Shape& b) {
+  const Shape a_batch(a.begin(), a.end() - 2);
+  const Shape b_batch(b.begin(), b.end() - 2);
+  for (std::size_t back = 1; back <= std::min(a_batch.size(), b_batch.size()); ++back) {
+    const std::int64_t left = *(a_batch.end() - back);
+    const std::int64_t right = *(b_batch.end() - back);
+    if (left != right && left != 1 && right != 1) {
+      refuse(op, "a has shape {} and b has shape {}, whose leading axes cannot be broadcast.", a,
+             b);
+    }
+  }
+  Shape shape = common_shape(op, a_batch, b_batch);
+  shape.push_back(*(a.end() - 2));
+  shape.push_back(b.back());
+  return shape;
+}
+
+/// Both have rank 2 or more, and one dtype.
+Array multiply_matrices(std::string_view op, const Array& a, const Array& b, StreamOrDevice s) {
+  const Shape shape = product_shape(op, a.shape(), b.shape());
+  const DeviceId device = s.device();
+  if (a.dtype() != Dtype::Complex64) return make_matmul(a, b, shape, device);
+  const auto times = [&](const Array& x, const Array& y) {
+    return make_matmul(x, y, shape, device);
+  };
+  const Array a_real = real(a, s);
+  const Array a_imag = imag(a, s);
+  const Array b_real = real(b, s);
+  const Array b_imag = imag(b, s);
+  return complex_from_parts(subtract(times(a_real, b_real), times(a_imag, b_imag), s),
+                            add(times(a_real, b_imag), times(a_imag, b_real), s), s);
+}
+
+Array product(std::string_view op, const Array& a, const Array& b, Dtype dtype, StreamOrDevice s) {
+  check_operands(op, a, b);
+  if (!is_inexact(dtype)) {
+    refuse(op, "only inexact types are supported, but got {} and {}. Convert one with astype.",
+           name_of(a.dtype()), name_of(b.dtype()));
+  }
+  if (a.dtype() != dtype || b.dtype() != dtype) {
+    return product(op, astype(a, dtype, s), astype(b, dtype, s), dtype, s);
+  }
+  if (a.ndim() > 1 && b.ndim() > 1) return multiply_matrices(op, a, b, s);
+
+  const Array matrices = multiply_matrices(op, a.ndim() == 1 ? expand_dims(a, 0, s) : a,
+                                           b.ndim() == 1 ? expand_dims(b, 1, s) : b, s);
+  Axes added;
+  if (a.ndim() == 1) added.push_back(-2);
+  if (b.ndim() == 1) added.push_back(-1);
+  return squeeze(matrices, added, s);
+}
+
+/// An operand of a contraction: its summed axes, and the others.
+struct Side {
+  Axes summed;
+  Axes kept;
+  Shape summed_shape;
+  Shape kept_shape;
+
+  Side(std::string_view op, const Array& a, const Axes& axes)
+      : summed(checked_axes(op, axes, a.ndim())) {
+    for (const int axis : summed) summed_shape.push_back(a.shape()[axis]);
+    for (int axis = 0; axis < a.ndim(); ++axis) {
+      if (contains(summed, axis)) continue;
+      kept.push_back(axis);
+      kept_shape.push_back(a.shape()[axis]);
+    }
+  }
+
+  /// With a row for each kept place.
+  [[nodiscard]] Array as_matrix(const Array& a, StreamOrDevice where) const {
+    Axes order = kept;
+    order.append(summed.begin(), summed.end());
+    return with_shape(transpose(a, order, where),
+                      {element_count(kept_shape), element_count(summed_shape)}, where.device());
+  }
+};
+
+Array contract(std::string_view op, const Array& a, const Array& b, const Axes& a_axes,
+               const Axes& b_axes, StreamOrDevice s) {
+  const Side left(op, a, a_axes);
+  const Side right(op, b, b_axes);
+  if (left.summed_shape != right.summed_shape) {
+    refuse(op,
+           "a has shape {} and b has shape {}, whose summed axes, of sizes {} and {}, must match.",
+           a.shape(), b.shape(), left.summed_shape, right.summed_shape);
+  }
+  const Array result = product(op, left.as_matrix(a, s), transpose(right.as_matrix(b, s), {}, s),
+                               promote_types(a.dtype(), b.dtype()), s);
+  Shape shape = left.kept_shape;
+  shape.append(right.kept_shape.begin(), right.kept_shape.end());
+  return with_shape(result, shape, s.device());
+}
+
+}  // namespace
+
+Array matmul(const Array& a, const Array& b, StreamOrDevice where) {
+  return product("matmul", a, b, promote_types(a.dtype(), b.dtype()), where);
+}
+
+Array addmm(const Array& c, const Array& a, const Array& b, double alpha, double beta,
+            StreamOrDevice s) {
+  const Dtype dtype = promote_types(promote_types(a.dtype(), b.dtype()), c.dtype());
+  const Array result = product("addmm", a, b, dtype, s);
+  if (!broadcasts_to(c.shape(), result.shape())) {
+    refuse("addmm", "c has shape {}, which cannot be broadcast to the product's, {}.", c.shape(),
+           result.shape());
+  }
+  if (alpha == 1 && beta == 1) return add(result, c, s);
+  const Dtype working = working_dtype(dtype);
+  return astype(add(multiply(astype(result, working, s), alpha, s),
+                    multiply(astype(c, working, s), beta, s), s),
+                dtype, s);
+}
+
+Array outer(const Array& a, const Array& b, StreamOrDevice where) {
+  const DeviceId device = where.device();
+  return multiply(with_shape(a, {a.size(), 1}, device), with_shape(b, {b.size()}, device), where);
+}
+
+Array inner(const Array& a, const Array& b, StreamOrDevice where) {
+  if (a.ndim() == 0 || b.ndim() == 0) return multiply(a, b, where);
+  return contract("inner", a, b, {-1}, {-1}, where);
+}
+
+Array tensordot(const Array& a, const Array& b, const Axes& a_axes, const Axes& b_axes,
+                StreamOrDevice where) {
+  return contract("tensordot", a, b, a_axes, b_axes, where);
+}
+
+Array tensordot(const Array& a, const Array& b, int count, StreamOrDevice where) {
+  if (count < 0 || count > a.ndim() || count > b.ndim()) {
+    refuse("tensordot", "cannot sum over {} axes of the shapes {} and {}.", count, a.shape(),
+           b.shape());
+  }
+  Axes a_axes;
+  Axes b_axes;
+  for (int i = 0; i < count; ++i) {
+    a_axes.push_back(i - count);
+    b_axes.push_back(i);
+  }
+  return contract("tensordot", a, b, a_axes, b_axes, where);
+}
+
+}  // namespace ferrule

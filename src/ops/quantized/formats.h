@@ -1,0 +1,17 @@
+// Checking the formats of quantised arrays.
+#pragma once
+
+#include <string_view>
+
+#include "base/quantized_matmul_shape.h"
+#include "ferrule/ops/quantized.h"
+
+namespace ferrule::detail {
+
+inline constexpr double largest_e4m3 = 448;
+inline constexpr double largest_e2m1 = 6;
+
+PackedFormat checked_format(std::string_view op, const Quantization& quantization);
+void check_parts(std::string_view op, const QuantizedArray& w, PackedFormat format);
+
+}  // namespace ferrule::detail

@@ -1,0 +1,146 @@
+#include "ops/quantized/quantized_matmul.h"
+
+#include <algorithm>
+
+#include "base/sizes.h"
+#include "ferrule/function.h"
+#include "ferrule/ops.h"
+#include "ops/checks.h"
+#include "ops/composites.h"
+#include "ops/indexing/windows.h"
+#include "ops/quantized/formats.h"
+#include "runtime/device_scope.h"
+
+namespace ferrule::detail {
+namespace {
+
+/// A decomposition unpacks about so many weights at a time.
+constexpr std::int64_t slab_elements = std::int64_t{1} << 26;
+
+Array decompose(std::span<const Array> inputs, const CompositeParameters& given, DeviceId device) {
+  const DeviceScope scope(device);
+  const auto& [format, has_indices] = std::get<PackedProductParameters>(given);
+  const Array x = has_indices ? take(inputs[0], *(inputs.end() - 2), 0) : inputs[0];
+  const std::int64_t rows = inputs[1].shape(-2);
+  const std::int64_t row_elements =
+      std::max<std::int64_t>(x.shape(-1) * (has_indices ? x.shape(0) : 1), 1);
+  const std::int64_t step = round_up(ceil_div(slab_elements, row_elements), has_indices ? 1 : 256);
+  Arrays results;
+  for (std::int64_t first = 0; first < rows; first += step) {
+    Arrays parts;
+    for (const Array& part : inputs.subspan(1, format.parts())) {
+      const Array slab = slice_axis(part, part.ndim() - 2, {first, first + step});
+      parts.push_back(has_indices ? take(slab, inputs.back(), 0) : slab);
+    }
+    results.push_back(matmul(x, matrix_transpose(unpacked_weights(parts, format, x.dtype()))));
+  }
+  return concatenate(results, -1);
+}
+
+Shape leading_axes(const Array& a) { return {a.shape().begin(), a.shape().end() - 2}; }
+
+Array stack_of(const Array& a) {
+  return reshape(a, {element_count(leading_axes(a)), a.shape(-2), a.shape(-1)});
+}
+
+Array indices_into(std::string_view op, const Array& a, const std::optional<Array>& given) {
+  const std::int64_t count = element_count(leading_axes(a));
+  if (!given) return reshape(arange(count, Dtype::UInt32), leading_axes(a));
+  if (!is_integer(given->dtype()))
+    refuse(op, "the indices must be integers, not {}.", name_of(given->dtype()));
+  if (count == 0 && given->size() > 0)
+    refuse(op, "an operand of shape {} has no matrix to pick.", a.shape());
+  if (given->dtype() == Dtype::UInt32) return *given;
+  const Array wide = astype(*given, Dtype::Int64);
+  return astype(clip(where(wide < 0, wide + count, wide), 0, count - 1), Dtype::UInt32);
+}
+
+Array product_of(std::string_view op, const Array& x, QuantizedArray w,
+                 const MatrixIndices& indices, const Quantization& quantization,
+                 Contraction contraction) {
+  const PackedFormat format = checked_format(op, quantization);
+  const std::optional<Array> global_scale = std::exchange(w.global_scale, std::nullopt);
+  check_parts(op, w, format);
+  if (global_scale &&
+      (format.coding != Coding::Nvfp4 ||
+       (global_scale->size() != 1 && global_scale->size() != element_count(leading_axes(w.codes)))))
+    refuse(op, "a global scale is only for nvfp4, and is one number, or one for each matrix.");
+  const Dtype dtype =
+      w.biases ? promote_types(x.dtype(), promote_types(w.scales.dtype(), w.biases->dtype()))
+               : x.dtype();
+  const std::int64_t depth = contraction == Contraction::AlongGroups
+                                 ? w.scales.shape(-1) * format.group_size
+                                 : w.codes.shape(-2);
+  if (!is_floating(dtype) || x.ndim() == 0 || x.shape(-1) != depth) {
+    refuse(op, "x must be floats with a last axis of {} for these weights, but is {} of shape {}.",
+           depth, name_of(x.dtype()), x.shape());
+  }
+  const Array rows = atleast_2d(astype(x, dtype));
+  Arrays parts;
+  parts.reserve(4);
+  parts.push_back(w.codes);
+  parts.push_back(w.biases ? astype(w.scales, dtype) : std::move(w.scales));
+  if (w.biases) parts.push_back(astype(*w.biases, dtype));
+  Array result =
+      contraction == Contraction::AlongGroups
+          ? packed_product(op, rows, std::move(parts), format, indices)
+          : gather_mm(rows, unpacked_weights(parts, format, dtype), indices.left, indices.right);
+  if (global_scale) {
+    const Array each = take(flatten(*global_scale), indices_into(op, w.codes, indices.right), 0);
+    result = astype(result * expand_dims(each / (largest_e4m3 * largest_e2m1), {-1, -2}), dtype);
+  }
+  if (x.ndim() == 1) return squeeze(result, -2);
+  return result;
+}
+
+}  // namespace
+
+Array composite_of(std::span<const Array> inputs, const PackedProductParameters& parameters) {
+  Shape shape = inputs[0].shape();
+  shape.back() = inputs[1].shape(-2);
+  if (parameters.has_indices) shape.front() = inputs.back().size();
+  return make_composite(parameters, decompose, inputs, shape, default_device());
+}
+
+Array unpacked_weights(std::span<const Array> parts, PackedFormat format, Dtype dtype) {
+  if (!format.has_scales()) return parts[0];
+  return dequantize(
+      {parts[0], parts[1], format.has_biases() ? std::optional(parts[2]) : std::nullopt},
+      {static_cast<QuantizationMode>(format.coding), format.group_size, format.bits}, dtype);
+}
+
+Array packed_product(std::string_view op, const Array& x, Arrays parts, PackedFormat format,
+                     const MatrixIndices& indices) {
+  if (parts[0].ndim() == 2 && !indices.left && !indices.right) {
+    parts.insert(parts.begin(), x);
+    return composite_of(parts, PackedProductParameters{format, false});
+  }
+  const std::int64_t columns = parts[0].shape(-2);
+  const Array left = indices_into(op, x, indices.left);
+  const Array right = indices_into(op, parts[0], indices.right);
+  Shape shape = common_shape(op, left.shape(), right.shape());
+  parts.insert(parts.begin(), x);
+  for (Array& part : parts) part = stack_of(part);
+  for (const Array* index : {&left, &right}) parts.push_back(flatten(broadcast_to(*index, shape)));
+  shape.push_back(x.shape(-2));
+  shape.push_back(columns);
+  return reshape(composite_of(parts, PackedProductParameters{format, true}), shape);
+}
+
+}  // namespace ferrule::detail
+
+namespace ferrule {
+
+Array quantized_matmul(const Array& x, const QuantizedArray& w, const Quantization& quantization,
+                       Contraction contraction, StreamOrDevice where) {
+  const detail::DeviceScope scope(where);
+  return detail::product_of("quantized_matmul", x, w, {}, quantization, contraction);
+}
+
+Array gather_qmm(const Array& x, const QuantizedArray& w, const MatrixIndices& indices,
+                 const Quantization& quantization, Contraction contraction, StreamOrDevice where) {
+  const detail::DeviceScope scope(where);
+  return detail::product_of("gather_qmm", x, w, indices, quantization, contraction);
+}
+
+}  // namespace ferrule

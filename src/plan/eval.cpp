@@ -1,0 +1,132 @@
+#include "plan/eval.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/counters.h"
+#include "base/environment.h"
+#include "ferrule/error.h"
+#include "ferrule/eval.h"
+#include "plan/execute/interruption.h"
+#include "plan/execute/preparing.h"
+#include "plan/execute/running.h"
+#include "plan/fit/fitting.h"
+#include "plan/fit/prediction.h"
+#include "plan/offload/file_copies.h"
+#include "plan/offload/paging.h"
+#include "runtime/device_state.h"
+#include "runtime/profile/capture.h"
+
+namespace ferrule {
+namespace {
+
+/// Of the limit, when weights are loaded with spilling on.
+constexpr std::size_t share_left_free = 32;
+
+std::atomic<bool>& fusion_is_on() {
+  static std::atomic<bool> on{detail::environment_flag("FERRULE_FUSION", true)};
+  return on;
+}
+
+/// Evaluating data from the host or from a file is what brings it onto its device. With spilling
+/// on, what has no room there waits until it is used.
+void start(std::span<const Array> arrays, Commit mode) {
+  detail::compute(arrays, mode);
+  for (const Array& array : arrays) {
+    const detail::Node& node = *array.node();
+    if (!node.storage->is_unplaced()) continue;
+    const Device& device = Device::get(node.device);
+    detail::Allocator& allocator = device.state().allocator;
+    if (memory::is_spilling() && !node.storage->is_on(detail::memory_of(device)) &&
+        node.storage->size_bytes() + allocator.limit() / share_left_free > allocator.room()) {
+      detail::foresee_shortage();
+      continue;
+    }
+    node.storage->on(device, label_of(node));
+  }
+}
+
+}  // namespace
+
+namespace detail {
+namespace {
+
+void run(Tape& tape, Commit mode) {
+  const FittedPlan fitted = fit(tape);
+  if (fitted.is_rewritten) evals_fitted.add();
+  prepare_kernels(tape, *fitted.plan);
+  run_plan(tape, *fitted.plan, mode);
+}
+
+/// Stops at each op that picks from an absent table, to see what it picks.
+void narrow(std::vector<Picker> pickers) {
+  foresee_shortage();
+  for (Picker& next : pickers) {
+    const Picker picker = std::move(next);
+    {
+      std::optional<Tape> tape(std::in_place, picker.wanted, current_fusion());
+      if (split_matrices(*tape)) tape.emplace(picker.wanted, current_fusion());
+      run(*tape, Commit::WillWait);
+    }
+    picker.wanted.back().node()->storage->wait();
+    narrow_picker(Tape({&picker.reader, 1}, current_fusion()), picker.wanted.back());
+  }
+}
+
+void plan_and_run(std::span<const Array> arrays, Commit mode) {
+  const Fusion fusion = current_fusion();
+  std::optional<Tape> tape(std::in_place, arrays, fusion);
+  if (tape->spills()) {
+    if (leave_in_files(*tape)) tape.emplace(arrays, fusion);
+    if (std::vector<Picker> pickers = find_pickers(*tape); !pickers.empty()) {
+      tape.reset();
+      narrow(std::move(pickers));
+      tape.emplace(arrays, fusion);
+    }
+    if (split_matrices(*tape)) tape.emplace(arrays, fusion);
+  }
+  run(*tape, mode);
+}
+
+}  // namespace
+
+Fusion current_fusion() {
+  return fusion_is_on().load(std::memory_order_relaxed) && !is_checking() ? Fusion::On
+                                                                          : Fusion::Off;
+}
+
+void compute(std::span<const Array> arrays, Commit mode) {
+  if (std::all_of(arrays.begin(), arrays.end(), [](const Array& a) { return a.is_evaluated(); })) {
+    return;
+  }
+  const CapturedSpan span("eval", "eval");
+  for (;; handle_interruption()) {
+    try {
+      return plan_and_run(arrays, mode);
+    } catch (const OutOfMemory& error) {
+      throw OutOfMemory(error.what() + advice_for(arrays));
+    } catch (const Interrupted&) {  // What is left of the graph is whole.
+    }
+  }
+}
+
+}  // namespace detail
+
+void eval(std::span<const Array> arrays) {
+  start(arrays, Commit::WillWait);
+  for (const Array& array : arrays) array.node()->storage->wait();
+}
+
+void async_eval(std::span<const Array> arrays) { start(arrays, Commit::Asynchronous); }
+
+bool set_fusion(bool on) { return fusion_is_on().exchange(on); }
+
+Counters counters() {
+  return {detail::plans_built.value(),   detail::kernels_built.value(),
+          detail::update_copies.value(), detail::plan_hits.value(),
+          detail::stages_run.value(),    detail::dispatches_run.value(),
+          detail::graph_replays.value(), detail::bytes_fetched.value(),
+          detail::bytes_spilled.value(), detail::evals_fitted.value()};
+}
+
+}  // namespace ferrule

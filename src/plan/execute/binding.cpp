@@ -1,0 +1,410 @@
+#include "plan/execute/binding.h"
+
+#include <bit>
+#include <map>
+#include <mutex>
+
+#include "base/counters.h"
+#include "graph/nodes.h"
+#include "plan/execute/composites.h"
+#include "plan/fusion/lowering.h"
+
+namespace ferrule::detail {
+namespace {
+
+/// With the squeezed axes of the operand's own level.
+Layout layout_of(const Tape& tape, const ProgramOperand& access) {
+  const Node& node = tape.node(access.entry);
+  if (access.opcode != Opcode::Store || node.kind != Kind::SliceUpdate) {
+    return *follow(tape, node, access.path);
+  }
+  const Layout window = *apply_view(node, node.shape, node.layout);
+  const Node& update = tape.node(tape.inputs(access.entry).back());
+  return {squeeze(window.strides, update.unit_axes), window.offset};
+}
+
+/// The same, into empty strides, with no copies for an operand that is not seen through views.
+/// Gives the offset.
+std::int64_t lay_out(const Tape& tape, const ProgramOperand& access, Strides& strides) {
+  const Node& node = tape.node(access.entry);
+  if (!access.path.empty() || node.kind == Kind::SliceUpdate) {
+    Layout layout = layout_of(tape, access);
+    strides = std::move(layout.strides);
+    return layout.offset;
+  }
+  for (std::size_t axis = 0; axis < node.shape.size(); ++axis) {
+    if (!has_axis(node.unit_axes, axis)) strides.push_back(node.layout.strides[axis]);
+  }
+  return node.layout.offset;
+}
+
+void move_to_end(Shape& values, AxisMask axes) {
+  Shape moved = squeeze(values, axes);
+  for (std::size_t axis = 0; axis < values.size(); ++axis) {
+    if (has_axis(axes, axis)) moved.push_back(values[axis]);
+  }
+  values = std::move(moved);
+}
+
+/// Calls `use` with the launch.
+template <typename Use>
+auto with_launch(const Binding& binding, const FusedStep& fused, const Use& use) {
+  const Tape& tape = binding.tape;
+  const Node& domain = tape.node(fused.domain);
+  FusedLaunch launch;
+  launch.shape = squeeze(domain.shape, domain.unit_axes);
+  if (fused.reduced != 0) move_to_end(launch.shape, fused.reduced);
+
+  SmallVector<FusedOperand, max_program_operands> operands;
+  SmallVector<Strides*, max_program_operands> strides;
+  for (const ProgramOperand& access : fused.operands) {
+    FusedOperand& operand = operands.emplace_back();
+    const std::int64_t offset = lay_out(tape, access, operand.strides);
+    if (access.level == Level::Row) {
+      operand.strides.resize(launch.shape.size(), 0);
+    } else if (fused.reduced != 0) {
+      move_to_end(operand.strides, fused.reduced);
+    }
+    if (access.opcode == Opcode::Index) {
+      operand.first_index = offset;
+    } else {
+      operand.data = binding.locate(access.entry, offset);
+    }
+    strides.push_back(&operand.strides);
+  }
+  SmallVector<std::uint64_t, 16> scalars;
+  for (const EntryId scalar : fused.scalars) scalars.push_back(tape.node(scalar).attributes[0]);
+
+  const std::size_t kept =
+      merge_axes(launch.shape, strides, launch.shape.size() - std::popcount(fused.reduced));
+  launch.reduced_rank = static_cast<int>(launch.shape.size() - kept);
+  launch.operands = operands;
+  launch.scalars = scalars;
+  return use(launch);
+}
+
+void encode_fused(const Binding& binding, const FusedStep& fused) {
+  with_launch(binding, fused,
+              [&](const FusedLaunch& launch) { fused.kernel->encode(binding.encoder, launch); });
+}
+
+const FusedKernel& copy_kernel(DeviceId device, Dtype dtype) {
+  using Key = std::tuple<DeviceType, int, Dtype>;
+  static std::mutex mutex;
+  static auto* const kernels = new std::map<Key, std::shared_ptr<const FusedKernel>>;
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<const FusedKernel>& kernel = (*kernels)[{device.type, device.index, dtype}];
+  if (!kernel) {
+    const Instruction load{.opcode = Opcode::Load, .dtype = dtype, .slot = 0};
+    const Instruction store{
+        .opcode = Opcode::Store, .dtype = dtype, .slot = 1, .args = {0, -1, -1}};
+    kernel = shared_kernel(device, {{load, store}, 2, 0});
+  }
+  return *kernel;
+}
+
+/// Where a box of an entry's elements starts, counted from its first.
+struct Corner {
+  EntryId entry;
+  std::int64_t offset;
+};
+
+void encode_copy(const Binding& binding, const Shape& shape, Corner source, Corner destination) {
+  const Node& from = binding.tape.node(source.entry);
+  const Node& to = binding.tape.node(destination.entry);
+  FusedOperand operands[] = {
+      {binding.locate(source.entry, from.layout.offset + source.offset), from.layout.strides},
+      {binding.locate(destination.entry, destination.offset), to.layout.strides}};
+  FusedLaunch launch{shape, 0, operands, {}};
+  Strides* const strides[] = {&operands[0].strides, &operands[1].strides};
+  merge_axes(launch.shape, strides, launch.shape.size());
+  copy_kernel(to.device, to.dtype).encode(binding.encoder, launch);
+}
+
+void encode_copy_around(const Binding& binding, const Window& window, Corner from, Corner to) {
+  const Strides& from_strides = binding.tape.node(from.entry).layout.strides;
+  const Node& result = binding.tape.node(to.entry);
+  Shape box = result.shape;
+  for (std::size_t axis = 0; axis < box.size(); ++axis) {
+    const auto moved = [&](std::int64_t by) {
+      return std::pair(Corner{from.entry, from.offset + by * from_strides[axis]},
+                       Corner{to.entry, to.offset + by * result.layout.strides[axis]});
+    };
+    const std::int64_t end = window.starts[axis] + window.shape[axis];
+    for (const auto& [start, length] :
+         {std::array<std::int64_t, 2>{0, window.starts[axis]}, {end, box[axis] - end}}) {
+      if (length == 0) continue;
+      box[axis] = length;
+      const auto [source, destination] = moved(start);
+      encode_copy(binding, box, source, destination);
+    }
+    box[axis] = window.shape[axis];
+    std::tie(from, to) = moved(window.starts[axis]);
+  }
+}
+
+/// An update starts from its array, unless it has taken that array's place.
+void encode_base_of_update(const Binding& binding, EntryId update) {
+  const EntryId base = binding.tape.inputs(update).front();
+  const Location from = binding.locate(base);
+  const Location to = binding.locate(update);
+  if (from.buffer == to.buffer && from.offset == to.offset) return;
+  const Tape& tape = binding.tape;
+  if (!binding.encoder.is_rehearsing() && tape[tape.base_of(base)].kind != Kind::Constant)
+    update_copies.add();
+  const Node& node = tape.node(update);
+  if (node.kind == Kind::SliceUpdate) {
+    const std::int64_t* steps = node.attributes.begin() + node.shape.size();
+    const Window window{{node.attributes.begin(), steps},
+                        {steps, node.attributes.end()},
+                        tape.node(tape.inputs(update).back()).shape};
+    if (is_large_box(window, node.dtype))
+      return encode_copy_around(binding, window, {base, 0}, {update, 0});
+  }
+  encode_copy(binding, node.shape, {base, 0}, {update, 0});
+}
+
+void encode_concatenate(const Binding& binding, EntryId id) {
+  const Node& node = binding.tape.node(id);
+  const std::int64_t axis = node.attributes[0];
+  std::int64_t start = 0;
+  for (const EntryId part : binding.tape.inputs(id)) {
+    const Shape& shape = binding.tape.node(part).shape;
+    encode_copy(binding, shape, {part, 0}, {id, start * node.layout.strides[axis]});
+    start += shape[axis];
+  }
+}
+
+void encode_indexed(const Binding& binding, EntryId id) {
+  const Tape& tape = binding.tape;
+  const Node& node = tape.node(id);
+  const std::span<const EntryId> inputs = tape.inputs(id);
+  const bool is_gather = node.kind == Kind::Gather;
+  const EntryId table_entry = is_gather ? inputs[0] : id;
+  const EntryId items = is_gather ? id : inputs[1];
+  const Node& table = tape.node(table_entry);
+
+  IndexedLaunch launch{size_of(node.dtype),
+                       tape.node(items).shape,
+                       {binding.locate(table_entry), {}},
+                       binding.operand(items),
+                       {}};
+  SmallVector<IndexOperand, 4> indices;
+  const std::int64_t* axis = node.attributes.begin();
+  for (const EntryId entry : inputs.subspan(is_gather ? 1 : 2)) {
+    const Node& index = tape.node(entry);
+    indices.push_back({{binding.locate(entry),
+                        broadcast_strides(index.shape, index.layout.strides, launch.shape.size())},
+                       index.dtype,
+                       table.shape[*axis],
+                       table.layout.strides[*axis]});
+    ++axis;
+  }
+  for (; axis != node.attributes.end(); ++axis) {
+    const bool moves = *axis >= 0 && table.shape[*axis] != 1;
+    launch.table.strides.push_back(moves ? table.layout.strides[*axis] : 0);
+  }
+
+  SmallVector<Strides*, 6> strides{&launch.table.strides, &launch.items.strides};
+  for (IndexOperand& index : indices) strides.push_back(&index.values.strides);
+  merge_axes(launch.shape, strides, launch.shape.size());
+  launch.indices = indices;
+  if (is_gather) return binding.kernels.gather(binding.encoder, launch);
+  const auto op = static_cast<ScatterOp>(node.op);
+  if (op < ScatterOp::Overwrite) launch.combine = {static_cast<ReduceOp>(op), node.dtype};
+  launch.is_distinct = op == ScatterOp::OverwriteDistinct;
+  binding.kernels.scatter(binding.encoder, launch);
+}
+
+void encode_arg_reduce(const Binding& binding, EntryId id) {
+  const Node& node = binding.tape.node(id);
+  const EntryId input = binding.tape.inputs(id).front();
+  const Node& source = binding.tape.node(input);
+  const std::int64_t axis = node.attributes[0];
+  ArgReduceLaunch launch{static_cast<ArgReduceOp>(node.op),
+                         source.dtype,
+                         node.shape,
+                         binding.operand(input),
+                         source.shape[axis],
+                         source.layout.strides[axis],
+                         binding.locate(id)};
+  Strides* const strides[] = {&launch.input.strides};
+  merge_axes(launch.shape, strides, launch.shape.size());
+  binding.kernels.arg_reduce(binding.encoder, launch);
+}
+
+void encode_scan(const Binding& binding, EntryId id) {
+  const Node& node = binding.tape.node(id);
+  const std::int64_t* axis = node.shape.begin() + node.attributes[0];
+  const ScanShape shape{static_cast<ScanOp>(node.op),
+                        node.dtype,
+                        node.attributes[1] != 0,
+                        node.attributes[2] != 0,
+                        element_count(Shape(node.shape.begin(), axis)),
+                        *axis,
+                        element_count(Shape(axis + 1, node.shape.end()))};
+  binding.kernels.scan(binding.encoder, {shape, binding.locate(binding.tape.inputs(id).front()),
+                                         binding.locate(id)});
+}
+
+ArgSortLaunch arg_sort_launch(const Binding& binding, EntryId id) {
+  const EntryId input = binding.tape.inputs(id).front();
+  const Node& source = binding.tape.node(input);
+  const std::int64_t length = source.shape.back();
+  return {source.dtype, source.size / length, length, binding.locate(input), binding.locate(id)};
+}
+
+/// If the gather puts each row of what was sorted in its order.
+bool encode_sort(const Binding& binding, EntryId order, EntryId gather) {
+  const Tape& tape = binding.tape;
+  const Node& node = tape.node(gather);
+  const auto is_whole = [&](EntryId entry, EntryId of) {
+    const Node& view = tape.node(entry);
+    return view.contiguous && view.shape == node.shape && view.size == tape.node(of).size &&
+           view.dtype == tape.node(of).dtype && view.layout.offset == tape.node(of).layout.offset &&
+           binding.plan.value_of[entry] == binding.plan.value_of[of];
+  };
+  if (node.shape != tape.node(order).shape || !is_whole(tape.inputs(gather)[1], order) ||
+      !is_whole(tape.inputs(gather)[0], tape.inputs(order)[0]))
+    return false;
+  const auto last = std::ssize(node.shape) - 1;
+  for (std::int64_t axis = 0; axis < last; ++axis) {
+    if (node.shape[axis] != 1 && node.attributes[1 + axis] != axis) return false;
+  }
+  return node.attributes[0] == last && node.attributes[1 + last] < 0 &&
+         binding.kernels.sort(binding.encoder, arg_sort_launch(binding, order),
+                              binding.locate(gather));
+}
+
+MatrixOperand matrix_operand(const Binding& binding, EntryId entry, std::size_t rank) {
+  const Node& node = binding.tape.node(entry);
+  const MatrixStrides strides = *matrix_strides(node.shape, node.layout.strides);
+  MatrixOperand operand{binding.locate(entry), strides.row, strides.column,
+                        broadcast_strides(node.shape, node.layout.strides, rank)};
+  operand.batch_strides.resize(rank - 2);
+  return operand;
+}
+
+/// Products that share b, and whose rows of a follow on from one another, are one taller product.
+bool fold_last_batch_axis(MatmulLaunch& launch) {
+  MatrixOperand& a = launch.a;
+  const std::int64_t count = launch.batch.back();
+  const std::int64_t step = a.batch_strides.back();
+  if (count != 1) {
+    if (launch.b.batch_strides.back() != 0 || a.column_stride != 1) return false;
+    if (launch.m == 1 && step >= launch.k) a.row_stride = step;
+    if (step != launch.m * a.row_stride) return false;
+  }
+  launch.m *= count;
+  launch.batch.pop_back();
+  a.batch_strides.pop_back();
+  launch.b.batch_strides.pop_back();
+  return true;
+}
+
+MatmulLaunch matmul_launch(const Binding& binding, EntryId id) {
+  const Node& node = binding.tape.node(id);
+  const std::span<const EntryId> inputs = binding.tape.inputs(id);
+  const std::size_t rank = node.shape.size();
+  MatmulLaunch launch{node.dtype,
+                      {node.shape.begin(), node.shape.end() - 2},
+                      node.shape[rank - 2],
+                      node.shape[rank - 1],
+                      binding.tape.node(inputs[0]).shape.back(),
+                      matrix_operand(binding, inputs[0], rank),
+                      matrix_operand(binding, inputs[1], rank),
+                      binding.locate(id)};
+  Strides* const strides[] = {&launch.a.batch_strides, &launch.b.batch_strides};
+  merge_axes(launch.batch, strides, launch.batch.size());
+  while (!launch.batch.empty() && fold_last_batch_axis(launch)) {
+  }
+  return launch;
+}
+
+/// If the program reads all of the product once, and in its order.
+bool encode_with_epilogue(const Binding& binding, EntryId product, const FusedStep& fused) {
+  const auto is_product = [&](const ProgramOperand& access) {
+    return access.opcode == Opcode::Load && binding.plan.value_of[access.entry] == product;
+  };
+  const auto found = std::find_if(fused.operands.begin(), fused.operands.end(), is_product);
+  const Node& node = binding.tape.node(product);
+  if (std::any_of(found + 1, fused.operands.end(), is_product) ||
+      binding.tape.node(found->entry).dtype != node.dtype ||
+      binding.tape.node(fused.domain).size != node.size)
+    return false;
+  const auto slot = static_cast<int>(found - fused.operands.begin());
+  return with_launch(binding, fused, [&](const FusedLaunch& launch) {
+    return is_contiguous(launch.shape, launch.operands[slot].strides) &&
+           binding.kernels.matmul_and_then(binding.encoder, matmul_launch(binding, product),
+                                           {*fused.kernel, launch, slot});
+  });
+}
+
+void encode_custom(const Binding& binding, const Step& step) {
+  if (binding.encoder.is_rehearsing()) return;  // It would run the user's code.
+  std::vector<Arg> inputs;
+  std::vector<Arg> outputs;
+  for (const EntryId input : binding.tape.inputs(step.root)) {
+    inputs.push_back(binding.locate(input).read());
+  }
+  for (const EntryId result : step.writes) outputs.push_back(binding.locate(result).write());
+  binding.tape.node(step.root).payload_as<CustomPayload>().record(
+      binding.encoder.device(), binding.encoder.commands(), inputs, outputs);
+}
+
+void encode_step(const Binding& binding, const Step& step) {
+  const EntryId id = step.root;
+  switch (binding.tape[id].kind) {
+    case Kind::SliceUpdate: encode_base_of_update(binding, id); [[fallthrough]];
+    case Kind::Constant:
+    case Kind::Iota:
+    case Kind::Map:
+    case Kind::Reduce: return encode_fused(binding, *step.fused);
+    case Kind::Scatter: encode_base_of_update(binding, id); [[fallthrough]];
+    case Kind::Gather: return encode_indexed(binding, id);
+    case Kind::ArgReduce: return encode_arg_reduce(binding, id);
+    case Kind::Scan: return encode_scan(binding, id);
+    case Kind::ArgSort:
+      return binding.kernels.arg_sort(binding.encoder, arg_sort_launch(binding, id));
+    case Kind::Concatenate: return encode_concatenate(binding, id);
+    case Kind::Matmul: return binding.kernels.matmul(binding.encoder, matmul_launch(binding, id));
+    case Kind::Composite: return encode_composite(binding, id);
+    case Kind::Custom: return encode_custom(binding, step);
+    case Kind::Input:
+    case Kind::Reshape:
+    case Kind::Transpose:
+    case Kind::Broadcast:
+    case Kind::Slice:
+    case Kind::Alias:
+    case Kind::Placeholder:
+    case Kind::Call:
+    case Kind::Result:
+    case Kind::Output: break;  // These are never a step's root.
+  }
+}
+
+bool encode_together(const Binding& binding, const Step& step, const Step& next) {
+  if (next.link == Step::Link::ByProduct)
+    return encode_with_statistics(binding, step.root, next.root);
+  if (next.link != Step::Link::Finishes) return false;
+  return next.fused ? encode_with_epilogue(binding, step.root, *next.fused)
+                    : encode_sort(binding, step.root, next.root);
+}
+
+}  // namespace
+
+void encode_steps(const Binding& binding, StepId first, StepId end) {
+  const std::vector<Step>& steps = binding.plan.steps;
+  for (StepId id = first; id < end; ++id) {
+    const Step& step = steps[id];
+    if (id + 1 < end && encode_together(binding, step, steps[id + 1])) {
+      ++id;
+      continue;
+    }
+    if (id != first && step.link == Step::Link::Beside)
+      binding.encoder.allow_batch(step.run_length);
+    encode_step(binding, step);
+  }
+}
+
+}  // namespace ferrule::detail

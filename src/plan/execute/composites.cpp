@@ -1,0 +1,166 @@
+#include "plan/execute/composites.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ferrule::detail {
+namespace {
+
+AttentionLayout attention_layout(const Node& node, const AttentionParameters& attention) {
+  AttentionLayout layout{.is_aligned = true};
+  const auto steps_of = [&](const Array& input) {
+    const Layout& own = input.node()->layout;
+    // An axis of size 1 may have come with any stride.
+    AttentionLayout::Steps steps{0, 0, 0, 1};
+    std::int64_t bits = own.offset;
+    for (int axis = 0; axis < 3; ++axis)
+      bits |= steps[axis] = input.shape()[axis] == 1 ? 0 : own.strides[axis];
+    layout.is_aligned &=
+        input.node()->has_aligned_storage && bits * input.itemsize() % storage_alignment == 0;
+    return steps;
+  };
+  layout.q = steps_of(node.inputs[0]);
+  layout.k = steps_of(node.inputs[1]);
+  layout.v = steps_of(node.inputs[2]);
+  const CompositeParameters& parameters = node.payload_as<CompositePayload>().parameters;
+  layout.has_statistics = std::holds_alternative<AttentionStatisticsParameters>(parameters);
+  if (std::holds_alternative<AttentionGradientParameters>(parameters))
+    layout.cotangent = steps_of(node.inputs[attention.input_count()]);
+  for (std::size_t i = needed_inputs(parameters, node.inputs.size()); i < node.inputs.size(); ++i) {
+    layout.has_statistics = true;
+    layout.is_aligned &=
+        node.inputs[i].node()->is_dense() && node.inputs[i].node()->has_aligned_storage;
+  }
+  if (attention.has_mask) {
+    const Node& mask = *node.inputs[3].node();
+    std::copy_n(broadcast_strides(mask.shape, mask.layout.strides, 4).begin(), 4,
+                layout.mask.begin());
+  }
+  return layout;
+}
+
+/// A last axis of size 1 may have come with any stride.
+Operand rows_of(const Binding& binding, EntryId entry) {
+  Operand operand = binding.operand(entry);
+  operand.strides.back() = 1;
+  return operand;
+}
+
+void encode(const Binding& binding, EntryId id, const RopeParameters& rope) {
+  const Node& node = binding.tape.node(id);
+  const std::span<const EntryId> inputs = binding.tape.inputs(id);
+  binding.kernels.rope(binding.encoder,
+                       {node.dtype, node.shape, rows_of(binding, inputs[0]), rope.rotated,
+                        rope.interleaved, rope.base, rope.scale, rope.offset,
+                        inputs.size() > 1 ? std::optional(binding.locate(inputs[1])) : std::nullopt,
+                        binding.locate(id)});
+}
+
+AttentionLaunch attention_launch(const Binding& binding, EntryId id,
+                                 const AttentionParameters& attention) {
+  const std::span<const EntryId> inputs = binding.tape.inputs(id);
+  const Node& node = binding.tape.node(id);
+  const AttentionLayout layout = attention_layout(node, attention);
+  const auto input_if = [&](bool is_there, std::size_t index) {
+    return is_there ? binding.locate(inputs[index]) : Location{};
+  };
+  const bool has_spares = layout.cotangent && layout.has_statistics;
+  return {attention_shape(node.inputs, attention),
+          layout,
+          attention.scale,
+          binding.locate(inputs[0]),
+          binding.locate(inputs[1]),
+          binding.locate(inputs[2]),
+          input_if(attention.has_mask, 3),
+          binding.locate(id),
+          input_if(attention.has_sinks, 3 + attention.has_mask),
+          input_if(layout.cotangent.has_value(), attention.input_count()),
+          input_if(has_spares, inputs.size() - 2),
+          input_if(has_spares, inputs.size() - 1)};
+}
+
+void encode(const Binding& binding, EntryId id, const AttentionParameters& attention) {
+  binding.kernels.attention(binding.encoder, attention_launch(binding, id, attention));
+}
+
+void encode(const Binding& binding, EntryId id, const AttentionStatisticsParameters& statistics) {
+  AttentionLaunch launch = attention_launch(binding, id, statistics);
+  launch.statistics = std::exchange(launch.out, {});
+  binding.kernels.attention(binding.encoder, launch);
+}
+
+void encode(const Binding& binding, EntryId id, const ConvolutionParameters& convolution) {
+  const std::span<const EntryId> inputs = binding.tape.inputs(id);
+  binding.kernels.convolution(binding.encoder, {convolution.shape, binding.locate(inputs[0]),
+                                                binding.locate(inputs[1]), binding.locate(id)});
+}
+
+void encode(const Binding& binding, EntryId id, const FftParameters& fft) {
+  binding.kernels.fft(binding.encoder, {fft.shape, binding.locate(binding.tape.inputs(id).front()),
+                                        binding.locate(id)});
+}
+
+void encode(const Binding& binding, EntryId id, const PackedProductParameters& product) {
+  const std::span<const EntryId> inputs = binding.tape.inputs(id);
+  const auto input_if = [&](bool is_there, std::size_t index) {
+    return is_there ? binding.locate(inputs[index]) : Location{};
+  };
+  binding.kernels.packed_product(
+      binding.encoder,
+      {packed_product_shape(binding.tape.node(id).inputs, product), binding.locate(inputs[0]),
+       binding.locate(inputs[1]), input_if(product.format.has_scales(), 2),
+       input_if(product.format.has_biases(), 3), input_if(product.has_indices, inputs.size() - 2),
+       input_if(product.has_indices, inputs.size() - 1), binding.locate(id)});
+}
+
+bool has_kernel(const Node& node, const PackedProductParameters& product) {
+  return node.dtype != Dtype::Float64 &&
+         kernels_for(node.device).has_packed_product(packed_product_shape(node.inputs, product));
+}
+
+bool has_kernel(const Node& node, const RopeParameters& /*rope*/) {
+  return node.dtype != Dtype::Float64;
+}
+
+bool has_kernel(const Node& node, const AttentionParameters& attention) {
+  return node.inputs[0].dtype() != Dtype::Float64 &&
+         kernels_for(node.device)
+             .has_attention(attention_shape(node.inputs, attention),
+                            attention_layout(node, attention));
+}
+
+bool has_kernel(const Node& node, const ConvolutionParameters& convolution) {
+  return kernels_for(node.device).has_convolution(convolution.shape);
+}
+
+bool has_kernel(const Node& node, const FftParameters& fft) {
+  return kernels_for(node.device).has_fft(fft.shape);
+}
+
+}  // namespace
+
+bool has_fast_kernel(const Node& composite) {
+  return std::visit([&](const auto& parameters) { return has_kernel(composite, parameters); },
+                    composite.payload_as<CompositePayload>().parameters);
+}
+
+void encode_composite(const Binding& binding, EntryId id) {
+  std::visit([&](const auto& parameters) { encode(binding, id, parameters); },
+             binding.tape.node(id).payload_as<CompositePayload>().parameters);
+}
+
+bool encode_with_statistics(const Binding& binding, EntryId attention, EntryId statistics) {
+  const Tape& tape = binding.tape;
+  const auto parameters_of = [&](EntryId id) {
+    return *attention_in(tape.node(id).payload_as<CompositePayload>().parameters);
+  };
+  if (parameters_of(attention) != parameters_of(statistics) ||
+      !std::ranges::equal(tape.inputs(attention), tape.inputs(statistics).first(3)))
+    return false;
+  AttentionLaunch launch = attention_launch(binding, statistics, parameters_of(statistics));
+  launch.statistics = std::exchange(launch.out, binding.locate(attention));
+  binding.kernels.attention(binding.encoder, launch);
+  return true;
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,202 @@
+#include "plan/execute/running.h"
+
+#include <algorithm>
+
+#include "base/counters.h"
+#include "ferrule/error.h"
+#include "plan/execute/checks.h"
+#include "plan/execute/interruption.h"
+#include "plan/execute/stages.h"
+#include "plan/offload/paging.h"
+#include "runtime/device_state.h"
+
+namespace ferrule::detail {
+namespace {
+
+/// How far the host may run ahead of a device.
+constexpr std::size_t stages_in_flight = 32;
+/// The same for an `async_eval` on a GPU, once it has begun. Or queueing a decoder's next step, in
+/// which its caches may grow, would hold up this step's token.
+constexpr std::size_t stages_queued_ahead = 256;
+/// How far a stage looks for something to fetch ahead.
+constexpr StepId steps_foreseen = 32;
+
+/// Tells each storage of its uses, past and next. See Note [Coldness].
+class Diary {
+ public:
+  Diary(const Tape& tape, const Plan& plan) : tape_(tape), plan_(plan), uses_(tape.size()) {
+    for (auto id = static_cast<StepId>(plan.steps.size()); id-- > 0;) {
+      for (const EntryId value : plan.steps[id].reads) uses_[value].push_back(id);
+    }
+    for (EntryId id = 0; id < tape.size(); ++id) {
+      if (tape[id].kind == Kind::Input) foresee(id, 0);
+    }
+  }
+
+  /// Of a step that has been launched.
+  void note(StepId id) {
+    const Step& step = plan_.steps[id];
+    const std::uint64_t now = step_clock.fetch_add(1, std::memory_order_relaxed);
+    for (const EntryId value : step.reads) {
+      uses_[value].pop_back();
+      if (!tape_.node(value).is_evaluated()) continue;
+      tape_.node(value).storage->habit.note_use(now, sparsity(tape_, step.root, value));
+      foresee(value, id);
+    }
+    for (const EntryId value : step.writes) {
+      if (tape_.node(value).is_evaluated()) foresee(value, id);
+    }
+  }
+
+ private:
+  void foresee(EntryId value, StepId now) const {
+    if (uses_[value].empty()) return;
+    tape_.node(value).storage->habit.foresee_use(step_clock + uses_[value].back() - now);
+  }
+
+  const Tape& tape_;
+  const Plan& plan_;
+  std::vector<SmallVector<StepId, 2>> uses_;  ///< For each entry. The next is last.
+};
+
+class Runner final : public Stager {
+ public:
+  Runner(Tape& tape, const Plan& plan, Commit mode)
+      : Stager(tape, plan), own_tape_(tape), mode_(mode) {
+    for (const EntryId input : plan.aliased_inputs) publish_aliases(input);
+    // Its cost is spared until memory has been short.
+    if (tape.spills() && has_been_short()) diary_.emplace(tape, plan);
+  }
+
+  const bool checks = is_checking();
+
+ private:
+  void begin_stage(const Device& device) override {
+    poll_interruption_();
+    had_nan_ = checks && check_inputs(tape_, plan_, plan_.steps[first_]);
+    const bool runs_ahead =
+        first_ != 0 && mode_ == Commit::Asynchronous && device.id() != cpu && !tape_.spills();
+    device.wait_for_capacity(runs_ahead ? stages_queued_ahead : stages_in_flight);
+  }
+
+  [[nodiscard]] bool is_away(const Device& device, EntryId value) const override {
+    const Node& node = tape_.node(value);
+    return node.is_evaluated() && node.storage->size_bytes() >= fewest_bytes_evicted &&
+           !node.storage->is_on(memory_of(device));
+  }
+
+  Slot bring(const Device& device, EntryId value) override {
+    const Node& node = tape_.node(value);
+    Storage& storage = *node.storage;
+    const bool is_only_owner = !tape_[value].is_held && node.storage.use_count() == 1;
+    // What was spilled can be overwritten once it is back.
+    if (is_only_owner && storage.habit.is_streamed()) storage.on(device, label_of(node));
+    std::erase_if(fetched_ahead_, [&](const Ahead& ahead) { return ahead.value == value; });
+    // Asked before this stage takes a reference to the buffer itself.
+    const bool may_overwrite = is_only_owner && storage.may_overwrite(device.id());
+    return {storage.on(device, label_of(node)), storage.size_bytes(), may_overwrite};
+  }
+
+  Buffer allocate(const Device& device, const Request& request) override {
+    return device.state().allocator.allocate(request);
+  }
+
+  bool make_way() override {
+    fetches_ahead_ = false;
+    return !std::exchange(fetched_ahead_, {}).empty();
+  }
+
+  void launch(const Device& device) override {
+    Encoder encoder(device);
+    for (const Slot& slot : slots()) encoder.commands().wait(slot.copy.ready);
+    encode_steps(binding(encoder), first_, end_);
+    const bool is_awaited = may_fail(first_);
+    std::vector<Ahead> uploads;
+    if (diary_ && !is_awaited) uploads = fetch_ahead(device, encoder.commands());
+    const Submitted work = encoder.commands().commit(is_awaited ? Commit::WillWait : mode_);
+    if (is_awaited) work.wait();
+    for (Ahead& upload : uploads) {
+      upload.copy.ready = work;
+      tape_.node(upload.value).storage->adopt(upload.copy);
+      fetched_ahead_.push_back(std::move(upload));
+    }
+    publish(device, work);
+    stages_run.add();
+  }
+
+  /// Held, so that it is not evicted before its step.
+  struct Ahead {
+    EntryId value;
+    Storage::Copy copy;
+  };
+
+  /// Starts on the inputs of the next step that lacks any.
+  std::vector<Ahead> fetch_ahead(const Device& device, CommandBuffer& commands) {
+    std::vector<Ahead> uploads;
+    if (!fetches_ahead_ || !fetched_ahead_.empty()) return uploads;
+    const StepId limit = std::min<StepId>(end_ + steps_foreseen, plan_.steps.size());
+    bool has_found = false;
+    for (StepId id = end_; id < limit && !has_found; ++id) {
+      if (plan_.steps[id].device != device.id()) break;
+      for (const EntryId value : plan_.steps[id].reads) {
+        if (!is_away(device, value)) continue;
+        has_found = true;
+        const Node& node = tape_.node(value);
+        try {
+          if (auto copy = node.storage->fetch_ahead(device, commands, label_of(node)))
+            uploads.push_back({value, std::move(*copy)});
+        } catch (const Error&) {  // If it matters, the step's own fetch meets it again.
+          fetches_ahead_ = false;
+          break;
+        }
+      }
+    }
+    return uploads;
+  }
+
+  void publish(const Device& device, const Submitted& work) {
+    for (StepId id = first_; id < end_; ++id) {
+      const Step& step = plan_.steps[id];
+      for_each_output(step, [&](EntryId value, Slot& slot) {
+        Node& node = tape_.node(value);
+        if (slot.is_input && slot.has_changed_hands)
+          device.state().allocator.relabel(slot.copy.buffer, label_of(node));
+        slot.copy.ready = work;
+        node.set_evaluated(make_storage(std::move(slot.copy), slot.size_bytes));
+        publish_aliases(value);
+      });
+      if (tape_[step.root].kind == Kind::Custom) tape_.node(step.root).set_evaluated(nullptr);
+    }
+  }
+
+  void publish_aliases(EntryId value) {
+    for (const EntryId alias : plan_.values[value].aliases) {
+      tape_.node(alias).set_evaluated(tape_.node(value).storage);
+    }
+  }
+
+  void end_stage() override {
+    if (checks && !had_nan_ && end_ != first_) check_outputs(tape_, plan_.steps[first_]);
+    for (StepId step = first_; step < end_; ++step) {
+      if (diary_) diary_->note(step);
+      for (const EntryId entry : plan_.steps[step].releases) own_tape_.release(entry);
+    }
+  }
+
+  Tape& own_tape_;
+  const Commit mode_;
+  InterruptionPoll poll_interruption_;
+  bool had_nan_ = false;
+  bool fetches_ahead_ = true;
+  std::optional<Diary> diary_;
+  std::vector<Ahead> fetched_ahead_;
+};
+
+}  // namespace
+
+void run_plan(Tape& tape, const Plan& plan, Commit mode) {
+  Runner runner(tape, plan, mode);
+  runner.run(runner.checks ? Stager::Length::OneStep : Stager::Length::ManySteps);
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,204 @@
+#include "plan/execute/stages.h"
+
+#include <algorithm>
+
+#include "base/sizes.h"
+#include "base/system.h"
+#include "ferrule/error.h"
+#include "plan/schedule/arena.h"
+
+namespace ferrule::detail {
+namespace {
+
+/// The first stage is short, so that the device starts while the host binds the next.
+constexpr StepId steps_in_first_stage = 16;
+constexpr StepId steps_in_a_stage = 128;
+/// A stage holds all its inputs and outputs at once, so this bounds what staging adds to the peak.
+/// A step that writes more is a stage of its own.
+constexpr std::size_t bytes_in_a_stage = 4 * mebibyte;
+constexpr std::size_t fewest_cold_bytes = 32 * kibibyte;
+
+}  // namespace
+
+void Stager::run(Length length) {
+  const auto step_count = static_cast<StepId>(plan_.steps.size());
+  StepId most_steps = length == Length::OneStep ? 1 : steps_in_a_stage;
+  for (first_ = 0; first_ < step_count; first_ = end_) {
+    const StepId wanted = std::min(most_steps, first_ == 0 ? steps_in_first_stage : most_steps);
+    StepId limit = std::min(first_ + wanted, step_count);
+    if (most_steps == steps_in_a_stage)
+      limit = std::max(limit, plan_.steps[limit - 1].last_of_run + 1);
+    const Device& device = Device::get(plan_.steps[first_].device);
+    try {
+      begin_stage(device);
+      choose_steps(device, limit);
+      allocate_slots(device);
+      launch(device);
+    } catch (const OutOfMemory&) {
+      if (end_ - first_ > 1) {
+        most_steps = std::min(end_ - first_, most_steps) / 2;  // Shorter stages hold less at once.
+      } else if (!make_way()) {
+        clear_stage();
+        throw;
+      }
+      end_ = first_;
+    } catch (...) {
+      clear_stage();  // Its buffers may not outlive the derived class.
+      throw;
+    }
+    clear_stage();
+    end_stage();
+  }
+}
+
+bool Stager::may_fail(StepId id) const {
+  const EntryId root = plan_.steps[id].root;
+  return tape_[root].kind == Kind::Custom && tape_.node(root).payload_as<CustomPayload>().may_fail;
+}
+
+Binding Stager::binding(Encoder& encoder) const {
+  return {tape_, plan_, kernels_for(encoder.device().id()), encoder, places_};
+}
+
+void Stager::choose_steps(const Device& device, StepId limit) {
+  std::size_t stage_bytes = 0;
+  std::size_t dead_bytes = 0;
+  for (StepId id = first_; id < limit && plan_.steps[id].device == device.id(); ++id) {
+    if (id != first_ && (may_fail(id) || may_fail(first_))) return;
+    const Step& step = plan_.steps[id];
+    // What a stage fetches, it holds all at once.
+    const auto must_fetch = [&](EntryId value) {
+      return slot_of_[value] == none && is_away(device, value);
+    };
+    if (id != first_ && tape_.spills() &&
+        std::any_of(step.reads.begin(), step.reads.end(), must_fetch))
+      return;
+    end_ = id + 1;
+    for (const EntryId value : step.reads) {
+      if (slot_of_[value] == none) add_slot(bring(device, value), value, first_);
+    }
+    const SmallVector<Reuse, 2> reuses = choose_reuses(id);
+    const auto is_reused = [&](EntryId value) {
+      return std::any_of(reuses.begin(), reuses.end(),
+                         [&](const Reuse& reuse) { return reuse.output == value; });
+    };
+    std::size_t step_bytes = 0;
+    for (const EntryId value : step.writes) {
+      if (!is_reused(value)) step_bytes += tape_.node(value).size_bytes();
+    }
+    stage_bytes += step_bytes;
+    // A longer stage adds to the peak only what its steps leave to be freed.
+    const bool is_free =
+        step.link != Step::Link::None && dead_bytes <= bytes_in_a_stage && !tape_.spills();
+    if (id != first_ && step_bytes != 0 && stage_bytes > bytes_in_a_stage && !is_free) {
+      end_ = id;
+      return;
+    }
+    for (const Reuse& reuse : reuses) {
+      const std::int32_t slot = slot_of_[plan_.value_of[reuse.input]];
+      slots_[slot].has_changed_hands = true;
+      occupy(slot, reuse.output);
+    }
+    for (const EntryId value : step.writes) {
+      if (!is_reused(value)) add_slot({{}, tape_.node(value).size_bytes(), true, false}, value, id);
+    }
+    for (const EntryId value : step.reads) {
+      const Slot& slot = slots_[slot_of_[value]];
+      const bool is_held = slot.is_input ? tape_[value].is_held : plan_.values[value].is_kept;
+      if (slot.value == value && plan_.values[value].last_use == id && !is_held)
+        dead_bytes += slot.size_bytes;
+    }
+  }
+}
+
+void Stager::add_slot(Slot slot, EntryId value, StepId step) {
+  slot.first_step = step;
+  slots_.push_back(std::move(slot));
+  occupy(static_cast<std::int32_t>(slots_.size() - 1), value);
+}
+
+void Stager::occupy(std::int32_t slot, EntryId value) {
+  slot_of_[value] = slot;
+  slots_[slot].value = value;
+  slots_[slot].may_overwrite &= !plan_.values[value].is_kept;
+  placed_.push_back(value);
+}
+
+SmallVector<Reuse, 2> Stager::choose_reuses(StepId id) const {
+  const Step& step = plan_.steps[id];
+  SmallVector<Reuse, 2> chosen;
+  for (const Reuse& reuse : step.reuses) {
+    const EntryId value = plan_.value_of[reuse.input];
+    const Slot& slot = slots_[slot_of_[value]];
+    const Node& output = tape_.node(reuse.output);
+    const auto conflicts = [&](const Reuse& other) {
+      return other.output == reuse.output || plan_.value_of[other.input] == value;
+    };
+    if (slot.may_overwrite && plan_.values[value].last_use == id &&
+        slot.size_bytes == output.size_bytes() && tape_.node(reuse.input).is_dense() &&
+        tape_.node(reuse.input).has_aligned_storage &&
+        std::none_of(chosen.begin(), chosen.end(), conflicts)) {
+      chosen.push_back(reuse);
+    }
+  }
+  return chosen;
+}
+
+bool Stager::outlives_stage(EntryId value) const {
+  return plan_.values[value].is_kept || plan_.values[value].last_use >= end_ || is_checking();
+}
+
+void Stager::allocate_slots(const Device& device) {
+  Arena arena;
+  bool has_temporaries = false;
+  for (Slot& slot : slots_) {
+    if (slot.is_input) continue;
+    if (outlives_stage(slot.value)) {
+      slot.copy.buffer = allocate(
+          device, {slot.size_bytes, Ordering::QueueOrdered, label_of(tape_.node(slot.value))});
+    } else {
+      const StepId last = plan_.values[slot.value].last_use;
+      slot.copy.offset = arena.add(slot.size_bytes, slot.first_step,
+                                   std::max(last, plan_.steps[last].last_of_run));
+      has_temporaries = true;
+    }
+  }
+  if (has_temporaries) {
+    temporaries_ =
+        allocate(device, {arena.size_bytes(), Ordering::QueueOrdered, {"temporary arrays"}});
+  }
+  for (const EntryId value : placed_) {
+    const Slot& slot = slots_[slot_of_[value]];
+    const Storage::Copy& copy = slot.copy;
+    places_[value] = {copy.buffer ? &copy.buffer : &temporaries_,
+                      copy.offset,
+                      copy.offset,
+                      slot.size_bytes,
+                      slot.is_input && !slot.has_changed_hands && !copy.ready.submission(),
+                      device.id() == cpu && is_cold(slot)};
+  }
+}
+
+bool Stager::is_cold(const Slot& slot) {
+  if (slot.is_input || slot.size_bytes < fewest_cold_bytes ||
+      plan_.values[slot.value].last_use != slot.first_step)
+    return false;
+  if (!writes_much_) {
+    std::size_t total_bytes = 0;
+    for (std::size_t id = first_; id < plan_.steps.size(); ++id) {
+      for (const EntryId value : plan_.steps[id].writes)
+        total_bytes += tape_.node(value).size_bytes();
+    }
+    writes_much_ = outgrows_caches(total_bytes);
+  }
+  return *writes_much_;
+}
+
+void Stager::clear_stage() {
+  for (const EntryId value : placed_) slot_of_[value] = none;
+  placed_.clear();
+  slots_.clear();
+  temporaries_ = {};
+}
+
+}  // namespace ferrule::detail

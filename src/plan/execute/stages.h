@@ -1,0 +1,94 @@
+// Cutting a plan into stages, and giving each its memory: for a run, or for a rehearsal.
+//
+// Note [Stages]
+// A stage is a run of steps on one device, in one command buffer. It gets its inputs onto the
+// device, all its memory and all its kernels before anything runs, or fails with nothing run and
+// nothing overwritten. Once committed, its outputs are evaluated and let go of their inputs. An
+// input is overwritten only by its last reader. So a failed eval leaves a smaller graph that is
+// still whole, and trying again plans only the rest.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "plan/execute/binding.h"
+#include "plan/plan.h"
+#include "runtime/memory/allocator.h"
+
+namespace ferrule::detail {
+
+class Stager {
+ public:
+  Stager(const Tape& tape, const Plan& plan)
+      : tape_(tape), plan_(plan), slot_of_(tape.size(), none), places_(tape.size()) {}
+  Stager(const Stager&) = delete;
+  Stager& operator=(const Stager&) = delete;
+  virtual ~Stager() = default;
+
+  enum class Length : std::uint8_t { OneStep, ManySteps };
+  void run(Length length);
+
+ protected:
+  /// Memory that one value has after another, as steps work in place.
+  struct Slot {
+    Storage::Copy copy;  ///< It has a buffer from the start only if it is an input's.
+    std::size_t size_bytes;
+    bool may_overwrite;
+    bool is_input = true;
+    EntryId value = no_entry;  ///< The last to have it.
+    StepId first_step = 0;
+    bool has_changed_hands = false;
+  };
+
+  /// Before any input is asked for.
+  virtual void begin_stage(const Device& /*device*/) {}
+  /// Whether an evaluated value would have to be fetched.
+  [[nodiscard]] virtual bool is_away(const Device& device, EntryId value) const = 0;
+  virtual Slot bring(const Device& device, EntryId value) = 0;
+  virtual Buffer allocate(const Device& device, const Request& request) = 0;
+  /// Gives the stage's outputs their storage. If it throws OutOfMemory, nothing has run.
+  virtual void launch(const Device& device) = 0;
+  /// Once the stage has let go of its memory. It has no steps if it is to be tried again.
+  virtual void end_stage() = 0;
+  /// Whether a single step that has failed may be tried again.
+  virtual bool make_way() { return false; }
+
+  /// Calls `visit(value, slot)` for each value that leaves the stage with memory of its own.
+  template <typename Visit>
+  void for_each_output(const Step& step, Visit visit) {
+    for (const EntryId value : step.writes) {
+      Slot& slot = slots_[slot_of_[value]];
+      if (slot.value == value && outlives_stage(value)) visit(value, slot);
+    }
+  }
+  [[nodiscard]] bool may_fail(StepId id) const;
+  [[nodiscard]] Binding binding(Encoder& encoder) const;
+  [[nodiscard]] std::span<const Slot> slots() const { return slots_; }
+
+  const Tape& tape_;
+  const Plan& plan_;
+  // The stage at hand has the steps from `first_` up to `end_`.
+  StepId first_ = 0;
+  StepId end_ = 0;
+
+ private:
+  static constexpr std::int32_t none = -1;
+
+  void choose_steps(const Device& device, StepId limit);
+  [[nodiscard]] SmallVector<Reuse, 2> choose_reuses(StepId id) const;
+  void add_slot(Slot slot, EntryId value, StepId step);
+  void occupy(std::int32_t slot, EntryId value);
+  [[nodiscard]] bool outlives_stage(EntryId value) const;
+  void allocate_slots(const Device& device);
+  bool is_cold(const Slot& slot);
+  void clear_stage();
+
+  std::vector<Slot> slots_;
+  std::vector<EntryId> placed_;
+  Buffer temporaries_;
+  std::optional<bool> writes_much_;  ///< Whether the results outgrow the caches, once that matters.
+  std::vector<std::int32_t> slot_of_;  ///< For each entry.
+  std::vector<Location> places_;       ///< For each entry.
+};
+
+}  // namespace ferrule::detail

@@ -1,0 +1,157 @@
+#include "plan/fit/chunk_axes.h"
+
+#include <numeric>
+
+#include "graph/trace.h"
+#include "ops/remaking.h"
+
+namespace ferrule::detail {
+namespace {
+
+constexpr int none = Cut::none;
+
+int rank_of(const Node& node) { return static_cast<int>(node.shape.size()); }
+
+/// The axis of `input` that broadcasts to `axis` of a shape of this rank.
+int aligned_axis(const Node& input, int rank, int axis) {
+  const int own = axis - (rank - rank_of(input));
+  return own >= 0 && input.shape[own] != 1 ? own : none;
+}
+
+/// The one that has as many elements in front of it.
+int reshaped_axis(const Node& node, const Node& input, int axis) {
+  const std::int64_t outer = element_count(Shape(node.shape.begin(), node.shape.begin() + axis));
+  std::int64_t before = 1;
+  for (int own = 0; own < rank_of(input); before *= input.shape[own++]) {
+    if (before == outer && input.shape[own] != 1) return own;
+  }
+  return none;
+}
+
+bool is_whole_along(const Node& node, const Shape& window, const Shape& whole, int axis) {
+  return window[axis] == whole[axis] && node.attributes[window.size() + axis] == 1;
+}
+
+bool is_weight_gradient(const Tape& tape, EntryId id) {
+  if (tape[id].kind != Kind::Composite) return false;
+  const auto* convolution =
+      std::get_if<ConvolutionParameters>(&tape.node(id).payload_as<CompositePayload>().parameters);
+  return convolution != nullptr && convolution->shape.pass == ConvolutionPass::WeightGradient;
+}
+
+bool cut_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
+  const CompositeParameters& parameters = tape.node(id).payload_as<CompositePayload>().parameters;
+  if (const auto* product = std::get_if<PackedProductParameters>(&parameters)) {
+    if (product->has_indices) {
+      axes[axes.size() - 2] = axes.back() = 0;
+      return axis == 0;
+    }
+    if (axis + 1 < rank_of(tape.node(id))) {
+      axes[0] = axis;
+    } else {
+      std::fill(axes.begin() + 1, axes.end(), 0);
+    }
+    return true;
+  }
+  if (attention_in(parameters) != nullptr) {
+    for (std::size_t i = 0; i < axes.size(); ++i)
+      axes[i] = aligned_axis(tape.node(tape.inputs(id)[i]), 4, 0);
+    return axis == 0;
+  }
+  axes[0] = axis;
+  if (std::holds_alternative<RopeParameters>(parameters)) return axis <= 1;
+  return axis == 0 && std::holds_alternative<ConvolutionParameters>(parameters) &&
+         !is_weight_gradient(tape, id);
+}
+
+bool find_input_axes(const Tape& tape, EntryId id, int axis, Axes& axes) {
+  const Node& node = tape.node(id);
+  const int rank = rank_of(node);
+  const auto input = [&](std::size_t i) -> const Node& { return tape.node(tape.inputs(id)[i]); };
+  const auto align_from = [&](std::size_t first) {
+    for (std::size_t i = first; i < axes.size(); ++i) axes[i] = aligned_axis(input(i), rank, axis);
+  };
+  const auto unless = [&](bool is_blocked) {
+    std::fill(axes.begin(), axes.end(), axis);
+    return !is_blocked;
+  };
+  switch (tape[id].kind) {
+    case Kind::Constant:
+    case Kind::Map:
+    case Kind::Broadcast: align_from(0); return true;
+    case Kind::Reduce:
+    case Kind::ArgReduce: return unless(false);  // Their own axes have size 1.
+    case Kind::Scan:
+    case Kind::Concatenate: return unless(axis == node.attributes[0]);
+    case Kind::ArgSort: return unless(axis == rank - 1);
+    case Kind::Slice: return unless(!is_whole_along(node, node.shape, input(0).shape, axis));
+    case Kind::SliceUpdate: return unless(!is_whole_along(node, input(1).shape, node.shape, axis));
+    case Kind::Transpose: axes[0] = static_cast<int>(node.attributes[axis]); return true;
+    case Kind::Reshape: return (axes[0] = reshaped_axis(node, input(0), axis)) != none;
+    case Kind::Gather: {
+      align_from(1);
+      const auto walked = static_cast<int>(node.attributes[axes.size() - 1 + axis]);
+      if (walked < 0 || input(0).shape[walked] == 1) return true;
+      axes[0] = walked;
+      return input(0).shape[walked] == node.shape[axis];
+    }
+    case Kind::Matmul:
+      align_from(0);
+      if (axis >= rank - 2) axes[axis == rank - 2 ? 1 : 0] = none;
+      return true;
+    case Kind::Composite: return cut_composite(tape, id, axis, axes);
+    default: return false;
+  }
+}
+
+Cut with_units(const Tape& tape, EntryId id, Cut cut) {
+  if (cut.axis != none) cut.units = tape.node(id).shape[cut.axis];
+  for (std::size_t i = 0; i < cut.input_axes.size(); ++i) {
+    if (cut.input_axes[i] != none)
+      cut.units = std::gcd(cut.units, tape.node(tape.inputs(id)[i]).shape[cut.input_axes[i]]);
+  }
+  return cut;
+}
+
+}  // namespace
+
+std::optional<Cut> cut_along(const Tape& tape, EntryId id, int axis) {
+  Cut cut{axis, Axes(tape[id].input_count, none)};
+  if (tape.node(id).shape[axis] == 1 || !find_input_axes(tape, id, axis, cut.input_axes))
+    return std::nullopt;
+  return with_units(tape, id, std::move(cut));
+}
+
+std::optional<Cut> cut_through(const Tape& tape, EntryId id, std::size_t input, int axis) {
+  const Node& node = tape.node(id);
+  if (tape[id].kind == Kind::Reduce && has_axis(static_cast<AxisMask>(node.attributes[0]), axis))
+    return with_units(tape, id, {none, {axis}});
+  if (tape[id].kind == Kind::Matmul) {
+    const Axes inner{rank_of(tape.node(tape.inputs(id)[0])) - 1,
+                     rank_of(tape.node(tape.inputs(id)[1])) - 2};
+    if (axis == inner[input]) return with_units(tape, id, {none, inner});
+  }
+  if (axis == 0 && is_weight_gradient(tape, id)) return with_units(tape, id, {none, {0, 0}});
+  for (int own = 0; own < rank_of(node); ++own) {
+    std::optional<Cut> cut = cut_along(tape, id, own);
+    if (cut && cut->input_axes[input] == axis) return cut;
+  }
+  return std::nullopt;
+}
+
+Array apply_to_fraction(const Tape& tape, EntryId id, const Cut& cut, std::int64_t length,
+                        std::span<const Array> inputs) {
+  Op op = op_of(tape.node(id));
+  if (cut.axis != none) op.shape[cut.axis] = length;
+  if (op.kind == Kind::Composite) {
+    auto payload = std::make_shared<CompositePayload>(op.payload_as<CompositePayload>());
+    if (auto* convolution = std::get_if<ConvolutionParameters>(&payload->parameters))
+      convolution->shape.batch = inputs[0].shape(0);
+    op.payload = std::move(payload);
+  }
+  Array result = apply_one(op, inputs);
+  result.node()->take_line_of(tape.node(id));
+  return result;
+}
+
+}  // namespace ferrule::detail

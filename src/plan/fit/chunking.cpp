@@ -1,0 +1,464 @@
+// Running a part of a graph in slices, so that its large values never exist whole.
+//
+// A *region* grows from one large value and one of its axes, as far as ops can be cut that way. A
+// member that is wanted whole is an *exit*: its slices are put side by side, or summed if its op
+// sums the axis away. Exits that depend on the whole of others come in a later *phase*, which
+// computes the slices that it needs again. Across the batch of a training step, this is gradient
+// accumulation.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/environment.h"
+#include "base/sizes.h"
+#include "ferrule/ops/elementwise.h"
+#include "graph/nodes.h"
+#include "plan/fit/chunk_axes.h"
+#include "plan/fit/remedies.h"
+
+namespace ferrule::detail {
+namespace {
+
+constexpr std::size_t seeds_tried = 3;
+/// A region takes in the values that are at least the seed's size over one of these.
+constexpr std::size_t reaches[] = {2, 8, 64};
+/// Of the limit. Smaller savings only multiply the ops.
+constexpr std::size_t least_share_saved = 64;
+constexpr int most_phases = 3;
+constexpr std::ptrdiff_t few_sums = 3;
+/// Where slicing cannot save enough, more than these gain little.
+constexpr std::int64_t slices_by_default = 8;
+
+using Consumers = std::vector<SmallVector<EntryId, 2>>;
+
+Dtype sum_dtype(Dtype dtype) {
+  return dtype == Dtype::Float16 || dtype == Dtype::BFloat16 ? Dtype::Float32 : dtype;
+}
+
+/// How the slices of a node are combined, if it takes their axis away.
+ReduceOp reduction_of(const Node& node) {
+  return node.kind == Kind::Reduce ? static_cast<ReduceOp>(node.op) : ReduceOp::Sum;
+}
+
+class Region {
+ public:
+  Region(const Round& round, const Consumers& consumers, EntryId seed, Cut cut, std::size_t reach)
+      : round_(round),
+        tape_(round.tape),
+        consumers_(consumers),
+        seed_(seed),
+        large_bytes_(tape_.node(seed).size_bytes() / reach),
+        cuts_(tape_.size()),
+        is_exit_(tape_.size()),
+        phases_(tape_.size()) {
+    if (!admit(seed, std::move(cut))) return;
+    spread();
+    close_gaps();
+    find_exits();
+  }
+
+  /// Sets what follows, for a step that needs `excess` too much.
+  void assess(StepId step, std::size_t excess);
+  std::size_t saved_bytes = 0;
+  std::int64_t slices = 0;
+  [[nodiscard]] int phase_count() const { return phase_count_; }
+
+  [[nodiscard]] std::ptrdiff_t sum_count() const {
+    return std::count_if(exits_.begin(), exits_.end(),
+                         [&](EntryId exit) { return cuts_[exit]->axis == Cut::none; });
+  }
+  [[nodiscard]] std::string describe() const {
+    return fmt::format("{} {} with {} other ops", op_name(tape_.node(seed_)),
+                       to_string(tape_.node(seed_).shape), members_.size() - 1);
+  }
+
+  void apply(Round& round) const;
+
+ private:
+  class Slicer;
+
+  [[nodiscard]] bool is_large(EntryId id) const {
+    return tape_.node(id).size_bytes() >= large_bytes_;
+  }
+  /// Read in slices, it would have to be stored.
+  [[nodiscard]] bool is_fused_away(EntryId id) const {
+    const EntryId value = round_.plan.value_of[id];
+    return round_.plan.step_of[value] >= 0 && round_.stored_bytes(value) == 0;
+  }
+  /// Whether the consumer takes the input's own slices.
+  [[nodiscard]] bool is_inner(EntryId consumer, std::size_t index) const {
+    const std::optional<Cut>& from = cuts_[tape_.inputs(consumer)[index]];
+    return cuts_[consumer] && from && from->axis != Cut::none &&
+           from->axis == cuts_[consumer]->input_axes[index];
+  }
+
+  bool admit(EntryId id, std::optional<Cut> cut) {
+    if (!cut || cuts_[id] || round_.is_replaced[id] || std::gcd(units_, cut->units) == 1)
+      return false;
+    // An array that is updated in place would be copied.
+    if (tape_[id].kind == Kind::SliceUpdate &&
+        tape_[tape_.base_of(tape_.inputs(id)[0])].kind == Kind::Input)
+      return false;
+    units_ = std::gcd(units_, cut->units);
+    cuts_[id] = std::move(cut);
+    members_.push_back(id);
+    return true;
+  }
+
+  void admit_consumer(EntryId consumer) {
+    const std::span<const EntryId> inputs = tape_.inputs(consumer);
+    for (std::size_t i = 0; i < inputs.size() && !cuts_[consumer]; ++i) {
+      const std::optional<Cut>& from = cuts_[inputs[i]];
+      if (from && from->axis != Cut::none)
+        admit(consumer, cut_through(tape_, consumer, i, from->axis));
+    }
+  }
+
+  void spread() {
+    // NOLINTNEXTLINE(modernize-loop-convert): the list grows on the way.
+    for (std::size_t next = 0; next < members_.size(); ++next) {
+      const EntryId id = members_[next];
+      const std::span<const EntryId> inputs = tape_.inputs(id);
+      for (std::size_t i = 0; i < inputs.size(); ++i) {
+        const int axis = cuts_[id]->input_axes[i];
+        if (axis != Cut::none && (is_large(inputs[i]) || is_fused_away(inputs[i])) &&
+            !cuts_[inputs[i]])
+          admit(inputs[i], cut_along(tape_, inputs[i], axis));
+      }
+      if (!is_large(id) || cuts_[id]->axis == Cut::none) continue;
+      for (const EntryId consumer : consumers_[id]) admit_consumer(consumer);
+    }
+  }
+
+  /// Takes in the small values that lie between members, as the maxima of a softmax do.
+  void close_gaps() {
+    std::vector<bool> leads_in(tape_.size());
+    for (EntryId id = tape_.size(); id-- > 0;) {
+      if (!cuts_[id] && !leads_in[id]) continue;
+      for (const EntryId input : tape_.inputs(id)) leads_in[input] = true;
+    }
+    for (EntryId id = 0; id < tape_.size(); ++id) {
+      if (leads_in[id] && !cuts_[id]) admit_consumer(id);
+    }
+    std::sort(members_.begin(), members_.end());
+  }
+
+  [[nodiscard]] bool is_wanted_outside(EntryId id) const {
+    if (tape_[id].is_target) return true;
+    return tape_[id].is_held && !may_stay_unevaluated(tape_.node(id), round_.limit) &&
+           round_.stored_bytes(round_.plan.value_of[id]) != 0;
+  }
+
+  void find_exits() {
+    std::vector<bool> is_whole(tape_.size());
+    for (EntryId id = tape_.size(); id-- > 0;) {
+      if (cuts_[id] && (is_wanted_outside(id) || cuts_[id]->axis == Cut::none)) is_whole[id] = true;
+      const bool is_open_view = is_whole[id] && is_view(tape_[id].kind);
+      is_exit_[id] = cuts_[id] && is_whole[id] && !is_open_view;
+      for (std::size_t i = 0; i < tape_[id].input_count; ++i) {
+        if (is_open_view || !is_inner(id, i)) is_whole[tape_.inputs(id)[i]] = true;
+      }
+    }
+    for (EntryId id = 0; id < tape_.size(); ++id) {
+      for (std::size_t i = 0; i < tape_[id].input_count; ++i) {
+        const EntryId input = tape_.inputs(id)[i];
+        phases_[id] =
+            std::max(phases_[id], phases_[input] + (cuts_[input] && !is_inner(id, i) ? 1 : 0));
+      }
+      if (!is_exit_[id]) continue;
+      exits_.push_back(id);
+      phase_count_ = std::max(phase_count_, phases_[id] + 1);
+    }
+  }
+
+  /// An addition of an exit to a value that is there before the first slice, and not needed after.
+  struct RunningSum {
+    EntryId start;
+    EntryId addition;
+  };
+  /// The slices of a sum can go straight into it, so that slices of slices need no second total.
+  [[nodiscard]] std::optional<RunningSum> running_sum_of(EntryId exit) const {
+    const Node& node = tape_.node(exit);
+    if (cuts_[exit]->axis != Cut::none || reduction_of(node) != ReduceOp::Sum) return std::nullopt;
+    const auto only_use = [&](EntryId id, MapOp op) {
+      if (id == no_entry || consumers_[id].size() != 1 || tape_[id].is_held || tape_[id].is_target)
+        return no_entry;
+      const EntryId use = consumers_[id].front();
+      const Node& user = tape_.node(use);
+      const bool suits = tape_[use].kind == Kind::Map && static_cast<MapOp>(user.op) == op &&
+                         user.dtype == sum_dtype(node.dtype) && user.shape == node.shape &&
+                         user.device == node.device && !cuts_[use] && !round_.is_replaced[use];
+      return suits ? use : no_entry;
+    };
+    const EntryId term = node.dtype == sum_dtype(node.dtype) ? exit : only_use(exit, MapOp::Cast);
+    const EntryId addition = only_use(term, MapOp::Add);
+    if (addition == no_entry) return std::nullopt;
+    const std::span<const EntryId> terms = tape_.inputs(addition);
+    const EntryId start = terms[terms[0] == term ? 1 : 0];
+    const EntryId value = round_.plan.value_of[start];
+    if (cuts_[value] || !round_.is_alive(value, span().first - 1) ||
+        round_.last_step(value) > step_of(addition))
+      return std::nullopt;
+    return RunningSum{start, addition};
+  }
+
+  /// The first and the last step of any exit.
+  [[nodiscard]] std::pair<StepId, StepId> span() const {
+    std::pair<StepId, StepId> steps{INT32_MAX, 0};
+    for (const EntryId exit : exits_)
+      steps = {std::min(steps.first, step_of(exit)), std::max(steps.second, step_of(exit))};
+    return steps;
+  }
+  /// A value that takes no memory has no step of its own.
+  [[nodiscard]] StepId step_of(EntryId id) const {
+    const StepId step = round_.plan.step_of[round_.plan.value_of[id]];
+    return step >= 0 ? step : round_.plan.step_of[round_.plan.value_of[members_.back()]];
+  }
+
+  const Round& round_;
+  const Tape& tape_;
+  const Consumers& consumers_;
+  EntryId seed_;
+  std::size_t large_bytes_;
+  std::int64_t units_ = 0;
+  std::vector<std::optional<Cut>> cuts_;  ///< For each entry.
+  std::vector<bool> is_exit_;
+  std::vector<int> phases_;
+  std::vector<EntryId> members_;
+  std::vector<EntryId> exits_;
+  int phase_count_ = 0;
+};
+
+void Region::assess(StepId step, std::size_t excess) {
+  if (exits_.empty() || phase_count_ > most_phases) return;
+  const auto has_no_step = [&](EntryId exit) { return step_of(exit) < 0; };
+  if (std::any_of(exits_.begin(), exits_.end(), has_no_step)) return;
+  const auto [first, last] = span();
+  for (StepId id = first; id <= last; ++id) {
+    if (tape_[round_.plan.steps[id].root].kind == Kind::Custom) return;
+  }
+  // What shrinks, and what now is there from the first slice to the last.
+  std::size_t shrinking = 0;
+  std::size_t added = 0;
+  std::size_t largest_part = 0;
+  std::vector<bool> is_counted(tape_.size());
+  for (const EntryId id : members_) {
+    const Node& node = tape_.node(id);
+    const bool is_alive = round_.is_alive(id, step);
+    if (!is_exit_[id]) {
+      shrinking += is_alive ? node.size_bytes() : 0;
+    } else if (running_sum_of(id)) {
+      largest_part = std::max(largest_part, is_alive ? 0 : node.size_bytes());
+    } else if (cuts_[id]->axis == Cut::none) {
+      added += node.size * size_of(sum_dtype(node.dtype)) - (is_alive ? node.size_bytes() : 0);
+      largest_part = std::max(largest_part, node.size_bytes());
+    } else if (!is_alive) {
+      added += node.size_bytes();
+    }
+    for (const EntryId input : tape_.inputs(id)) {
+      const EntryId value = round_.plan.value_of[input];
+      if (cuts_[value] || is_counted[value] || round_.is_alive(value, step)) continue;
+      is_counted[value] = true;
+      added += is_fused_away(value) ? tape_.node(value).size_bytes() : round_.stored_bytes(value);
+    }
+  }
+  added += largest_part;
+  if (shrinking <= added) return;
+  const std::size_t spare = shrinking - added > excess ? shrinking - added - excess : 0;
+  slices = spare != 0 ? static_cast<std::int64_t>(ceil_div(shrinking + shrinking / 8, spare))
+                      : slices_by_default;
+  const auto affordable = static_cast<std::int64_t>(
+      round_.nodes_left / (phase_count_ * members_.size() * 2 + 4 * exits_.size()));
+  slices = std::min({slices, units_, affordable});
+  if (slices < 2) return;
+  const std::size_t left = shrinking / units_ * (units_ / slices) + added;
+  saved_bytes = shrinking - std::min(shrinking, left);
+}
+
+/// Builds one phase.
+class Region::Slicer {
+ public:
+  struct Total {
+    EntryId exit;
+    EntryId replaces;  ///< The exit, or the addition of its running sum.
+    Array value;
+  };
+
+  Slicer(const Region& region, int phase)
+      : region_(region),
+        tape_(region.tape_),
+        is_needed_(tape_.size()),
+        pieces_(tape_.size(), Array(nullptr)) {
+    for (const EntryId exit : region.exits_) {
+      if (region.phases_[exit] != phase) continue;
+      const std::optional<RunningSum> sum = region.running_sum_of(exit);
+      totals_.push_back(sum ? Total{exit, sum->addition, tape_[sum->start].array}
+                            : Total{exit, exit, Array(nullptr)});
+      is_needed_[exit] = true;
+    }
+    for (auto id = region.members_.rbegin(); id != region.members_.rend(); ++id) {
+      for (std::size_t i = 0; is_needed_[*id] && i < tape_[*id].input_count; ++i) {
+        const EntryId input = tape_.inputs(*id)[i];
+        const bool is_done = region.is_exit_[input] && region.phases_[input] < phase;
+        if (region.is_inner(*id, i) && !is_done) is_needed_[input] = true;
+      }
+    }
+  }
+
+  /// For the units from `first` up to `end`. Appends the nodes that finish it to `order`.
+  void add_slice(std::int64_t first, std::int64_t end, std::vector<Array>& order) {
+    first_ = first;
+    end_ = end;
+    auto total = totals_.begin();
+    for (const EntryId id : region_.members_) {
+      if (!is_needed_[id]) continue;
+      const Cut& cut = *region_.cuts_[id];
+      SmallVector<Array, 4> inputs;
+      for (std::size_t i = 0; i < cut.input_axes.size(); ++i) {
+        const EntryId input = tape_.inputs(id)[i];
+        const Array& whole = tape_[input].array;
+        inputs.push_back(region_.is_inner(id, i) && is_needed_[input] ? pieces_[input]
+                         : cut.input_axes[i] == Cut::none
+                             ? whole
+                             : make_slice(whole, window(whole.shape(), cut.input_axes[i])));
+      }
+      const Shape& shape = tape_.node(id).shape;
+      pieces_[id] = apply_to_fraction(
+          tape_, id, cut, cut.axis == Cut::none ? 0 : window(shape, cut.axis).shape[cut.axis],
+          inputs);
+      if (total == totals_.end() || total->exit != id) continue;
+      total->value = with_piece(*total);
+      order.push_back(total++->value);
+    }
+  }
+
+  [[nodiscard]] std::span<const Total> totals() const { return totals_; }
+
+ private:
+  [[nodiscard]] Window window(const Shape& shape, int axis) const {
+    const std::int64_t unit = shape[axis] / region_.units_;
+    Window result{Shape(shape.size(), 0), Shape(shape.size(), 1), shape};
+    result.starts[axis] = first_ * unit;
+    result.shape[axis] = (end_ - first_) * unit;
+    return result;
+  }
+
+  [[nodiscard]] Array with_piece(const Total& so_far) const {
+    const auto& [id, replaces, total] = so_far;
+    const Node& node = tape_.node(replaces);
+    if (const int axis = region_.cuts_[id]->axis; axis != Cut::none) {
+      const Array base =
+          first_ == 0 ? make_constant(Scalar(0).cast(node.dtype), node.shape, node.device) : total;
+      return make_slice_update(base, pieces_[id], window(node.shape, axis), node.device);
+    }
+    const ReduceOp op = reduction_of(node);
+    Array sum = astype(pieces_[id], sum_dtype(node.dtype), node.device);
+    if (first_ != 0 || replaces != id) {
+      sum = op == ReduceOp::Sum       ? add(total, sum, node.device)
+            : op == ReduceOp::Product ? multiply(total, sum, node.device)
+            : op == ReduceOp::Max     ? maximum(total, sum, node.device)
+                                      : minimum(total, sum, node.device);
+    }
+    if (end_ == region_.units_) sum = astype(sum, node.dtype, node.device);
+    // Or one kernel would take several slices at once.
+    return make_alias(sum, sum.dtype(), sum.shape(), sum.strides());
+  }
+
+  const Region& region_;
+  const Tape& tape_;
+  std::vector<bool> is_needed_;
+  std::vector<Array> pieces_;  ///< For each entry, of the slice at hand.
+  std::vector<Total> totals_;
+  std::int64_t first_ = 0;
+  std::int64_t end_ = 0;
+};
+
+void Region::apply(Round& round) const {
+  // As even as they can be, and in multiples of 16 rows, on which kernels are quickest.
+  std::int64_t length =
+      ceil_div(units_, units_ / slices > 16 ? slices : ceil_div(units_, units_ / slices));
+  if (length > 128) length = round_down(length, 16);
+  std::vector<Slicer::Total> totals;
+  StepId place = 0;
+  for (int phase = 0; phase < phase_count_; ++phase) {
+    Slicer slicer(*this, phase);
+    if (slicer.totals().empty()) continue;
+    StepId earliest = INT32_MAX;
+    for (const auto& total : slicer.totals()) earliest = std::min(earliest, step_of(total.exit));
+    place = std::max(place, earliest);
+    for (std::int64_t first = 0; first < units_; first += length)
+      slicer.add_slice(first, std::min(first + length, units_), round.inserted[place]);
+    totals.insert(totals.end(), slicer.totals().begin(), slicer.totals().end());
+  }
+  for (auto& [exit, replaces, total] : totals) {
+    tape_.node(replaces).stand_for(std::move(total));
+    if (replaces == exit) continue;
+    round.is_replaced[replaces] = round.is_replaced[consumers_[exit].front()] = true;
+    if (is_wanted_outside(replaces)) round.anchors.push_back(tape_[replaces].array);
+  }
+
+  round.nodes_left -=
+      std::min<std::size_t>(round.nodes_left, phase_count_ * members_.size() * 2 * slices);
+  for (const EntryId id : members_) {
+    round.is_replaced[id] = true;
+    if (is_wanted_outside(id)) round.anchors.push_back(tape_[id].array);
+    const std::size_t bytes = is_exit_[id] ? 0 : round.stored_bytes(id);
+    for (StepId step = round.plan.step_of[id]; bytes != 0 && step <= round.last_step(id); ++step)
+      round.needs[step] -= std::min(round.needs[step], bytes);
+  }
+}
+
+}  // namespace
+
+bool slice_around(Round& round, StepId step, Slicing slicing) {
+  const Tape& tape = round.tape;
+  std::vector<EntryId> seeds;
+  Consumers consumers(tape.size());
+  for (EntryId id = 0; id < tape.size(); ++id) {
+    for (const EntryId input : tape.inputs(id)) consumers[input].push_back(id);
+    if (round.is_alive(id, step) && !round.is_replaced[id] && !tape[id].is_target)
+      seeds.push_back(id);
+  }
+  std::stable_sort(seeds.begin(), seeds.end(), [&](EntryId a, EntryId b) {
+    return round.stored_bytes(a) > round.stored_bytes(b);
+  });
+  // Those of one shape are mostly alike.
+  const auto are_alike = [&](EntryId a, EntryId b) {
+    return tape.node(a).shape == tape.node(b).shape;
+  };
+  seeds.erase(std::unique(seeds.begin(), seeds.end(), are_alike), seeds.end());
+  seeds.resize(std::min(seeds.size(), seeds_tried));
+
+  const std::size_t excess = round.needs[step] - round.limit;
+  // Each further phase does much of the work again.
+  const auto worth = [&](const Region& region) {
+    // Sums are there from the first slice on, which leaves other remedies less to save.
+    if (slicing == Slicing::IfGood && region.saved_bytes < excess && region.sum_count() > few_sums)
+      return std::size_t{0};
+    return std::min(region.saved_bytes, excess) / std::max(region.phase_count(), 1);
+  };
+  std::optional<Region> best;
+  for (const EntryId seed : seeds) {
+    for (const std::size_t reach : reaches) {
+      for (int axis = 0; axis < static_cast<int>(tape.node(seed).shape.size()); ++axis) {
+        std::optional<Cut> cut = cut_along(tape, seed, axis);
+        if (!cut || (best && worth(*best) == excess)) continue;
+        Region region(round, consumers, seed, std::move(*cut), reach);
+        region.assess(step, excess);
+        if (!best || worth(region) > worth(*best)) best.emplace(std::move(region));
+      }
+    }
+  }
+  if (!best || worth(*best) <= (slicing == Slicing::IfGood ? excess / 6 : 0) ||
+      best->saved_bytes < round.limit / least_share_saved)
+    return false;
+  if (debug_enabled()) {
+    debug_log(fmt::format("to fit the limit, {} runs in {} slices and {} passes", best->describe(),
+                          best->slices, best->phase_count()));
+  }
+  best->apply(round);
+  return true;
+}
+
+}  // namespace ferrule::detail

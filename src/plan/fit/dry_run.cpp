@@ -1,0 +1,369 @@
+#include "plan/fit/dry_run.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "ferrule/error.h"
+#include "plan/offload/paging.h"
+#include "runtime/device_state.h"
+#include "runtime/memory/holders.h"
+
+namespace ferrule::detail {
+namespace {
+
+/// Each of a memory's heaps may have a granule begun, and so may a new block at either end.
+constexpr std::size_t spare_granules = 4;
+
+/// A buffer with an address and a size, and nothing behind them.
+Buffer phantom(const Device& device, std::size_t size_bytes, std::function<void()> on_release) {
+  auto allocation = std::make_unique<Allocation>();
+  allocation->device = device.state().share();
+  allocation->address = Address{1} << 40;
+  allocation->size = size_bytes;
+  allocation->on_release = std::move(on_release);
+  return Buffer(allocation.release());
+}
+
+/// One memory's account. Its buffers must not outlive it.
+class Ledger {
+ public:
+  Ledger(DeviceId id, std::size_t steps, const Premises& premises, const Rehearsing& how,
+         bool spills)
+      : device_(Device::get(id)),
+        usage_(device_.state().allocator.usage()),
+        lists_(how.lists_buffers) {
+    result_.id = id;
+    result_.limit =
+        premises.limit && premises.limit->first == id ? premises.limit->second : usage_.limit;
+    result_.needs.resize(steps);
+    margin_ = spare_granules * usage_.granule;
+    if (spills) unmovable_ = usage_.in_use - std::min(usage_.in_use, movable_bytes(id)) + margin_;
+    in_use_ = how.streams_inputs ? unmovable_ - margin_ : usage_.in_use;
+    if (!how.streams_inputs) margin_ += usage_.stranded;
+    note_peak();
+  }
+
+  [[nodiscard]] DeviceId id() const { return result_.id; }
+  [[nodiscard]] bool would_pass_limit(std::size_t bytes) const {
+    return in_use_ + bytes > result_.limit;
+  }
+
+  Buffer charge(const Device& device, std::size_t size_bytes, std::size_t counted,
+                const Label& label) {
+    const std::size_t waste = std::min(counted, usage_.granule) / 2;
+    in_use_ += counted;
+    margin_ += waste;
+    const std::size_t number = charges_.size();
+    ++clock_;
+    if (lists_) charges_.push_back({info_of(counted, label), clock_});
+    note_peak();
+    return phantom(device, size_bytes, [this, counted, waste, number] {
+      in_use_ -= counted;
+      margin_ -= waste;
+      if (lists_) charges_[number].freed = ++clock_;
+    });
+  }
+
+  /// For a buffer that is counted already.
+  Buffer stand_in(const Device& device, std::size_t size_bytes, const Allocation* real,
+                  std::size_t freed_bytes) {
+    return phantom(device, size_bytes, [this, real, freed_bytes] {
+      in_use_ -= std::min(in_use_, freed_bytes);
+      if (lists_ && freed_bytes != 0) gone_.emplace_back(real, ++clock_);
+    });
+  }
+
+  void note_stage(StepId first, StepId end, std::size_t own_bytes) {
+    std::fill(result_.needs.begin() + first, result_.needs.begin() + end, in_use_ + margin_);
+    if (result_.hungriest < 0 || in_use_ + margin_ > result_.needs[result_.hungriest])
+      result_.hungriest = first;
+    if (own_bytes == 0 || unmovable_ + own_bytes <= result_.stage_need) return;
+    result_.stage_need = unmovable_ + own_bytes;
+    result_.largest_stage = first;
+  }
+  [[nodiscard]] std::size_t granule() const { return usage_.granule; }
+
+  Forecast::Memory finish() {
+    result_.final_use = in_use_;
+    if (!lists_) return std::move(result_);
+    std::vector<const Allocation*> gone;
+    for (const auto& [allocation, when] : gone_) {
+      if (when < peak_time_) gone.push_back(allocation);
+    }
+    std::sort(gone.begin(), gone.end());
+    std::vector<BufferInfo>& largest = result_.largest;
+    largest = device_.state().allocator.snapshot(gone);
+    for (const Charge& charge : charges_) {
+      if (charge.made <= peak_time_ && charge.freed > peak_time_) largest.push_back(charge.buffer);
+    }
+    sort_by_size(largest);
+    largest.resize(std::min(largest.size(), most_buffers_listed));
+    return std::move(result_);
+  }
+
+ private:
+  struct Charge {
+    BufferInfo buffer;
+    std::uint64_t made;
+    std::uint64_t freed = UINT64_MAX;
+  };
+
+  void note_peak() {
+    if (in_use_ > result_.peak) peak_time_ = clock_;
+    result_.peak = std::max(result_.peak, in_use_);
+    // With nothing charged, no page is needed that is not there.
+    if (clock_ != 0) result_.need = std::max(result_.need, in_use_ + margin_);
+  }
+
+  const Device& device_;
+  const Usage usage_;
+  const bool lists_;
+  Forecast::Memory result_;
+  std::size_t in_use_ = 0;
+  std::size_t margin_ = 0;
+  std::size_t unmovable_ = 0;
+  std::uint64_t clock_ = 0;
+  std::uint64_t peak_time_ = 0;
+  std::vector<Charge> charges_;
+  std::vector<std::pair<const Allocation*, std::uint64_t>> gone_;
+};
+
+class Rehearsal final : public Stager {
+ public:
+  Rehearsal(const Tape& tape, const Plan& plan, const Premises& premises, const Rehearsing& how)
+      : Stager(tape, plan), premises_(premises), how_(how), ghosts_(tape.size()) {
+    ledger_of(Device::cpu());
+    for (const Step& step : plan.steps) ledger_of(Device::get(step.device));
+    haunt_inputs();
+  }
+
+  Forecast finish() && {
+    for (const Array& target : how_.targets) {
+      const Node& node = *target.node();
+      const EntryId id = node.is_evaluated() ? no_entry : plan_.value_of[node.entry];
+      if (id != no_entry && tape_[id].kind != Kind::Input) continue;
+      const Node& input = id == no_entry ? node : tape_.node(id);
+      const std::shared_ptr<Ghost> ghost = ghost_of(*input.storage, false);
+      kept_.push_back(ghost);
+      if (ghost->is_unplaced && ghost->size_bytes != 0 && !tape_.spills())
+        copy_on(*ghost, Device::get(node.device), label_of(node));
+      passing_.clear();
+    }
+    Forecast forecast;
+    for (Ledger& ledger : ledgers_) forecast.memories.push_back(ledger.finish());
+    return forecast;
+  }
+
+ private:
+  /// Stands for a Storage.
+  struct Ghost {
+    struct Copy {
+      DeviceId memory;
+      Buffer buffer;
+      bool may_overwrite;
+    };
+
+    std::size_t size_bytes = 0;
+    Storage* real = nullptr;
+    bool is_unplaced = false;
+    bool has_one_owner = true;
+    SmallVector<Copy, 1> copies = {};
+  };
+
+  class CountingEncoder final : public Encoder {
+   public:
+    CountingEncoder(const Device& device, Rehearsal& rehearsal)
+        : Encoder(device), rehearsal_(rehearsal) {}
+    [[nodiscard]] bool is_rehearsing() const override { return true; }
+    [[nodiscard]] Backlog* backlog() const override { return rehearsal_.how_.backlog; }
+
+    std::size_t scratch_bytes = 0;
+
+   private:
+    Buffer allocate(const Request& request) override {
+      scratch_bytes += request.size_bytes;
+      return rehearsal_.allocate(device(), request);
+    }
+    Rehearsal& rehearsal_;
+  };
+
+  Ledger& ledger_of(const Device& device) {
+    const DeviceId id = memory_of(device);
+    for (Ledger& ledger : ledgers_) {
+      if (ledger.id() == id) return ledger;
+    }
+    return ledgers_.emplace_back(id, plan_.steps.size(), premises_, how_, tape_.spills());
+  }
+
+  std::shared_ptr<Ghost> ghost_of(Storage& storage, bool is_freed) {
+    std::weak_ptr<Ghost>& known = by_storage_[&storage];
+    if (std::shared_ptr<Ghost> ghost = known.lock()) return ghost;
+    auto ghost =
+        std::make_shared<Ghost>(Ghost{storage.size_bytes(), &storage, storage.is_unplaced()});
+    known = ghost;
+    if (how_.streams_inputs) return ghost;
+    for (const Storage::Holding& holding : storage.holdings()) {
+      const Device& device = Device::get(holding.memory);
+      const bool may_go = is_freed || ghost->is_unplaced;
+      ghost->copies.push_back(
+          {holding.memory,
+           ledger_of(device).stand_in(device, ghost->size_bytes, holding.allocation,
+                                      may_go ? holding.freed_bytes : 0),
+           false});
+    }
+    return ghost;
+  }
+
+  /// A storage is freed once all that own it are entries that the tape has let go.
+  void haunt_inputs() {
+    struct Owners {
+      long on_tape = 0;
+      bool is_held = false;
+    };
+    std::unordered_map<const Storage*, Owners> owners;
+    for (EntryId id = 0; id < tape_.size(); ++id) {
+      if (tape_[id].kind != Kind::Input) continue;
+      Owners& own = owners[tape_.node(id).storage.get()];
+      ++own.on_tape;
+      own.is_held |= tape_[id].is_held || plan_.values[id].is_kept;
+    }
+    for (EntryId id = 0; id < tape_.size(); ++id) {
+      if (tape_[id].kind != Kind::Input) continue;
+      const std::shared_ptr<Storage>& storage = tape_.node(id).storage;
+      const auto originals = premises_.originals.find(storage.get());
+      const long count =
+          storage.use_count() - (originals != premises_.originals.end() ? originals->second : 0);
+      const Owners& own = owners[storage.get()];
+      const bool is_freed = !own.is_held && count == own.on_tape;
+      ghosts_[id] = ghost_of(*storage, is_freed);
+      ghosts_[id]->has_one_owner = is_freed;
+      if (!is_freed) kept_.push_back(ghosts_[id]);
+    }
+  }
+
+  static const Ghost::Copy* find(const Ghost& ghost, DeviceId memory) {
+    for (const Ghost::Copy& copy : ghost.copies) {
+      if (copy.memory == memory) return &copy;
+    }
+    return nullptr;
+  }
+
+  Buffer charge(const Device& device, std::size_t size_bytes, std::size_t counted,
+                const Label& label) {
+    Ledger& ledger = ledger_of(device);
+    if (end_ - first_ > 1 && !tape_.spills() && ledger.would_pass_limit(counted))
+      throw OutOfMemory("a stage of a rehearsal is too long.");
+    return ledger.charge(device, size_bytes, counted, label);
+  }
+
+  Buffer allocate(const Device& device, const Request& request) override {
+    return charge(device, request.size_bytes, device.state().allocator.counted_size(request),
+                  request.label);
+  }
+
+  Buffer on_host(const Ghost& ghost, Label label) {
+    const std::shared_ptr<const Source> source = ghost.real ? ghost.real->source() : nullptr;
+    if (!source) return allocate(Device::cpu(), {.size_bytes = ghost.size_bytes, .label = label});
+    label.purpose = "load";
+    return charge(Device::cpu(), ghost.size_bytes, source->counted_bytes(), label);
+  }
+
+  /// As `Storage::on`.
+  const Ghost::Copy& copy_on(Ghost& ghost, const Device& device, const Label& label) {
+    const DeviceId memory = memory_of(device);
+    if (find(ghost, memory) == nullptr) {
+      Buffer buffer = memory == cpu
+                          ? on_host(ghost, label)
+                          : allocate(device, {ghost.size_bytes, Ordering::QueueOrdered, label});
+      if (memory != cpu && find(ghost, cpu) == nullptr) passing_.push_back(on_host(ghost, label));
+      if (ghost.is_unplaced && ghost.size_bytes > most_bytes_kept_on_host) {
+        for (Ghost::Copy& copy : ghost.copies) passing_.push_back(std::move(copy.buffer));
+        ghost.copies.clear();
+      }
+      const bool is_mapped = memory == cpu && ghost.real != nullptr && ghost.real->source() &&
+                             ghost.real->source()->is_mapped();
+      ghost.copies.push_back({memory, std::move(buffer), !is_mapped});
+    }
+    ghost.is_unplaced = false;
+    return *find(ghost, memory);
+  }
+
+  [[nodiscard]] bool is_away(const Device& device, EntryId value) const override {
+    const Ghost* ghost = ghosts_[value].get();
+    return ghost != nullptr && ghost->size_bytes >= fewest_bytes_evicted &&
+           find(*ghost, memory_of(device)) == nullptr;
+  }
+
+  Slot bring(const Device& device, EntryId value) override {
+    Ghost& ghost = *ghosts_[value];
+    const Label label = label_of(tape_.node(value));
+    const bool is_only_owner =
+        !tape_[value].is_held && ghost.has_one_owner && ghosts_[value].use_count() == 1;
+    if (how_.streams_inputs && ghost.copies.empty()) {
+      // A picked row may be held twice.
+      const std::size_t bytes = std::min<std::size_t>(
+          ghost.size_bytes,
+          2 * ghost.size_bytes / sparsity(tape_, plan_.steps[end_ - 1].root, value));
+      picked_away_ += ghost.size_bytes - bytes;
+      return {
+          {charge(device, ghost.size_bytes, bytes, label), 0, {}}, ghost.size_bytes, is_only_owner};
+    }
+    const Ghost::Copy* there = find(ghost, memory_of(device));
+    const bool may_overwrite =
+        is_only_owner && there != nullptr &&
+        (there->may_overwrite || (ghost.real != nullptr && ghost.real->may_overwrite(device.id())));
+    Buffer buffer =
+        ghost.size_bytes == 0 ? phantom(device, 0, {}) : copy_on(ghost, device, label).buffer;
+    // On unified memory, kernels want a buffer of their own device.
+    if (buffer.device() != device.id()) buffer = phantom(device, ghost.size_bytes, [buffer] {});
+    return {{std::move(buffer), 0, {}}, ghost.size_bytes, may_overwrite};
+  }
+
+  void launch(const Device& device) override {
+    Ledger& ledger = ledger_of(device);
+    CountingEncoder encoder(device, *this);
+    if (how_.is_exact) encode_steps(binding(encoder), first_, end_);
+    std::size_t own_bytes = encoder.scratch_bytes;
+    for (const Slot& slot : slots())
+      own_bytes += slot.size_bytes + std::min(slot.size_bytes, 2 * ledger.granule());
+    for (Ledger& each : ledgers_)
+      each.note_stage(first_, end_, &each == &ledger ? own_bytes - picked_away_ : 0);
+
+    for (StepId id = first_; id < end_; ++id) {
+      for_each_output(plan_.steps[id], [&](EntryId value, Slot& slot) {
+        ghosts_[value] = std::make_shared<Ghost>(Ghost{slot.size_bytes});
+        ghosts_[value]->copies.push_back({ledger.id(), slot.copy.buffer, true});
+        ghosts_[value]->has_one_owner = plan_.values[value].aliases.empty();
+        if (plan_.values[value].is_kept && !how_.streams_inputs) kept_.push_back(ghosts_[value]);
+      });
+    }
+  }
+
+  void end_stage() override {
+    passing_.clear();
+    picked_away_ = 0;
+    for (StepId step = first_; step < end_; ++step) {
+      for (const EntryId entry : plan_.steps[step].releases) ghosts_[entry].reset();
+    }
+  }
+
+  const Premises& premises_;
+  const Rehearsing& how_;
+  std::deque<Ledger> ledgers_;
+  std::vector<std::shared_ptr<Ghost>> ghosts_;  ///< For each entry.
+  std::vector<std::shared_ptr<Ghost>> kept_;
+  std::unordered_map<const Storage*, std::weak_ptr<Ghost>> by_storage_;
+  std::vector<Buffer> passing_;  ///< The host's side of the stage's uploads.
+  std::size_t picked_away_ = 0;  ///< Of the stage's inputs.
+};
+
+}  // namespace
+
+Forecast rehearse(const Tape& tape, const Plan& plan, const Premises& premises,
+                  const Rehearsing& how) {
+  Rehearsal rehearsal(tape, plan, premises, how);
+  rehearsal.run(how.length);
+  return std::move(rehearsal).finish();
+}
+
+}  // namespace ferrule::detail

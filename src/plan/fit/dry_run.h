@@ -1,0 +1,60 @@
+// Going through a plan's stages as a run would, with memory that is only counted.
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "ferrule/memory.h"
+#include "plan/execute/stages.h"
+
+namespace ferrule::detail {
+
+inline constexpr std::size_t most_buffers_listed = 100;
+
+/// What a rehearsal takes for granted.
+struct Premises {
+  /// For a tape of twins: the owners of each storage that are their originals.
+  std::unordered_map<const Storage*, long> originals;
+  bool is_traced = false;  ///< Whether any original is.
+  /// In place of the limit of this memory.
+  std::optional<std::pair<DeviceId, std::size_t>> limit;
+};
+
+struct Rehearsing {
+  Stager::Length length = Stager::Length::OneStep;
+  /// Whether it has steps recorded, to learn their scratch space. That builds their kernels.
+  bool is_exact = false;
+  /// Whether an input takes room only during the steps that read it, and a result until the last.
+  bool streams_inputs = false;
+  bool lists_buffers = false;
+  /// To be brought onto their devices at the end, as `eval` does with data from the host.
+  std::span<const Array> targets = {};
+  /// Where an exact rehearsal leaves the kernels that are missing, in place of building them.
+  Backlog* backlog = nullptr;
+};
+
+struct Forecast {
+  struct Memory {
+    DeviceId id;
+    std::size_t limit = 0;
+    std::size_t peak = 0;
+    std::size_t final_use = 0;
+    /// A *need* is what is in use, and a margin for the pages that it only partly fills.
+    std::size_t need = 0;
+    /// The most that one stage needs, if spilling takes away all that it can.
+    std::size_t stage_need = 0;
+    StepId largest_stage = -1;
+    std::vector<std::size_t> needs;  ///< For each step.
+    StepId hungriest = -1;           ///< The first step with the highest need.
+    std::vector<BufferInfo> largest;
+  };
+
+  /// The host's is first.
+  std::vector<Memory> memories;
+};
+
+Forecast rehearse(const Tape& tape, const Plan& plan, const Premises& premises,
+                  const Rehearsing& how);
+
+}  // namespace ferrule::detail

@@ -1,0 +1,167 @@
+#include "plan/fusion/horizontal.h"
+
+#include <algorithm>
+
+namespace ferrule::detail {
+namespace {
+
+/// How many unlike steps a small one may pass.
+constexpr std::size_t farthest_move = 8;
+constexpr std::size_t longest_run = 64;
+
+class Linker {
+ public:
+  Linker(const Tape& tape, const Values& values, std::vector<Step>& steps,
+         std::vector<Guard>& guards)
+      : tape_(tape),
+        values_(values),
+        steps_(steps),
+        guards_(guards),
+        readers_(tape.size()),
+        is_pending_(tape.size()),
+        read_in_run_(tape.size(), SIZE_MAX),
+        by_products_(tape.size(), no_entry) {
+    for (const Step& step : steps) {
+      if (is_composite<AttentionStatisticsParameters>(step.root))
+        by_products_[values[tape.inputs(step.root).back()].value] = step.root;
+      for (const EntryId value : step.reads) ++readers_[value];
+      for (const EntryId value : step.writes) is_pending_[value] = true;
+    }
+  }
+
+  void run() {
+    for (std::size_t first = 0, end = 0; first < steps_.size(); first = end) {
+      end = first + 1;
+      note_reads(steps_[first], first);
+      if (is_finished_by_next(first)) {
+        link(steps_[end++], Step::Link::Finishes, first);
+      } else if (bring_by_product(first)) {
+        link(steps_[end++], Step::Link::ByProduct, first);
+      } else if (steps_[first].device != cpu || steps_[first].fused) {
+        end = gather_like(first);
+      }
+      for (std::size_t id = first; id < end; ++id) {
+        steps_[id].run_length = static_cast<int>(end - first);
+        steps_[id].last_of_run = static_cast<StepId>(end - 1);
+        for (const EntryId value : steps_[id].writes) is_pending_[value] = false;
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] Kind kind_of(const Step& step) const { return tape_[step.root].kind; }
+
+  template <typename Parameters>
+  [[nodiscard]] bool is_composite(EntryId id) const {
+    return tape_[id].kind == Kind::Composite &&
+           std::holds_alternative<Parameters>(
+               tape_.node(id).payload_as<CompositePayload>().parameters);
+  }
+
+  /// Moves an attention's statistics to just after it. See Note [Attention's statistics].
+  bool bring_by_product(std::size_t id) {
+    const EntryId root = steps_[id].root;
+    if (by_products_[root] == no_entry || !is_composite<AttentionParameters>(root)) return false;
+    const auto next = steps_.begin() + id + 1;
+    const auto found = std::find_if(
+        next, steps_.end(), [&](const Step& step) { return step.root == by_products_[root]; });
+    const auto must_wait = [&](EntryId value) { return value != root && is_pending_[value]; };
+    if (found->device != steps_[id].device ||
+        std::any_of(found->reads.begin(), found->reads.end(), must_wait))
+      return false;
+    std::rotate(next, found, found + 1);
+    return true;
+  }
+
+  [[nodiscard]] bool is_finished_by_next(std::size_t id) const {
+    if (id + 1 == steps_.size()) return false;
+    const Step& step = steps_[id];
+    const Step& next = steps_[id + 1];
+    if (next.device != step.device || readers_[step.root] != 1 || values_[step.root].is_kept ||
+        std::find(next.reads.begin(), next.reads.end(), step.root) == next.reads.end())
+      return false;
+    if (kind_of(step) == Kind::ArgSort) {
+      return kind_of(next) == Kind::Gather && tape_[next.root].input_count == 2 &&
+             values_[tape_.inputs(next.root).front()].value == step.reads.front();
+    }
+    return step.device != cpu && kind_of(step) == Kind::Matmul && kind_of(next) == Kind::Map &&
+           next.fused && next.fused->reduced == 0;
+  }
+
+  [[nodiscard]] bool are_alike(const Step& a, const Step& b) const {
+    if (a.fused || b.fused) return a.fused && b.fused && a.fused->kernel == b.fused->kernel;
+    const Node& one = tape_.node(a.root);
+    const Node& other = tape_.node(b.root);
+    return (kind_of(a) == Kind::Matmul || kind_of(a) == Kind::Composite) &&
+           kind_of(a) == kind_of(b) && a.device == b.device && one.op == other.op &&
+           one.dtype == other.dtype;
+  }
+
+  /// Either answer is guarded: moving a large step could raise the peak.
+  bool is_small(const Step& step) {
+    Guard guard{Guard::Test::Small, step.fused ? step.fused->domain : step.root};
+    guard.expected = guard.evaluate(tape_);
+    if (guard.expected || !std::exchange(has_large_guard_, true)) guards_.push_back(guard);
+    return guard.expected;
+  }
+
+  /// Whether it can go before the steps from `first` on, and still work in place if it must.
+  [[nodiscard]] bool may_move(std::size_t id, std::size_t first) const {
+    const Step& step = steps_[id];
+    const auto is_pending = [&](EntryId value) { return is_pending_[value]; };
+    if (std::any_of(step.reads.begin(), step.reads.end(), is_pending)) return false;
+    if (kind_of(step) != Kind::SliceUpdate)
+      return !is_finished_by_next(id) && by_products_[step.root] == no_entry;
+    const EntryId updated = values_[tape_.inputs(step.root).front()].value;
+    return std::none_of(&steps_[first], &steps_[id], [&](const Step& earlier) {
+      return std::find(earlier.reads.begin(), earlier.reads.end(), updated) != earlier.reads.end();
+    });
+  }
+
+  std::size_t gather_like(std::size_t first) {
+    std::size_t end = first + 1;
+    for (std::size_t id = end;
+         id < steps_.size() && id - end <= farthest_move && end - first < longest_run; ++id) {
+      if (!are_alike(steps_[first], steps_[id]) || !may_move(id, first)) continue;
+      if (end == first + 1 && !is_small(steps_[first])) break;
+      if (!is_small(steps_[id])) continue;
+      std::rotate(&steps_[end], &steps_[id], &steps_[id] + 1);
+      link(steps_[end++], Step::Link::Beside, first);
+    }
+    return end;
+  }
+
+  void link(Step& step, Step::Link link, std::size_t first) {
+    step.link = link;
+    const auto is_shared = [&](const Reuse& reuse) {
+      return read_in_run_[values_[reuse.input].value] == first;
+    };
+    step.reuses.resize(std::remove_if(step.reuses.begin(), step.reuses.end(), is_shared) -
+                       step.reuses.begin());
+    note_reads(step, first);
+  }
+
+  void note_reads(const Step& step, std::size_t first) {
+    for (const EntryId value : step.reads) read_in_run_[value] = first;
+  }
+
+  const Tape& tape_;
+  const Values& values_;
+  std::vector<Step>& steps_;
+  std::vector<Guard>& guards_;
+  bool has_large_guard_ = false;
+  // For each entry.
+  std::vector<int> readers_;
+  std::vector<bool> is_pending_;          ///< No earlier run writes it.
+  std::vector<std::size_t> read_in_run_;  ///< The first step of the latest such run.
+  std::vector<EntryId> by_products_;
+};
+
+}  // namespace
+
+void link_steps(const Tape& tape, const Values& values, std::vector<Step>& steps,
+                std::vector<Guard>& guards) {
+  Linker(tape, values, steps, guards).run();
+}
+
+}  // namespace ferrule::detail

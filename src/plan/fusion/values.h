@@ -1,0 +1,56 @@
+// What the planner learns about a tape's entries before it fuses anything.
+#pragma once
+
+#include <vector>
+
+#include "plan/fusion/access.h"
+#include "plan/tape.h"
+
+namespace ferrule::detail {
+
+/// Following a path costs host time at every launch.
+inline constexpr std::size_t longest_path = 8;
+
+/// Uses only what is in the key.
+class Values {
+ public:
+  struct Facts {
+    EntryId value = no_entry;     ///< Itself, or what it views or repeats.
+    EntryId original = no_entry;  ///< Itself, or the earlier entry that it is equal to.
+    /// The instructions that make it from nothing but constants and an index; 0 if it needs more.
+    /// Such a *free* value is made again in each kernel that uses it, and takes no memory.
+    int free_cost = 0;
+    bool uses_index = false;
+    bool is_kept = false;
+    bool is_aliased =
+        false;  ///< An Alias looks at its bytes, so it is neither free nor fused away.
+    EntryId reduce = no_entry;  ///< A Reduce of its own shape that it is computed from.
+  };
+
+  explicit Values(const Tape& tape);
+
+  const Facts& operator[](EntryId id) const { return facts_[id]; }
+  [[nodiscard]] bool is_value(EntryId id) const { return facts_[id].value == id; }
+  [[nodiscard]] bool is_free(EntryId value) const { return facts_[value].free_cost != 0; }
+
+  /// Whether any of the entries is `value`, or a view of it.
+  [[nodiscard]] bool is_read_by(EntryId value, std::span<const EntryId> entries) const;
+
+  /// Adds the broadcast by which `consumer` reads `input`, if there is one.
+  void extend_by_broadcast(Path& path, EntryId input, EntryId consumer) const;
+  /// Adds the views between `entry` and its value, but for those that only move axes of size 1.
+  /// Only an index is fused through more than `longest_path`, so for other values one last step
+  /// stands for all the views beyond that.
+  void extend_to_value(Path& path, EntryId entry) const;
+
+ private:
+  void merge_equal_entries();
+  void find_aliased_entries();
+  void classify(EntryId id);
+  void classify_map(EntryId id);
+
+  const Tape& tape_;
+  std::vector<Facts> facts_;
+};
+
+}  // namespace ferrule::detail

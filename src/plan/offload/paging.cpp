@@ -1,0 +1,267 @@
+#include "plan/offload/paging.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/counters.h"
+#include "base/sizes.h"
+#include "ferrule/function.h"
+#include "ferrule/ops/indexing.h"
+#include "ops/remaking.h"
+#include "runtime/device_scope.h"
+#include "runtime/device_state.h"
+
+namespace ferrule::detail {
+namespace {
+
+/// A row of this size is worth keeping by itself, in case it is picked again.
+constexpr std::size_t fewest_bytes_kept = 16 * kibibyte;
+// As shares of the limit.
+constexpr std::size_t largest_whole_matrix = 4;
+constexpr std::size_t largest_band = 12;
+
+const PackedProductParameters* product_in(const Tape& tape, EntryId id) {
+  if (tape[id].kind != Kind::Composite) return nullptr;
+  return std::get_if<PackedProductParameters>(
+      &tape.node(id).payload_as<CompositePayload>().parameters);
+}
+
+/// The inputs from whose first axis the last input picks.
+std::span<const EntryId> tables_of(const Tape& tape, EntryId id) {
+  const std::span<const EntryId> inputs = tape.inputs(id);
+  if (tape[id].kind == Kind::Gather && inputs.size() == 2 && tape.node(id).attributes[0] == 0)
+    return inputs.first(1);
+  const PackedProductParameters* product = product_in(tape, id);
+  if (product == nullptr || !product->has_indices) return {};
+  return inputs.subspan(1, product->format.parts());
+}
+
+/// Evaluated, with rows that lie one after another.
+class Table {
+ public:
+  /// With `is_turned`, its rows are the columns of a matrix.
+  static std::optional<Table> of(const Tape& tape, EntryId id, bool is_turned = false) {
+    const EntryId base = tape.base_of(id);
+    if (tape[base].kind != Kind::Input) return std::nullopt;
+    const Array rows = is_turned ? make_transpose(tape[id].array, {1, 0}) : tape[id].array;
+    if (!rows.is_contiguous()) return std::nullopt;
+    return Table(rows, tape.node(base).storage);
+  }
+
+  [[nodiscard]] std::size_t size_bytes() const { return array_.nbytes(); }
+  [[nodiscard]] std::int64_t rows() const { return array_.shape(0); }
+
+  [[nodiscard]] bool can_be_paged(const Device& device) const {
+    if (size_bytes() < fewest_bytes_evicted || storage_->is_on(memory_of(device))) return false;
+    const std::shared_ptr<const Source> source = storage_->source();
+    return source ? source->reads_parts() : !storage_->is_pinned();
+  }
+
+  [[nodiscard]] Array band(std::int64_t first, std::int64_t count, const Device& device) const {
+    const Shape shape = with_rows(count);
+    if (!can_be_paged(device)) {
+      Window window{Shape(shape.size(), 0), Shape(shape.size(), 1), shape};
+      window.starts[0] = first;
+      return make_slice(array_, window);
+    }
+    std::shared_ptr<Storage> part = Storage::part(storage_, offset_of(first), count * row_bytes());
+    const bool is_aligned = part->source()->is_aligned(storage_alignment);
+    Array result = new_input(std::move(part), array_.dtype(), shape, device.id());
+    result.node()->has_aligned_storage = is_aligned;
+    return result;
+  }
+
+  [[nodiscard]] Array pick(std::span<const std::int64_t> rows, const Device& device) const {
+    if (row_bytes() < fewest_bytes_kept && can_be_paged(device)) {
+      return Array::from_writer(with_rows(rows.size()), array_.dtype(), [&](void* elements) {
+        for (std::size_t i = 0; i < rows.size(); ++i)
+          storage_->read(static_cast<char*>(elements) + i * row_bytes(), offset_of(rows[i]),
+                         row_bytes());
+        // A GPU counts them when it takes them.
+        if (device.id() == cpu) bytes_fetched.add(rows.size() * row_bytes());
+      });
+    }
+    Arrays parts;
+    for (const std::int64_t row : rows) parts.push_back(band(row, 1, device));
+    return make_concatenate(parts, 0, device.id());
+  }
+
+ private:
+  Table(Array array, std::shared_ptr<Storage> storage)
+      : array_(std::move(array)), storage_(std::move(storage)) {}
+
+  [[nodiscard]] std::size_t row_bytes() const { return size_bytes() / rows(); }
+  [[nodiscard]] std::size_t offset_of(std::int64_t row) const {
+    return array_.node()->layout.offset * array_.itemsize() + row * row_bytes();
+  }
+  [[nodiscard]] Shape with_rows(std::int64_t count) const {
+    Shape shape = array_.shape();
+    shape[0] = count;
+    return shape;
+  }
+
+  Array array_;
+  std::shared_ptr<Storage> storage_;
+};
+
+/// None unless all are tables, and one is absent.
+std::vector<Table> absent_tables(const Tape& tape, EntryId reader, std::span<const EntryId> entries,
+                                 bool is_turned = false) {
+  if (entries.empty() || tape.node(reader).keeps_inputs) return {};
+  const Device& device = Device::get(tape.node(reader).device);
+  const auto is_absent = [&](EntryId entry) {
+    const EntryId base = tape.base_of(entry);
+    return tape[base].kind == Kind::Input && !tape.node(base).storage->is_on(memory_of(device));
+  };
+  if (std::none_of(entries.begin(), entries.end(), is_absent)) return {};
+  std::vector<Table> tables;
+  for (const EntryId entry : entries) {
+    std::optional<Table> table = Table::of(tape, entry, is_turned);
+    if (!table) return {};
+    tables.push_back(std::move(*table));
+  }
+  const auto can_be_paged = [&](const Table& table) { return table.can_be_paged(device); };
+  if (std::none_of(tables.begin(), tables.end(), can_be_paged)) return {};
+  return tables;
+}
+
+/// Whether the tape's inputs would all fit beside what is there.
+bool has_room_for_inputs(const Tape& tape, const Device& device) {
+  std::size_t absent = 0;
+  for (EntryId id = 0; id < tape.size(); ++id) {
+    if (tape[id].kind != Kind::Input) continue;
+    const Storage& storage = *tape.node(id).storage;
+    if (storage.is_on(memory_of(device))) continue;
+    absent += storage.size_bytes();
+  }
+  return absent <= device.state().allocator.room();
+}
+
+/// As a read takes them: from the end if negative, and then clamped.
+std::vector<std::int64_t> rows_picked(const Array& indices, std::int64_t count) {
+  std::vector<std::byte> bytes(indices.nbytes());
+  indices.copy_to(bytes.data());
+  std::vector<std::int64_t> rows;
+  rows.reserve(indices.size());
+  for (std::size_t offset = 0; offset < bytes.size(); offset += indices.itemsize()) {
+    const auto index = Scalar::load(&bytes[offset], indices.dtype()).as<std::int64_t>();
+    rows.push_back(std::clamp<std::int64_t>(index < 0 ? index + count : index, 0, count - 1));
+  }
+  return rows;
+}
+
+Array indices_from(std::span<const std::int64_t> values, const Shape& shape) {
+  const std::vector<std::uint32_t> narrow(values.begin(), values.end());
+  return Array::from_host(narrow.data(), shape, Dtype::UInt32);
+}
+
+void gather_from_rows(Node& node, const Table& table, std::vector<std::int64_t> picks) {
+  std::vector<std::int64_t> rows = picks;
+  std::sort(rows.begin(), rows.end());
+  rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
+  if (2 * static_cast<std::int64_t>(rows.size()) > table.rows()) return;
+  for (std::int64_t& pick : picks)
+    pick = std::lower_bound(rows.begin(), rows.end(), pick) - rows.begin();
+  const Array inputs[] = {table.pick(rows, Device::get(node.device)),
+                          indices_from(picks, node.inputs.back().shape())};
+  node.stand_for(apply_one(op_of(node), inputs));
+}
+
+/// One product for each expert, so that only one need be there at a time.
+void multiply_by_experts(Node& node, std::span<const Table> tables,
+                         std::span<const std::int64_t> picks) {
+  const DeviceScope scope(node.device);
+  const auto count = static_cast<std::int64_t>(picks.size());
+  std::vector<std::int64_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](auto a, auto b) { return picks[a] < picks[b]; });
+  const Array lefts = take(*(node.inputs.end() - 2), indices_from(order, {count}));
+  Arrays results;
+  for (std::int64_t first = 0, end = 0; first < count; first = end) {
+    const std::int64_t expert = picks[order[first]];
+    while (end < count && picks[order[end]] == expert) ++end;
+    Arrays inputs{node.inputs[0]};
+    for (const Table& table : tables)
+      inputs.push_back(table.band(expert, 1, Device::get(node.device)));
+    inputs.push_back(make_slice(lefts, {{first}, {1}, {end - first}}));
+    inputs.push_back(inputs.back());  // Any index is clamped to the one expert.
+    results.push_back(apply_one(op_of(node), inputs));
+  }
+  std::vector<std::int64_t> places(count);
+  for (std::int64_t i = 0; i < count; ++i) places[order[i]] = i;
+  node.stand_for(take(make_concatenate(results, 0, node.device), indices_from(places, {count}), 0));
+}
+
+}  // namespace
+
+std::uint64_t sparsity(const Tape& tape, EntryId reader, EntryId table) {
+  for (const EntryId entry : tables_of(tape, reader)) {
+    if (tape.base_of(entry) != table) continue;
+    return std::max<std::int64_t>(
+        tape.node(entry).shape[0] / tape.node(tape.inputs(reader).back()).size, 1);
+  }
+  return 1;
+}
+
+std::vector<Picker> find_pickers(const Tape& tape) {
+  std::vector<Picker> pickers;
+  std::vector<Array> effects;
+  for (EntryId id = 0; id < tape.size(); ++id) {
+    if (tape[id].kind == Kind::Output) effects.push_back(tape[id].array);
+    if (absent_tables(tape, id, tables_of(tape, id)).empty()) continue;
+    if (pickers.empty() && has_room_for_inputs(tape, Device::get(tape.node(id).device))) break;
+    effects.push_back(tape[tape.inputs(id).back()].array);
+    pickers.push_back({tape[id].array, std::exchange(effects, {})});
+  }
+  return pickers;
+}
+
+void narrow_picker(const Tape& tape, const Array& indices) {
+  const EntryId id = tape.size() - 1;
+  if (id < 0) return;
+  const std::vector<Table> tables = absent_tables(tape, id, tables_of(tape, id));
+  if (tables.empty()) return;
+  const std::vector<std::int64_t> picks = rows_picked(indices, tables[0].rows());
+  Node& node = tape.node(id);
+  if (node.kind == Kind::Gather) return gather_from_rows(node, tables[0], picks);
+  multiply_by_experts(node, tables, picks);
+}
+
+bool split_matrices(const Tape& tape) {
+  bool has_split = false;
+  for (EntryId id = 0; id < tape.size(); ++id) {
+    const std::span<const EntryId> inputs = tape.inputs(id);
+    const PackedProductParameters* product = product_in(tape, id);
+    const bool is_plain = tape[id].kind == Kind::Matmul && tape.node(inputs[1]).shape.size() == 2;
+    if (!is_plain && (product == nullptr || product->has_indices)) continue;
+    Node& node = tape.node(id);
+    const Device& device = Device::get(node.device);
+    const std::vector<Table> tables = absent_tables(tape, id, inputs.subspan(1), is_plain);
+    if (tables.empty()) continue;
+    std::size_t bytes = 0;
+    for (const Table& table : tables) bytes += table.size_bytes();
+    const std::size_t limit = device.state().allocator.limit();
+    if (bytes <= limit / largest_whole_matrix) continue;
+    if (!has_split && has_room_for_inputs(tape, device)) break;
+
+    const std::int64_t rows = tables[0].rows();
+    const auto count = static_cast<std::int64_t>(ceil_div(bytes, limit / largest_band + 1));
+    const std::int64_t step = round_up(ceil_div(rows, count), 16);
+    if (step >= rows) continue;
+    Op op = op_of(node);
+    Arrays results;
+    for (std::int64_t first = 0; first < rows; first += step) {
+      op.shape.back() = std::min(step, rows - first);
+      Arrays operands{node.inputs[0]};
+      for (const Table& table : tables)
+        operands.push_back(table.band(first, op.shape.back(), device));
+      if (is_plain) operands[1] = make_transpose(operands[1], {1, 0});
+      results.push_back(apply_one(op, operands));
+    }
+    node.stand_for(make_concatenate(results, static_cast<int>(node.shape.size()) - 1, node.device));
+    has_split = true;
+  }
+  return has_split;
+}
+
+}  // namespace ferrule::detail

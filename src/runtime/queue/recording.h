@@ -1,0 +1,40 @@
+// The contents of a command buffer.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "ferrule/command_buffer.h"
+#include "runtime/compile/kernel.h"
+
+namespace ferrule::detail {
+
+struct TimelinePoint {
+  Timeline timeline;
+  std::uint64_t value;
+};
+
+struct Recording {
+  struct alignas(16) InlineChunk {
+    std::byte bytes[16];
+  };
+
+  /// Until the commit these vectors still move, so each launch's `args` has only its size, and an
+  /// inline argument's address is its index in `inline_chunks`.
+  std::vector<Launch> launches;
+  std::vector<BoundArg> args;
+  std::vector<InlineChunk> inline_chunks;
+
+  std::vector<std::shared_ptr<const Kernel>> kernels;
+  std::vector<Buffer> held_until_commit;  ///< See Note [Queue order].
+  std::vector<Buffer> held_until_done;
+
+  std::vector<TimelinePoint> timeline_waits;
+  std::vector<std::shared_ptr<Submission>> work_waits;
+  std::vector<TimelinePoint> signals;
+  std::vector<std::function<void(const std::exception_ptr&)>> handlers;
+};
+
+}  // namespace ferrule::detail

@@ -1,0 +1,149 @@
+// The bytes of an evaluated array, wherever they are now.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "ferrule/device.h"
+#include "ferrule/small_vector.h"
+#include "runtime/memory/allocation.h"
+#include "storage/eviction.h"
+#include "storage/source.h"
+
+namespace ferrule::detail {
+
+/// Unplaced data up to this size stays on the host as well, where reading it back is free.
+inline constexpr std::size_t most_bytes_kept_on_host = 4096;
+inline constexpr std::size_t fewest_bytes_evicted = 2048;
+
+/// Nothing outside keeps an address: a launch asks for the copy on its device each time. So copies
+/// can be made, moved and dropped, and as values never change, none needs to be invalidated. An
+/// array and its views share one. Safe from any thread.
+class Storage {
+ public:
+  struct Copy {
+    Buffer buffer;
+    std::size_t offset = 0;
+    Submitted ready;  ///< The work that writes it.
+  };
+
+  /// Data that the host wrote has no home until a device first asks for it, and then moves there.
+  enum class Placement : std::uint8_t { Placed, Unplaced };
+
+  /// No bytes.
+  Storage() = default;
+  Storage(Copy copy, std::size_t size_bytes, Placement placement = Placement::Placed);
+  Storage(std::shared_ptr<const Source> source, std::size_t size_bytes);
+
+  [[nodiscard]] std::size_t size_bytes() const noexcept { return size_bytes_; }
+
+  /// Makes the copy if there is none. If that throws, nothing has changed.
+  Copy on(const Device& device, const Label& label);
+  /// Whether the holder of the only reference to this storage may write over its copy on `device`.
+  [[nodiscard]] bool may_overwrite(DeviceId device);
+  /// The same for another program, once the queue that owns the copy has been waited for.
+  [[nodiscard]] bool may_export(DeviceId device);
+
+  /// Whether it waits for a first device.
+  [[nodiscard]] bool is_unplaced();
+  [[nodiscard]] std::optional<Copy> host_copy();
+  /// Waits for the work that writes it, and throws that work's error.
+  void wait();
+  /// Copies out, without keeping anything on the host and without waiting for later work.
+  void read(void* destination, std::size_t offset, std::size_t size_bytes);
+
+  /// While the result lives, others may write to the copy on `device`, which must exist and becomes
+  /// the only one: other devices get a fresh copy each time. `exporter` names who was given it.
+  static std::shared_ptr<void> pin(const std::shared_ptr<Storage>& storage, const void* exporter,
+                                   DeviceId device);
+  [[nodiscard]] bool is_pinned();
+  [[nodiscard]] bool is_pinned_by(const void* exporter, DeviceId device);
+
+  // The rest is for spilling and for predictions. A *memory* is the host's, which a GPU may share,
+  // or that of a discrete GPU.
+
+  /// These two take no lock, and so may be out of date.
+  [[nodiscard]] bool is_on(DeviceId memory) const noexcept {
+    return (places_ & bit_of(memory)) != 0;
+  }
+  /// Whether the bytes are also somewhere else.
+  [[nodiscard]] bool is_backed(DeviceId memory) const noexcept {
+    return (places_ & ~bit_of(memory)) != 0;
+  }
+  /// Gives up the copy in a memory, after writing it out if it is the last. False if it is in use.
+  /// If this throws, nothing has changed.
+  bool evict(DeviceId memory);
+  [[nodiscard]] std::size_t evictable_bytes(DeviceId memory);
+
+  /// Has the system start on its file, or else records its upload at the end of `commands`, to run
+  /// beside them. In that case the result is for `adopt`, once it has been given the work.
+  std::optional<Copy> fetch_ahead(const Device& device, CommandBuffer& commands,
+                                  const Label& label);
+  void adopt(Copy copy);
+
+  /// Null unless the bytes can be fetched again.
+  [[nodiscard]] std::shared_ptr<const Source> source();
+  /// Some of the bytes, which come and go by themselves. Asking again gives the same storage.
+  static std::shared_ptr<Storage> part(const std::shared_ptr<Storage>& whole, std::size_t offset,
+                                       std::size_t size_bytes);
+
+  struct Holding {
+    DeviceId memory;
+    const Allocation* allocation;  ///< Only to tell it from others.
+    std::size_t freed_bytes;       ///< Once the storage is gone.
+  };
+  [[nodiscard]] SmallVector<Holding, 2> holdings();
+
+  Habit habit;
+
+ private:
+  /// Holds the lock, and keeps this thread's own evictions away while it allocates.
+  class Visit;
+
+  static constexpr std::uint64_t source_bit = 1;
+  static std::uint64_t bit_of(DeviceId memory) {
+    return memory == cpu ? 2 : std::uint64_t{4} << (memory.index % 62);
+  }
+  void note_places();
+  /// The counted buffer in a memory, if nothing else holds it.
+  const Allocation* own_allocation(DeviceId memory);
+  Copy host_copy_to_upload(const Device& device, const Label& label);
+  void keep(Copy copy);
+
+  Copy* find(DeviceId device);
+  /// Another program may have cut the file that it maps.
+  [[nodiscard]] Copy readable(const Copy& copy) const;
+  Copy bring_to_host(const Label& label);
+  Copy share(const Device& device, const Label& label);
+  Copy upload(const Device& device, const Label& label);
+
+  const std::size_t size_bytes_ = 0;
+  std::mutex mutex_;
+  SmallVector<Copy, 1> copies_;
+  std::shared_ptr<const Source> source_;
+  Placement placement_ = Placement::Placed;
+  int pins_ = 0;
+  const void* exporter_ = nullptr;
+  std::atomic<std::uint64_t> places_{0};
+  std::atomic<bool> is_visited_{false};
+  Buffer locked_;  ///< A GPU's view of the host's copy, which keeps that page-locked.
+  std::map<std::pair<std::size_t, std::size_t>, std::shared_ptr<Storage>> parts_;
+};
+
+template <typename... Arguments>
+std::shared_ptr<Storage> make_storage(Arguments&&... arguments) {
+  auto storage = std::make_shared<Storage>(std::forward<Arguments>(arguments)...);
+  enroll(storage);
+  return storage;
+}
+
+/// The memory that a device's buffers are in.
+inline DeviceId memory_of(const Device& device) {
+  return device.info().has_unified_memory ? cpu : device.id();
+}
+
+}  // namespace ferrule::detail
