@@ -56,7 +56,7 @@ Scanned scan(const Function& step, const Arrays& carry, const Arrays& sequences,
              std::optional<std::int64_t> length = {}, bool reverse = false);
 
 namespace detail {
-struct Recipe;
+struct TracedGraph;
 }
 
 enum class RandomKeys : std::uint8_t {
@@ -71,8 +71,8 @@ class TracedFunction {
   /// Arrays that the function captures keep the values that they have now.
   TracedFunction(const Function& function, const Arrays& examples,
                  RandomKeys keys = RandomKeys::Fresh);
-  explicit TracedFunction(std::shared_ptr<const detail::Recipe> recipe)
-      : recipe_(std::move(recipe)) {}
+  explicit TracedFunction(std::shared_ptr<const detail::TracedGraph> graph)
+      : graph_(std::move(graph)) {}
 
   /// Whether it is element-wise, so that only the dtypes and ranks of the inputs matter.
   [[nodiscard]] bool takes_any_sizes() const;
@@ -80,10 +80,10 @@ class TracedFunction {
   /// Throws InvalidArgument unless it takes them at some sizes.
   Arrays operator()(const Arrays& inputs) const;
 
-  [[nodiscard]] const detail::Recipe& recipe() const { return *recipe_; }
+  [[nodiscard]] const detail::TracedGraph& graph() const { return *graph_; }
 
  private:
-  std::shared_ptr<const detail::Recipe> recipe_;
+  std::shared_ptr<const detail::TracedGraph> graph_;
 };
 
 /// Whether the calling thread is inside a function that is being traced for `TracedFunction`.

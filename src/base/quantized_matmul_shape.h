@@ -10,7 +10,7 @@ namespace ferrule::detail {
 /// In the order of QuantizationMode. Plain elements have the product's dtype.
 enum class Coding : std::uint8_t { Affine, Mxfp4, Mxfp8, Nvfp4, Plain };
 
-struct PackedFormat {
+struct QuantizedFormat {
   Coding coding = Coding::Plain;
   int bits = 0;
   int group_size = 0;
@@ -22,9 +22,9 @@ struct PackedFormat {
 };
 
 /// For each pair, an m by k matrix times the transpose of an n by k one.
-struct PackedProductShape {
+struct QuantizedMatmulShape {
   Dtype dtype = Dtype::Float32;
-  PackedFormat format;
+  QuantizedFormat format;
   bool has_indices = false;  ///< Without them there is one of everything.
   std::int64_t pairs = 1;
   std::int64_t lefts = 1;

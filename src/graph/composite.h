@@ -54,7 +54,7 @@ inline AttentionShape attention_shape(std::span<const Array> inputs,
   return {inputs[0].dtype(), mask, q[0], q[1], v[1], q[2], v[2], q[3], v[3], parameters.has_sinks};
 }
 
-// Note [Attention's statistics]
+// Note [Attention's logsumexp]
 // A kernel for the gradient may need the attention's result, and the logarithm of each query's sum
 // of weights. Those *statistics* are a node of their own, which the planner moves up to the
 // attention so that one launch gives both. The gradient has the two as *spare* inputs: where the
@@ -62,7 +62,7 @@ inline AttentionShape attention_shape(std::span<const Array> inputs,
 
 /// Inputs: q, k and v of an attention with no mask array and no sinks, and its result, which only
 /// leads the planner to it. The result is (batch, heads, queries, 1), in float32.
-struct AttentionStatisticsParameters : AttentionParameters {
+struct AttentionLogsumexpParameters : AttentionParameters {
   static constexpr std::string_view name = "attention_statistics";
 };
 
@@ -91,21 +91,21 @@ struct FftParameters {
 /// Inputs, all contiguous: x of shape (..., m, k); the n rows of the weights, and their scales and
 /// biases if they have any. With indices each of those is a matrix with one more axis in front, and
 /// two vectors of uint32 follow, which pick along those axes and are clamped to them.
-struct PackedProductParameters {
+struct QuantizedMatmulParameters {
   static constexpr std::string_view name = "quantized_matmul";
 
-  PackedFormat format;
+  QuantizedFormat format;
   bool has_indices = false;
 };
 
-inline PackedProductShape packed_product_shape(std::span<const Array> inputs,
-                                               const PackedProductParameters& parameters) {
-  PackedProductShape shape{.dtype = inputs[0].dtype(),
-                           .format = parameters.format,
-                           .has_indices = parameters.has_indices,
-                           .m = inputs[0].shape(-2),
-                           .n = inputs[1].shape(-2),
-                           .k = inputs[0].shape(-1)};
+inline QuantizedMatmulShape quantized_matmul_shape(std::span<const Array> inputs,
+                                                   const QuantizedMatmulParameters& parameters) {
+  QuantizedMatmulShape shape{.dtype = inputs[0].dtype(),
+                             .format = parameters.format,
+                             .has_indices = parameters.has_indices,
+                             .m = inputs[0].shape(-2),
+                             .n = inputs[1].shape(-2),
+                             .k = inputs[0].shape(-1)};
   if (!shape.has_indices) {
     for (int axis = 0; axis < inputs[0].ndim() - 2; ++axis) shape.m *= inputs[0].shape()[axis];
     return shape;
@@ -118,13 +118,13 @@ inline PackedProductShape packed_product_shape(std::span<const Array> inputs,
 
 using CompositeParameters = std::variant<RopeParameters, AttentionParameters, ConvolutionParameters,
                                          FftParameters, AttentionGradientParameters,
-                                         PackedProductParameters, AttentionStatisticsParameters>;
+                                         QuantizedMatmulParameters, AttentionLogsumexpParameters>;
 
 /// Null unless they are of attention, its statistics or its gradient.
 inline const AttentionParameters* attention_in(const CompositeParameters& parameters) {
   if (const auto* forward = std::get_if<AttentionParameters>(&parameters)) return forward;
   if (const auto* gradient = std::get_if<AttentionGradientParameters>(&parameters)) return gradient;
-  return std::get_if<AttentionStatisticsParameters>(&parameters);
+  return std::get_if<AttentionLogsumexpParameters>(&parameters);
 }
 
 /// How many of the inputs come before any spare ones.

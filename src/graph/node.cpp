@@ -148,21 +148,21 @@ void Node::stand_for(Array value) {
   decomposed = true;
 }
 
-Array twin_of(const Node& node, std::span<const Array> inputs) {
+Array clone_of(const Node& node, std::span<const Array> inputs) {
   Array result = new_node(node.kind, node.dtype, node.shape, node.device);
-  Node& twin = *result.node();
-  twin.op = node.op;
-  twin.set_layout(node.layout);
-  twin.has_aligned_storage = node.has_aligned_storage;
-  twin.attributes = node.attributes;
-  if (node.kind != Kind::Reshape) twin.payload = node.payload;
-  twin.take_line_of(node);
-  twin.decomposed = node.decomposed;
-  twin.inputs.append(inputs.begin(), inputs.end());
+  Node& clone = *result.node();
+  clone.op = node.op;
+  clone.set_layout(node.layout);
+  clone.has_aligned_storage = node.has_aligned_storage;
+  clone.attributes = node.attributes;
+  if (node.kind != Kind::Reshape) clone.payload = node.payload;
+  clone.take_line_of(node);
+  clone.decomposed = node.decomposed;
+  clone.inputs.append(inputs.begin(), inputs.end());
   if (node.kind != Kind::Custom) return result;
   auto payload = std::make_shared<CustomPayload>(node.payload_as<CustomPayload>());
-  for (Array& each : payload->results) each = twin_of(*each.node(), {});
-  twin.payload = std::move(payload);
+  for (Array& each : payload->results) each = clone_of(*each.node(), {});
+  clone.payload = std::move(payload);
   return result;
 }
 

@@ -167,7 +167,7 @@ inline Array new_node(Kind kind, Dtype dtype, const Shape& shape, DeviceId devic
 Array new_input(std::shared_ptr<Storage> storage, Dtype dtype, const Shape& shape, DeviceId device);
 
 /// A node like the claimed `node`, over inputs that are laid out as its own are.
-Array twin_of(const Node& node, std::span<const Array> inputs);
+Array clone_of(const Node& node, std::span<const Array> inputs);
 
 /// The name of the op that made it. Static text.
 std::string_view op_name(const Node& node);

@@ -309,7 +309,7 @@ Array make_composite(const CompositeParameters& parameters, Decomposition decomp
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const bool is_dense = attention != nullptr
                               ? attention->has_sinks && i == 3U + attention->has_mask
-                              : std::holds_alternative<PackedProductParameters>(parameters);
+                              : std::holds_alternative<QuantizedMatmulParameters>(parameters);
     node.add_input(i == mask  ? inputs[i]
                    : is_dense ? make_contiguous(inputs[i], device)
                               : with_unit_last_stride(inputs[i], device));

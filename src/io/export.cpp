@@ -68,9 +68,9 @@ Arrays ExportedFunction::operator()(const Arrays& positional, const NamedArrays&
   for (const Variant& variant : variants_) {
     if (variant.names == names && variant.function.takes(inputs, variant.shapeless))
       return variant.function(inputs);
-    const Recipe& recipe = variant.function.recipe();
-    known.push_back(describe(
-        std::span(recipe.inputs).first(recipe.inputs.size() - recipe.random_keys), variant.names));
+    const TracedGraph& graph = variant.function.graph();
+    known.push_back(describe(std::span(graph.inputs).first(graph.inputs.size() - graph.random_keys),
+                             variant.names));
   }
   std::vector<ArraySpec> given;
   for (const Array& input : inputs) given.push_back({input.shape(), input.dtype()});
@@ -88,7 +88,7 @@ void ExportedFunction::save(const SaveTo& to) const {
   };
   json traces = json::array();
   for (const Variant& variant : variants_) {
-    traces.push_back(to_json(variant.function.recipe(), variant.default_device, store));
+    traces.push_back(to_json(variant.function.graph(), variant.default_device, store));
     traces.back().update({{"names", variant.names}, {"shapeless", variant.shapeless}});
   }
   contents.metadata = {{"format", std::string(format_name)},
@@ -118,7 +118,7 @@ ExportedFunction ExportedFunction::load(const LoadFrom& from) {
   try {
     for (const json& trace : json::parse(fields["traces"])) {
       function.variants_.push_back(
-          {TracedFunction(std::make_shared<const Recipe>(recipe_from(trace, fetch))),
+          {TracedFunction(std::make_shared<const TracedGraph>(graph_from(trace, fetch))),
            trace.at("names"), trace.at("shapeless"), default_device()});
     }
   } catch (const InvalidArgument& error) {

@@ -112,7 +112,7 @@ void for_fields(ConvolutionParameters& convolution, const Visit& visit) {
   visit(shape.pass);
 }
 template <typename Visit>
-void for_fields(PackedProductParameters& product, const Visit& visit) {
+void for_fields(QuantizedMatmulParameters& product, const Visit& visit) {
   visit(product.format.coding, product.format.bits, product.format.group_size, product.has_indices);
 }
 template <typename Visit>
@@ -138,8 +138,8 @@ std::shared_ptr<const Payload> payload_from(const Op& op, json fields) {
       ConvolutionParameters{{.dtype = op.dtype, .axes = {}}},
       FftParameters{},
       AttentionGradientParameters{},
-      PackedProductParameters{},
-      AttentionStatisticsParameters{}};
+      QuantizedMatmulParameters{},
+      AttentionLogsumexpParameters{}};
   auto payload = std::make_shared<CompositePayload>();
   payload->parameters = blank.at(op.code);
   // A convolution's last field, its pass, may be left out.
@@ -177,23 +177,23 @@ Op op_from(const json& entry) {
 
 }  // namespace
 
-json to_json(const Recipe& recipe, DeviceId traced_on,
+json to_json(const TracedGraph& graph, DeviceId traced_on,
              const std::function<std::string(const Array&)>& store) {
   json inputs = json::array();
   std::vector<std::size_t> numbers;  // In the file, for each value.
-  for (const ArraySpec& input : recipe.inputs) {
+  for (const ArraySpec& input : graph.inputs) {
     numbers.push_back(inputs.size());
     inputs.push_back({{"dtype", name_of(input.dtype)}, {"shape", list_of(input.shape)}});
   }
   json ops = json::array();
-  for (const Line& line : recipe.code) {
-    const Op& op = line.op;
+  for (const TracedGraph::Instruction& instruction : graph.code) {
+    const Op& op = instruction.op;
     if (op.kind == Kind::Custom)
       refuse("export_function", "{} cannot be exported.", op.payload_as<CustomPayload>().name);
     std::vector<std::size_t> operands;
-    for (const ValueId id : line.inputs) operands.push_back(numbers[id]);
+    for (const ValueId id : instruction.inputs) operands.push_back(numbers[id]);
     if (op.kind == Kind::Call) {
-      numbers.insert(numbers.end(), operands.end() - line.result_count, operands.end());
+      numbers.insert(numbers.end(), operands.end() - instruction.result_count, operands.end());
       continue;
     }
     const auto row =
@@ -206,16 +206,17 @@ json to_json(const Recipe& recipe, DeviceId traced_on,
                    {"on_cpu", op.device == cpu && traced_on != cpu},
                    {"attributes", list_of(op.attributes)},
                    {"inputs", operands}});
-    if (op.kind == Kind::Input) ops.back()["name"] = store(recipe.captured[op.attributes[0]]);
+    if (op.kind == Kind::Input) ops.back()["name"] = store(graph.captured[op.attributes[0]]);
     if (op.kind == Kind::Composite) ops.back()["parameters"] = parameters_of(op);
   }
   json outputs = json::array();
-  for (const ValueId id : recipe.outputs) outputs.push_back(numbers[id]);
+  for (const ValueId id : graph.outputs) outputs.push_back(numbers[id]);
   return {
-      {"inputs", inputs}, {"random_keys", recipe.random_keys}, {"ops", ops}, {"outputs", outputs}};
+      {"inputs", inputs}, {"random_keys", graph.random_keys}, {"ops", ops}, {"outputs", outputs}};
 }
 
-Recipe recipe_from(const json& description, const std::function<Array(const std::string&)>& fetch) {
+TracedGraph graph_from(const json& description,
+                       const std::function<Array(const std::string&)>& fetch) {
   const Trace trace;
   Arrays inputs;
   for (const json& input : description.at("inputs"))
@@ -239,15 +240,15 @@ Recipe recipe_from(const json& description, const std::function<Array(const std:
     if (!is_made || values.back().shape() != op.shape || values.back().dtype() != op.dtype)
       throw InvalidArgument("an op does not fit its inputs.");
   }
-  Recipe recipe =
-      record(trace, inputs, listed(description.at("outputs")), Coverage::AllMade).recipe;
-  recipe.random_keys = value_from<std::size_t>(description.at("random_keys"));
+  TracedGraph graph =
+      record(trace, inputs, listed(description.at("outputs")), Coverage::AllMade).graph;
+  graph.random_keys = value_from<std::size_t>(description.at("random_keys"));
   const auto is_key = [](const Array& a) { return a.ndim() == 0 && a.dtype() == Dtype::UInt64; };
-  if (recipe.random_keys > inputs.size() ||
-      !std::all_of(inputs.end() - static_cast<std::ptrdiff_t>(recipe.random_keys), inputs.end(),
+  if (graph.random_keys > inputs.size() ||
+      !std::all_of(inputs.end() - static_cast<std::ptrdiff_t>(graph.random_keys), inputs.end(),
                    is_key))
     throw InvalidArgument("its random keys are not among its inputs.");
-  return recipe;
+  return graph;
 }
 
 }  // namespace ferrule::detail

@@ -9,10 +9,10 @@
 namespace ferrule::detail {
 
 /// `store` keeps a captured array, and gives its name. Rules for derivatives are left out.
-nlohmann::json to_json(const Recipe& recipe, DeviceId traced_on,
+nlohmann::json to_json(const TracedGraph& graph, DeviceId traced_on,
                        const std::function<std::string(const Array&)>& store);
 /// Throws InvalidArgument, or one of the JSON library's exceptions, if it is not sound.
-Recipe recipe_from(const nlohmann::json& description,
-                   const std::function<Array(const std::string&)>& fetch);
+TracedGraph graph_from(const nlohmann::json& description,
+                       const std::function<Array(const std::string&)>& fetch);
 
 }  // namespace ferrule::detail

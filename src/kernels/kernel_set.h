@@ -181,13 +181,13 @@ struct AttentionLayout {
   /// Whether every row of q, k, v and the cotangent is known to start at a multiple of 16 bytes,
   /// and any result and statistics that it reads to be dense and to start so.
   bool is_aligned = false;
-  /// Forwards it writes them, and backwards it reads them. See Note [Attention's statistics].
-  bool has_statistics = false;
+  /// Forwards it writes them, and backwards it reads them. See Note [Attention's logsumexp].
+  bool has_logsumexp = false;
 
   auto operator<=>(const AttentionLayout&) const = default;
 
   /// Whether it asks for the attention's result and no more.
-  [[nodiscard]] bool is_plain() const { return !cotangent && !has_statistics; }
+  [[nodiscard]] bool is_plain() const { return !cotangent && !has_logsumexp; }
 };
 
 /// softmax(scale * q k^T + mask) v for float32, float16 or bfloat16, summed in float32. A row with
@@ -206,7 +206,7 @@ struct AttentionLaunch {
   Location sinks = {};  ///< A float32 for each query head.
   Location cotangent = {};
   Location result = {};  ///< Of the forward pass, for gradients that have its statistics.
-  Location statistics = {};
+  Location logsumexp = {};
 
   [[nodiscard]] Work work() const {
     const std::uint64_t features = shape.key_size + shape.value_size;
@@ -230,9 +230,9 @@ struct ConvolutionLaunch {
   }
 };
 
-/// All operands are dense, and as `PackedProductParameters` describes them. Sums are in float32.
-struct PackedProductLaunch {
-  PackedProductShape shape;
+/// All operands are dense, and as `QuantizedMatmulParameters` describes them. Sums are in float32.
+struct QuantizedMatmulLaunch {
+  QuantizedMatmulShape shape;
   Location x;
   Location weights;
   Location scales;
@@ -284,8 +284,8 @@ class KernelSet {
 
   // Two steps in one. These give false, with nothing recorded, where there is no such kernel. What
   // `launch.out` holds afterwards is undefined.
-  virtual bool matmul_and_then(Encoder& /*encoder*/, const MatmulLaunch& /*launch*/,
-                               const Epilogue& /*epilogue*/) const {
+  virtual bool matmul_with_epilogue(Encoder& /*encoder*/, const MatmulLaunch& /*launch*/,
+                                    const Epilogue& /*epilogue*/) const {
     return false;
   }
   /// Writes the rows themselves in that order.
@@ -300,8 +300,8 @@ class KernelSet {
   virtual void attention(Encoder& encoder, const AttentionLaunch& launch) const = 0;
   [[nodiscard]] virtual bool has_convolution(const ConvolutionShape& shape) const = 0;
   virtual void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const = 0;
-  [[nodiscard]] virtual bool has_packed_product(const PackedProductShape& shape) const = 0;
-  virtual void packed_product(Encoder& encoder, const PackedProductLaunch& launch) const = 0;
+  [[nodiscard]] virtual bool has_quantized_matmul(const QuantizedMatmulShape& shape) const = 0;
+  virtual void quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const = 0;
   [[nodiscard]] virtual bool has_fft(const FftShape& shape) const = 0;
   virtual void fft(Encoder& encoder, const FftLaunch& launch) const = 0;
 };

@@ -48,12 +48,12 @@ Array adjoint(const Array& a) { return conjugate(matrix_transpose(a)); }
 
 Arrays with_tangents(const Array& a, Arrays factors, const FactorTangents& tangents) {
   if (a.size() == 0) return factors;
-  const auto push = [=](const Arrays& in, const Arrays& t) { return tangents(in[0], t[0]); };
-  const auto pull = [=](const Arrays& in, const Arrays& cotangents, const Arrays& /*results*/) {
-    return vjp([&](const Arrays& t) { return push(in, t); }, {zeros_like(in[0])}, cotangents)
+  const auto forward = [=](const Arrays& in, const Arrays& t) { return tangents(in[0], t[0]); };
+  const auto backward = [=](const Arrays& in, const Arrays& cotangents, const Arrays& /*results*/) {
+    return vjp([&](const Arrays& t) { return forward(in, t); }, {zeros_like(in[0])}, cotangents)
         .second;
   };
-  return with_rules({a}, std::move(factors), {pull, push});
+  return with_rules({a}, std::move(factors), {backward, forward});
 }
 
 /// With A = L L', dL = L half(inv(L) dA inv(L')), where `half` keeps the lower triangle and half

@@ -59,29 +59,29 @@ Array solve_for(std::string_view op, const Array& a, const Array& b,
   const auto part = [triangle](const Array& x) {
     return !triangle ? x : *triangle == Triangle::Upper ? triu(x) : tril(x);
   };
-  const auto pull = [=](const Arrays& in, const Arrays& cotangents, const Arrays& x) {
+  const auto backward = [=](const Arrays& in, const Arrays& cotangents, const Arrays& x) {
     const std::optional<Triangle> other =
         triangle ? std::optional(*triangle == Triangle::Upper ? Triangle::Lower : Triangle::Upper)
                  : std::nullopt;
     const Array y = solve_for(op, matrix_transpose(in[0]), cotangents[0], other);
     return Arrays{-part(matmul(y, matrix_transpose(x[0]))), y};
   };
-  const auto push = [=](const Arrays& in, const Arrays& t) {
+  const auto forward = [=](const Arrays& in, const Arrays& t) {
     return Arrays{solve_for(
         op, in[0], t[1] - matmul(part(t[0]), solve_for(op, in[0], in[1], triangle)), triangle)};
   };
-  return with_rules(operands, std::move(solution), {pull, push}).front();
+  return with_rules(operands, std::move(solution), {backward, forward}).front();
 }
 
 /// For a number of each matrix, whose gradient `slopes` gives.
 Array with_gradient(const Array& a, Array result, Array (*slopes)(const Array&)) {
-  const auto pull = [=](const Arrays& in, const Arrays& cotangents, const Arrays& /*results*/) {
+  const auto backward = [=](const Arrays& in, const Arrays& cotangents, const Arrays& /*results*/) {
     return Arrays{expand_dims(cotangents[0], {-1, -2}) * slopes(in[0])};
   };
-  const auto push = [=](const Arrays& in, const Arrays& t) {
+  const auto forward = [=](const Arrays& in, const Arrays& t) {
     return Arrays{sum(t[0] * slopes(in[0]), {-1, -2})};
   };
-  return with_rules({a}, {std::move(result)}, {pull, push}).front();
+  return with_rules({a}, {std::move(result)}, {backward, forward}).front();
 }
 
 Array inverse_transposed(const Array& a) {

@@ -13,7 +13,7 @@ Array composite_of(std::span<const Array> inputs, const AttentionParameters& par
 Array composite_of(std::span<const Array> inputs, const ConvolutionParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const FftParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const AttentionGradientParameters& parameters);
-Array composite_of(std::span<const Array> inputs, const AttentionStatisticsParameters& parameters);
-Array composite_of(std::span<const Array> inputs, const PackedProductParameters& parameters);
+Array composite_of(std::span<const Array> inputs, const AttentionLogsumexpParameters& parameters);
+Array composite_of(std::span<const Array> inputs, const QuantizedMatmulParameters& parameters);
 
 }  // namespace ferrule::detail

@@ -55,7 +55,7 @@ struct FusedStep {
 
 /// An output that can take the place of an input, if that input dies here and turns out to be
 /// dense.
-struct Reuse {
+struct Donation {
   EntryId output;
   EntryId input;
 };
@@ -73,7 +73,7 @@ struct Step {
   DeviceId device;
   SmallVector<EntryId, 4> reads;  ///< Values, each once.
   SmallVector<EntryId, 2> writes;
-  SmallVector<Reuse, 2> reuses;
+  SmallVector<Donation, 2> donations;
   std::optional<FusedStep> fused;
   std::vector<EntryId> releases;  ///< Entries that no later step looks at.
   Link link = Link::None;

@@ -62,14 +62,14 @@ bool evict(DeviceId memory, std::size_t size_bytes, Victims victims) {
   heap.reserve(present.size());
   for (const std::shared_ptr<Storage>& storage : present) {
     const double cost = storage->is_backed(memory) ? 1 : unbacked_factor;
-    heap.emplace_back(storage->habit.coldness(now) * cost, storage.get());
+    heap.emplace_back(storage->history.coldness(now) * cost, storage.get());
   }
   std::make_heap(heap.begin(), heap.end());
   std::size_t moved = 0;
   for (; !heap.empty() && moved < size_bytes; heap.pop_back()) {
     std::pop_heap(heap.begin(), heap.end());
     Storage& victim = *heap.back().second;
-    if (victims == Victims::Streamed && !victim.habit.is_streamed()) break;
+    if (victims == Victims::Streamed && !victim.history.is_streamed()) break;
     if (!victim.evict(memory)) continue;
     moved += victim.size_bytes();
     ++evictions;
@@ -79,7 +79,7 @@ bool evict(DeviceId memory, std::size_t size_bytes, Victims victims) {
 
 }  // namespace
 
-void Habit::note_use(std::uint64_t now, std::uint64_t sparsity) {
+void UseHistory::note_use(std::uint64_t now, std::uint64_t sparsity) {
   constexpr auto relaxed = std::memory_order_relaxed;
   const std::uint64_t last = last_use_.exchange(now, relaxed);
   if (!was_used_.exchange(true, relaxed) || now <= last) return;
@@ -88,7 +88,7 @@ void Habit::note_use(std::uint64_t now, std::uint64_t sparsity) {
   period_.store(period == 0 ? gap : (3 * period + gap + 2) / 4, relaxed);
 }
 
-double Habit::coldness(std::uint64_t now) const {
+double UseHistory::coldness(std::uint64_t now) const {
   constexpr auto relaxed = std::memory_order_relaxed;
   const std::uint64_t period = period_.load(relaxed);
   const std::uint64_t next = next_use_.load(relaxed);

@@ -25,7 +25,7 @@ class Storage;
 inline std::atomic<std::uint64_t> step_clock{1};
 
 /// Threads may race on it, which only makes it a worse guess.
-class Habit {
+class UseHistory {
  public:
   /// `sparsity` is how many times more of the array there is than the use reads.
   void note_use(std::uint64_t now, std::uint64_t sparsity);

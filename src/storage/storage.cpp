@@ -144,7 +144,7 @@ Storage::Copy Storage::share(const Device& device, const Label& label) {
 /// fast and with no wait for the host.
 Storage::Copy Storage::host_copy_to_upload(const Device& device, const Label& label) {
   Copy host = bring_to_host(label);
-  if (!habit.is_streamed() || pins_ != 0) return host;
+  if (!history.is_streamed() || pins_ != 0) return host;
   if (find(cpu) == nullptr) copies_.push_back(host);
   placement_ = Placement::Placed;
   if (!locked_ && host.buffer.allocation()->may_wire) locked_ = share_with(device, host.buffer);
@@ -156,7 +156,7 @@ Storage::Copy Storage::upload(const Device& device, const Label& label) {
   const std::uint64_t evictions = evictions_by_thread();
   Buffer buffer = device.state().allocator.allocate(
       {.size_bytes = size_bytes_, .ordering = Ordering::QueueOrdered, .label = label});
-  if (evictions_by_thread() != evictions) habit.mark_streamed();
+  if (evictions_by_thread() != evictions) history.mark_streamed();
   const Copy host = host_copy_to_upload(device, label);
   CommandBuffer commands = device.command_buffer();
   commands.wait(host.ready);
@@ -187,7 +187,7 @@ Storage::Copy Storage::on(const Device& device, const Label& label) {
                                                  : upload(device, label);
   bytes_fetched.add(size_bytes_);
   if (pins_ == 0) keep(copy);
-  if (evictions_by_thread() != evictions && memory_of(device) == cpu) habit.mark_streamed();
+  if (evictions_by_thread() != evictions && memory_of(device) == cpu) history.mark_streamed();
   return copy;
 }
 
@@ -252,7 +252,7 @@ bool Storage::evict(DeviceId memory) {
   }
   if (memory == cpu) locked_ = {};
   while (const Copy* copy = find(memory)) copies_.erase(copy);
-  habit.mark_streamed();
+  history.mark_streamed();
   return true;
 }
 

@@ -98,7 +98,7 @@ class Storage {
   };
   [[nodiscard]] SmallVector<Holding, 2> holdings();
 
-  Habit habit;
+  UseHistory history;
 
  private:
   /// Holds the lock, and keeps this thread's own evictions away while it allocates.

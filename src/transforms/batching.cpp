@@ -42,16 +42,17 @@ class Batcher {
  public:
   explicit Batcher(std::int64_t size) : size_(size) {}
 
-  [[nodiscard]] std::vector<Batched> run(const Recipe& recipe, std::vector<Batched> values) const {
-    for (const Line& line : recipe.code) {
-      const Op& op = line.op;
+  [[nodiscard]] std::vector<Batched> run(const TracedGraph& graph,
+                                         std::vector<Batched> values) const {
+    for (const TracedGraph::Instruction& instruction : graph.code) {
+      const Op& op = instruction.op;
       std::vector<Batched> inputs;
-      for (const ValueId id : line.inputs) inputs.push_back(values[id]);
+      for (const ValueId id : instruction.inputs) inputs.push_back(values[id]);
       const bool has_batch =
           std::any_of(inputs.begin(), inputs.end(), [](const Batched& a) { return a.has_batch; });
       const DeviceScope scope(op.device);
       if (op.kind == Kind::Input) {
-        values.push_back({recipe.captured[op.attributes[0]]});
+        values.push_back({graph.captured[op.attributes[0]]});
       } else if (!op.has_several_results()) {
         values.push_back(
             {has_batch ? apply_to_batch(op, inputs) : apply_one(op, plain(inputs)), has_batch});
@@ -63,8 +64,8 @@ class Batcher {
       }
     }
     std::vector<Batched> outputs;
-    outputs.reserve(recipe.outputs.size());
-    for (const ValueId id : recipe.outputs) outputs.push_back(values[id]);
+    outputs.reserve(graph.outputs.size());
+    for (const ValueId id : graph.outputs) outputs.push_back(values[id]);
     return outputs;
   }
 
@@ -150,7 +151,7 @@ class Batcher {
     const auto& payload = op.payload_as<CompositePayload>();
     CompositeParameters parameters = payload.parameters;
     const auto* attention = attention_in(parameters);
-    const auto* product = std::get_if<PackedProductParameters>(&parameters);
+    const auto* product = std::get_if<QuantizedMatmulParameters>(&parameters);
     const bool picks = product != nullptr && product->has_indices;
     auto* convolution = std::get_if<ConvolutionParameters>(&parameters);
     const bool sums_batch =
@@ -291,9 +292,9 @@ Function vmap(Function function, BatchAxes input_axes,
     }
     if (batches.empty()) refuse("vmap", "at least one input must have a batch.");
     const std::int64_t size = batches[0].value.shape(0);
-    const Recipe recipe =
-        record(trace, placeholders, function(arguments), Coverage::Dependents).recipe;
-    const std::vector<Batched> results = Batcher(size).run(recipe, std::move(batches));
+    const TracedGraph graph =
+        record(trace, placeholders, function(arguments), Coverage::Dependents).graph;
+    const std::vector<Batched> results = Batcher(size).run(graph, std::move(batches));
     const BatchAxes output_axes = find_output_axes();
     Arrays outputs;
     for (std::size_t i = 0; i < results.size(); ++i) {

@@ -104,7 +104,7 @@ bool is_sound(const AttentionParameters& attention, Inputs in) {
                                    in.back().dtype() == working_dtype(dtype)));
 }
 
-bool is_sound(const AttentionStatisticsParameters& statistics, Inputs in) {
+bool is_sound(const AttentionLogsumexpParameters& statistics, Inputs in) {
   const AttentionParameters& attention = statistics;
   return in.size() == 4 && is_sound(attention, in.first(3)) && in[3].dtype() == in[0].dtype() &&
          in[3].shape() == composite_of(in.first(3), attention).shape();
@@ -121,11 +121,11 @@ bool is_sound(const AttentionGradientParameters& gradient, Inputs in) {
   if (!has_rows(in[count], in[2].shape(3), in[0].dtype())) return false;
   return in.size() == count + 1 ||
          (in.size() == 6 && has_rows(in[5], 1, Dtype::Float32) &&
-          is_sound(AttentionStatisticsParameters{attention}, Arrays{in[0], in[1], in[2], in[4]}));
+          is_sound(AttentionLogsumexpParameters{attention}, Arrays{in[0], in[1], in[2], in[4]}));
 }
 
-bool is_sound(const PackedProductParameters& product, Inputs in) {
-  const PackedFormat format = product.format;
+bool is_sound(const QuantizedMatmulParameters& product, Inputs in) {
+  const QuantizedFormat format = product.format;
   if (format.coding > Coding::Plain ||
       in.size() != 1U + format.parts() + (product.has_indices ? 2 : 0))
     return false;

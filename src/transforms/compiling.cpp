@@ -42,17 +42,17 @@ TracedFunction::TracedFunction(const Function& function, const Arrays& examples,
   const RandomKeyScope scope(keys == RandomKeys::Fresh ? std::function<Array()>(draw) : nullptr);
   const Arrays outputs = function(arguments);
   Traced traced = record(trace, inputs, outputs, Coverage::AllMade);
-  traced.recipe.random_keys = inputs.size() - examples.size();
-  recipe_ = std::make_shared<const Recipe>(std::move(traced.recipe));
+  traced.graph.random_keys = inputs.size() - examples.size();
+  graph_ = std::make_shared<const TracedGraph>(std::move(traced.graph));
 }
 
-bool TracedFunction::takes_any_sizes() const { return recipe_->is_element_wise; }
+bool TracedFunction::takes_any_sizes() const { return graph_->is_element_wise; }
 
 bool TracedFunction::takes(const Arrays& inputs, bool any_sizes) const {
   const bool resizes = any_sizes && takes_any_sizes();
-  return inputs.size() + recipe_->random_keys == recipe_->inputs.size() &&
+  return inputs.size() + graph_->random_keys == graph_->inputs.size() &&
          std::equal(
-             inputs.begin(), inputs.end(), recipe_->inputs.begin(),
+             inputs.begin(), inputs.end(), graph_->inputs.begin(),
              [&](const Array& a, const ArraySpec& spec) {
                return a.dtype() == spec.dtype &&
                       (resizes ? a.shape().size() == spec.shape.size() : a.shape() == spec.shape);
@@ -63,10 +63,10 @@ Arrays TracedFunction::operator()(const Arrays& inputs) const {
   const bool resizes = !takes(inputs);
   if (resizes && !takes(inputs, true))
     refuse("compile", "the function was traced for inputs of other shapes or dtypes.");
-  if (recipe_->random_keys == 0) return run(*recipe_, inputs, recipe_->captured, resizes);
+  if (graph_->random_keys == 0) return run(*graph_, inputs, graph_->captured, resizes);
   Arrays all = inputs;
-  while (all.size() < recipe_->inputs.size()) all.push_back(next_random_key(default_device()));
-  return run(*recipe_, all, recipe_->captured, resizes);
+  while (all.size() < graph_->inputs.size()) all.push_back(next_random_key(default_device()));
+  return run(*graph_, all, graph_->captured, resizes);
 }
 
 bool is_compiling() { return compiling_depth > 0; }

@@ -24,9 +24,10 @@ Function decomposition_of(const Op& op) {
   };
 }
 
-Tangents pull(const Site& site, RopeParameters rope, const Wanted& wanted, const Array& cotangent) {
+Tangents vjp_of(const Site& site, RopeParameters rope, const Wanted& wanted,
+                const Array& cotangent) {
   if (wanted.size() > 1 && wanted[1])
-    return pull_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
+    return vjp_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
   rope.scale = -rope.scale;
   Operands operands(site.inputs.begin(), site.inputs.end());
   operands[0] = cotangent;
@@ -35,8 +36,8 @@ Tangents pull(const Site& site, RopeParameters rope, const Wanted& wanted, const
   return results;
 }
 
-Tangents pull(const Site& /*site*/, const FftParameters& fft, const Wanted& /*wanted*/,
-              const Array& cotangent) {
+Tangents vjp_of(const Site& /*site*/, const FftParameters& fft, const Wanted& /*wanted*/,
+                const Array& cotangent) {
   const FftShape& shape = fft.shape;
   const Shape lengths(shape.lengths.begin(), shape.lengths.begin() + shape.rank);
   if (!is_real(shape.kind))
@@ -54,8 +55,8 @@ Tangents pull(const Site& /*site*/, const FftParameters& fft, const Wanted& /*wa
 }
 
 /// The three passes are the derivatives of one form, which is linear in each of its three arrays.
-Tangents pull(const Site& site, const ConvolutionParameters& convolution, const Wanted& wanted,
-              const Array& cotangent) {
+Tangents vjp_of(const Site& site, const ConvolutionParameters& convolution, const Wanted& wanted,
+                const Array& cotangent) {
   using enum ConvolutionPass;
   const ConvolutionShape& shape = convolution.shape;
   const Array& input = shape.pass == InputGradient ? cotangent : site.inputs[0];
@@ -72,8 +73,8 @@ Tangents pull(const Site& site, const ConvolutionParameters& convolution, const 
   return results;
 }
 
-Tangents pull(const Site& site, const AttentionParameters& attention, const Wanted& wanted,
-              const Array& of_result) {
+Tangents vjp_of(const Site& site, const AttentionParameters& attention, const Wanted& wanted,
+                const Array& of_result) {
   const Array cotangent = swapaxes(of_result, 1, 2);
   Tangents results(wanted.size());
   if (attention.has_mask && wanted[3]) {
@@ -88,12 +89,12 @@ Tangents pull(const Site& site, const AttentionParameters& attention, const Want
   return results;
 }
 
-Tangents pull(const Site& site, const PackedProductParameters& product, Wanted wanted,
-              const Array& cotangent) {
+Tangents vjp_of(const Site& site, const QuantizedMatmulParameters& product, Wanted wanted,
+                const Array& cotangent) {
   const bool wants_x = std::exchange(wanted[0], false);
   Tangents results(wanted.size());
   if (std::find(wanted.begin(), wanted.end(), true) != wanted.end())
-    results = pull_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
+    results = vjp_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
   if (!wants_x) return results;
   // Waiting for the cotangent keeps the weights of all layers from being unpacked at once.
   Arrays parts(site.inputs.begin() + 1, site.inputs.begin() + 1 + product.format.parts());
@@ -111,27 +112,27 @@ Tangents pull(const Site& site, const PackedProductParameters& product, Wanted w
 }
 
 /// For an op that only the first `count` inputs have a bearing on.
-Tangents pull_through_first(std::size_t count, const Site& site, const Wanted& wanted,
-                            const Array& cotangent) {
-  Tangents results = pull_through(decomposition_of(site.op), site.inputs.first(count),
-                                  Wanted(wanted.begin(), wanted.begin() + count), cotangent);
+Tangents vjp_through_first(std::size_t count, const Site& site, const Wanted& wanted,
+                           const Array& cotangent) {
+  Tangents results = vjp_through(decomposition_of(site.op), site.inputs.first(count),
+                                 Wanted(wanted.begin(), wanted.begin() + count), cotangent);
   results.resize(wanted.size());
   return results;
 }
 
-Tangents pull(const Site& site, const AttentionGradientParameters& gradient, const Wanted& wanted,
-              const Array& cotangent) {
-  return pull_through_first(gradient.input_count() + 1, site, wanted, cotangent);
+Tangents vjp_of(const Site& site, const AttentionGradientParameters& gradient, const Wanted& wanted,
+                const Array& cotangent) {
+  return vjp_through_first(gradient.input_count() + 1, site, wanted, cotangent);
 }
 
-Tangents pull(const Site& site, const AttentionStatisticsParameters& statistics,
-              const Wanted& wanted, const Array& cotangent) {
-  return pull_through_first(statistics.input_count(), site, wanted, cotangent);
+Tangents vjp_of(const Site& site, const AttentionLogsumexpParameters& statistics,
+                const Wanted& wanted, const Array& cotangent) {
+  return vjp_through_first(statistics.input_count(), site, wanted, cotangent);
 }
 
 }  // namespace
 
-Tangent push_composite(const Site& site, const Tangents& tangents) {
+Tangent jvp_composite(const Site& site, const Tangents& tangents) {
   const CompositeParameters& parameters = site.op.payload_as<CompositePayload>().parameters;
   if (std::holds_alternative<ConvolutionParameters>(parameters)) {
     Tangent total;
@@ -142,7 +143,7 @@ Tangent push_composite(const Site& site, const Tangents& tangents) {
   const bool is_linear = attention_in(parameters) == nullptr &&
                          std::none_of(tangents.begin() + 1, tangents.end(),
                                       [](const Tangent& tangent) { return tangent.has_value(); });
-  if (is_linear) return push_linear(site, tangents, 1);
+  if (is_linear) return jvp_linear(site, tangents, 1);
   Arrays filled;
   for (const Array& input : site.inputs)
     filled.push_back(tangents[filled.size()].value_or(zeros_like(input)));
@@ -150,9 +151,9 @@ Tangent push_composite(const Site& site, const Tangents& tangents) {
       .second.front();
 }
 
-Tangents pull_composite(const Site& site, const Wanted& wanted, const Array& cotangent) {
+Tangents vjp_composite(const Site& site, const Wanted& wanted, const Array& cotangent) {
   return std::visit(
-      [&](const auto& parameters) { return pull(site, parameters, wanted, cotangent); },
+      [&](const auto& parameters) { return vjp_of(site, parameters, wanted, cotangent); },
       site.op.payload_as<CompositePayload>().parameters);
 }
 

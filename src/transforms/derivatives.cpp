@@ -13,10 +13,10 @@
 namespace ferrule::detail {
 namespace {
 
-Tangent push_map(const Site& site, const Tangents& tangents) {
+Tangent jvp_map(const Site& site, const Tangents& tangents) {
   const auto op = static_cast<MapOp>(site.op.code);
   if (op == MapOp::Cast || op == MapOp::Imag || op == MapOp::MakeComplex)
-    return push_linear(site, tangents, tangents.size());
+    return jvp_linear(site, tangents, tangents.size());
   Tangent total;
   for (std::size_t i = 0; i < tangents.size(); ++i) {
     if (!tangents[i]) continue;
@@ -27,7 +27,7 @@ Tangent push_map(const Site& site, const Tangents& tangents) {
   return total;
 }
 
-Tangent pull_map(const Site& site, std::size_t index, const Array& cotangent) {
+Tangent vjp_map(const Site& site, std::size_t index, const Array& cotangent) {
   const auto op = static_cast<MapOp>(site.op.code);
   if (op == MapOp::Cast) return cotangent;
   if (op == MapOp::Imag) return complex_from_parts(Array(0.0F), cotangent, {});
@@ -65,7 +65,7 @@ Array delayed(const Array& a, int axis, std::int64_t steps, double fill) {
 
 /// Every scan's tangent obeys d[i] = keep[i] * d[i - 1] + add[i], which doubling solves exactly,
 /// zeros included.
-Array push_scan(const Site& site, const Array& tangent) {
+Array jvp_scan(const Site& site, const Array& tangent) {
   const auto op = static_cast<ScanOp>(site.op.code);
   const auto axis = static_cast<int>(site.op.attributes[0]);
   const auto ordered = [&](const Array& a) {
@@ -118,7 +118,7 @@ bool is_linear_alias(const Site& site) {
          (std::min(from, to) == Dtype::Float32 && std::max(from, to) == Dtype::Complex64);
 }
 
-Tangent pull_alias(const Site& site, const Array& cotangent) {
+Tangent vjp_alias(const Site& site, const Array& cotangent) {
   const Array& x = site.inputs[0];
   if (!is_linear_alias(site)) return std::nullopt;
   if (x.dtype() != cotangent.dtype()) return view(cotangent, x.dtype());
@@ -130,12 +130,12 @@ Tangent pull_alias(const Site& site, const Array& cotangent) {
                  x.shape());
 }
 
-Tangent pull_input(const Site& site, std::size_t index, const Array& cotangent) {
+Tangent vjp_input(const Site& site, std::size_t index, const Array& cotangent) {
   const Op& op = site.op;
   const Array& x = site.inputs[index];
   switch (op.kind) {
     case Kind::Map: {
-      const Tangent whole = pull_map(site, index, cotangent);
+      const Tangent whole = vjp_map(site, index, cotangent);
       return whole ? Tangent(summed_to(*whole, x)) : std::nullopt;
     }
     case Kind::Reduce: return conjugate(times_share(site, conjugate(cotangent)));
@@ -151,7 +151,7 @@ Tangent pull_input(const Site& site, std::size_t index, const Array& cotangent) 
     case Kind::Broadcast: return summed_to(cotangent, x);
     case Kind::Slice:
       return make_slice_update(zeros_like(x), cotangent, op.window(op.shape), op.device);
-    case Kind::Alias: return pull_alias(site, cotangent);
+    case Kind::Alias: return vjp_alias(site, cotangent);
     case Kind::SliceUpdate: {
       const Window window = op.window(site.inputs[1].shape());
       return index == 1 ? make_slice(cotangent, window)
@@ -164,7 +164,7 @@ Tangent pull_input(const Site& site, std::size_t index, const Array& cotangent) 
   }
 }
 
-Tangents pull_parts(const Site& site, const Array& cotangent) {
+Tangents vjp_parts(const Site& site, const Array& cotangent) {
   const auto axis = static_cast<int>(site.op.attributes[0]);
   Tangents parts;
   std::int64_t first = 0;
@@ -179,38 +179,38 @@ Tangents pull_parts(const Site& site, const Array& cotangent) {
 
 void add_to(Tangent& total, const Array& term) { total = total ? *total + term : term; }
 
-Array push_linear(const Site& site, const Tangents& tangents, std::size_t count) {
+Array jvp_linear(const Site& site, const Tangents& tangents, std::size_t count) {
   Operands operands(site.inputs.begin(), site.inputs.end());
   for (std::size_t i = 0; i < count; ++i)
     operands[i] = tangents[i] ? *tangents[i] : zeros_like(operands[i]);
   return apply_one(site.op, operands);
 }
 
-Tangent push_forward(const Site& site, const Tangents& tangents) {
+Tangent jvp_rule(const Site& site, const Tangents& tangents) {
   const Op& op = site.op;
   switch (op.kind) {
-    case Kind::Map: return push_map(site, tangents);
+    case Kind::Map: return jvp_map(site, tangents);
     case Kind::Reduce: return sum(times_share(site, *tangents[0]), op.reduced_axes(), true);
     case Kind::Scan:
-      return static_cast<ScanOp>(op.code) == ScanOp::Sum ? push_linear(site, tangents, 1)
-                                                         : push_scan(site, *tangents[0]);
+      return static_cast<ScanOp>(op.code) == ScanOp::Sum ? jvp_linear(site, tangents, 1)
+                                                         : jvp_scan(site, *tangents[0]);
     case Kind::Alias:
-      return is_linear_alias(site) ? Tangent(push_linear(site, tangents, 1)) : std::nullopt;
+      return is_linear_alias(site) ? Tangent(jvp_linear(site, tangents, 1)) : std::nullopt;
     case Kind::Reshape:
     case Kind::Transpose:
     case Kind::Broadcast:
     case Kind::Slice:
     case Kind::SliceUpdate:
-    case Kind::Concatenate: return push_linear(site, tangents, tangents.size());
+    case Kind::Concatenate: return jvp_linear(site, tangents, tangents.size());
     case Kind::Gather:
-    case Kind::Scatter: return push_indexed(site, tangents);
+    case Kind::Scatter: return jvp_indexed(site, tangents);
     case Kind::Matmul: {
       Tangent total;
       if (tangents[0]) add_to(total, matmul(*tangents[0], site.inputs[1]));
       if (tangents[1]) add_to(total, matmul(site.inputs[0], *tangents[1]));
       return total;
     }
-    case Kind::Composite: return push_composite(site, tangents);
+    case Kind::Composite: return jvp_composite(site, tangents);
     // These give integers, have no inputs, or have several results, which the sweeps see to.
     case Kind::ArgReduce:
     case Kind::ArgSort:
@@ -226,22 +226,22 @@ Tangent push_forward(const Site& site, const Tangents& tangents) {
   return std::nullopt;
 }
 
-Tangents pull_back(const Site& site, const Wanted& wanted, const Array& cotangent) {
+Tangents vjp_rule(const Site& site, const Wanted& wanted, const Array& cotangent) {
   const Kind kind = site.op.kind;
-  if (kind == Kind::Gather || kind == Kind::Scatter) return pull_indexed(site, wanted, cotangent);
-  if (kind == Kind::Composite) return pull_composite(site, wanted, cotangent);
-  if (kind == Kind::Concatenate) return pull_parts(site, cotangent);
+  if (kind == Kind::Gather || kind == Kind::Scatter) return vjp_indexed(site, wanted, cotangent);
+  if (kind == Kind::Composite) return vjp_composite(site, wanted, cotangent);
+  if (kind == Kind::Concatenate) return vjp_parts(site, cotangent);
   if (kind == Kind::Scan && static_cast<ScanOp>(site.op.code) != ScanOp::Sum)
-    return pull_by_transposing(site, wanted, cotangent);
+    return vjp_by_transposing(site, wanted, cotangent);
   Tangents results(wanted.size());
   for (std::size_t i = 0; i < wanted.size(); ++i) {
-    if (wanted[i]) results[i] = pull_input(site, i, cotangent);
+    if (wanted[i]) results[i] = vjp_input(site, i, cotangent);
   }
   return results;
 }
 
-Tangents pull_through(const Function& function, std::span<const Array> inputs, const Wanted& wanted,
-                      const Array& cotangent) {
+Tangents vjp_through(const Function& function, std::span<const Array> inputs, const Wanted& wanted,
+                     const Array& cotangent) {
   Arrays chosen;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (wanted[i]) chosen.push_back(inputs[i]);
@@ -261,17 +261,17 @@ Tangents pull_through(const Function& function, std::span<const Array> inputs, c
   return results;
 }
 
-Tangents pull_by_transposing(const Site& site, const Wanted& wanted, const Array& cotangent) {
+Tangents vjp_by_transposing(const Site& site, const Wanted& wanted, const Array& cotangent) {
   Arrays origin;
   for (const Array& input : site.inputs) origin.push_back(zeros_like(input));
-  const auto push = [&](const Arrays& given) {
+  const auto forward = [&](const Arrays& given) {
     Tangents tangents(given.size());
     for (std::size_t i = 0; i < given.size(); ++i) {
       if (wanted[i]) tangents[i] = given[i];
     }
-    return Arrays{*push_forward(site, tangents)};
+    return Arrays{*jvp_rule(site, tangents)};
   };
-  return pull_through(push, origin, wanted, cotangent);
+  return vjp_through(forward, origin, wanted, cotangent);
 }
 
 }  // namespace ferrule::detail

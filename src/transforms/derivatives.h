@@ -19,25 +19,25 @@ struct Site {
 };
 
 /// At least one input has a tangent.
-Tangent push_forward(const Site& site, const Tangents& tangents);
+Tangent jvp_rule(const Site& site, const Tangents& tangents);
 /// For the inputs that are wanted, in their shapes and dtypes.
 using Wanted = SmallVector<bool, 8>;
-Tangents pull_back(const Site& site, const Wanted& wanted, const Array& cotangent);
+Tangents vjp_rule(const Site& site, const Wanted& wanted, const Array& cotangent);
 
 // The rules of some kinds have files of their own.
-Tangent push_indexed(const Site& site, const Tangents& tangents);
-Tangents pull_indexed(const Site& site, const Wanted& wanted, const Array& cotangent);
-Tangent push_composite(const Site& site, const Tangents& tangents);
-Tangents pull_composite(const Site& site, const Wanted& wanted, const Array& cotangent);
+Tangent jvp_indexed(const Site& site, const Tangents& tangents);
+Tangents vjp_indexed(const Site& site, const Wanted& wanted, const Array& cotangent);
+Tangent jvp_composite(const Site& site, const Tangents& tangents);
+Tangents vjp_composite(const Site& site, const Wanted& wanted, const Array& cotangent);
 
 /// For a rule that has only its forward form, which is linear and so can be transposed.
-Tangents pull_by_transposing(const Site& site, const Wanted& wanted, const Array& cotangent);
+Tangents vjp_by_transposing(const Site& site, const Wanted& wanted, const Array& cotangent);
 /// Through any function that gives the output from the inputs.
-Tangents pull_through(const Function& function, std::span<const Array> inputs, const Wanted& wanted,
-                      const Array& cotangent);
+Tangents vjp_through(const Function& function, std::span<const Array> inputs, const Wanted& wanted,
+                     const Array& cotangent);
 
 /// The op on the tangents, for one that is linear in its first `count` inputs together.
-Array push_linear(const Site& site, const Tangents& tangents, std::size_t count);
+Array jvp_linear(const Site& site, const Tangents& tangents, std::size_t count);
 void add_to(Tangent& total, const Array& term);
 
 }  // namespace ferrule::detail

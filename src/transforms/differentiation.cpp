@@ -42,7 +42,7 @@ Function jacobian(std::string_view op, Function function, Direction direction) {
       const auto sweep = [&](const Arrays& unit) {
         Tangents given(starts.size());
         given[i] = reshape(unit[0], starts[i].shape());
-        return is_forward ? linear.push(given) : linear.pull(given);
+        return is_forward ? linear.jvp(given) : linear.vjp(given);
       };
       const Arrays found = vmap(sweep)({identity(starts[i].size(), starts[i].dtype())});
       for (std::size_t j = 0; j < found.size(); ++j) {
@@ -63,15 +63,16 @@ Function jacobian(std::string_view op, Function function, Direction direction) {
 std::pair<Arrays, Arrays> vjp(const Function& function, const Arrays& primals,
                               const Arrays& cotangents) {
   const Linearization linear(function, primals);
-  return {linear.outputs(), linear.pull(as_tangents(matched("vjp", "cotangent", cotangents,
-                                                            "output", linear.outputs())))};
+  return {
+      linear.outputs(),
+      linear.vjp(as_tangents(matched("vjp", "cotangent", cotangents, "output", linear.outputs())))};
 }
 
 std::pair<Arrays, Arrays> jvp(const Function& function, const Arrays& primals,
                               const Arrays& tangents) {
   const Tangents given = as_tangents(matched("jvp", "tangent", tangents, "primal", primals));
   const Linearization linear(function, primals);
-  return {linear.outputs(), linear.push(given)};
+  return {linear.outputs(), linear.jvp(given)};
 }
 
 std::function<std::pair<Arrays, Arrays>(const Arrays&)> value_and_grad(
@@ -97,7 +98,7 @@ std::function<std::pair<Arrays, Arrays>(const Arrays&)> value_and_grad(
              "or mean, or use vjp.",
              outputs.empty() ? Shape{0} : outputs[0].shape());
     }
-    return std::pair(outputs, linear.pull({ones_like(outputs[0], {}, outputs[0].device())}));
+    return std::pair(outputs, linear.vjp({ones_like(outputs[0], {}, outputs[0].device())}));
   };
 }
 
@@ -128,30 +129,30 @@ Function checkpoint(Function function) {
     Arrays followed;
     for (const Array& input : inputs) followed.push_back(trace.follow(input));
     Arrays outputs = function(followed);
-    auto recipe =
-        std::make_shared<Recipe>(record(trace, followed, outputs, Coverage::AllMade).recipe);
+    auto graph =
+        std::make_shared<TracedGraph>(record(trace, followed, outputs, Coverage::AllMade).graph);
     // What it captured may need a gradient too.
     Arrays arguments = inputs;
-    for (Array& captured : std::exchange(recipe->captured, {}))
+    for (Array& captured : std::exchange(graph->captured, {}))
       arguments.push_back(std::move(captured));
 
-    const auto pull = [recipe](const Arrays& primals, const Arrays& cotangents,
-                               const Arrays& /*outputs*/) {
+    const auto backward = [graph](const Arrays& primals, const Arrays& cotangents,
+                                  const Arrays& /*outputs*/) {
       const auto again = [&](const Arrays& given) {
         Arrays all = given;
         for (std::size_t i = 0; i < all.size(); ++i) {
           if (!is_inexact(all[i].dtype())) all[i] = primals[i];
         }
-        const auto middle = all.begin() + static_cast<std::ptrdiff_t>(recipe->inputs.size());
+        const auto middle = all.begin() + static_cast<std::ptrdiff_t>(graph->inputs.size());
         // Activations wait for the cotangents, so that the work is not done again too early.
-        for (std::size_t i = 0; i < recipe->inputs.size(); ++i) {
+        for (std::size_t i = 0; i < graph->inputs.size(); ++i) {
           if (is_computed(primals[i])) all[i] = depends({all[i]}, cotangents).front();
         }
-        return run(*recipe, Arrays(all.begin(), middle), Arrays(middle, all.end()));
+        return run(*graph, Arrays(all.begin(), middle), Arrays(middle, all.end()));
       };
       return vjp(again, primals, cotangents).second;
     };
-    return with_rules(arguments, std::move(outputs), {pull});
+    return with_rules(arguments, std::move(outputs), {backward});
   };
 }
 

@@ -92,7 +92,7 @@ class Places {
 };
 
 /// Ties share equally.
-Array push_extreme(const Site& site, const Places& places, const Array& t, const Array& u) {
+Array jvp_extreme(const Site& site, const Places& places, const Array& t, const Array& u) {
   const Array stays = site.inputs[0] == site.output;
   const Array wins = site.inputs[1] == places.read_written(site.output);
   const Array count =
@@ -101,7 +101,7 @@ Array push_extreme(const Site& site, const Places& places, const Array& t, const
 }
 
 /// With one zero among the factors only that one has a slope, and with more, none has.
-Array push_product(const Site& site, const Places& places, const Array& t, const Array& u) {
+Array jvp_product(const Site& site, const Places& places, const Array& t, const Array& u) {
   const Array& x = site.inputs[0];
   const Array& y = site.inputs[1];
   const Array safe_x = where(x == 0, 1, x);
@@ -121,23 +121,23 @@ bool is_linear(const Op& op) {
 
 }  // namespace
 
-Tangent push_indexed(const Site& site, const Tangents& tangents) {
-  if (site.op.kind == Kind::Gather) return push_linear(site, tangents, 1);
-  if (is_linear(site.op)) return push_linear(site, tangents, 2);
-  const auto push =
-      static_cast<ScatterOp>(site.op.code) == ScatterOp::Product ? push_product : push_extreme;
-  return push(site, Places(site), tangents[0].value_or(zeros_like(site.inputs[0])),
+Tangent jvp_indexed(const Site& site, const Tangents& tangents) {
+  if (site.op.kind == Kind::Gather) return jvp_linear(site, tangents, 1);
+  if (is_linear(site.op)) return jvp_linear(site, tangents, 2);
+  const auto rule =
+      static_cast<ScatterOp>(site.op.code) == ScatterOp::Product ? jvp_product : jvp_extreme;
+  return rule(site, Places(site), tangents[0].value_or(zeros_like(site.inputs[0])),
               tangents[1].value_or(zeros_like(site.inputs[1])));
 }
 
-Tangents pull_indexed(const Site& site, const Wanted& wanted, const Array& cotangent) {
+Tangents vjp_indexed(const Site& site, const Wanted& wanted, const Array& cotangent) {
   const Places places(site);
   Tangents results(wanted.size());
   if (site.op.kind == Kind::Gather) {
     results[0] = places.sum_of_reads(cotangent);
     return results;
   }
-  if (!is_linear(site.op)) return pull_by_transposing(site, wanted, cotangent);
+  if (!is_linear(site.op)) return vjp_by_transposing(site, wanted, cotangent);
   const bool adds = static_cast<ScatterOp>(site.op.code) == ScatterOp::Sum;
   if (wanted[0]) results[0] = adds ? cotangent : places.cleared(cotangent);
   if (wanted[1])

@@ -19,15 +19,15 @@ class SavedValues {
   static constexpr ValueId none = -1;
 
   struct Facts {
-    const Line* line = nullptr;  ///< If it is computed again.
-    ValueId anchor = none;       ///< The one large array that it then comes from.
+    const TracedGraph::Instruction* instruction = nullptr;  ///< If it is computed again.
+    ValueId anchor = none;  ///< The one large array that it then comes from.
     int cost = 0;
     bool is_stored = false;  ///< Whatever the backward pass does.
     bool is_reduced = false;
     bool is_widened = false;
   };
 
-  void consider(const Line& line);
+  void consider(const TracedGraph::Instruction& instruction);
   Array for_chain(ValueId id);
 
   const Arrays& originals_;

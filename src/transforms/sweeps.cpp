@@ -21,19 +21,20 @@ bool stops_gradient(const Op& op) {
 }
 
 /// The results of a Call, as its user saw them where there are any.
-Arrays results_of(const Line& line, const Arrays& values) {
+Arrays results_of(const TracedGraph::Instruction& instruction, const Arrays& values) {
   Arrays results;
-  for (ValueId i = 0; i < line.result_count; ++i) {
-    const Array& marked = values[line.result + i];
-    results.push_back(
-        marked.node() != nullptr ? marked : values[*(line.inputs.end() - line.result_count + i)]);
+  for (ValueId i = 0; i < instruction.result_count; ++i) {
+    const Array& marked = values[instruction.result + i];
+    results.push_back(marked.node() != nullptr
+                          ? marked
+                          : values[*(instruction.inputs.end() - instruction.result_count + i)]);
   }
   return results;
 }
 
-Arrays arguments_of(const Line& line, const Arrays& values) {
-  const Operands all = operands_of(line, values);
-  return {all.begin(), all.end() - line.result_count};
+Arrays arguments_of(const TracedGraph::Instruction& instruction, const Arrays& values) {
+  const Operands all = operands_of(instruction, values);
+  return {all.begin(), all.end() - instruction.result_count};
 }
 
 /// The sum of a value's cotangents. Those of its slices are written in place, so that n slices cost
@@ -124,7 +125,7 @@ class Total {
 class Backward {
  public:
   explicit Backward(const Traced& traced)
-      : recipe_(traced.recipe),
+      : graph_(traced.graph),
         values_(traced.values),
         saved_(traced),
         totals_(values_.size()),
@@ -133,18 +134,18 @@ class Backward {
   }
 
   Arrays run(const Tangents& cotangents) && {
-    for (std::size_t i = 0; i < cotangents.size(); ++i) add(recipe_.outputs[i], cotangents[i]);
-    for (std::size_t left = recipe_.code.size(); left > 0; --left) {
-      const Line& line = recipe_.code[left - 1];
-      const auto first = totals_.begin() + line.result;
-      if (std::all_of(first, first + line.result_count,
+    for (std::size_t i = 0; i < cotangents.size(); ++i) add(graph_.outputs[i], cotangents[i]);
+    for (std::size_t left = graph_.code.size(); left > 0; --left) {
+      const TracedGraph::Instruction& instruction = graph_.code[left - 1];
+      const auto first = totals_.begin() + instruction.result;
+      if (std::all_of(first, first + instruction.result_count,
                       [](const Total& total) { return total.is_zero(); }))
         continue;
-      const DeviceScope scope(line.op.device);
-      line.op.has_several_results() ? pull_several(line) : pull_one(line);
+      const DeviceScope scope(instruction.op.device);
+      instruction.op.has_several_results() ? vjp_several(instruction) : vjp_one(instruction);
     }
     Arrays results;
-    for (std::size_t i = 0; i < recipe_.inputs.size(); ++i)
+    for (std::size_t i = 0; i < graph_.inputs.size(); ++i)
       results.push_back(totals_[i].take(values_[i]));
     return results;
   }
@@ -152,9 +153,9 @@ class Backward {
  private:
   /// Those that depend on an input by way of floats alone, or are integer inputs or views of them.
   void find_active() {
-    std::fill_n(is_active_.begin(), recipe_.inputs.size(), true);
-    for (const Line& line : recipe_.code) {
-      const Op& op = line.op;
+    std::fill_n(is_active_.begin(), graph_.inputs.size(), true);
+    for (const TracedGraph::Instruction& instruction : graph_.code) {
+      const Op& op = instruction.op;
       const auto flows = [&](ValueId id) {
         return is_active_[id] && (is_view(op.kind) || is_inexact(values_[id].dtype()));
       };
@@ -162,16 +163,16 @@ class Backward {
                          (is_view(op.kind) && op.kind != Kind::Alias);
       const std::size_t first_index = op.kind == Kind::Gather    ? 1
                                       : op.kind == Kind::Scatter ? 2
-                                                                 : line.inputs.size();
-      if (std::any_of(line.inputs.begin() + first_index, line.inputs.end(),
+                                                                 : instruction.inputs.size();
+      if (std::any_of(instruction.inputs.begin() + first_index, instruction.inputs.end(),
                       [&](ValueId id) { return is_active_[id] && is_inexact(op.dtype); }))
         refuse("vjp",
                "an index has no gradient. Leave it out of the primals, or use stop_gradient.");
-      std::fill_n(is_active_.begin() + line.result, line.result_count,
+      std::fill_n(is_active_.begin() + instruction.result, instruction.result_count,
                   keeps && !stops_gradient(op) &&
-                      std::any_of(line.inputs.begin(), line.inputs.end(), flows));
-      for (ValueId id = line.result;
-           op.has_several_results() && id < line.result + line.result_count; ++id)
+                      std::any_of(instruction.inputs.begin(), instruction.inputs.end(), flows));
+      for (ValueId id = instruction.result;
+           op.has_several_results() && id < instruction.result + instruction.result_count; ++id)
         is_active_[id] =
             is_active_[id] && values_[id].node() != nullptr && is_inexact(values_[id].dtype());
     }
@@ -185,42 +186,44 @@ class Backward {
     if (term && is_wanted(id)) totals_[id].add(*term);
   }
 
-  void pull_one(const Line& line) {
-    const Array cotangent = totals_[line.result].take(values_[line.result]);
-    if (line.op.kind == Kind::Slice)
-      return totals_[line.inputs[0]].add(cotangent, line.op.window(line.op.shape));
+  void vjp_one(const TracedGraph::Instruction& instruction) {
+    const Array cotangent = totals_[instruction.result].take(values_[instruction.result]);
+    if (instruction.op.kind == Kind::Slice)
+      return totals_[instruction.inputs[0]].add(cotangent,
+                                                instruction.op.window(instruction.op.shape));
     Operands inputs;
     Wanted wanted;
-    for (const ValueId id : line.inputs) {
+    for (const ValueId id : instruction.inputs) {
       inputs.push_back(saved_[id]);
       wanted.push_back(is_wanted(id));
     }
-    const Tangents found = pull_back({line.op, inputs, saved_[line.result]}, wanted, cotangent);
-    for (std::size_t i = 0; i < found.size(); ++i) add(line.inputs[i], found[i]);
+    const Tangents found =
+        vjp_rule({instruction.op, inputs, saved_[instruction.result]}, wanted, cotangent);
+    for (std::size_t i = 0; i < found.size(); ++i) add(instruction.inputs[i], found[i]);
   }
 
-  void pull_several(const Line& line) {
-    if (line.op.kind == Kind::Custom) refuse_custom(line.op);
-    const auto& call = line.op.payload_as<CallPayload>();
-    const Arrays results = results_of(line, values_);
+  void vjp_several(const TracedGraph::Instruction& instruction) {
+    if (instruction.op.kind == Kind::Custom) refuse_custom(instruction.op);
+    const auto& call = instruction.op.payload_as<CallPayload>();
+    const Arrays results = results_of(instruction, values_);
     Arrays cotangents;
-    for (ValueId i = 0; i < line.result_count; ++i) {
-      Total& total = totals_[line.result + i];
+    for (ValueId i = 0; i < instruction.result_count; ++i) {
+      Total& total = totals_[instruction.result + i];
       if (call.rules.vjp) {
         cotangents.push_back(total.take(results[i]));
       } else if (!total.is_zero()) {
-        add(line.inputs[call.argument_count + i], total.take(results[i]));
+        add(instruction.inputs[call.argument_count + i], total.take(results[i]));
       }
     }
     if (!call.rules.vjp) return;
-    const Arrays arguments = arguments_of(line, values_);
+    const Arrays arguments = arguments_of(instruction, values_);
     const Arrays found =
         matched("custom_function", "cotangent", call.rules.vjp(arguments, cotangents, results),
                 "argument", arguments);
-    for (std::size_t i = 0; i < found.size(); ++i) add(line.inputs[i], found[i]);
+    for (std::size_t i = 0; i < found.size(); ++i) add(instruction.inputs[i], found[i]);
   }
 
-  const Recipe& recipe_;
+  const TracedGraph& graph_;
   const Arrays& values_;
   SavedValues saved_;
   std::vector<Total> totals_;
@@ -228,32 +231,36 @@ class Backward {
 };
 
 /// The values whose tangents reach an output.
-std::vector<bool> needed_values(const Recipe& recipe) {
-  std::vector<bool> is_needed(recipe.value_count);
-  for (const ValueId id : recipe.outputs) is_needed[id] = true;
-  for (std::size_t left = recipe.code.size(); left > 0; --left) {
-    const Line& line = recipe.code[left - 1];
-    const Op& op = line.op;
-    const auto first = is_needed.begin() + line.result;
-    if (std::find(first, first + line.result_count, true) == first + line.result_count) continue;
+std::vector<bool> needed_values(const TracedGraph& graph) {
+  std::vector<bool> is_needed(graph.value_count);
+  for (const ValueId id : graph.outputs) is_needed[id] = true;
+  for (std::size_t left = graph.code.size(); left > 0; --left) {
+    const TracedGraph::Instruction& instruction = graph.code[left - 1];
+    const Op& op = instruction.op;
+    const auto first = is_needed.begin() + instruction.result;
+    if (std::find(first, first + instruction.result_count, true) ==
+        first + instruction.result_count)
+      continue;
     if (stops_gradient(op) || (!op.has_several_results() && !is_inexact(op.dtype))) continue;
     const bool has_rule = op.kind == Kind::Call && op.payload_as<CallPayload>().rules.jvp;
-    for (std::size_t i = 0; i < line.inputs.size() - (has_rule ? line.result_count : 0); ++i)
-      is_needed[line.inputs[i]] = true;
+    for (std::size_t i = 0;
+         i < instruction.inputs.size() - (has_rule ? instruction.result_count : 0); ++i)
+      is_needed[instruction.inputs[i]] = true;
   }
   return is_needed;
 }
 
-Tangents push_several(const Line& line, const Arrays& values, const Tangents& given) {
-  if (line.op.kind == Kind::Custom) refuse_custom(line.op);
-  const auto& call = line.op.payload_as<CallPayload>();
+Tangents jvp_several(const TracedGraph::Instruction& instruction, const Arrays& values,
+                     const Tangents& given) {
+  if (instruction.op.kind == Kind::Custom) refuse_custom(instruction.op);
+  const auto& call = instruction.op.payload_as<CallPayload>();
   if (!call.rules.jvp) return {given.begin() + call.argument_count, given.end()};
-  const Arrays arguments = arguments_of(line, values);
+  const Arrays arguments = arguments_of(instruction, values);
   Arrays tangents;
   for (const Array& argument : arguments)
     tangents.push_back(given[tangents.size()].value_or(zeros_like(argument)));
   const Arrays found = matched("custom_function", "tangent", call.rules.jvp(arguments, tangents),
-                               "output", results_of(line, values));
+                               "output", results_of(instruction, values));
   return {found.begin(), found.end()};
 }
 
@@ -267,39 +274,41 @@ Linearization::Linearization(const Function& function, const Arrays& primals) {
   traced_ = record(trace_, inputs, outputs_, Coverage::Dependents);
 }
 
-Arrays Linearization::pull(const Tangents& cotangents) const {
+Arrays Linearization::vjp(const Tangents& cotangents) const {
   return Backward(traced_).run(cotangents);
 }
 
-Arrays Linearization::push(const Tangents& given) const {
-  const Recipe& recipe = traced_.recipe;
+Arrays Linearization::jvp(const Tangents& given) const {
+  const TracedGraph& graph = traced_.graph;
   const Arrays& values = traced_.values;
-  const std::vector<bool> is_needed = needed_values(recipe);
+  const std::vector<bool> is_needed = needed_values(graph);
   std::vector<Tangent> tangents(values.size());
   const auto set = [&](std::size_t id, const Tangent& tangent) {
     if (tangent && is_inexact(tangent->dtype()) && is_needed[id]) tangents[id] = tangent;
   };
   for (std::size_t i = 0; i < given.size(); ++i) set(i, given[i]);
-  for (const Line& line : recipe.code) {
-    const auto first = is_needed.begin() + line.result;
+  for (const TracedGraph::Instruction& instruction : graph.code) {
+    const auto first = is_needed.begin() + instruction.result;
     Tangents own;
-    for (const ValueId id : line.inputs) own.push_back(tangents[id]);
-    if (std::find(first, first + line.result_count, true) == first + line.result_count ||
-        stops_gradient(line.op) || std::none_of(own.begin(), own.end(), [](const Tangent& tangent) {
-          return tangent.has_value();
-        }))
+    for (const ValueId id : instruction.inputs) own.push_back(tangents[id]);
+    if (std::find(first, first + instruction.result_count, true) ==
+            first + instruction.result_count ||
+        stops_gradient(instruction.op) ||
+        std::none_of(own.begin(), own.end(),
+                     [](const Tangent& tangent) { return tangent.has_value(); }))
       continue;
-    const DeviceScope scope(line.op.device);
-    if (line.op.has_several_results()) {
-      const Tangents found = push_several(line, values, own);
-      for (std::size_t i = 0; i < found.size(); ++i) set(line.result + i, found[i]);
-    } else if (is_inexact(line.op.dtype)) {
-      set(line.result,
-          push_forward({line.op, operands_of(line, values), values[line.result]}, own));
+    const DeviceScope scope(instruction.op.device);
+    if (instruction.op.has_several_results()) {
+      const Tangents found = jvp_several(instruction, values, own);
+      for (std::size_t i = 0; i < found.size(); ++i) set(instruction.result + i, found[i]);
+    } else if (is_inexact(instruction.op.dtype)) {
+      set(instruction.result,
+          jvp_rule({instruction.op, operands_of(instruction, values), values[instruction.result]},
+                   own));
     }
   }
   Arrays results;
-  for (const ValueId id : recipe.outputs)
+  for (const ValueId id : graph.outputs)
     results.push_back(tangents[id] ? *tangents[id] : zeros_like(values[id]));
   return results;
 }

@@ -12,9 +12,9 @@ class Linearization {
 
   [[nodiscard]] const Arrays& outputs() const { return outputs_; }
   /// From one for each input to one for each output.
-  [[nodiscard]] Arrays push(const Tangents& tangents) const;
+  [[nodiscard]] Arrays jvp(const Tangents& tangents) const;
   /// From one for each output to one for each input.
-  [[nodiscard]] Arrays pull(const Tangents& cotangents) const;
+  [[nodiscard]] Arrays vjp(const Tangents& cotangents) const;
 
  private:
   Trace trace_;

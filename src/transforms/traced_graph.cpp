@@ -54,11 +54,11 @@ class Recorder {
     for (const Array& input : inputs) {
       ids_.add(input.node(), static_cast<ValueId>(values_.size()));
       values_.push_back(input);
-      recipe_.inputs.push_back({input.shape(), input.dtype()});
+      graph_.inputs.push_back({input.shape(), input.dtype()});
     }
-    for (const Array& output : outputs) recipe_.outputs.push_back(visit(output));
-    recipe_.value_count = static_cast<ValueId>(values_.size());
-    return {std::move(recipe_), std::move(values_)};
+    for (const Array& output : outputs) graph_.outputs.push_back(visit(output));
+    graph_.value_count = static_cast<ValueId>(values_.size());
+    return {std::move(graph_), std::move(values_)};
   }
 
  private:
@@ -83,8 +83,8 @@ class Recorder {
     const auto enter = [&](const Array& a) {
       if (ids_.contains(a.node())) return;
       if (is_inside(*a.node())) return static_cast<void>(stack.emplace_back(&a, 0));
-      const auto number = static_cast<std::int64_t>(recipe_.captured.size());
-      recipe_.captured.push_back(a);
+      const auto number = static_cast<std::int64_t>(graph_.captured.size());
+      graph_.captured.push_back(a);
       add(a, {{Kind::Input, 0, a.dtype(), a.device(), a.shape(), {number}}, {}});
     };
     for (enter(root); !stack.empty();) {
@@ -100,12 +100,12 @@ class Recorder {
     return ids_.at(root.node());
   }
 
-  void add(const Array& a, Line line) {
-    line.result = static_cast<ValueId>(values_.size());
-    ids_.add(a.node(), line.result);
-    values_.resize(values_.size() + line.result_count,
-                   line.op.has_several_results() ? Array(nullptr) : a);
-    recipe_.code.push_back(std::move(line));
+  void add(const Array& a, TracedGraph::Instruction instruction) {
+    instruction.result = static_cast<ValueId>(values_.size());
+    ids_.add(a.node(), instruction.result);
+    values_.resize(values_.size() + instruction.result_count,
+                   instruction.op.has_several_results() ? Array(nullptr) : a);
+    graph_.code.push_back(std::move(instruction));
   }
 
   void finish(const Array& a) {
@@ -119,37 +119,38 @@ class Recorder {
       values_[id] = a;
       return;
     }
-    Line line{op_of(node), {}};
-    for (const Array& input : node.inputs) line.inputs.push_back(ids_.at(input.node()));
+    TracedGraph::Instruction instruction{op_of(node), {}};
+    for (const Array& input : node.inputs) instruction.inputs.push_back(ids_.at(input.node()));
     if (node.kind == Kind::Custom)
-      line.result_count = node.payload_as<CustomPayload>().results.size();
+      instruction.result_count = node.payload_as<CustomPayload>().results.size();
     if (node.kind == Kind::Call)
-      line.result_count = node.inputs.size() - node.payload_as<CallPayload>().argument_count;
-    add(a, std::move(line));
+      instruction.result_count = node.inputs.size() - node.payload_as<CallPayload>().argument_count;
+    add(a, std::move(instruction));
   }
 
   TraceNumber trace_;
   Coverage coverage_;
-  Recipe recipe_;
+  TracedGraph graph_;
   Arrays values_;
   Numbering ids_;
 };
 
 bool is_element_wise(const Traced& traced) {
-  const Recipe& recipe = traced.recipe;
+  const TracedGraph& graph = traced.graph;
   const auto is_empty = [](const ArraySpec& input) { return element_count(input.shape) == 0; };
-  return std::none_of(recipe.inputs.begin(), recipe.inputs.end(), is_empty) &&
-         std::all_of(recipe.code.begin(), recipe.code.end(), [&](const Line& line) {
-           const Op& op = line.op;
-           if (op.kind == Kind::Input || op.kind == Kind::Call ||
-               (op.kind == Kind::Reshape && op.code != 0))
-             return true;
-           if (op.kind != Kind::Map && op.kind != Kind::Constant) return false;
-           Shape shape;
-           for (const ValueId id : line.inputs)
-             shape = common_shape("compile", shape, traced.values[id].shape());
-           return shape == op.shape;
-         });
+  return std::none_of(graph.inputs.begin(), graph.inputs.end(), is_empty) &&
+         std::all_of(graph.code.begin(), graph.code.end(),
+                     [&](const TracedGraph::Instruction& instruction) {
+                       const Op& op = instruction.op;
+                       if (op.kind == Kind::Input || op.kind == Kind::Call ||
+                           (op.kind == Kind::Reshape && op.code != 0))
+                         return true;
+                       if (op.kind != Kind::Map && op.kind != Kind::Constant) return false;
+                       Shape shape;
+                       for (const ValueId id : instruction.inputs)
+                         shape = common_shape("compile", shape, traced.values[id].shape());
+                       return shape == op.shape;
+                     });
 }
 
 /// An op of an element-wise recipe, at the sizes of its inputs.
@@ -163,7 +164,7 @@ Array apply_resized(Op op, std::span<const Array> inputs) {
 
 Traced record(const Trace& trace, const Arrays& inputs, const Arrays& outputs, Coverage coverage) {
   Traced traced = Recorder(trace.number(), coverage).run(inputs, outputs);
-  traced.recipe.is_element_wise = coverage == Coverage::AllMade && is_element_wise(traced);
+  traced.graph.is_element_wise = coverage == Coverage::AllMade && is_element_wise(traced);
   return traced;
 }
 
@@ -181,19 +182,19 @@ Arrays apply_several(const Op& op, std::span<const Array> inputs) {
                          : custom_op(custom.name, inputs, outputs, custom.record, op.device);
 }
 
-Operands operands_of(const Line& line, const Arrays& values) {
+Operands operands_of(const TracedGraph::Instruction& instruction, const Arrays& values) {
   Operands operands;
-  for (const ValueId id : line.inputs) operands.push_back(values[id]);
+  for (const ValueId id : instruction.inputs) operands.push_back(values[id]);
   return operands;
 }
 
-Arrays run(const Recipe& recipe, const Arrays& inputs, const Arrays& captured, bool resizes) {
+Arrays run(const TracedGraph& graph, const Arrays& inputs, const Arrays& captured, bool resizes) {
   Arrays values;
-  values.reserve(recipe.value_count);
+  values.reserve(graph.value_count);
   values.assign(inputs.begin(), inputs.end());
-  for (const Line& line : recipe.code) {
-    const Op& op = line.op;
-    const Operands operands = operands_of(line, values);
+  for (const TracedGraph::Instruction& instruction : graph.code) {
+    const Op& op = instruction.op;
+    const Operands operands = operands_of(instruction, values);
     if (op.kind == Kind::Input) {
       values.push_back(captured[op.attributes[0]]);
     } else if (op.has_several_results()) {
@@ -203,8 +204,8 @@ Arrays run(const Recipe& recipe, const Arrays& inputs, const Arrays& captured, b
     }
   }
   Arrays outputs;
-  outputs.reserve(recipe.outputs.size());
-  for (const ValueId id : recipe.outputs) outputs.push_back(values[id]);
+  outputs.reserve(graph.outputs.size());
+  for (const ValueId id : graph.outputs) outputs.push_back(values[id]);
   return outputs;
 }
 

@@ -16,19 +16,19 @@ namespace ferrule::detail {
 using ValueId = std::int32_t;
 
 /// One of kind Input has no inputs, and gives the captured array that its attribute names.
-struct Line {
+struct TracedGraph::Instruction {
   Op op;
   SmallVector<ValueId, 3> inputs;
   ValueId result = 0;  ///< The first.
   ValueId result_count = 1;
 };
 
-struct Recipe {
+struct TracedGraph {
   /// The last `random_keys` are not the caller's, but draws from the thread's random state.
   std::vector<ArraySpec> inputs;
   std::size_t random_keys = 0;
   Arrays captured;
-  std::vector<Line> code;
+  std::vector<TracedGraph::Instruction> code;
   std::vector<ValueId> outputs;
   ValueId value_count = 0;
   bool is_element_wise = false;
@@ -40,7 +40,7 @@ enum class Coverage : std::uint8_t {
 };
 
 struct Traced {
-  Recipe recipe;
+  TracedGraph graph;
   Arrays values;  ///< The traced arrays themselves. Results that no output needs are null.
 };
 Traced record(const Trace& trace, const Arrays& inputs, const Arrays& outputs, Coverage coverage);
@@ -49,11 +49,11 @@ Traced record(const Trace& trace, const Arrays& inputs, const Arrays& outputs, C
 Arrays apply_several(const Op& op, std::span<const Array> inputs);
 
 /// `inputs` includes the random keys. With `resizes`, an element-wise recipe follows their sizes.
-Arrays run(const Recipe& recipe, const Arrays& inputs, const Arrays& captured,
+Arrays run(const TracedGraph& graph, const Arrays& inputs, const Arrays& captured,
            bool resizes = false);
 
 using Operands = SmallVector<Array, 4>;
-Operands operands_of(const Line& line, const Arrays& values);
+Operands operands_of(const TracedGraph::Instruction& instruction, const Arrays& values);
 
 /// Throws unless each array has the shape of its twin, and casts it to that dtype.
 Arrays matched(std::string_view op, std::string_view what, const Arrays& given,

@@ -57,7 +57,7 @@ def test_without_a_usable_gpu_the_cpu_works(machine, reason):
     [
         (mac("14.0", "applegpu_g13g"), "gemm_float16", False),
         (mac("15.4", "applegpu_g15d"), "gemm_float16", True),
-        (mac("15.4", "virtual"), "matvec", False),
+        (mac("15.4", "virtual"), "gemv", False),
         (mac("26.2", "applegpu_g17s"), "gemm_nax_float16", True),
     ],
 )

@@ -74,15 +74,15 @@ nb::object callable_for(fast::KernelSource source) {
 nb::object portable_kernel(const std::string& name, const Names& inputs, const Names& outputs,
                            const std::string& body, const std::string& header,
                            const std::string& shared, const std::optional<nb::callable>& on_cpu,
-                           const std::optional<nb::callable>& pull) {
+                           const std::optional<nb::callable>& vjp) {
   fast::KernelSource source{KernelLanguage::Portable, name, inputs, outputs, body, header, shared};
   if (on_cpu) {
     source.cpu = [function = shared_under_gil(*on_cpu)](const Arrays& arrays) {
       return only_arrays_in(call_python(*function, *nb::cast(arrays)), "kernel: the result of cpu");
     };
   }
-  if (pull) {
-    source.rules.vjp = [function = shared_under_gil(*pull)](
+  if (vjp) {
+    source.rules.vjp = [function = shared_under_gil(*vjp)](
                            const Arrays& primals, const Arrays& cotangents, const Arrays& results) {
       return only_arrays_in(call_python(*function, primals, cotangents, results),
                             "kernel: the result of vjp");

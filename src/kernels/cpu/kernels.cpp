@@ -40,7 +40,7 @@ class CpuKernels final : public KernelSet {
 
   [[nodiscard]] bool has_attention(const AttentionShape& shape,
                                    const AttentionLayout& layout) const override {
-    return cpu::attention_fits(shape) && !layout.has_statistics;
+    return cpu::attention_fits(shape) && !layout.has_logsumexp;
   }
   void attention(Encoder& encoder, const AttentionLaunch& launch) const override {
     cpu::encode_attention(encoder, launch);
@@ -52,11 +52,11 @@ class CpuKernels final : public KernelSet {
   void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override {
     cpu::encode_convolution(encoder, launch);
   }
-  [[nodiscard]] bool has_packed_product(const PackedProductShape& /*shape*/) const override {
+  [[nodiscard]] bool has_quantized_matmul(const QuantizedMatmulShape& /*shape*/) const override {
     return true;
   }
-  void packed_product(Encoder& encoder, const PackedProductLaunch& launch) const override {
-    cpu::encode_packed_product(encoder, launch);
+  void quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const override {
+    cpu::encode_quantized_matmul(encoder, launch);
   }
   [[nodiscard]] bool has_fft(const FftShape& shape) const override { return cpu::fft_fits(shape); }
   void fft(Encoder& encoder, const FftLaunch& launch) const override {

@@ -15,7 +15,7 @@ void encode_arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch);
 void encode_scan(Encoder& encoder, const ScanLaunch& launch);
 void encode_arg_sort(Encoder& encoder, const ArgSortLaunch& launch);
 bool encode_sort(Encoder& encoder, const ArgSortLaunch& launch, Location sorted);
-void encode_packed_product(Encoder& encoder, const PackedProductLaunch& launch);
+void encode_quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch);
 void encode_rope(Encoder& encoder, const RopeLaunch& launch);
 bool attention_fits(const AttentionShape& shape);
 void encode_attention(Encoder& encoder, const AttentionLaunch& launch);

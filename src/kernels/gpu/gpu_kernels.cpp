@@ -29,8 +29,8 @@ class GpuKernels final : public KernelSet {
  public:
   explicit GpuKernels(const Device& device)
       : info_(device.info()),
-        products_(device.info().backend == Backend::Cuda ? make_cuda_products(device)
-                                                         : make_metal_products()),
+        products_(device.info().backend == Backend::Cuda ? make_cuda_matmul(device)
+                                                         : make_metal_matmul()),
         signals_(device.info().backend == Backend::Cuda ? make_cuda_signal_kernels(device)
                                                         : nullptr) {
     if (device.info().backend != Backend::Cuda) return;
@@ -49,11 +49,11 @@ class GpuKernels final : public KernelSet {
 
   void matmul(Encoder& encoder, const MatmulLaunch& launch) const override {
     if (is_large(launch) && products_->encode(encoder, launch, {})) return;
-    encode_matvec(encoder, matvec_, launch);
+    encode_gemv(encoder, gemv_, launch);
   }
-  bool matmul_and_then(Encoder& encoder, const MatmulLaunch& launch,
-                       const Epilogue& epilogue) const override {
-    if (!is_large(launch)) return encode_matvec(encoder, launch, epilogue);
+  bool matmul_with_epilogue(Encoder& encoder, const MatmulLaunch& launch,
+                            const Epilogue& epilogue) const override {
+    if (!is_large(launch)) return encode_gemv(encoder, launch, epilogue);
     const Addend addend = addend_of(launch, epilogue);
     if (addend.form == Addend::Form::None) return false;
     MatmulLaunch redirected = launch;
@@ -99,11 +99,11 @@ class GpuKernels final : public KernelSet {
     if (suits_depthwise_kernel(launch.shape)) return encode_depthwise(encoder, depthwise_, launch);
     signals_->convolution(encoder, launch);
   }
-  [[nodiscard]] bool has_packed_product(const PackedProductShape& shape) const override {
-    return suits_packed_matvec(shape, info_);
+  [[nodiscard]] bool has_quantized_matmul(const QuantizedMatmulShape& shape) const override {
+    return suits_quantized_gemv(shape, info_);
   }
-  void packed_product(Encoder& encoder, const PackedProductLaunch& launch) const override {
-    encode_packed_matvec(encoder, packed_matvec_, launch);
+  void quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const override {
+    encode_quantized_gemv(encoder, quantized_gemv_, launch);
   }
   [[nodiscard]] bool has_fft(const FftShape& shape) const override {
     return signals_ && signals_->has_fft(shape);
@@ -114,7 +114,7 @@ class GpuKernels final : public KernelSet {
 
  private:
   [[nodiscard]] bool is_large(const MatmulLaunch& launch) const {
-    return products_->prefers(launch) || !suits_matvec(launch, info_.compute_units);
+    return products_->prefers(launch) || !suits_gemv(launch, info_.compute_units);
   }
 
   [[nodiscard]] const LongAttention* long_attention_for(const AttentionShape& shape,
@@ -126,11 +126,11 @@ class GpuKernels final : public KernelSet {
   }
 
   DeviceInfo info_;
-  std::unique_ptr<MatrixProducts> products_;
+  std::unique_ptr<MatmulBackend> products_;
   std::unique_ptr<SignalKernels> signals_;                       ///< Null on Metal.
   std::vector<std::unique_ptr<LongAttention>> long_attentions_;  ///< The best first.
-  PipelineTable matvec_;
-  PipelineTable packed_matvec_;
+  PipelineTable gemv_;
+  PipelineTable quantized_gemv_;
   PipelineTable indexed_;
   PipelineTable arg_reduce_;
   PipelineTable scan_;

@@ -12,20 +12,20 @@
 
 namespace ferrule::detail {
 
-/// Whether the product is quicker on `encode_matvec`, which takes any product, than on a library.
-bool suits_matvec(const MatmulLaunch& launch, int compute_units);
-void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch);
+/// Whether the product is quicker on `encode_gemv`, which takes any product, than on a library.
+bool suits_gemv(const MatmulLaunch& launch, int compute_units);
+void encode_gemv(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch);
 /// False, with nothing recorded, if one kernel cannot do both.
-bool encode_matvec(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& epilogue);
+bool encode_gemv(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& epilogue);
 /// As the kernels of gemv.device.h and gemv_single.device.h.
-enum class MatvecForm : std::uint8_t { Along, Across, Short, Single };
+enum class GemvForm : std::uint8_t { Along, Across, Short, Single };
 /// `vectors` is 1 or 4.
-KernelDefinition define_matvec(Dtype dtype, MatvecForm form, int vectors, int axes);
+KernelDefinition define_gemv(Dtype dtype, GemvForm form, int vectors, int axes);
 
-bool suits_packed_matvec(const PackedProductShape& shape, const DeviceInfo& device);
-void encode_packed_matvec(Encoder& encoder, const PipelineTable& table,
-                          const PackedProductLaunch& launch);
-struct PackedMatvecForm {
+bool suits_quantized_gemv(const QuantizedMatmulShape& shape, const DeviceInfo& device);
+void encode_quantized_gemv(Encoder& encoder, const PipelineTable& table,
+                           const QuantizedMatmulLaunch& launch);
+struct QuantizedGemvForm {
   /// The last two use CUDA's tensor cores. Nibbles is for affine codes of 4 bits.
   enum class Body : std::uint8_t { Teams, Batch, Nibbles };
 
@@ -33,8 +33,8 @@ struct PackedMatvecForm {
   /// For a threadgroup: 1 or 4 with Teams, 8, 16 or 32 with Batch, and 1 or 2 with Nibbles.
   int vectors;
 };
-KernelDefinition define_packed_matvec(Dtype dtype, PackedFormat format, PackedMatvecForm form,
-                                      bool aligned);
+KernelDefinition define_quantized_gemv(Dtype dtype, QuantizedFormat format, QuantizedGemvForm form,
+                                       bool aligned);
 
 enum class IndexedCopy : std::uint8_t { Gather, Scatter };
 void encode_indexed(Encoder& encoder, const PipelineTable& table, IndexedCopy copy,
@@ -52,7 +52,7 @@ void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch&
                  Location scratch);
 KernelDefinition define_scan(ScanOp op, Dtype dtype, Along direction);
 /// For CUDA, and dtypes of up to 4 bytes.
-KernelDefinition define_chained_scan(ScanOp op, Dtype dtype);
+KernelDefinition define_lookback_scan(ScanOp op, Dtype dtype);
 
 enum class SortStep : std::uint8_t { ShortRows, Rows, CountDigits, MoveByDigit, MoveValues };
 void encode_arg_sort(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
@@ -86,9 +86,9 @@ struct Addend {
 };
 
 /// A back end's way to multiply large matrices.
-class MatrixProducts {
+class MatmulBackend {
  public:
-  virtual ~MatrixProducts() = default;
+  virtual ~MatmulBackend() = default;
   /// Whether it is quicker even for a product that suits the matrix-vector kernels.
   [[nodiscard]] virtual bool prefers(const MatmulLaunch& /*launch*/) const { return false; }
   /// False, with nothing recorded, if it cannot take this one.
@@ -117,7 +117,7 @@ class LongAttention {
 std::unique_ptr<LongAttention> make_cudnn_attention(const Device& device);
 std::unique_ptr<LongAttention> make_tensor_core_attention(const Device& device);
 /// `features` is a multiple of 32 that holds those of the keys and of the values.
-KernelDefinition define_tiled_attention(Dtype dtype, int features);
+KernelDefinition define_flash_attention(Dtype dtype, int features);
 // What cuDNN's attention needs done before it and after it.
 KernelDefinition define_mask_as_bias(Dtype dtype);
 KernelDefinition define_settle_rows(Dtype dtype);
@@ -129,7 +129,7 @@ KernelDefinition define_spectrum_copy();
 Work work_of(const MatmulLaunch& launch);
 
 // Each back end defines its own of these.
-std::unique_ptr<MatrixProducts> make_cuda_products(const Device& device);
-std::unique_ptr<MatrixProducts> make_metal_products();
+std::unique_ptr<MatmulBackend> make_cuda_matmul(const Device& device);
+std::unique_ptr<MatmulBackend> make_metal_matmul();
 
 }  // namespace ferrule::detail

@@ -119,8 +119,8 @@ Array add_to_keys(Array& total, const Array& term, Slice keys) {
   return sum;
 }
 
-Array plain_statistics(std::span<const Array> all, const CompositeParameters& given,
-                       DeviceId device) {
+Array plain_logsumexp(std::span<const Array> all, const CompositeParameters& given,
+                      DeviceId device) {
   const DeviceScope scope(device);
   const AttentionParameters& parameters = *attention_in(given);
   const Arrays wide = widened(all.first(3));
@@ -213,10 +213,10 @@ Array composite_of(std::span<const Array> inputs, const AttentionGradientParamet
                         {shape.batch, PackedGradients(shape).size}, default_device());
 }
 
-Array composite_of(std::span<const Array> inputs, const AttentionStatisticsParameters& parameters) {
+Array composite_of(std::span<const Array> inputs, const AttentionLogsumexpParameters& parameters) {
   Shape shape = inputs[0].shape();
   shape.back() = 1;
-  return make_composite(parameters, plain_statistics, inputs, shape, default_device(),
+  return make_composite(parameters, plain_logsumexp, inputs, shape, default_device(),
                         Dtype::Float32);
 }
 
@@ -227,7 +227,7 @@ Arrays attention_gradients(std::span<const Array> inputs, const AttentionParamet
   if (default_device() != cpu && is_half(result.dtype()) && inputs.size() == 3) {
     all.push_back(result);
     all.push_back(composite_of(Arrays{inputs[0], inputs[1], inputs[2], result},
-                               AttentionStatisticsParameters{parameters}));
+                               AttentionLogsumexpParameters{parameters}));
   }
   const Array rows = composite_of(all, AttentionGradientParameters{parameters});
   const AttentionShape shape = attention_shape(inputs, parameters);

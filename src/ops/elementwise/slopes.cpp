@@ -9,20 +9,21 @@ namespace ferrule::detail {
 Array with_slopes(const Arrays& arguments, Array result,
                   std::function<Arrays(const Arrays&)> slopes) {
   if (!is_traced(*result.node())) return result;
-  const auto pull = [slopes](const Arrays& x, const Arrays& cotangents, const Arrays& /*outputs*/) {
+  const auto backward = [slopes](const Arrays& x, const Arrays& cotangents,
+                                 const Arrays& /*outputs*/) {
     Arrays parts = slopes(x);
     for (std::size_t i = 0; i < x.size(); ++i)
       parts[i] = summed_to(cotangents[0] * conjugate(parts[i]), x[i]);
     return parts;
   };
-  const auto push = [slopes = std::move(slopes), dtype = result.dtype()](const Arrays& x,
-                                                                         const Arrays& tangents) {
+  const auto forward = [slopes = std::move(slopes), dtype = result.dtype()](
+                           const Arrays& x, const Arrays& tangents) {
     const Arrays parts = slopes(x);
     Array total = tangents[0] * parts[0];
     for (std::size_t i = 1; i < x.size(); ++i) total += tangents[i] * parts[i];
     return Arrays{astype(total, dtype)};
   };
-  return with_rules(arguments, {std::move(result)}, {pull, push}).front();
+  return with_rules(arguments, {std::move(result)}, {backward, forward}).front();
 }
 
 Array without_derivative(std::string_view op, const Arrays& arguments, Array result) {

@@ -67,8 +67,8 @@ Array gather_mm(const Array& a, const Array& b, const std::optional<Array>& a_in
   return as_matrices(a, b, [&](const Array& left, const Array& right) {
     if (!a_indices && !b_indices) return matmul(left, right);
     const Dtype dtype = promote_types(a.dtype(), b.dtype());
-    return packed_product("gather_mm", astype(left, dtype),
-                          {matrix_transpose(astype(right, dtype))}, {}, {a_indices, b_indices});
+    return quantized_matmul("gather_mm", astype(left, dtype),
+                            {matrix_transpose(astype(right, dtype))}, {}, {a_indices, b_indices});
   });
 }
 

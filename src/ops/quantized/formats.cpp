@@ -4,16 +4,16 @@
 
 namespace ferrule::detail {
 
-PackedFormat checked_format(std::string_view op, const Quantization& quantization) {
+QuantizedFormat checked_format(std::string_view op, const Quantization& quantization) {
   using enum QuantizationMode;
   const QuantizationMode mode = quantization.mode;
-  const PackedFormat usual{.coding = static_cast<Coding>(mode),
-                           .bits = mode == Mxfp8 ? 8 : 4,
-                           .group_size = mode == Affine  ? 64
-                                         : mode == Nvfp4 ? 16
-                                                         : 32};
-  const PackedFormat format{usual.coding, quantization.bits.value_or(usual.bits),
-                            quantization.group_size.value_or(usual.group_size)};
+  const QuantizedFormat usual{.coding = static_cast<Coding>(mode),
+                              .bits = mode == Mxfp8 ? 8 : 4,
+                              .group_size = mode == Affine  ? 64
+                                            : mode == Nvfp4 ? 16
+                                                            : 32};
+  const QuantizedFormat format{usual.coding, quantization.bits.value_or(usual.bits),
+                               quantization.group_size.value_or(usual.group_size)};
   if (mode != Affine && (format.group_size != usual.group_size || format.bits != usual.bits)) {
     refuse(op, "this mode has groups of {} and {} bits, not {} and {}.", usual.group_size,
            usual.bits, format.group_size, format.bits);
@@ -27,7 +27,7 @@ PackedFormat checked_format(std::string_view op, const Quantization& quantizatio
   return format;
 }
 
-void check_parts(std::string_view op, const QuantizedArray& w, PackedFormat format) {
+void check_parts(std::string_view op, const QuantizedArray& w, QuantizedFormat format) {
   if (w.codes.dtype() != Dtype::UInt32 || w.codes.ndim() < 2) {
     refuse(op, "the codes must be uint32 with two axes or more, not {} of shape {}.",
            name_of(w.codes.dtype()), w.codes.shape());

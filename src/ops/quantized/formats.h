@@ -11,7 +11,7 @@ namespace ferrule::detail {
 inline constexpr double largest_e4m3 = 448;
 inline constexpr double largest_e2m1 = 6;
 
-PackedFormat checked_format(std::string_view op, const Quantization& quantization);
-void check_parts(std::string_view op, const QuantizedArray& w, PackedFormat format);
+QuantizedFormat checked_format(std::string_view op, const Quantization& quantization);
+void check_parts(std::string_view op, const QuantizedArray& w, QuantizedFormat format);
 
 }  // namespace ferrule::detail

@@ -41,7 +41,7 @@ Array from_e4m3(const Array& codes) {
 
 /// With an axis for the groups and two for their elements. No reshape follows the shift, so that it
 /// fuses with what uses the codes.
-Array unpacked(const QuantizedArray& w, PackedFormat format) {
+Array unpacked(const QuantizedArray& w, QuantizedFormat format) {
   const std::uint32_t mask = (1U << format.bits) - 1;
   const Array words =
       unflatten(w.codes, -1, {w.scales.shape(-1), format.group_size * format.bits / 32});
@@ -134,7 +134,7 @@ QuantizedArray quantize(const Array& w, const Quantization& quantization,
                         const std::optional<Array>& global_scale, StreamOrDevice stream) {
   constexpr std::string_view op = "quantize";
   const DeviceScope scope(stream);
-  const PackedFormat format = checked_format(op, quantization);
+  const QuantizedFormat format = checked_format(op, quantization);
   if (!is_floating(w.dtype()) || w.ndim() < 2 || w.shape(-1) % format.group_size != 0) {
     refuse(op,
            "it needs floats with two axes or more, the last a multiple of the group size {}, but "
@@ -177,7 +177,7 @@ Array dequantize(const QuantizedArray& w, const Quantization& quantization,
                  std::optional<Dtype> dtype, StreamOrDevice where) {
   constexpr std::string_view op = "dequantize";
   const DeviceScope scope(where);
-  const PackedFormat format = checked_format(op, quantization);
+  const QuantizedFormat format = checked_format(op, quantization);
   check_parts(op, w, format);
   if (!dtype)
     dtype = w.biases ? promote_types(w.scales.dtype(), w.biases->dtype()) : Dtype::BFloat16;

@@ -19,7 +19,7 @@ constexpr std::int64_t slab_elements = std::int64_t{1} << 26;
 
 Array decompose(std::span<const Array> inputs, const CompositeParameters& given, DeviceId device) {
   const DeviceScope scope(device);
-  const auto& [format, has_indices] = std::get<PackedProductParameters>(given);
+  const auto& [format, has_indices] = std::get<QuantizedMatmulParameters>(given);
   const Array x = has_indices ? take(inputs[0], *(inputs.end() - 2), 0) : inputs[0];
   const std::int64_t rows = inputs[1].shape(-2);
   const std::int64_t row_elements =
@@ -58,7 +58,7 @@ Array indices_into(std::string_view op, const Array& a, const std::optional<Arra
 Array product_of(std::string_view op, const Array& x, QuantizedArray w,
                  const MatrixIndices& indices, const Quantization& quantization,
                  Contraction contraction) {
-  const PackedFormat format = checked_format(op, quantization);
+  const QuantizedFormat format = checked_format(op, quantization);
   const std::optional<Array> global_scale = std::exchange(w.global_scale, std::nullopt);
   check_parts(op, w, format);
   if (global_scale &&
@@ -83,7 +83,7 @@ Array product_of(std::string_view op, const Array& x, QuantizedArray w,
   if (w.biases) parts.push_back(astype(*w.biases, dtype));
   Array result =
       contraction == Contraction::AlongGroups
-          ? packed_product(op, rows, std::move(parts), format, indices)
+          ? quantized_matmul(op, rows, std::move(parts), format, indices)
           : gather_mm(rows, unpacked_weights(parts, format, dtype), indices.left, indices.right);
   if (global_scale) {
     const Array each = take(flatten(*global_scale), indices_into(op, w.codes, indices.right), 0);
@@ -95,25 +95,25 @@ Array product_of(std::string_view op, const Array& x, QuantizedArray w,
 
 }  // namespace
 
-Array composite_of(std::span<const Array> inputs, const PackedProductParameters& parameters) {
+Array composite_of(std::span<const Array> inputs, const QuantizedMatmulParameters& parameters) {
   Shape shape = inputs[0].shape();
   shape.back() = inputs[1].shape(-2);
   if (parameters.has_indices) shape.front() = inputs.back().size();
   return make_composite(parameters, decompose, inputs, shape, default_device());
 }
 
-Array unpacked_weights(std::span<const Array> parts, PackedFormat format, Dtype dtype) {
+Array unpacked_weights(std::span<const Array> parts, QuantizedFormat format, Dtype dtype) {
   if (!format.has_scales()) return parts[0];
   return dequantize(
       {parts[0], parts[1], format.has_biases() ? std::optional(parts[2]) : std::nullopt},
       {static_cast<QuantizationMode>(format.coding), format.group_size, format.bits}, dtype);
 }
 
-Array packed_product(std::string_view op, const Array& x, Arrays parts, PackedFormat format,
-                     const MatrixIndices& indices) {
+Array quantized_matmul(std::string_view op, const Array& x, Arrays parts, QuantizedFormat format,
+                       const MatrixIndices& indices) {
   if (parts[0].ndim() == 2 && !indices.left && !indices.right) {
     parts.insert(parts.begin(), x);
-    return composite_of(parts, PackedProductParameters{format, false});
+    return composite_of(parts, QuantizedMatmulParameters{format, false});
   }
   const std::int64_t columns = parts[0].shape(-2);
   const Array left = indices_into(op, x, indices.left);
@@ -124,7 +124,7 @@ Array packed_product(std::string_view op, const Array& x, Arrays parts, PackedFo
   for (const Array* index : {&left, &right}) parts.push_back(flatten(broadcast_to(*index, shape)));
   shape.push_back(x.shape(-2));
   shape.push_back(columns);
-  return reshape(composite_of(parts, PackedProductParameters{format, true}), shape);
+  return reshape(composite_of(parts, QuantizedMatmulParameters{format, true}), shape);
 }
 
 }  // namespace ferrule::detail

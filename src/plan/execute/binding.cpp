@@ -150,7 +150,7 @@ void encode_base_of_update(const Binding& binding, EntryId update) {
   const Location to = binding.locate(update);
   if (from.buffer == to.buffer && from.offset == to.offset) return;
   const Tape& tape = binding.tape;
-  if (!binding.encoder.is_rehearsing() && tape[tape.base_of(base)].kind != Kind::Constant)
+  if (!binding.encoder.is_dry_run() && tape[tape.base_of(base)].kind != Kind::Constant)
     update_copies.add();
   const Node& node = tape.node(update);
   if (node.kind == Kind::SliceUpdate) {
@@ -335,13 +335,13 @@ bool encode_with_epilogue(const Binding& binding, EntryId product, const FusedSt
   const auto slot = static_cast<int>(found - fused.operands.begin());
   return with_launch(binding, fused, [&](const FusedLaunch& launch) {
     return is_contiguous(launch.shape, launch.operands[slot].strides) &&
-           binding.kernels.matmul_and_then(binding.encoder, matmul_launch(binding, product),
-                                           {*fused.kernel, launch, slot});
+           binding.kernels.matmul_with_epilogue(binding.encoder, matmul_launch(binding, product),
+                                                {*fused.kernel, launch, slot});
   });
 }
 
 void encode_custom(const Binding& binding, const Step& step) {
-  if (binding.encoder.is_rehearsing()) return;  // It would run the user's code.
+  if (binding.encoder.is_dry_run()) return;  // It would run the user's code.
   std::vector<Arg> inputs;
   std::vector<Arg> outputs;
   for (const EntryId input : binding.tape.inputs(step.root)) {
@@ -385,7 +385,7 @@ void encode_step(const Binding& binding, const Step& step) {
 
 bool encode_together(const Binding& binding, const Step& step, const Step& next) {
   if (next.link == Step::Link::ByProduct)
-    return encode_with_statistics(binding, step.root, next.root);
+    return encode_with_logsumexp(binding, step.root, next.root);
   if (next.link != Step::Link::Finishes) return false;
   return next.fused ? encode_with_epilogue(binding, step.root, *next.fused)
                     : encode_sort(binding, step.root, next.root);

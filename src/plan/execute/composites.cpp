@@ -23,11 +23,11 @@ AttentionLayout attention_layout(const Node& node, const AttentionParameters& at
   layout.k = steps_of(node.inputs[1]);
   layout.v = steps_of(node.inputs[2]);
   const CompositeParameters& parameters = node.payload_as<CompositePayload>().parameters;
-  layout.has_statistics = std::holds_alternative<AttentionStatisticsParameters>(parameters);
+  layout.has_logsumexp = std::holds_alternative<AttentionLogsumexpParameters>(parameters);
   if (std::holds_alternative<AttentionGradientParameters>(parameters))
     layout.cotangent = steps_of(node.inputs[attention.input_count()]);
   for (std::size_t i = needed_inputs(parameters, node.inputs.size()); i < node.inputs.size(); ++i) {
-    layout.has_statistics = true;
+    layout.has_logsumexp = true;
     layout.is_aligned &=
         node.inputs[i].node()->is_dense() && node.inputs[i].node()->has_aligned_storage;
   }
@@ -64,7 +64,7 @@ AttentionLaunch attention_launch(const Binding& binding, EntryId id,
   const auto input_if = [&](bool is_there, std::size_t index) {
     return is_there ? binding.locate(inputs[index]) : Location{};
   };
-  const bool has_spares = layout.cotangent && layout.has_statistics;
+  const bool has_spares = layout.cotangent && layout.has_logsumexp;
   return {attention_shape(node.inputs, attention),
           layout,
           attention.scale,
@@ -83,9 +83,9 @@ void encode(const Binding& binding, EntryId id, const AttentionParameters& atten
   binding.kernels.attention(binding.encoder, attention_launch(binding, id, attention));
 }
 
-void encode(const Binding& binding, EntryId id, const AttentionStatisticsParameters& statistics) {
-  AttentionLaunch launch = attention_launch(binding, id, statistics);
-  launch.statistics = std::exchange(launch.out, {});
+void encode(const Binding& binding, EntryId id, const AttentionLogsumexpParameters& logsumexp) {
+  AttentionLaunch launch = attention_launch(binding, id, logsumexp);
+  launch.logsumexp = std::exchange(launch.out, {});
   binding.kernels.attention(binding.encoder, launch);
 }
 
@@ -100,22 +100,23 @@ void encode(const Binding& binding, EntryId id, const FftParameters& fft) {
                                         binding.locate(id)});
 }
 
-void encode(const Binding& binding, EntryId id, const PackedProductParameters& product) {
+void encode(const Binding& binding, EntryId id, const QuantizedMatmulParameters& product) {
   const std::span<const EntryId> inputs = binding.tape.inputs(id);
   const auto input_if = [&](bool is_there, std::size_t index) {
     return is_there ? binding.locate(inputs[index]) : Location{};
   };
-  binding.kernels.packed_product(
+  binding.kernels.quantized_matmul(
       binding.encoder,
-      {packed_product_shape(binding.tape.node(id).inputs, product), binding.locate(inputs[0]),
+      {quantized_matmul_shape(binding.tape.node(id).inputs, product), binding.locate(inputs[0]),
        binding.locate(inputs[1]), input_if(product.format.has_scales(), 2),
        input_if(product.format.has_biases(), 3), input_if(product.has_indices, inputs.size() - 2),
        input_if(product.has_indices, inputs.size() - 1), binding.locate(id)});
 }
 
-bool has_kernel(const Node& node, const PackedProductParameters& product) {
+bool has_kernel(const Node& node, const QuantizedMatmulParameters& product) {
   return node.dtype != Dtype::Float64 &&
-         kernels_for(node.device).has_packed_product(packed_product_shape(node.inputs, product));
+         kernels_for(node.device)
+             .has_quantized_matmul(quantized_matmul_shape(node.inputs, product));
 }
 
 bool has_kernel(const Node& node, const RopeParameters& /*rope*/) {
@@ -149,16 +150,16 @@ void encode_composite(const Binding& binding, EntryId id) {
              binding.tape.node(id).payload_as<CompositePayload>().parameters);
 }
 
-bool encode_with_statistics(const Binding& binding, EntryId attention, EntryId statistics) {
+bool encode_with_logsumexp(const Binding& binding, EntryId attention, EntryId logsumexp) {
   const Tape& tape = binding.tape;
   const auto parameters_of = [&](EntryId id) {
     return *attention_in(tape.node(id).payload_as<CompositePayload>().parameters);
   };
-  if (parameters_of(attention) != parameters_of(statistics) ||
-      !std::ranges::equal(tape.inputs(attention), tape.inputs(statistics).first(3)))
+  if (parameters_of(attention) != parameters_of(logsumexp) ||
+      !std::ranges::equal(tape.inputs(attention), tape.inputs(logsumexp).first(3)))
     return false;
-  AttentionLaunch launch = attention_launch(binding, statistics, parameters_of(statistics));
-  launch.statistics = std::exchange(launch.out, binding.locate(attention));
+  AttentionLaunch launch = attention_launch(binding, logsumexp, parameters_of(logsumexp));
+  launch.logsumexp = std::exchange(launch.out, binding.locate(attention));
   binding.kernels.attention(binding.encoder, launch);
   return true;
 }

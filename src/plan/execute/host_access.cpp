@@ -152,8 +152,8 @@ HostView Array::writable_host_view() {
   detail::compute({this, 1}, Commit::WillWait);
   if (size() == 0) return host_view();
   // A traced array must keep its place in the graph, so a copy is exported.
-  std::optional<Array> twin;
-  Array& exported = detail::is_traced(*node_) ? twin.emplace(*this) : *this;
+  std::optional<Array> clone;
+  Array& exported = detail::is_traced(*node_) ? clone.emplace(*this) : *this;
   std::shared_ptr<void> pin = detail::export_storage(exported, cpu);
   HostView view = exported.host_view();
   view.owner = std::move(pin);
@@ -163,8 +163,8 @@ HostView Array::writable_host_view() {
 DeviceView Array::writable_device_view(StreamOrDevice where) {
   detail::compute({this, 1}, Commit::WillWait);
   if (size() == 0) return device_view(where);
-  std::optional<Array> twin;
-  Array& exported = detail::is_traced(*node_) ? twin.emplace(*this) : *this;
+  std::optional<Array> clone;
+  Array& exported = detail::is_traced(*node_) ? clone.emplace(*this) : *this;
   std::shared_ptr<void> pin = detail::export_storage(exported, where.device());
   DeviceView view = exported.device_view(where);
   view.owner = std::move(pin);

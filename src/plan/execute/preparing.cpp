@@ -13,8 +13,8 @@ void prepare_kernels(const Tape& tape, const Plan& plan) {
   const auto compiles = [](const Step& step) { return step.device != cpu; };
   if (std::count_if(plan.steps.begin(), plan.steps.end(), compiles) > 1) {
     Backlog backlog;
-    rehearse(tape, plan, {},
-             {.length = Stager::Length::ManySteps, .is_exact = true, .backlog = &backlog});
+    dry_run(tape, plan, {},
+            {.length = Stager::Length::ManySteps, .is_exact = true, .backlog = &backlog});
     parallel_for(std::ssize(backlog.builds()), [&](std::int64_t i) { backlog.builds()[i](); });
   }
   plan.is_prepared.store(true, std::memory_order_relaxed);

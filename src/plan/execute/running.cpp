@@ -22,9 +22,9 @@ constexpr std::size_t stages_queued_ahead = 256;
 constexpr StepId steps_foreseen = 32;
 
 /// Tells each storage of its uses, past and next. See Note [Coldness].
-class Diary {
+class UseRecorder {
  public:
-  Diary(const Tape& tape, const Plan& plan) : tape_(tape), plan_(plan), uses_(tape.size()) {
+  UseRecorder(const Tape& tape, const Plan& plan) : tape_(tape), plan_(plan), uses_(tape.size()) {
     for (auto id = static_cast<StepId>(plan.steps.size()); id-- > 0;) {
       for (const EntryId value : plan.steps[id].reads) uses_[value].push_back(id);
     }
@@ -40,7 +40,7 @@ class Diary {
     for (const EntryId value : step.reads) {
       uses_[value].pop_back();
       if (!tape_.node(value).is_evaluated()) continue;
-      tape_.node(value).storage->habit.note_use(now, sparsity(tape_, step.root, value));
+      tape_.node(value).storage->history.note_use(now, sparsity(tape_, step.root, value));
       foresee(value, id);
     }
     for (const EntryId value : step.writes) {
@@ -51,7 +51,7 @@ class Diary {
  private:
   void foresee(EntryId value, StepId now) const {
     if (uses_[value].empty()) return;
-    tape_.node(value).storage->habit.foresee_use(step_clock + uses_[value].back() - now);
+    tape_.node(value).storage->history.foresee_use(step_clock + uses_[value].back() - now);
   }
 
   const Tape& tape_;
@@ -65,7 +65,7 @@ class Runner final : public Stager {
       : Stager(tape, plan), own_tape_(tape), mode_(mode) {
     for (const EntryId input : plan.aliased_inputs) publish_aliases(input);
     // Its cost is spared until memory has been short.
-    if (tape.spills() && has_been_short()) diary_.emplace(tape, plan);
+    if (tape.spills() && has_been_short()) use_recorder_.emplace(tape, plan);
   }
 
   const bool checks = is_checking();
@@ -90,7 +90,7 @@ class Runner final : public Stager {
     Storage& storage = *node.storage;
     const bool is_only_owner = !tape_[value].is_held && node.storage.use_count() == 1;
     // What was spilled can be overwritten once it is back.
-    if (is_only_owner && storage.habit.is_streamed()) storage.on(device, label_of(node));
+    if (is_only_owner && storage.history.is_streamed()) storage.on(device, label_of(node));
     std::erase_if(fetched_ahead_, [&](const Ahead& ahead) { return ahead.value == value; });
     // Asked before this stage takes a reference to the buffer itself.
     const bool may_overwrite = is_only_owner && storage.may_overwrite(device.id());
@@ -112,7 +112,7 @@ class Runner final : public Stager {
     encode_steps(binding(encoder), first_, end_);
     const bool is_awaited = may_fail(first_);
     std::vector<Ahead> uploads;
-    if (diary_ && !is_awaited) uploads = fetch_ahead(device, encoder.commands());
+    if (use_recorder_ && !is_awaited) uploads = fetch_ahead(device, encoder.commands());
     const Submitted work = encoder.commands().commit(is_awaited ? Commit::WillWait : mode_);
     if (is_awaited) work.wait();
     for (Ahead& upload : uploads) {
@@ -178,7 +178,7 @@ class Runner final : public Stager {
   void end_stage() override {
     if (checks && !had_nan_ && end_ != first_) check_outputs(tape_, plan_.steps[first_]);
     for (StepId step = first_; step < end_; ++step) {
-      if (diary_) diary_->note(step);
+      if (use_recorder_) use_recorder_->note(step);
       for (const EntryId entry : plan_.steps[step].releases) own_tape_.release(entry);
     }
   }
@@ -188,7 +188,7 @@ class Runner final : public Stager {
   InterruptionPoll poll_interruption_;
   bool had_nan_ = false;
   bool fetches_ahead_ = true;
-  std::optional<Diary> diary_;
+  std::optional<UseRecorder> use_recorder_;
   std::vector<Ahead> fetched_ahead_;
 };
 

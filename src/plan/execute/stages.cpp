@@ -77,14 +77,14 @@ void Stager::choose_steps(const Device& device, StepId limit) {
     for (const EntryId value : step.reads) {
       if (slot_of_[value] == none) add_slot(bring(device, value), value, first_);
     }
-    const SmallVector<Reuse, 2> reuses = choose_reuses(id);
-    const auto is_reused = [&](EntryId value) {
-      return std::any_of(reuses.begin(), reuses.end(),
-                         [&](const Reuse& reuse) { return reuse.output == value; });
+    const SmallVector<Donation, 2> donations = choose_donations(id);
+    const auto is_donated = [&](EntryId value) {
+      return std::any_of(donations.begin(), donations.end(),
+                         [&](const Donation& donation) { return donation.output == value; });
     };
     std::size_t step_bytes = 0;
     for (const EntryId value : step.writes) {
-      if (!is_reused(value)) step_bytes += tape_.node(value).size_bytes();
+      if (!is_donated(value)) step_bytes += tape_.node(value).size_bytes();
     }
     stage_bytes += step_bytes;
     // A longer stage adds to the peak only what its steps leave to be freed.
@@ -94,13 +94,14 @@ void Stager::choose_steps(const Device& device, StepId limit) {
       end_ = id;
       return;
     }
-    for (const Reuse& reuse : reuses) {
-      const std::int32_t slot = slot_of_[plan_.value_of[reuse.input]];
+    for (const Donation& donation : donations) {
+      const std::int32_t slot = slot_of_[plan_.value_of[donation.input]];
       slots_[slot].has_changed_hands = true;
-      occupy(slot, reuse.output);
+      occupy(slot, donation.output);
     }
     for (const EntryId value : step.writes) {
-      if (!is_reused(value)) add_slot({{}, tape_.node(value).size_bytes(), true, false}, value, id);
+      if (!is_donated(value))
+        add_slot({{}, tape_.node(value).size_bytes(), true, false}, value, id);
     }
     for (const EntryId value : step.reads) {
       const Slot& slot = slots_[slot_of_[value]];
@@ -124,21 +125,21 @@ void Stager::occupy(std::int32_t slot, EntryId value) {
   placed_.push_back(value);
 }
 
-SmallVector<Reuse, 2> Stager::choose_reuses(StepId id) const {
+SmallVector<Donation, 2> Stager::choose_donations(StepId id) const {
   const Step& step = plan_.steps[id];
-  SmallVector<Reuse, 2> chosen;
-  for (const Reuse& reuse : step.reuses) {
-    const EntryId value = plan_.value_of[reuse.input];
+  SmallVector<Donation, 2> chosen;
+  for (const Donation& donation : step.donations) {
+    const EntryId value = plan_.value_of[donation.input];
     const Slot& slot = slots_[slot_of_[value]];
-    const Node& output = tape_.node(reuse.output);
-    const auto conflicts = [&](const Reuse& other) {
-      return other.output == reuse.output || plan_.value_of[other.input] == value;
+    const Node& output = tape_.node(donation.output);
+    const auto conflicts = [&](const Donation& other) {
+      return other.output == donation.output || plan_.value_of[other.input] == value;
     };
     if (slot.may_overwrite && plan_.values[value].last_use == id &&
-        slot.size_bytes == output.size_bytes() && tape_.node(reuse.input).is_dense() &&
-        tape_.node(reuse.input).has_aligned_storage &&
+        slot.size_bytes == output.size_bytes() && tape_.node(donation.input).is_dense() &&
+        tape_.node(donation.input).has_aligned_storage &&
         std::none_of(chosen.begin(), chosen.end(), conflicts)) {
-      chosen.push_back(reuse);
+      chosen.push_back(donation);
     }
   }
   return chosen;

@@ -75,7 +75,7 @@ class Stager {
   static constexpr std::int32_t none = -1;
 
   void choose_steps(const Device& device, StepId limit);
-  [[nodiscard]] SmallVector<Reuse, 2> choose_reuses(StepId id) const;
+  [[nodiscard]] SmallVector<Donation, 2> choose_donations(StepId id) const;
   void add_slot(Slot slot, EntryId value, StepId step);
   void occupy(std::int32_t slot, EntryId value);
   [[nodiscard]] bool outlives_stage(EntryId value) const;

@@ -41,7 +41,7 @@ bool is_weight_gradient(const Tape& tape, EntryId id) {
 
 bool cut_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
   const CompositeParameters& parameters = tape.node(id).payload_as<CompositePayload>().parameters;
-  if (const auto* product = std::get_if<PackedProductParameters>(&parameters)) {
+  if (const auto* product = std::get_if<QuantizedMatmulParameters>(&parameters)) {
     if (product->has_indices) {
       axes[axes.size() - 2] = axes.back() = 0;
       return axis == 0;

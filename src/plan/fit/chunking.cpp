@@ -411,7 +411,7 @@ void Region::apply(Round& round) const {
 
 }  // namespace
 
-bool slice_around(Round& round, StepId step, Slicing slicing) {
+bool chunk_around(Round& round, StepId step, Chunking slicing) {
   const Tape& tape = round.tape;
   std::vector<EntryId> seeds;
   Consumers consumers(tape.size());
@@ -434,7 +434,7 @@ bool slice_around(Round& round, StepId step, Slicing slicing) {
   // Each further phase does much of the work again.
   const auto worth = [&](const Region& region) {
     // Sums are there from the first slice on, which leaves other remedies less to save.
-    if (slicing == Slicing::IfGood && region.saved_bytes < excess && region.sum_count() > few_sums)
+    if (slicing == Chunking::IfGood && region.saved_bytes < excess && region.sum_count() > few_sums)
       return std::size_t{0};
     return std::min(region.saved_bytes, excess) / std::max(region.phase_count(), 1);
   };
@@ -450,7 +450,7 @@ bool slice_around(Round& round, StepId step, Slicing slicing) {
       }
     }
   }
-  if (!best || worth(*best) <= (slicing == Slicing::IfGood ? excess / 6 : 0) ||
+  if (!best || worth(*best) <= (slicing == Chunking::IfGood ? excess / 6 : 0) ||
       best->saved_bytes < round.limit / least_share_saved)
     return false;
   if (debug_enabled()) {

@@ -27,7 +27,7 @@ Buffer phantom(const Device& device, std::size_t size_bytes, std::function<void(
 /// One memory's account. Its buffers must not outlive it.
 class Ledger {
  public:
-  Ledger(DeviceId id, std::size_t steps, const Premises& premises, const Rehearsing& how,
+  Ledger(DeviceId id, std::size_t steps, const Premises& premises, const DryRunOptions& how,
          bool spills)
       : device_(Device::get(id)),
         usage_(device_.state().allocator.usage()),
@@ -128,9 +128,9 @@ class Ledger {
   std::vector<std::pair<const Allocation*, std::uint64_t>> gone_;
 };
 
-class Rehearsal final : public Stager {
+class DryRun final : public Stager {
  public:
-  Rehearsal(const Tape& tape, const Plan& plan, const Premises& premises, const Rehearsing& how)
+  DryRun(const Tape& tape, const Plan& plan, const Premises& premises, const DryRunOptions& how)
       : Stager(tape, plan), premises_(premises), how_(how), ghosts_(tape.size()) {
     ledger_of(Device::cpu());
     for (const Step& step : plan.steps) ledger_of(Device::get(step.device));
@@ -172,19 +172,18 @@ class Rehearsal final : public Stager {
 
   class CountingEncoder final : public Encoder {
    public:
-    CountingEncoder(const Device& device, Rehearsal& rehearsal)
-        : Encoder(device), rehearsal_(rehearsal) {}
-    [[nodiscard]] bool is_rehearsing() const override { return true; }
-    [[nodiscard]] Backlog* backlog() const override { return rehearsal_.how_.backlog; }
+    CountingEncoder(const Device& device, DryRun& run) : Encoder(device), dry_run_(run) {}
+    [[nodiscard]] bool is_dry_run() const override { return true; }
+    [[nodiscard]] Backlog* backlog() const override { return dry_run_.how_.backlog; }
 
     std::size_t scratch_bytes = 0;
 
    private:
     Buffer allocate(const Request& request) override {
       scratch_bytes += request.size_bytes;
-      return rehearsal_.allocate(device(), request);
+      return dry_run_.allocate(device(), request);
     }
-    Rehearsal& rehearsal_;
+    DryRun& dry_run_;
   };
 
   Ledger& ledger_of(const Device& device) {
@@ -348,7 +347,7 @@ class Rehearsal final : public Stager {
   }
 
   const Premises& premises_;
-  const Rehearsing& how_;
+  const DryRunOptions& how_;
   std::deque<Ledger> ledgers_;
   std::vector<std::shared_ptr<Ghost>> ghosts_;  ///< For each entry.
   std::vector<std::shared_ptr<Ghost>> kept_;
@@ -359,11 +358,11 @@ class Rehearsal final : public Stager {
 
 }  // namespace
 
-Forecast rehearse(const Tape& tape, const Plan& plan, const Premises& premises,
-                  const Rehearsing& how) {
-  Rehearsal rehearsal(tape, plan, premises, how);
-  rehearsal.run(how.length);
-  return std::move(rehearsal).finish();
+Forecast dry_run(const Tape& tape, const Plan& plan, const Premises& premises,
+                 const DryRunOptions& how) {
+  DryRun run(tape, plan, premises, how);
+  run.run(how.length);
+  return std::move(run).finish();
 }
 
 }  // namespace ferrule::detail

@@ -21,7 +21,7 @@ struct Premises {
   std::optional<std::pair<DeviceId, std::size_t>> limit;
 };
 
-struct Rehearsing {
+struct DryRunOptions {
   Stager::Length length = Stager::Length::OneStep;
   /// Whether it has steps recorded, to learn their scratch space. That builds their kernels.
   bool is_exact = false;
@@ -54,7 +54,7 @@ struct Forecast {
   std::vector<Memory> memories;
 };
 
-Forecast rehearse(const Tape& tape, const Plan& plan, const Premises& premises,
-                  const Rehearsing& how);
+Forecast dry_run(const Tape& tape, const Plan& plan, const Premises& premises,
+                 const DryRunOptions& how);
 
 }  // namespace ferrule::detail

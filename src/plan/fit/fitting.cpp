@@ -53,7 +53,7 @@ bool surely_fits(const Tape& tape, const Plan& plan) {
 Forecast::Memory tightest(const Tape& tape, const Plan& plan, const Premises& premises,
                           bool is_exact) {
   Forecast forecast =
-      rehearse(tape, plan, premises, {.is_exact = is_exact, .streams_inputs = tape.spills()});
+      dry_run(tape, plan, premises, {.is_exact = is_exact, .streams_inputs = tape.spills()});
   const auto load = [](const Forecast::Memory& memory) {
     return static_cast<double>(memory.need) / static_cast<double>(memory.limit + 1);
   };
@@ -95,12 +95,12 @@ bool apply_remedies(Round& round) {
   };
   StepId step = hungriest();
   if (round.needs[step] <= round.limit) return false;
-  if (!slice_around(round, step, Slicing::IfGood))
-    return recompute_after(round, step) || slice_around(round, step, Slicing::AsLastResort);
+  if (!chunk_around(round, step, Chunking::IfGood))
+    return rematerialize_after(round, step) || chunk_around(round, step, Chunking::AsLastResort);
   // Each layer of a model may have the same peak.
   do {
     step = hungriest();
-  } while (round.needs[step] > round.limit && slice_around(round, step, Slicing::IfGood));
+  } while (round.needs[step] > round.limit && chunk_around(round, step, Chunking::IfGood));
   return true;
 }
 

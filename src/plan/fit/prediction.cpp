@@ -26,31 +26,31 @@ constexpr int limits_tried = 4;
 struct Twins {
   explicit Twins(std::span<const Array> arrays) {
     const Tape tape(arrays, current_fusion());
-    Arrays twins;
+    Arrays clones;
     for (EntryId id = 0; id < tape.size(); ++id) {
-      twins.push_back(twin_at(tape, id, twins));
-      if (tape[id].is_held && tape[id].kind != Kind::Result) held.push_back(twins.back());
+      clones.push_back(clone_at(tape, id, clones));
+      if (tape[id].is_held && tape[id].kind != Kind::Result) held.push_back(clones.back());
     }
     for (const Array& array : arrays)
-      targets.push_back(array.is_evaluated() ? array : twins[array.node()->entry]);
+      targets.push_back(array.is_evaluated() ? array : clones[array.node()->entry]);
   }
 
-  Array twin_at(const Tape& tape, EntryId id, const Arrays& twins) {
+  Array clone_at(const Tape& tape, EntryId id, const Arrays& clones) {
     const Node& node = tape.node(id);
     if (tape[id].kind == Kind::Result) return Array(nullptr);
     if (tape[id].kind == Kind::Input) {
-      Array twin = new_input(node.storage, node.dtype, node.shape, node.device);
-      twin.node()->set_layout(node.layout);
-      twin.node()->has_aligned_storage = node.has_aligned_storage;
+      Array clone = new_input(node.storage, node.dtype, node.shape, node.device);
+      clone.node()->set_layout(node.layout);
+      clone.node()->has_aligned_storage = node.has_aligned_storage;
       ++premises.originals[node.storage.get()];
-      return twin;
+      return clone;
     }
     Arrays inputs;
     for (const EntryId input : tape.inputs(id))
-      inputs.push_back(twins[node.kind == Kind::Output ? tape.inputs(input).front() : input]);
-    Array twin = twin_of(node, inputs);
+      inputs.push_back(clones[node.kind == Kind::Output ? tape.inputs(input).front() : input]);
+    Array clone = clone_of(node, inputs);
     premises.is_traced |= node.keeps_inputs;
-    return twin;
+    return clone;
   }
 
   Arrays targets;
@@ -73,20 +73,20 @@ struct Outlook {
 
 Outlook look_ahead(std::span<const Array> arrays, bool lists_buffers,
                    std::optional<std::pair<DeviceId, std::size_t>> limit = {}) {
-  Twins twins(arrays);
-  twins.premises.limit = limit;
-  std::optional<Tape> tape(std::in_place, twins.targets, current_fusion());
-  if (tape->spills() && leave_in_files(*tape)) tape.emplace(twins.targets, current_fusion());
-  if (tape->spills() && split_matrices(*tape)) tape.emplace(twins.targets, current_fusion());
-  const std::shared_ptr<const Plan> plan = fit(*tape, twins.premises).plan;
+  Twins clones(arrays);
+  clones.premises.limit = limit;
+  std::optional<Tape> tape(std::in_place, clones.targets, current_fusion());
+  if (tape->spills() && leave_in_files(*tape)) tape.emplace(clones.targets, current_fusion());
+  if (tape->spills() && split_matrices(*tape)) tape.emplace(clones.targets, current_fusion());
+  const std::shared_ptr<const Plan> plan = fit(*tape, clones.premises).plan;
   const auto length = is_checking() ? Stager::Length::OneStep : Stager::Length::ManySteps;
   Outlook outlook{
-      rehearse(*tape, *plan, twins.premises, {length, true, false, lists_buffers, twins.targets}),
+      dry_run(*tape, *plan, clones.premises, {length, true, false, lists_buffers, clones.targets}),
       {}};
   std::vector<Forecast::Memory>& memories = outlook.forecast.memories;
   if (tape->spills()) {
     const Forecast streamed =
-        rehearse(*tape, *plan, twins.premises, {.is_exact = true, .streams_inputs = true});
+        dry_run(*tape, *plan, clones.premises, {.is_exact = true, .streams_inputs = true});
     for (std::size_t i = memories.size(); i-- > 0;) {
       Forecast::Memory& memory = memories[i];
       // What leaves a GPU goes to the host, which is first.
@@ -102,7 +102,7 @@ Outlook look_ahead(std::span<const Array> arrays, bool lists_buffers,
   } else if (outlook.short_memory() != nullptr) {
     // A stage that is refused is tried again with fewer steps.
     const Forecast single =
-        rehearse(*tape, *plan, twins.premises, {.is_exact = true, .targets = twins.targets});
+        dry_run(*tape, *plan, clones.premises, {.is_exact = true, .targets = clones.targets});
     for (std::size_t i = 0; i < memories.size(); ++i) {
       memories[i].need = single.memories[i].need;
       memories[i].hungriest = single.memories[i].hungriest;

@@ -177,12 +177,12 @@ class Checkpointer {
     if (debug_enabled())
       debug_log(fmt::format("to fit the limit, {} ops are computed again", count));
 
-    std::vector<Array> twins(tape_.size(), Array(nullptr));
+    std::vector<Array> clones(tape_.size(), Array(nullptr));
     std::vector<Array> marks(tape_.size(), Array(nullptr));
     for (EntryId id = 0; id < tape_.size(); ++id) {
       if (!is_needed[id]) continue;
       if (plan_.original_of[id] != id) {
-        twins[id] = twins[plan_.original_of[id]];
+        clones[id] = clones[plan_.original_of[id]];
         continue;
       }
       SmallVector<Array, 4> inputs;
@@ -191,12 +191,12 @@ class Checkpointer {
         // Or the planner would merge each twin with its original.
         if (is_checkpoint && marks[input].node() == nullptr)
           marks[input] = make_mark(tape_[input].array, Mark::Identity);
-        inputs.push_back(is_checkpoint ? marks[input] : twins[input]);
+        inputs.push_back(is_checkpoint ? marks[input] : clones[input]);
       }
-      twins[id] = twin_of(tape_.node(id), inputs);
+      clones[id] = clone_of(tape_.node(id), inputs);
     }
     for (const auto& [id, index] : late_edges)
-      tape_.node(id).inputs[index] = twins[tape_.inputs(id)[index]];
+      tape_.node(id).inputs[index] = clones[tape_.inputs(id)[index]];
     return true;
   }
 
@@ -215,6 +215,6 @@ class Checkpointer {
 
 }  // namespace
 
-bool recompute_after(Round& round, StepId step) { return Checkpointer(round, step).run(); }
+bool rematerialize_after(Round& round, StepId step) { return Checkpointer(round, step).run(); }
 
 }  // namespace ferrule::detail

@@ -51,12 +51,12 @@ struct Round {
   std::vector<std::size_t> stored_bytes_;
 };
 
-enum class Slicing : std::uint8_t { IfGood, AsLastResort };
+enum class Chunking : std::uint8_t { IfGood, AsLastResort };
 /// Runs the ops around a large value that is alive at `step` one slice after another.
-bool slice_around(Round& round, StepId step, Slicing slicing);
+bool chunk_around(Round& round, StepId step, Chunking slicing);
 
 /// Lets go of values that wait at `step` for a later use, and computes them again for that. Nothing
 /// else may have been done in this round.
-bool recompute_after(Round& round, StepId step);
+bool rematerialize_after(Round& round, StepId step);
 
 }  // namespace ferrule::detail

@@ -22,7 +22,7 @@ class Linker {
         read_in_run_(tape.size(), SIZE_MAX),
         by_products_(tape.size(), no_entry) {
     for (const Step& step : steps) {
-      if (is_composite<AttentionStatisticsParameters>(step.root))
+      if (is_composite<AttentionLogsumexpParameters>(step.root))
         by_products_[values[tape.inputs(step.root).back()].value] = step.root;
       for (const EntryId value : step.reads) ++readers_[value];
       for (const EntryId value : step.writes) is_pending_[value] = true;
@@ -58,7 +58,7 @@ class Linker {
                tape_.node(id).payload_as<CompositePayload>().parameters);
   }
 
-  /// Moves an attention's statistics to just after it. See Note [Attention's statistics].
+  /// Moves an attention's statistics to just after it. See Note [Attention's logsumexp].
   bool bring_by_product(std::size_t id) {
     const EntryId root = steps_[id].root;
     if (by_products_[root] == no_entry || !is_composite<AttentionParameters>(root)) return false;
@@ -133,11 +133,11 @@ class Linker {
 
   void link(Step& step, Step::Link link, std::size_t first) {
     step.link = link;
-    const auto is_shared = [&](const Reuse& reuse) {
-      return read_in_run_[values_[reuse.input].value] == first;
+    const auto is_shared = [&](const Donation& donation) {
+      return read_in_run_[values_[donation.input].value] == first;
     };
-    step.reuses.resize(std::remove_if(step.reuses.begin(), step.reuses.end(), is_shared) -
-                       step.reuses.begin());
+    step.donations.resize(std::remove_if(step.donations.begin(), step.donations.end(), is_shared) -
+                          step.donations.begin());
     note_reads(step, first);
   }
 

@@ -34,7 +34,7 @@ class ProgramBuilder {
     program_.operand_count = static_cast<int>(fused_.operands.size());
     program_.scalar_count = static_cast<int>(fused_.scalars.size());
     fused_.kernel = shared_kernel(step_.device, program_);
-    find_reuses();
+    find_donations();
   }
 
  private:
@@ -140,7 +140,7 @@ class ProgramBuilder {
   }
 
   /// An output can overwrite an input that only the same point of the domain reads.
-  void find_reuses() {
+  void find_donations() {
     const auto is_direct = [](const ProgramOperand& access, Opcode opcode) {
       return access.opcode == opcode && access.level == Level::Element && access.path.empty();
     };
@@ -156,7 +156,7 @@ class ProgramBuilder {
       for (const ProgramOperand& output : fused_.operands) {
         if (is_direct(output, Opcode::Store) && tape_[output.entry].kind != Kind::SliceUpdate &&
             size_of(tape_.node(output.entry).dtype) == size_of(tape_.node(load.entry).dtype)) {
-          step_.reuses.push_back({output.entry, load.entry});
+          step_.donations.push_back({output.entry, load.entry});
         }
       }
     }
@@ -184,7 +184,7 @@ Step lower_group(const Tape& tape, const Values& values, const Group& group) {
   if (kind == Kind::SliceUpdate || kind == Kind::Scatter) {
     const EntryId updated = values[inputs.front()].value;
     if (!values.is_read_by(updated, inputs.subspan(1)))
-      step.reuses.push_back({root, inputs.front()});
+      step.donations.push_back({root, inputs.front()});
     add_read(step, updated);
   }
   if (!group.members.empty()) {

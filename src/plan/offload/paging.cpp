@@ -20,9 +20,9 @@ constexpr std::size_t fewest_bytes_kept = 16 * kibibyte;
 constexpr std::size_t largest_whole_matrix = 4;
 constexpr std::size_t largest_band = 12;
 
-const PackedProductParameters* product_in(const Tape& tape, EntryId id) {
+const QuantizedMatmulParameters* product_in(const Tape& tape, EntryId id) {
   if (tape[id].kind != Kind::Composite) return nullptr;
-  return std::get_if<PackedProductParameters>(
+  return std::get_if<QuantizedMatmulParameters>(
       &tape.node(id).payload_as<CompositePayload>().parameters);
 }
 
@@ -31,7 +31,7 @@ std::span<const EntryId> tables_of(const Tape& tape, EntryId id) {
   const std::span<const EntryId> inputs = tape.inputs(id);
   if (tape[id].kind == Kind::Gather && inputs.size() == 2 && tape.node(id).attributes[0] == 0)
     return inputs.first(1);
-  const PackedProductParameters* product = product_in(tape, id);
+  const QuantizedMatmulParameters* product = product_in(tape, id);
   if (product == nullptr || !product->has_indices) return {};
   return inputs.subspan(1, product->format.parts());
 }
@@ -231,7 +231,7 @@ bool split_matrices(const Tape& tape) {
   bool has_split = false;
   for (EntryId id = 0; id < tape.size(); ++id) {
     const std::span<const EntryId> inputs = tape.inputs(id);
-    const PackedProductParameters* product = product_in(tape, id);
+    const QuantizedMatmulParameters* product = product_in(tape, id);
     const bool is_plain = tape[id].kind == Kind::Matmul && tape.node(inputs[1]).shape.size() == 2;
     if (!is_plain && (product == nullptr || product->has_indices)) continue;
     Node& node = tape.node(id);

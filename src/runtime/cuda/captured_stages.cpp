@@ -18,14 +18,14 @@ struct CapturedStages::Captured {
   Captured(const Captured&) = delete;
   Captured& operator=(const Captured&) = delete;
   ~Captured() {
-    if (ready != nullptr) release_in(context, [&] { api().ready_graph_destroy(ready); });
+    if (ready != nullptr) release_in(context, [&] { api().graph_exec_destroy(ready); });
   }
 
   Context context;
   std::string description;
   /// Held, so that no other kernel gets one of their addresses.
   std::vector<std::shared_ptr<const Kernel>> kernels;
-  ReadyGraph ready = nullptr;  ///< Null if CUDA refused.
+  GraphExec ready = nullptr;  ///< Null if CUDA refused.
 };
 
 CapturedStages::CapturedStages(Context context, Stream capture_stream)
@@ -78,7 +78,7 @@ std::unique_ptr<CapturedStages::Captured> CapturedStages::capture(
   }
   Graph graph = nullptr;
   if (api().end_capture(capture_stream_, &graph) != Result::Success || !is_whole ||
-      api().graph_make_ready(&captured->ready, graph, 0) != Result::Success) {
+      api().graph_instantiate(&captured->ready, graph, 0) != Result::Success) {
     captured->ready = nullptr;
     debug_log("CUDA refused to capture a stage, so its kernels are launched one by one");
   }

@@ -71,9 +71,9 @@ void bind_work(DriverApi& api, const SharedLibrary& library) {
   library.bind(api.graph_destroy, "cuGraphDestroy");
   library.bind(api.graph_add_kernel, "cuGraphAddKernelNode_v2");
   library.bind_if_present(api.graph_add_edges, "cuGraphAddDependencies_v2");
-  library.bind(api.graph_make_ready, "cuGraphInstantiateWithFlags");
-  library.bind(api.ready_graph_destroy, "cuGraphExecDestroy");
-  library.bind(api.ready_graph_patch, "cuGraphExecKernelNodeSetParams_v2");
+  library.bind(api.graph_instantiate, "cuGraphInstantiateWithFlags");
+  library.bind(api.graph_exec_destroy, "cuGraphExecDestroy");
+  library.bind(api.graph_exec_kernel_node_set_params, "cuGraphExecKernelNodeSetParams_v2");
   library.bind(api.graph_launch, "cuGraphLaunch");
   library.bind(api.begin_capture, "cuStreamBeginCapture_v2");
   library.bind(api.end_capture, "cuStreamEndCapture");

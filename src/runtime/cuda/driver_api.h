@@ -38,7 +38,7 @@ using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
 using Graph = struct OpaqueGraph*;
 using GraphNode = struct OpaqueGraphNode*;
-using ReadyGraph = struct OpaqueReadyGraph*;
+using GraphExec = struct OpaqueGraphExec*;
 using DevicePointer = std::uint64_t;
 using MemoryHandle = std::uint64_t;
 
@@ -173,10 +173,10 @@ struct DriverApi {
   /// Null before CUDA 12.3.
   Result (*graph_add_edges)(Graph, const GraphNode*, const GraphNode*, const GraphEdge*,
                             std::size_t);
-  Result (*graph_make_ready)(ReadyGraph*, Graph, unsigned long long);
-  Result (*ready_graph_destroy)(ReadyGraph);
-  Result (*ready_graph_patch)(ReadyGraph, GraphNode, const KernelNode*);
-  Result (*graph_launch)(ReadyGraph, Stream);
+  Result (*graph_instantiate)(GraphExec*, Graph, unsigned long long);
+  Result (*graph_exec_destroy)(GraphExec);
+  Result (*graph_exec_kernel_node_set_params)(GraphExec, GraphNode, const KernelNode*);
+  Result (*graph_launch)(GraphExec, Stream);
   Result (*begin_capture)(Stream, int mode);
   Result (*end_capture)(Stream, Graph*);
 };

@@ -54,7 +54,7 @@ class Chain {
   /// The driver lets a graph that is running finish.
   ~Chain() {
     release_in(context_, [&] {
-      if (ready_ != nullptr) api().ready_graph_destroy(ready_);
+      if (ready_ != nullptr) api().graph_exec_destroy(ready_);
       if (graph_ != nullptr) api().graph_destroy(graph_);
     });
   }
@@ -81,7 +81,7 @@ class Chain {
           (i > 0 && !granted(api().graph_add_edges(graph_, &nodes_[i - 1], &nodes_[i], &edge, 1))))
         return false;
     }
-    return granted(api().graph_make_ready(&ready_, graph_, 0));
+    return granted(api().graph_instantiate(&ready_, graph_, 0));
   }
 
   /// Launches that are waiting to run keep the arguments that they had.
@@ -89,14 +89,14 @@ class Chain {
     for (std::size_t i = 0; i < launches.size(); ++i) {
       if (!remember(launches[i], arguments_[i])) continue;
       const KernelNode node = kernel_of(launches[i]).node_for(launches[i], parameters_);
-      if (!granted(api().ready_graph_patch(ready_, nodes_[i], &node))) return false;
+      if (!granted(api().graph_exec_kernel_node_set_params(ready_, nodes_[i], &node))) return false;
     }
     return true;
   }
 
   Context context_;
   Graph graph_ = nullptr;
-  ReadyGraph ready_ = nullptr;
+  GraphExec ready_ = nullptr;
   std::vector<GraphNode> nodes_;
   std::vector<std::vector<std::byte>> arguments_;
   ModuleKernel::Parameters parameters_{};

@@ -132,23 +132,23 @@ TEST_CASE("gpu: every form of fused kernel compiles, with both widths of offset"
 TEST_CASE("gpu: the matrix-vector kernels compile") {
   if (!has_nvrtc()) return;
   for (const Dtype dtype : real_floats) {
-    for (const MatvecForm form : {MatvecForm::Along, MatvecForm::Across}) {
-      check_compiles(define_matvec(dtype, form, 1, 4), hopper);
-      check_compiles(define_matvec(dtype, form, 4, 8), oldest);
+    for (const GemvForm form : {GemvForm::Along, GemvForm::Across}) {
+      check_compiles(define_gemv(dtype, form, 1, 4), hopper);
+      check_compiles(define_gemv(dtype, form, 4, 8), oldest);
     }
-    check_compiles(define_matvec(dtype, MatvecForm::Short, 1, 4), oldest);
-    check_compiles(define_matvec(dtype, MatvecForm::Single, 1, 1), hopper);
+    check_compiles(define_gemv(dtype, GemvForm::Short, 1, 4), oldest);
+    check_compiles(define_gemv(dtype, GemvForm::Single, 1, 1), hopper);
   }
 }
 
 TEST_CASE("gpu: epilogues, batches and chains compile") {
   if (!has_nvrtc()) return;
   for (const int generation : {oldest, hopper}) {
-    KernelDefinition matvec = define_matvec(Dtype::BFloat16, MatvecForm::Along, 4, 4);
-    check_compiles(define_epilogue(matvec, 4, sum_of_two(Dtype::BFloat16)), generation);
+    KernelDefinition gemv = define_gemv(Dtype::BFloat16, GemvForm::Along, 4, 4);
+    check_compiles(define_epilogue(gemv, 4, sum_of_two(Dtype::BFloat16)), generation);
     for (const int jobs : {4, KernelDefinition::chained}) {
-      matvec.jobs = jobs;
-      check_compiles(matvec, generation);
+      gemv.jobs = jobs;
+      check_compiles(gemv, generation);
     }
   }
 }
@@ -180,8 +180,8 @@ TEST_CASE("gpu kernels: scans and sorts compile") {
   if (!has_nvrtc()) return;
   check_compiles(define_scan(ScanOp::LogSumExp, Dtype::BFloat16, Along::X), oldest);
   check_compiles(define_scan(ScanOp::Product, Dtype::Complex64, Along::Y), hopper);
-  check_compiles(define_chained_scan(ScanOp::Max, Dtype::Float16), oldest);
-  check_compiles(define_chained_scan(ScanOp::Sum, Dtype::Int32), hopper);
+  check_compiles(define_lookback_scan(ScanOp::Max, Dtype::Float16), oldest);
+  check_compiles(define_lookback_scan(ScanOp::Sum, Dtype::Int32), hopper);
   check_compiles(define_sort(SortStep::MoveValues, Dtype::Float64), oldest);
   check_compiles(define_sort(SortStep::ShortRows, Dtype::Float16), oldest);
   check_compiles(define_sort(SortStep::Rows, Dtype::Float64), oldest);
@@ -205,16 +205,16 @@ TEST_CASE("gpu kernels: combining scatters, random words and the kernels for sig
       builder.map(MapOp::RandomWord, Dtype::UInt32, builder.scalar(Dtype::UInt64), index, index));
   check_compiles(define_fused(builder.traits(), {}), hopper);
   check_compiles(define_spectrum_copy(), hopper);
-  using enum PackedMatvecForm::Body;
-  for (const PackedMatvecForm form : {PackedMatvecForm{Nibbles, 1}, {Nibbles, 2}, {Batch, 32}})
-    check_compiles(define_packed_matvec(Dtype::Float16, {Coding::Affine, 4, 64}, form, true),
+  using enum QuantizedGemvForm::Body;
+  for (const QuantizedGemvForm form : {QuantizedGemvForm{Nibbles, 1}, {Nibbles, 2}, {Batch, 32}})
+    check_compiles(define_quantized_gemv(Dtype::Float16, {Coding::Affine, 4, 64}, form, true),
                    ampere, ampere);
-  for (const PackedFormat format :
-       {PackedFormat{}, {Coding::Affine, 3, 64}, {Coding::Nvfp4, 4, 16}})
-    check_compiles(define_packed_matvec(Dtype::BFloat16, format, {Teams, 4}, true), oldest);
-  check_compiles(define_tiled_attention(Dtype::Float16, 32), ampere, ampere);
-  check_compiles(define_tiled_attention(Dtype::BFloat16, 256), hopper, ampere);
-  check_compiles(define_tiled_attention(Dtype::Float16, 64), newest, ampere);
+  for (const QuantizedFormat format :
+       {QuantizedFormat{}, {Coding::Affine, 3, 64}, {Coding::Nvfp4, 4, 16}})
+    check_compiles(define_quantized_gemv(Dtype::BFloat16, format, {Teams, 4}, true), oldest);
+  check_compiles(define_flash_attention(Dtype::Float16, 32), ampere, ampere);
+  check_compiles(define_flash_attention(Dtype::BFloat16, 256), hopper, ampere);
+  check_compiles(define_flash_attention(Dtype::Float16, 64), newest, ampere);
   check_compiles(
       define_fused(softmax(Dtype::BFloat16), {.form = FusedForm::Rows, .inner_capacity = 1}),
       newest);

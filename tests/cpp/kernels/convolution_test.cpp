@@ -115,7 +115,7 @@ TEST_CASE("CPU convolutions by Winograd's tiles are right") {
       shape.axes[i] = {random.between(7, 10), 3, random.between(7, 11), 1, 1, random.between(0, 3)};
     }
     for (const ConvolutionPass pass : {ConvolutionPass::Forward, ConvolutionPass::InputGradient})
-      REQUIRE(cpu::suits_winograd(cpu::PatchPlan(shape.for_pass(pass))));
+      REQUIRE(cpu::suits_winograd(cpu::Im2colPlan(shape.for_pass(pass))));
     check_passes(random, shape);
   }
 }

@@ -1,4 +1,4 @@
-// No function of the user's gives them. See Note [Attention's statistics].
+// No function of the user's gives them. See Note [Attention's logsumexp].
 #include <cmath>
 
 #include "helpers.h"
@@ -20,7 +20,7 @@ TEST_CASE("an attention's statistics are the logarithms of its sums of weights")
       const Array result = detail::composite_of(Arrays{q, k, k}, attention);
       const std::vector<float> found =
           detail::composite_of(Arrays{q, k, k, result},
-                               detail::AttentionStatisticsParameters{attention})
+                               detail::AttentionLogsumexpParameters{attention})
               .to_vector<float>();
       REQUIRE(found.size() == 2 * length);
       for (int row = 0; row < 2 * length; ++row) {

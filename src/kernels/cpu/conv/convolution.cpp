@@ -1,5 +1,5 @@
 // Recording convolutions, and spreading them over the pool. Where each channel has its own filter,
-// the kernel goes tap by tap. Otherwise see winograd.h and Note [Patches].
+// the kernel goes tap by tap. Otherwise see winograd.h and Note [im2col].
 #include <algorithm>
 
 #include "base/thread_pool.h"
@@ -17,13 +17,13 @@ constexpr std::int64_t task_multiplies = 256 * 1024;
 
 /// The scratch has a patch for each thread, and then sums: for each task if they are only parts of
 /// the result, and otherwise for each thread.
-std::size_t scratch_bytes(const PatchPlan& plan) {
+std::size_t scratch_bytes(const Im2colPlan& plan) {
   return product(pool_size(), plan.patch_bytes) +
          product(plan.parts > 1 ? plan.tiles() * plan.parts : pool_size(), plan.sum_bytes);
 }
 
-PatchTask task_of(const Launch& launch, std::int64_t sums) {
-  const auto& plan = launch.value<PatchPlan>(4);
+Im2colTask task_of(const Launch& launch, std::int64_t sums) {
+  const auto& plan = launch.value<Im2colPlan>(4);
   auto* const scratch = launch.pointer<std::byte>(3);
   return {plan,
           launch.pointer<std::byte>(0),
@@ -43,7 +43,7 @@ void for_tasks(const ConvolutionShape& shape, std::int64_t count, const Body& bo
 }
 
 void run_boxes(const Launch& launch) {
-  const auto& plan = launch.value<PatchPlan>(4);
+  const auto& plan = launch.value<Im2colPlan>(4);
   if (suits_winograd(plan) &&
       convolve_by_winograd(plan, launch.pointer<float>(0), launch.pointer<float>(1),
                            launch.pointer<float>(2)))
@@ -54,11 +54,11 @@ void run_boxes(const Launch& launch) {
 }
 
 void run_weight_gradient(const Launch& launch) {
-  const auto& plan = launch.value<PatchPlan>(4);
+  const auto& plan = launch.value<Im2colPlan>(4);
   const std::int64_t tiles = plan.tiles();
   if (plan.parts == 1) {
     return for_tasks(plan.shape, tiles, [&](std::int64_t tile) {
-      const PatchTask task = task_of(launch, pool_slot());
+      const Im2colTask task = task_of(launch, pool_slot());
       correlate_part(task, tile, 0);
       for (std::int64_t box = 0; box < plan.tap_boxes_per_tile; ++box)
         join_correlated_parts(task, tile, box);
@@ -106,7 +106,7 @@ void encode_convolution(Encoder& encoder, const ConvolutionLaunch& launch) {
     return dispatch(depthwise, product(shape.depth(), shape.filters, size_of(shape.dtype)),
                     Arg::value(shape));
   }
-  const PatchPlan plan(shape);
+  const Im2colPlan plan(shape);
   dispatch(by_pass[static_cast<std::size_t>(shape.pass)], scratch_bytes(plan), Arg::value(plan));
 }
 

@@ -1,4 +1,4 @@
-// Copying a patch, and multiplying the windows in it by panels. See Note [Patches].
+// Copying a patch, and multiplying the windows in it by panels. See Note [im2col].
 #if defined(FERRULE_CPU_PATCHES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_CPU_PATCHES_INL_H
 #undef FERRULE_CPU_PATCHES_INL_H

@@ -88,7 +88,7 @@ Patch::Patch(const ConvolutionAxes& axes, const Four& pixels, const Four& taps,
   pixel_steps[0] = step;
 }
 
-PatchPlan::PatchPlan(const ConvolutionShape& whole) : shape(whole) {
+Im2colPlan::Im2colPlan(const ConvolutionShape& whole) : shape(whole) {
   ConvolutionAxes axes = shape.axes;
   for (ConvolutionAxis& axis : axes) axis = is_backward() ? backward(axis, 0, 0) : axis;
   pixels.size = {shape.batch, axes[0].output, axes[1].output, axes[2].output};
@@ -119,7 +119,7 @@ PatchPlan::PatchPlan(const ConvolutionShape& whole) : shape(whole) {
 }
 
 /// Channels are cut first, as the taps of one channel share most of a patch.
-void PatchPlan::cut_taps(std::int64_t deepest, std::int64_t most_channels) {
+void Im2colPlan::cut_taps(std::int64_t deepest, std::int64_t most_channels) {
   constexpr std::int64_t line = 16;
   const Four all = {1, taps.size[0], taps.size[1], taps.size[2]};
   const std::int64_t limit =
@@ -129,7 +129,7 @@ void PatchPlan::cut_taps(std::int64_t deepest, std::int64_t most_channels) {
   taps.block = {block[1], block[2], block[3], std::min(width, channels())};
 }
 
-void PatchPlan::cut_pixels(const ConvolutionAxes& axes, std::int64_t most) {
+void Im2colPlan::cut_pixels(const ConvolutionAxes& axes, std::int64_t most) {
   do {
     pixels.block = block_of(pixels.size, most);
     const Patch patch(axes, pixels.block, taps.block, 1);
@@ -140,12 +140,12 @@ void PatchPlan::cut_pixels(const ConvolutionAxes& axes, std::int64_t most) {
   patch_bytes = round_up(patch_bytes + 64, 64);
 }
 
-std::int64_t PatchPlan::phases() const {
+std::int64_t Im2colPlan::phases() const {
   const ConvolutionAxes& axes = shape.axes;
   return is_backward() ? phases_along(axes[0]) * phases_along(axes[1]) * phases_along(axes[2]) : 1;
 }
 
-Phase PatchPlan::phase(std::int64_t index) const {
+Phase Im2colPlan::phase(std::int64_t index) const {
   const auto sizes = [](const Shape& five, int first) {
     return Four{five[first], five[first + 1], five[first + 2], five[first + 3]};
   };

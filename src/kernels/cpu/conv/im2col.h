@@ -1,6 +1,6 @@
 // How a convolution is cut into matrix products.
 //
-// Note [Patches]
+// Note [im2col]
 // A task takes a box of output pixels, and a box of taps and channels. It copies the *patch* of the
 // input that they meet, with its padding, to where it stays in the cache. There the element under a
 // pixel and a tap lies at the sum of an offset for the pixel and one for the tap. So a product
@@ -82,8 +82,8 @@ struct Phase {
   Four pixel_steps{};
 };
 
-struct PatchPlan {
-  explicit PatchPlan(const ConvolutionShape& whole);
+struct Im2colPlan {
+  explicit Im2colPlan(const ConvolutionShape& whole);
 
   [[nodiscard]] bool is_backward() const { return shape.pass == ConvolutionPass::InputGradient; }
   /// Of one group: in the array that patches are cut from, and along the panels.
@@ -120,8 +120,8 @@ struct PatchPlan {
 };
 
 /// The operands of the pass, and a task's own memory.
-struct PatchTask {
-  const PatchPlan& plan;
+struct Im2colTask {
+  const Im2colPlan& plan;
   const std::byte* first;
   const std::byte* second;
   std::byte* out;
@@ -131,11 +131,11 @@ struct PatchTask {
 
 /// For the forward pass and the input's gradient. There is a task for each phase, block of columns,
 /// group and box of pixels.
-void convolve_box(const PatchTask& task, std::int64_t index);
+void convolve_box(const Im2colTask& task, std::int64_t index);
 /// For the weights' gradient. It leaves its result in `sums`.
-void correlate_part(const PatchTask& task, std::int64_t tile, std::int64_t part);
+void correlate_part(const Im2colTask& task, std::int64_t tile, std::int64_t part);
 /// Stores one of a tile's boxes of taps, if it has so many. `sums` has those of each part in turn,
 /// and is overwritten.
-void join_correlated_parts(const PatchTask& task, std::int64_t tile, std::int64_t box);
+void join_correlated_parts(const Im2colTask& task, std::int64_t tile, std::int64_t box);
 
 }  // namespace ferrule::detail::cpu

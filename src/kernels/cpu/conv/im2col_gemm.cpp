@@ -1,4 +1,4 @@
-// The tasks of a convolution and of its gradients. See Note [Patches].
+// The tasks of a convolution and of its gradients. See Note [im2col].
 #include "kernels/cpu/conv/im2col.h"
 #include "kernels/cpu/simd/targets.h"
 
@@ -14,7 +14,7 @@ namespace {
 
 /// Some columns of one group.
 struct Columns {
-  Columns(const PatchPlan& plan, std::int64_t index)
+  Columns(const Im2colPlan& plan, std::int64_t index)
       : group(index / plan.column_blocks() % plan.shape.groups),
         first(index % plan.column_blocks() * plan.block_columns),
         count(std::min(plan.block_columns, plan.columns() - first)),
@@ -29,8 +29,8 @@ struct Columns {
 };
 
 template <typename T>
-Image<T> image_of(const PatchTask& task, std::int64_t group, const ConvolutionAxes& axes) {
-  const PatchPlan& plan = task.plan;
+Image<T> image_of(const Im2colTask& task, std::int64_t group, const ConvolutionAxes& axes) {
+  const Im2colPlan& plan = task.plan;
   return {reinterpret_cast<const T*>(task.first) + group * plan.channels(),
           plan.shape.groups * plan.channels(), axes};
 }
@@ -57,10 +57,10 @@ void pack_box(Lines<typename Format::Element> lines, Four size, const Four& step
 }
 
 template <typename Format>
-void convolve(const PatchTask& task, std::int64_t index) {
+void convolve(const Im2colTask& task, std::int64_t index) {
   using T = typename Format::Element;
   using Word = typename Format::Word;
-  const PatchPlan& plan = task.plan;
+  const Im2colPlan& plan = task.plan;
   const Phase phase = plan.phase(index % plan.phases());
   const Columns columns(plan, index / plan.phases());
   Box pixels = plan.pixels[columns.rest];
@@ -106,9 +106,9 @@ void convolve(const PatchTask& task, std::int64_t index) {
 
 /// Calls `visit(taps, sums)` for a tile's boxes of taps from `begin` to `end`.
 template <typename Word, typename Visit>
-void for_tap_boxes(const PatchTask& task, const Columns& columns, std::int64_t begin,
+void for_tap_boxes(const Im2colTask& task, const Columns& columns, std::int64_t begin,
                    std::int64_t end, const Visit& visit) {
-  const PatchPlan& plan = task.plan;
+  const Im2colPlan& plan = task.plan;
   const std::int64_t first = columns.rest * plan.tap_boxes_per_tile;
   const Rows<Word> sums{reinterpret_cast<Word*>(task.sums), plan.block_columns};
   for (std::int64_t i = begin; i < std::min(end, plan.taps.count() - first); ++i)
@@ -116,9 +116,9 @@ void for_tap_boxes(const PatchTask& task, const Columns& columns, std::int64_t b
 }
 
 template <typename T>
-void correlate(const PatchTask& task, std::int64_t tile, std::int64_t part) {
+void correlate(const Im2colTask& task, std::int64_t tile, std::int64_t part) {
   using Word = Wide<T>;
-  const PatchPlan& plan = task.plan;
+  const Im2colPlan& plan = task.plan;
   const ConvolutionShape& shape = plan.shape;
   const Columns columns(plan, tile);
   const Four steps = dense_steps(plan.pixels.size, shape.filters);
@@ -145,9 +145,9 @@ void correlate(const PatchTask& task, std::int64_t tile, std::int64_t part) {
 }
 
 template <typename T>
-void join(const PatchTask& task, std::int64_t tile, std::int64_t box) {
+void join(const Im2colTask& task, std::int64_t tile, std::int64_t box) {
   using Word = Wide<T>;
-  const PatchPlan& plan = task.plan;
+  const Im2colPlan& plan = task.plan;
   const Columns columns(plan, tile);
   constexpr std::int64_t turned_columns = 16;
   static_assert(turned_columns * largest_box * sizeof(Word) <= workspace_bytes);
@@ -183,17 +183,17 @@ void join(const PatchTask& task, std::int64_t tile, std::int64_t box) {
 
 }  // namespace
 
-void run_box(const PatchTask& task, std::int64_t index) {
+void run_box(const Im2colTask& task, std::int64_t index) {
   visit_format(task.plan.shape.dtype,
                [&]<typename Format>(std::type_identity<Format>) { convolve<Format>(task, index); });
 }
 
-void run_part(const PatchTask& task, std::int64_t tile, std::int64_t part) {
+void run_part(const Im2colTask& task, std::int64_t tile, std::int64_t part) {
   visit_real(task.plan.shape.dtype,
              [&]<typename T>(std::type_identity<T>) { correlate<T>(task, tile, part); });
 }
 
-void run_join(const PatchTask& task, std::int64_t tile, std::int64_t box) {
+void run_join(const Im2colTask& task, std::int64_t tile, std::int64_t box) {
   visit_real(task.plan.shape.dtype,
              [&]<typename T>(std::type_identity<T>) { join<T>(task, tile, box); });
 }
@@ -208,13 +208,13 @@ HWY_EXPORT(run_box);
 HWY_EXPORT(run_part);
 HWY_EXPORT(run_join);
 
-void convolve_box(const PatchTask& task, std::int64_t index) {
+void convolve_box(const Im2colTask& task, std::int64_t index) {
   HWY_DYNAMIC_DISPATCH(run_box)(task, index);
 }
-void correlate_part(const PatchTask& task, std::int64_t tile, std::int64_t part) {
+void correlate_part(const Im2colTask& task, std::int64_t tile, std::int64_t part) {
   HWY_DYNAMIC_DISPATCH(run_part)(task, tile, part);
 }
-void join_correlated_parts(const PatchTask& task, std::int64_t tile, std::int64_t box) {
+void join_correlated_parts(const Im2colTask& task, std::int64_t tile, std::int64_t box) {
   HWY_DYNAMIC_DISPATCH(run_join)(task, tile, box);
 }
 

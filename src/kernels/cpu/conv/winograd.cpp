@@ -218,7 +218,7 @@ HWY_EXPORT(run_tiles);
 
 namespace {
 
-std::int64_t tile_count(const PatchPlan& plan) {
+std::int64_t tile_count(const Im2colPlan& plan) {
   const Four& size = plan.pixels.size;
   return size[0] * tiles_along(size[2]) * tiles_along(size[3]);
 }
@@ -241,7 +241,7 @@ std::int64_t tiles_per_task(std::int64_t tiles, std::int64_t blocks) {
 
 }  // namespace
 
-bool suits_winograd(const PatchPlan& plan) {
+bool suits_winograd(const Im2colPlan& plan) {
   const ConvolutionAxes& axes = plan.shape.axes;
   const auto is_plain = [](const ConvolutionAxis& axis) {
     return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1;
@@ -253,7 +253,7 @@ bool suits_winograd(const PatchPlan& plan) {
          2 * (tile_count(plan) + tiles_for_filters) < volume(plan.pixels.size);
 }
 
-bool convolve_by_winograd(const PatchPlan& plan, const float* image, const float* weights,
+bool convolve_by_winograd(const Im2colPlan& plan, const float* image, const float* weights,
                           float* out) {
   constexpr std::int64_t block = TileTask::block;
   const Phase phase = plan.phase(0);

@@ -19,7 +19,7 @@ struct TileTask {
   /// cache.
   static constexpr std::int64_t block = 64;
 
-  const PatchPlan& plan;
+  const Im2colPlan& plan;
   const Phase& phase;
   const float* image;  ///< All three start at the group and the first column.
   const float* weights;
@@ -30,11 +30,11 @@ struct TileTask {
 };
 
 /// For the forward pass and the input's gradient. It depends on sizes alone.
-bool suits_winograd(const PatchPlan& plan);
+bool suits_winograd(const Im2colPlan& plan);
 
 /// False if a result is not finite. The direct sum must then replace them all, as the differences
 /// taken here make NaN of an infinity.
-bool convolve_by_winograd(const PatchPlan& plan, const float* image, const float* weights,
+bool convolve_by_winograd(const Im2colPlan& plan, const float* image, const float* weights,
                           float* out);
 
 }  // namespace ferrule::detail::cpu

@@ -25,22 +25,22 @@ struct Source {
 /// `out` may be a source that has stride 1 and elements of the same size.
 using MapLoop = void (*)(std::byte* out, const Source* sources, std::int64_t count);
 /// Reduces each row of a dense matrix of any size to one element.
-using FoldLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows,
-                          std::int64_t columns);
+using ReduceLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows,
+                            std::int64_t columns);
 /// Reduces each column of a few rows, which are `stride` elements apart.
-using ColumnFoldLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows,
-                                std::int64_t stride, std::int64_t columns);
+using ColumnReduceLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows,
+                                  std::int64_t stride, std::int64_t columns);
 /// The most rows that it takes. The processor follows only so many streams.
 inline constexpr std::int64_t rows_in_place = 8;
 
 /// `operand` is the dtype of the op's last operand. These give null where there is no such loop.
 MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result);
 MapLoop plain_map_loop(MapOp op, Dtype operand, Dtype result);
-FoldLoop vector_fold_loop(ReduceOp op, Dtype dtype);
-FoldLoop plain_fold_loop(ReduceOp op, Dtype dtype);
-ColumnFoldLoop column_fold_loop(ReduceOp op, Dtype dtype);
+ReduceLoop vector_reduce_loop(ReduceOp op, Dtype dtype);
+ReduceLoop plain_reduce_loop(ReduceOp op, Dtype dtype);
+ColumnReduceLoop column_reduce_loop(ReduceOp op, Dtype dtype);
 /// For float32.
-FoldLoop sum_of_squares_loop();
+ReduceLoop sum_of_squares_loop();
 /// Rounds float32 to the precision of a 16-bit float.
 MapLoop rounding_loop(Dtype half);
 

@@ -94,7 +94,7 @@ T fold_run(const std::byte* in, std::int64_t count) {
 }
 
 template <MapOp op, typename T>
-void fold_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
+void reduce_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
   for (std::int64_t row = 0; row < rows; ++row) {
     const T total = fold_run<op, T>(in + row * columns * sizeof(T), columns);
     std::memcpy(out + row * sizeof(T), &total, sizeof(T));
@@ -140,14 +140,14 @@ MapLoop cast_loop_from(Dtype to) {
 }
 
 template <ReduceOp reduction>
-FoldLoop fold_loop_of(Dtype dtype) {
-  return visit_dtype(dtype, []<typename T>(std::type_identity<T>) -> FoldLoop {
+ReduceLoop reduce_loop_of(Dtype dtype) {
+  return visit_dtype(dtype, []<typename T>(std::type_identity<T>) -> ReduceLoop {
     constexpr MapOp op = combining_op(reduction);
     constexpr bool arithmetic = reduction == ReduceOp::Sum || reduction == ReduceOp::Product;
     if constexpr (is_half_type<T> || !accepts(op, dtype_of<T>()) || (arithmetic && sizeof(T) < 4)) {
       return nullptr;
     } else {
-      return &fold_loop<op, decltype(shared_type<op, T>())>;
+      return &reduce_loop<op, decltype(shared_type<op, T>())>;
     }
   });
 }
@@ -217,14 +217,14 @@ MapLoop plain_map_loop(MapOp op, Dtype operand, Dtype result) {
   return map_loop_of<Select>(operand);
 }
 
-FoldLoop plain_fold_loop(ReduceOp op, Dtype dtype) {
+ReduceLoop plain_reduce_loop(ReduceOp op, Dtype dtype) {
   switch (op) {
-    case ReduceOp::Sum: return fold_loop_of<ReduceOp::Sum>(dtype);
-    case ReduceOp::Product: return fold_loop_of<ReduceOp::Product>(dtype);
-    case ReduceOp::Max: return fold_loop_of<ReduceOp::Max>(dtype);
+    case ReduceOp::Sum: return reduce_loop_of<ReduceOp::Sum>(dtype);
+    case ReduceOp::Product: return reduce_loop_of<ReduceOp::Product>(dtype);
+    case ReduceOp::Max: return reduce_loop_of<ReduceOp::Max>(dtype);
     case ReduceOp::Min: break;
   }
-  return fold_loop_of<ReduceOp::Min>(dtype);
+  return reduce_loop_of<ReduceOp::Min>(dtype);
 }
 
 }  // namespace ferrule::detail::cpu

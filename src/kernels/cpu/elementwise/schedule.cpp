@@ -223,13 +223,13 @@ class Scheduler {
     Step step{.action = Action::Fold,
               .level = Level::Row,
               .loop = map_loop(combining_op(op), dtype, dtype),
-              .fold = either(vector_fold_loop(op, dtype), plain_fold_loop(op, dtype), name_of(op),
-                             dtype)};
+              .fold = either(vector_reduce_loop(op, dtype), plain_reduce_loop(op, dtype),
+                             name_of(op), dtype)};
     if (squares) {
       step.fold = sum_of_squares_loop();
       step.square = map_loop(MapOp::Multiply, dtype, dtype);
     } else if (nodes_[arg].step.action == Action::Load) {
-      step.fold_columns = column_fold_loop(op, dtype);
+      step.fold_columns = column_reduce_loop(op, dtype);
     }
     return {.unrounded = add(step, dtype, {arg}, pass_section(pass))};
   }

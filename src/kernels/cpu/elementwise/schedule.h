@@ -66,11 +66,11 @@ struct Step {
   std::int16_t destination = -1;
   std::uint32_t unread = 0;
   MapLoop loop = nullptr;  ///< For a Fold, the op on two partial results.
-  FoldLoop fold = nullptr;
+  ReduceLoop fold = nullptr;
   /// For a Fold of the squares of its argument, the product. `fold` then squares by itself.
   MapLoop square = nullptr;
   /// For a Fold of a Load, which can then stay where it is.
-  ColumnFoldLoop fold_columns = nullptr;
+  ColumnReduceLoop fold_columns = nullptr;
   /// What `loop` does, for the accumulator. A cast is its load, or its store.
   std::optional<Order> order = {};
   Meaning meaning = {};

@@ -29,7 +29,7 @@ struct Run {
 
 /// The scratch space: the prepared rows of x, and then these for each thread. In bytes.
 struct Spaces {
-  explicit Spaces(const PackedProductShape& shape) {
+  explicit Spaces(const QuantizedMatmulShape& shape) {
     const bool is_coded = shape.format.has_scales();
     const std::int64_t longest = std::min(shape.pairs * shape.m, most_run_rows);
     const bool has_blocks = longest > most_direct_rows;
@@ -57,7 +57,7 @@ class Runner {
  public:
   explicit Runner(const Launch& launch)
       : launch_(launch),
-        shape_(launch.value<PackedProductShape>(0)),
+        shape_(launch.value<QuantizedMatmulShape>(0)),
         spaces_(shape_),
         size_(static_cast<std::int64_t>(size_of(shape_.dtype))) {}
 
@@ -138,9 +138,9 @@ class Runner {
     const std::byte* weights = argument(4) + row * shape_.row_bytes();
     if (shape_.format.has_scales()) {
       const std::int64_t offset = row * shape_.groups() * (shape_.format.has_biases() ? size_ : 1);
-      const PackedRows rows{weights, argument(5) + offset,
-                            shape_.format.has_biases() ? argument(6) + offset : nullptr, count,
-                            argument(4) + shape_.rights * shape_.n * shape_.row_bytes()};
+      const QuantizedRows rows{weights, argument(5) + offset,
+                               shape_.format.has_biases() ? argument(6) + offset : nullptr, count,
+                               argument(4) + shape_.rights * shape_.n * shape_.row_bytes()};
       auto* const room = reinterpret_cast<float*>(own);
       if (is_direct(run))
         return multiply_rows(shape_, prepared_at(run.x_row), run.count, rows, out, room);
@@ -155,18 +155,18 @@ class Runner {
   }
 
   const Launch& launch_;
-  const PackedProductShape& shape_;
+  const QuantizedMatmulShape& shape_;
   Spaces spaces_;
   std::int64_t size_;
 };
 
 }  // namespace
 
-void encode_packed_product(Encoder& encoder, const PackedProductLaunch& launch) {
+void encode_quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) {
   const auto run = [](const Launch& bound) { Runner(bound).run(); };
   static const auto& coded = *new PipelinesByDtype("quantized_matmul", run);
   static const auto& plain = *new PipelinesByDtype("gather_mm", run);
-  const PackedProductShape& shape = launch.shape;
+  const QuantizedMatmulShape& shape = launch.shape;
   const Spaces spaces(shape);
   SmallVector<Arg, 9> args{
       Arg::value(shape), launch.out.write(),

@@ -78,7 +78,7 @@ class Decoder {
 };
 
 template <typename Visit>
-HWY_INLINE void visit_decoder(PackedFormat format, const Visit& visit) {
+HWY_INLINE void visit_decoder(QuantizedFormat format, const Visit& visit) {
   if (format.coding == Coding::Mxfp8) return visit(Decoder<Reading::E4m3>(8));
   if (format.coding != Coding::Affine) return visit(Decoder<Reading::E2m1>(4));
   if (format.bits == 8) return visit(Decoder<Reading::Bytes>(8));
@@ -88,7 +88,7 @@ HWY_INLINE void visit_decoder(PackedFormat format, const Visit& visit) {
 /// Note [Nibbles in place]
 /// For affine codes of 4 bits a lane takes a whole word, and masks its codes out one by one without
 /// shifting them. The row of x is reordered to match, and divided by the codes' powers of 16.
-bool reads_nibbles(const PackedProductShape& shape) {
+bool reads_nibbles(const QuantizedMatmulShape& shape) {
   return shape.format.has_biases() && shape.format.bits == 4;
 }
 
@@ -96,7 +96,7 @@ bool reads_nibbles(const PackedProductShape& shape) {
 template <typename T>
 class RowReader {
  public:
-  RowReader(const PackedProductShape& shape, const PackedRows& rows, float* room)
+  RowReader(const QuantizedMatmulShape& shape, const QuantizedRows& rows, float* room)
       : format_(shape.format),
         groups_(shape.groups()),
         row_bytes_(shape.row_bytes()),
@@ -146,15 +146,15 @@ class RowReader {
   }
 
  private:
-  PackedFormat format_;
+  QuantizedFormat format_;
   std::int64_t groups_;
   std::int64_t row_bytes_;
-  const PackedRows& rows_;
+  const QuantizedRows& rows_;
   float* room_;
 };
 
 template <int Count, typename Decode>
-HWY_INLINE void add_codes(const Decode& decode, const PackedProductShape& shape,
+HWY_INLINE void add_codes(const Decode& decode, const QuantizedMatmulShape& shape,
                           const std::byte* codes, const float* scales, Rows<const float> x,
                           Floats (&totals)[Count]) {
   const std::int64_t step = 2 * shape.format.bits;
@@ -186,8 +186,9 @@ HWY_INLINE void add_codes(const Decode& decode, const PackedProductShape& shape,
 struct Nibbles {};
 
 template <int Count>
-HWY_INLINE void add_codes(Nibbles /*tag*/, const PackedProductShape& shape, const std::byte* codes,
-                          const float* scales, Rows<const float> x, Floats (&totals)[Count]) {
+HWY_INLINE void add_codes(Nibbles /*tag*/, const QuantizedMatmulShape& shape,
+                          const std::byte* codes, const float* scales, Rows<const float> x,
+                          Floats (&totals)[Count]) {
   const int group_shift = std::countr_zero(static_cast<unsigned>(shape.format.group_size));
   const bool has_one_scale = shape.format.group_size >= 8 * width;
   const auto lane_groups =
@@ -221,8 +222,8 @@ HWY_INLINE void add_codes(Nibbles /*tag*/, const PackedProductShape& shape, cons
 }
 
 template <int Count, typename T, typename Decode>
-HWY_NOINLINE void multiply(const Decode& decode, const PackedProductShape& shape,
-                           Rows<const float> x, const PackedRows& rows, T* out, float* room) {
+HWY_NOINLINE void multiply(const Decode& decode, const QuantizedMatmulShape& shape,
+                           Rows<const float> x, const QuantizedRows& rows, T* out, float* room) {
   const RowReader<T> reader(shape, rows, room);
   const std::int64_t sums_at = round_up(shape.k, 128);
   for (std::int64_t row = 0; row < rows.count; ++row) {
@@ -236,10 +237,10 @@ HWY_NOINLINE void multiply(const Decode& decode, const PackedProductShape& shape
 }
 
 template <typename T, typename Decode>
-void unpack(const Decode& decode, const PackedProductShape& shape, const PackedRows& rows, T* out,
-            float* room) {
+void unpack(const Decode& decode, const QuantizedMatmulShape& shape, const QuantizedRows& rows,
+            T* out, float* room) {
   const RowReader<T> reader(shape, rows, room);
-  const PackedFormat format = shape.format;
+  const QuantizedFormat format = shape.format;
   const std::int64_t groups = shape.groups();
   for (std::int64_t row = 0; row < rows.count; ++row) {
     const std::byte* codes = reader.codes(row);
@@ -258,7 +259,7 @@ void unpack(const Decode& decode, const PackedProductShape& shape, const PackedR
 }
 
 template <typename T>
-void prepare(const PackedProductShape& shape, const T* x, float* prepared) {
+void prepare(const QuantizedMatmulShape& shape, const T* x, float* prepared) {
   std::fill(prepared + shape.k, prepared + prepared_floats(shape), 0.0F);
   convert_run(x, prepared, shape.k);
   if (!shape.format.has_biases()) return;
@@ -284,14 +285,14 @@ void prepare(const PackedProductShape& shape, const T* x, float* prepared) {
 
 }  // namespace
 
-void run_prepare(const PackedProductShape& shape, const std::byte* x, float* prepared) {
+void run_prepare(const QuantizedMatmulShape& shape, const std::byte* x, float* prepared) {
   visit_float(shape.dtype, [&]<typename T>(std::type_identity<T>) {
     prepare(shape, reinterpret_cast<const T*>(x), prepared);
   });
 }
 
-void run_multiply(const PackedProductShape& shape, const float* prepared, std::int64_t count,
-                  const PackedRows& rows, std::byte* out, float* room) {
+void run_multiply(const QuantizedMatmulShape& shape, const float* prepared, std::int64_t count,
+                  const QuantizedRows& rows, std::byte* out, float* room) {
   visit_float(shape.dtype, [&]<typename T>(std::type_identity<T>) HWY_ATTR {
     const auto with = [&](const auto& decode) HWY_ATTR {
       const Rows<const float> x{prepared, prepared_floats(shape)};
@@ -305,7 +306,7 @@ void run_multiply(const PackedProductShape& shape, const float* prepared, std::i
   });
 }
 
-void run_unpack(const PackedProductShape& shape, const PackedRows& rows, std::byte* out,
+void run_unpack(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
                 float* room) {
   visit_float(shape.dtype, [&]<typename T>(std::type_identity<T>) HWY_ATTR {
     visit_decoder(shape.format, [&](const auto& decode) HWY_ATTR {
@@ -324,14 +325,14 @@ HWY_EXPORT(run_prepare);
 HWY_EXPORT(run_multiply);
 HWY_EXPORT(run_unpack);
 
-void prepare_row(const PackedProductShape& shape, const std::byte* x, float* prepared) {
+void prepare_row(const QuantizedMatmulShape& shape, const std::byte* x, float* prepared) {
   HWY_DYNAMIC_DISPATCH(run_prepare)(shape, x, prepared);
 }
-void multiply_rows(const PackedProductShape& shape, const float* prepared, std::int64_t count,
-                   const PackedRows& rows, std::byte* out, float* room) {
+void multiply_rows(const QuantizedMatmulShape& shape, const float* prepared, std::int64_t count,
+                   const QuantizedRows& rows, std::byte* out, float* room) {
   HWY_DYNAMIC_DISPATCH(run_multiply)(shape, prepared, count, rows, out, room);
 }
-void unpack_rows(const PackedProductShape& shape, const PackedRows& rows, std::byte* out,
+void unpack_rows(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
                  float* room) {
   HWY_DYNAMIC_DISPATCH(run_unpack)(shape, rows, out, room);
 }

@@ -10,7 +10,7 @@
 namespace ferrule::detail::cpu {
 
 /// Some neighbouring rows of the weights.
-struct PackedRows {
+struct QuantizedRows {
   const std::byte* codes;
   const std::byte* scales;
   const std::byte* biases;
@@ -20,20 +20,20 @@ struct PackedRows {
 
 /// A row of x that is ready for `multiply_rows`: floats in the order that it reads them, and then
 /// the sum of each group.
-inline std::int64_t prepared_floats(const PackedProductShape& shape) {
+inline std::int64_t prepared_floats(const QuantizedMatmulShape& shape) {
   return round_up(shape.k, 128) + round_up(shape.groups(), 16);
 }
-void prepare_row(const PackedProductShape& shape, const std::byte* x, float* prepared);
+void prepare_row(const QuantizedMatmulShape& shape, const std::byte* x, float* prepared);
 
 /// What the next two need to work in.
-inline std::int64_t row_room_floats(const PackedProductShape& shape) {
+inline std::int64_t row_room_floats(const QuantizedMatmulShape& shape) {
   return round_up(shape.groups(), 16) + round_up(shape.k / 4, 16) + 64;
 }
 /// Each of `count` prepared rows times each of the weights'. A row of `out` has `shape.n` elements.
-void multiply_rows(const PackedProductShape& shape, const float* prepared, std::int64_t count,
-                   const PackedRows& rows, std::byte* out, float* room);
+void multiply_rows(const QuantizedMatmulShape& shape, const float* prepared, std::int64_t count,
+                   const QuantizedRows& rows, std::byte* out, float* room);
 /// Into dense rows of the dtype.
-void unpack_rows(const PackedProductShape& shape, const PackedRows& rows, std::byte* out,
+void unpack_rows(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
                  float* room);
 
 }  // namespace ferrule::detail::cpu

@@ -41,8 +41,8 @@ class Searcher {
 
   explicit Searcher(const Plan& plan) : plan_(plan) {
     const ReduceOp op = plan.op == ArgReduceOp::ArgMax ? ReduceOp::Max : ReduceOp::Min;
-    fold_ = vector_fold_loop(op, dtype_of<Value>());
-    if (fold_ == nullptr) fold_ = plain_fold_loop(op, dtype_of<Value>());
+    fold_ = vector_reduce_loop(op, dtype_of<Value>());
+    if (fold_ == nullptr) fold_ = plain_reduce_loop(op, dtype_of<Value>());
     if (is_half_type<T>) widen_ = vector_map_loop(MapOp::Cast, plan.dtype, Dtype::Float32);
   }
 
@@ -86,7 +86,7 @@ class Searcher {
   }
 
   const Plan& plan_;
-  FoldLoop fold_;
+  ReduceLoop fold_;
   MapLoop widen_ = nullptr;
   alignas(64) std::array<std::byte, block_length * sizeof(T)> gathered_;
   alignas(64) std::array<std::byte, block_length * sizeof(float)> widened_;

@@ -160,7 +160,7 @@ void fold_short_rows(T* out, const T* in, std::int64_t rows, std::int64_t column
 
 /// Takes a vector's worth of rows at a time, as they can share the work across lanes.
 template <MapOp op, typename T, bool Squares = false>
-void fold_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
+void reduce_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
   const auto* from = reinterpret_cast<const T*>(in);
   if (columns < 8)
     return fold_short_rows<op, Squares>(reinterpret_cast<T*>(out), from, rows, columns);
@@ -209,14 +209,15 @@ void fold_columns(std::byte* out, const std::byte* in, std::int64_t rows, std::i
 }
 
 struct Loops {
-  FoldLoop rows;
-  ColumnFoldLoop columns;
+  ReduceLoop rows;
+  ColumnReduceLoop columns;
 };
 
 template <MapOp op>
 Loops loops_of(Dtype dtype) {
-  if (dtype == Dtype::Float32) return {&fold_loop<op, float>, &fold_columns<op, float>};
-  if (dtype == Dtype::Int32) return {&fold_loop<op, std::int32_t>, &fold_columns<op, std::int32_t>};
+  if (dtype == Dtype::Float32) return {&reduce_loop<op, float>, &fold_columns<op, float>};
+  if (dtype == Dtype::Int32)
+    return {&reduce_loop<op, std::int32_t>, &fold_columns<op, std::int32_t>};
   return {};
 }
 
@@ -232,9 +233,9 @@ Loops loops_of(ReduceOp op, Dtype dtype) {
 
 }  // namespace
 
-FoldLoop find_fold_loop(ReduceOp op, Dtype dtype) { return loops_of(op, dtype).rows; }
-ColumnFoldLoop find_column_loop(ReduceOp op, Dtype dtype) { return loops_of(op, dtype).columns; }
-FoldLoop find_squares_loop() { return &fold_loop<MapOp::Add, float, true>; }
+ReduceLoop find_reduce_loop(ReduceOp op, Dtype dtype) { return loops_of(op, dtype).rows; }
+ColumnReduceLoop find_column_loop(ReduceOp op, Dtype dtype) { return loops_of(op, dtype).columns; }
+ReduceLoop find_squares_loop() { return &reduce_loop<MapOp::Add, float, true>; }
 
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -242,17 +243,17 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace ferrule::detail::cpu {
 
-HWY_EXPORT(find_fold_loop);
+HWY_EXPORT(find_reduce_loop);
 HWY_EXPORT(find_column_loop);
 HWY_EXPORT(find_squares_loop);
 
-FoldLoop vector_fold_loop(ReduceOp op, Dtype dtype) {
-  return HWY_DYNAMIC_DISPATCH(find_fold_loop)(op, dtype);
+ReduceLoop vector_reduce_loop(ReduceOp op, Dtype dtype) {
+  return HWY_DYNAMIC_DISPATCH(find_reduce_loop)(op, dtype);
 }
-ColumnFoldLoop column_fold_loop(ReduceOp op, Dtype dtype) {
+ColumnReduceLoop column_reduce_loop(ReduceOp op, Dtype dtype) {
   return HWY_DYNAMIC_DISPATCH(find_column_loop)(op, dtype);
 }
-FoldLoop sum_of_squares_loop() { return HWY_DYNAMIC_DISPATCH(find_squares_loop)(); }
+ReduceLoop sum_of_squares_loop() { return HWY_DYNAMIC_DISPATCH(find_squares_loop)(); }
 
 }  // namespace ferrule::detail::cpu
 #endif

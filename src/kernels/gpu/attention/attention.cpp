@@ -61,7 +61,7 @@ void encode_attention(Encoder& encoder, const PipelineTable& table, const Attent
   });
   const TeamGrid teams = plan_grid(shape, width, encoder.device().info().compute_units);
 
-  const auto& [q, k, v, mask, cotangent, is_aligned, has_statistics] = launch.layout;
+  const auto& [q, k, v, mask, cotangent, is_aligned, has_logsumexp] = launch.layout;
   const std::int64_t group = shape.query_heads / shape.key_heads;
   ParameterBlock parameters;
   parameters.append(

@@ -32,7 +32,7 @@ struct Chunking {
 enum TileShape : int { tile_side = 32, tile_threads_y = 8, tile_lanes = 8 };
 
 /// A "vector" is a row of the left operand, and a "column" one of the right operand.
-struct MatvecParameters {
+struct GemvParameters {
   long vectors;
   long columns;
   long depth;
@@ -126,7 +126,7 @@ struct RopeParameters {
   int has_frequencies;
 };
 
-struct PackedMatvecParameters {
+struct QuantizedGemvParameters {
   long lefts;
   long rights;
   int m;
@@ -155,7 +155,7 @@ struct AttentionParameters {
 };
 
 /// Strides are over (batch, heads, positions), and the mask's over the keys too.
-struct TiledAttentionParameters {
+struct FlashAttentionParameters {
   long q[3];
   long k[3];
   long v[3];

@@ -36,7 +36,7 @@ FERRULE_FUNCTION void mask_as_bias(Context context, NothingShared&, const uint8*
 /// A warp takes a row. It gives the sink its share, and zeroes the row if all its keys are hidden.
 template <typename T>
 FERRULE_FUNCTION void settle_rows(Context context, NothingShared&, const float* sinks,
-                                  const T* cotangent, T* out, float* statistics, T* of_sinks,
+                                  const T* cotangent, T* out, float* logsumexp, T* of_sinks,
                                   const SettleParameters& sizes) {
   const int64 row = flat_thread_index<int64>(context) / 32;
   const int lane = context.thread_index().x % 32;
@@ -44,7 +44,7 @@ FERRULE_FUNCTION void settle_rows(Context context, NothingShared&, const float* 
   const int64 query = row % sizes.queries;
   const int64 head = row / sizes.queries % sizes.heads;
   const int64 item = row / sizes.queries / sizes.heads;
-  const float level = statistics[row];
+  const float level = logsumexp[row];
   const bool is_hidden = sizes.has_mask && level < (hidden_bias + lowest_bias) / 2;
   const float sink = sizes.has_sinks ? sinks[head] : lowest<float>();
   const float total =
@@ -62,7 +62,7 @@ FERRULE_FUNCTION void settle_rows(Context context, NothingShared&, const float* 
     if (sizes.packed_row != 0) mean += value * widen(cotangent[i]);
   }
   for (int step = 1; step < 32; step *= 2) mean += context.shuffle_xor(mean, step);
-  if (lane == 0) statistics[row] = is_hidden ? -hidden_bias : total;
+  if (lane == 0) logsumexp[row] = is_hidden ? -hidden_bias : total;
   const int64 term = head * sizes.queries + query;
   const bool is_last = term + 1 == sizes.heads * sizes.queries;
   if (sizes.packed_row != 0 && (lane == 0 || (is_last && term + lane < sizes.packed_length)))

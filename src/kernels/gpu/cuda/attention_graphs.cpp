@@ -26,7 +26,7 @@ class Builder {
     const DnnTensor weights = graph_.map(Exp, {graph_.map(Subtract, {masked, top})});
     const DnnTensor total = graph_.reduce(Reduction::Sum, weights, graph_.passing({rows_}));
     // Without this result the library takes the graph for another.
-    graph_.map(Add, {top, graph_.map(Log, {total})}, graph_.stored(Slot::statistics, {rows_}));
+    graph_.map(Add, {top, graph_.map(Log, {total})}, graph_.stored(Slot::logsumexp, {rows_}));
     graph_.product(graph_.map(Divide, {weights, total}, type_), v, out());
     return std::move(graph_);
   }
@@ -45,7 +45,7 @@ class Builder {
         graph_.stored(Slot::means, {rows_}));
 
     const DnnTensor weights = graph_.map(
-        Exp, {causal(graph_.map(Subtract, {scores(), graph_.stored(Slot::statistics, {rows_})}))});
+        Exp, {causal(graph_.map(Subtract, {scores(), graph_.stored(Slot::logsumexp, {rows_})}))});
     sum_over_queries(weights, cotangent, gradient(Slot::of_v, values_, packed.v));
 
     const DnnTensor v = graph_.stored(Slot::v, operand(values_, layout_.v).turned());

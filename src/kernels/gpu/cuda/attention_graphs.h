@@ -13,8 +13,8 @@ struct AttentionSlot {
     k,
     v,
     out,
-    statistics,  ///< A float32 for each query: the logarithm of its sum of weights.
-    bias,        ///< Of `bias_layout`.
+    logsumexp,  ///< A float32 for each query: the logarithm of its sum of weights.
+    bias,       ///< Of `bias_layout`.
     cotangent,
     of_q,
     of_k,

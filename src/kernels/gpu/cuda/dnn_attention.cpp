@@ -65,15 +65,14 @@ bool needs_settling(const AttentionShape& shape) {
 /// Where the library's tensors lie. What the launch has no place for is in the scratch space.
 struct Places {
   Places(Encoder& encoder, const AttentionLaunch& launch, std::size_t workspace_bytes)
-      : result(launch.layout.cotangent ? launch.result : launch.out),
-        statistics(launch.statistics) {
+      : result(launch.layout.cotangent ? launch.result : launch.out), logsumexp(launch.logsumexp) {
     const AttentionShape& shape = launch.shape;
     const cuda::DnnLayout mask = cuda::bias_layout(shape, launch.layout);
     const std::size_t backward_rows = launch.layout.cotangent ? shape.rows() : 0;
     const std::array<std::pair<Location*, std::size_t>, 6> needs{
         {{&bias, shape.has_mask_array() ? mask.sizes[0] * mask.strides[0] * 2 : 0},
          {&result, shape.rows() * shape.value_size * 2},
-         {&statistics, shape.rows() * 4},
+         {&logsumexp, shape.rows() * 4},
          {&means, backward_rows * 4},
          {&sums_of_q, backward_rows * shape.key_size * 4},
          {&workspace, workspace_bytes + 256}}};
@@ -87,7 +86,7 @@ struct Places {
 
   Location bias;
   Location result;
-  Location statistics;
+  Location logsumexp;
   Location means;
   Location sums_of_q;
   Location workspace;
@@ -123,32 +122,31 @@ class CudnnAttention final : public LongAttention {
     const AttentionShape& shape = launch.shape;
     const AttentionLayout& layout = launch.layout;
     const auto planned = [&](Pass pass) { return call_for(pass, shape, layout).value(); };
-    const Call forward =
-        layout.cotangent && layout.has_statistics ? Call{} : planned(Pass::Forward);
+    const Call forward = layout.cotangent && layout.has_logsumexp ? Call{} : planned(Pass::Forward);
     const Call backward = layout.cotangent ? planned(Pass::Backward) : Call{};
     const Places places(
         encoder, launch,
         std::max(forward ? forward->workspace_bytes : 0, backward ? backward->workspace_bytes : 0));
-    const auto arguments = [&](const Arg& result, const Arg& statistics) {
+    const auto arguments = [&](const Arg& result, const Arg& logsumexp) {
       return SmallVector<Arg, 14>{Arg::value(launch.scale),
                                   places.workspace.write(),
                                   launch.q.read(),
                                   launch.k.read(),
                                   launch.v.read(),
                                   result,
-                                  statistics,
+                                  logsumexp,
                                   places.bias.read()};
     };
     if (shape.has_mask_array()) encode_bias(encoder, launch, places.bias);
     if (forward) {
       encoder.commands().dispatch(forward->pipeline, {}, {},
-                                  arguments(places.result.write(), places.statistics.write()),
+                                  arguments(places.result.write(), places.logsumexp.write()),
                                   backward ? Work{} : launch.work());
     }
     if (needs_settling(shape)) encode_settling(encoder, launch, places);
     if (!backward) return;
     const PackedGradients packed(shape);
-    auto args = arguments(places.result.read(), places.statistics.read());
+    auto args = arguments(places.result.read(), places.logsumexp.read());
     args.push_back(launch.cotangent.read());
     for (const Location& place : {launch.out, launch.out + 2 * packed.k.first,
                                   launch.out + 2 * packed.v.first, places.means, places.sums_of_q})
@@ -162,7 +160,7 @@ class CudnnAttention final : public LongAttention {
 
   Call call_for(Pass pass, const AttentionShape& shape, AttentionLayout layout) const {
     // One forward plan serves whatever follows it, unless that needs another bias.
-    layout.has_statistics = false;
+    layout.has_logsumexp = false;
     if (pass == Pass::Forward && !shape.has_mask_array()) layout.cotangent.reset();
     return calls_.get({pass, shape, layout}, [&]() -> Call {
       try {
@@ -239,7 +237,7 @@ class CudnnAttention final : public LongAttention {
         make_size(ceil_div(shape.rows() * warp_threads, group_threads)), make_size(group_threads),
         {shape.has_sinks ? launch.sinks.read() : unused,
          gives_terms ? launch.cotangent.read() : unused, places.result.write(),
-         places.statistics.write(), (launch.out + (gives_terms ? 2 * packed.sinks : 0)).write(),
+         places.logsumexp.write(), (launch.out + (gives_terms ? 2 * packed.sinks : 0)).write(),
          Arg::value(parameters)},
         {static_cast<std::uint64_t>(4 * shape.rows() * shape.value_size), 0});
   }

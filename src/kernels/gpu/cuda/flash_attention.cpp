@@ -26,9 +26,9 @@ class TensorCoreAttention final : public LongAttention {
     const AttentionShape& shape = launch.shape;
     const auto features =
         static_cast<int>(round_up(std::max(shape.key_size, shape.value_size), 32));
-    const auto& [q, k, v, mask, cotangent, is_aligned, has_statistics] = launch.layout;
+    const auto& [q, k, v, mask, cotangent, is_aligned, has_logsumexp] = launch.layout;
     const auto narrow = [](std::int64_t size) { return static_cast<int>(size); };
-    const shader::TiledAttentionParameters parameters{{q[0], q[1], q[2]},
+    const shader::FlashAttentionParameters parameters{{q[0], q[1], q[2]},
                                                       {k[0], k[1], k[2]},
                                                       {v[0], v[1], v[2]},
                                                       {mask[0], mask[1], mask[2], mask[3]},
@@ -44,7 +44,7 @@ class TensorCoreAttention final : public LongAttention {
     const Arg unused = unused_argument(*launch.out.buffer);
     encoder.commands().dispatch(
         table_.get(encoder, variant_key(shape.dtype, features),
-                   [&] { return define_tiled_attention(shape.dtype, features); }),
+                   [&] { return define_flash_attention(shape.dtype, features); }),
         make_size(shape.batch * shape.query_heads * ceil_div(shape.queries, group_queries)),
         make_size(group_threads),
         {launch.q.read(), launch.k.read(), launch.v.read(),
@@ -65,9 +65,9 @@ std::unique_ptr<LongAttention> make_tensor_core_attention(const Device& device) 
   return std::make_unique<TensorCoreAttention>(device);
 }
 
-KernelDefinition define_tiled_attention(Dtype dtype, int features) {
+KernelDefinition define_flash_attention(Dtype dtype, int features) {
   const std::string type = kernel_type(dtype);
-  return {.label = fmt::format("tiled_attention_{}", name_of(dtype)),
+  return {.label = fmt::format("flash_attention_{}", name_of(dtype)),
           .header = "flash_attention.h",
           .arguments = {{Arg::Kind::Read, type, "q"},
                         {Arg::Kind::Read, type, "k"},
@@ -75,10 +75,10 @@ KernelDefinition define_tiled_attention(Dtype dtype, int features) {
                         {Arg::Kind::Read, "uint8", "mask"},
                         {Arg::Kind::Read, "float", "sinks"},
                         {Arg::Kind::Write, type, "out"},
-                        {Arg::Kind::Inline, "TiledAttentionParameters", "sizes"}},
+                        {Arg::Kind::Inline, "FlashAttentionParameters", "sizes"}},
           .shared_type = fmt::format("AttentionTiles<{}, {}>", type, features),
           .max_threads = group_threads,
-          .call = "tiled_attention(context, memory, q, k, v, mask, sinks, out, sizes)"};
+          .call = "flash_attention(context, memory, q, k, v, mask, sinks, out, sizes)"};
 }
 
 }  // namespace ferrule::detail

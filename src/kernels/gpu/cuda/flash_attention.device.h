@@ -7,7 +7,7 @@
 
 namespace ferrule::shader {
 
-constexpr int tiled_attention_threads = 128;
+constexpr int flash_attention_threads = 128;
 
 template <typename T, int Features>
 struct AttentionTiles {
@@ -23,7 +23,7 @@ struct AttentionTiles {
                                      int count, int size) {
     constexpr int pieces = Features / 8;
 #pragma unroll
-    for (int i = 0; i < keys * pieces; i += tiled_attention_threads) {
+    for (int i = 0; i < keys * pieces; i += flash_attention_threads) {
       const int row = (i + context.thread_index().x) / pieces;
       const int column = (i + context.thread_index().x) % pieces * 8;
       const bool exists = row < count && column < size;
@@ -69,12 +69,12 @@ struct RunningRows {
 };
 
 template <typename T, int Features>
-FERRULE_FUNCTION void tiled_attention(Context context, AttentionTiles<T, Features>& tiles,
+FERRULE_FUNCTION void flash_attention(Context context, AttentionTiles<T, Features>& tiles,
                                       const T* q, const T* k, const T* v, const uint8* mask,
                                       const float* sinks, T* out,
-                                      const TiledAttentionParameters& sizes) {
+                                      const FlashAttentionParameters& sizes) {
   constexpr int tile_keys = AttentionTiles<T, Features>::keys;
-  constexpr int tile_queries = tiled_attention_threads / 2;
+  constexpr int tile_queries = flash_attention_threads / 2;
   const int lane = context.thread_index().x % 32;
   const int column = lane % 4 * 2;
   // The last queries go first: under a causal mask they take longest.

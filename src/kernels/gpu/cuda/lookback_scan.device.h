@@ -32,8 +32,8 @@ FERRULE_FUNCTION Total await_post(const uint64* place) {
 
 /// A first dispatch, in the phase Parts, clears the posts: two for each tile.
 template <typename Op, typename T, typename Shared>
-FERRULE_FUNCTION void chained_scan(Context context, Shared& memory, const T* input, T* out,
-                                   uint8* scratch, const ScanParameters& sizes) {
+FERRULE_FUNCTION void lookback_scan(Context context, Shared& memory, const T* input, T* out,
+                                    uint8* scratch, const ScanParameters& sizes) {
   using Total = Wide<T>;
   const Team<Along::X> team = {context};
   const int tiles = sizes.split.parts;

@@ -81,9 +81,9 @@ struct ReadyProduct {
   std::size_t workspace_bytes;
 };
 
-class CudaProducts final : public MatrixProducts {
+class CudaMatmul final : public MatmulBackend {
  public:
-  explicit CudaProducts(const Device& device)
+  explicit CudaMatmul(const Device& device)
       : device_(device.id()), context_(static_cast<Context>(device.native_handle())) {}
 
   bool encode(Encoder& encoder, const MatmulLaunch& launch, const Addend& addend) const override {
@@ -174,8 +174,8 @@ class CudaProducts final : public MatrixProducts {
 }  // namespace
 }  // namespace cuda
 
-std::unique_ptr<MatrixProducts> make_cuda_products(const Device& device) {
-  return std::make_unique<cuda::CudaProducts>(device);
+std::unique_ptr<MatmulBackend> make_cuda_matmul(const Device& device) {
+  return std::make_unique<cuda::CudaMatmul>(device);
 }
 
 }  // namespace ferrule::detail

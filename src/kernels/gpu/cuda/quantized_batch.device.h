@@ -10,17 +10,17 @@
 
 namespace ferrule::shader {
 
-constexpr int packed_batch_warps = 8;
+constexpr int quantized_batch_warps = 8;
 
 /// For `Blocks` times 8 vectors.
 template <int Blocks>
-struct PackedBatchSums {
-  float of[packed_batch_warps][Blocks * 8][16 + 4];
+struct QuantizedBatchSums {
+  float of[quantized_batch_warps][Blocks * 8][16 + 4];
 
   /// Stores the totals over the warps, for the first `vectors`.
   template <typename T>
-  FERRULE_FUNCTION void add_up(Context context, int vectors, const PackedBlock& block, T* out,
-                               const PackedMatvecParameters& sizes) const {
+  FERRULE_FUNCTION void add_up(Context context, int vectors, const QuantizedBlock& block, T* out,
+                               const QuantizedGemvParameters& sizes) const {
     const int warps = context.group_size().y;
     context.barrier();
     for (int i = 32 * context.thread_index().y + context.thread_index().x; i < vectors * 16;
@@ -29,7 +29,7 @@ struct PackedBatchSums {
       const int row = block.column_block * 16 + i % 16;
       float total = 0;
 #pragma unroll
-      for (int warp = 0; warp < packed_batch_warps; ++warp)
+      for (int warp = 0; warp < quantized_batch_warps; ++warp)
         total += warp < warps ? of[warp][i / 16][i % 16] : 0;
       if (vector < sizes.m && row < sizes.n)
         out[(block.pair * sizes.m + vector) * sizes.n + row] = narrow<T>(total);
@@ -38,12 +38,13 @@ struct PackedBatchSums {
 };
 
 template <typename T, typename Unit, int Blocks>
-FERRULE_FUNCTION void packed_batch(Context context, PackedBatchSums<Blocks>& memory, const T* x,
-                                   const uint32* codes, const uint8* scales, const uint8* biases,
-                                   const uint32* left_indices, const uint32* right_indices, T* out,
-                                   const PackedMatvecParameters& sizes) {
-  constexpr int step = packed_batch_warps * 4 * Unit::size;
-  const PackedBlock block(context, left_indices, right_indices, sizes);
+FERRULE_FUNCTION void quantized_batch(Context context, QuantizedBatchSums<Blocks>& memory,
+                                      const T* x, const uint32* codes, const uint8* scales,
+                                      const uint8* biases, const uint32* left_indices,
+                                      const uint32* right_indices, T* out,
+                                      const QuantizedGemvParameters& sizes) {
+  constexpr int step = quantized_batch_warps * 4 * Unit::size;
+  const QuantizedBlock block(context, left_indices, right_indices, sizes);
   const int lane = context.thread_index().x;
   const int warp = context.thread_index().y;
   const int first_row = block.column_block * 16;

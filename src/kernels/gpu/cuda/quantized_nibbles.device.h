@@ -3,8 +3,8 @@
 // At that width a decoder waits for arithmetic, not memory. Here a pair of codes becomes a pair of
 // 16-bit floats in two instructions, with an offset and with no scale. A threadgroup takes 16 rows,
 // and a warp a *span* of them at a time: 8 groups of codes. Each group has a column of the product
-// to itself, so that its scale can be applied afterwards. As in packed_batch.h four lanes each take
-// a unit of 32 codes, which makes a *stretch*.
+// to itself, so that its scale can be applied afterwards. As in quantized_batch.h four lanes each
+// take a unit of 32 codes, which makes a *stretch*.
 #pragma once
 
 #include "ferrule/gpu/quantized_batch.h"
@@ -117,7 +117,7 @@ struct NibbleRows {
   Span span;
 
   FERRULE_FUNCTION NibbleRows(Context context, const uint32* all_codes, const uint8* all_scales,
-                              const uint8* all_biases, const PackedMatvecParameters& sizes)
+                              const uint8* all_biases, const QuantizedGemvParameters& sizes)
       : codes(all_codes),
         scales(reinterpret_cast<const T*>(all_scales)),
         biases(reinterpret_cast<const T*>(all_biases)),
@@ -126,7 +126,7 @@ struct NibbleRows {
   }
 
   FERRULE_FUNCTION void begin(Context context, int64 matrix, int column_block,
-                              const PackedMatvecParameters& sizes) {
+                              const QuantizedGemvParameters& sizes) {
     const int row = column_block * 16 + context.thread_index().x / 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r)
@@ -157,17 +157,17 @@ struct NibbleRows {
 };
 
 template <int Vectors, typename T, int GroupSize>
-FERRULE_FUNCTION void packed_nibbles(Context context, PackedBatchSums<1>& memory, const T* x,
-                                     NibbleRows<T, GroupSize>& rows, const uint32* left_indices,
-                                     const uint32* right_indices, T* out,
-                                     const PackedMatvecParameters& sizes) {
+FERRULE_FUNCTION void quantized_nibbles(Context context, QuantizedBatchSums<1>& memory, const T* x,
+                                        NibbleRows<T, GroupSize>& rows, const uint32* left_indices,
+                                        const uint32* right_indices, T* out,
+                                        const QuantizedGemvParameters& sizes) {
   using Span = NibbleSpan<T, GroupSize>;
   const uint32 lane = context.thread_index().x;
   const uint32 warp = context.thread_index().y;
   const uint32 length = sizes.k;
-  const PackedBlock block = sizes.has_indices
-                                ? PackedBlock(context, left_indices, right_indices, sizes)
-                                : PackedBlock(context.group_index().x);
+  const QuantizedBlock block = sizes.has_indices
+                                   ? QuantizedBlock(context, left_indices, right_indices, sizes)
+                                   : QuantizedBlock(context.group_index().x);
   x += block.left * Vectors * length;
   if (!sizes.loads_early) rows.begin(context, block.right, block.column_block, sizes);
 

@@ -397,17 +397,16 @@ std::string add_buffers(KernelDefinition& definition, const ProgramTraits& trait
 
 }  // namespace
 
-KernelDefinition define_epilogue(KernelDefinition matvec, int vectors,
-                                 const ProgramTraits& traits) {
+KernelDefinition define_epilogue(KernelDefinition gemv, int vectors, const ProgramTraits& traits) {
   FusedVariant variant;
   variant.access.fill(OperandAccess::Strided);
-  matvec.label += "_" + traits.program.name();
-  matvec.header = "epilogue.h";
-  matvec.declarations = ProgramWriter(traits, variant, {}).write();
-  matvec.call += fmt::format("; finish_products<Program, {}>(context, launch, at, {}, parameters)",
-                             vectors, add_buffers(matvec, traits));
-  matvec.arguments.push_back({Arg::Kind::Inline, "Program::Parameters", "parameters"});
-  return matvec;
+  gemv.label += "_" + traits.program.name();
+  gemv.header = "epilogue.h";
+  gemv.declarations = ProgramWriter(traits, variant, {}).write();
+  gemv.call += fmt::format("; finish_products<Program, {}>(context, launch, at, {}, parameters)",
+                           vectors, add_buffers(gemv, traits));
+  gemv.arguments.push_back({Arg::Kind::Inline, "Program::Parameters", "parameters"});
+  return gemv;
 }
 
 KernelDefinition define_fused(const ProgramTraits& traits, const FusedVariant& variant) {

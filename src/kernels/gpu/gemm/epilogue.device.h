@@ -10,9 +10,9 @@ namespace ferrule::shader {
 /// domain is that of all the products, in their order.
 template <typename Program, int Count, typename Launch>
 FERRULE_FUNCTION void finish_products(Context context, FERRULE_CONSTANT Launch& launch,
-                                      MatvecPlace at, typename Program::Buffers buffers,
+                                      GemvPlace at, typename Program::Buffers buffers,
                                       FERRULE_CONSTANT typename Program::Parameters& parameters) {
-  FERRULE_CONSTANT MatvecParameters& sizes = launch.sizes;
+  FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
   const int vectors = smaller<int64>(Count, sizes.vectors - at.of[Launch::first_vector]);
   const int columns = smaller<int64>(launch.groups.axes[0].strides[Launch::first_column],
                                      sizes.columns - at.of[Launch::first_column]);

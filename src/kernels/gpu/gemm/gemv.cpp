@@ -15,7 +15,7 @@ constexpr int most_vectors = 4;
 constexpr std::int64_t loads_in_flight = 4;
 constexpr std::int64_t fewest_threads = 128;
 constexpr std::int64_t most_threads = 512;
-/// Of `matvec_single`, measured on an H100.
+/// Of `gemv_single`, measured on an H100.
 constexpr int single_columns = 4;
 constexpr int single_chunks = 2;
 
@@ -28,8 +28,8 @@ bool is_short(const MatmulLaunch& launch) {
 }
 
 /// The product as vectors times columns. Where the right operand is the thin one, it is transposed.
-struct Matvec {
-  explicit Matvec(const MatmulLaunch& launch)
+struct Gemv {
+  explicit Gemv(const MatmulLaunch& launch)
       : transposed(launch.n < launch.m && launch.n <= most_vectors),
         left(transposed ? launch.b : launch.a),
         right(transposed ? launch.a : launch.b),
@@ -44,18 +44,18 @@ struct Matvec {
               .out_column_stride = transposed ? launch.n : 1,
               .aligned = 0,
               .loads_early = 0},
-        form(is_short(launch)                                       ? MatvecForm::Short
-             : sizes.column_depth_stride == 1 || sizes.columns == 1 ? MatvecForm::Along
-                                                                    : MatvecForm::Across),
-        block(sizes.vectors == 1 || form == MatvecForm::Short ? 1 : most_vectors),
+        form(is_short(launch)                                       ? GemvForm::Short
+             : sizes.column_depth_stride == 1 || sizes.columns == 1 ? GemvForm::Along
+                                                                    : GemvForm::Across),
+        block(sizes.vectors == 1 || form == GemvForm::Short ? 1 : most_vectors),
         blocks(ceil_div(sizes.vectors, block) * element_count(launch.batch)),
         lanes(static_cast<std::int64_t>(16 / size_of(launch.dtype))) {}
 
   bool transposed;
   const MatrixOperand& left;
   const MatrixOperand& right;
-  shader::MatvecParameters sizes;
-  MatvecForm form;
+  shader::GemvParameters sizes;
+  GemvForm form;
   int block;            ///< Vectors that a threadgroup takes.
   std::int64_t blocks;  ///< Of those, in the whole batch.
   std::int64_t lanes;
@@ -67,7 +67,7 @@ struct Group {
 };
 
 // A thread should have all its loads in flight at once, unless there are threads to spare.
-Group group_along(const Matvec& product, int compute_units) {
+Group group_along(const Gemv& product, int compute_units) {
   const std::int64_t chunks = ceil_div(product.sizes.depth, product.lanes);
   const std::int64_t columns = product.sizes.columns * product.blocks;
   std::int64_t members = power_of_two_from(
@@ -81,7 +81,7 @@ Group group_along(const Matvec& product, int compute_units) {
 }
 
 // Wide groups read long runs, and narrow ones reach every compute unit. Two teams read 32 bytes.
-Group group_across(const Matvec& product, int compute_units) {
+Group group_across(const Gemv& product, int compute_units) {
   const std::int64_t chunks = ceil_div(product.sizes.columns, product.lanes);
   std::int64_t teams = std::min(power_of_two_from(chunks), warp_threads);
   while (teams > 2 && ceil_div(chunks, teams) * product.blocks < compute_units) teams /= 2;
@@ -92,29 +92,29 @@ Group group_across(const Matvec& product, int compute_units) {
 }
 
 /// The rounds are of one length, so that the last does not find most threads idle.
-Group group_single(const Matvec& product) {
+Group group_single(const Gemv& product) {
   const std::int64_t shares = ceil_div(product.sizes.depth, product.lanes * single_chunks);
   const std::int64_t rounds = ceil_div(shares, most_threads);
   return {make_size(round_up(ceil_div(shares, rounds), warp_threads)), single_columns};
 }
 
 /// For a product that is aligned. With fewer columns, a launch may join a chain.
-bool suits_single(const Matvec& product) {
-  const shader::MatvecParameters& sizes = product.sizes;
-  return product.form == MatvecForm::Along && sizes.vectors == 1 && product.blocks == 1 &&
+bool suits_single(const Gemv& product) {
+  const shader::GemvParameters& sizes = product.sizes;
+  return product.form == GemvForm::Along && sizes.vectors == 1 && product.blocks == 1 &&
          sizes.columns >= 256 && sizes.depth >= warp_threads * product.lanes &&
          std::max({sizes.columns, sizes.depth, std::abs(sizes.column_stride)}) <= INT32_MAX / 2;
 }
 
-Group group_of(const Matvec& product, int compute_units) {
-  if (product.form == MatvecForm::Single) return group_single(product);
-  if (product.form == MatvecForm::Short) return {make_size(warp_threads), warp_threads};
-  return product.form == MatvecForm::Along ? group_along(product, compute_units)
-                                           : group_across(product, compute_units);
+Group group_of(const Gemv& product, int compute_units) {
+  if (product.form == GemvForm::Single) return group_single(product);
+  if (product.form == GemvForm::Short) return {make_size(warp_threads), warp_threads};
+  return product.form == GemvForm::Along ? group_along(product, compute_units)
+                                         : group_across(product, compute_units);
 }
 
-bool is_aligned(const Matvec& product, const MatmulLaunch& launch) {
-  const shader::MatvecParameters& sizes = product.sizes;
+bool is_aligned(const Gemv& product, const MatmulLaunch& launch) {
+  const shader::GemvParameters& sizes = product.sizes;
   const auto element_bytes = static_cast<std::int64_t>(size_of(launch.dtype));
   Alignment alignment;
   const auto include = [&](const MatrixOperand& matrix, std::int64_t lines, std::int64_t stride) {
@@ -124,7 +124,7 @@ bool is_aligned(const Matvec& product, const MatmulLaunch& launch) {
       alignment.include(launch.batch[axis], matrix.batch_strides[axis] * element_bytes);
     }
   };
-  if (product.form == MatvecForm::Across) {
+  if (product.form == GemvForm::Across) {
     include(product.right, sizes.depth, sizes.column_depth_stride);
     return alignment.bytes() == 16 && sizes.column_stride == 1 &&
            sizes.columns % product.lanes == 0;
@@ -143,13 +143,13 @@ std::int64_t distinct_matrices(const Shape& batch, const MatrixOperand& matrix) 
   return count;
 }
 
-struct MatvecDispatch {
-  MatvecDispatch(const MatmulLaunch& launch, const Device& device)
+struct GemvDispatch {
+  GemvDispatch(const MatmulLaunch& launch, const Device& device)
       : product(launch), dtype(launch.dtype) {
-    shader::MatvecParameters& sizes = product.sizes;
-    sizes.aligned = product.form != MatvecForm::Short && is_aligned(product, launch);
+    shader::GemvParameters& sizes = product.sizes;
+    sizes.aligned = product.form != GemvForm::Short && is_aligned(product, launch);
     if (sizes.aligned != 0 && suits_single(product)) {
-      product.form = MatvecForm::Single;
+      product.form = GemvForm::Single;
       sizes.loads_early = product.right.data.is_settled;
     }
     const auto [size, columns] = group_of(product, device.info().compute_units);
@@ -167,8 +167,8 @@ struct MatvecDispatch {
                       {product.left.batch_strides[axis], product.right.batch_strides[axis],
                        out_stride, 0, 0}});
     }
-    if (product.form == MatvecForm::Single) axes.resize(1);  // The others have one point.
-    capacity = product.form == MatvecForm::Single ? 1 : walk_capacity(axes.size());
+    if (product.form == GemvForm::Single) axes.resize(1);  // The others have one point.
+    capacity = product.form == GemvForm::Single ? 1 : walk_capacity(axes.size());
     parameters.append(sizes);
     parameters.append_walk(axes, capacity);
     grid = make_size(axes[0].size * product.blocks);
@@ -181,14 +181,14 @@ struct MatvecDispatch {
     return variant_key(dtype, product.form, product.block, capacity);
   }
   [[nodiscard]] KernelDefinition define() const {
-    return define_matvec(dtype, product.form, product.block, capacity);
+    return define_gemv(dtype, product.form, product.block, capacity);
   }
   /// Across has too much shared memory, and Single too many threadgroups.
   [[nodiscard]] bool may_chain() const {
-    return product.form == MatvecForm::Along || product.form == MatvecForm::Short;
+    return product.form == GemvForm::Along || product.form == GemvForm::Short;
   }
 
-  Matvec product;
+  Gemv product;
   Dtype dtype;
   int capacity;
   Size3 grid;
@@ -206,15 +206,15 @@ Work work_of(const MatmulLaunch& launch) {
   return {(inputs + outputs) * size_of(launch.dtype), 2 * outputs * launch.k};
 }
 
-bool suits_matvec(const MatmulLaunch& launch, int compute_units) {
+bool suits_gemv(const MatmulLaunch& launch, int compute_units) {
   // What takes a few microseconds here is done before the library has chosen its kernel.
   constexpr double small_elements = 1 << 20;
   // The library cuts up a long depth, which here would leave most of the device idle.
   constexpr std::int64_t most_for_a_lone_group = 1 << 17;
 
   if (is_short(launch)) return true;
-  const Matvec product(launch);
-  const shader::MatvecParameters& sizes = product.sizes;
+  const Gemv product(launch);
+  const shader::GemvParameters& sizes = product.sizes;
   const double elements = static_cast<double>(product.blocks) * static_cast<double>(sizes.columns) *
                           static_cast<double>(sizes.depth);
   if (sizes.vectors > most_vectors && elements > small_elements) return false;
@@ -223,8 +223,8 @@ bool suits_matvec(const MatmulLaunch& launch, int compute_units) {
          columns * sizes.depth <= most_for_a_lone_group;
 }
 
-void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch) {
-  const MatvecDispatch dispatch(launch, encoder.device());
+void encode_gemv(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch) {
+  const GemvDispatch dispatch(launch, encoder.device());
   const auto define = [&] { return dispatch.define(); };
   encoder.commands().dispatch(table.get(encoder, dispatch.key(), define), dispatch.grid,
                               dispatch.group, dispatch.args, work_of(launch));
@@ -232,10 +232,10 @@ void encode_matvec(Encoder& encoder, const PipelineTable& table, const MatmulLau
     table.offer_to_chain(encoder, dispatch.key(), define);
 }
 
-bool encode_matvec(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& epilogue) {
+bool encode_gemv(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& epilogue) {
   if (!suits_epilogue(epilogue.launch)) return false;
   const auto& kernel = static_cast<const GpuFusedKernel&>(epilogue.kernel);
-  MatvecDispatch dispatch(launch, encoder.device());
+  GemvDispatch dispatch(launch, encoder.device());
   ParameterBlock parameters;
   append_epilogue_arguments(kernel.traits, epilogue.launch, parameters, dispatch.args);
   if (parameters.size_bytes() + dispatch.parameters.size_bytes() > max_inline_bytes / 2)
@@ -249,35 +249,35 @@ bool encode_matvec(Encoder& encoder, const MatmulLaunch& launch, const Epilogue&
   return true;
 }
 
-KernelDefinition define_matvec(Dtype dtype, MatvecForm form, int vectors, int axes) {
-  constexpr std::array bodies{"matvec_along", "matvec_across", "matvec_short", "matvec_single"};
+KernelDefinition define_gemv(Dtype dtype, GemvForm form, int vectors, int axes) {
+  constexpr std::array bodies{"gemv_along", "gemv_across", "gemv_short", "gemv_single"};
   const char* body = bodies[static_cast<std::size_t>(form)];
   const std::string type = kernel_type(dtype);
   const std::size_t totals =
-      form == MatvecForm::Across
+      form == GemvForm::Across
           ? most_threads * 16 / size_of(dtype)
-          : most_threads / warp_threads * (form == MatvecForm::Single ? single_columns : vectors);
-  const bool is_short = form == MatvecForm::Short;
+          : most_threads / warp_threads * (form == GemvForm::Single ? single_columns : vectors);
+  const bool is_short = form == GemvForm::Short;
   KernelDefinition definition{
       .label = fmt::format("{}_{}", body, name_of(dtype)),
       .header = "gemv.h",
       .arguments = {{Arg::Kind::Read, type, "left"},
                     {Arg::Kind::Read, type, "right"},
                     {Arg::Kind::Write, type, "out"},
-                    {Arg::Kind::Inline, fmt::format("MatvecLaunch<{}>", axes), "launch"}},
+                    {Arg::Kind::Inline, fmt::format("GemvLaunch<{}>", axes), "launch"}},
       .shared_type = is_short ? "NothingShared"
                               : fmt::format("TeamMemory<{} * sizeof(Wide<{}>)>", totals, type),
       .max_threads = static_cast<std::uint32_t>(is_short ? warp_threads : most_threads),
       .call = fmt::format("{}<{}, {}>(context, memory, left, right, out, launch, at)", body, type,
                           vectors),
-      .setup = "const MatvecPlace at = place_of_group(context, launch)",
-      .prefetch = form == MatvecForm::Along ? "prefetch_column(context, right, launch, at)" : ""};
-  if (form != MatvecForm::Single) return definition;
+      .setup = "const GemvPlace at = place_of_group(context, launch)",
+      .prefetch = form == GemvForm::Along ? "prefetch_column(context, right, launch, at)" : ""};
+  if (form != GemvForm::Single) return definition;
   definition.header = "gemv_single.h";
   definition.setup +=
       fmt::format("; WeightRound<{}, {}, {}> held; held.load_early(context, right, launch.sizes)",
                   type, single_columns, single_chunks);
-  definition.call = "matvec_single(context, memory, left, right, out, launch.sizes, held)";
+  definition.call = "gemv_single(context, memory, left, right, out, launch.sizes, held)";
   return definition;
 }
 

@@ -10,24 +10,24 @@ namespace ferrule::shader {
 /// A threadgroup takes one point of `groups`: along axis 0 a block of columns, along axis 1 a block
 /// of vectors, and then a matrix of the batch.
 template <int Axes>
-struct MatvecLaunch {
+struct GemvLaunch {
   enum : int { left, right, out, first_column, first_vector, operands };
 
-  MatvecParameters sizes;
+  GemvParameters sizes;
   Walk<int64, operands, Axes> groups;
 };
 
-using MatvecPlace = Offsets<int64, MatvecLaunch<1>::operands>;
+using GemvPlace = Offsets<int64, GemvLaunch<1>::operands>;
 
 template <typename Launch>
-FERRULE_FUNCTION MatvecPlace place_of_group(Context context, FERRULE_CONSTANT Launch& launch) {
-  MatvecPlace at = {};
+FERRULE_FUNCTION GemvPlace place_of_group(Context context, FERRULE_CONSTANT Launch& launch) {
+  GemvPlace at = {};
   launch.groups.move(at, context.group_index().x);
   return at;
 }
 
 /// Loads that each thread has in flight.
-FERRULE_CONSTANT constexpr int matvec_unroll = 4;
+FERRULE_CONSTANT constexpr int gemv_unroll = 4;
 
 /// The block of `Count` vectors that a threadgroup multiplies. A block that is cut short repeats
 /// its last vector, which is cheaper than a test in the loop.
@@ -56,24 +56,24 @@ FERRULE_FUNCTION Vector<Wide<T>, Count> dot_aligned(Team<Along::X> team,
   const int stride = team.size() * lanes;
   Vector<Wide<T>, Count> totals = {};
 #pragma unroll 1
-  for (int64 first = team.member() * lanes; first < depth; first += matvec_unroll * stride) {
-    const int remaining = smaller<int64>(depth - first, matvec_unroll * stride);
-    Vector<T, lanes> weights[matvec_unroll] = {};
+  for (int64 first = team.member() * lanes; first < depth; first += gemv_unroll * stride) {
+    const int remaining = smaller<int64>(depth - first, gemv_unroll * stride);
+    Vector<T, lanes> weights[gemv_unroll] = {};
 #pragma unroll
-    for (int u = 0; u < matvec_unroll; ++u) {
+    for (int u = 0; u < gemv_unroll; ++u) {
       if (u * stride < remaining) weights[u] = load_weights<T, lanes>(column + first + u * stride);
     }
 #pragma unroll
     for (int v = 0; v < Count; ++v) {
-      Vector<T, lanes> values[matvec_unroll] = {};
+      Vector<T, lanes> values[gemv_unroll] = {};
 #pragma unroll
-      for (int u = 0; u < matvec_unroll; ++u) {
+      for (int u = 0; u < gemv_unroll; ++u) {
         if (u * stride < remaining) {
           values[u] = load_vector<lanes>(vectors.starts[v] + first + u * stride);
         }
       }
 #pragma unroll
-      for (int u = 0; u < matvec_unroll; ++u) {
+      for (int u = 0; u < gemv_unroll; ++u) {
         Wide<T> sum = 0;
 #pragma unroll
         for (int i = 0; i < lanes; ++i) sum = math::fma(weights[u].wide(i), values[u].wide(i), sum);
@@ -88,9 +88,9 @@ template <typename T, int Count>
 FERRULE_FUNCTION Vector<Wide<T>, Count> dot_strided(Team<Along::X> team,
                                                     VectorBlock<T, Count> vectors,
                                                     FERRULE_DEVICE const T* column, int64 depth,
-                                                    FERRULE_CONSTANT MatvecParameters& sizes) {
+                                                    FERRULE_CONSTANT GemvParameters& sizes) {
   Vector<Wide<T>, Count> totals = {};
-  constexpr int loads = 2 * matvec_unroll;
+  constexpr int loads = 2 * gemv_unroll;
   const int64 step = team.size();
 #pragma unroll 1
   for (int64 first = team.member(); first < depth; first += loads * step) {
@@ -111,10 +111,10 @@ FERRULE_FUNCTION Vector<Wide<T>, Count> dot_strided(Team<Along::X> team,
   return totals;
 }
 
-/// The start of the column that a team of `matvec_along` takes.
+/// The start of the column that a team of `gemv_along` takes.
 template <typename T, typename Launch>
 FERRULE_FUNCTION void prefetch_column(Context context, FERRULE_DEVICE const T* right,
-                                      FERRULE_CONSTANT Launch& launch, MatvecPlace at) {
+                                      FERRULE_CONSTANT Launch& launch, GemvPlace at) {
   const Team<Along::X> team = {context};
   if (team.member() != 0 || !launch.sizes.aligned) return;
   const int64 index = at.of[Launch::first_column] + team.index();
@@ -125,11 +125,11 @@ FERRULE_FUNCTION void prefetch_column(Context context, FERRULE_DEVICE const T* r
 
 /// For columns that are contiguous, as in x @ w.T: a team takes a column.
 template <typename T, int Count, typename Shared, typename Launch>
-FERRULE_FUNCTION void matvec_along(Context context, FERRULE_SHARED Shared& memory,
-                                   FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                   FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch,
-                                   MatvecPlace at) {
-  FERRULE_CONSTANT MatvecParameters& sizes = launch.sizes;
+FERRULE_FUNCTION void gemv_along(Context context, FERRULE_SHARED Shared& memory,
+                                 FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
+                                 FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch,
+                                 GemvPlace at) {
+  FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
   const Team<Along::X> team = {context};
   const VectorBlock<T, Count> vectors(left + at.of[Launch::left], sizes.vector_stride,
                                       sizes.vectors - at.of[Launch::first_vector]);
@@ -149,9 +149,9 @@ FERRULE_FUNCTION void matvec_along(Context context, FERRULE_SHARED Shared& memor
 template <bool Aligned, typename T, int Count, int Lanes>
 FERRULE_FUNCTION void scale_lines(Team<Along::Y> team, VectorBlock<T, Count> vectors,
                                   FERRULE_DEVICE const T* columns, int64 lane_stride, int count,
-                                  FERRULE_CONSTANT MatvecParameters& sizes,
+                                  FERRULE_CONSTANT GemvParameters& sizes,
                                   FERRULE_THREAD Vector<Wide<T>, Lanes>* totals) {
-  constexpr int unroll = Aligned ? matvec_unroll : 1;
+  constexpr int unroll = Aligned ? gemv_unroll : 1;
 #pragma unroll 1
   for (int64 first = team.member(); first < sizes.depth; first += unroll * team.size()) {
     Vector<T, Lanes> weights[unroll] = {};
@@ -183,12 +183,12 @@ FERRULE_FUNCTION void scale_lines(Team<Along::Y> team, VectorBlock<T, Count> vec
 
 /// For columns that lie side by side, as in x @ w: a team takes 16 bytes' worth of them.
 template <typename T, int Count, typename Shared, typename Launch>
-FERRULE_FUNCTION void matvec_across(Context context, FERRULE_SHARED Shared& memory,
-                                    FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                    FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch,
-                                    MatvecPlace at) {
+FERRULE_FUNCTION void gemv_across(Context context, FERRULE_SHARED Shared& memory,
+                                  FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
+                                  FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch,
+                                  GemvPlace at) {
   constexpr int lanes = 16 / sizeof(T);
-  FERRULE_CONSTANT MatvecParameters& sizes = launch.sizes;
+  FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
   const Team<Along::Y> team = {context};
   const VectorBlock<T, Count> vectors(left + at.of[Launch::left], sizes.vector_stride,
                                       sizes.vectors - at.of[Launch::first_vector]);
@@ -217,12 +217,12 @@ FERRULE_FUNCTION void matvec_across(Context context, FERRULE_SHARED Shared& memo
 /// For a short depth and few results, where the time is all latency: a thread takes one column, and
 /// has its loads in flight together.
 template <typename T, int Count, typename Launch>
-FERRULE_FUNCTION void matvec_short(Context context, FERRULE_SHARED NothingShared&,
-                                   FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                   FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch,
-                                   MatvecPlace at) {
+FERRULE_FUNCTION void gemv_short(Context context, FERRULE_SHARED NothingShared&,
+                                 FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
+                                 FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch,
+                                 GemvPlace at) {
   constexpr int loads = 32;
-  FERRULE_CONSTANT MatvecParameters& sizes = launch.sizes;
+  FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
   const int64 index = at.of[Launch::first_column] + context.thread_index().x;
   if (index >= sizes.columns) return;
   left += at.of[Launch::left];

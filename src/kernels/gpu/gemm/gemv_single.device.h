@@ -1,6 +1,6 @@
 // A decoder's product: one vector and one matrix, whose columns are contiguous and aligned.
 //
-// `matvec_along` needs so many instructions and registers for each load that it only just keeps up
+// `gemv_along` needs so many instructions and registers for each load that it only just keeps up
 // with memory. Here a threadgroup takes a few columns, which share the vector's loads and the sums
 // across threads, and few enough registers that the next kernel can start beside it.
 #pragma once
@@ -18,7 +18,7 @@ struct WeightRound {
 
   /// A group that is cut short repeats its last column.
   FERRULE_FUNCTION void load(Context context, FERRULE_DEVICE const T* right,
-                             FERRULE_CONSTANT MatvecParameters& sizes, int first) {
+                             FERRULE_CONSTANT GemvParameters& sizes, int first) {
     const int step = context.group_size().x * lanes;
 #pragma unroll
     for (int c = 0; c < Columns; ++c) {
@@ -35,7 +35,7 @@ struct WeightRound {
   }
 
   FERRULE_FUNCTION void load_early(Context context, FERRULE_DEVICE const T* right,
-                                   FERRULE_CONSTANT MatvecParameters& sizes) {
+                                   FERRULE_CONSTANT GemvParameters& sizes) {
     if (sizes.loads_early) load(context, right, sizes, context.thread_index().x * lanes);
   }
 
@@ -82,10 +82,10 @@ FERRULE_FUNCTION T sum_in_warp(Context context, FERRULE_THREAD T* totals) {
 }
 
 template <typename T, int Columns, int Chunks, typename Shared>
-FERRULE_FUNCTION void matvec_single(Context context, FERRULE_SHARED Shared& memory,
-                                    FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                    FERRULE_DEVICE T* out, FERRULE_CONSTANT MatvecParameters& sizes,
-                                    FERRULE_THREAD WeightRound<T, Columns, Chunks>& held) {
+FERRULE_FUNCTION void gemv_single(Context context, FERRULE_SHARED Shared& memory,
+                                  FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
+                                  FERRULE_DEVICE T* out, FERRULE_CONSTANT GemvParameters& sizes,
+                                  FERRULE_THREAD WeightRound<T, Columns, Chunks>& held) {
   constexpr int lanes = 16 / sizeof(T);
   const int member = context.thread_index().x;
   const int members = context.group_size().x;

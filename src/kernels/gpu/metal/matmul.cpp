@@ -57,7 +57,7 @@ bool suits_nax(const MatmulLaunch& launch) {
          ferrule::metal::nax() == ferrule::metal::NaxStatus::On;
 }
 
-class MetalProducts final : public MatrixProducts {
+class MetalMatmul final : public MatmulBackend {
  public:
   /// Unlike a vendor's library, it takes no time to choose a kernel.
   [[nodiscard]] bool prefers(const MatmulLaunch& launch) const override {
@@ -112,6 +112,6 @@ class MetalProducts final : public MatrixProducts {
 
 }  // namespace
 
-std::unique_ptr<MatrixProducts> make_metal_products() { return std::make_unique<MetalProducts>(); }
+std::unique_ptr<MatmulBackend> make_metal_matmul() { return std::make_unique<MetalMatmul>(); }
 
 }  // namespace ferrule::detail

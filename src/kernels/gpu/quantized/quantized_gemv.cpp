@@ -1,4 +1,4 @@
-// Launches the kernels of packed_matvec.h, packed_batch.h and packed_nibbles.h.
+// Launches the kernels of quantized_gemv.h, quantized_batch.h and quantized_nibbles.h.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -19,13 +19,13 @@ constexpr int nibble_vectors = 2;
 constexpr std::int64_t batch_warps = 8;
 constexpr std::int64_t batch_rows = 16;
 
-bool has_batch_kernel(const PackedProductShape& shape, const DeviceInfo& device) {
+bool has_batch_kernel(const QuantizedMatmulShape& shape, const DeviceInfo& device) {
   return device.backend == Backend::Cuda && device.generation >= 80 && is_half(shape.dtype) &&
          shape.format.has_scales();
 }
 
-PackedMatvecForm choose_form(const PackedProductShape& shape, bool has_tensor_cores) {
-  using enum PackedMatvecForm::Body;
+QuantizedGemvForm choose_form(const QuantizedMatmulShape& shape, bool has_tensor_cores) {
+  using enum QuantizedGemvForm::Body;
   const auto m = static_cast<int>(shape.m);
   if (has_tensor_cores && m <= nibble_vectors && shape.format.has_biases() &&
       shape.format.bits == 4)
@@ -35,14 +35,14 @@ PackedMatvecForm choose_form(const PackedProductShape& shape, bool has_tensor_co
 }
 
 /// As few as take a row's spans in the least number of turns.
-std::int64_t nibble_warps(const PackedProductShape& shape) {
+std::int64_t nibble_warps(const QuantizedMatmulShape& shape) {
   const std::int64_t spans = ceil_div<std::int64_t>(std::max<std::int64_t>(shape.k, 1),
                                                     8 * std::min(shape.format.group_size, 64));
   return ceil_div(spans, ceil_div(spans, batch_warps));
 }
 
 /// A member takes one unit, unless there are teams enough to fill the device without that.
-std::int64_t team_size(const PackedProductShape& shape, std::int64_t vector_blocks,
+std::int64_t team_size(const QuantizedMatmulShape& shape, std::int64_t vector_blocks,
                        int compute_units) {
   const std::int64_t units = ceil_div(shape.k, shape.format.has_scales() ? 32 : 8);
   const std::int64_t teams =
@@ -57,35 +57,35 @@ std::int64_t team_size(const PackedProductShape& shape, std::int64_t vector_bloc
 
 // With more rows it is quicker to unpack the weights for a dense product. Picked ones are copied
 // for that only if the copies are small beside x.
-bool suits_packed_matvec(const PackedProductShape& shape, const DeviceInfo& device) {
+bool suits_quantized_gemv(const QuantizedMatmulShape& shape, const DeviceInfo& device) {
   return shape.m <= (shape.has_indices                 ? 128
                      : has_batch_kernel(shape, device) ? 64
                                                        : 16) &&
          std::max(shape.n, shape.k) <= INT32_MAX / 2;
 }
 
-void encode_packed_matvec(Encoder& encoder, const PipelineTable& table,
-                          const PackedProductLaunch& launch) {
-  const PackedProductShape& shape = launch.shape;
-  const PackedFormat format = shape.format;
+void encode_quantized_gemv(Encoder& encoder, const PipelineTable& table,
+                           const QuantizedMatmulLaunch& launch) {
+  const QuantizedMatmulShape& shape = launch.shape;
+  const QuantizedFormat format = shape.format;
   const DeviceInfo& device = encoder.device().info();
   Alignment alignment;
   alignment.include(launch.x);
   alignment.include(launch.weights);
   const bool aligned = alignment.bytes() == 16 && shape.k % 8 == 0;
-  const PackedMatvecForm form = choose_form(shape, aligned && has_batch_kernel(shape, device));
-  const bool is_batch = form.body != PackedMatvecForm::Body::Teams;
+  const QuantizedGemvForm form = choose_form(shape, aligned && has_batch_kernel(shape, device));
+  const bool is_batch = form.body != QuantizedGemvForm::Body::Teams;
   const std::int64_t vector_blocks = ceil_div(shape.m, form.vectors);
   const std::int64_t members =
       is_batch ? warp_threads : team_size(shape, vector_blocks, device.compute_units);
-  const std::int64_t teams = form.body == PackedMatvecForm::Body::Nibbles ? nibble_warps(shape)
-                             : is_batch                                   ? batch_warps
-                                                                          : group_threads / members;
+  const std::int64_t teams = form.body == QuantizedGemvForm::Body::Nibbles ? nibble_warps(shape)
+                             : is_batch                                    ? batch_warps
+                                        : group_threads / members;
   const std::int64_t column_blocks = ceil_div(shape.n, is_batch ? batch_rows : team_rows * teams);
 
   const auto narrow = [](std::int64_t size) { return static_cast<int>(size); };
   const bool loads_early = !shape.has_indices && launch.weights.is_settled;
-  const shader::PackedMatvecParameters parameters{
+  const shader::QuantizedGemvParameters parameters{
       shape.lefts,           shape.rights,      narrow(shape.m),
       narrow(shape.n),       narrow(shape.k),   narrow(column_blocks),
       narrow(vector_blocks), shape.has_indices, loads_early};
@@ -94,7 +94,7 @@ void encode_packed_matvec(Encoder& encoder, const PipelineTable& table,
   };
   const std::uint64_t key = variant_key(shape.dtype, format.coding, format.bits, format.group_size,
                                         form.body, form.vectors, aligned);
-  const auto define = [&] { return define_packed_matvec(shape.dtype, format, form, aligned); };
+  const auto define = [&] { return define_quantized_gemv(shape.dtype, format, form, aligned); };
   encoder.commands().dispatch(
       table.get(encoder, key, define), make_size(column_blocks * vector_blocks * shape.pairs),
       make_size(members, teams),
@@ -105,8 +105,8 @@ void encode_packed_matvec(Encoder& encoder, const PipelineTable& table,
   table.offer_to_batch(encoder, key, define);
 }
 
-KernelDefinition define_packed_matvec(Dtype dtype, PackedFormat format, PackedMatvecForm form,
-                                      bool aligned) {
+KernelDefinition define_quantized_gemv(Dtype dtype, QuantizedFormat format, QuantizedGemvForm form,
+                                       bool aligned) {
   const auto [body, vectors] = form;
   const std::string type = kernel_type(dtype);
   const std::string unit =
@@ -114,7 +114,7 @@ KernelDefinition define_packed_matvec(Dtype dtype, PackedFormat format, PackedMa
                                         format.bits, format.group_size, aligned)
                           : fmt::format("PlainUnit<{}, {}>", type, aligned);
   KernelDefinition definition{
-      .label = fmt::format("{}_{}", format.has_scales() ? "quantized_matvec" : "gather_matvec",
+      .label = fmt::format("{}_{}", format.has_scales() ? "quantized_gemv" : "gather_gemv",
                            name_of(dtype)),
       .header = "quantized_gemv.h",
       .arguments = {{Arg::Kind::Read, type, "x"},
@@ -124,28 +124,28 @@ KernelDefinition define_packed_matvec(Dtype dtype, PackedFormat format, PackedMa
                     {Arg::Kind::Read, "uint32", "left_indices"},
                     {Arg::Kind::Read, "uint32", "right_indices"},
                     {Arg::Kind::Write, type, "out"},
-                    {Arg::Kind::Inline, "PackedMatvecParameters", "sizes"}},
+                    {Arg::Kind::Inline, "QuantizedGemvParameters", "sizes"}},
       .shared_type = fmt::format(
           "TeamMemory<{}>", group_threads / warp_threads * team_rows * vectors * sizeof(float)),
       .max_threads = group_threads,
-      .call = fmt::format("packed_matvec<{}, {}, {}, {}>", type, unit, vectors, aligned)};
-  if (body != PackedMatvecForm::Body::Teams) {
+      .call = fmt::format("quantized_gemv<{}, {}, {}, {}>", type, unit, vectors, aligned)};
+  if (body != QuantizedGemvForm::Body::Teams) {
     definition.label = fmt::format("quantized_batch_{}", name_of(dtype));
     definition.header = "quantized_batch.h";
-    definition.shared_type = fmt::format("PackedBatchSums<{}>", ceil_div(vectors, 8));
+    definition.shared_type = fmt::format("QuantizedBatchSums<{}>", ceil_div(vectors, 8));
     definition.max_threads = batch_warps * warp_threads;
-    definition.call = fmt::format("packed_batch<{}, {}, {}>", type, unit, vectors / 8);
+    definition.call = fmt::format("quantized_batch<{}, {}, {}>", type, unit, vectors / 8);
   }
   definition.call +=
       "(context, memory, x, codes, scales, biases, left_indices, right_indices, out, sizes)";
-  if (body == PackedMatvecForm::Body::Nibbles) {
+  if (body == QuantizedGemvForm::Body::Nibbles) {
     definition.label = fmt::format("quantized_nibbles_{}", name_of(dtype));
     definition.header = "quantized_nibbles.h";
     definition.resident_groups = vectors == 1 ? 3 : 2;
     definition.setup = fmt::format("NibbleRows<{}, {}> rows(context, codes, scales, biases, sizes)",
                                    type, format.group_size);
     definition.call = fmt::format(
-        "packed_nibbles<{}>(context, memory, x, rows, left_indices, right_indices, out, sizes)",
+        "quantized_nibbles<{}>(context, memory, x, rows, left_indices, right_indices, out, sizes)",
         vectors);
   }
   return definition;

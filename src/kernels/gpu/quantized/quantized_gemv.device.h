@@ -10,7 +10,7 @@
 
 namespace ferrule::shader {
 
-FERRULE_CONSTANT constexpr int packed_team_rows = 4;
+FERRULE_CONSTANT constexpr int quantized_team_rows = 4;
 
 /// The value of a float with a sign bit and no infinities. Higher bits are ignored.
 template <int ExponentBits, int FractionBits>
@@ -101,7 +101,7 @@ struct PlainUnit {
 };
 
 /// What a threadgroup multiplies.
-struct PackedBlock {
+struct QuantizedBlock {
   int column_block;
   int vector_block;
   int64 pair;
@@ -109,12 +109,12 @@ struct PackedBlock {
   int64 right;
 
   /// Where there is one pair, and one block of vectors.
-  FERRULE_FUNCTION explicit PackedBlock(int column)
+  FERRULE_FUNCTION explicit QuantizedBlock(int column)
       : column_block(column), vector_block(0), pair(0), left(0), right(0) {}
 
-  FERRULE_FUNCTION PackedBlock(Context context, FERRULE_DEVICE const uint32* left_indices,
-                               FERRULE_DEVICE const uint32* right_indices,
-                               FERRULE_CONSTANT PackedMatvecParameters& sizes)
+  FERRULE_FUNCTION QuantizedBlock(Context context, FERRULE_DEVICE const uint32* left_indices,
+                                  FERRULE_DEVICE const uint32* right_indices,
+                                  FERRULE_CONSTANT QuantizedGemvParameters& sizes)
       : column_block(context.group_index().x % uint32(sizes.column_blocks)),
         vector_block(context.group_index().x / uint32(sizes.column_blocks) %
                      uint32(sizes.vector_blocks)),
@@ -124,17 +124,17 @@ struct PackedBlock {
 };
 
 template <typename T, typename Unit, int Count, bool Aligned, typename Shared>
-FERRULE_FUNCTION void packed_matvec(Context context, FERRULE_SHARED Shared& memory,
-                                    FERRULE_DEVICE const T* x, FERRULE_DEVICE const uint32* codes,
-                                    FERRULE_DEVICE const uint8* scales,
-                                    FERRULE_DEVICE const uint8* biases,
-                                    FERRULE_DEVICE const uint32* left_indices,
-                                    FERRULE_DEVICE const uint32* right_indices,
-                                    FERRULE_DEVICE T* out,
-                                    FERRULE_CONSTANT PackedMatvecParameters& sizes) {
-  constexpr int rows = packed_team_rows;
+FERRULE_FUNCTION void quantized_gemv(Context context, FERRULE_SHARED Shared& memory,
+                                     FERRULE_DEVICE const T* x, FERRULE_DEVICE const uint32* codes,
+                                     FERRULE_DEVICE const uint8* scales,
+                                     FERRULE_DEVICE const uint8* biases,
+                                     FERRULE_DEVICE const uint32* left_indices,
+                                     FERRULE_DEVICE const uint32* right_indices,
+                                     FERRULE_DEVICE T* out,
+                                     FERRULE_CONSTANT QuantizedGemvParameters& sizes) {
+  constexpr int rows = quantized_team_rows;
   const Team<Along::X> team = {context};
-  const PackedBlock block(context, left_indices, right_indices, sizes);
+  const QuantizedBlock block(context, left_indices, right_indices, sizes);
   const int first_row = (block.column_block * team.count() + team.index()) * rows;
   const int first_vector = block.vector_block * Count;
 

@@ -1,4 +1,4 @@
-// Launches the kernels of scan.h and chained_scan.h.
+// Launches the kernels of scan.h and lookback_scan.h.
 #include <fmt/format.h>
 
 #include <array>
@@ -25,22 +25,22 @@ TeamGrid teams_for(const ScanShape& shape, const Device& device) {
                     device.info().compute_units);
 }
 
-constexpr std::int64_t chained_threads = 256;
+constexpr std::int64_t lookback_threads = 256;
 
 /// The tiles of each line, or 0 unless the lines are chained. For less than the cache holds, a
 /// second pass costs less than the waiting does.
-std::int64_t chained_tiles(const ScanShape& shape, const Device& device) {
+std::int64_t lookback_tiles(const ScanShape& shape, const Device& device) {
   const bool suits = device.info().backend == Backend::Cuda && shape.inner == 1 &&
                      size_of(shape.dtype) <= 4 &&
                      shape.outer * shape.length * size_of(shape.dtype) >= 16 * mebibyte &&
                      teams_for(shape, device).split.phase == shader::Phase::Parts;
-  return suits ? ceil_div(shape.length, 2 * chained_threads * shader::scan_lanes) : 0;
+  return suits ? ceil_div(shape.length, 2 * lookback_threads * shader::scan_lanes) : 0;
 }
 
 }  // namespace
 
 std::size_t scan_scratch_bytes(const ScanShape& shape, const Device& device) {
-  if (const std::int64_t tiles = chained_tiles(shape, device))
+  if (const std::int64_t tiles = lookback_tiles(shape, device))
     return 2 * tiles * shape.outer * sizeof(std::uint64_t);
   const shader::Split split = teams_for(shape, device).split;
   return split.phase == shader::Phase::Parts ? split.parts * shape.outer * shape.inner * total_bytes
@@ -56,16 +56,16 @@ void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch&
                  Location partials) {
   const ScanShape& shape = launch.shape;
   const Along direction = direction_of(shape);
-  const std::int64_t tiles = chained_tiles(shape, encoder.device());
+  const std::int64_t tiles = lookback_tiles(shape, encoder.device());
   const Pipeline& pipeline =
       table.get(encoder, variant_key(shape.op, shape.dtype, direction, tiles != 0), [&] {
-        return tiles != 0 ? define_chained_scan(shape.op, shape.dtype)
+        return tiles != 0 ? define_lookback_scan(shape.op, shape.dtype)
                           : define_scan(shape.op, shape.dtype, direction);
       });
   const std::int64_t lines = shape.outer * shape.inner;
   const TeamGrid teams = tiles == 0 ? teams_for(shape, encoder.device())
                                     : TeamGrid{make_size(lines * tiles),
-                                               make_size(chained_threads),
+                                               make_size(lookback_threads),
                                                {0, static_cast<int>(tiles), shader::Phase::Parts}};
   const std::size_t item = size_of(shape.dtype);
   Alignment alignment;
@@ -86,7 +86,7 @@ void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch&
   const std::array args{launch.input.read(), launch.out.write(), scratch, Arg::value(parameters)};
   if (is_split) {
     const Size3 grid =
-        tiles == 0 ? teams.grid : make_size(ceil_div(2 * lines * tiles, chained_threads));
+        tiles == 0 ? teams.grid : make_size(ceil_div(2 * lines * tiles, lookback_threads));
     encoder.commands().dispatch(pipeline, grid, teams.group, args);
     parameters.split.phase = shader::Phase::Merge;
   }
@@ -110,11 +110,11 @@ KernelDefinition define_scan(ScanOp op, Dtype dtype, Along direction) {
                               direction == Along::X ? 'X' : 'Y')};
 }
 
-KernelDefinition define_chained_scan(ScanOp op, Dtype dtype) {
+KernelDefinition define_lookback_scan(ScanOp op, Dtype dtype) {
   KernelDefinition definition = define_scan(op, dtype, Along::X);
   definition.header = "lookback_scan.h";
-  definition.max_threads = chained_threads;
-  definition.call = fmt::format("chained_scan<{}>(context, memory, input, out, scratch, sizes)",
+  definition.max_threads = lookback_threads;
+  definition.call = fmt::format("lookback_scan<{}>(context, memory, input, out, scratch, sizes)",
                                 op_structs[static_cast<std::size_t>(op)]);
   return definition;
 }
