@@ -15,20 +15,20 @@ namespace ferrule::detail {
 /// Values are numbered: the inputs, and then the results of each line in turn.
 using ValueId = std::int32_t;
 
-/// One of kind Input has no inputs, and gives the captured array that its attribute names.
-struct TracedGraph::Instruction {
-  Op op;
-  SmallVector<ValueId, 3> inputs;
-  ValueId result = 0;  ///< The first.
-  ValueId result_count = 1;
-};
-
 struct TracedGraph {
+  /// One of kind Input has no inputs, and gives the captured array that its attribute names.
+  struct Instruction {
+    Op op;
+    SmallVector<ValueId, 3> inputs;
+    ValueId result = 0;  ///< The first.
+    ValueId result_count = 1;
+  };
+
   /// The last `random_keys` are not the caller's, but draws from the thread's random state.
   std::vector<ArraySpec> inputs;
   std::size_t random_keys = 0;
   Arrays captured;
-  std::vector<TracedGraph::Instruction> code;
+  std::vector<Instruction> code;
   std::vector<ValueId> outputs;
   ValueId value_count = 0;
   bool is_element_wise = false;
