@@ -4,7 +4,7 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 
-#include "transforms/traced_graph.h"
+#include "graph/traced_graph.h"
 
 namespace ferrule::detail {
 

@@ -8,7 +8,7 @@
 #include "ops/composites.h"
 #include "ops/indexing/windows.h"
 #include "runtime/device_scope.h"
-#include "transforms/traced_graph.h"
+#include "graph/traced_graph.h"
 
 namespace ferrule {
 

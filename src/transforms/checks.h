@@ -1,7 +1,7 @@
 // Checking an op that comes from outside, as the makers of nodes trust their arguments.
 #pragma once
 
-#include "transforms/traced_graph.h"
+#include "graph/traced_graph.h"
 
 namespace ferrule::detail {
 

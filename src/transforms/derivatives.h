@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "transforms/traced_graph.h"
+#include "graph/traced_graph.h"
 
 namespace ferrule::detail {
 

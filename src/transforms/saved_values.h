@@ -4,7 +4,7 @@
 // forward kernel then writes none of the chain out, and the copy fuses into the backward kernel.
 #pragma once
 
-#include "transforms/traced_graph.h"
+#include "graph/traced_graph.h"
 
 namespace ferrule::detail {
 

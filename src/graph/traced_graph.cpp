@@ -1,4 +1,4 @@
-#include "transforms/traced_graph.h"
+#include "graph/traced_graph.h"
 
 #include <algorithm>
 #include <bit>
