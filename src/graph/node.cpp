@@ -57,11 +57,7 @@ std::atomic<std::string (*)()> source_locator{nullptr};
 }  // namespace
 
 Node::Node(Kind node_kind, Dtype node_dtype, const Shape& node_shape, DeviceId node_device)
-    : kind(node_kind),
-      dtype(node_dtype),
-      device(node_device),
-      shape(node_shape),
-      made_in(current_trace()) {
+    : Op{node_kind, node_dtype, node_device, node_shape}, made_in(current_trace()) {
   if (shape.size() > max_rank) {
     throw InvalidArgument(
         fmt::format("an array can have {} axes at most, not {}.", max_rank, shape.size()));
@@ -145,24 +141,29 @@ void Node::stand_for(Array value) {
     value = make_map(MapOp::Cast, dtype, shape, {&value, 1}, device);
   value.node()->take_line_of(*this);
   inputs = {std::move(value)};
-  decomposed = true;
+  is_replaced = true;
+}
+
+Op op_of(const Node& node) {
+  if (node.is_replaced) return {Kind::Replaced, node.dtype, node.device, node.shape};
+  if (node.kind != Kind::CallResult) return node;
+  // Its call belongs to its trace.
+  return {Kind::Mark, node.dtype, node.device, node.shape, MarkAttributes{Mark::Barrier}};
 }
 
 Array clone_of(const Node& node, std::span<const Array> inputs) {
-  Array result = new_node(node.kind, node.dtype, node.shape, node.device);
+  Op op = op_of(node);
+  Array result = new_node(op.kind, op.dtype, op.shape, op.device);
   Node& clone = *result.node();
-  clone.op = node.op;
+  clone.attributes = std::move(op.attributes);
   clone.set_layout(node.layout);
   clone.has_aligned_storage = node.has_aligned_storage;
-  clone.attributes = node.attributes;
-  if (node.kind != Kind::Reshape) clone.payload = node.payload;
   clone.take_line_of(node);
-  clone.decomposed = node.decomposed;
   clone.inputs.append(inputs.begin(), inputs.end());
-  if (node.kind != Kind::Custom) return result;
-  auto payload = std::make_shared<CustomPayload>(node.payload_as<CustomPayload>());
-  for (Array& each : payload->results) each = clone_of(*each.node(), {});
-  clone.payload = std::move(payload);
+  if (op.kind != Kind::Custom) return result;
+  CustomAttributes custom = node.as<CustomAttributes>();
+  for (Array& each : custom.results) each = clone_of(*each.node(), {});
+  clone.set(std::move(custom));
   return result;
 }
 
@@ -173,17 +174,23 @@ Array new_input(std::shared_ptr<Storage> storage, Dtype dtype, const Shape& shap
   return result;
 }
 
-std::string_view op_name(const Node& node) {
-  switch (node.kind) {
-    case Kind::Input: return "input data";
+std::string_view op_name(const Op& op) {
+  switch (op.kind) {
+    case Kind::Input:
+    case Kind::Capture: return "input data";
     case Kind::Constant: return "full";
     case Kind::Iota: return "arange";
-    case Kind::Map: return row_of(static_cast<MapOp>(node.op)).name;
-    case Kind::Reduce: return name_of(static_cast<ReduceOp>(node.op));
+    case Kind::Map: return row_of(op.as<MapAttributes>().op).name;
+    case Kind::Reduce: return name_of(op.as<ReduceAttributes>().op);
     case Kind::ArgReduce:
-      return static_cast<ArgReduceOp>(node.op) == ArgReduceOp::ArgMax ? "argmax" : "argmin";
-    case Kind::Scan: return name_of(static_cast<ScanOp>(node.op));
+      return op.as<ArgReduceAttributes>().op == ArgReduceOp::ArgMax ? "argmax" : "argmin";
+    case Kind::Scan: return name_of(op.as<ScanAttributes>().op);
     case Kind::ArgSort: return "argsort";
+    case Kind::Sort: return "sort";
+    case Kind::Mark:
+      return op.as<MarkAttributes>().mark == Mark::StopGradient ? "stop_gradient" : "identity";
+    case Kind::CallResult:
+    case Kind::Replaced: return "identity";
     case Kind::Reshape: return "reshape";
     case Kind::Transpose: return "transpose";
     case Kind::Broadcast: return "broadcast_to";
@@ -196,7 +203,7 @@ std::string_view op_name(const Node& node) {
     case Kind::Matmul: return "matmul";
     case Kind::Composite:
       return std::visit([](const auto& parameters) { return parameters.name; },
-                        node.payload_as<CompositePayload>().parameters);
+                        op.as<CompositeAttributes>().parameters);
     case Kind::Placeholder: return "input";
     case Kind::Call: return "custom_function";
     case Kind::Custom:
@@ -206,7 +213,8 @@ std::string_view op_name(const Node& node) {
   return "custom_op";
 }
 
-std::optional<Layout> apply_view(const Node& view, const Shape& input_shape, const Layout& input) {
+std::optional<Layout> apply_view(const Op& view, const Shape& input_shape, const Layout& input) {
+  if (is_identity(view.kind)) return input;
   const std::size_t rank = view.shape.size();
   Layout result{{}, input.offset};
   if (view.kind == Kind::Reshape) {
@@ -216,11 +224,13 @@ std::optional<Layout> apply_view(const Node& view, const Shape& input_shape, con
   } else if (view.kind == Kind::Broadcast) {
     result.strides = broadcast_strides(input_shape, input.strides, rank);
   } else if (view.kind == Kind::Transpose) {
-    for (const std::int64_t axis : view.attributes) result.strides.push_back(input.strides[axis]);
+    for (const int axis : view.as<TransposeAttributes>().order)
+      result.strides.push_back(input.strides[axis]);
   } else {
     for (std::size_t axis = 0; axis < rank; ++axis) {
-      result.offset += view.attributes[axis] * input.strides[axis];
-      result.strides.push_back(view.attributes[rank + axis] * input.strides[axis]);
+      const auto [start, step] = view.as<SliceAttributes>().axes[axis];
+      result.offset += start * input.strides[axis];
+      result.strides.push_back(step * input.strides[axis]);
     }
   }
   return result;

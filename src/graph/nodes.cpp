@@ -30,32 +30,31 @@ bool must_leave_gpu(Dtype dtype, std::span<const Array> inputs) {
 }
 
 /// Inputs that are not const are moved from.
-template <typename Input = const Array>
+template <typename Input = const Array, typename Attributes = std::monostate>
 Array make_node(Kind kind, Dtype dtype, const Shape& shape, DeviceId device,
-                std::span<std::type_identity_t<Input>> inputs,
-                std::span<const std::int64_t> attributes = {}, std::uint8_t op = 0) {
+                std::span<std::type_identity_t<Input>> inputs, Attributes attributes = {}) {
   if (is_empty(shape)) return make_empty(dtype, shape, device);
   const bool leaves_gpu = device != cpu && must_leave_gpu(dtype, inputs);
   Array result = new_node(kind, dtype, shape, leaves_gpu ? cpu : device);
   Node& node = *result.node();
-  node.op = op;
+  node.set(std::move(attributes));
   if (leaves_gpu && !is_view(kind) && debug_enabled()) {
     debug_log(fmt::format("{} runs on the CPU, as Metal has no float64", op_name(node)));
   }
   for (Input& input : inputs) node.add_input(std::move(input));
-  node.attributes.append(attributes.begin(), attributes.end());
   return result;
 }
 
 /// None for a Reshape that strides cannot express.
+template <typename Attributes = std::monostate>
 std::optional<Array> make_view(Kind kind, const Array& a, const Shape& shape,
-                               std::span<const std::int64_t> attributes = {}) {
+                               Attributes attributes = {}) {
   const Node& input = *a.node();
-  Array result = make_node(kind, input.dtype, shape, input.device, {&a, 1}, attributes);
+  Array result = make_node(kind, input.dtype, shape, input.device, {&a, 1}, std::move(attributes));
   Node& view = *result.node();
   if (view.size == 0) return result;
   view.has_aligned_storage = input.has_aligned_storage;
-  if (kind == Kind::Reshape && input.contiguous) {
+  if ((kind == Kind::Reshape || is_identity(kind)) && input.contiguous) {
     view.layout.offset = input.layout.offset;
     return result;
   }
@@ -65,19 +64,16 @@ std::optional<Array> make_view(Kind kind, const Array& a, const Shape& shape,
   return result;
 }
 
-SmallVector<std::int64_t, 12> attributes_of(const Window& window) {
-  SmallVector<std::int64_t, 12> attributes(window.starts.begin(), window.starts.end());
+SliceAttributes attributes_of(const Window& window) {
+  SliceAttributes slice;
   // The step along an axis of size 1 is never taken, and may be too large to multiply.
-  for (std::size_t axis = 0; axis < window.shape.size(); ++axis) {
-    attributes.push_back(window.shape[axis] == 1 ? 1 : window.steps[axis]);
-  }
-  return attributes;
+  for (std::size_t axis = 0; axis < window.shape.size(); ++axis)
+    slice.axes.push_back({window.starts[axis], window.shape[axis] == 1 ? 1 : window.steps[axis]});
+  return slice;
 }
 
-SmallVector<std::int64_t, 12> attributes_of(const Indexing& indexing) {
-  SmallVector<std::int64_t, 12> axes(indexing.indexed_axes.begin(), indexing.indexed_axes.end());
-  axes.append(indexing.walked_axes.begin(), indexing.walked_axes.end());
-  return axes;
+GatherAttributes attributes_of(const Indexing& indexing) {
+  return {indexing.indexed_axes, indexing.walked_axes};
 }
 
 bool covers_in_order(const Window& window, const Array& a) {
@@ -95,8 +91,8 @@ Array with_unit_last_stride(const Array& a, DeviceId device) {
 }  // namespace
 
 Array make_constant(Scalar value, const Shape& shape, DeviceId device) {
-  const auto bits = static_cast<std::int64_t>(value.bits());
-  return make_node(Kind::Constant, value.dtype(), shape, device, {}, {&bits, 1});
+  return make_node(Kind::Constant, value.dtype(), shape, device, {},
+                   ConstantAttributes{value.bits()});
 }
 
 Array make_iota(std::int64_t count, Dtype dtype, DeviceId device) {
@@ -106,18 +102,17 @@ Array make_iota(std::int64_t count, Dtype dtype, DeviceId device) {
 std::optional<Scalar> constant_value(const Array& a) {
   const Node& node = *a.node();
   if (node.kind != Kind::Constant) return std::nullopt;
-  return Scalar::load(node.attributes.data(), node.dtype);
+  return Scalar::load(&node.as<ConstantAttributes>().bits, node.dtype);
 }
 
 Array make_map(MapOp op, Dtype dtype, const Shape& shape, std::span<const Array> inputs,
                DeviceId device) {
-  return make_node(Kind::Map, dtype, shape, device, inputs, {}, static_cast<std::uint8_t>(op));
+  return make_node(Kind::Map, dtype, shape, device, inputs, MapAttributes{op});
 }
 
 Array make_map(MapOp op, Dtype dtype, const Shape& shape, Array a, Array b, DeviceId device) {
   Array inputs[] = {std::move(a), std::move(b)};
-  return make_node<Array>(Kind::Map, dtype, shape, device, inputs, {},
-                          static_cast<std::uint8_t>(op));
+  return make_node<Array>(Kind::Map, dtype, shape, device, inputs, MapAttributes{op});
 }
 
 Array make_contiguous(const Array& a, DeviceId device) {
@@ -131,37 +126,47 @@ Array make_aligned(const Array& a, DeviceId device) {
 
 Array make_reduce(ReduceOp op, const Array& a, const Axes& axes, DeviceId device) {
   Shape shape = a.shape();
-  std::int64_t mask = 0;
+  AxisMask mask = 0;
   for (const int axis : axes) {
-    if (std::exchange(shape[axis], 1) != 1) mask |= std::int64_t{1} << axis;
+    if (std::exchange(shape[axis], 1) != 1) mask |= AxisMask{1} << axis;
   }
   if (mask == 0) return a;
   if (a.size() == 0) {
     return make_constant(Scalar(op == ReduceOp::Product).cast(a.dtype()), shape, device);
   }
-  return make_node(Kind::Reduce, a.dtype(), shape, device, {&a, 1}, {&mask, 1},
-                   static_cast<std::uint8_t>(op));
+  return make_node(Kind::Reduce, a.dtype(), shape, device, {&a, 1}, ReduceAttributes{op, mask});
+}
+
+Axes reduced_axes(const Op& reduce) {
+  Axes axes;
+  for (int axis = 0; axis < std::ssize(reduce.shape); ++axis) {
+    if (has_axis(reduce.as<ReduceAttributes>().axes, axis)) axes.push_back(axis);
+  }
+  return axes;
 }
 
 Array make_arg_reduce(ArgReduceOp op, const Array& a, int axis, DeviceId device) {
   Shape shape = a.shape();
   shape[axis] = 1;
-  const std::int64_t attribute = axis;
-  return make_node(Kind::ArgReduce, Dtype::UInt32, shape, device, {&a, 1}, {&attribute, 1},
-                   static_cast<std::uint8_t>(op));
+  return make_node(Kind::ArgReduce, Dtype::UInt32, shape, device, {&a, 1},
+                   ArgReduceAttributes{op, axis});
 }
 
 Array make_scan(ScanOp op, const Array& a, int axis, bool reverse, bool inclusive,
                 DeviceId device) {
   const Array input = make_contiguous(a, device);
-  const std::int64_t attributes[] = {axis, reverse, inclusive};
-  return make_node(Kind::Scan, a.dtype(), a.shape(), device, {&input, 1}, attributes,
-                   static_cast<std::uint8_t>(op));
+  return make_node(Kind::Scan, a.dtype(), a.shape(), device, {&input, 1},
+                   ScanAttributes{op, axis, reverse, inclusive});
 }
 
 Array make_arg_sort(const Array& a, DeviceId device) {
   const Array input = make_contiguous(a, device);
   return make_node(Kind::ArgSort, Dtype::UInt32, a.shape(), device, {&input, 1});
+}
+
+Array make_sort(const Array& a, DeviceId device) {
+  const Array input = make_contiguous(a, device);
+  return make_node(Kind::Sort, a.dtype(), a.shape(), device, {&input, 1});
 }
 
 Array make_reshape(const Array& a, const Shape& shape, DeviceId device) {
@@ -171,8 +176,12 @@ Array make_reshape(const Array& a, const Shape& shape, DeviceId device) {
 }
 
 Array make_mark(const Array& a, Mark mark) {
-  Array result = *make_view(Kind::Reshape, a, a.shape());
-  result.node()->op = static_cast<std::uint8_t>(mark);
+  return *make_view(Kind::Mark, a, a.shape(), MarkAttributes{mark});
+}
+
+Array make_call_result(const Array& a, const Array& call, std::size_t index) {
+  Array result = *make_view(Kind::CallResult, a, a.shape(), CallResultAttributes{call, index});
+  result.node()->trace = call.node()->trace;
   return result;
 }
 
@@ -180,7 +189,7 @@ Array make_transpose(const Array& a, const Axes& order) {
   if (std::is_sorted(order.begin(), order.end())) return a;
   Shape shape;
   for (const int axis : order) shape.push_back(a.shape()[axis]);
-  return *make_view(Kind::Transpose, a, shape, Shape(order.begin(), order.end()));
+  return *make_view(Kind::Transpose, a, shape, TransposeAttributes{order});
 }
 
 Array make_broadcast(const Array& a, const Shape& shape) {
@@ -190,10 +199,10 @@ Array make_broadcast(const Array& a, const Shape& shape) {
 Array make_alias(const Array& a, Dtype dtype, const Shape& shape, const Strides& strides,
                  std::int64_t offset_bytes) {
   const Node& input = *a.node();
-  Array result = make_node(Kind::Alias, dtype, shape, input.device, {&a, 1}, strides);
+  Array result = make_node(Kind::Alias, dtype, shape, input.device, {&a, 1},
+                           AliasAttributes{strides, offset_bytes});
   Node& alias = *result.node();
   if (alias.size == 0) return result;
-  alias.attributes.push_back(offset_bytes);
   offset_bytes += input.layout.offset * static_cast<std::int64_t>(a.itemsize());
   alias.set_layout({strides, offset_bytes / static_cast<std::int64_t>(size_of(dtype))});
   alias.has_aligned_storage = input.has_aligned_storage;
@@ -209,6 +218,15 @@ bool is_aligned(const Array& a, std::size_t bytes) {
 Array make_slice(const Array& a, const Window& window) {
   if (covers_in_order(window, a)) return a;
   return *make_view(Kind::Slice, a, window.shape, attributes_of(window));
+}
+
+Window window_of(const Op& op, const Shape& shape) {
+  Window window{{}, {}, shape};
+  for (const auto& [start, step] : op.as<SliceAttributes>().axes) {
+    window.starts.push_back(start);
+    window.steps.push_back(step);
+  }
+  return window;
 }
 
 bool is_large_box(const Window& window, Dtype dtype) {
@@ -245,9 +263,14 @@ Array make_concatenate(std::span<const Array> parts, int axis, DeviceId device) 
     if (part.size() != 0) filled.push_back(part);
   }
   if (filled.size() == 1) return filled.front();
-  const std::int64_t attribute = axis;
   return make_node(Kind::Concatenate, parts.front().dtype(), shape, device, filled,
-                   {&attribute, 1});
+                   ConcatenateAttributes{axis});
+}
+
+Indexing indexing_of(const Op& op, std::span<const Array> inputs) {
+  const bool gathers = op.kind == Kind::Gather;
+  return {gathers ? op.shape : inputs[1].shape(), inputs.subspan(gathers ? 1 : 2),
+          op.places().indexed_axes, op.places().walked_axes};
 }
 
 Array make_gather(const Array& table, const Indexing& indexing, DeviceId device) {
@@ -264,11 +287,11 @@ Array make_scatter(const Array& table, const Array& updates, const Indexing& ind
   if (combine && table.itemsize() == 8 && device != cpu && metal::is_available()) device = cpu;
   SmallVector<Array, 4> inputs{table, make_broadcast(updates, indexing.shape)};
   inputs.append(indexing.indices.begin(), indexing.indices.end());
-  return make_node(
-      Kind::Scatter, table.dtype(), table.shape(), device, inputs, attributes_of(indexing),
-      combine ? static_cast<std::uint8_t>(*combine)
-              : static_cast<std::uint8_t>(indexing.is_distinct ? ScatterOp::OverwriteDistinct
-                                                               : ScatterOp::Overwrite));
+  const ScatterOp op = combine                ? static_cast<ScatterOp>(*combine)
+                       : indexing.is_distinct ? ScatterOp::OverwriteDistinct
+                                              : ScatterOp::Overwrite;
+  return make_node(Kind::Scatter, table.dtype(), table.shape(), device, inputs,
+                   ScatterAttributes{attributes_of(indexing), op});
 }
 
 Array make_matmul(const Array& a, const Array& b, const Shape& shape, DeviceId device) {
@@ -300,8 +323,8 @@ Array make_composite(const CompositeParameters& parameters, Decomposition decomp
   if (std::any_of(inputs.begin(), inputs.end(), has_no_elements)) {
     return decomposition(inputs, parameters, device);
   }
-  Array result = make_node(Kind::Composite, dtype, shape, device, {}, {},
-                           static_cast<std::uint8_t>(parameters.index()));
+  Array result = make_node(Kind::Composite, dtype, shape, device, {},
+                           CompositeAttributes{parameters, decomposition});
   Node& node = *result.node();
   // The only input that may have any strides.
   const auto* attention = attention_in(parameters);
@@ -314,10 +337,6 @@ Array make_composite(const CompositeParameters& parameters, Decomposition decomp
                    : is_dense ? make_contiguous(inputs[i], device)
                               : with_unit_last_stride(inputs[i], device));
   }
-  auto payload = std::make_shared<CompositePayload>();
-  payload->parameters = parameters;
-  payload->decomposition = decomposition;
-  node.payload = std::move(payload);
   return result;
 }
 
@@ -328,18 +347,14 @@ std::vector<Array> make_custom(std::string name, std::span<const Array> inputs,
                                bool may_fail) {
   const Array producer = new_node(Kind::Custom, Dtype::Bool, {}, device);
   for (const Array& input : inputs) producer.node()->add_input(make_contiguous(input, device));
-  auto payload = std::make_shared<CustomPayload>();
-  payload->name = std::move(name);
-  payload->record = std::move(record);
-  payload->may_fail = may_fail;
+  CustomAttributes custom{std::move(name), std::move(record), {}, may_fail};
   std::vector<Array> views;
   for (const ArraySpec& output : outputs) {
-    const auto number = static_cast<std::int64_t>(views.size());
-    payload->results.push_back(new_node(Kind::Result, output.dtype, output.shape, device));
-    views.push_back(
-        make_node(Kind::Output, output.dtype, output.shape, device, {&producer, 1}, {&number, 1}));
+    custom.results.push_back(new_node(Kind::Result, output.dtype, output.shape, device));
+    views.push_back(make_node(Kind::Output, output.dtype, output.shape, device, {&producer, 1},
+                              OutputAttributes{views.size()}));
   }
-  producer.node()->payload = std::move(payload);
+  producer.node()->set(std::move(custom));
   return views;
 }
 

@@ -10,9 +10,7 @@
 #include <optional>
 #include <span>
 
-#include "base/map_ops.h"
-#include "ferrule/array.h"
-#include "ferrule/custom_op.h"
+#include "graph/op.h"
 
 namespace ferrule::detail {
 
@@ -36,6 +34,7 @@ Array make_aligned(const Array& a, DeviceId device);
 
 /// Reduced axes stay, with size 1. Max and Min need them not to be empty.
 Array make_reduce(ReduceOp op, const Array& a, const Axes& axes, DeviceId device);
+Axes reduced_axes(const Op& reduce);
 /// uint32. The axis stays, with size 1, and is not empty.
 Array make_arg_reduce(ArgReduceOp op, const Array& a, int axis, DeviceId device);
 
@@ -43,9 +42,13 @@ Array make_arg_reduce(ArgReduceOp op, const Array& a, int axis, DeviceId device)
 Array make_scan(ScanOp op, const Array& a, int axis, bool reverse, bool inclusive, DeviceId device);
 /// uint32, along the last axis, which is no longer than that can count. Not for complex64.
 Array make_arg_sort(const Array& a, DeviceId device);
+/// The values in that order, for a device that has a kernel for them.
+Array make_sort(const Array& a, DeviceId device);
 
 // Views share the memory of `a`. A reshape that cannot do so copies on `device`.
 Array make_reshape(const Array& a, const Shape& shape, DeviceId device);
+Array make_mark(const Array& a, Mark mark);
+Array make_call_result(const Array& a, const Array& call, std::size_t index);
 Array make_transpose(const Array& a, const Axes& order);
 Array make_broadcast(const Array& a, const Shape& shape);
 /// Any elements of the storage of `a`, which the caller has checked to be inside it and aligned.
@@ -61,6 +64,8 @@ struct Window {
   Shape steps;
   Shape shape;
 };
+/// Of a Slice or a SliceUpdate.
+Window window_of(const Op& op, const Shape& shape);
 /// Whether an update of this window does well to copy only what lies around it. That takes a
 /// dispatch for each side.
 bool is_large_box(const Window& window, Dtype dtype);
@@ -71,18 +76,17 @@ Array make_slice_update(const Array& a, const Array& update, const Window& windo
 /// The parts have one dtype, and one shape apart from `axis`.
 Array make_concatenate(std::span<const Array> parts, int axis, DeviceId device);
 
-/// How the points of a domain choose elements of a table. At each point, table axis
-/// `indexed_axes[j]` is at `indices[j]`, and table axis `walked_axes[d]` is at the point's own
-/// coordinate d. Each table axis is in exactly one of the two lists.
+/// The elements of a table that a Gather or a Scatter reaches. See GatherAttributes.
 struct Indexing {
   Shape shape;  ///< The domain.
   /// At most 16, of int32, uint32 or int64; each broadcasts to `shape`.
   std::span<const Array> indices;
-  Axes indexed_axes;  ///< None of them is empty, unless the domain is.
-  /// For each axis of the domain, a table axis, or -1. A table axis of size 1 broadcasts.
+  Axes indexed_axes;
   Axes walked_axes;
   bool is_distinct = false;  ///< A promise that no two points reach one element.
 };
+/// Of a Gather or a Scatter with these inputs.
+Indexing indexing_of(const Op& op, std::span<const Array> inputs);
 Array make_gather(const Array& table, const Indexing& indexing, DeviceId device);
 /// `updates` has the table's dtype, and broadcasts to the domain. `combine` is for elements of 4 or
 /// 8 bytes that it accepts.

@@ -4,8 +4,6 @@
 #include <map>
 #include <mutex>
 
-#include "graph/nodes.h"
-
 namespace ferrule::detail {
 namespace {
 
@@ -55,21 +53,22 @@ Trace::~Trace() {
   innermost = outer_;
   if (outer_ != 0) return;
   // Freed outside the lock, as a rule's destructor may run anything.
-  std::vector<std::shared_ptr<Payload>> calls;
+  Arrays calls;
   Arrays nodes;
   const std::lock_guard lock(outermost().mutex);
   nodes = std::move(outermost().live.extract(number_).mapped());
   outermost().oldest = outermost().live.empty() ? UINT64_MAX : outermost().live.begin()->first;
   for (const Array& a : nodes) {
     Node& node = *a.node();
-    if (node.kind == Kind::Reshape) calls.push_back(std::move(node.payload));
+    if (node.kind == Kind::CallResult)
+      calls.push_back(std::exchange(node.as<CallResultAttributes>().call, Array(nullptr)));
     if (node.keeps_inputs && node.is_evaluated()) node.inputs.clear();
     node.keeps_inputs = false;
   }
 }
 
 Array Trace::follow(const Array& a) const {
-  Array result = make_mark(a, Mark::Identity);
+  Array result = make_mark(a, Mark::Barrier);
   result.node()->trace = std::max(result.node()->trace, number_);
   return result;
 }
@@ -109,18 +108,13 @@ Arrays with_rules(const Arrays& arguments, Arrays results, CustomRules rules) {
                               results.empty() ? default_device() : results.front().device());
   for (const Array& a : arguments) call.node()->add_input(a);
   for (const Array& a : results) call.node()->add_input(a);
-  auto payload = std::make_shared<CallPayload>();
-  payload->rules = std::move(rules);
-  payload->argument_count = arguments.size();
-  call.node()->payload = std::move(payload);
+  call.node()->set(CallAttributes{std::move(rules), arguments.size()});
 
   const std::lock_guard lock(outermost().mutex);
   Arrays* list = list_for(*call.node());
   for (std::size_t i = 0; i < results.size() && list != nullptr; ++i) {
     if (results[i].size() == 0) continue;
-    results[i] = make_mark(results[i], Mark::CallResult);
-    results[i].node()->trace = call.node()->trace;
-    results[i].node()->payload = std::make_shared<CallResultPayload>(call, i);
+    results[i] = make_call_result(results[i], call, i);
     list->push_back(results[i]);
   }
   return results;

@@ -8,11 +8,11 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 
 #include "ferrule/custom_op.h"
 #include "ferrule/function.h"
 #include "graph/node.h"
+#include "graph/nodes.h"
 
 namespace ferrule::detail {
 
@@ -42,30 +42,6 @@ bool is_traced(const Node& node);
 void keep_inputs(const Array& a);
 /// The end of `Node::set_evaluated` for such a node.
 void finish_kept(Node& node) noexcept;
-
-/// What a Reshape to the same shape stands for.
-enum class Mark : std::uint8_t {
-  None,
-  Identity,  ///< The planner does not merge ops on it with equal ops on its input.
-  StopGradient,
-  CallResult,
-};
-Array make_mark(const Array& a, Mark mark);
-
-/// Of a Call, whose inputs are a function's arguments and then its results. Only transforms see a
-/// Call: it hangs on the marks of those results, until the outermost trace ends.
-struct CallPayload final : Payload {
-  CustomRules rules;
-  std::size_t argument_count = 0;
-};
-
-struct CallResultPayload final : Payload {
-  CallResultPayload(Array its_call, std::size_t its_index)
-      : call(std::move(its_call)), index(its_index) {}
-
-  Array call;
-  std::size_t index;
-};
 
 /// The results, which transforms will treat by these rules.
 Arrays with_rules(const Arrays& arguments, Arrays results, CustomRules rules);

@@ -3,9 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "ferrule/ops.h"
-#include "ops/checks.h"
-
 namespace ferrule::detail {
 namespace {
 
@@ -68,13 +65,15 @@ class Recorder {
     return node.trace >= trace_ || (coverage_ == Coverage::AllMade && node.made_in >= trace_);
   }
 
-  static const CallResultPayload* call_of(const Node& node) {
-    return node.kind == Kind::Reshape ? static_cast<const CallResultPayload*>(node.payload.get())
-                                      : nullptr;
+  /// Null unless it is the result of a call whose trace goes on.
+  static const CallResultAttributes* call_of(const Node& node) {
+    if (node.kind != Kind::CallResult) return nullptr;
+    const auto& result = node.as<CallResultAttributes>();
+    return result.call.node() != nullptr ? &result : nullptr;
   }
 
   static std::span<const Array> inputs_of(const Node& node) {
-    if (const CallResultPayload* result = call_of(node)) return {&result->call, 1};
+    if (const CallResultAttributes* result = call_of(node)) return {&result->call, 1};
     return node.inputs;
   }
 
@@ -83,9 +82,9 @@ class Recorder {
     const auto enter = [&](const Array& a) {
       if (ids_.contains(a.node())) return;
       if (is_inside(*a.node())) return static_cast<void>(stack.emplace_back(&a, 0));
-      const auto number = static_cast<std::int64_t>(graph_.captured.size());
+      const CaptureAttributes capture{graph_.captured.size()};
       graph_.captured.push_back(a);
-      add(a, {{Kind::Input, 0, a.dtype(), a.device(), a.shape(), {number}}, {}});
+      add(a, {{Kind::Capture, a.dtype(), a.device(), a.shape(), capture}, {}});
     };
     for (enter(root); !stack.empty();) {
       auto& [array, next] = stack.back();
@@ -110,11 +109,11 @@ class Recorder {
 
   void finish(const Array& a) {
     const Node& node = *a.node();
-    const CallResultPayload* result = call_of(node);
+    const CallResultAttributes* result = call_of(node);
     if (result != nullptr || node.kind == Kind::Output) {
-      const auto id =
-          static_cast<ValueId>(ids_.at(inputs_of(node).front().node()) +
-                               (result != nullptr ? result->index : node.attributes[0]));
+      const auto id = static_cast<ValueId>(
+          ids_.at(inputs_of(node).front().node()) +
+          (result != nullptr ? result->index : node.as<OutputAttributes>().index));
       ids_.add(&node, id);
       values_[id] = a;
       return;
@@ -122,9 +121,9 @@ class Recorder {
     TracedGraph::Instruction instruction{op_of(node), {}};
     for (const Array& input : node.inputs) instruction.inputs.push_back(ids_.at(input.node()));
     if (node.kind == Kind::Custom)
-      instruction.result_count = node.payload_as<CustomPayload>().results.size();
+      instruction.result_count = node.as<CustomAttributes>().results.size();
     if (node.kind == Kind::Call)
-      instruction.result_count = node.inputs.size() - node.payload_as<CallPayload>().argument_count;
+      instruction.result_count = node.inputs.size() - node.as<CallAttributes>().argument_count;
     add(a, std::move(instruction));
   }
 
@@ -135,29 +134,27 @@ class Recorder {
   Numbering ids_;
 };
 
-bool is_element_wise(const Traced& traced) {
-  const TracedGraph& graph = traced.graph;
-  const auto is_empty = [](const ArraySpec& input) { return element_count(input.shape) == 0; };
-  return std::none_of(graph.inputs.begin(), graph.inputs.end(), is_empty) &&
-         std::all_of(graph.code.begin(), graph.code.end(),
-                     [&](const TracedGraph::Instruction& instruction) {
-                       const Op& op = instruction.op;
-                       if (op.kind == Kind::Input || op.kind == Kind::Call ||
-                           (op.kind == Kind::Reshape && op.code != 0))
-                         return true;
-                       if (op.kind != Kind::Map && op.kind != Kind::Constant) return false;
-                       Shape shape;
-                       for (const ValueId id : instruction.inputs)
-                         shape = common_shape("compile", shape, traced.values[id].shape());
-                       return shape == op.shape;
-                     });
+/// Whether a Map or a Constant has the shape that its inputs broadcast to.
+bool follows_inputs(const TracedGraph::Instruction& instruction, const Arrays& values) {
+  Shape shape;
+  for (const ValueId id : instruction.inputs) {
+    const Shape& own = values[id].shape();
+    while (shape.size() < own.size()) shape.insert(shape.begin(), 1);
+    std::int64_t* size = shape.end() - own.size();
+    std::transform(own.begin(), own.end(), size, size, std::ranges::max);
+  }
+  return shape == instruction.op.shape;
 }
 
-/// An op of an element-wise recipe, at the sizes of its inputs.
-Array apply_resized(Op op, std::span<const Array> inputs) {
-  op.shape = {};
-  for (const Array& input : inputs) op.shape = common_shape("compile", op.shape, input.shape());
-  return apply_one(op, inputs);
+bool is_element_wise(const Traced& traced) {
+  const auto is_empty = [](const ArraySpec& input) { return element_count(input.shape) == 0; };
+  return std::ranges::none_of(traced.graph.inputs, is_empty) &&
+         std::ranges::all_of(traced.graph.code, [&](const TracedGraph::Instruction& instruction) {
+           const Kind kind = instruction.op.kind;
+           if (kind == Kind::Map || kind == Kind::Constant)
+             return follows_inputs(instruction, traced.values);
+           return kind == Kind::Capture || kind == Kind::Call || kind == Kind::Mark;
+         });
 }
 
 }  // namespace
@@ -168,60 +165,10 @@ Traced record(const Trace& trace, const Arrays& inputs, const Arrays& outputs, C
   return traced;
 }
 
-Arrays apply_several(const Op& op, std::span<const Array> inputs) {
-  if (op.kind == Kind::Call) {
-    const auto& call = op.payload_as<CallPayload>();
-    const auto results = inputs.begin() + static_cast<std::ptrdiff_t>(call.argument_count);
-    return with_rules(Arrays(inputs.begin(), results), Arrays(results, inputs.end()), call.rules);
-  }
-  const auto& custom = op.payload_as<CustomPayload>();
-  std::vector<ArraySpec> outputs;
-  outputs.reserve(custom.results.size());
-  for (const Array& result : custom.results) outputs.push_back({result.shape(), result.dtype()});
-  return custom.may_fail ? make_fallible_op(custom.name, inputs, outputs, custom.record, op.device)
-                         : custom_op(custom.name, inputs, outputs, custom.record, op.device);
-}
-
 Operands operands_of(const TracedGraph::Instruction& instruction, const Arrays& values) {
   Operands operands;
   for (const ValueId id : instruction.inputs) operands.push_back(values[id]);
   return operands;
-}
-
-Arrays run(const TracedGraph& graph, const Arrays& inputs, const Arrays& captured, bool resizes) {
-  Arrays values;
-  values.reserve(graph.value_count);
-  values.assign(inputs.begin(), inputs.end());
-  for (const TracedGraph::Instruction& instruction : graph.code) {
-    const Op& op = instruction.op;
-    const Operands operands = operands_of(instruction, values);
-    if (op.kind == Kind::Input) {
-      values.push_back(captured[op.attributes[0]]);
-    } else if (op.has_several_results()) {
-      for (Array& result : apply_several(op, operands)) values.push_back(std::move(result));
-    } else {
-      values.push_back(resizes ? apply_resized(op, operands) : apply_one(op, operands));
-    }
-  }
-  Arrays outputs;
-  outputs.reserve(graph.outputs.size());
-  for (const ValueId id : graph.outputs) outputs.push_back(values[id]);
-  return outputs;
-}
-
-Arrays matched(std::string_view op, std::string_view what, const Arrays& given,
-               std::string_view twins_name, std::span<const Array> twins) {
-  if (given.size() != twins.size())
-    refuse(op, "there are {} {}s for {} {}s.", given.size(), what, twins.size(), twins_name);
-  Arrays results;
-  results.reserve(given.size());
-  for (std::size_t i = 0; i < given.size(); ++i) {
-    if (given[i].shape() != twins[i].shape())
-      refuse(op, "{} {} has shape {}, but its {} has shape {}.", what, i, given[i].shape(),
-             twins_name, twins[i].shape());
-    results.push_back(astype(given[i], twins[i].dtype()));
-  }
-  return results;
 }
 
 }  // namespace ferrule::detail

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ops/checks.h"
+#include "ops/remaking.h"
 #include "transforms/checks.h"
 
 namespace ferrule::detail {
@@ -25,7 +26,7 @@ const std::vector<KindRow>& kinds() {
     std::transform(map_ops.begin(), map_ops.end(), maps.begin(),
                    [](const MapRow& row) { return row.name; });
     return std::vector<KindRow>{
-        {Kind::Input, "array"},
+        {Kind::Capture, "array"},
         {Kind::Constant, "constant"},
         {Kind::Iota, "iota"},
         {Kind::Map, "map", maps},
@@ -33,7 +34,8 @@ const std::vector<KindRow>& kinds() {
         {Kind::ArgReduce, "arg_reduce", {"max", "min"}},
         {Kind::Scan, "scan", {"sum", "prod", "max", "min", "logsumexp"}},
         {Kind::ArgSort, "argsort"},
-        {Kind::Reshape, "reshape", {"", "identity", "stop_gradient", "result"}},
+        {Kind::Reshape, "reshape"},
+        {Kind::Mark, "reshape", {"identity", "stop_gradient", "result"}},
         {Kind::Transpose, "transpose"},
         {Kind::Broadcast, "broadcast"},
         {Kind::Slice, "slice"},
@@ -122,56 +124,134 @@ void for_fields(FftParameters& fft, const Visit& visit) {
         shape.inner);
 }
 
-json parameters_of(const Op& op) {
-  json fields = json::array();
-  CompositeParameters copy = op.payload_as<CompositePayload>().parameters;
-  std::visit(
-      [&](auto& own) { for_fields(own, [&](auto&... field) { (fields.push_back(field), ...); }); },
-      copy);
-  return fields;
+template <typename Visit>
+void for_fields(CompositeAttributes& composite, const Visit& visit) {
+  std::visit([&](auto& own) { for_fields(own, visit); }, composite.parameters);
 }
 
-std::shared_ptr<const Payload> payload_from(const Op& op, json fields) {
+/// The same for the attributes of the other kinds. `name` gets the one that the file has as its
+/// `op`.
+template <typename Visit, typename Name>
+void for_attributes(Op& op, const Visit& visit, const Name& name) {
+  const auto each = [&](auto& list) { std::ranges::for_each(list, visit); };
+  std::visit(
+      [&]<typename T>(T& own) {
+        if constexpr (requires { own.op; }) name(own.op);
+        if constexpr (requires { own.mark; }) name(own.mark);
+        if constexpr (requires { own.axis; }) visit(own.axis);
+        if constexpr (std::is_same_v<T, ConstantAttributes>) visit(own.bits);
+        if constexpr (std::is_same_v<T, CaptureAttributes>) visit(own.index);
+        if constexpr (std::is_same_v<T, ReduceAttributes>) visit(own.axes);
+        if constexpr (std::is_same_v<T, ScanAttributes>) {
+          visit(own.reverse);
+          visit(own.inclusive);
+        }
+        if constexpr (std::is_same_v<T, TransposeAttributes>) each(own.order);
+        if constexpr (std::is_same_v<T, AliasAttributes>) {
+          each(own.strides);
+          visit(own.offset_bytes);
+        }
+        if constexpr (std::is_base_of_v<GatherAttributes, T>) {
+          each(own.indexed_axes);
+          each(own.walked_axes);
+        }
+        if constexpr (std::is_same_v<T, SliceAttributes>) {
+          for (auto& range : own.axes) visit(range.start);
+          for (auto& range : own.axes) visit(range.step);
+        }
+      },
+      op.attributes);
+}
+
+/// Gives the op attributes of its kind, with lists of the lengths that it needs.
+void make_room_for_attributes(Op& op, std::size_t input_count, std::size_t count) {
+  const std::size_t rank = op.shape.size();
+  const auto places = [&](std::size_t first_index) {
+    const std::size_t indices = std::min(input_count - std::min(input_count, first_index), count);
+    return GatherAttributes{Axes(indices), Axes(count - indices)};
+  };
+  switch (op.kind) {
+    case Kind::Capture: return op.set(CaptureAttributes{});
+    case Kind::Constant: return op.set(ConstantAttributes{});
+    case Kind::Map: return op.set(MapAttributes{});
+    case Kind::Reduce: return op.set(ReduceAttributes{});
+    case Kind::ArgReduce: return op.set(ArgReduceAttributes{});
+    case Kind::Scan: return op.set(ScanAttributes{});
+    case Kind::Concatenate: return op.set(ConcatenateAttributes{});
+    case Kind::Mark: return op.set(MarkAttributes{});
+    case Kind::Transpose: return op.set(TransposeAttributes{Axes(rank)});
+    case Kind::Alias: return op.set(AliasAttributes{Strides(rank), 0});
+    case Kind::Slice:
+    case Kind::SliceUpdate: return op.set(SliceAttributes{decltype(SliceAttributes::axes)(rank)});
+    case Kind::Gather: return op.set(places(1));
+    case Kind::Scatter: return op.set(ScatterAttributes{places(2), {}});
+    default: break;
+  }
+}
+
+json entry_for(Op op) {
+  if (op.kind == Kind::Replaced) op.kind = Kind::Reshape;
+  const auto row =
+      find_or_refuse(kinds(), [&](const KindRow& kind) { return kind.kind == op.kind; });
+  json entry{{"kind", row->name},
+             {"op", ""},
+             {"dtype", name_of(op.dtype)},
+             {"shape", list_of(op.shape)},
+             {"attributes", json::array()}};
+  const auto name = [&](auto code) { entry["op"] = row->codes.at(static_cast<std::size_t>(code)); };
+  for_attributes(
+      op, [&](auto field) { entry["attributes"].push_back(static_cast<std::int64_t>(field)); },
+      name);
+  if (op.kind != Kind::Composite) return entry;
+  CompositeAttributes composite = op.as<CompositeAttributes>();
+  name(composite.parameters.index());
+  for_fields(composite, [&](auto&... field) { (entry["parameters"].push_back(field), ...); });
+  return entry;
+}
+
+CompositeAttributes composite_from(std::size_t code, Dtype dtype, json fields) {
   const std::array<CompositeParameters, std::variant_size_v<CompositeParameters>> blank{
       RopeParameters{},
       AttentionParameters{},
-      ConvolutionParameters{{.dtype = op.dtype, .axes = {}}},
+      ConvolutionParameters{{.dtype = dtype, .axes = {}}},
       FftParameters{},
       AttentionGradientParameters{},
       QuantizedMatmulParameters{},
       AttentionLogsumexpParameters{}};
-  auto payload = std::make_shared<CompositePayload>();
-  payload->parameters = blank.at(op.code);
+  CompositeAttributes composite{blank.at(code)};
   // A convolution's last field, its pass, may be left out.
-  if (std::holds_alternative<ConvolutionParameters>(payload->parameters))
+  if (std::holds_alternative<ConvolutionParameters>(composite.parameters))
     fields.push_back(ConvolutionPass::Forward);
   std::size_t next = 0;
-  std::visit(
-      [&](auto& own) {
-        for_fields(own, [&]<typename... T>(T&... field) {
-          ((field = value_from<T>(fields.at(next++))), ...);
-        });
-      },
-      payload->parameters);
-  return payload;
+  for_fields(composite, [&]<typename... T>(T&... field) {
+    ((field = value_from<T>(fields.at(next++))), ...);
+  });
+  return composite;
 }
 
 Op op_from(const json& entry) {
+  const auto name = entry.at("op").get<std::string>();
   const auto row = find_or_refuse(kinds(), [&](const KindRow& kind) {
-    return kind.name == entry.at("kind").get<std::string>();
+    return kind.name == entry.at("kind").get<std::string>() &&
+           std::ranges::count(kind.codes, name) != 0;
   });
-  const auto code = find_or_refuse(row->codes,
-                                   [&](std::string_view name) {
-                                     return name == entry.at("op").get<std::string>();
-                                   }) -
-                    row->codes.begin();
-  Op op{row->kind,
-        static_cast<std::uint8_t>(code),
-        dtype_from(entry.at("dtype")),
+  // A call's result is a barrier, once its rules are gone.
+  const std::size_t code =
+      name == "result" ? 0 : std::ranges::find(row->codes, name) - row->codes.begin();
+  Op op{row->kind, dtype_from(entry.at("dtype")),
         entry.at("on_cpu").get<bool>() ? cpu : default_device(),
-        list_from<Shape>(entry.at("shape")),
-        list_from<decltype(Op::attributes)>(entry.at("attributes"))};
-  if (op.kind == Kind::Composite) op.payload = payload_from(op, entry.at("parameters"));
+        list_from<Shape>(entry.at("shape"))};
+  const auto numbers = list_from<Shape>(entry.at("attributes"));
+  make_room_for_attributes(op, entry.at("inputs").size(), numbers.size());
+  std::size_t next = 0;
+  const auto read = [&]<typename T>(T& field) {
+    if (next < numbers.size()) field = static_cast<T>(numbers[next]);
+    if (next == numbers.size() || static_cast<std::int64_t>(field) != numbers[next++])
+      throw InvalidArgument("an op's attribute is missing, or is out of range.");
+  };
+  for_attributes(op, read, [&]<typename T>(T& field) { field = static_cast<T>(code); });
+  if (next != numbers.size()) throw InvalidArgument("an op has too many attributes.");
+  if (op.kind == Kind::Composite) op.set(composite_from(code, op.dtype, entry.at("parameters")));
   return op;
 }
 
@@ -189,25 +269,19 @@ json to_json(const TracedGraph& graph, DeviceId traced_on,
   for (const TracedGraph::Instruction& instruction : graph.code) {
     const Op& op = instruction.op;
     if (op.kind == Kind::Custom)
-      refuse("export_function", "{} cannot be exported.", op.payload_as<CustomPayload>().name);
+      refuse("export_function", "{} cannot be exported.", op.as<CustomAttributes>().name);
     std::vector<std::size_t> operands;
     for (const ValueId id : instruction.inputs) operands.push_back(numbers[id]);
     if (op.kind == Kind::Call) {
       numbers.insert(numbers.end(), operands.end() - instruction.result_count, operands.end());
       continue;
     }
-    const auto row =
-        find_or_refuse(kinds(), [&](const KindRow& kind) { return kind.kind == op.kind; });
     numbers.push_back(inputs.size() + ops.size());
-    ops.push_back({{"kind", row->name},
-                   {"op", row->codes.at(op.code)},
-                   {"dtype", name_of(op.dtype)},
-                   {"shape", list_of(op.shape)},
-                   {"on_cpu", op.device == cpu && traced_on != cpu},
-                   {"attributes", list_of(op.attributes)},
-                   {"inputs", operands}});
-    if (op.kind == Kind::Input) ops.back()["name"] = store(graph.captured[op.attributes[0]]);
-    if (op.kind == Kind::Composite) ops.back()["parameters"] = parameters_of(op);
+    json& entry = ops.emplace_back(entry_for(op));
+    entry["on_cpu"] = op.device == cpu && traced_on != cpu;
+    entry["inputs"] = operands;
+    if (op.kind == Kind::Capture)
+      entry["name"] = store(graph.captured[op.as<CaptureAttributes>().index]);
   }
   json outputs = json::array();
   for (const ValueId id : graph.outputs) outputs.push_back(numbers[id]);
@@ -234,9 +308,10 @@ TracedGraph graph_from(const json& description,
   for (const json& entry : description.at("ops")) {
     const Op op = op_from(entry);
     const Arrays operands = listed(entry.at("inputs"));
-    const bool is_made = op.kind == Kind::Input || is_sound(op, operands);
+    const bool is_made = op.kind == Kind::Capture || is_sound(op, operands);
     if (is_made)
-      values.push_back(op.kind == Kind::Input ? fetch(entry.at("name")) : apply_one(op, operands));
+      values.push_back(op.kind == Kind::Capture ? fetch(entry.at("name"))
+                                                : apply_one(op, operands));
     if (!is_made || values.back().shape() != op.shape || values.back().dtype() != op.dtype)
       throw InvalidArgument("an op does not fit its inputs.");
   }

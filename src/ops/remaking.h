@@ -1,43 +1,19 @@
-// Making a node's op again, on other inputs.
+// Making an op or a traced graph again, on other inputs.
 #pragma once
 
-#include <cstdint>
-#include <memory>
 #include <span>
 
-#include "graph/node.h"
-#include "graph/nodes.h"
+#include "graph/traced_graph.h"
 
 namespace ferrule::detail {
 
-/// A node without its inputs.
-struct Op {
-  Kind kind;
-  std::uint8_t code;
-  Dtype dtype;
-  DeviceId device;
-  Shape shape;
-  SmallVector<std::int64_t, 4> attributes = {};
-  std::shared_ptr<const Payload> payload = {};
-
-  template <typename T>
-  [[nodiscard]] const T& payload_as() const {
-    return static_cast<const T&>(*payload);
-  }
-  [[nodiscard]] bool has_several_results() const {
-    return kind == Kind::Custom || kind == Kind::Call;
-  }
-
-  // The attributes of some kinds.
-  [[nodiscard]] Axes reduced_axes() const;
-  [[nodiscard]] Window window(const Shape& window_shape) const;
-  [[nodiscard]] Indexing indexing(const Shape& domain, std::span<const Array> indices) const;
-};
-
-/// Of a node that still has its inputs.
-Op op_of(const Node& node);
-
 /// The op on inputs of the dtypes and shapes that it had, in any layout.
 Array apply_one(const Op& op, std::span<const Array> inputs);
+/// The same for an op with several results.
+Arrays apply_several(const Op& op, std::span<const Array> inputs);
+
+/// `inputs` includes the random keys. With `resizes`, an element-wise graph follows their sizes.
+Arrays run(const TracedGraph& graph, const Arrays& inputs, const Arrays& captured,
+           bool resizes = false);
 
 }  // namespace ferrule::detail

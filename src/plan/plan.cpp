@@ -48,6 +48,7 @@ void plan_values(const Tape& tape, const Values& values, Plan& plan) {
     plan.value_of.push_back(value);
     plan.original_of.push_back(values[id].original);
     plan.values[id].is_kept = values[id].is_kept;
+    plan.values[id].is_inlined = values[id].is_inlined;
     // A repeat becomes evaluated even if it is not held. Its own inputs may be overwritten by then,
     // so an eval that takes up after a failed one must not come to them through it.
     if (value == id || !(tape[id].is_held || values[id].original != id)) continue;

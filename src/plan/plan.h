@@ -85,6 +85,9 @@ struct ValuePlan {
   StepId last_use = -1;
   /// It, or a view of it, is held, so it gets storage and is never overwritten.
   bool is_kept = false;
+  /// Other nodes make it again, and so are no steps that read it. Once it is evaluated they would
+  /// read it after all, in a later eval, so from then on it is never overwritten.
+  bool is_inlined = false;
   /// Entries that become evaluated with it: its held views, and all that repeat it.
   std::vector<EntryId> aliases;
 };

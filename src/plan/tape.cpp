@@ -35,13 +35,20 @@ thread_local bool is_inside_eval = false;
 /// Whether the Composite from now on stands for its decomposition. That is settled once the inputs
 /// that it needs are visited, so that collectives keep their order either way.
 bool decompose(Node& node, std::size_t visited, Fusion fusion) {
-  if (node.decomposed) return false;
-  const auto& composite = node.payload_as<CompositePayload>();
+  if (node.is_replaced) return false;
+  const auto& composite = node.as<CompositeAttributes>();
   if (visited != needed_inputs(composite.parameters, node.inputs.size()) ||
       ((fusion == Fusion::On || is_checking()) && has_fast_kernel(node)))
     return false;
   node.stand_for(composite.decomposition(node.inputs, composite.parameters, node.device));
   return true;
+}
+
+/// Which op of its kind a node is, where a plan may depend on that.
+std::uint32_t op_code(Kind kind, const Node& node) {
+  if (kind == Kind::Map) return static_cast<std::uint32_t>(node.as<MapAttributes>().op);
+  if (kind == Kind::Reduce) return static_cast<std::uint32_t>(node.as<ReduceAttributes>().op);
+  return kind == Kind::Composite ? node.as<CompositeAttributes>().parameters.index() : 0;
 }
 
 }  // namespace
@@ -173,7 +180,7 @@ void Tape::prepare(const Array& array) const {
   if (node.kind == Kind::Output && node.inputs.front().is_evaluated()) {
     const Node& producer = *node.inputs.front().node();
     node.set_evaluated(
-        producer.payload_as<CustomPayload>().results[node.attributes[0]].node()->storage);
+        producer.as<CustomAttributes>().results[node.as<OutputAttributes>().index].node()->storage);
   }
 }
 
@@ -190,15 +197,16 @@ void Tape::add_edge(EntryId input) {
 
 void Tape::append(const Array& array) {
   const Node& node = *array.node();
-  const EntryId id = add_entry(array, node.decomposed ? Kind::Reshape : node.kind);
+  const EntryId id = add_entry(array, node.is_replaced ? Kind::Replaced : node.kind);
   for (const Array& input : node.inputs) {
     const EntryId from = input.node()->entry;
     ++entries_[from].edges;
-    add_edge(node.kind == Kind::Output ? from + 1 + static_cast<EntryId>(node.attributes[0])
-                                       : from);
+    add_edge(node.kind == Kind::Output
+                 ? from + 1 + static_cast<EntryId>(node.as<OutputAttributes>().index)
+                 : from);
   }
   if (node.kind != Kind::Custom) return;
-  for (const Array& result : node.payload_as<CustomPayload>().results) {
+  for (const Array& result : node.as<CustomAttributes>().results) {
     add_entry(result, Kind::Result);
     add_edge(id);
   }
@@ -233,7 +241,7 @@ PlanKey Tape::key() const {
       const bool only_squeezes =
           entry.kind == Kind::Reshape && have_same_squeezed_shape(n, node(inputs(id).front()));
       const std::uint32_t device = n.device.type == DeviceType::Cpu ? 0 : 1 + n.device.index;
-      word |= std::uint32_t{n.op} << 15 | device << 22 | std::uint32_t{entry.is_held} << 29 |
+      word |= op_code(entry.kind, n) << 15 | device << 22 | std::uint32_t{entry.is_held} << 29 |
               std::uint32_t{entry.is_target} << 30 | std::uint32_t{only_squeezes} << 31;
     }
     static_assert(map_ops.size() <= 128 && dtype_table.size() <= 16);
@@ -242,9 +250,12 @@ PlanKey Tape::key() const {
     if (entry.kind == Kind::Input) continue;
     key[used++] = entry.input_count;
     for (const EntryId input : inputs(id)) key[used++] = input;
-    if (entry.kind == Kind::Reduce || entry.kind == Kind::Transpose) {
-      key.resize(key.size() + n.attributes.size());
-      for (const std::int64_t value : n.attributes) key[used++] = static_cast<std::uint32_t>(value);
+    if (entry.kind != Kind::Reduce && entry.kind != Kind::Transpose) continue;
+    key.resize(key.size() + n.shape.size());
+    if (entry.kind == Kind::Reduce) {
+      key[used++] = n.as<ReduceAttributes>().axes;
+    } else {
+      for (const int axis : n.as<TransposeAttributes>().order) key[used++] = axis;
     }
   }
   key.resize(used);

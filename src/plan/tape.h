@@ -30,7 +30,7 @@ class Tape {
         : array(its_array), kind(its_kind), first_input(its_first_input) {}
 
     Array array;
-    /// Input for all that is evaluated, and Reshape for a node that stands for its only input.
+    /// Input for all that is evaluated, and Replaced for a node that stands for its only input.
     Kind kind;
     bool is_target = false;
     /// Referred to from outside this eval, so that its value must outlive it.

@@ -7,8 +7,9 @@
 #include "ops/checks.h"
 #include "ops/composites.h"
 #include "ops/indexing/windows.h"
+#include "ops/remaking.h"
 #include "runtime/device_scope.h"
-#include "graph/traced_graph.h"
+#include "transforms/checks.h"
 
 namespace ferrule {
 
@@ -51,8 +52,8 @@ class Batcher {
       const bool has_batch =
           std::any_of(inputs.begin(), inputs.end(), [](const Batched& a) { return a.has_batch; });
       const DeviceScope scope(op.device);
-      if (op.kind == Kind::Input) {
-        values.push_back({graph.captured[op.attributes[0]]});
+      if (op.kind == Kind::Capture) {
+        values.push_back({graph.captured[op.as<CaptureAttributes>().index]});
       } else if (!op.has_several_results()) {
         values.push_back(
             {has_batch ? apply_to_batch(op, inputs) : apply_one(op, plain(inputs)), has_batch});
@@ -95,7 +96,6 @@ class Batcher {
     Op op = single;
     op.shape = with_first(size_, single.shape);
     if (size_ == 0) return zeros(op.shape, op.dtype);
-    auto& attributes = op.attributes;
     Arrays operands = wholes(inputs);
     switch (op.kind) {
       case Kind::Map:
@@ -104,27 +104,34 @@ class Batcher {
         for (std::size_t i = 0; i < inputs.size(); ++i)
           operands[i] = inputs[i].aligned(single.shape.size());
         break;
-      case Kind::Reduce: attributes[0] <<= 1; break;
-      case Kind::ArgReduce:
-      case Kind::Scan:
-      case Kind::Concatenate: ++attributes[0]; break;
-      case Kind::Transpose:
-        for (std::int64_t& axis : attributes) ++axis;
-        attributes.insert(attributes.begin(), 0);
-        break;
+      case Kind::Reduce: op.as<ReduceAttributes>().axes <<= 1; break;
+      case Kind::ArgReduce: ++op.as<ArgReduceAttributes>().axis; break;
+      case Kind::Scan: ++op.as<ScanAttributes>().axis; break;
+      case Kind::Concatenate: ++op.as<ConcatenateAttributes>().axis; break;
+      case Kind::Transpose: lead_with_batch(op.as<TransposeAttributes>().order); break;
       case Kind::Slice:
-      case Kind::SliceUpdate:
-        attributes.insert(attributes.begin() + single.shape.size(), 1);
-        attributes.insert(attributes.begin(), 0);
+      case Kind::SliceUpdate: {
+        auto& axes = op.as<SliceAttributes>().axes;
+        axes.insert(axes.begin(), {0, 1});
         break;
-      case Kind::Alias: attributes.insert(attributes.begin(), operands[0].size() / size_); break;
-      case Kind::Gather:
-      case Kind::Scatter: index_batch(op, inputs, operands); break;
+      }
+      case Kind::Alias: {
+        Strides& strides = op.as<AliasAttributes>().strides;
+        strides = with_first(operands[0].size() / size_, strides);
+        break;
+      }
+      case Kind::Gather: index_batch(op.as<GatherAttributes>(), inputs, operands); break;
+      case Kind::Scatter: index_batch(op.as<ScatterAttributes>(), inputs, operands); break;
       case Kind::Composite: return composite(single, inputs);
       case Kind::Reshape:
+      case Kind::Mark:
+      case Kind::CallResult:
+      case Kind::Replaced:
       case Kind::ArgSort:
+      case Kind::Sort:
       // These have no inputs, or several results.
       case Kind::Input:
+      case Kind::Capture:
       case Kind::Constant:
       case Kind::Iota:
       case Kind::Placeholder:
@@ -136,20 +143,24 @@ class Batcher {
     return apply_one(op, operands);
   }
 
+  /// Moves the axes up by one, and puts the batch's in front. -1 stands for no axis.
+  static void lead_with_batch(Axes& axes) {
+    for (int& axis : axes) axis += axis >= 0 ? 1 : 0;
+    axes.insert(axes.begin(), 0);
+  }
+
   /// The domain walks along the table's batch.
-  static void index_batch(Op& op, Inputs inputs, Arrays& operands) {
-    const std::size_t first = op.kind == Kind::Gather ? 1 : 2;
-    const std::size_t count = inputs.size() - first;
-    for (std::size_t i = first; i < inputs.size(); ++i)
-      operands[i] = inputs[i].aligned(op.attributes.size() - count);
-    for (std::int64_t& axis : op.attributes) axis += axis >= 0 ? 1 : 0;
-    op.attributes.insert(op.attributes.begin() + count, 0);
+  static void index_batch(GatherAttributes& places, Inputs inputs, Arrays& operands) {
+    for (std::size_t i = inputs.size() - places.indexed_axes.size(); i < inputs.size(); ++i)
+      operands[i] = inputs[i].aligned(places.walked_axes.size());
+    for (int& axis : places.indexed_axes) ++axis;
+    lead_with_batch(places.walked_axes);
   }
 
   /// Where it can, the batch joins the one that the op has already.
   [[nodiscard]] Array composite(const Op& op, Inputs inputs) const {
-    const auto& payload = op.payload_as<CompositePayload>();
-    CompositeParameters parameters = payload.parameters;
+    const auto& attributes = op.as<CompositeAttributes>();
+    CompositeParameters parameters = attributes.parameters;
     const auto* attention = attention_in(parameters);
     const auto* product = std::get_if<QuantizedMatmulParameters>(&parameters);
     const bool picks = product != nullptr && product->has_indices;
@@ -163,7 +174,7 @@ class Batcher {
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (!is_shared(i) || (!inputs[i].has_batch && !picks && !sums_batch)) continue;
       const auto decompose = [&](const Arrays& given) {
-        return Arrays{payload.decomposition(given, parameters, op.device)};
+        return Arrays{attributes.decomposition(given, parameters, op.device)};
       };
       return vmap(decompose, axes_of(inputs))(plain(inputs)).front();
     }
@@ -182,7 +193,7 @@ class Batcher {
   }
 
   [[nodiscard]] Arrays one_by_one(const Op& op, Inputs inputs) const {
-    const Arrays& examples = op.payload_as<CustomPayload>().results;
+    const Arrays& examples = op.as<CustomAttributes>().results;
     std::vector<Arrays> parts(examples.size());
     for (std::int64_t item = 0; item < size_; ++item) {
       Arrays operands;
@@ -211,9 +222,9 @@ class Batcher {
 
   /// The rules for derivatives are batched too, for a transform outside this one.
   [[nodiscard]] Arrays call(const Op& op, Inputs inputs) const {
-    const auto& payload = op.payload_as<CallPayload>();
-    const CustomRules& rules = payload.rules;
-    const Inputs arguments = inputs.first(payload.argument_count);
+    const auto& attributes = op.as<CallAttributes>();
+    const CustomRules& rules = attributes.rules;
+    const Inputs arguments = inputs.first(attributes.argument_count);
     const auto count = static_cast<std::ptrdiff_t>(arguments.size());
     Arrays results = wholes(inputs.subspan(count));
     if (rules.vmap && std::any_of(arguments.begin(), arguments.end(),

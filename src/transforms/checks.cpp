@@ -4,6 +4,7 @@
 
 #include "ferrule/fast.h"
 #include "ferrule/ops.h"
+#include "graph/nodes.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
 #include "ops/quantized/quantized_matmul.h"
@@ -18,8 +19,7 @@ bool is_like(const Array& a, const Op& op) {
 }
 
 bool is_sound_map(const Op& op, Inputs in) {
-  if (op.code >= map_ops.size()) return false;
-  const MapRow& row = map_ops[op.code];
+  const MapRow& row = row_of(op.as<MapAttributes>().op);
   const auto fits = [&](const Array& a) { return broadcasts_to(a.shape(), op.shape); };
   if (in.size() != static_cast<std::size_t>(row.arity) || !std::all_of(in.begin(), in.end(), fits))
     return false;
@@ -41,8 +41,8 @@ bool is_sound_map(const Op& op, Inputs in) {
 }
 
 bool is_inside(const Op& op, const Shape& window_shape, const Shape& whole) {
-  if (window_shape.size() != whole.size() || op.attributes.size() != 2 * whole.size()) return false;
-  const Window window = op.window(window_shape);
+  const Window window = window_of(op, window_shape);
+  if (window_shape.size() != whole.size() || window.starts.size() != whole.size()) return false;
   for (std::size_t axis = 0; axis < whole.size(); ++axis) {
     const std::int64_t start = window.starts[axis];
     const std::int64_t end = checked_sum(
@@ -52,17 +52,22 @@ bool is_inside(const Op& op, const Shape& window_shape, const Shape& whole) {
   return true;
 }
 
-bool is_sound_indexing(const Op& op, const Shape& table, const Shape& domain, Inputs indices) {
-  if (indices.size() > 16 || op.attributes.size() != indices.size() + domain.size()) return false;
+bool is_sound_indexing(const Op& op, Inputs in) {
+  const Indexing indexing = indexing_of(op, in);
+  const Shape& table = in[0].shape();
+  const Shape& domain = indexing.shape;
+  const Inputs indices = indexing.indices;
+  if (indices.size() > 16 || indexing.indexed_axes.size() != indices.size() ||
+      indexing.walked_axes.size() != domain.size())
+    return false;
   std::vector<int> uses(table.size());
-  for (std::size_t i = 0; i < op.attributes.size(); ++i) {
-    const std::int64_t axis = op.attributes[i];
-    if (axis == -1 && i >= indices.size()) continue;
-    if (axis < 0 || axis >= static_cast<std::int64_t>(table.size()) || table[axis] == 0)
-      return false;
-    if (i >= indices.size() && table[axis] != 1 && table[axis] != domain[i - indices.size()])
-      return false;
-    ++uses[axis];
+  const auto use = [&](int axis) {
+    return axis >= 0 && axis < std::ssize(table) && ++uses[axis] == 1;
+  };
+  if (!std::ranges::all_of(indexing.indexed_axes, use)) return false;
+  for (std::size_t i = 0; i < domain.size(); ++i) {
+    const int axis = indexing.walked_axes[i];
+    if (axis != -1 && (!use(axis) || (table[axis] != 1 && table[axis] != domain[i]))) return false;
   }
   return std::count(uses.begin(), uses.end(), 1) == static_cast<std::ptrdiff_t>(uses.size()) &&
          std::all_of(indices.begin(), indices.end(), [&](const Array& index) {
@@ -72,12 +77,11 @@ bool is_sound_indexing(const Op& op, const Shape& table, const Shape& domain, In
 }
 
 bool is_sound_scatter(const Op& op, Inputs in) {
-  const auto code = static_cast<ScatterOp>(op.code);
+  const ScatterOp code = op.as<ScatterAttributes>().op;
   const bool orders = code == ScatterOp::Max || code == ScatterOp::Min;
-  return code <= ScatterOp::OverwriteDistinct &&
-         (code >= ScatterOp::Overwrite || size_of(op.dtype) >= 4) &&
+  return (code >= ScatterOp::Overwrite || size_of(op.dtype) >= 4) &&
          !(orders && op.dtype == Dtype::Complex64) && is_like(in[0], op) &&
-         in[1].dtype() == op.dtype && is_sound_indexing(op, op.shape, in[1].shape(), in.subspan(2));
+         in[1].dtype() == op.dtype && is_sound_indexing(op, in);
 }
 
 // The user's own ops check the rest.
@@ -181,77 +185,83 @@ bool is_sound(const FftParameters& fft, Inputs in) {
 
 bool is_sound(const Op& op, Inputs in) {
   check_shape("import", op.shape);
-  const auto& attributes = op.attributes;
-  const auto has = [&](std::size_t inputs, std::size_t numbers) {
-    return in.size() == inputs && attributes.size() == numbers;
-  };
-  const auto is_axis = [&](std::int64_t axis) { return axis >= 0 && axis < in[0].ndim(); };
-  const auto has_axis_first = [&] { return is_axis(attributes[0]); };
+  const bool is_unary = in.size() == 1;
+  const auto is_axis = [&](int axis) { return axis >= 0 && axis < in[0].ndim(); };
   const auto has_own_dtype = [&](const Array& a) { return a.dtype() == op.dtype; };
   const bool keeps_dtype = !in.empty() && std::all_of(in.begin(), in.end(), has_own_dtype);
   if (element_count(op.shape) == 0 ||
       std::any_of(in.begin(), in.end(), [](const Array& a) { return a.size() == 0; }))
     return false;
   switch (op.kind) {
-    case Kind::Constant: return has(0, 1) && (op.dtype != Dtype::Bool || (attributes[0] & ~1) == 0);
+    case Kind::Constant:
+      return in.empty() && (op.dtype != Dtype::Bool || op.as<ConstantAttributes>().bits <= 1);
     case Kind::Iota:
-      return has(0, 0) && op.shape.size() == 1 &&
+      return in.empty() && op.shape.size() == 1 &&
              (op.dtype == Dtype::Int32 || op.dtype == Dtype::Int64);
     case Kind::Map: return is_sound_map(op, in);
     case Kind::Reduce:
-      return has(1, 1) && keeps_dtype && in[0].shape().size() == op.shape.size() &&
-             op.code <= static_cast<int>(ReduceOp::Min) &&
-             (op.code < static_cast<int>(ReduceOp::Max)
+      return is_unary && keeps_dtype && in[0].shape().size() == op.shape.size() &&
+             (op.as<ReduceAttributes>().op < ReduceOp::Max
                   ? is_inexact(op.dtype) || size_of(op.dtype) >= 4
                   : op.dtype != Dtype::Complex64);
     case Kind::ArgReduce:
-      return has(1, 1) && has_axis_first() && op.code <= 1 && in[0].dtype() != Dtype::Complex64;
-    case Kind::Scan:
-      return has(1, 3) && has_axis_first() && op.code <= static_cast<int>(ScanOp::LogSumExp) &&
-             accepts(static_cast<ScanOp>(op.code), in[0].dtype());
-    case Kind::ArgSort:
-      return has(1, 0) && in[0].ndim() > 0 && is_like(argsort(in[0]), op) &&
+      return is_unary && is_axis(op.as<ArgReduceAttributes>().axis) &&
              in[0].dtype() != Dtype::Complex64;
-    case Kind::Reshape:
-      return has(1, 0) && in[0].size() == element_count(op.shape) &&
-             op.code <= static_cast<int>(Mark::CallResult);
-    case Kind::Transpose:
-      return has(1, op.shape.size()) && !op.shape.empty() &&
-             std::all_of(attributes.begin(), attributes.end(), is_axis) &&
-             is_like(transpose(in[0], Axes(attributes.begin(), attributes.end())), op);
-    case Kind::Broadcast: return has(1, 0) && broadcasts_to(in[0].shape(), op.shape);
-    case Kind::Slice: return in.size() == 1 && is_inside(op, op.shape, in[0].shape());
-    case Kind::Alias:
-      return has(1, op.shape.size() + 1) &&
-             (!keeps_dtype ||
-              (attributes.back() % in[0].itemsize() == 0 &&
-               is_like(
-                   as_strided(in[0], op.shape, Strides(attributes.begin(), attributes.end() - 1),
-                              attributes.back() / static_cast<std::int64_t>(in[0].itemsize())),
-                   op)));
+    case Kind::Scan:
+      return is_unary && is_axis(op.as<ScanAttributes>().axis) &&
+             accepts(op.as<ScanAttributes>().op, in[0].dtype());
+    case Kind::ArgSort:
+      return is_unary && in[0].ndim() > 0 && is_like(argsort(in[0]), op) &&
+             in[0].dtype() != Dtype::Complex64;
+    case Kind::Reshape: return is_unary && in[0].size() == element_count(op.shape);
+    case Kind::Mark: return is_unary;
+    case Kind::Transpose: {
+      const Axes& order = op.as<TransposeAttributes>().order;
+      return is_unary && !order.empty() && std::ranges::all_of(order, is_axis) &&
+             is_like(transpose(in[0], order), op);
+    }
+    case Kind::Broadcast: return is_unary && broadcasts_to(in[0].shape(), op.shape);
+    case Kind::Slice: return is_unary && is_inside(op, op.shape, in[0].shape());
+    case Kind::Alias: {
+      const auto& [strides, offset_bytes] = op.as<AliasAttributes>();
+      const auto item = static_cast<std::int64_t>(size_of(op.dtype));
+      return is_unary && (!keeps_dtype ||
+                          (offset_bytes % item == 0 &&
+                           is_like(as_strided(in[0], op.shape, strides, offset_bytes / item), op)));
+    }
     case Kind::SliceUpdate:
       return in.size() == 2 && keeps_dtype && is_inside(op, in[1].shape(), in[0].shape());
-    case Kind::Concatenate:
-      return keeps_dtype && attributes.size() == 1 && has_axis_first() &&
-             is_like(concatenate({in.begin(), in.end()}, attributes[0]), op);
-    case Kind::Gather:
-      return !in.empty() && is_sound_indexing(op, in[0].shape(), op.shape, in.subspan(1));
+    case Kind::Concatenate: {
+      const int axis = op.as<ConcatenateAttributes>().axis;
+      return keeps_dtype && is_axis(axis) && is_like(concatenate({in.begin(), in.end()}, axis), op);
+    }
+    case Kind::Gather: return !in.empty() && is_sound_indexing(op, in);
     case Kind::Scatter: return in.size() >= 2 && is_sound_scatter(op, in);
     case Kind::Matmul:
-      return has(2, 0) && keeps_dtype && is_floating(op.dtype) &&
+      return in.size() == 2 && keeps_dtype && is_floating(op.dtype) &&
              std::min(in[0].ndim(), in[1].ndim()) >= 2 && is_like(matmul(in[0], in[1]), op);
     case Kind::Composite:
       return !in.empty() &&
              std::visit([&](const auto& parameters) { return is_sound(parameters, in); },
-                        op.payload_as<CompositePayload>().parameters);
-    case Kind::Input:
-    case Kind::Custom:
-    case Kind::Result:
-    case Kind::Output:
-    case Kind::Placeholder:
-    case Kind::Call: break;
+                        op.as<CompositeAttributes>().parameters);
+    default: return false;  // No file has the other kinds.
   }
-  return false;
+}
+
+Arrays matched(std::string_view op, std::string_view what, const Arrays& given,
+               std::string_view counterparts_name, std::span<const Array> counterparts) {
+  if (given.size() != counterparts.size())
+    refuse(op, "there are {} {}s for {} {}s.", given.size(), what, counterparts.size(),
+           counterparts_name);
+  Arrays results;
+  results.reserve(given.size());
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    if (given[i].shape() != counterparts[i].shape())
+      refuse(op, "{} {} has shape {}, but its {} has shape {}.", what, i, given[i].shape(),
+             counterparts_name, counterparts[i].shape());
+    results.push_back(astype(given[i], counterparts[i].dtype()));
+  }
+  return results;
 }
 
 }  // namespace ferrule::detail

@@ -9,7 +9,7 @@
 #include "ferrule/transforms.h"
 #include "ops/checks.h"
 #include "ops/random_keys.h"
-#include "graph/traced_graph.h"
+#include "ops/remaking.h"
 
 namespace ferrule {
 

@@ -19,7 +19,7 @@ namespace {
 
 Function decomposition_of(const Op& op) {
   return [&op](const Arrays& inputs) {
-    const auto& composite = op.payload_as<CompositePayload>();
+    const auto& composite = op.as<CompositeAttributes>();
     return Arrays{composite.decomposition(inputs, composite.parameters, op.device)};
   };
 }
@@ -133,7 +133,7 @@ Tangents vjp_of(const Site& site, const AttentionLogsumexpParameters& statistics
 }  // namespace
 
 Tangent jvp_composite(const Site& site, const Tangents& tangents) {
-  const CompositeParameters& parameters = site.op.payload_as<CompositePayload>().parameters;
+  const CompositeParameters& parameters = site.op.as<CompositeAttributes>().parameters;
   if (std::holds_alternative<ConvolutionParameters>(parameters)) {
     Tangent total;
     if (tangents[0]) add_to(total, apply_one(site.op, Arrays{*tangents[0], site.inputs[1]}));
@@ -154,7 +154,7 @@ Tangent jvp_composite(const Site& site, const Tangents& tangents) {
 Tangents vjp_composite(const Site& site, const Wanted& wanted, const Array& cotangent) {
   return std::visit(
       [&](const auto& parameters) { return vjp_of(site, parameters, wanted, cotangent); },
-      site.op.payload_as<CompositePayload>().parameters);
+      site.op.as<CompositeAttributes>().parameters);
 }
 
 }  // namespace ferrule::detail

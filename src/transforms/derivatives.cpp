@@ -14,7 +14,7 @@ namespace ferrule::detail {
 namespace {
 
 Tangent jvp_map(const Site& site, const Tangents& tangents) {
-  const auto op = static_cast<MapOp>(site.op.code);
+  const MapOp op = site.op.as<MapAttributes>().op;
   if (op == MapOp::Cast || op == MapOp::Imag || op == MapOp::MakeComplex)
     return jvp_linear(site, tangents, tangents.size());
   Tangent total;
@@ -28,7 +28,7 @@ Tangent jvp_map(const Site& site, const Tangents& tangents) {
 }
 
 Tangent vjp_map(const Site& site, std::size_t index, const Array& cotangent) {
-  const auto op = static_cast<MapOp>(site.op.code);
+  const MapOp op = site.op.as<MapAttributes>().op;
   if (op == MapOp::Cast) return cotangent;
   if (op == MapOp::Imag) return complex_from_parts(Array(0.0F), cotangent, {});
   if (op == MapOp::MakeComplex) return index == 0 ? real(cotangent) : imag(cotangent);
@@ -50,11 +50,11 @@ Array products_of_others(const Array& x, const Axes& axes) {
 /// `t` times the derivative of a Reduce by each element. Ties share equally.
 Array times_share(const Site& site, const Array& t) {
   const Array& x = site.inputs[0];
-  const auto op = static_cast<ReduceOp>(site.op.code);
+  const ReduceOp op = site.op.as<ReduceAttributes>().op;
   if (op == ReduceOp::Sum) return broadcast_to(t, x.shape());
-  if (op == ReduceOp::Product) return t * products_of_others(x, site.op.reduced_axes());
+  if (op == ReduceOp::Product) return t * products_of_others(x, reduced_axes(site.op));
   const Array wins = x == site.output;
-  return where(wins, t / astype(sum(wins, site.op.reduced_axes(), true), t.dtype()), 0);
+  return where(wins, t / astype(sum(wins, reduced_axes(site.op), true), t.dtype()), 0);
 }
 
 Array delayed(const Array& a, int axis, std::int64_t steps, double fill) {
@@ -66,11 +66,10 @@ Array delayed(const Array& a, int axis, std::int64_t steps, double fill) {
 /// Every scan's tangent obeys d[i] = keep[i] * d[i - 1] + add[i], which doubling solves exactly,
 /// zeros included.
 Array jvp_scan(const Site& site, const Array& tangent) {
-  const auto op = static_cast<ScanOp>(site.op.code);
-  const auto axis = static_cast<int>(site.op.attributes[0]);
-  const auto ordered = [&](const Array& a) {
-    return site.op.attributes[1] != 0 ? flip(a, axis) : a;
-  };
+  const auto& scan = site.op.as<ScanAttributes>();
+  const ScanOp op = scan.op;
+  const int axis = scan.axis;
+  const auto ordered = [&](const Array& a) { return scan.reverse ? flip(a, axis) : a; };
   const Dtype working = working_dtype(tangent.dtype());
   const Array x = ordered(astype(site.inputs[0], working));
   const Array t = ordered(astype(tangent, working));
@@ -90,8 +89,7 @@ Array jvp_scan(const Site& site, const Array& tangent) {
     add += keep * delayed(add, axis, steps, 0);
     keep *= delayed(keep, axis, steps, 1);
   }
-  return astype(ordered(site.op.attributes[2] != 0 ? add : delayed(add, axis, 1, 0)),
-                tangent.dtype());
+  return astype(ordered(scan.inclusive ? add : delayed(add, axis, 1, 0)), tangent.dtype());
 }
 
 bool is_column_major(const Array& a) { return a.strides()[a.ndim() - 2] == 1 && a.shape(-2) > 1; }
@@ -122,10 +120,9 @@ Tangent vjp_alias(const Site& site, const Array& cotangent) {
   const Array& x = site.inputs[0];
   if (!is_linear_alias(site)) return std::nullopt;
   if (x.dtype() != cotangent.dtype()) return view(cotangent, x.dtype());
-  const auto& attributes = site.op.attributes;
-  const Array places =
-      as_strided(arange(x.size()), site.op.shape, Strides(attributes.begin(), attributes.end() - 1),
-                 attributes.back() / static_cast<std::int64_t>(x.itemsize()));
+  const auto& [strides, offset_bytes] = site.op.as<AliasAttributes>();
+  const Array places = as_strided(arange(x.size()), site.op.shape, strides,
+                                  offset_bytes / static_cast<std::int64_t>(x.itemsize()));
   return reshape(update_items(zeros({x.size()}, x.dtype()), {places}, Update::Add, cotangent),
                  x.shape());
 }
@@ -139,21 +136,25 @@ Tangent vjp_input(const Site& site, std::size_t index, const Array& cotangent) {
       return whole ? Tangent(summed_to(*whole, x)) : std::nullopt;
     }
     case Kind::Reduce: return conjugate(times_share(site, conjugate(cotangent)));
-    case Kind::Scan:
-      return make_scan(ScanOp::Sum, cotangent, static_cast<int>(op.attributes[0]),
-                       op.attributes[1] == 0, op.attributes[2] != 0, op.device);
+    case Kind::Scan: {
+      const auto& scan = op.as<ScanAttributes>();
+      return make_scan(ScanOp::Sum, cotangent, scan.axis, !scan.reverse, scan.inclusive, op.device);
+    }
+    case Kind::Mark:
+    case Kind::Replaced: return cotangent;
     case Kind::Reshape: return reshape(cotangent, x.shape());
     case Kind::Transpose: {
-      Axes order(op.attributes.size());
-      for (int axis = 0; axis < x.ndim(); ++axis) order[op.attributes[axis]] = axis;
+      Axes order(x.ndim());
+      for (int axis = 0; axis < x.ndim(); ++axis)
+        order[op.as<TransposeAttributes>().order[axis]] = axis;
       return transpose(cotangent, order);
     }
     case Kind::Broadcast: return summed_to(cotangent, x);
     case Kind::Slice:
-      return make_slice_update(zeros_like(x), cotangent, op.window(op.shape), op.device);
+      return make_slice_update(zeros_like(x), cotangent, window_of(op, op.shape), op.device);
     case Kind::Alias: return vjp_alias(site, cotangent);
     case Kind::SliceUpdate: {
-      const Window window = op.window(site.inputs[1].shape());
+      const Window window = window_of(op, site.inputs[1].shape());
       return index == 1 ? make_slice(cotangent, window)
                         : make_slice_update(cotangent, zeros({}, op.dtype), window, op.device);
     }
@@ -165,7 +166,7 @@ Tangent vjp_input(const Site& site, std::size_t index, const Array& cotangent) {
 }
 
 Tangents vjp_parts(const Site& site, const Array& cotangent) {
-  const auto axis = static_cast<int>(site.op.attributes[0]);
+  const int axis = site.op.as<ConcatenateAttributes>().axis;
   Tangents parts;
   std::int64_t first = 0;
   for (const Array& input : site.inputs) {
@@ -190,12 +191,15 @@ Tangent jvp_rule(const Site& site, const Tangents& tangents) {
   const Op& op = site.op;
   switch (op.kind) {
     case Kind::Map: return jvp_map(site, tangents);
-    case Kind::Reduce: return sum(times_share(site, *tangents[0]), op.reduced_axes(), true);
+    case Kind::Reduce: return sum(times_share(site, *tangents[0]), reduced_axes(op), true);
     case Kind::Scan:
-      return static_cast<ScanOp>(op.code) == ScanOp::Sum ? jvp_linear(site, tangents, 1)
-                                                         : jvp_scan(site, *tangents[0]);
+      return op.as<ScanAttributes>().op == ScanOp::Sum ? jvp_linear(site, tangents, 1)
+                                                       : jvp_scan(site, *tangents[0]);
     case Kind::Alias:
       return is_linear_alias(site) ? Tangent(jvp_linear(site, tangents, 1)) : std::nullopt;
+    case Kind::Mark:
+    case Kind::CallResult:
+    case Kind::Replaced:
     case Kind::Reshape:
     case Kind::Transpose:
     case Kind::Broadcast:
@@ -211,10 +215,12 @@ Tangent jvp_rule(const Site& site, const Tangents& tangents) {
       return total;
     }
     case Kind::Composite: return jvp_composite(site, tangents);
-    // These give integers, have no inputs, or have several results, which the sweeps see to.
+    case Kind::Sort:  // Traced nodes are not rewritten to it.
+      // These give integers, have no inputs, or have several results, which the sweeps see to.
     case Kind::ArgReduce:
     case Kind::ArgSort:
     case Kind::Input:
+    case Kind::Capture:
     case Kind::Constant:
     case Kind::Iota:
     case Kind::Placeholder:
@@ -231,7 +237,7 @@ Tangents vjp_rule(const Site& site, const Wanted& wanted, const Array& cotangent
   if (kind == Kind::Gather || kind == Kind::Scatter) return vjp_indexed(site, wanted, cotangent);
   if (kind == Kind::Composite) return vjp_composite(site, wanted, cotangent);
   if (kind == Kind::Concatenate) return vjp_parts(site, cotangent);
-  if (kind == Kind::Scan && static_cast<ScanOp>(site.op.code) != ScanOp::Sum)
+  if (kind == Kind::Scan && site.op.as<ScanAttributes>().op != ScanOp::Sum)
     return vjp_by_transposing(site, wanted, cotangent);
   Tangents results(wanted.size());
   for (std::size_t i = 0; i < wanted.size(); ++i) {

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "graph/traced_graph.h"
+#include "ops/remaking.h"
 
 namespace ferrule::detail {
 

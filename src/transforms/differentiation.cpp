@@ -4,6 +4,7 @@
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
 #include "ops/checks.h"
+#include "transforms/checks.h"
 #include "transforms/sweeps.h"
 
 namespace ferrule {

@@ -13,10 +13,7 @@ namespace {
 class Places {
  public:
   explicit Places(const Site& site)
-      : table_(site.inputs[0].shape()),
-        indexing_(site.op.kind == Kind::Gather
-                      ? site.op.indexing(site.op.shape, site.inputs.subspan(1))
-                      : site.op.indexing(site.inputs[1].shape(), site.inputs.subspan(2))) {}
+      : table_(site.inputs[0].shape()), indexing_(indexing_of(site.op, site.inputs)) {}
 
   /// Zeros where an index is out of range.
   [[nodiscard]] Array read_written(const Array& table) const {
@@ -115,7 +112,7 @@ Array jvp_product(const Site& site, const Places& places, const Array& t, const 
 }
 
 bool is_linear(const Op& op) {
-  const auto code = static_cast<ScatterOp>(op.code);
+  const ScatterOp code = op.as<ScatterAttributes>().op;
   return code == ScatterOp::Sum || code >= ScatterOp::Overwrite;
 }
 
@@ -125,7 +122,7 @@ Tangent jvp_indexed(const Site& site, const Tangents& tangents) {
   if (site.op.kind == Kind::Gather) return jvp_linear(site, tangents, 1);
   if (is_linear(site.op)) return jvp_linear(site, tangents, 2);
   const auto rule =
-      static_cast<ScatterOp>(site.op.code) == ScatterOp::Product ? jvp_product : jvp_extreme;
+      site.op.as<ScatterAttributes>().op == ScatterOp::Product ? jvp_product : jvp_extreme;
   return rule(site, Places(site), tangents[0].value_or(zeros_like(site.inputs[0])),
               tangents[1].value_or(zeros_like(site.inputs[1])));
 }
@@ -138,7 +135,7 @@ Tangents vjp_indexed(const Site& site, const Wanted& wanted, const Array& cotang
     return results;
   }
   if (!is_linear(site.op)) return vjp_by_transposing(site, wanted, cotangent);
-  const bool adds = static_cast<ScatterOp>(site.op.code) == ScatterOp::Sum;
+  const bool adds = site.op.as<ScatterAttributes>().op == ScatterOp::Sum;
   if (wanted[0]) results[0] = adds ? cotangent : places.cleared(cotangent);
   if (wanted[1])
     results[1] = where(adds ? Array(true) : places.survivors(), places.read_written(cotangent), 0);

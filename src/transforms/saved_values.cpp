@@ -15,16 +15,14 @@ SavedValues::SavedValues(const Traced& traced)
       copies_(originals_.size(), Array(nullptr)) {
   for (const TracedGraph::Instruction& instruction : traced.graph.code) {
     const bool fuses = instruction.op.kind == Kind::Map || instruction.op.kind == Kind::Reduce ||
-                       instruction.op.kind == Kind::Call ||
-                       (instruction.op.kind == Kind::Reshape && instruction.op.code != 0);
+                       instruction.op.kind == Kind::Call || instruction.op.kind == Kind::Mark;
     for (const ValueId input : instruction.inputs) {
       // The planner picks before it widens.
       const bool is_spared = instruction.op.kind == Kind::Gather && facts_[input].is_widened;
       facts_[input].is_stored |= !fuses && !is_spared;
     }
     facts_[instruction.result].is_widened =
-        instruction.op.kind == Kind::Map &&
-        static_cast<MapOp>(instruction.op.code) == MapOp::Cast &&
+        instruction.op.is_map(MapOp::Cast) &&
         size_of(instruction.op.dtype) > originals_[instruction.inputs[0]].itemsize();
     facts_[instruction.result].is_reduced = instruction.op.kind == Kind::Reduce;
   }
@@ -57,7 +55,7 @@ Array SavedValues::for_chain(ValueId id) {
   Array& copy = copies_[id];
   if (copy.node() != nullptr) return copy;
   const TracedGraph::Instruction* instruction = facts_[id].instruction;
-  if (instruction == nullptr) return copy = make_mark(originals_[id], Mark::Identity);
+  if (instruction == nullptr) return copy = make_mark(originals_[id], Mark::Barrier);
   Operands operands;
   for (const ValueId input : instruction->inputs)
     operands.push_back(originals_[input].size() == originals_[id].size() ? for_chain(input)

@@ -4,7 +4,7 @@
 // forward kernel then writes none of the chain out, and the copy fuses into the backward kernel.
 #pragma once
 
-#include "graph/traced_graph.h"
+#include "ops/remaking.h"
 
 namespace ferrule::detail {
 

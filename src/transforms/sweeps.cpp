@@ -6,17 +6,18 @@
 #include "ferrule/ops.h"
 #include "ops/checks.h"
 #include "runtime/device_scope.h"
+#include "transforms/checks.h"
 #include "transforms/saved_values.h"
 
 namespace ferrule::detail {
 namespace {
 
 bool stops_gradient(const Op& op) {
-  return op.kind == Kind::Reshape && static_cast<Mark>(op.code) == Mark::StopGradient;
+  return op.kind == Kind::Mark && op.as<MarkAttributes>().mark == Mark::StopGradient;
 }
 
 [[noreturn]] void refuse_custom(const Op& op) {
-  refuse(op.payload_as<CustomPayload>().name,
+  refuse(op.as<CustomAttributes>().name,
          "it has no derivative. Give it one with custom_function, or use stop_gradient.");
 }
 
@@ -190,7 +191,7 @@ class Backward {
     const Array cotangent = totals_[instruction.result].take(values_[instruction.result]);
     if (instruction.op.kind == Kind::Slice)
       return totals_[instruction.inputs[0]].add(cotangent,
-                                                instruction.op.window(instruction.op.shape));
+                                                window_of(instruction.op, instruction.op.shape));
     Operands inputs;
     Wanted wanted;
     for (const ValueId id : instruction.inputs) {
@@ -204,7 +205,7 @@ class Backward {
 
   void vjp_several(const TracedGraph::Instruction& instruction) {
     if (instruction.op.kind == Kind::Custom) refuse_custom(instruction.op);
-    const auto& call = instruction.op.payload_as<CallPayload>();
+    const auto& call = instruction.op.as<CallAttributes>();
     const Arrays results = results_of(instruction, values_);
     Arrays cotangents;
     for (ValueId i = 0; i < instruction.result_count; ++i) {
@@ -242,7 +243,7 @@ std::vector<bool> needed_values(const TracedGraph& graph) {
         first + instruction.result_count)
       continue;
     if (stops_gradient(op) || (!op.has_several_results() && !is_inexact(op.dtype))) continue;
-    const bool has_rule = op.kind == Kind::Call && op.payload_as<CallPayload>().rules.jvp;
+    const bool has_rule = op.kind == Kind::Call && op.as<CallAttributes>().rules.jvp;
     for (std::size_t i = 0;
          i < instruction.inputs.size() - (has_rule ? instruction.result_count : 0); ++i)
       is_needed[instruction.inputs[i]] = true;
@@ -253,7 +254,7 @@ std::vector<bool> needed_values(const TracedGraph& graph) {
 Tangents jvp_several(const TracedGraph::Instruction& instruction, const Arrays& values,
                      const Tangents& given) {
   if (instruction.op.kind == Kind::Custom) refuse_custom(instruction.op);
-  const auto& call = instruction.op.payload_as<CallPayload>();
+  const auto& call = instruction.op.as<CallAttributes>();
   if (!call.rules.jvp) return {given.begin() + call.argument_count, given.end()};
   const Arrays arguments = arguments_of(instruction, values);
   Arrays tangents;

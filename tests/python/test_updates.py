@@ -5,6 +5,7 @@ import pytest
 
 import ferrule
 import ferrule.core as mx
+from ferrule import memory
 from arrays import assert_matches, name_of, sample
 
 pytestmark = pytest.mark.usefixtures("device", "fusion")
@@ -73,3 +74,26 @@ def test_many_elements_in_few_bins():
     assert_matches(
         mx.bincount(a, w.astype(mx.float16), 9), np.bincount(bins, weights, 9), mx.float16
     )
+
+
+@pytest.mark.parametrize("unrelated", range(12, 18))
+@pytest.mark.parametrize("update", ["slice", "scatter"])
+@pytest.mark.parametrize("make", [lambda m: m.zeros(64), lambda m: 3 - m.arange(64) * 2])
+def test_an_update_leaves_formulas_of_a_constant_alone(make, update, unrelated):
+    """Unrelated steps go first, so that a stage ends between the constant and its update."""
+    constant = make(mx)
+    formula = 1 - constant
+    total = (formula * mx.array(np.ones(64, np.int32))).sum()
+    constant[0 if update == "slice" else mx.array([0, 1])] = 100
+    mx.eval([mx.cumsum(mx.array([1, n])) for n in range(unrelated)], constant, total)
+    np.testing.assert_array_equal(formula, 1 - make(np))
+    assert total.item() == (1 - make(np)).sum()
+
+
+def test_an_update_leaves_a_refused_eval_whole():
+    a = mx.arange(48.0)[:, None]
+    y = a + mx.zeros((48, 20000))
+    a[2] = -7
+    with memory.limit(memory.active_memory() + (100 << 10)), pytest.raises(MemoryError):
+        mx.eval(a, y)
+    np.testing.assert_array_equal(y[:, 0], np.arange(48))

@@ -62,7 +62,7 @@ Arrays widened(std::span<const Array> inputs) {
   Arrays wide(inputs.begin(), inputs.end());
   // The marks keep the planner from holding the forward pass's copies for the backward one.
   for (const int i : {1, 2})
-    wide[i] = astype(make_mark(wide[i], Mark::Identity), working_dtype(wide[i].dtype()));
+    wide[i] = astype(make_mark(wide[i], Mark::Barrier), working_dtype(wide[i].dtype()));
   return wide;
 }
 

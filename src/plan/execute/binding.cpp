@@ -73,7 +73,8 @@ auto with_launch(const Binding& binding, const FusedStep& fused, const Use& use)
     strides.push_back(&operand.strides);
   }
   SmallVector<std::uint64_t, 16> scalars;
-  for (const EntryId scalar : fused.scalars) scalars.push_back(tape.node(scalar).attributes[0]);
+  for (const EntryId scalar : fused.scalars)
+    scalars.push_back(tape.node(scalar).as<ConstantAttributes>().bits);
 
   const std::size_t kept =
       merge_axes(launch.shape, strides, launch.shape.size() - std::popcount(fused.reduced));
@@ -154,10 +155,7 @@ void encode_base_of_update(const Binding& binding, EntryId update) {
     update_copies.add();
   const Node& node = tape.node(update);
   if (node.kind == Kind::SliceUpdate) {
-    const std::int64_t* steps = node.attributes.begin() + node.shape.size();
-    const Window window{{node.attributes.begin(), steps},
-                        {steps, node.attributes.end()},
-                        tape.node(tape.inputs(update).back()).shape};
+    const Window window = window_of(node, tape.node(tape.inputs(update).back()).shape);
     if (is_large_box(window, node.dtype))
       return encode_copy_around(binding, window, {base, 0}, {update, 0});
   }
@@ -166,7 +164,7 @@ void encode_base_of_update(const Binding& binding, EntryId update) {
 
 void encode_concatenate(const Binding& binding, EntryId id) {
   const Node& node = binding.tape.node(id);
-  const std::int64_t axis = node.attributes[0];
+  const int axis = node.as<ConcatenateAttributes>().axis;
   std::int64_t start = 0;
   for (const EntryId part : binding.tape.inputs(id)) {
     const Shape& shape = binding.tape.node(part).shape;
@@ -190,7 +188,7 @@ void encode_indexed(const Binding& binding, EntryId id) {
                        binding.operand(items),
                        {}};
   SmallVector<IndexOperand, 4> indices;
-  const std::int64_t* axis = node.attributes.begin();
+  const int* axis = node.places().indexed_axes.begin();
   for (const EntryId entry : inputs.subspan(is_gather ? 1 : 2)) {
     const Node& index = tape.node(entry);
     indices.push_back({{binding.locate(entry),
@@ -200,9 +198,9 @@ void encode_indexed(const Binding& binding, EntryId id) {
                        table.layout.strides[*axis]});
     ++axis;
   }
-  for (; axis != node.attributes.end(); ++axis) {
-    const bool moves = *axis >= 0 && table.shape[*axis] != 1;
-    launch.table.strides.push_back(moves ? table.layout.strides[*axis] : 0);
+  for (const int walked : node.places().walked_axes) {
+    const bool moves = walked >= 0 && table.shape[walked] != 1;
+    launch.table.strides.push_back(moves ? table.layout.strides[walked] : 0);
   }
 
   SmallVector<Strides*, 6> strides{&launch.table.strides, &launch.items.strides};
@@ -210,7 +208,7 @@ void encode_indexed(const Binding& binding, EntryId id) {
   merge_axes(launch.shape, strides, launch.shape.size());
   launch.indices = indices;
   if (is_gather) return binding.kernels.gather(binding.encoder, launch);
-  const auto op = static_cast<ScatterOp>(node.op);
+  const ScatterOp op = node.as<ScatterAttributes>().op;
   if (op < ScatterOp::Overwrite) launch.combine = {static_cast<ReduceOp>(op), node.dtype};
   launch.is_distinct = op == ScatterOp::OverwriteDistinct;
   binding.kernels.scatter(binding.encoder, launch);
@@ -220,8 +218,8 @@ void encode_arg_reduce(const Binding& binding, EntryId id) {
   const Node& node = binding.tape.node(id);
   const EntryId input = binding.tape.inputs(id).front();
   const Node& source = binding.tape.node(input);
-  const std::int64_t axis = node.attributes[0];
-  ArgReduceLaunch launch{static_cast<ArgReduceOp>(node.op),
+  const auto [op, axis] = node.as<ArgReduceAttributes>();
+  ArgReduceLaunch launch{op,
                          source.dtype,
                          node.shape,
                          binding.operand(input),
@@ -235,11 +233,12 @@ void encode_arg_reduce(const Binding& binding, EntryId id) {
 
 void encode_scan(const Binding& binding, EntryId id) {
   const Node& node = binding.tape.node(id);
-  const std::int64_t* axis = node.shape.begin() + node.attributes[0];
-  const ScanShape shape{static_cast<ScanOp>(node.op),
+  const auto& scan = node.as<ScanAttributes>();
+  const std::int64_t* axis = node.shape.begin() + scan.axis;
+  const ScanShape shape{scan.op,
                         node.dtype,
-                        node.attributes[1] != 0,
-                        node.attributes[2] != 0,
+                        scan.reverse,
+                        scan.inclusive,
                         element_count(Shape(node.shape.begin(), axis)),
                         *axis,
                         element_count(Shape(axis + 1, node.shape.end()))};
@@ -269,9 +268,9 @@ bool encode_sort(const Binding& binding, EntryId order, EntryId gather) {
     return false;
   const auto last = std::ssize(node.shape) - 1;
   for (std::int64_t axis = 0; axis < last; ++axis) {
-    if (node.shape[axis] != 1 && node.attributes[1 + axis] != axis) return false;
+    if (node.shape[axis] != 1 && node.places().walked_axes[axis] != axis) return false;
   }
-  return node.attributes[0] == last && node.attributes[1 + last] < 0 &&
+  return node.places().indexed_axes[0] == last && node.places().walked_axes[last] < 0 &&
          binding.kernels.sort(binding.encoder, arg_sort_launch(binding, order),
                               binding.locate(gather));
 }
@@ -348,7 +347,7 @@ void encode_custom(const Binding& binding, const Step& step) {
     inputs.push_back(binding.locate(input).read());
   }
   for (const EntryId result : step.writes) outputs.push_back(binding.locate(result).write());
-  binding.tape.node(step.root).payload_as<CustomPayload>().record(
+  binding.tape.node(step.root).as<CustomAttributes>().record(
       binding.encoder.device(), binding.encoder.commands(), inputs, outputs);
 }
 
@@ -370,16 +369,7 @@ void encode_step(const Binding& binding, const Step& step) {
     case Kind::Matmul: return binding.kernels.matmul(binding.encoder, matmul_launch(binding, id));
     case Kind::Composite: return encode_composite(binding, id);
     case Kind::Custom: return encode_custom(binding, step);
-    case Kind::Input:
-    case Kind::Reshape:
-    case Kind::Transpose:
-    case Kind::Broadcast:
-    case Kind::Slice:
-    case Kind::Alias:
-    case Kind::Placeholder:
-    case Kind::Call:
-    case Kind::Result:
-    case Kind::Output: break;  // These are never a step's root.
+    default: break;  // The other kinds are never a step's root.
   }
 }
 

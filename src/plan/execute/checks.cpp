@@ -38,7 +38,7 @@ std::optional<Scalar> find_element(const Node& node, Storage& storage, Test test
 void check_indices(const Tape& tape, const Plan& plan, EntryId id) {
   const Node& node = tape.node(id);
   const Node& table = tape.node(tape.inputs(id).front());
-  const std::int64_t* axis = node.attributes.begin();
+  const int* axis = node.places().indexed_axes.begin();
   for (const EntryId index : tape.inputs(id).subspan(node.kind == Kind::Gather ? 1 : 2)) {
     const std::int64_t size = table.shape[*axis];
     const auto is_outside = [&](const Scalar& value) {

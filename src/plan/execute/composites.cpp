@@ -22,7 +22,7 @@ AttentionLayout attention_layout(const Node& node, const AttentionParameters& at
   layout.q = steps_of(node.inputs[0]);
   layout.k = steps_of(node.inputs[1]);
   layout.v = steps_of(node.inputs[2]);
-  const CompositeParameters& parameters = node.payload_as<CompositePayload>().parameters;
+  const CompositeParameters& parameters = node.as<CompositeAttributes>().parameters;
   layout.has_logsumexp = std::holds_alternative<AttentionLogsumexpParameters>(parameters);
   if (std::holds_alternative<AttentionGradientParameters>(parameters))
     layout.cotangent = steps_of(node.inputs[attention.input_count()]);
@@ -142,18 +142,18 @@ bool has_kernel(const Node& node, const FftParameters& fft) {
 
 bool has_fast_kernel(const Node& composite) {
   return std::visit([&](const auto& parameters) { return has_kernel(composite, parameters); },
-                    composite.payload_as<CompositePayload>().parameters);
+                    composite.as<CompositeAttributes>().parameters);
 }
 
 void encode_composite(const Binding& binding, EntryId id) {
   std::visit([&](const auto& parameters) { encode(binding, id, parameters); },
-             binding.tape.node(id).payload_as<CompositePayload>().parameters);
+             binding.tape.node(id).as<CompositeAttributes>().parameters);
 }
 
 bool encode_with_logsumexp(const Binding& binding, EntryId attention, EntryId logsumexp) {
   const Tape& tape = binding.tape;
   const auto parameters_of = [&](EntryId id) {
-    return *attention_in(tape.node(id).payload_as<CompositePayload>().parameters);
+    return *attention_in(tape.node(id).as<CompositeAttributes>().parameters);
   };
   if (parameters_of(attention) != parameters_of(logsumexp) ||
       !std::ranges::equal(tape.inputs(attention), tape.inputs(logsumexp).first(3)))

@@ -136,7 +136,7 @@ Scalar Array::item() const {
 
 void Array::copy_to(void* destination) const {
   if (size() == 1 && node_->kind == detail::Kind::Constant) {
-    std::memcpy(destination, node_->attributes.data(), itemsize());
+    std::memcpy(destination, &node_->as<detail::ConstantAttributes>().bits, itemsize());
     return;
   }
   detail::compute({this, 1}, Commit::WillWait);

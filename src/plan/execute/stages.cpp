@@ -53,7 +53,7 @@ void Stager::run(Length length) {
 
 bool Stager::may_fail(StepId id) const {
   const EntryId root = plan_.steps[id].root;
-  return tape_[root].kind == Kind::Custom && tape_.node(root).payload_as<CustomPayload>().may_fail;
+  return tape_[root].kind == Kind::Custom && tape_.node(root).as<CustomAttributes>().may_fail;
 }
 
 Binding Stager::binding(Encoder& encoder) const {
@@ -75,7 +75,10 @@ void Stager::choose_steps(const Device& device, StepId limit) {
       return;
     end_ = id + 1;
     for (const EntryId value : step.reads) {
-      if (slot_of_[value] == none) add_slot(bring(device, value), value, first_);
+      if (slot_of_[value] != none) continue;
+      Slot slot = bring(device, value);
+      slot.may_overwrite &= !plan_.values[value].is_inlined;
+      add_slot(std::move(slot), value, first_);
     }
     const SmallVector<Donation, 2> donations = choose_donations(id);
     const auto is_donated = [&](EntryId value) {

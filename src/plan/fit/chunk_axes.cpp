@@ -29,18 +29,17 @@ int reshaped_axis(const Node& node, const Node& input, int axis) {
 }
 
 bool is_whole_along(const Node& node, const Shape& window, const Shape& whole, int axis) {
-  return window[axis] == whole[axis] && node.attributes[window.size() + axis] == 1;
+  return window[axis] == whole[axis] && node.as<SliceAttributes>().axes[axis].step == 1;
 }
 
 bool is_weight_gradient(const Tape& tape, EntryId id) {
   if (tape[id].kind != Kind::Composite) return false;
-  const auto* convolution =
-      std::get_if<ConvolutionParameters>(&tape.node(id).payload_as<CompositePayload>().parameters);
+  const auto* convolution = tape.node(id).composite<ConvolutionParameters>();
   return convolution != nullptr && convolution->shape.pass == ConvolutionPass::WeightGradient;
 }
 
 bool cut_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
-  const CompositeParameters& parameters = tape.node(id).payload_as<CompositePayload>().parameters;
+  const CompositeParameters& parameters = tape.node(id).as<CompositeAttributes>().parameters;
   if (const auto* product = std::get_if<QuantizedMatmulParameters>(&parameters)) {
     if (product->has_indices) {
       axes[axes.size() - 2] = axes.back() = 0;
@@ -79,18 +78,22 @@ bool find_input_axes(const Tape& tape, EntryId id, int axis, Axes& axes) {
     case Kind::Constant:
     case Kind::Map:
     case Kind::Broadcast: align_from(0); return true;
+    case Kind::Mark:
+    case Kind::CallResult:
+    case Kind::Replaced:
     case Kind::Reduce:
-    case Kind::ArgReduce: return unless(false);  // Their own axes have size 1.
-    case Kind::Scan:
-    case Kind::Concatenate: return unless(axis == node.attributes[0]);
+    case Kind::ArgReduce: return unless(false);  // Reduced axes have size 1.
+    case Kind::Scan: return unless(axis == node.as<ScanAttributes>().axis);
+    case Kind::Concatenate: return unless(axis == node.as<ConcatenateAttributes>().axis);
+    case Kind::Sort:
     case Kind::ArgSort: return unless(axis == rank - 1);
     case Kind::Slice: return unless(!is_whole_along(node, node.shape, input(0).shape, axis));
     case Kind::SliceUpdate: return unless(!is_whole_along(node, input(1).shape, node.shape, axis));
-    case Kind::Transpose: axes[0] = static_cast<int>(node.attributes[axis]); return true;
+    case Kind::Transpose: axes[0] = node.as<TransposeAttributes>().order[axis]; return true;
     case Kind::Reshape: return (axes[0] = reshaped_axis(node, input(0), axis)) != none;
     case Kind::Gather: {
       align_from(1);
-      const auto walked = static_cast<int>(node.attributes[axes.size() - 1 + axis]);
+      const int walked = node.places().walked_axes[axis];
       if (walked < 0 || input(0).shape[walked] == 1) return true;
       axes[0] = walked;
       return input(0).shape[walked] == node.shape[axis];
@@ -124,7 +127,7 @@ std::optional<Cut> cut_along(const Tape& tape, EntryId id, int axis) {
 
 std::optional<Cut> cut_through(const Tape& tape, EntryId id, std::size_t input, int axis) {
   const Node& node = tape.node(id);
-  if (tape[id].kind == Kind::Reduce && has_axis(static_cast<AxisMask>(node.attributes[0]), axis))
+  if (tape[id].kind == Kind::Reduce && has_axis(node.as<ReduceAttributes>().axes, axis))
     return with_units(tape, id, {none, {axis}});
   if (tape[id].kind == Kind::Matmul) {
     const Axes inner{rank_of(tape.node(tape.inputs(id)[0])) - 1,
@@ -143,11 +146,10 @@ Array apply_to_fraction(const Tape& tape, EntryId id, const Cut& cut, std::int64
                         std::span<const Array> inputs) {
   Op op = op_of(tape.node(id));
   if (cut.axis != none) op.shape[cut.axis] = length;
-  if (op.kind == Kind::Composite) {
-    auto payload = std::make_shared<CompositePayload>(op.payload_as<CompositePayload>());
-    if (auto* convolution = std::get_if<ConvolutionParameters>(&payload->parameters))
-      convolution->shape.batch = inputs[0].shape(0);
-    op.payload = std::move(payload);
+  if (op.composite<ConvolutionParameters>() != nullptr) {
+    CompositeAttributes convolution = op.as<CompositeAttributes>();
+    std::get<ConvolutionParameters>(convolution.parameters).shape.batch = inputs[0].shape(0);
+    op.set(convolution);
   }
   Array result = apply_one(op, inputs);
   result.node()->take_line_of(tape.node(id));

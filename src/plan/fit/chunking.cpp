@@ -38,7 +38,7 @@ Dtype sum_dtype(Dtype dtype) {
 
 /// How the slices of a node are combined, if it takes their axis away.
 ReduceOp reduction_of(const Node& node) {
-  return node.kind == Kind::Reduce ? static_cast<ReduceOp>(node.op) : ReduceOp::Sum;
+  return node.kind == Kind::Reduce ? node.as<ReduceAttributes>().op : ReduceOp::Sum;
 }
 
 class Region {
@@ -186,7 +186,7 @@ class Region {
         return no_entry;
       const EntryId use = consumers_[id].front();
       const Node& user = tape_.node(use);
-      const bool suits = tape_[use].kind == Kind::Map && static_cast<MapOp>(user.op) == op &&
+      const bool suits = tape_[use].kind == Kind::Map && user.is_map(op) &&
                          user.dtype == sum_dtype(node.dtype) && user.shape == node.shape &&
                          user.device == node.device && !cuts_[use] && !round_.is_replaced[use];
       return suits ? use : no_entry;

@@ -113,7 +113,7 @@ Outlook look_ahead(std::span<const Array> arrays, bool lists_buffers,
     if (memory.hungriest < 0) continue;
     const Node& node = tape->node(plan->steps[memory.hungriest].root);
     text = node.kind == Kind::Custom
-               ? node.payload_as<CustomPayload>().name
+               ? node.as<CustomAttributes>().name
                : fmt::format("{} giving {}", op_name(node), array_text(info_of(0, label_of(node))));
     if (node.where && !node.where->empty()) text += " at " + *node.where;
   }

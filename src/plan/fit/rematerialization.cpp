@@ -190,7 +190,7 @@ class Checkpointer {
         const bool is_checkpoint = home_of(input) != home_of(id);
         // Or the planner would merge each twin with its original.
         if (is_checkpoint && marks[input].node() == nullptr)
-          marks[input] = make_mark(tape_[input].array, Mark::Identity);
+          marks[input] = make_mark(tape_[input].array, Mark::Barrier);
         inputs.push_back(is_checkpoint ? marks[input] : clones[input]);
       }
       clones[id] = clone_of(tape_.node(id), inputs);

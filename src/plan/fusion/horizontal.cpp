@@ -53,9 +53,7 @@ class Linker {
 
   template <typename Parameters>
   [[nodiscard]] bool is_composite(EntryId id) const {
-    return tape_[id].kind == Kind::Composite &&
-           std::holds_alternative<Parameters>(
-               tape_.node(id).payload_as<CompositePayload>().parameters);
+    return tape_[id].kind == Kind::Composite && tape_.node(id).composite<Parameters>() != nullptr;
   }
 
   /// Moves an attention's statistics to just after it. See Note [Attention's logsumexp].
@@ -93,7 +91,7 @@ class Linker {
     const Node& one = tape_.node(a.root);
     const Node& other = tape_.node(b.root);
     return (kind_of(a) == Kind::Matmul || kind_of(a) == Kind::Composite) &&
-           kind_of(a) == kind_of(b) && a.device == b.device && one.op == other.op &&
+           kind_of(a) == kind_of(b) && a.device == b.device && op_name(one) == op_name(other) &&
            one.dtype == other.dtype;
   }
 

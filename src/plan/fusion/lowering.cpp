@@ -85,13 +85,12 @@ class ProgramBuilder {
 
     if (node.kind == Kind::Reduce) {
       instruction.opcode = Opcode::Reduce;
-      instruction.reduce_op = static_cast<ReduceOp>(node.op);
+      instruction.reduce_op = node.as<ReduceAttributes>().op;
       return emit(instruction);
     }
-    instruction.map_op = static_cast<MapOp>(node.op);
+    if (node.kind == Kind::Map) instruction.map_op = node.as<MapAttributes>().op;
     const bool only_copies =
-        node.kind == Kind::SliceUpdate || (instruction.map_op == MapOp::Cast &&
-                                           program_.code[instruction.args[0]].dtype == node.dtype);
+        instruction.map_op == MapOp::Cast && program_.code[instruction.args[0]].dtype == node.dtype;
     // A copy that spreads a Row value over its row stays, to be an Element value.
     const Instruction& source = program_.code[instruction.args[0]];
     if (only_copies && (source.level == level || source.opcode == Opcode::Scalar)) {

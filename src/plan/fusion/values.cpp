@@ -19,13 +19,17 @@ bool moves_only_unit_axes(const Node& transpose) {
   std::int64_t previous = -1;
   for (std::size_t axis = 0; axis < transpose.shape.size(); ++axis) {
     if (has_axis(transpose.unit_axes, axis)) continue;
-    if (std::exchange(previous, transpose.attributes[axis]) > transpose.attributes[axis])
-      return false;
+    const int from = transpose.as<TransposeAttributes>().order[axis];
+    if (std::exchange(previous, from) > from) return false;
   }
   return true;
 }
 
 }  // namespace
+
+std::span<const EntryId> fused_inputs(const Tape& tape, EntryId member) {
+  return tape.inputs(member).subspan(tape[member].kind == Kind::SliceUpdate ? 1 : 0);
+}
 
 Values::Values(const Tape& tape) : tape_(tape), facts_(tape.size()) {
   merge_equal_entries();
@@ -40,10 +44,15 @@ void Values::merge_equal_entries() {
     if (tape_.fusion() == Fusion::Off || !can_merge(tape_[id].kind)) continue;
     const Node& node = tape_.node(id);
     std::vector<std::int64_t> identity{
-        static_cast<std::int64_t>(node.kind), node.op, static_cast<std::int64_t>(node.dtype),
+        static_cast<std::int64_t>(node.kind), static_cast<std::int64_t>(node.dtype),
         static_cast<std::int64_t>(node.device.type), node.device.index};
     for (const EntryId input : tape_.inputs(id)) identity.push_back(facts_[input].original);
-    identity.insert(identity.end(), node.attributes.begin(), node.attributes.end());
+    if (node.kind == Kind::Map) identity.push_back(static_cast<int>(node.as<MapAttributes>().op));
+    if (node.kind == Kind::Reduce)
+      identity.insert(identity.end(), {static_cast<int>(node.as<ReduceAttributes>().op),
+                                       node.as<ReduceAttributes>().axes});
+    if (node.kind == Kind::Transpose)
+      std::ranges::copy(node.as<TransposeAttributes>().order, std::back_inserter(identity));
     facts_[id].original = seen.emplace(std::move(identity), id).first->second;
   }
 }
@@ -71,6 +80,10 @@ void Values::classify(EntryId id) {
     if (kind == Kind::Reduce) facts.reduce = id;
     if (kind == Kind::Map) classify_map(id);
   }
+  if (kind == Kind::Map || kind == Kind::Reduce || kind == Kind::SliceUpdate) {
+    for (const EntryId input : fused_inputs(tape_, id))
+      facts_[facts_[input].value].is_inlined = is_free(facts_[input].value);
+  }
   // An input's own entry does not keep it: whether that is held is not in the key.
   const bool keeps = is_free(facts.value) ? tape_[id].is_target : tape_[id].is_held;
   if (keeps && kind != Kind::Input) facts_[facts.value].is_kept = true;
@@ -81,7 +94,7 @@ void Values::classify_map(EntryId id) {
   int cost = 1;
   int indices = 0;
   bool may_be_free = tape_.fusion() == Fusion::On && !facts.is_aliased &&
-                     !is_costly(static_cast<MapOp>(tape_.node(id).op));
+                     !is_costly(tape_.node(id).as<MapAttributes>().op);
   for (const EntryId input : tape_.inputs(id)) {
     const Facts& source = facts_[facts_[input].value];
     may_be_free &= source.free_cost != 0;

@@ -11,6 +11,9 @@ namespace ferrule::detail {
 /// Following a path costs host time at every launch.
 inline constexpr std::size_t longest_path = 8;
 
+/// The inputs of a member that its program reads: all but the array that a SliceUpdate updates.
+std::span<const EntryId> fused_inputs(const Tape& tape, EntryId member);
+
 /// Uses only what is in the key.
 class Values {
  public:
@@ -21,6 +24,7 @@ class Values {
     /// Such a *free* value is made again in each kernel that uses it, and takes no memory.
     int free_cost = 0;
     bool uses_index = false;
+    bool is_inlined = false;  ///< It is free, and some kernel or other free value makes it again.
     bool is_kept = false;
     bool is_aliased =
         false;  ///< An Alias looks at its bytes, so it is neither free nor fused away.

@@ -66,7 +66,7 @@ class Grouper {
   };
 
   [[nodiscard]] AxisMask reduced_axes(EntryId reduce) const {
-    return squeeze(static_cast<AxisMask>(tape_.node(reduce).attributes[0]),
+    return squeeze(tape_.node(reduce).as<ReduceAttributes>().axes,
                    tape_.node(tape_.inputs(reduce).front()));
   }
 
@@ -129,7 +129,7 @@ class Grouper {
 
   [[nodiscard]] bool widens(EntryId id) const {
     const Node& node = tape_.node(id);
-    return node.kind == Kind::Map && static_cast<MapOp>(node.op) == MapOp::Cast &&
+    return node.is_map(MapOp::Cast) &&
            size_of(node.dtype) > size_of(tape_.node(tape_.inputs(id).front()).dtype);
   }
 
@@ -322,7 +322,7 @@ class Grouper {
 
     // Under a broadcast an op is done again for each repeat, which only a cast is worth.
     const auto is_broadcast = [](const PathStep& step) { return step.view == no_entry; };
-    const bool is_cast = static_cast<MapOp>(node.op) == MapOp::Cast;
+    const bool is_cast = node.is_map(MapOp::Cast);
     if (path.size() > longest_path) return false;
     if (!is_cast && std::any_of(path.begin(), path.end(), is_broadcast)) return false;
 
@@ -369,10 +369,6 @@ class Grouper {
 };
 
 }  // namespace
-
-std::span<const EntryId> fused_inputs(const Tape& tape, EntryId member) {
-  return tape.inputs(member).subspan(tape[member].kind == Kind::SliceUpdate ? 1 : 0);
-}
 
 Reach reach_input(const Tape& tape, const Values& values, const Group& group, const Member& member,
                   EntryId input) {

@@ -69,8 +69,6 @@ struct Grouping {
 
 Grouping group_entries(const Tape& tape, const Values& values);
 
-/// The inputs of a member that its program reads: all but the array that a SliceUpdate updates.
-std::span<const EntryId> fused_inputs(const Tape& tape, EntryId member);
 /// How a group reaches the entry `input` of one of its members.
 Reach reach_input(const Tape& tape, const Values& values, const Group& group, const Member& member,
                   EntryId input);

@@ -12,10 +12,10 @@ constexpr std::size_t shortest_mean_run_bytes = 512;
 constexpr std::size_t runs_of_any_length = 256;
 
 bool only_moves(const Node& node) {
-  if (node.decomposed || node.keeps_inputs) return false;
+  if (node.is_replaced || node.keeps_inputs) return false;
   return node.kind == Kind::Concatenate ||
-         (node.kind == Kind::Map && static_cast<MapOp>(node.op) == MapOp::Cast &&
-          node.inputs[0].dtype() == node.dtype && node.inputs[0].shape() == node.shape);
+         (node.is_map(MapOp::Cast) && node.inputs[0].dtype() == node.dtype &&
+          node.inputs[0].shape() == node.shape);
 }
 
 /// Adds the runs that copy `part` to the elements of `whole` from `first` on.
@@ -59,7 +59,7 @@ bool leave_in_files(const Tape& tape) {
     if (node.size_bytes() < fewest_bytes_evicted || tape[id].kind == Kind::Input) continue;
     if (!only_moves(node)) continue;
     sources.resize(tape.size());
-    const std::int64_t axis = node.kind == Kind::Concatenate ? node.attributes[0] : 0;
+    const int axis = node.kind == Kind::Concatenate ? node.as<ConcatenateAttributes>().axis : 0;
     std::vector<Run> runs;
     std::int64_t first = 0;
     const auto add_part = [&](EntryId input) {

@@ -22,14 +22,14 @@ constexpr std::size_t largest_band = 12;
 
 const QuantizedMatmulParameters* product_in(const Tape& tape, EntryId id) {
   if (tape[id].kind != Kind::Composite) return nullptr;
-  return std::get_if<QuantizedMatmulParameters>(
-      &tape.node(id).payload_as<CompositePayload>().parameters);
+  return tape.node(id).composite<QuantizedMatmulParameters>();
 }
 
 /// The inputs from whose first axis the last input picks.
 std::span<const EntryId> tables_of(const Tape& tape, EntryId id) {
   const std::span<const EntryId> inputs = tape.inputs(id);
-  if (tape[id].kind == Kind::Gather && inputs.size() == 2 && tape.node(id).attributes[0] == 0)
+  if (tape[id].kind == Kind::Gather && inputs.size() == 2 &&
+      tape.node(id).places().indexed_axes[0] == 0)
     return inputs.first(1);
   const QuantizedMatmulParameters* product = product_in(tape, id);
   if (product == nullptr || !product->has_indices) return {};

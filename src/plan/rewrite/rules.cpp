@@ -12,16 +12,15 @@ using Claims = std::span<const std::uint64_t>;
 /// Whether its inputs are its own, and may be read.
 bool is_open(const Node& node, Claims running) {
   return !node.is_evaluated() &&
-         std::find(running.begin(), running.end(), node.claim) == running.end() && !node.decomposed;
+         std::find(running.begin(), running.end(), node.claim) == running.end() &&
+         !node.is_replaced;
 }
 
 /// Picking from an array before it is widened spares writing all of it out, as with the logits of
 /// a loss.
 void gather_before_cast(Node& gather, Claims running) {
   const Node& cast = *gather.inputs.front().node();
-  if (cast.kind != Kind::Map || static_cast<MapOp>(cast.op) != MapOp::Cast ||
-      !is_open(cast, running) || gather.size >= cast.size)
-    return;
+  if (!cast.is_map(MapOp::Cast) || !is_open(cast, running) || gather.size >= cast.size) return;
   const Node& source = *cast.inputs.front().node();
   if (size_of(source.dtype) >= size_of(cast.dtype) || source.shape != cast.shape ||
       cast.device != gather.device)
@@ -38,7 +37,7 @@ const Array* viewed_by(const Array& view, Claims running) {
   for (const Array* array = &view; is_open(*array->node(), running);) {
     const Node& node = *array->node();
     if (!is_view(node.kind)) return array;
-    if (node.kind == Kind::Alias || node.kind == Kind::Output || node.op != 0) break;
+    if (node.kind == Kind::Alias || node.kind == Kind::Output || is_identity(node.kind)) break;
     array = &node.inputs.front();
   }
   return nullptr;
@@ -49,7 +48,7 @@ const Array* viewed_by(const Array& view, Claims running) {
 void rejoin(Node& joined, Claims running) {
   const Array* whole = viewed_by(joined.inputs.front(), running);
   if (whole == nullptr || whole->size() != joined.size || whole->device() != joined.device) return;
-  const std::int64_t axis = joined.attributes[0];
+  const std::int64_t axis = joined.as<ConcatenateAttributes>().axis;
   std::int64_t offset = 0;
   for (const Array& part : joined.inputs) {
     const Array* viewed = viewed_by(part, running);
@@ -66,7 +65,7 @@ void rejoin(Node& joined, Claims running) {
 }  // namespace
 
 void take_shortcut(Node& node, Claims running) {
-  if (node.decomposed) return;
+  if (node.is_replaced) return;
   if (node.kind == Kind::Gather) gather_before_cast(node, running);
   if (node.kind == Kind::Concatenate) rejoin(node, running);
 }
