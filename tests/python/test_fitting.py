@@ -1,7 +1,5 @@
 """Work that fits under the limit only once it is sliced or computed again."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
@@ -9,8 +7,7 @@ import ferrule
 import ferrule.core as mx
 import ferrule.nn as nn
 from ferrule import memory, utils
-from pressure import MIB, Transformer, counting, peak_of, room, settle, unit
-from random_graphs import Program
+from pressure import MIB, Transformer, counting, peak_of, room, unit
 
 pytestmark = [pytest.mark.usefixtures("device", "no_garbage"), pytest.mark.heavy]
 
@@ -129,25 +126,3 @@ def test_a_failure_leaves_a_rewritten_graph_whole():
                 ferrule.faults.clear()
         tables = (result[1]["table"]["weight"] for result in (found, expected))
         np.testing.assert_allclose(*tables, atol=1e-6)
-
-
-def test_random_graphs_agree_with_numpy_however_they_are_rewritten(device):
-    with counting() as rises:
-        for seed in range(300 if device == mx.cpu else 30):
-            program = Program(seed, {"a": 24, "b": 32, "c": 36})
-            for _ in range(16):
-                program.step()
-            program.thin_out()
-            # Only small results leave room to fit the rest.
-            sums = [(v.ours * 3).sum(range(1, v.ours.ndim)) for v in program.pool]
-            expected = [(v.theirs * 3).sum(tuple(range(1, v.ours.ndim))) for v in program.pool]
-            share = program.random.uniform(0.2, 0.9)
-            del program
-            with (
-                room((memory.predict(sums).peak - settle()) * share + 0.3 * MIB * unit()),
-                contextlib.suppress(ferrule.OutOfMemory),
-            ):
-                mx.eval(sums)
-            for found, wanted in zip(sums, expected, strict=True):
-                np.testing.assert_array_equal(found, wanted.astype(np.int32), f"seed {seed}")
-    assert rises["evals_fitted"] > (30 if device == mx.cpu else 0)

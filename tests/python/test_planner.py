@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import itertools
 
 import numpy as np
 import pytest
@@ -10,11 +9,9 @@ import pytest
 import ferrule
 import ferrule.core as mx
 from arrays import assert_matches
-from ferrule import faults, memory
-from random_graphs import check_program
+from ferrule import memory
 
 MIB = 1 << 20
-SIZES = [{"a": 4, "b": 4, "c": 4}, {"a": 3, "b": 5, "c": 2}, {"a": 2, "b": 6, "c": 7}]
 
 
 def evaluated(*shape, seed=0):
@@ -48,34 +45,6 @@ def softmax(xp, x):
 def layer_norm(xp, x):
     d = x - x.mean(axis=-1, keepdims=True)
     return d / xp.sqrt((d * d).mean(axis=-1, keepdims=True) + 1e-5) * x[0, 0] + 1
-
-
-def seeds(device, on_cpu):
-    """Each new kernel costs a GPU a compile."""
-    return range(on_cpu if device == mx.cpu else on_cpu // 10)
-
-
-def test_random_graphs_agree_with_numpy_at_sizes_that_share_their_plans(device, fusion):
-    for seed, sizes in itertools.product(seeds(device, 600 if fusion else 100), SIZES):
-        check_program(seed, sizes, mx.async_eval if seed % 2 else mx.eval)
-
-
-def test_random_graphs_are_whole_after_a_failed_eval(device):
-    failures = 0
-
-    def evaluate(arrays):
-        nonlocal failures
-        faults.inject("allocation", nth=1 + failures % 5, count=1000)
-        try:
-            mx.eval(arrays)
-        except ferrule.OutOfMemory:
-            failures += 1
-        finally:
-            faults.clear()
-
-    for seed in seeds(device, 400):
-        check_program(seed, SIZES[1], evaluate)
-    assert failures >= 5
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ import tiny_models
 from command_line import assert_one_line
 from command_line import ferrule as run_command
 from ferrule import llm, memory
+from graph_tester.modes import run_plain
+from graph_tester.runner import draw_cases
 from pressure import MIB, Transformer, counting, room, settle, unit
-from random_graphs import check_program
 
 pytestmark = pytest.mark.usefixtures("device", "no_garbage")
 
@@ -39,10 +40,16 @@ def test_a_chain_needs_what_arithmetic_says():
     assert "which fits" in str(prediction)
 
 
+def run_random_graph(seed, evaluate):
+    with np.errstate(all="ignore"):
+        for case, rng in draw_cases(seed, "limit", turns=1):
+            run_plain(case, rng, evaluate)
+
+
 @pytest.mark.heavy
 def test_random_graphs(device):
-    for seed in range(200 if device == mx.cpu else 40):
-        check_program(seed, {"a": 24, "b": 16, "c": 20}, assert_predicted)
+    for seed in range(200 if device == mx.cpu else 30):
+        run_random_graph(seed, assert_predicted)
 
 
 @pytest.mark.heavy
@@ -87,7 +94,7 @@ def test_what_is_said_to_fit_does_and_the_advised_limit_would_do(device):
 
     for seed in range(150 if device == mx.cpu else 30):
         slack = limits.uniform(0, 1) * MIB * unit() ** 1.5
-        check_program(seed, {"a": 24, "b": 16, "c": 40}, evaluate)
+        run_random_graph(seed, evaluate)
     assert verdicts == {True, False}
 
 
