@@ -45,8 +45,13 @@ std::optional<std::size_t> environment_size(const char* name, std::size_t whole_
   }
 }
 
+bool debug_prints_graphs() {
+  static const bool prints = environment_text("FERRULE_DEBUG") == "graph";
+  return prints;
+}
+
 bool debug_enabled() {
-  static const bool enabled = environment_flag("FERRULE_DEBUG", false);
+  static const bool enabled = debug_prints_graphs() || environment_flag("FERRULE_DEBUG", false);
   return enabled;
 }
 

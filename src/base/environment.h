@@ -18,6 +18,8 @@ std::optional<std::size_t> environment_size(const char* name, std::size_t whole_
 
 /// Whether FERRULE_DEBUG is on.
 bool debug_enabled();
+/// Whether it is "graph", which also turns it on.
+bool debug_prints_graphs();
 /// Writes one line to standard error if it is.
 void debug_log(std::string_view message);
 

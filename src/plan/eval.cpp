@@ -12,8 +12,8 @@
 #include "plan/execute/running.h"
 #include "plan/fit/fitting.h"
 #include "plan/fit/prediction.h"
-#include "plan/offload/file_copies.h"
 #include "plan/offload/paging.h"
+#include "plan/plan_cache.h"
 #include "runtime/device_state.h"
 #include "runtime/profile/capture.h"
 
@@ -59,31 +59,28 @@ void run(Tape& tape, Commit mode) {
 }
 
 /// Stops at each op that picks from an absent table, to see what it picks.
-void narrow(std::vector<Picker> pickers) {
+void run_in_turn(std::vector<Arrays> indices) {
   foresee_shortage();
-  for (Picker& next : pickers) {
-    const Picker picker = std::move(next);
+  for (Arrays& next : indices) {
+    const Arrays wanted = std::move(next);
     {
-      std::optional<Tape> tape(std::in_place, picker.wanted, current_fusion());
-      if (split_matrices(*tape)) tape.emplace(picker.wanted, current_fusion());
-      run(*tape, Commit::WillWait);
+      Tape tape(wanted, current_fusion());
+      tape.allow_picking();
+      run(tape, Commit::WillWait);
     }
-    picker.wanted.back().node()->storage->wait();
-    narrow_picker(Tape({&picker.reader, 1}, current_fusion()), picker.wanted.back());
+    wanted.back().node()->storage->wait();
   }
 }
 
 void plan_and_run(std::span<const Array> arrays, Commit mode) {
-  const Fusion fusion = current_fusion();
-  std::optional<Tape> tape(std::in_place, arrays, fusion);
+  std::optional<Tape> tape(std::in_place, arrays, current_fusion());
   if (tape->spills()) {
-    if (leave_in_files(*tape)) tape.emplace(arrays, fusion);
-    if (std::vector<Picker> pickers = find_pickers(*tape); !pickers.empty()) {
+    rewrite(*tape);
+    if (std::vector<Arrays> indices = indices_of_pickers(*tape); !indices.empty()) {
       tape.reset();
-      narrow(std::move(pickers));
-      tape.emplace(arrays, fusion);
+      run_in_turn(std::move(indices));
+      tape.emplace(arrays, current_fusion()).allow_picking();
     }
-    if (split_matrices(*tape)) tape.emplace(arrays, fusion);
   }
   run(*tape, mode);
 }

@@ -7,6 +7,8 @@
 #include "plan/fusion/lowering.h"
 #include "plan/fusion/values.h"
 #include "plan/fusion/vertical.h"
+#include "plan/printing.h"
+#include "plan/rewrite/cse.h"
 #include "plan/schedule/order.h"
 
 namespace ferrule::detail {
@@ -46,7 +48,6 @@ void plan_values(const Tape& tape, const Values& values, Plan& plan) {
   for (EntryId id = 0; id < tape.size(); ++id) {
     const EntryId value = values[id].value;
     plan.value_of.push_back(value);
-    plan.original_of.push_back(values[id].original);
     plan.values[id].is_kept = values[id].is_kept;
     plan.values[id].is_inlined = values[id].is_inlined;
     // A repeat becomes evaluated even if it is not held. Its own inputs may be overwritten by then,
@@ -90,6 +91,10 @@ bool Guard::evaluate(const Tape& tape) const {
   const Node& node = tape.node(entry);
   switch (test) {
     case Test::SameShape: return have_same_squeezed_shape(node, tape.node(other));
+    case Test::SameValue:
+      return node.shape == tape.node(other).shape &&
+             (node.kind != Kind::Constant ||
+              node.as<ConstantAttributes>().bits == tape.node(other).as<ConstantAttributes>().bits);
     case Test::WholeRows:
       return kernels_for(node.device)
           .takes_whole_rows(node.size, tape.node(other).size / node.size);
@@ -99,20 +104,25 @@ bool Guard::evaluate(const Tape& tape) const {
   return follow(tape, node, path).has_value();
 }
 
-std::shared_ptr<const Plan> make_plan(const Tape& tape) {
-  const Values values(tape);
-  Grouping grouping = group_entries(tape, values);
+std::shared_ptr<const Plan> make_plan(const Tape& tape, Speculation speculation) {
+  auto made = std::make_shared<Plan>();
+  Plan& plan = *made;
+  plan.original_of = find_originals(tape, speculation, plan.guards);
+  print_tape("common subexpression elimination", tape, plan.original_of);
+
+  const Values values(tape, plan.original_of);
+  const Grouping grouping = group_entries(tape, values);
+  plan.guards.insert(plan.guards.end(), grouping.guards.begin(), grouping.guards.end());
   std::vector<Step> steps;
   steps.reserve(grouping.groups.size());
   for (const Group& group : grouping.groups) steps.push_back(lower_group(tape, values, group));
+  print_steps("vertical fusion", tape, steps);
 
-  auto made = std::make_shared<Plan>();
-  Plan& plan = *made;
-  plan.guards = std::move(grouping.guards);
   plan.steps.reserve(steps.size());
   for (const int index : choose_order(tape, values, steps))
     plan.steps.push_back(std::move(steps[index]));
   if (tape.fusion() == Fusion::On) link_steps(tape, values, plan.steps, plan.guards);
+  print_steps("scheduling and horizontal fusion", tape, plan.steps);
   plan_steps_of_entries(tape, grouping, plan);
   plan_values(tape, values, plan);
   if (!plan.steps.empty()) plan_releases(tape, values, plan);

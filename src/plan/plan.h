@@ -19,10 +19,11 @@ namespace ferrule::detail {
 
 using StepId = std::int32_t;
 
-/// An assumption about sizes.
+/// An assumption about sizes or scalars.
 struct Guard {
   enum class Test : std::uint8_t {
     SameShape,  ///< `entry` and `other` have the same squeezed shape.
+    SameValue,  ///< They have the same shape, and as Constants the same bits.
     WholeRows,  ///< The device takes whole rows of the Reduce `entry`, whose input is `other`.
     Viewable,   ///< The layout of `entry` can be taken along `path`.
     Small,      ///< `entry` is within `most_bytes_of_small_step`.
@@ -104,6 +105,10 @@ struct Plan {
   mutable std::atomic<bool> is_prepared{false};  ///< See preparing.h.
 };
 
-std::shared_ptr<const Plan> make_plan(const Tape& tape);
+/// Whether entries may be merged for scalars and shapes that are equal now, under guards.
+enum class Speculation : std::uint8_t { Off, On };
+
+/// Of a tape that no rule rewrites.
+std::shared_ptr<const Plan> make_plan(const Tape& tape, Speculation speculation = Speculation::On);
 
 }  // namespace ferrule::detail

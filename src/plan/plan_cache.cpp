@@ -7,6 +7,8 @@
 #include <unordered_map>
 
 #include "base/counters.h"
+#include "plan/printing.h"
+#include "plan/rewrite/rewrite.h"
 #include "runtime/profile/capture.h"
 
 namespace ferrule::detail {
@@ -16,8 +18,14 @@ constexpr std::size_t most_keys = 1024;
 /// A plan takes some hundred bytes for each entry of its tape.
 constexpr std::size_t most_entries = 250'000;
 constexpr std::size_t most_variants = 8;
+/// An eval has one for each round of rewriting.
+constexpr std::size_t keys_always_kept = 4;
 
-using Variants = SmallVector<std::shared_ptr<const Plan>, 2>;
+/// What is known of a key.
+struct Known {
+  std::shared_ptr<const std::vector<RuleMatch>> matches;
+  SmallVector<std::shared_ptr<const Plan>, 2> variants = {};
+};
 
 std::string_view bytes_of(const PlanKey& key) {
   return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(PlanKey::value_type)};
@@ -25,34 +33,35 @@ std::string_view bytes_of(const PlanKey& key) {
 
 class PlanCache {
  public:
-  Variants find(const PlanKey& key) {
+  /// With no matches if the key is new.
+  Known find(const PlanKey& key) {
     const std::lock_guard lock(mutex_);
     const auto found = by_key_.find(bytes_of(key));
     if (found == by_key_.end()) return {};
     recent_.splice(recent_.begin(), recent_, found->second);
-    return found->second->variants;
+    return found->second->known;
   }
 
-  void add(PlanKey key, std::shared_ptr<const Plan> plan) {
-    const std::size_t size = plan->values.size();
+  /// `plan` may be null.
+  void add(const PlanKey& key, EntryId size, const Known& known, std::shared_ptr<const Plan> plan) {
     const std::lock_guard lock(mutex_);
     auto found = by_key_.find(bytes_of(key));
     if (found == by_key_.end()) {
-      recent_.push_front({std::move(key), {}});
+      recent_.push_front({key, {known.matches}});
       found = by_key_.emplace(bytes_of(recent_.front().key), recent_.begin()).first;
     }
-    Variants& variants = found->second->variants;
-    if (variants.size() == most_variants) {
-      variants.erase(variants.begin());
-    } else {
-      entries_ += size;
-    }
-    variants.push_back(std::move(plan));
+    Item& item = *found->second;
+    auto& variants = item.known.variants;
+    if (plan && variants.size() == most_variants) variants.erase(variants.begin());
+    if (plan) variants.push_back(std::move(plan));
+    entries_ -= std::exchange(item.entries, size * std::max<std::size_t>(variants.size(), 1));
+    entries_ += item.entries;
 
-    // The latest stays, however large it is: a loop will want it again.
-    while (recent_.size() > 1 && (recent_.size() > most_keys || entries_ > most_entries)) {
+    // The latest stay, however large they are: a loop will want them again.
+    while (recent_.size() > keys_always_kept &&
+           (recent_.size() > most_keys || entries_ > most_entries)) {
       const Item& oldest = recent_.back();
-      entries_ -= oldest.variants.size() * oldest.variants.front()->values.size();
+      entries_ -= oldest.entries;
       by_key_.erase(bytes_of(oldest.key));
       recent_.pop_back();
     }
@@ -61,7 +70,8 @@ class PlanCache {
  private:
   struct Item {
     PlanKey key;
-    Variants variants;
+    Known known;
+    std::size_t entries = 0;
   };
 
   std::mutex mutex_;
@@ -70,22 +80,46 @@ class PlanCache {
   std::size_t entries_ = 0;
 };
 
+PlanCache& cache() {
+  static auto* const instance = new PlanCache;  // Threads may outlive static destructors.
+  return *instance;
+}
+
+/// Gives the key that the tape ends with. See Note [Rewriting].
+std::pair<PlanKey, Known> rewritten(Tape& tape) {
+  for (;;) {
+    PlanKey key = tape.key();
+    Known known = cache().find(key);
+    if (!known.matches) {
+      print_tape(tape.origin(), tape);
+      known.matches = std::make_shared<const std::vector<RuleMatch>>(find_matches(tape));
+      cache().add(key, tape.size(), known, nullptr);
+    }
+    if (!apply_matches(tape, *known.matches)) return {std::move(key), std::move(known)};
+  }
+}
+
 }  // namespace
 
-std::shared_ptr<const Plan> find_or_make_plan(const Tape& tape) {
-  static auto* const cache = new PlanCache;  // Threads may outlive static destructors.
-  PlanKey key = tape.key();
+void rewrite(Tape& tape) { rewritten(tape); }
+
+std::shared_ptr<const Plan> find_or_make_plan(Tape& tape) {
+  const auto [key, known] = rewritten(tape);
   const auto holds = [&](const Guard& guard) { return guard.evaluate(tape) == guard.expected; };
-  for (const std::shared_ptr<const Plan>& plan : cache->find(key)) {
-    if (std::all_of(plan->guards.begin(), plan->guards.end(), holds)) {
+  Speculation speculation = Speculation::On;
+  for (const std::shared_ptr<const Plan>& plan : known.variants) {
+    const auto failed = std::ranges::find_if_not(plan->guards, holds);
+    if (failed == plan->guards.end()) {
       plan_hits.add();
       return plan;
     }
+    // Scalars that were equal by chance must not make a new plan for each eval.
+    if (failed->test == Guard::Test::SameValue) speculation = Speculation::Off;
   }
   const CapturedSpan span("plan", "plan");
-  std::shared_ptr<const Plan> plan = make_plan(tape);
+  std::shared_ptr<const Plan> plan = make_plan(tape, speculation);
   plans_built.add();
-  cache->add(std::move(key), plan);
+  cache().add(key, tape.size(), known, plan);
   return plan;
 }
 

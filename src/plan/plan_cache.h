@@ -1,4 +1,4 @@
-// Remembering plans by the structure of their graphs.
+// Remembering the matches of rewrite rules, and plans, by the structure of their graphs.
 #pragma once
 
 #include <memory>
@@ -7,7 +7,10 @@
 
 namespace ferrule::detail {
 
-/// A remembered plan whose key is equal and whose guards hold, or else a new one.
-std::shared_ptr<const Plan> find_or_make_plan(const Tape& tape);
+/// Applies the rewrite rules until none replaces a node.
+void rewrite(Tape& tape);
+/// Does that too, and gives a remembered plan whose key is equal and whose guards hold, or else a
+/// new one.
+std::shared_ptr<const Plan> find_or_make_plan(Tape& tape);
 
 }  // namespace ferrule::detail

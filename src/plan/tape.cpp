@@ -6,8 +6,6 @@
 
 #include "ferrule/error.h"
 #include "graph/trace.h"
-#include "plan/execute/composites.h"
-#include "plan/rewrite/rules.h"
 
 namespace ferrule::detail {
 namespace {
@@ -32,16 +30,20 @@ Claims& claims() {
 /// Such an eval could wait for a claim of its own thread.
 thread_local bool is_inside_eval = false;
 
-/// Whether the Composite from now on stands for its decomposition. That is settled once the inputs
-/// that it needs are visited, so that collectives keep their order either way.
-bool decompose(Node& node, std::size_t visited, Fusion fusion) {
-  if (node.is_replaced) return false;
-  const auto& composite = node.as<CompositeAttributes>();
-  if (visited != needed_inputs(composite.parameters, node.inputs.size()) ||
-      ((fusion == Fusion::On || is_checking()) && has_fast_kernel(node)))
-    return false;
-  node.stand_for(composite.decomposition(node.inputs, composite.parameters, node.device));
-  return true;
+/// For an unevaluated node, before its inputs are visited.
+void prepare(const Array& array) {
+  Node& node = *array.node();
+  if (node.kind == Kind::Placeholder) {
+    throw InvalidArgument(
+        "eval: an array that depends on the inputs of a function has no value while compile, vmap "
+        "or scan traces that function, nor afterwards. Return it, or list it in compile's "
+        "outputs.");
+  }
+  if (is_traced(node)) keep_inputs(array);
+  if (node.kind == Kind::Output && node.inputs.front().is_evaluated()) {
+    const auto& producer = node.inputs.front().node()->as<CustomAttributes>();
+    node.set_evaluated(producer.results[node.as<OutputAttributes>().index].node()->storage);
+  }
 }
 
 /// Which op of its kind a node is, where a plan may depend on that.
@@ -98,19 +100,36 @@ void Tape::rerecord(std::vector<Array> order, std::vector<Array> anchors) {
     std::erase(claims().running, claim_);
     const auto restart = [&](std::vector<Entry>& old, std::span<const Array> first) {
       old.swap(entries_);
+      entries_.reserve(old.size());
       inputs_.clear();
       record(first);  // All that it can meet is its own or new.
     };
     restart(earlier[0], anchors);
-    std::copy_if(order.begin(), order.end(), std::back_inserter(needed),
-                 [&](const Array& array) { return array.node()->claim == claim_; });
-    needed.insert(needed.end(), anchors.begin(), anchors.end());
-    restart(earlier[1], needed);
+    if (!order.empty()) {
+      std::copy_if(order.begin(), order.end(), std::back_inserter(needed),
+                   [&](const Array& array) { return array.node()->claim == claim_; });
+      needed.insert(needed.end(), anchors.begin(), anchors.end());
+      restart(earlier[1], needed);
+    }
+    for (const Array& anchor : anchors) entries_[anchor.node()->entry].is_anchor = true;
     claims().running.push_back(claim_);
   }
+  keeps_order_ |= !order.empty();
+  origin_ = "fitting";
   order.clear();
   anchors.clear();
   find_held();
+}
+
+void Tape::rerecord() {
+  std::vector<Array> order;
+  std::vector<Array> anchors;
+  for (const Entry& entry : entries_) {
+    if (keeps_order_) order.push_back(entry.array);
+    if (entry.is_anchor) anchors.push_back(entry.array);
+  }
+  rerecord(std::move(order), std::move(anchors));
+  origin_ = "rewriting";
 }
 
 bool Tape::record(std::span<const Array> first) {
@@ -142,9 +161,7 @@ bool Tape::record(std::span<const Array> first) {
     while (!stack.empty()) {
       Visit& visit = stack.back();
       Node& node = *visit.array->node();
-      if (node.kind == Kind::Composite && decompose(node, visit.next_input, fusion_)) {
-        visit.next_input = 0;
-      } else if (visit.next_input == node.inputs.size()) {
+      if (visit.next_input == node.inputs.size()) {
         append(*visit.array);
         stack.pop_back();
       } else if (!enter(node.inputs[visit.next_input++])) {
@@ -161,27 +178,6 @@ bool Tape::record(std::span<const Array> first) {
     entries_[target.node()->entry].is_target = true;
   }
   return true;
-}
-
-/// Settles what an unevaluated node stands for, before its inputs are visited.
-void Tape::prepare(const Array& array) const {
-  Node& node = *array.node();
-  if (node.kind == Kind::Placeholder) {
-    throw InvalidArgument(
-        "eval: an array that depends on the inputs of a function has no value while compile, vmap "
-        "or scan traces that function, nor afterwards. Return it, or list it in compile's "
-        "outputs.");
-  }
-  if (is_traced(node)) {
-    keep_inputs(array);
-  } else if (fusion_ == Fusion::On) {
-    take_shortcut(node, claims().running);
-  }
-  if (node.kind == Kind::Output && node.inputs.front().is_evaluated()) {
-    const Node& producer = *node.inputs.front().node();
-    node.set_evaluated(
-        producer.as<CustomAttributes>().results[node.as<OutputAttributes>().index].node()->storage);
-  }
 }
 
 EntryId Tape::add_entry(const Array& array, Kind kind) {
@@ -206,6 +202,7 @@ void Tape::append(const Array& array) {
                  : from);
   }
   if (node.kind != Kind::Custom) return;
+  keeps_order_ = true;
   for (const Array& result : node.as<CustomAttributes>().results) {
     add_entry(result, Kind::Result);
     add_edge(id);
@@ -226,25 +223,35 @@ void Tape::find_held() {
   }
 }
 
+std::uint32_t Tape::op_word(EntryId id) const {
+  static_assert(static_cast<int>(Kind::Replaced) < 32 && map_ops.size() <= 128 &&
+                dtype_table.size() <= 16);
+  const Kind kind = entries_[id].kind;
+  const Node& n = node(id);
+  const std::uint32_t word = static_cast<std::uint32_t>(kind) |
+                             static_cast<std::uint32_t>(n.dtype) << 5 |
+                             static_cast<std::uint32_t>(n.shape.size()) << 9;
+  // Where an input came from, and whether it may be overwritten, is settled when it is bound.
+  if (kind == Kind::Input) return word;
+  const std::uint32_t device = n.device.type == DeviceType::Cpu ? 0 : 1 + n.device.index;
+  return word | op_code(kind, n) << 15 | device << 22;
+}
+
 PlanKey Tape::key() const {
   PlanKey key(3 * entries_.size() + inputs_.size() + 1);
   std::size_t used = 0;
-  key[used++] = static_cast<std::uint32_t>(fusion_);
+  key[used++] = static_cast<std::uint32_t>(fusion_) | std::uint32_t{spills_} << 1 |
+                std::uint32_t{picks_} << 2;
   for (EntryId id = 0; id < size(); ++id) {
     const Entry& entry = entries_[id];
     const Node& n = node(id);
-    std::uint32_t word = static_cast<std::uint32_t>(entry.kind) |
-                         static_cast<std::uint32_t>(n.dtype) << 5 |
-                         static_cast<std::uint32_t>(n.shape.size()) << 9;
-    // Where an input came from, and whether it may be overwritten, is settled when it is bound.
+    std::uint32_t word = op_word(id);
     if (entry.kind != Kind::Input) {
       const bool only_squeezes =
           entry.kind == Kind::Reshape && have_same_squeezed_shape(n, node(inputs(id).front()));
-      const std::uint32_t device = n.device.type == DeviceType::Cpu ? 0 : 1 + n.device.index;
-      word |= op_code(entry.kind, n) << 15 | device << 22 | std::uint32_t{entry.is_held} << 29 |
-              std::uint32_t{entry.is_target} << 30 | std::uint32_t{only_squeezes} << 31;
+      word |= std::uint32_t{entry.is_held} << 29 | std::uint32_t{entry.is_target} << 30 |
+              std::uint32_t{only_squeezes} << 31;
     }
-    static_assert(map_ops.size() <= 128 && dtype_table.size() <= 16);
     key[used++] = word;
     key[used++] = n.unit_axes;
     if (entry.kind == Kind::Input) continue;

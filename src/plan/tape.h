@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "ferrule/memory.h"
@@ -33,6 +34,7 @@ class Tape {
     /// Input for all that is evaluated, and Replaced for a node that stands for its only input.
     Kind kind;
     bool is_target = false;
+    bool is_anchor = false;  ///< See `rerecord`.
     /// Referred to from outside this eval, so that its value must outlive it.
     bool is_held = false;
     std::uint32_t edges = 0;
@@ -50,6 +52,11 @@ class Tape {
   [[nodiscard]] Fusion fusion() const { return fusion_; }
   /// Whether spilling was on when the eval began.
   [[nodiscard]] bool spills() const { return spills_; }
+  /// From now on an op whose indices are evaluated reads only what it picks from an absent table.
+  void allow_picking() { picks_ = true; }
+  [[nodiscard]] bool picks() const { return picks_; }
+  /// The pass that it was last recorded after.
+  [[nodiscard]] std::string_view origin() const { return origin_; }
   const Entry& operator[](EntryId id) const { return entries_[id]; }
   [[nodiscard]] Node& node(EntryId id) const { return *entries_[id].array.node(); }
   /// A Custom is followed by its results; each has it as its input, and an Output has its result.
@@ -68,14 +75,18 @@ class Tape {
   /// `anchors` needs.
   void rerecord(std::vector<Array> order, std::vector<Array> anchors);
 
+  /// The same, for a rewrite. Anchors stay, and so does an order that was given or has effects.
+  void rerecord();
+
   [[nodiscard]] PlanKey key() const;
+  /// What the key has of an entry's kind, op, dtype, rank and device.
+  [[nodiscard]] std::uint32_t op_word(EntryId id) const;
   /// Drops the tape's reference, after which the entry's node must not be used.
   void release(EntryId id) { entries_[id].array = Array(nullptr); }
 
  private:
   /// `first` comes before the targets. False if it met another eval's claim.
   bool record(std::span<const Array> first);
-  void prepare(const Array& array) const;
   void append(const Array& array);
   EntryId add_entry(const Array& array, Kind kind);
   void add_edge(EntryId input);
@@ -84,6 +95,9 @@ class Tape {
   const std::span<const Array> targets_;
   const Fusion fusion_;
   const bool spills_ = memory::is_spilling();
+  bool picks_ = false;
+  bool keeps_order_ = false;
+  std::string_view origin_ = "recording";
   std::uint64_t claim_ = 0;
   std::vector<Entry> entries_;
   std::vector<EntryId> inputs_;

@@ -10,8 +10,6 @@
 #include "ferrule/function.h"
 #include "plan/eval.h"
 #include "plan/fit/fitting.h"
-#include "plan/offload/file_copies.h"
-#include "plan/offload/paging.h"
 #include "runtime/device_state.h"
 #include "runtime/memory/holders.h"
 
@@ -23,8 +21,8 @@ namespace {
 constexpr int limits_tried = 4;
 
 /// A copy of what an eval would compute, which fitting may rewrite.
-struct Twins {
-  explicit Twins(std::span<const Array> arrays) {
+struct Clones {
+  explicit Clones(std::span<const Array> arrays) {
     const Tape tape(arrays, current_fusion());
     Arrays clones;
     for (EntryId id = 0; id < tape.size(); ++id) {
@@ -73,20 +71,18 @@ struct Outlook {
 
 Outlook look_ahead(std::span<const Array> arrays, bool lists_buffers,
                    std::optional<std::pair<DeviceId, std::size_t>> limit = {}) {
-  Twins clones(arrays);
+  Clones clones(arrays);
   clones.premises.limit = limit;
-  std::optional<Tape> tape(std::in_place, clones.targets, current_fusion());
-  if (tape->spills() && leave_in_files(*tape)) tape.emplace(clones.targets, current_fusion());
-  if (tape->spills() && split_matrices(*tape)) tape.emplace(clones.targets, current_fusion());
-  const std::shared_ptr<const Plan> plan = fit(*tape, clones.premises).plan;
+  Tape tape(clones.targets, current_fusion());
+  const std::shared_ptr<const Plan> plan = fit(tape, clones.premises).plan;
   const auto length = is_checking() ? Stager::Length::OneStep : Stager::Length::ManySteps;
   Outlook outlook{
-      dry_run(*tape, *plan, clones.premises, {length, true, false, lists_buffers, clones.targets}),
+      dry_run(tape, *plan, clones.premises, {length, true, false, lists_buffers, clones.targets}),
       {}};
   std::vector<Forecast::Memory>& memories = outlook.forecast.memories;
-  if (tape->spills()) {
+  if (tape.spills()) {
     const Forecast streamed =
-        dry_run(*tape, *plan, clones.premises, {.is_exact = true, .streams_inputs = true});
+        dry_run(tape, *plan, clones.premises, {.is_exact = true, .streams_inputs = true});
     for (std::size_t i = memories.size(); i-- > 0;) {
       Forecast::Memory& memory = memories[i];
       // What leaves a GPU goes to the host, which is first.
@@ -102,7 +98,7 @@ Outlook look_ahead(std::span<const Array> arrays, bool lists_buffers,
   } else if (outlook.short_memory() != nullptr) {
     // A stage that is refused is tried again with fewer steps.
     const Forecast single =
-        dry_run(*tape, *plan, clones.premises, {.is_exact = true, .targets = clones.targets});
+        dry_run(tape, *plan, clones.premises, {.is_exact = true, .targets = clones.targets});
     for (std::size_t i = 0; i < memories.size(); ++i) {
       memories[i].need = single.memories[i].need;
       memories[i].hungriest = single.memories[i].hungriest;
@@ -111,7 +107,7 @@ Outlook look_ahead(std::span<const Array> arrays, bool lists_buffers,
   for (const Forecast::Memory& memory : memories) {
     std::string& text = outlook.hungriest.emplace_back("loading");
     if (memory.hungriest < 0) continue;
-    const Node& node = tape->node(plan->steps[memory.hungriest].root);
+    const Node& node = tape.node(plan->steps[memory.hungriest].root);
     text = node.kind == Kind::Custom
                ? node.as<CustomAttributes>().name
                : fmt::format("{} giving {}", op_name(node), array_text(info_of(0, label_of(node))));

@@ -1,19 +1,12 @@
 #include "plan/fusion/values.h"
 
 #include <algorithm>
-#include <map>
 
 namespace ferrule::detail {
 namespace {
 
 /// Enough for an arange with a start, a step and two casts.
 constexpr int highest_free_cost = 8;
-
-/// Whether all that its result depends on, apart from its inputs, is in the key.
-bool can_merge(Kind kind) {
-  return kind == Kind::Map || kind == Kind::Reduce || kind == Kind::Transpose ||
-         kind == Kind::Matmul;
-}
 
 bool moves_only_unit_axes(const Node& transpose) {
   std::int64_t previous = -1;
@@ -31,30 +24,11 @@ std::span<const EntryId> fused_inputs(const Tape& tape, EntryId member) {
   return tape.inputs(member).subspan(tape[member].kind == Kind::SliceUpdate ? 1 : 0);
 }
 
-Values::Values(const Tape& tape) : tape_(tape), facts_(tape.size()) {
-  merge_equal_entries();
+Values::Values(const Tape& tape, std::span<const EntryId> originals)
+    : tape_(tape), facts_(tape.size()) {
+  for (EntryId id = 0; id < tape.size(); ++id) facts_[id].original = originals[id];
   find_aliased_entries();
   for (EntryId id = 0; id < tape.size(); ++id) classify(id);
-}
-
-void Values::merge_equal_entries() {
-  std::map<std::vector<std::int64_t>, EntryId> seen;
-  for (EntryId id = 0; id < tape_.size(); ++id) {
-    facts_[id].original = id;
-    if (tape_.fusion() == Fusion::Off || !can_merge(tape_[id].kind)) continue;
-    const Node& node = tape_.node(id);
-    std::vector<std::int64_t> identity{
-        static_cast<std::int64_t>(node.kind), static_cast<std::int64_t>(node.dtype),
-        static_cast<std::int64_t>(node.device.type), node.device.index};
-    for (const EntryId input : tape_.inputs(id)) identity.push_back(facts_[input].original);
-    if (node.kind == Kind::Map) identity.push_back(static_cast<int>(node.as<MapAttributes>().op));
-    if (node.kind == Kind::Reduce)
-      identity.insert(identity.end(), {static_cast<int>(node.as<ReduceAttributes>().op),
-                                       node.as<ReduceAttributes>().axes});
-    if (node.kind == Kind::Transpose)
-      std::ranges::copy(node.as<TransposeAttributes>().order, std::back_inserter(identity));
-    facts_[id].original = seen.emplace(std::move(identity), id).first->second;
-  }
 }
 
 void Values::find_aliased_entries() {

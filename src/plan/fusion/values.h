@@ -14,7 +14,7 @@ inline constexpr std::size_t longest_path = 8;
 /// The inputs of a member that its program reads: all but the array that a SliceUpdate updates.
 std::span<const EntryId> fused_inputs(const Tape& tape, EntryId member);
 
-/// Uses only what is in the key.
+/// Uses only what is in the key, and which entries are common subexpressions.
 class Values {
  public:
   struct Facts {
@@ -31,7 +31,7 @@ class Values {
     EntryId reduce = no_entry;  ///< A Reduce of its own shape that it is computed from.
   };
 
-  explicit Values(const Tape& tape);
+  Values(const Tape& tape, std::span<const EntryId> originals);
 
   const Facts& operator[](EntryId id) const { return facts_[id]; }
   [[nodiscard]] bool is_value(EntryId id) const { return facts_[id].value == id; }
@@ -48,7 +48,6 @@ class Values {
   void extend_to_value(Path& path, EntryId entry) const;
 
  private:
-  void merge_equal_entries();
   void find_aliased_entries();
   void classify(EntryId id);
   void classify_map(EntryId id);

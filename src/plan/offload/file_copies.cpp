@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/nodes.h"
 #include "plan/fusion/access.h"
 
 namespace ferrule::detail {
@@ -10,13 +11,6 @@ namespace {
 /// Shorter runs are slower to read one by one than a spilled copy would be.
 constexpr std::size_t shortest_mean_run_bytes = 512;
 constexpr std::size_t runs_of_any_length = 256;
-
-bool only_moves(const Node& node) {
-  if (node.is_replaced || node.keeps_inputs) return false;
-  return node.kind == Kind::Concatenate ||
-         (node.is_map(MapOp::Cast) && node.inputs[0].dtype() == node.dtype &&
-          node.inputs[0].shape() == node.shape);
-}
 
 /// Adds the runs that copy `part` to the elements of `whole` from `first` on.
 bool add_runs(const Node& part, const std::shared_ptr<const Source>& source, const Node& whole,
@@ -50,36 +44,25 @@ bool add_runs(const Node& part, const std::shared_ptr<const Source>& source, con
 
 }  // namespace
 
-bool leave_in_files(const Tape& tape) {
-  // For each entry, the bytes that its layout is over.
-  std::vector<std::shared_ptr<const Source>> sources;
-  std::vector<EntryId> joined;
-  for (EntryId id = 0; id < tape.size(); ++id) {
-    const Node& node = tape.node(id);
-    if (node.size_bytes() < fewest_bytes_evicted || tape[id].kind == Kind::Input) continue;
-    if (!only_moves(node)) continue;
-    sources.resize(tape.size());
-    const int axis = node.kind == Kind::Concatenate ? node.as<ConcatenateAttributes>().axis : 0;
-    std::vector<Run> runs;
-    std::int64_t first = 0;
-    const auto add_part = [&](EntryId input) {
-      const Node& part = tape.node(input);
-      const EntryId base = tape.base_of(input);
-      std::shared_ptr<const Source> source = sources[base];
-      if (tape[base].kind == Kind::Input && tape.node(base).storage->is_unplaced())
-        source = tape.node(base).storage->source();
-      if (!source || !source->reads_parts() || !add_runs(part, source, node, first, runs))
-        return false;
-      if (node.kind == Kind::Concatenate) first += part.shape[axis] * node.layout.strides[axis];
-      return true;
-    };
-    if (!std::all_of(tape.inputs(id).begin(), tape.inputs(id).end(), add_part)) continue;
-    sources[id] = joined_source(std::move(runs));
-    joined.push_back(id);
+std::optional<Array> leave_in_files(const Match& match) {
+  const Tape& tape = match.tape;
+  const Node& node = match.root();
+  const bool joins = node.kind == Kind::Concatenate;
+  if (node.size_bytes() < fewest_bytes_evicted ||
+      (!joins && (node.inputs[0].dtype() != node.dtype || node.inputs[0].shape() != node.shape)))
+    return {};
+  const int axis = joins ? node.as<ConcatenateAttributes>().axis : 0;
+  std::vector<Run> runs;
+  std::int64_t first = 0;
+  for (const EntryId input : tape.inputs(match.id)) {
+    const EntryId base = tape.base_of(input);
+    if (tape[base].kind != Kind::Input || !tape.node(base).storage->is_unplaced()) return {};
+    const std::shared_ptr<const Source> source = tape.node(base).storage->source();
+    const Node& part = tape.node(input);
+    if (!source || !source->reads_parts() || !add_runs(part, source, node, first, runs)) return {};
+    first += part.shape[axis] * node.layout.strides[axis];
   }
-  for (const EntryId id : joined)
-    tape.node(id).set_evaluated(make_storage(sources[id], tape.node(id).size_bytes()));
-  return !joined.empty();
+  return make_load(joined_source(std::move(runs)), node.shape, node.dtype, node.device);
 }
 
 }  // namespace ferrule::detail

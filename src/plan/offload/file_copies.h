@@ -1,13 +1,12 @@
 // Weights that are stacked or cut as they are loaded, and can still come from their files.
 #pragma once
 
-#include "plan/tape.h"
+#include "plan/rewrite/pattern.h"
 
 namespace ferrule::detail {
 
-/// Makes evaluated each node that only moves long runs of bytes which no device has taken from
-/// their files yet, with those runs as its source. It then never has to be written out. If there
-/// was any, this returns true, and the tape is out of date.
-bool leave_in_files(const Tape& tape);
+/// A rewrite rule, for a join or a copy that only moves long runs of bytes which no device has
+/// taken from their files yet. With those runs as its source, it never has to be written out.
+std::optional<Array> leave_in_files(const Match& match);
 
 }  // namespace ferrule::detail

@@ -20,7 +20,7 @@ constexpr std::size_t fewest_bytes_kept = 16 * kibibyte;
 constexpr std::size_t largest_whole_matrix = 4;
 constexpr std::size_t largest_band = 12;
 
-const QuantizedMatmulParameters* product_in(const Tape& tape, EntryId id) {
+const QuantizedMatmulParameters* quantized_matmul_in(const Tape& tape, EntryId id) {
   if (tape[id].kind != Kind::Composite) return nullptr;
   return tape.node(id).composite<QuantizedMatmulParameters>();
 }
@@ -31,7 +31,7 @@ std::span<const EntryId> tables_of(const Tape& tape, EntryId id) {
   if (tape[id].kind == Kind::Gather && inputs.size() == 2 &&
       tape.node(id).places().indexed_axes[0] == 0)
     return inputs.first(1);
-  const QuantizedMatmulParameters* product = product_in(tape, id);
+  const QuantizedMatmulParameters* product = quantized_matmul_in(tape, id);
   if (product == nullptr || !product->has_indices) return {};
   return inputs.subspan(1, product->format.parts());
 }
@@ -155,21 +155,22 @@ Array indices_from(std::span<const std::int64_t> values, const Shape& shape) {
   return Array::from_host(narrow.data(), shape, Dtype::UInt32);
 }
 
-void gather_from_rows(Node& node, const Table& table, std::vector<std::int64_t> picks) {
+std::optional<Array> gather_from_rows(const Node& node, const Table& table,
+                                      std::vector<std::int64_t> picks) {
   std::vector<std::int64_t> rows = picks;
   std::sort(rows.begin(), rows.end());
   rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
-  if (2 * static_cast<std::int64_t>(rows.size()) > table.rows()) return;
+  if (2 * static_cast<std::int64_t>(rows.size()) > table.rows()) return {};
   for (std::int64_t& pick : picks)
     pick = std::lower_bound(rows.begin(), rows.end(), pick) - rows.begin();
   const Array inputs[] = {table.pick(rows, Device::get(node.device)),
                           indices_from(picks, node.inputs.back().shape())};
-  node.stand_for(apply_one(op_of(node), inputs));
+  return apply_one(node, inputs);
 }
 
 /// One product for each expert, so that only one need be there at a time.
-void multiply_by_experts(Node& node, std::span<const Table> tables,
-                         std::span<const std::int64_t> picks) {
+Array multiply_by_experts(const Node& node, std::span<const Table> tables,
+                          std::span<const std::int64_t> picks) {
   const DeviceScope scope(node.device);
   const auto count = static_cast<std::int64_t>(picks.size());
   std::vector<std::int64_t> order(count);
@@ -185,11 +186,11 @@ void multiply_by_experts(Node& node, std::span<const Table> tables,
       inputs.push_back(table.band(expert, 1, Device::get(node.device)));
     inputs.push_back(make_slice(lefts, {{first}, {1}, {end - first}}));
     inputs.push_back(inputs.back());  // Any index is clamped to the one expert.
-    results.push_back(apply_one(op_of(node), inputs));
+    results.push_back(apply_one(node, inputs));
   }
   std::vector<std::int64_t> places(count);
   for (std::int64_t i = 0; i < count; ++i) places[order[i]] = i;
-  node.stand_for(take(make_concatenate(results, 0, node.device), indices_from(places, {count}), 0));
+  return take(make_concatenate(results, 0, node.device), indices_from(places, {count}), 0);
 }
 
 }  // namespace
@@ -203,65 +204,58 @@ std::uint64_t sparsity(const Tape& tape, EntryId reader, EntryId table) {
   return 1;
 }
 
-std::vector<Picker> find_pickers(const Tape& tape) {
-  std::vector<Picker> pickers;
+std::vector<Arrays> indices_of_pickers(const Tape& tape) {
+  std::vector<Arrays> pickers;
   std::vector<Array> effects;
   for (EntryId id = 0; id < tape.size(); ++id) {
     if (tape[id].kind == Kind::Output) effects.push_back(tape[id].array);
     if (absent_tables(tape, id, tables_of(tape, id)).empty()) continue;
     if (pickers.empty() && has_room_for_inputs(tape, Device::get(tape.node(id).device))) break;
     effects.push_back(tape[tape.inputs(id).back()].array);
-    pickers.push_back({tape[id].array, std::exchange(effects, {})});
+    pickers.push_back(std::exchange(effects, {}));
   }
   return pickers;
 }
 
-void narrow_picker(const Tape& tape, const Array& indices) {
-  const EntryId id = tape.size() - 1;
-  if (id < 0) return;
-  const std::vector<Table> tables = absent_tables(tape, id, tables_of(tape, id));
-  if (tables.empty()) return;
-  const std::vector<std::int64_t> picks = rows_picked(indices, tables[0].rows());
-  Node& node = tape.node(id);
+std::optional<Array> read_picks(const Match& match) {
+  const Node& node = match.root();
+  const std::vector<Table> tables =
+      absent_tables(match.tape, match.id, tables_of(match.tape, match.id));
+  if (tables.empty() || !node.inputs.back().is_evaluated()) return {};
+  const std::vector<std::int64_t> picks = rows_picked(node.inputs.back(), tables[0].rows());
   if (node.kind == Kind::Gather) return gather_from_rows(node, tables[0], picks);
-  multiply_by_experts(node, tables, picks);
+  return multiply_by_experts(node, tables, picks);
 }
 
-bool split_matrices(const Tape& tape) {
-  bool has_split = false;
-  for (EntryId id = 0; id < tape.size(); ++id) {
-    const std::span<const EntryId> inputs = tape.inputs(id);
-    const QuantizedMatmulParameters* product = product_in(tape, id);
-    const bool is_plain = tape[id].kind == Kind::Matmul && tape.node(inputs[1]).shape.size() == 2;
-    if (!is_plain && (product == nullptr || product->has_indices)) continue;
-    Node& node = tape.node(id);
-    const Device& device = Device::get(node.device);
-    const std::vector<Table> tables = absent_tables(tape, id, inputs.subspan(1), is_plain);
-    if (tables.empty()) continue;
-    std::size_t bytes = 0;
-    for (const Table& table : tables) bytes += table.size_bytes();
-    const std::size_t limit = device.state().allocator.limit();
-    if (bytes <= limit / largest_whole_matrix) continue;
-    if (!has_split && has_room_for_inputs(tape, device)) break;
+std::optional<Array> multiply_in_bands(const Match& match) {
+  const Tape& tape = match.tape;
+  const Node& node = match.root();
+  const auto* quantized = node.composite<QuantizedMatmulParameters>();
+  const bool is_plain = node.kind == Kind::Matmul && node.inputs[1].ndim() == 2;
+  if (!is_plain && (quantized == nullptr || quantized->has_indices)) return {};
+  const Device& device = Device::get(node.device);
+  const std::vector<Table> tables =
+      absent_tables(tape, match.id, tape.inputs(match.id).subspan(1), is_plain);
+  std::size_t bytes = 0;
+  for (const Table& table : tables) bytes += table.size_bytes();
+  const std::size_t limit = device.state().allocator.limit();
+  if (bytes <= limit / largest_whole_matrix || has_room_for_inputs(tape, device)) return {};
 
-    const std::int64_t rows = tables[0].rows();
-    const auto count = static_cast<std::int64_t>(ceil_div(bytes, limit / largest_band + 1));
-    const std::int64_t step = round_up(ceil_div(rows, count), 16);
-    if (step >= rows) continue;
-    Op op = op_of(node);
-    Arrays results;
-    for (std::int64_t first = 0; first < rows; first += step) {
-      op.shape.back() = std::min(step, rows - first);
-      Arrays operands{node.inputs[0]};
-      for (const Table& table : tables)
-        operands.push_back(table.band(first, op.shape.back(), device));
-      if (is_plain) operands[1] = make_transpose(operands[1], {1, 0});
-      results.push_back(apply_one(op, operands));
-    }
-    node.stand_for(make_concatenate(results, static_cast<int>(node.shape.size()) - 1, node.device));
-    has_split = true;
+  const std::int64_t rows = tables[0].rows();
+  const auto count = static_cast<std::int64_t>(ceil_div(bytes, limit / largest_band + 1));
+  const std::int64_t step = round_up(ceil_div(rows, count), 16);
+  if (step >= rows) return {};
+  Op op = op_of(node);
+  Arrays results;
+  for (std::int64_t first = 0; first < rows; first += step) {
+    op.shape.back() = std::min(step, rows - first);
+    Arrays operands{node.inputs[0]};
+    for (const Table& table : tables)
+      operands.push_back(table.band(first, op.shape.back(), device));
+    if (is_plain) operands[1] = make_transpose(operands[1], {1, 0});
+    results.push_back(apply_one(op, operands));
   }
-  return has_split;
+  return make_concatenate(results, static_cast<int>(node.shape.size()) - 1, node.device);
 }
 
 }  // namespace ferrule::detail

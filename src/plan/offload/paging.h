@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "plan/tape.h"
+#include "plan/rewrite/pattern.h"
 
 namespace ferrule::detail {
 
@@ -13,20 +13,15 @@ namespace ferrule::detail {
 /// picks nothing from that.
 std::uint64_t sparsity(const Tape& tape, EntryId reader, EntryId table);
 
-struct Picker {
-  Array reader;
-  /// What must be evaluated before it is known what it picks: any earlier ops with effects, which
-  /// keep their order, and last of all its indices.
-  std::vector<Array> wanted;
-};
+/// For each op that picks from a table for which there is no room, in the tape's order: what must
+/// be evaluated before it is known what it picks. Those are any earlier ops with effects, which
+/// keep their order, and last of all its indices.
+std::vector<std::vector<Array>> indices_of_pickers(const Tape& tape);
 
-/// The ops that pick from tables for which there is no room, in the tape's order.
-std::vector<Picker> find_pickers(const Tape& tape);
-/// Has the last entry of the tape, a picker, read only what it picks.
-void narrow_picker(const Tape& tape, const Array& indices);
-
-/// Has each product with an absent matrix that takes much of the limit read that band by band. If
-/// there was any, this returns true, and the tape is out of date.
-bool split_matrices(const Tape& tape);
+// Rewrite rules.
+/// Has such an op read only the rows or experts that it picks, once its indices are evaluated.
+std::optional<Array> read_picks(const Match& match);
+/// Has a matmul with an absent matrix that takes much of the limit read that band by band.
+std::optional<Array> multiply_in_bands(const Match& match);
 
 }  // namespace ferrule::detail

@@ -1,73 +1,92 @@
-#include "plan/rewrite/rules.h"
-
+// The rewrite rules. A new one is a function and a row of the table at the end.
 #include <algorithm>
 
-#include "graph/nodes.h"
+#include "ops/remaking.h"
+#include "plan/execute/composites.h"
+#include "plan/offload/file_copies.h"
+#include "plan/offload/paging.h"
+#include "plan/rewrite/rewrite.h"
 
 namespace ferrule::detail {
 namespace {
 
-using Claims = std::span<const std::uint64_t>;
+using Replacement = std::optional<Array>;
 
-/// Whether its inputs are its own, and may be read.
-bool is_open(const Node& node, Claims running) {
-  return !node.is_evaluated() &&
-         std::find(running.begin(), running.end(), node.claim) == running.end() &&
-         !node.is_replaced;
+Replacement decompose(const Match& match) {
+  const Node& node = match.root();
+  if ((match.tape.fusion() == Fusion::On || is_checking()) && has_fast_kernel(node)) return {};
+  const auto& composite = node.as<CompositeAttributes>();
+  return composite.decomposition(node.inputs, composite.parameters, node.device);
 }
 
-/// Picking from an array before it is widened spares writing all of it out, as with the logits of
-/// a loss.
-void gather_before_cast(Node& gather, Claims running) {
-  const Node& cast = *gather.inputs.front().node();
-  if (!cast.is_map(MapOp::Cast) || !is_open(cast, running) || gather.size >= cast.size) return;
-  const Node& source = *cast.inputs.front().node();
-  if (size_of(source.dtype) >= size_of(cast.dtype) || source.shape != cast.shape ||
-      cast.device != gather.device)
-    return;
-  const Array picked = new_node(Kind::Gather, source.dtype, gather.shape, gather.device);
-  picked.node()->attributes = gather.attributes;
-  picked.node()->inputs = gather.inputs;
-  picked.node()->inputs.front() = cast.inputs.front();
-  gather.stand_for(make_map(MapOp::Cast, gather.dtype, gather.shape, {&picked, 1}, gather.device));
+/// It spares writing all of the wide array out, as with the logits of a loss.
+Replacement gather_before_widening(const Match& match) {
+  const Node& gather = match.root();
+  const Array& wide = match['w'];
+  const Array& narrow = match['x'];
+  if (gather.size >= wide.size() || narrow.itemsize() >= wide.itemsize() ||
+      narrow.shape() != wide.shape() || wide.device() != gather.device)
+    return {};
+  Operands inputs(gather.inputs.begin(), gather.inputs.end());
+  inputs[0] = narrow;
+  const Array picked = apply_one(gather, inputs);
+  return make_map(MapOp::Cast, gather.dtype, gather.shape, {&picked, 1}, gather.device);
 }
 
-/// The array that is yet to be computed, of which `view` is a plain view. Otherwise null.
-const Array* viewed_by(const Array& view, Claims running) {
-  for (const Array* array = &view; is_open(*array->node(), running);) {
-    const Node& node = *array->node();
-    if (!is_view(node.kind)) return array;
-    if (node.kind == Kind::Alias || node.kind == Kind::Output || is_identity(node.kind)) break;
-    array = &node.inputs.front();
+/// Whether an entry has its elements where it would have them as a part of `joined`, from `offset`
+/// on, and only plain views lie between it and `whole`.
+bool lies_in_place(const Tape& tape, EntryId part, EntryId whole, const Node& joined,
+                   std::int64_t offset) {
+  const Node& node = tape.node(part);
+  for (; part != whole; part = tape.inputs(part).front()) {
+    const Kind kind = tape[part].kind;
+    if (!is_view(kind) || is_identity(kind) || kind == Kind::Alias || kind == Kind::Output)
+      return false;
   }
-  return nullptr;
+  for (std::size_t i = 0; i < node.shape.size(); ++i) {
+    if (node.shape[i] != 1 && node.layout.strides[i] != joined.layout.strides[i]) return false;
+  }
+  return node.layout.offset == offset;
 }
 
 /// Parts that already lie side by side in one array need no copy. So it is with the gradients of q,
 /// k and v where one projection made all three.
-void rejoin(Node& joined, Claims running) {
-  const Array* whole = viewed_by(joined.inputs.front(), running);
-  if (whole == nullptr || whole->size() != joined.size || whole->device() != joined.device) return;
-  const std::int64_t axis = joined.as<ConcatenateAttributes>().axis;
+Replacement rejoin_parts(const Match& match) {
+  const Node& joined = match.root();
+  const Array& whole = match['x'];
+  if (whole.is_evaluated() || whole.size() != joined.size || whole.device() != joined.device)
+    return {};
+  const int axis = joined.as<ConcatenateAttributes>().axis;
   std::int64_t offset = 0;
-  for (const Array& part : joined.inputs) {
-    const Array* viewed = viewed_by(part, running);
-    const Layout& layout = part.node()->layout;
-    if (viewed == nullptr || viewed->node() != whole->node() || layout.offset != offset) return;
-    for (std::size_t i = 0; i < joined.shape.size(); ++i) {
-      if (part.shape()[i] != 1 && layout.strides[i] != joined.layout.strides[i]) return;
-    }
-    offset += part.shape()[axis] * joined.layout.strides[axis];
+  for (const EntryId part : match.tape.inputs(match.id)) {
+    if (!lies_in_place(match.tape, part, match.entry('x'), joined, offset)) return {};
+    offset += match.tape.node(part).shape[axis] * joined.layout.strides[axis];
   }
-  joined.stand_for(make_reshape(*whole, joined.shape, joined.device));
+  return make_reshape(whole, joined.shape, joined.device);
 }
 
 }  // namespace
 
-void take_shortcut(Node& node, Claims running) {
-  if (node.is_replaced) return;
-  if (node.kind == Kind::Gather) gather_before_cast(node, running);
-  if (node.kind == Kind::Concatenate) rejoin(node, running);
+std::span<const Rule> rewrite_rules() {
+  using namespace pattern;
+  using enum Rule::When;
+  const auto stored = [] { return view_of(op(Kind::Input)); };
+  // Threads may outlive static destructors.
+  static const auto& rules = *new std::vector<Rule>{
+      {"decompose", Always, op(Kind::Composite), decompose},
+      {"gather before widening", Fusing, op(Kind::Gather, {op(MapOp::Cast, {any('x')}).named('w')}),
+       gather_before_widening},
+      {"rejoin parts", Fusing, op(Kind::Concatenate, {view_of(any('x')), view_of(any('x'))}),
+       rejoin_parts},
+      {"leave a join in its files", Spilling, op(Kind::Concatenate, {stored()}), leave_in_files},
+      {"leave a copy in its file", Spilling, op(MapOp::Cast, {stored()}), leave_in_files},
+      {"multiply in bands", Spilling, op(Kind::Matmul, {any(), stored()}), multiply_in_bands},
+      {"multiply quantized bands", Spilling, op(Kind::Composite, {any(), stored()}),
+       multiply_in_bands},
+      {"read picked rows", Picking, op(Kind::Gather, {stored(), op(Kind::Input)}), read_picks},
+      {"read picked experts", Picking, op(Kind::Composite, {any(), stored()}), read_picks},
+  };
+  return rules;
 }
 
 }  // namespace ferrule::detail

@@ -1,4 +1,4 @@
-"""What an eval need not compute: a cast of all that is picked from, and a join of neighbours."""
+"""The rewrite rules and common subexpressions, as a user sees them."""
 
 import numpy as np
 import pytest
@@ -65,3 +65,26 @@ def test_the_gradient_of_one_projection_for_q_k_and_v(key_heads):
 
     found = gradient(lambda q, k, v: mx.fast.scaled_dot_product_attention(q, k, v, scale=0.25))
     np.testing.assert_allclose(found, gradient(written_out), atol=1e-4)
+
+
+def test_common_subexpressions_are_found_through_scalars_and_reshapes():
+    x, w = mx.array(VALUES), mx.array(VALUES[0].T.copy())
+    mx.eval(x, w)
+
+    def difference(a, b):
+        with counting() as rises:
+            result = (x * a).reshape(8, 3) @ w - (x * b).reshape(-1).reshape(8, 3) @ w
+            np.testing.assert_array_equal(result, (a - b) * VALUES.reshape(8, 3) @ VALUES[0].T)
+        return rises
+
+    once, twice = difference(2, 2)["dispatches"], difference(2, 3)["dispatches"]
+    assert once < twice
+    assert sum(difference(a, b)["plans_built"] for a in range(3) for b in range(3)) == 0
+
+
+@pytest.mark.parametrize("rows", [(3, 5), (4, 4), (5, 3)])
+def test_one_value_spread_to_two_shapes(rows):
+    value = mx.array([1.0, 2.0])
+    arrays = [mx.full((count, 2), value) for count in rows]
+    mx.eval(arrays)
+    assert [a.tolist() for a in arrays] == [[[1, 2]] * count for count in rows]

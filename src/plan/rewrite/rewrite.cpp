@@ -1,0 +1,51 @@
+#include "plan/rewrite/rewrite.h"
+
+#include <fmt/format.h>
+
+#include "base/environment.h"
+
+namespace ferrule::detail {
+namespace {
+
+bool is_on(Rule::When when, const Tape& tape) {
+  using enum Rule::When;
+  return when == Fusing     ? tape.fusion() == Fusion::On
+         : when == Spilling ? tape.spills()
+         : when == Picking  ? tape.picks()
+                            : true;
+}
+
+}  // namespace
+
+std::vector<RuleMatch> find_matches(const Tape& tape, std::span<const Rule> rules) {
+  std::vector<RuleMatch> matches;
+  for (EntryId id = tape.size(); id-- > 0;) {
+    for (const Rule& rule : rules) {
+      Bindings bindings;
+      if (is_on(rule.when, tape) && rule.pattern.matches(tape, id, bindings))
+        matches.push_back({&rule, id, std::move(bindings)});
+    }
+  }
+  return matches;
+}
+
+bool apply_matches(Tape& tape, std::span<const RuleMatch> matches) {
+  bool has_replaced = false;
+  for (const auto& [rule, id, bindings] : matches) {
+    Node& node = tape.node(id);
+    // A replacement may have left the tape as the only owner.
+    const bool is_dead = node.references.load(std::memory_order_relaxed) == 1;
+    if (node.is_replaced || is_dead || (node.keeps_inputs && rule->when != Rule::When::Always))
+      continue;
+    std::optional<Array> replacement = rule->replace({tape, id, bindings});
+    if (!replacement) continue;
+    if (debug_prints_graphs())
+      debug_log(fmt::format("rule \"{}\" replaces %{}, {}", rule->name, id, op_name(node)));
+    node.stand_for(std::move(*replacement));
+    has_replaced = true;
+  }
+  if (has_replaced) tape.rerecord();
+  return has_replaced;
+}
+
+}  // namespace ferrule::detail
