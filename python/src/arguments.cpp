@@ -76,11 +76,17 @@ bool Operand::accepts(nb::handle object) {
 }
 
 void Operand::convert(nb::handle object, nb::handle beside) {
+  const Array* other = as_array(beside);
+  if (other != nullptr && is_inexact(other->dtype()) && PyLong_CheckExact(object.ptr())) {
+    // It may pass 64 bits.
+    scalar_ = PyLong_AsDouble(object.ptr());
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+    return;
+  }
   if (const std::optional<Scalar> number = read_number(object)) {
     scalar_ = *number;
     return;
   }
-  const Array* other = as_array(beside);
   array_ = &copied_.emplace(other != nullptr && !is_array_like(object)
                                 ? copy_of_buffer(object, other->dtype())
                                 : copy_of_buffer(object));

@@ -1,4 +1,4 @@
-// LU, Cholesky and QR, and the solutions, inverses and determinants that come from them.
+// LU, Cholesky and QR, and the solutions and inverses that come from them.
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -73,28 +73,13 @@ Array solve_for(std::string_view op, const Array& a, const Array& b,
   return with_rules(operands, std::move(solution), {backward, forward}).front();
 }
 
-/// For a number of each matrix, whose gradient `slopes` gives.
-Array with_gradient(const Array& a, Array result, Array (*slopes)(const Array&)) {
-  const auto backward = [=](const Arrays& in, const Arrays& cotangents, const Arrays& /*results*/) {
-    return Arrays{expand_dims(cotangents[0], {-1, -2}) * slopes(in[0])};
-  };
-  const auto forward = [=](const Arrays& in, const Arrays& t) {
-    return Arrays{sum(t[0] * slopes(in[0]), {-1, -2})};
-  };
-  return with_rules({a}, {std::move(result)}, {backward, forward}).front();
-}
-
-Array inverse_transposed(const Array& a) {
-  return matrix_transpose(inv(astype(a, working_dtype(a.dtype()))));
-}
-
 Array inverse(std::string_view op, const Array& a, std::optional<Triangle> triangle) {
   return solve_for(op, a, identity(MatrixSizes(op, a, Shapes::Square).rows, a.dtype()), triangle);
 }
 
 /// Both factors, the pivots, and the row of L for each row of `a`.
-std::vector<Array> factor_lu(std::string_view op, const Array& a, Shapes shapes = Shapes::Any) {
-  const MatrixSizes sizes(op, a, shapes);
+std::vector<Array> factor_lu(std::string_view op, const Array& a) {
+  const MatrixSizes sizes(op, a, Shapes::Any);
   const auto run = [=]<typename T>(const Problem& problem, std::type_identity<T>) {
     int* pivots = problem.output<int>(1);
     std::copy_n(problem.input<T>(0), sizes.elements, problem.output<T>(0));
@@ -120,13 +105,6 @@ std::vector<Array> factor_lu(std::string_view op, const Array& a, Shapes shapes 
   };
   parts[0] = with_tangents(a, {parts[0]}, tangents).front();
   return parts;
-}
-
-/// Numbers along a last axis whose product is the determinant.
-Array determinant_factors(std::string_view op, const Array& a) {
-  const std::vector<Array> lu = factor_lu(op, astype(a, working_dtype(a.dtype())), Shapes::Square);
-  const Array pivots = diagonal(lu[0], 0, -2, -1);
-  return where(lu[1] == arange(a.shape(-1), Dtype::UInt32), pivots, -pivots);
 }
 
 /// For a matrix that LAPACK refuses: a column whose pivot is within rounding of 0 becomes zeros.
@@ -172,22 +150,6 @@ Array inv(const Array& a, StreamOrDevice where) {
 Array tri_inv(const Array& a, Triangle triangle, StreamOrDevice where) {
   const DeviceScope scope(where);
   return inverse("tri_inv", a, triangle);
-}
-
-Array det(const Array& a, StreamOrDevice where) {
-  const DeviceScope scope(where);
-  Array value = astype(prod(determinant_factors("det", a), -1), inexact_dtype(a.dtype()));
-  return with_gradient(a, std::move(value), [](const Array& x) {
-    return expand_dims(det(x), {-1, -2}) * inverse_transposed(x);
-  });
-}
-
-std::pair<Array, Array> slogdet(const Array& a, StreamOrDevice where) {
-  const DeviceScope scope(where);
-  const Array factors = determinant_factors("slogdet", a);
-  const Dtype dtype = inexact_dtype(a.dtype());
-  return {stop_gradient(astype(prod(sign(factors), -1), dtype)),
-          with_gradient(a, astype(sum(log(abs(factors)), -1), dtype), inverse_transposed)};
 }
 
 Array cholesky(const Array& a, Triangle triangle, StreamOrDevice where) {

@@ -5,6 +5,7 @@
 #include "ferrule/linalg.h"
 #include "ferrule/ops.h"
 #include "ops/checks.h"
+#include "ops/reduce/norms.h"
 #include "runtime/device_scope.h"
 
 namespace ferrule::linalg {
@@ -15,11 +16,6 @@ namespace {
 
 // These keep the axes.
 
-Array euclidean(const Array& a, const Axes& axes) {
-  const Array squares = square(real(a));
-  return sqrt(sum(a.dtype() == Dtype::Complex64 ? squares + square(imag(a)) : squares, axes, true));
-}
-
 /// The largest of no magnitudes is 0.
 Array extreme(const Array& sizes, int axis, double order) {
   if (order < 0) return min(sizes, axis, true);
@@ -27,21 +23,29 @@ Array extreme(const Array& sizes, int axis, double order) {
 }
 
 Array vector_norm(const Array& a, double order, int axis) {
-  if (order == 2) return euclidean(a, {axis});
   const Array sizes = abs(a);
   if (std::isinf(order)) return extreme(sizes, axis, order);
   if (order == 0) return sum(astype(a != 0, sizes.dtype()), axis, true);
   if (order == 1) return sum(sizes, axis, true);
-  return power(sum(power(sizes, order), axis, true), 1 / order);
+  if (a.size() == 0) return power(sum(sizes, axis, true), 1 / order);
+  // Measured by the element that counts most, no power overflows. Small orders need no such scale.
+  Array scale = ones({});
+  if (order < 0 || order > 1) scale = stop_gradient(extreme(sizes, axis, order));
+  const Array ratios = sizes / where(scale == 0 || isinf(scale), 1, scale);
+  // The guards are inside too, so that no derivative meets a power of 0.
+  const auto raised = [](const Array& base, double exponent) {
+    return where(base == 0, 0, power(where(base == 0, 1, base), exponent));
+  };
+  const Array length = raised(sum(raised(ratios, order), axis, true), 1 / order);
+  return where(scale == 0 || isinf(scale), scale, length * scale);
 }
 
 Array matrix_norm(const Array& a, const NormOrder& order, int rows, int columns) {
-  if (std::holds_alternative<Frobenius>(order)) return euclidean(a, {rows, columns});
   const double* number = std::get_if<double>(&order);
   if (number == nullptr || std::abs(*number) == 2) {
     const Array matrices =
         moveaxis(moveaxis(a, std::max(rows, columns), -1), std::min(rows, columns), -2);
-    const Array values = svdvals(matrices);
+    const Array values = abs(svdvals(matrices));  // For its slope of 0 at 0.
     return expand_dims(
         squeeze(number == nullptr ? sum(values, -1, true) : extreme(values, -1, *number), -1),
         {rows, columns});
@@ -67,9 +71,11 @@ Array norm(const Array& a, NormOrder order, const AxisChoice& choice, bool keepd
            axes.size(), a.shape());
   }
   const Array x = astype(a, working_dtype(a.dtype()));
-  const Array kept = is_plain    ? euclidean(x, axes)
-                     : is_vector ? vector_norm(x, std::get<double>(order), axes[0])
-                                 : matrix_norm(x, order, axes[0], axes[1]);
+  const bool is_euclidean = is_plain || std::holds_alternative<Frobenius>(order) ||
+                            (is_vector && std::get<double>(order) == 2);
+  const Array kept = is_euclidean ? root_sum_of_squares(x, axes, a.dtype())
+                     : is_vector  ? vector_norm(x, std::get<double>(order), axes[0])
+                                  : matrix_norm(x, order, axes[0], axes[1]);
   const Array result = is_half(a.dtype()) ? astype(kept, a.dtype()) : kept;
   return keepdims ? result : squeeze(result, axes);
 }

@@ -9,15 +9,6 @@
 namespace ferrule {
 namespace {
 
-/// Both `value` and `dtype` are integers.
-bool fits(Scalar value, Dtype dtype) {
-  const bool is_signed = kind_of(dtype) == DtypeKind::Signed;
-  const std::uint64_t highest = UINT64_MAX >> (64 - 8 * size_of(dtype) + (is_signed ? 1 : 0));
-  const auto bits = value.as<std::uint64_t>();
-  const bool negative = kind_of(value.dtype()) == DtypeKind::Signed && (bits >> 63) != 0;
-  return negative ? is_signed && ~bits <= highest : bits <= highest;
-}
-
 Dtype weak_dtype(const ArrayOrScalar& number, Dtype beside) {
   switch (kind_of(number.scalar().dtype())) {
     case DtypeKind::Bool: return beside;
@@ -35,8 +26,8 @@ Dtype ArrayOrScalar::dtype() const {
   if (array_ != nullptr) return array_->dtype();
   if (is_floating(scalar_.dtype())) return Dtype::Float32;
   if (!is_integer(scalar_.dtype())) return scalar_.dtype();
-  if (fits(scalar_, Dtype::Int32)) return Dtype::Int32;
-  return fits(scalar_, Dtype::Int64) ? Dtype::Int64 : Dtype::UInt64;
+  if (detail::fits(scalar_, Dtype::Int32)) return Dtype::Int32;
+  return detail::fits(scalar_, Dtype::Int64) ? Dtype::Int64 : Dtype::UInt64;
 }
 
 namespace detail {
@@ -85,6 +76,14 @@ void check_shape(std::string_view op, const Shape& shape) {
   }
 }
 
+void check_part_count(std::string_view op, std::int64_t count) {
+  constexpr std::int64_t most_parts = std::int64_t{1} << 24;
+  if (count > most_parts) {
+    refuse(op, "{} parts are too many; the most is {}. Use reshape, and index the result.", count,
+           most_parts);
+  }
+}
+
 std::int64_t checked_sum(std::string_view op, std::int64_t a, std::int64_t b) {
   std::int64_t sum = 0;
   if (__builtin_add_overflow(a, b, &sum)) refuse<SizeOverflow>(op, "the size passes 2^63.");
@@ -126,17 +125,29 @@ const Shape& shape_of(const ArrayOrScalar& operand) {
   return operand.array() != nullptr ? operand.array()->shape() : no_axes;
 }
 
-Dtype common_dtype(std::string_view op, const ArrayOrScalar& a, const ArrayOrScalar& b) {
+Dtype weak_common_dtype(const ArrayOrScalar& a, const ArrayOrScalar& b) {
   if ((a.array() == nullptr) == (b.array() == nullptr)) return promote_types(a.dtype(), b.dtype());
-  const ArrayOrScalar& number = a.array() == nullptr ? a : b;
-  const Dtype dtype = weak_dtype(number, (a.array() == nullptr ? b : a).dtype());
-  check_fits(op, number, dtype);
+  return a.array() == nullptr ? weak_dtype(a, b.dtype()) : weak_dtype(b, a.dtype());
+}
+
+Dtype common_dtype(std::string_view op, const ArrayOrScalar& a, const ArrayOrScalar& b) {
+  const Dtype dtype = weak_common_dtype(a, b);
+  check_fits(op, a.array() == nullptr ? a : b, dtype);
   return dtype;
+}
+
+bool fits(Scalar value, Dtype dtype) {
+  if (!is_integer(dtype) || !is_integer(value.dtype())) return true;
+  const bool is_signed = kind_of(dtype) == DtypeKind::Signed;
+  const std::uint64_t highest = UINT64_MAX >> (64 - 8 * size_of(dtype) + (is_signed ? 1 : 0));
+  const auto bits = value.as<std::uint64_t>();
+  const bool negative = kind_of(value.dtype()) == DtypeKind::Signed && (bits >> 63) != 0;
+  return negative ? is_signed && ~bits <= highest : bits <= highest;
 }
 
 void check_fits(std::string_view op, const ArrayOrScalar& operand, Dtype dtype) {
   const Scalar value = operand.scalar();
-  if (!is_integer(dtype) || !is_integer(value.dtype()) || fits(value, dtype)) return;
+  if (fits(value, dtype)) return;
   const std::string text = value.dtype() == Dtype::UInt64
                                ? std::to_string(value.as<std::uint64_t>())
                                : std::to_string(value.as<std::int64_t>());

@@ -38,6 +38,8 @@ bool contains(const Axes& axes, int axis);
 
 /// No size is negative, and the elements can be counted.
 void check_shape(std::string_view op, const Shape& shape);
+/// For an op that makes this many arrays, each of which takes the host some hundred bytes.
+void check_part_count(std::string_view op, std::int64_t count);
 std::int64_t checked_sum(std::string_view op, std::int64_t a, std::int64_t b);
 std::int64_t checked_product(std::string_view op, std::int64_t a, std::int64_t b);
 
@@ -46,8 +48,12 @@ bool broadcasts_to(const Shape& from, const Shape& to);
 /// A number has the shape ().
 const Shape& shape_of(const ArrayOrScalar& operand);
 
-/// The dtype in which two operands meet. Refuses an integer that does not fit in it.
+/// The dtype in which two operands meet.
+Dtype weak_common_dtype(const ArrayOrScalar& a, const ArrayOrScalar& b);
+/// The same, but it refuses an integer that does not fit in it.
 Dtype common_dtype(std::string_view op, const ArrayOrScalar& a, const ArrayOrScalar& b);
+/// False only for an integer beyond the range of an integer dtype.
+bool fits(Scalar value, Dtype dtype);
 /// Refuses an integer that does not fit in `dtype`.
 void check_fits(std::string_view op, const ArrayOrScalar& operand, Dtype dtype);
 /// The operand as an array of `dtype`.
@@ -58,6 +64,20 @@ constexpr Dtype inexact_dtype(Dtype dtype) { return is_inexact(dtype) ? dtype : 
 /// The dtype in which an op of several steps works, so that its result is rounded only once.
 constexpr Dtype working_dtype(Dtype dtype) {
   return is_half(dtype) ? Dtype::Float32 : inexact_dtype(dtype);
+}
+/// Of a float, or of the parts of a complex number.
+struct FloatLimits {
+  double epsilon;
+  double smallest_normal;
+  double largest;
+
+  [[nodiscard]] constexpr double smallest() const { return smallest_normal * epsilon; }
+};
+constexpr FloatLimits limits_of(Dtype dtype) {
+  if (dtype == Dtype::Float16) return {0x1p-10, 0x1p-14, 0x1.ffcp15};
+  if (dtype == Dtype::BFloat16) return {0x1p-7, 0x1p-126, 0x1.fep127};
+  if (dtype == Dtype::Float64) return {0x1p-52, 0x1p-1022, 0x1.fffffffffffffp1023};
+  return {0x1p-23, 0x1p-126, 0x1.fffffep127};
 }
 /// A dtype for indices whose magnitude is at most `limit`.
 constexpr Dtype index_dtype(std::int64_t limit) {

@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ferrule/ops/elementwise.h"
+#include "ferrule/ops/operators.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
 #include "ops/elementwise/maps.h"
+#include "runtime/device_scope.h"
 
 namespace ferrule {
 
@@ -64,6 +65,16 @@ Array progression(std::int64_t count, Scalar start, Scalar step, Dtype dtype,
   Array values = counting(count, dtype, where);
   if (step.as<double>() != 1) values = multiply(values, step.cast(dtype), where);
   return start.as<double>() == 0 ? values : add(values, start.cast(dtype), where);
+}
+
+/// start + i * (stop - start) / steps for each i below `count`, exactly, and rounded toward zero.
+Array whole_linspace(std::int64_t start, std::int64_t stop, std::int64_t steps,
+                     std::int64_t count) {
+  const std::int64_t rest = ((stop - start) % steps + steps) % steps;
+  const Array i = counting(count, Dtype::Int64, {});
+  const auto [carried, fraction] = divmod(i * rest, steps);
+  const Array below = i * ((stop - start - rest) / steps) + carried + start;
+  return below + (below < 0 && fraction != 0);
 }
 
 /// Compares column - k with the row, over a matrix.
@@ -150,16 +161,24 @@ Array arange(Scalar stop, std::optional<Dtype> dtype, StreamOrDevice where) {
 }
 
 Array linspace(double start, double stop, std::int64_t count, bool endpoint, Dtype dtype,
-               StreamOrDevice s) {
+               StreamOrDevice stream) {
   if (count < 0) refuse("linspace", "the number of values, {}, must not be negative.", count);
-  if (count <= 1) return make_constant(Scalar(start).cast(dtype), {count}, s.device());
-  const auto steps = static_cast<double>(endpoint ? count - 1 : count);
-  const double step = (stop - start) / steps;
+  if (count <= 1) return make_constant(Scalar(start).cast(dtype), {count}, stream.device());
+  const DeviceScope scope(stream);
+  const std::int64_t gaps = endpoint ? count - 1 : count;
+  const auto is_whole = [](double x) { return x == std::trunc(x) && std::abs(x) < 0x1p61; };
+  if (is_integer(dtype) && is_whole(start) && is_whole(stop) && count <= INT32_MAX) {
+    return astype(whole_linspace(static_cast<std::int64_t>(start), static_cast<std::int64_t>(stop),
+                                 gaps, count),
+                  dtype);
+  }
+  const auto steps = static_cast<double>(gaps);
+  const double step =
+      std::isinf(stop - start) ? stop / steps - start / steps : (stop - start) / steps;
+  const bool is_wide = is_integer(dtype) || dtype == Dtype::Float64;
   // Each half is measured from its own end, so that both ends are exact.
-  const Array i = counting(count, dtype == Dtype::Float64 ? dtype : Dtype::Float32, s);
-  const Array from_start = add(multiply(i, step, s), start, s);
-  const Array from_stop = add(multiply(subtract(i, steps, s), step, s), stop, s);
-  return astype(where(less(i, steps / 2, s), from_start, from_stop, s), dtype, s);
+  const Array i = counting(count, is_wide ? Dtype::Float64 : Dtype::Float32, {});
+  return astype(where(i < steps / 2, i * step + start, (i - steps) * step + stop), dtype);
 }
 
 Array eye(std::int64_t rows, std::optional<std::int64_t> columns, std::int64_t k, Dtype dtype,

@@ -14,7 +14,7 @@ REFUSALS = {
         ("m + mx.ones(2)", r"add: shapes \(2, 3\) and \(2,\)"),
         ("mx.where(m, i, m.T)", "where: shapes"),
         ("m + [1]", "list"),
-        ("m * 10**30", "64 bits"),
+        ("mx.arange(2) * 10**30", "64 bits"),
         ("-(m > 0)", "logical_not"),
         ("~m", "bitwise_invert: float32"),
         ("m << 1", "left_shift: float32"),

@@ -12,8 +12,9 @@ namespace ferrule {
 /// An operand that may be a plain number. It refers to its array, so it is only for parameters.
 ///
 /// A number is weak: only its kind counts, not its C++ type. An integer takes the dtype of the
-/// array beside it (int32 beside bool) and must fit in it; a float takes the dtype of an inexact
-/// array, and otherwise float32.
+/// array beside it (int32 beside bool) and must fit in it if the result is an integer; a float
+/// takes the dtype of an inexact array, and otherwise float32. A number beyond the range of a float
+/// is applied in a wider one, and only the result is rounded.
 class ArrayOrScalar {
  public:
   // NOLINTBEGIN(google-explicit-constructor)

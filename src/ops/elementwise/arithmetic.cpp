@@ -10,6 +10,7 @@
 #include "ops/elementwise/complex.h"
 #include "ops/elementwise/maps.h"
 #include "ops/elementwise/slopes.h"
+#include "runtime/device_scope.h"
 
 namespace ferrule {
 
@@ -179,21 +180,23 @@ Array round(const Array& a, int decimals, StreamOrDevice s) {
   return astype(where(isfinite(units, s), divide(units, unit, s), x, s), a.dtype(), s);
 }
 
-Array logaddexp(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice s) {
-  const Dtype dtype = inexact_dtype(common_dtype("logaddexp", a, b));
-  const Array x = operand_as(a, working_dtype(dtype), s.device());
-  const Array y = operand_as(b, working_dtype(dtype), s.device());
-  const Array larger = apply_map(MapOp::Maximum, x, y, s, "logaddexp");
-  // Equal infinities have no difference.
-  const Array gap = where(equal(x, y, s), 0, subtract(minimum(x, y, s), larger, s), s);
+Array logaddexp(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice stream) {
+  const DeviceScope scope(stream);
+  const Dtype dtype = inexact_dtype(weak_common_dtype(a, b));
+  const Array x = operand_as(a, working_dtype(dtype), stream.device());
+  const Array y = operand_as(b, working_dtype(dtype), stream.device());
+  const Array larger = apply_map(MapOp::Maximum, x, y, {}, "logaddexp");
+  // At a tie each of the two is one operand, so the formula's own derivatives hold there too.
+  const Array gap = minimum(y, x) - finite_shift(larger);
   const auto slopes = [](const Arrays& ends) {
-    const Array lead = where(ends[0] == ends[1], 0, ends[0] - ends[1]);
-    const auto share = [](const Array& z) {
-      return z.dtype() == Dtype::Complex64 ? 1 / (1 + exp(-z)) : sigmoid(z);
+    const auto share = [](const Array& own, const Array& other) {
+      // Equal infinities have no difference: those above share, and those below have no part.
+      const Array lead = where(own == other && isinf(own), minimum(own, 0), own - other);
+      return lead.dtype() == Dtype::Complex64 ? 1 / (1 + exp(-lead)) : sigmoid(lead);
     };
-    return Arrays{share(lead), share(-lead)};
+    return Arrays{share(ends[0], ends[1]), share(ends[1], ends[0])};
   };
-  return astype(with_slopes({x, y}, add(larger, log1p(exp(gap, s), s), s), slopes), dtype, s);
+  return astype(with_slopes({x, y}, larger + log1p(exp(gap)), slopes), dtype);
 }
 
 Array real(const Array& a, StreamOrDevice where) {

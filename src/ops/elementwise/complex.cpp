@@ -145,6 +145,16 @@ std::optional<Parts> function_of(MapOp op, const Parts& z) {
   }
 }
 
+Array complex_power(const Array& base, const Array& exponent) {
+  Array result =
+      where(exponent == 0, 1, where(base == 0 && real(exponent) > 0, 0, exp(exponent * log(base))));
+  return with_slopes({base, exponent}, std::move(result), [](const Arrays& x) {
+    const Array y = power(x[0], x[1]);
+    return Arrays{*times_slope(MapOp::Power, 0, x, y, Array(1.0F)),
+                  *times_slope(MapOp::Power, 1, x, y, Array(1.0F))};
+  });
+}
+
 Array precedes(const Array& a, const Array& b) {
   return (real(a) < real(b) && !isnan(a) && !isnan(b)) || (real(a) == real(b) && imag(a) < imag(b));
 }
@@ -167,7 +177,7 @@ std::optional<Array> complex_map(MapOp op, const Array& a, const Array& b, Devic
     case MapOp::LessEqual: return precedes(a, b) || a == b;
     case MapOp::Maximum: return where(precedes(b, a) || isnan(a), a, b);
     case MapOp::Minimum: return where(precedes(a, b) || isnan(a), a, b);
-    case MapOp::Power: return where(b == 0, 1, where(a == 0 && real(b) > 0, 0, exp(b * log(a))));
+    case MapOp::Power: return complex_power(a, b);
     default: return std::nullopt;
   }
 }

@@ -1,8 +1,10 @@
 #include "ops/elementwise/derivatives.h"
 
+#include <cmath>
 #include <numbers>
 
 #include "ferrule/ops.h"
+#include "graph/nodes.h"
 
 namespace ferrule::detail {
 namespace {
@@ -22,15 +24,47 @@ Array power_slope(std::size_t index, const Array& base, const Array& exponent, c
   return y * log(where(base == 0, 1, base));
 }
 
+/// It is 0 at the origin, as the slope of a length is.
 Array angle_slope(std::size_t index, const Array& y, const Array& x) {
-  const Array scale = stop_gradient(maximum(abs(x), abs(y)));
-  return (index == 0 ? x : -y) / scale / (square(x / scale) + square(y / scale)) / scale;
+  const Array larger = stop_gradient(maximum(abs(x), abs(y)));
+  const Array scale = where(larger == 0, INFINITY, larger);
+  // The sum is at least 1, except at the origin.
+  return (index == 0 ? x : -y) / scale / maximum(square(x / scale) + square(y / scale), 0.5) /
+         scale;
+}
+
+/// Whether the product with its slope is one operation, and so is rounded once in any dtype.
+bool rounds_once(MapOp op, std::size_t index) {
+  using enum MapOp;
+  return op == Add || op == Subtract || op == Multiply || op == Negative || op == Abs ||
+         op == Maximum || op == Minimum || op == Select || op == Log ||
+         ((op == Divide || op == Remainder) && index == 0);
+}
+
+/// For 16-bit floats. The result is computed again, as its rounding would cancel or overflow.
+std::optional<Array> times_slope_in_float32(MapOp op, std::size_t index,
+                                            std::span<const Array> operands, const Array& y,
+                                            const Array& t) {
+  SmallVector<Array, 2> x;
+  for (const Array& operand : operands) x.push_back(astype(operand, Dtype::Float32));
+  const Array wide = astype(t, Dtype::Float32);
+  if (op == MapOp::Tanh) {
+    // Even in float32, tanh is 1 long before its slope underflows. Unlike `abs`, the minimum takes
+    // one side at 0, so the higher derivatives hold there.
+    const Array decay = exp(minimum(x[0], -x[0]) * 2);
+    return astype(wide * (decay * 4 / square(decay + 1)), y.dtype());
+  }
+  const std::optional<Array> product =
+      times_slope(op, index, x, make_map(op, Dtype::Float32, y.shape(), x, default_device()), wide);
+  return product ? std::optional(astype(*product, y.dtype())) : std::nullopt;
 }
 
 }  // namespace
 
 std::optional<Array> times_slope(MapOp op, std::size_t index, std::span<const Array> operands,
                                  const Array& y, const Array& t) {
+  if (is_half(y.dtype()) && !rounds_once(op, index))
+    return times_slope_in_float32(op, index, operands, y, t);
   using enum MapOp;
   const Array& x = operands.front();
   const Array& last = operands.back();

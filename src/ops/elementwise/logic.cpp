@@ -1,4 +1,5 @@
 // The element-wise ops that compare, choose, and work on bits.
+#include <cmath>
 #include <limits>
 
 #include "ferrule/ops/elementwise.h"
@@ -17,13 +18,6 @@ constexpr double infinity = std::numeric_limits<double>::infinity();
 
 Array everywhere(bool value, const Array& a, StreamOrDevice where) {
   return make_constant(value, a.shape(), where.device());
-}
-
-double largest_finite(Dtype dtype) {
-  if (dtype == Dtype::Float16) return 0x1.ffcp15;
-  if (dtype == Dtype::BFloat16) return 0x1.fep127;
-  return dtype == Dtype::Float64 ? std::numeric_limits<double>::max()
-                                 : std::numeric_limits<float>::max();
 }
 
 Array apply_logical(MapOp op, std::string_view name, const ArrayOrScalar& a, const ArrayOrScalar& b,
@@ -90,7 +84,7 @@ Array nan_to_num(const Array& a, double nan, std::optional<double> positive_infi
                  std::optional<double> negative_infinity, StreamOrDevice s) {
   if (!is_inexact(a.dtype())) return a;
   const auto cleaned = [&](const Array& x) {
-    const double largest = largest_finite(x.dtype());
+    const double largest = limits_of(x.dtype()).largest;
     Array result = where(isnan(x, s), nan, x, s);
     result = where(isposinf(x, s), positive_infinity.value_or(largest), result, s);
     return where(isneginf(x, s), negative_infinity.value_or(-largest), result, s);
@@ -139,7 +133,11 @@ Array isfinite(const Array& a, StreamOrDevice s) {
 
 Array isclose(ArrayOrScalar a, ArrayOrScalar b, double rtol, double atol, bool equal_nan,
               StreamOrDevice s) {
-  const Dtype dtype = common_dtype("isclose", a, b);
+  Dtype dtype = common_dtype("isclose", a, b);
+  // A number beyond a float's range may still be close to its largest values.
+  const auto size_of_number = std::abs((a.array() == nullptr ? a : b).scalar().as<double>());
+  if (is_floating(dtype) && size_of_number > limits_of(dtype).largest && size_of_number != infinity)
+    dtype = Dtype::Float64;
   const Array x = operand_as(a, dtype, s.device());
   const Array y = operand_as(b, dtype, s.device());
   const Array same = apply_map(MapOp::Equal, x, y, s, "isclose");
@@ -156,10 +154,10 @@ Array allclose(ArrayOrScalar a, ArrayOrScalar b, double rtol, double atol, bool 
 
 Array array_equal(ArrayOrScalar a, ArrayOrScalar b, bool equal_nan, StreamOrDevice where) {
   if (shape_of(a) != shape_of(b)) return make_constant(false, {}, where.device());
-  const Dtype dtype = common_dtype("array_equal", a, b);
+  const Dtype dtype = weak_common_dtype(a, b);
   const Array x = operand_as(a, dtype, where.device());
   const Array y = operand_as(b, dtype, where.device());
-  const Array same = equal(x, y, where);
+  const Array same = equal(a, b, where);
   return all(equal_nan ? or_both_nan(same, x, y, where) : same, {}, false, where);
 }
 

@@ -1,5 +1,8 @@
 #include "ops/elementwise/maps.h"
 
+#include <cmath>
+
+#include "ferrule/ops/elementwise.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
 #include "ops/elementwise/complex.h"
@@ -21,6 +24,54 @@ Array composed(MapOp op, std::string_view name, DeviceId device, const Array& fi
   return std::move(*result);
 }
 
+/// Whether rounding a real number to the inexact `dtype` would change the op's result by more than
+/// a rounding of its own.
+bool is_spoiled(MapOp op, double number, Dtype dtype) {
+  const double size = std::abs(number);
+  const FloatLimits limits = limits_of(dtype);
+  if (size <= limits.largest && (size >= limits.smallest_normal || size == 0)) return false;
+  if (!std::isfinite(size) || op == MapOp::Maximum || op == MapOp::Minimum) return false;
+  if (size > 1) return true;
+  if (op == MapOp::Add || op == MapOp::Subtract) return false;
+  // A subnormal number compares as any other does: it equals the element that was made from it.
+  const auto held = Scalar(number).cast(dtype).as<double>();
+  return row_of(op).dtype_rule == DtypeRule::Compare ? held == 0 : held != number;
+}
+
+/// For an array and a real number that `dtype` cannot hold: the op is done in a dtype that can.
+Array apply_widened(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b, Dtype dtype,
+                    DeviceId device, std::string_view name) {
+  const bool is_first = a.array() == nullptr;
+  const auto number = (is_first ? a : b).scalar().as<double>();
+  const Array& array = *(is_first ? b : a).array();
+  const auto apply = [&](const Array& x, Dtype wide, double value) {
+    const Array left = astype(x, wide, device);
+    const Array right = operand_as(value, wide, device);
+    const Array result = is_first ? apply_map(op, right, left, device, name)
+                                  : apply_map(op, left, right, device, name);
+    return result.dtype() == Dtype::Bool ? result : astype(result, dtype, device);
+  };
+  // Every integer of the dtype compares with it as with an infinity.
+  if (is_integer(dtype)) return apply(array, Dtype::Float32, number * INFINITY);
+  if (dtype != Dtype::Complex64)
+    return apply(array, is_spoiled(op, number, Dtype::Float32) ? Dtype::Float64 : Dtype::Float32,
+                 number);
+  return complex_from_parts(apply_map(op, real(array, device), number, device),
+                            apply_map(op, imag(array, device), number, device), device);
+}
+
+/// Whether one operand is a number that `apply_widened` must see to.
+bool needs_widening(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b, Dtype dtype) {
+  if ((a.array() == nullptr) == (b.array() == nullptr)) return false;
+  const Scalar number = (a.array() == nullptr ? a : b).scalar();
+  if (!is_inexact(dtype))
+    return row_of(op).dtype_rule == DtypeRule::Compare && !fits(number, dtype);
+  // complex64 has no wider dtype, but its parts can be scaled.
+  const bool scales = op == MapOp::Multiply || (op == MapOp::Divide && a.array() != nullptr);
+  return (is_floating(dtype) || (scales && number.dtype() != dtype)) &&
+         is_spoiled(op, number.as<double>(), dtype);
+}
+
 }  // namespace
 
 Array apply_map(MapOp op, const Array& a, StreamOrDevice where, std::string_view name) {
@@ -36,14 +87,22 @@ Array apply_map(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b, Stream
                 std::string_view name) {
   const MapRow& row = row_of(op);
   if (name.empty()) name = row.name;
-  const Dtype dtype = operand_dtype(row, common_dtype(name, a, b));
-  const Shape shape = common_shape(name, shape_of(a), shape_of(b));
+  const Dtype dtype = operand_dtype(row, weak_common_dtype(a, b));
   const DeviceId device = where.device();
+  if (needs_widening(op, a, b, dtype)) return apply_widened(op, a, b, dtype, device, name);
+  check_fits(name, a.array() == nullptr ? a : b, dtype);
+  const Shape shape = common_shape(name, shape_of(a), shape_of(b));
   Array left = operand_as(a, dtype, device);
   Array right = operand_as(b, dtype, device);
   if (!accepts(op, dtype)) return composed(op, name, device, left, right);
   return make_map(op, row.dtype_rule == DtypeRule::Compare ? Dtype::Bool : dtype, shape,
                   std::move(left), std::move(right), device);
+}
+
+Array finite_shift(const Array& largest) {
+  if (largest.dtype() == Dtype::Complex64) return where(isinf(largest), 0, largest);
+  const double limit = limits_of(largest.dtype()).largest;
+  return clip(largest, -limit, limit);
 }
 
 Array complex_from_parts(const Array& real, const Array& imaginary, StreamOrDevice where) {

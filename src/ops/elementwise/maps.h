@@ -13,6 +13,10 @@ Array apply_map(MapOp op, const Array& a, StreamOrDevice where, std::string_view
 Array apply_map(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b, StreamOrDevice where,
                 std::string_view name = {});
 
+/// What to subtract from logits whose maximum is `largest`. It is finite, so that an infinite
+/// maximum gives its limit and no NaN. On the default device.
+Array finite_shift(const Array& largest);
+
 /// From two float32 arrays.
 Array complex_from_parts(const Array& real, const Array& imaginary, StreamOrDevice where);
 

@@ -1,8 +1,58 @@
 // The norms. They need no kernel of their own: the planner fuses each into one.
+#include "ops/reduce/norms.h"
+
+#include <cmath>
+
 #include "ferrule/fast.h"
-#include "ferrule/ops/elementwise.h"
+#include "ferrule/ops.h"
 #include "graph/nodes.h"
+#include "graph/trace.h"
 #include "ops/checks.h"
+
+namespace ferrule::detail {
+
+Array root_sum_of_squares(const Array& x, const Axes& axes, Dtype source, double divisor) {
+  const auto total_of = [&](const auto& scaled) {
+    const Array squares = square(scaled(real(x)));
+    return sum(x.dtype() == Dtype::Complex64 ? squares + square(scaled(imag(x))) : squares, axes,
+               true);
+  };
+  const auto root = [&](const Array& total) {
+    return sqrt(divisor == 1 ? total : total / divisor);
+  };
+  Array result = total_of([](const Array& part) { return part; });
+  if (needs_scaling(source)) {
+    // Blue (1978): one pass takes the sum at three scales, and one of them is in range. The offset
+    // is lost in a sum that overflowed, and keeps slow subnormal numbers out of the others.
+    const bool is_double = x.dtype() == Dtype::Float64;
+    const double scale = is_double ? 0x1p600 : 0x1p80;
+    const double offset = is_double ? 0x1p100 : 0x1p20;
+    const Array is_small = result < (is_double ? 0x1p-900 : 0x1p-70);
+    const Array is_large = result == INFINITY;
+    const Array raised = total_of([&](const Array& part) { return part * scale; });
+    const Array lowered =
+        total_of([&](const Array& part) { return (part + offset) * (1 / scale); });
+    const Array length = root(where(is_small, raised, where(is_large, lowered, result)));
+    result = where(is_small, length / scale, where(is_large, length * scale, length));
+  } else {
+    result = root(result);
+  }
+
+  const auto slopes = [divisor](const Array& at, const Array& length) {
+    const Array unit = at / where(length == 0, INFINITY, length);
+    return divisor == 1 ? unit : unit / divisor;
+  };
+  const auto backward = [=](const Arrays& in, const Arrays& cotangents, const Arrays& lengths) {
+    return Arrays{cotangents[0] * slopes(in[0], lengths[0])};
+  };
+  const auto forward = [=](const Arrays& in, const Arrays& tangents) {
+    const Array unit = slopes(in[0], root_sum_of_squares(in[0], axes, source, divisor));
+    return Arrays{sum(real(conjugate(unit) * tangents[0]), axes, true)};
+  };
+  return with_rules({x}, {std::move(result)}, {backward, forward}).front();
+}
+
+}  // namespace ferrule::detail
 
 namespace ferrule::fast {
 

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <limits>
 
-#include "ferrule/ops/elementwise.h"
+#include "ferrule/ops/operators.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
 #include "ops/elementwise/complex.h"
+#include "ops/elementwise/maps.h"
+#include "ops/reduce/norms.h"
+#include "runtime/device_scope.h"
 
 namespace ferrule {
 
@@ -25,6 +28,11 @@ class Reduction {
 
   /// How many elements go into each result.
   [[nodiscard]] std::int64_t count() const { return count_; }
+  [[nodiscard]] const Axes& axes() const { return axes_; }
+  /// The divisor of a variance.
+  [[nodiscard]] double freedom(std::int64_t ddof) const {
+    return std::max(static_cast<double>(count_) - static_cast<double>(ddof), 0.0);
+  }
 
   [[nodiscard]] Array apply(ReduceOp op, const Array& a) const {
     return axes_.empty() ? a : make_reduce(op, a, axes_, where_.device());
@@ -121,14 +129,10 @@ Array widened(const Array& a, StreamOrDevice where) {
   return astype(a, working_dtype(a.dtype()), where);
 }
 
-/// In the working dtype, with the axes kept.
-Array variance(const Reduction& over, const Array& a, std::int64_t ddof, StreamOrDevice s) {
-  const Array x = widened(a, s);
-  const Array deviation = subtract(x, over.mean(x), s);
-  Array squares = square(real(deviation, s), s);
-  if (a.dtype() == Dtype::Complex64) squares = add(squares, square(imag(deviation, s), s), s);
-  const double freedom = static_cast<double>(over.count()) - static_cast<double>(ddof);
-  return divide(over.apply(ReduceOp::Sum, squares), std::max(freedom, 0.0), s);
+/// The sum of exp(x - max) is at least 1, unless every x is -inf. Then this has no zero to divide
+/// by.
+Array nonzero_total(const Array& total) {
+  return total.dtype() == Dtype::Complex64 ? total : maximum(total, 0.5);
 }
 
 Dtype spread_dtype(const Array& a) { return is_floating(a.dtype()) ? a.dtype() : Dtype::Float32; }
@@ -175,38 +179,49 @@ Array mean(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevice
 Array var(const Array& a, const AxisChoice& axes, bool keepdims, std::int64_t ddof,
           StreamOrDevice where) {
   const Reduction over("var", a, axes, where);
-  return over.finish(astype(variance(over, a, ddof, where), spread_dtype(a), where), keepdims);
+  const DeviceScope scope(where);
+  const Array x = widened(a, where);
+  const Array deviation = x - over.mean(x);
+  Array squares = square(real(deviation));
+  if (a.dtype() == Dtype::Complex64) squares += square(imag(deviation));
+  const Array variance = over.apply(ReduceOp::Sum, squares) / over.freedom(ddof);
+  return over.finish(astype(variance, spread_dtype(a)), keepdims);
 }
 
 Array std(const Array& a, const AxisChoice& axes, bool keepdims, std::int64_t ddof,
-          StreamOrDevice where) {
-  const Reduction over("std", a, axes, where);
-  const Array deviation = sqrt(variance(over, a, ddof, where), where);
-  return over.finish(astype(deviation, spread_dtype(a), where), keepdims);
+          StreamOrDevice stream) {
+  const Reduction over("std", a, axes, stream);
+  const DeviceScope scope(stream);
+  const Array x = widened(a, stream);
+  Array centre = over.mean(x);
+  if (needs_scaling(a.dtype()))
+    centre = where(isfinite(centre), centre, over.mean(x * 0x1p-40) * 0x1p40);
+  const Array spread = root_sum_of_squares(x - centre, over.axes(), a.dtype(), over.freedom(ddof));
+  return over.finish(astype(spread, spread_dtype(a)), keepdims);
 }
 
-Array logsumexp(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevice s) {
-  const Reduction over("logsumexp", a, axes, s);
+Array logsumexp(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevice where) {
+  const Reduction over("logsumexp", a, axes, where);
   const Dtype dtype = inexact_dtype(a.dtype());
   if (over.count() == 0) {
     return over.constant(Scalar(-std::numeric_limits<float>::infinity()).cast(dtype), keepdims);
   }
-  const Array x = widened(a, s);
-  const Array largest = over.apply(ReduceOp::Max, stop_gradient(real(x, s)));
-  // An infinite shift would give NaN where the limit is an infinity.
-  const Array shift = where(isinf(largest, s), 0, largest, s);
-  const Array total = over.apply(ReduceOp::Sum, exp(subtract(x, shift, s), s));
-  return over.finish(astype(add(log(total, s), shift, s), dtype, s), keepdims);
+  const DeviceScope scope(where);
+  const Array x = widened(a, where);
+  const Array largest = over.apply(ReduceOp::Max, stop_gradient(real(x)));
+  const Array total = over.apply(ReduceOp::Sum, exp(x - finite_shift(largest)));
+  return over.finish(astype(log(nonzero_total(total)) + largest, dtype), keepdims);
 }
 
-Array softmax(const Array& a, const AxisChoice& axes, StreamOrDevice s) {
-  const Reduction over("softmax", a, axes, s);
+Array softmax(const Array& a, const AxisChoice& axes, StreamOrDevice where) {
+  const Reduction over("softmax", a, axes, where);
+  const DeviceScope scope(where);
   const Dtype dtype = inexact_dtype(a.dtype());
-  if (a.size() == 0) return astype(a, dtype, s);
-  const Array x = widened(a, s);
-  const Array weights =
-      exp(subtract(x, over.apply(ReduceOp::Max, stop_gradient(real(x, s))), s), s);
-  return astype(multiply(weights, reciprocal(over.apply(ReduceOp::Sum, weights), s), s), dtype, s);
+  if (a.size() == 0) return astype(a, dtype);
+  const Array x = widened(a, where);
+  const Array largest = over.apply(ReduceOp::Max, stop_gradient(real(x)));
+  const Array weights = exp(x - maximum(largest, -limits_of(x.dtype()).largest));
+  return astype(weights * reciprocal(nonzero_total(over.apply(ReduceOp::Sum, weights))), dtype);
 }
 
 }  // namespace ferrule

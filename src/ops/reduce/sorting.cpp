@@ -131,8 +131,10 @@ Array median(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevi
   };
   const Array low = at((count - 1) / 2);
   const Array high = at(count / 2);
-  const Array middle =
-      where(equal(low, high, s), low, add(multiply(low, 0.5, s), multiply(high, 0.5, s), s), s);
+  // Halving first would lose the smallest numbers, and adding first the largest.
+  const Array total = add(low, high, s);
+  const Array halves = add(multiply(low, 0.5, s), multiply(high, 0.5, s), s);
+  const Array middle = where(isinf(total, s), halves, multiply(total, 0.5, s), s);
   const Array last = at(-1);
   return reshape(astype(where(isnan(last, s), last, middle, s), inexact_dtype(a.dtype()), s), shape,
                  s);

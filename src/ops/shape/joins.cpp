@@ -147,6 +147,7 @@ Array pad(const Array& a, const std::vector<PadWidth>& widths, PadMode mode, Arr
 
 std::vector<Array> unstack(const Array& a, int axis, StreamOrDevice where) {
   axis = checked_axis("unstack", axis, a.ndim());
+  check_part_count("unstack", a.shape(axis));
   std::vector<Array> parts;
   parts.reserve(a.shape(axis));
   for (std::int64_t i = 0; i < a.shape(axis); ++i)

@@ -190,6 +190,7 @@ std::vector<Array> split(const Array& a, std::int64_t count, int axis, StreamOrD
            "the places to cut.",
            axis, a.shape(), count);
   }
+  check_part_count("split", count);
   const std::int64_t length = a.shape()[axis] / count;
   std::vector<Array> parts;
   parts.reserve(count);
