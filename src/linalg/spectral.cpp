@@ -163,9 +163,17 @@ std::vector<Array> general(std::string_view op, const Array& a, bool has_vectors
        for_numbers(dtype, run)});
 }
 
+/// The inverse of eigenvectors. It is NaN for those of a defective matrix, which are no basis.
+Array dual_basis(const Array& vectors) {
+  const Array dual = linalg::pinv(vectors);
+  const Array rank = real(sum(dual * matrix_transpose(vectors), {-2, -1}, true));
+  return where(rank > static_cast<double>(vectors.shape(-1)) - 0.5, 1.0, NAN) * dual;
+}
+
 /// As many as `general` or `hermitian` gave.
 Arrays with_eigen_tangents(const Array& a, Arrays parts, std::optional<linalg::Triangle> triangle) {
-  const auto tangents = [triangle, count = parts.size()](const Array& x, const Array& tangent) {
+  const auto tangents = [triangle, count = parts.size()](const Array& x, const Array& tangent,
+                                                         const Array& is_used) {
     const auto [values, vectors] = triangle ? linalg::eigh(x, *triangle) : linalg::eig(x);
     Array whole = tangent;
     if (triangle) {
@@ -173,20 +181,21 @@ Arrays with_eigen_tangents(const Array& a, Arrays parts, std::optional<linalg::T
       const Array half = (tril(lower) + tril(lower, -1)) * 0.5;
       whole = half + adjoint(half);
     }
-    const Arrays both =
-        eigen_tangents(values, vectors, triangle ? adjoint(vectors) : linalg::pinv(vectors), whole);
+    const Arrays both = eigen_tangents(
+        values, vectors, triangle ? adjoint(vectors) : dual_basis(vectors), whole, is_used);
     return count == 1 ? Arrays{both[0]} : both;
   };
-  return with_tangents(a, std::move(parts), tangents);
+  return with_spectral_tangents(a, std::move(parts), tangents);
 }
 
 Arrays with_singular_tangents(const Array& a, Arrays parts) {
-  const auto tangents = [count = parts.size()](const Array& x, const Array& tangent) {
+  const auto tangents = [count = parts.size()](const Array& x, const Array& tangent,
+                                               const Array& is_used) {
     const auto [u, values, vt] = linalg::svd(x);
-    const Arrays all = svd_tangents(values, u, vt, tangent);
+    const Arrays all = svd_tangents(values, u, vt, tangent, is_used);
     return count == 1 ? Arrays{all[0]} : all;
   };
-  return with_tangents(a, std::move(parts), tangents);
+  return with_spectral_tangents(a, std::move(parts), tangents);
 }
 
 }  // namespace

@@ -1,11 +1,13 @@
 #include "linalg/tangents.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ferrule/linalg.h"
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
 #include "graph/trace.h"
+#include "ops/checks.h"
 #include "ops/indexing/windows.h"
 
 namespace ferrule::detail {
@@ -35,16 +37,60 @@ Array times_inverse_of_upper(const Array& x, const Array& upper) {
   return matrix_transpose(solve_triangular(matrix_transpose(upper), matrix_transpose(x)));
 }
 
-Array reciprocal_or_zero(const Array& x) { return where(x == 0, 0, 1 / where(x == 0, 1, x)); }
+/// `gaps` between `values`, made fit to divide by. One that is within rounding of 0 gives NaN where
+/// that matters, and otherwise 0.
+Array as_divisors(const Array& gaps, const Array& values, const Array& matters) {
+  const Array largest = expand_dims(max(abs(values), -1, true), -1);
+  const Array is_tie = abs(gaps) <= largest * (32 * limits_of(values.dtype()).epsilon);
+  return where(is_tie, where(matters, NAN, INFINITY), gaps);
+}
 
-/// 1 / (values[j] - values[i]) in row i and column j.
-Array inverse_gaps(const Array& values) {
-  return reciprocal_or_zero(expand_dims(values, -2) - expand_dims(values, -1));
+/// Whether either of two different vectors is used.
+Array used_pairs(const Array& is_used) {
+  return (expand_dims(is_used, -1) || expand_dims(is_used, -2)) &&
+         !identity(is_used.shape(-1), Dtype::Bool);
+}
+
+/// values[j] - values[i] in row i and column j.
+Array gaps_between(const Array& values, const Array& is_used) {
+  return as_divisors(expand_dims(values, -2) - expand_dims(values, -1), values,
+                     used_pairs(is_used));
+}
+
+/// For the cotangent of vectors that lie along `axis`. Zeros tell that a vector is unused only if
+/// it was left out by indexing: in V log(S) V' a cotangent is 0 at S = 1, and the vector still
+/// counts.
+Array used_vectors(const Array& cotangent, int axis) {
+  const Node* node = cotangent.node();
+  while (is_view(node->kind) && !node->inputs.empty()) node = node->inputs.front().node();
+  const bool is_indexed = node->kind == Kind::Constant || node->kind == Kind::SliceUpdate ||
+                          node->kind == Kind::Scatter;
+  return any(cotangent, axis) || !is_indexed;
 }
 
 }  // namespace
 
 Array adjoint(const Array& a) { return conjugate(matrix_transpose(a)); }
+
+Arrays with_spectral_tangents(const Array& a, Arrays factors, const SpectralTangents& tangents) {
+  if (a.size() == 0) return factors;
+  const std::int64_t count = std::max(a.shape(-2), a.shape(-1));
+  const auto forward = [=](const Arrays& in, const Arrays& t) {
+    return tangents(in[0], t[0], ones({count}, Dtype::Bool));
+  };
+  const auto backward = [=](const Arrays& in, const Arrays& cotangents, const Arrays& /*results*/) {
+    Array is_used = zeros({count}, Dtype::Bool);
+    for (std::size_t i = 1; i < cotangents.size(); ++i) {
+      const Array own = used_vectors(cotangents[i], i == 1 ? -2 : -1);
+      std::vector<PadWidth> widths(own.ndim());
+      widths.back().second = count - own.shape(-1);
+      is_used = is_used || pad(own, widths);
+    }
+    const auto linear = [&](const Arrays& t) { return tangents(in[0], t[0], is_used); };
+    return vjp(linear, {zeros_like(in[0])}, cotangents).second;
+  };
+  return with_rules({a}, std::move(factors), {backward, forward});
+}
 
 Arrays with_tangents(const Array& a, Arrays factors, const FactorTangents& tangents) {
   if (a.size() == 0) return factors;
@@ -98,33 +144,38 @@ Arrays pinv_tangents(const Array& a, const Array& tangent) {
           matmul(matmul(p, tangent), p)};
 }
 
-Arrays svd_tangents(const Array& values, const Array& u, const Array& vt, const Array& tangent) {
+/// U' dA V has a Hermitian part, which turns both bases alike, and a skew one, which turns them
+/// apart.
+Arrays svd_tangents(const Array& values, const Array& u, const Array& vt, const Array& tangent,
+                    const Array& is_used) {
   const std::int64_t height = u.shape(-1);
   const std::int64_t least = values.shape(-1);
   if (height < vt.shape(-1)) {
-    const Arrays turned = svd_tangents(values, adjoint(vt), adjoint(u), adjoint(tangent));
+    const Arrays turned = svd_tangents(values, adjoint(vt), adjoint(u), adjoint(tangent), is_used);
     return {turned[0], adjoint(turned[2]), adjoint(turned[1])};
   }
   const Array seen = matmul(matmul(adjoint(u), tangent), adjoint(vt));
   const Array top = rows_of(seen, 0, least);
-  const Array gaps = inverse_gaps(square(values));
-  const Array inverses = expand_dims(reciprocal_or_zero(values), -2);
-  const Array by_column = top * expand_dims(values, -2);
-  const Array by_row = top * expand_dims(values, -1);
-  // Only the sum of two complex vectors' changes of phase is fixed. Here u takes it all.
-  const Array phases = (top - adjoint(top)) * identity(least, values.dtype()) * inverses * 0.5;
-  const Array leaving = rows_of(seen, least, height) * inverses;
-  const Array within =
-      matmul(u, concatenate({gaps * (by_column + adjoint(by_column)) + phases, leaving}, -2));
+  const Array row = expand_dims(values, -2);
+  const Array is_paired_used = columns_of(is_used, 0, least);
+  const Array alike = (top + adjoint(top)) * 0.5 / gaps_between(values, is_paired_used);
+  const Array apart =
+      (top - adjoint(top)) * 0.5 /
+      as_divisors(row + expand_dims(values, -1), values, used_pairs(is_paired_used));
+  // The vectors past the last value are those of further values of 0.
+  const Array matters =
+      expand_dims(columns_of(is_used, least, height), -1) || expand_dims(is_paired_used, -2);
+  const Array leaving = rows_of(seen, least, height) / as_divisors(row, values, matters);
+  const Array within = matmul(u, concatenate({alike + apart, leaving}, -2));
   const Array beyond = -matmul(columns_of(u, 0, least), adjoint(leaving));
   return {real(diagonal(top, 0, -2, -1)), concatenate({within, beyond}, -1),
-          matmul(adjoint(gaps * (by_row + adjoint(by_row))), vt)};
+          matmul(adjoint(alike - apart), vt)};
 }
 
 Arrays eigen_tangents(const Array& values, const Array& vectors, const Array& dual,
-                      const Array& tangent) {
+                      const Array& tangent, const Array& is_used) {
   const Array seen = matmul(matmul(dual, tangent), vectors);
-  const Array turning = matmul(vectors, inverse_gaps(values) * seen);
+  const Array turning = matmul(vectors, seen / gaps_between(values, is_used));
   const Array lengthening = real(sum(conjugate(vectors) * turning, -2, true));
   return {astype(diagonal(seen, 0, -2, -1), values.dtype()), turning - vectors * lengthening};
 }
