@@ -1,4 +1,5 @@
-// Random numbers: the same as MLX's from the same seed, on every device.
+// Random numbers: the same from the same seed on every device. 16-bit floats are the float32
+// numbers, rounded once. See docs/mlx.md for where they are MLX's.
 //
 // A key is a uint32 array of shape (2). A call with no key takes the next one from the calling
 // thread's state, when it is called and not when its result is evaluated. Parameters broadcast to
@@ -22,7 +23,7 @@ Array key(std::uint64_t seed);
 /// `count` new keys, as the rows of an array.
 Array split(const Array& key, std::int64_t count = 2, StreamOrDevice where = {});
 
-/// From `low` up to `high`. Every floating dtype gets 32 random bits.
+/// At least `low` and less than `high`. float64 gets 53 random bits.
 Array uniform(ArrayOrScalar low = 0, ArrayOrScalar high = 1, const Shape& shape = {},
               Dtype dtype = Dtype::Float32, const Key& key = {}, StreamOrDevice where = {});
 /// complex64 has a variance of 1 in all, half of it in each part.
@@ -38,7 +39,7 @@ Array gumbel(const Shape& shape = {}, Dtype dtype = Dtype::Float32, const Key& k
 Array laplace(const Shape& shape = {}, Dtype dtype = Dtype::Float32, double mean = 0,
               double scale = 1, const Key& key = {}, StreamOrDevice where = {});
 
-/// From `low` to `high - 1`. It rounds a float32 down, so a range above 2^24 has gaps.
+/// From `low` to `high - 1`, which must fit the dtype, each with the same chance.
 Array randint(ArrayOrScalar low, ArrayOrScalar high, const Shape& shape = {},
               Dtype dtype = Dtype::Int32, const Key& key = {}, StreamOrDevice where = {});
 /// True with probability `p`, whose shape is the default.

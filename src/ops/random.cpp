@@ -1,6 +1,10 @@
 // Random bits are an element-wise op, so they fuse into whatever uses them and take no memory.
+//
+// Each distribution is computed in the working dtype, and rounded once. Where float32 resolves it,
+// the formula is MLX's, so a seed gives the same numbers.
 #include "ferrule/random.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <random>
@@ -11,6 +15,7 @@
 #include "ops/checks.h"
 #include "ops/elementwise/maps.h"
 #include "ops/random_keys.h"
+#include "runtime/device_scope.h"
 
 namespace ferrule::random {
 
@@ -36,11 +41,11 @@ std::uint64_t take_key() {
 
 thread_local std::function<Array()> key_source;
 
-/// The checks and the bits of one call.
+/// The checks and the bits of one call. While it lives, its device is the default one.
 class Draw {
  public:
   Draw(std::string_view op, const Shape& shape, const Key& key, StreamOrDevice where)
-      : op_(op), shape_(shape), key_(key), s_(where) {
+      : op_(op), shape_(shape), key_(key), scope_(where) {
     check_shape(op, shape);
     if (element_count(shape) > UINT32_MAX)
       refuse<SizeOverflow>(op, "one key gives fewer than 2^32 numbers, and the shape is {}.",
@@ -59,70 +64,157 @@ class Draw {
     if (!broadcasts_to(shape_of(value), shape_))
       refuse(op_, "a parameter of shape {} does not broadcast to the shape {}.", shape_of(value),
              shape_);
-    return operand_as(value, dtype, s_.device());
+    return operand_as(value, dtype, default_device());
   }
 
-  /// Call it once, and after the checks: it moves the thread's state on.
-  [[nodiscard]] Array words() const {
-    const DeviceId device = s_.device();
+  /// Those of each rank are independent. The first call moves the thread's state on, so it comes
+  /// after the checks.
+  [[nodiscard]] Array words(std::uint64_t rank = 0) {
+    constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+    const DeviceId device = default_device();
     const std::int64_t count = element_count(shape_);
+    if (!packed_key_) packed_key_ = key_ ? packed(*key_) : next_random_key(device);
     const Array inputs[] = {
-        packed_key(),
-        make_reshape(astype(make_iota(count, index_dtype(count), device), Dtype::UInt32, s_),
-                     shape_, device),
+        rank == 0 ? *packed_key_ : *packed_key_ ^ (rank * golden_ratio),
+        make_reshape(astype(make_iota(count, index_dtype(count), device), Dtype::UInt32), shape_,
+                     device),
         make_constant(static_cast<std::uint32_t>(count), {}, device)};
     return make_map(MapOp::RandomWord, Dtype::UInt32, shape_, inputs, device);
   }
 
-  /// From 0 up to 1.
-  [[nodiscard]] Array unit(Dtype dtype) const {
-    const int digits = dtype == Dtype::Float16 ? 11 : dtype == Dtype::BFloat16 ? 8 : 24;
-    const Array share = multiply(astype(words(), Dtype::Float32, s_), 0x1p-32, s_);
-    return astype(minimum(share, 1 - std::ldexp(1.0, -digits), s_), dtype, s_);
+  /// From 0 up to 1, in float32 or float64.
+  [[nodiscard]] Array unit(Dtype dtype) {
+    const Array share = astype(words(), dtype) * 0x1p-32;
+    if (dtype == Dtype::Float64) return share + astype(words(1) >> 11, dtype) * 0x1p-53;
+    return minimum(share, 1 - 0x1p-24);
   }
 
-  [[nodiscard]] Array between(const Array& low, const Array& high) const {
-    return add(multiply(subtract(high, low, s_), unit(low.dtype()), s_), low, s_);
+  /// The same, but never 0.
+  [[nodiscard]] Array positive_unit(Dtype dtype) {
+    return maximum(unit(dtype), dtype == Dtype::Float64 ? 0x1p-54 : 0x1p-33);
   }
 
-  /// float32, strictly between -1 and 1.
-  [[nodiscard]] Array signed_unit() const {
-    const float low = std::nextafter(-1.0F, 0.0F);
-    return add(multiply(unit(Dtype::Float32), 1.0F - low, s_), low, s_);
+  /// Strictly between -1 and 1.
+  [[nodiscard]] Array signed_unit(Dtype dtype) {
+    return unit(dtype) * 2 - (1 - limits_of(dtype).epsilon / 2);
   }
 
-  [[nodiscard]] Array gumbel(Dtype dtype) const {
-    return negative(log(negative(log(unit(dtype), s_), s_), s_), s_);
+  [[nodiscard]] Array gumbel(Dtype dtype) { return -log(-log(positive_unit(dtype))); }
+
+  /// From 0 to `span`, in uint64: the whole part of (span + 1) times a fraction of several words.
+  /// No two chances differ by more than 1 part in 2^32.
+  [[nodiscard]] Array integers(const Array& span, int word_count) {
+    const Array upper = span >> 32;
+    const Array lower = (span & UINT32_MAX) + 1;
+    Array carry = zeros({}, Dtype::UInt64);
+    for (int rank = word_count; rank-- > 0;) {
+      const Array word = astype(words(rank), Dtype::UInt64);
+      carry = upper * word + (carry >> 32) + ((lower * word + (carry & UINT32_MAX)) >> 32);
+    }
+    return carry;
   }
 
  private:
-  [[nodiscard]] Array packed_key() const {
-    if (!key_) return next_random_key(s_.device());
-    const auto word = [&](std::int64_t index) {
-      return astype(take(*key_, index, 0, s_), Dtype::UInt64, s_);
-    };
-    return bitwise_or(left_shift(word(0), 32, s_), word(1), s_);
+  static Array packed(const Array& key) {
+    return astype(take(key, 0, 0), Dtype::UInt64) << 32 | astype(take(key, 1, 0), Dtype::UInt64);
   }
 
   std::string_view op_;
   Shape shape_;
   const Key& key_;
-  StreamOrDevice s_;
+  DeviceScope scope_;
+  std::optional<Array> packed_key_;
 };
+
+/// The bounds of a distribution. If both are numbers, the host chooses among formulas.
+struct Bounds {
+  Bounds(const ArrayOrScalar& first, const ArrayOrScalar& second)
+      : are_numbers(first.array() == nullptr && second.array() == nullptr),
+        low(first.scalar().as<double>()),
+        high(second.scalar().as<double>()) {}
+
+  bool are_numbers;
+  double low;
+  double high;
+};
+
+enum class Inclusion : std::uint8_t { Inclusive, Exclusive };
+
+/// The last value of `dtype` that is not past `bound`, when going toward `side` (1 or -1).
+Array last_within(const ArrayOrScalar& bound, Dtype dtype, int side, Inclusion inclusion) {
+  // 5/8 of a relative step is more than half a step of the dtype, and less than one and a half.
+  const double step = limits_of(dtype).epsilon * 0.625;
+  const double least = limits_of(dtype).smallest();
+  const double largest = limits_of(dtype).largest;
+  if (bound.array() == nullptr) {
+    const auto exact = bound.scalar().as<double>();
+    double held = std::clamp(bound.scalar().cast(dtype).as<double>(), -largest, largest);
+    if (inclusion == Inclusion::Exclusive || (held - exact) * side > 0)
+      held -= side * std::max(std::abs(held) * step, least);
+    return operand_as(held, dtype, default_device());
+  }
+  const Array& exact = *bound.array();
+  if (inclusion == Inclusion::Inclusive && exact.dtype() == dtype) return exact;
+  const Array held = astype(clip(astype(exact, dtype), -largest, largest), working_dtype(dtype));
+  const Array next = held - stop_gradient(maximum(abs(held) * step, least)) * side;
+  return astype(
+      inclusion == Inclusion::Exclusive ? next : where((held - exact) * side > 0, next, held),
+      dtype);
+}
+
+/// Rounds samples to `dtype`, and keeps them within bounds. If those cross, the lower one holds.
+Array rounded_within(const Array& values, const ArrayOrScalar& low, const ArrayOrScalar& high,
+                     Dtype dtype, Inclusion of_high) {
+  return maximum(minimum(astype(values, dtype), last_within(high, dtype, 1, of_high)),
+                 last_within(low, dtype, -1, Inclusion::Inclusive));
+}
+
+/// The standard normal's density over its upper tail, by Laplace's continued fraction.
+Array normal_hazard(const Array& x) {
+  Array fraction = x;
+  for (int k = x.dtype() == Dtype::Float64 ? 20 : 8; k > 0; --k) fraction = x + k / fraction;
+  return fraction;
+}
+
+/// From here on that fraction has all digits, and before it erf still has most.
+double tail_start(Dtype dtype) { return dtype == Dtype::Float64 ? 5 : 3; }
+
+/// The quantiles `u` of a standard normal between `near` and `far`, both in its upper tail.
+/// Newton's method finds how far past `near` the tail's logarithm has fallen by the amount that `u`
+/// asks.
+Array tail_quantiles(const Array& near, const Array& far, const Array& u) {
+  const Array first_hazard = normal_hazard(near);
+  const auto fall = [&](const Array& past, const Array& hazard) {
+    return past * (near + past * 0.5) + log(hazard / first_hazard);
+  };
+  // Nothing is left of the tail after so many deviations.
+  const Array width = minimum(far - near, 32);
+  const Array wanted = -log1p(u * expm1(-fall(width, normal_hazard(near + width))));
+  Array past = wanted * 2 / (first_hazard + sqrt(square(first_hazard) + wanted * 2));
+  for (int steps = u.dtype() == Dtype::Float64 ? 3 : 2; steps > 0; --steps) {
+    const Array hazard = normal_hazard(near + past);
+    past -= (fall(past, hazard) - wanted) / hazard;
+  }
+  return near + past;
+}
+
+/// Logits less their maximum, which is all that counts of them, in float32.
+Array gaps_of(const Array& logits, int axis) {
+  const Array x = astype(logits, working_dtype(logits.dtype()));
+  const Array largest = max(x, axis, true);
+  return astype(where(x == largest, 0, x - largest), Dtype::Float32);
+}
 
 /// One uniform number for each sample finds its class among the running totals.
 Array sample_one_distribution(const Array& logits, const Shape& shape, const Key& key,
-                              StreamOrDevice s) {
-  const Array x = astype(flatten(logits, 0, -1, s), Dtype::Float32, s);
-  const Array largest = max(x, {}, true, s);
-  const Array weights = where(equal(x, largest, s), 1, exp(subtract(x, largest, s), s), s);
-  const Array marks = multiply(Draw("categorical", shape, key, s).unit(Dtype::Float32),
-                               sum(weights, {}, false, s), s);
-  const Array starts = cumsum(weights, {.inclusive = false}, s);
+                              StreamOrDevice stream) {
+  Draw draw("categorical", shape, key, stream);
+  const Array weights = exp(gaps_of(flatten(logits), 0));
+  const Array marks = draw.unit(Dtype::Float32) * sum(weights);
   // Rounding must never give a class that has no weight.
   const Array is_reached =
-      logical_and(less_equal(starts, expand_dims(marks, -1), s), greater(weights, 0, s), s);
-  return max(where(is_reached, arange(x.size(), Dtype::UInt32, s), 0, s), -1, false, s);
+      cumsum(weights, {.inclusive = false}) <= expand_dims(marks, -1) && weights > 0;
+  return max(where(is_reached, arange(weights.size(), Dtype::UInt32), 0), -1);
 }
 
 Shape without_axis(const Shape& shape, int axis) {
@@ -143,83 +235,132 @@ Array split(const Array& key, std::int64_t count, StreamOrDevice where) {
 }
 
 Array uniform(ArrayOrScalar low, ArrayOrScalar high, const Shape& shape, Dtype dtype,
-              const Key& key, StreamOrDevice where) {
-  const Draw draw("uniform", shape, key, where);
+              const Key& key, StreamOrDevice stream) {
+  Draw draw("uniform", shape, key, stream);
   draw.require_floating(dtype);
-  return draw.between(draw.parameter(low, dtype), draw.parameter(high, dtype));
+  const Dtype working = working_dtype(dtype);
+  const Array first = draw.parameter(low, working);
+  const Array last = draw.parameter(high, working);
+  const Array u = draw.unit(working);
+  const Bounds bounds(low, high);
+  if (bounds.are_numbers && bounds.low == 0 && bounds.high == 1 && dtype == working) return u;
+  const bool width_fits =
+      bounds.are_numbers && std::abs(bounds.high - bounds.low) <= limits_of(working).largest;
+  const Array values =
+      width_fits ? (last - first) * u + first : ((last * 0.5 - first * 0.5) * u + first * 0.5) * 2;
+  if (bounds.are_numbers && bounds.low >= bounds.high) return astype(values, dtype);
+  const Array within = rounded_within(values, low, high, dtype, Inclusion::Exclusive);
+  return bounds.are_numbers ? within : where(first < last, within, astype(values, dtype));
 }
 
 Array normal(const Shape& shape, Dtype dtype, std::optional<ArrayOrScalar> mean,
-             std::optional<ArrayOrScalar> scale, const Key& key, StreamOrDevice s) {
-  const Draw draw("normal", shape, key, s);
+             std::optional<ArrayOrScalar> scale, const Key& key, StreamOrDevice stream) {
+  Draw draw("normal", shape, key, stream);
   const bool is_complex = dtype == Dtype::Complex64;
   if (!is_complex) draw.require_floating(dtype);
-  const Array shift = draw.parameter(mean.value_or(0), dtype);
-  const Array factor = draw.parameter(scale.value_or(1), dtype);
+  const Dtype working = working_dtype(dtype);
+  const Array shift = draw.parameter(mean.value_or(0), working);
+  const Array factor = draw.parameter(scale.value_or(1), working);
   const auto draw_pairs = [&] {
     Shape pairs = shape;
     pairs.push_back(2);
-    const Array parts = erfinv(Draw("normal", pairs, key, s).signed_unit(), s);
-    return complex_from_parts(take(parts, 0, -1, s), take(parts, 1, -1, s), s);
+    const Array parts = erfinv(Draw("normal", pairs, key, stream).signed_unit(Dtype::Float32));
+    return complex_from_parts(take(parts, 0, -1), take(parts, 1, -1), {});
   };
-  const Array scaled = is_complex ? multiply(draw_pairs(), factor, s)
-                                  : multiply(astype(erfinv(draw.signed_unit(), s), dtype, s),
-                                             multiply(factor, std::numbers::sqrt2, s), s);
-  return mean ? add(scaled, shift, s) : scaled;
+  const Array scaled = is_complex
+                           ? draw_pairs() * factor
+                           : erfinv(draw.signed_unit(working)) * (factor * std::numbers::sqrt2);
+  return astype(mean ? scaled + shift : scaled, dtype);
 }
 
 Array truncated_normal(ArrayOrScalar lower, ArrayOrScalar upper, const std::optional<Shape>& shape,
-                       Dtype dtype, const Key& key, StreamOrDevice s) {
+                       Dtype dtype, const Key& key, StreamOrDevice stream) {
   constexpr std::string_view op = "truncated_normal";
-  const Draw draw(op, shape ? *shape : common_shape(op, shape_of(lower), shape_of(upper)), key, s);
+  Draw draw(op, shape ? *shape : common_shape(op, shape_of(lower), shape_of(upper)), key, stream);
   draw.require_floating(dtype);
-  const Array low = draw.parameter(lower, dtype);
-  const Array high = draw.parameter(upper, dtype);
-  const auto share_below = [&](const Array& bound) {
-    return erf(divide(bound, std::numbers::sqrt2, s), s);
+  const Dtype working = working_dtype(dtype);
+  const Array low = draw.parameter(lower, working);
+  const Array high = draw.parameter(upper, working);
+  const Array u = draw.unit(working);
+  const double start = tail_start(working);
+  const double below_one = 1 - limits_of(working).epsilon / 2;
+  const auto in_the_middle = [&] {
+    const Array first = erf(low / std::numbers::sqrt2);
+    const Array share = (erf(high / std::numbers::sqrt2) - first) * u + first;
+    return erfinv(clip(share, -below_one, below_one)) * std::numbers::sqrt2;
   };
-  const Array values = multiply(erfinv(draw.between(share_below(low), share_below(high)), s),
-                                std::numbers::sqrt2, s);
-  return maximum(minimum(values, high, s), low, s);
+  const auto in_a_tail = [&] {
+    const Array is_left = high < 0;
+    const Array near = maximum(where(is_left, -high, low), start);
+    const Array size = tail_quantiles(near, maximum(where(is_left, -low, high), near),
+                                      where(is_left, minimum(1 - u, below_one), u));
+    return where(is_left, -size, size);
+  };
+  const Bounds bounds(lower, upper);
+  const Array values = !bounds.are_numbers
+                           ? where(maximum(low, -high) < start, in_the_middle(), in_a_tail())
+                       : std::max(bounds.low, -bounds.high) < start ? in_the_middle()
+                                                                    : in_a_tail();
+  return rounded_within(values, lower, upper, dtype, Inclusion::Inclusive);
 }
 
 Array gumbel(const Shape& shape, Dtype dtype, const Key& key, StreamOrDevice where) {
-  const Draw draw("gumbel", shape, key, where);
+  Draw draw("gumbel", shape, key, where);
   draw.require_floating(dtype);
-  return draw.gumbel(dtype);
+  return astype(draw.gumbel(working_dtype(dtype)), dtype);
 }
 
 Array laplace(const Shape& shape, Dtype dtype, double mean, double scale, const Key& key,
-              StreamOrDevice s) {
-  const Draw draw("laplace", shape, key, s);
+              StreamOrDevice where) {
+  Draw draw("laplace", shape, key, where);
   draw.require_floating(dtype);
-  const Array u = draw.signed_unit();
-  const Array values = astype(multiply(sign(u, s), log1p(negative(abs(u, s), s), s), s), dtype, s);
-  return add(multiply(values, scale, s), mean, s);
+  const Array u = draw.signed_unit(working_dtype(dtype));
+  return astype(sign(u) * log1p(-abs(u)) * scale + mean, dtype);
 }
 
 Array randint(ArrayOrScalar low, ArrayOrScalar high, const Shape& shape, Dtype dtype,
-              const Key& key, StreamOrDevice s) {
-  const Draw draw("randint", shape, key, s);
+              const Key& key, StreamOrDevice stream) {
+  constexpr std::string_view op = "randint";
+  // Up to here float32 has at least 128 numbers for each integer, and gives MLX's choice.
+  constexpr double small = 0x1p16;
+  Draw draw(op, shape, key, stream);
   if (is_inexact(dtype))
-    refuse("randint", "the dtype must be an integer or bool, not {}.", name_of(dtype));
-  const Array values = floor(
-      draw.between(draw.parameter(low, Dtype::Float32), draw.parameter(high, Dtype::Float32)), s);
-  // The bounds are applied as integers, since a float32 may not hold them.
+    refuse(op, "the dtype must be an integer or bool, not {}.", name_of(dtype));
+  const Bounds bounds(low, high);
   const Dtype exact = dtype == Dtype::UInt64 ? dtype : Dtype::Int64;
-  const Array below =
-      minimum(astype(values, exact, s), subtract(draw.parameter(high, exact), 1, s), s);
-  return astype(maximum(below, draw.parameter(low, exact), s), dtype, s);
+  const Array from = draw.parameter(low, Dtype::Float32);
+  const Array to = draw.parameter(high, Dtype::Float32);
+  check_fits(op, low, dtype);
+  // `high` itself may lie one past the dtype.
+  const bool is_positive = high.array() == nullptr && bounds.high >= 1;
+  const Scalar last_number = high.scalar().as<std::uint64_t>() - 1;
+  if (is_positive) check_fits(op, last_number, dtype);
+  const Array first = draw.parameter(low, exact);
+  const Array end = draw.parameter(high, exact);
+  const Array last = is_positive ? maximum(draw.parameter(last_number, exact), first)
+                                 : where(end > first, end - 1, first);
+  const auto in_float32 = [&] {
+    return clip(astype(floor((to - from) * draw.unit(Dtype::Float32) + from), exact), first, last);
+  };
+  const auto in_integers = [&] {
+    const Array span = astype(last - first, Dtype::UInt64);
+    return astype(draw.integers(span, size_of(dtype) == 8 ? 3 : 2), exact) + first;
+  };
+  const Array values =
+      !bounds.are_numbers ? where(maximum(abs(from), abs(to)) <= small, in_float32(), in_integers())
+      : std::max(std::abs(bounds.low), std::abs(bounds.high)) <= small ? in_float32()
+                                                                       : in_integers();
+  return astype(values, dtype);
 }
 
 Array bernoulli(ArrayOrScalar p, const std::optional<Shape>& shape, const Key& key,
-                StreamOrDevice s) {
-  const Draw draw("bernoulli", shape ? *shape : shape_of(p), key, s);
+                StreamOrDevice where) {
+  Draw draw("bernoulli", shape ? *shape : shape_of(p), key, where);
   if (!is_floating(p.dtype()))
     refuse("bernoulli", "the probability must be a float, not {}.", name_of(p.dtype()));
   // The float after 2^32, so that a probability of 1 is certain.
-  const Array limit = multiply(draw.parameter(p, Dtype::Float32), 0x1.000002p32, s);
-  return less(astype(draw.words(), Dtype::Float32, s), limit, s);
+  const Array limit = draw.parameter(p, Dtype::Float32) * 0x1.000002p32;
+  return astype(draw.words(), Dtype::Float32) < limit;
 }
 
 Array categorical(const Array& logits, int axis, const std::optional<Shape>& shape, const Key& key,
@@ -241,7 +382,8 @@ Array categorical(const Array& logits, int axis, const std::optional<Shape>& sha
   Shape noisy(wanted.begin(), wanted.begin() + place);
   noisy.push_back(classes);
   noisy.append(wanted.begin() + place, wanted.end());
-  return argmax(add(Draw(op, noisy, key, s).gumbel(Dtype::Float32), logits, s), place, false, s);
+  Draw draw(op, noisy, key, s);
+  return argmax(draw.gumbel(Dtype::Float32) + gaps_of(logits, axis), place);
 }
 
 Array categorical_samples(const Array& logits, int axis, std::int64_t count, const Key& key,
@@ -253,7 +395,10 @@ Array categorical_samples(const Array& logits, int axis, std::int64_t count, con
 }
 
 Array permutation(std::int64_t count, const Key& key, StreamOrDevice where) {
-  return argsort(Draw("permutation", {count}, key, where).words(), 0, where);
+  Draw draw("permutation", {count}, key, where);
+  // Among more words some are likely equal, and a stable sort would leave those in order.
+  if (count <= 1 << 16) return argsort(draw.words(), 0);
+  return argsort(astype(draw.words(), Dtype::UInt64) << 32 | draw.words(1), 0);
 }
 
 Array permutation(const Array& a, int axis, const Key& key, StreamOrDevice where) {

@@ -20,7 +20,9 @@ def test_a_seed_gives_the_numbers_of_mlx(name):
     dtype, values = json.loads(RECORD.read_text())[name]
     result = result_of(mx, name)
     assert str(result.dtype) == dtype
-    assert_matches(result, values, ulps=0 if name.startswith("uniform") else 8, floor=1)
+    # MLX rounds each step of a 16-bit draw, and ferrule only the last.
+    is_exact = name.startswith("uniform") and result.dtype == mx.float32
+    assert_matches(result, values, ulps=0 if is_exact else 8, floor=1)
 
 
 @pytest.mark.heavy

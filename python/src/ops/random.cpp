@@ -78,7 +78,7 @@ void bind_random(nb::module_& core) {
                                dtype.value_or(Dtype::Float32), k, s);
       },
       "low"_a = 0, "high"_a = 1, shape, floats, key, stream_keyword(),
-      "Floats from `low` up to `high`.");
+      "Floats that are at least `low` and less than `high`.");
   m.def("normal", &normal, shape, floats, "loc"_a = nb::none(), "scale"_a = nb::none(), key,
         stream_keyword(), "Normal numbers, by default of mean 0 and standard deviation 1.");
   m.def(
@@ -113,7 +113,7 @@ void bind_random(nb::module_& core) {
                                dtype.value_or(Dtype::Int32), k, s);
       },
       "low"_a, "high"_a, shape, "dtype"_a.none() = Dtype::Int32, key, stream_keyword(),
-      "Integers from `low` to `high - 1`. A range above 2 ** 24 has gaps.");
+      "Integers from `low` to `high - 1`, each with the same chance.");
   m.def(
       "bernoulli",
       [](OperandArgument p, ShapeArgument sizes, const Key& k, StreamArgument s) {
