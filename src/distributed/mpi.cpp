@@ -325,11 +325,8 @@ class MpiCommunicator final : public Communicator {
       return farewell.rank == peer && farewell.with_you.sent < number;
     });
     if (bytes != pieces.bytes) {
-      fail(
-          transfer.name,
-          fmt::format("rank {} sends {} bytes, but rank {} expects {}. FERRULE_DEBUG=1 shows their "
-                      "shapes and dtypes",
-                      peer, bytes, rank, pieces.bytes));
+      fail(transfer.name, fmt::format("rank {} sends {} bytes, but rank {} expects {}", peer, bytes,
+                                      rank, pieces.bytes));
     }
     pieces.each([&](std::int64_t offset, int count) {
       MpiApi::Status status;

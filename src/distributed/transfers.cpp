@@ -67,6 +67,12 @@ std::string describe(const Shape& shape, Dtype dtype) {
   return fmt::format("{} of shape {}", name_of(dtype), shape);
 }
 
+std::string describe(const Arrays& arrays) {
+  std::string text;
+  for (const Array& a : arrays) text += (text.empty() ? "" : ", ") + describe(a.shape(), a.dtype());
+  return text;
+}
+
 /// Throws unless the others say the same of the transfer. Of a message, only its receiver learns.
 void check_agreement(Communicator& communicator, const Transfer& transfer, const std::string& own) {
   const bool is_message = transfer.pattern == Pattern::Send || transfer.pattern == Pattern::Receive;
@@ -97,7 +103,7 @@ void check_agreement(Communicator& communicator, const Transfer& transfer, const
 struct Step {
   Route route;
   Transfer transfer;
-  std::string description;  ///< Of the user's arrays. Only where the route checks.
+  std::string description;  ///< Of the user's arrays. Empty unless the ranks compare it.
 
   /// With `held`, it is only started.
   void dispatch(CommandBuffer& commands, const Arg& source, const Arg& destination,
@@ -107,7 +113,7 @@ struct Step {
       Transfer bound = step.transfer;
       bound.source = launch.pointer<void>(0);
       bound.destination = launch.pointer<void>(1);
-      if (step.route.checks) check_agreement(communicator, bound, step.description);
+      if (!step.description.empty()) check_agreement(communicator, bound, step.description);
       held ? communicator.start(bound, held) : communicator.run(bound);
     };
     const Pipeline pipeline = function_pipeline(std::string(transfer.name),
@@ -136,7 +142,7 @@ struct Step {
 };
 
 Step step_for(const Route& route, const Transfer& transfer, const Shape& shape, Dtype dtype) {
-  return {route, transfer, route.checks ? describe(shape, dtype) : std::string()};
+  return {route, transfer, route.compares() ? describe(shape, dtype) : std::string()};
 }
 
 Transfer of_bytes(std::string_view name, Pattern pattern, const Shape& shape, Dtype dtype,
@@ -174,16 +180,13 @@ enum class Completion : std::uint8_t { Later, Now };
 
 /// The sum of the arrays of a bucket, end to end and encoded. It runs after the sums `earlier`.
 Array make_bucket_sum(const Arrays& arrays, const Arrays& earlier, Completion completion,
-                      const Route& route) {
+                      const Route& route, std::string description) {
   const Encoding encoding(arrays[0].dtype(), ReduceOp::Sum);
   Arrays parts;
   std::int64_t count = 0;
-  std::string description;
   for (const Array& a : arrays) {
     parts.push_back(flatten(encoding.encode(a)));
     count += a.size();
-    if (route.checks)
-      description += (count == a.size() ? "" : ", ") + describe(a.shape(), a.dtype());
   }
   const Dtype dtype = parts[0].dtype();
   if (route.device != route.communicator->device) parts = {concatenate(parts)};  // One download.
@@ -191,7 +194,7 @@ Array make_bucket_sum(const Arrays& arrays, const Arrays& earlier, Completion co
   for (const Array& part : parts) sizes.push_back(part.nbytes());
 
   const Step step{route, encoding.transfer("all_sum", Pattern::AllReduce, dtype, count),
-                  description};
+                  std::move(description)};
   const std::size_t first_part = earlier.size();
   return step.node(joined(earlier, parts), {{count}, dtype},
                    [=](const Device& /*device*/, CommandBuffer& commands, std::span<const Arg> in,
@@ -261,8 +264,13 @@ Arrays make_bucketed_sums(const Arrays& arrays, std::size_t bucket_bytes, const 
     for (const std::size_t index : bucket) members.push_back(arrays[index]);
     const bool is_last = &bucket == &buckets.back();
     const Arrays earlier(sums.rbegin(), is_last || sums.empty() ? sums.rend() : sums.rbegin() + 1);
-    sums.push_back(
-        make_bucket_sum(members, earlier, is_last ? Completion::Now : Completion::Later, route));
+    // Comparing makes the ranks meet. So the last bucket, which all results wait for, speaks for
+    // all.
+    std::string description = route.checks                  ? describe(members)
+                              : is_last && route.compares() ? describe(arrays)
+                                                            : "";
+    sums.push_back(make_bucket_sum(members, earlier, is_last ? Completion::Now : Completion::Later,
+                                   route, std::move(description)));
   }
 
   Arrays results = arrays;

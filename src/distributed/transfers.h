@@ -12,6 +12,10 @@ namespace ferrule::detail {
 
 /// The way that an op's arrays take.
 struct Route {
+  /// Whether the ranks compare their arrays' shapes and dtypes. NCCL's do so only under
+  /// FERRULE_DEBUG, as the host would have to wait for the GPU at each op.
+  [[nodiscard]] bool compares() const { return checks || communicator->device == cpu; }
+
   Communicator* communicator;
   bool checks;
   DeviceId device;  ///< The op's own. It is the communicator's too, unless MPI serves a GPU.

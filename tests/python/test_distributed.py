@@ -128,7 +128,9 @@ def test_more_elements_than_mpi_can_count():
         ("die", ["signal 9"]),
         ("return", ["all_sum: rank 1 of 2 has ended without taking part"]),
         ("leave a message unsent", ["recv: rank 1 of 2 has ended without taking part"]),
-        ("send too little", ["rank 1 sends 4 bytes, but rank 0 expects 12"]),
+        ("send too little", ["rank 0 has int32 of shape (3,), but rank 1 has int32 of shape ()"]),
+        ("sum other dtypes", ["rank 0 has all_sum of int32", "rank 1 has all_sum of float32"]),
+        ("average other shapes", ["all_sum: the ranks disagree"]),
         (
             "disagree",
             ["recv: the ranks disagree: rank 0 has int32 of shape (2,), but rank 1 has f"],

@@ -37,6 +37,10 @@ if way == "disagree":
     mx.eval(d.recv_like(dtypes, 1) if rank == 0 else d.send(dtypes, 0))
 elif way == "send too little":
     mx.eval(d.recv((3,), mx.int32, 1) if rank == 0 else d.send(1, 0))
+elif way == "sum other dtypes":
+    mx.eval(d.all_sum(mx.ones(2, (mx.int32, mx.float32)[rank])))
+elif way == "average other shapes":
+    mx.eval(nn.average_gradients([mx.ones(2), mx.ones(((2, 3), (3, 2))[rank])], None, 0))
 elif rank == 0:
     mx.eval(d.recv_like(1, 1) if way == "leave a message unsent" else d.all_sum(mx.ones(9999)))
 elif way.startswith("raise"):
