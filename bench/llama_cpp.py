@@ -3,7 +3,8 @@
     llama_cpp.py --llama-bench PATH [smollm2-shape]
 
 Both get the same seeded weights and as many threads as there are cores. llama.cpp has them as Q4_0
-and Q8_0, which take as many bits as ferrule's groups of 64 do. conda-forge has llama-bench.
+and Q8_0, which take as many bits as ferrule's groups of 64 do. Build llama-bench for the processor:
+conda-forge's has only SSE2 kernels, and is no peer.
 """
 
 import argparse
