@@ -1,10 +1,21 @@
-"""Checks that no C++ file includes one from a layer above its own: see docs/architecture.md."""
+"""Checks the layers of the C++ files, as docs/architecture.md has them.
+
+No file may include one from a layer above its own, none may include itself by way of others, and no
+folder may grow too large to read through.
+"""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-from includes import ROOT, includes, project_files
+from includes import ROOT, included_files, includes, project_files
+
+MOST_FILES_IN_A_FOLDER = 40
+
+# What the passes share: the headers that lie directly in src/plan. Its sources run the passes.
+PLAN_HEADERS = "src/plan/*.h"
 
 # Each layer, and those directly below it. A layer may include all that it reaches from there.
 LAYERS = {
@@ -23,11 +34,30 @@ LAYERS = {
     "src/graph": ["src/storage"],
     "src/ops": ["src/graph"],
     "src/linalg": ["src/transforms"],
-    "src/plan": ["src/ops", "src/kernels"],
+    PLAN_HEADERS: ["src/ops", "src/kernels"],
+    "src/plan/rewrite": [PLAN_HEADERS],
+    "src/plan/fusion": [PLAN_HEADERS],
+    "src/plan/schedule": ["src/plan/fusion"],
+    "src/plan/offload": ["src/plan/rewrite"],
+    "src/plan/execute": ["src/plan/schedule", "src/plan/offload"],
+    "src/plan/fit": ["src/plan/execute"],
+    "src/plan": ["src/plan/fit"],
     "src/transforms": ["src/ops"],
     "src/custom": ["src/transforms", "src/kernels/gpu", "src/runtime/cuda"],
     "src/distributed": ["src/ops", "src/runtime/cuda"],
     "src/io": ["src/plan", "src/linalg", "src/custom", "src/distributed"],
+}
+
+# The folders that are parts of a layer, and may include one another.
+_FAMILIES = "attention conv copy elementwise gemm quantized reduce sort"
+PARTS = {
+    "src/runtime": "compile memory process profile queue",
+    "src/kernels/cpu": f"{_FAMILIES} elementwise/assembly fft simd",
+    "src/kernels/gpu": f"{_FAMILIES} codegen",
+    "src/ops": "attention conv elementwise fft indexing matmul quantized reduce shape",
+}
+LAYER_OF_FOLDER = {layer: layer for layer in LAYERS} | {
+    f"{layer}/{part}": layer for layer, parts in PARTS.items() for part in parts.split()
 }
 
 # A public header belongs to the layer that implements it. Those not named here declare ops.
@@ -41,7 +71,7 @@ PUBLIC_HEADERS = {
     "src/linalg": "linalg",
     "src/custom": "custom_kernel",
     "src/distributed": "distributed",
-    "src/plan": "eval",
+    PLAN_HEADERS: "eval",
     "src/transforms": "transforms",
     "src/io": "io export ferrule",
 }
@@ -52,7 +82,11 @@ def layer_of(path: Path) -> str | None:
     if relative.parts[0] == "include":
         owners = (layer for layer, names in PUBLIC_HEADERS.items() if path.stem in names.split())
         return next(owners, "src/ops")
-    return next((str(folder) for folder in relative.parents if str(folder) in LAYERS), None)
+    if relative.match(PLAN_HEADERS):
+        return PLAN_HEADERS
+    if relative.match("src/plan/rewrite/rules.cpp"):  # The table names the rules of every pass.
+        return "src/plan"
+    return LAYER_OF_FOLDER.get(str(relative.parent))
 
 
 def reach(layer: str) -> set[str]:
@@ -77,8 +111,21 @@ def faults(path: Path) -> Iterator[str]:
             yield f"is in {layer}, but includes {name} from {layer_of(target)}"
 
 
+def faults_of_the_tree(files: list[Path]) -> Iterator[str]:
+    folders = Counter(path.parent.relative_to(ROOT) for path in files)
+    for folder, count in folders.items():
+        if count > MOST_FILES_IN_A_FOLDER and folder.parts[0] in ("src", "python"):
+            yield f"{folder} holds {count} files; split it by job"
+    try:
+        TopologicalSorter({path: included_files(path) for path in files}).prepare()
+    except CycleError as error:
+        yield "these include each other: " + ", ".join(path.name for path in error.args[1])
+
+
 def main() -> int:
-    found = [f"{p.relative_to(ROOT)} {fault}" for p in project_files() for fault in faults(p)]
+    files = project_files()
+    found = [f"{path.relative_to(ROOT)} {fault}" for path in files for fault in faults(path)]
+    found += faults_of_the_tree(files)
     for line in found:
         print(line, file=sys.stderr)
     return int(bool(found))

@@ -8,12 +8,12 @@
 #include "ferrule/error.h"
 #include "ferrule/eval.h"
 #include "plan/execute/interruption.h"
-#include "plan/execute/preparing.h"
 #include "plan/execute/running.h"
 #include "plan/fit/fitting.h"
 #include "plan/fit/prediction.h"
 #include "plan/offload/paging.h"
 #include "plan/plan_cache.h"
+#include "plan/preparing.h"
 #include "runtime/device_state.h"
 #include "runtime/profile/capture.h"
 

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "kernels/kernel_set.h"
-#include "plan/fusion/access.h"
+#include "plan/access.h"
 #include "plan/tape.h"
 
 namespace ferrule::detail {
@@ -65,9 +65,9 @@ struct Step {
   /// To the step before: see Note [Linked steps].
   enum class Link : std::uint8_t {
     None,
-    Beside,     ///< It is like that one, and needs nothing from the run so far.
-    Finishes,   ///< It alone reads that one's result.
-    ByProduct,  ///< That one's kernel can give its result too.
+    Horizontal,  ///< It is like that one, and needs nothing from the run so far.
+    Epilogue,    ///< It alone reads that one's result.
+    SideOutput,  ///< That one's kernel can give its result too.
   };
 
   EntryId root = no_entry;

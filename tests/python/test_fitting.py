@@ -1,4 +1,4 @@
-"""Work that fits under the limit only once it is sliced or computed again."""
+"""Work that fits under the limit only once it is chunked or rematerialized."""
 
 import numpy as np
 import pytest

@@ -374,9 +374,9 @@ void encode_step(const Binding& binding, const Step& step) {
 }
 
 bool encode_together(const Binding& binding, const Step& step, const Step& next) {
-  if (next.link == Step::Link::ByProduct)
+  if (next.link == Step::Link::SideOutput)
     return encode_with_logsumexp(binding, step.root, next.root);
-  if (next.link != Step::Link::Finishes) return false;
+  if (next.link != Step::Link::Epilogue) return false;
   return next.fused ? encode_with_epilogue(binding, step.root, *next.fused)
                     : encode_sort(binding, step.root, next.root);
 }
@@ -391,7 +391,7 @@ void encode_steps(const Binding& binding, StepId first, StepId end) {
       ++id;
       continue;
     }
-    if (id != first && step.link == Step::Link::Beside)
+    if (id != first && step.link == Step::Link::Horizontal)
       binding.encoder.allow_batch(step.run_length);
     encode_step(binding, step);
   }

@@ -8,8 +8,8 @@
 #include "ferrule/error.h"
 #include "graph/nodes.h"
 #include "graph/trace.h"
+#include "plan/access.h"
 #include "plan/eval.h"
-#include "plan/fusion/access.h"
 #include "runtime/device_state.h"
 
 namespace ferrule {

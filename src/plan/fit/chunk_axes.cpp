@@ -8,7 +8,7 @@
 namespace ferrule::detail {
 namespace {
 
-constexpr int none = Cut::none;
+constexpr int none = ChunkAxes::none;
 
 int rank_of(const Node& node) { return static_cast<int>(node.shape.size()); }
 
@@ -38,10 +38,10 @@ bool is_weight_gradient(const Tape& tape, EntryId id) {
   return convolution != nullptr && convolution->shape.pass == ConvolutionPass::WeightGradient;
 }
 
-bool cut_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
+bool chunk_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
   const CompositeParameters& parameters = tape.node(id).as<CompositeAttributes>().parameters;
-  if (const auto* product = std::get_if<QuantizedMatmulParameters>(&parameters)) {
-    if (product->has_indices) {
+  if (const auto* quantized = std::get_if<QuantizedMatmulParameters>(&parameters)) {
+    if (quantized->has_indices) {
       axes[axes.size() - 2] = axes.back() = 0;
       return axis == 0;
     }
@@ -102,30 +102,30 @@ bool find_input_axes(const Tape& tape, EntryId id, int axis, Axes& axes) {
       align_from(0);
       if (axis >= rank - 2) axes[axis == rank - 2 ? 1 : 0] = none;
       return true;
-    case Kind::Composite: return cut_composite(tape, id, axis, axes);
+    case Kind::Composite: return chunk_composite(tape, id, axis, axes);
     default: return false;
   }
 }
 
-Cut with_units(const Tape& tape, EntryId id, Cut cut) {
-  if (cut.axis != none) cut.units = tape.node(id).shape[cut.axis];
-  for (std::size_t i = 0; i < cut.input_axes.size(); ++i) {
-    if (cut.input_axes[i] != none)
-      cut.units = std::gcd(cut.units, tape.node(tape.inputs(id)[i]).shape[cut.input_axes[i]]);
+ChunkAxes with_units(const Tape& tape, EntryId id, ChunkAxes split) {
+  if (split.axis != none) split.units = tape.node(id).shape[split.axis];
+  for (std::size_t i = 0; i < split.input_axes.size(); ++i) {
+    if (split.input_axes[i] != none)
+      split.units = std::gcd(split.units, tape.node(tape.inputs(id)[i]).shape[split.input_axes[i]]);
   }
-  return cut;
+  return split;
 }
 
 }  // namespace
 
-std::optional<Cut> cut_along(const Tape& tape, EntryId id, int axis) {
-  Cut cut{axis, Axes(tape[id].input_count, none)};
-  if (tape.node(id).shape[axis] == 1 || !find_input_axes(tape, id, axis, cut.input_axes))
+std::optional<ChunkAxes> chunk_along(const Tape& tape, EntryId id, int axis) {
+  ChunkAxes split{axis, Axes(tape[id].input_count, none)};
+  if (tape.node(id).shape[axis] == 1 || !find_input_axes(tape, id, axis, split.input_axes))
     return std::nullopt;
-  return with_units(tape, id, std::move(cut));
+  return with_units(tape, id, std::move(split));
 }
 
-std::optional<Cut> cut_through(const Tape& tape, EntryId id, std::size_t input, int axis) {
+std::optional<ChunkAxes> chunk_through(const Tape& tape, EntryId id, std::size_t input, int axis) {
   const Node& node = tape.node(id);
   if (tape[id].kind == Kind::Reduce && has_axis(node.as<ReduceAttributes>().axes, axis))
     return with_units(tape, id, {none, {axis}});
@@ -136,16 +136,16 @@ std::optional<Cut> cut_through(const Tape& tape, EntryId id, std::size_t input, 
   }
   if (axis == 0 && is_weight_gradient(tape, id)) return with_units(tape, id, {none, {0, 0}});
   for (int own = 0; own < rank_of(node); ++own) {
-    std::optional<Cut> cut = cut_along(tape, id, own);
-    if (cut && cut->input_axes[input] == axis) return cut;
+    std::optional<ChunkAxes> split = chunk_along(tape, id, own);
+    if (split && split->input_axes[input] == axis) return split;
   }
   return std::nullopt;
 }
 
-Array apply_to_fraction(const Tape& tape, EntryId id, const Cut& cut, std::int64_t length,
-                        std::span<const Array> inputs) {
+Array apply_to_chunk(const Tape& tape, EntryId id, const ChunkAxes& split, std::int64_t length,
+                     std::span<const Array> inputs) {
   Op op = op_of(tape.node(id));
-  if (cut.axis != none) op.shape[cut.axis] = length;
+  if (split.axis != none) op.shape[split.axis] = length;
   if (op.composite<ConvolutionParameters>() != nullptr) {
     CompositeAttributes convolution = op.as<CompositeAttributes>();
     std::get<ConvolutionParameters>(convolution.parameters).shape.batch = inputs[0].shape(0);

@@ -1,9 +1,9 @@
-// Running a part of a graph in slices, so that its large values never exist whole.
+// Chunking: running a part of a graph in chunks, so that its large values never exist whole.
 //
-// A *region* grows from one large value and one of its axes, as far as ops can be cut that way. A
-// member that is wanted whole is an *exit*: its slices are put side by side, or summed if its op
+// A *region* grows from one large value and one of its axes, as far as ops can be chunked that way.
+// A member that is wanted whole is an *exit*: its chunks are put side by side, or summed if its op
 // sums the axis away. Exits that depend on the whole of others come in a later *phase*, which
-// computes the slices that it needs again. Across the batch of a training step, this is gradient
+// computes the chunks that it needs again. Across the batch of a training step, this is gradient
 // accumulation.
 #include <fmt/format.h>
 
@@ -27,8 +27,8 @@ constexpr std::size_t reaches[] = {2, 8, 64};
 constexpr std::size_t least_share_saved = 64;
 constexpr int most_phases = 3;
 constexpr std::ptrdiff_t few_sums = 3;
-/// Where slicing cannot save enough, more than these gain little.
-constexpr std::int64_t slices_by_default = 8;
+/// Where chunking cannot save enough, more than these gain little.
+constexpr std::int64_t chunks_by_default = 8;
 
 using Consumers = std::vector<SmallVector<EntryId, 2>>;
 
@@ -36,23 +36,24 @@ Dtype sum_dtype(Dtype dtype) {
   return dtype == Dtype::Float16 || dtype == Dtype::BFloat16 ? Dtype::Float32 : dtype;
 }
 
-/// How the slices of a node are combined, if it takes their axis away.
+/// How the chunks of a node are combined, if it takes their axis away.
 ReduceOp reduction_of(const Node& node) {
   return node.kind == Kind::Reduce ? node.as<ReduceAttributes>().op : ReduceOp::Sum;
 }
 
 class Region {
  public:
-  Region(const Round& round, const Consumers& consumers, EntryId seed, Cut cut, std::size_t reach)
+  Region(const Round& round, const Consumers& consumers, EntryId seed, ChunkAxes split,
+         std::size_t reach)
       : round_(round),
         tape_(round.tape),
         consumers_(consumers),
         seed_(seed),
         large_bytes_(tape_.node(seed).size_bytes() / reach),
-        cuts_(tape_.size()),
+        axes_(tape_.size()),
         is_exit_(tape_.size()),
         phases_(tape_.size()) {
-    if (!admit(seed, std::move(cut))) return;
+    if (!admit(seed, std::move(split))) return;
     spread();
     close_gaps();
     find_exits();
@@ -61,12 +62,12 @@ class Region {
   /// Sets what follows, for a step that needs `excess` too much.
   void assess(StepId step, std::size_t excess);
   std::size_t saved_bytes = 0;
-  std::int64_t slices = 0;
+  std::int64_t chunks = 0;
   [[nodiscard]] int phase_count() const { return phase_count_; }
 
   [[nodiscard]] std::ptrdiff_t sum_count() const {
     return std::count_if(exits_.begin(), exits_.end(),
-                         [&](EntryId exit) { return cuts_[exit]->axis == Cut::none; });
+                         [&](EntryId exit) { return axes_[exit]->axis == ChunkAxes::none; });
   }
   [[nodiscard]] std::string describe() const {
     return fmt::format("{} {} with {} other ops", op_name(tape_.node(seed_)),
@@ -76,42 +77,42 @@ class Region {
   void apply(Round& round) const;
 
  private:
-  class Slicer;
+  class PhaseBuilder;
 
   [[nodiscard]] bool is_large(EntryId id) const {
     return tape_.node(id).size_bytes() >= large_bytes_;
   }
-  /// Read in slices, it would have to be stored.
+  /// Read in chunks, it would have to be stored.
   [[nodiscard]] bool is_fused_away(EntryId id) const {
     const EntryId value = round_.plan.value_of[id];
     return round_.plan.step_of[value] >= 0 && round_.stored_bytes(value) == 0;
   }
-  /// Whether the consumer takes the input's own slices.
+  /// Whether the consumer takes the input's own chunks.
   [[nodiscard]] bool is_inner(EntryId consumer, std::size_t index) const {
-    const std::optional<Cut>& from = cuts_[tape_.inputs(consumer)[index]];
-    return cuts_[consumer] && from && from->axis != Cut::none &&
-           from->axis == cuts_[consumer]->input_axes[index];
+    const std::optional<ChunkAxes>& from = axes_[tape_.inputs(consumer)[index]];
+    return axes_[consumer] && from && from->axis != ChunkAxes::none &&
+           from->axis == axes_[consumer]->input_axes[index];
   }
 
-  bool admit(EntryId id, std::optional<Cut> cut) {
-    if (!cut || cuts_[id] || round_.is_replaced[id] || std::gcd(units_, cut->units) == 1)
+  bool admit(EntryId id, std::optional<ChunkAxes> split) {
+    if (!split || axes_[id] || round_.is_replaced[id] || std::gcd(units_, split->units) == 1)
       return false;
     // An array that is updated in place would be copied.
     if (tape_[id].kind == Kind::SliceUpdate &&
         tape_[tape_.base_of(tape_.inputs(id)[0])].kind == Kind::Input)
       return false;
-    units_ = std::gcd(units_, cut->units);
-    cuts_[id] = std::move(cut);
+    units_ = std::gcd(units_, split->units);
+    axes_[id] = std::move(split);
     members_.push_back(id);
     return true;
   }
 
   void admit_consumer(EntryId consumer) {
     const std::span<const EntryId> inputs = tape_.inputs(consumer);
-    for (std::size_t i = 0; i < inputs.size() && !cuts_[consumer]; ++i) {
-      const std::optional<Cut>& from = cuts_[inputs[i]];
-      if (from && from->axis != Cut::none)
-        admit(consumer, cut_through(tape_, consumer, i, from->axis));
+    for (std::size_t i = 0; i < inputs.size() && !axes_[consumer]; ++i) {
+      const std::optional<ChunkAxes>& from = axes_[inputs[i]];
+      if (from && from->axis != ChunkAxes::none)
+        admit(consumer, chunk_through(tape_, consumer, i, from->axis));
     }
   }
 
@@ -121,12 +122,12 @@ class Region {
       const EntryId id = members_[next];
       const std::span<const EntryId> inputs = tape_.inputs(id);
       for (std::size_t i = 0; i < inputs.size(); ++i) {
-        const int axis = cuts_[id]->input_axes[i];
-        if (axis != Cut::none && (is_large(inputs[i]) || is_fused_away(inputs[i])) &&
-            !cuts_[inputs[i]])
-          admit(inputs[i], cut_along(tape_, inputs[i], axis));
+        const int axis = axes_[id]->input_axes[i];
+        if (axis != ChunkAxes::none && (is_large(inputs[i]) || is_fused_away(inputs[i])) &&
+            !axes_[inputs[i]])
+          admit(inputs[i], chunk_along(tape_, inputs[i], axis));
       }
-      if (!is_large(id) || cuts_[id]->axis == Cut::none) continue;
+      if (!is_large(id) || axes_[id]->axis == ChunkAxes::none) continue;
       for (const EntryId consumer : consumers_[id]) admit_consumer(consumer);
     }
   }
@@ -135,11 +136,11 @@ class Region {
   void close_gaps() {
     std::vector<bool> leads_in(tape_.size());
     for (EntryId id = tape_.size(); id-- > 0;) {
-      if (!cuts_[id] && !leads_in[id]) continue;
+      if (!axes_[id] && !leads_in[id]) continue;
       for (const EntryId input : tape_.inputs(id)) leads_in[input] = true;
     }
     for (EntryId id = 0; id < tape_.size(); ++id) {
-      if (leads_in[id] && !cuts_[id]) admit_consumer(id);
+      if (leads_in[id] && !axes_[id]) admit_consumer(id);
     }
     std::sort(members_.begin(), members_.end());
   }
@@ -153,9 +154,10 @@ class Region {
   void find_exits() {
     std::vector<bool> is_whole(tape_.size());
     for (EntryId id = tape_.size(); id-- > 0;) {
-      if (cuts_[id] && (is_wanted_outside(id) || cuts_[id]->axis == Cut::none)) is_whole[id] = true;
+      if (axes_[id] && (is_wanted_outside(id) || axes_[id]->axis == ChunkAxes::none))
+        is_whole[id] = true;
       const bool is_open_view = is_whole[id] && is_view(tape_[id].kind);
-      is_exit_[id] = cuts_[id] && is_whole[id] && !is_open_view;
+      is_exit_[id] = axes_[id] && is_whole[id] && !is_open_view;
       for (std::size_t i = 0; i < tape_[id].input_count; ++i) {
         if (is_open_view || !is_inner(id, i)) is_whole[tape_.inputs(id)[i]] = true;
       }
@@ -164,7 +166,7 @@ class Region {
       for (std::size_t i = 0; i < tape_[id].input_count; ++i) {
         const EntryId input = tape_.inputs(id)[i];
         phases_[id] =
-            std::max(phases_[id], phases_[input] + (cuts_[input] && !is_inner(id, i) ? 1 : 0));
+            std::max(phases_[id], phases_[input] + (axes_[input] && !is_inner(id, i) ? 1 : 0));
       }
       if (!is_exit_[id]) continue;
       exits_.push_back(id);
@@ -172,15 +174,16 @@ class Region {
     }
   }
 
-  /// An addition of an exit to a value that is there before the first slice, and not needed after.
+  /// An addition of an exit to a value that is there before the first chunk, and not needed after.
   struct RunningSum {
     EntryId start;
     EntryId addition;
   };
-  /// The slices of a sum can go straight into it, so that slices of slices need no second total.
+  /// The chunks of a sum can go straight into it, so that chunks of chunks need no second total.
   [[nodiscard]] std::optional<RunningSum> running_sum_of(EntryId exit) const {
     const Node& node = tape_.node(exit);
-    if (cuts_[exit]->axis != Cut::none || reduction_of(node) != ReduceOp::Sum) return std::nullopt;
+    if (axes_[exit]->axis != ChunkAxes::none || reduction_of(node) != ReduceOp::Sum)
+      return std::nullopt;
     const auto only_use = [&](EntryId id, MapOp op) {
       if (id == no_entry || consumers_[id].size() != 1 || tape_[id].is_held || tape_[id].is_target)
         return no_entry;
@@ -188,7 +191,7 @@ class Region {
       const Node& user = tape_.node(use);
       const bool suits = tape_[use].kind == Kind::Map && user.is_map(op) &&
                          user.dtype == sum_dtype(node.dtype) && user.shape == node.shape &&
-                         user.device == node.device && !cuts_[use] && !round_.is_replaced[use];
+                         user.device == node.device && !axes_[use] && !round_.is_replaced[use];
       return suits ? use : no_entry;
     };
     const EntryId term = node.dtype == sum_dtype(node.dtype) ? exit : only_use(exit, MapOp::Cast);
@@ -197,7 +200,7 @@ class Region {
     const std::span<const EntryId> terms = tape_.inputs(addition);
     const EntryId start = terms[terms[0] == term ? 1 : 0];
     const EntryId value = round_.plan.value_of[start];
-    if (cuts_[value] || !round_.is_alive(value, span().first - 1) ||
+    if (axes_[value] || !round_.is_alive(value, span().first - 1) ||
         round_.last_step(value) > step_of(addition))
       return std::nullopt;
     return RunningSum{start, addition};
@@ -222,7 +225,7 @@ class Region {
   EntryId seed_;
   std::size_t large_bytes_;
   std::int64_t units_ = 0;
-  std::vector<std::optional<Cut>> cuts_;  ///< For each entry.
+  std::vector<std::optional<ChunkAxes>> axes_;  ///< For each entry.
   std::vector<bool> is_exit_;
   std::vector<int> phases_;
   std::vector<EntryId> members_;
@@ -238,7 +241,7 @@ void Region::assess(StepId step, std::size_t excess) {
   for (StepId id = first; id <= last; ++id) {
     if (tape_[round_.plan.steps[id].root].kind == Kind::Custom) return;
   }
-  // What shrinks, and what now is there from the first slice to the last.
+  // What shrinks, and what now is there from the first chunk to the last.
   std::size_t shrinking = 0;
   std::size_t added = 0;
   std::size_t largest_part = 0;
@@ -250,7 +253,7 @@ void Region::assess(StepId step, std::size_t excess) {
       shrinking += is_alive ? node.size_bytes() : 0;
     } else if (running_sum_of(id)) {
       largest_part = std::max(largest_part, is_alive ? 0 : node.size_bytes());
-    } else if (cuts_[id]->axis == Cut::none) {
+    } else if (axes_[id]->axis == ChunkAxes::none) {
       added += node.size * size_of(sum_dtype(node.dtype)) - (is_alive ? node.size_bytes() : 0);
       largest_part = std::max(largest_part, node.size_bytes());
     } else if (!is_alive) {
@@ -258,7 +261,7 @@ void Region::assess(StepId step, std::size_t excess) {
     }
     for (const EntryId input : tape_.inputs(id)) {
       const EntryId value = round_.plan.value_of[input];
-      if (cuts_[value] || is_counted[value] || round_.is_alive(value, step)) continue;
+      if (axes_[value] || is_counted[value] || round_.is_alive(value, step)) continue;
       is_counted[value] = true;
       added += is_fused_away(value) ? tape_.node(value).size_bytes() : round_.stored_bytes(value);
     }
@@ -266,18 +269,18 @@ void Region::assess(StepId step, std::size_t excess) {
   added += largest_part;
   if (shrinking <= added) return;
   const std::size_t spare = shrinking - added > excess ? shrinking - added - excess : 0;
-  slices = spare != 0 ? static_cast<std::int64_t>(ceil_div(shrinking + shrinking / 8, spare))
-                      : slices_by_default;
+  chunks = spare != 0 ? static_cast<std::int64_t>(ceil_div(shrinking + shrinking / 8, spare))
+                      : chunks_by_default;
   const auto affordable = static_cast<std::int64_t>(
       round_.nodes_left / (phase_count_ * members_.size() * 2 + 4 * exits_.size()));
-  slices = std::min({slices, units_, affordable});
-  if (slices < 2) return;
-  const std::size_t left = shrinking / units_ * (units_ / slices) + added;
+  chunks = std::min({chunks, units_, affordable});
+  if (chunks < 2) return;
+  const std::size_t left = shrinking / units_ * (units_ / chunks) + added;
   saved_bytes = shrinking - std::min(shrinking, left);
 }
 
 /// Builds one phase.
-class Region::Slicer {
+class Region::PhaseBuilder {
  public:
   struct Total {
     EntryId exit;
@@ -285,11 +288,11 @@ class Region::Slicer {
     Array value;
   };
 
-  Slicer(const Region& region, int phase)
+  PhaseBuilder(const Region& region, int phase)
       : region_(region),
         tape_(region.tape_),
         is_needed_(tape_.size()),
-        pieces_(tape_.size(), Array(nullptr)) {
+        chunks_(tape_.size(), Array(nullptr)) {
     for (const EntryId exit : region.exits_) {
       if (region.phases_[exit] != phase) continue;
       const std::optional<RunningSum> sum = region.running_sum_of(exit);
@@ -307,28 +310,28 @@ class Region::Slicer {
   }
 
   /// For the units from `first` up to `end`. Appends the nodes that finish it to `order`.
-  void add_slice(std::int64_t first, std::int64_t end, std::vector<Array>& order) {
+  void add_chunk(std::int64_t first, std::int64_t end, std::vector<Array>& order) {
     first_ = first;
     end_ = end;
     auto total = totals_.begin();
     for (const EntryId id : region_.members_) {
       if (!is_needed_[id]) continue;
-      const Cut& cut = *region_.cuts_[id];
+      const ChunkAxes& split = *region_.axes_[id];
       SmallVector<Array, 4> inputs;
-      for (std::size_t i = 0; i < cut.input_axes.size(); ++i) {
+      for (std::size_t i = 0; i < split.input_axes.size(); ++i) {
         const EntryId input = tape_.inputs(id)[i];
         const Array& whole = tape_[input].array;
-        inputs.push_back(region_.is_inner(id, i) && is_needed_[input] ? pieces_[input]
-                         : cut.input_axes[i] == Cut::none
+        inputs.push_back(region_.is_inner(id, i) && is_needed_[input] ? chunks_[input]
+                         : split.input_axes[i] == ChunkAxes::none
                              ? whole
-                             : make_slice(whole, window(whole.shape(), cut.input_axes[i])));
+                             : make_slice(whole, window(whole.shape(), split.input_axes[i])));
       }
       const Shape& shape = tape_.node(id).shape;
-      pieces_[id] = apply_to_fraction(
-          tape_, id, cut, cut.axis == Cut::none ? 0 : window(shape, cut.axis).shape[cut.axis],
-          inputs);
+      chunks_[id] = apply_to_chunk(
+          tape_, id, split,
+          split.axis == ChunkAxes::none ? 0 : window(shape, split.axis).shape[split.axis], inputs);
       if (total == totals_.end() || total->exit != id) continue;
-      total->value = with_piece(*total);
+      total->value = with_chunk(*total);
       order.push_back(total++->value);
     }
   }
@@ -344,16 +347,16 @@ class Region::Slicer {
     return result;
   }
 
-  [[nodiscard]] Array with_piece(const Total& so_far) const {
+  [[nodiscard]] Array with_chunk(const Total& so_far) const {
     const auto& [id, replaces, total] = so_far;
     const Node& node = tape_.node(replaces);
-    if (const int axis = region_.cuts_[id]->axis; axis != Cut::none) {
+    if (const int axis = region_.axes_[id]->axis; axis != ChunkAxes::none) {
       const Array base =
           first_ == 0 ? make_constant(Scalar(0).cast(node.dtype), node.shape, node.device) : total;
-      return make_slice_update(base, pieces_[id], window(node.shape, axis), node.device);
+      return make_slice_update(base, chunks_[id], window(node.shape, axis), node.device);
     }
     const ReduceOp op = reduction_of(node);
-    Array sum = astype(pieces_[id], sum_dtype(node.dtype), node.device);
+    Array sum = astype(chunks_[id], sum_dtype(node.dtype), node.device);
     if (first_ != 0 || replaces != id) {
       sum = op == ReduceOp::Sum       ? add(total, sum, node.device)
             : op == ReduceOp::Product ? multiply(total, sum, node.device)
@@ -361,14 +364,14 @@ class Region::Slicer {
                                       : minimum(total, sum, node.device);
     }
     if (end_ == region_.units_) sum = astype(sum, node.dtype, node.device);
-    // Or one kernel would take several slices at once.
+    // Or one kernel would take several chunks at once.
     return make_alias(sum, sum.dtype(), sum.shape(), sum.strides());
   }
 
   const Region& region_;
   const Tape& tape_;
   std::vector<bool> is_needed_;
-  std::vector<Array> pieces_;  ///< For each entry, of the slice at hand.
+  std::vector<Array> chunks_;  ///< For each entry, of the chunk at hand.
   std::vector<Total> totals_;
   std::int64_t first_ = 0;
   std::int64_t end_ = 0;
@@ -377,19 +380,19 @@ class Region::Slicer {
 void Region::apply(Round& round) const {
   // As even as they can be, and in multiples of 16 rows, on which kernels are quickest.
   std::int64_t length =
-      ceil_div(units_, units_ / slices > 16 ? slices : ceil_div(units_, units_ / slices));
+      ceil_div(units_, units_ / chunks > 16 ? chunks : ceil_div(units_, units_ / chunks));
   if (length > 128) length = round_down(length, 16);
-  std::vector<Slicer::Total> totals;
+  std::vector<PhaseBuilder::Total> totals;
   StepId place = 0;
   for (int phase = 0; phase < phase_count_; ++phase) {
-    Slicer slicer(*this, phase);
-    if (slicer.totals().empty()) continue;
+    PhaseBuilder builder(*this, phase);
+    if (builder.totals().empty()) continue;
     StepId earliest = INT32_MAX;
-    for (const auto& total : slicer.totals()) earliest = std::min(earliest, step_of(total.exit));
+    for (const auto& total : builder.totals()) earliest = std::min(earliest, step_of(total.exit));
     place = std::max(place, earliest);
     for (std::int64_t first = 0; first < units_; first += length)
-      slicer.add_slice(first, std::min(first + length, units_), round.inserted[place]);
-    totals.insert(totals.end(), slicer.totals().begin(), slicer.totals().end());
+      builder.add_chunk(first, std::min(first + length, units_), round.inserted[place]);
+    totals.insert(totals.end(), builder.totals().begin(), builder.totals().end());
   }
   for (auto& [exit, replaces, total] : totals) {
     tape_.node(replaces).stand_for(std::move(total));
@@ -399,7 +402,7 @@ void Region::apply(Round& round) const {
   }
 
   round.nodes_left -=
-      std::min<std::size_t>(round.nodes_left, phase_count_ * members_.size() * 2 * slices);
+      std::min<std::size_t>(round.nodes_left, phase_count_ * members_.size() * 2 * chunks);
   for (const EntryId id : members_) {
     round.is_replaced[id] = true;
     if (is_wanted_outside(id)) round.anchors.push_back(tape_[id].array);
@@ -411,7 +414,7 @@ void Region::apply(Round& round) const {
 
 }  // namespace
 
-bool chunk_around(Round& round, StepId step, Chunking slicing) {
+bool chunk_around(Round& round, StepId step, Chunking when) {
   const Tape& tape = round.tape;
   std::vector<EntryId> seeds;
   Consumers consumers(tape.size());
@@ -433,8 +436,8 @@ bool chunk_around(Round& round, StepId step, Chunking slicing) {
   const std::size_t excess = round.needs[step] - round.limit;
   // Each further phase does much of the work again.
   const auto worth = [&](const Region& region) {
-    // Sums are there from the first slice on, which leaves other remedies less to save.
-    if (slicing == Chunking::IfGood && region.saved_bytes < excess && region.sum_count() > few_sums)
+    // Sums are there from the first chunk on, which leaves other remedies less to save.
+    if (when == Chunking::IfGood && region.saved_bytes < excess && region.sum_count() > few_sums)
       return std::size_t{0};
     return std::min(region.saved_bytes, excess) / std::max(region.phase_count(), 1);
   };
@@ -442,20 +445,20 @@ bool chunk_around(Round& round, StepId step, Chunking slicing) {
   for (const EntryId seed : seeds) {
     for (const std::size_t reach : reaches) {
       for (int axis = 0; axis < static_cast<int>(tape.node(seed).shape.size()); ++axis) {
-        std::optional<Cut> cut = cut_along(tape, seed, axis);
-        if (!cut || (best && worth(*best) == excess)) continue;
-        Region region(round, consumers, seed, std::move(*cut), reach);
+        std::optional<ChunkAxes> split = chunk_along(tape, seed, axis);
+        if (!split || (best && worth(*best) == excess)) continue;
+        Region region(round, consumers, seed, std::move(*split), reach);
         region.assess(step, excess);
         if (!best || worth(region) > worth(*best)) best.emplace(std::move(region));
       }
     }
   }
-  if (!best || worth(*best) <= (slicing == Chunking::IfGood ? excess / 6 : 0) ||
+  if (!best || worth(*best) <= (when == Chunking::IfGood ? excess / 6 : 0) ||
       best->saved_bytes < round.limit / least_share_saved)
     return false;
   if (debug_enabled()) {
-    debug_log(fmt::format("to fit the limit, {} runs in {} slices and {} passes", best->describe(),
-                          best->slices, best->phase_count()));
+    debug_log(fmt::format("to fit the limit, {} runs in {} chunks and {} passes", best->describe(),
+                          best->chunks, best->phase_count()));
   }
   best->apply(round);
   return true;

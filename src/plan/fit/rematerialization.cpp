@@ -1,8 +1,9 @@
-// Computing values again instead of keeping them: checkpointing, with nothing asked of the user.
+// Rematerialization: computing values again instead of keeping them. It is checkpointing, with
+// nothing asked of the user.
 //
 // The steps before the peak are cut into *segments*, at places that few bytes cross. What crosses
-// is kept as a checkpoint. Any other value of a segment is let go, and its later users get a twin
-// that is computed from the checkpoints. A twin is nowhere in the order, so the tape lists it just
+// is kept as a checkpoint. Any other value of a segment is let go, and its later users get a clone
+// that is computed from the checkpoints. A clone is nowhere in the order, so the tape lists it just
 // before its first user.
 #include <fmt/format.h>
 
@@ -17,9 +18,9 @@ namespace {
 
 constexpr int most_segments = 64;
 
-class Checkpointer {
+class Rematerializer {
  public:
-  Checkpointer(Round& round, StepId peak)
+  Rematerializer(Round& round, StepId peak)
       : round_(round),
         tape_(round.tape),
         plan_(round.plan),
@@ -90,7 +91,7 @@ class Checkpointer {
     return !plan_.values[value].is_kept && tape_[value].kind != Kind::Result && !is_total_[value] &&
            last_early_use_[value] < peak_;
   }
-  /// Whether the twins of this segment read a twin of the value.
+  /// Whether the clones of this segment read a clone of the value.
   [[nodiscard]] bool is_repeated(EntryId value, const Segment& segment) const {
     return plan_.step_of[value] >= segment.first && last_early_use_[value] < segment.end &&
            can_repeat(value);
@@ -175,7 +176,7 @@ class Checkpointer {
     if (count == 0 || 2 * count > round_.nodes_left) return false;
     round_.nodes_left -= 2 * count;
     if (debug_enabled())
-      debug_log(fmt::format("to fit the limit, {} ops are computed again", count));
+      debug_log(fmt::format("to fit the limit, {} ops are rematerialized", count));
 
     std::vector<Array> clones(tape_.size(), Array(nullptr));
     std::vector<Array> marks(tape_.size(), Array(nullptr));
@@ -188,7 +189,7 @@ class Checkpointer {
       SmallVector<Array, 4> inputs;
       for (const EntryId input : tape_.inputs(id)) {
         const bool is_checkpoint = home_of(input) != home_of(id);
-        // Or the planner would merge each twin with its original.
+        // Or the planner would merge each clone with its original.
         if (is_checkpoint && marks[input].node() == nullptr)
           marks[input] = make_mark(tape_[input].array, Mark::Barrier);
         inputs.push_back(is_checkpoint ? marks[input] : clones[input]);
@@ -205,7 +206,7 @@ class Checkpointer {
   const Plan& plan_;
   const StepId peak_;
   std::vector<StepId> last_early_use_;  ///< For each entry, up to the peak.
-  /// For each entry: whether it may hold the results of slices, all of which a twin would repeat.
+  /// For each entry: whether it may hold the results of chunks, all of which a clone would repeat.
   std::vector<bool> is_total_;
   std::vector<std::int64_t> crossing_;  ///< Into each step, for a use up to the peak.
   std::vector<std::int64_t>
@@ -215,6 +216,6 @@ class Checkpointer {
 
 }  // namespace
 
-bool rematerialize_after(Round& round, StepId step) { return Checkpointer(round, step).run(); }
+bool rematerialize_after(Round& round, StepId step) { return Rematerializer(round, step).run(); }
 
 }  // namespace ferrule::detail

@@ -14,7 +14,7 @@
 
 namespace ferrule::detail {
 
-/// A value that is held but not asked for is usually kept. One this large is not, if it is sliced.
+/// A value that is held but not asked for is usually kept. One this large is not, if it is chunked.
 inline bool may_stay_unevaluated(const Node& node, std::size_t limit) {
   return node.size_bytes() > limit / 2;
 }
@@ -52,8 +52,8 @@ struct Round {
 };
 
 enum class Chunking : std::uint8_t { IfGood, AsLastResort };
-/// Runs the ops around a large value that is alive at `step` one slice after another.
-bool chunk_around(Round& round, StepId step, Chunking slicing);
+/// Runs the ops around a large value that is alive at `step` one chunk after another.
+bool chunk_around(Round& round, StepId step, Chunking when);
 
 /// Lets go of values that wait at `step` for a later use, and computes them again for that. Nothing
 /// else may have been done in this round.

@@ -9,10 +9,10 @@ namespace {
 constexpr std::size_t farthest_move = 8;
 constexpr std::size_t longest_run = 64;
 
-class Linker {
+class HorizontalFusion {
  public:
-  Linker(const Tape& tape, const Values& values, std::vector<Step>& steps,
-         std::vector<Guard>& guards)
+  HorizontalFusion(const Tape& tape, const Values& values, std::vector<Step>& steps,
+                   std::vector<Guard>& guards)
       : tape_(tape),
         values_(values),
         steps_(steps),
@@ -20,10 +20,10 @@ class Linker {
         readers_(tape.size()),
         is_pending_(tape.size()),
         read_in_run_(tape.size(), SIZE_MAX),
-        by_products_(tape.size(), no_entry) {
+        side_outputs_(tape.size(), no_entry) {
     for (const Step& step : steps) {
       if (is_composite<AttentionLogsumexpParameters>(step.root))
-        by_products_[values[tape.inputs(step.root).back()].value] = step.root;
+        side_outputs_[values[tape.inputs(step.root).back()].value] = step.root;
       for (const EntryId value : step.reads) ++readers_[value];
       for (const EntryId value : step.writes) is_pending_[value] = true;
     }
@@ -33,10 +33,10 @@ class Linker {
     for (std::size_t first = 0, end = 0; first < steps_.size(); first = end) {
       end = first + 1;
       note_reads(steps_[first], first);
-      if (is_finished_by_next(first)) {
-        link(steps_[end++], Step::Link::Finishes, first);
-      } else if (bring_by_product(first)) {
-        link(steps_[end++], Step::Link::ByProduct, first);
+      if (has_epilogue(first)) {
+        link(steps_[end++], Step::Link::Epilogue, first);
+      } else if (bring_side_output(first)) {
+        link(steps_[end++], Step::Link::SideOutput, first);
       } else if (steps_[first].device != cpu || steps_[first].fused) {
         end = gather_like(first);
       }
@@ -56,13 +56,13 @@ class Linker {
     return tape_[id].kind == Kind::Composite && tape_.node(id).composite<Parameters>() != nullptr;
   }
 
-  /// Moves an attention's statistics to just after it. See Note [Attention's logsumexp].
-  bool bring_by_product(std::size_t id) {
+  /// Moves an attention's logsumexp to just after it. See Note [Attention's logsumexp].
+  bool bring_side_output(std::size_t id) {
     const EntryId root = steps_[id].root;
-    if (by_products_[root] == no_entry || !is_composite<AttentionParameters>(root)) return false;
+    if (side_outputs_[root] == no_entry || !is_composite<AttentionParameters>(root)) return false;
     const auto next = steps_.begin() + id + 1;
     const auto found = std::find_if(
-        next, steps_.end(), [&](const Step& step) { return step.root == by_products_[root]; });
+        next, steps_.end(), [&](const Step& step) { return step.root == side_outputs_[root]; });
     const auto must_wait = [&](EntryId value) { return value != root && is_pending_[value]; };
     if (found->device != steps_[id].device ||
         std::any_of(found->reads.begin(), found->reads.end(), must_wait))
@@ -71,7 +71,7 @@ class Linker {
     return true;
   }
 
-  [[nodiscard]] bool is_finished_by_next(std::size_t id) const {
+  [[nodiscard]] bool has_epilogue(std::size_t id) const {
     if (id + 1 == steps_.size()) return false;
     const Step& step = steps_[id];
     const Step& next = steps_[id + 1];
@@ -109,7 +109,7 @@ class Linker {
     const auto is_pending = [&](EntryId value) { return is_pending_[value]; };
     if (std::any_of(step.reads.begin(), step.reads.end(), is_pending)) return false;
     if (kind_of(step) != Kind::SliceUpdate)
-      return !is_finished_by_next(id) && by_products_[step.root] == no_entry;
+      return !has_epilogue(id) && side_outputs_[step.root] == no_entry;
     const EntryId updated = values_[tape_.inputs(step.root).front()].value;
     return std::none_of(&steps_[first], &steps_[id], [&](const Step& earlier) {
       return std::find(earlier.reads.begin(), earlier.reads.end(), updated) != earlier.reads.end();
@@ -124,7 +124,7 @@ class Linker {
       if (end == first + 1 && !is_small(steps_[first])) break;
       if (!is_small(steps_[id])) continue;
       std::rotate(&steps_[end], &steps_[id], &steps_[id] + 1);
-      link(steps_[end++], Step::Link::Beside, first);
+      link(steps_[end++], Step::Link::Horizontal, first);
     }
     return end;
   }
@@ -152,14 +152,14 @@ class Linker {
   std::vector<int> readers_;
   std::vector<bool> is_pending_;          ///< No earlier run writes it.
   std::vector<std::size_t> read_in_run_;  ///< The first step of the latest such run.
-  std::vector<EntryId> by_products_;
+  std::vector<EntryId> side_outputs_;
 };
 
 }  // namespace
 
-void link_steps(const Tape& tape, const Values& values, std::vector<Step>& steps,
-                std::vector<Guard>& guards) {
-  Linker(tape, values, steps, guards).run();
+void fuse_horizontally(const Tape& tape, const Values& values, std::vector<Step>& steps,
+                       std::vector<Guard>& guards) {
+  HorizontalFusion(tape, values, steps, guards).run();
 }
 
 }  // namespace ferrule::detail

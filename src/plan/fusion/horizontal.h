@@ -1,4 +1,5 @@
-// Finding the steps that can share a launch with the one before them.
+// Horizontal fusion, epilogues and side outputs: the steps that can share a launch with the one
+// before them.
 //
 // Note [Linked steps]
 // A link is an offer: the steps stay apart, each with its memory, and are run apart if a stage ends
@@ -20,7 +21,7 @@ inline constexpr std::size_t most_bytes_of_small_step = std::size_t{1} << 20;
 
 /// Sets the links of steps that are in their order, and moves small ones up to others of their
 /// like.
-void link_steps(const Tape& tape, const Values& values, std::vector<Step>& steps,
-                std::vector<Guard>& guards);
+void fuse_horizontally(const Tape& tape, const Values& values, std::vector<Step>& steps,
+                       std::vector<Guard>& guards);
 
 }  // namespace ferrule::detail

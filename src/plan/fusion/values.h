@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "plan/fusion/access.h"
+#include "plan/access.h"
 #include "plan/tape.h"
 
 namespace ferrule::detail {

@@ -17,12 +17,12 @@ Space other_than(Space space) { return space == Space::Root ? Space::Other : Spa
 
 bool is_fusible(Kind kind) { return kind == Kind::Map || kind == Kind::Reduce; }
 
-class Grouper {
+class VerticalFusion {
  public:
-  Grouper(const Tape& tape, const Values& values)
+  VerticalFusion(const Tape& tape, const Values& values)
       : tape_(tape), values_(values), users_(tape.size()) {}
 
-  Grouping run() && {
+  FusionGroups run() && {
     for (EntryId id = tape_.size(); id-- > 0;) {
       const Kind kind = tape_[id].kind;
       if (kind == Kind::Alias) users_[values_[id].value].first_plain = id;
@@ -365,7 +365,7 @@ class Grouper {
   const Values& values_;
   std::vector<Users> users_;
   std::vector<std::vector<Demand>> demands_;  ///< For each group.
-  Grouping result_;
+  FusionGroups result_;
 };
 
 }  // namespace
@@ -379,8 +379,8 @@ Reach reach_input(const Tape& tape, const Values& values, const Group& group, co
   return reach;
 }
 
-Grouping group_entries(const Tape& tape, const Values& values) {
-  return Grouper(tape, values).run();
+FusionGroups fuse_vertically(const Tape& tape, const Values& values) {
+  return VerticalFusion(tape, values).run();
 }
 
 }  // namespace ferrule::detail

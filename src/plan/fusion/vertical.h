@@ -1,9 +1,9 @@
-// Deciding which nodes share a kernel.
+// Vertical fusion: deciding which producers and consumers share a kernel, as a *group*.
 //
 // Note [Growing groups]
 // The tape is walked from its end. A Map or a Reduce joins the earliest group that uses it, if that
 // group reaches it in one way only; otherwise it is the root of a new group. If it is held, or
-// later groups use it too, the group stores it as one more output. A group runs in its root's
+// later groups use it too, the group stores it as a side output. A group runs in its root's
 // place, before all other users of its members, so groups form no cycle, and the walk takes linear
 // time. A cast to a wider dtype joins each of a few groups instead, as its input is less to read.
 //
@@ -62,12 +62,12 @@ struct Group {
   Rows rows;
 };
 
-struct Grouping {
+struct FusionGroups {
   std::vector<Group> groups;  ///< In the tape's order.
   std::vector<Guard> guards;
 };
 
-Grouping group_entries(const Tape& tape, const Values& values);
+FusionGroups fuse_vertically(const Tape& tape, const Values& values);
 
 /// How a group reaches the entry `input` of one of its members.
 Reach reach_input(const Tape& tape, const Values& values, const Group& group, const Member& member,

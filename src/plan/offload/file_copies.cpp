@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "graph/nodes.h"
-#include "plan/fusion/access.h"
+#include "plan/access.h"
 
 namespace ferrule::detail {
 namespace {

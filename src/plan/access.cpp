@@ -1,4 +1,4 @@
-#include "plan/fusion/access.h"
+#include "plan/access.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "plan/execute/preparing.h"
+#include "plan/preparing.h"
 
 #include <algorithm>
 
