@@ -42,6 +42,7 @@ target_include_directories(ferrule
   PRIVATE src)
 target_link_libraries(ferrule PRIVATE
   hwy::hwy fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+target_include_directories(ferrule SYSTEM PRIVATE ${FERRULE_XXHASH_HEADERS})
 if(TARGET xbyak::xbyak)
   target_link_libraries(ferrule PRIVATE xbyak::xbyak)
 endif()

@@ -22,10 +22,18 @@ ferrule_require(nlohmann_json 3.11 nlohmann_json nlohmann-json3-dev)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   ferrule_require(xbyak 6 xbyak libxbyak-dev)
 endif()
-if(NOT FERRULE_CROSS_HEADERS)
-  find_path(FERRULE_ZLIB_HEADERS zlib.h)
-  if(NOT FERRULE_ZLIB_HEADERS)
-    message(FATAL_ERROR "ferrule needs zlib's header. Run `make setup`, or install it yourself (on "
-                        "Debian and Ubuntu: zlib1g-dev).")
+
+macro(ferrule_require_header variable header debian_package)
+  if(FERRULE_CROSS_HEADERS)
+    set(${variable} ${FERRULE_CROSS_HEADERS})
+  else()
+    find_path(${variable} ${header})
   endif()
-endif()
+  if(NOT ${variable})
+    message(FATAL_ERROR "ferrule needs the header ${header}. Run `make setup`, or install it "
+                        "yourself (on Debian and Ubuntu: ${debian_package}).")
+  endif()
+endmacro()
+
+ferrule_require_header(FERRULE_ZLIB_HEADERS zlib.h zlib1g-dev)
+ferrule_require_header(FERRULE_XXHASH_HEADERS xxhash.h libxxhash-dev)  # 0.8 or later, inlined.

@@ -17,6 +17,7 @@ nanobind_add_module(ferrule_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN ferrul
 ferrule_compile_options(ferrule_core)
 ferrule_precompile_headers(ferrule_core)
 target_include_directories(ferrule_core PRIVATE src)
+target_include_directories(ferrule_core SYSTEM PRIVATE ${PROJECT_SOURCE_DIR}/third_party)
 target_link_libraries(ferrule_core PRIVATE ferrule)
 target_compile_definitions(ferrule_core PRIVATE FERRULE_VERSION="${PROJECT_VERSION}")
 set_target_properties(ferrule_core PROPERTIES OUTPUT_NAME core)
@@ -42,10 +43,12 @@ foreach(library hwy::hwy fmt::fmt)
 endforeach()
 
 # The notices of the libraries that go into the package, where the system has them.
-foreach(package libfmt-dev libhwy-dev libxbyak-dev nlohmann-json3-dev)
+foreach(package libfmt-dev libhwy-dev libxbyak-dev libxxhash-dev nlohmann-json3-dev)
   install(FILES /usr/share/doc/${package}/copyright DESTINATION ferrule/licenses COMPONENT python
     RENAME ${package}.txt OPTIONAL)
 endforeach()
+install(FILES ${PROJECT_SOURCE_DIR}/third_party/dlpack/LICENSE DESTINATION ferrule/licenses
+  COMPONENT python RENAME dlpack.txt)
 file(GLOB nanobind_license ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE)
 if(nanobind_license)
   install(FILES ${nanobind_license} DESTINATION ferrule/licenses COMPONENT python

@@ -23,7 +23,7 @@ fi
 # On this processor ferrule needs only its libraries' headers, which are the same everywhere.
 headers=$root/$1-headers
 mkdir -p "$headers"
-for library in doctest fmt hwy nlohmann zconf.h zlib.h; do
+for library in doctest fmt hwy nlohmann xxhash.h zconf.h zlib.h; do
   ln -sfn "${HEADERS:-/usr/include}/$library" "$headers/$library"
 done
 

@@ -8,7 +8,7 @@ if [[ $(uname) == Darwin ]]; then
     echo "Install Homebrew (https://brew.sh), which also installs Apple's compiler." >&2
     exit 1
   fi
-  formulae=(cmake ninja ccache highway fmt nlohmann-json doctest python@3.12 open-mpi)
+  formulae=(cmake ninja ccache highway fmt nlohmann-json xxhash doctest python@3.12 open-mpi)
   [[ ${1:-} != lint ]] || formulae=(llvm)
   for formula in "${formulae[@]}"; do
     [[ -e $(brew --prefix)/opt/$formula ]] || brew install --quiet "$formula"
@@ -45,6 +45,7 @@ case "${1:-}" in
     library nlohmann/json.hpp nlohmann-json3-dev
     library doctest/doctest.h doctest-dev
     if [[ $(uname -m) == x86_64 ]]; then library xbyak/xbyak.h libxbyak-dev; fi
+    library xxhash.h libxxhash-dev
     library zlib.h zlib1g-dev
     if command -v apt-get >/dev/null; then program mpirun openmpi-bin; fi
     python_has 'import ensurepip, venv' python3-venv

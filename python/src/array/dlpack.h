@@ -1,63 +1,32 @@
-// Exchanging arrays by DLPack: the structures of its version 1, and taking another library's
-// tensor.
+// Exchanging arrays by DLPack: its types and capsules, and taking another library's tensor.
 #pragma once
+
+#include <dlpack/dlpack.h>
 
 #include <cstdint>
 #include <optional>
+#include <type_traits>
 
 #include "array/array_object.h"
 
 namespace ferrule::python::dlpack {
 
-enum class DeviceKind : std::int32_t { Cpu = 1, Cuda = 2, CudaHost = 3, CudaManaged = 13 };
-
-struct ElementType {
-  std::uint8_t code;
-  std::uint8_t bits;
-  std::uint16_t lanes = 1;
-
-  friend bool operator==(ElementType, ElementType) = default;
-};
-
-constexpr ElementType element_type(Dtype dtype) {
-  constexpr std::uint8_t codes[] = {6, 1, 0, 2, 5};  // In the order of DtypeKind.
-  constexpr std::uint8_t bfloat = 4;
-  return {dtype == Dtype::BFloat16 ? bfloat : codes[static_cast<std::size_t>(kind_of(dtype))],
-          static_cast<std::uint8_t>(8 * size_of(dtype))};
+constexpr DLDataType element_type(Dtype dtype) {
+  // In the order of DtypeKind.
+  constexpr DLDataTypeCode codes[] = {kDLBool, kDLUInt, kDLInt, kDLFloat, kDLComplex};
+  const DLDataTypeCode code =
+      dtype == Dtype::BFloat16 ? kDLBfloat : codes[static_cast<std::size_t>(kind_of(dtype))];
+  return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
 }
 
-struct Tensor {
-  void* data;
-  DeviceKind device_kind;
-  std::int32_t device_index;
-  std::int32_t rank;
-  ElementType type;
-  std::int64_t* shape;
-  std::int64_t* strides;  ///< In elements. Null means row-major.
-  std::uint64_t offset_bytes;
-};
-
-struct Managed {
-  static constexpr const char* name = "dltensor";
-  static constexpr const char* used_name = "used_dltensor";
-
-  Tensor tensor;
-  void* context;
-  void (*release)(Managed*);
-};
-
-struct Versioned {
-  static constexpr const char* name = "dltensor_versioned";
-  static constexpr const char* used_name = "used_dltensor_versioned";
-  static constexpr std::uint64_t copied_flag = 2;
-
-  std::uint32_t major;
-  std::uint32_t minor;
-  void* context;
-  void (*release)(Versioned*);
-  std::uint64_t flags;
-  Tensor tensor;
-};
+template <typename Managed>
+inline constexpr bool is_versioned = std::is_same_v<Managed, DLManagedTensorVersioned>;
+template <typename Managed>
+inline constexpr const char* capsule_name =
+    is_versioned<Managed> ? "dltensor_versioned" : "dltensor";
+template <typename Managed>
+inline constexpr const char* used_capsule_name =
+    is_versioned<Managed> ? "used_dltensor_versioned" : "used_dltensor";
 
 inline bool is_offered_by(nb::handle object) { return nb::hasattr(object, "__dlpack__"); }
 

@@ -22,8 +22,7 @@ using Place = std::pair<int, int>;
 
 Place place_of(DeviceId device) {
   const bool is_cuda = device != cpu && cuda::is_available();
-  return {static_cast<int>(is_cuda ? DeviceKind::Cuda : DeviceKind::Cpu),
-          is_cuda ? device.index : 0};
+  return {is_cuda ? kDLCUDA : kDLCPU, is_cuda ? device.index : 0};
 }
 
 /// What a tensor points into.
@@ -54,7 +53,7 @@ std::unique_ptr<Loan> lend(Array& a, DeviceId device) {
 template <typename Wrapper>
 void release(Wrapper* wrapper) noexcept {
   const std::unique_ptr<Wrapper> owned(wrapper);
-  const std::unique_ptr<Loan> loan(static_cast<Loan*>(wrapper->context));
+  const std::unique_ptr<Loan> loan(static_cast<Loan*>(wrapper->manager_ctx));
   if (loan->device == cpu || loan->data == nullptr) return;
   try {
     // The other library's kernels may still be using the memory, on streams of its own.
@@ -66,22 +65,22 @@ void release(Wrapper* wrapper) noexcept {
 template <typename Wrapper>
 nb::object in_capsule(Wrapper wrapper, std::unique_ptr<Loan> loan, Dtype dtype) {
   const auto [kind, index] = place_of(loan->device);
-  wrapper.tensor = {loan->data,
-                    static_cast<DeviceKind>(kind),
-                    index,
-                    static_cast<std::int32_t>(loan->shape.size()),
-                    element_type(dtype),
-                    loan->shape.data(),
-                    loan->strides.data(),
-                    0};
-  wrapper.release = release<Wrapper>;
+  wrapper.dl_tensor = {loan->data,
+                       {static_cast<DLDeviceType>(kind), index},
+                       static_cast<std::int32_t>(loan->shape.size()),
+                       element_type(dtype),
+                       loan->shape.data(),
+                       loan->strides.data(),
+                       0};
+  wrapper.deleter = release<Wrapper>;
   auto owned = std::make_unique<Wrapper>(wrapper);
-  nb::object capsule = from_slot(PyCapsule_New(owned.get(), Wrapper::name, [](PyObject* self) {
-    // A consumer renames the capsule, and takes over the duty.
-    if (PyCapsule_IsValid(self, Wrapper::name) != 0)
-      release(static_cast<Wrapper*>(PyCapsule_GetPointer(self, Wrapper::name)));
-  }));
-  owned.release()->context = loan.release();
+  nb::object capsule =
+      from_slot(PyCapsule_New(owned.get(), capsule_name<Wrapper>, [](PyObject* self) {
+        // A consumer renames the capsule, and takes over the duty.
+        if (PyCapsule_IsValid(self, capsule_name<Wrapper>) != 0)
+          release(static_cast<Wrapper*>(PyCapsule_GetPointer(self, capsule_name<Wrapper>)));
+      }));
+  owned.release()->manager_ctx = loan.release();
   return capsule;
 }
 
@@ -98,9 +97,12 @@ nb::object to_capsule(Array& a, nb::handle /*stream*/, std::optional<std::pair<i
   std::optional<Array> twin;
   if (copies) twin = where(true, a, a, a.device());
   std::unique_ptr<Loan> loan = lend(twin ? *twin : a, device);
-  if (!version || version->first < 1) return in_capsule(Managed{}, std::move(loan), a.dtype());
-  return in_capsule(Versioned{1, 0, nullptr, nullptr, copies ? Versioned::copied_flag : 0, {}},
-                    std::move(loan), a.dtype());
+  if (!version || version->first < 1)
+    return in_capsule(DLManagedTensor{}, std::move(loan), a.dtype());
+  return in_capsule(
+      DLManagedTensorVersioned{
+          {1, 0}, nullptr, nullptr, copies ? DLPACK_FLAG_BITMASK_IS_COPIED : 0, {}},
+      std::move(loan), a.dtype());
 }
 
 }  // namespace

@@ -45,24 +45,25 @@ class Returns {
   std::vector<std::function<void()>> waiting_;
 };
 
-using Borrowed = std::shared_ptr<const Tensor>;
+using Borrowed = std::shared_ptr<const DLTensor>;
 
 template <typename Wrapper>
 Borrowed open_capsule(nb::handle capsule) {
-  auto* wrapper = static_cast<Wrapper*>(PyCapsule_GetPointer(capsule.ptr(), Wrapper::name));
+  auto* wrapper = static_cast<Wrapper*>(PyCapsule_GetPointer(capsule.ptr(), capsule_name<Wrapper>));
   if (wrapper == nullptr) throw nb::python_error();
-  if constexpr (std::is_same_v<Wrapper, Versioned>) {
-    if (wrapper->major != 1) throw nb::buffer_error("Only version 1 of DLPack is read.");
+  if constexpr (is_versioned<Wrapper>) {
+    if (wrapper->version.major != DLPACK_MAJOR_VERSION)
+      throw nb::buffer_error("Only version 1 of DLPack is read.");
   }
-  PyCapsule_SetName(capsule.ptr(), Wrapper::used_name);
-  return {&wrapper->tensor, [wrapper](const Tensor* /*tensor*/) {
-            if (wrapper->release != nullptr) Returns::add([wrapper] { wrapper->release(wrapper); });
+  PyCapsule_SetName(capsule.ptr(), used_capsule_name<Wrapper>);
+  return {&wrapper->dl_tensor, [wrapper](const DLTensor* /*tensor*/) {
+            if (wrapper->deleter != nullptr) Returns::add([wrapper] { wrapper->deleter(wrapper); });
           }};
 }
 
-DeviceId device_of(DeviceKind kind, int index) {
-  if (kind == DeviceKind::Cpu || kind == DeviceKind::CudaHost) return cpu;
-  if ((kind == DeviceKind::Cuda || kind == DeviceKind::CudaManaged) && cuda::is_available())
+DeviceId device_of(int kind, int index) {
+  if (kind == kDLCPU || kind == kDLCUDAHost) return cpu;
+  if ((kind == kDLCUDA || kind == kDLCUDAManaged) && cuda::is_available())
     return {DeviceType::Gpu, static_cast<std::int16_t>(index)};
   throw InvalidArgument(
       "from_dlpack: the tensor is on a device that ferrule cannot use here. Move it to the CPU "
@@ -71,7 +72,7 @@ DeviceId device_of(DeviceKind kind, int index) {
 
 Borrowed borrow(nb::handle object) {
   const auto offer = nb::tuple(call_python(object.attr("__dlpack_device__")));
-  const DeviceId device = device_of(static_cast<DeviceKind>(to_axis(offer[0])), to_axis(offer[1]));
+  const DeviceId device = device_of(to_axis(offer[0]), to_axis(offer[1]));
   nb::dict options;
   // The producer makes this stream wait for its own work.
   if (device != cpu)
@@ -84,15 +85,16 @@ Borrowed borrow(nb::handle object) {
     if (!error.matches(PyExc_TypeError)) throw;
     capsule = call_python(object.attr("__dlpack__"), **options);
   }
-  return PyCapsule_IsValid(capsule.ptr(), Versioned::name) != 0 ? open_capsule<Versioned>(capsule)
-                                                                : open_capsule<Managed>(capsule);
+  return PyCapsule_IsValid(capsule.ptr(), capsule_name<DLManagedTensorVersioned>) != 0
+             ? open_capsule<DLManagedTensorVersioned>(capsule)
+             : open_capsule<DLManagedTensor>(capsule);
 }
 
 /// An array over the tensor's memory. complex128 comes as pairs of float64.
 Array wrapped(const Borrowed& tensor, Dtype dtype, bool is_pair, DeviceId device) {
-  Shape shape(tensor->shape, tensor->shape + tensor->rank);
+  Shape shape(tensor->shape, tensor->shape + tensor->ndim);
   Strides strides = tensor->strides != nullptr
-                        ? Strides(tensor->strides, tensor->strides + tensor->rank)
+                        ? Strides(tensor->strides, tensor->strides + tensor->ndim)
                         : contiguous_strides(shape);
   if (is_pair) {
     for (std::int64_t& stride : strides) stride *= 2;
@@ -105,12 +107,16 @@ Array wrapped(const Borrowed& tensor, Dtype dtype, bool is_pair, DeviceId device
   for (std::size_t axis = 0; axis < shape.size(); ++axis)
     (strides[axis] < 0 ? before : after) += (shape[axis] - 1) * std::abs(strides[axis]);
   const std::size_t item = size_of(dtype);
-  char* const start = static_cast<char*>(tensor->data) + tensor->offset_bytes - before * item;
+  char* const start = static_cast<char*>(tensor->data) + tensor->byte_offset - before * item;
   return Array::from_buffer(Device::get(device).wrap(start, (before + after) * item, [tensor] {}),
                             shape, dtype, before * item, strides);
 }
 
-Dtype stored_dtype(ElementType type) {
+bool operator==(DLDataType a, DLDataType b) {
+  return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;
+}
+
+Dtype stored_dtype(DLDataType type) {
   for (const DtypeRow& row : dtype_table) {
     if (element_type(row.dtype) == type) return row.dtype;
   }
@@ -123,9 +129,9 @@ Dtype stored_dtype(ElementType type) {
 Array take(nb::handle object, std::optional<Dtype> dtype, std::optional<bool> copy) {
   Returns::run();
   const Borrowed tensor = borrow(object);
-  const DeviceId device = device_of(tensor->device_kind, tensor->device_index);
-  const bool is_pair = tensor->type == ElementType{element_type(Dtype::Complex64).code, 128};
-  const Dtype stored = is_pair ? Dtype::Float64 : stored_dtype(tensor->type);
+  const DeviceId device = device_of(tensor->device.device_type, tensor->device.device_id);
+  const bool is_pair = tensor->dtype == DLDataType{kDLComplex, 128, 1};
+  const Dtype stored = is_pair ? Dtype::Float64 : stored_dtype(tensor->dtype);
   const Dtype wanted = dtype.value_or(is_pair                    ? Dtype::Complex64
                                       : stored == Dtype::Float64 ? Dtype::Float32
                                                                  : stored);

@@ -1,4 +1,4 @@
-// A 128-bit hash of text, for naming kernels and checking cache entries.
+// xxHash's XXH3 of 128 bits, for naming kernels and for checking cache entries and files.
 #pragma once
 
 #include <string>
