@@ -2,12 +2,13 @@
 //
 // Loading checks the whole header against the file, and throws IoError if the file is unreadable,
 // cut off or inconsistent, or has a dtype that ferrule lacks. A header may have 100 MB (in npy,
-// 1 MB) and be nested 8 deep. From a path, a tensor is read or mapped when it is first needed. The
-// arrays keep their values if the path is replaced or removed, but not if another program writes
-// into the file.
+// 1 MB) and be nested 8 deep. From a path, a tensor is read into memory when it is first needed,
+// and from then on does not depend on its file. If the file was written to before that, needing it
+// throws IoError.
 //
-// Saving evaluates the arrays one at a time. To a path, it writes a new file and renames it, so a
-// failure leaves what was there.
+// Saving evaluates the arrays one at a time. To a path, it follows links, writes a new file and
+// renames it, so a failure leaves what was there, and arrays that were loaded from that keep their
+// values.
 #pragma once
 
 #include <cstddef>
@@ -42,18 +43,27 @@ struct Checkpoint {
   Metadata metadata;
 };
 
-Checkpoint load_safetensors(const LoadFrom& from, StreamOrDevice where = {});
+struct LoadOptions {
+  /// Whether tensors that need no decoding are mapped from their file, rather than read. Nothing
+  /// may then write to that file while the arrays live.
+  bool mapped = false;
+};
+
+/// F8_E4M3 and F8_E8M0 load as their bytes.
+Checkpoint load_safetensors(const LoadFrom& from, StreamOrDevice where = {},
+                            LoadOptions options = {});
 /// Each array is aligned to its dtype in the file.
 void save_safetensors(const SaveTo& to, const NamedArrays& arrays, const Metadata& metadata = {});
 
 /// complex128 narrows to complex64. Raw items of two bytes are bfloat16, which is saved so.
-Array load_npy(const LoadFrom& from, StreamOrDevice where = {});
+Array load_npy(const LoadFrom& from, StreamOrDevice where = {}, LoadOptions options = {});
 void save_npy(const SaveTo& to, const Array& a);
 
 enum class Compression : std::uint8_t { None, Deflate };
 
-/// A member's checksum is tested when it is read. Members that are not npy files are left out.
-NamedArrays load_npz(const LoadFrom& from, StreamOrDevice where = {});
+/// A member that is damaged, or has a dtype that ferrule lacks, throws only when its values are
+/// needed. Members that are not npy files are left out.
+NamedArrays load_npz(const LoadFrom& from, StreamOrDevice where = {}, LoadOptions options = {});
 void save_npz(const SaveTo& to, const NamedArrays& arrays,
               Compression compression = Compression::None);
 
@@ -68,9 +78,10 @@ struct GgufFile {
   GgufMetadata metadata;
 };
 
-/// A matrix "x.weight" of type Q4_0, Q4_1 or Q8_0 stays packed, as `dequantize` takes it in groups
-/// of 32, beside "x.scales" and "x.biases". Other quantised tensors become float16.
-GgufFile load_gguf(const LoadFrom& from, StreamOrDevice where = {});
+/// A matrix "x.weight" of type Q4_0, Q4_1 or Q8_0 stays quantized, as `dequantize` takes it in
+/// groups of 32, beside "x.scales" and "x.biases". Other quantized tensors become float16. A tensor
+/// that float16 cannot hold has float32 in its place.
+GgufFile load_gguf(const LoadFrom& from, StreamOrDevice where = {}, LoadOptions options = {});
 /// The format has tensors of floats and of signed integers.
 void save_gguf(const SaveTo& to, const NamedArrays& arrays, const GgufMetadata& metadata = {});
 

@@ -59,7 +59,7 @@ std::size_t cache_memory(DeviceId device = default_device());
 void clear_cache(DeviceId device = default_device());
 
 /// What the device holds never passes `limit`: a request that cannot be made to fit throws
-/// OutOfMemory, or with `relaxed` goes past it.
+/// OutOfMemory, or with `relaxed` goes past it. Neither lifts a limit that the environment has set.
 std::size_t set_memory_limit(std::size_t limit, bool relaxed = false,
                              DeviceId device = default_device());
 /// Trims the cache at once; 0 turns caching off. Until it is set, it follows the memory limit.

@@ -95,7 +95,8 @@ def set_memory_limit(limit: _Size, relaxed: bool = False, device: _Where = None)
     """Active, mapped and cached memory together never pass `limit`.
 
     A request that cannot be made to fit raises `ferrule.OutOfMemory`, or with `relaxed` goes past
-    the limit. A limit below the current use frees the cache and refuses what is new.
+    the limit. A limit below the current use frees the cache and refuses what is new. Nothing lifts
+    a limit that the command line or the environment has set.
     """
     return _runtime.set_memory_limit(parse_size(limit, device), relaxed, _device(device))
 

@@ -174,7 +174,8 @@ void bind_devices(nb::module_& m) {
   m.def("device_info", &device_info, "d"_a = nb::none(),
         nb::sig("def device_info(d: ferrule.core.Device | ferrule.core.DeviceType | None = None) "
                 "-> dict[str, typing.Any]"),
-        "Facts about a device: its name, architecture and memory.");
+        "Facts about a device: its name, architecture and memory. The recommended working set is "
+        "at most the limit that the command line or the environment has set.");
 
   m.def(
       "default_stream", [](DeviceId device) { return default_stream(present(device)); }, "device"_a,

@@ -53,7 +53,7 @@ void bind_memory_names(nb::module_& m) {
       "limit"_a, "relaxed"_a = false, waits,
       "Sets the most bytes that the default device may hold, and returns the previous limit.\n\n"
       "Work that cannot be made to fit raises `OutOfMemory`, or with `relaxed` goes past the "
-      "limit.");
+      "limit. Nothing lifts a limit that the command line or the environment has set.");
   m.def(
       "set_cache_limit", [](std::size_t limit) { return memory::set_cache_limit(limit); },
       "limit"_a, waits,

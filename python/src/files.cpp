@@ -61,23 +61,25 @@ std::string format_of(const LoadFrom& from) {
 }
 
 nb::object load(nb::handle file, const std::optional<std::string>& given, bool return_metadata,
-                StreamArgument s) {
+                bool mapped, StreamArgument s) {
   const LoadFrom from = load_from(file);
   const std::string format = given ? *given : format_of(from);
   const StreamOrDevice where = s;
+  const LoadOptions options{mapped};
   const auto contents = [&](const auto& loaded) -> nb::object {
     if (return_metadata)
       return nb::make_tuple(to_object(loaded.arrays), to_object(loaded.metadata));
     return to_object(loaded.arrays);
   };
-  if (format == "safetensors") return contents(call_without_gil(load_safetensors, from, where));
-  if (format == "gguf") return contents(call_without_gil(load_gguf, from, where));
+  if (format == "safetensors")
+    return contents(call_without_gil(load_safetensors, from, where, options));
+  if (format == "gguf") return contents(call_without_gil(load_gguf, from, where, options));
   if (format != "npy" && format != "npz")
     throw InvalidArgument("load: unknown file format '" + format +
                           "'. It is 'npy', 'npz', 'safetensors' or 'gguf'.");
   if (return_metadata) throw InvalidArgument("load: the format " + format + " has no metadata.");
-  return format == "npy" ? to_object(call_without_gil(load_npy, from, where))
-                         : to_object(call_without_gil(load_npz, from, where));
+  return format == "npy" ? to_object(call_without_gil(load_npy, from, where, options))
+                         : to_object(call_without_gil(load_npz, from, where, options));
 }
 
 NamedArrays named_arrays(const std::string& op, nb::handle arrays) {
@@ -153,16 +155,17 @@ void save_model(nb::handle file, const nb::dict& arrays, const std::optional<nb:
 
 void bind_files(nb::module_& m) {
   m.def("load", &load, "file"_a, "format"_a = nb::none(), "return_metadata"_a = false,
-        nb::kw_only(), stream_keyword(),
+        nb::kw_only(), "mapped"_a = false, stream_keyword(),
         nb::sig(
             "def load(file: str | os.PathLike[str] | typing.IO[bytes], format: str | None = None, "
-            "return_metadata: bool = False, *, "
+            "return_metadata: bool = False, *, mapped: bool = False, "
             "stream: ferrule.core.Stream | ferrule.core.Device | ferrule.core.DeviceType | "
             "None = None) -> typing.Any"),
         "The array in an npy file, or a dict of those in an npz, safetensors or GGUF file; with "
         "`return_metadata`, that and the metadata.\n\n"
-        "The header is checked at once. From a path, a tensor is read or mapped when it is first "
-        "needed.");
+        "The header is checked at once. From a path, a tensor is read into memory when it is first "
+        "needed. With `mapped` it is mapped instead, and nothing may write to the file while the "
+        "array lives.");
   m.def(
       "save",
       [](nb::handle file, OperandArgument a) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "base/thread_pool.h"
 #include "ferrule/scalar.h"
 #include "io/gguf.h"
+#include "io/input.h"
 
 namespace ferrule::detail::gguf {
 namespace {
@@ -42,9 +44,16 @@ void decode_small(const Byte* block, float* values) {
         scale * (field<4, 16>(nibbles, i) | (Bits == 5 ? field<1, 1>(fifths, i) << 4 : 0)) + bias;
 }
 
-void decode_q8_0(const Byte* block, float* values) {
+/// Q8_0, Q8_1 and Q8_K: a scale, and bytes from `Start` on. Sums of those bytes are passed over.
+template <Dtype Scale, int Start, int Count>
+void decode_bytes(const Byte* block, float* values) {
+  const auto scale = Scalar::load(block, Scale).as<float>();
+  for (int i = 0; i < Count; ++i) values[i] = scale * signed_byte(block[Start + i]);
+}
+
+void decode_q1_0(const Byte* block, float* values) {
   const float scale = half_at(block);
-  for (int i = 0; i < 32; ++i) values[i] = scale * signed_byte(block[2 + i]);
+  for (int i = 0; i < 128; ++i) values[i] = field<1, 1>(block + 2, i) != 0 ? scale : -scale;
 }
 
 void decode_q2_k(const Byte* block, float* values) {
@@ -88,11 +97,6 @@ void decode_q6_k(const Byte* block, float* values) {
                 ((field<4, 64>(block, i) | field<2, 32>(block + 128, i) << 4) - 32);
 }
 
-void decode_q8_k(const Byte* block, float* values) {
-  const auto scale = Scalar::load(block, Dtype::Float32).as<float>();
-  for (int i = 0; i < 256; ++i) values[i] = scale * signed_byte(block[4 + i]);
-}
-
 constexpr std::array<float, 16> iq4_levels{-127, -104, -83, -65, -49, -35, -22, -10,
                                            1,    13,   25,  38,  53,  69,  89,  113};
 
@@ -125,100 +129,152 @@ void decode_tq2_0(const Byte* block, float* values) {
   for (int i = 0; i < 256; ++i) values[i] = scale * (field<2, 32>(block, i) - 1);
 }
 
-void decode_mxfp4(const Byte* block, float* values) {
+float from_e2m1(int code) {
   constexpr std::array<float, 8> sizes{0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  return code < 8 ? sizes[code] : -sizes[code - 8];
+}
+
+void decode_mxfp4(const Byte* block, float* values) {
   const float scale = std::ldexp(1.0F, block[0] - 127);
-  for (int i = 0; i < 32; ++i) {
-    const int code = field<4, 16>(block + 1, i);
-    values[i] = (code < 8 ? scale : -scale) * sizes[code % 8];
+  for (int i = 0; i < 32; ++i) values[i] = scale * from_e2m1(field<4, 16>(block + 1, i));
+}
+
+/// Four scales in E4M3 with no sign, of which the NaN counts as 0, and 16 nibbles for each.
+void decode_nvfp4(const Byte* block, float* values) {
+  for (int j = 0; j < 4; ++j) {
+    const int exponent = block[j] >> 3 & 15;
+    const int digits = block[j] == 0x7f ? 0 : (block[j] & 7) + (exponent != 0 ? 8 : 0);
+    const float scale = std::ldexp(static_cast<float>(digits), std::max(exponent, 1) - 10);
+    for (int i = 16 * j; i < 16 * j + 16; ++i)
+      values[i] = scale * from_e2m1(field<4, 8>(block + 4, i));
   }
 }
 
-constexpr std::array<BlockType, 16> block_types{{
+constexpr std::array<BlockType, 19> block_types{{
     {2, "Q4_0", 32, 18, decode_small<4, false>, 4},
     {3, "Q4_1", 32, 20, decode_small<4, true>, 4},
     {6, "Q5_0", 32, 22, decode_small<5, false>},
     {7, "Q5_1", 32, 24, decode_small<5, true>},
-    {8, "Q8_0", 32, 34, decode_q8_0, 8},
+    {8, "Q8_0", 32, 34, decode_bytes<Dtype::Float16, 2, 32>, 8},
+    {9, "Q8_1", 32, 36, decode_bytes<Dtype::Float16, 4, 32>},
     {10, "Q2_K", 256, 84, decode_q2_k},
     {11, "Q3_K", 256, 110, decode_q3_k},
     {12, "Q4_K", 256, 144, decode_q4_k<4>},
     {13, "Q5_K", 256, 176, decode_q4_k<5>},
     {14, "Q6_K", 256, 210, decode_q6_k},
-    {15, "Q8_K", 256, 292, decode_q8_k},
+    {15, "Q8_K", 256, 292, decode_bytes<Dtype::Float32, 4, 256>},
     {20, "IQ4_NL", 32, 18, decode_iq4_nl},
     {23, "IQ4_XS", 256, 136, decode_iq4_xs},
     {34, "TQ1_0", 256, 54, decode_tq1_0},
     {35, "TQ2_0", 256, 66, decode_tq2_0},
     {39, "MXFP4", 32, 17, decode_mxfp4},
+    {40, "NVFP4", 64, 36, decode_nvfp4},
+    {41, "Q1_0", 128, 18, decode_q1_0},
 }};
 
 class BlockSource final : public Source {
  public:
-  BlockSource(std::shared_ptr<const Source> blocks, const BlockType& type, BlockPart part)
+  BlockSource(std::shared_ptr<const Source> blocks, const BlockType& type, BlockPart part,
+              Dtype floats, std::string file = {}, std::string tensor = {})
       : blocks_(std::move(blocks)),
         type_(type),
         part_(part),
-        out_bytes_(part == BlockPart::Values  ? type.elements * 2
+        floats_(floats),
+        out_bytes_(part == BlockPart::Values  ? type.elements * size_of(floats)
                    : part == BlockPart::Codes ? type.elements * type.affine_bits / 8
-                                              : 2) {}
+                                              : size_of(floats)),
+        file_(std::move(file)),
+        tensor_(std::move(tensor)) {}
 
   [[nodiscard]] std::size_t size_bytes() const override {
     return blocks_->size_bytes() / type_.size_bytes * out_bytes_;
   }
+  [[nodiscard]] bool is_readable() const override { return blocks_->is_readable(); }
 
   void read(void* destination, std::size_t offset, std::size_t size_bytes) const override {
-    constexpr std::size_t task_blocks = 512;
+    if (decode(static_cast<Byte*>(destination), offset, size_bytes)) return;
+    fail_to_load(file_, "tensor " + shown(tensor_) +
+                            " has values that float16 cannot hold. Load it from a file object, "
+                            "which gives float32 for those.");
+  }
+
+  /// Whether all the numbers fit. With no destination, it only finds that out.
+  bool decode(Byte* destination, std::size_t offset, std::size_t size_bytes) const {
+    const std::size_t task_blocks = 64 * kibibyte / type_.size_bytes;
     const std::size_t end = offset + size_bytes;
     const std::size_t blocks_end = ceil_div(end, out_bytes_);
+    std::atomic<bool> fits{true};
     parallel_for(ceil_div(blocks_end - offset / out_bytes_, task_blocks), [&](std::int64_t task) {
       const std::size_t first = offset / out_bytes_ + task * task_blocks;
       const std::size_t count = std::min(task_blocks, blocks_end - first);
       std::vector<Byte> in(count * type_.size_bytes);
       std::vector<Byte> out(count * out_bytes_);
       blocks_->read(in.data(), first * type_.size_bytes, in.size());
-      for (std::size_t i = 0; i < count; ++i)
-        convert(&in[i * type_.size_bytes], &out[i * out_bytes_]);
+      for (std::size_t i = 0; i < count; ++i) {
+        if (!convert(&in[i * type_.size_bytes], &out[i * out_bytes_])) fits = false;
+      }
+      if (destination == nullptr) return;
       const std::size_t start = std::max(first * out_bytes_, offset);
-      std::memcpy(static_cast<Byte*>(destination) + (start - offset),
-                  &out[start - first * out_bytes_],
+      std::memcpy(destination + (start - offset), &out[start - first * out_bytes_],
                   std::min((first + count) * out_bytes_, end) - start);
     });
+    return fits;
   }
 
  private:
-  static void put_half(float value, Byte* out) {
-    const Float16 half(value);
-    std::memcpy(out, &half, sizeof half);
+  /// An infinity in the file is no overflow.
+  [[nodiscard]] bool holds(float value) const {
+    constexpr float first_overflow = 65520;
+    return !(std::abs(value) >= first_overflow) || floats_ == Dtype::Float32 || std::isinf(value);
   }
 
-  void convert(const Byte* block, Byte* out) const {
+  bool put(float value, Byte* out) const {
+    if (floats_ == Dtype::Float32) {
+      std::memcpy(out, &value, sizeof value);
+    } else {
+      const Float16 half(value);
+      std::memcpy(out, &half, sizeof half);
+    }
+    return holds(value);
+  }
+
+  bool convert(const Byte* block, Byte* out) const {
     const int bits = type_.affine_bits;
     const Byte* codes = block + type_.size_bytes - 4 * bits;
     switch (part_) {
-      case BlockPart::Scales: return put_half(half_at(block), out);
-      case BlockPart::Biases:
-        return put_half(
-            codes == block + 4 ? half_at(block + 2) : -half_at(block) * (1 << (bits - 1)), out);
+      case BlockPart::Scales: return put(half_at(block), out);
+      case BlockPart::Biases: {
+        const float scale = half_at(block);
+        const float bias = codes == block + 4 ? half_at(block + 2) : -scale * (1 << (bits - 1));
+        return put(bias, out) && holds(bias + scale * ((1 << bits) - 1));
+      }
       case BlockPart::Codes:
         for (int i = 0; i < 4 * bits; ++i)
           out[i] = bits == 8 ? codes[i] ^ 0x80
                              : field<4, 16>(codes, 2 * i) | field<4, 16>(codes, 2 * i + 1) << 4;
-        return;
+        return true;
       case BlockPart::Values: break;
     }
     std::array<float, largest_block> values;
     type_.decode(block, values.data());
-    for (int i = 0; i < type_.elements; ++i) put_half(values[i], out + 2 * i);
+    const std::size_t item = size_of(floats_);
+    bool fits = true;
+    for (int i = 0; i < type_.elements; ++i) fits &= put(values[i], out + item * i);
+    return fits;
   }
 
   std::shared_ptr<const Source> blocks_;
   const BlockType& type_;
   BlockPart part_;
+  Dtype floats_;
   std::size_t out_bytes_;  ///< For each block.
+  std::string file_;
+  std::string tensor_;
 };
 
 }  // namespace
+
+const BlockType wide_q8_1{9, "Q8_1", 32, 40, decode_bytes<Dtype::Float32, 8, 32>};
 
 const BlockType* block_type(std::uint32_t code) {
   return find_row(block_types, &BlockType::code, code);
@@ -232,8 +288,15 @@ std::string block_type_names() {
 }
 
 std::shared_ptr<const Source> block_source(std::shared_ptr<const Source> blocks,
-                                           const BlockType& type, BlockPart part) {
-  return std::make_shared<BlockSource>(std::move(blocks), type, part);
+                                           const BlockType& type, BlockPart part, Dtype floats,
+                                           std::string file, std::string tensor) {
+  return std::make_shared<BlockSource>(std::move(blocks), type, part, floats, std::move(file),
+                                       std::move(tensor));
+}
+
+bool fits_float16(std::shared_ptr<const Source> blocks, const BlockType& type, BlockPart part) {
+  const BlockSource source(std::move(blocks), type, part, Dtype::Float16);
+  return source.decode(nullptr, 0, source.size_bytes());
 }
 
 }  // namespace ferrule::detail::gguf

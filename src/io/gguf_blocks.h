@@ -1,4 +1,4 @@
-// GGUF's quantised types. Each stores a row as blocks of a fixed number of elements.
+// GGUF's quantized types. Each stores a row as blocks of a fixed number of elements.
 #pragma once
 
 #include <cstddef>
@@ -20,20 +20,27 @@ struct BlockType {
   int affine_bits = 0;  ///< Not 0 if a block is one group of affine codes.
 };
 
+/// Q8_1 as the `gguf` package lays it out, with floats where ggml has halves.
+extern const BlockType wide_q8_1;
+
 /// Null if it is not supported.
 const BlockType* block_type(std::uint32_t code);
 std::string block_type_names();
 
 enum class BlockPart : std::uint8_t {
-  Values,  ///< float16.
+  Values,
   // For affine types, as `dequantize` takes them.
   Codes,
   Scales,
   Biases,
 };
 
-/// Decodes the blocks as they are read.
+/// Decodes the blocks as they are read, into codes or into floats of 16 or 32 bits. Reading a
+/// number that `floats` cannot hold is an IoError, which names `file` and `tensor`.
 std::shared_ptr<const Source> block_source(std::shared_ptr<const Source> blocks,
-                                           const BlockType& type, BlockPart part);
+                                           const BlockType& type, BlockPart part, Dtype floats,
+                                           std::string file, std::string tensor);
+/// Whether float16 holds that part, and for biases, the values that they give. It reads them all.
+bool fits_float16(std::shared_ptr<const Source> blocks, const BlockType& type, BlockPart part);
 
 }  // namespace ferrule::detail::gguf

@@ -15,6 +15,10 @@ using namespace detail::gguf;
 
 namespace {
 
+/// A dtype is settled at the load, and only reading a tensor tells whether it needs float32. No
+/// trained weight does, so a large file is not read for that, and the rare overflow is an error.
+constexpr std::size_t most_bytes_surveyed = 16 * mebibyte;
+
 /// Goes through the header, which has no length of its own.
 class Cursor {
  public:
@@ -80,7 +84,7 @@ struct Entry {
 
 class Loader {
  public:
-  explicit Loader(const LoadFrom& from) : input_(from) {}
+  Loader(const LoadFrom& from, LoadOptions options) : input_(from, options) {}
 
   GgufFile read() && {
     read_version();
@@ -97,7 +101,12 @@ class Loader {
     while (entries.size() < tensors) entries.push_back(read_entry());
     const std::size_t data_offset = round_up(cursor_.place(), alignment());
     check_ranges(entries, data_offset);
-    for (const Entry& entry : entries) add_tensor(entry, data_offset + entry.offset);
+    std::size_t end = input_.size();
+    for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
+      const std::size_t offset = entry->size_bytes == 0 ? 0 : data_offset + entry->offset;
+      if (entry->size_bytes != 0) settle_q8_1(*entry, offset, std::exchange(end, offset));
+      add_tensor(*entry, offset);
+    }
     return std::move(file_);
   }
 
@@ -175,7 +184,7 @@ class Loader {
                   shown(entry.name), code, block_type_names());
     }
     if (cursor_.order == std::endian::big)
-      input_.fail("tensor {} is quantised, which is read only in little-endian files.",
+      input_.fail("tensor {} is quantized, which is read only in little-endian files.",
                   shown(entry.name));
     if (rank == 0 || entry.shape.back() % entry.blocks->elements != 0) {
       input_.fail("tensor {} has the shape {}, but {} comes in blocks of {}.", shown(entry.name),
@@ -200,24 +209,50 @@ class Loader {
     }
   }
 
+  /// Its two layouts have one code. The wider goes on where the other would have only padding.
+  void settle_q8_1(Entry& entry, std::size_t offset, std::size_t end) const {
+    if (entry.blocks != block_type(wide_q8_1.code)) return;
+    const std::size_t wide_bytes =
+        entry.size_bytes / entry.blocks->size_bytes * wide_q8_1.size_bytes;
+    if (wide_bytes > end - offset) return;
+    if (const std::size_t more = wide_bytes - entry.size_bytes;
+        end - offset < entry.size_bytes + alignment() &&
+        input_.text(offset + entry.size_bytes, more) == std::string(more, '\0'))
+      return;
+    entry.blocks = &wide_q8_1;
+    entry.size_bytes = wide_bytes;
+  }
+
+  Dtype floats_for(const std::shared_ptr<const Source>& blocks, const BlockType& type,
+                   BlockPart part) {
+    if (input_.is_lazy() && surveyed_bytes_ + blocks->size_bytes() > most_bytes_surveyed)
+      return Dtype::Float16;
+    surveyed_bytes_ += blocks->size_bytes();
+    return fits_float16(blocks, type, part) ? Dtype::Float16 : Dtype::Float32;
+  }
+
   void add_tensor(const Entry& entry, std::size_t offset) {
     const Dtype stored = entry.plain != nullptr ? entry.plain->dtype : Dtype::UInt8;
-    const auto bytes = input_.part(entry.size_bytes == 0 ? 0 : offset, entry.size_bytes, stored);
+    const auto bytes = input_.part(offset, entry.size_bytes, stored);
     if (entry.plain != nullptr)
       return add(entry.name, stored_array(bytes, entry.shape, stored, cursor_.order));
     const BlockType& type = *entry.blocks;
+    const bool stays_quantized =
+        type.affine_bits != 0 && entry.shape.size() >= 2 && entry.name.ends_with(".weight");
+    const Dtype floats =
+        floats_for(bytes, type, stays_quantized ? BlockPart::Biases : BlockPart::Values);
     const auto part = [&](BlockPart which, std::int64_t per_block, Dtype dtype) {
       Shape shape = entry.shape;
       shape.back() = shape.back() / type.elements * per_block;
-      return stored_array(block_source(bytes, type, which), shape, dtype);
+      return stored_array(block_source(bytes, type, which, floats, input_.name(), entry.name),
+                          shape, dtype);
     };
     constexpr std::string_view suffix = "weight";
-    if (type.affine_bits == 0 || entry.shape.size() < 2 || !entry.name.ends_with(".weight"))
-      return add(entry.name, part(BlockPart::Values, type.elements, Dtype::Float16));
+    if (!stays_quantized) return add(entry.name, part(BlockPart::Values, type.elements, floats));
     const std::string stem = entry.name.substr(0, entry.name.size() - suffix.size());
     add(entry.name, part(BlockPart::Codes, type.affine_bits, Dtype::UInt32));
-    add(stem + "scales", part(BlockPart::Scales, 1, Dtype::Float16));
-    add(stem + "biases", part(BlockPart::Biases, 1, Dtype::Float16));
+    add(stem + "scales", part(BlockPart::Scales, 1, floats));
+    add(stem + "biases", part(BlockPart::Biases, 1, floats));
   }
 
   void add(const std::string& name, Array a) {
@@ -228,13 +263,14 @@ class Loader {
   Input input_;
   Cursor cursor_{input_};
   GgufFile file_;
+  std::size_t surveyed_bytes_ = 0;
 };
 
 }  // namespace
 
-GgufFile load_gguf(const LoadFrom& from, StreamOrDevice where) {
+GgufFile load_gguf(const LoadFrom& from, StreamOrDevice where, LoadOptions options) {
   const DeviceScope scope(where);
-  return Loader(from).read();
+  return Loader(from, options).read();
 }
 
 }  // namespace ferrule

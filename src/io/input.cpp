@@ -7,6 +7,7 @@
 #include "ferrule/ops.h"
 #include "graph/nodes.h"
 #include "runtime/device_state.h"
+#include "runtime/memory/file.h"
 
 namespace ferrule::detail {
 namespace {
@@ -17,7 +18,8 @@ class KeptSource final : public Source {
   explicit KeptSource(Buffer bytes) : bytes_(std::move(bytes)) {}
 
   [[nodiscard]] std::size_t size_bytes() const override { return bytes_.size(); }
-  [[nodiscard]] Buffer fetch() const override { return bytes_; }
+  [[nodiscard]] Buffer fetch(bool /*maps*/) const override { return bytes_; }
+  [[nodiscard]] std::size_t counted_bytes(bool /*maps*/) const override { return 0; }
   void read(void* destination, std::size_t offset, std::size_t size_bytes) const override {
     if (size_bytes != 0)
       std::memcpy(destination, static_cast<const char*>(bytes_.contents()) + offset, size_bytes);
@@ -33,10 +35,10 @@ void fail_to_load(std::string_view name, std::string_view cause) {
   throw IoError(fmt::format("cannot load {}: {}", name, cause));
 }
 
-Input::Input(const LoadFrom& from) : reader_(std::get_if<Reader>(&from)) {
-  if (reader_ == nullptr)
-    file_ = std::make_shared<const File>(std::get<std::filesystem::path>(from));
-  name_ = file_ ? file_->path().string() : reader_->name;
+Input::Input(const LoadFrom& from, LoadOptions options)
+    : options_(options), reader_(std::get_if<Reader>(&from)) {
+  if (reader_ == nullptr) file_ = File::open(std::get<std::filesystem::path>(from));
+  name_ = file_ ? std::get<std::filesystem::path>(from).string() : reader_->name;
   size_bytes_ = file_ ? file_->size() : reader_->size_bytes;
 }
 
@@ -66,7 +68,7 @@ std::string Input::text(std::size_t offset, std::size_t size_bytes) const {
 std::shared_ptr<const Source> Input::part(std::size_t offset, std::size_t size_bytes,
                                           Dtype dtype) const {
   require(offset, size_bytes);
-  if (file_) return file_source(file_, offset, size_bytes, dtype);
+  if (file_) return file_source(file_, offset, size_bytes, dtype, options_.mapped);
   Buffer bytes = Device::cpu().state().allocator.allocate(
       {.size_bytes = size_bytes, .label = {"a tensor read from a file"}});
   read(bytes.contents(), offset, size_bytes);

@@ -26,10 +26,12 @@ inline constexpr int max_nesting = 8;
 class Input {
  public:
   /// A Reader must outlive this.
-  explicit Input(const LoadFrom& from);
+  explicit Input(const LoadFrom& from, LoadOptions options = {});
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] std::size_t size() const { return size_bytes_; }
+  /// Whether a part is read only when it is needed.
+  [[nodiscard]] bool is_lazy() const { return file_ != nullptr; }
 
   template <typename... Arguments>
   [[noreturn]] void fail(fmt::format_string<Arguments...> cause, Arguments&&... arguments) const {
@@ -49,7 +51,8 @@ class Input {
                                           std::size_t item_bytes) const;
 
  private:
-  std::shared_ptr<const File> file_;
+  LoadOptions options_;
+  std::shared_ptr<File> file_;
   const Reader* reader_ = nullptr;
   std::string name_;
   std::size_t size_bytes_ = 0;

@@ -10,10 +10,12 @@
 #include <cstdio>
 #include <string>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "base/sizes.h"
 #include "ferrule/error.h"
+#include "runtime/memory/file.h"
 
 namespace ferrule::detail {
 namespace {
@@ -32,29 +34,54 @@ int open_unnamed([[maybe_unused]] const std::filesystem::path& beside) {
   return -1;
 }
 
+/// The end of a chain of links, which need not exist.
+std::filesystem::path target_of(std::filesystem::path path) {
+  constexpr int longest_chain = 40;
+  std::error_code is_no_link;
+  for (int i = 0; i < longest_chain; ++i) {
+    const std::filesystem::path next = std::filesystem::read_symlink(path, is_no_link);
+    if (is_no_link) break;
+    path = path.parent_path() / next;
+  }
+  return path;
+}
+
 }  // namespace
 
 template <typename Create>
 void NewFile::take_temporary_name(const Create& create) {
   static std::atomic<unsigned> serial{0};
   for (;;) {
-    std::filesystem::path name = path_.parent_path() / (".ferrule-" + std::to_string(::getpid()) +
-                                                        "-" + std::to_string(serial++) + ".tmp");
+    std::filesystem::path name = target_.parent_path() / (".ferrule-" + std::to_string(::getpid()) +
+                                                          "-" + std::to_string(serial++) + ".tmp");
     if (create(name.c_str()) >= 0) return temporary_.swap(name);
     if (errno != EEXIST) fail();
   }
 }
 
-// A link is replaced and not followed: in a Hugging Face cache it leads to a shared blob.
-NewFile::NewFile(const std::filesystem::path& path) : path_(path), descriptor_(open_unnamed(path)) {
+NewFile::NewFile(const std::filesystem::path& path) : path_(path) {
+  // This also meets a circle of links, and a link that the system does not let us follow.
+  struct stat old {};
+  const bool exists = ::stat(path.c_str(), &old) == 0;
+  if (!exists && errno != ENOENT) fail();
+  if (exists && !S_ISREG(old.st_mode)) {
+    descriptor_ = ::open(path.c_str(), O_WRONLY | O_CLOEXEC);
+    if (descriptor_ < 0) fail();
+    return;
+  }
+  target_ = target_of(path);
+  descriptor_ = open_unnamed(target_);
   if (descriptor_ < 0) {
     take_temporary_name([&](const char* name) {
       return descriptor_ = ::open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     });
   }
-  // A private file stays private. Some file systems have no modes, so a failure is no error.
-  struct stat old {};
-  if (::stat(path.c_str(), &old) == 0) ::fchmod(descriptor_, old.st_mode & 0777);
+  if (!exists) return;
+  // A private file stays private. Some file systems have no modes, and only root can give a file
+  // away, so a failure is no error.
+  if (::fchown(descriptor_, old.st_uid, old.st_gid) != 0)
+    std::ignore = ::fchown(descriptor_, static_cast<uid_t>(-1), old.st_gid);
+  ::fchmod(descriptor_, old.st_mode & 0777);
 }
 
 NewFile::~NewFile() {
@@ -75,6 +102,7 @@ void NewFile::write(const void* data, std::size_t size_bytes) {
 }
 
 void NewFile::commit() {
+  if (target_.empty()) return;
   // Without the sync, a crash after the rename could leave neither file whole.
   if (::fsync(descriptor_) != 0 && errno != EINVAL) fail();
   if (temporary_.empty()) {
@@ -84,7 +112,9 @@ void NewFile::commit() {
     });
   }
   if (::close(std::exchange(descriptor_, -1)) != 0) fail();
-  if (std::rename(temporary_.c_str(), path_.c_str()) != 0) fail();
+  struct stat old {};
+  const std::shared_ptr<void> held = ::stat(target_.c_str(), &old) == 0 ? File::hold(old) : nullptr;
+  if (std::rename(temporary_.c_str(), target_.c_str()) != 0) fail();
   temporary_.clear();
 }
 

@@ -6,8 +6,9 @@
 
 namespace ferrule::detail {
 
-/// Writes beside `path`, and takes its place at `commit`. Without that, nothing is left behind.
-/// Every failure is an IoError that names the path.
+/// Writes beside the file that `path` leads to, and takes its place at `commit`. Without that,
+/// nothing is left behind. A pipe or a device is written to as it is. Every failure is an IoError
+/// that names the path.
 class NewFile {
  public:
   explicit NewFile(const std::filesystem::path& path);
@@ -26,6 +27,7 @@ class NewFile {
   [[noreturn]] void fail() const;
 
   std::filesystem::path path_;
+  std::filesystem::path target_;     ///< Empty for a pipe or a device.
   std::filesystem::path temporary_;  ///< Empty while the file has no name.
   int descriptor_ = -1;
 };

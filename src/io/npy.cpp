@@ -95,7 +95,12 @@ class DictParser {
   }
 
   void read_dtype(Header& header) {
-    const std::string_view given = accept("[") ? "a structure" : quoted();
+    const bool is_structure = accept("[");
+    if (is_structure) {
+      take(rest_.rfind(']'));
+      expect("]");
+    }
+    const std::string_view given = is_structure ? "a structure" : quoted();
     header.order = given.starts_with('>') ? std::endian::big : std::endian::little;
     const std::string_view code =
         given.substr(std::min(given.find_first_not_of("<>|="), given.size()));
@@ -104,8 +109,9 @@ class DictParser {
       header.dtype = row.dtype;
       if (code_of(row.dtype) == (header.is_complex128 ? "c8" : code)) return;
     }
-    input_.fail("{} has the dtype {}. Only bool and numbers of up to 64 bits are supported.",
-                shown(name_), shown(given));
+    header.refusal =
+        fmt::format("{} has the dtype {}. Only bool and numbers of up to 64 bits are supported.",
+                    shown(name_), shown(given));
   }
 
   const Input& input_;
@@ -163,12 +169,13 @@ std::string header_for(const Array& a) {
 
 using namespace detail;
 
-Array load_npy(const LoadFrom& from, StreamOrDevice where) {
+Array load_npy(const LoadFrom& from, StreamOrDevice where, LoadOptions options) {
   const DeviceScope scope(where);
-  const Input input(from);
+  const Input input(from, options);
   const std::string name = std::filesystem::path(input.name()).filename().string();
   const npy::Header header =
       npy::read_header(input, name, [&](std::size_t count) { return input.text(0, count); });
+  if (!header.refusal.empty()) input.fail("{}", header.refusal);
   return npy::array_from(header,
                          input.part(header.size_bytes, header.data_bytes, header.stored_dtype()));
 }

@@ -14,6 +14,7 @@ inline constexpr std::string_view magic = "\x93NUMPY";
 struct Header {
   Shape shape;
   Dtype dtype = Dtype::Float32;
+  std::string refusal;  ///< Why its dtype cannot be loaded, if it cannot.
   bool is_complex128 = false;
   bool is_column_major = false;
   std::endian order = std::endian::little;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/sizes.h"
+#include "ferrule/error.h"
 #include "io/deflate.h"
 #include "io/npy.h"
 #include "io/zip.h"
@@ -72,6 +73,7 @@ class MemberSource final : public Source {
     return member_.facts.size_bytes - offset_;
   }
   [[nodiscard]] bool reads_parts() const override { return false; }
+  [[nodiscard]] bool is_readable() const override { return member_.bytes->is_readable(); }
   void read(void* destination, std::size_t offset, std::size_t size_bytes) const override {
     MemberCursor cursor(member_);
     cursor.skip_to(offset_ + offset);
@@ -84,13 +86,38 @@ class MemberSource final : public Source {
   std::size_t offset_;
 };
 
-Array load_member(const Input& input, const zip::Member& facts) {
+/// Stands for a member that cannot be read, so that the others can.
+class SpoiledSource final : public Source {
+ public:
+  SpoiledSource(std::string message, std::size_t size_bytes)
+      : message_(std::move(message)), size_bytes_(size_bytes) {}
+
+  [[nodiscard]] std::size_t size_bytes() const override { return size_bytes_; }
+  [[nodiscard]] Buffer fetch(bool /*maps*/) const override { throw IoError(message_); }
+  void read(void* /*destination*/, std::size_t /*offset*/,
+            std::size_t /*size_bytes*/) const override {
+    throw IoError(message_);
+  }
+
+ private:
+  std::string message_;
+  std::size_t size_bytes_;
+};
+
+/// If it throws, `shape` has what is known of that.
+Array read_member(const Input& input, const zip::Member& facts, Shape& shape) {
+  if (!facts.fault.empty()) input.fail("{}", facts.fault);
   StoredMember member{input.name(), facts, input.part(facts.data_offset, facts.stored_bytes)};
   const npy::Header header = npy::read_header(input, facts.name, [&](std::size_t count) {
     std::string bytes(count, '\0');
     MemberCursor(member).read(bytes.data(), count);
     return bytes;
   });
+  // An array with no elements would never be read.
+  if (const std::uint64_t count = element_count(header.shape);
+      count != 0 && count <= facts.size_bytes)
+    shape = header.shape;
+  if (!header.refusal.empty()) input.fail("{}", header.refusal);
   if (header.data_bytes != facts.size_bytes - header.size_bytes) {
     member.refuse(fmt::format("the shape {} takes {} bytes, and it has {}.",
                               to_string(header.shape), header.data_bytes,
@@ -101,6 +128,16 @@ Array load_member(const Input& input, const zip::Member& facts) {
                          std::make_shared<MemberSource>(std::move(member), header.size_bytes));
 }
 
+Array load_member(const Input& input, const zip::Member& facts) {
+  Shape shape;
+  try {
+    return read_member(input, facts, shape);
+  } catch (const IoError& error) {
+    return stored_array(std::make_shared<SpoiledSource>(error.what(), element_count(shape)), shape,
+                        Dtype::UInt8);
+  }
+}
+
 /// Those that a Mac adds have an npy file's name, and are none.
 bool is_array(std::string_view name) {
   return name.ends_with(suffix) && !name.starts_with("__MACOSX/");
@@ -108,9 +145,9 @@ bool is_array(std::string_view name) {
 
 }  // namespace
 
-NamedArrays load_npz(const LoadFrom& from, StreamOrDevice where) {
+NamedArrays load_npz(const LoadFrom& from, StreamOrDevice where, LoadOptions options) {
   const DeviceScope scope(where);
-  const Input input(from);
+  const Input input(from, options);
   NamedArrays arrays;
   for (const zip::Member& member : zip::read_members(input)) {
     if (is_array(member.name))

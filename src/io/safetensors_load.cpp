@@ -19,6 +19,9 @@ using nlohmann::json;
 
 namespace {
 
+/// As `from_fp8` and `dequantize` take them. The bytes of other 8-bit floats would be misread.
+constexpr std::array<std::string_view, 2> codes_read_as_bytes{"F8_E4M3", "F8_E8M0"};
+
 struct Entry {
   std::string name;
   Dtype dtype = Dtype::Float32;
@@ -35,7 +38,7 @@ bool is_list_of_sizes(const json& value) {
 
 class Loader {
  public:
-  explicit Loader(const LoadFrom& from) : input_(from) {}
+  Loader(const LoadFrom& from, LoadOptions options) : input_(from, options) {}
 
   Checkpoint read() {
     const json header = read_header();
@@ -107,10 +110,14 @@ class Loader {
       fail(fmt::format("tensor {} lacks a valid dtype, shape or data_offsets.", shown(name)));
     }
     const auto& code_text = code->get_ref<const std::string&>();
-    const auto* known = std::find(dtype_codes.begin(), dtype_codes.end(), code_text);
+    const bool is_bytes =
+        std::count(codes_read_as_bytes.begin(), codes_read_as_bytes.end(), code_text) != 0;
+    const auto* known =
+        std::find(dtype_codes.begin(), dtype_codes.end(), is_bytes ? "U8" : code_text);
     if (known == dtype_codes.end()) {
-      fail(fmt::format("tensor {} has the dtype {}, which is not supported. These are: {}.",
-                       shown(name), shown(code_text), fmt::join(dtype_codes, ", ")));
+      fail(fmt::format("tensor {} has the dtype {}, which is not supported. These are: {}, {}.",
+                       shown(name), shown(code_text), fmt::join(dtype_codes, ", "),
+                       fmt::join(codes_read_as_bytes, ", ")));
     }
     Entry entry{.name = name,
                 .dtype = dtype_table[known - dtype_codes.begin()].dtype,
@@ -157,9 +164,9 @@ class Loader {
 
 }  // namespace
 
-Checkpoint load_safetensors(const LoadFrom& from, StreamOrDevice where) {
+Checkpoint load_safetensors(const LoadFrom& from, StreamOrDevice where, LoadOptions options) {
   const DeviceScope scope(where);
-  return Loader(from).read();
+  return Loader(from, options).read();
 }
 
 }  // namespace ferrule

@@ -102,20 +102,29 @@ Member read_entry(const Record& entry) {
                 entry.at<U32>(20),
                 entry.at<U32>(42)};
   read_wide_fields(entry.part(entry_bytes + name_bytes, entry.at<U16>(30)), member);
+  const auto spoiled = [&](std::string_view cause) {
+    member.fault = fmt::format("{} {}.", shown(member.name), cause);
+    return member;
+  };
   if ((entry.at<U16>(8) & encrypted_flag) != 0 || (method != 0 && !member.is_deflated))
-    input.fail("{} is encrypted, or compressed by another method than deflate.",
-               shown(member.name));
+    return spoiled("is encrypted, or compressed by another method than deflate");
   if (member.is_deflated ? member.size_bytes / most_deflate_ratio > member.stored_bytes
                          : member.size_bytes != member.stored_bytes)
-    input.fail("{} claims {} bytes, which its {} cannot hold.", shown(member.name),
-               member.size_bytes, member.stored_bytes);
+    return spoiled(fmt::format("claims {} bytes, which its {} cannot hold", member.size_bytes,
+                               member.stored_bytes));
 
+  const auto lies_outside = [&](U64 offset, U64 size_bytes) {
+    return offset > input.size() || size_bytes > input.size() - offset;
+  };
+  constexpr std::string_view misplaced = "is damaged: it is not where the zip directory says";
+  if (lies_outside(member.header_offset, local_bytes + name_bytes)) return spoiled(misplaced);
   const std::string text = input.text(member.header_offset, local_bytes + name_bytes);
   const Record local{input, text};
-  if (local.at<U32>(0) != local_mark || !text.ends_with(member.name)) local.refuse();
+  if (local.at<U32>(0) != local_mark) return spoiled(misplaced);
+  // There is no telling which name is right, nor so which arrays the file has.
+  if (!text.ends_with(member.name)) local.refuse();
   member.data_offset = member.header_offset + local_bytes + local.at<U16>(26) + local.at<U16>(28);
-  input.require(member.data_offset, member.stored_bytes);
-  return member;
+  return lies_outside(member.data_offset, member.stored_bytes) ? spoiled(misplaced) : member;
 }
 
 }  // namespace
@@ -133,11 +142,14 @@ std::vector<Member> read_members(const Input& input) {
   }
   std::sort(members.begin(), members.end(),
             [](const Member& a, const Member& b) { return a.header_offset < b.header_offset; });
-  const auto overlap =
-      std::adjacent_find(members.begin(), members.end(), [](const Member& a, const Member& b) {
-        return a.data_offset + a.stored_bytes > b.header_offset;
-      });
-  if (overlap != members.end()) input.fail("{} overlaps the next member.", shown(overlap->name));
+  Member* previous = nullptr;
+  for (Member& member : members) {
+    if (!member.fault.empty()) continue;
+    if (previous != nullptr &&
+        previous->data_offset + previous->stored_bytes > member.header_offset)
+      previous->fault = shown(previous->name) + " overlaps the next member.";
+    previous = &member;
+  }
   return members;
 }
 

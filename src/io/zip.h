@@ -19,9 +19,11 @@ struct Member {
   std::uint64_t stored_bytes = 0;
   std::uint64_t header_offset = 0;
   std::uint64_t data_offset = 0;
+  std::string fault = {};  ///< Why it cannot be read, if it cannot.
 };
 
-/// Their stored bytes lie inside the file and apart, and could hold what they claim.
+/// The stored bytes of those with no fault lie inside the file and apart, and could hold what they
+/// claim.
 std::vector<Member> read_members(const Input& input);
 
 class Archive {

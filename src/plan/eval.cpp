@@ -12,6 +12,7 @@
 #include "plan/fit/fitting.h"
 #include "plan/fit/prediction.h"
 #include "plan/offload/paging.h"
+#include "plan/offload/placement.h"
 #include "plan/plan_cache.h"
 #include "plan/preparing.h"
 #include "runtime/device_state.h"
@@ -20,30 +21,14 @@
 namespace ferrule {
 namespace {
 
-/// Of the limit, when weights are loaded with spilling on.
-constexpr std::size_t share_left_free = 32;
-
 std::atomic<bool>& fusion_is_on() {
   static std::atomic<bool> on{detail::environment_flag("FERRULE_FUSION", true)};
   return on;
 }
 
-/// Evaluating data from the host or from a file is what brings it onto its device. With spilling
-/// on, what has no room there waits until it is used.
 void start(std::span<const Array> arrays, Commit mode) {
   detail::compute(arrays, mode);
-  for (const Array& array : arrays) {
-    const detail::Node& node = *array.node();
-    if (!node.storage->is_unplaced()) continue;
-    const Device& device = Device::get(node.device);
-    detail::Allocator& allocator = device.state().allocator;
-    if (memory::is_spilling() && !node.storage->is_on(detail::memory_of(device)) &&
-        node.storage->size_bytes() + allocator.limit() / share_left_free > allocator.room()) {
-      detail::foresee_shortage();
-      continue;
-    }
-    node.storage->on(device, label_of(node));
-  }
+  detail::place_on_devices(arrays);
 }
 
 }  // namespace

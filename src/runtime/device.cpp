@@ -12,6 +12,7 @@
 #include "runtime/compile/library.h"
 #include "runtime/device_state.h"
 #include "runtime/memory/file.h"
+#include "runtime/memory/mapping.h"
 
 namespace ferrule {
 namespace {
@@ -89,12 +90,17 @@ Buffer detail::share_with(const Device& device, const Buffer& host) {
   return shared;
 }
 
+DeviceInfo detail::under_ceiling(DeviceInfo info, std::size_t ceiling) {
+  info.recommended_working_set = std::min(info.recommended_working_set, ceiling);
+  return info;
+}
+
 DeviceState::DeviceState(DeviceId device_id, std::shared_ptr<Driver> opened,
                          std::shared_ptr<Account> account, Lifetime how_long)
     : lifetime(how_long),
       id(device_id),
       driver(std::move(opened)),
-      info(driver->info()),
+      info(under_ceiling(driver->info(), account->ceiling)),
       queue(Queue::make(id, driver)),
       wiring(*driver),
       allocator(*this, std::move(account)) {}
@@ -105,7 +111,12 @@ DeviceState::~DeviceState() {
 
 DeviceId Device::id() const noexcept { return state_->id; }
 const DeviceInfo& Device::info() const noexcept { return state_->info; }
-std::size_t Device::free_memory() const { return state_->driver->free_memory(); }
+
+std::size_t Device::free_memory() const {
+  const std::size_t ceiling = state_->allocator.account()->ceiling;
+  return std::min(state_->driver->free_memory(),
+                  ceiling - std::min(ceiling, state_->allocator.usage().in_use));
+}
 
 MemoryStats Device::memory() const {
   MemoryStats stats = state_->allocator.stats();
@@ -129,11 +140,11 @@ std::size_t Device::set_cache_limit(std::size_t limit) const {
 }
 
 std::size_t Device::set_wired_limit(std::size_t limit) const {
-  if (limit > info().recommended_working_set) {
+  // No more than a ceiling can be wired, so a limit above that does no harm.
+  if (const std::size_t most = state_->driver->info().recommended_working_set; limit > most) {
     throw InvalidArgument(fmt::format(
         "set_wired_limit: {} is above the recommended working set of {}, which is {} ({} bytes).",
-        detail::format_size(limit), to_string(id()),
-        detail::format_size(info().recommended_working_set), info().recommended_working_set));
+        detail::format_size(limit), to_string(id()), detail::format_size(most), most));
   }
   if (detail::Residency* residency = state_->driver->residency())
     return residency->set_limit(limit);
@@ -170,9 +181,10 @@ Buffer Device::alloc_private(std::size_t size_bytes) const {
 }
 
 Buffer Device::map_file(const std::filesystem::path& path) const {
-  const detail::File file(path);
-  if (is_host(*state_)) return file.map(0, file.size());
-  const Buffer host = file.map(0, file.size(), Locking::ByOwner);
+  const std::shared_ptr<detail::File> file = detail::File::open(path);
+  Buffer host = file->new_mapping()->part(
+      0, file->size(), is_host(*state_) ? Locking::ByWiredLimit : Locking::ByOwner);
+  if (is_host(*state_)) return host;
   return require_locked(*state_, detail::share_with(*this, host), host.size());
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "ferrule/device.h"
 #include "runtime/compile/pipeline_cache.h"
@@ -37,6 +38,11 @@ struct DeviceState : std::enable_shared_from_this<DeviceState> {
   Allocator allocator;
   PipelineCache pipelines;
 };
+
+/// The limit that the environment sets for a device with that much memory.
+std::optional<std::size_t> memory_ceiling(DeviceId id, std::size_t memory_bytes);
+/// So that a program that sizes itself by the device's facts stays under the user's limit.
+DeviceInfo under_ceiling(DeviceInfo info, std::size_t ceiling);
 
 /// Throws a BackendError that says why, if this machine has no such device.
 void require_available(DeviceId id);

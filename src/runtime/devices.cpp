@@ -55,22 +55,15 @@ DeviceId initial_device() {
   return initial;
 }
 
-std::size_t default_limit(const DeviceInfo& info) {
-  if (info.backend != Backend::Metal) return info.recommended_working_set / 100 * 95;
-  return std::min(info.memory_size / 100 * 95, info.recommended_working_set / 2 * 3);
+/// On unified memory the host's limit is the only one, and so is the default device's too.
+bool stands_for_gpu(DeviceId id) {
+  return id == cpu && metal::is_available() && initial_device() != cpu;
 }
 
-/// On unified memory the host's limit is the only one, and so is the default device's too.
-std::size_t initial_limit(DeviceId id, const DeviceInfo& info) {
-  const bool stands_for_gpu = id == cpu && metal::is_available() && initial_device() != cpu;
-  std::size_t limit = default_limit(stands_for_gpu ? *metal::device_info() : info);
-  const auto general = detail::environment_size("FERRULE_MEMORY_LIMIT", info.memory_size);
-  const bool applies = general && (stands_for_gpu || id == initial_device());
-  if (applies) limit = *general;
-  if (id != cpu) return limit;
-  const auto host = detail::environment_size("FERRULE_HOST_MEMORY_LIMIT", info.memory_size);
-  if (!host) return limit;
-  return applies ? std::min(limit, *host) : *host;
+std::size_t default_limit(DeviceId id, const DeviceInfo& own) {
+  const DeviceInfo info = stands_for_gpu(id) ? *metal::device_info() : own;
+  if (info.backend != Backend::Metal) return info.recommended_working_set / 100 * 95;
+  return std::min(info.memory_size / 100 * 95, info.recommended_working_set / 2 * 3);
 }
 
 std::shared_ptr<detail::Driver> open_driver(DeviceId id) {
@@ -85,7 +78,9 @@ Device open(DeviceId id, detail::Lifetime lifetime) {
       driver->info().backend == Backend::Metal && lifetime == detail::Lifetime::Process;
   std::shared_ptr<detail::Account> account =
       joins_host ? Device::cpu().state().allocator.account()
-                 : std::make_shared<detail::Account>(initial_limit(id, driver->info()));
+                 : std::make_shared<detail::Account>(
+                       default_limit(id, driver->info()),
+                       detail::memory_ceiling(id, driver->info().memory_size));
   return Device(
       std::make_shared<detail::DeviceState>(id, std::move(driver), std::move(account), lifetime));
 }
@@ -100,6 +95,14 @@ DeviceId best_gpu() {
 }
 
 }  // namespace
+
+std::optional<std::size_t> detail::memory_ceiling(DeviceId id, std::size_t memory_bytes) {
+  std::optional<std::size_t> ceiling = environment_size("FERRULE_MEMORY_LIMIT", memory_bytes);
+  if (ceiling && !stands_for_gpu(id) && id != initial_device()) ceiling.reset();
+  if (id != cpu && !metal::is_available()) return ceiling;
+  const auto host = environment_size("FERRULE_HOST_MEMORY_LIMIT", memory_bytes);
+  return host ? std::min(*host, ceiling.value_or(*host)) : ceiling;
+}
 
 void detail::require_available(DeviceId id) {
   if (is_available(id)) return;

@@ -3,58 +3,72 @@
 #include <algorithm>
 
 #include "base/sizes.h"
-#include "base/system.h"
+#include "ferrule/memory.h"
 #include "runtime/device_state.h"
+#include "runtime/memory/file.h"
+#include "runtime/memory/mapping.h"
 
 namespace ferrule::detail {
 namespace {
 
-/// A mapping takes whole pages, and a process may have only some tens of thousands.
+/// A mapped tensor counts in whole pages.
 constexpr std::size_t fewest_bytes_mapped = 16 * kibibyte;
+constexpr std::size_t widest_alignment = 16;
 
 class FileSource final : public Source {
  public:
-  FileSource(std::shared_ptr<const File> file, std::size_t offset, std::size_t size_bytes,
-             Dtype dtype)
-      : file_(std::move(file)), offset_(offset), size_bytes_(size_bytes), dtype_(dtype) {}
+  FileSource(std::shared_ptr<File> file, std::size_t offset, std::size_t size_bytes, Dtype dtype,
+             bool is_mapped)
+      : file_(std::move(file)),
+        offset_(offset),
+        size_bytes_(size_bytes),
+        dtype_(dtype),
+        is_mapped_(is_mapped),
+        // Kernels are told now how it is aligned, and are slower if it is not.
+        may_map_(size_bytes >= fewest_bytes_mapped &&
+                 offset %
+                         (is_mapped || memory::is_spilling() ? size_of(dtype) : widest_alignment) ==
+                     0) {}
 
   [[nodiscard]] std::size_t size_bytes() const override { return size_bytes_; }
-  [[nodiscard]] Buffer fetch() const override {
-    return is_mapped() ? file_->map(offset_, size_bytes_) : Source::fetch();
+  [[nodiscard]] bool maps(bool is_streamed) const override {
+    return may_map_ && (is_mapped_ || is_streamed);
+  }
+
+  [[nodiscard]] Buffer fetch(bool maps) const override {
+    const std::shared_ptr<Mapping> mapping = maps ? file_->shared_mapping() : nullptr;
+    return mapping ? mapping->part(offset_, size_bytes_, Locking::SharedPages)
+                   : Source::fetch(false);
   }
 
   [[nodiscard]] bool is_aligned(std::size_t bytes) const override {
-    return !is_mapped() || offset_ % bytes == 0;
+    return !may_map_ || offset_ % bytes == 0;
   }
 
-  [[nodiscard]] std::size_t counted_bytes() const override {
-    if (!is_mapped()) return Source::counted_bytes();
-    return round_up(offset_ % page_size() + size_bytes_, page_size());
+  [[nodiscard]] std::size_t counted_bytes(bool maps) const override {
+    return maps ? Mapping::counted_bytes(offset_, size_bytes_) : Source::counted_bytes(false);
   }
 
   void expect() const override { file_->expect(offset_, size_bytes_); }
-  void check_mapping() const override {
-    if (is_mapped()) file_->require(offset_, size_bytes_);
-  }
+  [[nodiscard]] bool is_readable() const override { return file_->is_readable(); }
+  void check_mapping() const override { file_->check_mapping(); }
 
   [[nodiscard]] std::shared_ptr<const Source> part(std::size_t offset,
                                                    std::size_t size_bytes) const override {
-    return file_source(file_, offset_ + offset, size_bytes, dtype_);
+    return file_source(file_, offset_ + offset, size_bytes, dtype_, is_mapped_);
   }
 
   void read(void* destination, std::size_t offset, std::size_t size_bytes) const override {
     file_->read(destination, offset_ + offset, size_bytes);
   }
 
-  [[nodiscard]] bool is_mapped() const override {
-    return size_bytes_ >= fewest_bytes_mapped && offset_ % size_of(dtype_) == 0;
-  }
-
  private:
-  std::shared_ptr<const File> file_;
+  std::shared_ptr<File> file_;
   std::size_t offset_;
   std::size_t size_bytes_;
   Dtype dtype_;
+  bool is_mapped_;
+  bool may_map_;
 };
 
 class SpilledSource final : public Source {
@@ -80,6 +94,13 @@ class JoinedSource final : public Source {
 
   [[nodiscard]] std::size_t size_bytes() const override {
     return runs_.back().start + runs_.back().size_bytes;
+  }
+
+  [[nodiscard]] bool is_readable() const override {
+    const Source* last = nullptr;
+    return std::all_of(runs_.begin(), runs_.end(), [&](const Run& run) {
+      return std::exchange(last, run.source.get()) == run.source.get() || run.source->is_readable();
+    });
   }
 
   [[nodiscard]] std::shared_ptr<const Source> part(std::size_t offset,
@@ -111,7 +132,7 @@ class JoinedSource final : public Source {
 
 }  // namespace
 
-std::size_t Source::counted_bytes() const {
+std::size_t Source::counted_bytes(bool /*maps*/) const {
   return Device::cpu().state().allocator.counted_size({size_bytes()});
 }
 
@@ -123,16 +144,17 @@ std::shared_ptr<const Source> joined_source(std::vector<Run> runs) {
   return std::make_shared<JoinedSource>(std::move(runs));
 }
 
-Buffer Source::fetch() const {
-  Buffer buffer = Device::cpu().state().allocator.allocate(
-      {.size_bytes = size_bytes(), .label = {"a tensor read from a file"}});
+Buffer Source::fetch(bool /*maps*/) const {
+  Buffer buffer = Device::cpu().state().allocator.allocate({.size_bytes = size_bytes(),
+                                                            .label = {"a tensor read from a file"},
+                                                            .wants_huge_pages = true});
   read(buffer.contents(), 0, size_bytes());
   return buffer;
 }
 
-std::shared_ptr<const Source> file_source(std::shared_ptr<const File> file, std::size_t offset,
-                                          std::size_t size_bytes, Dtype dtype) {
-  return std::make_shared<FileSource>(std::move(file), offset, size_bytes, dtype);
+std::shared_ptr<const Source> file_source(std::shared_ptr<File> file, std::size_t offset,
+                                          std::size_t size_bytes, Dtype dtype, bool is_mapped) {
+  return std::make_shared<FileSource>(std::move(file), offset, size_bytes, dtype, is_mapped);
 }
 
 }  // namespace ferrule::detail

@@ -1,4 +1,4 @@
-// Bytes that can be fetched again at any time, so that no copy of them is precious.
+// Bytes that are outside memory, and can be fetched: those of a file, or of the spill file.
 #pragma once
 
 #include <cstddef>
@@ -7,26 +7,30 @@
 
 #include "ferrule/buffer.h"
 #include "ferrule/dtype.h"
-#include "runtime/memory/file.h"
 
 namespace ferrule::detail {
+
+class File;
 
 class Source {
  public:
   virtual ~Source() = default;
 
   [[nodiscard]] virtual std::size_t size_bytes() const = 0;
-  /// All the bytes, aligned for their dtype, in a buffer of the CPU: mapped where that can be.
-  [[nodiscard]] virtual Buffer fetch() const;
+  /// Whether to map the bytes, rather than read them. See Note [Coldness] for what is streamed.
+  [[nodiscard]] virtual bool maps(bool /*is_streamed*/) const { return false; }
+  /// All the bytes, aligned for their dtype, in a buffer of the CPU.
+  [[nodiscard]] virtual Buffer fetch(bool maps) const;
   /// Whether they will start at a multiple of `bytes`, which is at most 16.
   [[nodiscard]] virtual bool is_aligned(std::size_t /*bytes*/) const { return true; }
   /// Whether reading a part costs less than reading all.
   [[nodiscard]] virtual bool reads_parts() const { return true; }
-  [[nodiscard]] virtual bool is_mapped() const { return false; }
-  /// Throws IoError if what `fetch` has mapped can no longer be read.
+  /// False once its file has changed or is gone.
+  [[nodiscard]] virtual bool is_readable() const { return true; }
+  /// Throws IoError if what `fetch` has mapped may no longer be these bytes.
   virtual void check_mapping() const {}
   /// What `fetch` will count as.
-  [[nodiscard]] virtual std::size_t counted_bytes() const;
+  [[nodiscard]] virtual std::size_t counted_bytes(bool maps) const;
   /// A hint that the bytes will soon be fetched.
   virtual void expect() const {}
   /// A source for some of the bytes, or null if that could do no better than `read`.
@@ -38,9 +42,10 @@ class Source {
   virtual void read(void* destination, std::size_t offset, std::size_t size_bytes) const = 0;
 };
 
-/// Little-endian elements of `dtype` in a part of a file.
-std::shared_ptr<const Source> file_source(std::shared_ptr<const File> file, std::size_t offset,
-                                          std::size_t size_bytes, Dtype dtype);
+/// Little-endian elements of `dtype` in a part of a file. Unless `is_mapped`, they are mapped only
+/// while they are streamed.
+std::shared_ptr<const Source> file_source(std::shared_ptr<File> file, std::size_t offset,
+                                          std::size_t size_bytes, Dtype dtype, bool is_mapped);
 
 /// Writes the bytes to the spill file.
 std::shared_ptr<const Source> spilled_source(const void* data, std::size_t size_bytes);

@@ -1,10 +1,11 @@
 #include "storage/storage.h"
 
-#include <cstring>
+#include <algorithm>
 
 #include "base/counters.h"
 #include "ferrule/error.h"
 #include "runtime/device_state.h"
+#include "storage/mover.h"
 
 namespace ferrule::detail {
 namespace {
@@ -13,15 +14,16 @@ DeviceId memory_of(const Buffer& buffer) {
   return buffer.contents() != nullptr ? cpu : buffer.device();
 }
 
-void read_copy(const Storage::Copy& copy, void* destination, std::size_t offset, std::size_t size) {
-  copy.ready.wait();
+bool is_mapping(const Storage::Copy& copy) {
   const Allocation& allocation = *copy.buffer.allocation();
-  if (allocation.host != nullptr) {
-    std::memcpy(destination, static_cast<const char*>(allocation.host) + copy.offset + offset,
-                size);
-  } else {
-    allocation.device->driver->read(destination, allocation.address + copy.offset + offset, size);
-  }
+  const Allocation& pages = allocation.viewed ? *allocation.viewed.allocation() : allocation;
+  return pages.kind == Allocation::Kind::Mapping;
+}
+
+/// Half of the limit is left, so that a program can look at more than it could hold.
+bool has_ample_room(std::size_t size_bytes) {
+  Allocator& host = Device::cpu().state().allocator;
+  return size_bytes + host.limit() / 2 + huge_page_bytes / 8 <= host.room();
 }
 
 /// The owner of the part keeps the whole alive.
@@ -80,14 +82,22 @@ class Storage::Visit {
   std::unique_lock<std::mutex> lock_;
 };
 
-Storage::Storage(Copy copy, std::size_t size_bytes, Placement placement)
-    : size_bytes_(size_bytes), placement_(placement) {
+Mover& Storage::real_mover() {
+  static auto* const instance = new Mover;  // Threads may outlive static destructors.
+  return *instance;
+}
+
+Storage::Storage(Copy copy, std::size_t size_bytes, Placement placement, Mover& mover)
+    : size_bytes_(size_bytes), mover_(mover), placement_(placement) {
   copies_.push_back(std::move(copy));
   note_places();
 }
 
-Storage::Storage(std::shared_ptr<const Source> source, std::size_t size_bytes)
-    : size_bytes_(size_bytes), source_(std::move(source)), placement_(Placement::Unplaced) {
+Storage::Storage(std::shared_ptr<const Source> source, std::size_t size_bytes, Mover& mover)
+    : size_bytes_(size_bytes),
+      mover_(mover),
+      source_(std::move(source)),
+      placement_(Placement::Unplaced) {
   note_places();
 }
 
@@ -105,24 +115,25 @@ Storage::Copy* Storage::find(DeviceId device) {
   return nullptr;
 }
 
+bool Storage::has_mapping() const {
+  return std::any_of(copies_.begin(), copies_.end(), is_mapping);
+}
+
 Storage::Copy Storage::readable(const Copy& copy) const {
-  if (source_ && memory_of(copy.buffer) == cpu) source_->check_mapping();
+  if (source_ && is_mapping(copy)) source_->check_mapping();
   return copy;
 }
 
-Storage::Copy Storage::bring_to_host(const Label& label) {
+Storage::Copy Storage::bring_to_host(const Label& label, bool may_map) {
   if (const Copy* copy = find(cpu)) return readable(*copy);
-  if (source_) {
-    Buffer buffer = source_->fetch();
-    const bool is_mapped = buffer.allocation()->kind == Allocation::Kind::Mapping;
-    Device::cpu().state().allocator.relabel(
-        buffer, {is_mapped || placement_ == Placement::Unplaced ? "load" : label.purpose,
-                 label.shape, label.dtype, label.where});
-    return {std::move(buffer), 0, {}};
+  if (copies_.empty()) {
+    const bool maps = may_map && source_->maps(history.is_streamed() && memory::is_spilling());
+    Label named = label;
+    if (maps || placement_ == Placement::Unplaced) named.purpose = "load";
+    return {mover_.fetch(*source_, maps, named), 0, {}};
   }
-  Buffer buffer =
-      Device::cpu().state().allocator.allocate({.size_bytes = size_bytes_, .label = label});
-  read_copy(copies_.front(), buffer.contents(), 0, size_bytes_);
+  Buffer buffer = mover_.allocate(Device::cpu(), {.size_bytes = size_bytes_, .label = label});
+  mover_.read(copies_.front(), buffer.contents(), size_bytes_);
   return {std::move(buffer), 0, {}};
 }
 
@@ -131,37 +142,35 @@ Storage::Copy Storage::bring_to_host(const Label& label) {
 Storage::Copy Storage::share(const Device& device, const Label& label) {
   const Copy host = bring_to_host(label);
   if (host.buffer.allocation()->may_wire) {
-    if (Buffer shared = share_with(device, host.buffer))
+    if (Buffer shared = mover_.share(device, host.buffer))
       return {std::move(shared), host.offset, host.ready};
   }
   if (!host.ready.done()) return upload(device, label);
-  Buffer buffer = device.state().allocator.allocate({.size_bytes = size_bytes_, .label = label});
-  read_copy(host, buffer.contents(), 0, size_bytes_);
+  Buffer buffer = mover_.allocate(device, {.size_bytes = size_bytes_, .label = label});
+  mover_.read(host, buffer.contents(), size_bytes_);
   return {std::move(buffer), 0, {}};
 }
 
 /// A streamed array stays on the host as well, page-locked, from where it comes several times as
 /// fast and with no wait for the host.
 Storage::Copy Storage::host_copy_to_upload(const Device& device, const Label& label) {
-  Copy host = bring_to_host(label);
+  Copy host = bring_to_host(label, /*may_map=*/false);
   if (!history.is_streamed() || pins_ != 0) return host;
   if (find(cpu) == nullptr) copies_.push_back(host);
   placement_ = Placement::Placed;
-  if (!locked_ && host.buffer.allocation()->may_wire) locked_ = share_with(device, host.buffer);
+  const Allocation& pages = *host.buffer.allocation();
+  if (!locked_ && pages.may_wire && !pages.shares_pages)
+    locked_ = mover_.share(device, host.buffer);
   if (locked_ && locked_.device() == device.id()) host.buffer = locked_;
   return host;
 }
 
 Storage::Copy Storage::upload(const Device& device, const Label& label) {
   const std::uint64_t evictions = evictions_by_thread();
-  Buffer buffer = device.state().allocator.allocate(
-      {.size_bytes = size_bytes_, .ordering = Ordering::QueueOrdered, .label = label});
+  const Buffer buffer = mover_.allocate(
+      device, {.size_bytes = size_bytes_, .ordering = Ordering::QueueOrdered, .label = label});
   if (evictions_by_thread() != evictions) history.mark_streamed();
-  const Copy host = host_copy_to_upload(device, label);
-  CommandBuffer commands = device.command_buffer();
-  commands.wait(host.ready);
-  commands.copy(host.buffer, host.offset, buffer, 0, size_bytes_);
-  Copy copy{std::move(buffer), 0, commands.commit()};
+  Copy copy{buffer, 0, mover_.upload(device, host_copy_to_upload(device, label), buffer)};
   if (pins_ != 0) copy.ready.wait();  // The host may write again as soon as this returns.
   return copy;
 }
@@ -170,6 +179,7 @@ void Storage::keep(Copy copy) {
   if (placement_ == Placement::Unplaced && size_bytes_ > most_bytes_kept_on_host) copies_.clear();
   placement_ = Placement::Placed;
   copies_.push_back(std::move(copy));
+  if (!memory::is_spilling() && !has_mapping()) source_.reset();
 }
 
 Storage::Copy Storage::on(const Device& device, const Label& label) {
@@ -185,7 +195,7 @@ Storage::Copy Storage::on(const Device& device, const Label& label) {
   Copy copy = device.id() == cpu                 ? bring_to_host(label)
               : device.info().has_unified_memory ? share(device, label)
                                                  : upload(device, label);
-  bytes_fetched.add(size_bytes_);
+  mover_.count_fetched(size_bytes_);
   if (pins_ == 0) keep(copy);
   if (evictions_by_thread() != evictions && memory_of(device) == cpu) history.mark_streamed();
   return copy;
@@ -235,6 +245,10 @@ const Allocation* Storage::own_allocation(DeviceId memory) {
 bool Storage::evict(DeviceId memory) {
   const Visit visit(*this, std::try_to_lock);
   if (!visit || own_allocation(memory) == nullptr) return false;
+  if (source_ && !has_mapping() && !source_->is_readable()) {
+    source_.reset();
+    note_places();
+  }
   if (!is_backed(memory)) {
     const Copy last = *find(memory);
     if (memory != cpu) {
@@ -262,16 +276,19 @@ std::size_t Storage::evictable_bytes(DeviceId memory) {
   return allocation != nullptr ? allocation->counted : 0;
 }
 
-SmallVector<Storage::Holding, 2> Storage::holdings() {
+std::shared_ptr<Storage> Storage::simulate(Mover& mover, const StandIn& stand_in) {
   const std::lock_guard lock(mutex_);
-  SmallVector<Holding, 2> found;
+  auto simulated = std::make_shared<Storage>(source_, size_bytes_, mover);
   for (const Copy& copy : copies_) {
     const DeviceId memory = memory_of(copy.buffer);
-    if (&copy != find(memory)) continue;
-    const Allocation* own = own_allocation(memory);
-    found.push_back({memory, own, own != nullptr ? own->counted : 0});
+    const Allocation* own = &copy == find(memory) ? own_allocation(memory) : nullptr;
+    simulated->copies_.push_back({stand_in(copy.buffer, own), 0, {}});
   }
-  return found;
+  simulated->placement_ = placement_;
+  simulated->pins_ = pins_;
+  if (history.is_streamed()) simulated->history.mark_streamed();
+  simulated->note_places();
+  return simulated;
 }
 
 std::shared_ptr<const Source> Storage::source() {
@@ -309,10 +326,21 @@ bool Storage::is_unplaced() {
   return placement_ == Placement::Unplaced && pins_ == 0;
 }
 
+std::optional<Storage::Copy> Storage::copy_to_read(std::size_t size_bytes) {
+  if (const Copy* host = find(cpu)) return readable(*host);
+  if (!copies_.empty()) return copies_.front();
+  if (!source_) return std::nullopt;
+  const bool owns = !memory::is_spilling() && !source_->maps(false) && has_ample_room(size_bytes_);
+  if (!owns && (source_->reads_parts() || size_bytes == size_bytes_)) return std::nullopt;
+  copies_.push_back(bring_to_host({}));
+  if (owns) source_.reset();
+  return copies_.back();
+}
+
 std::optional<Storage::Copy> Storage::host_copy() {
-  const std::lock_guard lock(mutex_);
-  const Copy* copy = find(cpu);
-  return copy != nullptr ? std::optional(readable(*copy)) : std::nullopt;
+  const Visit visit(*this);
+  std::optional<Copy> copy = copy_to_read(size_bytes_);
+  return copy && memory_of(copy->buffer) == cpu ? copy : std::nullopt;
 }
 
 void Storage::wait() {
@@ -324,21 +352,13 @@ void Storage::wait() {
 
 void Storage::read(void* destination, std::size_t offset, std::size_t size_bytes) {
   if (size_bytes == 0) return;
-  std::unique_lock lock(mutex_);
-  const Copy* host = find(cpu);
-  if (host == nullptr && source_ && (source_->reads_parts() || size_bytes == size_bytes_)) {
-    const std::shared_ptr<const Source> source = source_;
-    lock.unlock();
-    return source->read(destination, offset, size_bytes);
-  }
-  const Copy copy = host != nullptr ? readable(*host) : copies_.empty() ? Copy{} : copies_.front();
-  lock.unlock();
-  if (!copy.buffer) {
-    const Visit visit(*this);
-    if (find(cpu) == nullptr) copies_.push_back(bring_to_host({}));
-    return read_copy(*find(cpu), destination, offset, size_bytes);
-  }
-  read_copy(copy, destination, offset, size_bytes);
+  std::optional<Visit> visit(std::in_place, *this);
+  std::optional<Copy> copy = copy_to_read(size_bytes);
+  const std::shared_ptr<const Source> source = source_;
+  visit.reset();
+  if (!copy) return source->read(destination, offset, size_bytes);
+  copy->offset += offset;
+  mover_.read(*copy, destination, size_bytes);
 }
 
 std::shared_ptr<void> Storage::pin(const std::shared_ptr<Storage>& storage, const void* exporter,

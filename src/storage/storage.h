@@ -1,8 +1,14 @@
 // The bytes of an evaluated array, wherever they are now.
+//
+// Note [Owning values]
+// Storage that has read its bytes forgets their source, and so no longer depends on a file. The
+// source stays only behind a mapping, and while spilling is on, so that the copy can be dropped
+// rather than written out. If the file has changed by then, the copy is written out after all.
 #pragma once
 
 #include <atomic>
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -15,6 +21,8 @@
 #include "storage/source.h"
 
 namespace ferrule::detail {
+
+class Mover;
 
 /// Unplaced data up to this size stays on the host as well, where reading it back is free.
 inline constexpr std::size_t most_bytes_kept_on_host = 4096;
@@ -36,8 +44,10 @@ class Storage {
 
   /// No bytes.
   Storage() = default;
-  Storage(Copy copy, std::size_t size_bytes, Placement placement = Placement::Placed);
-  Storage(std::shared_ptr<const Source> source, std::size_t size_bytes);
+  Storage(Copy copy, std::size_t size_bytes, Placement placement = Placement::Placed,
+          Mover& mover = real_mover());
+  Storage(std::shared_ptr<const Source> source, std::size_t size_bytes,
+          Mover& mover = real_mover());
 
   [[nodiscard]] std::size_t size_bytes() const noexcept { return size_bytes_; }
 
@@ -50,10 +60,11 @@ class Storage {
 
   /// Whether it waits for a first device.
   [[nodiscard]] bool is_unplaced();
+  /// Bytes that are still in their file are read and kept, if there is ample room.
   [[nodiscard]] std::optional<Copy> host_copy();
   /// Waits for the work that writes it, and throws that work's error.
   void wait();
-  /// Copies out, without keeping anything on the host and without waiting for later work.
+  /// Copies out, without waiting for later work. It keeps on the host only what `host_copy` does.
   void read(void* destination, std::size_t offset, std::size_t size_bytes);
 
   /// While the result lives, others may write to the copy on `device`, which must exist and becomes
@@ -91,18 +102,18 @@ class Storage {
   static std::shared_ptr<Storage> part(const std::shared_ptr<Storage>& whole, std::size_t offset,
                                        std::size_t size_bytes);
 
-  struct Holding {
-    DeviceId memory;
-    const Allocation* allocation;  ///< Only to tell it from others.
-    std::size_t freed_bytes;       ///< Once the storage is gone.
-  };
-  [[nodiscard]] SmallVector<Holding, 2> holdings();
+  /// Gives a buffer that stands for `real`. If `own` is not null, that is freed along with it.
+  using StandIn = std::function<Buffer(const Buffer& real, const Allocation* own)>;
+  /// Storage in the same state for a dry run, which leaves this as it is.
+  [[nodiscard]] std::shared_ptr<Storage> simulate(Mover& mover, const StandIn& stand_in);
 
   UseHistory history;
 
  private:
   /// Holds the lock, and keeps this thread's own evictions away while it allocates.
   class Visit;
+
+  static Mover& real_mover();
 
   static constexpr std::uint64_t source_bit = 1;
   static std::uint64_t bit_of(DeviceId memory) {
@@ -113,15 +124,19 @@ class Storage {
   const Allocation* own_allocation(DeviceId memory);
   Copy host_copy_to_upload(const Device& device, const Label& label);
   void keep(Copy copy);
+  [[nodiscard]] bool has_mapping() const;
+  /// The copy for the host to read `size_bytes` from, or none if the source is to be read.
+  std::optional<Copy> copy_to_read(std::size_t size_bytes);
 
   Copy* find(DeviceId device);
-  /// Another program may have cut the file that it maps.
+  /// Another program may have changed the file that it maps.
   [[nodiscard]] Copy readable(const Copy& copy) const;
-  Copy bring_to_host(const Label& label);
+  Copy bring_to_host(const Label& label, bool may_map = true);
   Copy share(const Device& device, const Label& label);
   Copy upload(const Device& device, const Label& label);
 
   const std::size_t size_bytes_ = 0;
+  Mover& mover_ = real_mover();
   std::mutex mutex_;
   SmallVector<Copy, 1> copies_;
   std::shared_ptr<const Source> source_;

@@ -144,7 +144,7 @@ TEST_CASE("a file and the host's arrays reach the GPU with no copy") {
   save_safetensors(path, {{"w", arange(mebibyte, Dtype::Float32, cpu)}});
   const Device& device = Device::get(gpu);
   const MemoryStats idle = device.memory();
-  const Array weights = load_safetensors(path).arrays.at("w");
+  const Array weights = load_safetensors(path, {}, {.mapped = true}).arrays.at("w");
   CHECK(change_in("viewed bytes", [&] { CHECK(max(weights).item<float>() == mebibyte - 1); }) >=
         4 * mebibyte);
   CHECK(device.memory().mapped >= idle.mapped + 4 * mebibyte);

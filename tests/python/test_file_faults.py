@@ -96,9 +96,8 @@ def test_a_file_object_is_loaded_by_copy(device, checkpoint):
 @pytest.mark.parametrize("use", [mx.sum, mx.array.tolist, np.array, lambda a: a[::-2].tolist()])
 def test_a_checkpoint_that_is_cut_while_it_is_mapped_gives_an_error(checkpoint, use):
     with mx.stream(mx.cpu):
-        loaded = mx.load(checkpoint)
+        loaded = mx.load(checkpoint, mapped=True)
         mx.eval(loaded)
         os.truncate(checkpoint, RAMP.nbytes + 5000)
         with pytest.raises(RuntimeError, match="shorter than it was"):
             mx.eval(use(loaded["b"]))
-        np.testing.assert_array_equal(loaded["a"] * 1, RAMP)

@@ -110,6 +110,7 @@ def test_empty_tensors_and_bytes_that_are_no_text_come_back(path):
         "TQ1_0",
         "TQ2_0",
         "MXFP4",
+        "NVFP4",
     ],
 )
 def test_block_types(device, path, name):
@@ -135,6 +136,47 @@ def test_block_types(device, path, name):
         assert_matches(mx.dequantize(*parts, 32, int(name[1])), want, mx.float16, 1)
 
 
+def values_of(loaded, name, bits):
+    if f"{name}.scales" not in loaded:
+        return loaded[name]
+    parts = (loaded[f"{name}.{part}"] for part in ("weight", "scales", "biases"))
+    return mx.dequantize(*parts, 32, bits)
+
+
+@pytest.mark.parametrize(
+    ("name", "largest"),
+    [("Q8_0", 65_400), ("Q8_0", 8e6), ("Q4_0", 1e5), ("Q4_1", 1e5), ("Q5_0", 1e5), ("MXFP4", 1e9)],
+)
+def test_what_float16_cannot_hold_becomes_float32(device, path, name, largest):
+    values = np.random.default_rng(0).random((4, 64), np.float32)
+    values[-1, -1] = largest
+    blocks = gguf.quantize(values, Type[name])
+    want = gguf.dequantize(blocks, Type[name])
+
+    def fill(writer):
+        writer.add_tensor("a.weight", blocks, raw_dtype=Type[name])
+        writer.add_tensor("other", blocks, raw_dtype=Type[name])
+        writer.add_tensor("small", blocks[:3], raw_dtype=Type[name])
+
+    write(path, fill)
+    loaded = mx.load(path)
+    assert loaded["small"].dtype == mx.float16
+    for key in ("a" if "a.scales" in loaded else "a.weight", "other"):
+        found = values_of(loaded, key, 8 if name == "Q8_0" else 4).astype(mx.float32)
+        np.testing.assert_allclose(found, want, rtol=1e-3)
+
+
+@pytest.mark.heavy
+def test_an_overflow_in_a_large_file_is_an_error_with_a_way_out(path):
+    blocks = np.zeros((500_000, 34), np.uint8)
+    blocks[-1] = gguf.quantize(np.full(32, 127_000, np.float32), Type.Q8_0)
+    write(path, lambda writer: writer.add_tensor("a.weight", blocks, raw_dtype=Type.Q8_0))
+    with pytest.raises(RuntimeError, match=r'"a\.weight" has values that float16 cannot hold'):
+        mx.eval(mx.load(path))
+    with path.open("rb") as file:
+        assert mx.load(file)["a.biases"][-1].item() == -128_000
+
+
 def file_bytes(tensors=(), value=None, version=3, count=None):
     head = b"GGUF" + struct.pack("<IQQ", version, count or len(tensors), value is not None)
     if value is not None:
@@ -149,6 +191,22 @@ def test_q8_k_is_a_float_times_bytes():
         "<f256b32x", 0.5, *range(-128, 128)
     )
     assert_matches(mx.load(io.BytesIO(content))["a"], np.arange(-128, 128) / 2, mx.float16)
+
+
+def test_q1_0_is_a_half_and_signs():
+    signs = np.random.default_rng(0).integers(0, 2, (3, 128))
+    blocks = (struct.pack("<e", 0.25) + bytes(np.packbits(row, bitorder="little")) for row in signs)
+    content = file_bytes([((128, 3), Type.Q1_0, 0)])[:-320] + b"".join(blocks)
+    assert_matches(mx.load(io.BytesIO(content))["a"], signs / 2 - 0.25, mx.float16)
+
+
+@pytest.mark.parametrize("count", [1, 3, 8, 100])
+@pytest.mark.parametrize("floats", ["ee", "ff"], ids=["as in ggml", "as in the gguf package"])
+def test_q8_1_is_a_scale_a_sum_and_bytes(floats, count):
+    codes = np.random.default_rng(0).integers(-127, 128, (count, 32))
+    data = b"".join(struct.pack(f"<{floats}32b", 0.5, row.sum() / 2, *row) for row in codes)
+    content = file_bytes([((32, count), Type.Q8_1, 0)])[:-320] + data + bytes(-len(data) % 32)
+    assert_matches(mx.load(io.BytesIO(content))["a"], codes / 2, mx.float16)
 
 
 @pytest.mark.parametrize(

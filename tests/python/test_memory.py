@@ -72,10 +72,10 @@ def test_the_cache_limit_trims_at_once(idle):
         memory.set_cache_limit(previous)
 
 
-def test_a_checkpoint_counts_as_mapped_from_its_evaluation_until_it_is_freed(tmp_path):
+def test_a_mapped_checkpoint_counts_from_its_evaluation_until_it_is_freed(tmp_path):
     save_file({"w": np.ones(MIB, np.float32)}, tmp_path / "w.safetensors")
     before = memory.stats(mx.cpu)
-    weight = mx.load(str(tmp_path / "w.safetensors"), stream=mx.cpu)["w"]
+    weight = mx.load(str(tmp_path / "w.safetensors"), mapped=True, stream=mx.cpu)["w"]
     assert memory.stats(mx.cpu).mapped == before.mapped
     mx.eval(weight)
     during = memory.stats(mx.cpu)

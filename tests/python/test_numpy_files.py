@@ -152,3 +152,36 @@ def test_an_npz_file_is_read_only_where_it_is_needed(tmp_path):
     assert mx.load(tmp_path / "a.npz")["small"].sum().item() == pytest.approx(TABLE.sum())
     loaded = mx.load(tmp_path / "a.npz")
     assert (len(loaded), mx.get_active_memory() - before < 2**20) == (2, True)
+
+
+def test_a_member_that_cannot_be_read_spoils_only_itself(device, tmp_path):
+    path = tmp_path / "a.npz"
+    odd = {
+        "objects": np.array([{}, None]),
+        "words": np.array([["a", "bc"]]),
+        "no words": np.array([], "U1"),
+        "dates": np.array(["2020"], "datetime64[D]"),
+        "records": np.zeros(2, [("a", "f4", (2,)), ("b", [("c", "i1")])]),
+    }
+    np.savez(path, first=TABLE, **odd, changed=np.full(9, 0x55555555), last=TABLE)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("empty.npy", b"")
+        archive.writestr("short.npy", described(shape="(3,)"))
+        archive.writestr("bzip.npy", described(), zipfile.ZIP_BZIP2)
+        archive.writestr("lost.npy", described())
+        lost_at = archive.getinfo("lost.npy").header_offset
+    content = bytearray(path.read_bytes().replace(b"UUUU", b"UUUV", 1))
+    content[lost_at] = 0
+    path.write_bytes(content)
+    causes = dict.fromkeys(odd, "has the dtype") | {"bzip": "another method"}
+    causes |= dict.fromkeys(["changed", "empty", "short", "lost"], "is damaged")
+    for file in (path, io.BytesIO(content)):
+        loaded = mx.load(file)
+        assert (set(loaded), loaded["words"].shape) == ({"first", "last", *causes}, (1, 2))
+        for name, cause in causes.items():
+            for use in (mx.eval, np.array, mx.array.tolist, lambda a: mx.eval(a + 1)):
+                with pytest.raises(RuntimeError, match=f'"{name}.npy" .*{cause}'):
+                    use(loaded[name])
+        with pytest.raises(RuntimeError, match="cannot load"):
+            mx.eval(loaded)
+        assert_matches(loaded["first"] + loaded["last"], 2 * TABLE)

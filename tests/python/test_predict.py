@@ -108,7 +108,7 @@ def test_an_op_that_cannot_fit_is_named():
 
 def test_a_snapshot_names_every_live_buffer(device, tmp_path):
     save_file({"w": np.ones((700, 1024), np.float32)}, tmp_path / "w.safetensors")
-    loaded = mx.load(tmp_path / "w.safetensors")["w"]
+    loaded = mx.load(tmp_path / "w.safetensors", mapped=True)["w"]
     made = mx.exp(mx.arange(900 * 1024.0).reshape(900, 1024))
     mx.eval(loaded, made)
     made = -made  # It takes the place of the other.

@@ -81,16 +81,23 @@ def test_data_at_an_odd_offset(device, path):
     assert_matches(loaded @ loaded.T, w @ w.T)
 
 
-def test_a_tensor_is_mapped_when_it_is_first_needed(path):
+def test_a_tensor_is_read_when_it_is_first_needed(no_garbage, path):
     safetensors.numpy.save_file({name: np.ones(2**18, np.float32) for name in "ab"}, path)
     with mx.stream(mx.cpu):
         before = ferrule.memory.stats()
         loaded = mx.load(path)
-        assert ferrule.memory.stats().mapped == before.mapped
+        assert ferrule.memory.stats().active == before.active
         mx.eval(loaded["a"])
         after = ferrule.memory.stats()
-    assert 2**20 <= after.mapped - before.mapped < 2**21
-    assert after.active <= before.active
+    assert (after.active - before.active, after.mapped) == (2**20, before.mapped)
+
+
+def test_8_bit_floats_load_as_their_bytes(device, path):
+    header = {"w": entry("F8_E4M3", [2, 2], [0, 4]), "scales": entry("F8_E8M0", [2], [4, 6])}
+    path.write_bytes(file_bytes(header, bytes([0x38, 0x40, 0xBC, 0, 127, 130])))
+    loaded = mx.load(path)
+    assert_matches(loaded["scales"], [127, 130], mx.uint8)
+    assert mx.from_fp8(loaded["w"]).tolist() == [[1, 2], [-1.5, 0]]
 
 
 def test_no_write_reaches_the_file_or_its_arrays(device, path):
@@ -139,7 +146,7 @@ DAMAGED = {
     "a negative size": (file_bytes({"w": entry(shape=[-4])}), "lacks"),
     "a fractional size": (file_bytes({"w": entry(shape=[4.5])}), "lacks"),
     "one offset": (file_bytes({"w": entry(offsets=[16])}), "lacks"),
-    "an unknown dtype": (file_bytes({"w": entry("F8_E4M3", [16])}), "F8_E4M3"),
+    "an unknown dtype": (file_bytes({"w": entry("F8_E5M2", [16])}), "F8_E5M2"),
     "a wider shape": (file_bytes({"w": entry(shape=[5])}), "takes 20 bytes"),
     "backward offsets": (file_bytes({"w": entry(offsets=[16, 0])}), "takes 16 bytes"),
     "a shape that wraps": (file_bytes({"w": entry(shape=[2**62 + 4])}), "impossible"),

@@ -30,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if "main" not in options:
         parser.print_help(sys.stderr)
         return 2
+    if getattr(options, "memory_limit", None) is not None:
+        os.environ.pop("FERRULE_MEMORY_LIMIT", None)  # Or it would be a ceiling for the flag.
     try:
         status: int = options.main(options)
     except KeyboardInterrupt:

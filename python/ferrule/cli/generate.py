@@ -130,7 +130,9 @@ def main(options: argparse.Namespace) -> int:
         raise ValueError("--context is only for --dry-run")
 
     folder = llm.find_model(options.model)
-    model = llm.load_model(folder, DTYPES.get(options.dtype), lazy=True, bits=options.quantize)
+    # Mapped weights give the first token soonest, and this process has nothing to lose.
+    dtype = DTYPES.get(options.dtype)
+    model = llm.load_model(folder, dtype, lazy=True, bits=options.quantize, mapped=True)
     tokenizer = llm.Tokenizer(folder)
     text = sys.stdin.read() if options.prompt == "-" else options.prompt
     is_chat = bool(tokenizer.chat_template) and not options.raw

@@ -29,17 +29,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _set_limits(options: argparse.Namespace) -> None:
-    device, host = mx.default_device(), mx.Device(mx.cpu)
-    limit = None
-    if options.memory_limit is not None:
-        limit = read_size("--memory-limit", options.memory_limit, device)
-        memory.set_memory_limit(limit, device=device)
-    if options.host_memory_limit is not None:
-        host_limit = read_size("--host-memory-limit", options.host_memory_limit, host)
-        # Where the default device uses the memory of the host, both limits hold.
-        is_apart = device != host and not mx.metal.is_available()
-        if is_apart or limit is None or host_limit < limit:
-            memory.set_memory_limit(host_limit, device=host)
+    """As variables, which the runtime takes as ceilings, and which child processes inherit."""
+    flags = {"--memory-limit": options.memory_limit}
+    flags["--host-memory-limit"] = options.host_memory_limit
+    given = {flag: text for flag, text in flags.items() if text is not None}
+    variables = {flag: "FERRULE" + flag[1:].replace("-", "_").upper() for flag in given}
+    os.environ.update({variables[flag]: text for flag, text in given.items()})
+    try:
+        # A device reads its variables as it starts, which must be before the program can.
+        for device in (mx.default_device(), mx.cpu):
+            memory.stats(device)
+    except (ValueError, OverflowError) as error:
+        message = str(error)
+        for flag, variable in variables.items():
+            message = message.replace(variable, flag)
+        raise ValueError(message) from error
+    for flag, text in given.items():
+        read_size(flag, text, mx.Device(mx.cpu))  # An empty variable counts as unset.
 
 
 def _without_launcher(trace: TracebackType | None) -> TracebackType | None:

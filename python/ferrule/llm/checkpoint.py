@@ -53,7 +53,7 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def _read_tensors(folder: Path) -> dict[str, mx.array]:
+def _read_tensors(folder: Path, mapped: bool) -> dict[str, mx.array]:
     tensors: dict[str, mx.array] = {}
     for name in weight_files(folder):
         path = folder / name
@@ -61,7 +61,7 @@ def _read_tensors(folder: Path) -> dict[str, mx.array]:
             hint = "; only safetensors checkpoints can be loaded" if name == SINGLE_FILE else ""
             raise ModelError(f"{path} is missing{hint}")
         try:
-            tensors |= mx.load(path, format="safetensors")
+            tensors |= mx.load(path, format="safetensors", mapped=mapped)
         except (RuntimeError, ValueError) as error:
             raise ModelError(str(error)) from error
     return tensors
@@ -73,15 +73,18 @@ def load_model(
     *,
     lazy: bool = False,
     bits: int | None = None,
+    mapped: bool = False,
 ) -> Model:
     """The model in `folder`, on the default device, in `dtype` or else the checkpoint's own.
+
+    With `mapped`, as for `load`, nothing may write to the files while the model lives.
 
     With `lazy`, the weights are read when they are first evaluated. With `bits`, the matrices that
     are not quantised yet are, in groups of 64 or 32 if that divides their rows.
     """
     folder = Path(folder)
     settings, stored = read_settings(folder), stored_quantization(folder)
-    model = settings.build(Weights(_read_tensors(folder), str(folder), dtype, stored, bits))
+    model = settings.build(Weights(_read_tensors(folder, mapped), str(folder), dtype, stored, bits))
     if not lazy:
         model.load_weights()
     return model

@@ -94,9 +94,9 @@ nb::object to_capsule(Array& a, nb::handle /*stream*/, std::optional<std::pair<i
     throw nb::buffer_error("An array is exported on its own device, or by a copy to the CPU.");
   const DeviceId device = on_host ? cpu : a.device();
   const bool copies = moves || copy == true;
-  std::optional<Array> twin;
-  if (copies) twin = where(true, a, a, a.device());
-  std::unique_ptr<Loan> loan = lend(twin ? *twin : a, device);
+  std::optional<Array> clone;
+  if (copies) clone = where(true, a, a, a.device());
+  std::unique_ptr<Loan> loan = lend(clone ? *clone : a, device);
   if (!version || version->first < 1)
     return in_capsule(DLManagedTensor{}, std::move(loan), a.dtype());
   return in_capsule(

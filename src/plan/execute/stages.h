@@ -1,4 +1,4 @@
-// Cutting a plan into stages, and giving each its memory: for a run, or for a rehearsal.
+// Cutting a plan into stages, and giving each its memory: for a run, or for a dry run.
 //
 // Note [Stages]
 // A stage is a run of steps on one device, in one command buffer. It gets its inputs onto the

@@ -7,6 +7,7 @@
 #include "plan/offload/paging.h"
 #include "runtime/device_state.h"
 #include "runtime/memory/holders.h"
+#include "storage/mover.h"
 
 namespace ferrule::detail {
 namespace {
@@ -15,10 +16,15 @@ namespace {
 constexpr std::size_t spare_granules = 4;
 
 /// A buffer with an address and a size, and nothing behind them.
-Buffer phantom(const Device& device, std::size_t size_bytes, std::function<void()> on_release) {
+Buffer simulated_buffer(const Device& device, std::size_t size_bytes,
+                        std::function<void()> on_release = {}) {
   auto allocation = std::make_unique<Allocation>();
+  allocation->kind = Allocation::Kind::Simulated;
   allocation->device = device.state().share();
   allocation->address = Address{1} << 40;
+  if (device.info().has_unified_memory)
+    allocation->host = reinterpret_cast<void*>(allocation->address);
+  allocation->may_wire = true;
   allocation->size = size_bytes;
   allocation->on_release = std::move(on_release);
   return Buffer(allocation.release());
@@ -57,20 +63,23 @@ class Ledger {
     ++clock_;
     if (lists_) charges_.push_back({info_of(counted, label), clock_});
     note_peak();
-    return phantom(device, size_bytes, [this, counted, waste, number] {
+    return simulated_buffer(device, size_bytes, [this, counted, waste, number] {
       in_use_ -= counted;
       margin_ -= waste;
       if (lists_) charges_[number].freed = ++clock_;
     });
   }
 
-  /// For a buffer that is counted already.
-  Buffer stand_in(const Device& device, std::size_t size_bytes, const Allocation* real,
-                  std::size_t freed_bytes) {
-    return phantom(device, size_bytes, [this, real, freed_bytes] {
-      in_use_ -= std::min(in_use_, freed_bytes);
-      if (lists_ && freed_bytes != 0) gone_.emplace_back(real, ++clock_);
-    });
+  /// For a buffer that is counted already. `own` is as for `Storage::StandIn`.
+  Buffer stand_in(const Buffer& real, const Allocation* own) {
+    const std::size_t freed_bytes = own != nullptr ? own->counted : 0;
+    Buffer buffer =
+        simulated_buffer(Device::get(real.device()), real.size(), [this, own, freed_bytes] {
+          in_use_ -= std::min(in_use_, freed_bytes);
+          if (lists_ && freed_bytes != 0) gone_.emplace_back(own, ++clock_);
+        });
+    if (!is_sole_owner(real, real.device())) buffer.allocation()->kind = Allocation::Kind::Foreign;
+    return buffer;
   }
 
   void note_stage(StepId first, StepId end, std::size_t own_bytes) {
@@ -128,13 +137,14 @@ class Ledger {
   std::vector<std::pair<const Allocation*, std::uint64_t>> gone_;
 };
 
-class DryRun final : public Stager {
+/// It is the mover of its simulated storage, so what `Storage` would do is what it counts.
+class DryRun final : public Stager, Mover {
  public:
   DryRun(const Tape& tape, const Plan& plan, const Premises& premises, const DryRunOptions& how)
-      : Stager(tape, plan), premises_(premises), how_(how), ghosts_(tape.size()) {
+      : Stager(tape, plan), premises_(premises), how_(how), storages_(tape.size()) {
     ledger_of(Device::cpu());
     for (const Step& step : plan.steps) ledger_of(Device::get(step.device));
-    haunt_inputs();
+    simulate_inputs();
   }
 
   Forecast finish() && {
@@ -143,10 +153,9 @@ class DryRun final : public Stager {
       const EntryId id = node.is_evaluated() ? no_entry : plan_.value_of[node.entry];
       if (id != no_entry && tape_[id].kind != Kind::Input) continue;
       const Node& input = id == no_entry ? node : tape_.node(id);
-      const std::shared_ptr<Ghost> ghost = ghost_of(*input.storage, false);
-      kept_.push_back(ghost);
-      if (ghost->is_unplaced && ghost->size_bytes != 0 && !tape_.spills())
-        copy_on(*ghost, Device::get(node.device), label_of(node));
+      Storage& storage = *kept_.emplace_back(simulated(*input.storage));
+      if (storage.is_unplaced() && !tape_.spills())
+        storage.on(Device::get(node.device), label_of(node));
       passing_.clear();
     }
     Forecast forecast;
@@ -155,21 +164,6 @@ class DryRun final : public Stager {
   }
 
  private:
-  /// Stands for a Storage.
-  struct Ghost {
-    struct Copy {
-      DeviceId memory;
-      Buffer buffer;
-      bool may_overwrite;
-    };
-
-    std::size_t size_bytes = 0;
-    Storage* real = nullptr;
-    bool is_unplaced = false;
-    bool has_one_owner = true;
-    SmallVector<Copy, 1> copies = {};
-  };
-
   class CountingEncoder final : public Encoder {
    public:
     CountingEncoder(const Device& device, DryRun& run) : Encoder(device), dry_run_(run) {}
@@ -194,27 +188,22 @@ class DryRun final : public Stager {
     return ledgers_.emplace_back(id, plan_.steps.size(), premises_, how_, tape_.spills());
   }
 
-  std::shared_ptr<Ghost> ghost_of(Storage& storage, bool is_freed) {
-    std::weak_ptr<Ghost>& known = by_storage_[&storage];
-    if (std::shared_ptr<Ghost> ghost = known.lock()) return ghost;
-    auto ghost =
-        std::make_shared<Ghost>(Ghost{storage.size_bytes(), &storage, storage.is_unplaced()});
-    known = ghost;
-    if (how_.streams_inputs) return ghost;
-    for (const Storage::Holding& holding : storage.holdings()) {
-      const Device& device = Device::get(holding.memory);
-      const bool may_go = is_freed || ghost->is_unplaced;
-      ghost->copies.push_back(
-          {holding.memory,
-           ledger_of(device).stand_in(device, ghost->size_bytes, holding.allocation,
-                                      may_go ? holding.freed_bytes : 0),
-           false});
-    }
-    return ghost;
+  std::shared_ptr<Storage> simulated(Storage& real) {
+    std::weak_ptr<Storage>& known = by_real_[&real];
+    std::shared_ptr<Storage> storage = known.lock();
+    if (storage) return storage;
+    const auto stand_in = [&](const Buffer& buffer, const Allocation* own) {
+      return ledger_of(Device::get(buffer.device())).stand_in(buffer, own);
+    };
+    Mover& mover = *this;
+    known = storage = how_.streams_inputs
+                          ? std::make_shared<Storage>(nullptr, real.size_bytes(), mover)
+                          : real.simulate(mover, stand_in);
+    return storage;
   }
 
   /// A storage is freed once all that own it are entries that the tape has let go.
-  void haunt_inputs() {
+  void simulate_inputs() {
     struct Owners {
       long on_tape = 0;
       bool is_held = false;
@@ -233,25 +222,16 @@ class DryRun final : public Stager {
       const long count =
           storage.use_count() - (originals != premises_.originals.end() ? originals->second : 0);
       const Owners& own = owners[storage.get()];
-      const bool is_freed = !own.is_held && count == own.on_tape;
-      ghosts_[id] = ghost_of(*storage, is_freed);
-      ghosts_[id]->has_one_owner = is_freed;
-      if (!is_freed) kept_.push_back(ghosts_[id]);
+      storages_[id] = simulated(*storage);
+      if (own.is_held || count != own.on_tape) kept_.push_back(storages_[id]);
     }
-  }
-
-  static const Ghost::Copy* find(const Ghost& ghost, DeviceId memory) {
-    for (const Ghost::Copy& copy : ghost.copies) {
-      if (copy.memory == memory) return &copy;
-    }
-    return nullptr;
   }
 
   Buffer charge(const Device& device, std::size_t size_bytes, std::size_t counted,
                 const Label& label) {
     Ledger& ledger = ledger_of(device);
     if (end_ - first_ > 1 && !tape_.spills() && ledger.would_pass_limit(counted))
-      throw OutOfMemory("a stage of a rehearsal is too long.");
+      throw OutOfMemory("a stage of a dry run is too long.");
     return ledger.charge(device, size_bytes, counted, label);
   }
 
@@ -260,62 +240,49 @@ class DryRun final : public Stager {
                   request.label);
   }
 
-  Buffer on_host(const Ghost& ghost, Label label) {
-    const std::shared_ptr<const Source> source = ghost.real ? ghost.real->source() : nullptr;
-    if (!source) return allocate(Device::cpu(), {.size_bytes = ghost.size_bytes, .label = label});
-    label.purpose = "load";
-    return charge(Device::cpu(), ghost.size_bytes, source->counted_bytes(), label);
+  Buffer fetch(const Source& source, bool maps, const Label& label) override {
+    Buffer buffer = charge(Device::cpu(), source.size_bytes(), source.counted_bytes(maps), label);
+    if (maps) buffer.allocation()->kind = Allocation::Kind::Foreign;  // It is read-only.
+    return buffer;
   }
 
-  /// As `Storage::on`.
-  const Ghost::Copy& copy_on(Ghost& ghost, const Device& device, const Label& label) {
-    const DeviceId memory = memory_of(device);
-    if (find(ghost, memory) == nullptr) {
-      Buffer buffer = memory == cpu
-                          ? on_host(ghost, label)
-                          : allocate(device, {ghost.size_bytes, Ordering::QueueOrdered, label});
-      if (memory != cpu && find(ghost, cpu) == nullptr) passing_.push_back(on_host(ghost, label));
-      if (ghost.is_unplaced && ghost.size_bytes > most_bytes_kept_on_host) {
-        for (Ghost::Copy& copy : ghost.copies) passing_.push_back(std::move(copy.buffer));
-        ghost.copies.clear();
-      }
-      const bool is_mapped = memory == cpu && ghost.real != nullptr && ghost.real->source() &&
-                             ghost.real->source()->is_mapped();
-      ghost.copies.push_back({memory, std::move(buffer), !is_mapped});
-    }
-    ghost.is_unplaced = false;
-    return *find(ghost, memory);
+  Buffer share(const Device& device, const Buffer& host) override {
+    Buffer view = simulated_buffer(device, host.size());
+    view.allocation()->viewed = host;
+    return view;
   }
+
+  Submitted upload(const Device& /*device*/, const Storage::Copy& from,
+                   const Buffer& /*to*/) override {
+    passing_.push_back(from.buffer);
+    return {};
+  }
+
+  void read(const Storage::Copy& /*from*/, void* /*to*/, std::size_t /*size_bytes*/) override {}
+  void count_fetched(std::size_t /*size_bytes*/) override {}
 
   [[nodiscard]] bool is_away(const Device& device, EntryId value) const override {
-    const Ghost* ghost = ghosts_[value].get();
-    return ghost != nullptr && ghost->size_bytes >= fewest_bytes_evicted &&
-           find(*ghost, memory_of(device)) == nullptr;
+    const Storage* storage = storages_[value].get();
+    return storage != nullptr && storage->size_bytes() >= fewest_bytes_evicted &&
+           !storage->is_on(memory_of(device));
   }
 
   Slot bring(const Device& device, EntryId value) override {
-    Ghost& ghost = *ghosts_[value];
+    Storage& storage = *storages_[value];
+    const std::size_t size_bytes = storage.size_bytes();
     const Label label = label_of(tape_.node(value));
-    const bool is_only_owner =
-        !tape_[value].is_held && ghost.has_one_owner && ghosts_[value].use_count() == 1;
-    if (how_.streams_inputs && ghost.copies.empty()) {
+    const bool is_input = tape_[value].kind == Kind::Input;
+    const bool is_only_owner = !tape_[value].is_held && storages_[value].use_count() == 1 &&
+                               (is_input || plan_.values[value].aliases.empty());
+    if (how_.streams_inputs && is_input) {
       // A picked row may be held twice.
       const std::size_t bytes = std::min<std::size_t>(
-          ghost.size_bytes,
-          2 * ghost.size_bytes / sparsity(tape_, plan_.steps[end_ - 1].root, value));
-      picked_away_ += ghost.size_bytes - bytes;
-      return {
-          {charge(device, ghost.size_bytes, bytes, label), 0, {}}, ghost.size_bytes, is_only_owner};
+          size_bytes, 2 * size_bytes / sparsity(tape_, plan_.steps[end_ - 1].root, value));
+      picked_away_ += size_bytes - bytes;
+      return {{charge(device, size_bytes, bytes, label), 0, {}}, size_bytes, is_only_owner};
     }
-    const Ghost::Copy* there = find(ghost, memory_of(device));
-    const bool may_overwrite =
-        is_only_owner && there != nullptr &&
-        (there->may_overwrite || (ghost.real != nullptr && ghost.real->may_overwrite(device.id())));
-    Buffer buffer =
-        ghost.size_bytes == 0 ? phantom(device, 0, {}) : copy_on(ghost, device, label).buffer;
-    // On unified memory, kernels want a buffer of their own device.
-    if (buffer.device() != device.id()) buffer = phantom(device, ghost.size_bytes, [buffer] {});
-    return {{std::move(buffer), 0, {}}, ghost.size_bytes, may_overwrite};
+    const bool may_overwrite = is_only_owner && storage.may_overwrite(device.id());
+    return {storage.on(device, label), size_bytes, may_overwrite};
   }
 
   void launch(const Device& device) override {
@@ -330,10 +297,9 @@ class DryRun final : public Stager {
 
     for (StepId id = first_; id < end_; ++id) {
       for_each_output(plan_.steps[id], [&](EntryId value, Slot& slot) {
-        ghosts_[value] = std::make_shared<Ghost>(Ghost{slot.size_bytes});
-        ghosts_[value]->copies.push_back({ledger.id(), slot.copy.buffer, true});
-        ghosts_[value]->has_one_owner = plan_.values[value].aliases.empty();
-        if (plan_.values[value].is_kept && !how_.streams_inputs) kept_.push_back(ghosts_[value]);
+        storages_[value] = std::make_shared<Storage>(
+            slot.copy, slot.size_bytes, Storage::Placement::Placed, static_cast<Mover&>(*this));
+        if (plan_.values[value].is_kept && !how_.streams_inputs) kept_.push_back(storages_[value]);
       });
     }
   }
@@ -342,16 +308,16 @@ class DryRun final : public Stager {
     passing_.clear();
     picked_away_ = 0;
     for (StepId step = first_; step < end_; ++step) {
-      for (const EntryId entry : plan_.steps[step].releases) ghosts_[entry].reset();
+      for (const EntryId entry : plan_.steps[step].releases) storages_[entry].reset();
     }
   }
 
   const Premises& premises_;
   const DryRunOptions& how_;
   std::deque<Ledger> ledgers_;
-  std::vector<std::shared_ptr<Ghost>> ghosts_;  ///< For each entry.
-  std::vector<std::shared_ptr<Ghost>> kept_;
-  std::unordered_map<const Storage*, std::weak_ptr<Ghost>> by_storage_;
+  std::vector<std::shared_ptr<Storage>> storages_;  ///< For each entry. All are simulated.
+  std::vector<std::shared_ptr<Storage>> kept_;
+  std::unordered_map<const Storage*, std::weak_ptr<Storage>> by_real_;
   std::vector<Buffer> passing_;  ///< The host's side of the stage's uploads.
   std::size_t picked_away_ = 0;  ///< Of the stage's inputs.
 };

@@ -12,9 +12,9 @@ namespace ferrule::detail {
 
 inline constexpr std::size_t most_buffers_listed = 100;
 
-/// What a rehearsal takes for granted.
+/// What a dry run takes for granted.
 struct Premises {
-  /// For a tape of twins: the owners of each storage that are their originals.
+  /// For a tape of clones: the owners of each storage that are their originals.
   std::unordered_map<const Storage*, long> originals;
   bool is_traced = false;  ///< Whether any original is.
   /// In place of the limit of this memory.
@@ -30,7 +30,7 @@ struct DryRunOptions {
   bool lists_buffers = false;
   /// To be brought onto their devices at the end, as `eval` does with data from the host.
   std::span<const Array> targets = {};
-  /// Where an exact rehearsal leaves the kernels that are missing, in place of building them.
+  /// Where an exact dry run leaves the kernels that are missing, in place of building them.
   Backlog* backlog = nullptr;
 };
 

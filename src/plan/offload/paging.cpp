@@ -65,7 +65,8 @@ class Table {
       return make_slice(array_, window);
     }
     std::shared_ptr<Storage> part = Storage::part(storage_, offset_of(first), count * row_bytes());
-    const bool is_aligned = part->source()->is_aligned(storage_alignment);
+    const std::shared_ptr<const Source> source = part->source();
+    const bool is_aligned = !source || source->is_aligned(storage_alignment);
     Array result = new_input(std::move(part), array_.dtype(), shape, device.id());
     result.node()->has_aligned_storage = is_aligned;
     return result;

@@ -11,6 +11,7 @@
 #include "runtime/compile/library.h"
 #include "runtime/cpu/launches.h"
 #include "runtime/driver.h"
+#include "runtime/memory/allocation.h"
 #include "runtime/profile/capture.h"
 
 namespace ferrule::detail {
@@ -27,12 +28,12 @@ class HostPages final : public PageSource {
   }
 
   std::optional<Address> reserve(std::size_t size_bytes) override {
-    void* mapping = mmap(nullptr, size_bytes + huge_page, PROT_NONE, anonymous, -1, 0);
+    void* mapping = mmap(nullptr, size_bytes + huge_page_bytes, PROT_NONE, anonymous, -1, 0);
     if (mapping == MAP_FAILED) return std::nullopt;
     const auto first = reinterpret_cast<Address>(mapping);
-    const Address start = round_up(first, huge_page);
+    const Address start = round_up(first, huge_page_bytes);
     if (start != first) munmap(mapping, start - first);
-    munmap(pointer_to(start + size_bytes), first + huge_page - start);
+    munmap(pointer_to(start + size_bytes), first + huge_page_bytes - start);
     prefer_huge_pages(start, size_bytes);
     return start;
   }
@@ -55,7 +56,6 @@ class HostPages final : public PageSource {
   }
 
  private:
-  static constexpr std::size_t huge_page = 2 * mebibyte;
   static constexpr int anonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 
   static void prefer_huge_pages([[maybe_unused]] Address start, [[maybe_unused]] std::size_t size) {

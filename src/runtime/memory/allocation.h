@@ -28,8 +28,11 @@ struct Wiring;
 /// passed.
 enum class Ordering : std::uint8_t { Idle, QueueOrdered };
 
+inline constexpr std::size_t huge_page_bytes = std::size_t{2} << 20;
+
 /// Who may page-lock a buffer of the host. One that its owner locks shares no page with another.
-enum class Locking : std::uint8_t { ByWiredLimit, ByOwner };
+/// CUDA cannot lock one that does, as a tensor in a file's mapping may.
+enum class Locking : std::uint8_t { ByWiredLimit, ByOwner, SharedPages };
 
 /// On unified memory, whether the host may address a GPU's buffer.
 enum class Visibility : std::uint8_t { Shared, Private };
@@ -43,7 +46,8 @@ struct Label {
 };
 
 struct Allocation {
-  enum class Kind : std::uint8_t { Block, Mapping, Foreign };
+  /// A dry run's simulated buffer stands for a block, and is released as a foreign one is.
+  enum class Kind : std::uint8_t { Block, Mapping, Foreign, Simulated };
 
   /// A reference that committed work on the buffer's own queue holds adds this too, so that one
   /// load tells whether a buffer has a single owner.
@@ -59,7 +63,7 @@ struct Allocation {
   Kind kind = Kind::Foreign;
   Ordering ordering = Ordering::Idle;
   Access access = Access::ReadWrite;
-  std::function<void()> on_release;  ///< Of a mapping or a foreign buffer.
+  std::function<void()> on_release;  ///< Of all but a block.
   Buffer viewed;                     ///< The host's buffer, if this is a GPU's view of it.
 
   // The rest is the allocator's, under its lock.
@@ -68,6 +72,7 @@ struct Allocation {
   Heap* heap = nullptr;
   Heap::Block* block = nullptr;
   bool may_wire = false;
+  bool shares_pages = false;
   Wiring* wiring = nullptr;
   Allocation* previous = nullptr;
   Allocation* next = nullptr;
@@ -94,8 +99,7 @@ inline Address address_of(const Buffer& buffer, std::size_t offset) {
   return buffer.allocation()->address + offset;
 }
 
-/// A buffer of `device` over the pages of `host`, which must have them to itself. It holds `host`.
-/// None if the system refuses.
+/// A buffer of `device` over the pages of `host`. It holds `host`. None if the system refuses.
 Buffer share_with(const Device& device, const Buffer& host);
 
 }  // namespace ferrule::detail

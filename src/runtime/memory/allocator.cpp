@@ -107,8 +107,8 @@ std::size_t Allocator::cache() const {
                   std::min({account_.freed, committed() - account_.active, cache_limit(), room}));
 }
 
-std::size_t Allocator::excess(std::size_t size_bytes, std::size_t ceiling) const {
-  return std::max(committed() + account_.mapped + size_bytes, ceiling) - ceiling;
+std::size_t Allocator::excess(std::size_t size_bytes, std::size_t bound) const {
+  return std::max(committed() + account_.mapped + size_bytes, bound) - bound;
 }
 
 std::size_t Allocator::release(std::size_t wanted, const Heap::Block* spare) {
@@ -153,11 +153,11 @@ void Allocator::trim_now(Lock& lock, std::size_t cache_to_keep) {
   note_change();
 }
 
-Heap::Block* Allocator::try_take(Heap& heap, std::size_t size, Ordering ordering, Bound bound) {
-  const std::size_t limit = bound == Bound::Limit ? account_.memory_limit : everything;
-  if (account_.active + account_.mapped + size > limit) return nullptr;
-  const Tick passed = ordering == Ordering::QueueOrdered ? std::numeric_limits<Tick>::max()
-                                                         : device_.queue->completed();
+Heap::Block* Allocator::try_take(Heap& heap, std::size_t size, const Request& request,
+                                 std::size_t bound) {
+  if (account_.active + account_.mapped + size > bound) return nullptr;
+  const Tick passed = request.ordering == Ordering::QueueOrdered ? std::numeric_limits<Tick>::max()
+                                                                 : device_.queue->completed();
   if (Heap::Block* block = heap.take_cached(size, passed)) {
     account_.freed -= std::min(account_.freed, size);
     return block;
@@ -167,15 +167,18 @@ Heap::Block* Allocator::try_take(Heap& heap, std::size_t size, Ordering ordering
   // hold little more than the most that was ever needed at once, however high the limit is.
   const std::size_t needed = std::max(account_.most_needed, account_.active + size);
   const std::size_t slack = std::max({needed / 8, 4 * mebibyte, 8 * large_size_});
-  const std::size_t target = std::min(limit, account_.mapped + needed + slack);
+  const std::size_t target = std::min(bound, account_.mapped + needed + slack);
   Heap::Site site = heap.find_site(size, passed);
   while (const std::size_t over = excess(site.commit_bytes, target)) {
     if (release(over, site.first) == 0) break;
     site = heap.find_site(size, passed);
   }
-  if (excess(site.commit_bytes, limit) != 0) return nullptr;
+  if (excess(site.commit_bytes, bound) != 0) return nullptr;
 
-  Heap::Block* block = heap.grow(site, size);
+  const bool rounds_up = request.wants_huge_pages && size >= large_size_ &&
+                         cache_limit() >= huge_page_bytes &&
+                         excess(site.commit_bytes + huge_page_bytes, account_.memory_limit) == 0;
+  Heap::Block* block = heap.grow(site, size, rounds_up ? huge_page_bytes : 0);
   if (block == nullptr && release(everything) != 0) {
     block = heap.grow(heap.find_site(size, passed), size);
   }
@@ -185,9 +188,9 @@ Heap::Block* Allocator::try_take(Heap& heap, std::size_t size, Ordering ordering
   return block;
 }
 
-bool Allocator::try_make_room(std::size_t size, Bound bound) {
+bool Allocator::try_make_room(std::size_t size, std::size_t bound) {
   if (const std::size_t over = excess(size, account_.memory_limit)) release(over);
-  return bound == Bound::None || excess(size, account_.memory_limit) == 0;
+  return excess(size, bound) == 0;
 }
 
 /// Repeats `attempt` as work in flight ends. Every queue may hold the host's buffers. Work that is
@@ -203,7 +206,7 @@ Allocator::Outcome Allocator::wait_for_room(Lock& lock, Attempt attempt) {
     for (Tick next = queue->completed(); next <= last && !stalled; ++next) {
       stalled = !queue->wait_through(next, Patience::Bounded);
       lock.lock();
-      if (attempt(Bound::Limit)) return Outcome::Served;
+      if (attempt(account_.memory_limit)) return Outcome::Served;
       lock.unlock();
     }
   }
@@ -227,16 +230,16 @@ bool Allocator::spill(Lock& lock, std::size_t size, Victims victims) {
 template <typename Attempt>
 void Allocator::insist(Lock& lock, const Request& request, std::size_t size, Attempt attempt) {
   if (should_fail(faults::Site::Allocation)) refuse(request, size, injected_cause);
-  if (attempt(Bound::Limit)) return;
+  if (attempt(account_.memory_limit)) return;
 
   // A GPU's queue can use a dropped weight's memory at once, so the host need not stop for it.
   if (!device_.info.has_unified_memory && request.ordering == Ordering::QueueOrdered) {
     for (int i = 0; i < most_hasty_spills && spill(lock, size, Victims::Streamed); ++i) {
-      if (attempt(Bound::Limit)) return;
+      if (attempt(account_.memory_limit)) return;
     }
   }
   Outcome outcome = Outcome::Unserved;
-  if (size <= account_.memory_limit || account_.relaxed) {
+  if (size <= last_bound()) {
     do {
       outcome = wait_for_room(lock, attempt);
     } while (outcome == Outcome::Unserved && spill(lock, size, Victims::Any));
@@ -244,9 +247,9 @@ void Allocator::insist(Lock& lock, const Request& request, std::size_t size, Att
   if (outcome == Outcome::Served) return;
   const bool stalled = outcome == Outcome::Stalled;
   release(everything);
-  if (attempt(account_.relaxed ? Bound::None : Bound::Limit)) return;
+  if (attempt(last_bound())) return;
   const std::size_t pages_needed = round_up(size, heap_for(request).granule());
-  const bool within_limit = account_.relaxed || excess(pages_needed, account_.memory_limit) == 0;
+  const bool within_limit = excess(pages_needed, last_bound()) == 0;
   refuse(request, size, stalled ? stalled_cause : within_limit ? refused_cause : "");
 }
 
@@ -256,7 +259,8 @@ void Allocator::refuse(const Request& request, std::size_t size, std::string_vie
                               .label = request.label,
                               .in_use_bytes = account_.active + account_.mapped,
                               .fragmented_bytes = committed() - account_.active - releasable(),
-                              .limit_bytes = account_.memory_limit,
+                              .limit_bytes = cause.empty() ? last_bound() : account_.memory_limit,
+                              .is_ceiling = last_bound() == account_.ceiling,
                               .live = account_.live,
                               .cause = cause}));
 }
@@ -292,8 +296,9 @@ Allocation* Allocator::enroll(const Request& request, Allocation::Kind kind, Add
   allocation->kind = kind;
   allocation->ordering = request.ordering;
   allocation->access = is_mapping ? Access::ReadOnly : Access::ReadWrite;
-  allocation->may_wire = is_host && request.locking == Locking::ByWiredLimit &&
+  allocation->may_wire = is_host && request.locking != Locking::ByOwner &&
                          (is_mapping || request.size_bytes >= large_size_);
+  allocation->shares_pages = request.locking == Locking::SharedPages;
   set_label(*allocation, request.label);
 
   allocation->previous = nullptr;
@@ -329,8 +334,8 @@ Buffer Allocator::allocate(const Request& request) {
   }
   const std::size_t size = counted_size(request);
   Heap::Block* block = nullptr;
-  insist(lock, request, size, [&](Bound bound) {
-    block = try_take(heap, size, request.ordering, bound);
+  insist(lock, request, size, [&](std::size_t bound) {
+    block = try_take(heap, size, request, bound);
     return block != nullptr;
   });
   Allocation* allocation = enroll(request, Allocation::Kind::Block, block->start, size);
@@ -340,19 +345,19 @@ Buffer Allocator::allocate(const Request& request) {
   return Buffer(allocation);
 }
 
-Buffer Allocator::map(const Request& request, std::size_t lead_bytes, const std::string& file,
-                      const std::function<void*()>& map, const std::function<void(void*)>& unmap) {
-  const std::size_t size = round_up(lead_bytes + request.size_bytes, page_size());
+Buffer Allocator::count_mapped(const Request& request, void* start, const std::string& file,
+                               std::function<void()> on_release) {
+  const auto address = reinterpret_cast<Address>(start);
+  const Address pages = round_down(address, page_size());
+  const std::size_t size = round_up(address + request.size_bytes, page_size()) - pages;
   Lock lock(account_.mutex);
-  insist(lock, request, size, [&](Bound bound) { return try_make_room(size, bound); });
-  void* pages = map();
-  Allocation* allocation =
-      enroll(request, Allocation::Kind::Mapping, reinterpret_cast<Address>(pages), size);
-  allocation->address += lead_bytes;
-  allocation->host = reinterpret_cast<void*>(allocation->address);
+  insist(lock, request, size, [&](std::size_t bound) { return try_make_room(size, bound); });
+  Allocation* allocation = enroll(request, Allocation::Kind::Mapping, pages, size);
+  allocation->address = address;
+  allocation->host = start;
   allocation->purpose = "load";
   allocation->file = file;
-  allocation->on_release = [unmap, pages] { unmap(pages); };
+  allocation->on_release = std::move(on_release);
   return Buffer(allocation);
 }
 
@@ -462,7 +467,8 @@ bool Allocator::is_relaxed() {
 
 std::size_t Allocator::set_memory_limit(std::size_t limit, bool relaxed) {
   Lock lock(account_.mutex);
-  const std::size_t previous = std::exchange(account_.memory_limit, limit);
+  const std::size_t previous =
+      std::exchange(account_.memory_limit, std::min(limit, account_.ceiling));
   account_.relaxed = relaxed;
   trim_now(lock, cache_limit());
   return previous;

@@ -25,12 +25,20 @@ struct Request {
   Label label = {};
   Locking locking = Locking::ByWiredLimit;
   Visibility visibility = Visibility::Shared;
+  /// Whether more such requests are likely to follow, and to be written at once. The rest of the
+  /// last huge page is then taken as cache, as small pages take three times as long to fill.
+  bool wants_huge_pages = false;
 };
 
 /// The statistics and limits of one memory. On unified memory the CPU's allocator and the GPU's
 /// share one, so that everything is counted once; they then live as long as the process.
 struct Account {
-  explicit Account(std::size_t limit) : memory_limit(limit) {}
+  Account(std::size_t default_limit, std::optional<std::size_t> users_limit)
+      : ceiling(users_limit.value_or(SIZE_MAX)),
+        memory_limit(users_limit.value_or(default_limit)) {}
+
+  /// The user's limit, which neither a higher nor a relaxed one lifts.
+  const std::size_t ceiling;
 
   /// Guards all here, and the allocators that share it.
   std::mutex mutex;
@@ -70,10 +78,9 @@ class Allocator {
 
   /// Throws OutOfMemory.
   Buffer allocate(const Request& request);
-  /// Counts a mapping of whole pages against the limit, and only then calls `map` for its address.
-  /// The buffer starts `lead_bytes` into it; `unmap` gets the address when the buffer is freed.
-  Buffer map(const Request& request, std::size_t lead_bytes, const std::string& file,
-             const std::function<void*()>& map, const std::function<void(void*)>& unmap);
+  /// A buffer over mapped bytes of `file`, whose pages count against the limit while it lives.
+  Buffer count_mapped(const Request& request, void* start, const std::string& file,
+                      std::function<void()> on_release);
   /// For the last reference to what the two calls above made.
   void free(Allocation* allocation) noexcept;
 
@@ -101,8 +108,6 @@ class Allocator {
 
  private:
   using Lock = std::unique_lock<std::mutex>;
-  /// Whether a request may pass the limit: only as the last resort of a relaxed one.
-  enum class Bound : std::uint8_t { Limit, None };
 
   [[nodiscard]] bool is_private(const Request& request) const;
   Heap& heap_for(const Request& request);
@@ -114,11 +119,16 @@ class Allocator {
   [[nodiscard]] std::size_t cache_limit() const {
     return account_.cache_limit.value_or(account_.memory_limit);
   }
-  /// How far `size_bytes` more would take what the device holds past `ceiling`.
-  [[nodiscard]] std::size_t excess(std::size_t size_bytes, std::size_t ceiling) const;
+  /// How far `size_bytes` more would take what the device holds past `bound`.
+  [[nodiscard]] std::size_t excess(std::size_t size_bytes, std::size_t bound) const;
 
-  Heap::Block* try_take(Heap& heap, std::size_t size, Ordering ordering, Bound bound);
-  bool try_make_room(std::size_t size, Bound bound);
+  /// The limit, or as the last resort of a relaxed one, the ceiling.
+  [[nodiscard]] std::size_t last_bound() const {
+    return account_.relaxed ? account_.ceiling : account_.memory_limit;
+  }
+
+  Heap::Block* try_take(Heap& heap, std::size_t size, const Request& request, std::size_t bound);
+  bool try_make_room(std::size_t size, std::size_t bound);
   enum class Outcome : std::uint8_t { Served, Unserved, Stalled };
   template <typename Attempt>
   Outcome wait_for_room(Lock& lock, Attempt attempt);

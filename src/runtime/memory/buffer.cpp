@@ -13,7 +13,8 @@ Buffer::Buffer(const Buffer& other) noexcept : allocation_(other.allocation_) {
 
 void Buffer::release() noexcept {
   if (allocation_->references.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
-  if (allocation_->kind != Allocation::Kind::Foreign) {
+  if (allocation_->kind == Allocation::Kind::Block ||
+      allocation_->kind == Allocation::Kind::Mapping) {
     return allocation_->device->allocator.free(allocation_);
   }
   const std::unique_ptr<Allocation> last(allocation_);
@@ -52,10 +53,11 @@ void Buffer::download(void* destination, std::size_t size_bytes, std::size_t off
 bool detail::is_sole_owner(const Buffer& buffer, DeviceId device) {
   const Allocation& allocation = *buffer.allocation();
   const Allocation* viewed = allocation.viewed.allocation();
+  const Allocation::Kind kind = viewed == nullptr ? allocation.kind : viewed->kind;
   const bool owns_memory =
-      viewed == nullptr ? allocation.kind == Allocation::Kind::Block
-                        : viewed->kind == Allocation::Kind::Block && viewed->references == 1 &&
-                              viewed->last_use <= viewed->device->queue->completed();
+      (kind == Allocation::Kind::Block || kind == Allocation::Kind::Simulated) &&
+      (viewed == nullptr ||
+       (viewed->references == 1 && viewed->last_use <= viewed->device->queue->completed()));
   return owns_memory && allocation.device.get() == &Device::get(device).state() &&
          owner_count(allocation) == 1;
 }

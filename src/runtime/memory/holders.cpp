@@ -89,8 +89,9 @@ std::string describe(const Shortage& shortage) {
   text += "." + largest_holders(shortage.live);
   if (!shortage.cause.empty()) return text + " Free memory or ask for less, and try again.";
   return text + fmt::format(
-                    " Raise the limit (set_memory_limit, FERRULE_MEMORY_LIMIT), {}free "
+                    " Raise the limit ({}, FERRULE_MEMORY_LIMIT), {}free "
                     "arrays, or use smaller ones, and try again.",
+                    shortage.is_ceiling ? "--memory-limit" : "set_memory_limit",
                     memory::is_spilling() ? "" : "turn spilling on (FERRULE_SPILL=1), ");
 }
 

@@ -161,6 +161,7 @@ Setting& setting() {
 std::shared_ptr<SpillFile> current_file() {
   const std::lock_guard lock(setting().mutex);
   std::shared_ptr<SpillFile>& file = setting().file;
+  if (!file) file = open_in({});
   if (!file->is_own()) file = open_in(file->directory());
   return file;
 }

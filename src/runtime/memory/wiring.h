@@ -15,6 +15,7 @@ struct Wiring {
   /// Does nothing if the buffer is wired already, does not fit, or the system refuses.
   void try_wire(Allocation& allocation) {
     if (!allocation.may_wire || allocation.wiring != nullptr) return;
+    if (allocation.shares_pages && !driver.info().has_unified_memory) return;
     if (wired + allocation.counted > limit) return;
     if (!driver.lock_host(start_of(allocation), allocation.counted, allocation.access)) return;
     allocation.wiring = this;

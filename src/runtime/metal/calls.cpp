@@ -3,6 +3,7 @@
 
 #include "ferrule/metal.h"
 #include "runtime/compile/library.h"
+#include "runtime/device_state.h"
 #include "runtime/metal/command_stream.h"
 #include "runtime/metal/gpu.h"
 
@@ -45,7 +46,9 @@ std::optional<Device> device() {
 
 std::optional<DeviceInfo> device_info() {
   if (!is_available()) return std::nullopt;
-  return the_gpu().info;
+  const DeviceInfo& info = the_gpu().info;
+  return detail::under_ceiling(info,
+                               detail::memory_ceiling(cpu, info.memory_size).value_or(SIZE_MAX));
 }
 
 std::string library_source() {
