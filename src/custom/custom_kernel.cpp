@@ -68,7 +68,7 @@ Pipeline cuda_pipeline(const Device& device, const std::string& name, const std:
   static const auto& loaded =
       *new RecentCache<std::tuple<int, std::string, std::string, std::uint32_t>, Pipeline>(256);
   return loaded.get({device.id().index, name, contents, shared_bytes}, [&] {
-    return cuda::load_pipeline(static_cast<cuda::Context>(device.native_handle()), device.id(),
+    return cuda::load_pipeline(static_cast<cuda::CUcontext>(device.native_handle()), device.id(),
                                name, make_image(), shared_bytes, cuda::Start::AfterPredecessor);
   });
 }

@@ -43,7 +43,7 @@ class Watchdog {
   /// Makes a call of NCCL's, which may wait for the other processes.
   template <typename Call>
   void watch(std::string_view name, const Call& call) {
-    const cuda::ContextScope scope(static_cast<cuda::Context>(device_.native_handle()));
+    const cuda::ContextScope scope(static_cast<cuda::CUcontext>(device_.native_handle()));
     ++calls_;
     const int result = call();
     ++calls_;
@@ -59,7 +59,7 @@ class Watchdog {
   void leave() {
     const std::lock_guard lock(mutex_);
     has_left_ = true;
-    const cuda::ContextScope scope(static_cast<cuda::Context>(device_.native_handle()));
+    const cuda::ContextScope scope(static_cast<cuda::CUcontext>(device_.native_handle()));
     for (; !handles_.empty(); handles_.pop_back()) nccl().destroy(handles_.back());
   }
 
@@ -124,14 +124,14 @@ class SideStream {
   }
 
   /// The stream, once it waits for the work that is queued now.
-  cuda::Stream fork(Buffer memory) {
+  cuda::CUstream fork(Buffer memory) {
     order(main_, side_);
     held_.push_back(std::move(memory));
     return side_;
   }
 
   /// The queue's stream, once it waits for the transfers that were started.
-  cuda::Stream join() {
+  cuda::CUstream join() {
     if (!held_.empty()) order(side_, main_);
     held_.clear();
     return main_;
@@ -139,24 +139,24 @@ class SideStream {
 
  private:
   explicit SideStream(const Device& device)
-      : context_(static_cast<cuda::Context>(device.native_handle())),
-        main_(static_cast<cuda::Stream>(device.native_queue())) {
+      : context_(static_cast<cuda::CUcontext>(device.native_handle())),
+        main_(static_cast<cuda::CUstream>(device.native_queue())) {
     const cuda::ContextScope scope(context_);
-    cuda::check(cuda::api().stream_create(&side_, cuda::stream_non_blocking), "make a stream");
-    cuda::check(cuda::api().event_create(&event_, cuda::event_disable_timing), "make an event");
+    cuda::check(cuda::api().cuStreamCreate(&side_, cuda::stream_non_blocking), "make a stream");
+    cuda::check(cuda::api().cuEventCreate(&event_, cuda::event_disable_timing), "make an event");
   }
 
   /// A wait is for the event as it was last recorded, so one event serves for all.
-  void order(cuda::Stream earlier, cuda::Stream later) {
+  void order(cuda::CUstream earlier, cuda::CUstream later) {
     const cuda::ContextScope scope(context_);
-    cuda::check(cuda::api().event_record(event_, earlier), "record an event");
-    cuda::check(cuda::api().stream_wait_event(later, event_, 0), "order two streams");
+    cuda::check(cuda::api().cuEventRecord(event_, earlier), "record an event");
+    cuda::check(cuda::api().cuStreamWaitEvent(later, event_, 0), "order two streams");
   }
 
-  cuda::Context context_;
-  cuda::Stream main_;
-  cuda::Stream side_ = nullptr;
-  cuda::Event event_ = nullptr;
+  cuda::CUcontext context_;
+  cuda::CUstream main_;
+  cuda::CUstream side_ = nullptr;
+  cuda::CUevent event_ = nullptr;
   std::vector<Buffer> held_;
 };
 
@@ -209,7 +209,7 @@ class NcclCommunicator final : public Communicator {
         streams_(SideStream::of(gpu)),
         notes_(gpu.alloc_shared(most_host_bytes * (its_size + 1))) {}
 
-  void enqueue(const Transfer& t, cuda::Stream stream) {
+  void enqueue(const Transfer& t, cuda::CUstream stream) {
     const auto type = static_cast<int>(std::find(nccl_types.begin(), nccl_types.end(), t.dtype) -
                                        nccl_types.begin());
     const auto op = static_cast<int>(t.op);

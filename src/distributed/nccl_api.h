@@ -32,11 +32,11 @@ struct NcclApi {
   int (*rank)(Handle, int*);
   int (*size)(Handle, int*);
   int (*async_error)(Handle, int*);
-  int (*all_reduce)(const void*, void*, std::size_t, int type, int op, Handle, cuda::Stream);
-  int (*reduce_scatter)(const void*, void*, std::size_t, int type, int op, Handle, cuda::Stream);
-  int (*all_gather)(const void*, void*, std::size_t, int type, Handle, cuda::Stream);
-  int (*send)(const void*, std::size_t, int type, int peer, Handle, cuda::Stream);
-  int (*receive)(void*, std::size_t, int type, int peer, Handle, cuda::Stream);
+  int (*all_reduce)(const void*, void*, std::size_t, int type, int op, Handle, cuda::CUstream);
+  int (*reduce_scatter)(const void*, void*, std::size_t, int type, int op, Handle, cuda::CUstream);
+  int (*all_gather)(const void*, void*, std::size_t, int type, Handle, cuda::CUstream);
+  int (*send)(const void*, std::size_t, int type, int peer, Handle, cuda::CUstream);
+  int (*receive)(void*, std::size_t, int type, int peer, Handle, cuda::CUstream);
 };
 
 /// In the order of ncclDataType_t. ReduceOp has that of ncclRedOp_t.

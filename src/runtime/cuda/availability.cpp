@@ -49,7 +49,7 @@ LibraryStatus status_of(const char* name) {
 
 int visible_devices() {
   int count = 0;
-  return api().device_count(&count) == Result::Success ? count : 0;
+  return api().cuDeviceGetCount(&count) == CUresult::Success ? count : 0;
 }
 
 int parse_generation(std::string_view architecture) {
@@ -71,7 +71,7 @@ std::string unavailable_reason() {
   if (is_forked_child()) return std::string(forked_child_reason);
   const DriverApi* driver = Loaded<DriverApi>::find();
   if (driver == nullptr) return "no NVIDIA driver: " + Loaded<DriverApi>::failure();
-  if (driver->initialized != Result::Success && driver->initialized != Result::NoDevice) {
+  if (driver->initialized != CUresult::Success && driver->initialized != CUresult::NoDevice) {
     return "the NVIDIA driver does not start: " + describe(driver->initialized);
   }
   const int count = visible_devices();
@@ -97,8 +97,8 @@ void add_library_directory(const std::string& directory) {
 }
 
 void synchronize_context(DeviceId device) {
-  const ContextScope scope(static_cast<Context>(Device::get(device).native_handle()));
-  check(api().context_synchronize(), "wait for the GPU");
+  const ContextScope scope(static_cast<CUcontext>(Device::get(device).native_handle()));
+  check(api().cuCtxSynchronize(), "wait for the GPU");
 }
 
 std::size_t precompile_library(const std::filesystem::path& folder, std::string_view architecture) {

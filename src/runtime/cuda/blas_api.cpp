@@ -10,20 +10,20 @@ BlasApi::BlasApi() {
   std::size_t (*get_version)() = nullptr;
   library.bind(get_version, "cublasLtGetVersion");
   version = get_version();
-  library.bind(status_name, "cublasLtGetStatusName");
-  library.bind(create, "cublasLtCreate");
-  library.bind(destroy, "cublasLtDestroy");
-  library.bind(product_create, "cublasLtMatmulDescCreate");
-  library.bind(product_destroy, "cublasLtMatmulDescDestroy");
-  library.bind(product_set, "cublasLtMatmulDescSetAttribute");
-  library.bind(layout_create, "cublasLtMatrixLayoutCreate");
-  library.bind(layout_destroy, "cublasLtMatrixLayoutDestroy");
-  library.bind(layout_set, "cublasLtMatrixLayoutSetAttribute");
-  library.bind(preference_create, "cublasLtMatmulPreferenceCreate");
-  library.bind(preference_destroy, "cublasLtMatmulPreferenceDestroy");
-  library.bind(preference_set, "cublasLtMatmulPreferenceSetAttribute");
-  library.bind(heuristic, "cublasLtMatmulAlgoGetHeuristic");
-  library.bind(matmul, "cublasLtMatmul");
+  library.bind(cublasLtGetStatusName, "cublasLtGetStatusName");
+  library.bind(cublasLtCreate, "cublasLtCreate");
+  library.bind(cublasLtDestroy, "cublasLtDestroy");
+  library.bind(cublasLtMatmulDescCreate, "cublasLtMatmulDescCreate");
+  library.bind(cublasLtMatmulDescDestroy, "cublasLtMatmulDescDestroy");
+  library.bind(cublasLtMatmulDescSetAttribute, "cublasLtMatmulDescSetAttribute");
+  library.bind(cublasLtMatrixLayoutCreate, "cublasLtMatrixLayoutCreate");
+  library.bind(cublasLtMatrixLayoutDestroy, "cublasLtMatrixLayoutDestroy");
+  library.bind(cublasLtMatrixLayoutSetAttribute, "cublasLtMatrixLayoutSetAttribute");
+  library.bind(cublasLtMatmulPreferenceCreate, "cublasLtMatmulPreferenceCreate");
+  library.bind(cublasLtMatmulPreferenceDestroy, "cublasLtMatmulPreferenceDestroy");
+  library.bind(cublasLtMatmulPreferenceSetAttribute, "cublasLtMatmulPreferenceSetAttribute");
+  library.bind(cublasLtMatmulAlgoGetHeuristic, "cublasLtMatmulAlgoGetHeuristic");
+  library.bind(cublasLtMatmul, "cublasLtMatmul");
 }
 
 }  // namespace ferrule::detail::cuda

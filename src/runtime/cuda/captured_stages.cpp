@@ -14,25 +14,25 @@ constexpr int sightings_before_capture = 3;
 }  // namespace
 
 struct CapturedStages::Captured {
-  explicit Captured(Context its_context) : context(its_context) {}
+  explicit Captured(CUcontext its_context) : context(its_context) {}
   Captured(const Captured&) = delete;
   Captured& operator=(const Captured&) = delete;
   ~Captured() {
-    if (ready != nullptr) release_in(context, [&] { api().graph_exec_destroy(ready); });
+    if (exec != nullptr) release_in(context, [&] { api().cuGraphExecDestroy(exec); });
   }
 
-  Context context;
+  CUcontext context;
   std::string description;
   /// Held, so that no other kernel gets one of their addresses.
   std::vector<std::shared_ptr<const Kernel>> kernels;
-  GraphExec ready = nullptr;  ///< Null if CUDA refused.
+  CUgraphExec exec = nullptr;  ///< Null if CUDA refused.
 };
 
-CapturedStages::CapturedStages(Context context, Stream capture_stream)
+CapturedStages::CapturedStages(CUcontext context, CUstream capture_stream)
     : context_(context), capture_stream_(capture_stream) {}
 CapturedStages::~CapturedStages() = default;
 
-bool CapturedStages::replay(std::span<const Launch> launches, Stream stream) {
+bool CapturedStages::replay(std::span<const Launch> launches, CUstream stream) {
   const auto repeats = [](const Launch& launch) { return launch.kernel->traits().only_enqueues; };
   if (!std::all_of(launches.begin(), launches.end(), repeats)) return false;
   describe(launches);
@@ -44,8 +44,8 @@ bool CapturedStages::replay(std::span<const Launch> launches, Stream stream) {
     if (++slot.sightings < sightings_before_capture) return false;
     slot.captured = capture(launches);
   }
-  return slot.captured->ready != nullptr && slot.captured->description == description_ &&
-         granted(api().graph_launch(slot.captured->ready, stream));
+  return slot.captured->exec != nullptr && slot.captured->description == description_ &&
+         granted(api().cuGraphLaunch(slot.captured->exec, stream));
 }
 
 void CapturedStages::describe(std::span<const Launch> launches) {
@@ -69,20 +69,20 @@ std::unique_ptr<CapturedStages::Captured> CapturedStages::capture(
   captured->description = description_;
   for (const Launch& launch : launches)
     captured->kernels.push_back(launch.kernel->shared_from_this());
-  if (!granted(api().begin_capture(capture_stream_, capture_relaxed))) return captured;
+  if (!granted(api().cuStreamBeginCapture(capture_stream_, capture_relaxed))) return captured;
   bool is_whole = true;
   try {
     for (const Launch& launch : launches) launch.kernel->launch(launch, capture_stream_);
   } catch (const Error&) {  // If it matters, the ordinary launch meets it again.
     is_whole = false;
   }
-  Graph graph = nullptr;
-  if (api().end_capture(capture_stream_, &graph) != Result::Success || !is_whole ||
-      api().graph_instantiate(&captured->ready, graph, 0) != Result::Success) {
-    captured->ready = nullptr;
+  CUgraph graph = nullptr;
+  if (api().cuStreamEndCapture(capture_stream_, &graph) != CUresult::Success || !is_whole ||
+      api().cuGraphInstantiateWithFlags(&captured->exec, graph, 0) != CUresult::Success) {
+    captured->exec = nullptr;
     debug_log("CUDA refused to capture a stage, so its kernels are launched one by one");
   }
-  if (graph != nullptr) api().graph_destroy(graph);
+  if (graph != nullptr) api().cuGraphDestroy(graph);
   return captured;
 }
 

@@ -19,11 +19,11 @@ namespace ferrule::detail::cuda {
 class CapturedStages {
  public:
   /// Nothing else may use `capture_stream`.
-  CapturedStages(Context context, Stream capture_stream);
+  CapturedStages(CUcontext context, CUstream capture_stream);
   ~CapturedStages();
 
   /// False, with nothing started, unless it has seen exactly these launches often enough.
-  bool replay(std::span<const Launch> launches, Stream stream);
+  bool replay(std::span<const Launch> launches, CUstream stream);
 
  private:
   struct Captured;
@@ -36,8 +36,8 @@ class CapturedStages {
   void describe(std::span<const Launch> launches);
   [[nodiscard]] std::unique_ptr<Captured> capture(std::span<const Launch> launches) const;
 
-  Context context_;
-  Stream capture_stream_;
+  CUcontext context_;
+  CUstream capture_stream_;
   std::string description_;  ///< Of the launches at hand.
   std::vector<Slot> slots_;  ///< By hash.
 };

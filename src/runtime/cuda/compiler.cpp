@@ -50,11 +50,11 @@ std::string cache_key(const std::string& source, int generation) {
 class Compilation {
  public:
   Compilation(const std::string& name, const std::string& source) : name_(name) {
-    check(nvrtc().create(&program_, source.c_str(), "source", 0, nullptr, nullptr));
+    check(nvrtc().nvrtcCreateProgram(&program_, source.c_str(), "source", 0, nullptr, nullptr));
   }
   Compilation(const Compilation&) = delete;
   Compilation& operator=(const Compilation&) = delete;
-  ~Compilation() { Loaded<CompilerApi>::find()->destroy(&program_); }
+  ~Compilation() { Loaded<CompilerApi>::find()->nvrtcDestroyProgram(&program_); }
 
   std::string run(int generation) {
     const std::vector<std::string> options = options_for(generation);
@@ -62,25 +62,26 @@ class Compilation {
     pointers.reserve(options.size());
     for (const std::string& option : options) pointers.push_back(option.c_str());
     const int status =
-        nvrtc().compile(program_, static_cast<int>(pointers.size()), pointers.data());
+        nvrtc().nvrtcCompileProgram(program_, static_cast<int>(pointers.size()), pointers.data());
     if (status != 0) {
-      const std::string log = fetch(nvrtc().log_size, nvrtc().log);
+      const std::string log = fetch(nvrtc().nvrtcGetProgramLogSize, nvrtc().nvrtcGetProgramLog);
       throw PipelineError(fmt::format("The kernel '{}' does not compile ({}):\n{}", name_,
-                                      nvrtc().error_string(status), log.c_str()));
+                                      nvrtc().nvrtcGetErrorString(status), log.c_str()));
     }
-    return target_generation(generation) == generation ? fetch(nvrtc().cubin_size, nvrtc().cubin)
-                                                       : fetch(nvrtc().ptx_size, nvrtc().ptx);
+    return target_generation(generation) == generation
+               ? fetch(nvrtc().nvrtcGetCUBINSize, nvrtc().nvrtcGetCUBIN)
+               : fetch(nvrtc().nvrtcGetPTXSize, nvrtc().nvrtcGetPTX);
   }
 
  private:
   void check(int status) const {
     if (status == 0) return;
-    throw PipelineError(
-        fmt::format("NVRTC failed on the kernel '{}': {}", name_, nvrtc().error_string(status)));
+    throw PipelineError(fmt::format("NVRTC failed on the kernel '{}': {}", name_,
+                                    nvrtc().nvrtcGetErrorString(status)));
   }
 
-  std::string fetch(int (*size_of)(CompilerApi::Program, std::size_t*),
-                    int (*contents_of)(CompilerApi::Program, char*)) const {
+  std::string fetch(int (*size_of)(nvrtcProgram, std::size_t*),
+                    int (*contents_of)(nvrtcProgram, char*)) const {
     std::size_t size_bytes = 0;
     check(size_of(program_, &size_bytes));
     std::string bytes(size_bytes, '\0');
@@ -89,7 +90,7 @@ class Compilation {
   }
 
   const std::string& name_;
-  CompilerApi::Program program_ = nullptr;
+  nvrtcProgram program_ = nullptr;
 };
 
 // Null if there is nowhere to keep one. It follows the variable, should the program change that.
@@ -114,16 +115,16 @@ CompilerApi::CompilerApi() {
   const SharedLibrary library(toolkit_library_names("nvrtc"));
   const std::filesystem::path file = library.path("nvrtcVersion");
   path = file;
-  library.bind(error_string, "nvrtcGetErrorString");
-  library.bind(create, "nvrtcCreateProgram");
-  library.bind(destroy, "nvrtcDestroyProgram");
-  library.bind(compile, "nvrtcCompileProgram");
-  library.bind(log_size, "nvrtcGetProgramLogSize");
-  library.bind(log, "nvrtcGetProgramLog");
-  library.bind(cubin_size, "nvrtcGetCUBINSize");
-  library.bind(cubin, "nvrtcGetCUBIN");
-  library.bind(ptx_size, "nvrtcGetPTXSize");
-  library.bind(ptx, "nvrtcGetPTX");
+  library.bind(nvrtcGetErrorString, "nvrtcGetErrorString");
+  library.bind(nvrtcCreateProgram, "nvrtcCreateProgram");
+  library.bind(nvrtcDestroyProgram, "nvrtcDestroyProgram");
+  library.bind(nvrtcCompileProgram, "nvrtcCompileProgram");
+  library.bind(nvrtcGetProgramLogSize, "nvrtcGetProgramLogSize");
+  library.bind(nvrtcGetProgramLog, "nvrtcGetProgramLog");
+  library.bind(nvrtcGetCUBINSize, "nvrtcGetCUBINSize");
+  library.bind(nvrtcGetCUBIN, "nvrtcGetCUBIN");
+  library.bind(nvrtcGetPTXSize, "nvrtcGetPTXSize");
+  library.bind(nvrtcGetPTX, "nvrtcGetPTX");
 
   int (*version)(int*, int*) = nullptr;
   int (*count_generations)(int*) = nullptr;

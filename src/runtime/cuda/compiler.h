@@ -8,10 +8,10 @@
 
 namespace ferrule::detail::cuda {
 
+using nvrtcProgram = struct nvrtcProgramOpaque*;
+
 /// Get it from `Loaded<CompilerApi>`. Each function returns 0 on success.
 struct CompilerApi {
-  using Program = struct OpaqueProgram*;
-
   CompilerApi();
 
   int major = 0;
@@ -19,16 +19,17 @@ struct CompilerApi {
   std::string path;
   std::vector<int> generations;  ///< Those that it can compile for, ascending.
 
-  const char* (*error_string)(int);
-  int (*create)(Program*, const char*, const char*, int, const char* const*, const char* const*);
-  int (*destroy)(Program*);
-  int (*compile)(Program, int, const char* const*);
-  int (*log_size)(Program, std::size_t*);
-  int (*log)(Program, char*);
-  int (*cubin_size)(Program, std::size_t*);
-  int (*cubin)(Program, char*);
-  int (*ptx_size)(Program, std::size_t*);
-  int (*ptx)(Program, char*);
+  const char* (*nvrtcGetErrorString)(int);
+  int (*nvrtcCreateProgram)(nvrtcProgram*, const char*, const char*, int, const char* const*,
+                            const char* const*);
+  int (*nvrtcDestroyProgram)(nvrtcProgram*);
+  int (*nvrtcCompileProgram)(nvrtcProgram, int, const char* const*);
+  int (*nvrtcGetProgramLogSize)(nvrtcProgram, std::size_t*);
+  int (*nvrtcGetProgramLog)(nvrtcProgram, char*);
+  int (*nvrtcGetCUBINSize)(nvrtcProgram, std::size_t*);
+  int (*nvrtcGetCUBIN)(nvrtcProgram, char*);
+  int (*nvrtcGetPTXSize)(nvrtcProgram, std::size_t*);
+  int (*nvrtcGetPTX)(nvrtcProgram, char*);
 };
 
 /// The newest generation that NVRTC knows and that a GPU of `generation` can run; 0 if none.

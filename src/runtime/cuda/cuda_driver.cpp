@@ -22,49 +22,49 @@ namespace cuda {
 namespace {
 
 struct Release {
-  Context context;
-  void operator()(Stream stream) const noexcept {
-    release_in(context, [&] { api().stream_destroy(stream); });
+  CUcontext context;
+  void operator()(CUstream stream) const noexcept {
+    release_in(context, [&] { api().cuStreamDestroy(stream); });
   }
-  void operator()(Event event) const noexcept {
-    release_in(context, [&] { api().event_destroy(event); });
+  void operator()(CUevent event) const noexcept {
+    release_in(context, [&] { api().cuEventDestroy(event); });
   }
   void operator()(void* host_memory) const noexcept {
-    release_in(context, [&] { api().host_free(host_memory); });
+    release_in(context, [&] { api().cuMemFreeHost(host_memory); });
   }
 };
-using StreamHandle = std::unique_ptr<OpaqueStream, Release>;
-using EventHandle = std::unique_ptr<std::remove_pointer_t<Event>, Release>;
+using StreamHandle = std::unique_ptr<CUstream_st, Release>;
+using EventHandle = std::unique_ptr<std::remove_pointer_t<CUevent>, Release>;
 using HostMemory = std::unique_ptr<void, Release>;
 
 constexpr std::size_t staging_bytes = 64 * kibibyte;
 
 // The primary context is the one that other CUDA libraries in the process use, so memory can be
 // shared with them. It is never released: making it again would take a third of a second.
-Context retain_context(int device) {
-  Context context = nullptr;
-  check(api().context_retain(&context, device), "make a context");
+CUcontext retain_context(int device) {
+  CUcontext context = nullptr;
+  check(api().cuDevicePrimaryCtxRetain(&context, device), "make a context");
   return context;
 }
 
-StreamHandle make_stream(Context context) {
+StreamHandle make_stream(CUcontext context) {
   const ContextScope scope(context);
-  Stream stream = nullptr;
-  check(api().stream_create(&stream, stream_non_blocking), "make a stream");
+  CUstream stream = nullptr;
+  check(api().cuStreamCreate(&stream, stream_non_blocking), "make a stream");
   return {stream, Release{context}};
 }
 
-EventHandle make_event(Context context) {
+EventHandle make_event(CUcontext context) {
   const ContextScope scope(context);
-  Event event = nullptr;
-  check(api().event_create(&event, event_disable_timing), "make an event");
+  CUevent event = nullptr;
+  check(api().cuEventCreate(&event, event_disable_timing), "make an event");
   return {event, Release{context}};
 }
 
-HostMemory make_staging(Context context) {
+HostMemory make_staging(CUcontext context) {
   const ContextScope scope(context);
   void* memory = nullptr;
-  check(api().host_allocate(&memory, staging_bytes, 0), "allocate page-locked memory");
+  check(api().cuMemHostAlloc(&memory, staging_bytes, 0), "allocate page-locked memory");
   return {memory, Release{context}};
 }
 
@@ -72,9 +72,9 @@ Address address_of(const void* pointer) { return reinterpret_cast<Address>(point
 
 // CUDA refuses a host range that is only partly page-locked, or locked in several parts, so such a
 // copy is halved until its pieces are accepted.
-void copy(Address destination, Address source, std::size_t size_bytes, Stream stream) {
-  const Result result = api().copy_async(destination, source, size_bytes, stream);
-  if (result != Result::InvalidValue || size_bytes == 1) return check(result, "copy memory");
+void copy(Address destination, Address source, std::size_t size_bytes, CUstream stream) {
+  const CUresult result = api().cuMemcpyAsync(destination, source, size_bytes, stream);
+  if (result != CUresult::InvalidValue || size_bytes == 1) return check(result, "copy memory");
   const std::size_t half = size_bytes / 2;
   copy(destination, source, half, stream);
   copy(destination + half, source + half, size_bytes - half, stream);
@@ -83,7 +83,7 @@ void copy(Address destination, Address source, std::size_t size_bytes, Stream st
 Pipeline make_copy_pipeline(DeviceId id) {
   return function_pipeline("copy", {.device = id}, [](const Launch& launch, void* stream) {
     copy(address_of(launch.args[0].address), address_of(launch.args[1].address),
-         launch.value<std::size_t>(2), static_cast<Stream>(stream));
+         launch.value<std::size_t>(2), static_cast<CUstream>(stream));
   });
 }
 
@@ -114,7 +114,7 @@ class CudaDriver final : public Driver {
     const ContextScope scope(context_);
     std::size_t free_bytes = 0;
     std::size_t total_bytes = 0;
-    check(api().memory_info(&free_bytes, &total_bytes), "measure its memory");
+    check(api().cuMemGetInfo(&free_bytes, &total_bytes), "measure its memory");
     return free_bytes;
   }
 
@@ -123,15 +123,15 @@ class CudaDriver final : public Driver {
     const ContextScope scope(context_);
     const unsigned flags =
         host_portable | host_device_map | (access == Access::ReadOnly ? host_read_only : 0);
-    if (!granted(api().host_register(start, size_bytes, flags))) return std::nullopt;
-    DevicePointer address = 0;
-    if (granted(api().host_device_pointer(&address, start, 0))) return LockedPages{address};
-    api().host_unregister(start);
+    if (!granted(api().cuMemHostRegister(start, size_bytes, flags))) return std::nullopt;
+    CUdeviceptr address = 0;
+    if (granted(api().cuMemHostGetDevicePointer(&address, start, 0))) return LockedPages{address};
+    api().cuMemHostUnregister(start);
     return std::nullopt;
   }
 
   void unlock_host(void* start, std::size_t /*size_bytes*/) noexcept override {
-    release_in(context_, [&] { api().host_unregister(start); });
+    release_in(context_, [&] { api().cuMemHostUnregister(start); });
   }
 
   Pipeline compile(const std::string& name, const std::string& source) override {
@@ -168,7 +168,7 @@ class CudaDriver final : public Driver {
     const std::lock_guard lock(read_mutex_);
     const bool staged = size_bytes <= staging_bytes;
     copy(address_of(staged ? staging_.get() : destination), source, size_bytes, read_stream_.get());
-    check(api().stream_synchronize(read_stream_.get()), "read its memory");
+    check(api().cuStreamSynchronize(read_stream_.get()), "read its memory");
     if (staged) std::memcpy(destination, staging_.get(), size_bytes);
   }
 
@@ -177,13 +177,13 @@ class CudaDriver final : public Driver {
 
  private:
   /// What `later` is given from now on runs after what `earlier` has.
-  void order(Stream earlier, Stream later) const {
-    check(api().event_record(junction_.get(), earlier), "record an event");
-    check(api().stream_wait_event(later, junction_.get(), 0), "wait for an event");
+  void order(CUstream earlier, CUstream later) const {
+    check(api().cuEventRecord(junction_.get(), earlier), "record an event");
+    check(api().cuStreamWaitEvent(later, junction_.get(), 0), "wait for an event");
   }
 
   DeviceId id_;
-  Context context_;
+  CUcontext context_;
   StreamHandle stream_;
   StreamHandle capture_stream_ = make_stream(context_);
   Replayer replayer_{context_, stream_.get(), capture_stream_.get()};
@@ -208,7 +208,7 @@ std::shared_ptr<Driver> open_cuda_driver(int index) {
   if (reason.empty()) reason = cuda::unsupported_reason(index);
   if (!reason.empty()) throw BackendError(fmt::format("Cannot use cuda:{}: {}.", index, reason));
   int device = 0;
-  cuda::check(cuda::api().device_get(&device, index), "open the GPU");
+  cuda::check(cuda::api().cuDeviceGet(&device, index), "open the GPU");
   const DeviceId id{DeviceType::Gpu, static_cast<std::int16_t>(index)};
   return std::make_shared<cuda::CudaDriver>(id, device);
 }

@@ -16,7 +16,7 @@ constexpr int oldest_generation = 70;
 
 std::string device_name(int device) {
   std::array<char, 256> name{};
-  api().device_name(name.data(), name.size() - 1, device);
+  api().cuDeviceGetName(name.data(), name.size() - 1, device);
   return name.data();
 }
 
@@ -45,7 +45,7 @@ int matrix_flops_per_clock(int generation) {
 
 std::string unsupported_reason(int index) {
   int device = 0;
-  if (const Result result = api().device_get(&device, index); result != Result::Success) {
+  if (const CUresult result = api().cuDeviceGet(&device, index); result != CUresult::Success) {
     return fmt::format("GPU {} cannot be opened: {}", index, describe(result));
   }
   const int generation = device_generation(device);
@@ -57,7 +57,7 @@ std::string unsupported_reason(int index) {
     return fmt::format("{} is sm_{}, which this NVRTC no longer compiles for. Install NVRTC 12",
                        device_name(device), generation);
   }
-  if (device_attribute(device, DeviceAttribute::VirtualMemory) == 0) {
+  if (device_attribute(device, CUdevice_attribute::VirtualMemory) == 0) {
     return fmt::format("{} does not offer virtual memory management", device_name(device));
   }
   return {};
@@ -69,31 +69,32 @@ DeviceInfo read_device_info(int device) {
   info.name = device_name(device);
   info.generation = device_generation(device);
   info.architecture = fmt::format("sm_{}", *info.generation);
-  check(api().memory_info(&info.recommended_working_set, &info.memory_size), "measure its memory");
+  check(api().cuMemGetInfo(&info.recommended_working_set, &info.memory_size), "measure its memory");
   info.max_buffer_length = info.memory_size;
-  info.max_threads_per_threadgroup = device_attribute(device, DeviceAttribute::MaxThreadsPerBlock);
+  info.max_threads_per_threadgroup =
+      device_attribute(device, CUdevice_attribute::MaxThreadsPerBlock);
   // Even on an integrated GPU, the host cannot address the pages that this driver hands out.
   info.has_unified_memory = false;
-  info.compute_units = device_attribute(device, DeviceAttribute::Multiprocessors);
+  info.compute_units = device_attribute(device, CUdevice_attribute::Multiprocessors);
 
   std::array<unsigned char, 16> uuid{};
-  if (granted(api().device_uuid(&uuid, device))) info.uuid = uuid_text(uuid);
+  if (granted(api().cuDeviceGetUuid(&uuid, device))) info.uuid = uuid_text(uuid);
   std::memcpy(&info.registry_id, uuid.data(), sizeof(info.registry_id));
   std::array<char, 32> bus_id{};
-  if (granted(api().device_bus_id(bus_id.data(), bus_id.size() - 1, device))) {
+  if (granted(api().cuDeviceGetPCIBusId(bus_id.data(), bus_id.size() - 1, device))) {
     info.pci_bus_id = bus_id.data();
   }
   return info;
 }
 
 Ceilings read_ceilings(int device) {
-  const auto fact = [device](DeviceAttribute attribute) -> double {
+  const auto fact = [device](CUdevice_attribute attribute) -> double {
     return device_attribute(device, attribute);
   };
-  const double transfers_per_second = 2e3 * fact(DeviceAttribute::MemoryClockKilohertz);
-  return {.bytes_per_second = transfers_per_second * fact(DeviceAttribute::MemoryBusBits) / 8,
-          .flops_per_second = 1e3 * fact(DeviceAttribute::ClockKilohertz) *
-                              fact(DeviceAttribute::Multiprocessors) *
+  const double transfers_per_second = 2e3 * fact(CUdevice_attribute::MemoryClockKilohertz);
+  return {.bytes_per_second = transfers_per_second * fact(CUdevice_attribute::MemoryBusBits) / 8,
+          .flops_per_second = 1e3 * fact(CUdevice_attribute::ClockKilohertz) *
+                              fact(CUdevice_attribute::Multiprocessors) *
                               matrix_flops_per_clock(device_generation(device))};
 }
 

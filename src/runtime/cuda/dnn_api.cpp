@@ -22,17 +22,17 @@ DnnApi::DnnApi() {
     throw BackendError(fmt::format("{} is for CUDA {}, and the driver for CUDA {}", path, toolkit,
                                    driver->version / 1000));
   }
-  library.bind(status_name, "cudnnGetErrorString");
-  library.bind(create, "cudnnCreate");
-  library.bind(destroy, "cudnnDestroy");
-  library.bind(set_stream, "cudnnSetStream");
-  library.bind(last_error, "cudnnGetLastErrorString");
-  library.bind(descriptor_create, "cudnnBackendCreateDescriptor");
-  library.bind(descriptor_destroy, "cudnnBackendDestroyDescriptor");
-  library.bind(descriptor_set, "cudnnBackendSetAttribute");
-  library.bind(descriptor_get, "cudnnBackendGetAttribute");
-  library.bind(descriptor_finalize, "cudnnBackendFinalize");
-  library.bind(execute, "cudnnBackendExecute");
+  library.bind(cudnnGetErrorString, "cudnnGetErrorString");
+  library.bind(cudnnCreate, "cudnnCreate");
+  library.bind(cudnnDestroy, "cudnnDestroy");
+  library.bind(cudnnSetStream, "cudnnSetStream");
+  library.bind(cudnnGetLastErrorString, "cudnnGetLastErrorString");
+  library.bind(cudnnBackendCreateDescriptor, "cudnnBackendCreateDescriptor");
+  library.bind(cudnnBackendDestroyDescriptor, "cudnnBackendDestroyDescriptor");
+  library.bind(cudnnBackendSetAttribute, "cudnnBackendSetAttribute");
+  library.bind(cudnnBackendGetAttribute, "cudnnBackendGetAttribute");
+  library.bind(cudnnBackendFinalize, "cudnnBackendFinalize");
+  library.bind(cudnnBackendExecute, "cudnnBackendExecute");
 }
 
 }  // namespace ferrule::detail::cuda

@@ -9,19 +9,20 @@
 
 namespace ferrule::detail::cuda {
 
+using cudnnHandle_t = struct cudnnContext*;
+using cudnnBackendDescriptor_t = void*;
+
+enum class cudnnDataType_t : int {
+  Float32 = 0,
+  Float64 = 1,
+  Float16 = 2,
+  Int32 = 4,
+  BFloat16 = 9,
+  Boolean = 11
+};
+
 /// Get it from `Loaded<DnnApi>`. Each function returns 0 on success.
 struct DnnApi {
-  using Handle = struct OpaqueDnn*;
-  using Descriptor = void*;
-
-  enum class DataType : int {
-    Float32 = 0,
-    Float64 = 1,
-    Float16 = 2,
-    Int32 = 4,
-    BFloat16 = 9,
-    Boolean = 11
-  };
   static constexpr int device_allocation_failed = 4004;
 
   DnnApi();
@@ -29,19 +30,20 @@ struct DnnApi {
   std::size_t version = 0;  ///< 91900 for 9.19.0.
   std::string path;
 
-  const char* (*status_name)(int);
-  int (*create)(Handle*);
-  int (*destroy)(Handle);
-  int (*set_stream)(Handle, Stream);
-  void (*last_error)(char* message, std::size_t size);
-  int (*descriptor_create)(int kind, Descriptor*);
-  int (*descriptor_destroy)(Descriptor);
-  int (*descriptor_set)(Descriptor, int attribute, int type, std::int64_t count,
-                        const void* values);
-  int (*descriptor_get)(Descriptor, int attribute, int type, std::int64_t room, std::int64_t* count,
-                        void* values);
-  int (*descriptor_finalize)(Descriptor);
-  int (*execute)(Handle, Descriptor plan, Descriptor pointers);
+  const char* (*cudnnGetErrorString)(int);
+  int (*cudnnCreate)(cudnnHandle_t*);
+  int (*cudnnDestroy)(cudnnHandle_t);
+  int (*cudnnSetStream)(cudnnHandle_t, CUstream);
+  void (*cudnnGetLastErrorString)(char* message, std::size_t size);
+  int (*cudnnBackendCreateDescriptor)(int kind, cudnnBackendDescriptor_t*);
+  int (*cudnnBackendDestroyDescriptor)(cudnnBackendDescriptor_t);
+  int (*cudnnBackendSetAttribute)(cudnnBackendDescriptor_t, int attribute, int type,
+                                  std::int64_t count, const void* values);
+  int (*cudnnBackendGetAttribute)(cudnnBackendDescriptor_t, int attribute, int type,
+                                  std::int64_t room, std::int64_t* count, void* values);
+  int (*cudnnBackendFinalize)(cudnnBackendDescriptor_t);
+  int (*cudnnBackendExecute)(cudnnHandle_t, cudnnBackendDescriptor_t plan,
+                             cudnnBackendDescriptor_t pointers);
 };
 
 }  // namespace ferrule::detail::cuda

@@ -16,85 +16,85 @@ namespace {
 constexpr int oldest_driver = 12000;
 
 std::atomic<bool> forked{false};
-std::atomic<Result> first_fault{Result::Success};
+std::atomic<CUresult> first_fault{CUresult::Success};
 
 // The errors after which, as CUDA documents, all further work in the process fails: uncorrectable
 // memory errors, a kernel's bad access, instruction, assertion or timeout, a destroyed context, an
 // MPS client that was ended, and a failure of another device that the GPU waited for.
-bool is_fatal(Result result) {
+bool is_fatal(CUresult result) {
   constexpr std::array codes{214, 220, 226, 700, 702, 709, 710, 714,
                              715, 716, 717, 718, 719, 721, 810, 911};
   return std::find(codes.begin(), codes.end(), static_cast<int>(result)) != codes.end();
 }
 
-void throw_if_fatal(Result result) {
-  Result none = Result::Success;
+void throw_if_fatal(CUresult result) {
+  CUresult none = CUresult::Success;
   if (is_fatal(result)) first_fault.compare_exchange_strong(none, result);
   require_usable();
 }
 
 void bind_devices(DriverApi& api, const SharedLibrary& library) {
-  library.bind(api.error_name, "cuGetErrorName");
-  library.bind(api.error_string, "cuGetErrorString");
-  library.bind(api.device_count, "cuDeviceGetCount");
-  library.bind(api.device_get, "cuDeviceGet");
-  library.bind(api.device_name, "cuDeviceGetName");
-  library.bind(api.device_attribute, "cuDeviceGetAttribute");
-  library.bind(api.device_uuid, "cuDeviceGetUuid_v2");
-  library.bind(api.device_bus_id, "cuDeviceGetPCIBusId");
-  library.bind(api.context_retain, "cuDevicePrimaryCtxRetain");
-  library.bind(api.context_current, "cuCtxGetCurrent");
-  library.bind(api.context_push, "cuCtxPushCurrent_v2");
-  library.bind(api.context_pop, "cuCtxPopCurrent_v2");
-  library.bind(api.context_synchronize, "cuCtxSynchronize");
+  library.bind(api.cuGetErrorName, "cuGetErrorName");
+  library.bind(api.cuGetErrorString, "cuGetErrorString");
+  library.bind(api.cuDeviceGetCount, "cuDeviceGetCount");
+  library.bind(api.cuDeviceGet, "cuDeviceGet");
+  library.bind(api.cuDeviceGetName, "cuDeviceGetName");
+  library.bind(api.cuDeviceGetAttribute, "cuDeviceGetAttribute");
+  library.bind(api.cuDeviceGetUuid, "cuDeviceGetUuid_v2");
+  library.bind(api.cuDeviceGetPCIBusId, "cuDeviceGetPCIBusId");
+  library.bind(api.cuDevicePrimaryCtxRetain, "cuDevicePrimaryCtxRetain");
+  library.bind(api.cuCtxGetCurrent, "cuCtxGetCurrent");
+  library.bind(api.cuCtxPushCurrent, "cuCtxPushCurrent_v2");
+  library.bind(api.cuCtxPopCurrent, "cuCtxPopCurrent_v2");
+  library.bind(api.cuCtxSynchronize, "cuCtxSynchronize");
 }
 
 void bind_work(DriverApi& api, const SharedLibrary& library) {
-  library.bind(api.stream_create, "cuStreamCreate");
-  library.bind(api.stream_destroy, "cuStreamDestroy_v2");
-  library.bind(api.stream_wait_event, "cuStreamWaitEvent");
-  library.bind(api.stream_query, "cuStreamQuery");
-  library.bind(api.stream_synchronize, "cuStreamSynchronize");
-  library.bind(api.event_create, "cuEventCreate");
-  library.bind(api.event_destroy, "cuEventDestroy_v2");
-  library.bind(api.event_record, "cuEventRecord");
-  library.bind(api.event_query, "cuEventQuery");
-  library.bind(api.event_milliseconds, "cuEventElapsedTime");
-  library.bind(api.module_load, "cuModuleLoadData");
-  library.bind(api.module_unload, "cuModuleUnload");
-  library.bind(api.module_function, "cuModuleGetFunction");
-  library.bind(api.function_attribute, "cuFuncGetAttribute");
-  library.bind(api.set_function_attribute, "cuFuncSetAttribute");
-  library.bind_if_present(api.function_parameter, "cuFuncGetParamInfo");
-  library.bind(api.launch, "cuLaunchKernelEx");
-  library.bind(api.graph_create, "cuGraphCreate");
-  library.bind(api.graph_destroy, "cuGraphDestroy");
-  library.bind(api.graph_add_kernel, "cuGraphAddKernelNode_v2");
-  library.bind_if_present(api.graph_add_edges, "cuGraphAddDependencies_v2");
-  library.bind(api.graph_instantiate, "cuGraphInstantiateWithFlags");
-  library.bind(api.graph_exec_destroy, "cuGraphExecDestroy");
-  library.bind(api.graph_exec_kernel_node_set_params, "cuGraphExecKernelNodeSetParams_v2");
-  library.bind(api.graph_launch, "cuGraphLaunch");
-  library.bind(api.begin_capture, "cuStreamBeginCapture_v2");
-  library.bind(api.end_capture, "cuStreamEndCapture");
+  library.bind(api.cuStreamCreate, "cuStreamCreate");
+  library.bind(api.cuStreamDestroy, "cuStreamDestroy_v2");
+  library.bind(api.cuStreamWaitEvent, "cuStreamWaitEvent");
+  library.bind(api.cuStreamQuery, "cuStreamQuery");
+  library.bind(api.cuStreamSynchronize, "cuStreamSynchronize");
+  library.bind(api.cuEventCreate, "cuEventCreate");
+  library.bind(api.cuEventDestroy, "cuEventDestroy_v2");
+  library.bind(api.cuEventRecord, "cuEventRecord");
+  library.bind(api.cuEventQuery, "cuEventQuery");
+  library.bind(api.cuEventElapsedTime, "cuEventElapsedTime");
+  library.bind(api.cuModuleLoadData, "cuModuleLoadData");
+  library.bind(api.cuModuleUnload, "cuModuleUnload");
+  library.bind(api.cuModuleGetFunction, "cuModuleGetFunction");
+  library.bind(api.cuFuncGetAttribute, "cuFuncGetAttribute");
+  library.bind(api.cuFuncSetAttribute, "cuFuncSetAttribute");
+  library.bind_if_present(api.cuFuncGetParamInfo, "cuFuncGetParamInfo");
+  library.bind(api.cuLaunchKernelEx, "cuLaunchKernelEx");
+  library.bind(api.cuGraphCreate, "cuGraphCreate");
+  library.bind(api.cuGraphDestroy, "cuGraphDestroy");
+  library.bind(api.cuGraphAddKernelNode, "cuGraphAddKernelNode_v2");
+  library.bind_if_present(api.cuGraphAddDependencies, "cuGraphAddDependencies_v2");
+  library.bind(api.cuGraphInstantiateWithFlags, "cuGraphInstantiateWithFlags");
+  library.bind(api.cuGraphExecDestroy, "cuGraphExecDestroy");
+  library.bind(api.cuGraphExecKernelNodeSetParams, "cuGraphExecKernelNodeSetParams_v2");
+  library.bind(api.cuGraphLaunch, "cuGraphLaunch");
+  library.bind(api.cuStreamBeginCapture, "cuStreamBeginCapture_v2");
+  library.bind(api.cuStreamEndCapture, "cuStreamEndCapture");
 }
 
 void bind_memory(DriverApi& api, const SharedLibrary& library) {
-  library.bind(api.memory_info, "cuMemGetInfo_v2");
-  library.bind(api.memory_granularity, "cuMemGetAllocationGranularity");
-  library.bind(api.address_reserve, "cuMemAddressReserve");
-  library.bind(api.address_free, "cuMemAddressFree");
-  library.bind(api.memory_create, "cuMemCreate");
-  library.bind(api.memory_release, "cuMemRelease");
-  library.bind(api.memory_map, "cuMemMap");
-  library.bind(api.memory_unmap, "cuMemUnmap");
-  library.bind(api.memory_set_access, "cuMemSetAccess");
-  library.bind(api.copy_async, "cuMemcpyAsync");
-  library.bind(api.host_allocate, "cuMemHostAlloc");
-  library.bind(api.host_free, "cuMemFreeHost");
-  library.bind(api.host_register, "cuMemHostRegister_v2");
-  library.bind(api.host_unregister, "cuMemHostUnregister");
-  library.bind(api.host_device_pointer, "cuMemHostGetDevicePointer_v2");
+  library.bind(api.cuMemGetInfo, "cuMemGetInfo_v2");
+  library.bind(api.cuMemGetAllocationGranularity, "cuMemGetAllocationGranularity");
+  library.bind(api.cuMemAddressReserve, "cuMemAddressReserve");
+  library.bind(api.cuMemAddressFree, "cuMemAddressFree");
+  library.bind(api.cuMemCreate, "cuMemCreate");
+  library.bind(api.cuMemRelease, "cuMemRelease");
+  library.bind(api.cuMemMap, "cuMemMap");
+  library.bind(api.cuMemUnmap, "cuMemUnmap");
+  library.bind(api.cuMemSetAccess, "cuMemSetAccess");
+  library.bind(api.cuMemcpyAsync, "cuMemcpyAsync");
+  library.bind(api.cuMemHostAlloc, "cuMemHostAlloc");
+  library.bind(api.cuMemFreeHost, "cuMemFreeHost");
+  library.bind(api.cuMemHostRegister, "cuMemHostRegister_v2");
+  library.bind(api.cuMemHostUnregister, "cuMemHostUnregister");
+  library.bind(api.cuMemHostGetDevicePointer, "cuMemHostGetDevicePointer_v2");
 }
 
 }  // namespace
@@ -102,9 +102,9 @@ void bind_memory(DriverApi& api, const SharedLibrary& library) {
 DriverApi::DriverApi() {
   const SharedLibrary library({"libcuda.so.1"});
   path = library.path("cuInit");
-  Result (*driver_version)(int*) = nullptr;
+  CUresult (*driver_version)(int*) = nullptr;
   library.bind(driver_version, "cuDriverGetVersion");
-  if (driver_version(&version) != Result::Success) {
+  if (driver_version(&version) != CUresult::Success) {
     throw BackendError(fmt::format("{} is a stub for linking, not a driver", path));
   }
   if (version < oldest_driver) {
@@ -115,33 +115,33 @@ DriverApi::DriverApi() {
   bind_work(*this, library);
   bind_memory(*this, library);
 
-  Result (*initialize)(unsigned) = nullptr;
+  CUresult (*initialize)(unsigned) = nullptr;
   library.bind(initialize, "cuInit");
   initialized = initialize(0);
-  if (initialized == Result::Success) pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  if (initialized == CUresult::Success) pthread_atfork(nullptr, nullptr, [] { forked = true; });
 }
 
 const DriverApi& api() { return Loaded<DriverApi>::get(); }
 
-std::string describe(Result result) {
+std::string describe(CUresult result) {
   const char* name = nullptr;
   const char* text = nullptr;
-  if (api().error_name(result, &name) != Result::Success ||
-      api().error_string(result, &text) != Result::Success) {
+  if (api().cuGetErrorName(result, &name) != CUresult::Success ||
+      api().cuGetErrorString(result, &text) != CUresult::Success) {
     return fmt::format("CUDA error {}", static_cast<int>(result));
   }
   return fmt::format("{} ({})", name, text);
 }
 
-void fail(Result result, std::string_view action) {
+void fail(CUresult result, std::string_view action) {
   throw_if_fatal(result);
   const std::string message = fmt::format("CUDA could not {}: {}", action, describe(result));
-  if (result == Result::OutOfMemory) throw OutOfMemory(message);
+  if (result == CUresult::OutOfMemory) throw OutOfMemory(message);
   throw BackendError(message);
 }
 
-bool granted(Result result) {
-  if (result == Result::Success) return true;
+bool granted(CUresult result) {
+  if (result == CUresult::Success) return true;
   throw_if_fatal(result);
   return false;
 }
@@ -150,22 +150,22 @@ bool is_forked_child() noexcept { return forked.load(std::memory_order_relaxed);
 
 void require_usable() {
   if (is_forked_child()) throw BackendError(fmt::format("{}.", forked_child_reason));
-  const Result fault = first_fault.load(std::memory_order_relaxed);
-  if (fault == Result::Success) return;
+  const CUresult fault = first_fault.load(std::memory_order_relaxed);
+  if (fault == CUresult::Success) return;
   throw BackendError(
       fmt::format("The GPU is lost for this process: CUDA cannot recover from {}. The CPU still "
                   "works; restart the process to use the GPU again.",
                   describe(fault)));
 }
 
-int device_attribute(int device, DeviceAttribute attribute) {
+int device_attribute(int device, CUdevice_attribute attribute) {
   int value = 0;
-  return api().device_attribute(&value, attribute, device) == Result::Success ? value : 0;
+  return api().cuDeviceGetAttribute(&value, attribute, device) == CUresult::Success ? value : 0;
 }
 
 int device_generation(int device) {
-  return 10 * device_attribute(device, DeviceAttribute::CapabilityMajor) +
-         device_attribute(device, DeviceAttribute::CapabilityMinor);
+  return 10 * device_attribute(device, CUdevice_attribute::CapabilityMajor) +
+         device_attribute(device, CUdevice_attribute::CapabilityMinor);
 }
 
 std::vector<std::string> toolkit_library_names(std::string_view name) {
@@ -178,18 +178,18 @@ std::vector<std::string> toolkit_library_names(std::string_view name) {
   return names;
 }
 
-ContextScope::ContextScope(Context context) {
+ContextScope::ContextScope(CUcontext context) {
   require_usable();
-  Context current = nullptr;
-  check(api().context_current(&current), "find the current context");
+  CUcontext current = nullptr;
+  check(api().cuCtxGetCurrent(&current), "find the current context");
   if (current == context) return;
-  check(api().context_push(context), "make its context current");
+  check(api().cuCtxPushCurrent(context), "make its context current");
   pushed_ = true;
 }
 
 ContextScope::~ContextScope() {
-  Context popped = nullptr;
-  if (pushed_) Loaded<DriverApi>::find()->context_pop(&popped);
+  CUcontext popped = nullptr;
+  if (pushed_) Loaded<DriverApi>::find()->cuCtxPopCurrent(&popped);
 }
 
 }  // namespace ferrule::detail::cuda

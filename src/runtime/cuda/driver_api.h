@@ -10,7 +10,7 @@
 
 namespace ferrule::detail::cuda {
 
-enum class Result : int {
+enum class CUresult : int {
   Success = 0,
   InvalidValue = 1,
   OutOfMemory = 2,
@@ -20,7 +20,7 @@ enum class Result : int {
   NotReady = 600,
 };
 
-enum class DeviceAttribute : int {
+enum class CUdevice_attribute : int {
   MaxThreadsPerBlock = 1,
   ClockKilohertz = 13,
   Multiprocessors = 16,
@@ -31,16 +31,16 @@ enum class DeviceAttribute : int {
   VirtualMemory = 102,
 };
 
-using Context = struct OpaqueContext*;
-using Stream = struct OpaqueStream*;
-using Event = struct OpaqueEvent*;
-using Module = struct OpaqueModule*;
-using Function = struct OpaqueFunction*;
-using Graph = struct OpaqueGraph*;
-using GraphNode = struct OpaqueGraphNode*;
-using GraphExec = struct OpaqueGraphExec*;
-using DevicePointer = std::uint64_t;
-using MemoryHandle = std::uint64_t;
+using CUcontext = struct CUctx_st*;
+using CUstream = struct CUstream_st*;
+using CUevent = struct CUevent_st*;
+using CUmodule = struct CUmod_st*;
+using CUfunction = struct CUfunc_st*;
+using CUgraph = struct CUgraph_st*;
+using CUgraphNode = struct CUgraphNode_st*;
+using CUgraphExec = struct CUgraphExec_st*;
+using CUdeviceptr = std::uint64_t;
+using CUmemGenericAllocationHandle = std::uint64_t;
 
 inline constexpr unsigned stream_non_blocking = 1;
 inline constexpr unsigned event_disable_timing = 2;
@@ -52,42 +52,42 @@ inline constexpr int granularity_minimum = 0;
 inline constexpr int function_max_threads = 0;
 inline constexpr int function_max_dynamic_shared_bytes = 8;
 
-struct MemoryLocation {
+struct CUmemLocation {
   int type = 1;  // A device.
   int ordinal = 0;
 };
 
-struct AllocationProperties {
+struct CUmemAllocationProp {
   int type = 1;  // Pinned.
   int handle_types = 0;
-  MemoryLocation location;
+  CUmemLocation location;
   void* windows_metadata = nullptr;
   std::array<unsigned char, 8> flags{};
 };
 
-struct AccessDescription {
-  MemoryLocation location;
+struct CUmemAccessDesc {
+  CUmemLocation location;
   int flags = 3;  // Read and write.
 };
 
-struct LaunchAttribute {
+struct CUlaunchAttribute {
   static constexpr int programmatic_stream_serialization = 6;
 
   int id = 0;
   alignas(8) std::array<int, 16> value{};
 };
 
-struct LaunchConfiguration {
+struct CUlaunchConfig {
   std::array<unsigned, 3> grid;
   std::array<unsigned, 3> block;
   unsigned shared_bytes;
-  Stream stream;
-  const LaunchAttribute* attributes;
+  CUstream stream;
+  const CUlaunchAttribute* attributes;
   unsigned attribute_count;
 };
 
-struct KernelNode {
-  Function function;
+struct CUDA_KERNEL_NODE_PARAMS {
+  CUfunction function;
   std::array<unsigned, 3> grid;
   std::array<unsigned, 3> block;
   unsigned shared_bytes;
@@ -96,7 +96,7 @@ struct KernelNode {
 };
 
 /// Zeros are an ordinary edge.
-struct GraphEdge {
+struct CUgraphEdgeData {
   static constexpr unsigned char programmatic = 1;
 
   unsigned char from_port = 0;
@@ -111,90 +111,95 @@ struct DriverApi {
 
   int version = 0;  ///< 13000 for 13.0.
   std::string path;
-  Result initialized = Result::Success;  ///< What cuInit said.
+  CUresult initialized = CUresult::Success;  ///< What cuInit said.
 
-  Result (*error_name)(Result, const char**);
-  Result (*error_string)(Result, const char**);
+  CUresult (*cuGetErrorName)(CUresult, const char**);
+  CUresult (*cuGetErrorString)(CUresult, const char**);
 
-  Result (*device_count)(int*);
-  Result (*device_get)(int*, int);
-  Result (*device_name)(char*, int, int);
-  Result (*device_attribute)(int*, DeviceAttribute, int);
-  Result (*device_uuid)(std::array<unsigned char, 16>*, int);
-  Result (*device_bus_id)(char*, int, int);
+  CUresult (*cuDeviceGetCount)(int*);
+  CUresult (*cuDeviceGet)(int*, int);
+  CUresult (*cuDeviceGetName)(char*, int, int);
+  CUresult (*cuDeviceGetAttribute)(int*, CUdevice_attribute, int);
+  CUresult (*cuDeviceGetUuid)(std::array<unsigned char, 16>*, int);
+  CUresult (*cuDeviceGetPCIBusId)(char*, int, int);
 
-  Result (*context_retain)(Context*, int);
-  Result (*context_current)(Context*);
-  Result (*context_push)(Context);
-  Result (*context_pop)(Context*);
-  Result (*context_synchronize)();
+  CUresult (*cuDevicePrimaryCtxRetain)(CUcontext*, int);
+  CUresult (*cuCtxGetCurrent)(CUcontext*);
+  CUresult (*cuCtxPushCurrent)(CUcontext);
+  CUresult (*cuCtxPopCurrent)(CUcontext*);
+  CUresult (*cuCtxSynchronize)();
 
-  Result (*stream_create)(Stream*, unsigned);
-  Result (*stream_destroy)(Stream);
-  Result (*stream_wait_event)(Stream, Event, unsigned);
-  Result (*stream_query)(Stream);
-  Result (*stream_synchronize)(Stream);
+  CUresult (*cuStreamCreate)(CUstream*, unsigned);
+  CUresult (*cuStreamDestroy)(CUstream);
+  CUresult (*cuStreamWaitEvent)(CUstream, CUevent, unsigned);
+  CUresult (*cuStreamQuery)(CUstream);
+  CUresult (*cuStreamSynchronize)(CUstream);
 
-  Result (*event_create)(Event*, unsigned);
-  Result (*event_destroy)(Event);
-  Result (*event_record)(Event, Stream);
-  Result (*event_query)(Event);
-  Result (*event_milliseconds)(float*, Event, Event);
+  CUresult (*cuEventCreate)(CUevent*, unsigned);
+  CUresult (*cuEventDestroy)(CUevent);
+  CUresult (*cuEventRecord)(CUevent, CUstream);
+  CUresult (*cuEventQuery)(CUevent);
+  CUresult (*cuEventElapsedTime)(float*, CUevent, CUevent);
 
-  Result (*memory_info)(std::size_t*, std::size_t*);
-  Result (*memory_granularity)(std::size_t*, const AllocationProperties*, int);
-  Result (*address_reserve)(DevicePointer*, std::size_t, std::size_t, DevicePointer, std::uint64_t);
-  Result (*address_free)(DevicePointer, std::size_t);
-  Result (*memory_create)(MemoryHandle*, std::size_t, const AllocationProperties*, std::uint64_t);
-  Result (*memory_release)(MemoryHandle);
-  Result (*memory_map)(DevicePointer, std::size_t, std::size_t, MemoryHandle, std::uint64_t);
-  Result (*memory_unmap)(DevicePointer, std::size_t);
-  Result (*memory_set_access)(DevicePointer, std::size_t, const AccessDescription*, std::size_t);
-  Result (*copy_async)(DevicePointer, DevicePointer, std::size_t, Stream);
+  CUresult (*cuMemGetInfo)(std::size_t*, std::size_t*);
+  CUresult (*cuMemGetAllocationGranularity)(std::size_t*, const CUmemAllocationProp*, int);
+  CUresult (*cuMemAddressReserve)(CUdeviceptr*, std::size_t, std::size_t, CUdeviceptr,
+                                  std::uint64_t);
+  CUresult (*cuMemAddressFree)(CUdeviceptr, std::size_t);
+  CUresult (*cuMemCreate)(CUmemGenericAllocationHandle*, std::size_t, const CUmemAllocationProp*,
+                          std::uint64_t);
+  CUresult (*cuMemRelease)(CUmemGenericAllocationHandle);
+  CUresult (*cuMemMap)(CUdeviceptr, std::size_t, std::size_t, CUmemGenericAllocationHandle,
+                       std::uint64_t);
+  CUresult (*cuMemUnmap)(CUdeviceptr, std::size_t);
+  CUresult (*cuMemSetAccess)(CUdeviceptr, std::size_t, const CUmemAccessDesc*, std::size_t);
+  CUresult (*cuMemcpyAsync)(CUdeviceptr, CUdeviceptr, std::size_t, CUstream);
 
-  Result (*host_allocate)(void**, std::size_t, unsigned);
-  Result (*host_free)(void*);
-  Result (*host_register)(void*, std::size_t, unsigned);
-  Result (*host_unregister)(void*);
-  Result (*host_device_pointer)(DevicePointer*, void*, unsigned);
+  CUresult (*cuMemHostAlloc)(void**, std::size_t, unsigned);
+  CUresult (*cuMemFreeHost)(void*);
+  CUresult (*cuMemHostRegister)(void*, std::size_t, unsigned);
+  CUresult (*cuMemHostUnregister)(void*);
+  CUresult (*cuMemHostGetDevicePointer)(CUdeviceptr*, void*, unsigned);
 
-  Result (*module_load)(Module*, const void*);
-  Result (*module_unload)(Module);
-  Result (*module_function)(Function*, Module, const char*);
-  Result (*function_attribute)(int*, int, Function);
-  Result (*set_function_attribute)(Function, int, int);
+  CUresult (*cuModuleLoadData)(CUmodule*, const void*);
+  CUresult (*cuModuleUnload)(CUmodule);
+  CUresult (*cuModuleGetFunction)(CUfunction*, CUmodule, const char*);
+  CUresult (*cuFuncGetAttribute)(int*, int, CUfunction);
+  CUresult (*cuFuncSetAttribute)(CUfunction, int, int);
   /// Null before CUDA 12.4.
-  Result (*function_parameter)(Function, std::size_t, std::size_t*, std::size_t*);
-  Result (*launch)(const LaunchConfiguration*, Function, void**, void**);
+  CUresult (*cuFuncGetParamInfo)(CUfunction, std::size_t, std::size_t*, std::size_t*);
+  CUresult (*cuLaunchKernelEx)(const CUlaunchConfig*, CUfunction, void**, void**);
 
-  Result (*graph_create)(Graph*, unsigned);
-  Result (*graph_destroy)(Graph);
-  Result (*graph_add_kernel)(GraphNode*, Graph, const GraphNode*, std::size_t, const KernelNode*);
+  CUresult (*cuGraphCreate)(CUgraph*, unsigned);
+  CUresult (*cuGraphDestroy)(CUgraph);
+  CUresult (*cuGraphAddKernelNode)(CUgraphNode*, CUgraph, const CUgraphNode*, std::size_t,
+                                   const CUDA_KERNEL_NODE_PARAMS*);
   /// Null before CUDA 12.3.
-  Result (*graph_add_edges)(Graph, const GraphNode*, const GraphNode*, const GraphEdge*,
-                            std::size_t);
-  Result (*graph_instantiate)(GraphExec*, Graph, unsigned long long);
-  Result (*graph_exec_destroy)(GraphExec);
-  Result (*graph_exec_kernel_node_set_params)(GraphExec, GraphNode, const KernelNode*);
-  Result (*graph_launch)(GraphExec, Stream);
-  Result (*begin_capture)(Stream, int mode);
-  Result (*end_capture)(Stream, Graph*);
+  CUresult (*cuGraphAddDependencies)(CUgraph, const CUgraphNode*, const CUgraphNode*,
+                                     const CUgraphEdgeData*, std::size_t);
+  CUresult (*cuGraphInstantiateWithFlags)(CUgraphExec*, CUgraph, unsigned long long);
+  CUresult (*cuGraphExecDestroy)(CUgraphExec);
+  CUresult (*cuGraphExecKernelNodeSetParams)(CUgraphExec, CUgraphNode,
+                                             const CUDA_KERNEL_NODE_PARAMS*);
+  CUresult (*cuGraphLaunch)(CUgraphExec, CUstream);
+  CUresult (*cuStreamBeginCapture)(CUstream, int mode);
+  CUresult (*cuStreamEndCapture)(CUstream, CUgraph*);
 };
 
 /// Throws BackendError if there is no driver.
 const DriverApi& api();
 
 /// "CUDA_ERROR_NO_DEVICE (no CUDA-capable device is detected)".
-std::string describe(Result result);
+std::string describe(CUresult result);
 
 /// Throws OutOfMemory or BackendError, saying that `action` failed. A fault that CUDA does not
 /// recover from is remembered: see `require_usable`.
-[[noreturn]] void fail(Result result, std::string_view action);
-inline void check(Result result, std::string_view action) {
-  if (result != Result::Success) fail(result, action);
+[[noreturn]] void fail(CUresult result, std::string_view action);
+inline void check(CUresult result, std::string_view action) {
+  if (result != CUresult::Success) fail(result, action);
 }
 /// For calls that may be refused: false if this one was. Throws only if the GPU is lost.
-bool granted(Result result);
+bool granted(CUresult result);
 
 /// Whether this process was forked from one that had started the driver, which it cannot use.
 bool is_forked_child() noexcept;
@@ -204,7 +209,7 @@ inline constexpr std::string_view forked_child_reason =
 /// Throws BackendError after a fatal fault, and in a forked child.
 void require_usable();
 
-int device_attribute(int device, DeviceAttribute attribute);
+int device_attribute(int device, CUdevice_attribute attribute);
 /// 90 for sm_90.
 int device_generation(int device);
 
@@ -214,7 +219,7 @@ std::vector<std::string> toolkit_library_names(std::string_view name);
 /// Makes a context current for its lifetime. Throws as `require_usable` does.
 class ContextScope {
  public:
-  explicit ContextScope(Context context);
+  explicit ContextScope(CUcontext context);
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
   ~ContextScope();
@@ -225,7 +230,7 @@ class ContextScope {
 
 /// For destructors: calls `release` with the context current, unless the GPU is beyond use.
 template <typename Release>
-void release_in(Context context, Release&& release) noexcept {
+void release_in(CUcontext context, Release&& release) noexcept {
   try {
     const ContextScope scope(context);
     release();

@@ -27,13 +27,13 @@ class EventPool::EventFence final : public Fence {
   EventFence& operator=(const EventFence&) = delete;
   ~EventFence() override { pool_->give_back(event_, timing_); }
 
-  [[nodiscard]] Event event() const { return event_; }
+  [[nodiscard]] CUevent event() const { return event_; }
 
   [[nodiscard]] bool passed() const override {
     if (passed_.load(std::memory_order_acquire)) return true;
     const ContextScope scope(pool_->context_);
-    const Result result = api().event_query(event_);
-    if (result == Result::NotReady) return false;
+    const CUresult result = api().cuEventQuery(event_);
+    if (result == CUresult::NotReady) return false;
     check(result, "finish its work");
     passed_.store(true, std::memory_order_release);
     return true;
@@ -56,7 +56,7 @@ class EventPool::EventFence final : public Fence {
   [[nodiscard]] double seconds_since(const Fence& earlier) const override {
     const ContextScope scope(pool_->context_);
     float milliseconds = 0;
-    check(api().event_milliseconds(&milliseconds, static_cast<const EventFence&>(earlier).event_,
+    check(api().cuEventElapsedTime(&milliseconds, static_cast<const EventFence&>(earlier).event_,
                                    event_),
           "time its work");
     return 1e-3 * milliseconds;
@@ -64,33 +64,33 @@ class EventPool::EventFence final : public Fence {
 
  private:
   std::shared_ptr<EventPool> pool_;
-  Event event_;
+  CUevent event_;
   Timing timing_;
   mutable std::atomic<bool> passed_{false};
 };
 
 EventPool::~EventPool() {
   release_in(context_, [&] {
-    for (const std::vector<Event>& events : idle_) {
-      for (Event event : events) api().event_destroy(event);
+    for (const std::vector<CUevent>& events : idle_) {
+      for (CUevent event : events) api().cuEventDestroy(event);
     }
   });
 }
 
-std::shared_ptr<Fence> EventPool::record(Stream stream, Timing timing) {
+std::shared_ptr<Fence> EventPool::record(CUstream stream, Timing timing) {
   const ContextScope scope(context_);
   auto fence = std::make_shared<EventFence>(shared_from_this(), timing);
-  check(api().event_record(fence->event(), stream), "record an event");
+  check(api().cuEventRecord(fence->event(), stream), "record an event");
   return fence;
 }
 
-Event EventPool::take(Timing timing) {
-  Event event = nullptr;
+CUevent EventPool::take(Timing timing) {
+  CUevent event = nullptr;
   const std::lock_guard lock(mutex_);
-  std::vector<Event>& idle = idle_[static_cast<std::size_t>(timing)];
+  std::vector<CUevent>& idle = idle_[static_cast<std::size_t>(timing)];
   if (idle.empty()) {
     idle.reserve(most_idle_events);  // So that `give_back` allocates nothing.
-    check(api().event_create(&event, timing == Timing::On ? 0 : event_disable_timing),
+    check(api().cuEventCreate(&event, timing == Timing::On ? 0 : event_disable_timing),
           "make an event");
   } else {
     event = idle.back();
@@ -99,14 +99,14 @@ Event EventPool::take(Timing timing) {
   return event;
 }
 
-void EventPool::give_back(Event event, Timing timing) noexcept {
+void EventPool::give_back(CUevent event, Timing timing) noexcept {
   if (is_forked_child()) return;  // The mutex may have been held when the parent forked.
   const std::lock_guard lock(mutex_);
-  std::vector<Event>& idle = idle_[static_cast<std::size_t>(timing)];
+  std::vector<CUevent>& idle = idle_[static_cast<std::size_t>(timing)];
   if (idle.size() < most_idle_events) {
     idle.push_back(event);
   } else {
-    release_in(context_, [&] { api().event_destroy(event); });
+    release_in(context_, [&] { api().cuEventDestroy(event); });
   }
 }
 

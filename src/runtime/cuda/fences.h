@@ -14,23 +14,23 @@ namespace ferrule::detail::cuda {
 /// Its fences keep it alive.
 class EventPool : public std::enable_shared_from_this<EventPool> {
  public:
-  explicit EventPool(Context context) : context_(context) {}
+  explicit EventPool(CUcontext context) : context_(context) {}
   EventPool(const EventPool&) = delete;
   EventPool& operator=(const EventPool&) = delete;
   ~EventPool();
 
   /// A fence at the present end of `stream`.
-  std::shared_ptr<Fence> record(Stream stream, Timing timing);
+  std::shared_ptr<Fence> record(CUstream stream, Timing timing);
 
  private:
   class EventFence;
 
-  Event take(Timing timing);
-  void give_back(Event event, Timing timing) noexcept;
+  CUevent take(Timing timing);
+  void give_back(CUevent event, Timing timing) noexcept;
 
-  Context context_;
+  CUcontext context_;
   std::mutex mutex_;
-  std::array<std::vector<Event>, 2> idle_;  ///< By Timing.
+  std::array<std::vector<CUevent>, 2> idle_;  ///< By Timing.
 };
 
 }  // namespace ferrule::detail::cuda

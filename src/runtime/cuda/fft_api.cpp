@@ -13,13 +13,13 @@ FftApi::FftApi() {
   int (*get_version)(int*) = nullptr;
   library.bind(get_version, "cufftGetVersion");
   get_version(&version);
-  library.bind(create, "cufftCreate");
-  library.bind(destroy, "cufftDestroy");
-  library.bind(set_own_allocation, "cufftSetAutoAllocation");
-  library.bind(plan, "cufftMakePlanMany64");
-  library.bind(set_stream, "cufftSetStream");
-  library.bind(set_workspace, "cufftSetWorkArea");
-  library.bind(run, "cufftXtExec");
+  library.bind(cufftCreate, "cufftCreate");
+  library.bind(cufftDestroy, "cufftDestroy");
+  library.bind(cufftSetAutoAllocation, "cufftSetAutoAllocation");
+  library.bind(cufftMakePlanMany64, "cufftMakePlanMany64");
+  library.bind(cufftSetStream, "cufftSetStream");
+  library.bind(cufftSetWorkArea, "cufftSetWorkArea");
+  library.bind(cufftXtExec, "cufftXtExec");
 }
 
 }  // namespace ferrule::detail::cuda

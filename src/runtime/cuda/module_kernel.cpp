@@ -13,10 +13,10 @@ namespace ferrule::detail::cuda {
 
 namespace {
 
-void check_loading(Result result, const std::string& name) {
+void check_loading(CUresult result, const std::string& name) {
   if (granted(result)) return;
-  if (result == Result::OutOfMemory) fail(result, fmt::format("load the kernel '{}'", name));
-  if (result == Result::NotFound) {
+  if (result == CUresult::OutOfMemory) fail(result, fmt::format("load the kernel '{}'", name));
+  if (result == CUresult::NotFound) {
     throw PipelineError(fmt::format(
         "The source of the kernel '{0}' has no entry point of that name. Declare it as extern "
         "\"C\" __global__ void {0}(...).",
@@ -25,14 +25,14 @@ void check_loading(Result result, const std::string& name) {
   throw PipelineError(fmt::format("The kernel '{}' does not load: {}", name, describe(result)));
 }
 
-std::optional<std::vector<std::size_t>> parameter_sizes(Function function) {
-  if (api().function_parameter == nullptr) return std::nullopt;
+std::optional<std::vector<std::size_t>> parameter_sizes(CUfunction function) {
+  if (api().cuFuncGetParamInfo == nullptr) return std::nullopt;
   std::vector<std::size_t> sizes;
   for (;;) {
     std::size_t offset = 0;
     std::size_t size_bytes = 0;
-    const Result result = api().function_parameter(function, sizes.size(), &offset, &size_bytes);
-    if (result == Result::InvalidValue) return sizes;  // Past the last one.
+    const CUresult result = api().cuFuncGetParamInfo(function, sizes.size(), &offset, &size_bytes);
+    if (result == CUresult::InvalidValue) return sizes;  // Past the last one.
     if (!granted(result)) return std::nullopt;
     sizes.push_back(size_bytes);
   }
@@ -41,14 +41,14 @@ std::optional<std::vector<std::size_t>> parameter_sizes(Function function) {
 }  // namespace
 
 ModuleKernel::ModuleKernel(std::string name, KernelTraits traits, ModuleHandle module,
-                           Function function, std::uint32_t shared_bytes, Start start)
+                           CUfunction function, std::uint32_t shared_bytes, Start start)
     : Kernel(std::move(name), std::move(traits)),
       module_(std::move(module)),
       function_(function),
       shared_bytes_(shared_bytes),
       start_(start) {}
 
-KernelNode ModuleKernel::node_for(const Launch& launch, Parameters& parameters) const {
+CUDA_KERNEL_NODE_PARAMS ModuleKernel::node_for(const Launch& launch, Parameters& parameters) const {
   // The driver wants the address of each parameter's value, and only reads it.
   for (std::size_t i = 0; i < launch.args.size(); ++i) {
     const BoundArg& arg = launch.args[i];
@@ -64,28 +64,30 @@ KernelNode ModuleKernel::node_for(const Launch& launch, Parameters& parameters) 
 }
 
 void ModuleKernel::launch(const Launch& launch, void* native_queue) const {
-  static constexpr LaunchAttribute early{LaunchAttribute::programmatic_stream_serialization, {1}};
+  static constexpr CUlaunchAttribute early{CUlaunchAttribute::programmatic_stream_serialization,
+                                           {1}};
   Parameters parameters{};
-  const KernelNode node = node_for(launch, parameters);
-  const LaunchConfiguration configuration{node.grid,     node.block,
-                                          shared_bytes_, static_cast<Stream>(native_queue),
-                                          &early,        start_ == Start::Early ? 1U : 0U};
-  const Result result = api().launch(&configuration, function_, node.parameters, nullptr);
-  if (result != Result::Success) fail(result, fmt::format("launch the kernel '{}'", name()));
+  const CUDA_KERNEL_NODE_PARAMS node = node_for(launch, parameters);
+  const CUlaunchConfig configuration{node.grid,     node.block,
+                                     shared_bytes_, static_cast<CUstream>(native_queue),
+                                     &early,        start_ == Start::Early ? 1U : 0U};
+  const CUresult result =
+      api().cuLaunchKernelEx(&configuration, function_, node.parameters, nullptr);
+  if (result != CUresult::Success) fail(result, fmt::format("launch the kernel '{}'", name()));
 }
 
-Pipeline load_pipeline(Context context, DeviceId device, const std::string& name,
+Pipeline load_pipeline(CUcontext context, DeviceId device, const std::string& name,
                        const std::string& image, std::uint32_t shared_bytes, Start start) {
   require_usable();
   const ContextScope scope(context);
-  Module loaded = nullptr;
-  check_loading(api().module_load(&loaded, image.c_str()), name);
+  CUmodule loaded = nullptr;
+  check_loading(api().cuModuleLoadData(&loaded, image.c_str()), name);
   ModuleHandle module(
-      loaded, [context](Module old) { release_in(context, [&] { api().module_unload(old); }); });
-  Function function = nullptr;
-  check_loading(api().module_function(&function, loaded, name.c_str()), name);
+      loaded, [context](CUmodule old) { release_in(context, [&] { api().cuModuleUnload(old); }); });
+  CUfunction function = nullptr;
+  check_loading(api().cuModuleGetFunction(&function, loaded, name.c_str()), name);
   int max_threads = 0;
-  check_loading(api().function_attribute(&max_threads, function_max_threads, function), name);
+  check_loading(api().cuFuncGetAttribute(&max_threads, function_max_threads, function), name);
 
   KernelTraits traits{.device = device,
                       .max_threads_per_threadgroup = static_cast<std::uint32_t>(max_threads),
@@ -93,15 +95,15 @@ Pipeline load_pipeline(Context context, DeviceId device, const std::string& name
                       .parameter_sizes = parameter_sizes(function),
                       .only_enqueues = true};
   if (shared_bytes > 0 &&
-      !granted(api().set_function_attribute(function, function_max_dynamic_shared_bytes,
-                                            static_cast<int>(shared_bytes))))
+      !granted(api().cuFuncSetAttribute(function, function_max_dynamic_shared_bytes,
+                                        static_cast<int>(shared_bytes))))
     throw PipelineError(fmt::format(
         "The device cannot give the kernel '{}' {} bytes of shared memory.", name, shared_bytes));
   return Pipeline(std::make_shared<ModuleKernel>(name, std::move(traits), std::move(module),
                                                  function, shared_bytes, start));
 }
 
-Pipeline build_pipeline(Context context, DeviceId device, int generation, const std::string& name,
+Pipeline build_pipeline(CUcontext context, DeviceId device, int generation, const std::string& name,
                         const std::string& source) {
   require_usable();
   const bool early = target_generation(generation) >= 90 &&

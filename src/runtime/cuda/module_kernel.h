@@ -22,33 +22,33 @@ inline std::string dependent_launch_promise(const std::string& name) {
 
 enum class Start : std::uint8_t { AfterPredecessor, Early };
 
-using ModuleHandle = std::shared_ptr<OpaqueModule>;
+using ModuleHandle = std::shared_ptr<CUmod_st>;
 
 class ModuleKernel final : public Kernel {
  public:
   using Parameters = std::array<void*, max_arguments>;
 
-  ModuleKernel(std::string name, KernelTraits traits, ModuleHandle module, Function function,
+  ModuleKernel(std::string name, KernelTraits traits, ModuleHandle module, CUfunction function,
                std::uint32_t shared_bytes, Start start);
 
   void launch(const Launch& launch, void* native_queue) const override;
   /// It points into `parameters`, and they into the launch.
-  KernelNode node_for(const Launch& launch, Parameters& parameters) const;
+  CUDA_KERNEL_NODE_PARAMS node_for(const Launch& launch, Parameters& parameters) const;
   [[nodiscard]] Start start() const { return start_; }
 
  private:
   ModuleHandle module_;
-  Function function_;
+  CUfunction function_;
   std::uint32_t shared_bytes_;
   Start start_;
 };
 
 /// From PTX or a cubin. Each launch gets that much dynamic shared memory. Throws PipelineError.
-Pipeline load_pipeline(Context context, DeviceId device, const std::string& name,
+Pipeline load_pipeline(CUcontext context, DeviceId device, const std::string& name,
                        const std::string& image, std::uint32_t shared_bytes, Start start);
 
 /// Throws PipelineError.
-Pipeline build_pipeline(Context context, DeviceId device, int generation, const std::string& name,
+Pipeline build_pipeline(CUcontext context, DeviceId device, int generation, const std::string& name,
                         const std::string& source);
 
 }  // namespace ferrule::detail::cuda

@@ -9,7 +9,7 @@ namespace ferrule::detail::cuda {
 /// Each granule is an allocation of its own, since CUDA unmaps only whole ones.
 class DevicePages final : public PageSource {
  public:
-  DevicePages(Context context, int device);
+  DevicePages(CUcontext context, int device);
 
   [[nodiscard]] std::size_t granule() const override { return granule_; }
   std::optional<Address> reserve(std::size_t size_bytes) override;
@@ -20,8 +20,8 @@ class DevicePages final : public PageSource {
  private:
   [[nodiscard]] bool map_granule(Address start) const;
 
-  Context context_;
-  AllocationProperties properties_;
+  CUcontext context_;
+  CUmemAllocationProp properties_;
   std::size_t granule_ = 0;
 };
 

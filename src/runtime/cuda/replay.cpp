@@ -48,56 +48,59 @@ bool remember(const Launch& launch, std::vector<std::byte>& known) {
 
 class Chain {
  public:
-  explicit Chain(Context context) : context_(context) {}
+  explicit Chain(CUcontext context) : context_(context) {}
   Chain(const Chain&) = delete;
   Chain& operator=(const Chain&) = delete;
   /// The driver lets a graph that is running finish.
   ~Chain() {
     release_in(context_, [&] {
-      if (ready_ != nullptr) api().graph_exec_destroy(ready_);
-      if (graph_ != nullptr) api().graph_destroy(graph_);
+      if (exec_ != nullptr) api().cuGraphExecDestroy(exec_);
+      if (graph_ != nullptr) api().cuGraphDestroy(graph_);
     });
   }
 
-  bool launch(std::span<const Launch> launches, Stream stream) {
-    return (ready_ == nullptr ? build(launches) : patch(launches)) &&
-           granted(api().graph_launch(ready_, stream));
+  bool launch(std::span<const Launch> launches, CUstream stream) {
+    return (exec_ == nullptr ? build(launches) : patch(launches)) &&
+           granted(api().cuGraphLaunch(exec_, stream));
   }
 
  private:
   bool build(std::span<const Launch> launches) {
-    if (!granted(api().graph_create(&graph_, 0))) return false;
+    if (!granted(api().cuGraphCreate(&graph_, 0))) return false;
     nodes_.resize(launches.size());
     arguments_.resize(launches.size());
     for (std::size_t i = 0; i < launches.size(); ++i) {
       const ModuleKernel& kernel = kernel_of(launches[i]);
-      const KernelNode node = kernel.node_for(launches[i], parameters_);
+      const CUDA_KERNEL_NODE_PARAMS node = kernel.node_for(launches[i], parameters_);
       remember(launches[i], arguments_[i]);
       // See Note [Dependent launch].
-      const GraphEdge edge = kernel.start() == Start::Early
-                                 ? GraphEdge{GraphEdge::programmatic, 0, GraphEdge::programmatic}
-                                 : GraphEdge{};
-      if (!granted(api().graph_add_kernel(&nodes_[i], graph_, nullptr, 0, &node)) ||
-          (i > 0 && !granted(api().graph_add_edges(graph_, &nodes_[i - 1], &nodes_[i], &edge, 1))))
+      const CUgraphEdgeData edge =
+          kernel.start() == Start::Early
+              ? CUgraphEdgeData{CUgraphEdgeData::programmatic, 0, CUgraphEdgeData::programmatic}
+              : CUgraphEdgeData{};
+      if (!granted(api().cuGraphAddKernelNode(&nodes_[i], graph_, nullptr, 0, &node)) ||
+          (i > 0 &&
+           !granted(api().cuGraphAddDependencies(graph_, &nodes_[i - 1], &nodes_[i], &edge, 1))))
         return false;
     }
-    return granted(api().graph_instantiate(&ready_, graph_, 0));
+    return granted(api().cuGraphInstantiateWithFlags(&exec_, graph_, 0));
   }
 
   /// Launches that are waiting to run keep the arguments that they had.
   bool patch(std::span<const Launch> launches) {
     for (std::size_t i = 0; i < launches.size(); ++i) {
       if (!remember(launches[i], arguments_[i])) continue;
-      const KernelNode node = kernel_of(launches[i]).node_for(launches[i], parameters_);
-      if (!granted(api().graph_exec_kernel_node_set_params(ready_, nodes_[i], &node))) return false;
+      const CUDA_KERNEL_NODE_PARAMS node =
+          kernel_of(launches[i]).node_for(launches[i], parameters_);
+      if (!granted(api().cuGraphExecKernelNodeSetParams(exec_, nodes_[i], &node))) return false;
     }
     return true;
   }
 
-  Context context_;
-  Graph graph_ = nullptr;
-  GraphExec ready_ = nullptr;
-  std::vector<GraphNode> nodes_;
+  CUcontext context_;
+  CUgraph graph_ = nullptr;
+  CUgraphExec exec_ = nullptr;
+  std::vector<CUgraphNode> nodes_;
   std::vector<std::vector<std::byte>> arguments_;
   ModuleKernel::Parameters parameters_{};
 };
@@ -111,10 +114,10 @@ struct Replayer::Sequence {
   bool is_refused = false;
 };
 
-Replayer::Replayer(Context context, Stream stream, Stream capture_stream)
+Replayer::Replayer(CUcontext context, CUstream stream, CUstream capture_stream)
     : context_(context),
       stream_(stream),
-      is_on_(api().graph_add_edges != nullptr && environment_flag("FERRULE_REPLAY", true)),
+      is_on_(api().cuGraphAddDependencies != nullptr && environment_flag("FERRULE_REPLAY", true)),
       sequences_(most_sequences),
       captured_(context, capture_stream) {}
 

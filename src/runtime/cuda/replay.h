@@ -19,7 +19,7 @@ namespace ferrule::detail::cuda {
 /// For one thread at a time, with the context current.
 class Replayer {
  public:
-  Replayer(Context context, Stream stream, Stream capture_stream);
+  Replayer(CUcontext context, CUstream stream, CUstream capture_stream);
 
   /// Starts the launches in their order.
   void run(std::span<const Launch> launches);
@@ -30,8 +30,8 @@ class Replayer {
   /// False, with nothing started, if they have no graph yet or cannot have one.
   bool replay(std::span<const Launch> launches);
 
-  Context context_;
-  Stream stream_;
+  CUcontext context_;
+  CUstream stream_;
   bool is_on_;
   /// By a hash of the kernels' addresses.
   RecentCache<std::uint64_t, std::shared_ptr<Sequence>> sequences_;

@@ -1,13 +1,6 @@
 // ferrule declares NVIDIA's interfaces itself. Where their headers are installed, the two must
-// agree.
-#if __has_include(<cuda.h>) && __has_include(<cublasLt.h>) && __has_include(<cudnn.h>) && \
-    __has_include(<cufft.h>) && __has_include(<nccl.h>)
-#include <cublasLt.h>
-#include <cuda.h>
-#include <cudnn.h>
-#include <cufft.h>
+// agree. Names that both have are ours here, and theirs after `::`.
 #include <doctest/doctest.h>
-#include <nccl.h>
 
 #include <cstddef>
 
@@ -18,18 +11,27 @@
 #include "runtime/cuda/driver_api.h"
 #include "runtime/cuda/fft_api.h"
 
+// These come last, as their macros rename functions.
+#if __has_include(<cuda.h>) && __has_include(<cublasLt.h>) && __has_include(<cudnn.h>) && \
+    __has_include(<cufft.h>) && __has_include(<nccl.h>)
+#include <cublasLt.h>
+#include <cuda.h>
+#include <cudnn.h>
+#include <cufft.h>
+#include <nccl.h>
+
 // A macro, so that a failure shows both names.
 #define SAME(ours, theirs) CHECK(static_cast<long>(ours) == static_cast<long>(theirs))
 
 namespace ferrule::detail::cuda {
 
 TEST_CASE("cuda: the driver's constants are NVIDIA's") {
-  SAME(Result::InvalidValue, CUDA_ERROR_INVALID_VALUE);
-  SAME(Result::OutOfMemory, CUDA_ERROR_OUT_OF_MEMORY);
-  SAME(Result::NoDevice, CUDA_ERROR_NO_DEVICE);
-  SAME(Result::NotFound, CUDA_ERROR_NOT_FOUND);
-  SAME(Result::NotReady, CUDA_ERROR_NOT_READY);
-  using enum DeviceAttribute;
+  SAME(CUresult::InvalidValue, CUDA_ERROR_INVALID_VALUE);
+  SAME(CUresult::OutOfMemory, CUDA_ERROR_OUT_OF_MEMORY);
+  SAME(CUresult::NoDevice, CUDA_ERROR_NO_DEVICE);
+  SAME(CUresult::NotFound, CUDA_ERROR_NOT_FOUND);
+  SAME(CUresult::NotReady, CUDA_ERROR_NOT_READY);
+  using enum CUdevice_attribute;
   SAME(MaxThreadsPerBlock, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
   SAME(ClockKilohertz, CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
   SAME(Multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
@@ -46,47 +48,48 @@ TEST_CASE("cuda: the driver's constants are NVIDIA's") {
   SAME(granularity_minimum, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
   SAME(function_max_threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
   SAME(function_max_dynamic_shared_bytes, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
-  SAME(MemoryLocation{}.type, CU_MEM_LOCATION_TYPE_DEVICE);
-  SAME(AllocationProperties{}.type, CU_MEM_ALLOCATION_TYPE_PINNED);
-  SAME(AccessDescription{}.flags, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
-  SAME(LaunchAttribute::programmatic_stream_serialization,
+  SAME(CUmemLocation{}.type, CU_MEM_LOCATION_TYPE_DEVICE);
+  SAME(CUmemAllocationProp{}.type, CU_MEM_ALLOCATION_TYPE_PINNED);
+  SAME(CUmemAccessDesc{}.flags, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  SAME(CUlaunchAttribute::programmatic_stream_serialization,
        CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
 }
 
 TEST_CASE("cuda: the driver's structures are NVIDIA's") {
-  SAME(sizeof(AllocationProperties), sizeof(CUmemAllocationProp));
-  SAME(offsetof(AllocationProperties, location), offsetof(CUmemAllocationProp, location));
-  SAME(sizeof(AccessDescription), sizeof(CUmemAccessDesc));
-  SAME(sizeof(LaunchAttribute), sizeof(CUlaunchAttribute));
-  SAME(offsetof(LaunchAttribute, value), offsetof(CUlaunchAttribute, value));
+  SAME(sizeof(CUmemAllocationProp), sizeof(::CUmemAllocationProp));
+  SAME(offsetof(CUmemAllocationProp, location), offsetof(::CUmemAllocationProp, location));
+  SAME(sizeof(CUmemAccessDesc), sizeof(::CUmemAccessDesc));
+  SAME(sizeof(CUlaunchAttribute), sizeof(::CUlaunchAttribute));
+  SAME(offsetof(CUlaunchAttribute, value), offsetof(::CUlaunchAttribute, value));
   SAME(capture_relaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
-  SAME(sizeof(LaunchConfiguration), sizeof(CUlaunchConfig));
-  SAME(offsetof(LaunchConfiguration, attribute_count), offsetof(CUlaunchConfig, numAttrs));
-  SAME(sizeof(KernelNode), sizeof(CUDA_KERNEL_NODE_PARAMS_v2));
-  SAME(offsetof(KernelNode, parameters), offsetof(CUDA_KERNEL_NODE_PARAMS_v2, kernelParams));
+  SAME(sizeof(CUlaunchConfig), sizeof(::CUlaunchConfig));
+  SAME(offsetof(CUlaunchConfig, attribute_count), offsetof(::CUlaunchConfig, numAttrs));
+  SAME(sizeof(CUDA_KERNEL_NODE_PARAMS), sizeof(::CUDA_KERNEL_NODE_PARAMS_v2));
+  SAME(offsetof(CUDA_KERNEL_NODE_PARAMS, parameters),
+       offsetof(::CUDA_KERNEL_NODE_PARAMS_v2, kernelParams));
 #if CUDA_VERSION >= 12030
-  SAME(sizeof(GraphEdge), sizeof(CUgraphEdgeData));
-  SAME(offsetof(GraphEdge, type), offsetof(CUgraphEdgeData, type));
-  SAME(GraphEdge::programmatic, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
-  SAME(GraphEdge::programmatic, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);
+  SAME(sizeof(CUgraphEdgeData), sizeof(::CUgraphEdgeData));
+  SAME(offsetof(CUgraphEdgeData, type), offsetof(::CUgraphEdgeData, type));
+  SAME(CUgraphEdgeData::programmatic, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
+  SAME(CUgraphEdgeData::programmatic, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);
 #endif
 }
 
 TEST_CASE("cuda: cuBLASLt's declarations are NVIDIA's") {
-  SAME(BlasApi::DataType::Float16, CUDA_R_16F);
-  SAME(BlasApi::DataType::BFloat16, CUDA_R_16BF);
-  SAME(BlasApi::DataType::Float32, CUDA_R_32F);
-  SAME(BlasApi::DataType::Float64, CUDA_R_64F);
-  SAME(BlasApi::ComputeType::Float32, CUBLAS_COMPUTE_32F);
-  SAME(BlasApi::ComputeType::Float64, CUBLAS_COMPUTE_64F);
-  SAME(BlasApi::ProductAttribute::TransposeA, CUBLASLT_MATMUL_DESC_TRANSA);
-  SAME(BlasApi::ProductAttribute::TransposeB, CUBLASLT_MATMUL_DESC_TRANSB);
-  SAME(BlasApi::ProductAttribute::Epilogue, CUBLASLT_MATMUL_DESC_EPILOGUE);
-  SAME(BlasApi::ProductAttribute::Bias, CUBLASLT_MATMUL_DESC_BIAS_POINTER);
+  SAME(cudaDataType_t::Float16, CUDA_R_16F);
+  SAME(cudaDataType_t::BFloat16, CUDA_R_16BF);
+  SAME(cudaDataType_t::Float32, CUDA_R_32F);
+  SAME(cudaDataType_t::Float64, CUDA_R_64F);
+  SAME(cublasComputeType_t::Float32, CUBLAS_COMPUTE_32F);
+  SAME(cublasComputeType_t::Float64, CUBLAS_COMPUTE_64F);
+  SAME(cublasLtMatmulDescAttributes_t::TransposeA, CUBLASLT_MATMUL_DESC_TRANSA);
+  SAME(cublasLtMatmulDescAttributes_t::TransposeB, CUBLASLT_MATMUL_DESC_TRANSB);
+  SAME(cublasLtMatmulDescAttributes_t::Epilogue, CUBLASLT_MATMUL_DESC_EPILOGUE);
+  SAME(cublasLtMatmulDescAttributes_t::Bias, CUBLASLT_MATMUL_DESC_BIAS_POINTER);
   SAME(BlasApi::bias_epilogue, CUBLASLT_EPILOGUE_BIAS);
-  SAME(BlasApi::LayoutAttribute::BatchCount, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT);
-  SAME(BlasApi::LayoutAttribute::BatchStride, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET);
-  using enum BlasApi::PreferenceAttribute;
+  SAME(cublasLtMatrixLayoutAttribute_t::BatchCount, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT);
+  SAME(cublasLtMatrixLayoutAttribute_t::BatchStride, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET);
+  using enum cublasLtMatmulPreferenceAttributes_t;
   SAME(WorkspaceBytes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES);
   SAME(ReductionSchemes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK);
   SAME(AlignmentA, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES);
@@ -97,37 +100,38 @@ TEST_CASE("cuda: cuBLASLt's declarations are NVIDIA's") {
   SAME(BlasApi::not_supported, CUBLAS_STATUS_NOT_SUPPORTED);
   SAME(BlasApi::reduce_in_compute_type, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
   SAME(BlasApi::reduce_in_any_way, CUBLASLT_REDUCTION_SCHEME_MASK);
-  SAME(sizeof(BlasApi::Heuristic), sizeof(cublasLtMatmulHeuristicResult_t));
-  SAME(offsetof(BlasApi::Heuristic, workspace_bytes),
-       offsetof(cublasLtMatmulHeuristicResult_t, workspaceSize));
+  SAME(sizeof(cublasLtMatmulHeuristicResult_t), sizeof(::cublasLtMatmulHeuristicResult_t));
+  SAME(offsetof(cublasLtMatmulHeuristicResult_t, workspace_bytes),
+       offsetof(::cublasLtMatmulHeuristicResult_t, workspaceSize));
 }
 
 #if CUDNN_MAJOR >= 9
 TEST_CASE("cuda: cuDNN's declarations are NVIDIA's") {
-  SAME(DnnApi::DataType::Float16, CUDNN_DATA_HALF);
-  SAME(DnnApi::DataType::BFloat16, CUDNN_DATA_BFLOAT16);
-  SAME(DnnApi::DataType::Float32, CUDNN_DATA_FLOAT);
-  SAME(DnnApi::DataType::Float64, CUDNN_DATA_DOUBLE);
-  SAME(DnnApi::DataType::Int32, CUDNN_DATA_INT32);
-  SAME(DnnApi::DataType::Boolean, CUDNN_DATA_BOOLEAN);
+  SAME(cudnnDataType_t::Float16, CUDNN_DATA_HALF);
+  SAME(cudnnDataType_t::BFloat16, CUDNN_DATA_BFLOAT16);
+  SAME(cudnnDataType_t::Float32, CUDNN_DATA_FLOAT);
+  SAME(cudnnDataType_t::Float64, CUDNN_DATA_DOUBLE);
+  SAME(cudnnDataType_t::Int32, CUDNN_DATA_INT32);
+  SAME(cudnnDataType_t::Boolean, CUDNN_DATA_BOOLEAN);
   SAME(DnnApi::device_allocation_failed, CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED);
-  SAME(DnnGraph::Note::TensorCores, CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
-  SAME(DnnGraph::Note::ConvertsInputs, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS);
-  SAME(DnnGraph::Note::SumsNarrowly, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION);
-  SAME(DnnGraph::Note::Fourier, CUDNN_NUMERICAL_NOTE_FFT);
-  SAME(DnnGraph::Note::VariesBetweenRuns, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
-  SAME(DnnGraph::Note::Winograd, CUDNN_NUMERICAL_NOTE_WINOGRAD);
+  SAME(DnnGraph::NumericalNote::TensorCores, CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+  SAME(DnnGraph::NumericalNote::DownConvertInputs, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS);
+  SAME(DnnGraph::NumericalNote::ReducedPrecisionReduction,
+       CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION);
+  SAME(DnnGraph::NumericalNote::Fft, CUDNN_NUMERICAL_NOTE_FFT);
+  SAME(DnnGraph::NumericalNote::Nondeterministic, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
+  SAME(DnnGraph::NumericalNote::Winograd, CUDNN_NUMERICAL_NOTE_WINOGRAD);
 }
 #endif
 
 TEST_CASE("cuda: cuFFT's and NCCL's declarations are NVIDIA's") {
-  SAME(FftApi::Type::Complex, CUFFT_C2C);
-  SAME(FftApi::Type::FromReal, CUFFT_R2C);
-  SAME(FftApi::Type::ToReal, CUFFT_C2R);
+  SAME(cufftType::Complex, CUFFT_C2C);
+  SAME(cufftType::FromReal, CUFFT_R2C);
+  SAME(cufftType::ToReal, CUFFT_C2R);
   SAME(FftApi::allocation_failed, CUFFT_ALLOC_FAILED);
   SAME(FftApi::forward, CUFFT_FORWARD);
   SAME(FftApi::inverse, CUFFT_INVERSE);
-  SAME(sizeof(NcclApi::Id), sizeof(ncclUniqueId));
+  SAME(sizeof(NcclApi::Id), sizeof(::ncclUniqueId));
   SAME(NcclApi::in_progress, ncclInProgress);
   constexpr std::array theirs{ncclInt8,   ncclUint8,   ncclInt32,   ncclUint32,  ncclInt64,
                               ncclUint64, ncclFloat16, ncclFloat32, ncclFloat64, ncclBfloat16};
@@ -136,4 +140,6 @@ TEST_CASE("cuda: cuFFT's and NCCL's declarations are NVIDIA's") {
 }
 
 }  // namespace ferrule::detail::cuda
+#else
+TEST_CASE("cuda: the declarations are NVIDIA's" * doctest::skip()) {}
 #endif

@@ -104,8 +104,8 @@ TEST_CASE("cuda: calls leave a thread's context as they found it") {
     const auto driver = open_cuda_driver(0);
     driver->fence(Timing::On)->wait();
     CHECK(driver->free_memory() <= driver->info().memory_size);
-    cuda::Context current = nullptr;
-    cuda::api().context_current(&current);
+    cuda::CUcontext current = nullptr;
+    cuda::api().cuCtxGetCurrent(&current);
     CHECK(current == nullptr);
   }).join();
 }

@@ -6,7 +6,7 @@ namespace ferrule::detail::cuda {
 namespace {
 
 using enum DnnGraph::Pointwise;
-using DataType = DnnApi::DataType;
+using DataType = cudnnDataType_t;
 using Reduction = DnnGraph::Reduction;
 using Slot = AttentionSlot;
 
@@ -22,12 +22,12 @@ class Builder {
   DnnGraph forward() && {
     const DnnTensor v = graph_.stored(Slot::v, operand(values_, layout_.v));
     const DnnTensor masked = causal(scores());
-    const DnnTensor top = graph_.reduce(Reduction::Max, masked, graph_.passing({rows_}));
+    const DnnTensor top = graph_.reduce(Reduction::Max, masked, graph_.virtual_tensor({rows_}));
     const DnnTensor weights = graph_.map(Exp, {graph_.map(Subtract, {masked, top})});
-    const DnnTensor total = graph_.reduce(Reduction::Sum, weights, graph_.passing({rows_}));
+    const DnnTensor total = graph_.reduce(Reduction::Sum, weights, graph_.virtual_tensor({rows_}));
     // Without this result the library takes the graph for another.
     graph_.map(Add, {top, graph_.map(Log, {total})}, graph_.stored(Slot::logsumexp, {rows_}));
-    graph_.product(graph_.map(Divide, {weights, total}, type_), v, out());
+    graph_.matmul(graph_.map(Divide, {weights, total}, type_), v, out());
     return std::move(graph_);
   }
 
@@ -39,26 +39,28 @@ class Builder {
     const DnnTensor cotangent =
         graph_.stored(Slot::cotangent, operand(results_, layout_.cotangent.value()));
     const DnnTensor terms = graph_.map(Multiply, {cotangent, out()});
-    const DnnTensor means = graph_.map(
-        Multiply,
-        {graph_.reduce(Reduction::Sum, terms, graph_.passing({rows_})), graph_.scalar(Slot::one)},
-        graph_.stored(Slot::means, {rows_}));
+    const DnnTensor means =
+        graph_.map(Multiply,
+                   {graph_.reduce(Reduction::Sum, terms, graph_.virtual_tensor({rows_})),
+                    graph_.scalar(Slot::one)},
+                   graph_.stored(Slot::means, {rows_}));
 
     const DnnTensor weights = graph_.map(
         Exp, {causal(graph_.map(Subtract, {scores(), graph_.stored(Slot::logsumexp, {rows_})}))});
     sum_over_queries(weights, cotangent, gradient(Slot::of_v, values_, packed.v));
 
-    const DnnTensor v = graph_.stored(Slot::v, operand(values_, layout_.v).turned());
+    const DnnTensor v = graph_.stored(Slot::v, operand(values_, layout_.v).transpose());
     const DnnTensor centred =
-        graph_.map(Subtract, {graph_.product(cotangent, v, graph_.passing({pairs_})), means});
+        graph_.map(Subtract, {graph_.matmul(cotangent, v, graph_.virtual_tensor({pairs_})), means});
     const DnnTensor of_products =
         graph_.map(Multiply, {graph_.map(Multiply, {centred, weights}), scale_});
     sum_over_queries(of_products, q_, gradient(Slot::of_k, keys_, packed.k));
 
-    DnnLayout k = turned_k_.layout.turned();
+    DnnLayout k = transposed_k_.layout.transpose();
     k.type = DataType::Float32;
-    const DnnTensor sums = graph_.product(of_products, graph_.view(turned_k_, graph_.passing(k)),
-                                          graph_.stored(Slot::sums_of_q, {queries_}));
+    const DnnTensor sums =
+        graph_.matmul(of_products, graph_.view(transposed_k_, graph_.virtual_tensor(k)),
+                      graph_.stored(Slot::sums_of_q, {queries_}));
     graph_.map(Identity, {sums}, gradient(Slot::of_q, queries_, packed.q));
     return std::move(graph_);
   }
@@ -79,8 +81,8 @@ class Builder {
   }
 
   DnnTensor scores() {
-    DnnTensor scaled =
-        graph_.map(Multiply, {graph_.product(q_, turned_k_, graph_.passing({pairs_})), scale_});
+    DnnTensor scaled = graph_.map(
+        Multiply, {graph_.matmul(q_, transposed_k_, graph_.virtual_tensor({pairs_})), scale_});
     if (!shape_.has_mask_array()) return scaled;
     return graph_.map(Add, {scaled, graph_.stored(Slot::bias, bias_layout(shape_, layout_))});
   }
@@ -88,8 +90,8 @@ class Builder {
   DnnTensor causal(const DnnTensor& x) {
     if (shape_.mask != MaskKind::Causal) return x;
     constexpr DataType integer = DataType::Int32;
-    DnnTensor last_seen = graph_.index(x, 2, graph_.passing({pairs_, integer}));
-    const DnnTensor key = graph_.index(x, 3, graph_.passing({pairs_, integer}));
+    DnnTensor last_seen = graph_.index(x, 2, graph_.virtual_tensor({pairs_, integer}));
+    const DnnTensor key = graph_.index(x, 3, graph_.virtual_tensor({pairs_, integer}));
     if (shape_.queries != shape_.keys) {
       last_seen = graph_.map(Add, {last_seen, graph_.scalar(Slot::keys, integer)}, integer);
       last_seen = graph_.map(Subtract, {last_seen, graph_.scalar(Slot::queries, integer)}, integer);
@@ -100,14 +102,15 @@ class Builder {
 
   /// out = x^T y, summed over the heads that share a key head.
   void sum_over_queries(const DnnTensor& x, const DnnTensor& y, const DnnTensor& out) {
-    const DnnTensor turned = graph_.view(x, graph_.passing(DnnLayout{pairs_, type_}.turned()));
+    const DnnTensor turned =
+        graph_.view(x, graph_.virtual_tensor(DnnLayout{pairs_, type_}.transpose()));
     if (shape_.query_heads == shape_.key_heads) {
-      graph_.product(turned, y, out);
+      graph_.matmul(turned, y, out);
       return;
     }
     const Four each_head{shape_.batch, shape_.query_heads, shape_.keys, y.layout.sizes[3]};
-    graph_.reduce(Reduction::Sum, graph_.product(turned, y, graph_.passing({each_head, type_})),
-                  out);
+    graph_.reduce(Reduction::Sum,
+                  graph_.matmul(turned, y, graph_.virtual_tensor({each_head, type_})), out);
   }
 
   const AttentionShape& shape_;
@@ -121,7 +124,7 @@ class Builder {
   Four rows_{shape_.batch, shape_.query_heads, shape_.queries, 1};
   DnnGraph graph_;
   DnnTensor q_ = graph_.stored(Slot::q, operand(queries_, layout_.q));
-  DnnTensor turned_k_ = graph_.stored(Slot::k, operand(keys_, layout_.k).turned());
+  DnnTensor transposed_k_ = graph_.stored(Slot::k, operand(keys_, layout_.k).transpose());
   DnnTensor scale_ = graph_.scalar(Slot::scale);
 };
 

@@ -20,7 +20,7 @@ const BlasApi& blas() { return Loaded<BlasApi>::get(); }
 void check_status(int status, std::string_view action) {
   if (status == 0) return;
   const std::string message =
-      fmt::format("cuBLASLt could not {}: {}", action, blas().status_name(status));
+      fmt::format("cuBLASLt could not {}: {}", action, blas().cublasLtGetStatusName(status));
   if (status == BlasApi::allocation_failed) throw OutOfMemory(message);
   throw BackendError(message);
 }
@@ -28,13 +28,13 @@ void check_status(int status, std::string_view action) {
 template <typename Object, typename Attribute, typename Value>
 void set(int (*setter)(Object, Attribute, const void*, std::size_t), Object object,
          Attribute attribute, Value value) {
-  check_status(setter(object, attribute, &value, sizeof(value)), "describe a product");
+  check_status(setter(object, attribute, &value, sizeof(value)), "describe a matmul");
 }
 
-BlasApi::DataType data_type(Dtype dtype) {
-  if (dtype == Dtype::Float16) return BlasApi::DataType::Float16;
-  if (dtype == Dtype::BFloat16) return BlasApi::DataType::BFloat16;
-  return dtype == Dtype::Float64 ? BlasApi::DataType::Float64 : BlasApi::DataType::Float32;
+cudaDataType_t data_type(Dtype dtype) {
+  if (dtype == Dtype::Float16) return cudaDataType_t::Float16;
+  if (dtype == Dtype::BFloat16) return cudaDataType_t::BFloat16;
+  return dtype == Dtype::Float64 ? cudaDataType_t::Float64 : cudaDataType_t::Float32;
 }
 
 // The workspace counts against the memory limit, so it stays small beside the operands. 32 MiB is
@@ -51,94 +51,99 @@ std::uint32_t reduction_schemes(Dtype dtype) {
 
 }  // namespace
 
-BlasHandle make_blas_handle(Context context) {
-  BlasApi::Handle handle = nullptr;
-  check_status(blas().create(&handle), "start");
-  return {handle,
-          [context](BlasApi::Handle made) { release_in(context, [&] { blas().destroy(made); }); }};
+BlasHandle make_blas_handle(CUcontext context) {
+  cublasLtHandle_t handle = nullptr;
+  check_status(blas().cublasLtCreate(&handle), "start");
+  return {handle, [context](cublasLtHandle_t made) {
+            release_in(context, [&] { blas().cublasLtDestroy(made); });
+          }};
 }
 
 BlasPlan::BlasPlan(BlasHandle handle, const BlasProblem& problem)
     : handle_(std::move(handle)),
       dtype_(problem.dtype),
       addend_(problem.addend),
-      product_(describe_product(problem)),
+      matmul_(describe_matmul(problem)),
       a_(describe_matrix(problem, problem.a, problem.m, problem.k)),
       b_(describe_matrix(problem, problem.b, problem.k, problem.n)),
       out_(describe_matrix(problem, problem.out, problem.m, problem.n)) {
   choose_algorithm(problem);
 }
 
-BlasPlan::Owned<BlasApi::Product> BlasPlan::describe_product(const BlasProblem& problem) {
+BlasPlan::Owned<cublasLtMatmulDesc_t> BlasPlan::describe_matmul(const BlasProblem& problem) {
   const bool doubles = problem.dtype == Dtype::Float64;
-  BlasApi::Product made = nullptr;
-  check_status(blas().product_create(
-                   &made, doubles ? BlasApi::ComputeType::Float64 : BlasApi::ComputeType::Float32,
+  cublasLtMatmulDesc_t made = nullptr;
+  check_status(blas().cublasLtMatmulDescCreate(
+                   &made, doubles ? cublasComputeType_t::Float64 : cublasComputeType_t::Float32,
                    data_type(doubles ? Dtype::Float64 : Dtype::Float32)),
-               "describe a product");
-  Owned<BlasApi::Product> product(made, blas().product_destroy);
-  using enum BlasApi::ProductAttribute;
-  set(blas().product_set, made, TransposeA, std::int32_t{problem.b.transposed});
-  set(blas().product_set, made, TransposeB, std::int32_t{problem.a.transposed});
+               "describe a matmul");
+  Owned<cublasLtMatmulDesc_t> product(made, blas().cublasLtMatmulDescDestroy);
+  using enum cublasLtMatmulDescAttributes_t;
+  set(blas().cublasLtMatmulDescSetAttribute, made, TransposeA, std::int32_t{problem.b.transposed});
+  set(blas().cublasLtMatmulDescSetAttribute, made, TransposeB, std::int32_t{problem.a.transposed});
   if (problem.addend == Addend::Form::Row) {
-    set(blas().product_set, made, Epilogue, BlasApi::bias_epilogue);
+    set(blas().cublasLtMatmulDescSetAttribute, made, Epilogue, BlasApi::bias_epilogue);
     // The choice of an algorithm looks only at its alignment.
-    set(blas().product_set, made, Bias, std::uintptr_t{16});
+    set(blas().cublasLtMatmulDescSetAttribute, made, Bias, std::uintptr_t{16});
   }
   return product;
 }
 
-BlasPlan::Owned<BlasApi::Layout> BlasPlan::describe_matrix(const BlasProblem& problem,
-                                                           const BlasMatrix& matrix,
-                                                           std::int64_t rows,
-                                                           std::int64_t columns) {
+BlasPlan::Owned<cublasLtMatrixLayout_t> BlasPlan::describe_matrix(const BlasProblem& problem,
+                                                                  const BlasMatrix& matrix,
+                                                                  std::int64_t rows,
+                                                                  std::int64_t columns) {
   if (!matrix.transposed) std::swap(rows, columns);
-  BlasApi::Layout made = nullptr;
-  check_status(
-      blas().layout_create(&made, data_type(problem.dtype), rows, columns, matrix.leading_stride),
-      "describe a matrix");
-  Owned<BlasApi::Layout> layout(made, blas().layout_destroy);
-  set(blas().layout_set, made, BlasApi::LayoutAttribute::BatchCount, problem.batch);
-  set(blas().layout_set, made, BlasApi::LayoutAttribute::BatchStride, matrix.batch_stride);
+  cublasLtMatrixLayout_t made = nullptr;
+  check_status(blas().cublasLtMatrixLayoutCreate(&made, data_type(problem.dtype), rows, columns,
+                                                 matrix.leading_stride),
+               "describe a matrix");
+  Owned<cublasLtMatrixLayout_t> layout(made, blas().cublasLtMatrixLayoutDestroy);
+  set(blas().cublasLtMatrixLayoutSetAttribute, made, cublasLtMatrixLayoutAttribute_t::BatchCount,
+      problem.batch);
+  set(blas().cublasLtMatrixLayoutSetAttribute, made, cublasLtMatrixLayoutAttribute_t::BatchStride,
+      matrix.batch_stride);
   return layout;
 }
 
 void BlasPlan::choose_algorithm(const BlasProblem& problem) {
-  BlasApi::Preference made = nullptr;
-  check_status(blas().preference_create(&made), "describe a product");
-  const Owned<BlasApi::Preference> preference(made, blas().preference_destroy);
-  using enum BlasApi::PreferenceAttribute;
-  set(blas().preference_set, made, WorkspaceBytes, workspace_limit(problem));
-  set(blas().preference_set, made, ReductionSchemes, reduction_schemes(problem.dtype));
-  set(blas().preference_set, made, AlignmentA, problem.b.alignment_bytes);
-  set(blas().preference_set, made, AlignmentB, problem.a.alignment_bytes);
-  set(blas().preference_set, made, AlignmentC, problem.out.alignment_bytes);
-  set(blas().preference_set, made, AlignmentD, problem.out.alignment_bytes);
+  cublasLtMatmulPreference_t made = nullptr;
+  check_status(blas().cublasLtMatmulPreferenceCreate(&made), "describe a matmul");
+  const Owned<cublasLtMatmulPreference_t> preference(made, blas().cublasLtMatmulPreferenceDestroy);
+  using enum cublasLtMatmulPreferenceAttributes_t;
+  set(blas().cublasLtMatmulPreferenceSetAttribute, made, WorkspaceBytes, workspace_limit(problem));
+  set(blas().cublasLtMatmulPreferenceSetAttribute, made, ReductionSchemes,
+      reduction_schemes(problem.dtype));
+  set(blas().cublasLtMatmulPreferenceSetAttribute, made, AlignmentA, problem.b.alignment_bytes);
+  set(blas().cublasLtMatmulPreferenceSetAttribute, made, AlignmentB, problem.a.alignment_bytes);
+  set(blas().cublasLtMatmulPreferenceSetAttribute, made, AlignmentC, problem.out.alignment_bytes);
+  set(blas().cublasLtMatmulPreferenceSetAttribute, made, AlignmentD, problem.out.alignment_bytes);
 
   int found = 0;
-  const int status = blas().heuristic(handle_.get(), product_.get(), b_.get(), a_.get(), out_.get(),
-                                      out_.get(), made, 1, &choice_, &found);
+  const int status =
+      blas().cublasLtMatmulAlgoGetHeuristic(handle_.get(), matmul_.get(), b_.get(), a_.get(),
+                                            out_.get(), out_.get(), made, 1, &choice_, &found);
   if (status != BlasApi::not_supported) check_status(status, "choose an algorithm");
   supported_ = status == 0 && found > 0;
 }
 
 void BlasPlan::run(const void* a, const void* b, const void* addend, void* out, void* workspace,
-                   Stream stream) const {
+                   CUstream stream) const {
   static constexpr float one = 1;
   static constexpr double double_one = 1;
   static constexpr double zero = 0;  // Its first bytes are a float's zero too.
   const void* alpha = dtype_ == Dtype::Float64 ? static_cast<const void*>(&double_one) : &one;
   const bool adds_matrix = addend_ == Addend::Form::Matrix;
   if (addend_ == Addend::Form::Row) {
-    set(blas().product_set, product_.get(), BlasApi::ProductAttribute::Bias,
+    set(blas().cublasLtMatmulDescSetAttribute, matmul_.get(), cublasLtMatmulDescAttributes_t::Bias,
         reinterpret_cast<std::uintptr_t>(addend));
   }
-  const int status =
-      blas().matmul(handle_.get(), product_.get(), alpha, b, b_.get(), a, a_.get(),
-                    adds_matrix ? alpha : &zero, adds_matrix ? addend : out, out_.get(), out,
-                    out_.get(), &choice_.algorithm, workspace, choice_.workspace_bytes, stream);
+  const int status = blas().cublasLtMatmul(
+      handle_.get(), matmul_.get(), alpha, b, b_.get(), a, a_.get(), adds_matrix ? alpha : &zero,
+      adds_matrix ? addend : out, out_.get(), out, out_.get(), &choice_.algorithm, workspace,
+      choice_.workspace_bytes, stream);
   // The library's status does not tell its own failure from an earlier fault of the GPU.
-  if (status != 0) granted(api().stream_query(stream));
+  if (status != 0) granted(api().cuStreamQuery(stream));
   check_status(status, "multiply");
 }
 

@@ -38,10 +38,10 @@ struct BlasProblem {
   friend auto operator<=>(const BlasProblem&, const BlasProblem&) = default;
 };
 
-using BlasHandle = std::shared_ptr<std::remove_pointer_t<BlasApi::Handle>>;
+using BlasHandle = std::shared_ptr<std::remove_pointer_t<cublasLtHandle_t>>;
 
 /// With the context current. Throws OutOfMemory or BackendError, as does the plan.
-BlasHandle make_blas_handle(Context context);
+BlasHandle make_blas_handle(CUcontext context);
 
 class BlasPlan {
  public:
@@ -54,26 +54,26 @@ class BlasPlan {
 
   /// One call at a time.
   void run(const void* a, const void* b, const void* addend, void* out, void* workspace,
-           Stream stream) const;
+           CUstream stream) const;
 
  private:
   template <typename Pointer>
   using Owned = std::unique_ptr<std::remove_pointer_t<Pointer>, int (*)(Pointer)>;
 
-  static Owned<BlasApi::Product> describe_product(const BlasProblem& problem);
-  static Owned<BlasApi::Layout> describe_matrix(const BlasProblem& problem,
-                                                const BlasMatrix& matrix, std::int64_t rows,
-                                                std::int64_t columns);
+  static Owned<cublasLtMatmulDesc_t> describe_matmul(const BlasProblem& problem);
+  static Owned<cublasLtMatrixLayout_t> describe_matrix(const BlasProblem& problem,
+                                                       const BlasMatrix& matrix, std::int64_t rows,
+                                                       std::int64_t columns);
   void choose_algorithm(const BlasProblem& problem);
 
   BlasHandle handle_;
   Dtype dtype_;
   Addend::Form addend_;
-  Owned<BlasApi::Product> product_;
-  Owned<BlasApi::Layout> a_;
-  Owned<BlasApi::Layout> b_;
-  Owned<BlasApi::Layout> out_;
-  BlasApi::Heuristic choice_{};
+  Owned<cublasLtMatmulDesc_t> matmul_;
+  Owned<cublasLtMatrixLayout_t> a_;
+  Owned<cublasLtMatrixLayout_t> b_;
+  Owned<cublasLtMatrixLayout_t> out_;
+  cublasLtMatmulHeuristicResult_t choice_{};
   bool supported_ = false;
 };
 

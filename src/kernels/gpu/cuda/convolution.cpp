@@ -24,9 +24,10 @@ bool suits_library(const ConvolutionShape& shape) {
 }
 
 DnnPlan make_plan(const DnnHandle& handle, const ConvolutionShape& shape) {
-  using enum DnnGraph::Note;
+  using enum DnnGraph::NumericalNote;
   // Other bases (Fourier's, Winograd's) cost digits, and so do tensor cores in float32.
-  std::vector unwanted{ConvertsInputs, SumsNarrowly, Fourier, Winograd, VariesBetweenRuns};
+  std::vector unwanted{DownConvertInputs, ReducedPrecisionReduction, Fft, Winograd,
+                       Nondeterministic};
   if (shape.dtype == Dtype::Float32) unwanted.push_back(TensorCores);
   DnnGraph graph;
   graph.convolve(shape);
@@ -43,7 +44,7 @@ std::optional<LibraryCall> prepare_convolution(const Device& device, DnnHandle& 
   std::shared_ptr<const DnnPlan> plan;
   try {
     if (Loaded<DnnApi>::find() == nullptr) throw BackendError(Loaded<DnnApi>::failure());
-    const ContextScope scope(static_cast<Context>(device.native_handle()));
+    const ContextScope scope(static_cast<CUcontext>(device.native_handle()));
     if (!handle) handle = make_dnn_handle(device);
     plan = std::make_shared<const DnnPlan>(make_plan(handle, shape));
   } catch (const BackendError& error) {
@@ -52,7 +53,7 @@ std::optional<LibraryCall> prepare_convolution(const Device& device, DnnHandle& 
   }
   const auto run = [plan](const Launch& launch, void* stream) {
     const std::array slots{launch.args[0].address, launch.args[1].address, launch.args[2].address};
-    plan->run(static_cast<Stream>(stream), slots,
+    plan->run(static_cast<CUstream>(stream), slots,
               launch.args.size() > 3 ? launch.args[3].address : nullptr);
   };
   constexpr std::array names{"convolution", "convolution_input_gradient",

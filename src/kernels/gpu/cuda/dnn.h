@@ -15,7 +15,7 @@ inline const DnnApi& dnn() { return Loaded<DnnApi>::get(); }
 /// Throws OutOfMemory or BackendError.
 void check_dnn(int status, std::string_view action);
 
-using DnnHandle = std::shared_ptr<std::remove_pointer_t<DnnApi::Handle>>;
+using DnnHandle = std::shared_ptr<std::remove_pointer_t<cudnnHandle_t>>;
 /// The device's context must be current.
 DnnHandle make_dnn_handle(const Device& device);
 

@@ -95,7 +95,7 @@ struct Places {
 /// The arguments are the scale, the workspace, and then the slots up to the bias, or for the
 /// gradients up to the scalars.
 void run_plan(const cuda::DnnPlan& plan, const AttentionShape& shape, const Launch& launch,
-              cuda::Stream stream) {
+              cuda::CUstream stream) {
   std::array numbers{launch.value<float>(0), 1.0F, -std::numeric_limits<float>::infinity()};
   std::array lengths{static_cast<std::int32_t>(shape.queries),
                      static_cast<std::int32_t>(shape.keys)};
@@ -176,7 +176,7 @@ class CudnnAttention final : public LongAttention {
     if (Loaded<cuda::DnnApi>::find() == nullptr)
       throw BackendError(Loaded<cuda::DnnApi>::failure());
     if (cuda::dnn().version < oldest_version) throw BackendError("it must be 9.15.1 or later.");
-    const cuda::ContextScope scope(static_cast<cuda::Context>(device_.native_handle()));
+    const cuda::ContextScope scope(static_cast<cuda::CUcontext>(device_.native_handle()));
     if (!handle_) handle_ = cuda::make_dnn_handle(device_);
     // Room for float32 copies of the operands, but never for all the scores.
     const std::size_t most_bytes = 8 * shape.batch * shape.query_heads *
@@ -189,7 +189,7 @@ class CudnnAttention final : public LongAttention {
     const auto plan =
         std::make_shared<const cuda::DnnPlan>(std::move(graph).plan(handle_, most_bytes));
     const auto run = [plan, shape](const Launch& launch, void* stream) {
-      run_plan(*plan, shape, launch, static_cast<cuda::Stream>(stream));
+      run_plan(*plan, shape, launch, static_cast<cuda::CUstream>(stream));
     };
     const std::string name = fmt::format(
         "{}_{}", is_forward ? "cudnn_attention" : "attention_gradient", name_of(shape.dtype));

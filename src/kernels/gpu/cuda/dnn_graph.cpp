@@ -7,7 +7,8 @@
 namespace ferrule::detail::cuda {
 namespace {
 
-// The numbers of these three are those of cudnn_graph.h.
+// These are cudnnBackendDescriptorType_t, cudnnBackendAttributeType_t and
+// cudnnBackendAttributeName_t.
 enum class Kind : int {
   Pointwise = 0,
   Convolution = 1,
@@ -20,10 +21,10 @@ enum class Kind : int {
   InputGradient = 12,
   PointwiseOperation = 13,
   Graph = 15,
-  Pointers = 16,
+  VariantPack = 16,
   Tensor = 17,
-  Product = 18,
-  ProductOperation = 19,
+  Matmul = 18,
+  MatmulOperation = 19,
   Reduction = 21,
   ReductionOperation = 22,
   ViewOperation = 31,
@@ -38,7 +39,7 @@ enum class Type : int {
   Pointer = 6,
   ConvolutionMode = 7,
   HeuristicsMode = 8,
-  Note = 11,
+  NumericalNote = 11,
   PointwiseMode = 14,
   Descriptor = 15,
   ReductionMode = 18
@@ -84,11 +85,11 @@ enum class Attribute : int {
   PointerValues = 1001,
   PointerWorkspace = 1003,
   EngineNotes = 1303,
-  ProductPrecision = 1500,
-  ProductLeft = 1520,
-  ProductRight = 1521,
-  ProductOut = 1522,
-  ProductOp = 1523,
+  MatmulPrecision = 1500,
+  MatmulA = 1520,
+  MatmulB = 1521,
+  MatmulC = 1522,
+  MatmulDescriptor = 1523,
   ReductionMode = 1600,
   ReductionPrecision = 1601,
   ReductionIn = 1610,
@@ -100,22 +101,23 @@ enum class Attribute : int {
 constexpr int quick_heuristics = 3;
 constexpr int fallback_heuristics = 2;
 constexpr int cross_correlation = 1;
-constexpr std::int64_t first_passing_id = 1000;
+constexpr std::int64_t first_virtual_id = 1000;
 
 class Describer {
  public:
   explicit Describer(Kind kind) {
-    DnnApi::Descriptor made = nullptr;
-    check_dnn(dnn().descriptor_create(static_cast<int>(kind), &made), "describe a graph");
-    descriptor_ = {made, dnn().descriptor_destroy};
+    cudnnBackendDescriptor_t made = nullptr;
+    check_dnn(dnn().cudnnBackendCreateDescriptor(static_cast<int>(kind), &made),
+              "describe a graph");
+    descriptor_ = {made, dnn().cudnnBackendDestroyDescriptor};
   }
 
   template <typename T>
   Describer& set(Attribute attribute, Type type, const T* values, std::size_t count) {
-    check_dnn(
-        dnn().descriptor_set(descriptor_.get(), static_cast<int>(attribute), static_cast<int>(type),
-                             static_cast<std::int64_t>(count), static_cast<const void*>(values)),
-        "describe a graph");
+    check_dnn(dnn().cudnnBackendSetAttribute(
+                  descriptor_.get(), static_cast<int>(attribute), static_cast<int>(type),
+                  static_cast<std::int64_t>(count), static_cast<const void*>(values)),
+              "describe a graph");
     return *this;
   }
   template <typename T>
@@ -131,7 +133,7 @@ class Describer {
 
   [[nodiscard]] const DnnDescriptor& unfinished() const { return descriptor_; }
   DnnDescriptor finish() {
-    check_dnn(dnn().descriptor_finalize(descriptor_.get()), "take a graph");
+    check_dnn(dnn().cudnnBackendFinalize(descriptor_.get()), "take a graph");
     return descriptor_;
   }
 
@@ -143,16 +145,16 @@ class Describer {
 std::int64_t get(const DnnDescriptor& descriptor, Attribute attribute, Type type, std::int64_t room,
                  void* values) {
   std::int64_t count = 0;
-  check_dnn(dnn().descriptor_get(descriptor.get(), static_cast<int>(attribute),
-                                 static_cast<int>(type), room, &count, values),
+  check_dnn(dnn().cudnnBackendGetAttribute(descriptor.get(), static_cast<int>(attribute),
+                                           static_cast<int>(type), room, &count, values),
             "choose a kernel");
   return count;
 }
 
 std::vector<DnnDescriptor> configurations_for(const DnnDescriptor& heuristics) {
   std::vector<DnnDescriptor> found;
-  std::array<DnnApi::Descriptor, 24> raw{};
-  for (DnnApi::Descriptor& one : raw)
+  std::array<cudnnBackendDescriptor_t, 24> raw{};
+  for (cudnnBackendDescriptor_t& one : raw)
     one = found.emplace_back(Describer(Kind::Configuration).unfinished()).get();
   const auto count = get(heuristics, Attribute::HeuristicsResults, Type::Descriptor, raw.size(),
                          static_cast<void*>(raw.data()));
@@ -160,35 +162,36 @@ std::vector<DnnDescriptor> configurations_for(const DnnDescriptor& heuristics) {
   return found;
 }
 
-bool has_any(const DnnDescriptor& configuration, std::span<const DnnGraph::Note> notes) {
+bool has_any(const DnnDescriptor& configuration, std::span<const DnnGraph::NumericalNote> notes) {
   if (notes.empty()) return false;
   const DnnDescriptor engine = Describer(Kind::Engine).unfinished();
-  DnnApi::Descriptor raw = engine.get();
+  cudnnBackendDescriptor_t raw = engine.get();
   get(configuration, Attribute::ConfigurationEngine, Type::Descriptor, 1, static_cast<void*>(&raw));
-  std::array<DnnGraph::Note, 10> own{};
-  const auto end = own.begin() + std::min<std::int64_t>(get(engine, Attribute::EngineNotes,
-                                                            Type::Note, own.size(), own.data()),
-                                                        own.size());
+  std::array<DnnGraph::NumericalNote, 10> own{};
+  const auto end =
+      own.begin() + std::min<std::int64_t>(get(engine, Attribute::EngineNotes, Type::NumericalNote,
+                                               own.size(), own.data()),
+                                           own.size());
   return std::find_first_of(own.begin(), end, notes.begin(), notes.end()) != end;
 }
 
 }  // namespace
 
-void DnnPlan::run(Stream stream, std::span<void* const> slots, void* workspace) const {
+void DnnPlan::run(CUstream stream, std::span<void* const> slots, void* workspace) const {
   std::vector<void*> values;
   values.reserve(slots_.size());
   for (const std::int64_t id : slots_) values.push_back(slots[id - 1]);
   const DnnDescriptor pointers =
-      Describer(Kind::Pointers)
+      Describer(Kind::VariantPack)
           .set(Attribute::PointerIds, Type::Int64, slots_.data(), slots_.size())
           .set(Attribute::PointerValues, Type::Pointer, values.data(), values.size())
           .set(Attribute::PointerWorkspace, Type::Pointer, workspace)
           .finish();
-  check_dnn(dnn().set_stream(handle_.get(), stream), "take a stream");
-  check_dnn(dnn().execute(handle_.get(), plan_.get(), pointers.get()), "run a graph");
+  check_dnn(dnn().cudnnSetStream(handle_.get(), stream), "take a stream");
+  check_dnn(dnn().cudnnBackendExecute(handle_.get(), plan_.get(), pointers.get()), "run a graph");
 }
 
-DnnDescriptor DnnGraph::tensor(std::int64_t id, DnnApi::DataType type,
+DnnDescriptor DnnGraph::tensor(std::int64_t id, cudnnDataType_t type,
                                std::span<const std::int64_t> sizes,
                                std::span<const std::int64_t> strides, Storage storage) {
   if (storage != Storage::None) slots_.push_back(id);
@@ -212,17 +215,17 @@ DnnTensor DnnGraph::stored(int slot, const DnnLayout& layout) {
   return tensor(slot + 1, layout, Storage::Device);
 }
 
-DnnTensor DnnGraph::scalar(int slot, DnnApi::DataType type) {
+DnnTensor DnnGraph::scalar(int slot, cudnnDataType_t type) {
   return tensor(slot + 1, {{1, 1, 1, 1}, type}, Storage::Host);
 }
 
-DnnTensor DnnGraph::passing(const DnnLayout& layout) {
-  return tensor(first_passing_id + static_cast<std::int64_t>(parts_.size()), layout, Storage::None);
+DnnTensor DnnGraph::virtual_tensor(const DnnLayout& layout) {
+  return tensor(first_virtual_id + static_cast<std::int64_t>(parts_.size()), layout, Storage::None);
 }
 
 DnnTensor DnnGraph::pointwise(Pointwise op, std::span<const DnnTensor> inputs,
                               std::optional<std::int64_t> axis, const DnnTensor& out) {
-  using enum DnnApi::DataType;
+  using enum cudnnDataType_t;
   const bool is_exact = !axis && (out.layout.type == Int32 || out.layout.type == Boolean);
   Describer kind(Kind::Pointwise);
   kind.set(Attribute::PointwiseMode, Type::PointwiseMode, op)
@@ -248,16 +251,16 @@ DnnTensor DnnGraph::index(const DnnTensor& x, std::int64_t axis, const DnnTensor
   return pointwise(Pointwise::Index, {&x, 1}, axis, out);
 }
 
-DnnTensor DnnGraph::product(const DnnTensor& a, const DnnTensor& b, const DnnTensor& out) {
+DnnTensor DnnGraph::matmul(const DnnTensor& a, const DnnTensor& b, const DnnTensor& out) {
   const DnnDescriptor kind = parts_.emplace_back(
-      Describer(Kind::Product)
-          .set(Attribute::ProductPrecision, Type::DataType, DnnApi::DataType::Float32)
+      Describer(Kind::Matmul)
+          .set(Attribute::MatmulPrecision, Type::DataType, cudnnDataType_t::Float32)
           .finish());
-  parts_.push_back(Describer(Kind::ProductOperation)
-                       .set(Attribute::ProductOp, kind)
-                       .set(Attribute::ProductLeft, a)
-                       .set(Attribute::ProductRight, b)
-                       .set(Attribute::ProductOut, out)
+  parts_.push_back(Describer(Kind::MatmulOperation)
+                       .set(Attribute::MatmulDescriptor, kind)
+                       .set(Attribute::MatmulA, a)
+                       .set(Attribute::MatmulB, b)
+                       .set(Attribute::MatmulC, out)
                        .finish());
   operations_.push_back(parts_.back().get());
   return out;
@@ -267,7 +270,7 @@ DnnTensor DnnGraph::reduce(Reduction op, const DnnTensor& x, const DnnTensor& ou
   const DnnDescriptor kind = parts_.emplace_back(
       Describer(Kind::Reduction)
           .set(Attribute::ReductionMode, Type::ReductionMode, op)
-          .set(Attribute::ReductionPrecision, Type::DataType, DnnApi::DataType::Float32)
+          .set(Attribute::ReductionPrecision, Type::DataType, cudnnDataType_t::Float32)
           .finish());
   parts_.push_back(Describer(Kind::ReductionOperation)
                        .set(Attribute::ReductionOp, kind)
@@ -288,11 +291,11 @@ DnnTensor DnnGraph::view(const DnnTensor& x, const DnnTensor& out) {
 }
 
 void DnnGraph::convolve(const ConvolutionShape& shape) {
-  using enum DnnApi::DataType;
-  const DnnApi::DataType summed = shape.dtype == Dtype::Float64 ? Float64 : Float32;
-  const DnnApi::DataType type = shape.dtype == Dtype::Float16    ? Float16
-                                : shape.dtype == Dtype::BFloat16 ? BFloat16
-                                                                 : summed;
+  using enum cudnnDataType_t;
+  const cudnnDataType_t summed = shape.dtype == Dtype::Float64 ? Float64 : Float32;
+  const cudnnDataType_t type = shape.dtype == Dtype::Float16    ? Float16
+                               : shape.dtype == Dtype::BFloat16 ? BFloat16
+                                                                : summed;
   const std::int64_t rank = shape.axes[0] == ConvolutionAxis{} ? 2 : 3;
   Describer kind(Kind::Convolution);
   kind.set(Attribute::ConvolutionPrecision, Type::DataType, summed)
@@ -342,7 +345,7 @@ void DnnGraph::convolve(const ConvolutionShape& shape) {
 }
 
 DnnPlan DnnGraph::plan(const DnnHandle& handle, std::size_t most_workspace_bytes,
-                       std::span<const Note> unwanted) && {
+                       std::span<const NumericalNote> unwanted) && {
   const DnnDescriptor graph =
       Describer(Kind::Graph)
           .set(Attribute::GraphHandle, Type::Handle, handle.get())

@@ -23,10 +23,12 @@ inline Four transposed(const Four& axes) { return {axes[0], axes[1], axes[3], ax
 
 struct DnnLayout {
   Four sizes;
-  DnnApi::DataType type = DnnApi::DataType::Float32;
+  cudnnDataType_t type = cudnnDataType_t::Float32;
   Four strides = dense_strides(sizes);
 
-  [[nodiscard]] DnnLayout turned() const { return {transposed(sizes), type, transposed(strides)}; }
+  [[nodiscard]] DnnLayout transpose() const {
+    return {transposed(sizes), type, transposed(strides)};
+  }
 };
 
 struct DnnTensor {
@@ -38,7 +40,7 @@ class DnnPlan {
  public:
   [[nodiscard]] std::size_t workspace_bytes() const { return workspace_bytes_; }
   /// `slots` leads to each stored tensor on the device, and each scalar on the host.
-  void run(Stream stream, std::span<void* const> slots, void* workspace) const;
+  void run(CUstream stream, std::span<void* const> slots, void* workspace) const;
 
  private:
   friend class DnnGraph;
@@ -66,53 +68,53 @@ class DnnGraph {
     Select = 601
   };
   enum class Reduction : int { Sum = 0, Max = 3 };
-  /// What the library says of a kernel's arithmetic.
-  enum class Note : int {
+  /// cudnnBackendNumericalNote_t: what the library says of an engine's arithmetic.
+  enum class NumericalNote : int {
     TensorCores,
-    ConvertsInputs,
-    SumsNarrowly,
-    Fourier,
-    VariesBetweenRuns,
+    DownConvertInputs,
+    ReducedPrecisionReduction,
+    Fft,
+    Nondeterministic,
     Winograd
   };
 
   /// In memory, aligned to 16.
   DnnTensor stored(int slot, const DnnLayout& layout);
-  DnnTensor scalar(int slot, DnnApi::DataType type = DnnApi::DataType::Float32);
+  DnnTensor scalar(int slot, cudnnDataType_t type = cudnnDataType_t::Float32);
   /// It exists only inside the kernel.
-  DnnTensor passing(const DnnLayout& layout);
+  DnnTensor virtual_tensor(const DnnLayout& layout);
 
   // Each gives `out`.
   DnnTensor map(Pointwise op, std::initializer_list<DnnTensor> inputs, const DnnTensor& out);
   DnnTensor index(const DnnTensor& x, std::int64_t axis, const DnnTensor& out);
-  DnnTensor product(const DnnTensor& a, const DnnTensor& b, const DnnTensor& out);
+  DnnTensor matmul(const DnnTensor& a, const DnnTensor& b, const DnnTensor& out);
   DnnTensor reduce(Reduction op, const DnnTensor& x, const DnnTensor& out);
   DnnTensor view(const DnnTensor& x, const DnnTensor& out);
 
   /// A whole graph. Slots 0 and 1 are the operands of the pass, and slot 2 is its result.
   void convolve(const ConvolutionShape& shape);
 
-  /// The result is passing and like the first input, but of this type.
+  /// The result is virtual and like the first input, but of this type.
   DnnTensor map(Pointwise op, std::initializer_list<DnnTensor> inputs,
-                DnnApi::DataType type = DnnApi::DataType::Float32) {
-    return map(op, inputs, passing({inputs.begin()->layout.sizes, type}));
+                cudnnDataType_t type = cudnnDataType_t::Float32) {
+    return map(op, inputs, virtual_tensor({inputs.begin()->layout.sizes, type}));
   }
 
   /// The library's first choice among those that need no more workspace than this, and have none of
   /// these notes.
   DnnPlan plan(const DnnHandle& handle, std::size_t most_workspace_bytes,
-               std::span<const Note> unwanted = {}) &&;
+               std::span<const NumericalNote> unwanted = {}) &&;
 
  private:
   enum class Storage : std::uint8_t { Device, Host, None };
   DnnTensor tensor(std::int64_t id, const DnnLayout& layout, Storage storage);
-  DnnDescriptor tensor(std::int64_t id, DnnApi::DataType type, std::span<const std::int64_t> sizes,
+  DnnDescriptor tensor(std::int64_t id, cudnnDataType_t type, std::span<const std::int64_t> sizes,
                        std::span<const std::int64_t> strides, Storage storage);
   DnnTensor pointwise(Pointwise op, std::span<const DnnTensor> inputs,
                       std::optional<std::int64_t> axis, const DnnTensor& out);
 
   std::vector<DnnDescriptor> parts_;
-  std::vector<DnnApi::Descriptor> operations_;
+  std::vector<cudnnBackendDescriptor_t> operations_;
   std::vector<std::int64_t> slots_;
 };
 

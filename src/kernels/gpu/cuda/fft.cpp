@@ -22,43 +22,44 @@ void check_status(int status, std::string_view action) {
 
 class FftPlan {
  public:
-  explicit FftPlan(Context context) : context_(context) {
-    check_status(library().create(&handle_), "make a plan");
+  explicit FftPlan(CUcontext context) : context_(context) {
+    check_status(library().cufftCreate(&handle_), "make a plan");
   }
   FftPlan(const FftPlan&) = delete;
   FftPlan& operator=(const FftPlan&) = delete;
   ~FftPlan() {
-    release_in(context_, [&] { library().destroy(handle_); });
+    release_in(context_, [&] { library().cufftDestroy(handle_); });
   }
 
   /// Gives the size of its workspace, or none if the library refuses the shape.
   [[nodiscard]] std::optional<std::size_t> make(const FftShape& shape) const {
-    check_status(library().set_own_allocation(handle_, 0), "make a plan");
+    check_status(library().cufftSetAutoAllocation(handle_, 0), "make a plan");
     std::array<FftApi::Size, 3> lengths{shape.lengths[0], shape.lengths[1], shape.lengths[2]};
     // Without sizes, the library takes the lines as dense rows and ignores the strides.
     FftApi::Size* const sizes = shape.inner > 1 ? lengths.data() : nullptr;
-    const FftApi::Type type = shape.kind == FftKind::RealForward   ? FftApi::Type::FromReal
-                              : shape.kind == FftKind::RealInverse ? FftApi::Type::ToReal
-                                                                   : FftApi::Type::Complex;
+    const cufftType type = shape.kind == FftKind::RealForward   ? cufftType::FromReal
+                           : shape.kind == FftKind::RealInverse ? cufftType::ToReal
+                                                                : cufftType::Complex;
     std::size_t workspace_bytes = 0;
-    const int status =
-        library().plan(handle_, shape.rank, lengths.data(), sizes, shape.inner, 1, sizes,
-                       shape.inner, 1, type, shape.outer * shape.inner, &workspace_bytes);
+    const int status = library().cufftMakePlanMany64(handle_, shape.rank, lengths.data(), sizes,
+                                                     shape.inner, 1, sizes, shape.inner, 1, type,
+                                                     shape.outer * shape.inner, &workspace_bytes);
     if (status == FftApi::allocation_failed) check_status(status, "make a plan");
     return status == 0 ? std::optional(workspace_bytes) : std::nullopt;
   }
 
-  void run(const Launch& launch, Stream stream, bool inverse) const {
-    check_status(library().set_stream(handle_, stream), "take a stream");
+  void run(const Launch& launch, CUstream stream, bool inverse) const {
+    check_status(library().cufftSetStream(handle_, stream), "take a stream");
     if (launch.args.size() > 2)
-      check_status(library().set_workspace(handle_, launch.args[2].address), "take its workspace");
-    check_status(library().run(handle_, launch.args[0].address, launch.args[1].address,
-                               inverse ? FftApi::inverse : FftApi::forward),
+      check_status(library().cufftSetWorkArea(handle_, launch.args[2].address),
+                   "take its workspace");
+    check_status(library().cufftXtExec(handle_, launch.args[0].address, launch.args[1].address,
+                                       inverse ? FftApi::inverse : FftApi::forward),
                  "transform");
   }
 
  private:
-  Context context_;
+  CUcontext context_;
   int handle_ = 0;
 };
 
@@ -73,13 +74,13 @@ std::optional<LibraryCall> prepare_fft(const Device& device, const FftShape& sha
     debug_log("a Fourier transform runs as matrix products: " + Loaded<FftApi>::failure());
     return std::nullopt;
   }
-  auto* const context = static_cast<Context>(device.native_handle());
+  auto* const context = static_cast<CUcontext>(device.native_handle());
   const ContextScope scope(context);
   const auto plan = std::make_shared<const FftPlan>(context);
   const std::optional<std::size_t> workspace_bytes = plan->make(shape);
   if (!workspace_bytes) return std::nullopt;
   const auto run = [plan, inverse = is_inverse(shape.kind)](const Launch& launch, void* stream) {
-    plan->run(launch, static_cast<Stream>(stream), inverse);
+    plan->run(launch, static_cast<CUstream>(stream), inverse);
   };
   return LibraryCall{function_pipeline("fft", {.device = device.id()}, run), *workspace_bytes};
 }

@@ -76,7 +76,7 @@ BlasProblem describe(const MatmulLaunch& launch, const Batching& batching) {
 }
 
 /// Its pipeline takes (a, b, out, addend) and then the workspace, if it needs one.
-struct ReadyProduct {
+struct PreparedMatmul {
   Pipeline pipeline;
   std::size_t workspace_bytes;
 };
@@ -84,7 +84,7 @@ struct ReadyProduct {
 class CudaMatmul final : public MatmulBackend {
  public:
   explicit CudaMatmul(const Device& device)
-      : device_(device.id()), context_(static_cast<Context>(device.native_handle())) {}
+      : device_(device.id()), context_(static_cast<CUcontext>(device.native_handle())) {}
 
   bool encode(Encoder& encoder, const MatmulLaunch& launch, const Addend& addend) const override {
     const Batching batching(launch);
@@ -96,9 +96,9 @@ class CudaMatmul final : public MatmulBackend {
                   problem.b.leading_stride}) > largest_size) {
       return false;
     }
-    const std::optional<ReadyProduct> full = prepare(problem);
+    const std::optional<PreparedMatmul> full = prepare(problem);
     problem.batch = static_cast<std::int32_t>((batching.size - 1) % largest_batch + 1);
-    const std::optional<ReadyProduct> last =
+    const std::optional<PreparedMatmul> last =
         batching.size > largest_batch ? prepare(problem) : full;
     if (!full || !last) return false;
 
@@ -139,11 +139,11 @@ class CudaMatmul final : public MatmulBackend {
     return is_last;
   }
 
-  std::optional<ReadyProduct> prepare(const BlasProblem& problem) const {
+  std::optional<PreparedMatmul> prepare(const BlasProblem& problem) const {
     return plans_.get(problem, [&] { return build(problem); });
   }
 
-  std::optional<ReadyProduct> build(const BlasProblem& problem) const {
+  std::optional<PreparedMatmul> build(const BlasProblem& problem) const {
     if (Loaded<BlasApi>::find() == nullptr) {
       debug_log("a matrix product takes a slow kernel: " + Loaded<BlasApi>::failure());
       return std::nullopt;
@@ -158,16 +158,16 @@ class CudaMatmul final : public MatmulBackend {
     const auto run = [plan](const Launch& launch, void* stream) {
       plan->run(launch.args[0].address, launch.args[1].address, launch.args[3].address,
                 launch.args[2].address, launch.args.size() > 4 ? launch.args[4].address : nullptr,
-                static_cast<Stream>(stream));
+                static_cast<CUstream>(stream));
     };
-    return ReadyProduct{function_pipeline(fmt::format("matmul_{}", name_of(problem.dtype)),
-                                          {.device = device_, .only_enqueues = true}, run),
-                        plan->workspace_bytes()};
+    return PreparedMatmul{function_pipeline(fmt::format("matmul_{}", name_of(problem.dtype)),
+                                            {.device = device_, .only_enqueues = true}, run),
+                          plan->workspace_bytes()};
   }
 
   DeviceId device_;
-  Context context_;
-  RecentCache<BlasProblem, std::optional<ReadyProduct>> plans_{most_plans};
+  CUcontext context_;
+  RecentCache<BlasProblem, std::optional<PreparedMatmul>> plans_{most_plans};
   mutable BlasHandle handle_;  ///< Made under the lock of `plans_`.
 };
 
