@@ -36,6 +36,8 @@ BUILD := build/release
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DFERRULE_BUILD_TESTS=ON \
   -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
 CTEST = ctest --output-on-failure --timeout 1200 --parallel $(JOBS)
+# Python finds the NVRTC that pip installed by itself; the C++ tests are told.
+WITH_NVRTC = LD_LIBRARY_PATH="$$(echo "$(VENV)"/lib/python*/site-packages/nvidia/cu13/lib)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 PYTEST = "$(BIN)/pytest" --quiet --numprocesses $(JOBS) --maxprocesses 4
 CPP_FILES = $(shell find include src python/src tests examples bench -name '*.cpp' -o -name '*.h')
 
@@ -70,7 +72,7 @@ selftest: setup
 
 test: setup
 	@cmake --build $(BUILD) --parallel $(JOBS)
-	$(CTEST) --test-dir $(BUILD) --label-exclude metal
+	$(WITH_NVRTC) $(CTEST) --test-dir $(BUILD) --label-exclude metal
 	$(PYTEST)
 
 test-metal: setup

@@ -24,8 +24,13 @@ if(FERRULE_CROSS_HEADERS)
   # zig puts a libc++ into each shared library too, and two in one process do not work.
   target_sources(ferrule_tests PRIVATE $<TARGET_OBJECTS:ferrule>)
 endif()
-add_test(NAME ferrule_tests COMMAND ferrule_tests)
+add_test(NAME ferrule_tests COMMAND ferrule_tests --test-suite-exclude=nvrtc,cuda)
+add_test(NAME cuda_kernels_compile COMMAND ferrule_tests --test-suite=nvrtc)
+add_test(NAME cuda_driver COMMAND ferrule_tests --test-suite=cuda)
+set_tests_properties(cuda_kernels_compile cuda_driver PROPERTIES
+  SKIP_REGULAR_EXPRESSION "test cases: +0 ")
 add_test(NAME lost_gpu COMMAND ferrule_tests --no-skip "--test-case=after a fault that CUDA*")
+set_tests_properties(lost_gpu PROPERTIES SKIP_REGULAR_EXPRESSION "there is no CUDA device")
 add_test(NAME gpu_kernels COMMAND ferrule_tests --source-file=*/kernels/*)
 set_tests_properties(gpu_kernels PROPERTIES
   ENVIRONMENT KERNEL_TESTS_ON=gpu SKIP_REGULAR_EXPRESSION "there is no device gpu")

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/environment.h"
-#include "gpu/nvrtc.h"
+#include "gpu/needs.h"
 #include "gpu/programs.h"
 #include "kernels/gpu/kernels.h"
 #include "runtime/compile/library.h"
@@ -90,8 +90,7 @@ ProgramTraits every_instruction() {
 
 }  // namespace
 
-TEST_CASE("gpu: every op and cast compiles for every dtype") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu: every op and cast compiles for every dtype" * needs_nvrtc()) {
   for (const DtypeRow& row : dtype_table) {
     INFO(row.name);
     check_compiles(define_fused(every_op(row.dtype), {}), hopper);
@@ -99,8 +98,7 @@ TEST_CASE("gpu: every op and cast compiles for every dtype") {
   }
 }
 
-TEST_CASE("gpu: every reduction compiles for every dtype") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu: every reduction compiles for every dtype" * needs_nvrtc()) {
   for (const DtypeRow& row : dtype_table) {
     INFO(row.name);
     const ProgramTraits traits = every_reduction(row.dtype);
@@ -109,8 +107,7 @@ TEST_CASE("gpu: every reduction compiles for every dtype") {
   }
 }
 
-TEST_CASE("gpu: every form of fused kernel compiles, with both widths of offset") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu: every form of fused kernel compiles, with both widths of offset" * needs_nvrtc()) {
   using enum OperandAccess;
   for (const OffsetWidth width : {OffsetWidth::Narrow, OffsetWidth::Wide}) {
     const int generation = width == OffsetWidth::Narrow ? hopper : oldest;
@@ -129,8 +126,7 @@ TEST_CASE("gpu: every form of fused kernel compiles, with both widths of offset"
   }
 }
 
-TEST_CASE("gpu: the matrix-vector kernels compile") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu: the matrix-vector kernels compile" * needs_nvrtc()) {
   for (const Dtype dtype : real_floats) {
     for (const GemvForm form : {GemvForm::Along, GemvForm::Across}) {
       check_compiles(define_gemv(dtype, form, 1, 4), hopper);
@@ -141,8 +137,7 @@ TEST_CASE("gpu: the matrix-vector kernels compile") {
   }
 }
 
-TEST_CASE("gpu: epilogues, batches and chains compile") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu: epilogues, batches and chains compile" * needs_nvrtc()) {
   for (const int generation : {oldest, hopper}) {
     KernelDefinition gemv = define_gemv(Dtype::BFloat16, GemvForm::Along, 4, 4);
     check_compiles(define_epilogue(gemv, 4, sum_of_two(Dtype::BFloat16)), generation);
@@ -153,8 +148,7 @@ TEST_CASE("gpu: epilogues, batches and chains compile") {
   }
 }
 
-TEST_CASE("gpu: gather, scatter and arg_reduce compile") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu: gather, scatter and arg_reduce compile" * needs_nvrtc()) {
   for (const int indices : {0, 1, static_cast<int>(max_index_operands)}) {
     check_compiles(define_indexed(IndexedCopy::Gather, indices, 4), hopper);
     check_compiles(define_indexed(IndexedCopy::Scatter, indices, 8), oldest);
@@ -166,8 +160,7 @@ TEST_CASE("gpu: gather, scatter and arg_reduce compile") {
   check_compiles(define_arg_reduce(Dtype::Float64, Along::Y, 8), oldest);
 }
 
-TEST_CASE("gpu: rope and attention compile") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu: rope and attention compile" * needs_nvrtc()) {
   for (const Dtype dtype : {Dtype::Float16, Dtype::BFloat16, Dtype::Float32}) {
     check_compiles(define_rope(dtype), hopper);
     check_compiles(define_attention(dtype, 32, true), hopper);
@@ -176,8 +169,7 @@ TEST_CASE("gpu: rope and attention compile") {
   check_compiles(define_rope(Dtype::BFloat16), oldest);
 }
 
-TEST_CASE("gpu kernels: scans and sorts compile") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu kernels: scans and sorts compile" * needs_nvrtc()) {
   check_compiles(define_scan(ScanOp::LogSumExp, Dtype::BFloat16, Along::X), oldest);
   check_compiles(define_scan(ScanOp::Product, Dtype::Complex64, Along::Y), hopper);
   check_compiles(define_lookback_scan(ScanOp::Max, Dtype::Float16), oldest);
@@ -189,8 +181,8 @@ TEST_CASE("gpu kernels: scans and sorts compile") {
   check_compiles(define_sort(SortStep::MoveByDigit, Dtype::UInt32), hopper);
 }
 
-TEST_CASE("gpu kernels: combining scatters, random words and the kernels for signals compile") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu kernels: combining scatters, random words and the kernels for signals compile" *
+          needs_nvrtc()) {
   using enum ReduceOp;
   for (const IndexedLaunch::Combination combine : {IndexedLaunch::Combination{Sum, Dtype::Float64},
                                                    {Sum, Dtype::Int64},

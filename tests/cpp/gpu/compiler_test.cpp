@@ -5,7 +5,7 @@
 
 #include "ferrule/cuda.h"
 #include "ferrule/error.h"
-#include "gpu/nvrtc.h"
+#include "gpu/needs.h"
 #include "gpu/scratch.h"
 #include "kernels/gpu/codegen/headers.h"
 #include "runtime/compile/library.h"
@@ -52,8 +52,7 @@ TEST_CASE("gpu headers: each is inlined once, however it is reached") {
   CHECK(inlined("").empty());
 }
 
-TEST_CASE("gpu headers: each compiles alone, and a user's kernel can call them") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu headers: each compiles alone, and a user's kernel can call them" * needs_nvrtc()) {
   for (const EmbeddedHeader& header : embedded_gpu_headers()) {
     const std::string name(header.name);
     if (name != "types.h" && !header.path.starts_with("metal/"))
@@ -67,32 +66,31 @@ TEST_CASE("gpu headers: each compiles alone, and a user's kernel can call them")
             .empty());
 }
 
-TEST_CASE("gpu compiler: an error has the kernel's name, and the line of the user's source") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu compiler: an error has the kernel's name, and the line of the user's source" *
+          needs_nvrtc()) {
   const std::string message = compile_error("\n#include \"ferrule/gpu/rows.h\"\n\nint x = oops;\n");
   CHECK(occurrences(message, "'broken'") == 1);
   CHECK(occurrences(message, "source(4): error: identifier \"oops\"") == 1);
   CHECK(occurrences(compile_error("#include \"ferrule/gpu/absent.h\"\n"), "absent.h") > 0);
 }
 
-TEST_CASE("gpu compiler: a GPU that is newer than NVRTC gets PTX, and an older one an error") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu compiler: a GPU that is newer than NVRTC gets PTX, and an older one an error" *
+          needs_nvrtc()) {
   const std::string source = library_source("add_float32");
   CHECK(cuda::compile("add_float32", source, generation).starts_with("\177ELF"));
   CHECK(occurrences(cuda::compile("add_float32", source, 990), ".entry add_float32") == 1);
   CHECK_THROWS_AS(cuda::compile("add_float32", source, 20), PipelineError);
 }
 
-TEST_CASE("gpu compiler: products and sums are not contracted") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu compiler: products and sums are not contracted" * needs_nvrtc()) {
   const std::string ptx =
       cuda::compile("scale_float32", library_source("scale_float32", {{0, true}}), 990);
   CHECK(occurrences(ptx, "mul.rn.f32") == 1);
   CHECK(occurrences(ptx, "add.rn.f32") == 1);
 }
 
-TEST_CASE("gpu compiler: the cache is keyed by source and architecture, and mends itself") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu compiler: the cache is keyed by source and architecture, and mends itself" *
+          needs_nvrtc()) {
   const ScratchFolder folder;
   const ScopedVariable cache("FERRULE_CACHE_DIR", folder.path());
   const std::string source = library_source("fill_uint32");
@@ -111,8 +109,7 @@ TEST_CASE("gpu compiler: the cache is keyed by source and architecture, and mend
   CHECK(folder.files().size() == 3);
 }
 
-TEST_CASE("gpu compiler: a precompiled library is looked in first") {
-  if (!has_nvrtc()) return;
+TEST_CASE("gpu compiler: a precompiled library is looked in first" * needs_nvrtc()) {
   const ScratchFolder library;
   const ScratchFolder folder;
   const std::size_t count = ferrule::cuda::precompile_library(library.path(), "sm_90");

@@ -1,15 +1,14 @@
 // Custom kernels compile for CUDA, which needs no GPU. The Python tests run them.
 #include "ferrule/custom_kernel.h"
 
-#include "gpu/nvrtc.h"
+#include "gpu/needs.h"
 #include "helpers.h"
 #include "runtime/compile/library.h"
 #include "runtime/cuda/compiler.h"
 
 namespace ferrule::detail::testing {
 
-TEST_CASE("custom kernels compile for CUDA") {
-  if (!has_nvrtc()) return;
+TEST_CASE("custom kernels compile for CUDA" * needs_nvrtc()) {
   const auto compiled = [](fast::KernelLanguage language, const std::string& body) {
     const fast::CustomKernel kernel({language, "mine", {"x"}, {"y"}, body});
     const fast::KernelCall call{

@@ -11,6 +11,7 @@
 #include "base/system.h"
 #include "ferrule/cuda.h"
 #include "ferrule/error.h"
+#include "gpu/needs.h"
 #include "runtime/cuda/driver_api.h"
 #include "runtime/driver.h"
 
@@ -56,8 +57,8 @@ TEST_CASE("cuda: it is available, or says why not") {
   for (const auto& library : ferrule::cuda::libraries()) CHECK_FALSE(library.detail.empty());
 }
 
-TEST_CASE("cuda: any granule can be given back, and its neighbours keep their bytes") {
-  if (!ferrule::cuda::is_available()) return;
+TEST_CASE("cuda: any granule can be given back, and its neighbours keep their bytes" *
+          needs_cuda()) {
   const auto driver = open_cuda_driver(0);
   PageSource& pages = driver->pages();
   const std::size_t granule = pages.granule();
@@ -76,8 +77,7 @@ TEST_CASE("cuda: any granule can be given back, and its neighbours keep their by
   pages.release(start, 3 * granule);
 }
 
-TEST_CASE("cuda: a copy takes host memory that is locked only in part") {
-  if (!ferrule::cuda::is_available()) return;
+TEST_CASE("cuda: a copy takes host memory that is locked only in part" * needs_cuda()) {
   const auto driver = open_cuda_driver(0);
   const std::size_t granule = driver->pages().granule();
   const Address start = driver->pages().reserve(granule).value();
@@ -98,8 +98,7 @@ TEST_CASE("cuda: a copy takes host memory that is locked only in part") {
   driver->pages().release(start, granule);
 }
 
-TEST_CASE("cuda: calls leave a thread's context as they found it") {
-  if (!ferrule::cuda::is_available()) return;
+TEST_CASE("cuda: calls leave a thread's context as they found it" * needs_cuda()) {
   std::thread([] {
     const auto driver = open_cuda_driver(0);
     driver->fence(Timing::On)->wait();
@@ -110,8 +109,7 @@ TEST_CASE("cuda: calls leave a thread's context as they found it") {
   }).join();
 }
 
-TEST_CASE("cuda: a kernel knows its parameters, and needs its entry point") {
-  if (!ferrule::cuda::is_available()) return;
+TEST_CASE("cuda: a kernel knows its parameters, and needs its entry point" * needs_cuda()) {
   const auto driver = open_cuda_driver(0);
   const std::string source = "extern \"C\" __global__ void set(int* x, short y) { *x = y; }";
   const auto sizes = driver->compile("set", source).kernel()->traits().parameter_sizes;
@@ -119,8 +117,7 @@ TEST_CASE("cuda: a kernel knows its parameters, and needs its entry point") {
   CHECK(throws_with("no entry point", [&] { driver->compile("other", source); }));
 }
 
-TEST_CASE("cuda: a forked child is told that it cannot use the GPU") {
-  if (!ferrule::cuda::is_available()) return;
+TEST_CASE("cuda: a forked child is told that it cannot use the GPU" * needs_cuda()) {
   auto driver = open_cuda_driver(0);
   CHECK(succeeds_in_child([&] {
     const bool told = throws_with("forked", [&] { driver->fence(Timing::Off); });
@@ -145,8 +142,8 @@ TEST_CASE("cuda: losing the GPU" * doctest::skip()) {
   CHECK_NOTHROW(Device::cpu().alloc_shared(4).upload(&word, sizeof(word)));
 }
 
-TEST_CASE("cuda: after a fatal fault every call says so, and the process still ends cleanly") {
-  if (!ferrule::cuda::is_available()) return;
+TEST_CASE("cuda: after a fatal fault every call says so, and the process still ends cleanly" *
+          needs_cuda()) {
   CHECK(succeeds_in_child([] {
     return execl("/proc/self/exe", "ferrule_tests", "--no-skip", "--minimal",
                  "--test-case=cuda: losing the GPU", nullptr) == 0;

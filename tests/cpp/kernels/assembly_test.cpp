@@ -145,8 +145,7 @@ void check_op(MapOp op, Dtype operand, Dtype result) {
   trial.check();
 }
 
-TEST_CASE("each assembled op gives the bits of its loop") {
-  if (is_skipped()) return;
+TEST_CASE("each assembled op gives the bits of its loop" * doctest::skip(is_skipped())) {
   for (const Dtype dtype : {Dtype::Float32, Dtype::BFloat16, Dtype::Float16, Dtype::Int32}) {
     for (const MapOp op : unary_ops) {
       if (dtype != Dtype::Int32) check_op(op, dtype, dtype);
@@ -163,8 +162,7 @@ TEST_CASE("each assembled op gives the bits of its loop") {
   }
 }
 
-TEST_CASE("assembled programs give the bits of interpreted ones") {
-  if (is_skipped()) return;
+TEST_CASE("assembled programs give the bits of interpreted ones" * doctest::skip(is_skipped())) {
   for (std::uint64_t seed = 0; seed < 300; ++seed) {
     CAPTURE(seed);
     Random random(seed);

@@ -248,8 +248,7 @@ Tensor reduced(ReduceOp op, const Tensor& x) {
   return out;
 }
 
-TEST_CASE("long CPU sums keep their small terms") {
-  if (on_gpu()) return;
+TEST_CASE("long CPU sums keep their small terms" * doctest::skip(on_gpu())) {
   constexpr std::int64_t length = 1 << 24;
   // A stride of 0 repeats the terms, along rows and across them.
   for (const Strides& strides : {Strides{0, 0}, Strides{1, 0}}) {

@@ -6,12 +6,14 @@
 #include <random>
 #include <vector>
 
+#include "base/environment.h"
 #include "kernels/kernel_set.h"
 
 namespace ferrule::detail::testing {
 
 const Device& tested_device();
-inline bool on_gpu() { return tested_device().id().type == DeviceType::Gpu; }
+/// It opens no device, so a test's decorator may call it.
+inline bool on_gpu() { return environment_text("KERNEL_TESTS_ON").value_or("cpu") != "cpu"; }
 /// Metal has no float64, and may flush subnormals.
 inline bool on_metal() { return tested_device().info().backend == Backend::Metal; }
 inline bool is_tested(Dtype dtype) { return dtype != Dtype::Float64 || !on_metal(); }

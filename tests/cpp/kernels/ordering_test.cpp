@@ -66,8 +66,9 @@ TEST_CASE("a sort gives the stable order of each row, and touches nothing else")
   }
 }
 
-TEST_CASE("a sort of values gives each row in order, and touches nothing else") {
-  if (on_gpu()) return;  // It has such a kernel only for long rows, which Python tests.
+// It has such a kernel only for long rows, which Python tests.
+TEST_CASE("a sort of values gives each row in order, and touches nothing else" *
+          doctest::skip(on_gpu())) {
   Random random(3);
   for (int round = 0; round < 120; ++round) {
     const Dtype dtype = random.pick({Dtype::Float32, Dtype::Int32, Dtype::UInt32});

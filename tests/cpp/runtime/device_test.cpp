@@ -56,13 +56,15 @@ TEST_CASE("every device states its facts") {
   CHECK_THROWS_AS(Device::get({DeviceType::Cpu, 1}), BackendError);
 }
 
-TEST_CASE("a new handle on the GPU has its own memory, queue and pipelines") {
+TEST_CASE("there is a handle on the GPU just if there is a GPU") {
+  CHECK(Device::system_default().has_value() == is_available(gpu));
+  CHECK(Device::shared().has_value() == is_available(gpu));
+}
+
+TEST_CASE("a new handle on the GPU has its own memory, queue and pipelines" *
+          doctest::skip(!is_available(gpu))) {
   std::optional<Device> own = Device::system_default();
   const std::optional<Device> shared = Device::shared();
-  CHECK(own.has_value() == is_available(gpu));
-  CHECK(shared.has_value() == is_available(gpu));
-  if (!own || !shared) return;
-
   CHECK(shared == Device::shared());
   CHECK(own != shared);
   CHECK_FALSE(own->pipeline("fill_uint32").same_as(shared->pipeline("fill_uint32")));
@@ -148,25 +150,22 @@ TEST_CASE("a GPU compiles source once, and reports the compiler's message") {
 
 // It ruins the GPU for its process, so CTest runs it in one of its own.
 TEST_CASE("after a fault that CUDA cannot recover from, the CPU goes on" * doctest::skip()) {
+  REQUIRE_MESSAGE(cuda::is_available(), "there is no CUDA device");
   const std::optional<Device> device = Device::shared();
-  if (device && !is_metal(*device)) {
-    const Array before = arange(1000) + 1;
-    eval(before);
-    const Timeline timeline;
-    CommandBuffer commands = device->command_buffer();
-    const auto source = [] {
-      return R"(extern "C" __global__ void test_trap() { asm("trap;"); })";
-    };
-    commands.dispatch(device->pipeline_from_source("test_trap", source), {}, {}, {});
-    commands.signal(timeline, 1);
-    const Submitted work = commands.commit();
-    const std::jthread other([&] { CHECK_THROWS_AS(timeline.wait(1), BackendError); });
-    CHECK_THROWS_AS(work.wait(), BackendError);
-    CHECK_NOTHROW(device->drain());
-    CHECK(contains(message_of<BackendError>([&] { eval(before * 2); }), "lost"));
-    CHECK_THROWS_AS((void)device->alloc_private(detail::gibibyte), BackendError);
-    CHECK_THROWS_AS((void)before.to_vector<int>(), BackendError);
-  }
+  const Array before = arange(1000) + 1;
+  eval(before);
+  const Timeline timeline;
+  CommandBuffer commands = device->command_buffer();
+  const auto source = [] { return R"(extern "C" __global__ void test_trap() { asm("trap;"); })"; };
+  commands.dispatch(device->pipeline_from_source("test_trap", source), {}, {}, {});
+  commands.signal(timeline, 1);
+  const Submitted work = commands.commit();
+  const std::jthread other([&] { CHECK_THROWS_AS(timeline.wait(1), BackendError); });
+  CHECK_THROWS_AS(work.wait(), BackendError);
+  CHECK_NOTHROW(device->drain());
+  CHECK(contains(message_of<BackendError>([&] { eval(before * 2); }), "lost"));
+  CHECK_THROWS_AS((void)device->alloc_private(detail::gibibyte), BackendError);
+  CHECK_THROWS_AS((void)before.to_vector<int>(), BackendError);
   set_default_device(cpu);
   CHECK(sum(arange(5) * 2).item<int>() == 20);
 }

@@ -312,8 +312,8 @@ TEST_CASE("the statistics agree with the system's for 2 GiB of buffers" *
   });
 }
 
-TEST_CASE("without a Metal device its calls answer with zeros") {
-  if (metal::is_available()) return;
+TEST_CASE("without a Metal device its calls answer with zeros" *
+          doctest::skip(metal::is_available())) {
   CHECK_FALSE(metal::device_info());
   CHECK(metal::nax() == metal::NaxStatus::NoDevice);
   const std::size_t limit = memory::stats().memory_limit;
