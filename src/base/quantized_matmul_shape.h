@@ -1,4 +1,4 @@
-// Products with matrices whose rows are packed, or that are picked from a stack, or both.
+// The sizes of a matmul whose weights are quantized, or gathered from a stack, or both.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace ferrule::detail {
 
-/// In the order of QuantizationMode. Plain elements have the product's dtype.
+/// In the order of QuantizationMode. Plain elements have the matmul's dtype.
 enum class Coding : std::uint8_t { Affine, Mxfp4, Mxfp8, Nvfp4, Plain };
 
 struct QuantizedFormat {

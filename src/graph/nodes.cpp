@@ -6,8 +6,8 @@
 
 #include "base/environment.h"
 #include "ferrule/error.h"
-#include "ferrule/metal.h"
 #include "graph/trace.h"
+#include "runtime/device_traits.h"
 
 namespace ferrule {
 namespace detail {
@@ -22,11 +22,11 @@ bool is_empty(const Shape& shape) {
   return std::find(shape.begin(), shape.end(), 0) != shape.end();
 }
 
-/// Metal has no float64, so ops that take or give it run on the CPU.
-bool must_leave_gpu(Dtype dtype, std::span<const Array> inputs) {
+/// Ops that take or give float64 run on the CPU, if the device has none.
+bool must_leave(DeviceId device, Dtype dtype, std::span<const Array> inputs) {
   const auto is_double = [](const Array& a) { return a.node()->dtype == Dtype::Float64; };
   return (dtype == Dtype::Float64 || std::any_of(inputs.begin(), inputs.end(), is_double)) &&
-         metal::is_available();
+         !traits_of(device).has_float64;
 }
 
 /// Inputs that are not const are moved from.
@@ -34,12 +34,12 @@ template <typename Input = const Array, typename Attributes = std::monostate>
 Array make_node(Kind kind, Dtype dtype, const Shape& shape, DeviceId device,
                 std::span<std::type_identity_t<Input>> inputs, Attributes attributes = {}) {
   if (is_empty(shape)) return make_empty(dtype, shape, device);
-  const bool leaves_gpu = device != cpu && must_leave_gpu(dtype, inputs);
+  const bool leaves_gpu = device != cpu && must_leave(device, dtype, inputs);
   Array result = new_node(kind, dtype, shape, leaves_gpu ? cpu : device);
   Node& node = *result.node();
   node.set(std::move(attributes));
   if (leaves_gpu && !is_view(kind) && debug_enabled()) {
-    debug_log(fmt::format("{} runs on the CPU, as Metal has no float64", op_name(node)));
+    debug_log(fmt::format("{} runs on the CPU, as the GPU has no float64", op_name(node)));
   }
   for (Input& input : inputs) node.add_input(std::move(input));
   return result;
@@ -283,8 +283,7 @@ Array make_gather(const Array& table, const Indexing& indexing, DeviceId device)
 Array make_scatter(const Array& table, const Array& updates, const Indexing& indexing,
                    DeviceId device, std::optional<ReduceOp> combine) {
   if (is_empty(indexing.shape)) return table;
-  // Metal has no atomic updates of 64 bits.
-  if (combine && table.itemsize() == 8 && device != cpu && metal::is_available()) device = cpu;
+  if (combine && table.itemsize() == 8 && !traits_of(device).has_64_bit_atomics) device = cpu;
   SmallVector<Array, 4> inputs{table, make_broadcast(updates, indexing.shape)};
   inputs.append(indexing.indices.begin(), indexing.indices.end());
   const ScatterOp op = combine                ? static_cast<ScatterOp>(*combine)
@@ -294,15 +293,15 @@ Array make_scatter(const Array& table, const Array& updates, const Indexing& ind
                    ScatterAttributes{attributes_of(indexing), op});
 }
 
-Array make_matmul(const Array& a, const Array& b, const Shape& shape, DeviceId device) {
-  if (a.size() == 0 || b.size() == 0)
-    return make_constant(Scalar(0).cast(a.dtype()), shape, device);
+Array make_matmul(const Array& a, const Array& b, Dtype dtype, const Shape& shape,
+                  DeviceId device) {
+  if (a.size() == 0 || b.size() == 0) return make_constant(Scalar(0).cast(dtype), shape, device);
   const auto as_matrix = [&](const Array& operand) {
     const bool fits = matrix_strides(operand.shape(), operand.strides()).has_value();
     return fits ? operand : make_contiguous(operand, device);
   };
   const Array inputs[] = {as_matrix(a), as_matrix(b)};
-  return make_node(Kind::Matmul, a.dtype(), shape, device, inputs);
+  return make_node(Kind::Matmul, dtype, shape, device, inputs);
 }
 
 Array make_load(std::shared_ptr<const Source> source, const Shape& shape, Dtype dtype,

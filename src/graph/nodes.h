@@ -95,7 +95,8 @@ Array make_scatter(const Array& table, const Array& updates, const Indexing& ind
 
 /// Real floating operands of one dtype and of rank 2 or more, whose leading axes broadcast to those
 /// of `shape`, the result's.
-Array make_matmul(const Array& a, const Array& b, const Shape& shape, DeviceId device);
+/// `dtype` is that of the operands. After rewriting, it may also be float32 for 16-bit ones.
+Array make_matmul(const Array& a, const Array& b, Dtype dtype, const Shape& shape, DeviceId device);
 
 /// As `custom_op`, for a kernel that may throw because of the values that it meets.
 std::vector<Array> make_fallible_op(std::string name, std::span<const Array> inputs,

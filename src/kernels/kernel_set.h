@@ -66,20 +66,23 @@ struct MatrixOperand {
 /// float32 or wider, and float32 is full precision.
 struct MatmulLaunch {
   Dtype dtype = Dtype::Float32;
-  Shape batch;  ///< Merged where possible; empty for a single product.
+  Shape batch;  ///< Merged where possible; empty for a single matmul.
   std::int64_t m = 0;
   std::int64_t n = 0;
   std::int64_t k = 0;
   MatrixOperand a;
   MatrixOperand b;
   Location out;
+  bool keeps_float32 = false;  ///< For 16-bit operands: the sums are stored as they are.
+
+  [[nodiscard]] Dtype out_dtype() const { return keeps_float32 ? Dtype::Float32 : dtype; }
 };
 
-/// A fused program with no rows, whose domain is the result of a product, in its order.
+/// A fused program with no rows, whose domain is the result of a matmul, in its order.
 struct Epilogue {
   const FusedKernel& kernel;
   const FusedLaunch& launch;
-  int slot;  ///< The only operand that reads the product.
+  int slot;  ///< The only operand that reads the matmul.
 };
 
 /// Indices into one axis of a table. A negative index counts from the end.
@@ -123,7 +126,7 @@ struct ArgReduceLaunch {
   Location out;
 };
 
-/// Running totals along the middle axis of a dense (outer, length, inner).
+/// A scan along the middle axis of a dense (outer, length, inner).
 struct ScanShape {
   ScanOp op = ScanOp::Sum;
   Dtype dtype = Dtype::Float32;
@@ -179,9 +182,9 @@ struct AttentionLayout {
   /// With it, the kernel gives the gradients.
   std::optional<Steps> cotangent = {};
   /// Whether every row of q, k, v and the cotangent is known to start at a multiple of 16 bytes,
-  /// and any result and statistics that it reads to be dense and to start so.
+  /// and any result and logsumexp that it reads to be dense and to start so.
   bool is_aligned = false;
-  /// Forwards it writes them, and backwards it reads them. See Note [Attention's logsumexp].
+  /// Forwards it writes it, and backwards it reads it. See Note [Attention's logsumexp].
   bool has_logsumexp = false;
 
   auto operator<=>(const AttentionLayout&) const = default;
@@ -201,11 +204,11 @@ struct AttentionLaunch {
   Location v;
   Location mask;
   /// (batch, queries, query_heads, value_size), or as `PackedGradients` says. It has no buffer if
-  /// only the statistics are wanted.
+  /// only the logsumexp is wanted.
   Location out;
   Location sinks = {};  ///< A float32 for each query head.
   Location cotangent = {};
-  Location result = {};  ///< Of the forward pass, for gradients that have its statistics.
+  Location result = {};  ///< Of the forward pass, for gradients that have its logsumexp.
   Location logsumexp = {};
 
   [[nodiscard]] Work work() const {
@@ -282,7 +285,7 @@ class KernelSet {
   virtual void arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const = 0;
   virtual void rope(Encoder& encoder, const RopeLaunch& launch) const = 0;
 
-  // Two steps in one. These give false, with nothing recorded, where there is no such kernel. What
+  // Two steps fused. These give false, with nothing recorded, where there is no such kernel. What
   // `launch.out` holds afterwards is undefined.
   virtual bool matmul_with_epilogue(Encoder& /*encoder*/, const MatmulLaunch& /*launch*/,
                                     const Epilogue& /*epilogue*/) const {

@@ -8,6 +8,7 @@
 #include "ops/checks.h"
 #include "ops/elementwise/maps.h"
 #include "runtime/device_scope.h"
+#include "runtime/device_traits.h"
 
 namespace ferrule {
 
@@ -82,8 +83,8 @@ Array diagonal_test(std::string_view op, MapOp comparison, std::int64_t rows, st
                     std::int64_t k, StreamOrDevice where) {
   check_shape(op, {rows, columns});
   const Dtype dtype = index_dtype(checked_sum(op, rows, columns));
-  if (where.device() == cpu && std::min(rows, columns) >= 64) {
-    // Each row is the one above, shifted. The CPU reads that faster than it counts and compares.
+  if (!traits_of(where.device()).is_simt && std::min(rows, columns) >= 64) {
+    // Each row is the one above, shifted. A CPU reads that faster than it counts and compares.
     const Array distances =
         progression(rows + columns, -rows - std::clamp(k, -rows, columns), 1, Dtype::Int64, where);
     return make_alias(apply_map(comparison, distances, 0, where), Dtype::Bool, {rows, columns},

@@ -66,7 +66,7 @@ Array apply_one(const Op& op, std::span<const Array> in) {
       return make_concatenate(in, op.as<ConcatenateAttributes>().axis, device);
     case Kind::Gather: return make_gather(in[0], indexing_of(op, in), device);
     case Kind::Scatter: return apply_scatter(op, in);
-    case Kind::Matmul: return make_matmul(in[0], in[1], op.shape, device);
+    case Kind::Matmul: return make_matmul(in[0], in[1], op.dtype, op.shape, device);
     case Kind::Composite: {
       const DeviceScope scope(device);
       return std::visit([&](const auto& parameters) { return composite_of(in, parameters); },

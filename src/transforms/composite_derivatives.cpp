@@ -106,8 +106,9 @@ Tangents vjp_of(const Site& site, const QuantizedMatmulParameters& product, Want
   }
   const Array& x = site.inputs[0];
   const Array lefts = minimum(*(site.inputs.end() - 2), x.shape(0) - 1);
-  results[0] = update_items(zeros_like(x), {lefts}, Update::Add,
-                            gather_mm(cotangent, weights, {}, site.inputs.back()));
+  const Array rights = minimum(site.inputs.back(), weights.shape(0) - 1);
+  results[0] =
+      update_items(zeros_like(x), {lefts}, Update::Add, gather_mm(cotangent, weights, {}, rights));
   return results;
 }
 

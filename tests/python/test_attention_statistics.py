@@ -112,7 +112,7 @@ def test_the_gradient_has_a_derivative(mode):
 def test_the_heads_of_a_position_lie_side_by_side():
     (q, k, v, _), values = operands()
     merged = attend(q, k, v).swapaxes(1, 2).reshape(2, 21, -1)
-    assert launches_of(merged).total() == 1
+    assert all("attention" in name for name in launches_of(merged))
     assert_all_match([merged], [expected(*values)[0].swapaxes(1, 2).reshape(2, 21, -1)])
 
 

@@ -36,6 +36,14 @@ Array both_quantized(const Array& x, const Array& w, const OptionalArray& scales
     throw InvalidArgument("qqmm: the mode is 'nvfp4', 'mxfp4' or 'mxfp8', not 'affine'.");
   if (!scales && w.dtype() == Dtype::UInt32)
     throw InvalidArgument("qqmm: w is packed, so it needs its scales.");
+  // With a global scale, 16 bits do not hold the quantized values.
+  const Dtype dtype = scales ? x.dtype() : promote_types(x.dtype(), w.dtype());
+  if ((x_scale || (w_scale && !scales)) && is_half(dtype)) {
+    const auto widened = [&](const Array& a) { return astype(a, Dtype::Float32, where); };
+    return astype(both_quantized(widened(x), scales ? w : widened(w), scales, indices, quantization,
+                                 x_scale, w_scale, where),
+                  dtype, where);
+  }
   const Array rounded = fake_quantize(x, quantization, x_scale, where);
   if (scales)
     return gather_qmm(rounded, {w, *scales, {}, w_scale}, indices, quantization,

@@ -29,13 +29,12 @@ class GpuKernels final : public KernelSet {
  public:
   explicit GpuKernels(const Device& device)
       : info_(device.info()),
-        products_(device.info().backend == Backend::Cuda ? make_cuda_matmul(device)
-                                                         : make_metal_matmul()),
+        gemm_(device.info().backend == Backend::Cuda ? make_cuda_gemm(device) : make_metal_gemm()),
         signals_(device.info().backend == Backend::Cuda ? make_cuda_signal_kernels(device)
                                                         : nullptr) {
     if (device.info().backend != Backend::Cuda) return;
-    long_attentions_.push_back(make_cudnn_attention(device));
-    long_attentions_.push_back(make_tensor_core_attention(device));
+    flash_attentions_.push_back(make_cudnn_attention(device));
+    flash_attentions_.push_back(make_tensor_core_attention(device));
   }
 
   [[nodiscard]] std::shared_ptr<const FusedKernel> fused(const Program& program) const override {
@@ -48,7 +47,7 @@ class GpuKernels final : public KernelSet {
   }
 
   void matmul(Encoder& encoder, const MatmulLaunch& launch) const override {
-    if (is_large(launch) && products_->encode(encoder, launch, {})) return;
+    if (is_large(launch) && gemm_->encode(encoder, launch, {})) return;
     encode_gemv(encoder, gemv_, launch);
   }
   bool matmul_with_epilogue(Encoder& encoder, const MatmulLaunch& launch,
@@ -58,7 +57,7 @@ class GpuKernels final : public KernelSet {
     if (addend.form == Addend::Form::None) return false;
     MatmulLaunch redirected = launch;
     redirected.out = epilogue.launch.operands.back().data;
-    return products_->encode(encoder, redirected, addend);
+    return gemm_->encode(encoder, redirected, addend);
   }
   bool sort(Encoder& encoder, const ArgSortLaunch& launch, Location sorted) const override {
     return encode_sort(encoder, sort_, scan_, launch, sorted);
@@ -83,13 +82,15 @@ class GpuKernels final : public KernelSet {
   }
   [[nodiscard]] bool has_attention(const AttentionShape& shape,
                                    const AttentionLayout& layout) const override {
-    return long_attention_for(shape, layout) != nullptr ||
+    return flash_attention_for(shape, layout) != nullptr ||
            (layout.is_plain() && suits_attention_kernel(shape));
   }
   void attention(Encoder& encoder, const AttentionLaunch& launch) const override {
-    if (const LongAttention* kernel = long_attention_for(launch.shape, launch.layout))
-      return kernel->encode(encoder, launch);
-    encode_attention(encoder, attention_, launch);
+    const FlashAttention* kernel = flash_attention_for(launch.shape, launch.layout);
+    if (kernel == nullptr) return encode_attention(encoder, attention_, launch);
+    kernel->encode(encoder, launch);
+    if (launch.shape.mask != MaskKind::None && !launch.layout.cotangent && launch.out.buffer)
+      encode_attention_repair(encoder, attention_repair_, launch);
   }
 
   [[nodiscard]] bool has_convolution(const ConvolutionShape& shape) const override {
@@ -114,21 +115,21 @@ class GpuKernels final : public KernelSet {
 
  private:
   [[nodiscard]] bool is_large(const MatmulLaunch& launch) const {
-    return products_->prefers(launch) || !suits_gemv(launch, info_.compute_units);
+    return gemm_->prefers(launch) || !suits_gemv(launch, info_.compute_units);
   }
 
-  [[nodiscard]] const LongAttention* long_attention_for(const AttentionShape& shape,
-                                                        const AttentionLayout& layout) const {
-    for (const auto& kernel : long_attentions_) {
+  [[nodiscard]] const FlashAttention* flash_attention_for(const AttentionShape& shape,
+                                                          const AttentionLayout& layout) const {
+    for (const auto& kernel : flash_attentions_) {
       if (kernel->takes(shape, layout)) return kernel.get();
     }
     return nullptr;
   }
 
   DeviceInfo info_;
-  std::unique_ptr<MatmulBackend> products_;
-  std::unique_ptr<SignalKernels> signals_;                       ///< Null on Metal.
-  std::vector<std::unique_ptr<LongAttention>> long_attentions_;  ///< The best first.
+  std::unique_ptr<GemmBackend> gemm_;
+  std::unique_ptr<SignalKernels> signals_;                         ///< Null on Metal.
+  std::vector<std::unique_ptr<FlashAttention>> flash_attentions_;  ///< The best first.
   PipelineTable gemv_;
   PipelineTable quantized_gemv_;
   PipelineTable indexed_;
@@ -138,6 +139,7 @@ class GpuKernels final : public KernelSet {
   PipelineTable rope_;
   PipelineTable depthwise_;
   PipelineTable attention_;
+  PipelineTable attention_repair_;
 };
 
 }  // namespace

@@ -12,7 +12,7 @@
 
 namespace ferrule::detail {
 
-/// Whether the product is quicker on `encode_gemv`, which takes any product, than on a library.
+/// Whether the matmul is quicker on `encode_gemv`, which takes any matmul, than on a library.
 bool suits_gemv(const MatmulLaunch& launch, int compute_units);
 void encode_gemv(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch);
 /// False, with nothing recorded, if one kernel cannot do both.
@@ -20,7 +20,7 @@ bool encode_gemv(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& e
 /// As the kernels of gemv.device.h and gemv_single.device.h.
 enum class GemvForm : std::uint8_t { Along, Across, Short, Single };
 /// `vectors` is 1 or 4.
-KernelDefinition define_gemv(Dtype dtype, GemvForm form, int vectors, int axes);
+KernelDefinition define_gemv(Dtype dtype, Dtype out_dtype, GemvForm form, int vectors, int axes);
 
 bool suits_quantized_gemv(const QuantizedMatmulShape& shape, const DeviceInfo& device);
 void encode_quantized_gemv(Encoder& encoder, const PipelineTable& table,
@@ -76,8 +76,15 @@ bool suits_attention_kernel(const AttentionShape& shape);
 void encode_attention(Encoder& encoder, const PipelineTable& table, const AttentionLaunch& launch);
 /// `width` threads share a key.
 KernelDefinition define_attention(Dtype dtype, int width, bool aligned);
+/// After a FlashAttention with a mask. See Note [Hidden keys].
+void encode_attention_repair(Encoder& encoder, const PipelineTable& table,
+                             const AttentionLaunch& launch);
+KernelDefinition define_attention_repair(Dtype dtype);
+/// q, k, v, the mask, the sinks and the result, and then these.
+std::vector<KernelArgument> attention_arguments(Dtype dtype,
+                                                std::initializer_list<KernelArgument> last);
 
-/// What a product adds to its result, before that is rounded. It is dense.
+/// The epilogue of a GEMM: what it adds to its result, before that is rounded. It is dense.
 struct Addend {
   enum class Form : std::uint8_t { None, Row, Matrix };
 
@@ -85,11 +92,11 @@ struct Addend {
   Location data;
 };
 
-/// A back end's way to multiply large matrices.
-class MatmulBackend {
+/// A back end's GEMM.
+class GemmBackend {
  public:
-  virtual ~MatmulBackend() = default;
-  /// Whether it is quicker even for a product that suits the matrix-vector kernels.
+  virtual ~GemmBackend() = default;
+  /// Whether it is quicker even for a matmul that suits the GEMV kernels.
   [[nodiscard]] virtual bool prefers(const MatmulLaunch& /*launch*/) const { return false; }
   /// False, with nothing recorded, if it cannot take this one.
   virtual bool encode(Encoder& encoder, const MatmulLaunch& launch, const Addend& addend) const = 0;
@@ -106,30 +113,36 @@ class SignalKernels {
 };
 std::unique_ptr<SignalKernels> make_cuda_signal_kernels(const Device& device);
 
-/// A back end's attention for many queries, and its gradients.
-class LongAttention {
+/// A back end's FlashAttention, for prefill and training.
+class FlashAttention {
  public:
-  virtual ~LongAttention() = default;
+  virtual ~FlashAttention() = default;
   [[nodiscard]] virtual bool takes(const AttentionShape& shape,
                                    const AttentionLayout& layout) const = 0;
   virtual void encode(Encoder& encoder, const AttentionLaunch& launch) const = 0;
 };
-std::unique_ptr<LongAttention> make_cudnn_attention(const Device& device);
-std::unique_ptr<LongAttention> make_tensor_core_attention(const Device& device);
+/// What every one of them needs.
+bool suits_flash_attention(const AttentionShape& shape, const AttentionLayout& layout);
+std::unique_ptr<FlashAttention> make_cudnn_attention(const Device& device);
+std::unique_ptr<FlashAttention> make_tensor_core_attention(const Device& device);
 /// `features` is a multiple of 32 that holds those of the keys and of the values.
 KernelDefinition define_flash_attention(Dtype dtype, int features);
 // What cuDNN's attention needs done before it and after it.
 KernelDefinition define_mask_as_bias(Dtype dtype);
 KernelDefinition define_settle_rows(Dtype dtype);
 
+// The same for its convolutions in 16 bits. `lanes` is 1 or 8.
+KernelDefinition define_im2col(int lanes);
+KernelDefinition define_group_repair(Dtype dtype);
+
 /// Copies half spectra, without the imaginary parts that a real signal cannot have.
 KernelDefinition define_spectrum_copy();
 
-/// The least that a product reads, writes and computes.
+/// The least that a matmul reads, writes and computes.
 Work work_of(const MatmulLaunch& launch);
 
 // Each back end defines its own of these.
-std::unique_ptr<MatmulBackend> make_cuda_matmul(const Device& device);
-std::unique_ptr<MatmulBackend> make_metal_matmul();
+std::unique_ptr<GemmBackend> make_cuda_gemm(const Device& device);
+std::unique_ptr<GemmBackend> make_metal_gemm();
 
 }  // namespace ferrule::detail

@@ -11,6 +11,7 @@
 #include "ops/elementwise/slopes.h"
 #include "ops/indexing/windows.h"
 #include "runtime/device_scope.h"
+#include "runtime/device_traits.h"
 
 namespace ferrule::detail {
 namespace {
@@ -25,14 +26,13 @@ struct AttentionBlock {
 
 std::vector<AttentionBlock> attention_blocks(std::span<const Array> inputs,
                                              const AttentionParameters& parameters) {
-  const bool on_cpu = default_device() == cpu;
-  const std::int64_t most_scores = on_cpu ? 1 << 18 : 1 << 24;
+  const DeviceTraits& device = traits_of(default_device());
   const std::int64_t queries = inputs[0].shape(2);
   const std::int64_t keys = inputs[1].shape(2);
   const std::int64_t row =
       std::max<std::int64_t>(inputs[0].shape(0) * inputs[0].shape(1) * keys, 1);
-  // Fewer queries than this make poor matrix products.
-  const std::int64_t step = round_up(ceil_div(most_scores, row), on_cpu ? 64 : 128);
+  const std::int64_t step =
+      round_up(ceil_div(device.attention_block_scores, row), device.attention_block_queries);
   std::vector<AttentionBlock> blocks;
   for (std::int64_t first = 0; first < queries; first += step) {
     const std::int64_t end = std::min(first + step, queries);
@@ -72,13 +72,48 @@ Array by_key_head(const Array& x, std::int64_t key_heads) {
   return reshape(x, {x.shape(0), key_heads, x.shape(1) / key_heads * x.shape(2), x.shape(3)});
 }
 
-Array grouped_product(const Array& x, const Array& y) {
+Array grouped_matmul(const Array& x, const Array& y) {
   return reshape(matmul(by_key_head(x, y.shape(1)), y),
                  {x.shape(0), x.shape(1), x.shape(2), y.shape(3)});
 }
 
+Array is_visible(const Array& mask) { return mask.dtype() == Dtype::Bool ? mask : !isneginf(mask); }
+
+/// With zeros for the keys that a mask array hides from every query, such as padding. Whatever they
+/// hold then reaches no gradient.
+Arrays without_hidden_keys(std::span<const Array> inputs, const AttentionParameters& parameters) {
+  Arrays cleared(inputs.begin(), inputs.end());
+  if (!parameters.has_mask) return cleared;
+  Shape shape = inputs[3].shape();
+  while (shape.size() < 4) shape.insert(shape.begin(), 1);
+  const Array by_query = reshape(is_visible(inputs[3]), shape);
+  const Array is_seen = any(by_key_head(by_query, std::min(shape[1], inputs[1].shape(1))), 2, true);
+  for (const int i : {1, 2}) cleared[i] = where(matrix_transpose(is_seen), inputs[i], 0);
+  return cleared;
+}
+
+/// The values' NaNs and infinities, which a GEMM would multiply by the zero weights of hidden keys.
+/// So they are taken out, and added to the rows that see any. See Note [Hidden keys].
+class NonFiniteValues {
+ public:
+  NonFiniteValues(const Array& values, std::int64_t heads)
+      : by_key_(
+            repeat(matrix_transpose(any(!isfinite(values), 3, true)), heads / values.shape(1), 1)),
+        by_feature_(repeat(sum(where(isfinite(values), 0, stop_gradient(values)), 2, true),
+                           heads / values.shape(1), 1)) {}
+
+  [[nodiscard]] Array added_to(const Array& result, const Array& weights, Slice keys) const {
+    const Array seen = sum(where(slice_axis(by_key_, 3, keys), stop_gradient(weights), 0), 3, true);
+    return result + where(seen > 0, by_feature_, 0);
+  }
+
+ private:
+  Array by_key_;
+  Array by_feature_;
+};
+
 Array scores_of(std::span<const Array> inputs, const AttentionParameters& parameters) {
-  Array scores = grouped_product(inputs[0], matrix_transpose(inputs[1])) * parameters.scale;
+  Array scores = grouped_matmul(inputs[0], matrix_transpose(inputs[1])) * parameters.scale;
   if (parameters.causal) {
     const std::int64_t queries = scores.shape(2);
     const std::int64_t keys = scores.shape(3);
@@ -86,7 +121,8 @@ Array scores_of(std::span<const Array> inputs, const AttentionParameters& parame
   }
   if (!parameters.has_mask) return scores;
   const Array& mask = inputs[3];
-  return mask.dtype() == Dtype::Bool ? where(mask, scores, minus_infinity) : scores + mask;
+  return where(is_visible(mask), mask.dtype() == Dtype::Bool ? scores : scores + mask,
+               minus_infinity);
 }
 
 struct Weights {
@@ -156,11 +192,18 @@ Array packed_gradients(std::span<const Array> all, const CompositeParameters& gi
 }  // namespace
 
 Array plain_attention(std::span<const Array> inputs, const AttentionParameters& parameters) {
-  const Arrays wide = widened(inputs);
+  Arrays wide = widened(inputs);
+  std::optional<NonFiniteValues> non_finite;
+  if (parameters.causal || parameters.has_mask) {
+    non_finite.emplace(wide[2], inputs[0].shape(1));
+    wide[2] = where(isfinite(wide[2]), wide[2], 0);
+  }
   Arrays results;
   for (const AttentionBlock& block : attention_blocks(inputs, parameters)) {
     const Arrays parts = parts_for(block, wide, parameters);
-    const Array result = grouped_product(weights_of(parts, parameters).of_keys, parts[2]);
+    const Array weights = weights_of(parts, parameters).of_keys;
+    Array result = grouped_matmul(weights, parts[2]);
+    if (non_finite) result = non_finite->added_to(result, weights, block.keys);
     results.push_back(astype(swapaxes(result, 1, 2), inputs[0].dtype()));
   }
   return concatenate(results, 1);
@@ -169,7 +212,10 @@ Array plain_attention(std::span<const Array> inputs, const AttentionParameters& 
 Arrays plain_attention_gradients(std::span<const Array> inputs,
                                  const AttentionParameters& parameters, const Array& cotangent,
                                  MaskGradient mask_gradient) {
-  const Arrays wide = widened(inputs);
+  // Only the gradient of a mask does not come by way of `attention_gradients`.
+  const Arrays wide = mask_gradient == MaskGradient::Skip
+                          ? widened(inputs)
+                          : widened(without_hidden_keys(inputs, parameters));
   const Dtype working = wide[1].dtype();
   const auto summed_over_queries = [&](const Array& x, const Array& y) {
     return matmul(matrix_transpose(by_key_head(x, wide[1].shape(1))),
@@ -187,10 +233,10 @@ Arrays plain_attention_gradients(std::span<const Array> inputs,
         depends({parts[0], astype(slice_axis(cotangent, 2, block.queries), working)}, earlier);
     parts[0] = delayed[0];
     const Weights weights = weights_of(parts, parameters);
-    const Array of_weights = grouped_product(delayed[1], matrix_transpose(parts[2]));
+    const Array of_weights = grouped_matmul(delayed[1], matrix_transpose(parts[2]));
     const Array mean = sum(weights.of_keys * of_weights, 3, true);
     const Array of_scores = weights.of_keys * (of_weights - mean);
-    of_queries.push_back(grouped_product(of_scores, parts[1]) * parameters.scale);
+    of_queries.push_back(grouped_matmul(of_scores, parts[1]) * parameters.scale);
     earlier = {
         of_queries.back(),
         add_to_keys(totals[1], summed_over_queries(of_scores, parts[0]) * parameters.scale,
@@ -222,9 +268,10 @@ Array composite_of(std::span<const Array> inputs, const AttentionLogsumexpParame
 
 Arrays attention_gradients(std::span<const Array> inputs, const AttentionParameters& parameters,
                            const Array& result, const Array& cotangent) {
-  Arrays all(inputs.begin(), inputs.end());
+  Arrays all = without_hidden_keys(inputs, parameters);
   all.push_back(cotangent);
-  if (default_device() != cpu && is_half(result.dtype()) && inputs.size() == 3) {
+  if (traits_of(default_device()).reuses_logsumexp && is_half(result.dtype()) &&
+      inputs.size() == 3) {
     all.push_back(result);
     all.push_back(composite_of(Arrays{inputs[0], inputs[1], inputs[2], result},
                                AttentionLogsumexpParameters{parameters}));

@@ -8,8 +8,7 @@
 #include "ferrule/ops.h"
 #include "ops/checks.h"
 #include "ops/conv/plain_convolution.h"
-#include "ops/conv/space_to_depth.h"
-#include "ops/conv/spread_convolution.h"
+#include "ops/conv/polyphase.h"
 #include "runtime/device_scope.h"
 
 namespace ferrule {
@@ -59,13 +58,14 @@ Array widened(const Array& a, Dtype dtype) {
 
 /// The shape of the convolution that this one is the input's gradient of, if it is a transposed
 /// one.
-std::optional<ConvolutionShape> as_input_gradient(ConvolutionShape shape, const Spreads& spreads) {
-  if (spreads == Spreads{1, 1, 1}) return std::nullopt;
+std::optional<ConvolutionShape> as_input_gradient(ConvolutionShape shape,
+                                                  const InputDilation& input_dilation) {
+  if (input_dilation == InputDilation{1, 1, 1}) return std::nullopt;
   for (int i = 0; i < 3; ++i) {
     ConvolutionAxis& axis = shape.axes[i];
     axis.padding = (axis.taps - 1) * axis.dilation - axis.padding;
     if (axis.stride != 1 || axis.padding < 0 || axis.padding > INT32_MAX) return std::nullopt;
-    axis.stride = spreads[i];
+    axis.stride = input_dilation[i];
     std::swap(axis.input, axis.output);
   }
   std::swap(shape.channels, shape.filters);
@@ -88,7 +88,7 @@ Array convolution(std::string_view op, const Array& input, const Array& weights,
                          weights.shape(0),
                          options.groups,
                          {}};
-  Spreads spreads{1, 1, 1};
+  InputDilation input_dilation{1, 1, 1};
   Shape sizes{shape.batch};
   for (int i = 0; i < rank; ++i) {
     const std::int64_t length = input.shape(i + 1);
@@ -104,19 +104,17 @@ Array convolution(std::string_view op, const Array& input, const Array& weights,
     }
     sizes.push_back((padded - span) / stride[i] + 1);
     shape.axes[3 - rank + i] = {length, taps, sizes.back(), stride[i], dilation[i], before[i]};
-    spreads[3 - rank + i] = spread[i];
+    input_dilation[3 - rank + i] = spread[i];
   }
   sizes.push_back(shape.filters);
   check_shape(op, sizes);
   if (input.size() == 0 || weights.size() == 0) return zeros(sizes, shape.dtype);
   const Array x = widened(input, shape.dtype);
-  const std::optional<ConvolutionShape> gradient = as_input_gradient(shape, spreads);
+  const std::optional<ConvolutionShape> gradient = as_input_gradient(shape, input_dilation);
   Array taps = widened(weights, shape.dtype);
   if (options.flip != gradient.has_value()) taps = flip(taps, {1, 2, 3});
-  if (spreads == Spreads{1, 1, 1} && gains_by_folding(shape, default_device()))
-    return reshape(folded_convolution(x, taps, shape), sizes);
   return reshape(gradient ? plain_convolution(x, transposed_filters(taps, shape.groups), *gradient)
-                          : spread_convolution(x, taps, shape, spreads),
+                          : polyphase_convolution(x, taps, shape, input_dilation),
                  sizes);
 }
 

@@ -1,3 +1,4 @@
+// The decomposition is im2col: the windows, laid out as the rows of a matrix, meet a GEMM.
 #include "ops/conv/plain_convolution.h"
 
 #include <algorithm>
@@ -6,7 +7,7 @@
 #include "ferrule/ops.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
-#include "ops/conv/spread_convolution.h"
+#include "ops/conv/polyphase.h"
 #include "ops/indexing/windows.h"
 #include "runtime/device_scope.h"
 
@@ -15,7 +16,7 @@ namespace {
 
 /// The decomposition lays the windows out in parts of at most this size.
 constexpr std::int64_t most_window_bytes = 64 * mebibyte;
-/// Groups with fewer filters are not worth a matrix product.
+/// Groups with fewer filters are not worth a GEMM.
 constexpr std::int64_t fewest_filters_multiplied = 4;
 
 /// Just what the outputs read, with its zeros.
@@ -99,21 +100,22 @@ Array correlate_windows(const Array& windows, const Array& cotangent) {
   }
   const Array by_filter = transpose(reshape(cotangent, {-1, groups, filters}), {1, 2, 0});
   const Array rows = reshape(moveaxis(windows, -1, 0), {groups, by_filter.shape(2), -1});
-  return astype(matmul(by_filter, rows), working);
+  return matmul(astype(by_filter, working), astype(rows, working));
 }
 
 /// The cotangent, spread out by the stride, meets the weights backward.
 Array convolve_backward(const Array& cotangent, const Array& weights, ConvolutionShape shape) {
-  Spreads spreads{};
+  InputDilation input_dilation{};
   for (int i = 0; i < 3; ++i) {
     ConvolutionAxis& axis = shape.axes[i];
     axis.padding = (axis.taps - 1) * axis.dilation - axis.padding;
-    spreads[i] = std::exchange(axis.stride, 1);
+    input_dilation[i] = std::exchange(axis.stride, 1);
     std::swap(axis.input, axis.output);
   }
   std::swap(shape.channels, shape.filters);
-  return spread_convolution(cotangent, flip(transposed_filters(weights, shape.groups), {1, 2, 3}),
-                            shape.for_pass(ConvolutionPass::Forward), spreads);
+  return polyphase_convolution(cotangent,
+                               flip(transposed_filters(weights, shape.groups), {1, 2, 3}),
+                               shape.for_pass(ConvolutionPass::Forward), input_dilation);
 }
 
 Array decompose(std::span<const Array> inputs, const CompositeParameters& parameters,
@@ -153,7 +155,7 @@ Array decompose(std::span<const Array> inputs, const CompositeParameters& parame
 
 Array plain_convolution(const Array& first, const Array& second, ConvolutionShape shape) {
   Array part = first;
-  bool is_product = shape.groups == 1 && shape.pass == ConvolutionPass::Forward;
+  bool is_matmul = shape.groups == 1 && shape.pass == ConvolutionPass::Forward;
   bool is_zero = first.size() == 0 || second.size() == 0;
   for (int i = 0; i < 3; ++i) {
     ConvolutionAxis& axis = shape.axes[i];
@@ -164,10 +166,10 @@ Array plain_convolution(const Array& first, const Array& second, ConvolutionShap
       axis.input = part.shape(i + 1);
     }
     is_zero |= axis.input == 0 || axis.padding >= axis.reach();
-    is_product &= axis.taps == 1 && axis.padding == 0 && axis.reach() <= axis.input;
+    is_matmul &= axis.taps == 1 && axis.padding == 0 && axis.reach() <= axis.input;
   }
   if (is_zero) return zeros(shape.result_shape(), shape.dtype);
-  if (is_product) {
+  if (is_matmul) {
     // In one slice, whose gradient is spread out once.
     Window pixels = whole_window(part.shape());
     for (int i = 0; i < 3; ++i)

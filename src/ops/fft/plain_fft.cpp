@@ -1,5 +1,5 @@
 // The decomposition takes one step toward a simpler transform, so that a device's kernel is used as
-// soon as it fits. With no kernel at all, it ends in products with small matrices.
+// soon as it fits. With no kernel at all, it ends in matmuls with small matrices.
 #include "ops/fft/plain_fft.h"
 
 #include <algorithm>

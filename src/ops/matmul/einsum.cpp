@@ -1,4 +1,4 @@
-// Einstein summation: a greedy order of pairs, each of which is one matrix product.
+// Einstein summation: a greedy order of pairs, each of which is one matmul.
 #include <algorithm>
 #include <array>
 #include <cctype>
@@ -170,6 +170,14 @@ struct Term {
   Labels labels;
 };
 
+/// Whether it takes more than one sum or one matmul. In 16 bits each would round, and might
+/// overflow.
+bool has_intermediates(const std::vector<Term>& terms, const Labels& output) {
+  if (terms.size() != 2) return terms.size() > 2;
+  return terms[0].labels.find_first_not_of(terms[1].labels + output) != Labels::npos ||
+         terms[1].labels.find_first_not_of(terms[0].labels + output) != Labels::npos;
+}
+
 class Contractor {
  public:
   Contractor(const Equation& equation, StreamOrDevice where) : equation_(equation), where_(where) {}
@@ -234,7 +242,7 @@ class Contractor {
     return shape;
   }
 
-  /// Integers have no matrix product, and a dot product for each item of a batch is no use for one.
+  /// Integers have no matmul, and a dot product for each item of a batch is no use for one.
   [[nodiscard]] Array multiply_matrices(const Array& a, const Array& b) const {
     if (a.shape(-1) == 1) return multiply(a, b, where_);
     const bool is_dot = a.shape(-2) == 1 && b.shape(-1) == 1;
@@ -266,6 +274,10 @@ Array einsum(const std::string& subscripts, const std::vector<Array>& operands,
   terms.reserve(operands.size());
   for (std::size_t i = 0; i < operands.size(); ++i)
     terms.push_back(contractor.simplify(astype(operands[i], dtype, where), equation.terms[i]));
+  const bool is_widened = is_half(dtype) && has_intermediates(terms, equation.output);
+  if (is_widened) {
+    for (Term& term : terms) term.array = astype(term.array, Dtype::Float32, where);
+  }
   for (const auto& [i, j] : find_path(equation).pairs) {
     std::vector<Labels> labels;
     labels.reserve(terms.size());
@@ -274,7 +286,8 @@ Array einsum(const std::string& subscripts, const std::vector<Array>& operands,
         terms, {i, j},
         contractor.contract(terms[i], terms[j], needed_beyond(labels, equation.output, i, j)));
   }
-  return contractor.arrange(terms.front(), equation.output);
+  const Array result = contractor.arrange(terms.front(), equation.output);
+  return is_widened ? astype(result, dtype, where) : result;
 }
 
 }  // namespace ferrule

@@ -1,3 +1,4 @@
+// Checks a matmul or a contraction, and makes matrices of its operands.
 #include "ferrule/ops/products.h"
 
 #include "ferrule/ops/elementwise.h"
@@ -27,7 +28,7 @@ void check_operands(std::string_view op, const Array& a, const Array& b) {
 }
 
 /// Both have rank 2 or more.
-Shape product_shape(std::string_view op, const Shape& a, const Shape& b) {
+Shape matmul_shape(std::string_view op, const Shape& a, const Shape& b) {
   const Shape a_batch(a.begin(), a.end() - 2);
   const Shape b_batch(b.begin(), b.end() - 2);
   for (std::size_t back = 1; back <= std::min(a_batch.size(), b_batch.size()); ++back) {
@@ -46,11 +47,11 @@ Shape product_shape(std::string_view op, const Shape& a, const Shape& b) {
 
 /// Both have rank 2 or more, and one dtype.
 Array multiply_matrices(std::string_view op, const Array& a, const Array& b, StreamOrDevice s) {
-  const Shape shape = product_shape(op, a.shape(), b.shape());
+  const Shape shape = matmul_shape(op, a.shape(), b.shape());
   const DeviceId device = s.device();
-  if (a.dtype() != Dtype::Complex64) return make_matmul(a, b, shape, device);
+  if (a.dtype() != Dtype::Complex64) return make_matmul(a, b, a.dtype(), shape, device);
   const auto times = [&](const Array& x, const Array& y) {
-    return make_matmul(x, y, shape, device);
+    return make_matmul(x, y, x.dtype(), shape, device);
   };
   const Array a_real = real(a, s);
   const Array a_imag = imag(a, s);
@@ -60,14 +61,15 @@ Array multiply_matrices(std::string_view op, const Array& a, const Array& b, Str
                             add(times(a_real, b_imag), times(a_imag, b_real), s), s);
 }
 
-Array product(std::string_view op, const Array& a, const Array& b, Dtype dtype, StreamOrDevice s) {
+Array checked_matmul(std::string_view op, const Array& a, const Array& b, Dtype dtype,
+                     StreamOrDevice s) {
   check_operands(op, a, b);
   if (!is_inexact(dtype)) {
     refuse(op, "only inexact types are supported, but got {} and {}. Convert one with astype.",
            name_of(a.dtype()), name_of(b.dtype()));
   }
   if (a.dtype() != dtype || b.dtype() != dtype) {
-    return product(op, astype(a, dtype, s), astype(b, dtype, s), dtype, s);
+    return checked_matmul(op, astype(a, dtype, s), astype(b, dtype, s), dtype, s);
   }
   if (a.ndim() > 1 && b.ndim() > 1) return multiply_matrices(op, a, b, s);
 
@@ -114,8 +116,9 @@ Array contract(std::string_view op, const Array& a, const Array& b, const Axes& 
            "a has shape {} and b has shape {}, whose summed axes, of sizes {} and {}, must match.",
            a.shape(), b.shape(), left.summed_shape, right.summed_shape);
   }
-  const Array result = product(op, left.as_matrix(a, s), transpose(right.as_matrix(b, s), {}, s),
-                               promote_types(a.dtype(), b.dtype()), s);
+  const Array result =
+      checked_matmul(op, left.as_matrix(a, s), transpose(right.as_matrix(b, s), {}, s),
+                     promote_types(a.dtype(), b.dtype()), s);
   Shape shape = left.kept_shape;
   shape.append(right.kept_shape.begin(), right.kept_shape.end());
   return with_shape(result, shape, s.device());
@@ -124,22 +127,22 @@ Array contract(std::string_view op, const Array& a, const Array& b, const Axes& 
 }  // namespace
 
 Array matmul(const Array& a, const Array& b, StreamOrDevice where) {
-  return product("matmul", a, b, promote_types(a.dtype(), b.dtype()), where);
+  return checked_matmul("matmul", a, b, promote_types(a.dtype(), b.dtype()), where);
 }
 
 Array addmm(const Array& c, const Array& a, const Array& b, double alpha, double beta,
             StreamOrDevice s) {
   const Dtype dtype = promote_types(promote_types(a.dtype(), b.dtype()), c.dtype());
-  const Array result = product("addmm", a, b, dtype, s);
+  // Rounded first, the matmul could overflow where the result does not.
+  const Dtype working = is_half(dtype) ? Dtype::Float32 : dtype;
+  const auto widened = [&](const Array& x) { return astype(astype(x, dtype, s), working, s); };
+  const Array result = checked_matmul("addmm", widened(a), widened(b), working, s);
   if (!broadcasts_to(c.shape(), result.shape())) {
     refuse("addmm", "c has shape {}, which cannot be broadcast to the product's, {}.", c.shape(),
            result.shape());
   }
-  if (alpha == 1 && beta == 1) return add(result, c, s);
-  const Dtype working = working_dtype(dtype);
-  return astype(add(multiply(astype(result, working, s), alpha, s),
-                    multiply(astype(c, working, s), beta, s), s),
-                dtype, s);
+  const auto scaled = [&](const Array& x, double by) { return by == 1 ? x : multiply(x, by, s); };
+  return astype(add(scaled(result, alpha), scaled(widened(c), beta), s), dtype, s);
 }
 
 Array outer(const Array& a, const Array& b, StreamOrDevice where) {

@@ -1,4 +1,4 @@
-// Checking the formats of quantised arrays.
+// Checking the formats of quantized arrays.
 #pragma once
 
 #include <string_view>

@@ -1,6 +1,8 @@
+// Checks a quantized or a gathered matmul. Its decomposition dequantizes, a slab at a time.
 #include "ops/quantized/quantized_matmul.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/sizes.h"
 #include "ferrule/function.h"
@@ -14,13 +16,18 @@
 namespace ferrule::detail {
 namespace {
 
-/// A decomposition unpacks about so many weights at a time.
+/// A decomposition dequantizes about so many weights at a time.
 constexpr std::int64_t slab_elements = std::int64_t{1} << 26;
 
 Array decompose(std::span<const Array> inputs, const CompositeParameters& given, DeviceId device) {
   const DeviceScope scope(device);
-  const auto& [format, has_indices] = std::get<QuantizedMatmulParameters>(given);
-  const Array x = has_indices ? take(inputs[0], *(inputs.end() - 2), 0) : inputs[0];
+  const QuantizedFormat format = std::get<QuantizedMatmulParameters>(given).format;
+  const bool has_indices = std::get<QuantizedMatmulParameters>(given).has_indices;
+  const auto picked = [&](const Array& stack, std::size_t from_end) {
+    return has_indices ? take(stack, minimum(*(inputs.end() - from_end), stack.shape(0) - 1), 0)
+                       : stack;
+  };
+  const Array x = picked(inputs[0], 2);
   const std::int64_t rows = inputs[1].shape(-2);
   const std::int64_t row_elements =
       std::max<std::int64_t>(x.shape(-1) * (has_indices ? x.shape(0) : 1), 1);
@@ -29,8 +36,7 @@ Array decompose(std::span<const Array> inputs, const CompositeParameters& given,
   for (std::int64_t first = 0; first < rows; first += step) {
     Arrays parts;
     for (const Array& part : inputs.subspan(1, format.parts())) {
-      const Array slab = slice_axis(part, part.ndim() - 2, {first, first + step});
-      parts.push_back(has_indices ? take(slab, inputs.back(), 0) : slab);
+      parts.push_back(picked(slice_axis(part, part.ndim() - 2, {first, first + step}), 1));
     }
     results.push_back(matmul(x, matrix_transpose(unpacked_weights(parts, format, x.dtype()))));
   }
@@ -43,6 +49,7 @@ Array stack_of(const Array& a) {
   return reshape(a, {element_count(leading_axes(a)), a.shape(-2), a.shape(-1)});
 }
 
+/// As uint32, in which an index out of range is too high.
 Array indices_into(std::string_view op, const Array& a, const std::optional<Array>& given) {
   const std::int64_t count = element_count(leading_axes(a));
   if (!given) return reshape(arange(count, Dtype::UInt32), leading_axes(a));
@@ -52,12 +59,13 @@ Array indices_into(std::string_view op, const Array& a, const std::optional<Arra
     refuse(op, "an operand of shape {} has no matrix to pick.", a.shape());
   if (given->dtype() == Dtype::UInt32) return *given;
   const Array wide = astype(*given, Dtype::Int64);
-  return astype(clip(where(wide < 0, wide + count, wide), 0, count - 1), Dtype::UInt32);
+  return astype(where(wide < -count || wide > count, count, where(wide < 0, wide + count, wide)),
+                Dtype::UInt32);
 }
 
-Array product_of(std::string_view op, const Array& x, QuantizedArray w,
-                 const MatrixIndices& indices, const Quantization& quantization,
-                 Contraction contraction) {
+Array checked_matmul(std::string_view op, const Array& x, QuantizedArray w,
+                     const MatrixIndices& indices, const Quantization& quantization,
+                     Contraction contraction) {
   const QuantizedFormat format = checked_format(op, quantization);
   const std::optional<Array> global_scale = std::exchange(w.global_scale, std::nullopt);
   check_parts(op, w, format);
@@ -75,7 +83,9 @@ Array product_of(std::string_view op, const Array& x, QuantizedArray w,
     refuse(op, "x must be floats with a last axis of {} for these weights, but is {} of shape {}.",
            depth, name_of(x.dtype()), x.shape());
   }
-  const Array rows = atleast_2d(astype(x, dtype));
+  // Before its global scale, a result may be thousands of times too large for float16.
+  const Dtype working = global_scale ? working_dtype(dtype) : dtype;
+  const Array rows = atleast_2d(astype(x, working));
   Arrays parts;
   parts.reserve(4);
   parts.push_back(w.codes);
@@ -84,10 +94,15 @@ Array product_of(std::string_view op, const Array& x, QuantizedArray w,
   Array result =
       contraction == Contraction::AlongGroups
           ? quantized_matmul(op, rows, std::move(parts), format, indices)
-          : gather_mm(rows, unpacked_weights(parts, format, dtype), indices.left, indices.right);
+          : gather_mm(rows, unpacked_weights(parts, format, working), indices.left, indices.right);
   if (global_scale) {
-    const Array each = take(flatten(*global_scale), indices_into(op, w.codes, indices.right), 0);
-    result = astype(result * expand_dims(each / (largest_e4m3 * largest_e2m1), {-1, -2}), dtype);
+    const Array each =
+        global_scale->size() == 1
+            ? reshape(*global_scale, {})
+            : take(flatten(*global_scale), indices_into(op, w.codes, indices.right), 0);
+    result = astype(
+        result * expand_dims(astype(each, working) / (largest_e4m3 * largest_e2m1), {-1, -2}),
+        dtype);
   }
   if (x.ndim() == 1) return squeeze(result, -2);
   return result;
@@ -124,7 +139,15 @@ Array quantized_matmul(std::string_view op, const Array& x, Arrays parts, Quanti
   for (const Array* index : {&left, &right}) parts.push_back(flatten(broadcast_to(*index, shape)));
   shape.push_back(x.shape(-2));
   shape.push_back(columns);
-  return reshape(composite_of(parts, QuantizedMatmulParameters{format, true}), shape);
+  Array result = reshape(composite_of(parts, QuantizedMatmulParameters{format, true}), shape);
+  // The kernels clamp an index. As in any gather of floats, one out of range gives NaN.
+  const auto spoil = [&](const Array& index, const Array& stack) {
+    result = where(expand_dims(index, {-1, -2}) < stack.shape(0), result,
+                   std::numeric_limits<double>::quiet_NaN());
+  };
+  if (indices.left) spoil(left, parts[0]);
+  if (indices.right) spoil(right, parts[1]);
+  return result;
 }
 
 }  // namespace ferrule::detail
@@ -134,13 +157,13 @@ namespace ferrule {
 Array quantized_matmul(const Array& x, const QuantizedArray& w, const Quantization& quantization,
                        Contraction contraction, StreamOrDevice where) {
   const detail::DeviceScope scope(where);
-  return detail::product_of("quantized_matmul", x, w, {}, quantization, contraction);
+  return detail::checked_matmul("quantized_matmul", x, w, {}, quantization, contraction);
 }
 
 Array gather_qmm(const Array& x, const QuantizedArray& w, const MatrixIndices& indices,
                  const Quantization& quantization, Contraction contraction, StreamOrDevice where) {
   const detail::DeviceScope scope(where);
-  return detail::product_of("gather_qmm", x, w, indices, quantization, contraction);
+  return detail::checked_matmul("gather_qmm", x, w, indices, quantization, contraction);
 }
 
 }  // namespace ferrule

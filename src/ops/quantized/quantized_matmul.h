@@ -1,4 +1,4 @@
-// What `gather_mm` and the derivatives need of the products with packed matrices.
+// What `gather_mm` and the derivatives need of the quantized matmul.
 #pragma once
 
 #include <span>

@@ -8,6 +8,7 @@
 #include "ops/indexing/gathers.h"
 #include "ops/indexing/windows.h"
 #include "runtime/device_scope.h"
+#include "runtime/device_traits.h"
 
 namespace ferrule {
 
@@ -48,7 +49,7 @@ Array add_to_bins(const Array& bins, const Array& added, std::int64_t length) {
   const std::int64_t copies =
       std::min<std::int64_t>(bins.size() / std::max<std::int64_t>(16 * length, 16384), 32);
   if (copies < 2) return update_items(zeros({length}, added.dtype()), {bins}, Update::Add, added);
-  const int axis = default_device() == cpu ? 1 : 0;
+  const int axis = traits_of(default_device()).is_simt ? 0 : 1;
   const std::int64_t cut = bins.size() / copies * copies;
   const auto oriented = [&](std::int64_t size) {
     return axis == 1 ? Shape{copies, size} : Shape{size, copies};

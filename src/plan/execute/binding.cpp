@@ -305,14 +305,16 @@ MatmulLaunch matmul_launch(const Binding& binding, EntryId id) {
   const Node& node = binding.tape.node(id);
   const std::span<const EntryId> inputs = binding.tape.inputs(id);
   const std::size_t rank = node.shape.size();
-  MatmulLaunch launch{node.dtype,
+  const Dtype dtype = binding.tape.node(inputs[0]).dtype;
+  MatmulLaunch launch{dtype,
                       {node.shape.begin(), node.shape.end() - 2},
                       node.shape[rank - 2],
                       node.shape[rank - 1],
                       binding.tape.node(inputs[0]).shape.back(),
                       matrix_operand(binding, inputs[0], rank),
                       matrix_operand(binding, inputs[1], rank),
-                      binding.locate(id)};
+                      binding.locate(id),
+                      node.dtype != dtype};
   Strides* const strides[] = {&launch.a.batch_strides, &launch.b.batch_strides};
   merge_axes(launch.batch, strides, launch.batch.size());
   while (!launch.batch.empty() && fold_last_batch_axis(launch)) {

@@ -33,6 +33,28 @@ Replacement gather_before_widening(const Match& match) {
   return make_map(MapOp::Cast, gather.dtype, gather.shape, {&picked, 1}, gather.device);
 }
 
+/// The 16-bit array that an entry is a widened copy of, seen through the same views.
+Replacement before_widening(const Tape& tape, EntryId id) {
+  const Node& node = tape.node(id);
+  if (tape[id].kind == Kind::Map) {
+    const Array& input = node.inputs.front();
+    return is_half(input.dtype()) && input.shape() == node.shape ? input : Replacement();
+  }
+  if (tape[id].kind != Kind::Transpose && tape[id].kind != Kind::Reshape) return {};
+  const Replacement narrow = before_widening(tape, tape.inputs(id).front());
+  return narrow ? apply_one(node, Arrays{*narrow}) : Replacement();
+}
+
+/// A matmul sums in float32 anyway, and is much faster on the 16-bit operands themselves.
+Replacement matmul_before_widening(const Match& match) {
+  const Node& matmul = match.root();
+  if (matmul.dtype != Dtype::Float32 || matmul.device == cpu) return {};
+  const Replacement a = before_widening(match.tape, match.tape.inputs(match.id)[0]);
+  const Replacement b = before_widening(match.tape, match.tape.inputs(match.id)[1]);
+  if (!a || !b || a->dtype() != b->dtype()) return {};
+  return make_matmul(*a, *b, matmul.dtype, matmul.shape, matmul.device);
+}
+
 /// Whether an entry has its elements where it would have them as a part of `joined`, from `offset`
 /// on, and only plain views lie between it and `whole`.
 bool lies_in_place(const Tape& tape, EntryId part, EntryId whole, const Node& joined,
@@ -76,6 +98,9 @@ std::span<const Rule> rewrite_rules() {
       {"decompose", Always, op(Kind::Composite), decompose},
       {"gather before widening", Fusing, op(Kind::Gather, {op(MapOp::Cast, {any('x')}).named('w')}),
        gather_before_widening},
+      {"matmul before widening", Fusing,
+       op(Kind::Matmul, {view_of(op(MapOp::Cast)), view_of(op(MapOp::Cast))}),
+       matmul_before_widening},
       {"rejoin parts", Fusing, op(Kind::Concatenate, {view_of(any('x')), view_of(any('x'))}),
        rejoin_parts},
       {"leave a join in its files", Spilling, op(Kind::Concatenate, {stored()}), leave_in_files},

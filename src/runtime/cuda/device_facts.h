@@ -14,7 +14,7 @@ std::string unsupported_reason(int index);
 /// With the device's context current.
 DeviceInfo read_device_info(int device);
 
-/// From the clocks and unit counts. The arithmetic is that of dense 16-bit matrix products.
+/// From the clocks and unit counts. The arithmetic is that of dense 16-bit GEMMs.
 Ceilings read_ceilings(int device);
 
 }  // namespace ferrule::detail::cuda

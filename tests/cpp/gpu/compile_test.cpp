@@ -126,20 +126,21 @@ TEST_CASE("gpu: every form of fused kernel compiles, with both widths of offset"
   }
 }
 
-TEST_CASE("gpu: the matrix-vector kernels compile" * needs_nvrtc()) {
+TEST_CASE("gpu: the GEMV kernels compile" * needs_nvrtc()) {
   for (const Dtype dtype : real_floats) {
+    const Dtype summed = is_half(dtype) ? Dtype::Float32 : dtype;
     for (const GemvForm form : {GemvForm::Along, GemvForm::Across}) {
-      check_compiles(define_gemv(dtype, form, 1, 4), hopper);
-      check_compiles(define_gemv(dtype, form, 4, 8), oldest);
+      check_compiles(define_gemv(dtype, dtype, form, 1, 4), hopper);
+      check_compiles(define_gemv(dtype, summed, form, 4, 8), oldest);
     }
-    check_compiles(define_gemv(dtype, GemvForm::Short, 1, 4), oldest);
-    check_compiles(define_gemv(dtype, GemvForm::Single, 1, 1), hopper);
+    check_compiles(define_gemv(dtype, summed, GemvForm::Short, 1, 4), oldest);
+    check_compiles(define_gemv(dtype, summed, GemvForm::Single, 1, 1), hopper);
   }
 }
 
 TEST_CASE("gpu: epilogues, batches and chains compile" * needs_nvrtc()) {
   for (const int generation : {oldest, hopper}) {
-    KernelDefinition gemv = define_gemv(Dtype::BFloat16, GemvForm::Along, 4, 4);
+    KernelDefinition gemv = define_gemv(Dtype::BFloat16, Dtype::BFloat16, GemvForm::Along, 4, 4);
     check_compiles(define_epilogue(gemv, 4, sum_of_two(Dtype::BFloat16)), generation);
     for (const int jobs : {4, KernelDefinition::chained}) {
       gemv.jobs = jobs;
@@ -167,6 +168,7 @@ TEST_CASE("gpu: rope and attention compile" * needs_nvrtc()) {
     check_compiles(define_attention(dtype, 1, false), oldest);
   }
   check_compiles(define_rope(Dtype::BFloat16), oldest);
+  check_compiles(define_attention_repair(Dtype::BFloat16), hopper);
 }
 
 TEST_CASE("gpu kernels: scans and sorts compile" * needs_nvrtc()) {
@@ -197,6 +199,8 @@ TEST_CASE("gpu kernels: combining scatters, random words and the kernels for sig
       builder.map(MapOp::RandomWord, Dtype::UInt32, builder.scalar(Dtype::UInt64), index, index));
   check_compiles(define_fused(builder.traits(), {}), hopper);
   check_compiles(define_spectrum_copy(), hopper);
+  for (const int lanes : {1, 8}) check_compiles(define_im2col(lanes), hopper);
+  check_compiles(define_group_repair(Dtype::Float16), oldest);
   using enum QuantizedGemvForm::Body;
   for (const QuantizedGemvForm form : {QuantizedGemvForm{Nibbles, 1}, {Nibbles, 2}, {Batch, 32}})
     check_compiles(define_quantized_gemv(Dtype::Float16, {Coding::Affine, 4, 64}, form, true),
@@ -204,6 +208,8 @@ TEST_CASE("gpu kernels: combining scatters, random words and the kernels for sig
   for (const QuantizedFormat format :
        {QuantizedFormat{}, {Coding::Affine, 3, 64}, {Coding::Nvfp4, 4, 16}})
     check_compiles(define_quantized_gemv(Dtype::BFloat16, format, {Teams, 4}, true), oldest);
+  check_compiles(define_quantized_gemv(Dtype::Float16, {Coding::Nvfp4, 4, 16}, {Teams, 1}, false),
+                 hopper);
   check_compiles(define_flash_attention(Dtype::Float16, 32), ampere, ampere);
   check_compiles(define_flash_attention(Dtype::BFloat16, 256), hopper, ampere);
   check_compiles(define_flash_attention(Dtype::Float16, 64), newest, ampere);

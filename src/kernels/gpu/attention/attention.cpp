@@ -1,4 +1,4 @@
-// Launches the kernel of attention.device.h.
+// Launches the kernels of attention.device.h.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::int64_t lanes = 8;
 constexpr std::int64_t most_threads = 512;
-constexpr std::size_t running_softmax_bytes = 48;
+constexpr std::size_t online_softmax_bytes = 48;
 
 TeamGrid plan_grid(const AttentionShape& shape, std::int64_t width, int compute_units) {
   const std::int64_t rows = shape.batch * shape.query_heads * shape.queries;
@@ -30,6 +30,41 @@ TeamGrid plan_grid(const AttentionShape& shape, std::int64_t width, int compute_
   return {make_size(rows, split.parts), make_size(width, members), split};
 }
 
+void append_parameters(ParameterBlock& parameters, const AttentionLaunch& launch,
+                       shader::Split split) {
+  const AttentionShape& shape = launch.shape;
+  const auto& [q, k, v, mask, cotangent, is_aligned, has_logsumexp] = launch.layout;
+  const std::int64_t group = shape.query_heads / shape.key_heads;
+  parameters.append(
+      shader::AttentionParameters{.split = split,
+                                  .keys = shape.keys,
+                                  .key_stride = k[2],
+                                  .value_stride = v[2],
+                                  .mask_stride = mask[3],
+                                  .hidden_from_first = shape.queries - 1,
+                                  .heads_with_sinks = shape.has_sinks ? shape.query_heads : 0,
+                                  .key_size = static_cast<int>(shape.key_size),
+                                  .value_size = static_cast<int>(shape.value_size),
+                                  .scale = launch.scale,
+                                  .masking = masking_of(shape.mask)});
+  parameters.append_walk(
+      std::array{WalkAxis<5>{group, {q[1], 0, 0, mask[1], 0}},
+                 WalkAxis<5>{shape.key_heads, {group * q[1], k[1], v[1], group * mask[1], 0}},
+                 WalkAxis<5>{shape.queries, {q[2], 0, 0, mask[2], 1}},
+                 WalkAxis<5>{shape.batch, {q[0], k[0], v[0], mask[0], 0}}});
+}
+
+/// With room for two more arguments.
+std::array<Arg, 8> buffers_of(const AttentionLaunch& launch) {
+  const Arg unused = unused_argument(*launch.out.buffer);
+  return {launch.q.read(),
+          launch.k.read(),
+          launch.v.read(),
+          launch.shape.has_mask_array() ? launch.mask.read() : unused,
+          launch.shape.has_sinks ? launch.sinks.read() : unused,
+          launch.out.write()};
+}
+
 }  // namespace
 
 shader::Masking masking_of(MaskKind kind) {
@@ -42,7 +77,7 @@ shader::Masking masking_of(MaskKind kind) {
   return shader::Masking::None;
 }
 
-// Every query reads all its keys, so a long prompt is better served by matrix products.
+// Every query reads all its keys, so a long prefill is better served by GEMMs.
 bool suits_attention_kernel(const AttentionShape& shape) {
   return std::max(shape.key_size, shape.value_size) <= warp_threads * lanes &&
          (shape.queries <= 16 || shape.queries * shape.keys <= 256 * 256);
@@ -61,36 +96,46 @@ void encode_attention(Encoder& encoder, const PipelineTable& table, const Attent
   });
   const TeamGrid teams = plan_grid(shape, width, encoder.device().info().compute_units);
 
-  const auto& [q, k, v, mask, cotangent, is_aligned, has_logsumexp] = launch.layout;
-  const std::int64_t group = shape.query_heads / shape.key_heads;
   ParameterBlock parameters;
-  parameters.append(
-      shader::AttentionParameters{.split = teams.split,
-                                  .keys = shape.keys,
-                                  .key_stride = k[2],
-                                  .value_stride = v[2],
-                                  .mask_stride = mask[3],
-                                  .hidden_from_first = shape.queries - 1,
-                                  .heads_with_sinks = shape.has_sinks ? shape.query_heads : 0,
-                                  .key_size = static_cast<int>(shape.key_size),
-                                  .value_size = static_cast<int>(shape.value_size),
-                                  .scale = launch.scale,
-                                  .masking = masking_of(shape.mask)});
-  parameters.append_walk(
-      std::array{WalkAxis<5>{group, {q[1], 0, 0, mask[1], 0}},
-                 WalkAxis<5>{shape.key_heads, {group * q[1], k[1], v[1], group * mask[1], 0}},
-                 WalkAxis<5>{shape.queries, {q[2], 0, 0, mask[2], 1}},
-                 WalkAxis<5>{shape.batch, {q[0], k[0], v[0], mask[0], 0}}});
-
-  const Arg unused = unused_argument(*launch.out.buffer);
-  std::array<Arg, 8> args{launch.q.read(),
-                          launch.k.read(),
-                          launch.v.read(),
-                          shape.has_mask_array() ? launch.mask.read() : unused,
-                          shape.has_sinks ? launch.sinks.read() : unused,
-                          launch.out.write()};
+  append_parameters(parameters, launch, teams.split);
+  std::array args = buffers_of(launch);
   dispatch_teams(encoder, pipeline, teams, args, parameters,
-                 running_softmax_bytes * teams.grid.x * width, launch.work());
+                 online_softmax_bytes * teams.grid.x * width, launch.work());
+}
+
+void encode_attention_repair(Encoder& encoder, const PipelineTable& table,
+                             const AttentionLaunch& launch) {
+  const AttentionShape& shape = launch.shape;
+  const std::int64_t elements = shape.rows() * shape.value_size;
+  ParameterBlock parameters;
+  append_parameters(parameters, launch, {shape.keys, 1, shader::Phase::Whole});
+  std::array args = buffers_of(launch);
+  args[6] = parameters.arg();
+  encoder.commands().dispatch(
+      table.get(encoder, variant_key(shape.dtype),
+                [&] { return define_attention_repair(shape.dtype); }),
+      make_size(ceil_div<std::int64_t>(elements, shader::attention_repair_size)),
+      make_size(warp_threads), std::span(args).first(7), {elements * size_of(shape.dtype), 0});
+}
+
+std::vector<KernelArgument> attention_arguments(Dtype dtype,
+                                                std::initializer_list<KernelArgument> last) {
+  const std::string type = kernel_type(dtype);
+  std::vector<KernelArgument> arguments{
+      {Arg::Kind::Read, type, "q"},        {Arg::Kind::Read, type, "k"},
+      {Arg::Kind::Read, type, "v"},        {Arg::Kind::Read, "uint8", "mask"},
+      {Arg::Kind::Read, "float", "sinks"}, {Arg::Kind::Write, type, "out"}};
+  arguments.insert(arguments.end(), last);
+  return arguments;
+}
+
+KernelDefinition define_attention_repair(Dtype dtype) {
+  return {
+      .label = fmt::format("attention_repair_{}", name_of(dtype)),
+      .header = "attention.h",
+      .arguments = attention_arguments(dtype, {{Arg::Kind::Inline, "AttentionLaunch", "launch"}}),
+      .max_threads = warp_threads,
+      .call = "repair_attention(context, memory, q, k, v, mask, sinks, out, launch)"};
 }
 
 KernelDefinition define_attention(Dtype dtype, int width, bool aligned) {
@@ -99,17 +144,11 @@ KernelDefinition define_attention(Dtype dtype, int width, bool aligned) {
       .label = fmt::format("attention_{}", name_of(dtype)),
       .header = "attention.h",
       .declarations =
-          fmt::format("static_assert(sizeof(RunningSoftmax) == {}, \"\");", running_softmax_bytes),
-      .arguments = {{Arg::Kind::Read, type, "q"},
-                    {Arg::Kind::Read, type, "k"},
-                    {Arg::Kind::Read, type, "v"},
-                    {Arg::Kind::Read, "uint8", "mask"},
-                    {Arg::Kind::Read, "float", "sinks"},
-                    {Arg::Kind::Write, type, "out"},
-                    {Arg::Kind::Write, "RunningSoftmax", "partials"},
-                    {Arg::Kind::Inline, "AttentionLaunch", "launch"}},
-      .shared_type = fmt::format("TeamMemory<{}>",
-                                 most_threads / warp_threads * width * running_softmax_bytes),
+          fmt::format("static_assert(sizeof(OnlineSoftmax) == {}, \"\");", online_softmax_bytes),
+      .arguments = attention_arguments(dtype, {{Arg::Kind::Write, "OnlineSoftmax", "partials"},
+                                               {Arg::Kind::Inline, "AttentionLaunch", "launch"}}),
+      .shared_type =
+          fmt::format("TeamMemory<{}>", most_threads / warp_threads * width * online_softmax_bytes),
       .max_threads = most_threads,
       .call = fmt::format(
           "attention<{}, {}, {}>(context, memory, q, k, v, mask, sinks, out, partials, launch, at)",

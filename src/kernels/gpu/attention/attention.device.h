@@ -1,7 +1,7 @@
 // Attention with a threadgroup for each query, which suits a few queries and any number of keys.
 //
 // The `Width` threads along x share a key, each with 8 of its features. Those along y take
-// different keys and keep a running softmax each, and are combined at the end.
+// different keys and keep an online softmax each, and are combined at the end.
 #pragma once
 
 #include "ferrule/gpu/ops.h"
@@ -30,7 +30,7 @@ FERRULE_FUNCTION QueryPlace place_of_query(Context context,
 FERRULE_CONSTANT constexpr int attention_lanes = 8;
 
 /// A weighted sum of values, with weights of exp(score - peak).
-struct RunningSoftmax {
+struct OnlineSoftmax {
   float peak;
   float weight;
   Vector<float, attention_lanes> sum;
@@ -64,7 +64,7 @@ struct RunningSoftmax {
 
 /// Gives the threads of a warp that have the same features the sum of their softmaxes.
 template <int Width>
-FERRULE_FUNCTION void combine_in_warp(Context context, FERRULE_THREAD RunningSoftmax& softmax) {
+FERRULE_FUNCTION void combine_in_warp(Context context, FERRULE_THREAD OnlineSoftmax& softmax) {
   if constexpr (Width < warp_size) {
     float peak = softmax.peak;
 #pragma unroll
@@ -83,12 +83,12 @@ FERRULE_FUNCTION void combine_in_warp(Context context, FERRULE_THREAD RunningSof
 /// The same for the threadgroup, to its first warp alone.
 template <int Width, typename Shared>
 FERRULE_FUNCTION void combine_in_group(Context context, FERRULE_SHARED Shared& memory,
-                                       FERRULE_THREAD RunningSoftmax& softmax) {
+                                       FERRULE_THREAD OnlineSoftmax& softmax) {
   combine_in_warp<Width>(context, softmax);
   const int flat = context.thread_index().y * Width + context.thread_index().x;
   const int count = context.group_size().y * Width / warp_size * Width;
   if (count == Width) return;
-  auto slots = reinterpret_cast<FERRULE_SHARED RunningSoftmax*>(memory.bytes);
+  auto slots = reinterpret_cast<FERRULE_SHARED OnlineSoftmax*>(memory.bytes);
   if (flat % warp_size < Width) slots[flat / warp_size * Width + flat % Width] = softmax;
   context.barrier();
   if (flat >= warp_size) return;
@@ -98,7 +98,7 @@ FERRULE_FUNCTION void combine_in_group(Context context, FERRULE_SHARED Shared& m
     softmax.peak = op::Maximum::apply(softmax.peak, float(slots[i].peak));
 #pragma unroll 4
   for (int i = flat; i < count; i += warp_size) {
-    const RunningSoftmax part = slots[i];
+    const OnlineSoftmax part = slots[i];
     softmax.add(part.peak, part.weight, part.sum);
   }
   combine_in_warp<Width>(context, softmax);
@@ -125,7 +125,7 @@ FERRULE_FUNCTION float load_bias(FERRULE_DEVICE const uint8* mask, int64 offset,
 }
 
 template <typename T, int Width, bool Aligned>
-FERRULE_FUNCTION void attend_to_keys(Team<Along::Y> team, FERRULE_THREAD RunningSoftmax& softmax,
+FERRULE_FUNCTION void attend_to_keys(Team<Along::Y> team, FERRULE_THREAD OnlineSoftmax& softmax,
                                      FERRULE_DEVICE const T* q, FERRULE_DEVICE const T* k,
                                      FERRULE_DEVICE const T* v, FERRULE_DEVICE const uint8* mask,
                                      FERRULE_CONSTANT AttentionLaunch& launch, QueryPlace at) {
@@ -166,6 +166,7 @@ FERRULE_FUNCTION void attend_to_keys(Team<Along::Y> team, FERRULE_THREAD Running
         const int64 key = first + u * team.size() + team.member();
         const int64 in_mask = at.of[AttentionLaunch::mask] + key * sizes.mask_stride;
         if (u * team.size() < left) scores[u] = load_bias<T>(mask, in_mask, sizes.masking);
+        if (scores[u] == lowest<float>()) values[u] = {};  // 0 times a NaN would be NaN.
       }
     }
     float peak = softmax.peak;
@@ -204,24 +205,48 @@ FERRULE_FUNCTION void prefetch_keys(Context context, FERRULE_DEVICE const T* k,
                  bytes * sizes.value_size);
 }
 
-/// `partials` has a RunningSoftmax for each query, part and thread along x.
+/// Adds the sink, normalizes, and stores a thread's features of the row.
+template <bool Aligned, typename T>
+FERRULE_FUNCTION void store_result(OnlineSoftmax softmax, FERRULE_DEVICE const float* sinks,
+                                   FERRULE_DEVICE T* out, int64 row, int thread_in_row,
+                                   FERRULE_CONSTANT AttentionLaunch& launch) {
+  if (launch.sizes.heads_with_sinks > 0) {
+    const float sink = sinks[row % launch.sizes.heads_with_sinks];
+    softmax.raise(op::Maximum::apply(softmax.peak, sink));
+    softmax.weight += softmax.weigh(sink);
+  }
+  const float factor = 1 / softmax.weight;
+#pragma unroll
+  for (int i = 0; i < attention_lanes; ++i)
+    softmax.sum.lanes[i] = softmax.weight == 0 ? 0.0F : softmax.sum.lanes[i] * factor;
+  const int feature = thread_in_row * attention_lanes;
+  const int value_size = launch.sizes.value_size;
+  if constexpr (Aligned) {
+    if (feature < value_size)
+      store_vector(out + row * value_size + feature, narrow<T>(softmax.sum));
+  } else {
+    store_lanes(out + row * value_size, feature, 1, value_size - feature, narrow<T>(softmax.sum));
+  }
+}
+
+/// `partials` has a OnlineSoftmax for each query, part and thread along x.
 template <typename T, int Width, bool Aligned, typename Shared>
 FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
                                 FERRULE_DEVICE const T* q, FERRULE_DEVICE const T* k,
                                 FERRULE_DEVICE const T* v, FERRULE_DEVICE const uint8* mask,
                                 FERRULE_DEVICE const float* sinks, FERRULE_DEVICE T* out,
-                                FERRULE_DEVICE RunningSoftmax* partials,
+                                FERRULE_DEVICE OnlineSoftmax* partials,
                                 FERRULE_CONSTANT AttentionLaunch& launch, QueryPlace at) {
   const Team<Along::Y> team = {context};
   const Split split = launch.sizes.split;
   const int64 row = context.group_index().x;
   partials += row * split.parts * Width + team.index();
 
-  RunningSoftmax softmax = {lowest<float>(), 0, {}};
+  OnlineSoftmax softmax = {lowest<float>(), 0, {}};
   if (split.phase == Phase::Merge) {
 #pragma unroll 1
     for (int i = team.member(); i < split.parts; i += team.size()) {
-      const RunningSoftmax part = partials[i * Width];
+      const OnlineSoftmax part = partials[i * Width];
       softmax.raise(op::Maximum::apply(softmax.peak, part.peak));
       softmax.add(part.peak, part.weight, part.sum);
     }
@@ -234,22 +259,45 @@ FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
     partials[context.group_index().y * Width] = softmax;
     return;
   }
-  if (launch.sizes.heads_with_sinks > 0) {
-    const float sink = sinks[row % launch.sizes.heads_with_sinks];
-    softmax.raise(op::Maximum::apply(softmax.peak, sink));
-    softmax.weight += softmax.weigh(sink);
-  }
-  const float factor = 1 / softmax.weight;
+  store_result<Aligned>(softmax, sinks, out, row, team.index(), launch);
+}
+
+// Note [Hidden keys]
+// Nothing of a key that the mask hides from a query reaches its result. But a GEMM multiplies the
+// key's values by a weight of 0, which turns a NaN or an infinity among them into a NaN. To test
+// for that in the inner loop would cost every call. So the rare results that hold a NaN are
+// computed again, by a kernel that passes over hidden keys.
+
+/// A threadgroup is one warp, and looks through `attention_repair_size` elements of the result.
+template <typename T>
+FERRULE_FUNCTION void repair_attention(Context context, FERRULE_SHARED NothingShared&,
+                                       FERRULE_DEVICE const T* q, FERRULE_DEVICE const T* k,
+                                       FERRULE_DEVICE const T* v, FERRULE_DEVICE const uint8* mask,
+                                       FERRULE_DEVICE const float* sinks, FERRULE_DEVICE T* out,
+                                       FERRULE_CONSTANT AttentionLaunch& launch) {
+  constexpr int round_size = warp_size * attention_lanes;
+  const int lane = context.thread_index().x;
+  const int64 first = int64(context.group_index().x) * attention_repair_size;
+  const int64 end =
+      smaller(first + attention_repair_size, int64(launch.queries.count) * launch.sizes.value_size);
+  bool has_nan = false;
 #pragma unroll
-  for (int i = 0; i < attention_lanes; ++i)
-    softmax.sum.lanes[i] = softmax.weight == 0 ? 0.0F : softmax.sum.lanes[i] * factor;
-  const int feature = team.index() * attention_lanes;
-  const int value_size = launch.sizes.value_size;
-  if constexpr (Aligned) {
-    if (feature < value_size)
-      store_vector(out + row * value_size + feature, narrow<T>(softmax.sum));
-  } else {
-    store_lanes(out + row * value_size, feature, 1, value_size - feature, narrow<T>(softmax.sum));
+  for (int i = 0; i < attention_repair_size; i += round_size) {
+    const int64 own = first + i + lane * attention_lanes;
+    const auto values = load_features<true>(out + own, int(end - own));
+#pragma unroll
+    for (int f = 0; f < attention_lanes; ++f) has_nan |= values.wide(f) != values.wide(f);
+  }
+  if (context.ballot(has_nan) == 0) return;
+#pragma unroll 1
+  for (int64 row = first / launch.sizes.value_size; row * launch.sizes.value_size < end; ++row) {
+    QueryPlace at = {};
+    launch.queries.move(at, row);
+    OnlineSoftmax softmax = {lowest<float>(), 0, {}};
+    attend_to_keys<T, warp_size, true>({context}, softmax, q, k, v, mask, launch, at);
+    // Neighbouring warps share rows, but no elements.
+    const int64 own = row * launch.sizes.value_size + lane * attention_lanes;
+    if (own >= first && own < end) store_result<true>(softmax, sinks, out, row, lane, launch);
   }
 }
 

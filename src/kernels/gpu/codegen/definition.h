@@ -34,7 +34,7 @@ struct KernelDefinition {
   std::string prefetch = {};
   /// For CUDA alone, if not 0: it leaves registers for so many threadgroups on a compute unit.
   int resident_groups = 0;
-  /// For CUDA alone, if not 0: the room of its batched form (see Note [Batches]), or `chained`.
+  /// For CUDA alone, if not 0: its room for horizontal fusion (Note [Batches]), or `chained`.
   int jobs = 0;
 
   /// See Note [Chains]. It suits a kernel with little shared memory.

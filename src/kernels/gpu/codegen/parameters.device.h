@@ -56,10 +56,31 @@ struct WindowAxis {
   int padding;
 };
 
+/// Each `line` of the input gives so many `windows`, `step` apart, from `padding` before its start.
+/// A window has a `run` of its elements, and then zeros up to its `width`.
+struct Im2colParameters {
+  int count;  ///< Of the result's elements.
+  int line;
+  int windows;
+  int step;
+  int padding;
+  int run;
+  int width;
+};
+
+struct GroupedConvolutionParameters {
+  int count;  ///< Of the result's elements.
+  int groups;
+  int channels;
+  int filters;
+  int is_input_gradient;
+  WindowAxis axes[3];
+};
+
 /// How many neighbouring outputs a thread of the depthwise convolution takes.
 enum DepthwiseShape : int { depthwise_run = 4 };
 
-/// The square of results that a threadgroup of Metal's matrix products takes, and its threads.
+/// The square of results that a threadgroup of Metal's GEMM takes, and its threads.
 enum GemmShape : int { gemm_side = 64, gemm_threads = 128 };
 
 struct GemmParameters {
@@ -140,6 +161,9 @@ struct QuantizedGemvParameters {
 
 enum class Masking : int { None, Causal, Boolean, Additive };
 
+/// The elements of a result that a threadgroup of `repair_attention` takes.
+enum : int { attention_repair_size = 2048 };
+
 struct AttentionParameters {
   Split split;
   long keys;
@@ -173,13 +197,13 @@ struct FlashAttentionParameters {
 
 /// Makes dense numbers of a mask. The sizes are those of the result.
 struct BiasParameters {
-  long count;
+  long rows;
   long heads;
   long queries;
   long keys;
   long row_length;
   long mask_strides[4];
-  long is_boolean;
+  Masking masking;
 };
 
 struct SettleParameters {

@@ -1,36 +1,41 @@
 // What gives cuDNN's attention any mask, rows with no key, and sinks.
 #pragma once
 
-#include "ferrule/gpu/ops.h"
-#include "ferrule/gpu/parameters.h"
-#include "ferrule/gpu/vector.h"
-#include "ferrule/gpu/walk.h"
+#include "ferrule/gpu/attention.h"
 
 namespace ferrule::shader {
 
-// The library's backward pass subtracts scores from their sum, which goes wrong for huge ones. So a
-// hidden key gets the first of these, and any other no less than the second.
+// The library's backward pass subtracts scores from their logsumexp, which goes wrong for huge
+// ones. So a hidden key gets the first of these, and any other no less than the second.
 constexpr float hidden_bias = -60000;
 constexpr float lowest_bias = -30000;
 
+/// A warp takes a row. If even its highest bias is far from 0, that is taken off them all, which
+/// leaves the softmax as it is, and is exact for those near enough to have any weight.
 template <typename T>
 FERRULE_FUNCTION void mask_as_bias(Context context, NothingShared&, const uint8* mask, T* bias,
                                    const BiasParameters& sizes) {
-  const int64 index = flat_thread_index<int64>(context);
-  if (index >= sizes.count) return;
-  const int64 key = index % sizes.row_length;
-  const int64 row = index / sizes.row_length;
+  const int64 row = flat_thread_index<int64>(context) / warp_size;
+  const int lane = context.thread_index().x % warp_size;
+  if (row >= sizes.rows) return;
   const int64 head = row / sizes.queries;
-  const int64 place = head / sizes.heads * sizes.mask_strides[0] +
+  const int64 first = head / sizes.heads * sizes.mask_strides[0] +
                       head % sizes.heads * sizes.mask_strides[1] +
-                      row % sizes.queries * sizes.mask_strides[2] + key * sizes.mask_strides[3];
-  float value = lowest<float>();
-  if (key < sizes.keys)
-    value = !sizes.is_boolean  ? widen(reinterpret_cast<const T*>(mask)[place])
-            : mask[place] != 0 ? 0.0F
-                               : value;
-  bias[index] =
-      narrow<T>(value == lowest<float>() ? hidden_bias : op::Maximum::apply(value, lowest_bias));
+                      row % sizes.queries * sizes.mask_strides[2];
+  const auto given = [&](int64 key) {
+    return key < sizes.keys ? load_bias<T>(mask, first + key * sizes.mask_strides[3], sizes.masking)
+                            : lowest<float>();
+  };
+  float peak = lowest<float>();
+  for (int64 key = lane; key < sizes.keys; key += warp_size) peak = fmaxf(peak, given(key));
+  for (int step = 1; step < warp_size; step *= 2)
+    peak = fmaxf(peak, context.shuffle_xor(peak, step));
+  const float shift = math::fabs(peak) > 1024 ? peak : 0;
+  for (int64 key = lane; key < sizes.row_length; key += warp_size) {
+    const float value = given(key);
+    bias[row * sizes.row_length + key] = narrow<T>(
+        value == lowest<float>() ? hidden_bias : op::Maximum::apply(value - shift, lowest_bias));
+  }
 }
 
 /// A warp takes a row. It gives the sink its share, and zeroes the row if all its keys are hidden.

@@ -95,7 +95,7 @@ BlasPlan::Owned<cublasLtMatrixLayout_t> BlasPlan::describe_matrix(const BlasProb
                                                                   std::int64_t columns) {
   if (!matrix.transposed) std::swap(rows, columns);
   cublasLtMatrixLayout_t made = nullptr;
-  check_status(blas().cublasLtMatrixLayoutCreate(&made, data_type(problem.dtype), rows, columns,
+  check_status(blas().cublasLtMatrixLayoutCreate(&made, data_type(matrix.dtype), rows, columns,
                                                  matrix.leading_stride),
                "describe a matrix");
   Owned<cublasLtMatrixLayout_t> layout(made, blas().cublasLtMatrixLayoutDestroy);

@@ -1,4 +1,4 @@
-// One shape of matrix product, made ready for cuBLASLt.
+// One shape of GEMM, made ready for cuBLASLt.
 #pragma once
 
 #include <cstddef>
@@ -13,6 +13,7 @@ namespace ferrule::detail::cuda {
 
 /// A row-major matrix, or with `transposed` a column-major one.
 struct BlasMatrix {
+  Dtype dtype = Dtype::Float32;
   bool transposed = false;
   std::int64_t leading_stride = 0;
   std::int64_t batch_stride = 0;

@@ -25,7 +25,8 @@ bool suits_library(const ConvolutionShape& shape) {
 
 DnnPlan make_plan(const DnnHandle& handle, const ConvolutionShape& shape) {
   using enum DnnGraph::NumericalNote;
-  // Other bases (Fourier's, Winograd's) cost digits, and so do tensor cores in float32.
+  // FFT and Winograd engines carry a NaN out of its windows. They cost digits too, and so do tensor
+  // cores in float32.
   std::vector unwanted{DownConvertInputs, ReducedPrecisionReduction, Fft, Winograd,
                        Nondeterministic};
   if (shape.dtype == Dtype::Float32) unwanted.push_back(TensorCores);
@@ -48,7 +49,7 @@ std::optional<LibraryCall> prepare_convolution(const Device& device, DnnHandle& 
     if (!handle) handle = make_dnn_handle(device);
     plan = std::make_shared<const DnnPlan>(make_plan(handle, shape));
   } catch (const BackendError& error) {
-    debug_log(fmt::format("a convolution runs as matrix products: {}", error.what()));
+    debug_log(fmt::format("a convolution runs as im2col and GEMM: {}", error.what()));
     return std::nullopt;
   }
   const auto run = [plan](const Launch& launch, void* stream) {

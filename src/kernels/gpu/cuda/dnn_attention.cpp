@@ -1,4 +1,4 @@
-// Attention for 16-bit floats by cuDNN. For gradients that are not given its result and statistics,
+// Attention for 16-bit floats by cuDNN. For gradients that are not given its result and logsumexp,
 // the forward pass runs again.
 #include <fmt/format.h>
 
@@ -48,8 +48,9 @@ bool suits_library(const AttentionShape& shape, const AttentionLayout& layout) {
   if (layout.is_plain() && !repays_planning(shape)) return false;
   if (layout.cotangent && shape.has_mask_array() && !takes_mask_backwards(shape, layout))
     return false;
-  return is_half(shape.dtype) && layout.is_aligned && shape.key_size % 8 == 0 &&
-         shape.value_size % 8 == 0 && std::min(shape.queries, shape.keys) > 1 &&
+  // `mask_as_bias` may shift a row's scores, and not its sink.
+  if (shape.mask == MaskKind::Additive && shape.has_sinks) return false;
+  return suits_flash_attention(shape, layout) && std::min(shape.queries, shape.keys) > 1 &&
          std::max(shape.queries, shape.keys) <= INT32_MAX &&
          (shape.mask != MaskKind::Causal || shape.queries <= shape.keys) &&
          steps_forward(layout.q, shape.query_heads, shape.queries) &&
@@ -108,7 +109,7 @@ void run_plan(const cuda::DnnPlan& plan, const AttentionShape& shape, const Laun
 
 enum class Pass : std::uint8_t { Forward, Backward };
 
-class CudnnAttention final : public LongAttention {
+class CudnnAttention final : public FlashAttention {
  public:
   explicit CudnnAttention(Device device) : device_(std::move(device)) {}
 
@@ -201,18 +202,18 @@ class CudnnAttention final : public LongAttention {
     const Dtype dtype = launch.shape.dtype;
     const auto [sizes, type, strides] = cuda::bias_layout(launch.shape, launch.layout);
     const AttentionLayout::Steps& mask = launch.layout.mask;
-    const shader::BiasParameters parameters{sizes[0] * strides[0],
+    const shader::BiasParameters parameters{sizes[0] * sizes[1] * sizes[2],
                                             sizes[1],
                                             sizes[2],
                                             sizes[3],
                                             strides[2],
                                             {mask[0], mask[1], mask[2], mask[3]},
-                                            launch.shape.mask == MaskKind::Boolean};
+                                            masking_of(launch.shape.mask)};
     encoder.commands().dispatch(
         biases_.get(encoder, variant_key(dtype), [&] { return define_mask_as_bias(dtype); }),
-        make_size(ceil_div<std::int64_t>(parameters.count, group_threads)),
+        make_size(ceil_div<std::int64_t>(parameters.rows * warp_threads, group_threads)),
         make_size(group_threads), {launch.mask.read(), bias.write(), Arg::value(parameters)},
-        {static_cast<std::uint64_t>(3 * parameters.count), 0});
+        {static_cast<std::uint64_t>(3 * sizes[0] * strides[0]), 0});
   }
 
   void encode_settling(Encoder& encoder, const AttentionLaunch& launch,
@@ -251,7 +252,7 @@ class CudnnAttention final : public LongAttention {
 
 }  // namespace
 
-std::unique_ptr<LongAttention> make_cudnn_attention(const Device& device) {
+std::unique_ptr<FlashAttention> make_cudnn_attention(const Device& device) {
   return std::make_unique<CudnnAttention>(device);
 }
 
@@ -273,11 +274,11 @@ KernelDefinition define_settle_rows(Dtype dtype) {
       .arguments = {{Arg::Kind::Read, "float", "sinks"},
                     {Arg::Kind::Read, type, "cotangent"},
                     {Arg::Kind::Write, type, "out"},
-                    {Arg::Kind::Write, "float", "statistics"},
+                    {Arg::Kind::Write, "float", "logsumexp"},
                     {Arg::Kind::Write, type, "of_sinks"},
                     {Arg::Kind::Inline, "SettleParameters", "sizes"}},
       .max_threads = group_threads,
-      .call = "settle_rows(context, memory, sinks, cotangent, out, statistics, of_sinks, sizes)"};
+      .call = "settle_rows(context, memory, sinks, cotangent, out, logsumexp, of_sinks, sizes)"};
 }
 
 }  // namespace ferrule::detail

@@ -71,7 +71,7 @@ std::optional<LibraryCall> prepare_fft(const Device& device, const FftShape& sha
   // Its plan for several axes is the slower way where one has a large prime factor.
   if (shape.rank > 1 && !is_smooth(shape.points())) return std::nullopt;
   if (Loaded<FftApi>::find() == nullptr) {
-    debug_log("a Fourier transform runs as matrix products: " + Loaded<FftApi>::failure());
+    debug_log("a Fourier transform runs as matmuls: " + Loaded<FftApi>::failure());
     return std::nullopt;
   }
   auto* const context = static_cast<CUcontext>(device.native_handle());

@@ -9,16 +9,15 @@ namespace {
 constexpr std::int64_t group_threads = 128;
 constexpr std::int64_t group_queries = 64;
 
-class TensorCoreAttention final : public LongAttention {
+class TensorCoreAttention final : public FlashAttention {
  public:
   explicit TensorCoreAttention(const Device& device)
       : has_instructions_(device.info().generation >= 80) {}
 
   [[nodiscard]] bool takes(const AttentionShape& shape,
                            const AttentionLayout& layout) const override {
-    return has_instructions_ && layout.is_plain() && is_half(shape.dtype) && shape.queries > 16 &&
-           layout.is_aligned && shape.key_size % 8 == 0 && shape.value_size % 8 == 0 &&
-           std::max(shape.key_size, shape.value_size) <= 256 &&
+    return has_instructions_ && layout.is_plain() && shape.queries > 16 &&
+           suits_flash_attention(shape, layout) &&
            std::max(shape.rows(), shape.keys) <= INT32_MAX / 4;
   }
 
@@ -61,7 +60,12 @@ class TensorCoreAttention final : public LongAttention {
 
 }  // namespace
 
-std::unique_ptr<LongAttention> make_tensor_core_attention(const Device& device) {
+bool suits_flash_attention(const AttentionShape& shape, const AttentionLayout& layout) {
+  return is_half(shape.dtype) && layout.is_aligned && shape.key_size % 8 == 0 &&
+         shape.value_size % 8 == 0 && std::max(shape.key_size, shape.value_size) <= 256;
+}
+
+std::unique_ptr<FlashAttention> make_tensor_core_attention(const Device& device) {
   return std::make_unique<TensorCoreAttention>(device);
 }
 
@@ -69,13 +73,8 @@ KernelDefinition define_flash_attention(Dtype dtype, int features) {
   const std::string type = kernel_type(dtype);
   return {.label = fmt::format("flash_attention_{}", name_of(dtype)),
           .header = "flash_attention.h",
-          .arguments = {{Arg::Kind::Read, type, "q"},
-                        {Arg::Kind::Read, type, "k"},
-                        {Arg::Kind::Read, type, "v"},
-                        {Arg::Kind::Read, "uint8", "mask"},
-                        {Arg::Kind::Read, "float", "sinks"},
-                        {Arg::Kind::Write, type, "out"},
-                        {Arg::Kind::Inline, "FlashAttentionParameters", "sizes"}},
+          .arguments = attention_arguments(
+              dtype, {{Arg::Kind::Inline, "FlashAttentionParameters", "sizes"}}),
           .shared_type = fmt::format("AttentionTiles<{}, {}>", type, features),
           .max_threads = group_threads,
           .call = "flash_attention(context, memory, q, k, v, mask, sinks, out, sizes)"};

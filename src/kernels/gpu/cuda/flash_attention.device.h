@@ -1,4 +1,4 @@
-// Attention on the tensor cores. A warp takes 16 queries, and keeps their running softmax in
+// FlashAttention on the tensor cores. A warp takes 16 queries, and keeps their online softmax in
 // registers while its threadgroup brings the keys and values past in tiles.
 #pragma once
 
@@ -34,7 +34,7 @@ struct AttentionTiles {
 
 /// A thread's part of two rows, 8 apart.
 template <int Features>
-struct RunningRows {
+struct OnlineRows {
   static constexpr float log2_e = 1.44269504F;
 
   float peaks[2];
@@ -105,7 +105,7 @@ FERRULE_FUNCTION void flash_attention(Context context, AttentionTiles<T, Feature
   }
   const float sink = sizes.has_sinks ? sinks[head] : lowest<float>();
   const float sink_weight = sink != lowest<float>() && column == 0 ? 1.0F : 0.0F;
-  RunningRows<Features> rows = {{sink, sink}, {sink_weight, sink_weight}, {}};
+  OnlineRows<Features> rows = {{sink, sink}, {sink_weight, sink_weight}, {}};
 
   mask += (item * sizes.mask[0] + head * sizes.mask[1]) *
           (sizes.masking == Masking::Additive ? sizeof(T) : 1);
@@ -172,7 +172,7 @@ FERRULE_FUNCTION void flash_attention(Context context, AttentionTiles<T, Feature
 #pragma unroll
       for (int f = 0; f < Features / 8; f += 2) {
         const Fragment values =
-            load_turned_fragment(&tiles.v[8 * b + lane % 16][8 * f + lane / 16 * 8]);
+            load_transposed_fragment(&tiles.v[8 * b + lane % 16][8 * f + lane / 16 * 8]);
         multiply_add<T>(rows.sums[f], weights, values, 0);
         multiply_add<T>(rows.sums[f + 1], weights, values, 2);
       }

@@ -1,4 +1,4 @@
-// Running totals of a few long lines, which read and write each element once.
+// A scan of a few long lines by decoupled look-back, which reads and writes each element once.
 //
 // A threadgroup takes a tile and posts its total. Tiles come in *gangs* of one for each thread, and
 // the last of a gang also posts the total so far. A tile starts from that of the gang before, and

@@ -1,4 +1,4 @@
-// Products of a small batch with a quantised matrix, on the tensor cores.
+// The quantized matmul of a small batch, on the tensor cores.
 //
 // A threadgroup takes 16 rows of the weights, and its warps share out their length. Four lanes each
 // take a unit of a row. That is not the order along k that the instruction has in mind, but the

@@ -1,4 +1,4 @@
-// Products of one or two vectors with affine codes of 4 bits, on the tensor cores.
+// GEMV of one or two vectors with affine codes of 4 bits, on the tensor cores.
 //
 // At that width a decoder waits for arithmetic, not memory. Here a pair of codes becomes a pair of
 // 16-bit floats in two instructions, with an offset and with no scale. A threadgroup takes 16 rows,

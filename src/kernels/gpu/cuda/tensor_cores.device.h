@@ -1,4 +1,4 @@
-// The instructions of sm_80 and later for products of 16-bit floats.
+// The MMA instructions of sm_80 and later, for 16-bit floats.
 //
 // In a warp's fragments, lane l has row l / 4 and columns 2 * (l % 4) and the next, of each 8 by 8
 // block. The right operand is held transposed.
@@ -47,7 +47,7 @@ FERRULE_FUNCTION Fragment load_fragment(const void* row) {
 }
 
 /// The same, with each block transposed.
-FERRULE_FUNCTION Fragment load_turned_fragment(const void* row) {
+FERRULE_FUNCTION Fragment load_transposed_fragment(const void* row) {
   Fragment f;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(f.blocks[0]), "=r"(f.blocks[1]), "=r"(f.blocks[2]), "=r"(f.blocks[3])

@@ -2,7 +2,6 @@
 #include "kernels/gpu/elementwise/fused_kernel.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "base/sizes.h"
 #include "kernels/gpu/reduce/teams.h"
@@ -21,12 +20,6 @@ struct Chunks {
 };
 
 constexpr Chunks uncut{.axis = -1, .count = 0, .chunk_step = 1, .lane_step = 1, .chunking = {}};
-
-/// What the first dispatch of a split reduction leaves.
-struct Parts {
-  shader::Split split;
-  Location partials;
-};
 
 /// One launch on its way into the command buffer.
 class FusedEncoding {
@@ -87,8 +80,8 @@ class FusedEncoding {
     args_.push_back(parameters_.arg());
   }
 
-  /// Says whether it took one dispatch. It may leave parts for `merge_lanes`.
-  bool encode_rows(Encoder& encoder, const Pipeline& pipeline, std::optional<Parts>& unmerged) {
+  /// Says whether it took one dispatch.
+  bool encode_rows(Encoder& encoder, const Pipeline& pipeline, const PipelineTable& variants) {
     const bool columns = variant_.form == FusedForm::Columns;
     const Chunks chunks = cut(columns ? layout_.outer[0] : layout_.inner[0]);
     TeamProblem problem{.direction = columns ? Along::Y : Along::X,
@@ -104,28 +97,16 @@ class FusedEncoding {
     append_parameters(teams.split, chunks);
     const std::size_t totals = problem.rows * traits_.reductions * (columns ? share_.lanes : 1);
     const std::size_t part_bytes = std::max<std::size_t>(totals, 1) * 8;
-    const bool is_whole = teams.split.phase == shader::Phase::Whole;
-    if (!is_whole && columns && chunks.chunking.whole_chunks == chunks.count &&
-        problem.rows * share_.lanes * teams.split.parts <= most_merged_by_lanes) {
-      unmerged = {teams.split, encoder.scratch(part_bytes * teams.split.parts)};
-      dispatch_with(encoder, pipeline, teams, unmerged->partials, work());
-      return false;
-    }
+    const bool merges_by_lanes =
+        columns && chunks.chunking.whole_chunks == chunks.count &&
+        problem.rows * share_.lanes * teams.split.parts <= most_merged_by_lanes;
+    const auto by_lanes = [&](shader::Split split, const Arg& partials) {
+      merge_by_lanes(encoder, variants, split, partials);
+    };
     args_.resize(args_.size() + 2);
-    dispatch_teams(encoder, pipeline, teams, args_, parameters_, part_bytes, work());
-    return is_whole;
-  }
-
-  /// The parts of whole chunks of columns lie as those of rows do. So the Rows form can merge them,
-  /// with a team for each lane, where the Columns form finishes a chunk's lanes one after another.
-  void merge_lanes(Encoder& encoder, const Pipeline& pipeline, const Parts& parts) {
-    const TeamProblem problem{.rows = count_points(layout_.outer, uncut),
-                              .length = parts.split.parts,
-                              .share = 2,
-                              .max_threads = pipeline.max_threads_per_threadgroup()};
-    append_parameters({parts.split.span, parts.split.parts, shader::Phase::Merge}, uncut);
-    dispatch_with(encoder, pipeline, plan_teams(problem, encoder.device().info().compute_units),
-                  parts.partials, {});
+    dispatch_teams(encoder, pipeline, teams, args_, parameters_, part_bytes, work(),
+                   merges_by_lanes ? MergeParts(by_lanes) : nullptr);
+    return teams.split.phase == shader::Phase::Whole;
   }
 
  private:
@@ -145,11 +126,26 @@ class FusedEncoding {
     return fills_unit || crowds_cache ? threads_per_unit : threads_per_unit / 2;
   }
 
-  void dispatch_with(Encoder& encoder, const Pipeline& pipeline, const TeamGrid& teams,
-                     const Location& partials, Work amount) {
-    args_.push_back(partials.write());
-    args_.push_back(parameters_.arg());
-    encoder.commands().dispatch(pipeline, teams.grid, teams.group, args_, amount);
+  /// The parts of whole chunks of columns lie as those of rows do. So the Rows form can merge them,
+  /// with a team for each lane, where the Columns form finishes a chunk's lanes one after another.
+  void merge_by_lanes(Encoder& encoder, const PipelineTable& variants, shader::Split split,
+                      const Arg& partials) const {
+    FusedLayout layout = layout_;
+    layout.variant.form = FusedForm::Rows;
+    layout.variant.access.fill(OperandAccess::Strided);
+    const Pipeline& pipeline = variants.get(encoder, layout.variant.key(),
+                                            [&] { return define_fused(traits_, layout.variant); });
+    const TeamGrid teams = plan_teams({.rows = count_points(layout.outer, uncut),
+                                       .length = split.parts,
+                                       .share = 2,
+                                       .max_threads = pipeline.max_threads_per_threadgroup()},
+                                      encoder.device().info().compute_units);
+    ParameterBlock parameters;
+    SmallVector<Arg, max_arguments> args;
+    FusedEncoding(traits_, launch_, layout, parameters, args).append_parameters(split, uncut);
+    args.push_back(partials);
+    args.push_back(parameters.arg());
+    encoder.commands().dispatch(pipeline, teams.grid, teams.group, args);
   }
 
   [[nodiscard]] std::int64_t stride(int slot, int axis) const {
@@ -266,17 +262,6 @@ class FusedEncoding {
   ParameterBlock& parameters_;
 };
 
-void merge_by_lanes(Encoder& encoder, const ProgramTraits& traits, const PipelineTable& variants,
-                    const FusedLaunch& launch, FusedLayout layout, const Parts& parts) {
-  layout.variant.form = FusedForm::Rows;
-  layout.variant.access.fill(OperandAccess::Strided);
-  const Pipeline& pipeline = variants.get(encoder, layout.variant.key(),
-                                          [&] { return define_fused(traits, layout.variant); });
-  ParameterBlock parameters;
-  SmallVector<Arg, max_arguments> args;
-  FusedEncoding(traits, launch, layout, parameters, args).merge_lanes(encoder, pipeline, parts);
-}
-
 }  // namespace
 
 void GpuFusedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
@@ -291,8 +276,7 @@ void GpuFusedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
     encoding.encode_elements(encoder, pipeline);
   } else if (layout.variant.form == FusedForm::Tiles) {
     encoding.encode_tiles(encoder, pipeline);
-  } else if (std::optional<Parts> parts; !encoding.encode_rows(encoder, pipeline, parts)) {
-    if (parts) merge_by_lanes(encoder, traits, variants_, launch, layout, *parts);
+  } else if (!encoding.encode_rows(encoder, pipeline, variants_)) {
     return;
   }
   const FusedForm form = layout.variant.form;

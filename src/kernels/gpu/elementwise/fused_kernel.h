@@ -13,7 +13,7 @@ class GpuFusedKernel final : public FusedKernel {
   void encode(Encoder& encoder, const FusedLaunch& launch) const override;
 
   const ProgramTraits traits;
-  /// The matrix-vector kernels that end with this program.
+  /// The GEMV kernels that have this program as their epilogue.
   PipelineTable as_epilogue;
 
  private:

@@ -403,7 +403,7 @@ KernelDefinition define_epilogue(KernelDefinition gemv, int vectors, const Progr
   gemv.label += "_" + traits.program.name();
   gemv.header = "epilogue.h";
   gemv.declarations = ProgramWriter(traits, variant, {}).write();
-  gemv.call += fmt::format("; finish_products<Program, {}>(context, launch, at, {}, parameters)",
+  gemv.call += fmt::format("; run_epilogue<Program, {}>(context, launch, at, {}, parameters)",
                            vectors, add_buffers(gemv, traits));
   gemv.arguments.push_back({Arg::Kind::Inline, "Program::Parameters", "parameters"});
   return gemv;

@@ -79,7 +79,7 @@ FusedLayout choose_layout(const ProgramTraits& traits, const FusedLaunch& launch
 /// rows, and FusedParameters. The scalars there are the program's, then each Index operand's first
 /// index, then a spare one.
 KernelDefinition define_fused(const ProgramTraits& traits, const FusedVariant& variant);
-/// A kernel of `define_gemv` for that many vectors, which then runs the program on its products.
+/// A kernel of `define_gemv` for that many vectors, which then runs the program on its results.
 /// It takes the program's arguments after its own.
 KernelDefinition define_epilogue(KernelDefinition gemv, int vectors, const ProgramTraits& traits);
 

@@ -1,4 +1,4 @@
-// A fused program that runs at the end of a matrix-vector kernel, with one lane for each thread.
+// A GEMV's epilogue: a fused program that runs at its end, with one lane for each thread.
 #pragma once
 
 #include "ferrule/gpu/fused.h"
@@ -6,12 +6,12 @@
 
 namespace ferrule::shader {
 
-/// For the products that this threadgroup has just stored, of up to `Count` vectors. The program's
-/// domain is that of all the products, in their order.
+/// For the results that this threadgroup has just stored, of up to `Count` vectors. The program's
+/// domain is that of all the results, in their order.
 template <typename Program, int Count, typename Launch>
-FERRULE_FUNCTION void finish_products(Context context, FERRULE_CONSTANT Launch& launch,
-                                      GemvPlace at, typename Program::Buffers buffers,
-                                      FERRULE_CONSTANT typename Program::Parameters& parameters) {
+FERRULE_FUNCTION void run_epilogue(Context context, FERRULE_CONSTANT Launch& launch, GemvPlace at,
+                                   typename Program::Buffers buffers,
+                                   FERRULE_CONSTANT typename Program::Parameters& parameters) {
   FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
   const int vectors = smaller<int64>(Count, sizes.vectors - at.of[Launch::first_vector]);
   const int columns = smaller<int64>(launch.groups.axes[0].strides[Launch::first_column],

@@ -19,7 +19,7 @@ constexpr std::int64_t most_threads = 512;
 constexpr int single_columns = 4;
 constexpr int single_chunks = 2;
 
-/// Not the products of attention, which would change their kernel as a context grows.
+/// Not the matmuls of attention, which would change their kernel as a context grows.
 bool is_short(const MatmulLaunch& launch) {
   const auto steps_fit = [](std::int64_t stride) { return std::abs(stride) < 1 << 24; };
   return launch.k <= 64 && launch.m > 1 && element_count(launch.batch) == 1 &&
@@ -27,7 +27,7 @@ bool is_short(const MatmulLaunch& launch) {
          steps_fit(launch.b.row_stride);
 }
 
-/// The product as vectors times columns. Where the right operand is the thin one, it is transposed.
+/// The matmul as vectors times columns. Where the right operand is the thin one, it is transposed.
 struct Gemv {
   explicit Gemv(const MatmulLaunch& launch)
       : transposed(launch.n < launch.m && launch.n <= most_vectors),
@@ -67,9 +67,9 @@ struct Group {
 };
 
 // A thread should have all its loads in flight at once, unless there are threads to spare.
-Group group_along(const Gemv& product, int compute_units) {
-  const std::int64_t chunks = ceil_div(product.sizes.depth, product.lanes);
-  const std::int64_t columns = product.sizes.columns * product.blocks;
+Group group_along(const Gemv& gemv, int compute_units) {
+  const std::int64_t chunks = ceil_div(gemv.sizes.depth, gemv.lanes);
+  const std::int64_t columns = gemv.sizes.columns * gemv.blocks;
   std::int64_t members = power_of_two_from(
       std::max(ceil_div(chunks, loads_in_flight), std::min<std::int64_t>(chunks, 8)));
   members = std::min(members, most_threads);
@@ -81,40 +81,40 @@ Group group_along(const Gemv& product, int compute_units) {
 }
 
 // Wide groups read long runs, and narrow ones reach every compute unit. Two teams read 32 bytes.
-Group group_across(const Gemv& product, int compute_units) {
-  const std::int64_t chunks = ceil_div(product.sizes.columns, product.lanes);
+Group group_across(const Gemv& gemv, int compute_units) {
+  const std::int64_t chunks = ceil_div(gemv.sizes.columns, gemv.lanes);
   std::int64_t teams = std::min(power_of_two_from(chunks), warp_threads);
-  while (teams > 2 && ceil_div(chunks, teams) * product.blocks < compute_units) teams /= 2;
+  while (teams > 2 && ceil_div(chunks, teams) * gemv.blocks < compute_units) teams /= 2;
   const std::int64_t members =
-      std::clamp(power_of_two_from(ceil_div(product.sizes.depth, loads_in_flight)),
+      std::clamp(power_of_two_from(ceil_div(gemv.sizes.depth, loads_in_flight)),
                  warp_threads / teams, most_threads / teams);
-  return {make_size(teams, members), teams * product.lanes};
+  return {make_size(teams, members), teams * gemv.lanes};
 }
 
 /// The rounds are of one length, so that the last does not find most threads idle.
-Group group_single(const Gemv& product) {
-  const std::int64_t shares = ceil_div(product.sizes.depth, product.lanes * single_chunks);
+Group group_single(const Gemv& gemv) {
+  const std::int64_t shares = ceil_div(gemv.sizes.depth, gemv.lanes * single_chunks);
   const std::int64_t rounds = ceil_div(shares, most_threads);
   return {make_size(round_up(ceil_div(shares, rounds), warp_threads)), single_columns};
 }
 
-/// For a product that is aligned. With fewer columns, a launch may join a chain.
-bool suits_single(const Gemv& product) {
-  const shader::GemvParameters& sizes = product.sizes;
-  return product.form == GemvForm::Along && sizes.vectors == 1 && product.blocks == 1 &&
-         sizes.columns >= 256 && sizes.depth >= warp_threads * product.lanes &&
+/// For a GEMV that is aligned. With fewer columns, a launch may join a chain.
+bool suits_single(const Gemv& gemv) {
+  const shader::GemvParameters& sizes = gemv.sizes;
+  return gemv.form == GemvForm::Along && sizes.vectors == 1 && gemv.blocks == 1 &&
+         sizes.columns >= 256 && sizes.depth >= warp_threads * gemv.lanes &&
          std::max({sizes.columns, sizes.depth, std::abs(sizes.column_stride)}) <= INT32_MAX / 2;
 }
 
-Group group_of(const Gemv& product, int compute_units) {
-  if (product.form == GemvForm::Single) return group_single(product);
-  if (product.form == GemvForm::Short) return {make_size(warp_threads), warp_threads};
-  return product.form == GemvForm::Along ? group_along(product, compute_units)
-                                         : group_across(product, compute_units);
+Group group_of(const Gemv& gemv, int compute_units) {
+  if (gemv.form == GemvForm::Single) return group_single(gemv);
+  if (gemv.form == GemvForm::Short) return {make_size(warp_threads), warp_threads};
+  return gemv.form == GemvForm::Along ? group_along(gemv, compute_units)
+                                      : group_across(gemv, compute_units);
 }
 
-bool is_aligned(const Gemv& product, const MatmulLaunch& launch) {
-  const shader::GemvParameters& sizes = product.sizes;
+bool is_aligned(const Gemv& gemv, const MatmulLaunch& launch) {
+  const shader::GemvParameters& sizes = gemv.sizes;
   const auto element_bytes = static_cast<std::int64_t>(size_of(launch.dtype));
   Alignment alignment;
   const auto include = [&](const MatrixOperand& matrix, std::int64_t lines, std::int64_t stride) {
@@ -124,15 +124,14 @@ bool is_aligned(const Gemv& product, const MatmulLaunch& launch) {
       alignment.include(launch.batch[axis], matrix.batch_strides[axis] * element_bytes);
     }
   };
-  if (product.form == GemvForm::Across) {
-    include(product.right, sizes.depth, sizes.column_depth_stride);
-    return alignment.bytes() == 16 && sizes.column_stride == 1 &&
-           sizes.columns % product.lanes == 0;
+  if (gemv.form == GemvForm::Across) {
+    include(gemv.right, sizes.depth, sizes.column_depth_stride);
+    return alignment.bytes() == 16 && sizes.column_stride == 1 && sizes.columns % gemv.lanes == 0;
   }
-  include(product.right, sizes.columns, sizes.column_stride);
-  include(product.left, sizes.vectors, sizes.vector_stride);
+  include(gemv.right, sizes.columns, sizes.column_stride);
+  include(gemv.left, sizes.vectors, sizes.vector_stride);
   return alignment.bytes() == 16 && sizes.column_depth_stride == 1 &&
-         sizes.vector_depth_stride == 1 && sizes.depth % product.lanes == 0;
+         sizes.vector_depth_stride == 1 && sizes.depth % gemv.lanes == 0;
 }
 
 std::int64_t distinct_matrices(const Shape& batch, const MatrixOperand& matrix) {
@@ -145,51 +144,51 @@ std::int64_t distinct_matrices(const Shape& batch, const MatrixOperand& matrix) 
 
 struct GemvDispatch {
   GemvDispatch(const MatmulLaunch& launch, const Device& device)
-      : product(launch), dtype(launch.dtype) {
-    shader::GemvParameters& sizes = product.sizes;
-    sizes.aligned = product.form != GemvForm::Short && is_aligned(product, launch);
-    if (sizes.aligned != 0 && suits_single(product)) {
-      product.form = GemvForm::Single;
-      sizes.loads_early = product.right.data.is_settled;
+      : gemv(launch), dtype(launch.dtype), out_dtype(launch.out_dtype()) {
+    shader::GemvParameters& sizes = gemv.sizes;
+    sizes.aligned = gemv.form != GemvForm::Short && is_aligned(gemv, launch);
+    if (sizes.aligned != 0 && suits_single(gemv)) {
+      gemv.form = GemvForm::Single;
+      sizes.loads_early = gemv.right.data.is_settled;
     }
-    const auto [size, columns] = group_of(product, device.info().compute_units);
+    const auto [size, columns] = group_of(gemv, device.info().compute_units);
 
     SmallVector<WalkAxis<5>, 8> axes;
     axes.push_back({ceil_div(sizes.columns, columns), {0, 0, 0, columns, 0}});
-    if (sizes.vectors > product.block) {
-      axes.push_back({ceil_div(sizes.vectors, product.block),
-                      {product.block * sizes.vector_stride, 0,
-                       product.block * sizes.out_vector_stride, 0, product.block}});
+    if (sizes.vectors > gemv.block) {
+      axes.push_back({ceil_div(sizes.vectors, gemv.block),
+                      {gemv.block * sizes.vector_stride, 0, gemv.block * sizes.out_vector_stride, 0,
+                       gemv.block}});
     }
     std::int64_t out_stride = launch.m * launch.n;
     for (std::size_t axis = launch.batch.size(); axis-- > 0; out_stride *= launch.batch[axis]) {
-      axes.push_back({launch.batch[axis],
-                      {product.left.batch_strides[axis], product.right.batch_strides[axis],
-                       out_stride, 0, 0}});
+      axes.push_back(
+          {launch.batch[axis],
+           {gemv.left.batch_strides[axis], gemv.right.batch_strides[axis], out_stride, 0, 0}});
     }
-    if (product.form == GemvForm::Single) axes.resize(1);  // The others have one point.
-    capacity = product.form == GemvForm::Single ? 1 : walk_capacity(axes.size());
+    if (gemv.form == GemvForm::Single) axes.resize(1);  // The others have one point.
+    capacity = gemv.form == GemvForm::Single ? 1 : walk_capacity(axes.size());
     parameters.append(sizes);
     parameters.append_walk(axes, capacity);
-    grid = make_size(axes[0].size * product.blocks);
+    grid = make_size(axes[0].size * gemv.blocks);
     group = size;
-    args = {product.left.data.read(), product.right.data.read(), launch.out.write(),
-            parameters.arg()};
+    args = {gemv.left.data.read(), gemv.right.data.read(), launch.out.write(), parameters.arg()};
   }
 
   [[nodiscard]] std::uint64_t key() const {
-    return variant_key(dtype, product.form, product.block, capacity);
+    return variant_key(dtype, out_dtype, gemv.form, gemv.block, capacity);
   }
   [[nodiscard]] KernelDefinition define() const {
-    return define_gemv(dtype, product.form, product.block, capacity);
+    return define_gemv(dtype, out_dtype, gemv.form, gemv.block, capacity);
   }
   /// Across has too much shared memory, and Single too many threadgroups.
   [[nodiscard]] bool may_chain() const {
-    return product.form == GemvForm::Along || product.form == GemvForm::Short;
+    return gemv.form == GemvForm::Along || gemv.form == GemvForm::Short;
   }
 
-  Gemv product;
+  Gemv gemv;
   Dtype dtype;
+  Dtype out_dtype;
   int capacity;
   Size3 grid;
   Size3 group;
@@ -203,7 +202,8 @@ Work work_of(const MatmulLaunch& launch) {
   const std::uint64_t outputs = element_count(launch.batch) * launch.m * launch.n;
   const std::uint64_t inputs = launch.k * (distinct_matrices(launch.batch, launch.a) * launch.m +
                                            distinct_matrices(launch.batch, launch.b) * launch.n);
-  return {(inputs + outputs) * size_of(launch.dtype), 2 * outputs * launch.k};
+  return {inputs * size_of(launch.dtype) + outputs * size_of(launch.out_dtype()),
+          2 * outputs * launch.k};
 }
 
 bool suits_gemv(const MatmulLaunch& launch, int compute_units) {
@@ -213,13 +213,13 @@ bool suits_gemv(const MatmulLaunch& launch, int compute_units) {
   constexpr std::int64_t most_for_a_lone_group = 1 << 17;
 
   if (is_short(launch)) return true;
-  const Gemv product(launch);
-  const shader::GemvParameters& sizes = product.sizes;
-  const double elements = static_cast<double>(product.blocks) * static_cast<double>(sizes.columns) *
+  const Gemv gemv(launch);
+  const shader::GemvParameters& sizes = gemv.sizes;
+  const double elements = static_cast<double>(gemv.blocks) * static_cast<double>(sizes.columns) *
                           static_cast<double>(sizes.depth);
   if (sizes.vectors > most_vectors && elements > small_elements) return false;
-  const std::int64_t columns = group_of(product, compute_units).columns;
-  return ceil_div(sizes.columns, columns) * product.blocks >= compute_units / 4 ||
+  const std::int64_t columns = group_of(gemv, compute_units).columns;
+  return ceil_div(sizes.columns, columns) * gemv.blocks >= compute_units / 4 ||
          columns * sizes.depth <= most_for_a_lone_group;
 }
 
@@ -241,7 +241,7 @@ bool encode_gemv(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& e
   if (parameters.size_bytes() + dispatch.parameters.size_bytes() > max_inline_bytes / 2)
     return false;
   const auto define = [&] {
-    return define_epilogue(dispatch.define(), dispatch.product.block, kernel.traits);
+    return define_epilogue(dispatch.define(), dispatch.gemv.block, kernel.traits);
   };
   encoder.commands().dispatch(kernel.as_epilogue.get(encoder, dispatch.key(), define),
                               dispatch.grid, dispatch.group, dispatch.args, work_of(launch));
@@ -249,36 +249,32 @@ bool encode_gemv(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& e
   return true;
 }
 
-KernelDefinition define_gemv(Dtype dtype, GemvForm form, int vectors, int axes) {
+KernelDefinition define_gemv(Dtype dtype, Dtype out_dtype, GemvForm form, int vectors, int axes) {
   constexpr std::array bodies{"gemv_along", "gemv_across", "gemv_short", "gemv_single"};
   const char* body = bodies[static_cast<std::size_t>(form)];
   const std::string type = kernel_type(dtype);
-  const std::size_t totals =
-      form == GemvForm::Across
-          ? most_threads * 16 / size_of(dtype)
-          : most_threads / warp_threads * (form == GemvForm::Single ? single_columns : vectors);
   const bool is_short = form == GemvForm::Short;
-  KernelDefinition definition{
+  const bool is_single = form == GemvForm::Single;
+  const std::size_t totals = form == GemvForm::Across ? most_threads * 16 / size_of(dtype)
+                                                      : most_threads / warp_threads *
+                                                            (is_single ? single_columns : vectors);
+  const std::string held =
+      fmt::format("; WeightRound<{}, {}, {}> held; held.load_early(context, right, launch.sizes)",
+                  type, single_columns, single_chunks);
+  return {
       .label = fmt::format("{}_{}", body, name_of(dtype)),
-      .header = "gemv.h",
+      .header = is_single ? "gemv_single.h" : "gemv.h",
       .arguments = {{Arg::Kind::Read, type, "left"},
                     {Arg::Kind::Read, type, "right"},
-                    {Arg::Kind::Write, type, "out"},
+                    {Arg::Kind::Write, kernel_type(out_dtype), "out"},
                     {Arg::Kind::Inline, fmt::format("GemvLaunch<{}>", axes), "launch"}},
       .shared_type = is_short ? "NothingShared"
                               : fmt::format("TeamMemory<{} * sizeof(Wide<{}>)>", totals, type),
       .max_threads = static_cast<std::uint32_t>(is_short ? warp_threads : most_threads),
-      .call = fmt::format("{}<{}, {}>(context, memory, left, right, out, launch, at)", body, type,
-                          vectors),
-      .setup = "const GemvPlace at = place_of_group(context, launch)",
+      .call = fmt::format("{}<{}, {}>(context, memory, left, right, out, launch, {})", body, type,
+                          is_single ? single_columns : vectors, is_single ? "held" : "at"),
+      .setup = "const GemvPlace at = place_of_group(context, launch)" + (is_single ? held : ""),
       .prefetch = form == GemvForm::Along ? "prefetch_column(context, right, launch, at)" : ""};
-  if (form != GemvForm::Single) return definition;
-  definition.header = "gemv_single.h";
-  definition.setup +=
-      fmt::format("; WeightRound<{}, {}, {}> held; held.load_early(context, right, launch.sizes)",
-                  type, single_columns, single_chunks);
-  definition.call = "gemv_single(context, memory, left, right, out, launch.sizes, held)";
-  return definition;
 }
 
 }  // namespace ferrule::detail

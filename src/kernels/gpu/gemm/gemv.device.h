@@ -1,4 +1,4 @@
-// Products of a few vectors and a matrix, which read the matrix once at the speed of memory.
+// GEMV: a few vectors times a matrix, which is read once at the speed of memory.
 #pragma once
 
 #include "ferrule/gpu/ops.h"
@@ -124,10 +124,10 @@ FERRULE_FUNCTION void prefetch_column(Context context, FERRULE_DEVICE const T* r
 }
 
 /// For columns that are contiguous, as in x @ w.T: a team takes a column.
-template <typename T, int Count, typename Shared, typename Launch>
+template <typename T, int Count, typename Shared, typename Launch, typename Out>
 FERRULE_FUNCTION void gemv_along(Context context, FERRULE_SHARED Shared& memory,
                                  FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                 FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch,
+                                 FERRULE_DEVICE Out* out, FERRULE_CONSTANT Launch& launch,
                                  GemvPlace at) {
   FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
   const Team<Along::X> team = {context};
@@ -142,7 +142,7 @@ FERRULE_FUNCTION void gemv_along(Context context, FERRULE_SHARED Shared& memory,
   totals = team.template combine<op::Add>(totals, memory);
   if (team.member() == 0 && index < sizes.columns) {
     store_lanes(out, at.of[Launch::out] + index * sizes.out_column_stride, sizes.out_vector_stride,
-                vectors.count, narrow<T>(totals));
+                vectors.count, narrow<Out>(totals));
   }
 }
 
@@ -182,10 +182,10 @@ FERRULE_FUNCTION void scale_lines(Team<Along::Y> team, VectorBlock<T, Count> vec
 }
 
 /// For columns that lie side by side, as in x @ w: a team takes 16 bytes' worth of them.
-template <typename T, int Count, typename Shared, typename Launch>
+template <typename T, int Count, typename Shared, typename Launch, typename Out>
 FERRULE_FUNCTION void gemv_across(Context context, FERRULE_SHARED Shared& memory,
                                   FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                  FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch,
+                                  FERRULE_DEVICE Out* out, FERRULE_CONSTANT Launch& launch,
                                   GemvPlace at) {
   constexpr int lanes = 16 / sizeof(T);
   FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
@@ -207,7 +207,7 @@ FERRULE_FUNCTION void gemv_across(Context context, FERRULE_SHARED Shared& memory
 #pragma unroll
   for (int v = 0; v < Count; ++v) {
     if (v >= vectors.count) break;
-    const auto sums = narrow<T>(team.template combine<op::Add>(totals[v], memory));
+    const auto sums = narrow<Out>(team.template combine<op::Add>(totals[v], memory));
     store_lanes(out + at.of[Launch::out] + v * sizes.out_vector_stride,
                 index * sizes.out_column_stride, step * sizes.out_column_stride,
                 team.member() == 0 ? count : 0, sums);
@@ -216,10 +216,10 @@ FERRULE_FUNCTION void gemv_across(Context context, FERRULE_SHARED Shared& memory
 
 /// For a short depth and few results, where the time is all latency: a thread takes one column, and
 /// has its loads in flight together.
-template <typename T, int Count, typename Launch>
+template <typename T, int Count, typename Launch, typename Out>
 FERRULE_FUNCTION void gemv_short(Context context, FERRULE_SHARED NothingShared&,
                                  FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                 FERRULE_DEVICE T* out, FERRULE_CONSTANT Launch& launch,
+                                 FERRULE_DEVICE Out* out, FERRULE_CONSTANT Launch& launch,
                                  GemvPlace at) {
   constexpr int loads = 32;
   FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
@@ -244,7 +244,7 @@ FERRULE_FUNCTION void gemv_short(Context context, FERRULE_SHARED NothingShared&,
       totals.lanes[i % 4] = math::fma(weights.wide(i), values.wide(i), totals.lanes[i % 4]);
   }
   out[at.of[Launch::out] + index * sizes.out_column_stride] =
-      narrow<T>((totals.lanes[0] + totals.lanes[1]) + (totals.lanes[2] + totals.lanes[3]));
+      narrow<Out>((totals.lanes[0] + totals.lanes[1]) + (totals.lanes[2] + totals.lanes[3]));
 }
 
 }  // namespace ferrule::shader

@@ -1,4 +1,4 @@
-// A decoder's product: one vector and one matrix, whose columns are contiguous and aligned.
+// A decoder's GEMV: one vector and one matrix, whose columns are contiguous and aligned.
 //
 // `gemv_along` needs so many instructions and registers for each load that it only just keeps up
 // with memory. Here a threadgroup takes a few columns, which share the vector's loads and the sums
@@ -81,11 +81,12 @@ FERRULE_FUNCTION T sum_in_warp(Context context, FERRULE_THREAD T* totals) {
   return totals[0];
 }
 
-template <typename T, int Columns, int Chunks, typename Shared>
+template <typename T, int Columns, int Chunks, typename Shared, typename Launch, typename Out>
 FERRULE_FUNCTION void gemv_single(Context context, FERRULE_SHARED Shared& memory,
                                   FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                  FERRULE_DEVICE T* out, FERRULE_CONSTANT GemvParameters& sizes,
+                                  FERRULE_DEVICE Out* out, FERRULE_CONSTANT Launch& launch,
                                   FERRULE_THREAD WeightRound<T, Columns, Chunks>& held) {
+  FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
   constexpr int lanes = 16 / sizeof(T);
   const int member = context.thread_index().x;
   const int members = context.group_size().x;
@@ -107,7 +108,7 @@ FERRULE_FUNCTION void gemv_single(Context context, FERRULE_SHARED Shared& memory
   if (member >= Columns || column >= int(sizes.columns)) return;
 #pragma unroll 4
   for (int warp = 1; warp < members / warp_size; ++warp) total += slots[warp * Columns + member];
-  out[column] = narrow<T>(total);
+  out[column] = narrow<Out>(total);
 }
 
 }  // namespace ferrule::shader

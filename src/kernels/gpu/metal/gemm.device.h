@@ -1,4 +1,4 @@
-// Matrix products on the SIMD groups' matrix instructions, accumulated in float.
+// GEMM on the SIMD groups' matrix instructions, accumulated in float.
 //
 // Operands pass through threadgroup memory, where they are widened and padded with zeros, and so do
 // results. Nothing depends on which lane holds which element, as Metal does not say.
@@ -58,9 +58,9 @@ FERRULE_FUNCTION void multiply_blocks(threadgroup GemmMemory& memory, int top, i
   }
 }
 
-template <typename T, typename Launch>
+template <typename T, typename Launch, typename Out>
 FERRULE_FUNCTION void gemm(Context context, threadgroup GemmMemory& memory, device const T* a,
-                           device const T* b, device T* out, constant Launch& launch) {
+                           device const T* b, device Out* out, constant Launch& launch) {
   constant GemmParameters& sizes = launch.sizes;
   Offsets<int64, Launch::operands> at = {};
   launch.tiles.move(at, context.group_index().x);
@@ -102,7 +102,7 @@ FERRULE_FUNCTION void gemm(Context context, threadgroup GemmMemory& memory, devi
     for (int line = 0; line < 8; ++line) {
       const int row = top + 8 * i + line;
       if (row < rows && left + lane < columns)
-        out[row * sizes.n + left + lane] = narrow<T>(memory.out[part][line][lane]);
+        out[row * sizes.n + left + lane] = narrow<Out>(memory.out[part][line][lane]);
     }
     metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup);
   }

@@ -1,4 +1,4 @@
-// Products of 16-bit floats by Metal's tensor operations, which the Neural Accelerators run. It
+// GEMM of 16-bit floats by Metal's tensor operations, which the Neural Accelerators run. It
 // needs version 4.0 of the language.
 #pragma once
 
@@ -19,10 +19,10 @@ FERRULE_FUNCTION auto as_tensor(device const T* first, int64 length, int64 lines
       Extents(int32(length), int32(lines)), metal::array<int32, 2>{1, int32(stride)});
 }
 
-/// An operand is `Turned` if its columns are contiguous. Every offset in a matrix fits 32 bits.
-template <bool TurnedA, bool TurnedB, typename T, typename Launch>
+/// An operand is transposed if its columns are contiguous. Every offset in a matrix fits 32 bits.
+template <bool TransposedA, bool TransposedB, typename T, typename Launch, typename Out>
 FERRULE_FUNCTION void gemm_nax(Context context, threadgroup NothingShared&, device const T* a,
-                               device const T* b, device T* out, constant Launch& launch) {
+                               device const T* b, device Out* out, constant Launch& launch) {
   using namespace mpp::tensor_ops;
   constant GemmParameters& sizes = launch.sizes;
   Offsets<int64, Launch::operands> at = {};
@@ -33,15 +33,16 @@ FERRULE_FUNCTION void gemm_nax(Context context, threadgroup NothingShared&, devi
   b += at.of[Launch::b];
   out += at.of[Launch::out];
 
-  auto whole_a = TurnedA ? as_tensor(a, sizes.m, sizes.k, sizes.a_column_stride)
-                         : as_tensor(a, sizes.k, sizes.m, sizes.a_row_stride);
-  auto whole_b = TurnedB ? as_tensor(b, sizes.k, sizes.n, sizes.b_column_stride)
-                         : as_tensor(b, sizes.n, sizes.k, sizes.b_row_stride);
-  auto rows = whole_a.slice(TurnedA ? top : 0, TurnedA ? 0 : top);
-  auto columns = whole_b.slice(TurnedB ? 0 : left, TurnedB ? left : 0);
+  auto whole_a = TransposedA ? as_tensor(a, sizes.m, sizes.k, sizes.a_column_stride)
+                             : as_tensor(a, sizes.k, sizes.m, sizes.a_row_stride);
+  auto whole_b = TransposedB ? as_tensor(b, sizes.k, sizes.n, sizes.b_column_stride)
+                             : as_tensor(b, sizes.n, sizes.k, sizes.b_row_stride);
+  auto rows = whole_a.slice(TransposedA ? top : 0, TransposedA ? 0 : top);
+  auto columns = whole_b.slice(TransposedB ? 0 : left, TransposedB ? left : 0);
 
-  constexpr auto descriptor = matmul2d_descriptor(
-      gemm_side, gemm_side, static_cast<int>(metal::dynamic_extent), TurnedA, TurnedB, false);
+  constexpr auto descriptor =
+      matmul2d_descriptor(gemm_side, gemm_side, static_cast<int>(metal::dynamic_extent),
+                          TransposedA, TransposedB, false);
   matmul2d<descriptor, metal::execution_simdgroups<gemm_threads / 32>> product;
   auto sums =
       product
@@ -58,7 +59,7 @@ FERRULE_FUNCTION void gemm_nax(Context context, threadgroup NothingShared&, devi
     const int column = place[0];
     const int row = place[1];
     if (top + row < sizes.m && left + column < sizes.n)
-      out[row * sizes.n + column] = narrow<T>(float(sums[i]));
+      out[row * sizes.n + column] = narrow<Out>(float(sums[i]));
   }
 }
 

@@ -1,4 +1,4 @@
-// How a matrix product is cut into tiles, for both of Metal's kernels.
+// How a GEMM is cut into tiles, for both of Metal's kernels.
 #pragma once
 
 #include "ferrule/gpu/parameters.h"

@@ -19,6 +19,9 @@ constexpr int nibble_vectors = 2;
 constexpr std::int64_t batch_warps = 8;
 constexpr std::int64_t batch_rows = 16;
 
+/// The weights of a row that a thread loads at once.
+std::int64_t unit_size(QuantizedFormat format) { return format.has_scales() ? 32 : 8; }
+
 bool has_batch_kernel(const QuantizedMatmulShape& shape, const DeviceInfo& device) {
   return device.backend == Backend::Cuda && device.generation >= 80 && is_half(shape.dtype) &&
          shape.format.has_scales();
@@ -44,7 +47,7 @@ std::int64_t nibble_warps(const QuantizedMatmulShape& shape) {
 /// A member takes one unit, unless there are teams enough to fill the device without that.
 std::int64_t team_size(const QuantizedMatmulShape& shape, std::int64_t vector_blocks,
                        int compute_units) {
-  const std::int64_t units = ceil_div(shape.k, shape.format.has_scales() ? 32 : 8);
+  const std::int64_t units = ceil_div(shape.k, unit_size(shape.format));
   const std::int64_t teams =
       ceil_div(shape.n, team_rows) * vector_blocks * (shape.has_indices ? usual_pairs : 1);
   std::int64_t members = std::min(power_of_two_from(units), group_threads);
@@ -55,7 +58,7 @@ std::int64_t team_size(const QuantizedMatmulShape& shape, std::int64_t vector_bl
 
 }  // namespace
 
-// With more rows it is quicker to unpack the weights for a dense product. Picked ones are copied
+// With more rows it is quicker to dequantize the weights for a GEMM. Gathered ones are copied
 // for that only if the copies are small beside x.
 bool suits_quantized_gemv(const QuantizedMatmulShape& shape, const DeviceInfo& device) {
   return shape.m <= (shape.has_indices                 ? 128
@@ -72,7 +75,7 @@ void encode_quantized_gemv(Encoder& encoder, const PipelineTable& table,
   Alignment alignment;
   alignment.include(launch.x);
   alignment.include(launch.weights);
-  const bool aligned = alignment.bytes() == 16 && shape.k % 8 == 0;
+  const bool aligned = alignment.bytes() == 16 && shape.k % unit_size(format) == 0;
   const QuantizedGemvForm form = choose_form(shape, aligned && has_batch_kernel(shape, device));
   const bool is_batch = form.body != QuantizedGemvForm::Body::Teams;
   const std::int64_t vector_blocks = ceil_div(shape.m, form.vectors);
@@ -109,10 +112,10 @@ KernelDefinition define_quantized_gemv(Dtype dtype, QuantizedFormat format, Quan
                                        bool aligned) {
   const auto [body, vectors] = form;
   const std::string type = kernel_type(dtype);
-  const std::string unit =
-      format.has_scales() ? fmt::format("CodedUnit<{}, {}, {}, {}, {}>", type, format.has_biases(),
-                                        format.bits, format.group_size, aligned)
-                          : fmt::format("PlainUnit<{}, {}>", type, aligned);
+  const std::string unit = format.has_scales() ? fmt::format("QuantizedUnit<{}, {}, {}, {}, {}>",
+                                                             type, format.has_biases(), format.bits,
+                                                             format.group_size, aligned)
+                                               : fmt::format("PlainUnit<{}, {}>", type, aligned);
   KernelDefinition definition{
       .label = fmt::format("{}_{}", format.has_scales() ? "quantized_gemv" : "gather_gemv",
                            name_of(dtype)),

@@ -1,4 +1,4 @@
-// Products of a few vectors with matrices that are quantised, or picked by indices, or both.
+// GEMV for a few vectors, with matrices that are quantized, or gathered by indices, or both.
 //
 // A team takes four rows of the weights, so that what it loads of the vectors serves them all. Each
 // member takes a unit of each row at a time.
@@ -22,9 +22,10 @@ FERRULE_FUNCTION float small_float(uint32 code) {
   return Pair<Float16>::first(bits) * rebias;
 }
 
-/// 32 codes. A `value` is cheaper than a `weight`, and `weigh` makes up for it in a sum.
+/// 32 codes. A `value` is cheaper than a `weight`, and `weigh` makes up for it in a sum. Unless
+/// rows are `Aligned`, one with groups of 16 may end in half a unit, whose other half is zeros.
 template <typename T, bool Affine, int Bits, int GroupSize, bool Aligned>
-struct CodedUnit {
+struct QuantizedUnit {
   enum : int { size = 32, span = GroupSize < 32 ? GroupSize : 32 };
   using Scale = typename Choice<Affine, T, uint8>::Type;
 
@@ -34,19 +35,21 @@ struct CodedUnit {
 
   FERRULE_FUNCTION void load(FERRULE_DEVICE const uint32* codes,
                              FERRULE_DEVICE const uint8* all_scales,
-                             FERRULE_DEVICE const uint8* biases, int64 first, int) {
+                             FERRULE_DEVICE const uint8* biases, int64 first, int count) {
     constexpr int lanes = !Aligned ? 1 : Bits % 4 == 0 ? 4 : Bits % 2 == 0 ? 2 : 1;
-    codes += (first >> 5) * Bits;
+    const bool is_whole = Aligned || span == size || count >= size;
+    codes += uint64(first) / span * (span * Bits / 32);
 #pragma unroll
     for (int w = 0; w < Bits; w += lanes) {
-      const Vector<uint32, lanes> loaded = load_vector<lanes>(codes + w);
+      Vector<uint32, lanes> loaded = {};
+      if (is_whole || w < Bits / 2) loaded = load_vector<lanes>(codes + w);
 #pragma unroll
       for (int i = 0; i < lanes; ++i) words[w + i] = loaded.lanes[i];
     }
     const uint64 group = uint64(first) / GroupSize;
 #pragma unroll
     for (int s = 0; s < size / span; ++s)
-      scales[s] = reinterpret_cast<FERRULE_DEVICE const Scale*>(all_scales)[group + s];
+      scales[s] = reinterpret_cast<FERRULE_DEVICE const Scale*>(all_scales)[group + is_whole * s];
     if constexpr (Affine) bias = reinterpret_cast<FERRULE_DEVICE const Scale*>(biases)[group];
   }
 

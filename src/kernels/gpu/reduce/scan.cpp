@@ -27,8 +27,8 @@ TeamGrid teams_for(const ScanShape& shape, const Device& device) {
 
 constexpr std::int64_t lookback_threads = 256;
 
-/// The tiles of each line, or 0 unless the lines are chained. For less than the cache holds, a
-/// second pass costs less than the waiting does.
+/// The tiles of each line, or 0 unless they suit decoupled look-back. For less than the cache
+/// holds, a second pass costs less than the waiting does.
 std::int64_t lookback_tiles(const ScanShape& shape, const Device& device) {
   const bool suits = device.info().backend == Backend::Cuda && shape.inner == 1 &&
                      size_of(shape.dtype) <= 4 &&

@@ -1,4 +1,4 @@
-// Running totals along one axis of a dense array. A team takes a line, and each member a few
+// A scan along one axis of a dense array. A team takes a line, and each member a few
 // neighbouring positions of it at a time.
 //
 // A long line is cut as in Note [Split reductions], but the second dispatch has the same parts as

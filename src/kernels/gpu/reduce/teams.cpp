@@ -88,16 +88,17 @@ TeamGrid plan_teams(const TeamProblem& problem, int compute_units) {
 
 void dispatch_teams(Encoder& encoder, const Pipeline& pipeline, const TeamGrid& teams,
                     std::span<Arg> args, ParameterBlock& parameters, std::size_t bytes_per_part,
-                    Work work) {
+                    Work work, const MergeParts& merge) {
   const bool split = teams.split.phase == shader::Phase::Parts;
-
-  args[args.size() - 2] = split ? encoder.scratch(bytes_per_part * teams.split.parts).write()
-                                : unused_argument(*args[0].buffer);
+  Arg& partials = args[args.size() - 2];
+  partials = split ? encoder.scratch(bytes_per_part * teams.split.parts).write()
+                   : unused_argument(*args[0].buffer);
   args.back() = parameters.arg();
   encoder.commands().dispatch(pipeline, teams.grid, teams.group, args, work);
   if (!split) return;
-  parameters.overwrite_first(
-      shader::Split{teams.split.span, teams.split.parts, shader::Phase::Merge});
+  const shader::Split merging{teams.split.span, teams.split.parts, shader::Phase::Merge};
+  if (merge) return merge(merging, partials);
+  parameters.overwrite_first(merging);
   const auto [grid, group] = teams.merging.value_or(std::pair{Size3{teams.grid.x}, teams.group});
   encoder.commands().dispatch(pipeline, grid, group, args);
 }

@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <utility>
@@ -48,10 +49,13 @@ TeamGrid plan_teams(const TeamProblem& problem, int compute_units);
 /// Cuts rows into about `parts` parts, each a multiple of `step` long.
 shader::Split split_rows(std::int64_t length, std::int64_t parts, std::int64_t step);
 
+/// Takes the place of the second dispatch.
+using MergeParts = std::function<void(shader::Split split, const Arg& partials)>;
+
 /// Dispatches once, or twice as in Note [Split reductions]. The last two of `args` are filled in
 /// here, with the partial results and `parameters`, which begin with the Split.
 void dispatch_teams(Encoder& encoder, const Pipeline& pipeline, const TeamGrid& teams,
                     std::span<Arg> args, ParameterBlock& parameters, std::size_t bytes_per_part,
-                    Work work);
+                    Work work, const MergeParts& merge = {});
 
 }  // namespace ferrule::detail

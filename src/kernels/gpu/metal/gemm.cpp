@@ -1,4 +1,4 @@
-// Large matrix products on Metal: launches the kernels of gemm.device.h and gemm_nax.device.h.
+// GEMM on Metal: launches the kernels of gemm.device.h and gemm_nax.device.h.
 #include <fmt/format.h>
 
 #include <limits>
@@ -13,15 +13,15 @@ namespace {
 
 using Tiles = SmallVector<WalkAxis<5>, 8>;
 
-KernelDefinition define_gemm(std::string_view body, Dtype dtype, int axes, std::string shared_type,
-                             const std::string& template_arguments = "") {
-  const std::string type = kernel_type(dtype);
+KernelDefinition define_gemm(std::string_view body, const MatmulLaunch& launch, int axes,
+                             std::string shared_type, const std::string& template_arguments = "") {
+  const std::string type = kernel_type(launch.dtype);
   return {
-      .label = fmt::format("{}_{}", body, name_of(dtype)),
+      .label = fmt::format("{}_{}", body, name_of(launch.dtype)),
       .header = fmt::format("{}.h", body),
       .arguments = {{Arg::Kind::Read, type, "a"},
                     {Arg::Kind::Read, type, "b"},
-                    {Arg::Kind::Write, type, "out"},
+                    {Arg::Kind::Write, kernel_type(launch.out_dtype()), "out"},
                     {Arg::Kind::Inline, fmt::format("GemmLaunch<{}>", axes), "launch"}},
       .shared_type = std::move(shared_type),
       .max_threads = shader::gemm_threads,
@@ -42,7 +42,7 @@ Tiles cut_into_tiles(const MatmulLaunch& launch) {
   return tiles;
 }
 
-bool is_turned(const MatrixOperand& matrix, std::int64_t columns) {
+bool is_transposed(const MatrixOperand& matrix, std::int64_t columns) {
   return matrix.column_stride != 1 || matrix.row_stride < columns;
 }
 
@@ -57,7 +57,7 @@ bool suits_nax(const MatmulLaunch& launch) {
          ferrule::metal::nax() == ferrule::metal::NaxStatus::On;
 }
 
-class MetalMatmul final : public MatmulBackend {
+class MetalGemm final : public GemmBackend {
  public:
   /// Unlike a vendor's library, it takes no time to choose a kernel.
   [[nodiscard]] bool prefers(const MatmulLaunch& launch) const override {
@@ -89,21 +89,22 @@ class MetalMatmul final : public MatmulBackend {
   const Pipeline& choose_pipeline(const Encoder& encoder, const MatmulLaunch& launch,
                                   int axes) const {
     if (suits_nax(launch)) {
-      const bool turned_a = is_turned(launch.a, launch.k);
-      const bool turned_b = is_turned(launch.b, launch.n);
+      const bool transposed_a = is_transposed(launch.a, launch.k);
+      const bool transposed_b = is_transposed(launch.b, launch.n);
       try {
-        return nax_.get_now(encoder.device(), variant_key(launch.dtype, axes, turned_a, turned_b),
-                            [&] {
-                              return define_gemm("gemm_nax", launch.dtype, axes, "NothingShared",
-                                                 fmt::format("<{}, {}>", turned_a, turned_b));
-                            });
+        return nax_.get_now(
+            encoder.device(),
+            variant_key(launch.dtype, launch.keeps_float32, axes, transposed_a, transposed_b), [&] {
+              return define_gemm("gemm_nax", launch, axes, "NothingShared",
+                                 fmt::format("<{}, {}>", transposed_a, transposed_b));
+            });
       } catch (const PipelineError& error) {
         metal::note_nax_pipeline_error();
         debug_log(std::string("the Neural Accelerators are off from now on: ") + error.what());
       }
     }
-    return ordinary_.get(encoder, variant_key(launch.dtype, axes),
-                         [&] { return define_gemm("gemm", launch.dtype, axes, "GemmMemory"); });
+    return ordinary_.get(encoder, variant_key(launch.dtype, launch.keeps_float32, axes),
+                         [&] { return define_gemm("gemm", launch, axes, "GemmMemory"); });
   }
 
   PipelineTable ordinary_;
@@ -112,6 +113,6 @@ class MetalMatmul final : public MatmulBackend {
 
 }  // namespace
 
-std::unique_ptr<MatmulBackend> make_metal_matmul() { return std::make_unique<MetalMatmul>(); }
+std::unique_ptr<GemmBackend> make_metal_gemm() { return std::make_unique<MetalGemm>(); }
 
 }  // namespace ferrule::detail

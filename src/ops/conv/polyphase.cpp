@@ -1,6 +1,6 @@
 // The outputs fall into phases, each of which meets real elements with only some of the taps. So no
 // zero is stored or multiplied.
-#include "ops/conv/spread_convolution.h"
+#include "ops/conv/polyphase.h"
 
 #include <algorithm>
 #include <numeric>
@@ -43,10 +43,10 @@ std::vector<Phase> phases_of(const ConvolutionAxis& whole, std::int64_t spread) 
 
 }  // namespace
 
-Array spread_convolution(const Array& input, const Array& weights, ConvolutionShape shape,
-                         const Spreads& spreads) {
+Array polyphase_convolution(const Array& input, const Array& weights, ConvolutionShape shape,
+                            const InputDilation& input_dilation) {
   std::array<std::vector<Phase>, 3> phases;
-  for (int i = 0; i < 3; ++i) phases[i] = phases_of(shape.axes[i], spreads[i]);
+  for (int i = 0; i < 3; ++i) phases[i] = phases_of(shape.axes[i], input_dilation[i]);
   const Shape sizes = shape.output_shape();
   Array result = zeros(sizes, shape.dtype);
   const std::size_t count = phases[0].size() * phases[1].size() * phases[2].size();

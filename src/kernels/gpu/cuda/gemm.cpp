@@ -1,4 +1,4 @@
-// Large matrix products on CUDA, by cuBLASLt.
+// GEMM on CUDA, by cuBLASLt.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -42,7 +42,8 @@ struct Batching {
 };
 
 BlasMatrix describe(const MatmulLaunch& launch, const Batching& batching,
-                    const MatrixOperand& matrix, std::int64_t rows, std::int64_t columns) {
+                    const MatrixOperand& matrix, Dtype dtype, std::int64_t rows,
+                    std::int64_t columns) {
   // The stride of an axis of one element means nothing, and the library checks it all the same.
   const bool row_major =
       (matrix.column_stride == 1 || columns == 1) && (matrix.row_stride >= columns || rows == 1);
@@ -50,14 +51,15 @@ BlasMatrix describe(const MatmulLaunch& launch, const Batching& batching,
   const std::int64_t run = row_major ? columns : rows;
   const std::int64_t stride = row_major ? matrix.row_stride : matrix.column_stride;
 
-  const auto element_bytes = static_cast<std::int64_t>(size_of(launch.dtype));
+  const auto element_bytes = static_cast<std::int64_t>(size_of(dtype));
   Alignment alignment;
   alignment.include(matrix.data);
   alignment.include(lines, stride * element_bytes);
   for (std::size_t i = 0; i < launch.batch.size(); ++i) {
     alignment.include(launch.batch[i], matrix.batch_strides[i] * element_bytes);
   }
-  return {.transposed = !row_major,
+  return {.dtype = dtype,
+          .transposed = !row_major,
           .leading_stride = lines == 1 ? run : stride,
           .batch_stride = batching.axis ? matrix.batch_strides[*batching.axis] : 0,
           .alignment_bytes = static_cast<std::uint32_t>(alignment.bytes())};
@@ -70,9 +72,9 @@ BlasProblem describe(const MatmulLaunch& launch, const Batching& batching) {
           .m = launch.m,
           .n = launch.n,
           .k = launch.k,
-          .a = describe(launch, batching, launch.a, launch.m, launch.k),
-          .b = describe(launch, batching, launch.b, launch.k, launch.n),
-          .out = describe(launch, batching, out, launch.m, launch.n)};
+          .a = describe(launch, batching, launch.a, launch.dtype, launch.m, launch.k),
+          .b = describe(launch, batching, launch.b, launch.dtype, launch.k, launch.n),
+          .out = describe(launch, batching, out, launch.out_dtype(), launch.m, launch.n)};
 }
 
 /// Its pipeline takes (a, b, out, addend) and then the workspace, if it needs one.
@@ -81,9 +83,9 @@ struct PreparedMatmul {
   std::size_t workspace_bytes;
 };
 
-class CudaMatmul final : public MatmulBackend {
+class CudaGemm final : public GemmBackend {
  public:
-  explicit CudaMatmul(const Device& device)
+  explicit CudaGemm(const Device& device)
       : device_(device.id()), context_(static_cast<CUcontext>(device.native_handle())) {}
 
   bool encode(Encoder& encoder, const MatmulLaunch& launch, const Addend& addend) const override {
@@ -91,7 +93,9 @@ class CudaMatmul final : public MatmulBackend {
     BlasProblem problem = describe(launch, batching);
     problem.addend = addend.form;
     const bool adds = addend.form != Addend::Form::None;
-    if (adds && address_of(*addend.data.buffer, addend.data.offset) % 16 != 0) return false;
+    if (adds &&
+        (launch.keeps_float32 || address_of(*addend.data.buffer, addend.data.offset) % 16 != 0))
+      return false;
     if (std::max({launch.m, launch.n, launch.k, problem.a.leading_stride,
                   problem.b.leading_stride}) > largest_size) {
       return false;
@@ -134,7 +138,7 @@ class CudaMatmul final : public MatmulBackend {
       }
       args[0].offset += position * launch.a.batch_strides[i] * size_of(launch.dtype);
       args[1].offset += position * launch.b.batch_strides[i] * size_of(launch.dtype);
-      args[2].offset += position * batching.out_strides[i] * size_of(launch.dtype);
+      args[2].offset += position * batching.out_strides[i] * size_of(launch.out_dtype());
     }
     return is_last;
   }
@@ -145,14 +149,14 @@ class CudaMatmul final : public MatmulBackend {
 
   std::optional<PreparedMatmul> build(const BlasProblem& problem) const {
     if (Loaded<BlasApi>::find() == nullptr) {
-      debug_log("a matrix product takes a slow kernel: " + Loaded<BlasApi>::failure());
+      debug_log("a matmul takes a slow kernel: " + Loaded<BlasApi>::failure());
       return std::nullopt;
     }
     const ContextScope scope(context_);
     if (!handle_) handle_ = make_blas_handle(context_);
     const auto plan = std::make_shared<const BlasPlan>(handle_, problem);
     if (!plan->is_supported()) {
-      debug_log("a matrix product takes a slow kernel: cuBLASLt has none for it");
+      debug_log("a matmul takes a slow kernel: cuBLASLt has none for it");
       return std::nullopt;
     }
     const auto run = [plan](const Launch& launch, void* stream) {
@@ -174,8 +178,8 @@ class CudaMatmul final : public MatmulBackend {
 }  // namespace
 }  // namespace cuda
 
-std::unique_ptr<MatmulBackend> make_cuda_matmul(const Device& device) {
-  return std::make_unique<cuda::CudaMatmul>(device);
+std::unique_ptr<GemmBackend> make_cuda_gemm(const Device& device) {
+  return std::make_unique<cuda::CudaGemm>(device);
 }
 
 }  // namespace ferrule::detail
