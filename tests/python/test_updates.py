@@ -5,8 +5,8 @@ import pytest
 
 import ferrule
 import ferrule.core as mx
-from ferrule import memory
 from arrays import assert_matches, name_of, sample
+from ferrule import memory
 
 pytestmark = pytest.mark.usefixtures("device", "fusion")
 
