@@ -23,22 +23,22 @@ namespace {
 
 HWY_EXPORT(find_vector_bytes);
 
-std::atomic<std::optional<Fetching>> selected_fetching{std::nullopt};
+std::atomic<std::optional<ReadOrder>> selected_fetching{std::nullopt};
 
 }  // namespace
 
 std::int64_t vector_bytes() { return HWY_DYNAMIC_DISPATCH(find_vector_bytes)(); }
 
-Fetching best_fetching() {
-  if (const std::optional<Fetching> selected = selected_fetching) return *selected;
+ReadOrder best_fetching() {
+  if (const std::optional<ReadOrder> selected = selected_fetching) return *selected;
 #ifdef __x86_64__
-  if (__builtin_cpu_is("intel")) return Fetching::ManyRuns;
+  if (__builtin_cpu_is("intel")) return ReadOrder::ManyRuns;
 #endif
   // Of AMD's cores, those from Zen 4 on have AVX-512.
-  return vector_bytes() >= 64 ? Fetching::OneRun : Fetching::FewRuns;
+  return vector_bytes() >= 64 ? ReadOrder::OneRun : ReadOrder::FewRuns;
 }
 
-void select_fetching(std::optional<Fetching> fetching) { selected_fetching = fetching; }
+void select_fetching(std::optional<ReadOrder> fetching) { selected_fetching = fetching; }
 
 }  // namespace ferrule::detail::cpu
 #endif

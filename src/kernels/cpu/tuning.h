@@ -10,7 +10,7 @@ namespace ferrule::detail::cpu {
 std::int64_t vector_bytes();
 
 /// The order of reads in which a core gets the most from memory.
-enum class Fetching : std::uint8_t {
+enum class ReadOrder : std::uint8_t {
   OneRun,   ///< Asked for well ahead. Zen 4.
   FewRuns,  ///< Long ones, side by side. Zen 3.
   /// Intel's cores follow a run in each of 32 pages by themselves. Asking far ahead slows them, as
@@ -18,8 +18,8 @@ enum class Fetching : std::uint8_t {
   ManyRuns,
 };
 
-Fetching best_fetching();
+ReadOrder best_fetching();
 /// For tests: kernels fetch this way from now on, or with none, as suits the processor.
-void select_fetching(std::optional<Fetching> fetching);
+void select_fetching(std::optional<ReadOrder> fetching);
 
 }  // namespace ferrule::detail::cpu

@@ -123,7 +123,7 @@ TEST_CASE("CPU convolutions by Winograd's tiles are right") {
 TEST_CASE("CPU convolutions that are cut into boxes are right") {
   Random random(2);
   const ConvolutionAxis none;
-  // Many pixels, channels, filters and taps; then a patch that would be too large.
+  // Many pixels, channels, filters and taps; then an input tile that would be too large.
   std::vector<ConvolutionShape> shapes{
       {Dtype::Float32, 2, 3, 32, 1, {{none, {75, 3, 38, 2, 1, 1}, {41, 2, 40}}}},
       {Dtype::Float32, 1, 211, 9, 1, {{none, {3, 3, 3, 1, 1, 1}, {4, 3, 4, 1, 1, 1}}}},

@@ -151,13 +151,13 @@ void for_each_target(const std::function<void()>& body) {
   }
 }
 
-void for_each_fetching(const std::function<void()>& body) {
+void for_each_tuning(const std::function<void()>& body) {
   if (on_gpu()) return body();
   struct Restorer {
     ~Restorer() { cpu::select_fetching(std::nullopt); }
   } const restorer;
-  using enum cpu::Fetching;
-  for (const cpu::Fetching fetching : {OneRun, FewRuns, ManyRuns}) {
+  using enum cpu::ReadOrder;
+  for (const cpu::ReadOrder fetching : {OneRun, FewRuns, ManyRuns}) {
     CAPTURE(static_cast<int>(fetching));
     cpu::select_fetching(fetching);
     for_each_target(body);

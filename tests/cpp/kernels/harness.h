@@ -87,7 +87,7 @@ using Recorder = std::function<void(const KernelSet&, Encoder&)>;
 void run_kernels(const Recorder& record);
 void for_each_target(const std::function<void()>& body);
 /// The same, in each of the CPU's ways to fetch.
-void for_each_fetching(const std::function<void()>& body);
+void for_each_tuning(const std::function<void()>& body);
 
 /// Appends instructions to a program. Each call gives the index of its instruction.
 class ProgramBuilder {

@@ -1,4 +1,4 @@
-// Matrix products of small whole numbers, which are exact in any order.
+// Matmuls of small whole numbers, which are exact in any order.
 #include <doctest/doctest.h>
 
 #include "kernels/harness.h"
@@ -29,8 +29,8 @@ MatrixOperand matrix_of(const Tensor& tensor) {
           Strides(tensor.strides.begin(), row_stride)};
 }
 
-void check_product(Random& random, Dtype dtype, const Shape& batch, std::int64_t m, std::int64_t n,
-                   std::int64_t k, int layouts) {
+void check_matmul(Random& random, Dtype dtype, const Shape& batch, std::int64_t m, std::int64_t n,
+                  std::int64_t k, int layouts) {
   INFO(std::string(name_of(dtype)), " ", to_string(batch), " m ", m, " n ", n, " k ", k,
        " layouts ", layouts);
   const Tensor a = random_matrices(random, dtype, batch, m, k, (layouts & 1) != 0);
@@ -47,8 +47,8 @@ void check_product(Random& random, Dtype dtype, const Shape& batch, std::int64_t
       expected[row * n + column] = rounded(sum, dtype);
     }
   }
-  // Only products with a few rows or columns differ in how they fetch.
-  (std::min(m, n) <= 8 ? for_each_fetching : for_each_target)([&] {
+  // Only a GEMV depends on the tuning.
+  (std::min(m, n) <= 8 ? for_each_tuning : for_each_target)([&] {
     const Tensor out(dtype, {element_count(batch) * m * n});
     run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
       kernels.matmul(encoder, {dtype, batch, m, n, k, matrix_of(a), matrix_of(b), out.location()});
@@ -60,32 +60,32 @@ void check_product(Random& random, Dtype dtype, const Shape& batch, std::int64_t
 
 constexpr std::array dtypes{Dtype::Float32, Dtype::BFloat16, Dtype::Float16, Dtype::Float64};
 
-TEST_CASE("small products are right in every layout") {
+TEST_CASE("small matmuls are right in every layout") {
   Random random(1);
   const auto size = [&] { return random.pick({1, 2, 3, 4, 5, 7, 8, 13, 16, 31, 32, 49, 64, 67}); };
   for (int round = 0; round < rounds(640, 160); ++round) {
     const Shape batch = random.pick({Shape{}, Shape{}, Shape{}, Shape{3}, Shape{2, 2}});
     const std::array sizes{size(), size(), size()};
-    check_product(random, tested(dtypes[round % 4]), batch, sizes[0], sizes[1], sizes[2],
-                  round / 4 % 4);
+    check_matmul(random, tested(dtypes[round % 4]), batch, sizes[0], sizes[1], sizes[2],
+                 round / 4 % 4);
   }
 }
 
-TEST_CASE("products that are cut into blocks are right") {
+TEST_CASE("matmuls that are cut into blocks are right") {
   Random random(2);
-  // Matrix-vector both ways, a few rows, a long dot product, and then several blocks of each axis.
+  // GEMV both ways, a few rows, a long dot product, and then several blocks of each axis.
   const std::vector<std::array<std::int64_t, 3>> sizes{
       {1, 259, 301}, {261, 1, 299}, {3, 1400, 45}, {2, 70, 1100}, {1, 2, 17001},
       {9, 70, 753},  {14, 64, 730}, {10, 275, 40}, {1070, 9, 33}, {131, 140, 37}};
   for (const auto& [m, n, k] : sizes) {
     for (int round = 0; round < 16; ++round)
-      check_product(random, tested(dtypes[round % 4]), {}, m, n, k, round / 4);
+      check_matmul(random, tested(dtypes[round % 4]), {}, m, n, k, round / 4);
   }
-  check_product(random, Dtype::Float32, {2, 2}, 70, 131, 21, 2);
-  check_product(random, Dtype::Float32, {2}, 1, 300, 400, 3);
-  check_product(random, Dtype::Float32, {}, 197, 509, 512, 2);
-  check_product(random, tested(Dtype::Float64), {}, 193, 251, 270, 0);
-  check_product(random, Dtype::BFloat16, {}, 110, 140, 710, 1);
+  check_matmul(random, Dtype::Float32, {2, 2}, 70, 131, 21, 2);
+  check_matmul(random, Dtype::Float32, {2}, 1, 300, 400, 3);
+  check_matmul(random, Dtype::Float32, {}, 197, 509, 512, 2);
+  check_matmul(random, tested(Dtype::Float64), {}, 193, 251, 270, 0);
+  check_matmul(random, Dtype::BFloat16, {}, 110, 140, 710, 1);
 }
 
 }  // namespace

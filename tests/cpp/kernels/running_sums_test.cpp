@@ -11,7 +11,7 @@
 namespace ferrule::detail::testing {
 namespace {
 
-TEST_CASE("running sums write their run and nothing else, streamed or not, at any alignment") {
+TEST_CASE("running sums write their run and nothing else, non-temporal or not, at any alignment") {
   for_each_target([] {
     Random random(1);
     for (int round = 0; round < 200; ++round) {
@@ -31,7 +31,7 @@ TEST_CASE("running sums write their run and nothing else, streamed or not, at an
       CAPTURE(round);
       CHECK(cpu::running_sums(from.data(), &to[start], std::ssize(from), first, round % 4 != 0) ==
             total);
-      cpu::finish_streaming();
+      cpu::fence_non_temporal();
       CHECK(to == expected);
     }
   });

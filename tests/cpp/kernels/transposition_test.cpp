@@ -11,7 +11,7 @@ namespace ferrule::detail::testing {
 namespace {
 
 TEST_CASE("a large transposition writes its tiles and nothing else, at any alignment") {
-  for_each_fetching([] {
+  for_each_tuning([] {
     Random random(1);
     for (int round = 0; round < 60; ++round) {
       const auto width = random.pick<std::int64_t>({1, 2, 4, 8});
@@ -49,7 +49,7 @@ TEST_CASE("a large transposition writes its tiles and nothing else, at any align
              left,
              size.columns - left - columns});
       }
-      cpu::finish_streaming();
+      cpu::fence_non_temporal();
       CAPTURE(round);
       CHECK(std::equal(to.begin(), to.end(), expected.begin()));
     }

@@ -14,10 +14,10 @@ HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
 
 /// out = a @ b or out += a @ b, where the rows of `b` and `out` are multiples of `block_columns`.
-inline void multiply(StripProduct<float> whole, std::int64_t rows, std::int64_t columns) {
+inline void multiply(StripGemm<float> whole, std::int64_t rows, std::int64_t columns) {
   for (std::int64_t column = 0; column < columns; column += panel_width<float>) {
     for (std::int64_t row = 0; row < rows; row += strip_rows) {
-      StripProduct<float> strip = whole;
+      StripGemm<float> strip = whole;
       strip.a += row * whole.a_strides.row;
       strip.b = whole.b.from(0, column);
       strip.out = whole.out.from(row, column);
@@ -86,13 +86,13 @@ class Columns {
     }
   }
 
-  /// Multiplies each key by the lanes of `turned` whose panel sees it.
-  void multiply_keys(Rows<const float> keys, KeyRange range, const float* turned, std::int64_t size,
-                     float* products) const {
+  /// Multiplies each key by the lanes of `transposed` whose panel sees it.
+  void multiply_keys(Rows<const float> keys, KeyRange range, const float* transposed,
+                     std::int64_t size, float* products) const {
     for_each_panel(range, [&](Panel panel) HWY_ATTR {
       multiply({keys.data,
                 {keys.stride, 1},
-                {turned + panel.first, block_columns},
+                {transposed + panel.first, block_columns},
                 size,
                 {products + panel.first, block_columns},
                 false},
@@ -115,22 +115,22 @@ class Columns {
   }
 
   /// Puts each column's `size` features, times `factor`, into a row of `rows` and a lane of
-  /// `turned`.
+  /// `transposed`.
   void read(const std::byte* array, std::int64_t Column::*offset, std::int64_t size, float factor,
-            Rows<float> rows, float* turned) const {
+            Rows<float> rows, float* transposed) const {
     std::fill(rows[0], rows[block_columns], 0.0F);
     for (std::int64_t c = 0; c < count_; ++c) {
       const T* from = reinterpret_cast<const T*>(array) + columns_[c].*offset;
       for (std::int64_t i = 0; i < size; i += lanes<float>)
         store(hn::Mul(load_up_to(from + i, size - i), splat(factor)), rows[c] + i);
     }
-    transpose({turned, block_columns}, rows, {size, block_columns});
+    transpose({transposed, block_columns}, rows, {size, block_columns});
   }
 
-  /// Stores each lane of `turned` over its divisor, or zeros if that is 0, by way of `room`.
-  void write(const float* turned, std::int64_t size, const float* divisors, float* room) const {
+  /// Stores each lane of `transposed` over its divisor, or zeros if that is 0, by way of `room`.
+  void write(const float* transposed, std::int64_t size, const float* divisors, float* room) const {
     const Rows<float> rows{room, round_up(size, 16)};
-    transpose(rows, {turned, block_columns}, {block_columns, size});
+    transpose(rows, {transposed, block_columns}, {block_columns, size});
     for (std::int64_t c = 0; c < count_; ++c) {
       T* out = reinterpret_cast<T*>(job_.out) + columns_[c].out;
       for (std::int64_t i = 0; i < size; i += lanes<float>)
@@ -139,14 +139,14 @@ class Columns {
     }
   }
 
-  /// The top score and the total weight before any key: those of the sink, if there is one.
-  void start(float* tops, float* weights) const {
+  /// The largest score and the total weight before any key: those of the sink, if there is one.
+  void start(float* maxima, float* weights) const {
     // Unlike -infinity, this can be subtracted from a masked score.
-    std::fill_n(tops, block_columns, std::numeric_limits<float>::lowest());
+    std::fill_n(maxima, block_columns, std::numeric_limits<float>::lowest());
     std::fill_n(weights, block_columns, 0.0F);
     for (std::int64_t c = 0; job_.sinks != nullptr && c < count_; ++c) {
       if (job_.sinks[columns_[c].head] == -infinity) continue;
-      tops[c] = job_.sinks[columns_[c].head];
+      maxima[c] = job_.sinks[columns_[c].head];
       weights[c] = 1;
     }
   }

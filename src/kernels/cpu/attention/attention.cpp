@@ -5,7 +5,7 @@
 
 #include "base/thread_pool.h"
 #include "kernels/cpu/kernels.h"
-#include "kernels/cpu/simd/row_fetcher.h"
+#include "kernels/cpu/simd/prefetch.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -19,29 +19,29 @@ std::int64_t groups_per_task(const AttentionPlan& plan) {
   return task_features / (shape.keys * (shape.key_size + shape.value_size));
 }
 
-void run_few_columns(const AttentionJob& job, float* scratch) {
+void run_decode(const AttentionJob& job, float* scratch) {
   const AttentionPlan& plan = job.plan;
   const std::int64_t parts = plan.parts();
   if (parts == 1) {
     parallel_ranges(plan.groups(), groups_per_task(plan),
                     [&](std::int64_t begin, std::int64_t end) {
-                      std::array<float, few_columns*(max_head_size + 16)> partials;
+                      std::array<float, most_decode_columns*(max_head_size + 16)> partials;
                       for (std::int64_t group = begin; group < end; ++group) {
-                        attend_to_part(job, group, 0, partials.data());
-                        join_attended_parts(job, group, partials.data());
+                        attend_decode_part(job, group, 0, partials.data());
+                        join_decode_parts(job, group, partials.data());
                       }
                     });
     return;
   }
   const std::int64_t part_floats = plan.columns() * plan.partial_floats();
   parallel_for(plan.groups() * parts, [&](std::int64_t task) {
-    attend_to_part(job, task / parts, task % parts, scratch + task * part_floats);
+    attend_decode_part(job, task / parts, task % parts, scratch + task * part_floats);
   });
   // The parts are in other cores' caches, and would otherwise come one at a time.
-  RowFetcher partials(scratch, 0, 1, plan.groups() * parts * part_floats);
-  while (!partials.is_done()) partials.fetch<1, 1>();
+  RowPrefetcher partials(scratch, 0, 1, plan.groups() * parts * part_floats);
+  while (!partials.is_done()) partials.prefetch<1, 1>();
   for (std::int64_t group = 0; group < plan.groups(); ++group) {
-    join_attended_parts(job, group, scratch + group * parts * part_floats);
+    join_decode_parts(job, group, scratch + group * parts * part_floats);
   }
 }
 
@@ -57,14 +57,14 @@ void run_attention(const Launch& launch) {
   job.mask = take(plan.shape.has_mask_array());
   job.sinks = reinterpret_cast<const float*>(take(plan.shape.has_sinks));
   job.cotangent = take(plan.layout.cotangent.has_value());
-  if (plan.layout.cotangent) return differentiate_attention(job, launch.pointer<float>(next));
-  if (plan.columns() <= few_columns) {
-    return run_few_columns(job, launch.pointer<float>(launch.args.size() - 1));
+  if (plan.layout.cotangent) return attention_backward(job, launch.pointer<float>(next));
+  if (plan.columns() <= most_decode_columns) {
+    return run_decode(job, launch.pointer<float>(launch.args.size() - 1));
   }
   // Last columns first: under a causal mask they are the longest tasks.
   const std::int64_t blocks = ceil_div(plan.columns(), block_columns);
   parallel_for(plan.groups() * blocks, [&](std::int64_t task) {
-    attend_in_lanes(job, task / blocks, (blocks - 1 - task % blocks) * block_columns);
+    attend_prefill(job, task / blocks, (blocks - 1 - task % blocks) * block_columns);
   });
 }
 
@@ -102,7 +102,7 @@ void encode_attention(Encoder& encoder, const AttentionLaunch& launch) {
   static const auto& gradients = *new PipelinesByDtype("attention_gradient", run_attention);
   const AttentionShape& shape = launch.shape;
   AttentionPlan plan{shape, launch.scale, launch.layout, shape.keys};
-  const std::int64_t max_parts = plan.columns() <= few_columns ? 64 / plan.groups() : 1;
+  const std::int64_t max_parts = plan.columns() <= most_decode_columns ? 64 / plan.groups() : 1;
   const std::int64_t parts = std::min(max_parts, shape.keys / 96);
   if (parts > 1) plan.part_keys = round_up(ceil_div(shape.keys, parts), 16);
   SmallVector<Arg, 9> args{Arg::value(plan), launch.q.read(), launch.k.read(), launch.v.read(),

@@ -1,4 +1,5 @@
-// The two forms of attention, and its gradient. None holds more than one block of scores.
+// FlashAttention, for prefill and for decode, and its backward pass. The softmax is online: none
+// holds more than one block of scores.
 //
 // The query heads that share a key head are taken together, so keys and values are read once for
 // all of them. A *column* is one query of one such head; a *group* is a batch item's key head.
@@ -14,7 +15,7 @@ namespace ferrule::detail::cpu {
 
 inline constexpr std::int64_t max_head_size = 256;
 /// Up to this many columns, a group is attended to with dot products along the features.
-inline constexpr std::int64_t few_columns = 8;
+inline constexpr std::int64_t most_decode_columns = 8;
 /// Otherwise each lane has a column, and a task takes up to this many.
 inline constexpr std::int64_t block_columns = 64;
 
@@ -22,14 +23,15 @@ struct AttentionPlan {
   AttentionShape shape;
   float scale;
   AttentionLayout layout;
-  /// With few columns, a group's keys are cut into parts of this many, to give more tasks.
+  /// For decode, a group's keys are split into parts of this many, to give more tasks.
   std::int64_t part_keys;
 
   [[nodiscard]] std::int64_t sharing() const { return shape.query_heads / shape.key_heads; }
   [[nodiscard]] std::int64_t columns() const { return shape.queries * sharing(); }
   [[nodiscard]] std::int64_t groups() const { return shape.batch * shape.key_heads; }
   [[nodiscard]] std::int64_t parts() const { return (shape.keys + part_keys - 1) / part_keys; }
-  /// A part leaves, for each column, a weighted sum of values, its top score and its total weight.
+  /// A part leaves, for each column, a weighted sum of values, its largest score and its total
+  /// weight.
   [[nodiscard]] std::int64_t partial_floats() const {
     return (shape.value_size + 15) / 16 * 16 + 16;
   }
@@ -63,11 +65,11 @@ inline std::int64_t group_offset(const AttentionPlan& plan, const AttentionLayou
 }
 
 /// `partials` has `partial_floats` for each column of the part, or of each part in turn.
-void attend_to_part(const AttentionJob& job, std::int64_t group, std::int64_t part,
-                    float* partials);
-void join_attended_parts(const AttentionJob& job, std::int64_t group, float* partials);
+void attend_decode_part(const AttentionJob& job, std::int64_t group, std::int64_t part,
+                        float* partials);
+void join_decode_parts(const AttentionJob& job, std::int64_t group, float* partials);
 
-void attend_in_lanes(const AttentionJob& job, std::int64_t group, std::int64_t first_column);
+void attend_prefill(const AttentionJob& job, std::int64_t group, std::int64_t first_column);
 
 /// What the gradient of one group works in, in floats.
 struct GradientSpace {
@@ -85,12 +87,13 @@ struct GradientSpace {
   /// With a row for each column of a block.
   Place queries, cotangents;
   /// With a row for each feature; `of_queries` has that for each part.
-  Place turned_queries, turned_cotangents, of_queries;
-  /// With a row for each part: its top score, and its sums of weights and of weighted gradients.
-  Place tops, totals, pulls;
+  Place transposed_queries, transposed_cotangents, of_queries;
+  /// With a row for each part: its largest score, and its sums of weights and of weighted
+  /// gradients.
+  Place maxima, totals, deltas;
 };
 
 /// `scratch` has a GradientSpace for each group, or for each thread if they are fewer.
-void differentiate_attention(const AttentionJob& job, float* scratch);
+void attention_backward(const AttentionJob& job, float* scratch);
 
 }  // namespace ferrule::detail::cpu

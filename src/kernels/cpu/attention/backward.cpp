@@ -1,4 +1,4 @@
-// The gradients of attention. As in attention_lanes.cpp each lane has a column, but a block of
+// The backward pass of attention. As in prefill.cpp each lane has a column, but a block of
 // columns keeps its weights for all keys, so that nothing is computed twice.
 //
 // Where there are fewer groups than threads, the threads go through a group's blocks together, each
@@ -51,52 +51,52 @@ class Group {
     if (first >= job_.plan.columns()) return;
     const Columns<T>& columns = block_.emplace(job_, group_, first);
     columns.read(job_.q, &Column::q, shape_.key_size, job_.plan.scale, rows(space_.queries),
-                 rows(space_.turned_queries).data);
+                 rows(space_.transposed_queries).data);
     columns.read(job_.cotangent, &Column::cotangent, shape_.value_size, 1, rows(space_.cotangents),
-                 rows(space_.turned_cotangents).data);
-    columns.start(rows(space_.tops)[space_.parts], rows(space_.totals)[space_.parts]);
+                 rows(space_.transposed_cotangents).data);
+    columns.start(rows(space_.maxima)[space_.parts], rows(space_.totals)[space_.parts]);
   }
 
-  /// The weights, relative to the part's top score, and their gradients.
+  /// The weights, relative to the part's largest score, and their gradients.
   void weigh(std::int64_t part) const {
     const Columns<T>& columns = block();
     const KeyRange own = share(columns.keys(), part);
     const Rows<float> weights = rows(space_.weights).from(own.first);
     const Rows<float> gradients = rows(space_.of_weights).from(own.first);
-    columns.multiply_keys(keys().from(own.first), own, rows(space_.turned_queries).data,
+    columns.multiply_keys(keys().from(own.first), own, rows(space_.transposed_queries).data,
                           shape_.key_size, weights.data);
     const std::int64_t unmasked = shape_.mask == MaskKind::Causal ? columns[0].keys : 0;
     for (std::int64_t key = std::max<std::int64_t>(0, unmasked - own.first); key < own.count;
          key += cached_keys)
       columns.mask(weights[key], own.first + key, std::min(cached_keys, own.count - key));
-    columns.multiply_keys(values().from(own.first), own, rows(space_.turned_cotangents).data,
+    columns.multiply_keys(values().from(own.first), own, rows(space_.transposed_cotangents).data,
                           shape_.value_size, gradients.data);
 
-    std::fill_n(rows(space_.tops)[part], block_columns, std::numeric_limits<float>::lowest());
+    std::fill_n(rows(space_.maxima)[part], block_columns, std::numeric_limits<float>::lowest());
     std::fill_n(rows(space_.totals)[part], block_columns, 0.0F);
-    std::fill_n(rows(space_.pulls)[part], block_columns, 0.0F);
+    std::fill_n(rows(space_.deltas)[part], block_columns, 0.0F);
     columns.for_each_panel(own, [&](Panel panel) HWY_ATTR {
       for (std::int64_t c = panel.first; c < panel.first + panel.count; c += lanes<float>) {
-        Floats top = load(rows(space_.tops)[part] + c);
+        Floats top = load(rows(space_.maxima)[part] + c);
         for (std::int64_t key = 0; key < panel.keys; ++key)
           top = hn::Max(top, load(weights[key] + c));
         Floats total = splat(0.0F);
-        Floats pull = splat(0.0F);
+        Floats delta = splat(0.0F);
         for (std::int64_t key = 0; key < panel.keys; ++key) {
           const Floats weight = math::exp(hn::Sub(load(weights[key] + c), top));
           store(weight, weights[key] + c);
           total = hn::Add(total, weight);
-          pull = hn::MulAdd(weight, load(gradients[key] + c), pull);
+          delta = hn::MulAdd(weight, load(gradients[key] + c), delta);
         }
-        store(top, rows(space_.tops)[part] + c);
+        store(top, rows(space_.maxima)[part] + c);
         store(total, rows(space_.totals)[part] + c);
-        store(pull, rows(space_.pulls)[part] + c);
+        store(delta, rows(space_.deltas)[part] + c);
       }
     });
   }
 
   /// Adds to the gradients of the part's keys and values, and leaves its term of the queries'.
-  void pull_back(std::int64_t part) const {
+  void backpropagate(std::int64_t part) const {
     const Columns<T>& columns = block();
     const KeyRange own = share(columns.keys(), part);
     const Rows<float> weights = rows(space_.weights).from(own.first);
@@ -148,20 +148,21 @@ class Group {
 
   /// For the columns from `c` on. The sinks count as one more part.
   [[nodiscard]] Normalizer normalizer(std::int64_t part, std::int64_t c) const {
-    const Rows<const float> tops = rows(space_.tops).from(0, c);
-    Floats top = load(tops[0]);
+    const Rows<const float> maxima = rows(space_.maxima).from(0, c);
+    Floats top = load(maxima[0]);
     for (std::int64_t other = 1; other <= space_.parts; ++other)
-      top = hn::Max(top, load(tops[other]));
+      top = hn::Max(top, load(maxima[other]));
     Floats total = splat(0.0F);
-    Floats pull = splat(0.0F);
+    Floats delta = splat(0.0F);
     for (std::int64_t other = 0; other <= space_.parts; ++other) {
-      const Floats scale = math::exp(hn::Sub(load(tops[other]), top));
+      const Floats scale = math::exp(hn::Sub(load(maxima[other]), top));
       total = hn::MulAdd(scale, load(rows(space_.totals)[other] + c), total);
-      if (other < space_.parts) pull = hn::MulAdd(scale, load(rows(space_.pulls)[other] + c), pull);
+      if (other < space_.parts)
+        delta = hn::MulAdd(scale, load(rows(space_.deltas)[other] + c), delta);
     }
     const Floats inverse =
         hn::IfThenZeroElse(hn::Eq(total, splat(0.0F)), hn::Div(splat(1.0F), total));
-    return {hn::Mul(math::exp(hn::Sub(load(tops[part]), top)), inverse), hn::Mul(pull, inverse)};
+    return {hn::Mul(math::exp(hn::Sub(load(maxima[part]), top)), inverse), hn::Mul(delta, inverse)};
   }
 
   /// Adds to each key's row of `sums` the features of the columns that see it, times their weights.
@@ -248,7 +249,7 @@ void take_steps(const AttentionPlan& plan, std::int64_t parts, const ForEach& fo
     for_each(1, [&](Group<T>& group, std::int64_t /*part*/) { group.turn_to(first); });
     if (first >= plan.columns()) break;
     for_each(parts, [](Group<T>& group, std::int64_t part) { group.weigh(part); });
-    for_each(parts, [](Group<T>& group, std::int64_t part) { group.pull_back(part); });
+    for_each(parts, [](Group<T>& group, std::int64_t part) { group.backpropagate(part); });
   }
   for_each(parts, [](Group<T>& group, std::int64_t part) { group.end(part); });
 }
@@ -307,15 +308,15 @@ GradientSpace::GradientSpace(const AttentionPlan& plan)
   wide_values = take(is_half(shape.dtype) ? shape.keys : 0, shape.value_size);
   queries = take(block_columns, key_row);
   cotangents = take(block_columns, value_row);
-  turned_queries = take(shape.key_size, block_columns);
-  turned_cotangents = take(shape.value_size, block_columns);
+  transposed_queries = take(shape.key_size, block_columns);
+  transposed_cotangents = take(shape.value_size, block_columns);
   of_queries = take(parts * shape.key_size, block_columns);
-  tops = take(parts + 1, block_columns);
+  maxima = take(parts + 1, block_columns);
   totals = take(parts + 1, block_columns);
-  pulls = take(parts, block_columns);
+  deltas = take(parts, block_columns);
 }
 
-void differentiate_attention(const AttentionJob& job, float* scratch) {
+void attention_backward(const AttentionJob& job, float* scratch) {
   HWY_DYNAMIC_DISPATCH(run_gradient)(job, scratch);
 }
 

@@ -1,4 +1,4 @@
-// Attention for a few columns, as in decoding: keys and values are read once and in place.
+// FlashAttention for decode, which has few columns: keys and values are read once and in place.
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
@@ -15,10 +15,11 @@ namespace ferrule::detail::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr std::int64_t block_keys = 256;
-/// Stands for the top score until there is one. Unlike -infinity, it can be subtracted from that.
+/// Stands for the largest score until there is one. Unlike -infinity, it can be subtracted from
+/// that.
 constexpr float no_score = std::numeric_limits<float>::lowest();
 
-/// One column's running result. The weights so far are relative to the top score.
+/// One column's running result. The weights so far are relative to the largest score.
 struct Partial {
   float* sums;
   std::int64_t padded_size;
@@ -78,10 +79,10 @@ void attend(const AttentionJob& job, std::int64_t group, std::int64_t part, floa
   const AttentionPlan& plan = job.plan;
   const AttentionShape& shape = plan.shape;
   const std::int64_t count = plan.columns();
-  HWY_ALIGN float queries[few_columns * max_head_size];
-  HWY_ALIGN float score_block[few_columns * block_keys];
+  HWY_ALIGN float queries[most_decode_columns * max_head_size];
+  HWY_ALIGN float score_block[most_decode_columns * block_keys];
   const Rows<float> scores{score_block, block_keys};
-  std::array<Column, few_columns> columns;
+  std::array<Column, most_decode_columns> columns;
   std::fill_n(partials, count * plan.partial_floats(), 0.0F);
   for (std::int64_t c = 0; c < count; ++c) {
     columns[c] = locate_column(plan, group, c);
@@ -110,8 +111,8 @@ void attend(const AttentionJob& job, std::int64_t group, std::int64_t part, floa
       mask_scores<T>(job, columns[c], first, taken, scores[c]);
       weigh(scores[c], taken, Partial(plan, partials, c));
     }
-    add_products<true>(Rows<const float>{score_block, block_keys}, 1, count, values.from(first),
-                       taken, shape.value_size, {partials, plan.partial_floats()});
+    add_gemv<true>(Rows<const float>{score_block, block_keys}, 1, count, values.from(first), taken,
+                   shape.value_size, {partials, plan.partial_floats()});
   }
 }
 
@@ -171,12 +172,12 @@ namespace ferrule::detail::cpu {
 HWY_EXPORT(run_part);
 HWY_EXPORT(run_join);
 
-void attend_to_part(const AttentionJob& job, std::int64_t group, std::int64_t part,
-                    float* partials) {
+void attend_decode_part(const AttentionJob& job, std::int64_t group, std::int64_t part,
+                        float* partials) {
   HWY_DYNAMIC_DISPATCH(run_part)(job, group, part, partials);
 }
 
-void join_attended_parts(const AttentionJob& job, std::int64_t group, float* partials) {
+void join_decode_parts(const AttentionJob& job, std::int64_t group, float* partials) {
   HWY_DYNAMIC_DISPATCH(run_join)(job, group, partials);
 }
 

@@ -1,4 +1,4 @@
-// Attention for many columns, as in a prompt.
+// FlashAttention for prefill, which has many columns.
 //
 // Everything is transposed, so that each lane has a column: scores^T = k q^T and out^T = v^T p^T.
 // The softmax then needs no work across lanes, and keys and values need no packing.
@@ -23,7 +23,7 @@ struct Workspace {
   float queries[max_head_size * block_columns];
   float sums[max_head_size * block_columns];
   float scores[block_keys * block_columns];
-  float tops[block_columns];
+  float maxima[block_columns];
   float weights[block_columns];
   float widened[block_columns * max_head_size];
 };
@@ -33,7 +33,7 @@ static_assert(sizeof(Workspace) <= workspace_bytes && block_keys <= block_column
 void weigh(Workspace& space, Panel panel, std::int64_t value_size) {
   for (std::int64_t c = panel.first; c < panel.first + panel.count; c += lanes<float>) {
     const Rows<float> scores{space.scores + c, block_columns};
-    const Floats old_top = load(space.tops + c);
+    const Floats old_top = load(space.maxima + c);
     Floats top = old_top;
     for (std::int64_t key = 0; key < panel.keys; ++key) top = hn::Max(top, load(scores[key]));
     Floats total = splat(0.0F);
@@ -43,7 +43,7 @@ void weigh(Workspace& space, Panel panel, std::int64_t value_size) {
       total = hn::Add(total, weights);
     }
     const Floats factor = math::exp(hn::Sub(old_top, top));
-    store(top, space.tops + c);
+    store(top, space.maxima + c);
     store(hn::MulAdd(load(space.weights + c), factor, total), space.weights + c);
     if (hn::AllTrue(float_tag, hn::Eq(top, old_top))) continue;
     const Rows<float> sums{space.sums + c, block_columns};
@@ -58,7 +58,7 @@ void attend(const AttentionJob& job, std::int64_t group, std::int64_t first_colu
   const Columns<T> columns(job, group, first_column);
   columns.read(job.q, &Column::q, shape.key_size, job.plan.scale,
                {space.widened, round_up(shape.key_size, 16)}, space.queries);
-  columns.start(space.tops, space.weights);
+  columns.start(space.maxima, space.weights);
   std::fill_n(space.sums, shape.value_size * block_columns, 0.0F);
   const Rows<const T> all_keys = rows_of_group<T>(job, job.k, job.plan.layout.k, group);
   const Rows<const T> all_values = rows_of_group<T>(job, job.v, job.plan.layout.v, group);
@@ -92,7 +92,7 @@ namespace ferrule::detail::cpu {
 
 HWY_EXPORT(run_lanes);
 
-void attend_in_lanes(const AttentionJob& job, std::int64_t group, std::int64_t first_column) {
+void attend_prefill(const AttentionJob& job, std::int64_t group, std::int64_t first_column) {
   HWY_DYNAMIC_DISPATCH(run_lanes)(job, group, first_column);
 }
 

@@ -15,10 +15,10 @@ namespace {
 
 constexpr std::int64_t task_multiplies = 256 * 1024;
 
-/// The scratch has a patch for each thread, and then sums: for each task if they are only parts of
-/// the result, and otherwise for each thread.
+/// The scratch has an input tile for each thread, and then sums: for each task if they are only
+/// parts of the result, and otherwise for each thread.
 std::size_t scratch_bytes(const Im2colPlan& plan) {
-  return product(pool_size(), plan.patch_bytes) +
+  return product(pool_size(), plan.input_tile_bytes) +
          product(plan.parts > 1 ? plan.tiles() * plan.parts : pool_size(), plan.sum_bytes);
 }
 
@@ -29,8 +29,8 @@ Im2colTask task_of(const Launch& launch, std::int64_t sums) {
           launch.pointer<std::byte>(0),
           launch.pointer<std::byte>(1),
           launch.pointer<std::byte>(2),
-          scratch + pool_slot() * plan.patch_bytes,
-          scratch + pool_size() * plan.patch_bytes + sums * plan.sum_bytes};
+          scratch + pool_slot() * plan.input_tile_bytes,
+          scratch + pool_size() * plan.input_tile_bytes + sums * plan.sum_bytes};
 }
 
 /// Calls `body(task)` for each of `count` tasks, which share the pass's work about equally.

@@ -1,9 +1,9 @@
-// Copying a patch, and multiplying the windows in it by panels. See Note [im2col].
-#if defined(FERRULE_CPU_PATCHES_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef FERRULE_CPU_PATCHES_INL_H
-#undef FERRULE_CPU_PATCHES_INL_H
+// Copying an input tile, and multiplying the windows in it by panels. See Note [im2col].
+#if defined(FERRULE_CPU_IM2COL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FERRULE_CPU_IM2COL_INL_H
+#undef FERRULE_CPU_IM2COL_INL_H
 #else
-#define FERRULE_CPU_PATCHES_INL_H
+#define FERRULE_CPU_IM2COL_INL_H
 #endif
 
 #include <span>
@@ -14,7 +14,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
 
-/// One group's channels of the array that patches are cut from.
+/// One group's channels of the array that input tiles are cut from.
 template <typename T>
 struct Image {
   const T* data;
@@ -32,36 +32,39 @@ HWY_INLINE void copy_words(const typename Format::Element* from, std::int64_t co
 }
 
 template <typename Format>
-HWY_NOINLINE void copy_patch(const Image<typename Format::Element>& image, const Box& pixels,
-                             const Box& taps, const Patch& patch, typename Format::Word* to) {
+HWY_NOINLINE void copy_input_tile(const Image<typename Format::Element>& image, const Box& pixels,
+                                  const Box& taps, const InputTile& input_tile,
+                                  typename Format::Word* to) {
   const ConvolutionAxes& axes = image.axes;
   const auto place = [&](int i, std::int64_t at) {
     const ConvolutionAxis& axis = axes[i];
     return pixels.first[i + 1] * axis.stride + taps.first[i] * axis.dilation - axis.padding +
-           (patch.shares[i] ? at
-                            : at / taps.size[i] * axis.stride + at % taps.size[i] * axis.dilation);
+           (input_tile.shares[i]
+                ? at
+                : at / taps.size[i] * axis.stride + at % taps.size[i] * axis.dilation);
   };
   const auto is_inside = [&](int i, std::int64_t at) { return at >= 0 && at < axes[i].input; };
   const std::int64_t channels = taps.size[3];
-  const std::int64_t length = patch.size[3];
-  const std::int64_t width = patch.width;
+  const std::int64_t length = input_tile.size[3];
+  const std::int64_t width = input_tile.width;
   const std::int64_t step = image.pixel_step;
   const std::int64_t left = place(2, 0);
   const std::int64_t begin = std::clamp<std::int64_t>(-left, 0, length);
   const std::int64_t end = std::clamp(axes[2].input - left, begin, length);
-  for (std::int64_t line = 0; line < volume(patch.size) / length; ++line, to += length * width) {
-    const std::int64_t plane = line / patch.size[2];
-    const std::int64_t depth = place(0, plane % patch.size[1]);
-    const std::int64_t row = place(1, line % patch.size[2]);
+  for (std::int64_t line = 0; line < volume(input_tile.size) / length;
+       ++line, to += length * width) {
+    const std::int64_t plane = line / input_tile.size[2];
+    const std::int64_t depth = place(0, plane % input_tile.size[1]);
+    const std::int64_t row = place(1, line % input_tile.size[2]);
     if (!is_inside(0, depth) || !is_inside(1, row)) {
       std::fill_n(to, length * width, 0);
       continue;
     }
-    const std::int64_t item = pixels.first[0] + plane / patch.size[1];
+    const std::int64_t item = pixels.first[0] + plane / input_tile.size[1];
     const auto* from =
         image.data + taps.first[3] +
         ((item * axes[0].input + depth) * axes[1].input + row) * axes[2].input * step;
-    if (!patch.shares[2]) {
+    if (!input_tile.shares[2]) {
       for (std::int64_t at = 0; at < length; ++at) {
         const std::int64_t column = place(2, at);
         if (is_inside(2, column)) {
@@ -113,10 +116,10 @@ HWY_NOINLINE void multiply_gathered(const GatheredStrip<Word>& strip, const Word
   store_strip(sums, strip.accumulate, [&](int i) { return strip.out[i] + column; });
 }
 
-/// Multiplies the windows at `rows` of a patch by `columns` of the panels. `out(i)` is where the
-/// sums of row i go, and `done(first, count)` is told of each strip of them.
+/// Multiplies the windows at `rows` of an input tile by `columns` of the panels. `out(i)` is where
+/// the sums of row i go, and `done(first, count)` is told of each strip of them.
 template <typename Arithmetic, typename Word, typename Out, typename Done>
-HWY_INLINE void multiply_windows(const Word* patch, std::span<const std::int32_t> rows,
+HWY_INLINE void multiply_windows(const Word* input_tile, std::span<const std::int32_t> rows,
                                  std::span<const std::int32_t> offsets, const Panels<Word>& panels,
                                  std::int64_t columns, bool accumulate, const Out& out,
                                  const Done& done) {
@@ -126,7 +129,7 @@ HWY_INLINE void multiply_windows(const Word* patch, std::span<const std::int32_t
   for (std::int64_t first = 0; first < std::ssize(rows); first += strip_rows) {
     const std::int64_t count = std::min<std::int64_t>(strip_rows, std::ssize(rows) - first);
     for (std::int64_t i = 0; i < strip_rows; ++i) {
-      strip.rows[i] = patch + rows[first + std::min(i, count - 1)];
+      strip.rows[i] = input_tile + rows[first + std::min(i, count - 1)];
       strip.out[i] = i < count ? out(first + i) : unused;
     }
     const Word* panel = panels.data;
@@ -141,10 +144,10 @@ HWY_INLINE void multiply_windows(const Word* patch, std::span<const std::int32_t
   }
 }
 
-/// The offsets of a box's points in a patch.
-class PatchOffsets {
+/// The offsets of a box's points in an input tile.
+class TileOffsets {
  public:
-  PatchOffsets(const Four& size, const Four& steps) : count_(volume(size)) {
+  TileOffsets(const Four& size, const Four& steps) : count_(volume(size)) {
     list_offsets(size, steps, offsets_.data());
   }
   [[nodiscard]] std::span<const std::int32_t> list() const { return {offsets_.data(), count_}; }

@@ -8,10 +8,10 @@ namespace ferrule::detail::cpu {
 namespace {
 
 // Measured on Zen 3.
-/// A patch shares the second-level cache with the panels.
-constexpr std::int64_t most_patch_bytes = 160 * kibibyte;
-/// In the weights' gradient each step of a product goes to another pixel, so only a patch with few
-/// channels stays in the first-level cache.
+/// An input tile shares the second-level cache with the panels.
+constexpr std::int64_t most_input_tile_bytes = 160 * kibibyte;
+/// In the weights' gradient each step of a GEMM goes to another pixel, so only an input tile with
+/// few channels stays in the first-level cache.
 constexpr std::int64_t gradient_channels = 16;
 /// So many rows of the weights' gradient repay packing the cotangent.
 constexpr std::int64_t gradient_rows = 576;
@@ -71,8 +71,8 @@ Box Grid::operator[](std::int64_t index) const {
   return box;
 }
 
-Patch::Patch(const ConvolutionAxes& axes, const Four& pixels, const Four& taps,
-             std::int64_t per_word)
+InputTile::InputTile(const ConvolutionAxes& axes, const Four& pixels, const Four& taps,
+                     std::int64_t per_word)
     : size(pixels), width(ceil_div(taps[3], per_word)) {
   std::int64_t step = width;
   tap_steps[3] = 1;
@@ -109,7 +109,7 @@ Im2colPlan::Im2colPlan(const ConvolutionShape& whole) : shape(whole) {
     return;
   }
   const TileSize block =
-      block_for_packing(shape.dtype, phases() * shape.groups, {volume(pixels.size), columns()},
+      choose_gemm_block(shape.dtype, phases() * shape.groups, {volume(pixels.size), columns()},
                         volume(taps.size), {is_half(shape.dtype) ? largest_box / 2 : largest_box});
   cut_taps(take_columns(block.columns), channels());
   cut_pixels(axes, block.rows);
@@ -118,7 +118,7 @@ Im2colPlan::Im2colPlan(const ConvolutionShape& whole) : shape(whole) {
     sum_bytes = volume(pixels.block) * block_columns * word;
 }
 
-/// Channels are cut first, as the taps of one channel share most of a patch.
+/// Channels are cut first, as the taps of one channel share most of an input tile.
 void Im2colPlan::cut_taps(std::int64_t deepest, std::int64_t most_channels) {
   constexpr std::int64_t line = 16;
   const Four all = {1, taps.size[0], taps.size[1], taps.size[2]};
@@ -132,12 +132,12 @@ void Im2colPlan::cut_taps(std::int64_t deepest, std::int64_t most_channels) {
 void Im2colPlan::cut_pixels(const ConvolutionAxes& axes, std::int64_t most) {
   do {
     pixels.block = block_of(pixels.size, most);
-    const Patch patch(axes, pixels.block, taps.block, 1);
-    patch_bytes = volume(patch.size) * patch.width * word_bytes(shape.dtype);
+    const InputTile input_tile(axes, pixels.block, taps.block, 1);
+    input_tile_bytes = volume(input_tile.size) * input_tile.width * word_bytes(shape.dtype);
     most = volume(pixels.block) * 3 / 4;
-  } while (patch_bytes > most_patch_bytes);
+  } while (input_tile_bytes > most_input_tile_bytes);
   // Copying may write a vector too many.
-  patch_bytes = round_up(patch_bytes + 64, 64);
+  input_tile_bytes = round_up(input_tile_bytes + 64, 64);
 }
 
 std::int64_t Im2colPlan::phases() const {

@@ -1,12 +1,12 @@
-// How a convolution is cut into matrix products.
+// How a convolution is cut into GEMMs, by an implicit im2col.
 //
 // Note [im2col]
-// A task takes a box of output pixels, and a box of taps and channels. It copies the *patch* of the
-// input that they meet, with its padding, to where it stays in the cache. There the element under a
-// pixel and a tap lies at the sum of an offset for the pixel and one for the tap. So a product
-// reads its windows through two lists of offsets, and they are never laid out. The weights'
-// gradient is the same product with the two lists exchanged. The input's gradient is a convolution
-// of the cotangent for each *phase*: the input's pixels that are alike modulo the stride.
+// A task takes a box of output pixels, and a box of taps and channels. It copies the *input tile*
+// that they meet, with its padding, to where it stays in the cache. There the element under a pixel
+// and a tap lies at the sum of an offset for the pixel and one for the tap. So a GEMM reads its
+// windows through two lists of offsets, and the im2col matrix is never laid out. The weights'
+// gradient is the same GEMM with the two lists exchanged. The input's gradient is a convolution of
+// the cotangent for each *phase*: the input's pixels that are alike modulo the stride.
 #pragma once
 
 #include <algorithm>
@@ -61,9 +61,10 @@ struct Grid {
 /// No box has more pixels, or more taps times channels.
 inline constexpr std::int64_t largest_box = 1056;
 
-/// The layout of one patch, in the words that are multiplied.
-struct Patch {
-  Patch(const ConvolutionAxes& axes, const Four& pixels, const Four& taps, std::int64_t per_word);
+/// The layout of one input tile, in the words that are multiplied.
+struct InputTile {
+  InputTile(const ConvolutionAxes& axes, const Four& pixels, const Four& taps,
+            std::int64_t per_word);
 
   Four size;  ///< In pixels, each of which has `width` words.
   std::int64_t width;
@@ -86,7 +87,7 @@ struct Im2colPlan {
   explicit Im2colPlan(const ConvolutionShape& whole);
 
   [[nodiscard]] bool is_backward() const { return shape.pass == ConvolutionPass::InputGradient; }
-  /// Of one group: in the array that patches are cut from, and along the panels.
+  /// Of one group: in the array that input tiles are cut from, and along the panels.
   [[nodiscard]] std::int64_t channels() const { return taps.size[3]; }
   [[nodiscard]] std::int64_t columns() const {
     return (is_backward() ? shape.channels : shape.filters) / shape.groups;
@@ -108,7 +109,7 @@ struct Im2colPlan {
   Grid pixels{};  ///< Both are those of the largest phase.
   Grid taps{};
   std::int64_t block_columns = 0;
-  std::int64_t patch_bytes = 0;
+  std::int64_t input_tile_bytes = 0;
   std::int64_t sum_bytes = 0;  ///< For one task.
   std::int64_t tap_boxes_per_tile = 1;
   /// The weights' gradient is a sum over so many parts of the pixels. It depends on sizes alone.
@@ -125,7 +126,7 @@ struct Im2colTask {
   const std::byte* first;
   const std::byte* second;
   std::byte* out;
-  std::byte* patch;
+  std::byte* input_tile;
   std::byte* sums;
 };
 

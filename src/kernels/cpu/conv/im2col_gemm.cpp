@@ -84,16 +84,17 @@ void convolve(const Im2colTask& task, std::int64_t index) {
   const bool is_direct = plan.sum_bytes == 0;
   for (std::int64_t box = 0; box < boxes; ++box) {
     const Box taps = tap_boxes[box];
-    const Patch patch(phase.axes, pixels.size, taps.size, Format::per_word);
-    const Four words{taps.size[0], taps.size[1], taps.size[2], patch.width};
+    const InputTile input_tile(phase.axes, pixels.size, taps.size, Format::per_word);
+    const Four words{taps.size[0], taps.size[1], taps.size[2], input_tile.width};
     const Panels<Word> panels = workspace_panels<Word>(volume(words));
     pack_box<Format>({weights + dot(taps.first, phase.tap_steps), column_step, 0, columns.count, 0},
                      taps.size, phase.tap_steps, panels);
-    auto* const copy = reinterpret_cast<Word*>(task.patch);
-    copy_patch<Format>(image_of<T>(task, columns.group, phase.axes), pixels, taps, patch, copy);
+    auto* const copy = reinterpret_cast<Word*>(task.input_tile);
+    copy_input_tile<Format>(image_of<T>(task, columns.group, phase.axes), pixels, taps, input_tile,
+                            copy);
     multiply_windows<ArithmeticOf<Format>, Word>(
-        copy, PatchOffsets(pixels.size, patch.pixel_steps).list(),
-        PatchOffsets(words, patch.tap_steps).list(), panels, columns.count, box > 0,
+        copy, TileOffsets(pixels.size, input_tile.pixel_steps).list(),
+        TileOffsets(words, input_tile.tap_steps).list(), panels, columns.count, box > 0,
         [&](std::int64_t i) {
           return is_direct ? reinterpret_cast<Word*>(out + places[i]) : sums[i];
         },
@@ -123,7 +124,7 @@ void correlate(const Im2colTask& task, std::int64_t tile, std::int64_t part) {
   const Columns columns(plan, tile);
   const Four steps = dense_steps(plan.pixels.size, shape.filters);
   const T* const cotangent = reinterpret_cast<const T*>(task.second) + columns.overall;
-  auto* const copy = reinterpret_cast<Word*>(task.patch);
+  auto* const copy = reinterpret_cast<Word*>(task.input_tile);
   const std::int64_t first = plan.pixels.count() * part / plan.parts;
   for (std::int64_t box = first; box < plan.pixels.count() * (part + 1) / plan.parts; ++box) {
     const Box pixels = plan.pixels[box];
@@ -132,12 +133,12 @@ void correlate(const Im2colTask& task, std::int64_t tile, std::int64_t part) {
                          pixels.size, steps, panels);
     for_tap_boxes<Word>(task, columns, 0, plan.tap_boxes_per_tile,
                         [&](const Box& taps, Rows<Word> sums) HWY_ATTR {
-                          const Patch patch(shape.axes, pixels.size, taps.size, 1);
-                          copy_patch<Widened<T>>(image_of<T>(task, columns.group, shape.axes),
-                                                 pixels, taps, patch, copy);
+                          const InputTile input_tile(shape.axes, pixels.size, taps.size, 1);
+                          copy_input_tile<Widened<T>>(image_of<T>(task, columns.group, shape.axes),
+                                                      pixels, taps, input_tile, copy);
                           multiply_windows<MultiplyAdd, Word>(
-                              copy, PatchOffsets(taps.size, patch.tap_steps).list(),
-                              PatchOffsets(pixels.size, patch.pixel_steps).list(), panels,
+                              copy, TileOffsets(taps.size, input_tile.tap_steps).list(),
+                              TileOffsets(pixels.size, input_tile.pixel_steps).list(), panels,
                               columns.count, box > first, [&](std::int64_t i) { return sums[i]; },
                               [](std::int64_t, std::int64_t) {});
                         });
@@ -149,8 +150,8 @@ void join(const Im2colTask& task, std::int64_t tile, std::int64_t box) {
   using Word = Wide<T>;
   const Im2colPlan& plan = task.plan;
   const Columns columns(plan, tile);
-  constexpr std::int64_t turned_columns = 16;
-  static_assert(turned_columns * largest_box * sizeof(Word) <= workspace_bytes);
+  constexpr std::int64_t transposed_columns = 16;
+  static_assert(transposed_columns * largest_box * sizeof(Word) <= workspace_bytes);
   const Four steps = dense_steps(plan.taps.size, 1);
   const std::int64_t depth = plan.shape.depth();
   const auto part_words = static_cast<std::int64_t>(plan.sum_bytes / sizeof(Word));
@@ -163,19 +164,19 @@ void join(const Im2colTask& task, std::int64_t tile, std::int64_t box) {
           store(hn::Add(load(to), load(to + part * part_words)), to);
       }
     }
-    const Rows<Word> turned{reinterpret_cast<Word*>(thread_workspace()), rows};
+    const Rows<Word> transposed{reinterpret_cast<Word*>(thread_workspace()), rows};
     const Four runs{taps.size[0], taps.size[1], taps.size[2], 1};
     std::array<std::int64_t, largest_box> places;
     list_offsets(runs, steps, places.data());
-    for (std::int64_t first = 0; first < columns.count; first += turned_columns) {
-      const std::int64_t count = std::min(turned_columns, columns.count - first);
+    for (std::int64_t first = 0; first < columns.count; first += transposed_columns) {
+      const std::int64_t count = std::min(transposed_columns, columns.count - first);
       copy_tile(thread_workspace(), {rows, 1},
                 reinterpret_cast<const std::byte*>(sums.data + first), {1, sums.stride},
                 {count, rows}, sizeof(Word));
       for (std::int64_t i = 0; i < count; ++i) {
         T* const filter = out + (first + i) * depth + dot(taps.first, steps);
         for (std::int64_t run = 0; run < volume(runs); ++run)
-          convert_run(turned[i] + run * taps.size[3], filter + places[run], taps.size[3]);
+          convert_run(transposed[i] + run * taps.size[3], filter + places[run], taps.size[3]);
       }
     }
   });

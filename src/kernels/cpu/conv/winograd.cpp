@@ -44,12 +44,12 @@ HWY_INLINE void mix_inputs(Floats& a, Floats& b, Floats& c, Floats& d) {
 }
 
 /// Leaves the two pixels first.
-HWY_INLINE void mix_products(Floats& a, Floats& b, Floats& c, Floats& d) {
+HWY_INLINE void mix_outputs(Floats& a, Floats& b, Floats& c, Floats& d) {
   a = hn::Add(a, hn::Add(b, c));
   b = hn::Sub(hn::Sub(b, c), d);
 }
 
-class TileProducts {
+class TileGemms {
   static constexpr std::int64_t block = TileTask::block;
   static constexpr std::int64_t width = panel_width<float>;
   /// With a line more, so that the terms start in different sets of the cache.
@@ -59,20 +59,20 @@ class TileProducts {
                 workspace_bytes);
 
  public:
-  explicit TileProducts(const TileTask& task)
+  explicit TileGemms(const TileTask& task)
       : task_(task),
         down_(task.phase.axes[1]),
         across_(task.phase.axes[2]),
         filters_{reinterpret_cast<float*>(thread_workspace()), filter_step},
-        products_{filters_[terms], strip_step},
-        inputs_(products_.from(1)) {}
+        outputs_{filters_[terms], strip_step},
+        inputs_(outputs_.from(1)) {}
 
   bool run() {
     const std::int64_t channels = task_.plan.channels();
     const std::int64_t step = round_up(ceil_div(channels, ceil_div(channels, block)), 16);
     for (channel_ = 0; channel_ < channels; channel_ += step) {
       depth_ = std::min(step, channels - channel_);
-      turn_filters();
+      transform_filters();
       for (std::int64_t first = task_.begin; first < task_.end; first += strip_rows)
         run_strip(first, std::min<std::int64_t>(strip_rows, task_.end - first));
     }
@@ -94,7 +94,7 @@ class TileProducts {
   }
 
   /// Each tap is packed where a term will be, and the terms are made in place.
-  void turn_filters() {
+  void transform_filters() {
     const Four& steps = task_.phase.tap_steps;
     const std::int64_t column_step = task_.plan.column_step();
     const std::int64_t columns = round_up(task_.columns, width);
@@ -121,24 +121,24 @@ class TileProducts {
     std::array<Corner, strip_rows> corners;
     for (std::int64_t i = 0; i < count; ++i) {
       corners[i] = corner_of(first + i);
-      turn_inputs(corners[i], inputs_.from(0, i * block));
+      transform_inputs(corners[i], inputs_.from(0, i * block));
     }
-    // The products of a term take the place of the inputs of the one before.
+    // The outputs of a term take the place of the inputs of the one before.
     for (int term = 0; term < terms; ++term) {
       for (std::int64_t column = 0; column < task_.columns; column += width) {
         multiply_strip<MultiplyAdd, float>({inputs_[term],
                                             {block, 1},
                                             {filters_[term] + column * block, width},
                                             depth_,
-                                            {products_[term] + column, block},
+                                            {outputs_[term] + column, block},
                                             false},
                                            count, task_.columns - column);
       }
     }
-    for (std::int64_t i = 0; i < count; ++i) add_to_tile(corners[i], products_.from(0, i * block));
+    for (std::int64_t i = 0; i < count; ++i) add_to_tile(corners[i], outputs_.from(0, i * block));
   }
 
-  void turn_inputs(const Corner& corner, Rows<float> to) const {
+  void transform_inputs(const Corner& corner, Rows<float> to) const {
     static constexpr std::array<float, block> padding{};
     const std::int64_t pixel_step = task_.plan.shape.groups * task_.plan.channels();
     const float* pixels[terms];
@@ -176,7 +176,7 @@ class TileProducts {
       Square square;
       FERRULE_UNROLL
       for (int i = 0; i < terms; ++i) square[i / 4][i % 4] = load(from[i] + at);
-      mix_both_ways(square, mix_products);
+      mix_both_ways(square, mix_outputs);
       FERRULE_UNROLL
       for (int i = 0; i < 4; ++i) {
         if ((i / 2 == 1 && !is_tall) || (i % 2 == 1 && !is_wide)) continue;
@@ -196,7 +196,7 @@ class TileProducts {
   const ConvolutionAxis across_;
   /// A row of each is one term.
   const Rows<float> filters_;
-  const Rows<float> products_;
+  const Rows<float> outputs_;
   const Rows<float> inputs_;
   /// The channels that are being multiplied.
   std::int64_t channel_ = 0;
@@ -206,7 +206,7 @@ class TileProducts {
 
 }  // namespace
 
-bool run_tiles(const TileTask& task) { return TileProducts(task).run(); }
+bool run_tiles(const TileTask& task) { return TileGemms(task).run(); }
 
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -223,7 +223,7 @@ std::int64_t tile_count(const Im2colPlan& plan) {
   return size[0] * tiles_along(size[2]) * tiles_along(size[3]);
 }
 
-/// Turning the filters takes about as long as so many tiles. Measured on Zen 4.
+/// Transforming the filters takes about as long as so many tiles. Measured on Zen 4.
 constexpr std::int64_t tiles_for_filters = 8;
 
 /// The number with which the pool ends soonest. It changes no sum.
@@ -246,7 +246,7 @@ bool suits_winograd(const Im2colPlan& plan) {
   const auto is_plain = [](const ConvolutionAxis& axis) {
     return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1;
   };
-  // With fewer channels or columns, making and adding up the terms takes what the products save.
+  // With fewer channels or columns, making and adding up the terms takes what the GEMMs save.
   constexpr std::int64_t fewest = 16;
   return plan.shape.dtype == Dtype::Float32 && axes[0] == ConvolutionAxis{} && is_plain(axes[1]) &&
          is_plain(axes[2]) && std::min(plan.channels(), plan.columns()) >= fewest &&

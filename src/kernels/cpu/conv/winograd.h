@@ -2,9 +2,10 @@
 //
 // This is Winograd's F(2x2, 3x3), after Lavin and Gray, "Fast Algorithms for Convolutional Neural
 // Networks" (2016). A *tile* is 2 by 2 output pixels. The 4 by 4 inputs that it reads and each
-// filter are turned into 16 *terms*, each term is a matrix product over the channels, and the 16
+// filter are transformed into 16 *terms*, each term is a GEMM over the channels, and the 16
 // results add up to the tile. Larger tiles would save more, but only this one has no factors
-// besides 1 and 1/2, and so is as accurate as the direct sum.
+// besides 1 and 1/2, and so is as accurate as the direct sum. An output's terms hold only
+// the pixels of its own window, so no other pixel, however large, changes a bit of it.
 #pragma once
 
 #include "kernels/cpu/conv/im2col.h"

@@ -1,4 +1,4 @@
-// What copies of tiles and streamed transpositions share.
+// What copies of tiles and large transpositions share.
 #if defined(FERRULE_CPU_COPY_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_CPU_COPY_INL_H
 #undef FERRULE_CPU_COPY_INL_H
@@ -39,7 +39,7 @@ template <typename T>
 constexpr std::int64_t square_side = std::min<std::int64_t>(16, lanes<T>);
 
 /// The source's columns are contiguous, and so are the destination's rows.
-template <bool Fetches, typename T>
+template <bool Prefetches, typename T>
 void copy_transposing(T* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
                       TileSize size) {
   const hn::CappedTag<T, 16> tag;
@@ -56,7 +56,7 @@ void copy_transposing(T* to, std::int64_t to_stride, const T* from, std::int64_t
       FERRULE_UNROLL
       for (int i = 0; i < side; ++i) {
         const T* run = from + (left + i) * from_stride + top;
-        if constexpr (Fetches) prefetch(run, side * from_stride);
+        if constexpr (Prefetches) prefetch(run, side * from_stride);
         square[i] = hn::LoadU(tag, run);
       }
       transpose(square);

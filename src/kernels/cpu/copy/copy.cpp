@@ -87,14 +87,14 @@ void stream_bytes(std::byte* to, const std::byte* from, std::int64_t size_bytes)
   const auto address = reinterpret_cast<std::uintptr_t>(to);
   std::int64_t done = 0;
   // The processor joins these narrow stores with those of the run before, or after.
-  const auto stream_until = [&](auto tag, std::int64_t end) HWY_ATTR FERRULE_INLINE_LAMBDA {
+  const auto store_until = [&](auto tag, std::int64_t end) HWY_ATTR FERRULE_INLINE_LAMBDA {
     constexpr auto step = static_cast<std::int64_t>(hn::MaxLanes(decltype(tag)()) * sizeof(Word));
     for (; done + step <= end; done += step) {
       hn::Stream(hn::LoadU(tag, reinterpret_cast<const Word*>(from + done)), tag,
                  reinterpret_cast<Word*>(to + done));
     }
   };
-  const auto stream_words = [&](std::int64_t end) FERRULE_INLINE_LAMBDA {
+  const auto store_words = [&](std::int64_t end) FERRULE_INLINE_LAMBDA {
 #if HWY_ARCH_X86
     for (int word = 0; (address + done) % 4 == 0 && done + 4 <= end; done += 4) {
       std::memcpy(&word, from + done, 4);
@@ -108,13 +108,13 @@ void stream_bytes(std::byte* to, const std::byte* from, std::int64_t size_bytes)
     return std::min(size_bytes, bytes_to_boundary(to, alignment));
   };
   if (address % line_bytes != 0) {
-    stream_words(up_to(16));
-    stream_until(hn::Full128<Word>(), up_to(line_bytes));
+    store_words(up_to(16));
+    store_until(hn::Full128<Word>(), up_to(line_bytes));
   }
-  stream_until(Tag<Word>(), size_bytes);
+  store_until(Tag<Word>(), size_bytes);
   if (done == size_bytes) return;
-  stream_until(hn::Full128<Word>(), size_bytes);
-  stream_words(size_bytes);
+  store_until(hn::Full128<Word>(), size_bytes);
+  store_words(size_bytes);
 }
 
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
@@ -131,11 +131,11 @@ void copy_tile(std::byte* to, TileStrides to_strides, const std::byte* from,
   HWY_DYNAMIC_DISPATCH(copy_any_tile)(to, to_strides, from, from_strides, size, element_bytes);
 }
 
-void stream_run(std::byte* to, const std::byte* from, std::int64_t size_bytes) {
+void copy_non_temporal(std::byte* to, const std::byte* from, std::int64_t size_bytes) {
   HWY_DYNAMIC_DISPATCH(stream_bytes)(to, from, size_bytes);
 }
 
-void finish_streaming() { hwy::FlushStream(); }
+void fence_non_temporal() { hwy::FlushStream(); }
 
 }  // namespace ferrule::detail::cpu
 #endif

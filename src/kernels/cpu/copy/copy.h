@@ -24,11 +24,11 @@ struct TileSize {
 void copy_tile(std::byte* to, TileStrides to_strides, const std::byte* from,
                TileStrides from_strides, TileSize size, std::size_t element_bytes);
 
-/// Copies past the caches, which spares reading what it overwrites. Other threads see the bytes
-/// only after this one's `finish_streaming`.
-void stream_run(std::byte* to, const std::byte* from, std::int64_t size_bytes);
-void finish_streaming();
+/// Non-temporal stores bypass the caches, and do not read what they overwrite. Other threads see
+/// the bytes only after this one's `fence_non_temporal`.
+void copy_non_temporal(std::byte* to, const std::byte* from, std::int64_t size_bytes);
+void fence_non_temporal();
 /// Of a shorter run, too much shares its cache lines with others.
-inline constexpr std::int64_t shortest_streamed_bytes = 256;
+inline constexpr std::int64_t shortest_non_temporal_bytes = 256;
 
 }  // namespace ferrule::detail::cpu

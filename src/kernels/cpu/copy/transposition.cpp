@@ -18,18 +18,18 @@ HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
 namespace {
 
-template <int Count, bool IsStreamed>
+template <int Count, bool IsNonTemporal>
 HWY_INLINE void write_lines(std::byte* to, const std::byte* from) {
   FERRULE_UNROLL
   for (std::size_t at = 0; at < Count * line_bytes; at += sizeof(Words)) {
     const Words words = load(reinterpret_cast<const std::uint32_t*>(from + at));
     auto* const place = reinterpret_cast<std::uint32_t*>(to + at);
-    IsStreamed ? hn::Stream(words, word_tag, place) : store(words, place);
+    IsNonTemporal ? hn::Stream(words, word_tag, place) : store(words, place);
   }
 }
 
 /// Goes down a few columns at a time, which memory serves faster than a whole band side by side.
-template <typename T, Fetching How>
+template <typename T, ReadOrder How>
 class ColumnFetcher {
  public:
   ColumnFetcher(Rows<const T> columns, std::int64_t first, std::int64_t length)
@@ -48,7 +48,7 @@ class ColumnFetcher {
   }
 
  private:
-  static constexpr int at_once = How == Fetching::OneRun ? 1 : 4;
+  static constexpr int at_once = How == ReadOrder::OneRun ? 1 : 4;
 
   Rows<const T> columns_;
   std::int64_t length_;
@@ -59,8 +59,8 @@ class ColumnFetcher {
 
 /// It goes down a band of columns, so that each is read in order, and writes two whole cache lines
 /// of each row. A row's last line may reach into the next band. Unless the core follows the columns
-/// by itself, the next band is fetched meanwhile.
-template <typename T, Fetching How, bool IsStreamed>
+/// by itself, the next band is prefetched meanwhile.
+template <typename T, ReadOrder How, bool IsNonTemporal>
 class Bands {
  public:
   Bands(const Transposition& transposition, const TransposedTile& tile)
@@ -68,7 +68,7 @@ class Bands {
         from_{reinterpret_cast<const T*>(tile.from), transposition.from_stride},
         row_bytes_(transposition.to_stride * width),
         starts_lines_(bytes_to_boundary(tile.to, line_bytes) == 0 && row_bytes_ % line_bytes == 0),
-        carries_(fetches_next && IsStreamed && !starts_lines_ &&
+        carries_(prefetches_next && IsNonTemporal && !starts_lines_ &&
                  tile.size.rows * pitch * sizeof(T) <= workspace_bytes) {}
 
   void run() const {
@@ -76,7 +76,7 @@ class Bands {
   }
 
  private:
-  static constexpr bool fetches_next = How != Fetching::ManyRuns;
+  static constexpr bool prefetches_next = How != ReadOrder::ManyRuns;
   static constexpr std::int64_t width = sizeof(T);
   static constexpr std::int64_t line = line_bytes / width;
   static constexpr std::int64_t band = 2 * line;
@@ -88,7 +88,7 @@ class Bands {
     bool starts_row;
     bool is_whole_lines;
     std::int64_t own_bytes;
-    std::int64_t turned_bytes;
+    std::int64_t transposed_bytes;
   };
 
   HWY_INLINE void run_band(std::int64_t left) const {
@@ -104,24 +104,24 @@ class Bands {
     for (std::int64_t top = 0; top < size.rows; top += most_rows) {
       const std::int64_t rows = std::min(most_rows, size.rows - top);
       const Rows<T> staged = workspace_.from(carries_ ? top : 0);
-      if constexpr (!fetches_next) fetch_below(from_.from(left, top), reach);
+      if constexpr (!prefetches_next) prefetch_below(from_.from(left, top), reach);
       copy_transposing<false>(staged[0] + carried, pitch, from_[left + carried] + top, from_.stride,
                               {rows, reach - carried});
       for (std::int64_t row = 0; row < rows; ++row) {
         FERRULE_UNROLL
-        for (std::int64_t i = 0; i < (fetches_next ? band / line : 0); ++i) next.fetch_line();
-        auto* const turned = reinterpret_cast<std::byte*>(staged[row]);
+        for (std::int64_t i = 0; i < (prefetches_next ? band / line : 0); ++i) next.fetch_line();
+        auto* const transposed = reinterpret_cast<std::byte*>(staged[row]);
         std::byte* const to = tile_.to + (top + row) * row_bytes_ + left * width;
-        if constexpr (!IsStreamed) fetch_destination(to, top + row);
-        write(to, turned, span);
-        if (carries_) write_lines<1, false>(turned, turned + band * width);
+        if constexpr (!IsNonTemporal) prefetch_destination(to, top + row);
+        write(to, transposed, span);
+        if (carries_) write_lines<1, false>(transposed, transposed + band * width);
       }
     }
   }
 
   /// Into the second cache, as lines that are a power of two apart crowd each other out of the
   /// first.
-  static HWY_INLINE void fetch_below(Rows<const T> columns, std::int64_t count) {
+  static HWY_INLINE void prefetch_below(Rows<const T> columns, std::int64_t count) {
     for (std::int64_t column = 0; column < count; ++column) {
       FERRULE_UNROLL
       for (std::int64_t at = 0; at < most_rows; at += line)
@@ -130,7 +130,7 @@ class Bands {
   }
 
   /// Past the last row it goes on to the top of the next band.
-  HWY_INLINE void fetch_destination(const std::byte* to, std::int64_t row) const {
+  HWY_INLINE void prefetch_destination(const std::byte* to, std::int64_t row) const {
     constexpr std::int64_t rows_ahead = 32;
     const std::int64_t height = tile_.size.rows;
     const std::int64_t ahead = rows_ahead * row_bytes_ + bytes_to_boundary(to, line_bytes) +
@@ -139,39 +139,40 @@ class Bands {
     for (std::int64_t i = 0; i < band / line; ++i) prefetch<2>(to, ahead + i * line_bytes);
   }
 
-  HWY_INLINE void write(std::byte* to, const std::byte* turned, Span span) const {
+  HWY_INLINE void write(std::byte* to, const std::byte* transposed, Span span) const {
     const std::int64_t lead = bytes_to_boundary(to, line_bytes);
     if (HWY_LIKELY(span.is_whole_lines))
-      return write_lines<band / line, IsStreamed>(to + lead, turned + lead);
+      return write_lines<band / line, IsNonTemporal>(to + lead, transposed + lead);
     const std::int64_t begin = span.starts_row ? 0 : lead;
     const std::int64_t end = std::min(
-        span.own_bytes + bytes_to_boundary(to + span.own_bytes, line_bytes), span.turned_bytes);
+        span.own_bytes + bytes_to_boundary(to + span.own_bytes, line_bytes), span.transposed_bytes);
     if (begin >= end) return;
-    if constexpr (IsStreamed) return stream_run(to + begin, turned + begin, end - begin);
-    std::memcpy(to + begin, turned + begin, end - begin);
+    if constexpr (IsNonTemporal)
+      return copy_non_temporal(to + begin, transposed + begin, end - begin);
+    std::memcpy(to + begin, transposed + begin, end - begin);
   }
 
   const TransposedTile tile_;
   const Rows<const T> from_;
   const std::int64_t row_bytes_;
   const bool starts_lines_;
-  /// Each row keeps what it turned of the next band, which spares a third of the turning. That
+  /// Each row keeps what it transposed of the next band, which spares a third of the work. That
   /// does not pay for arrays that stay in the cache.
   const bool carries_;
   const Rows<T> workspace_{reinterpret_cast<T*>(thread_workspace()), pitch};
 };
 
-/// It turns a block into the workspace while it writes out the block before, in longer runs than a
-/// band has.
+/// It transposes a block into the workspace while it writes out the block before, in longer runs
+/// than a band has.
 template <typename T>
-class BlockStream {
+class Blocks {
  public:
   void run(Rows<T> to, Rows<const T> from, TileSize size) {
     for (std::int64_t left = 0; left < size.columns; left += block_columns) {
       for (std::int64_t top = 0; top < size.rows; top += block_rows) {
         const TileSize block{std::min(block_rows, size.rows - top),
                              std::min(block_columns, size.columns - left)};
-        turn(from.from(left, top), block);
+        transpose_block(from.from(left, top), block);
         while (unwritten_.rows > 0) write_row();
         std::swap(filling_, full_);
         next_in_ = full_;
@@ -191,12 +192,12 @@ class BlockStream {
   static constexpr std::int64_t pitch = block_columns + line;
   static_assert(2 * block_rows * pitch * sizeof(T) <= workspace_bytes);
 
-  void turn(Rows<const T> from, TileSize size) {
-    constexpr std::int64_t step = block_columns / side;  // It turns as much as a row has.
+  void transpose_block(Rows<const T> from, TileSize size) {
+    constexpr std::int64_t step = block_columns / side;  // As much as a row has.
     for (std::int64_t column = 0; column < size.columns; column += side) {
       const bool is_last = column + side >= size.columns;
-      ColumnFetcher<T, Fetching::FewRuns> next(from.from(0, is_last ? size.rows : 0),
-                                               is_last ? 0 : column + side, size.rows);
+      ColumnFetcher<T, ReadOrder::FewRuns> next(from.from(0, is_last ? size.rows : 0),
+                                                is_last ? 0 : column + side, size.rows);
       for (std::int64_t row = 0; row < size.rows; row += step) {
         for (std::int64_t i = 0; i < block_columns / line; ++i) next.fetch_line();
         copy_transposing<false>(
@@ -208,8 +209,8 @@ class BlockStream {
   }
 
   void write_row() {
-    stream_run(reinterpret_cast<std::byte*>(next_out_.data), reinterpret_cast<std::byte*>(next_in_),
-               unwritten_.columns * sizeof(T));
+    copy_non_temporal(reinterpret_cast<std::byte*>(next_out_.data),
+                      reinterpret_cast<std::byte*>(next_in_), unwritten_.columns * sizeof(T));
     next_in_ += pitch;
     next_out_ = next_out_.from(1);
     --unwritten_.rows;
@@ -227,16 +228,15 @@ class BlockStream {
 
 void run_tile(const Transposition& how, const TransposedTile& tile) {
   visit_width(how.element_bytes, [&]<typename T>(std::type_identity<T>) {
-    if (!how.is_streamed) return Bands<T, Fetching::FewRuns, false>(how, tile).run();
-    if (follows_band(how)) return Bands<T, Fetching::ManyRuns, true>(how, tile).run();
+    if (!how.is_non_temporal) return Bands<T, ReadOrder::FewRuns, false>(how, tile).run();
+    if (follows_band(how)) return Bands<T, ReadOrder::ManyRuns, true>(how, tile).run();
     if (suits_blocks(how)) {
-      return BlockStream<T>().run({reinterpret_cast<T*>(tile.to), how.to_stride},
-                                  {reinterpret_cast<const T*>(tile.from), how.from_stride},
-                                  tile.size);
+      return Blocks<T>().run({reinterpret_cast<T*>(tile.to), how.to_stride},
+                             {reinterpret_cast<const T*>(tile.from), how.from_stride}, tile.size);
     }
-    if (best_fetching() == Fetching::OneRun)
-      return Bands<T, Fetching::OneRun, true>(how, tile).run();
-    Bands<T, Fetching::FewRuns, true>(how, tile).run();
+    if (best_fetching() == ReadOrder::OneRun)
+      return Bands<T, ReadOrder::OneRun, true>(how, tile).run();
+    Bands<T, ReadOrder::FewRuns, true>(how, tile).run();
   });
 }
 
@@ -253,11 +253,11 @@ void transpose_tile(const Transposition& transposition, const TransposedTile& ti
 }
 
 bool follows_band(const Transposition& transposition) {
-  return best_fetching() == Fetching::ManyRuns && transposition.element_bytes > 1;
+  return best_fetching() == ReadOrder::ManyRuns && transposition.element_bytes > 1;
 }
 
 bool suits_blocks(const Transposition& transposition) {
-  return best_fetching() != Fetching::OneRun &&
+  return best_fetching() != ReadOrder::OneRun &&
          transposition.to_stride * transposition.element_bytes % kibibyte == 0;
 }
 
@@ -265,22 +265,22 @@ std::optional<TileSize> tile_for(const Transposition& transposition, std::int64_
   constexpr std::int64_t side = 256;
   const std::size_t bytes = count * transposition.element_bytes;
   if (follows_band(transposition) && bytes >= 4 * mebibyte) {
-    if (transposition.is_streamed) return TileSize{4 * side, side / 2};
+    if (transposition.is_non_temporal) return TileSize{4 * side, side / 2};
     // On Emerald Rapids this is 1.15 times as fast as a tile of 512 rows.
     return TileSize{transposition.element_bytes < 4 ? side / 2 : side / 4, side};
   }
   // The rest is measured on Zen 4.
-  if (!transposition.is_streamed) {
+  if (!transposition.is_non_temporal) {
     const bool fills_lines =
         transposition.to_stride * transposition.element_bytes % line_bytes == 0;
-    if (best_fetching() != Fetching::OneRun || bytes < (fills_lines ? 4 : 8) * mebibyte)
+    if (best_fetching() != ReadOrder::OneRun || bytes < (fills_lines ? 4 : 8) * mebibyte)
       return std::nullopt;
     return TileSize{2 * side, side / 2};
   }
   if (bytes < 16 * mebibyte) return std::nullopt;  // The threads would not be kept busy.
   if (!suits_blocks(transposition))
     return TileSize{side, static_cast<std::int64_t>(4 * kibibyte / transposition.element_bytes)};
-  // Nothing is written while a tile's first block is turned, so a tile should have many.
+  // Nothing is written while a tile's first block is transposed, so a tile should have many.
   const std::int64_t tiles = std::max(16, 2 * pool_size());
   return TileSize{side * std::clamp<std::int64_t>(count / (side * side * tiles), 1, 8), side};
 }

@@ -14,11 +14,11 @@ struct Transposition {
   std::int64_t to_stride;
   std::int64_t from_stride;
   std::size_t element_bytes;
-  bool is_streamed;  ///< It writes as `stream_run` does.
+  bool is_non_temporal;  ///< It writes as `copy_non_temporal` does.
 };
 
 /// Whether the core follows a band's columns by itself. On Ice Lake that is up to 1.4 times as fast
-/// as fetching the next band, but a band of bytes has too many.
+/// as prefetching the next band, but a band of bytes has too many.
 bool follows_band(const Transposition& transposition);
 /// Otherwise, whether its rows are so far apart that memory takes short runs of them slowly. On
 /// Zen 3, blocks are then 1.05 to 1.5 times as fast as bands, and otherwise 0.9 times. On Zen 4

@@ -7,7 +7,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/elementwise/accumulator.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/simd/vector_ops-inl.h"
+#include "kernels/cpu/elementwise/ops-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
@@ -93,7 +93,7 @@ HWY_EXPORT(find_command_loop);
 
 CommandLoop command_loop() { return HWY_DYNAMIC_DISPATCH(find_command_loop)(); }
 int most_fetched_operands() {
-  return best_fetching() == Fetching::OneRun ? std::numeric_limits<int>::max() : 2;
+  return best_fetching() == ReadOrder::OneRun ? std::numeric_limits<int>::max() : 2;
 }
 
 }  // namespace ferrule::detail::cpu

@@ -7,8 +7,8 @@
 #include "base/thread_pool.h"
 #include "kernels/cpu/copy/transposition.h"
 #include "kernels/cpu/elementwise/assembly/assembled_strip.h"
-#include "kernels/cpu/elementwise/lookahead.h"
 #include "kernels/cpu/elementwise/strip.h"
+#include "kernels/cpu/elementwise/tile_prefetcher.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -33,11 +33,11 @@ Value in_operand(const std::byte* data, std::int64_t stride = 1) {
   return {{data, stride}, true, false, -1};
 }
 
-/// Combines two partial results of a Fold.
-void combine(const Step& fold, std::byte* out, const std::byte* a, const std::byte* b,
+/// Combines two partial results of a Reduce.
+void combine(const Step& reduce, std::byte* out, const std::byte* a, const std::byte* b,
              std::int64_t count) {
   const std::array<Source, 2> sources{{{a, 1}, {b, 1}}};
-  run_exactly(fold, out, sources.data(), 2, count);
+  run_exactly(reduce, out, sources.data(), 2, count);
 }
 
 void fill_granule(std::byte* to, const void* element, std::size_t size) {
@@ -72,7 +72,7 @@ class Interpreter {
   explicit Interpreter(const FusedJob& job)
       : job_(job),
         tiling_(job.tiling),
-        schedule_(tiling_.streamed ? job.program->streamed : job.program->whole),
+        schedule_(tiling_.multipass ? job.program->multipass : job.program->whole),
         first_element_(schedule_.constant_registers + schedule_.row_registers),
         constant_base_(thread_workspace()),
         local_base_(constant_base_ + schedule_.constant_registers * granule_bytes),
@@ -90,7 +90,7 @@ class Interpreter {
   Interpreter(const Interpreter&) = delete;
   Interpreter& operator=(const Interpreter&) = delete;
   ~Interpreter() {
-    if (tiling_.streamed_outputs != 0) finish_streaming();
+    if (tiling_.non_temporal_outputs != 0) fence_non_temporal();
   }
 
   void run_units(std::int64_t begin, std::int64_t end) {
@@ -113,10 +113,10 @@ class Interpreter {
     const std::int64_t tiles = tiling_.tiles_per_unit;
     run_pass(schedule_.sections[1], tiles * part / tiling_.parts,
              tiles * (part + 1) / tiling_.parts);
-    int fold = 0;
+    int reduce = 0;
     for (const Step& step : schedule_.sections[1]) {
-      if (step.action != Action::Fold) continue;
-      std::memcpy(partial(unit, fold++, part), values_[step.result].source.data,
+      if (step.action != Action::Reduce) continue;
+      std::memcpy(partial(unit, reduce++, part), values_[step.result].source.data,
                   row_values() * step.size);
     }
   }
@@ -126,25 +126,25 @@ class Interpreter {
     seek(0, tiling_.kept_rank, unit);
     const std::int64_t most = round_up(ceil_div(row_values(), slices), granule);
     const std::int64_t count = std::min(most, row_values() - slice * most);
-    int fold = 0;
+    int reduce = 0;
     for (const Step& step : schedule_.sections[1]) {
-      if (step.action != Action::Fold) continue;
+      if (step.action != Action::Reduce) continue;
       const auto of = [&](std::int64_t part) {
-        return partial(unit, fold, part) + slice * most * step.size;
+        return partial(unit, reduce, part) + slice * most * step.size;
       };
       for (std::int64_t part = 1; part < tiling_.parts && count > 0; ++part)
         combine(step, of(0), of(0), of(part), count);
-      ++fold;
+      ++reduce;
     }
   }
 
   void finish_parts(std::int64_t unit) {
     seek(0, tiling_.kept_rank, unit);
     run(schedule_.sections[0]);
-    int fold = 0;
+    int reduce = 0;
     for (const Step& step : schedule_.sections[1]) {
-      if (step.action != Action::Fold) continue;
-      merge(step, body(step.result), partial(unit, fold++, 0), true);
+      if (step.action != Action::Reduce) continue;
+      merge(step, body(step.result), partial(unit, reduce++, 0), true);
       values_[step.result] = in_register(body(step.result));
     }
     run(schedule_.sections[2]);
@@ -218,15 +218,15 @@ class Interpreter {
   [[nodiscard]] std::byte* temporary() const {
     return body(first_element_ + schedule_.element_registers - 1);
   }
-  [[nodiscard]] std::byte* partial(std::int64_t unit, int fold, std::int64_t part) const {
-    const std::int64_t index = (unit * job_.program->fold_count + fold) * tiling_.parts + part;
+  [[nodiscard]] std::byte* partial(std::int64_t unit, int reduce, std::int64_t part) const {
+    const std::int64_t index = (unit * job_.program->reduce_count + reduce) * tiling_.parts + part;
     return job_.partials + index * tiling_.row_bytes;
   }
 
   // Steps.
 
   void run(const Section& section) {
-    lookahead_.clear();
+    prefetcher_.clear();
     for (auto step = section.begin(); step != section.end(); ++step) {
       if (step->assembled != nullptr && run_assembled(*step->assembled))
         step += std::ssize(step->assembled->steps());
@@ -236,19 +236,20 @@ class Interpreter {
         case Action::Index: index(*step); break;
         case Action::Map: step->is_in_strip ? add_to_strip(*step) : map(*step); break;
         case Action::Spread: spread(*step); break;
-        case Action::Fold: fold(*step); break;
+        case Action::Reduce: reduce(*step); break;
         case Action::Store: store(*step); break;
       }
-      // A section ends with a Fold or a Store.
-      if (step->is_in_strip && !step[1].is_in_strip) strip_.run(size_.count(), lookahead());
+      // A section ends with a Reduce or a Store.
+      if (step->is_in_strip && !step[1].is_in_strip) strip_.run(size_.count(), prefetcher());
     }
   }
 
-  const Lookahead& lookahead() {
+  const TilePrefetcher& prefetcher() {
     // Only a program of one strip reads its operands all the time.
-    if (job_.program->fold_count == 0 && lookahead_.operand_count() > job_.program->most_fetched)
-      lookahead_.clear();
-    return lookahead_;
+    if (job_.program->reduce_count == 0 &&
+        prefetcher_.operand_count() > job_.program->most_prefetched)
+      prefetcher_.clear();
+    return prefetcher_;
   }
 
   void set_uniform(const Step& step, const void* element) {
@@ -275,7 +276,7 @@ class Interpreter {
   /// laid out in a register of its own, which no other step overwrites.
   const std::byte* repeated(const Step& step, const std::byte* from, TileStrides strides) {
     if (step.level == Level::Row || strides.row != 0 || size_.rows == 1 ||
-        (step.action == Action::Spread && !tiling_.streamed))
+        (step.action == Action::Spread && !tiling_.multipass))
       return nullptr;
     int index = 0;
     while (index < repeat_count_ && repeats_[index].step != &step) ++index;
@@ -303,7 +304,7 @@ class Interpreter {
     const std::byte* const from = address_of(step.slot, step.size);
     const TileStrides strides = strides_of(step.slot, step.level);
     if (step.level == Level::Element) {
-      if (tiling_.folds_in_place) {
+      if (tiling_.reduces_in_place) {
         values_[step.result] = in_operand(from, strides.row);
         return;
       }
@@ -312,7 +313,7 @@ class Interpreter {
         return;
       }
       if (size_.count() >= piece && is_dense(strides, size_))
-        lookahead_.add(step.slot, from, step.size, size_.count());
+        prefetcher_.add(step.slot, from, step.size, size_.count());
     }
     // A value that is read during the stores must not lie where one of them writes.
     const bool exposed = step.level == Level::Row || step.destination >= 0;
@@ -371,8 +372,8 @@ class Interpreter {
     return slot >= 0 && is_dense(strides_of(slot, Level::Element), size_) &&
            !overlaps(slot, step.unread);
   }
-  [[nodiscard]] bool may_stream(const Step& step) const {
-    return step.ends_with_strip && (tiling_.streamed_outputs >> step.destination & 1) != 0;
+  [[nodiscard]] bool is_non_temporal(const Step& step) const {
+    return step.ends_with_strip && (tiling_.non_temporal_outputs >> step.destination & 1) != 0;
   }
 
   bool run_assembled(const AssembledStrip& strip) {
@@ -390,10 +391,10 @@ class Interpreter {
       std::byte* const out =
           is_stored ? address_of(step.destination, step.size) : body(step.result);
       binding.addresses[port] = out;
-      binding.streamed |= std::uint64_t{is_stored && may_stream(step)} << port;
+      binding.multipass |= std::uint64_t{is_stored && is_non_temporal(step)} << port;
       values_[step.result] = {{out, 1}, is_stored, false, is_stored ? step.destination : -1};
     }
-    return strip.run(binding, size_.count(), lookahead());
+    return strip.run(binding, size_.count(), prefetcher());
   }
 
   void add_to_strip(const Step& step) {
@@ -412,14 +413,14 @@ class Interpreter {
           local_base_ + (max_registers - 1 - step.result) * piece * job_.program->widest_bytes;
     } else if (!is_stored) {
       call.out = body(step.result);
-    } else if (may_stream(step)) {
+    } else if (is_non_temporal(step)) {
       call.out = body(step.result);
-      call.streamed_to = address_of(slot, step.size);
+      call.non_temporal_out = address_of(slot, step.size);
     } else {
       call.out = address_of(slot, step.size);
       call.is_exact = true;
     }
-    const bool is_piece = step.is_local() || call.streamed_to != nullptr;
+    const bool is_piece = step.is_local() || call.non_temporal_out != nullptr;
     call.advances[3] = is_piece ? 0 : step.size;
     values_[step.result] = {{call.out, 1}, is_stored && !is_piece, is_piece, is_stored ? slot : -1};
   }
@@ -433,14 +434,14 @@ class Interpreter {
     if (tiling_.transposes_in_tiles) {
       const std::int64_t before = position_[tiling_.column_axis];
       return transpose_tile(
-          {strides.row, source.stride, step.size, tiling_.streamed_outputs != 0},
+          {strides.row, source.stride, step.size, tiling_.non_temporal_outputs != 0},
           {to, source.data, size, before, job_.shape[tiling_.column_axis] - before - size.columns});
     }
-    if ((tiling_.streamed_outputs >> step.slot & 1) != 0 && source.stride == 1 &&
-        strides.column == 1 && size.columns * step.size >= shortest_streamed_bytes) {
+    if ((tiling_.non_temporal_outputs >> step.slot & 1) != 0 && source.stride == 1 &&
+        strides.column == 1 && size.columns * step.size >= shortest_non_temporal_bytes) {
       for (std::int64_t row = 0; row < size.rows; ++row) {
-        stream_run(to + row * strides.row * step.size, source.data + row * size.columns * step.size,
-                   size.columns * step.size);
+        copy_non_temporal(to + row * strides.row * step.size,
+                          source.data + row * size.columns * step.size, size.columns * step.size);
       }
       return;
     }
@@ -451,13 +452,13 @@ class Interpreter {
   // Reductions.
 
   /// Reduces a tile to a Row value. That goes to `out`, unless the tile is one already.
-  const std::byte* fold_tile(const Step& step, std::byte* out) {
+  const std::byte* reduce_tile(const Step& step, std::byte* out) {
     const Value& value = values_[step.args[0]];
     const std::byte* in = value.source.data;
-    if (tiling_.folds_in_place) {  // The stride is then that of the rows.
+    if (tiling_.reduces_in_place) {  // The stride is then that of the rows.
       tiling_.reduces_columns()
-          ? step.fold(out, in, size_.rows, size_.columns)
-          : step.fold_columns(out, in, size_.rows, value.source.stride, size_.columns);
+          ? step.reduce(out, in, size_.rows, size_.columns)
+          : step.reduce_columns(out, in, size_.rows, value.source.stride, size_.columns);
       return out;
     }
     if (value.uniform()) {
@@ -465,7 +466,7 @@ class Interpreter {
       in = temporary();
     }
     if (tiling_.reduces_columns()) {
-      step.fold(out, in, size_.rows, size_.columns);
+      step.reduce(out, in, size_.rows, size_.columns);
       return out;
     }
     if (step.square != nullptr) {
@@ -493,10 +494,10 @@ class Interpreter {
     if (total != addend) std::memcpy(total, addend, row_values() * step.size);
   }
 
-  void fold(const Step& step) {
-    if (tiling_.streamed) return accumulate(step);
+  void reduce(const Step& step) {
+    if (tiling_.multipass) return accumulate(step);
     std::byte* out = body(step.result);
-    merge(step, out, fold_tile(step, out), true);
+    merge(step, out, reduce_tile(step, out), true);
     finish(step, out);
   }
 
@@ -505,13 +506,13 @@ class Interpreter {
     values_[step.result] = in_register(total);
   }
 
-  /// A streamed Fold has three totals, and each is added to the next after so many terms. One long
-  /// chain of additions would lose the small terms.
+  /// A multipass Reduce has three totals, and each is added to the next after so many terms. One
+  /// long chain of additions would lose the small terms.
   static constexpr std::int64_t terms = 32;
-  static constexpr int totals = fold_registers - 1;
+  static constexpr int totals = reduce_registers - 1;
 
   void accumulate(const Step& step) {
-    const std::byte* addend = fold_tile(step, body(step.result + totals));
+    const std::byte* addend = reduce_tile(step, body(step.result + totals));
     std::int64_t earlier = tiles_done_;
     for (int level = 0; level < totals; ++level, earlier /= terms) {
       const std::int64_t held = level + 1 < totals ? earlier % terms : earlier;
@@ -541,7 +542,7 @@ class Interpreter {
       advance(tiling_.kept_rank, tiling_.rank);
     }
     for (const Step& step : pass) {
-      if (step.action == Action::Fold) finish_accumulating(step);
+      if (step.action == Action::Reduce) finish_accumulating(step);
     }
   }
 
@@ -568,7 +569,7 @@ class Interpreter {
   int repeat_count_ = 0;
   int room_for_repeats_;
 
-  Lookahead lookahead_;
+  TilePrefetcher prefetcher_;
   Strip strip_{job_.program->commands};
 };
 
@@ -576,7 +577,7 @@ class Interpreter {
 
 std::size_t partial_bytes(const CompiledProgram& program, const Tiling& tiling) {
   return tiling.parts > 1
-             ? product(tiling.units, program.fold_count, tiling.parts, tiling.row_bytes)
+             ? product(tiling.units, program.reduce_count, tiling.parts, tiling.row_bytes)
              : 0;
 }
 
@@ -591,7 +592,7 @@ void interpret(const FusedJob& job) {
   parallel_for(tiling.units * tiling.parts, [&](std::int64_t task) {
     Interpreter(job).run_part(task % tiling.units, task / tiling.units);
   });
-  // The parts lie in the caches of other threads, from which one alone would fetch them slowly.
+  // The parts lie in the caches of other threads, from which one alone would read them slowly.
   constexpr std::size_t slice_bytes = 16 * kibibyte;
   const auto slices = static_cast<std::int64_t>(
       ceil_div(partial_bytes(*job.program, tiling) / tiling.units, slice_bytes));

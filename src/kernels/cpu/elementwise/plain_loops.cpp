@@ -70,11 +70,11 @@ void cast_loop(std::byte* out, const Source* sources, std::int64_t count) {
 
 /// Halves a long run, so that rounding errors grow with the logarithm of its length.
 template <MapOp op, typename T>
-T fold_run(const std::byte* in, std::int64_t count) {
+T reduce_run(const std::byte* in, std::int64_t count) {
   if (count > 32 * granule) {
     const std::int64_t half = count / (2 * granule) * granule;
-    return scalar::apply<op>(fold_run<op, T>(in, half),
-                             fold_run<op, T>(in + half * sizeof(T), count - half));
+    return scalar::apply<op>(reduce_run<op, T>(in, half),
+                             reduce_run<op, T>(in + half * sizeof(T), count - half));
   }
   T total = element<T>(in, 0);
   std::int64_t i = 1;
@@ -96,7 +96,7 @@ T fold_run(const std::byte* in, std::int64_t count) {
 template <MapOp op, typename T>
 void reduce_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
   for (std::int64_t row = 0; row < rows; ++row) {
-    const T total = fold_run<op, T>(in + row * columns * sizeof(T), columns);
+    const T total = reduce_run<op, T>(in + row * columns * sizeof(T), columns);
     std::memcpy(out + row * sizeof(T), &total, sizeof(T));
   }
 }

@@ -36,10 +36,10 @@ bool is_exact(MapOp op) {
 /// Until then a step's `args` are indices of nodes.
 class Scheduler {
  public:
-  Scheduler(const Program& program, int streamed_passes)
+  Scheduler(const Program& program, int passes)
       : code_(program.code),
         depths_(program.depths()),
-        passes_(streamed_passes),
+        passes_(passes),
         forms_(std::max(passes_, 1), std::vector<Forms>(code_.size())) {
     for (const Instruction& instruction : code_) {
       const auto is_fixed = [&](int arg) { return arg == none || constants_[arg]; };
@@ -113,7 +113,7 @@ class Scheduler {
   /// A step that changes the form of a value, and runs as soon as that exists.
   int add_conversion(Meaning cast, Order order_for_bfloat16, int arg) {
     const Node from = nodes_[arg];
-    const bool after_pass = from.step.action == Action::Fold && passes_ > 0;
+    const bool after_pass = from.step.action == Action::Reduce && passes_ > 0;
     cast.has_short_nans = from.is_half_arithmetic && cast.precision == Dtype::BFloat16;
     Step step{.level = from.step.level, .meaning = cast};
     step.loop = cast.operand == cast.result ? rounding_loop(cast.precision)
@@ -175,7 +175,7 @@ class Scheduler {
                                                           : pass_section(pass);
     if (instruction.opcode == Opcode::Map) return emit_map(instruction, pass, section);
     if (instruction.opcode == Opcode::Reduce) {
-      return emit_fold(instruction, passes_ > 0 ? depths_[index] - 1 : 0);
+      return emit_reduce(instruction, passes_ > 0 ? depths_[index] - 1 : 0);
     }
     const Action action = instruction.opcode == Opcode::Load    ? Action::Load
                           : instruction.opcode == Opcode::Index ? Action::Index
@@ -211,7 +211,7 @@ class Scheduler {
     return {.unrounded = computed(source, pass)};
   }
 
-  Forms emit_fold(const Instruction& instruction, int pass) {
+  Forms emit_reduce(const Instruction& instruction, int pass) {
     const ReduceOp op = instruction.reduce_op;
     const Dtype dtype = computed_as(instruction.dtype);
     const Instruction& term = code_[instruction.args[0]];
@@ -220,16 +220,16 @@ class Scheduler {
                          term.args[0] == term.args[1];
     const int arg =
         at_level(computed((squares ? term : instruction).args[0], pass), Level::Element, pass);
-    Step step{.action = Action::Fold,
+    Step step{.action = Action::Reduce,
               .level = Level::Row,
               .loop = map_loop(combining_op(op), dtype, dtype),
-              .fold = either(vector_reduce_loop(op, dtype), plain_reduce_loop(op, dtype),
-                             name_of(op), dtype)};
+              .reduce = either(vector_reduce_loop(op, dtype), plain_reduce_loop(op, dtype),
+                               name_of(op), dtype)};
     if (squares) {
-      step.fold = sum_of_squares_loop();
+      step.reduce = sum_of_squares_loop();
       step.square = map_loop(MapOp::Multiply, dtype, dtype);
     } else if (nodes_[arg].step.action == Action::Load) {
-      step.fold_columns = column_reduce_loop(op, dtype);
+      step.reduce_columns = column_reduce_loop(op, dtype);
     }
     return {.unrounded = add(step, dtype, {arg}, pass_section(pass))};
   }
@@ -248,30 +248,30 @@ class Scheduler {
       if (node.section == constant_section || node.step.level != Level::Row) continue;
       node.step.result = schedule.constant_registers + schedule.row_registers;
       schedule.row_registers +=
-          node.step.action == Action::Fold && passes_ > 0 ? fold_registers : 1;
+          node.step.action == Action::Reduce && passes_ > 0 ? reduce_registers : 1;
     }
     schedule.sections.resize(2 * passes_ + 1);
     for (int section = constant_section; section <= 2 * passes_; ++section) {
       Section& own = section < 0 ? schedule.constants : schedule.sections[section];
       const std::vector<int> order = order_section(section);
       mark_strips(order);
-      share_out_fetching(order);
+      share_out_prefetching(order);
       give_registers(order, schedule);
       for (const int index : order) own.push_back(nodes_[index].step);
     }
     return schedule;
   }
 
-  /// Between two Folds, all that a strip takes in comes before it.
+  /// Between two Reduces, all that a strip takes in comes before it.
   std::vector<int> order_section(int section) {
     std::vector<std::pair<int, int>> keys;
-    int folds = 0;
+    int reduces = 0;
     for (int index = 0; index < std::ssize(nodes_); ++index) {
       const Step& step = nodes_[index].step;
       if (nodes_[index].section != section) continue;
-      const bool is_last = step.action == Action::Fold || step.action == Action::Store;
-      keys.emplace_back(3 * folds + (is_last ? 2 : step.is_in_strip ? 1 : 0), index);
-      folds += step.action == Action::Fold ? 1 : 0;
+      const bool is_last = step.action == Action::Reduce || step.action == Action::Store;
+      keys.emplace_back(3 * reduces + (is_last ? 2 : step.is_in_strip ? 1 : 0), index);
+      reduces += step.action == Action::Reduce ? 1 : 0;
     }
     std::sort(keys.begin(), keys.end());
     std::vector<int> order;
@@ -303,8 +303,8 @@ class Scheduler {
     }
   }
 
-  /// Each strip fetches in proportion to the time that it takes.
-  void share_out_fetching(const std::vector<int>& order) {
+  /// Each strip prefetches in proportion to the time that it takes.
+  void share_out_prefetching(const std::vector<int>& order) {
     int total = 0;
     for (const int index : order) total += nodes_[index].step.is_in_strip ? nodes_[index].cost : 0;
     int done = 0;
@@ -315,9 +315,9 @@ class Scheduler {
         first = nullptr;
         continue;
       }
-      if (first == nullptr) (first = &step)->fetch_from = 16 * done / total;
+      if (first == nullptr) (first = &step)->prefetch_from = 16 * done / total;
       done += nodes_[index].cost;
-      first->fetch_to = 16 * done / total;
+      first->prefetch_to = 16 * done / total;
     }
   }
 
@@ -405,7 +405,7 @@ CompiledProgram::CompiledProgram(const Program& program)
                                     static_cast<std::uint8_t>(size_of(instruction.dtype))};
     }
     if (opcode == Opcode::Store) outputs |= 1U << instruction.slot;
-    if (opcode == Opcode::Reduce) ++fold_count;
+    if (opcode == Opcode::Reduce) ++reduce_count;
     if (opcode == Opcode::Reduce || (opcode == Opcode::Map && per_element)) ++ops_per_element;
     if (opcode == Opcode::Reduce || per_element) {
       cost_per_element += opcode == Opcode::Map ? cost_of(instruction.map_op) : 1;
@@ -416,12 +416,12 @@ CompiledProgram::CompiledProgram(const Program& program)
   only_copies = program.code.size() == 2 && first.size() == 2 && first[0].action == Action::Load;
   assemble_strips(whole, assembled_strips);
   if (!program.has_rows()) return;
-  streamed = Scheduler(program, passes).run();
-  assemble_strips(streamed, assembled_strips);
-  const Section& pass = streamed.sections[1];
-  only_folds_loads = passes == 1 && std::all_of(pass.begin(), pass.end(), [](const Step& step) {
-                       return step.action == Action::Load || step.fold_columns != nullptr;
-                     });
+  multipass = Scheduler(program, passes).run();
+  assemble_strips(multipass, assembled_strips);
+  const Section& pass = multipass.sections[1];
+  only_reduces_loads = passes == 1 && std::all_of(pass.begin(), pass.end(), [](const Step& step) {
+                         return step.action == Action::Load || step.reduce_columns != nullptr;
+                       });
 }
 
 }  // namespace ferrule::detail::cpu

@@ -6,12 +6,12 @@
 // lies in its *register*, a block of the thread's workspace, unless it can stay in an operand's own
 // memory. A *uniform* value is the same all over the tile, and only one granule of it exists.
 //
-// The Element Maps between two Folds are a *strip*, and run together, a piece of the tile at a
+// The Element Maps between two Reduces are a *strip*, and run together, a piece of the tile at a
 // time: see strip.h. A value that only its strip reads is *local*, and has a register for one
 // piece.
 //
 // If a tile holds whole rows, the program runs straight through, and nothing is computed twice.
-// Longer rows are *streamed*: each pass goes over all their tiles and recomputes what it needs.
+// Longer rows are *multipass*: each pass goes over all their tiles and recomputes what it needs.
 #pragma once
 
 #include <array>
@@ -32,12 +32,12 @@ enum class Action : std::uint8_t {
   Index,
   Map,
   Spread,  ///< A Row value at every element of its rows.
-  Fold,
+  Reduce,
   Store,
 };
 
-/// A streamed Fold has this many Row registers in a row: see Interpreter::accumulate.
-inline constexpr int fold_registers = 4;
+/// A multipass Reduce has this many Row registers in a row: see Interpreter::accumulate.
+inline constexpr int reduce_registers = 4;
 inline constexpr int max_registers = 8 * max_program_instructions;
 
 /// What a Map's loop does.
@@ -65,12 +65,12 @@ struct Step {
   /// unless that would overwrite one of `unread`, the operands whose loads are still needed.
   std::int16_t destination = -1;
   std::uint32_t unread = 0;
-  MapLoop loop = nullptr;  ///< For a Fold, the op on two partial results.
-  ReduceLoop fold = nullptr;
-  /// For a Fold of the squares of its argument, the product. `fold` then squares by itself.
+  MapLoop loop = nullptr;  ///< For a Reduce, the op on two partial results.
+  ReduceLoop reduce = nullptr;
+  /// For a Reduce of the squares of its argument, the product. `reduce` then squares by itself.
   MapLoop square = nullptr;
-  /// For a Fold of a Load, which can then stay where it is.
-  ColumnReduceLoop fold_columns = nullptr;
+  /// For a Reduce of a Load, which can then stay where it is.
+  ColumnReduceLoop reduce_columns = nullptr;
   /// What `loop` does, for the accumulator. A cast is its load, or its store.
   std::optional<Order> order = {};
   Meaning meaning = {};
@@ -81,9 +81,9 @@ struct Step {
   bool feeds_only_next = false;  ///< No other step reads it.
   /// After its strip, nothing but the store to `destination` reads it.
   bool ends_with_strip = false;
-  /// The sixteenths of the next tile that the strip which starts here fetches. See lookahead.h.
-  std::uint8_t fetch_from = 0;
-  std::uint8_t fetch_to = 0;
+  /// The sixteenths of the next tile that the strip which starts here prefetches.
+  std::uint8_t prefetch_from = 0;
+  std::uint8_t prefetch_to = 0;
 
   [[nodiscard]] bool is_local() const { return ends_with_strip && destination < 0; }
 };
@@ -92,7 +92,7 @@ using Section = std::vector<Step>;
 
 struct Schedule {
   Section constants;  ///< Runs once.
-  /// One section for whole rows. For streamed rows, Row sections with a pass between each two.
+  /// One section for whole rows. For multipass rows, Row sections with a pass between each two.
   std::vector<Section> sections;
   /// Registers are numbered in this order. The last Element register is for temporaries.
   int constant_registers = 0;
@@ -115,17 +115,17 @@ struct CompiledProgram {
   ~CompiledProgram();
 
   CommandLoop commands = command_loop();
-  int most_fetched = most_fetched_operands();
+  int most_prefetched = most_fetched_operands();
   Schedule whole;
-  Schedule streamed;  ///< Empty for a program without rows.
+  Schedule multipass;  ///< Empty for a program without rows.
   std::vector<std::unique_ptr<AssembledStrip>> assembled_strips;
   std::vector<OperandUse> operands;
   std::uint32_t outputs = 0;  ///< A bit for each operand that is stored to.
   int scalar_count = 0;
-  int fold_count = 0;
+  int reduce_count = 0;
   int passes = 1;
   bool only_copies = false;           ///< One operand to another, bit for bit.
-  bool only_folds_loads = false;      ///< And has a `fold_columns` for each.
+  bool only_reduces_loads = false;    ///< And has a `reduce_columns` for each.
   std::size_t widest_bytes = 1;       ///< The largest element in any register.
   std::int64_t ops_per_element = 0;   ///< For the profile.
   std::int64_t cost_per_element = 0;  ///< In additions, roughly.

@@ -78,7 +78,8 @@ void run_call(const Call& call, std::int64_t first, std::int64_t count) {
 }
 
 void stream_result(const Call& call, std::int64_t first, std::int64_t count) {
-  stream_run(call.streamed_to + first * call.step->size, call.out, count * call.step->size);
+  copy_non_temporal(call.non_temporal_out + first * call.step->size, call.out,
+                    count * call.step->size);
 }
 
 }  // namespace
@@ -97,7 +98,7 @@ std::span<const Strip::Move> Strip::choose_moves(std::span<const Call> calls) {
   const Command* open = nullptr;
   int held = nothing;
   for (const Call& call : calls) {
-    bool streams = call.streamed_to != nullptr;
+    bool streams = call.non_temporal_out != nullptr;
     if (!suits_accumulator(call)) {
       *move++ = {nullptr, &call, streams};
       continue;
@@ -112,8 +113,8 @@ std::span<const Strip::Move> Strip::choose_moves(std::span<const Call> calls) {
       held = step.args[0] != step.result ? step.args[0] : nothing;
     } else {
       bool is_needed = is_last || !is_handed_on(call, (&call)[1]);
-      if (streams && reinterpret_cast<std::uintptr_t>(call.streamed_to) % 64 == 0) {
-        *next++ = {Order::Stream, step.size, call.streamed_to};
+      if (streams && reinterpret_cast<std::uintptr_t>(call.non_temporal_out) % 64 == 0) {
+        *next++ = {Order::Stream, step.size, call.non_temporal_out};
         streams = false;
         is_needed = step.feeds_a_map;
       }
@@ -126,17 +127,17 @@ std::span<const Strip::Move> Strip::choose_moves(std::span<const Call> calls) {
   return {moves_.data(), move};
 }
 
-void Strip::run(std::int64_t elements, const Lookahead& lookahead) {
+void Strip::run(std::int64_t elements, const TilePrefetcher& prefetcher) {
   const std::span<const Call> calls(calls_.data(), std::exchange(call_count_, 0));
   const Step& first = *calls.front().step;
-  const auto fetched_by = [&](std::int64_t done) {
-    return (elements * first.fetch_from + done * (first.fetch_to - first.fetch_from)) / 16;
+  const auto prefetched_by = [&](std::int64_t done) {
+    return (elements * first.prefetch_from + done * (first.prefetch_to - first.prefetch_from)) / 16;
   };
   std::int64_t done = 0;
   if (elements >= piece) {
     const std::span<const Move> moves = choose_moves(calls);
     for (; done + piece <= elements; done += piece) {
-      lookahead.fetch(fetched_by(done), fetched_by(done + piece));
+      prefetcher.prefetch(prefetched_by(done), prefetched_by(done + piece));
       for (const Move& move : moves) {
         move.commands != nullptr ? run_commands_(move.commands, done)
                                  : run_call(*move.call, done, piece);
@@ -145,10 +146,10 @@ void Strip::run(std::int64_t elements, const Lookahead& lookahead) {
     }
   }
   if (done == elements) return;
-  lookahead.fetch(fetched_by(done), fetched_by(elements));
+  prefetcher.prefetch(prefetched_by(done), prefetched_by(elements));
   for (const Call& call : calls) {
     run_call(call, done, elements - done);
-    if (call.streamed_to != nullptr) stream_result(call, done, elements - done);
+    if (call.non_temporal_out != nullptr) stream_result(call, done, elements - done);
   }
 }
 

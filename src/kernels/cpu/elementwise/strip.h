@@ -1,8 +1,8 @@
 // Running the Maps of a strip over one tile. See Note [Tiles and registers].
 //
 // Each goes over one piece of the tile, and then each over the next. So local values stay in the
-// first cache, and the arithmetic is never long without a fetch or a store that memory can be busy
-// with meanwhile.
+// first cache, and the arithmetic is never long without a prefetch or a store that memory can be
+// busy with meanwhile.
 #pragma once
 
 #include <array>
@@ -10,8 +10,8 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/cpu/elementwise/lookahead.h"
 #include "kernels/cpu/elementwise/schedule.h"
+#include "kernels/cpu/elementwise/tile_prefetcher.h"
 
 namespace ferrule::detail::cpu {
 
@@ -27,7 +27,7 @@ class Strip {
     std::byte* out;
     std::array<Source, 3> sources;
     /// If not null, each piece goes on from `out` to here, past the caches.
-    std::byte* streamed_to;
+    std::byte* non_temporal_out;
     /// For each source and then for `out`, as a Command has it.
     std::array<std::uint8_t, 4> advances;
     bool is_exact;  ///< It reads or writes an operand's memory.
@@ -37,7 +37,7 @@ class Strip {
 
   Call& add() { return calls_[call_count_++]; }
   /// Runs the calls, and forgets them.
-  void run(std::int64_t elements, const Lookahead& lookahead);
+  void run(std::int64_t elements, const TilePrefetcher& prefetcher);
 
  private:
   /// An instruction makes at most a Map, a rounding and a cast.

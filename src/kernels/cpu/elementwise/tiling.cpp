@@ -46,13 +46,13 @@ class Tiler {
     } else {
       tile_across_rows();
     }
-    if (element_count(shape_) >= 4 * piece) choose_streamed_outputs();
+    if (element_count(shape_) >= 4 * piece) choose_non_temporal_outputs();
     if (program_.only_copies) tile_large_transposition();
     const TileSize tile = tiling_.tile;
     const std::int64_t row_values = tiling_.reduces_columns() ? tile.rows : tile.columns;
     tiling_.row_bytes = register_bytes(row_values);
     tiling_.element_bytes =
-        tiling_.folds_in_place || tiling_.transposes_in_tiles ? 0 : register_bytes(tile.count());
+        tiling_.reduces_in_place || tiling_.transposes_in_tiles ? 0 : register_bytes(tile.count());
     cut_into_tasks();
     return tiling_;
   }
@@ -75,12 +75,12 @@ class Tiler {
     if (copied > 1) return smallest_tile;
     if (program_.passes > 1) return copied != 0 ? 320 : 640;
     // These take several rows where they lie.
-    const bool folds_dense_rows = tiling_.reduces_columns() && !has_repeats && copied == 0;
-    return program_.only_folds_loads || folds_dense_rows ? smallest_tile : 640;
+    const bool reduces_dense_rows = tiling_.reduces_columns() && !has_repeats && copied == 0;
+    return program_.only_reduces_loads || reduces_dense_rows ? smallest_tile : 640;
   }
 
   /// Those that would leave the cache before they are read, unless they are updated in place.
-  void choose_streamed_outputs() {
+  void choose_non_temporal_outputs() {
     std::size_t bytes = 0;
     for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
       if (program_.operands[i].opcode != Opcode::Index)
@@ -96,7 +96,7 @@ class Tiler {
         return other.data.buffer == place.buffer && other.data.offset == place.offset;
       };
       if (std::count_if(launch_.operands.begin(), launch_.operands.end(), is_there) == 1)
-        tiling_.streamed_outputs |= 1U << i;
+        tiling_.non_temporal_outputs |= 1U << i;
     }
   }
 
@@ -242,11 +242,11 @@ class Tiler {
     const Strides& to = launch_.operands[store.slot].strides;
     if (from[tiling_.row_axis] != 1 || std::abs(from[tiling_.column_axis]) <= 1 ||
         to[tiling_.column_axis] != 1 || rows < fewest_transposed_rows ||
-        columns * load.size < shortest_streamed_bytes)
+        columns * load.size < shortest_non_temporal_bytes)
       return;
-    const std::optional<TileSize> most = tile_for(
-        {to[tiling_.row_axis], from[tiling_.column_axis], load.size, tiling_.streamed_outputs != 0},
-        element_count(shape_));
+    const std::optional<TileSize> most = tile_for({to[tiling_.row_axis], from[tiling_.column_axis],
+                                                   load.size, tiling_.non_temporal_outputs != 0},
+                                                  element_count(shape_));
     if (!most) return;
     tiling_.transposes_in_tiles = true;
     tiling_.tile = {piece_of(rows, most->rows), piece_of(columns, most->columns)};
@@ -277,11 +277,11 @@ class Tiler {
     const std::int64_t length = shape_[tiling_.column_axis];
     const bool one_run = launch_.reduced_rank == 1;
     const Schedule& whole = program_.whole;
-    tiling_.folds_in_place =
-        program_.only_folds_loads && length >= long_row_ && has_adjacent_columns();
-    const std::int64_t longest_whole = tiling_.folds_in_place ? most_in_place
-                                       : program_.passes > 1  ? largest_tile(whole, true)
-                                                              : best_tile(whole, true);
+    tiling_.reduces_in_place =
+        program_.only_reduces_loads && length >= long_row_ && has_adjacent_columns();
+    const std::int64_t longest_whole = tiling_.reduces_in_place ? most_in_place
+                                       : program_.passes > 1    ? largest_tile(whole, true)
+                                                                : best_tile(whole, true);
     if (one_run && length >= long_row_ && length <= longest_whole) {
       tiling_.row_axis = tiling_.kept_rank - 1;
       tiling_.tile.columns = length;
@@ -289,28 +289,29 @@ class Tiler {
       const std::int64_t capacity =
           std::min(whole.element_registers <= 2 ? most_in_place : 2 * best_tile(whole, false),
                    largest_tile(whole, false));
-      tiling_.tile.rows = rows_that_fit(tiling_.folds_in_place ? most_without_registers : capacity);
+      tiling_.tile.rows =
+          rows_that_fit(tiling_.reduces_in_place ? most_without_registers : capacity);
       return;
     }
-    tiling_.streamed = !one_run || length >= long_row_ || length > largest_tile(whole, false);
-    const Schedule& schedule = tiling_.streamed ? program_.streamed : whole;
+    tiling_.multipass = !one_run || length >= long_row_ || length > largest_tile(whole, false);
+    const Schedule& schedule = tiling_.multipass ? program_.multipass : whole;
     const std::int64_t capacity =
-        tiling_.folds_in_place ? most_in_place : best_tile(schedule, length >= long_row_);
+        tiling_.reduces_in_place ? most_in_place : best_tile(schedule, length >= long_row_);
     tiling_.row_axis = stacking_axis(0, tiling_.kept_rank);
-    tiling_.tile.columns = tiling_.streamed ? piece_of(length, capacity) : length;
+    tiling_.tile.columns = tiling_.multipass ? piece_of(length, capacity) : length;
     if (length < long_row_) tiling_.tile.rows = rows_that_fit(capacity);
   }
 
   /// Memory runs along a kept axis, so each lane has a row of the domain to itself.
   void tile_across_rows() {
-    tiling_.streamed = true;
-    const std::int64_t largest = largest_tile(program_.streamed, false);
-    const std::int64_t capacity = best_tile(program_.streamed, false);
+    tiling_.multipass = true;
+    const std::int64_t largest = largest_tile(program_.multipass, false);
+    const std::int64_t capacity = best_tile(program_.multipass, false);
     if (program_.passes == 1) {
       fill_tile(tiling_.kept_rank, tiling_.rank, capacity, largest);
-      tiling_.folds_in_place =
-          program_.only_folds_loads && tiling_.tile.rows == 1 && has_adjacent_columns();
-      if (tiling_.folds_in_place)
+      tiling_.reduces_in_place =
+          program_.only_reduces_loads && tiling_.tile.rows == 1 && has_adjacent_columns();
+      if (tiling_.reduces_in_place)
         tiling_.tile.rows = std::min<std::int64_t>(rows_in_place, shape_[tiling_.row_axis]);
       return;
     }
@@ -320,9 +321,9 @@ class Tiler {
     const std::int64_t length = shape_[tiling_.row_axis];
     const std::int64_t width = std::max<std::int64_t>(64, round_down(capacity / length, granule));
     tiling_.tile.columns = piece_of(shape_[tiling_.column_axis], std::min(width, capacity));
-    tiling_.streamed = launch_.reduced_rank > 1 ||
-                       length * tiling_.tile.columns > largest_tile(program_.whole, false);
-    tiling_.tile.rows = tiling_.streamed ? rows_that_fit(capacity) : length;
+    tiling_.multipass = launch_.reduced_rank > 1 ||
+                        length * tiling_.tile.columns > largest_tile(program_.whole, false);
+    tiling_.tile.rows = tiling_.multipass ? rows_that_fit(capacity) : length;
   }
 
   void cut_into_tasks() {
@@ -336,11 +337,11 @@ class Tiler {
     tiling_.units_per_task =
         tasks > 1 ? std::max<std::int64_t>(1, tiling_.units / tasks) : tiling_.units;
     if (tiling_.transposes_in_tiles) tiling_.units_per_task = 1;  // They wait for memory.
-    if (tiling_.streamed && program_.passes == 1 && program_.fold_count > 0) {
+    if (tiling_.multipass && program_.passes == 1 && program_.reduce_count > 0) {
       // A part should read far more than the partial results that it writes.
       const std::int64_t wanted = std::min(tasks, split_tasks) / tiling_.units;
       tiling_.parts = std::max<std::int64_t>(
-          1, std::min({wanted, tiling_.tiles_per_unit, length / (64 * program_.fold_count)}));
+          1, std::min({wanted, tiling_.tiles_per_unit, length / (64 * program_.reduce_count)}));
     }
   }
 

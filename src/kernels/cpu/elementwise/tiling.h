@@ -19,13 +19,13 @@ struct Tiling {
   int row_axis = -1;  ///< -1 if the domain has only one axis.
   int column_axis = 0;
   TileSize tile;  ///< Tiles at the far edges are smaller.
-  bool streamed = false;
+  bool multipass = false;
   /// The tile is read where it lies, and has no registers. Its rows may have any stride, unless
-  /// they are what is folded.
-  bool folds_in_place = false;
+  /// they are what is reduced.
+  bool reduces_in_place = false;
   /// The tile goes from one operand to the other by `transpose_tile`, and has no registers.
   bool transposes_in_tiles = false;
-  std::uint32_t streamed_outputs = 0;  ///< A bit for each operand that is stored past the caches.
+  std::uint32_t non_temporal_outputs = 0;  ///< A bit for each operand that has such stores.
 
   std::int64_t units = 1;
   std::int64_t units_per_task = 1;  ///< At the least.

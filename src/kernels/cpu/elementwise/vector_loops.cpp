@@ -7,7 +7,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/elementwise/vector_loops.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/simd/vector_ops-inl.h"
+#include "kernels/cpu/elementwise/ops-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {

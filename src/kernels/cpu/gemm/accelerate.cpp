@@ -64,7 +64,7 @@ void multiply(const Launch& launch) {
 }
 
 bool suits_accelerate(const MatmulLaunch& launch) {
-  // Thinner products are bound by memory, where the pool's kernels do as well.
+  // Thinner matmuls are bound by memory, where the pool's kernels do as well.
   constexpr std::int64_t thinnest = 16;
   const bool is_present = (launch.dtype == Dtype::Float32 && find_gemm<float>() != nullptr) ||
                           (launch.dtype == Dtype::Float64 && find_gemm<double>() != nullptr);

@@ -1,4 +1,4 @@
-// A block of a product of bfloat16, on Intel's matrix units.
+// A block of a GEMM in bfloat16, on Intel's matrix units.
 #if defined(FERRULE_CPU_AMX_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_CPU_AMX_INL_H
 #undef FERRULE_CPU_AMX_INL_H
@@ -13,7 +13,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
 
-class AmxProduct {
+class AmxGemm {
   static constexpr std::int64_t side = Amx::side;
   /// In words. So much of a strip of `a` stays in the first cache.
   static constexpr std::int64_t deepest = 256;
@@ -22,8 +22,8 @@ class AmxProduct {
                 packed_bytes + side * a_stride * sizeof(float) <= workspace_bytes);
 
  public:
-  AmxProduct(const Product& product, const ProductBlock& block)
-      : product_(product),
+  AmxGemm(const Matmul& matmul, const MatmulBlock& block)
+      : matmul_(matmul),
         block_(block),
         b_words_(reinterpret_cast<float*>(thread_workspace())),
         a_words_(b_words_ + packed_bytes / sizeof(float)) {}
@@ -49,7 +49,7 @@ class AmxProduct {
 
  private:
   void pack_b() const {
-    const TileStrides b = product_.b;
+    const TileStrides b = matmul_.b;
     const std::int64_t columns = round_up(block_.n, side);
     const auto* from = reinterpret_cast<const BFloat16*>(block_.b) + k_ * b.row;
     pack_columns<Paired>({from, b.column, b.row, block_.n, depth_}, columns,
@@ -62,7 +62,7 @@ class AmxProduct {
 
   /// The rows past `count` keep what they held, and their sums are dropped.
   void pack_a(std::int64_t first, std::int64_t count) const {
-    const TileStrides a = product_.a;
+    const TileStrides a = matmul_.a;
     const auto* from = reinterpret_cast<const BFloat16*>(block_.a) + first * a.row + k_ * a.column;
     if (a.column == 1)
       return pack_rows<Paired>({from, a.row, 1, count, depth_}, {a_words_, a_stride});
@@ -74,8 +74,8 @@ class AmxProduct {
 
   HWY_INLINE void put_away(Rows<const float> sums, std::int64_t row, std::int64_t column,
                            TileSize size) const {
-    const Rows<BFloat16> out{reinterpret_cast<BFloat16*>(block_.out), product_.out.row};
-    const Rows<float> kept{reinterpret_cast<float*>(block_.sums), product_.block_n};
+    const Rows<BFloat16> out{reinterpret_cast<BFloat16*>(block_.out), matmul_.out.row};
+    const Rows<float> kept{reinterpret_cast<float*>(block_.sums), matmul_.block_n};
     const bool is_first = k_ == 0;
     const bool is_last = k_ + depth_ == block_.k;
     for (std::int64_t i = 0; i < size.rows; ++i) {
@@ -91,8 +91,8 @@ class AmxProduct {
     }
   }
 
-  const Product& product_;
-  const ProductBlock& block_;
+  const Matmul& matmul_;
+  const MatmulBlock& block_;
   float* b_words_;
   float* a_words_;
   /// The stretch of k that is being multiplied, and its words, filled up to whole tiles.

@@ -1,4 +1,4 @@
-// The general matrix product.
+// GEMM: a matmul of any layouts, a block at a time.
 //
 // A block of `b` is packed into panels that stay in the second-level cache, and strips of `a` pass
 // over them. `a` is read in place where its rows are contiguous and need no conversion.
@@ -17,7 +17,7 @@ namespace ferrule::detail::cpu::HWY_NAMESPACE {
 namespace {
 
 template <typename Format>
-class BlockProduct {
+class BlockGemm {
   using T = typename Format::Element;
   using Word = typename Format::Word;
   static constexpr std::int64_t width = panel_width<Word>;
@@ -30,22 +30,22 @@ class BlockProduct {
                 workspace_bytes);
 
  public:
-  BlockProduct(const Product& product, const ProductBlock& block)
-      : product_(product),
+  BlockGemm(const Matmul& matmul, const MatmulBlock& block)
+      : matmul_(matmul),
         block_(block),
         a_words_(reinterpret_cast<Word*>(thread_workspace() + b_bytes)) {}
 
   void run() {
     const std::int64_t deepest =
-        has_wide_blocks(product_) ? wide_depth : packed_depth * Format::per_word;
+        has_wide_blocks(matmul_) ? wide_depth : packed_depth * Format::per_word;
     const std::int64_t step = round_up(ceil_div(block_.k, ceil_div(block_.k, deepest)), 32);
-    const std::int64_t height = product_.a.column == 1 ? strip_rows : transposed_rows;
+    const std::int64_t height = matmul_.a.column == 1 ? strip_rows : transposed_rows;
     for (k_ = 0; k_ < block_.k; k_ += step) {
       depth_ = std::min(step, block_.k - k_);
       words_ = ceil_div(depth_, Format::per_word);
       prepare_b();
       for (std::int64_t row = 0; row < block_.m; row += height) {
-        if (looks_ahead()) upcoming_ = rows_after(row, height);
+        if (prefetches()) upcoming_ = rows_after(row, height);
         multiply_rows(row, std::min(height, block_.m - row));
       }
     }
@@ -54,23 +54,23 @@ class BlockProduct {
  private:
   /// A small or little-used `b` is read in place too.
   [[nodiscard]] bool b_stays(std::int64_t columns) const {
-    return std::is_same_v<T, Word> && product_.b.column == 1 &&
+    return std::is_same_v<T, Word> && matmul_.b.column == 1 &&
            columns == covered_columns<Word>(columns) &&
-           (block_.m <= 2 * strip_rows || product_.b.row * depth_ <= 4096);
+           (block_.m <= 2 * strip_rows || matmul_.b.row * depth_ <= 4096);
   }
   [[nodiscard]] const T* b_at(std::int64_t column) const {
-    return reinterpret_cast<const T*>(block_.b) + k_ * product_.b.row + column * product_.b.column;
+    return reinterpret_cast<const T*>(block_.b) + k_ * matmul_.b.row + column * matmul_.b.column;
   }
 
-  /// A shallow product has too few turns for it.
-  [[nodiscard]] bool looks_ahead() const { return words_ >= 2 * strip_rows * steps_in_turn; }
+  /// A shallow GEMM has too few turns for it.
+  [[nodiscard]] bool prefetches() const { return words_ >= 2 * strip_rows * steps_in_turn; }
   /// The part of `a` that is read after the rows from `row` on.
-  [[nodiscard]] RowFetcher rows_after(std::int64_t row, std::int64_t height) const {
+  [[nodiscard]] RowPrefetcher rows_after(std::int64_t row, std::int64_t height) const {
     const bool is_last = row + height >= block_.m;
     const std::int64_t first = is_last ? 0 : row + height;
     const std::int64_t k = is_last ? k_ + depth_ : k_;
     if (k == block_.k) return {};
-    const TileStrides strides = product_.a;
+    const TileStrides strides = matmul_.a;
     const T* a = reinterpret_cast<const T*>(block_.a) + first * strides.row + k * strides.column;
     const std::int64_t rows = std::min(height, block_.m - first);
     const std::int64_t depth = std::min(depth_, block_.k - k);
@@ -83,7 +83,7 @@ class BlockProduct {
     const std::int64_t first = b_stays(width) ? round_down(block_.n, width) : 0;
     const std::int64_t columns = block_.n - first;
     if (columns == 0 || (first + width > block_.n && b_stays(columns))) return;
-    pack_columns<Format>({b_at(first), product_.b.column, product_.b.row, columns, depth_},
+    pack_columns<Format>({b_at(first), matmul_.b.column, matmul_.b.row, columns, depth_},
                          packed_columns<Word>(columns), {panel_at(first), width, panels_.stride});
   }
   [[nodiscard]] Word* panel_at(std::int64_t column) const {
@@ -91,9 +91,9 @@ class BlockProduct {
   }
 
   void multiply_rows(std::int64_t first, std::int64_t count) {
-    const TileStrides strides = product_.a;
+    const TileStrides strides = matmul_.a;
     const T* a = reinterpret_cast<const T*>(block_.a) + first * strides.row + k_ * strides.column;
-    StripProduct<Word> strip{
+    StripGemm<Word> strip{
         .a = a_words_, .a_strides = {}, .b = {}, .depth = words_, .out = {}, .accumulate = false};
     if (strides.column != 1) {
       pack_bundles<Format>({a, 1, strides.column, block_.m - first, depth_}, count,
@@ -109,7 +109,7 @@ class BlockProduct {
     }
     for (std::int64_t row = 0; row < count; row += strip_rows) {
       // Only bundles hold several strips.
-      StripProduct<Word> here = strip;
+      StripGemm<Word> here = strip;
       here.a += row / bundle_rows<Word> * bundle_words + row % bundle_rows<Word>;
       for (std::int64_t column = 0; column < block_.n; column += width) {
         multiply_tile(
@@ -119,15 +119,15 @@ class BlockProduct {
     }
   }
 
-  HWY_INLINE void multiply_tile(StripProduct<Word> strip, std::int64_t row, std::int64_t column,
+  HWY_INLINE void multiply_tile(StripGemm<Word> strip, std::int64_t row, std::int64_t column,
                                 TileSize size) {
     const Rows<T> out =
-        Rows<T>{reinterpret_cast<T*>(block_.out), product_.out.row}.from(row, column);
+        Rows<T>{reinterpret_cast<T*>(block_.out), matmul_.out.row}.from(row, column);
     strip.b = {panel_at(column), width};
     HWY_ALIGN Word tile[strip_rows * width];
     strip.out = {tile, width};
     if constexpr (std::is_same_v<T, Word>) {
-      if (b_stays(size.columns)) strip.b = {b_at(column), product_.b.row};
+      if (b_stays(size.columns)) strip.b = {b_at(column), matmul_.b.row};
       if (size.columns == covered_columns<Word>(size.columns)) {
         strip.out = out;
         strip.accumulate = k_ > 0;
@@ -135,7 +135,7 @@ class BlockProduct {
       }
     } else if (depth_ < block_.k) {
       strip.out =
-          Rows<Word>{reinterpret_cast<Word*>(block_.sums), product_.block_n}.from(row, column);
+          Rows<Word>{reinterpret_cast<Word*>(block_.sums), matmul_.block_n}.from(row, column);
       strip.accumulate = k_ > 0;
     }
     multiply(strip, size);
@@ -150,18 +150,18 @@ class BlockProduct {
     }
   }
 
-  HWY_INLINE void multiply(const StripProduct<Word>& strip, TileSize size) {
+  HWY_INLINE void multiply(const StripGemm<Word>& strip, TileSize size) {
     using Arithmetic = ArithmeticOf<Format>;
-    if (looks_ahead() && size.rows == strip_rows && size.columns > width / 2)
-      return multiply_ahead<Arithmetic>(strip, upcoming_);
+    if (prefetches() && size.rows == strip_rows && size.columns > width / 2)
+      return multiply_prefetching<Arithmetic>(strip, upcoming_);
     multiply_strip<Arithmetic>(strip, size.rows, size.columns);
   }
 
-  const Product& product_;
-  const ProductBlock& block_;
+  const Matmul& matmul_;
+  const MatmulBlock& block_;
   Panels<Word> panels_{};
   Word* a_words_;
-  RowFetcher upcoming_;
+  RowPrefetcher upcoming_;
   /// The stretch of k that is being multiplied.
   std::int64_t k_ = 0;
   std::int64_t depth_ = 0;
@@ -170,12 +170,12 @@ class BlockProduct {
 
 }  // namespace
 
-void run_packed(const Product& product, const ProductBlock& block) {
+void run_packed(const Matmul& matmul, const MatmulBlock& block) {
 #if HWY_TARGET <= HWY_AVX3 && defined(__linux__)
-  if (suits_amx(product)) return AmxProduct(product, block).run();
+  if (suits_amx(matmul)) return AmxGemm(matmul, block).run();
 #endif
-  visit_format(product.dtype, [&]<typename Format>(std::type_identity<Format>) {
-    BlockProduct<Format>(product, block).run();
+  visit_format(matmul.dtype, [&]<typename Format>(std::type_identity<Format>) {
+    BlockGemm<Format>(matmul, block).run();
   });
 }
 
@@ -187,8 +187,8 @@ namespace ferrule::detail::cpu {
 
 HWY_EXPORT(run_packed);
 
-void multiply_packed(const Product& product, const ProductBlock& block) {
-  HWY_DYNAMIC_DISPATCH(run_packed)(product, block);
+void gemm(const Matmul& matmul, const MatmulBlock& block) {
+  HWY_DYNAMIC_DISPATCH(run_packed)(matmul, block);
 }
 
 }  // namespace ferrule::detail::cpu

@@ -1,9 +1,10 @@
-// Products of a few rows with a matrix that is read once and in place. Attention uses them too.
-#if defined(FERRULE_CPU_MATVEC_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef FERRULE_CPU_MATVEC_INL_H
-#undef FERRULE_CPU_MATVEC_INL_H
+// GEMV's inner loops: a few rows times a matrix that is read once and in place. Attention uses
+// them too.
+#if defined(FERRULE_CPU_GEMV_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FERRULE_CPU_GEMV_INL_H
+#undef FERRULE_CPU_GEMV_INL_H
 #else
-#define FERRULE_CPU_MATVEC_INL_H
+#define FERRULE_CPU_GEMV_INL_H
 #endif
 
 #include "kernels/cpu/copy/copy.h"
@@ -38,7 +39,7 @@ HWY_INLINE void store_sums(const V* v, hn::TFromV<V>* to) {
 
 /// out[i][j] = dot(x[i], w[j]) for `Count` rows of x and `taken` of w, at most `Width`, which is
 /// whole groups. It writes that many columns.
-template <bool Fetches, int Count, int Width = dot_group, typename X, typename T>
+template <bool Prefetches, int Count, int Width = dot_group, typename X, typename T>
 HWY_INLINE void dot_rows(Rows<const X> x, Rows<const T> w, std::int64_t taken, std::int64_t depth,
                          Rows<Wide<T>> out) {
   const T* weights[Width];
@@ -49,9 +50,9 @@ HWY_INLINE void dot_rows(Rows<const X> x, Rows<const T> w, std::int64_t taken, s
     FERRULE_UNROLL
     for (int i = 0; i < Count; ++i) sums[i][j] = hn::Zero(Tag<T>());
   }
-  // The next group is fetched in the order of memory, if it has no gaps. On Zen 4, that and
-  // fetching only into the second cache read a third faster.
-  const TileStrides fetched =
+  // The next group is prefetched in the order of memory, if it has no gaps. On Zen 4, that and
+  // prefetching only into the second cache read a third faster.
+  const TileStrides prefetched =
       w.stride == depth ? TileStrides{lanes<T>, Width} : TileStrides{w.stride, 1};
   const auto step = [&](std::int64_t at, std::int64_t count) HWY_ATTR FERRULE_INLINE_LAMBDA {
     Vector<T> inputs[Count];
@@ -59,8 +60,8 @@ HWY_INLINE void dot_rows(Rows<const X> x, Rows<const T> w, std::int64_t taken, s
     for (int i = 0; i < Count; ++i) inputs[i] = load_up_to(x[i] + at, count);
     FERRULE_UNROLL
     for (int j = 0; j < Width; ++j) {
-      if constexpr (Fetches)
-        prefetch<2>(w.data, Width * w.stride + j * fetched.row + at * fetched.column);
+      if constexpr (Prefetches)
+        prefetch<2>(w.data, Width * w.stride + j * prefetched.row + at * prefetched.column);
       const Vector<T> weight = load_up_to(weights[j] + at, count);
       FERRULE_UNROLL
       for (int i = 0; i < Count; ++i) sums[i][j] = hn::MulAdd(inputs[i], weight, sums[i][j]);
@@ -77,24 +78,24 @@ HWY_INLINE void dot_rows(Rows<const X> x, Rows<const T> w, std::int64_t taken, s
 }
 
 /// The same for any number of rows of x.
-template <bool Fetches, typename X, typename T>
+template <bool Prefetches, typename X, typename T>
 HWY_INLINE void dot_rows(Rows<const X> x, std::int64_t count, Rows<const T> w, std::int64_t taken,
                          std::int64_t depth, Rows<Wide<T>> out) {
   constexpr int most = vector_registers == 32 ? 4 : 2;
   for (std::int64_t i = 0; i < count; i += most) {
     if (count - i == 1) {
-      dot_rows<Fetches, 1>(x.from(i), w, taken, depth, out.from(i));
+      dot_rows<Prefetches, 1>(x.from(i), w, taken, depth, out.from(i));
     } else if (most == 2 || count - i == 2) {
-      dot_rows<Fetches, 2>(x.from(i), w, taken, depth, out.from(i));
+      dot_rows<Prefetches, 2>(x.from(i), w, taken, depth, out.from(i));
     } else if constexpr (most == 4) {
-      if (count - i == 3) return dot_rows<Fetches, 3>(x.from(i), w, taken, depth, out.from(i));
-      dot_rows<Fetches, 4>(x.from(i), w, taken, depth, out.from(i));
+      if (count - i == 3) return dot_rows<Prefetches, 3>(x.from(i), w, taken, depth, out.from(i));
+      dot_rows<Prefetches, 4>(x.from(i), w, taken, depth, out.from(i));
     }
   }
 }
 
 /// sums += the `Count` rows of w, each times its factor. `sums` is padded to whole vectors.
-template <bool Fetches, int Count, typename X, typename T>
+template <bool Prefetches, int Count, typename X, typename T>
 HWY_INLINE void add_rows(const X* factors, std::int64_t factor_stride, Rows<const T> w,
                          std::int64_t width, Wide<T>* sums) {
   Vector<T> scales[Count];
@@ -103,10 +104,10 @@ HWY_INLINE void add_rows(const X* factors, std::int64_t factor_stride, Rows<cons
     scales[i] = splat(static_cast<Wide<T>>(factors[i * factor_stride]));
   const auto step = [&](std::int64_t at, std::int64_t count) HWY_ATTR FERRULE_INLINE_LAMBDA {
     Vector<T> sum = hn::Mul(scales[0], load_up_to(w[0] + at, count));
-    if constexpr (Fetches) prefetch<2>(w[0] + at, Count * w.stride);
+    if constexpr (Prefetches) prefetch<2>(w[0] + at, Count * w.stride);
     FERRULE_UNROLL
     for (int i = 1; i < Count; ++i) {
-      if constexpr (Fetches) prefetch<2>(w[i] + at, Count * w.stride);
+      if constexpr (Prefetches) prefetch<2>(w[i] + at, Count * w.stride);
       sum = hn::MulAdd(scales[i], load_up_to(w[i] + at, count), sum);
     }
     store(hn::Add(load(sums + at), sum), sums + at);
@@ -117,20 +118,19 @@ HWY_INLINE void add_rows(const X* factors, std::int64_t factor_stride, Rows<cons
 }
 
 /// sums[i] += x[i] @ w for `count` rows of x, whose elements are `x_step` apart.
-template <bool Fetches, typename X, typename T>
-HWY_INLINE void add_products(Rows<const X> x, std::int64_t x_step, std::int64_t count,
-                             Rows<const T> w, std::int64_t depth, std::int64_t width,
-                             Rows<Wide<T>> sums) {
+template <bool Prefetches, typename X, typename T>
+HWY_INLINE void add_gemv(Rows<const X> x, std::int64_t x_step, std::int64_t count, Rows<const T> w,
+                         std::int64_t depth, std::int64_t width, Rows<Wide<T>> sums) {
   constexpr int group = 8;
   std::int64_t at = 0;
   for (; at + group <= depth; at += group) {
     for (std::int64_t i = 0; i < count; ++i) {
-      add_rows<Fetches, group>(x[i] + at * x_step, x_step, w.from(at), width, sums[i]);
+      add_rows<Prefetches, group>(x[i] + at * x_step, x_step, w.from(at), width, sums[i]);
     }
   }
   for (; at < depth; ++at) {
     for (std::int64_t i = 0; i < count; ++i) {
-      add_rows<Fetches, 1>(x[i] + at * x_step, x_step, w.from(at), width, sums[i]);
+      add_rows<Prefetches, 1>(x[i] + at * x_step, x_step, w.from(at), width, sums[i]);
     }
   }
 }

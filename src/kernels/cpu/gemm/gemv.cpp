@@ -1,4 +1,4 @@
-// Products of a few rows with a large matrix, which is most of what a decoder does.
+// GEMV: a few rows times a large matrix, which is most of what a decoder does.
 #include "kernels/cpu/gemm/matmul.h"
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/tuning.h"
@@ -14,14 +14,14 @@ namespace ferrule::detail::cpu::HWY_NAMESPACE {
 namespace {
 
 /// ManyRuns is for a single row of `a`.
-template <Fetching How, typename T>
-void dots_of(const Product& product, const ProductBlock& block) {
+template <ReadOrder How, typename T>
+void dots_of(const Matmul& matmul, const MatmulBlock& block) {
   // Long dot products are sums of shorter ones, so that the small terms are not lost.
   constexpr std::int64_t longest = 8192;
-  constexpr bool is_one_run = How == Fetching::OneRun;
-  constexpr int width = How == Fetching::ManyRuns ? 2 * dot_group : dot_group;
-  const Rows<const T> x{reinterpret_cast<const T*>(block.a), product.a.row};
-  const Rows<const T> w{reinterpret_cast<const T*>(block.b), product.b.column};
+  constexpr bool is_one_run = How == ReadOrder::OneRun;
+  constexpr int width = How == ReadOrder::ManyRuns ? 2 * dot_group : dot_group;
+  const Rows<const T> x{reinterpret_cast<const T*>(block.a), matmul.a.row};
+  const Rows<const T> w{reinterpret_cast<const T*>(block.b), matmul.b.column};
   auto* out = reinterpret_cast<T*>(block.out);
   const std::int64_t groups = ceil_div(block.n, width);
   // A group's columns are neighbours, or else each is followed in memory by one of the next group.
@@ -35,7 +35,7 @@ void dots_of(const Product& product, const ProductBlock& block) {
       const Rows<const T> runs{w[first] + at, gap * w.stride};
       const std::int64_t depth = std::min(longest, block.k - at);
       const Rows<Wide<T>> sums{at == 0 ? totals : later, width};
-      if constexpr (How == Fetching::ManyRuns) {
+      if constexpr (How == ReadOrder::ManyRuns) {
         dot_rows<false, 1, width>(x.from(0, at), runs, taken, depth, sums);
       } else {
         dot_rows<is_one_run>(x.from(0, at), block.m, runs, taken, depth, sums);
@@ -44,40 +44,39 @@ void dots_of(const Product& product, const ProductBlock& block) {
     }
     for (std::int64_t i = 0; i < block.m; ++i) {
       for (std::int64_t j = 0; j < taken; ++j) {
-        out[i * product.out.row + (first + j * gap) * product.out.column] =
-            T(totals[i * width + j]);
+        out[i * matmul.out.row + (first + j * gap) * matmul.out.column] = T(totals[i * width + j]);
       }
     }
   }
 }
 
-template <bool Fetches, typename T>
-void rows_of(const Product& product, const ProductBlock& block) {
-  std::memset(block.sums, 0, block.m * product.block_n * sizeof(Wide<T>));
-  add_products<Fetches>(Rows<const T>{reinterpret_cast<const T*>(block.a), product.a.row},
-                        product.a.column, block.m,
-                        Rows<const T>{reinterpret_cast<const T*>(block.b), product.b.row}, block.k,
-                        block.n, {reinterpret_cast<Wide<T>*>(block.sums), product.block_n});
+template <bool Prefetches, typename T>
+void rows_of(const Matmul& matmul, const MatmulBlock& block) {
+  std::memset(block.sums, 0, block.m * matmul.block_n * sizeof(Wide<T>));
+  add_gemv<Prefetches>(Rows<const T>{reinterpret_cast<const T*>(block.a), matmul.a.row},
+                       matmul.a.column, block.m,
+                       Rows<const T>{reinterpret_cast<const T*>(block.b), matmul.b.row}, block.k,
+                       block.n, {reinterpret_cast<Wide<T>*>(block.sums), matmul.block_n});
 }
 
 template <typename T>
-void total_of(const Product& product, const ProductBlock& block, std::int64_t parts) {
-  const Rows<const Wide<T>> sums{reinterpret_cast<const Wide<T>*>(block.sums), product.block_n};
+void total_of(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts) {
+  const Rows<const Wide<T>> sums{reinterpret_cast<const Wide<T>*>(block.sums), matmul.block_n};
   for (std::int64_t row = 0; row < block.m; ++row) {
-    T* out = reinterpret_cast<T*>(block.out) + row * product.out.row;
+    T* out = reinterpret_cast<T*>(block.out) + row * matmul.out.row;
     for (std::int64_t at = 0; at < block.n; at += lanes<T>) {
       Vector<T> total = load(sums[row] + at);
       for (std::int64_t part = 1; part < parts; ++part) {
-        total = hn::Add(total, load(sums[part * product.block_m + row] + at));
+        total = hn::Add(total, load(sums[part * matmul.block_m + row] + at));
       }
-      if (product.out.column == 1) {
+      if (matmul.out.column == 1) {
         store_up_to(total, out + at, block.n - at);
         continue;
       }
       T values[lanes<T>];
       store(total, values);
       for (std::int64_t i = 0; i < std::min(lanes<T>, block.n - at); ++i) {
-        out[(at + i) * product.out.column] = values[i];
+        out[(at + i) * matmul.out.column] = values[i];
       }
     }
   }
@@ -85,26 +84,26 @@ void total_of(const Product& product, const ProductBlock& block, std::int64_t pa
 
 }  // namespace
 
-void run_dots(const Product& product, const ProductBlock& block) {
-  const Fetching how = best_fetching();
-  visit_real(product.dtype, [&]<typename T>(std::type_identity<T>) {
-    if (how == Fetching::OneRun) return dots_of<Fetching::OneRun, T>(product, block);
-    if (how == Fetching::FewRuns || block.m > 1 || block.n <= dot_group)
-      return dots_of<Fetching::FewRuns, T>(product, block);
-    dots_of<Fetching::ManyRuns, T>(product, block);
+void run_dots(const Matmul& matmul, const MatmulBlock& block) {
+  const ReadOrder how = best_fetching();
+  visit_real(matmul.dtype, [&]<typename T>(std::type_identity<T>) {
+    if (how == ReadOrder::OneRun) return dots_of<ReadOrder::OneRun, T>(matmul, block);
+    if (how == ReadOrder::FewRuns || block.m > 1 || block.n <= dot_group)
+      return dots_of<ReadOrder::FewRuns, T>(matmul, block);
+    dots_of<ReadOrder::ManyRuns, T>(matmul, block);
   });
 }
-void run_rows(const Product& product, const ProductBlock& block) {
+void run_rows(const Matmul& matmul, const MatmulBlock& block) {
   // A shorter row is over before the core has seen that it is a run.
   const bool is_followed =
-      best_fetching() == Fetching::ManyRuns && block.n * size_of(product.dtype) >= 2 * kibibyte;
-  visit_real(product.dtype, [&]<typename T>(std::type_identity<T>) {
-    is_followed ? rows_of<false, T>(product, block) : rows_of<true, T>(product, block);
+      best_fetching() == ReadOrder::ManyRuns && block.n * size_of(matmul.dtype) >= 2 * kibibyte;
+  visit_real(matmul.dtype, [&]<typename T>(std::type_identity<T>) {
+    is_followed ? rows_of<false, T>(matmul, block) : rows_of<true, T>(matmul, block);
   });
 }
-void run_total(const Product& product, const ProductBlock& block, std::int64_t parts) {
-  visit_real(product.dtype,
-             [&]<typename T>(std::type_identity<T>) { total_of<T>(product, block, parts); });
+void run_total(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts) {
+  visit_real(matmul.dtype,
+             [&]<typename T>(std::type_identity<T>) { total_of<T>(matmul, block, parts); });
 }
 
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
@@ -117,14 +116,14 @@ HWY_EXPORT(run_dots);
 HWY_EXPORT(run_rows);
 HWY_EXPORT(run_total);
 
-void multiply_by_dots(const Product& product, const ProductBlock& block) {
-  HWY_DYNAMIC_DISPATCH(run_dots)(product, block);
+void gemv_by_dots(const Matmul& matmul, const MatmulBlock& block) {
+  HWY_DYNAMIC_DISPATCH(run_dots)(matmul, block);
 }
-void multiply_by_rows(const Product& product, const ProductBlock& block) {
-  HWY_DYNAMIC_DISPATCH(run_rows)(product, block);
+void gemv_by_rows(const Matmul& matmul, const MatmulBlock& block) {
+  HWY_DYNAMIC_DISPATCH(run_rows)(matmul, block);
 }
-void add_up_sums(const Product& product, const ProductBlock& block, std::int64_t parts) {
-  HWY_DYNAMIC_DISPATCH(run_total)(product, block, parts);
+void add_up_sums(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts) {
+  HWY_DYNAMIC_DISPATCH(run_total)(matmul, block, parts);
 }
 
 }  // namespace ferrule::detail::cpu

@@ -1,4 +1,4 @@
-// Choosing how to multiply, and spreading the product over the pool.
+// Choosing between GEMV and GEMM, and spreading a matmul over the pool.
 #include "kernels/cpu/gemm/matmul.h"
 
 #include <algorithm>
@@ -18,30 +18,30 @@ namespace {
 /// The least that pays for handing a task to another thread: weights read, or multiply-adds.
 constexpr std::int64_t task_weight_bytes = 64 * kibibyte;
 constexpr std::int64_t task_multiplies = 256 * 1024;
-/// The most that the partial sums of a product that is cut along k may take.
+/// The most that the partial sums of a matmul that is cut along k may take.
 constexpr std::int64_t partial_sum_bytes = 2 * mebibyte;
 
-enum class Method : std::uint8_t { Dots, Rows, Packed };
+enum class Method : std::uint8_t { Dots, Rows, Gemm };
 
 struct Plan {
-  Product product;
+  Matmul matmul;
   Method method;
   std::int64_t batch_count;
   std::int64_t blocks_per_task;  ///< At the least.
   Domain<2> batch;
 
-  [[nodiscard]] std::int64_t blocks_m() const { return ceil_div(product.m, product.block_m); }
-  [[nodiscard]] std::int64_t blocks_n() const { return ceil_div(product.n, product.block_n); }
-  [[nodiscard]] std::int64_t parts() const { return ceil_div(product.k, product.block_k); }
+  [[nodiscard]] std::int64_t blocks_m() const { return ceil_div(matmul.m, matmul.block_m); }
+  [[nodiscard]] std::int64_t blocks_n() const { return ceil_div(matmul.n, matmul.block_n); }
+  [[nodiscard]] std::int64_t parts() const { return ceil_div(matmul.k, matmul.block_k); }
   [[nodiscard]] std::int64_t blocks() const { return batch_count * blocks_m() * blocks_n(); }
-  [[nodiscard]] std::int64_t sum_size() const { return product.dtype == Dtype::Float64 ? 8 : 4; }
+  [[nodiscard]] std::int64_t sum_size() const { return matmul.dtype == Dtype::Float64 ? 8 : 4; }
   [[nodiscard]] std::int64_t block_sum_bytes() const {
-    return product.block_m * product.block_n * sum_size();
+    return matmul.block_m * matmul.block_n * sum_size();
   }
   [[nodiscard]] std::int64_t scratch_bytes() const {
     if (parts() > 1) return blocks() * parts() * block_sum_bytes();
     const bool keeps_sums =
-        method == Method::Packed && is_half(product.dtype) && product.k > packed_depth;
+        method == Method::Gemm && is_half(matmul.dtype) && matmul.k > packed_depth;
     return keeps_sums ? pool_size() * block_sum_bytes() : 0;
   }
 };
@@ -51,24 +51,24 @@ std::int64_t piece_of(std::int64_t length, std::int64_t limit, std::int64_t step
   return round_up(ceil_div(length, ceil_div(length, limit)), step);
 }
 
-/// The same product as (b^T a^T)^T.
-Product transposed(Product p) {
+/// The same matmul as (b^T a^T)^T.
+Matmul transposed(Matmul p) {
   std::swap(p.m, p.n);
   std::swap(p.a, p.b);
   for (TileStrides* strides : {&p.a, &p.b, &p.out}) std::swap(strides->row, strides->column);
   return p;
 }
 
-Method method_for(const Product& p) {
+Method method_for(const Matmul& p) {
   const bool along_k = p.a.column == 1 && p.b.row == 1;
   if (along_k && p.k >= 16 && p.m <= 2 * few_rows) return Method::Dots;
   if (p.b.column == 1 && p.m <= few_rows) return Method::Rows;
-  return Method::Packed;
+  return Method::Gemm;
 }
 
 /// One block for each task, so that its runs of `b` are as long as they can be.
 void cut_for_dots(Plan& plan) {
-  Product& p = plan.product;
+  Matmul& p = plan.matmul;
   const auto column_cost = static_cast<std::int64_t>(p.m * p.k * size_of(p.dtype));
   const double worth =
       static_cast<double>(plan.batch_count * p.n) * column_cost / task_weight_bytes;
@@ -84,7 +84,7 @@ void cut_for_dots(Plan& plan) {
 
 /// Cuts along k too, so that each thread reads long runs of `b`. The cuts depend on sizes alone.
 void cut_for_rows(Plan& plan) {
-  Product& p = plan.product;
+  Matmul& p = plan.matmul;
   const auto size = static_cast<std::int64_t>(size_of(p.dtype));
   p.block_m = p.m;
   p.block_n = piece_of(p.n, 16 * static_cast<std::int64_t>(kibibyte) / (p.m * plan.sum_size()), 16);
@@ -96,12 +96,12 @@ void cut_for_rows(Plan& plan) {
 }
 
 /// Each task packs its own block of `b`, so no thread waits for another. The cuts change no sum.
-void cut_for_packing(Plan& plan) {
-  Product& p = plan.product;
+void cut_for_gemm(Plan& plan) {
+  Matmul& p = plan.matmul;
   const BlockLimits limits{.most_rows = is_half(p.dtype) ? 528 : 1056,
                            .strip = suits_amx(p) ? Amx::side : 6,
                            .is_wide = has_wide_blocks(p)};
-  const TileSize block = block_for_packing(p.dtype, plan.batch_count, {p.m, p.n}, p.k, limits);
+  const TileSize block = choose_gemm_block(p.dtype, plan.batch_count, {p.m, p.n}, p.k, limits);
   p.block_m = block.rows;
   p.block_n = block.columns;
   p.block_k = p.k;
@@ -115,7 +115,7 @@ class Runner {
   explicit Runner(const Launch& launch)
       : launch_(launch),
         plan_(launch.value<Plan>(launch.args.size() - 1)),
-        product_(plan_.product),
+        matmul_(plan_.matmul),
         scratch_(launch.args.size() > 4 ? launch.pointer<std::byte>(3) : nullptr) {}
 
   void run() const {
@@ -130,20 +130,20 @@ class Runner {
       return;
     }
     const auto part_of = [&](std::int64_t index, std::int64_t part) {
-      ProductBlock piece = block(index, part);
+      MatmulBlock piece = block(index, part);
       piece.sums = scratch_ + (index * parts + part) * plan_.block_sum_bytes();
       return piece;
     };
     parallel_for(blocks * parts, [&](std::int64_t task) {
-      multiply_by_rows(product_, part_of(task % blocks, task / blocks));
+      gemv_by_rows(matmul_, part_of(task % blocks, task / blocks));
     });
     parallel_for(blocks,
-                 [&](std::int64_t index) { add_up_sums(product_, part_of(index, 0), parts); });
+                 [&](std::int64_t index) { add_up_sums(matmul_, part_of(index, 0), parts); });
   }
 
  private:
-  [[nodiscard]] ProductBlock block(std::int64_t index, std::int64_t part) const {
-    const Product& p = product_;
+  [[nodiscard]] MatmulBlock block(std::int64_t index, std::int64_t part) const {
+    const Matmul& p = matmul_;
     const std::int64_t column = index % plan_.blocks_n() * p.block_n;
     index /= plan_.blocks_n();
     const std::int64_t row = index % plan_.blocks_m() * p.block_m;
@@ -162,22 +162,22 @@ class Runner {
             .sums = nullptr};
   }
 
-  void run_whole(ProductBlock block) const {
+  void run_whole(MatmulBlock block) const {
     switch (plan_.method) {
-      case Method::Dots: return multiply_by_dots(product_, block);
+      case Method::Dots: return gemv_by_dots(matmul_, block);
       case Method::Rows:
         block.sums = thread_workspace();
-        multiply_by_rows(product_, block);
-        return add_up_sums(product_, block, 1);
-      case Method::Packed:
+        gemv_by_rows(matmul_, block);
+        return add_up_sums(matmul_, block, 1);
+      case Method::Gemm:
         if (scratch_ != nullptr) block.sums = scratch_ + pool_slot() * plan_.block_sum_bytes();
-        return multiply_packed(product_, block);
+        return gemm(matmul_, block);
     }
   }
 
   const Launch& launch_;
   const Plan& plan_;
-  const Product& product_;
+  const Matmul& matmul_;
   std::byte* scratch_;
 };
 
@@ -191,23 +191,23 @@ Work work_of(const MatmulLaunch& launch) {
 
 }  // namespace
 
-bool suits_amx(const Product& product) {
-  return product.dtype == Dtype::BFloat16 && product.k >= Amx::tile && has_amx();
+bool suits_amx(const Matmul& matmul) {
+  return matmul.dtype == Dtype::BFloat16 && matmul.k >= Amx::tile && has_amx();
 }
 
-TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, std::int64_t depth,
+TileSize choose_gemm_block(Dtype dtype, std::int64_t matmuls, TileSize size, std::int64_t depth,
                            BlockLimits limits) {
   const auto [most_rows, strip, is_wide] = limits;
-  // In multiply-adds, on Ice Lake and on Zen 3: to pack an element, and to fetch one of `a`.
+  // In multiply-adds, on Ice Lake and on Zen 3: to pack an element, and to prefetch one of `a`.
   const double packing_cost = vector_bytes() >= 64 ? 36 : 12;
   const double fetching_cost = is_wide ? packing_cost : packing_cost / 3;
   const std::int64_t word = dtype == Dtype::Float64 ? 8 : 4;
   TileSize best{piece_of(size.rows, most_rows, strip), packed_row_bytes / word};
-  if (static_cast<double>(products * size.count()) * depth < 2 * task_multiplies) return best;
+  if (static_cast<double>(matmuls * size.count()) * depth < 2 * task_multiplies) return best;
   double least = std::numeric_limits<double>::infinity();
   for (std::int64_t columns = (is_wide ? wide_row_bytes : packed_row_bytes) / word;
        columns >= panel_bytes / word; columns /= 2) {
-    const std::int64_t across = products * ceil_div(size.columns, columns);
+    const std::int64_t across = matmuls * ceil_div(size.columns, columns);
     const std::int64_t width = std::min(columns, size.columns);
     const std::int64_t fewest = ceil_div(size.rows, most_rows);
     for (std::int64_t cuts = fewest; (cuts - fewest) * across <= 8 * pool_size(); ++cuts) {
@@ -227,22 +227,22 @@ void encode_matmul(Encoder& encoder, const MatmulLaunch& launch) {
   static const auto& pipelines =
       *new PipelinesByDtype("matmul", [](const Launch& bound) { Runner(bound).run(); });
   Plan plan;
-  plan.product = {launch.dtype,
-                  launch.m,
-                  launch.n,
-                  launch.k,
-                  {launch.a.row_stride, launch.a.column_stride},
-                  {launch.b.row_stride, launch.b.column_stride},
-                  {launch.n, 1},
-                  0,
-                  0,
-                  0};
-  plan.method = method_for(plan.product);
+  plan.matmul = {launch.dtype,
+                 launch.m,
+                 launch.n,
+                 launch.k,
+                 {launch.a.row_stride, launch.a.column_stride},
+                 {launch.b.row_stride, launch.b.column_stride},
+                 {launch.n, 1},
+                 0,
+                 0,
+                 0};
+  plan.method = method_for(plan.matmul);
   const MatrixOperand* a = &launch.a;
   const MatrixOperand* b = &launch.b;
-  if (const Product turned = transposed(plan.product);
-      launch.n < launch.m && method_for(turned) != Method::Packed) {
-    plan.product = turned;
+  if (const Matmul turned = transposed(plan.matmul);
+      launch.n < launch.m && method_for(turned) != Method::Gemm) {
+    plan.matmul = turned;
     plan.method = method_for(turned);
     std::swap(a, b);
   }
@@ -253,7 +253,7 @@ void encode_matmul(Encoder& encoder, const MatmulLaunch& launch) {
   switch (plan.method) {
     case Method::Dots: cut_for_dots(plan); break;
     case Method::Rows: cut_for_rows(plan); break;
-    case Method::Packed: cut_for_packing(plan); break;
+    case Method::Gemm: cut_for_gemm(plan); break;
   }
 
   SmallVector<Arg, 5> args{a->data.read(), b->data.read(), launch.out.write()};

@@ -1,4 +1,4 @@
-// The ways to multiply matrices. matmul.cpp chooses among them.
+// The kernels of a matmul: two GEMVs and a GEMM. matmul.cpp chooses among them.
 #pragma once
 
 #include <cstddef>
@@ -10,8 +10,8 @@
 
 namespace ferrule::detail::cpu {
 
-/// A batch of products, cut into tasks that each cover a block of m, n and k.
-struct Product {
+/// A batch of matmuls, cut into tasks that each cover a block of m, n and k.
+struct Matmul {
   Dtype dtype;
   std::int64_t m;
   std::int64_t n;
@@ -25,14 +25,14 @@ struct Product {
 };
 
 /// The corner of one task's block in each matrix, and its size.
-struct ProductBlock {
+struct MatmulBlock {
   const std::byte* a;
   const std::byte* b;
   std::byte* out;
   std::int64_t m;
   std::int64_t n;
   std::int64_t k;
-  /// Room for `block_m` by `block_n` sums in the type that the product accumulates in.
+  /// Room for `block_m` by `block_n` sums in the type that the matmul accumulates in.
   std::byte* sums;
 };
 
@@ -40,13 +40,13 @@ struct ProductBlock {
 /// of memory.
 inline constexpr std::int64_t few_rows = 4;
 /// `a` and `b` are both contiguous along k.
-void multiply_by_dots(const Product& product, const ProductBlock& block);
+void gemv_by_dots(const Matmul& matmul, const MatmulBlock& block);
 /// `b` is contiguous along n. The result goes to `sums`, for `add_up_sums` to store.
-void multiply_by_rows(const Product& product, const ProductBlock& block);
+void gemv_by_rows(const Matmul& matmul, const MatmulBlock& block);
 /// Stores the total of `parts` blocks of sums that lie one after another.
-void add_up_sums(const Product& product, const ProductBlock& block, std::int64_t parts);
+void add_up_sums(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts);
 
-/// The limits of `multiply_packed`'s blocks: `block_n` is a multiple of the first and, unless they
+/// The limits of `gemm`'s blocks: `block_n` is a multiple of the first and, unless they
 /// are wide, at most the second. It uses `sums` only for 16-bit floats with a k above the third.
 inline constexpr std::int64_t panel_bytes = 256;
 inline constexpr std::int64_t packed_row_bytes = 512;
@@ -56,21 +56,21 @@ inline constexpr std::int64_t packed_bytes = packed_depth * packed_row_bytes;
 /// On Zen 3 that is 1.03 to 1.07 times as fast; with few rows it is slower.
 inline constexpr std::int64_t wide_row_bytes = 1024;
 inline constexpr std::int64_t wide_depth = 256;
-inline bool has_wide_blocks(const Product& product) {
-  return product.a.column != 1 && product.m >= 192 && product.n > 128 && !is_half(product.dtype);
+inline bool has_wide_blocks(const Matmul& matmul) {
+  return matmul.a.column != 1 && matmul.m >= 192 && matmul.n > 128 && !is_half(matmul.dtype);
 }
 /// For any layouts, with a dense output.
-void multiply_packed(const Product& product, const ProductBlock& block);
+void gemm(const Matmul& matmul, const MatmulBlock& block);
 /// Whether that is quickest on Intel's matrix units.
-bool suits_amx(const Product& product);
+bool suits_amx(const Matmul& matmul);
 
 struct BlockLimits {
   std::int64_t most_rows;
   std::int64_t strip = 6;  ///< The rows are a multiple of it.
   bool is_wide = false;
 };
-/// The block with which the pool ends so many packed products soonest.
-TileSize block_for_packing(Dtype dtype, std::int64_t products, TileSize size, std::int64_t depth,
+/// The block with which the pool ends so many GEMMs soonest.
+TileSize choose_gemm_block(Dtype dtype, std::int64_t matmuls, TileSize size, std::int64_t depth,
                            BlockLimits limits);
 
 }  // namespace ferrule::detail::cpu

@@ -1,4 +1,4 @@
-// Packing the operands of a product, for matrices and for convolutions.
+// Packing the operands of a GEMM, for matrices and for convolutions.
 #if defined(FERRULE_CPU_PACKING_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_CPU_PACKING_INL_H
 #undef FERRULE_CPU_PACKING_INL_H
@@ -79,7 +79,7 @@ struct Panels {
 /// the cache.
 inline constexpr std::int64_t spare_rows = 17;
 
-/// Where a thread packs the second operand of a product, of at most `packed_bytes`.
+/// Where a thread packs the second operand of a GEMM, of at most `packed_bytes`.
 template <typename Word>
 HWY_INLINE Panels<Word> workspace_panels(std::int64_t words) {
   return {reinterpret_cast<Word*>(thread_workspace()), panel_width<Word>,
@@ -87,7 +87,7 @@ HWY_INLINE Panels<Word> workspace_panels(std::int64_t words) {
 }
 inline constexpr std::int64_t panels_bytes = packed_bytes + spare_rows * packed_row_bytes;
 
-/// The columns that the products compute, to cover so many in several panels.
+/// The columns that the micro-kernels compute, to cover so many in several panels.
 template <typename Word>
 constexpr std::int64_t packed_columns(std::int64_t columns) {
   return round_up(columns, panel_width<Word> / 2);

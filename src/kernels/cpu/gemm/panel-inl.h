@@ -1,4 +1,4 @@
-// The inner loop of a matrix product: a few rows times a panel, with the sums held in registers.
+// GEMM's micro-kernel: a few rows times a panel, with the sums held in registers.
 #if defined(FERRULE_CPU_PANEL_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_CPU_PANEL_INL_H
 #undef FERRULE_CPU_PANEL_INL_H
@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "kernels/cpu/copy/copy.h"
-#include "kernels/cpu/simd/row_fetcher.h"
+#include "kernels/cpu/simd/prefetch.h"
 #include "kernels/cpu/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -31,7 +31,7 @@ struct MultiplyAdd {
 
 /// out = a @ b, or out += a @ b. The rows of `b` and `out` are whole vectors.
 template <typename T>
-struct StripProduct {
+struct StripGemm {
   const T* a;  ///< Read an element at a time, so it needs no packing.
   TileStrides a_strides;
   Rows<const T> b;
@@ -72,7 +72,7 @@ HWY_INLINE void store_strip(const V (&sums)[Height][Vectors], bool accumulate, c
 }
 
 template <typename Arithmetic, int Height, int Vectors, typename T>
-HWY_NOINLINE void multiply_strip(const StripProduct<T>& strip) {
+HWY_NOINLINE void multiply_strip(const StripGemm<T>& strip) {
   Vector<T> sums[Height][Vectors];
   FERRULE_UNROLL
   for (int i = 0; i < Height; ++i) {
@@ -95,10 +95,10 @@ HWY_NOINLINE void multiply_strip(const StripProduct<T>& strip) {
 /// Steps along k between two requests to memory.
 inline constexpr std::int64_t steps_in_turn = 16;
 
-/// The same for a whole strip and panel, and a depth of many turns. As it goes it asks for its
-/// results, and for what is `upcoming`. On Ice Lake that is 1.04 times as fast.
+/// The same for a whole strip and panel, and a depth of many turns. As it goes it prefetches its
+/// results, and what is `upcoming`. On Ice Lake that is 1.04 times as fast.
 template <typename Arithmetic, typename T>
-HWY_NOINLINE void multiply_ahead(const StripProduct<T>& strip, RowFetcher& upcoming) {
+HWY_NOINLINE void multiply_prefetching(const StripGemm<T>& strip, RowPrefetcher& upcoming) {
   Vector<T> sums[strip_rows][panel_vectors];
   FERRULE_UNROLL
   for (auto& row : sums) {
@@ -117,7 +117,7 @@ HWY_NOINLINE void multiply_ahead(const StripProduct<T>& strip, RowFetcher& upcom
       for (int j = 0; j < panel_vectors / 2; ++j)
         prefetch(out[turn / 2], (turn % 2 * panel_vectors / 2 + j) * lanes<T>);
     }
-    upcoming.fetch<2, 4>();
+    upcoming.prefetch<2, 4>();
     std::int64_t steps = std::min(depth - turn * steps_in_turn, steps_in_turn);
     do {
       add_outer_product<Arithmetic>(sums, b, [&](int i) { return a + i * a_strides.row; });
@@ -135,10 +135,9 @@ constexpr std::int64_t covered_columns(std::int64_t columns) {
 }
 
 template <typename Arithmetic, typename T>
-HWY_INLINE void multiply_strip(const StripProduct<T>& strip, std::int64_t rows,
-                               std::int64_t columns) {
+HWY_INLINE void multiply_strip(const StripGemm<T>& strip, std::int64_t rows, std::int64_t columns) {
   static constexpr auto by_size = []<int... Index>(std::integer_sequence<int, Index...>) {
-    return std::array<void (*)(const StripProduct<T>&), sizeof...(Index)>{
+    return std::array<void (*)(const StripGemm<T>&), sizeof...(Index)>{
         &multiply_strip<Arithmetic, Index / 2 + 1, panel_vectors / (2 - Index % 2), T>...};
   }
   (std::make_integer_sequence<int, 2 * strip_rows>());

@@ -1,7 +1,7 @@
-// Spreading a product with packed or picked matrices over the pool.
+// Spreading a matmul with quantized or gathered matrices over the pool.
 //
-// A few rows of x meet the codes as they are. For more, a task unpacks its block of the weights and
-// multiplies that as a dense matrix.
+// A few rows of x meet the codes as they are. For more, a task dequantizes its block of the weights
+// and multiplies that as a dense matrix.
 #include <algorithm>
 #include <vector>
 
@@ -30,15 +30,15 @@ struct Run {
 /// The scratch space: the prepared rows of x, and then these for each thread. In bytes.
 struct Spaces {
   explicit Spaces(const QuantizedMatmulShape& shape) {
-    const bool is_coded = shape.format.has_scales();
+    const bool is_quantized = shape.format.has_scales();
     const std::int64_t longest = std::min(shape.pairs * shape.m, most_run_rows);
     const bool has_blocks = longest > most_direct_rows;
-    prepared = is_coded && shape.m <= most_direct_rows
+    prepared = is_quantized && shape.m <= most_direct_rows
                    ? shape.lefts * shape.m * prepared_floats(shape) * 4
                    : 0;
-    unpacked_at = is_coded ? row_room_floats(shape) * 4 : 0;
-    sums_at = unpacked_at +
-              (is_coded && has_blocks
+    dequantized_at = is_quantized ? row_room_floats(shape) * 4 : 0;
+    sums_at = dequantized_at +
+              (is_quantized && has_blocks
                    ? dense_block_rows * shape.k * static_cast<std::int64_t>(size_of(shape.dtype))
                    : 0);
     each_thread =
@@ -46,7 +46,7 @@ struct Spaces {
   }
 
   std::int64_t prepared;
-  std::int64_t unpacked_at;
+  std::int64_t dequantized_at;
   std::int64_t sums_at;
   std::int64_t each_thread;
 };
@@ -144,14 +144,14 @@ class Runner {
       auto* const room = reinterpret_cast<float*>(own);
       if (is_direct(run))
         return multiply_rows(shape_, prepared_at(run.x_row), run.count, rows, out, room);
-      unpack_rows(shape_, rows, own + spaces_.unpacked_at, room);
-      weights = own + spaces_.unpacked_at;
+      dequantize_rows(shape_, rows, own + spaces_.dequantized_at, room);
+      weights = own + spaces_.dequantized_at;
     }
-    const Product product{shape_.dtype,  run.count,     count,     shape_.k,         {shape_.k, 1},
-                          {1, shape_.k}, {shape_.n, 1}, run.count, dense_block_rows, shape_.k};
-    const ProductBlock block{x_at(run.x_row),      weights, out, run.count, count, shape_.k,
-                             own + spaces_.sums_at};
-    is_direct(run) ? multiply_by_dots(product, block) : multiply_packed(product, block);
+    const Matmul matmul{shape_.dtype,  run.count,     count,     shape_.k,         {shape_.k, 1},
+                        {1, shape_.k}, {shape_.n, 1}, run.count, dense_block_rows, shape_.k};
+    const MatmulBlock block{x_at(run.x_row),      weights, out, run.count, count, shape_.k,
+                            own + spaces_.sums_at};
+    is_direct(run) ? gemv_by_dots(matmul, block) : gemm(matmul, block);
   }
 
   const Launch& launch_;
@@ -164,7 +164,7 @@ class Runner {
 
 void encode_quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) {
   const auto run = [](const Launch& bound) { Runner(bound).run(); };
-  static const auto& coded = *new PipelinesByDtype("quantized_matmul", run);
+  static const auto& quantized = *new PipelinesByDtype("quantized_matmul", run);
   static const auto& plain = *new PipelinesByDtype("gather_mm", run);
   const QuantizedMatmulShape& shape = launch.shape;
   const Spaces spaces(shape);
@@ -176,7 +176,7 @@ void encode_quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& laun
        {&launch.scales, &launch.biases, &launch.left_indices, &launch.right_indices}) {
     if (optional->buffer != nullptr) args.push_back(optional->read());
   }
-  encoder.commands().dispatch((shape.format.has_scales() ? coded : plain)[shape.dtype], {}, {},
+  encoder.commands().dispatch((shape.format.has_scales() ? quantized : plain)[shape.dtype], {}, {},
                               args, launch.work());
 }
 

@@ -237,8 +237,8 @@ HWY_NOINLINE void multiply(const Decode& decode, const QuantizedMatmulShape& sha
 }
 
 template <typename T, typename Decode>
-void unpack(const Decode& decode, const QuantizedMatmulShape& shape, const QuantizedRows& rows,
-            T* out, float* room) {
+void dequantize(const Decode& decode, const QuantizedMatmulShape& shape, const QuantizedRows& rows,
+                T* out, float* room) {
   const RowReader<T> reader(shape, rows, room);
   const QuantizedFormat format = shape.format;
   const std::int64_t groups = shape.groups();
@@ -310,7 +310,7 @@ void run_unpack(const QuantizedMatmulShape& shape, const QuantizedRows& rows, st
                 float* room) {
   visit_float(shape.dtype, [&]<typename T>(std::type_identity<T>) HWY_ATTR {
     visit_decoder(shape.format, [&](const auto& decode) HWY_ATTR {
-      unpack(decode, shape, rows, reinterpret_cast<T*>(out), room);
+      dequantize(decode, shape, rows, reinterpret_cast<T*>(out), room);
     });
   });
 }
@@ -332,8 +332,8 @@ void multiply_rows(const QuantizedMatmulShape& shape, const float* prepared, std
                    const QuantizedRows& rows, std::byte* out, float* room) {
   HWY_DYNAMIC_DISPATCH(run_multiply)(shape, prepared, count, rows, out, room);
 }
-void unpack_rows(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
-                 float* room) {
+void dequantize_rows(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
+                     float* room) {
   HWY_DYNAMIC_DISPATCH(run_unpack)(shape, rows, out, room);
 }
 

@@ -1,4 +1,4 @@
-// Reading rows of quantised weights.
+// GEMV on rows of quantized weights, and dequantizing them.
 #pragma once
 
 #include <cstddef>
@@ -33,7 +33,7 @@ inline std::int64_t row_room_floats(const QuantizedMatmulShape& shape) {
 void multiply_rows(const QuantizedMatmulShape& shape, const float* prepared, std::int64_t count,
                    const QuantizedRows& rows, std::byte* out, float* room);
 /// Into dense rows of the dtype.
-void unpack_rows(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
-                 float* room);
+void dequantize_rows(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
+                     float* room);
 
 }  // namespace ferrule::detail::cpu

@@ -41,8 +41,8 @@ class Searcher {
 
   explicit Searcher(const Plan& plan) : plan_(plan) {
     const ReduceOp op = plan.op == ArgReduceOp::ArgMax ? ReduceOp::Max : ReduceOp::Min;
-    fold_ = vector_reduce_loop(op, dtype_of<Value>());
-    if (fold_ == nullptr) fold_ = plain_reduce_loop(op, dtype_of<Value>());
+    reduce_ = vector_reduce_loop(op, dtype_of<Value>());
+    if (reduce_ == nullptr) reduce_ = plain_reduce_loop(op, dtype_of<Value>());
     if (is_half_type<T>) widen_ = vector_map_loop(MapOp::Cast, plan.dtype, Dtype::Float32);
   }
 
@@ -56,7 +56,7 @@ class Searcher {
     for (std::int64_t first = begin; first < end && end - begin > 1; first += block_length) {
       const std::int64_t count = std::min(block_length, end - first);
       Value extreme;
-      fold_(reinterpret_cast<std::byte*>(&extreme), dense(row, first, count), 1, count);
+      reduce_(reinterpret_cast<std::byte*>(&extreme), dense(row, first, count), 1, count);
       if (first == begin || beats(extreme, best.value)) best = {extreme, first};
     }
     if (end - begin == 1) best.value = at(row, begin);
@@ -86,7 +86,7 @@ class Searcher {
   }
 
   const Plan& plan_;
-  ReduceLoop fold_;
+  ReduceLoop reduce_;
   MapLoop widen_ = nullptr;
   alignas(64) std::array<std::byte, block_length * sizeof(T)> gathered_;
   alignas(64) std::array<std::byte, block_length * sizeof(float)> widened_;

@@ -7,7 +7,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/reduce/reduce_loops.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/simd/vector_ops-inl.h"
+#include "kernels/cpu/elementwise/ops-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
@@ -27,13 +27,13 @@ constexpr int runs_at_once = 4;
 constexpr std::int64_t shortest_run = 1024;
 
 template <MapOp op, typename V>
-HWY_INLINE V fold_four(const V (&v)[4]) {
+HWY_INLINE V reduce_four(const V (&v)[4]) {
   return apply<op>(apply<op>(v[0], v[1]), apply<op>(v[2], v[3]));
 }
 
-/// Folds each run to one vector. A lane adds at most 64 terms, and then the sums of such blocks.
+/// Reduces each run to one vector. A lane adds at most 64 terms, and then the sums of such blocks.
 template <MapOp op, bool Squares, int Runs, typename T>
-HWY_INLINE void fold_with_care(Rows<const T> in, std::int64_t count, Vector<T> (&totals)[Runs]) {
+HWY_INLINE void reduce_with_care(Rows<const T> in, std::int64_t count, Vector<T> (&totals)[Runs]) {
   constexpr std::int64_t step = 4 * lanes<T>;
   const Vector<T> neutral = splat(identity<op, T>());
   const auto term = [](Vector<T> v) FERRULE_INLINE_LAMBDA { return Squares ? hn::Mul(v, v) : v; };
@@ -50,7 +50,7 @@ HWY_INLINE void fold_with_care(Rows<const T> in, std::int64_t count, Vector<T> (
         Vector<T> terms[4];
         FERRULE_UNROLL
         for (int j = 0; j < 4; ++j) terms[j] = term(load(in[run] + i + j * lanes<T>));
-        sums[run] = apply<op>(sums[run], fold_four<op>(terms));
+        sums[run] = apply<op>(sums[run], reduce_four<op>(terms));
       }
     }
     FERRULE_UNROLL
@@ -84,67 +84,68 @@ HWY_INLINE bool find_extremes(Rows<const float> in, std::int64_t count, Floats (
       const Floats v[] = {load(from), load(from + width), load(from + 2 * width),
                           load(from + 3 * width)};
       best[run] = pick(best[run], pick(pick(v[0], v[1]), pick(v[2], v[3])));
-      sum = hn::Add(sum, fold_four<MapOp::Add>(v));
+      sum = hn::Add(sum, reduce_four<MapOp::Add>(v));
     }
   }
   return hn::AllFalse(float_tag, hn::IsNaN(sum));
 }
 
-/// A run's result does not depend on how many are folded with it.
+/// A run's result does not depend on how many are reduced with it.
 template <MapOp op, bool Squares, int Runs, typename T>
-HWY_INLINE void fold_runs(Rows<const T> in, std::int64_t count, Vector<T> (&totals)[Runs]) {
+HWY_INLINE void reduce_runs(Rows<const T> in, std::int64_t count, Vector<T> (&totals)[Runs]) {
   if constexpr (std::is_same_v<T, float> && (op == MapOp::Maximum || op == MapOp::Minimum)) {
     if (count >= 4 * lanes<T> && find_extremes<op>(in, count, totals)) return;
   }
-  fold_with_care<op, Squares>(in, count, totals);
+  reduce_with_care<op, Squares>(in, count, totals);
 }
 
 template <MapOp op, bool Squares, typename T>
-HWY_INLINE Vector<T> fold_run(const T* in, std::int64_t count) {
+HWY_INLINE Vector<T> reduce_run(const T* in, std::int64_t count) {
   Vector<T> total[1];
-  fold_runs<op, Squares>(Rows<const T>{in, 0}, count, total);
+  reduce_runs<op, Squares>(Rows<const T>{in, 0}, count, total);
   return total[0];
 }
 
 /// The same, with its parts as the runs.
 template <MapOp op, bool Squares, typename T>
-HWY_INLINE Vector<T> fold_long_run(const T* in, std::int64_t count) {
+HWY_INLINE Vector<T> reduce_long_run(const T* in, std::int64_t count) {
   const std::int64_t part = round_down(count / runs_at_once, granule);
   const std::int64_t done = runs_at_once * part;
   Vector<T> totals[runs_at_once];
-  fold_runs<op, Squares>(Rows<const T>{in, part}, part, totals);
-  return apply<op>(fold_four<op>(totals), fold_run<op, Squares>(in + done, count - done));
+  reduce_runs<op, Squares>(Rows<const T>{in, part}, part, totals);
+  return apply<op>(reduce_four<op>(totals), reduce_run<op, Squares>(in + done, count - done));
 }
 
-/// Folds each of at most a vector's worth of rows to one vector.
+/// Reduces each of at most a vector's worth of rows to one vector.
 template <MapOp op, bool Squares, typename T>
-HWY_INLINE void fold_rows(Rows<const T> in, std::int64_t rows, Vector<T>* folded) {
+HWY_INLINE void reduce_rows(Rows<const T> in, std::int64_t rows, Vector<T>* reduced) {
   const std::int64_t columns = in.stride;
   if (columns >= 2 * runs_at_once * shortest_run) {
-    for (std::int64_t i = 0; i < rows; ++i) folded[i] = fold_long_run<op, Squares>(in[i], columns);
+    for (std::int64_t i = 0; i < rows; ++i)
+      reduced[i] = reduce_long_run<op, Squares>(in[i], columns);
     return;
   }
   // Each row of a group is followed in memory by one of the next group.
   const std::int64_t groups = columns >= shortest_run ? rows / runs_at_once : 0;
   for (std::int64_t i = 0; i < groups; ++i) {
     Vector<T> totals[runs_at_once];
-    fold_runs<op, Squares>(Rows<const T>{in[i], groups * columns}, columns, totals);
-    for (int run = 0; run < runs_at_once; ++run) folded[i + run * groups] = totals[run];
+    reduce_runs<op, Squares>(Rows<const T>{in[i], groups * columns}, columns, totals);
+    for (int run = 0; run < runs_at_once; ++run) reduced[i + run * groups] = totals[run];
   }
   for (std::int64_t i = groups * runs_at_once; i < rows; ++i)
-    folded[i] = fold_run<op, Squares>(in[i], columns);
+    reduced[i] = reduce_run<op, Squares>(in[i], columns);
 }
 
-/// Folds neighbouring lanes: those of `a` go to the lower half, and those of `b` to the upper.
+/// Reduces neighbouring lanes: those of `a` go to the lower half, and those of `b` to the upper.
 template <MapOp op, typename V>
-HWY_INLINE V fold_pairs(V a, V b) {
+HWY_INLINE V reduce_pairs(V a, V b) {
   const hn::DFromV<V> tag;
   return apply<op>(hn::ConcatEven(tag, b, a), hn::ConcatOdd(tag, b, a));
 }
 
 /// For rows of a few elements: each lane takes one.
 template <MapOp op, bool Squares, typename T>
-void fold_short_rows(T* out, const T* in, std::int64_t rows, std::int64_t columns) {
+void reduce_short_rows(T* out, const T* in, std::int64_t rows, std::int64_t columns) {
   for (std::int64_t row = 0; row < rows; row += lanes<T>, in += lanes<T> * columns) {
     const auto last = static_cast<std::int32_t>(std::min(lanes<T>, rows - row) - 1);
     const Ints starts = hn::Mul(hn::Min(hn::Iota(int_tag, 0), splat(last)),
@@ -163,24 +164,24 @@ template <MapOp op, typename T, bool Squares = false>
 void reduce_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
   const auto* from = reinterpret_cast<const T*>(in);
   if (columns < 8)
-    return fold_short_rows<op, Squares>(reinterpret_cast<T*>(out), from, rows, columns);
+    return reduce_short_rows<op, Squares>(reinterpret_cast<T*>(out), from, rows, columns);
   for (std::int64_t row = 0; row < rows; row += lanes<T>) {
     const std::int64_t taken = std::min(lanes<T>, rows - row);
-    Vector<T> folded[lanes<T>];
-    fold_rows<op, Squares>(Rows<const T>{from + row * columns, columns}, taken, folded);
+    Vector<T> reduced[lanes<T>];
+    reduce_rows<op, Squares>(Rows<const T>{from + row * columns, columns}, taken, reduced);
     std::int64_t live = taken;
     for (std::int64_t width = lanes<T>; width > 1; width /= 2, live = (live + 1) / 2) {
       for (std::int64_t i = 0; i < live; i += 2) {
-        folded[i / 2] = fold_pairs<op>(folded[i], folded[std::min(i + 1, live - 1)]);
+        reduced[i / 2] = reduce_pairs<op>(reduced[i], reduced[std::min(i + 1, live - 1)]);
       }
     }
-    store_up_to(folded[0], reinterpret_cast<T*>(out) + row, taken);
+    store_up_to(reduced[0], reinterpret_cast<T*>(out) + row, taken);
   }
 }
 
 template <MapOp op, typename T>
-void fold_columns(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t stride,
-                  std::int64_t columns) {
+void reduce_columns(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t stride,
+                    std::int64_t columns) {
   constexpr int line = 64 / sizeof(Vector<T>);
   const auto* from = reinterpret_cast<const T*>(in);
   auto* to = reinterpret_cast<T*>(out);
@@ -215,9 +216,9 @@ struct Loops {
 
 template <MapOp op>
 Loops loops_of(Dtype dtype) {
-  if (dtype == Dtype::Float32) return {&reduce_loop<op, float>, &fold_columns<op, float>};
+  if (dtype == Dtype::Float32) return {&reduce_loop<op, float>, &reduce_columns<op, float>};
   if (dtype == Dtype::Int32)
-    return {&reduce_loop<op, std::int32_t>, &fold_columns<op, std::int32_t>};
+    return {&reduce_loop<op, std::int32_t>, &reduce_columns<op, std::int32_t>};
   return {};
 }
 

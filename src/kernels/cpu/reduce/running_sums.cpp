@@ -18,16 +18,16 @@ namespace {
 constexpr std::int64_t width = lanes<double>;
 
 /// Several vectors go side by side, as each is one long chain of steps. Gives the last sum.
-template <int Count, bool IsStreamed>
+template <int Count, bool IsNonTemporal>
 HWY_INLINE Vector<double> add_vectors(const float* from, float* to, Vector<double> before) {
-  constexpr std::int64_t fetched_ahead = 512;
+  constexpr std::int64_t prefetch_distance = 512;
   const Tag<double> tag;
   const hn::Rebind<float, Tag<double>> narrow_tag;
   const auto lane = hn::Iota(Tag<std::int64_t>(), 0);
   const auto last_lane = hn::IndicesFromVec(tag, splat(width - 1));
   FERRULE_UNROLL
   for (std::int64_t i = 0; i < Count * width; i += line_bytes / sizeof(float))
-    prefetch(from + i, fetched_ahead);
+    prefetch(from + i, prefetch_distance);
   Vector<double> sums[Count];
   FERRULE_UNROLL
   for (int i = 0; i < Count; ++i)
@@ -45,31 +45,32 @@ HWY_INLINE Vector<double> add_vectors(const float* from, float* to, Vector<doubl
   FERRULE_UNROLL
   for (int i = 0; i < Count; ++i) {
     const auto results = hn::DemoteTo(narrow_tag, hn::Add(before, sums[i]));
-    IsStreamed ? hn::Stream(results, narrow_tag, to + i * width)
-               : hn::StoreU(results, narrow_tag, to + i * width);
+    IsNonTemporal ? hn::Stream(results, narrow_tag, to + i * width)
+                  : hn::StoreU(results, narrow_tag, to + i * width);
     before = hn::Add(before, hn::TableLookupLanes(sums[i], last_lane));
   }
   return before;
 }
 
-template <bool IsStreamed>
+template <bool IsNonTemporal>
 double add_along(const float* from, float* to, std::int64_t count, double total) {
   constexpr int side_by_side = vector_registers / 4;  // Measured on Zen 4.
   Vector<double> before = splat(total);
   std::int64_t i = 0;
   for (; i + side_by_side * width <= count; i += side_by_side * width)
-    before = add_vectors<side_by_side, IsStreamed>(from + i, to + i, before);
+    before = add_vectors<side_by_side, IsNonTemporal>(from + i, to + i, before);
   for (; i + width <= count; i += width)
-    before = add_vectors<1, IsStreamed>(from + i, to + i, before);
+    before = add_vectors<1, IsNonTemporal>(from + i, to + i, before);
   for (total = hn::GetLane(before); i < count; ++i) to[i] = static_cast<float>(total += from[i]);
   return total;
 }
 
 }  // namespace
 
-double sum_run(const float* from, float* to, std::int64_t count, double total, bool streams) {
-  if (!streams) return add_along<false>(from, to, count, total);
-  // No vector of fewer than 16 bytes can be streamed.
+double sum_run(const float* from, float* to, std::int64_t count, double total,
+               bool is_non_temporal) {
+  if (!is_non_temporal) return add_along<false>(from, to, count, total);
+  // No vector of fewer than 16 bytes has a non-temporal store.
   if constexpr (width >= 4) {
     if (bytes_to_boundary(to, width * sizeof(float)) == 0 && count % width == 0)
       return add_along<true>(from, to, count, total);
@@ -78,9 +79,9 @@ double sum_run(const float* from, float* to, std::int64_t count, double total, b
   for (std::int64_t done = 0; done < count; done += std::ssize(sums)) {
     const std::int64_t length = std::min<std::int64_t>(std::ssize(sums), count - done);
     total = add_along<false>(from + done, sums.data(), length, total);
-    stream_run(reinterpret_cast<std::byte*>(to + done),
-               reinterpret_cast<const std::byte*>(sums.data()),
-               length * std::int64_t{sizeof(float)});
+    copy_non_temporal(reinterpret_cast<std::byte*>(to + done),
+                      reinterpret_cast<const std::byte*>(sums.data()),
+                      length * std::int64_t{sizeof(float)});
   }
   return total;
 }
@@ -93,8 +94,9 @@ namespace ferrule::detail::cpu {
 
 HWY_EXPORT(sum_run);
 
-double running_sums(const float* from, float* to, std::int64_t count, double total, bool streams) {
-  return HWY_DYNAMIC_DISPATCH(sum_run)(from, to, count, total, streams);
+double running_sums(const float* from, float* to, std::int64_t count, double total,
+                    bool is_non_temporal) {
+  return HWY_DYNAMIC_DISPATCH(sum_run)(from, to, count, total, is_non_temporal);
 }
 
 }  // namespace ferrule::detail::cpu

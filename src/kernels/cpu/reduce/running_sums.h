@@ -5,8 +5,9 @@
 
 namespace ferrule::detail::cpu {
 
-/// Accumulates in double, from `total`, and gives the last sum. `to` may be `from`. If it streams,
-/// the caller must `finish_streaming`.
-double running_sums(const float* from, float* to, std::int64_t count, double total, bool streams);
+/// Accumulates in double, from `total`, and gives the last sum. `to` may be `from`. After
+/// non-temporal stores the caller must `fence_non_temporal`.
+double running_sums(const float* from, float* to, std::int64_t count, double total,
+                    bool is_non_temporal);
 
 }  // namespace ferrule::detail::cpu

@@ -37,8 +37,8 @@ class Scanner {
         width_(std::min(shape_.inner, strip_width)),
         in_vectors_(sums_floats && shape_.inner == 1 && shape_.inclusive && !shape_.reverse &&
                     shape_.length >= shortest_in_vectors),
-        streams_(in_vectors_ && in_ != out_ &&
-                 outgrows_caches(product(shape_.outer, shape_.length, 2 * sizeof(T)))) {}
+        is_non_temporal_(in_vectors_ && in_ != out_ &&
+                         outgrows_caches(product(shape_.outer, shape_.length, 2 * sizeof(T)))) {}
 
   void run() const {
     const std::int64_t lines = shape_.outer * strips_;
@@ -51,7 +51,7 @@ class Scanner {
         std::fill_n(totals.begin(), width_, identity());
         advance<true>(line, 0, shape_.length, totals);
       }
-      if (streams_) finish_streaming();
+      if (is_non_temporal_) fence_non_temporal();
     });
   }
 
@@ -85,7 +85,7 @@ class Scanner {
     std::int64_t at = (line / strips_ * shape_.length + first) * shape_.inner + column;
     if constexpr (sums_floats && Writes) {
       if (in_vectors_) {
-        totals[0] = running_sums(in_ + at, out_ + at, end - begin, totals[0], streams_);
+        totals[0] = running_sums(in_ + at, out_ + at, end - begin, totals[0], is_non_temporal_);
         return;
       }
     }
@@ -130,7 +130,7 @@ class Scanner {
     return line;
   }
 
-  /// Each part is folded, and then scanned from the total of those before it.
+  /// Each part is reduced, and then scanned from the total of those before it.
   void run_in_parts(std::int64_t lines, std::int64_t parts) const {
     std::array<Totals, least_tasks> totals;
     const auto cut = [&](std::int64_t part) { return shape_.length * part / parts; };
@@ -145,7 +145,7 @@ class Scanner {
     }
     parallel_for(lines * parts, [&](std::int64_t task) {
       advance<true>(task / parts, cut(task % parts), cut(task % parts + 1), totals[task]);
-      if (streams_) finish_streaming();
+      if (is_non_temporal_) fence_non_temporal();
     });
   }
 
@@ -155,7 +155,7 @@ class Scanner {
   std::int64_t strips_;
   std::int64_t width_;
   bool in_vectors_;
-  bool streams_;
+  bool is_non_temporal_;
 };
 
 template <ScanOp op>

@@ -9,15 +9,15 @@
 
 #include "base/environment.h"
 #include "base/sizes.h"
-#include "kernels/cpu/simd/row_fetcher.h"
+#include "kernels/cpu/simd/prefetch.h"
 
 namespace ferrule::detail::cpu {
 namespace {
 
-// A variant's key has a bit for each port, which is set if it is uniform or streamed. After those
-// comes the size of each fetched array's elements.
+// A variant's key has a bit for each port, which is set if it is uniform or non-temporal. After
+// those comes the size of each prefetched array's elements.
 constexpr int bits_for_size = 4;
-static_assert(AssembledStrip::most_ports + AssembledStrip::most_fetched * bits_for_size <= 64);
+static_assert(AssembledStrip::most_ports + AssembledStrip::most_prefetched * bits_for_size <= 64);
 
 constexpr std::size_t most_bytes_in_turn = std::size_t{vectors_in_turn} * line_bytes;
 
@@ -81,15 +81,16 @@ AssembledStrip::~AssembledStrip() {
 
 LoopRecipe AssembledStrip::recipe_for(std::uint64_t key) const {
   const std::uint64_t uniform = key % (std::uint64_t{1} << ports_.input_count);
-  LoopRecipe recipe{.formula = formula_of(steps_, ports_, uniform, lanes_ == 16),
-                    .ports = ports_.all,
-                    .uniform = uniform,
-                    .streamed = key % (std::uint64_t{1} << most_ports) - uniform,
-                    .fetched_sizes = {},
-                    .fetched_sixteenths = steps_.front().fetch_to - steps_.front().fetch_from,
-                    .lanes = lanes_};
+  LoopRecipe recipe{
+      .formula = formula_of(steps_, ports_, uniform, lanes_ == 16),
+      .ports = ports_.all,
+      .uniform = uniform,
+      .non_temporal = key % (std::uint64_t{1} << most_ports) - uniform,
+      .prefetched_sizes = {},
+      .prefetched_sixteenths = steps_.front().prefetch_to - steps_.front().prefetch_from,
+      .lanes = lanes_};
   for (key >>= most_ports; key != 0; key >>= bits_for_size)
-    recipe.fetched_sizes.push_back(static_cast<int>(key % (1U << bits_for_size)));
+    recipe.prefetched_sizes.push_back(static_cast<int>(key % (1U << bits_for_size)));
   return recipe;
 }
 
@@ -116,11 +117,11 @@ AssembledLoop AssembledStrip::loop_for(std::uint64_t key) const {
   return nullptr;
 }
 
-/// Gives the element at which the streamed outputs reach a cache line. It takes out of `streamed`
-/// those that disagree, and those of which a turn fills no line.
-std::int64_t AssembledStrip::align_streams(Binding& binding) const {
+/// Gives the element at which the non-temporal outputs reach a cache line. Those that disagree, and
+/// those of which a turn fills no line, get plain stores.
+std::int64_t AssembledStrip::align_non_temporal(Binding& binding) const {
   std::int64_t first = -1;
-  for (std::uint64_t rest = binding.streamed; rest != 0; rest &= rest - 1) {
+  for (std::uint64_t rest = binding.non_temporal; rest != 0; rest &= rest - 1) {
     const int port = std::countr_zero(rest);
     const auto size = static_cast<std::int64_t>(size_of(ports_.all[port].dtype));
     const std::int64_t lead_bytes = bytes_to_boundary(binding.addresses[port], line_bytes);
@@ -128,20 +129,20 @@ std::int64_t AssembledStrip::align_streams(Binding& binding) const {
     if (size > 1 && own * size % line_bytes == lead_bytes) {
       first = own;
     } else {
-      binding.streamed ^= std::uint64_t{1} << port;
+      binding.non_temporal ^= std::uint64_t{1} << port;
     }
   }
   return std::max<std::int64_t>(first, 0);
 }
 
-/// The tail of a streamed output is stored plainly, and later stores would queue behind its miss.
-void AssembledStrip::fetch_tails(const Binding& binding, std::int64_t begin,
-                                 std::int64_t end) const {
-  for (std::uint64_t rest = binding.streamed; rest != 0; rest &= rest - 1) {
+/// The tail of a non-temporal output has plain stores, and later ones would queue behind its miss.
+void AssembledStrip::prefetch_tails(const Binding& binding, std::int64_t begin,
+                                    std::int64_t end) const {
+  for (std::uint64_t rest = binding.non_temporal; rest != 0; rest &= rest - 1) {
     const int port = std::countr_zero(rest);
     const auto size = static_cast<std::int64_t>(size_of(ports_.all[port].dtype));
-    RowFetcher tail(binding.addresses[port] + begin * size, 0, 1, (end - begin) * size);
-    while (!tail.is_done()) tail.fetch<2, 1>();
+    RowPrefetcher tail(binding.addresses[port] + begin * size, 0, 1, (end - begin) * size);
+    while (!tail.is_done()) tail.prefetch<2, 1>();
   }
 }
 
@@ -166,22 +167,23 @@ void AssembledStrip::run_edge(AssembledLoop loop, const Binding& binding, std::i
   }
 }
 
-bool AssembledStrip::run(Binding& binding, std::int64_t count, const Lookahead& lookahead) const {
-  const std::int64_t begin = align_streams(binding);
+bool AssembledStrip::run(Binding& binding, std::int64_t count,
+                         const TilePrefetcher& prefetcher) const {
+  const std::int64_t begin = align_non_temporal(binding);
   const std::int64_t end = begin + ((count - begin) & -turn());
   const Step& first = steps_.front();
-  std::uint64_t key = binding.uniform | binding.streamed;
-  if (first.fetch_from != first.fetch_to) {
-    for (int i = 0; i < std::min(lookahead.operand_count(), most_fetched); ++i) {
-      const Lookahead::Tile tile = lookahead.tile(i);
-      binding.addresses[ports_.all.size() + i] = tile.address_of(count * first.fetch_from / 16);
+  std::uint64_t key = binding.uniform | binding.non_temporal;
+  if (first.prefetch_from != first.prefetch_to) {
+    for (int i = 0; i < std::min(prefetcher.operand_count(), most_prefetched); ++i) {
+      const TilePrefetcher::Tile tile = prefetcher.tile(i);
+      binding.addresses[ports_.all.size() + i] = tile.address_of(count * first.prefetch_from / 16);
       key |= tile.element_bytes << (most_ports + i * bits_for_size);
     }
   }
   const AssembledLoop middle = loop_for(key);
   const AssembledLoop edge = end - begin == count ? middle : loop_for(binding.uniform);
   if (middle == nullptr || edge == nullptr) return false;
-  if (end < count) fetch_tails(binding, end, count);
+  if (end < count) prefetch_tails(binding, end, count);
   if (begin > 0) run_edge(edge, binding, 0, 0, begin);
   if (end > begin) middle(binding.addresses.data(), begin, end);
   if (end < count) run_edge(edge, binding, count - turn(), end, count);

@@ -5,7 +5,7 @@
 // loop that does all of a strip's steps on a few vectors reads all the operands side by side, and
 // keeps its values in registers. On x86-64 with AVX2 such a loop is assembled in the process, which
 // takes tens of microseconds and no compiler. It has a *variant* for each way in which its tiles
-// come: which inputs are uniform, which outputs are streamed, and what is fetched ahead.
+// come: which inputs are uniform, which outputs are non_temporal, and what is prefetched ahead.
 //
 // The loop gives the bits that the steps' own loops give. So they take over wherever it is lacking:
 // on other processors, for other ops, for short tiles, and if the system allows no new code.
@@ -19,7 +19,7 @@
 #include <span>
 
 #include "kernels/cpu/elementwise/assembly/assembler.h"
-#include "kernels/cpu/elementwise/lookahead.h"
+#include "kernels/cpu/elementwise/tile_prefetcher.h"
 
 namespace ferrule::detail::cpu {
 
@@ -33,13 +33,13 @@ std::uint64_t assembled_loop_count();
 class AssembledStrip {
  public:
   static constexpr int most_ports = 40;
-  static constexpr int most_fetched = 6;
+  static constexpr int most_prefetched = 6;
 
   /// A tile, with an address and a bit for each port.
   struct Binding {
-    std::array<std::byte*, most_ports + most_fetched> addresses;
+    std::array<std::byte*, most_ports + most_prefetched> addresses;
     std::uint64_t uniform = 0;
-    std::uint64_t streamed = 0;
+    std::uint64_t non_temporal = 0;
   };
 
   /// Null if it cannot be assembled. The steps must outlive it.
@@ -56,15 +56,16 @@ class AssembledStrip {
   [[nodiscard]] std::int64_t turn() const { return vectors_in_turn * lanes_; }
 
   /// It touches nothing past the elements. If it returns false, it has done nothing.
-  [[nodiscard]] bool run(Binding& binding, std::int64_t count, const Lookahead& lookahead) const;
+  [[nodiscard]] bool run(Binding& binding, std::int64_t count,
+                         const TilePrefetcher& prefetcher) const;
 
  private:
   class Variant;
 
-  [[nodiscard]] std::int64_t align_streams(Binding& binding) const;
+  [[nodiscard]] std::int64_t align_non_temporal(Binding& binding) const;
   [[nodiscard]] AssembledLoop loop_for(std::uint64_t key) const;
   [[nodiscard]] LoopRecipe recipe_for(std::uint64_t key) const;
-  void fetch_tails(const Binding& binding, std::int64_t begin, std::int64_t end) const;
+  void prefetch_tails(const Binding& binding, std::int64_t begin, std::int64_t end) const;
   void run_edge(AssembledLoop loop, const Binding& binding, std::int64_t first, std::int64_t begin,
                 std::int64_t end) const;
 

@@ -14,7 +14,7 @@
 namespace ferrule::detail::cpu {
 namespace {
 
-/// rdi has the addresses, rsi the element at hand and rdx the end. rcx has the element to fetch.
+/// rdi has the addresses, rsi the element at hand and rdx the end. rcx has the element to prefetch.
 /// The last vector register is for narrowing.
 class Assembler : private Xbyak::CodeGenerator {
  public:
@@ -33,7 +33,7 @@ class Assembler : private Xbyak::CodeGenerator {
     and_(rsp, -line_bytes);
     xor_(ecx, ecx);
     const Xbyak::Label start = L();
-    fetch(turn * recipe_.fetched_sixteenths / 16);
+    prefetch(turn * recipe_.prefetched_sixteenths / 16);
     for (const PlacedTerm& term : allocation.terms) write(term);
     add(rsi, turn);
     cmp(rsi, rdx);
@@ -73,9 +73,9 @@ class Assembler : private Xbyak::CodeGenerator {
     return ptr[rax + rsi * size + term.vector * recipe_.lanes * size];
   }
 
-  void fetch(int elements) {
-    for (std::size_t i = 0; i < recipe_.fetched_sizes.size(); ++i) {
-      const int size = recipe_.fetched_sizes[i];
+  void prefetch(int elements) {
+    for (std::size_t i = 0; i < recipe_.prefetched_sizes.size(); ++i) {
+      const int size = recipe_.prefetched_sizes[i];
       point_at(recipe_.ports.size() + i);
       for (int offset = 0; offset < elements * size; offset += line_bytes)
         prefetcht1(ptr[rax + rcx * size + offset]);
@@ -113,7 +113,7 @@ class Assembler : private Xbyak::CodeGenerator {
     if (dtype == Dtype::BFloat16) pack_words(narrow, from);
     if (dtype == Dtype::Float16) vcvtps2ph(narrow, from, 0);
     const Xbyak::Xmm& stored = is_half(dtype) ? narrow : from;
-    (recipe_.streamed >> term.immediate & 1) != 0 ? vmovntps(to, stored) : vmovups(to, stored);
+    (recipe_.non_temporal >> term.immediate & 1) != 0 ? vmovntps(to, stored) : vmovups(to, stored);
   }
 
   void multiply_add(const Vector& to, const Vector& a, const Vector& b, const Vector& c,

@@ -22,16 +22,16 @@ inline constexpr int vectors_in_turn = 4;
 struct LoopRecipe {
   std::vector<Term> formula;
   std::span<const Port> ports;
-  std::uint64_t uniform;   ///< A bit for each port.
-  std::uint64_t streamed;  ///< These are stored past the caches, and aligned to 64 bytes.
+  std::uint64_t uniform;       ///< A bit for each port.
+  std::uint64_t non_temporal;  ///< These outputs are aligned to 64 bytes.
   /// The size of an element of each array that the loop only asks the cache for.
-  std::vector<int> fetched_sizes;
-  int fetched_sixteenths;  ///< Of as many elements as it computes.
-  int lanes;               ///< 8 for AVX2, or 16 for AVX-512.
+  std::vector<int> prefetched_sizes;
+  int prefetched_sixteenths;  ///< Of as many elements as it computes.
+  int lanes;                  ///< 8 for AVX2, or 16 for AVX-512.
 };
 
-/// It takes the addresses of the ports and then of the fetched arrays, and a range of elements that
-/// is one or more whole turns.
+/// It takes the addresses of the ports and then of the prefetched arrays, and a range of elements
+/// that is one or more whole turns.
 using AssembledLoop = void (*)(std::byte* const* addresses, std::int64_t begin, std::int64_t end);
 
 /// The code of an AssembledLoop, which runs at any address.

@@ -10,11 +10,11 @@
 
 namespace ferrule::detail::cpu {
 
-class RowFetcher {
+class RowPrefetcher {
  public:
-  RowFetcher() = default;
+  RowPrefetcher() = default;
   template <typename T>
-  RowFetcher(const T* first, std::int64_t stride, std::int64_t rows, std::int64_t columns)
+  RowPrefetcher(const T* first, std::int64_t stride, std::int64_t rows, std::int64_t columns)
       : row_(reinterpret_cast<std::uintptr_t>(first)),
         row_bytes_(columns * sizeof(T)),
         next_(row_),
@@ -25,7 +25,7 @@ class RowFetcher {
 
   /// The next lines, if any are left. The last of a row may lie past its end.
   template <int CacheLevel, int Lines>
-  [[gnu::always_inline]] void fetch() {
+  [[gnu::always_inline]] void prefetch() {
     if (is_done()) return;
 #pragma GCC unroll 8
     for (int i = 0; i < Lines; ++i)

@@ -1,4 +1,4 @@
-// Fetching the next tile's operands while this one is computed.
+// Prefetching the next tile's operands while this one is computed.
 //
 // A tile's first steps would otherwise wait for memory, and memory would stand idle during the
 // rest. Each operand is expected to move on as it last did, and at first to what follows it.
@@ -16,7 +16,7 @@
 
 namespace ferrule::detail::cpu {
 
-class Lookahead {
+class TilePrefetcher {
  public:
   struct Tile {
     std::uintptr_t first;
@@ -25,7 +25,7 @@ class Lookahead {
     [[nodiscard]] std::byte* address_of(std::int64_t element) const {
       return reinterpret_cast<std::byte*>(first + element * element_bytes);
     }
-    void fetch(std::int64_t element) const {
+    void prefetch(std::int64_t element) const {
       // Into the second cache: the first is full of this tile.
       __builtin_prefetch(address_of(element), 0, 2);
       asm volatile("");  // Or g++ drops the loop around it, as one without effect.
@@ -48,16 +48,16 @@ class Lookahead {
 
   /// Asks for the elements from `begin` to `end` of each next tile, which need not exist. The tiles
   /// take turns, as memory serves several runs at once faster than one after another.
-  void fetch(std::int64_t begin, std::int64_t end) const {
+  void prefetch(std::int64_t begin, std::int64_t end) const {
     if (count_ == 0) return;
     const auto step =
         static_cast<std::int64_t>(std::size_t{line_bytes} >> std::countr_zero(widest_bytes_));
     if (count_ == 1) {
-      for (const Tile only = next_[0]; begin < end; begin += step) only.fetch(begin);
+      for (const Tile only = next_[0]; begin < end; begin += step) only.prefetch(begin);
       return;
     }
     for (; begin < end; begin += step) {
-      for (int i = 0; i < count_; ++i) next_[i].fetch(begin);
+      for (int i = 0; i < count_; ++i) next_[i].prefetch(begin);
     }
   }
 
