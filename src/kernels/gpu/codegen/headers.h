@@ -4,6 +4,8 @@
 #include <span>
 #include <string_view>
 
+#include "base/map_ops.h"
+
 namespace ferrule::detail {
 
 struct EmbeddedHeader {
@@ -13,5 +15,7 @@ struct EmbeddedHeader {
 };
 
 std::span<const EmbeddedHeader> embedded_gpu_headers();
+/// Its struct in ops.device.h, which is named as it is.
+std::string_view device_op_name(MapOp op);
 
 }  // namespace ferrule::detail

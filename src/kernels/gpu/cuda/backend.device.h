@@ -147,6 +147,9 @@ FERRULE_FUNCTION void add_atomically(T* address, T value) {
   }
 }
 
+/// The namespace of the back end's own functions, for those that `math` does not list.
+#define FERRULE_LIBRARY
+
 /// Each takes float and double, and is as exact as the back end can make it.
 namespace math {
 
@@ -154,9 +157,6 @@ using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::cosh, ::log1
     ::tan;
 using ::ceil, ::copysign, ::fabs, ::floor, ::fma, ::fmod, ::pow, ::rint, ::rsqrt, ::sqrt;
 using ::cos, ::erf, ::exp, ::expm1, ::log, ::log1p, ::sin, ::tanh;
-
-FERRULE_FUNCTION float erfinv(float x) { return erfinvf(x); }
-FERRULE_FUNCTION double erfinv(double x) { return ::erfinv(x); }
 
 FERRULE_FUNCTION int count_bits(uint32 word) { return __popc(word); }
 FERRULE_FUNCTION uint32 multiply_high(uint32 a, uint32 b) { return __umulhi(a, b); }

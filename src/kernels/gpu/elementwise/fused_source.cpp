@@ -8,81 +8,16 @@
 #include <string_view>
 #include <utility>
 
+#include "kernels/gpu/codegen/headers.h"
 #include "kernels/gpu/elementwise/fused_variant.h"
 
 namespace ferrule::detail {
 
 namespace {
 
-// The struct in ops.device.h.
-std::string_view op_struct(MapOp op) {
-  switch (op) {
-    case MapOp::Cast: return "Cast";
-    case MapOp::Abs: return "Abs";
-    case MapOp::Negative: return "Negative";
-    case MapOp::Sign: return "Sign";
-    case MapOp::Floor: return "Floor";
-    case MapOp::Ceil: return "Ceil";
-    case MapOp::Round: return "Round";
-    case MapOp::Sqrt: return "Sqrt";
-    case MapOp::Rsqrt: return "Rsqrt";
-    case MapOp::Exp: return "Exp";
-    case MapOp::Expm1: return "Expm1";
-    case MapOp::Log: return "Log";
-    case MapOp::Log1p: return "Log1p";
-    case MapOp::Sin: return "Sin";
-    case MapOp::Cos: return "Cos";
-    case MapOp::Tanh: return "Tanh";
-    case MapOp::Erf: return "Erf";
-    case MapOp::Log2: return "Log2";
-    case MapOp::Log10: return "Log10";
-    case MapOp::Tan: return "Tan";
-    case MapOp::Arcsin: return "Arcsin";
-    case MapOp::Arccos: return "Arccos";
-    case MapOp::Arctan: return "Arctan";
-    case MapOp::Sinh: return "Sinh";
-    case MapOp::Cosh: return "Cosh";
-    case MapOp::Arcsinh: return "Arcsinh";
-    case MapOp::Arccosh: return "Arccosh";
-    case MapOp::Arctanh: return "Arctanh";
-    case MapOp::Erfinv: return "Erfinv";
-    case MapOp::Sigmoid: return "Sigmoid";
-    case MapOp::BitwiseNot: return "BitwiseNot";
-    case MapOp::Imag: return "Imag";
-    case MapOp::Add: return "Add";
-    case MapOp::Subtract: return "Subtract";
-    case MapOp::Multiply: return "Multiply";
-    case MapOp::Divide: return "Divide";
-    case MapOp::FloorDivide: return "FloorDivide";
-    case MapOp::Remainder: return "Remainder";
-    case MapOp::Power: return "Power";
-    case MapOp::Arctan2: return "Arctan2";
-    case MapOp::Maximum: return "Maximum";
-    case MapOp::Minimum: return "Minimum";
-    case MapOp::Equal: return "Equal";
-    case MapOp::NotEqual: return "NotEqual";
-    case MapOp::Less: return "Less";
-    case MapOp::LessEqual: return "LessEqual";
-    case MapOp::BitwiseAnd: return "BitwiseAnd";
-    case MapOp::BitwiseOr: return "BitwiseOr";
-    case MapOp::BitwiseXor: return "BitwiseXor";
-    case MapOp::LeftShift: return "LeftShift";
-    case MapOp::RightShift: return "RightShift";
-    case MapOp::MakeComplex: return "MakeComplex";
-    case MapOp::RandomWord: return "RandomWord";
-    case MapOp::Select: break;
-  }
-  return "Select";
-}
-
 std::string_view op_struct(ReduceOp op) {
-  switch (op) {
-    case ReduceOp::Sum: return "Add";
-    case ReduceOp::Product: return "Multiply";
-    case ReduceOp::Max: return "Maximum";
-    case ReduceOp::Min: break;
-  }
-  return "Minimum";
+  constexpr std::array names{"Add", "Multiply", "Maximum", "Minimum"};
+  return names[static_cast<std::size_t>(op)];
 }
 
 std::string_view access_name(OperandAccess access) {
@@ -162,7 +97,7 @@ class ProgramWriter {
 
   [[nodiscard]] std::string map_expression(int i) const {
     const Instruction& map = code_[i];
-    std::string op(op_struct(map.map_op));
+    std::string op(device_op_name(map.map_op));
     if (map.map_op == MapOp::Cast) {
       if (code_[map.args[0]].dtype == map.dtype) return value(map.args[0], map.level);
       op += fmt::format("<{}>", wide_type(i));

@@ -1,4 +1,6 @@
 // The element-wise ops, on single values. 16-bit floats come here as float.
+//
+// Each MapOp has a struct of its name, or the build fails.
 #pragma once
 
 #include "ferrule/gpu/backend.h"
@@ -31,6 +33,28 @@ FERRULE_FUNCTION bool is_negative(T x) {
     return false;
   }
 }
+
+namespace math {
+
+#ifdef __CUDA_ARCH__
+FERRULE_FUNCTION float erfinv(float x) { return erfinvf(x); }
+FERRULE_FUNCTION double erfinv(double x) { return ::erfinv(x); }
+#else
+/// Metal lacks it. These are the CPU's fits.
+FERRULE_FUNCTION float erfinv(float x) {
+  const float w = -log(fma(-x, x, 1));
+  if (w < 4) {
+    return x * polynomial(w - 2, 1.377215218e+00F, 2.497681592e-01F, -1.968191205e-03F,
+                          -1.692457181e-03F, 2.159896639e-04F, 7.868276597e-06F, -4.889455578e-06F,
+                          2.161542977e-07F, 6.900174400e-08F);
+  }
+  return x * polynomial(sqrt(w) - 3, 2.832976803e+00F, 1.001674882e+00F, 9.445444532e-03F,
+                        -7.636365133e-03F, 5.683905446e-03F, -3.598494072e-03F, 1.496826567e-03F,
+                        -6.230347607e-05F, -3.215439271e-04F, 1.246459232e-04F);
+}
+#endif
+
+}  // namespace math
 
 // Ops that are one expression for every type that they take. A macro, as a member template cannot
 // be named by a template argument.

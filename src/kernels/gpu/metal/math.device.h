@@ -2,6 +2,9 @@
 // "ferrule/gpu/backend.h".
 #pragma once
 
+/// The namespace of the back end's own functions, for those that `math` does not list.
+#define FERRULE_LIBRARY metal::precise
+
 namespace ferrule::shader::math {
 
 FERRULE_FUNCTION float ceil(float x) { return metal::ceil(x); }
@@ -48,63 +51,28 @@ FERRULE_FUNCTION float expm1(float x) {
   return x == 0 ? x : fma(x * sum, x / 2, x);
 }
 
+/// The coefficients start with the constant term.
+FERRULE_FUNCTION float polynomial(float /*x*/, float first) { return first; }
+template <typename... Higher>
+FERRULE_FUNCTION float polynomial(float x, float first, Higher... higher) {
+  return fma(polynomial(x, higher...), x, first);
+}
+
 /// Least-squares fits at Chebyshev points: of erf(x) / x - 1 in x^2 below 1, and of log(erfc(x)) in
 /// x - 1 from there to 4, beyond which erf rounds to 1.
 FERRULE_FUNCTION float erf(float x) {
   const float size = fabs(x);
   if (size >= 4) return copysign(1, x);
   if (size < 1) {
-    const float square = x * x;
-    float sum = 7.882497111e-05F;
-    sum = fma(sum, square, -8.018854993e-04F);
-    sum = fma(sum, square, 5.189311943e-03F);
-    sum = fma(sum, square, -2.685432880e-02F);
-    sum = fma(sum, square, 1.128359746e-01F);
-    sum = fma(sum, square, -3.761262690e-01F);
-    sum = fma(sum, square, 1.283791659e-01F);
-    return fma(sum, x, x);
+    const float excess =
+        polynomial(x * x, 1.283791659e-01F, -3.761262690e-01F, 1.128359746e-01F, -2.685432880e-02F,
+                   5.189311943e-03F, -8.018854993e-04F, 7.882497111e-05F);
+    return fma(excess, x, x);
   }
-  const float past = size - 1;
-  float sum = 1.614061610e-06F;
-  sum = fma(sum, past, -3.267812971e-05F);
-  sum = fma(sum, past, 3.188289061e-04F);
-  sum = fma(sum, past, -2.050620738e-03F);
-  sum = fma(sum, past, 1.007246125e-02F);
-  sum = fma(sum, past, -4.157149267e-02F);
-  sum = fma(sum, past, -8.431064146e-01F);
-  sum = fma(sum, past, -2.638967445e+00F);
-  sum = fma(sum, past, -1.849605513e+00F);
-  return copysign(1 - exp(sum), x);
-}
-
-/// The fits of the CPU's `erfinv`.
-FERRULE_FUNCTION float erfinv(float x) {
-  const float w = -log(fma(-x, x, 1));
-  if (w < 4) {
-    const float t = w - 2;
-    float sum = 6.900174400e-08F;
-    sum = fma(sum, t, 2.161542977e-07F);
-    sum = fma(sum, t, -4.889455578e-06F);
-    sum = fma(sum, t, 7.868276597e-06F);
-    sum = fma(sum, t, 2.159896639e-04F);
-    sum = fma(sum, t, -1.692457181e-03F);
-    sum = fma(sum, t, -1.968191205e-03F);
-    sum = fma(sum, t, 2.497681592e-01F);
-    sum = fma(sum, t, 1.377215218e+00F);
-    return x * sum;
-  }
-  const float t = sqrt(w) - 3;
-  float sum = 1.246459232e-04F;
-  sum = fma(sum, t, -3.215439271e-04F);
-  sum = fma(sum, t, -6.230347607e-05F);
-  sum = fma(sum, t, 1.496826567e-03F);
-  sum = fma(sum, t, -3.598494072e-03F);
-  sum = fma(sum, t, 5.683905446e-03F);
-  sum = fma(sum, t, -7.636365133e-03F);
-  sum = fma(sum, t, 9.445444532e-03F);
-  sum = fma(sum, t, 1.001674882e+00F);
-  sum = fma(sum, t, 2.832976803e+00F);
-  return x * sum;
+  const float log_rest = polynomial(
+      size - 1, -1.849605513e+00F, -2.638967445e+00F, -8.431064146e-01F, -4.157149267e-02F,
+      1.007246125e-02F, -2.050620738e-03F, 3.188289061e-04F, -3.267812971e-05F, 1.614061610e-06F);
+  return copysign(1 - exp(log_rest), x);
 }
 
 FERRULE_FUNCTION int count_bits(uint32 word) { return int(metal::popcount(word)); }
