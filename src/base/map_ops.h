@@ -1,7 +1,7 @@
 // The table of element-wise ops, the reductions and the scans.
 //
-// Type inference reads this table, and each back end has a switch over the enums with no default,
-// so a new op does not compile until every back end has it.
+// The table drives type inference, exports and every back end. A new op does not compile until the
+// back ends and the derivatives have it: see docs/extending.md.
 #pragma once
 
 #include <array>

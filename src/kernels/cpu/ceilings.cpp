@@ -10,7 +10,6 @@
 #include "runtime/compile/library.h"
 #include "runtime/profile/capture.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/ceilings.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>

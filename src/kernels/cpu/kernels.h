@@ -1,4 +1,4 @@
-// The CPU's kernels, one to a file. kernels/kernel_set.h says what each does.
+// The CPU's kernel set. Each kernel is defined in its family's folder.
 #pragma once
 
 #include <memory>
@@ -7,20 +7,35 @@
 
 namespace ferrule::detail::cpu {
 
-std::shared_ptr<const FusedKernel> make_fused_kernel(const Program& program);
-void encode_matmul(Encoder& encoder, const MatmulLaunch& launch);
-void encode_gather(Encoder& encoder, const IndexedLaunch& launch);
-void encode_scatter(Encoder& encoder, const IndexedLaunch& launch);
-void encode_arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch);
-void encode_scan(Encoder& encoder, const ScanLaunch& launch);
-void encode_arg_sort(Encoder& encoder, const ArgSortLaunch& launch);
-bool encode_sort(Encoder& encoder, const ArgSortLaunch& launch, Location sorted);
-void encode_quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch);
-void encode_rope(Encoder& encoder, const RopeLaunch& launch);
-bool attention_fits(const AttentionShape& shape);
-void encode_attention(Encoder& encoder, const AttentionLaunch& launch);
-void encode_convolution(Encoder& encoder, const ConvolutionLaunch& launch);
-bool fft_fits(const FftShape& shape);
-void encode_fft(Encoder& encoder, const FftLaunch& launch);
+class CpuKernels final : public KernelSet {
+ public:
+  [[nodiscard]] std::shared_ptr<const FusedKernel> fused(const Program& program) const override;
+  /// One thread takes each whole row, so a few very long ones would leave the others idle.
+  [[nodiscard]] bool takes_whole_rows(std::int64_t rows, std::int64_t length) const override {
+    return rows >= 16 || length <= 256 * 1024;
+  }
+  void matmul(Encoder& encoder, const MatmulLaunch& launch) const override;
+  void gather(Encoder& encoder, const IndexedLaunch& launch) const override;
+  void scatter(Encoder& encoder, const IndexedLaunch& launch) const override;
+  void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const override;
+  void scan(Encoder& encoder, const ScanLaunch& launch) const override;
+  void arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const override;
+  bool sort(Encoder& encoder, const ArgSortLaunch& launch, Location sorted) const override;
+  void rope(Encoder& encoder, const RopeLaunch& launch) const override;
+
+  [[nodiscard]] bool has_attention(const AttentionShape& shape,
+                                   const AttentionLayout& layout) const override;
+  void attention(Encoder& encoder, const AttentionLaunch& launch) const override;
+  [[nodiscard]] bool has_convolution(const ConvolutionShape& shape) const override {
+    return shape.pass == ConvolutionPass::Forward || !shape.is_depthwise();
+  }
+  void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override;
+  [[nodiscard]] bool has_quantized_matmul(const QuantizedMatmulShape& /*shape*/) const override {
+    return true;
+  }
+  void quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const override;
+  [[nodiscard]] bool has_fft(const FftShape& shape) const override;
+  void fft(Encoder& encoder, const FftLaunch& launch) const override;
+};
 
 }  // namespace ferrule::detail::cpu

@@ -9,7 +9,6 @@
 #include <utility>
 #include <variant>
 
-#include "base/thread_pool.h"
 #include "ferrule/error.h"
 #include "kernels/cpu/support.h"
 
@@ -38,10 +37,7 @@ void for_each_thread(const Launch& launch, std::size_t written, const Body& body
                       launch.kernel->name(), i, arg.size_bytes, count, word));
     }
   }
-  parallel_ranges(static_cast<std::int64_t>(count), 32 * 1024,
-                  [&](std::int64_t begin, std::int64_t end) {
-                    for (std::int64_t i = begin; i < end; ++i) body(i);
-                  });
+  cpu::parallel_items(static_cast<std::int64_t>(count), 32 * 1024, body);
 }
 
 /// A buffer's offset may leave its elements unaligned.

@@ -3,6 +3,7 @@
 #include <memory>
 #include <utility>
 
+#include "kernels/cpu/kernels.h"
 #include "kernels/cpu/simd/targets.h"
 
 #include <hwy/targets.h>
@@ -22,7 +23,7 @@ PipelinesByDtype::PipelinesByDtype(const std::string& name, void (*function)(con
 }
 
 std::byte* thread_workspace() {
-  struct alignas(64) Block {
+  struct alignas(line_bytes) Block {
     std::array<std::byte, workspace_bytes> bytes;
   };
   // On the heap, so that threads which run no kernel pay nothing.
@@ -40,3 +41,7 @@ void select_simd_target(std::int64_t target) { hwy::SetSupportedTargetsForTest(t
 #endif
 
 }  // namespace ferrule::detail::cpu
+
+std::unique_ptr<ferrule::detail::KernelSet> ferrule::detail::make_cpu_kernels() {
+  return std::make_unique<cpu::CpuKernels>();
+}

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/sizes.h"
+#include "base/thread_pool.h"
 #include "ferrule/dtype.h"
 #include "ferrule/shape.h"
 #include "runtime/compile/kernel.h"
@@ -35,8 +36,16 @@ class PipelinesByDtype {
 };
 
 inline constexpr std::size_t workspace_bytes = 368 * kibibyte;
-/// The calling thread's own block, aligned to 64. A task may use all of it until it returns.
+/// The calling thread's own block, aligned to a line. A task may use all of it until it returns.
 std::byte* thread_workspace();
+
+/// Calls `body(item)` for each item below `count`. A task takes `grain` of them or more.
+template <typename Body>
+void parallel_items(std::int64_t count, std::int64_t grain, const Body& body) {
+  parallel_ranges(count, grain, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t item = begin; item < end; ++item) body(item);
+  });
+}
 
 /// The SIMD targets that are built and that this processor has, as Highway's bits, best first.
 std::vector<std::int64_t> simd_targets();
@@ -103,6 +112,14 @@ class Domain {
   std::size_t rank_ = 0;
   std::array<Axis, max_rank> axes_;
 };
+
+/// Of the type that a GEMM in this dtype accumulates in.
+constexpr std::int64_t accumulator_bytes(Dtype dtype) { return dtype == Dtype::Float64 ? 8 : 4; }
+
+/// The length of the fewest equal pieces of at most `limit`, rounded up to a multiple of `step`.
+constexpr std::int64_t equal_piece(std::int64_t length, std::int64_t limit, std::int64_t step = 1) {
+  return round_up(ceil_div(length, ceil_div(length, limit > 1 ? limit : 1)), step);
+}
 
 /// How many elements an operand has over a shape, not counting those that broadcasting repeats.
 inline std::uint64_t distinct_elements(const Shape& shape, const Strides& strides) {

@@ -16,7 +16,7 @@ namespace {
 
 using enum MapOp;
 
-constexpr std::array unary_ops{Abs, Negative, Sqrt, Rsqrt, Exp, Tanh, Erf, Sigmoid};
+constexpr std::array unary_ops{Abs, Negative, Sign, Sqrt, Rsqrt, Exp, Expm1, Tanh, Erf, Sigmoid};
 constexpr std::array binary_ops{Add, Subtract, Multiply, Divide, Maximum, Minimum};
 constexpr std::array relations{Equal, NotEqual, Less, LessEqual};
 constexpr std::array float_dtypes{Dtype::Float32, Dtype::BFloat16, Dtype::Float16};
@@ -103,7 +103,7 @@ class Trial {
 };
 
 /// Its values stay alive for long, as each is used at random and all that are left at the end.
-void write_random_program(Trial& trial) {
+void write_random_program(Trial& trial, bool is_mixed) {
   Random& random = trial.random;
   ProgramBuilder& builder = trial.builder;
   const auto among = [&](const auto& all) { return all[random.bits() % all.size()]; };
@@ -111,7 +111,7 @@ void write_random_program(Trial& trial) {
   std::vector<int> values{trial.load(dtype)};
   for (auto left = random.between(0, 5); left > 0; --left)
     values.push_back(trial.cast(trial.load(among(float_dtypes), random.one_in(3)), dtype));
-  for (auto left = random.between(1, 14); left > 0; --left) {
+  for (auto left = random.between(1, is_mixed ? 7 : 14); left > 0; --left) {
     const int a = among(values);
     const int b = among(values);
     if (random.one_in(5)) {
@@ -127,6 +127,11 @@ void write_random_program(Trial& trial) {
       values.push_back(random.one_in(3) ? builder.map(among(unary_ops), dtype, {a})
                                         : builder.map(among(binary_ops), dtype, {a, b}));
     }
+    // These split the strip into runs that are assembled apart.
+    if (is_mixed && random.one_in(3))
+      values.back() = builder.map(random.pick({Floor, Log, Sin}), dtype, {values.back()});
+    if (is_mixed && random.one_in(6))
+      values.push_back(trial.cast(trial.cast(trial.cast(a, Dtype::Float64), Dtype::Bool), dtype));
     if (random.one_in(4)) trial.store(trial.cast(values.back(), among(float_dtypes)));
   }
   int total = values.back();
@@ -148,10 +153,13 @@ void check_op(MapOp op, Dtype operand, Dtype result) {
 TEST_CASE("each assembled op gives the bits of its loop" * doctest::skip(is_skipped())) {
   for (const Dtype dtype : {Dtype::Float32, Dtype::BFloat16, Dtype::Float16, Dtype::Int32}) {
     for (const MapOp op : unary_ops) {
-      if (dtype != Dtype::Int32) check_op(op, dtype, dtype);
+      if (dtype != Dtype::Int32 || op == Abs || op == Negative) check_op(op, dtype, dtype);
     }
     for (const MapOp op : binary_ops) {
       if (dtype != Dtype::Int32 || op != Divide) check_op(op, dtype, dtype);
+    }
+    for (const MapOp op : {BitwiseAnd, BitwiseOr, BitwiseXor}) {
+      if (dtype == Dtype::Int32) check_op(op, dtype, dtype);
     }
     for (const MapOp op : relations) check_op(op, dtype, Dtype::Bool);
     check_op(Select, dtype, dtype);
@@ -166,9 +174,9 @@ TEST_CASE("assembled programs give the bits of interpreted ones" * doctest::skip
   for (std::uint64_t seed = 0; seed < 300; ++seed) {
     CAPTURE(seed);
     Random random(seed);
-    Trial trial(seed, random.one_in(2) ? Shape{random.between(64, 5000)}
-                                       : Shape{random.between(2, 7), random.between(200, 400)});
-    write_random_program(trial);
+    Trial trial(seed, random.one_in(2) ? Shape{random.between(256, 5000)}
+                                       : Shape{random.between(2, 7), random.between(256, 400)});
+    write_random_program(trial, seed % 2 == 1);
     trial.check();
   }
 }

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 #include <numeric>
+#include <set>
 
 #include "base/convert.h"
 #include "base/environment.h"
@@ -69,6 +70,14 @@ void Tensor::fill(Random& random, std::int64_t low, std::int64_t high, double un
   for (std::int64_t i = period; i < count; i += period) {
     std::memcpy(address(lowest_ + i), address(lowest_),
                 std::min(period, count - i) * size_of(dtype));
+  }
+}
+
+void Tensor::poison_gaps() const {
+  std::vector<char> is_element(highest_ - lowest_ + 1);
+  for (const std::int64_t offset : offsets()) is_element[offset - lowest_] = 1;
+  for (std::int64_t offset = lowest_; offset < highest_; ++offset) {
+    if (is_element[offset - lowest_] == 0) std::fill_n(address(offset), size_of(dtype), guard);
   }
 }
 
@@ -154,12 +163,13 @@ void for_each_target(const std::function<void()>& body) {
 void for_each_tuning(const std::function<void()>& body) {
   if (on_gpu()) return body();
   struct Restorer {
-    ~Restorer() { cpu::select_fetching(std::nullopt); }
+    ~Restorer() { cpu::select_tuning(nullptr); }
   } const restorer;
-  using enum cpu::ReadOrder;
-  for (const cpu::ReadOrder fetching : {OneRun, FewRuns, ManyRuns}) {
-    CAPTURE(static_cast<int>(fetching));
-    cpu::select_fetching(fetching);
+  std::set<cpu::ReadOrder> seen;
+  for (const cpu::Tuning& row : cpu::tunings) {
+    if (!seen.insert(row.read_order).second) continue;
+    INFO(std::string(row.name));
+    cpu::select_tuning(&row);
     for_each_target(body);
   }
 }

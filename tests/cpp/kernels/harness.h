@@ -59,6 +59,8 @@ class Tensor {
 
   /// Fills the whole extent with whole numbers, times `unit`.
   void fill(Random& random, std::int64_t low, std::int64_t high, double unit = 1) const;
+  /// Puts NaN between the elements, where no result may depend on it.
+  void poison_gaps() const;
   /// The offsets of the elements, and their values, in row-major order.
   [[nodiscard]] std::vector<std::int64_t> offsets() const;
   [[nodiscard]] std::vector<double> values() const;
@@ -86,7 +88,7 @@ double worst_difference(const std::vector<double>& actual, const std::vector<dou
 using Recorder = std::function<void(const KernelSet&, Encoder&)>;
 void run_kernels(const Recorder& record);
 void for_each_target(const std::function<void()>& body);
-/// The same, in each of the CPU's ways to fetch.
+/// The same, with a row of the CPU's tuning for each order of reads.
 void for_each_tuning(const std::function<void()>& body);
 
 /// Appends instructions to a program. Each call gives the index of its instruction.

@@ -165,8 +165,9 @@ TEST_CASE("float ops agree with double precision, at special values too") {
     const auto operands = pairs_of(dtype, values);
     for (const MapRow& row : map_ops) {
       if (row.dtype_rule == DtypeRule::Special || !accepts(row.op, dtype)) continue;
-      const bool inexact = (row.op >= MapOp::Rsqrt && row.op <= MapOp::Sigmoid) ||
-                           row.op == MapOp::Power || row.op == MapOp::Arctan2;
+      const bool inexact =
+          row.op == MapOp::Power || (row.dtype_rule == DtypeRule::PromoteToFloat &&
+                                     row.op != MapOp::Sqrt && row.op != MapOp::Divide);
       check_real_op(row.op, operands.first, operands.second,
                     !inexact         ? 0
                     : is_half(dtype) ? 0.51

@@ -1,4 +1,4 @@
-// A block of attention's columns, one to a lane: what the forward and the backward kernel share.
+// What attention's kernels share: masks, and a block of columns with one to a lane.
 #if defined(FERRULE_CPU_ATTENTION_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_CPU_ATTENTION_INL_H
 #undef FERRULE_CPU_ATTENTION_INL_H
@@ -47,7 +47,26 @@ Rows<const float> as_floats(Rows<const T> rows, TileSize size, [[maybe_unused]] 
 template <typename T>
 Rows<const T> rows_of_group(const AttentionJob& job, const std::byte* array,
                             const AttentionLayout::Steps& steps, std::int64_t group) {
-  return {reinterpret_cast<const T*>(array) + group_offset(job.plan, steps, group), steps[2]};
+  const std::int64_t heads = job.plan.shape.key_heads;
+  return {reinterpret_cast<const T*>(array) + group / heads * steps[0] + group % heads * steps[1],
+          steps[2]};
+}
+
+/// Applies the mask array to a column's scores for `count` keys from `first` on.
+template <typename T>
+void apply_mask(const AttentionJob& job, const Column& column, std::int64_t first,
+                std::int64_t count, Rows<float> scores) {
+  const std::int64_t step = job.plan.layout.mask[3];
+  const std::int64_t start = column.mask + first * step;
+  if (job.plan.shape.mask == MaskKind::Boolean) {
+    for (std::int64_t key = 0; key < count; ++key) {
+      if (job.mask[start + key * step] == std::byte{0}) *scores[key] = -infinity;
+    }
+  } else if (job.plan.shape.mask == MaskKind::Additive) {
+    const T* addends = reinterpret_cast<const T*>(job.mask) + start;
+    for (std::int64_t key = 0; key < count; ++key)
+      *scores[key] += static_cast<float>(addends[key * step]);
+  }
 }
 
 struct KeyRange {
@@ -114,8 +133,7 @@ class Columns {
     });
   }
 
-  /// Puts each column's `size` features, times `factor`, into a row of `rows` and a lane of
-  /// `transposed`.
+  /// Each column's `size` features, times `factor`, go to a row of `rows` and a lane of the other.
   void read(const std::byte* array, std::int64_t Column::*offset, std::int64_t size, float factor,
             Rows<float> rows, float* transposed) const {
     std::fill(rows[0], rows[block_columns], 0.0F);
@@ -161,20 +179,8 @@ class Columns {
     if (job_.plan.layout.mask[2] == 0 &&
         (job_.plan.layout.mask[1] == 0 || job_.plan.sharing() == 1))
       return mask_whole_keys(block, columns_[0].mask + first * step, taken);
-    for (std::int64_t c = 0; c < count_; ++c) {
-      const Rows<float> scores{block + c, block_columns};
-      const std::int64_t start = columns_[c].mask + first * step;
-      if (kind == MaskKind::Boolean) {
-        for (std::int64_t key = 0; key < taken; ++key) {
-          if (job_.mask[start + key * step] == std::byte{0}) *scores[key] = -infinity;
-        }
-      } else {
-        const T* addends = reinterpret_cast<const T*>(job_.mask) + start;
-        for (std::int64_t key = 0; key < taken; ++key) {
-          *scores[key] += static_cast<float>(addends[key * step]);
-        }
-      }
-    }
+    for (std::int64_t c = 0; c < count_; ++c)
+      apply_mask<T>(job_, columns_[c], first, taken, {block + c, block_columns});
   }
 
  private:

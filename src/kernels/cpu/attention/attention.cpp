@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "base/thread_pool.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/simd/prefetch.h"
 #include "kernels/cpu/support.h"
@@ -14,32 +13,23 @@ namespace {
 /// The least that pays for handing a task to another thread, in features of keys and values.
 constexpr std::int64_t task_features = 8 * 1024;
 
-std::int64_t groups_per_task(const AttentionPlan& plan) {
-  const AttentionShape& shape = plan.shape;
-  return task_features / (shape.keys * (shape.key_size + shape.value_size));
-}
-
 void run_decode(const AttentionJob& job, float* scratch) {
   const AttentionPlan& plan = job.plan;
   const std::int64_t parts = plan.parts();
   if (parts == 1) {
-    parallel_ranges(plan.groups(), groups_per_task(plan),
-                    [&](std::int64_t begin, std::int64_t end) {
-                      std::array<float, most_decode_columns*(max_head_size + 16)> partials;
-                      for (std::int64_t group = begin; group < end; ++group) {
-                        attend_decode_part(job, group, 0, partials.data());
-                        join_decode_parts(job, group, partials.data());
-                      }
-                    });
-    return;
+    const std::int64_t features = plan.shape.keys * (plan.shape.key_size + plan.shape.value_size);
+    return parallel_items(plan.groups(), task_features / features, [&](std::int64_t group) {
+      std::array<float, most_decode_columns*(max_head_size + 16)> partials;
+      attend_decode_part(job, group, 0, partials.data());
+      join_decode_parts(job, group, partials.data());
+    });
   }
   const std::int64_t part_floats = plan.columns() * plan.partial_floats();
   parallel_for(plan.groups() * parts, [&](std::int64_t task) {
     attend_decode_part(job, task / parts, task % parts, scratch + task * part_floats);
   });
   // The parts are in other cores' caches, and would otherwise come one at a time.
-  RowPrefetcher partials(scratch, 0, 1, plan.groups() * parts * part_floats);
-  while (!partials.is_done()) partials.prefetch<1, 1>();
+  prefetch_run(scratch, plan.groups() * parts * part_floats);
   for (std::int64_t group = 0; group < plan.groups(); ++group) {
     join_decode_parts(job, group, scratch + group * parts * part_floats);
   }
@@ -93,11 +83,11 @@ Column locate_column(const AttentionPlan& plan, std::int64_t group, std::int64_t
       .keys = shape.mask == MaskKind::Causal ? causal_keys : shape.keys};
 }
 
-bool attention_fits(const AttentionShape& shape) {
-  return shape.key_size <= max_head_size && shape.value_size <= max_head_size;
+bool CpuKernels::has_attention(const AttentionShape& shape, const AttentionLayout& layout) const {
+  return std::max(shape.key_size, shape.value_size) <= max_head_size && !layout.has_logsumexp;
 }
 
-void encode_attention(Encoder& encoder, const AttentionLaunch& launch) {
+void CpuKernels::attention(Encoder& encoder, const AttentionLaunch& launch) const {
   static const auto& pipelines = *new PipelinesByDtype("attention", run_attention);
   static const auto& gradients = *new PipelinesByDtype("attention_gradient", run_attention);
   const AttentionShape& shape = launch.shape;

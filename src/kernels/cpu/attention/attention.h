@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cpu/simd/dispatch.h"
 #include "kernels/kernel_set.h"
 
 namespace ferrule::detail::cpu {
@@ -30,8 +31,7 @@ struct AttentionPlan {
   [[nodiscard]] std::int64_t columns() const { return shape.queries * sharing(); }
   [[nodiscard]] std::int64_t groups() const { return shape.batch * shape.key_heads; }
   [[nodiscard]] std::int64_t parts() const { return (shape.keys + part_keys - 1) / part_keys; }
-  /// A part leaves, for each column, a weighted sum of values, its largest score and its total
-  /// weight.
+  /// A part leaves, for each column, a weighted sum of values, its largest score and its weight.
   [[nodiscard]] std::int64_t partial_floats() const {
     return (shape.value_size + 15) / 16 * 16 + 16;
   }
@@ -59,17 +59,15 @@ struct Column {
 };
 Column locate_column(const AttentionPlan& plan, std::int64_t group, std::int64_t column);
 
-inline std::int64_t group_offset(const AttentionPlan& plan, const AttentionLayout::Steps& strides,
-                                 std::int64_t group) {
-  return group / plan.shape.key_heads * strides[0] + group % plan.shape.key_heads * strides[1];
-}
-
 /// `partials` has `partial_floats` for each column of the part, or of each part in turn.
-void attend_decode_part(const AttentionJob& job, std::int64_t group, std::int64_t part,
-                        float* partials);
-void join_decode_parts(const AttentionJob& job, std::int64_t group, float* partials);
+extern Dispatched<void(const AttentionJob& job, std::int64_t group, std::int64_t part,
+                       float* partials)>
+    attend_decode_part;
+extern Dispatched<void(const AttentionJob& job, std::int64_t group, float* partials)>
+    join_decode_parts;
 
-void attend_prefill(const AttentionJob& job, std::int64_t group, std::int64_t first_column);
+extern Dispatched<void(const AttentionJob& job, std::int64_t group, std::int64_t first_column)>
+    attend_prefill;
 
 /// What the gradient of one group works in, in floats.
 struct GradientSpace {
@@ -88,12 +86,11 @@ struct GradientSpace {
   Place queries, cotangents;
   /// With a row for each feature; `of_queries` has that for each part.
   Place transposed_queries, transposed_cotangents, of_queries;
-  /// With a row for each part: its largest score, and its sums of weights and of weighted
-  /// gradients.
+  /// With a row for each part: its largest score, and its sums of weights and weighted gradients.
   Place maxima, totals, deltas;
 };
 
 /// `scratch` has a GradientSpace for each group, or for each thread if they are fewer.
-void attention_backward(const AttentionJob& job, float* scratch);
+extern Dispatched<void(const AttentionJob& job, float* scratch)> attention_backward;
 
 }  // namespace ferrule::detail::cpu

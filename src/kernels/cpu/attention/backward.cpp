@@ -7,12 +7,10 @@
 #include <utility>
 #include <vector>
 
-#include "base/thread_pool.h"
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention/backward.cpp"
 #include <hwy/foreach_target.h>
 
@@ -129,9 +127,7 @@ class Group {
     T* const row = packed_row();
     const auto put = [&](Rows<const float> sums, std::int64_t size, PackedGradients::Part where) {
       for (std::int64_t key = own.first; key < own.first + own.count; ++key)
-        for (std::int64_t i = 0; i < size; i += lanes<float>)
-          store_up_to(load(sums[key] + i),
-                      row + where.first + head * size + key * where.position_step + i, size - i);
+        convert_run(sums[key], row + where.first + head * size + key * where.position_step, size);
     };
     put(rows(space_.of_keys), shape_.key_size, packed.k);
     put(rows(space_.of_values), shape_.value_size, packed.v);
@@ -278,7 +274,7 @@ void differentiate(const AttentionJob& job, float* scratch) {
 
 }  // namespace
 
-void run_gradient(const AttentionJob& job, float* scratch) {
+void attention_backward(const AttentionJob& job, float* scratch) {
   visit_float(job.plan.shape.dtype,
               [&]<typename T>(std::type_identity<T>) { differentiate<T>(job, scratch); });
 }
@@ -287,9 +283,9 @@ void run_gradient(const AttentionJob& job, float* scratch) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
+FERRULE_DISPATCH(attention_backward);
 
-HWY_EXPORT(run_gradient);
+namespace ferrule::detail::cpu {
 
 GradientSpace::GradientSpace(const AttentionPlan& plan)
     : parts(std::clamp<std::int64_t>(pool_size() / plan.groups(), 1,
@@ -314,10 +310,6 @@ GradientSpace::GradientSpace(const AttentionPlan& plan)
   maxima = take(parts + 1, block_columns);
   totals = take(parts + 1, block_columns);
   deltas = take(parts, block_columns);
-}
-
-void attention_backward(const AttentionJob& job, float* scratch) {
-  HWY_DYNAMIC_DISPATCH(run_gradient)(job, scratch);
 }
 
 }  // namespace ferrule::detail::cpu

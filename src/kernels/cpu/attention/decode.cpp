@@ -3,20 +3,18 @@
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention/decode.cpp"
 #include <hwy/foreach_target.h>
 
+#include "kernels/cpu/attention/attention-inl.h"
 #include "kernels/cpu/gemm/gemv-inl.h"
-#include "kernels/cpu/simd/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr std::int64_t block_keys = 256;
-/// Stands for the largest score until there is one. Unlike -infinity, it can be subtracted from
-/// that.
+/// The largest score until there is one. Unlike -infinity, it can be subtracted from that.
 constexpr float no_score = std::numeric_limits<float>::lowest();
 
 /// One column's running result. The weights so far are relative to the largest score.
@@ -39,25 +37,6 @@ struct Partial {
     top() = score;
   }
 };
-
-/// Masks a column's scores for `count` keys from `first` on, and pads them to whole vectors.
-template <typename T>
-void mask_scores(const AttentionJob& job, const Column& column, std::int64_t first,
-                 std::int64_t count, float* scores) {
-  const std::int64_t step = job.plan.layout.mask[3];
-  const std::int64_t start = column.mask + first * step;
-  if (job.plan.shape.mask == MaskKind::Boolean) {
-    for (std::int64_t i = 0; i < count; ++i) {
-      if (job.mask[start + i * step] == std::byte{0}) scores[i] = -infinity;
-    }
-  } else if (job.plan.shape.mask == MaskKind::Additive) {
-    const auto* mask = reinterpret_cast<const T*>(job.mask);
-    for (std::int64_t i = 0; i < count; ++i)
-      scores[i] += static_cast<float>(mask[start + i * step]);
-  }
-  std::fill(scores + std::clamp<std::int64_t>(column.keys - first, 0, count),
-            scores + round_up(count, lanes<float>), -infinity);
-}
 
 /// Turns scores into weights, in place.
 void weigh(float* scores, std::int64_t count, const Partial& partial) {
@@ -94,12 +73,8 @@ void attend(const AttentionJob& job, std::int64_t group, std::int64_t part, floa
     Partial(plan, partials, c).top() = no_score;
   }
 
-  const Rows<const T> keys{
-      reinterpret_cast<const T*>(job.k) + group_offset(plan, plan.layout.k, group),
-      plan.layout.k[2]};
-  const Rows<const T> values{
-      reinterpret_cast<const T*>(job.v) + group_offset(plan, plan.layout.v, group),
-      plan.layout.v[2]};
+  const Rows<const T> keys = rows_of_group<T>(job, job.k, plan.layout.k, group);
+  const Rows<const T> values = rows_of_group<T>(job, job.v, plan.layout.v, group);
   const std::int64_t end = std::min(shape.keys, (part + 1) * plan.part_keys);
   for (std::int64_t first = part * plan.part_keys; first < end; first += block_keys) {
     const std::int64_t taken = std::min(block_keys, end - first);
@@ -108,7 +83,10 @@ void attend(const AttentionJob& job, std::int64_t group, std::int64_t part, floa
                      taken - key, shape.key_size, scores.from(0, key));
     }
     for (std::int64_t c = 0; c < count; ++c) {
-      mask_scores<T>(job, columns[c], first, taken, scores[c]);
+      apply_mask<T>(job, columns[c], first, taken, {scores[c], 1});
+      // Keys that causality hides, and the padding to whole vectors.
+      std::fill(scores[c] + std::clamp<std::int64_t>(columns[c].keys - first, 0, taken),
+                scores[c] + round_up(taken, lanes<float>), -infinity);
       weigh(scores[c], taken, Partial(plan, partials, c));
     }
     add_gemv<true>(Rows<const float>{score_block, block_keys}, 1, count, values.from(first), taken,
@@ -153,12 +131,13 @@ void join(const AttentionJob& job, std::int64_t group, float* partials) {
 
 }  // namespace
 
-void run_part(const AttentionJob& job, std::int64_t group, std::int64_t part, float* partials) {
+void attend_decode_part(const AttentionJob& job, std::int64_t group, std::int64_t part,
+                        float* partials) {
   visit_float(job.plan.shape.dtype,
               [&]<typename T>(std::type_identity<T>) { attend<T>(job, group, part, partials); });
 }
 
-void run_join(const AttentionJob& job, std::int64_t group, float* partials) {
+void join_decode_parts(const AttentionJob& job, std::int64_t group, float* partials) {
   visit_float(job.plan.shape.dtype,
               [&]<typename T>(std::type_identity<T>) { join<T>(job, group, partials); });
 }
@@ -167,19 +146,6 @@ void run_join(const AttentionJob& job, std::int64_t group, float* partials) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(run_part);
-HWY_EXPORT(run_join);
-
-void attend_decode_part(const AttentionJob& job, std::int64_t group, std::int64_t part,
-                        float* partials) {
-  HWY_DYNAMIC_DISPATCH(run_part)(job, group, part, partials);
-}
-
-void join_decode_parts(const AttentionJob& job, std::int64_t group, float* partials) {
-  HWY_DYNAMIC_DISPATCH(run_join)(job, group, partials);
-}
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(attend_decode_part);
+FERRULE_DISPATCH(join_decode_parts);
 #endif

@@ -6,7 +6,6 @@
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention/prefill.cpp"
 #include <hwy/foreach_target.h>
 
@@ -79,7 +78,7 @@ void attend(const AttentionJob& job, std::int64_t group, std::int64_t first_colu
 
 }  // namespace
 
-void run_lanes(const AttentionJob& job, std::int64_t group, std::int64_t first_column) {
+void attend_prefill(const AttentionJob& job, std::int64_t group, std::int64_t first_column) {
   visit_float(job.plan.shape.dtype,
               [&]<typename T>(std::type_identity<T>) { attend<T>(job, group, first_column); });
 }
@@ -88,13 +87,5 @@ void run_lanes(const AttentionJob& job, std::int64_t group, std::int64_t first_c
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(run_lanes);
-
-void attend_prefill(const AttentionJob& job, std::int64_t group, std::int64_t first_column) {
-  HWY_DYNAMIC_DISPATCH(run_lanes)(job, group, first_column);
-}
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(attend_prefill);
 #endif

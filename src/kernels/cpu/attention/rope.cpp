@@ -2,12 +2,10 @@
 #include <array>
 #include <cmath>
 
-#include "base/thread_pool.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention/rope.cpp"
 #include <hwy/foreach_target.h>
 
@@ -110,9 +108,13 @@ void rotate_positions(const Launch& launch, std::int64_t begin, std::int64_t end
 
 }  // namespace
 
-void run_positions(const Launch& launch, std::int64_t begin, std::int64_t end) {
-  visit_float(launch.value<RopePlan>(0).dtype,
-              [&]<typename T>(std::type_identity<T>) { rotate_positions<T>(launch, begin, end); });
+void run_rope(const Launch& launch) {
+  const auto& plan = launch.value<RopePlan>(0);
+  const auto [batch, heads, positions, features] = plan.shape;
+  const auto rotate_range = visit_float(
+      plan.dtype, []<typename T>(std::type_identity<T>) { return &rotate_positions<T>; });
+  parallel_ranges(batch * positions, 16 * 1024 / (heads * features),
+                  [&](std::int64_t begin, std::int64_t end) { rotate_range(launch, begin, end); });
 }
 
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
@@ -121,15 +123,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace ferrule::detail::cpu {
 
-HWY_EXPORT(run_positions);
+HWY_EXPORT(run_rope);
 
-void encode_rope(Encoder& encoder, const RopeLaunch& launch) {
+void CpuKernels::rope(Encoder& encoder, const RopeLaunch& launch) const {
   static const auto& pipelines = *new PipelinesByDtype("rope", [](const Launch& bound) {
-    const auto& shape = bound.value<RopePlan>(0).shape;
-    parallel_ranges(shape[0] * shape[2], 16 * 1024 / (shape[1] * shape[3]),
-                    [&](std::int64_t begin, std::int64_t end) {
-                      HWY_DYNAMIC_DISPATCH(run_positions)(bound, begin, end);
-                    });
+    HWY_DYNAMIC_DISPATCH(run_rope)(bound);
   });
   const Shape& shape = launch.shape;
   const Strides& strides = launch.input.strides;

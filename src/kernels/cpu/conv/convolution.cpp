@@ -2,7 +2,6 @@
 // the kernel goes tap by tap. Otherwise see winograd.h and Note [im2col].
 #include <algorithm>
 
-#include "base/thread_pool.h"
 #include "kernels/cpu/conv/depthwise.h"
 #include "kernels/cpu/conv/im2col.h"
 #include "kernels/cpu/conv/winograd.h"
@@ -37,9 +36,7 @@ Im2colTask task_of(const Launch& launch, std::int64_t sums) {
 template <typename Body>
 void for_tasks(const ConvolutionShape& shape, std::int64_t count, const Body& body) {
   const std::int64_t each = ceil_div(shape.pixels() * shape.filters, count) * shape.depth();
-  parallel_ranges(count, task_multiplies / each, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t task = begin; task < end; ++task) body(task);
-  });
+  parallel_items(count, task_multiplies / each, body);
 }
 
 void run_boxes(const Launch& launch) {
@@ -89,7 +86,7 @@ void run_depthwise(const Launch& launch) {
 
 }  // namespace
 
-void encode_convolution(Encoder& encoder, const ConvolutionLaunch& launch) {
+void CpuKernels::convolution(Encoder& encoder, const ConvolutionLaunch& launch) const {
   static const auto& by_pass =
       *new std::array{PipelinesByDtype("convolution", run_boxes),
                       PipelinesByDtype("convolution_input_gradient", run_boxes),

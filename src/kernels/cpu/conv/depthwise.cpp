@@ -3,7 +3,6 @@
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/conv/depthwise.cpp"
 #include <hwy/foreach_target.h>
 
@@ -51,22 +50,31 @@ void convolve_pixels(const ConvolutionShape& shape, const T* input, const T* wei
                      std::int64_t begin, std::int64_t end) {
   const std::int64_t channels = shape.channels;
   TapLoops loops{};
-  for (std::int64_t axis = 2, input_step = channels, weight_step = channels; axis >= 0; --axis) {
-    loops[axis] = {0, input_step * shape.axes[axis].dilation, weight_step};
-    input_step *= shape.axes[axis].input;
-    weight_step *= shape.axes[axis].taps;
+  std::array<std::int64_t, 3> at{};  // The output's pixel, in the image `item`.
+  std::int64_t item = begin;
+  for (std::int64_t i = 2, input_step = channels, weight_step = channels; i >= 0; --i) {
+    loops[i] = {0, input_step * shape.axes[i].dilation, weight_step};
+    input_step *= shape.axes[i].input;
+    weight_step *= shape.axes[i].taps;
+    at[i] = item % shape.axes[i].output;
+    item /= shape.axes[i].output;
   }
-  Pixel pixel(shape, begin);
-  for (std::int64_t index = begin; index < end; ++index, pixel.advance(shape)) {
-    std::int64_t first[3];
+  for (std::int64_t index = begin; index < end; ++index) {
+    std::int64_t pixel = item;  // The input's, under the first tap that is not in the padding.
     const T* w = weights;
-    for (int axis = 0; axis < 3; ++axis) {
-      const TapRange range = pixel.taps(shape, axis);
-      first[axis] = range.begin;
-      loops[axis].count = range.end - range.begin;
-      w += range.begin * loops[axis].weight_step;
+    for (int i = 0; i < 3; ++i) {
+      const auto [size, taps, output, stride, dilation, padding] = shape.axes[i];
+      const std::int64_t place = at[i] * stride - padding;
+      const std::int64_t first = place >= 0 ? 0 : std::min(taps, ceil_div(-place, dilation));
+      const bool ends_inside = place + (taps - 1) * dilation < size;
+      loops[i].count = (ends_inside ? taps : ceil_div(size - place, dilation)) - first;
+      pixel = pixel * size + place + first * dilation;
+      w += first * loops[i].weight_step;
     }
-    const T* x = input + pixel.input_at(shape, first[0], first[1], first[2]) * channels;
+    int axis = 2;
+    for (; axis >= 0 && ++at[axis] == shape.axes[axis].output; --axis) at[axis] = 0;
+    if (axis < 0) ++item;
+    const T* x = input + pixel * channels;
     T* y = out + index * channels;
     std::int64_t c = 0;
     for (; c + 4 * lanes<T> <= channels; c += 4 * lanes<T>)
@@ -78,8 +86,9 @@ void convolve_pixels(const ConvolutionShape& shape, const T* input, const T* wei
 
 }  // namespace
 
-void run_depthwise(const ConvolutionShape& shape, const std::byte* input, const std::byte* weights,
-                   std::byte* out, std::int64_t begin, std::int64_t end) {
+void convolve_depthwise(const ConvolutionShape& shape, const std::byte* input,
+                        const std::byte* weights, std::byte* out, std::int64_t begin,
+                        std::int64_t end) {
   visit_real(shape.dtype, [&]<typename T>(std::type_identity<T>) {
     convolve_pixels(shape, reinterpret_cast<const T*>(input), reinterpret_cast<const T*>(weights),
                     reinterpret_cast<T*>(out), begin, end);
@@ -90,15 +99,5 @@ void run_depthwise(const ConvolutionShape& shape, const std::byte* input, const 
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(run_depthwise);
-
-void convolve_depthwise(const ConvolutionShape& shape, const std::byte* input,
-                        const std::byte* weights, std::byte* out, std::int64_t begin,
-                        std::int64_t end) {
-  HWY_DYNAMIC_DISPATCH(run_depthwise)(shape, input, weights, out, begin, end);
-}
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(convolve_depthwise);
 #endif

@@ -17,10 +17,6 @@ constexpr std::int64_t gradient_channels = 16;
 constexpr std::int64_t gradient_rows = 576;
 constexpr std::int64_t gradient_tasks = 32;
 
-std::int64_t equal_piece(std::int64_t length, std::int64_t limit) {
-  return ceil_div(length, ceil_div(length, std::max<std::int64_t>(limit, 1)));
-}
-
 /// Of at most `most` points, and whole along as many of the last axes as it can be.
 Four block_of(const Four& size, std::int64_t most) {
   Four block{};
@@ -49,8 +45,6 @@ ConvolutionAxis backward(const ConvolutionAxis& axis, std::int64_t first, std::i
           .dilation = axis.dilation * period / axis.stride,
           .padding = (last * axis.dilation - first - axis.padding) / axis.stride};
 }
-
-std::int64_t word_bytes(Dtype dtype) { return dtype == Dtype::Float64 ? 8 : 4; }
 
 }  // namespace
 
@@ -94,7 +88,7 @@ Im2colPlan::Im2colPlan(const ConvolutionShape& whole) : shape(whole) {
   pixels.size = {shape.batch, axes[0].output, axes[1].output, axes[2].output};
   taps.size = {axes[0].taps, axes[1].taps, axes[2].taps,
                (is_backward() ? shape.filters : shape.channels) / shape.groups};
-  const std::int64_t word = word_bytes(shape.dtype);
+  const std::int64_t word = accumulator_bytes(shape.dtype);
   const auto take_columns = [&](std::int64_t most) {
     block_columns = std::min(most, round_up(columns(), panel_bytes / word));
     return std::min(largest_box, packed_bytes / (block_columns * word));
@@ -124,7 +118,7 @@ void Im2colPlan::cut_taps(std::int64_t deepest, std::int64_t most_channels) {
   const Four all = {1, taps.size[0], taps.size[1], taps.size[2]};
   const std::int64_t limit =
       std::min(most_channels, std::max(line, round_down(deepest / volume(all), line)));
-  const std::int64_t width = std::min(limit, round_up(equal_piece(channels(), limit), line));
+  const std::int64_t width = std::min(limit, equal_piece(channels(), limit, line));
   const Four block = block_of(all, deepest / std::min(width, channels()));
   taps.block = {block[1], block[2], block[3], std::min(width, channels())};
 }
@@ -133,11 +127,11 @@ void Im2colPlan::cut_pixels(const ConvolutionAxes& axes, std::int64_t most) {
   do {
     pixels.block = block_of(pixels.size, most);
     const InputTile input_tile(axes, pixels.block, taps.block, 1);
-    input_tile_bytes = volume(input_tile.size) * input_tile.width * word_bytes(shape.dtype);
+    input_tile_bytes = volume(input_tile.size) * input_tile.width * accumulator_bytes(shape.dtype);
     most = volume(pixels.block) * 3 / 4;
   } while (input_tile_bytes > most_input_tile_bytes);
   // Copying may write a vector too many.
-  input_tile_bytes = round_up(input_tile_bytes + 64, 64);
+  input_tile_bytes = round_up(input_tile_bytes + line_bytes, line_bytes);
 }
 
 std::int64_t Im2colPlan::phases() const {

@@ -16,6 +16,7 @@
 
 #include "base/convolution_shape.h"
 #include "base/sizes.h"
+#include "kernels/cpu/simd/dispatch.h"
 
 namespace ferrule::detail::cpu {
 
@@ -132,11 +133,13 @@ struct Im2colTask {
 
 /// For the forward pass and the input's gradient. There is a task for each phase, block of columns,
 /// group and box of pixels.
-void convolve_box(const Im2colTask& task, std::int64_t index);
+extern Dispatched<void(const Im2colTask& task, std::int64_t index)> convolve_box;
 /// For the weights' gradient. It leaves its result in `sums`.
-void correlate_part(const Im2colTask& task, std::int64_t tile, std::int64_t part);
+extern Dispatched<void(const Im2colTask& task, std::int64_t tile, std::int64_t part)>
+    correlate_part;
 /// Stores one of a tile's boxes of taps, if it has so many. `sums` has those of each part in turn,
 /// and is overwritten.
-void join_correlated_parts(const Im2colTask& task, std::int64_t tile, std::int64_t box);
+extern Dispatched<void(const Im2colTask& task, std::int64_t tile, std::int64_t box)>
+    join_correlated_parts;
 
 }  // namespace ferrule::detail::cpu

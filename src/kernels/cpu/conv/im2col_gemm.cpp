@@ -2,7 +2,6 @@
 #include "kernels/cpu/conv/im2col.h"
 #include "kernels/cpu/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/conv/im2col_gemm.cpp"
 #include <hwy/foreach_target.h>
 
@@ -184,17 +183,17 @@ void join(const Im2colTask& task, std::int64_t tile, std::int64_t box) {
 
 }  // namespace
 
-void run_box(const Im2colTask& task, std::int64_t index) {
+void convolve_box(const Im2colTask& task, std::int64_t index) {
   visit_format(task.plan.shape.dtype,
                [&]<typename Format>(std::type_identity<Format>) { convolve<Format>(task, index); });
 }
 
-void run_part(const Im2colTask& task, std::int64_t tile, std::int64_t part) {
+void correlate_part(const Im2colTask& task, std::int64_t tile, std::int64_t part) {
   visit_real(task.plan.shape.dtype,
              [&]<typename T>(std::type_identity<T>) { correlate<T>(task, tile, part); });
 }
 
-void run_join(const Im2colTask& task, std::int64_t tile, std::int64_t box) {
+void join_correlated_parts(const Im2colTask& task, std::int64_t tile, std::int64_t box) {
   visit_real(task.plan.shape.dtype,
              [&]<typename T>(std::type_identity<T>) { join<T>(task, tile, box); });
 }
@@ -203,21 +202,7 @@ void run_join(const Im2colTask& task, std::int64_t tile, std::int64_t box) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(run_box);
-HWY_EXPORT(run_part);
-HWY_EXPORT(run_join);
-
-void convolve_box(const Im2colTask& task, std::int64_t index) {
-  HWY_DYNAMIC_DISPATCH(run_box)(task, index);
-}
-void correlate_part(const Im2colTask& task, std::int64_t tile, std::int64_t part) {
-  HWY_DYNAMIC_DISPATCH(run_part)(task, tile, part);
-}
-void join_correlated_parts(const Im2colTask& task, std::int64_t tile, std::int64_t box) {
-  HWY_DYNAMIC_DISPATCH(run_join)(task, tile, box);
-}
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(convolve_box);
+FERRULE_DISPATCH(correlate_part);
+FERRULE_DISPATCH(join_correlated_parts);
 #endif

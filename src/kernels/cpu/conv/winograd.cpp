@@ -5,7 +5,6 @@
 #include "base/thread_pool.h"
 #include "kernels/cpu/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/conv/winograd.cpp"
 #include <hwy/foreach_target.h>
 
@@ -69,7 +68,7 @@ class TileGemms {
 
   bool run() {
     const std::int64_t channels = task_.plan.channels();
-    const std::int64_t step = round_up(ceil_div(channels, ceil_div(channels, block)), 16);
+    const std::int64_t step = equal_piece(channels, block, 16);
     for (channel_ = 0; channel_ < channels; channel_ += step) {
       depth_ = std::min(step, channels - channel_);
       transform_filters();

@@ -7,7 +7,6 @@
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/copy/copy.cpp"
 #include <hwy/foreach_target.h>
 
@@ -76,13 +75,13 @@ void copy_as(std::byte* to_bytes, TileStrides out, const std::byte* from_bytes, 
 
 }  // namespace
 
-void copy_any_tile(std::byte* to, TileStrides out, const std::byte* from, TileStrides in,
-                   TileSize size, std::size_t element_bytes) {
+void copy_tile(std::byte* to, TileStrides out, const std::byte* from, TileStrides in, TileSize size,
+               std::size_t element_bytes) {
   visit_width(element_bytes,
               [&]<typename T>(std::type_identity<T>) { copy_as<T>(to, out, from, in, size); });
 }
 
-void stream_bytes(std::byte* to, const std::byte* from, std::int64_t size_bytes) {
+void copy_non_temporal(std::byte* to, const std::byte* from, std::int64_t size_bytes) {
   using Word = std::uint32_t;
   const auto address = reinterpret_cast<std::uintptr_t>(to);
   std::int64_t done = 0;
@@ -121,21 +120,8 @@ void stream_bytes(std::byte* to, const std::byte* from, std::int64_t size_bytes)
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
+FERRULE_DISPATCH(copy_tile);
+FERRULE_DISPATCH(copy_non_temporal);
 
-HWY_EXPORT(copy_any_tile);
-HWY_EXPORT(stream_bytes);
-
-void copy_tile(std::byte* to, TileStrides to_strides, const std::byte* from,
-               TileStrides from_strides, TileSize size, std::size_t element_bytes) {
-  HWY_DYNAMIC_DISPATCH(copy_any_tile)(to, to_strides, from, from_strides, size, element_bytes);
-}
-
-void copy_non_temporal(std::byte* to, const std::byte* from, std::int64_t size_bytes) {
-  HWY_DYNAMIC_DISPATCH(stream_bytes)(to, from, size_bytes);
-}
-
-void fence_non_temporal() { hwy::FlushStream(); }
-
-}  // namespace ferrule::detail::cpu
+void ferrule::detail::cpu::fence_non_temporal() { hwy::FlushStream(); }
 #endif

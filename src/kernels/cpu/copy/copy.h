@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cpu/simd/dispatch.h"
+
 namespace ferrule::detail::cpu {
 
 /// The steps along the two axes of a tile, in elements.
@@ -21,12 +23,14 @@ struct TileSize {
 };
 
 /// The two must not overlap. Elements have 1, 2, 4 or 8 bytes.
-void copy_tile(std::byte* to, TileStrides to_strides, const std::byte* from,
-               TileStrides from_strides, TileSize size, std::size_t element_bytes);
+extern Dispatched<void(std::byte* to, TileStrides to_strides, const std::byte* from,
+                       TileStrides from_strides, TileSize size, std::size_t element_bytes)>
+    copy_tile;
 
 /// Non-temporal stores bypass the caches, and do not read what they overwrite. Other threads see
 /// the bytes only after this one's `fence_non_temporal`.
-void copy_non_temporal(std::byte* to, const std::byte* from, std::int64_t size_bytes);
+extern Dispatched<void(std::byte* to, const std::byte* from, std::int64_t size_bytes)>
+    copy_non_temporal;
 void fence_non_temporal();
 /// Of a shorter run, too much shares its cache lines with others.
 inline constexpr std::int64_t shortest_non_temporal_bytes = 256;

@@ -59,9 +59,7 @@ CombineLoop combine_loop_of(IndexedLaunch::Combination combine) {
 }
 
 MapLoop dense_loop_of(IndexedLaunch::Combination combine) {
-  const MapOp op = combining_op(combine.op);
-  const MapLoop loop = vector_map_loop(op, combine.dtype, combine.dtype);
-  return loop != nullptr ? loop : plain_map_loop(op, combine.dtype, combine.dtype);
+  return map_loop(combining_op(combine.op), combine.dtype, combine.dtype);
 }
 
 /// A launch is a list of numbers: this, an IndexAxis for each index, the shape, and the strides of
@@ -338,12 +336,12 @@ void encode(Encoder& encoder, const IndexedLaunch& launch, const Pipeline& pipel
 
 }  // namespace
 
-void encode_gather(Encoder& encoder, const IndexedLaunch& launch) {
+void CpuKernels::gather(Encoder& encoder, const IndexedLaunch& launch) const {
   static const auto& pipeline = *new Pipeline(host_pipeline("gather", run_inline));
   encode(encoder, launch, pipeline, false);
 }
 
-void encode_scatter(Encoder& encoder, const IndexedLaunch& launch) {
+void CpuKernels::scatter(Encoder& encoder, const IndexedLaunch& launch) const {
   static const auto& pipeline = *new Pipeline(host_pipeline("scatter", run_inline));
   encode(encoder, launch, pipeline, true);
 }

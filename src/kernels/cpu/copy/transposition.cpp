@@ -3,12 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/thread_pool.h"
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
-#include "kernels/cpu/tuning.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/copy/transposition.cpp"
 #include <hwy/foreach_target.h>
 
@@ -27,35 +24,6 @@ HWY_INLINE void write_lines(std::byte* to, const std::byte* from) {
     IsNonTemporal ? hn::Stream(words, word_tag, place) : store(words, place);
   }
 }
-
-/// Goes down a few columns at a time, which memory serves faster than a whole band side by side.
-template <typename T, ReadOrder How>
-class ColumnFetcher {
- public:
-  ColumnFetcher(Rows<const T> columns, std::int64_t first, std::int64_t length)
-      : columns_(columns), length_(length), first_(first) {}
-
-  HWY_INLINE void fetch_line() {
-    prefetch<2>(columns_.data, (first_ + turn_) * columns_.stride + done_);
-    if (++turn_ < at_once) return;
-    turn_ = 0;
-    done_ += line_bytes / sizeof(T);
-    if (done_ < length_) return;
-    done_ = 0;
-    // A column that does not start a line ends in one more.
-    for (const std::int64_t end = first_ + at_once; first_ < end; ++first_)
-      prefetch<2>(columns_.data, first_ * columns_.stride + length_ - 1);
-  }
-
- private:
-  static constexpr int at_once = How == ReadOrder::OneRun ? 1 : 4;
-
-  Rows<const T> columns_;
-  std::int64_t length_;
-  std::int64_t first_;
-  std::int64_t done_ = 0;
-  int turn_ = 0;
-};
 
 /// It goes down a band of columns, so that each is read in order, and writes two whole cache lines
 /// of each row. A row's last line may reach into the next band. Unless the core follows the columns
@@ -100,7 +68,7 @@ class Bands {
     const bool starts_row = tile_.columns_before + left == 0;
     const Span span{starts_row, starts_lines_ ? reach == band : reach == pitch && !starts_row,
                     own * width, reach * width};
-    ColumnFetcher<T, How> next(from_, left + reach, size.rows);
+    RowPrefetcher next(from_[left + reach], from_.stride, band, size.rows);
     for (std::int64_t top = 0; top < size.rows; top += most_rows) {
       const std::int64_t rows = std::min(most_rows, size.rows - top);
       const Rows<T> staged = workspace_.from(carries_ ? top : 0);
@@ -108,8 +76,9 @@ class Bands {
       copy_transposing<false>(staged[0] + carried, pitch, from_[left + carried] + top, from_.stride,
                               {rows, reach - carried});
       for (std::int64_t row = 0; row < rows; ++row) {
-        FERRULE_UNROLL
-        for (std::int64_t i = 0; i < (prefetches_next ? band / line : 0); ++i) next.fetch_line();
+        // Memory serves one column at a time, or four, faster than a whole band side by side.
+        if constexpr (How == ReadOrder::OneRun) next.advance<band / line>();
+        if (How == ReadOrder::FewRuns && row % 2 == 0) next.advance<1, 2 * band / line>();
         auto* const transposed = reinterpret_cast<std::byte*>(staged[row]);
         std::byte* const to = tile_.to + (top + row) * row_bytes_ + left * width;
         if constexpr (!IsNonTemporal) prefetch_destination(to, top + row);
@@ -196,10 +165,10 @@ class Blocks {
     constexpr std::int64_t step = block_columns / side;  // As much as a row has.
     for (std::int64_t column = 0; column < size.columns; column += side) {
       const bool is_last = column + side >= size.columns;
-      ColumnFetcher<T, ReadOrder::FewRuns> next(from.from(0, is_last ? size.rows : 0),
-                                                is_last ? 0 : column + side, size.rows);
+      RowPrefetcher next(is_last ? from[0] + size.rows : from[column + side], from.stride, side,
+                         size.rows);
       for (std::int64_t row = 0; row < size.rows; row += step) {
-        for (std::int64_t i = 0; i < block_columns / line; ++i) next.fetch_line();
+        for (std::int64_t i = 0; i < block_columns / line; i += 4) next.advance<1, 4>();
         copy_transposing<false>(
             filling_ + row * pitch + column, pitch, from[column] + row, from.stride,
             {std::min(step, size.rows - row), std::min(side, size.columns - column)});
@@ -226,15 +195,15 @@ class Blocks {
 
 }  // namespace
 
-void run_tile(const Transposition& how, const TransposedTile& tile) {
+void transpose_tile(const Transposition& how, const TransposedTile& tile) {
   visit_width(how.element_bytes, [&]<typename T>(std::type_identity<T>) {
     if (!how.is_non_temporal) return Bands<T, ReadOrder::FewRuns, false>(how, tile).run();
-    if (follows_band(how)) return Bands<T, ReadOrder::ManyRuns, true>(how, tile).run();
-    if (suits_blocks(how)) {
+    if (how.follows_band()) return Bands<T, ReadOrder::ManyRuns, true>(how, tile).run();
+    if (how.suits_blocks()) {
       return Blocks<T>().run({reinterpret_cast<T*>(tile.to), how.to_stride},
                              {reinterpret_cast<const T*>(tile.from), how.from_stride}, tile.size);
     }
-    if (best_fetching() == ReadOrder::OneRun)
+    if (tuning().read_order == ReadOrder::OneRun)
       return Bands<T, ReadOrder::OneRun, true>(how, tile).run();
     Bands<T, ReadOrder::FewRuns, true>(how, tile).run();
   });
@@ -244,27 +213,14 @@ void run_tile(const Transposition& how, const TransposedTile& tile) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
+FERRULE_DISPATCH(transpose_tile);
+
 namespace ferrule::detail::cpu {
-
-HWY_EXPORT(run_tile);
-
-void transpose_tile(const Transposition& transposition, const TransposedTile& tile) {
-  HWY_DYNAMIC_DISPATCH(run_tile)(transposition, tile);
-}
-
-bool follows_band(const Transposition& transposition) {
-  return best_fetching() == ReadOrder::ManyRuns && transposition.element_bytes > 1;
-}
-
-bool suits_blocks(const Transposition& transposition) {
-  return best_fetching() != ReadOrder::OneRun &&
-         transposition.to_stride * transposition.element_bytes % kibibyte == 0;
-}
 
 std::optional<TileSize> tile_for(const Transposition& transposition, std::int64_t count) {
   constexpr std::int64_t side = 256;
   const std::size_t bytes = count * transposition.element_bytes;
-  if (follows_band(transposition) && bytes >= 4 * mebibyte) {
+  if (transposition.follows_band() && bytes >= 4 * mebibyte) {
     if (transposition.is_non_temporal) return TileSize{4 * side, side / 2};
     // On Emerald Rapids this is 1.15 times as fast as a tile of 512 rows.
     return TileSize{transposition.element_bytes < 4 ? side / 2 : side / 4, side};
@@ -273,12 +229,12 @@ std::optional<TileSize> tile_for(const Transposition& transposition, std::int64_
   if (!transposition.is_non_temporal) {
     const bool fills_lines =
         transposition.to_stride * transposition.element_bytes % line_bytes == 0;
-    if (best_fetching() != ReadOrder::OneRun || bytes < (fills_lines ? 4 : 8) * mebibyte)
+    if (!tuning().transposes_cached_in_bands || bytes < (fills_lines ? 4 : 8) * mebibyte)
       return std::nullopt;
     return TileSize{2 * side, side / 2};
   }
   if (bytes < 16 * mebibyte) return std::nullopt;  // The threads would not be kept busy.
-  if (!suits_blocks(transposition))
+  if (!transposition.suits_blocks())
     return TileSize{side, static_cast<std::int64_t>(4 * kibibyte / transposition.element_bytes)};
   // Nothing is written while a tile's first block is transposed, so a tile should have many.
   const std::int64_t tiles = std::max(16, 2 * pool_size());

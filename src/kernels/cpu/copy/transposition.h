@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "kernels/cpu/copy/copy.h"
+#include "kernels/cpu/tuning.h"
 
 namespace ferrule::detail::cpu {
 
@@ -14,16 +15,18 @@ struct Transposition {
   std::int64_t to_stride;
   std::int64_t from_stride;
   std::size_t element_bytes;
-  bool is_non_temporal;  ///< It writes as `copy_non_temporal` does.
-};
+  bool is_non_temporal;
 
-/// Whether the core follows a band's columns by itself. On Ice Lake that is up to 1.4 times as fast
-/// as prefetching the next band, but a band of bytes has too many.
-bool follows_band(const Transposition& transposition);
-/// Otherwise, whether its rows are so far apart that memory takes short runs of them slowly. On
-/// Zen 3, blocks are then 1.05 to 1.5 times as fast as bands, and otherwise 0.9 times. On Zen 4
-/// bands are the faster for such rows too.
-bool suits_blocks(const Transposition& transposition);
+  /// Whether the core follows a band's columns by itself. On Ice Lake that is up to 1.4 times as
+  /// fast as prefetching the next band, but a band of bytes has too many.
+  [[nodiscard]] bool follows_band() const {
+    return tuning().read_order == ReadOrder::ManyRuns && element_bytes > 1;
+  }
+  /// Otherwise, whether its rows are so far apart that memory takes short runs of them slowly.
+  [[nodiscard]] bool suits_blocks() const {
+    return tuning().transposes_in_blocks && to_stride * element_bytes % 1024 == 0;
+  }
+};
 
 /// The largest tile that suits an array of so many elements. None if plain copies of small tiles
 /// are faster.
@@ -40,6 +43,7 @@ struct TransposedTile {
 };
 
 /// It may use all of the thread's workspace.
-void transpose_tile(const Transposition& transposition, const TransposedTile& tile);
+extern Dispatched<void(const Transposition& transposition, const TransposedTile& tile)>
+    transpose_tile;
 
 }  // namespace ferrule::detail::cpu

@@ -94,7 +94,7 @@ class InterpretedKernel final : public FusedKernel {
 
 }  // namespace
 
-std::shared_ptr<const FusedKernel> make_fused_kernel(const Program& program) {
+std::shared_ptr<const FusedKernel> CpuKernels::fused(const Program& program) const {
   return std::make_shared<InterpretedKernel>(program);
 }
 

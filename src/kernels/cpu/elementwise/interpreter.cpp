@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstring>
 
-#include "base/thread_pool.h"
 #include "kernels/cpu/copy/transposition.h"
 #include "kernels/cpu/elementwise/assembly/assembled_strip.h"
 #include "kernels/cpu/elementwise/strip.h"
@@ -13,6 +12,9 @@
 
 namespace ferrule::detail::cpu {
 namespace {
+
+/// In elements. A smaller tile is over before a prefetch could help.
+constexpr std::int64_t least_prefetched = 256;
 
 /// What a register stands for at the moment.
 struct Value {
@@ -76,7 +78,7 @@ class Interpreter {
         first_element_(schedule_.constant_registers + schedule_.row_registers),
         constant_base_(thread_workspace()),
         local_base_(constant_base_ + schedule_.constant_registers * granule_bytes),
-        row_base_(local_base_ + schedule_.local_registers * piece * job.program->widest_bytes),
+        row_base_(local_base_ + schedule_.local_registers * local_bytes()),
         element_base_(row_base_ + schedule_.row_registers * (granule_bytes + tiling_.row_bytes)) {
     std::fill_n(position_.begin(), tiling_.rank, 0);
     const std::byte* const end = head(first_element_ + schedule_.element_registers);
@@ -214,6 +216,9 @@ class Interpreter {
     return row >= 0 ? row_base_ + row * (granule_bytes + tiling_.row_bytes)
                     : constant_base_ + index * granule_bytes;
   }
+  [[nodiscard]] std::size_t local_bytes() const {
+    return schedule_.piece * job_.program->widest_bytes;
+  }
   [[nodiscard]] std::byte* body(int index) const { return head(index) + granule_bytes; }
   [[nodiscard]] std::byte* temporary() const {
     return body(first_element_ + schedule_.element_registers - 1);
@@ -228,7 +233,7 @@ class Interpreter {
   void run(const Section& section) {
     prefetcher_.clear();
     for (auto step = section.begin(); step != section.end(); ++step) {
-      if (step->assembled != nullptr && run_assembled(*step->assembled))
+      if (step->assembles_strip && run_assembled(*step->assembled))
         step += std::ssize(step->assembled->steps());
       switch (step->action) {
         case Action::Scalar: set_uniform(*step, &job_.scalars[step->slot]); break;
@@ -240,7 +245,8 @@ class Interpreter {
         case Action::Store: store(*step); break;
       }
       // A section ends with a Reduce or a Store.
-      if (step->is_in_strip && !step[1].is_in_strip) strip_.run(size_.count(), prefetcher());
+      if (step->is_in_strip && !step[1].is_in_strip)
+        strip_.run(size_.count(), schedule_.piece, prefetcher());
     }
   }
 
@@ -312,7 +318,7 @@ class Interpreter {
         values_[step.result] = in_operand(from, strides.column);
         return;
       }
-      if (size_.count() >= piece && is_dense(strides, size_))
+      if (size_.count() >= least_prefetched && is_dense(strides, size_))
         prefetcher_.add(step.slot, from, step.size, size_.count());
     }
     // A value that is read during the stores must not lie where one of them writes.
@@ -381,17 +387,17 @@ class Interpreter {
     const Ports& ports = strip.ports();
     AssembledStrip::Binding binding;
     for (int port = 0; port < ports.input_count; ++port) {
-      const Value& value = values_[ports.all[port].index];
-      binding.addresses[port] = const_cast<std::byte*>(value.source.data);
+      const Value& value = values_[ports.all[port].held];
+      binding.addresses[port] = value.source.data;
       binding.uniform |= std::uint64_t{value.uniform()} << port;
     }
     for (int port = ports.input_count; port < std::ssize(ports.all); ++port) {
-      const Step& step = strip.steps()[ports.all[port].index];
+      const Step& step = strip.steps()[ports.all[port].step];
       const bool is_stored = stores_directly(step);
       std::byte* const out =
           is_stored ? address_of(step.destination, step.size) : body(step.result);
       binding.addresses[port] = out;
-      binding.multipass |= std::uint64_t{is_stored && is_non_temporal(step)} << port;
+      binding.non_temporal |= std::uint64_t{is_stored && is_non_temporal(step)} << port;
       values_[step.result] = {{out, 1}, is_stored, false, is_stored ? step.destination : -1};
     }
     return strip.run(binding, size_.count(), prefetcher());
@@ -399,7 +405,7 @@ class Interpreter {
 
   void add_to_strip(const Step& step) {
     Strip::Call& call = strip_.add();
-    call = {&step, nullptr, {}, nullptr, {}, false};
+    call = {&step, nullptr, {}, nullptr, {}, false, false};
     for (int i = 0; i < step.arity; ++i) {
       const Value& value = values_[step.args[i]];
       call.sources[i] = value.source;
@@ -409,8 +415,7 @@ class Interpreter {
     const int slot = step.destination;
     const bool is_stored = stores_directly(step);
     if (step.is_local()) {
-      call.out =
-          local_base_ + (max_registers - 1 - step.result) * piece * job_.program->widest_bytes;
+      call.out = local_base_ + (max_registers - 1 - step.result) * local_bytes();
     } else if (!is_stored) {
       call.out = body(step.result);
     } else if (is_non_temporal(step)) {
@@ -421,7 +426,7 @@ class Interpreter {
       call.is_exact = true;
     }
     const bool is_piece = step.is_local() || call.non_temporal_out != nullptr;
-    call.advances[3] = is_piece ? 0 : step.size;
+    call.advances[result_position] = is_piece ? 0 : step.size;
     values_[step.result] = {{call.out, 1}, is_stored && !is_piece, is_piece, is_stored ? slot : -1};
   }
 
@@ -470,9 +475,9 @@ class Interpreter {
       return out;
     }
     if (step.square != nullptr) {
-      Step product = step;
-      product.loop = step.square;
-      combine(product, temporary(), in, in, size_.count());
+      Step squaring = step;
+      squaring.loop = step.square;
+      combine(squaring, temporary(), in, in, size_.count());
       in = temporary();
     }
     // Adds the last rows to the first, until one is left.
@@ -570,7 +575,7 @@ class Interpreter {
   int room_for_repeats_;
 
   TilePrefetcher prefetcher_;
-  Strip strip_{job_.program->commands};
+  Strip strip_;
 };
 
 }  // namespace
@@ -599,11 +604,8 @@ void interpret(const FusedJob& job) {
   parallel_for(tiling.units * slices, [&](std::int64_t task) {
     Interpreter(job).merge_parts(task / slices, task % slices, slices);
   });
-  parallel_ranges(tiling.units, slice_bytes / tiling.row_bytes,
-                  [&](std::int64_t begin, std::int64_t end) {
-                    for (std::int64_t unit = begin; unit < end; ++unit)
-                      Interpreter(job).finish_parts(unit);
-                  });
+  parallel_items(tiling.units, slice_bytes / tiling.row_bytes,
+                 [&](std::int64_t unit) { Interpreter(job).finish_parts(unit); });
 }
 
 }  // namespace ferrule::detail::cpu

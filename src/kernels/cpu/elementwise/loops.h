@@ -5,9 +5,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "base/map_ops.h"
-#include "ferrule/dtype.h"
+#include "kernels/cpu/simd/dispatch.h"
 
 namespace ferrule::detail::cpu {
 
@@ -30,40 +31,49 @@ using ReduceLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t ro
 /// Reduces each column of a few rows, which are `stride` elements apart.
 using ColumnReduceLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows,
                                   std::int64_t stride, std::int64_t columns);
-/// The most rows that it takes. The processor follows only so many streams.
+/// The most rows that it takes. The processor follows only so many runs.
 inline constexpr std::int64_t rows_in_place = 8;
 
-/// `operand` is the dtype of the op's last operand. These give null where there is no such loop.
-MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result);
-MapLoop plain_map_loop(MapOp op, Dtype operand, Dtype result);
-ReduceLoop vector_reduce_loop(ReduceOp op, Dtype dtype);
-ReduceLoop plain_reduce_loop(ReduceOp op, Dtype dtype);
-ColumnReduceLoop column_reduce_loop(ReduceOp op, Dtype dtype);
-/// For float32.
-ReduceLoop sum_of_squares_loop();
-/// Rounds float32 to the precision of a 16-bit float.
-MapLoop rounding_loop(Dtype half);
+struct ReduceLoops {
+  ReduceLoop rows = nullptr;
+  ColumnReduceLoop columns = nullptr;
+  ReduceLoop squares = nullptr;  ///< For a sum of float32: `rows`, of the elements' squares.
+};
 
+/// `operand` is the dtype of the op's last operand. These give the vector loop if there is one, and
+/// otherwise the plain one. They throw for a dtype that the op does not take.
+MapLoop map_loop(MapOp op, Dtype operand, Dtype result);
+ReduceLoops reduce_loops(ReduceOp op, Dtype dtype);
+/// These give null where there is no such loop.
+extern Dispatched<MapLoop(MapOp op, Dtype operand, Dtype result)> vector_map_loop;
+extern Dispatched<ReduceLoops(ReduceOp op, Dtype dtype)> vector_reduce_loops;
+/// Rounds float32 to the precision of a 16-bit float.
+extern Dispatched<MapLoop(Dtype half)> rounding_loop;
 /// How many float32 the loops take at once.
-int vector_lanes();
+extern Dispatched<int()> vector_lanes;
+
+/// Calls `visit.template operator()<op>()`, which is instantiated for each row of the table.
+template <typename Visit>
+auto visit_op(MapOp op, const Visit& visit) {
+  return [&]<std::size_t... Row>(std::index_sequence<Row...>) {
+    decltype(visit.template operator()<MapOp::Add>()) result{};
+    ((result = op == MapOp{Row} ? visit.template operator()<MapOp{Row}>() : result), ...);
+    return result;
+  }
+  (std::make_index_sequence<map_ops.size()>());
+}
 
 /// In additions, roughly.
 constexpr std::int64_t cost_of(MapOp op) {
   using enum MapOp;
   if (op == Power || op == FloorDivide || op == Remainder) return 30;
-  if (op == Arctan2 || op == RandomWord) return 10;
   if (op == Sqrt || op == Rsqrt || op == Divide) return 3;
-  return op >= Exp && op <= Sigmoid ? 10 : 1;
+  return op == RandomWord || row_of(op).dtype_rule == DtypeRule::PromoteToFloat ? 10 : 1;
 }
 
 constexpr MapOp combining_op(ReduceOp op) {
-  switch (op) {
-    case ReduceOp::Sum: return MapOp::Add;
-    case ReduceOp::Product: return MapOp::Multiply;
-    case ReduceOp::Max: return MapOp::Maximum;
-    case ReduceOp::Min: break;
-  }
-  return MapOp::Minimum;
+  constexpr std::array ops{MapOp::Add, MapOp::Multiply, MapOp::Maximum, MapOp::Minimum};
+  return ops[static_cast<std::size_t>(op)];
 }
 
 }  // namespace ferrule::detail::cpu

@@ -4,8 +4,9 @@
 #include <array>
 #include <cstring>
 
+#include "ferrule/error.h"
 #include "kernels/cpu/elementwise/loops.h"
-#include "kernels/cpu/elementwise/scalar_ops.h"
+#include "kernels/cpu/elementwise/ops-inl.h"
 
 namespace ferrule::detail::cpu {
 namespace {
@@ -33,21 +34,23 @@ struct Granule {
 
 template <typename Function>
 void write_granule(std::byte* out, std::int64_t first, const Function& value_of) {
+  static_assert(!std::is_void_v<decltype(value_of(0))>, "each op needs a line in `on_elements`");
   std::array<decltype(value_of(0)), granule> results;
   for (int lane = 0; lane < granule; ++lane) results[lane] = value_of(lane);
   std::memcpy(out + first * sizeof(results[0]), results.data(), sizeof(results));
 }
 
 template <MapOp op, typename T>
-void map_loop(std::byte* out, const Source* sources, std::int64_t count) {
+void plain_loop(std::byte* out, const Source* sources, std::int64_t count) {
   constexpr int arity = row_of(op).arity;
   for (std::int64_t i = 0; i < count; i += granule) {
     const Granule<T> last(sources[arity - 1], i);
     if constexpr (arity == 1) {
-      write_granule(out, i, [&](int lane) { return scalar::apply<op>(last[lane]); });
+      write_granule(out, i, [&](int lane) { return scalar::on_elements<op>(last[lane]); });
     } else if constexpr (arity == 2) {
       const Granule<T> first(sources[0], i);
-      write_granule(out, i, [&](int lane) { return scalar::apply<op>(first[lane], last[lane]); });
+      write_granule(out, i,
+                    [&](int lane) { return scalar::on_elements<op>(first[lane], last[lane]); });
     } else {
       const Granule<bool> condition(sources[0], i);
       const Granule<T> chosen(sources[1], i);
@@ -115,17 +118,6 @@ constexpr auto shared_type() {
   }
 }
 
-template <MapOp op>
-MapLoop map_loop_of(Dtype operand) {
-  return visit_dtype(operand, []<typename T>(std::type_identity<T>) -> MapLoop {
-    if constexpr (is_half_type<T> || !accepts(op, dtype_of<T>())) {
-      return nullptr;
-    } else {
-      return &map_loop<op, decltype(shared_type<op, T>())>;
-    }
-  });
-}
-
 template <typename From>
 MapLoop cast_loop_from(Dtype to) {
   return visit_dtype(to, []<typename To>(std::type_identity<To>) -> MapLoop {
@@ -135,6 +127,20 @@ MapLoop cast_loop_from(Dtype to) {
       return &cast_loop<decltype(shared_type<MapOp::Add, To>()), From>;
     } else {
       return &cast_loop<To, From>;
+    }
+  });
+}
+
+template <MapOp op>
+MapLoop map_loop_of(Dtype operand, [[maybe_unused]] Dtype result) {
+  return visit_dtype(operand, [&]<typename T>(std::type_identity<T>) -> MapLoop {
+    if constexpr (op == MapOp::Cast) {
+      return cast_loop_from<T>(result);
+    } else if constexpr (is_half_type<T> || !accepts(op, dtype_of<T>()) ||
+                         op == MapOp::RandomWord) {
+      return nullptr;
+    } else {
+      return &plain_loop<op, decltype(shared_type<op, T>())>;
     }
   });
 }
@@ -152,79 +158,29 @@ ReduceLoop reduce_loop_of(Dtype dtype) {
   });
 }
 
-}  // namespace
-
-MapLoop plain_map_loop(MapOp op, Dtype operand, Dtype result) {
-  using enum MapOp;
-  switch (op) {
-    case Cast:
-      return visit_dtype(
-          operand, [&]<typename T>(std::type_identity<T>) { return cast_loop_from<T>(result); });
-    case Abs: return map_loop_of<Abs>(operand);
-    case Negative: return map_loop_of<Negative>(operand);
-    case Sign: return map_loop_of<Sign>(operand);
-    case Floor: return map_loop_of<Floor>(operand);
-    case Ceil: return map_loop_of<Ceil>(operand);
-    case Round: return map_loop_of<Round>(operand);
-    case Sqrt: return map_loop_of<Sqrt>(operand);
-    case Rsqrt: return map_loop_of<Rsqrt>(operand);
-    case Exp: return map_loop_of<Exp>(operand);
-    case Expm1: return map_loop_of<Expm1>(operand);
-    case Log: return map_loop_of<Log>(operand);
-    case Log1p: return map_loop_of<Log1p>(operand);
-    case Sin: return map_loop_of<Sin>(operand);
-    case Cos: return map_loop_of<Cos>(operand);
-    case Tanh: return map_loop_of<Tanh>(operand);
-    case Erf: return map_loop_of<Erf>(operand);
-    case Log2: return map_loop_of<Log2>(operand);
-    case Log10: return map_loop_of<Log10>(operand);
-    case Tan: return map_loop_of<Tan>(operand);
-    case Arcsin: return map_loop_of<Arcsin>(operand);
-    case Arccos: return map_loop_of<Arccos>(operand);
-    case Arctan: return map_loop_of<Arctan>(operand);
-    case Sinh: return map_loop_of<Sinh>(operand);
-    case Cosh: return map_loop_of<Cosh>(operand);
-    case Arcsinh: return map_loop_of<Arcsinh>(operand);
-    case Arccosh: return map_loop_of<Arccosh>(operand);
-    case Arctanh: return map_loop_of<Arctanh>(operand);
-    case Erfinv: return map_loop_of<Erfinv>(operand);
-    case Sigmoid: return map_loop_of<Sigmoid>(operand);
-    case BitwiseNot: return map_loop_of<BitwiseNot>(operand);
-    case Imag: return map_loop_of<Imag>(operand);
-    case Add: return map_loop_of<Add>(operand);
-    case Subtract: return map_loop_of<Subtract>(operand);
-    case Multiply: return map_loop_of<Multiply>(operand);
-    case Divide: return map_loop_of<Divide>(operand);
-    case FloorDivide: return map_loop_of<FloorDivide>(operand);
-    case Remainder: return map_loop_of<Remainder>(operand);
-    case Power: return map_loop_of<Power>(operand);
-    case Arctan2: return map_loop_of<Arctan2>(operand);
-    case Maximum: return map_loop_of<Maximum>(operand);
-    case Minimum: return map_loop_of<Minimum>(operand);
-    case Equal: return map_loop_of<Equal>(operand);
-    case NotEqual: return map_loop_of<NotEqual>(operand);
-    case Less: return map_loop_of<Less>(operand);
-    case LessEqual: return map_loop_of<LessEqual>(operand);
-    case BitwiseAnd: return map_loop_of<BitwiseAnd>(operand);
-    case BitwiseOr: return map_loop_of<BitwiseOr>(operand);
-    case BitwiseXor: return map_loop_of<BitwiseXor>(operand);
-    case LeftShift: return map_loop_of<LeftShift>(operand);
-    case RightShift: return map_loop_of<RightShift>(operand);
-    case MakeComplex: return map_loop_of<MakeComplex>(operand);
-    case RandomWord: return nullptr;  // Its one dtype has a vector loop.
-    case Select: break;
-  }
-  return map_loop_of<Select>(operand);
+[[noreturn]] void refuse_dtype(std::string_view op, Dtype dtype) {
+  throw InvalidArgument("The CPU has no " + std::string(op) + " for " +
+                        std::string(name_of(dtype)) + ".");
 }
 
-ReduceLoop plain_reduce_loop(ReduceOp op, Dtype dtype) {
-  switch (op) {
-    case ReduceOp::Sum: return reduce_loop_of<ReduceOp::Sum>(dtype);
-    case ReduceOp::Product: return reduce_loop_of<ReduceOp::Product>(dtype);
-    case ReduceOp::Max: return reduce_loop_of<ReduceOp::Max>(dtype);
-    case ReduceOp::Min: break;
-  }
-  return reduce_loop_of<ReduceOp::Min>(dtype);
+}  // namespace
+
+MapLoop map_loop(MapOp op, Dtype operand, Dtype result) {
+  if (const MapLoop loop = vector_map_loop(op, operand, result)) return loop;
+  const MapLoop loop =
+      visit_op(op, [&]<MapOp each>() { return map_loop_of<each>(operand, result); });
+  if (loop == nullptr) refuse_dtype(row_of(op).name, operand);
+  return loop;
+}
+
+ReduceLoops reduce_loops(ReduceOp op, Dtype dtype) {
+  ReduceLoops loops = vector_reduce_loops(op, dtype);
+  using enum ReduceOp;
+  constexpr std::array by_op{reduce_loop_of<Sum>, reduce_loop_of<Product>, reduce_loop_of<Max>,
+                             reduce_loop_of<Min>};
+  if (loops.rows == nullptr) loops.rows = by_op[static_cast<std::size_t>(op)](dtype);
+  if (loops.rows == nullptr) refuse_dtype(name_of(op), dtype);
+  return loops;
 }
 
 }  // namespace ferrule::detail::cpu

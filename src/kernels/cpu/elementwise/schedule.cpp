@@ -1,10 +1,9 @@
 #include "kernels/cpu/elementwise/schedule.h"
 
 #include <algorithm>
-#include <string>
+#include <bit>
 #include <utility>
 
-#include "ferrule/error.h"
 #include "kernels/cpu/elementwise/assembly/assembled_strip.h"
 
 namespace ferrule::detail::cpu {
@@ -12,24 +11,15 @@ namespace {
 
 constexpr Dtype computed_as(Dtype dtype) { return is_half(dtype) ? Dtype::Float32 : dtype; }
 
-template <typename Loop>
-Loop either(Loop vector, Loop plain, std::string_view name, Dtype dtype) {
-  if (vector != nullptr) return vector;
-  if (plain != nullptr) return plain;
-  throw InvalidArgument("The CPU has no " + std::string(name) + " for " +
-                        std::string(name_of(dtype)) + ".");
-}
-
-MapLoop map_loop(MapOp op, Dtype operand, Dtype result) {
-  return either(vector_map_loop(op, operand, result), plain_map_loop(op, operand, result),
-                row_of(op).name, operand);
-}
-
 /// Whether the result is a 16-bit float already when the operands are.
 bool is_exact(MapOp op) {
   using enum MapOp;
   constexpr std::array ops{Abs, Negative, Sign, Floor, Ceil, Round, Maximum, Minimum, Select};
   return std::find(ops.begin(), ops.end(), op) != ops.end();
+}
+
+int cost_in_strip(const Step& step) {
+  return step.is_in_strip ? static_cast<int>(cost_of(step.meaning.op)) : 0;
 }
 
 /// Turns instructions into steps, depth first from the stores, and then gives them registers.
@@ -76,7 +66,6 @@ class Scheduler {
     Step step;
     std::array<int, 3> args{none, none, none};
     int section = 0;
-    int cost = 1;
     /// Both count the section's steps in the order that they run.
     int place = 0;
     int last_use = 0;
@@ -111,15 +100,13 @@ class Scheduler {
   }
 
   /// A step that changes the form of a value, and runs as soon as that exists.
-  int add_conversion(Meaning cast, Order order_for_bfloat16, int arg) {
+  int add_conversion(Meaning cast, int arg) {
     const Node from = nodes_[arg];
     const bool after_pass = from.step.action == Action::Reduce && passes_ > 0;
     cast.has_short_nans = from.is_half_arithmetic && cast.precision == Dtype::BFloat16;
     Step step{.level = from.step.level, .meaning = cast};
     step.loop = cast.operand == cast.result ? rounding_loop(cast.precision)
                                             : map_loop(MapOp::Cast, cast.operand, cast.result);
-    if (cast.operand == Dtype::BFloat16 || cast.precision == Dtype::BFloat16)
-      step.order = order_for_bfloat16;
     return add(step, cast.result, {arg}, from.section + (after_pass ? 1 : 0));
   }
 
@@ -136,7 +123,7 @@ class Scheduler {
     Forms& forms = forms_of(index, pass);
     const Dtype dtype = code_[index].dtype;
     if (forms.stored == none) {
-      forms.stored = add_conversion({.result = dtype, .precision = dtype}, Order::StoreBFloat16,
+      forms.stored = add_conversion({.result = dtype, .precision = dtype},
                                     forms.unrounded != none ? forms.unrounded : forms.computed);
     }
     return forms.stored;
@@ -146,10 +133,9 @@ class Scheduler {
     Forms& forms = forms_of(index, pass);
     const Dtype dtype = code_[index].dtype;
     if (forms.computed == none) {
-      forms.computed =
-          forms.unrounded != none
-              ? add_conversion({.precision = dtype}, Order::RoundToBFloat16, forms.unrounded)
-              : add_conversion({.operand = dtype}, Order::LoadBFloat16, forms.stored);
+      forms.computed = forms.unrounded != none
+                           ? add_conversion({.precision = dtype}, forms.unrounded)
+                           : add_conversion({.operand = dtype}, forms.stored);
     }
     return forms.computed;
   }
@@ -196,11 +182,9 @@ class Scheduler {
     for (int& arg : args) arg = computed(arg, pass);
     for (int& arg : args) arg = at_level(arg, instruction.level, pass);
     const int node = add({.level = instruction.level, .loop = loop}, result, args, section);
-    if (result == Dtype::Float32) nodes_[node].step.order = order_of(op);
     nodes_[node].step.meaning = {op, computed_as(operand), result};
     nodes_[node].is_half_arithmetic =
         instruction.dtype == Dtype::BFloat16 && op >= MapOp::Add && op <= MapOp::Divide;
-    nodes_[node].cost = static_cast<int>(cost_of(op));
     return is_exact(op) ? Forms{.computed = node} : Forms{.unrounded = node};
   }
 
@@ -220,16 +204,15 @@ class Scheduler {
                          term.args[0] == term.args[1];
     const int arg =
         at_level(computed((squares ? term : instruction).args[0], pass), Level::Element, pass);
+    const ReduceLoops loops = reduce_loops(op, dtype);
     Step step{.action = Action::Reduce,
               .level = Level::Row,
               .loop = map_loop(combining_op(op), dtype, dtype),
-              .reduce = either(vector_reduce_loop(op, dtype), plain_reduce_loop(op, dtype),
-                               name_of(op), dtype)};
+              .reduce = squares ? loops.squares : loops.rows};
     if (squares) {
-      step.reduce = sum_of_squares_loop();
       step.square = map_loop(MapOp::Multiply, dtype, dtype);
     } else if (nodes_[arg].step.action == Action::Load) {
-      step.reduce_columns = column_reduce_loop(op, dtype);
+      step.reduce_columns = loops.columns;
     }
     return {.unrounded = add(step, dtype, {arg}, pass_section(pass))};
   }
@@ -293,12 +276,11 @@ class Scheduler {
       step.ends_with_strip = step.is_in_strip;
       for (int i = 0; i < step.arity; ++i) {
         Node& arg = nodes_[node.args[i]];
-        arg.step.feeds_a_map |= step.action == Action::Map;
         if (arg.place < strip_start &&
             (step.action != Action::Store || step.slot != arg.step.destination))
           arg.step.ends_with_strip = false;
       }
-      step.feeds_only_next = node.last_use == node.place + 1;
+      step.lifetime = static_cast<std::int16_t>(node.last_use - node.place);
       if (step.destination != none) step.unread = unread_after(node);
     }
   }
@@ -306,7 +288,7 @@ class Scheduler {
   /// Each strip prefetches in proportion to the time that it takes.
   void share_out_prefetching(const std::vector<int>& order) {
     int total = 0;
-    for (const int index : order) total += nodes_[index].step.is_in_strip ? nodes_[index].cost : 0;
+    for (const int index : order) total += cost_in_strip(nodes_[index].step);
     int done = 0;
     Step* first = nullptr;
     for (const int index : order) {
@@ -316,7 +298,7 @@ class Scheduler {
         continue;
       }
       if (first == nullptr) (first = &step)->prefetch_from = 16 * done / total;
-      done += nodes_[index].cost;
+      done += cost_in_strip(step);
       first->prefetch_to = 16 * done / total;
     }
   }
@@ -339,10 +321,10 @@ class Scheduler {
       if (!step.is_in_strip) strip_start = node.place + 1;
       for (int i = 0; i < step.arity; ++i) step.args[i] = nodes_[node.args[i]].step.result;
       if (step.is_local()) {
-        // A loop can overwrite an argument only if their elements line up.
+        // A loop of one step or several can overwrite an input only if their elements line up.
         step.result = max_registers - 1 - take(locals, index, [&](int holder) {
                         const Node& old = nodes_[holder];
-                        return old.last_use < node.place + (old.step.size == step.size ? 1 : 0);
+                        return old.last_use <= node.place && old.step.size == step.size;
                       });
       } else if (has_element_register(index)) {
         step.result = first_element + take(elements, index, [&](int holder) {
@@ -373,14 +355,26 @@ class Scheduler {
   std::vector<Node> nodes_;
 };
 
+/// Long enough to repay the calls of its loops, while the local values fit the first cache.
+std::int64_t choose_piece(const Schedule& schedule, std::size_t widest_bytes) {
+  const std::size_t fitting =
+      32 * kibibyte / (std::max(schedule.local_registers, 1) * widest_bytes);
+  return std::clamp<std::int64_t>(std::bit_floor(fitting), vectors_in_turn * granule, 512);
+}
+
 void assemble_strips(Schedule& schedule, std::vector<std::unique_ptr<AssembledStrip>>& strips) {
-  const auto is_in_strip = [](const Step& step) { return step.is_in_strip; };
+  const auto suits = [](const Step& step) { return step.is_in_strip && is_traceable(step); };
   for (Section& section : schedule.sections) {
     for (auto last = section.begin(); last != section.end();) {
-      const auto first = std::find_if(last, section.end(), is_in_strip);
-      last = std::find_if_not(first, section.end(), is_in_strip);
-      if (first != last)
+      const auto first = std::find_if(last, section.end(), suits);
+      last = std::find_if_not(first, section.end(), suits);
+      if (first == last) continue;
+      // A section ends with a Reduce or a Store.
+      const bool is_whole =
+          !last->is_in_strip && (first == section.begin() || !first[-1].is_in_strip);
+      if (is_whole || last - first > 1)
         first->assembled = strips.emplace_back(AssembledStrip::of({first, last})).get();
+      first->assembles_strip = is_whole && first->assembled != nullptr;
     }
   }
 }
@@ -414,9 +408,11 @@ CompiledProgram::CompiledProgram(const Program& program)
   cost_per_element = std::max<std::int64_t>(cost_per_element, 1);
   const Section& first = whole.sections[0];
   only_copies = program.code.size() == 2 && first.size() == 2 && first[0].action == Action::Load;
+  whole.piece = choose_piece(whole, widest_bytes);
   assemble_strips(whole, assembled_strips);
   if (!program.has_rows()) return;
   multipass = Scheduler(program, passes).run();
+  multipass.piece = choose_piece(multipass, widest_bytes);
   assemble_strips(multipass, assembled_strips);
   const Section& pass = multipass.sections[1];
   only_reduces_loads = passes == 1 && std::all_of(pass.begin(), pass.end(), [](const Step& step) {

@@ -17,11 +17,10 @@
 #include <array>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <vector>
 
-#include "kernels/cpu/elementwise/accumulator.h"
 #include "kernels/cpu/elementwise/loops.h"
+#include "kernels/cpu/tuning.h"
 #include "kernels/program.h"
 
 namespace ferrule::detail::cpu {
@@ -39,6 +38,9 @@ enum class Action : std::uint8_t {
 /// A multipass Reduce has this many Row registers in a row: see Interpreter::accumulate.
 inline constexpr int reduce_registers = 4;
 inline constexpr int max_registers = 8 * max_program_instructions;
+
+/// Where a step's result comes, after its arguments.
+inline constexpr int result_position = 3;
 
 /// What a Map's loop does.
 struct Meaning {
@@ -71,14 +73,12 @@ struct Step {
   MapLoop square = nullptr;
   /// For a Reduce of a Load, which can then stay where it is.
   ColumnReduceLoop reduce_columns = nullptr;
-  /// What `loop` does, for the accumulator. A cast is its load, or its store.
-  std::optional<Order> order = {};
   Meaning meaning = {};
-  /// For the first step of a strip, if it can be.
+  /// For the first step of a run that is assembled.
   const AssembledStrip* assembled = nullptr;
+  bool assembles_strip = false;  ///< That run is all of its strip.
   bool is_in_strip = false;
-  bool feeds_a_map = false;
-  bool feeds_only_next = false;  ///< No other step reads it.
+  std::int16_t lifetime = 0;  ///< How many steps later a local value is last read.
   /// After its strip, nothing but the store to `destination` reads it.
   bool ends_with_strip = false;
   /// The sixteenths of the next tile that the strip which starts here prefetches.
@@ -100,6 +100,7 @@ struct Schedule {
   int element_registers = 0;
   /// These count down from `max_registers - 1`.
   int local_registers = 0;
+  std::int64_t piece = 0;  ///< In elements.
 };
 
 struct OperandUse {
@@ -114,8 +115,7 @@ struct CompiledProgram {
   CompiledProgram& operator=(const CompiledProgram&) = delete;
   ~CompiledProgram();
 
-  CommandLoop commands = command_loop();
-  int most_prefetched = most_fetched_operands();
+  int most_prefetched = tuning().most_prefetched_operands;
   Schedule whole;
   Schedule multipass;  ///< Empty for a program without rows.
   std::vector<std::unique_ptr<AssembledStrip>> assembled_strips;

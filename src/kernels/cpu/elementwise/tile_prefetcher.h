@@ -11,7 +11,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "base/sizes.h"
+#include "kernels/cpu/simd/prefetch.h"
 #include "kernels/program.h"
 
 namespace ferrule::detail::cpu {
@@ -19,17 +19,8 @@ namespace ferrule::detail::cpu {
 class TilePrefetcher {
  public:
   struct Tile {
-    std::uintptr_t first;
-    std::size_t element_bytes;
-
-    [[nodiscard]] std::byte* address_of(std::int64_t element) const {
-      return reinterpret_cast<std::byte*>(first + element * element_bytes);
-    }
-    void prefetch(std::int64_t element) const {
-      // Into the second cache: the first is full of this tile.
-      __builtin_prefetch(address_of(element), 0, 2);
-      asm volatile("");  // Or g++ drops the loop around it, as one without effect.
-    }
+    const std::byte* first;
+    std::int64_t element_bytes;
   };
 
   void clear() { count_ = 0; }
@@ -37,32 +28,27 @@ class TilePrefetcher {
   [[nodiscard]] Tile tile(int operand) const { return next_[operand]; }
 
   /// An operand's present tile, which is dense.
-  void add(int slot, const std::byte* tile, std::size_t element_bytes, std::int64_t count) {
-    const auto now = reinterpret_cast<std::uintptr_t>(tile);
-    const std::uintptr_t before = std::exchange(earlier_[slot], now);
-    const std::uintptr_t step = before != 0 ? now - before : count * element_bytes;
+  void add(int slot, const std::byte* tile, std::int64_t element_bytes, std::int64_t count) {
+    const std::byte* const before = std::exchange(earlier_[slot], tile);
+    const std::int64_t step = before != nullptr ? tile - before : count * element_bytes;
     if (step == 0) return;
-    next_[count_++] = {now + step, element_bytes};
-    widest_bytes_ = count_ == 1 ? element_bytes : std::max(widest_bytes_, element_bytes);
+    next_[count_++] = {tile + step, element_bytes};
+    widest_bytes_ = std::max<std::size_t>(count_ == 1 ? 1 : widest_bytes_, element_bytes);
   }
 
-  /// Asks for the elements from `begin` to `end` of each next tile, which need not exist. The tiles
-  /// take turns, as memory serves several runs at once faster than one after another.
+  /// The elements from `begin` to `end` of each next tile, which need not exist, go to the second
+  /// cache: the first is full of this tile. The tiles take turns, as memory serves several runs at
+  /// once faster than one after another.
   void prefetch(std::int64_t begin, std::int64_t end) const {
-    if (count_ == 0) return;
-    const auto step =
-        static_cast<std::int64_t>(std::size_t{line_bytes} >> std::countr_zero(widest_bytes_));
-    if (count_ == 1) {
-      for (const Tile only = next_[0]; begin < end; begin += step) only.prefetch(begin);
-      return;
-    }
-    for (; begin < end; begin += step) {
-      for (int i = 0; i < count_; ++i) next_[i].prefetch(begin);
+    const std::int64_t step = line_bytes >> std::countr_zero(widest_bytes_);
+    for (; count_ > 0 && begin < end; begin += step) {
+      for (int i = 0; i < count_; ++i)
+        cpu::prefetch<2>(next_[i].first, begin * next_[i].element_bytes);
     }
   }
 
  private:
-  std::array<std::uintptr_t, max_program_operands> earlier_{};
+  std::array<const std::byte*, max_program_operands> earlier_{};
   std::array<Tile, max_program_operands> next_;
   int count_ = 0;
   std::size_t widest_bytes_ = 1;

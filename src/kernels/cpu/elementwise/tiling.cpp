@@ -16,6 +16,8 @@ namespace {
 constexpr std::int64_t register_budget_bytes = 16 * kibibyte;
 /// With fewer elements, going from tile to tile takes longer than the work does.
 constexpr std::int64_t smallest_tile = 192;
+/// What a tile has even if its registers then pass the budget.
+constexpr std::int64_t shortest_best_tile = 512;
 /// The size of a tile that is only read where it lies.
 constexpr std::int64_t most_in_place = 16 * 1024;
 /// The same for whole rows, if it needs no register. Memory stands idle between two tiles.
@@ -46,7 +48,7 @@ class Tiler {
     } else {
       tile_across_rows();
     }
-    if (element_count(shape_) >= 4 * piece) choose_non_temporal_outputs();
+    if (element_count(shape_) >= 1024) choose_non_temporal_outputs();
     if (program_.only_copies) tile_large_transposition();
     const TileSize tile = tiling_.tile;
     const std::int64_t row_values = tiling_.reduces_columns() ? tile.rows : tile.columns;
@@ -59,7 +61,7 @@ class Tiler {
 
  private:
   [[nodiscard]] std::size_t register_bytes(std::int64_t count) const {
-    return round_up(round_up(count, granule) * program_.widest_bytes, 64);
+    return round_up(round_up(count, granule) * program_.widest_bytes, line_bytes);
   }
 
   /// From this length on a row is a tile of its own, which lets all operands stay in place.
@@ -161,7 +163,7 @@ class Tiler {
     const std::size_t registers =
         schedule.constant_registers + schedule.row_registers + schedule.element_registers;
     const std::size_t fixed = (registers + schedule.row_registers) * granule_bytes +
-                              schedule.local_registers * piece * program_.widest_bytes;
+                              schedule.local_registers * schedule.piece * program_.widest_bytes;
     const std::size_t growing =
         schedule.element_registers + (single_row ? 0 : schedule.row_registers);
     const std::size_t each = round_down((workspace_bytes - fixed) / growing, granule_bytes);
@@ -181,8 +183,8 @@ class Tiler {
     }
     const std::int64_t bytes =
         std::max<std::int64_t>(1, registers) * static_cast<std::int64_t>(program_.widest_bytes);
-    const std::int64_t in_cache = round_down(register_budget_bytes / bytes, piece);
-    return std::min(std::clamp<std::int64_t>(in_cache, 2 * piece, 4096),
+    const std::int64_t in_cache = round_down(register_budget_bytes / bytes, shortest_best_tile / 2);
+    return std::min(std::clamp<std::int64_t>(in_cache, shortest_best_tile, 4096),
                     largest_tile(schedule, single_row));
   }
 
@@ -190,8 +192,9 @@ class Tiler {
   /// Long ones are whole turns of an assembled loop too.
   static std::int64_t piece_of(std::int64_t length, std::int64_t limit) {
     if (length <= limit) return length;
-    return std::min(limit, round_up(ceil_div(length, ceil_div(length, limit)),
-                                    limit >= 2 * piece ? vectors_in_turn * granule : granule));
+    return std::min(limit,
+                    equal_piece(length, limit,
+                                limit >= shortest_best_tile ? vectors_in_turn * granule : granule));
   }
 
   /// Picks the row axis from the range, and fills a tile of about `capacity` elements.

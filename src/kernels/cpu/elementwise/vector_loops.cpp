@@ -3,7 +3,6 @@
 #include "kernels/cpu/elementwise/loops.h"
 #include "kernels/cpu/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/elementwise/vector_loops.cpp"
 #include <hwy/foreach_target.h>
 
@@ -102,7 +101,7 @@ HWY_INLINE auto cast(V a) {
 }
 
 template <MapOp op, typename T, typename Result>
-void map_loop(std::byte* out, const Source* sources, std::int64_t count) {
+void vector_loop(std::byte* out, const Source* sources, std::int64_t count) {
   constexpr int arity = row_of(op).arity;
   Reader<std::conditional_t<op == MapOp::Select, bool, T>> first(sources[0]);
   Reader<T> second(sources[std::min(1, arity - 1)]);
@@ -114,9 +113,9 @@ void map_loop(std::byte* out, const Source* sources, std::int64_t count) {
       const auto is_false = hn::RebindMask(Tag<T>(), hn::Eq(first[i], splat(0)));
       return hn::IfThenElse(is_false, last[i], second[i]);
     } else if constexpr (arity == 1) {
-      return apply<op>(first[i]);
+      return on_vectors<op>(first[i]);
     } else {
-      return apply<op>(first[i], last[i]);
+      return on_vectors<op>(first[i], last[i]);
     }
   };
   write_vectors<vectors_together(op), Result>(out, count, compute, first, second, last);
@@ -158,35 +157,19 @@ void random_loop(std::byte* out, const Source* sources, std::int64_t count) {
 
 template <typename Half>
 void round_loop(std::byte* out, const Source* sources, std::int64_t count) {
-  auto* to = reinterpret_cast<float*>(out);
   Reader<float> from(sources[0]);
-  for (const float* end = to + count; to < end; to += lanes<float>)
-    store(round_to<Half>(from.next()), to);
+  const auto compute = [&](int i)
+                           HWY_ATTR FERRULE_INLINE_LAMBDA { return round_to<Half>(from[i]); };
+  write_vectors<4, float>(out, count, compute, from);
 }
 
-template <typename T, typename Result, MapOp... ops>
-MapLoop loop_among(MapOp op) {
-  MapLoop found = nullptr;
-  ((found = op == ops ? &map_loop<ops, T, Result> : found), ...);
-  return found;
-}
-
-template <typename T>
-MapLoop loop_of(MapOp op) {
-  using enum MapOp;
-  if (MapLoop loop = loop_among<T, bool, Equal, NotEqual, Less, LessEqual>(op)) return loop;
-  if (MapLoop loop = loop_among<T, T, Add, Subtract, Multiply, Maximum, Minimum, Select>(op)) {
-    return loop;
+template <MapOp op, typename T>
+constexpr MapLoop loop_of() {
+  if constexpr (op == MapOp::Select || has_formula<op, T, Vector<T>>()) {
+    return &vector_loop<op, T,
+                        std::conditional_t<row_of(op).dtype_rule == DtypeRule::Compare, bool, T>>;
   }
-  if constexpr (std::is_same_v<T, float>) {
-    return loop_among<T, T, Abs, Negative, Sign, Floor, Ceil, Round, Sqrt, Rsqrt, Exp, Expm1, Log,
-                      Log1p, Sin, Cos, Tanh, Erf, Log2, Log10, Tan, Arcsin, Arccos, Arctan, Sinh,
-                      Cosh, Arcsinh, Arccosh, Arctanh, Erfinv, Sigmoid, Divide, Power, Arctan2>(op);
-  } else if constexpr (std::is_signed_v<T>) {
-    return loop_among<T, T, Abs, Negative, BitwiseAnd, BitwiseOr, BitwiseXor>(op);
-  } else {
-    return loop_among<T, T, BitwiseAnd, BitwiseOr, BitwiseXor, LeftShift, RightShift>(op);
-  }
+  return nullptr;
 }
 
 /// The cast between T and one of `Others`, in either direction.
@@ -194,47 +177,39 @@ template <typename T, typename... Others>
 MapLoop cast_among(Dtype from, Dtype to) {
   MapLoop found = nullptr;
   if (from == dtype_of<T>()) {
-    ((found = to == dtype_of<Others>() ? &map_loop<MapOp::Cast, T, Others> : found), ...);
+    ((found = to == dtype_of<Others>() ? &vector_loop<MapOp::Cast, T, Others> : found), ...);
   } else if (to == dtype_of<T>()) {
-    ((found = from == dtype_of<Others>() ? &map_loop<MapOp::Cast, Others, T> : found), ...);
+    ((found = from == dtype_of<Others>() ? &vector_loop<MapOp::Cast, Others, T> : found), ...);
   }
   return found;
 }
 
 }  // namespace
 
-MapLoop find_map_loop(MapOp op, Dtype operand, Dtype result) {
+MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result) {
   if (op == MapOp::Cast) {
     const MapLoop loop = cast_among<float, Float16, BFloat16, std::int32_t, bool>(operand, result);
     return loop != nullptr ? loop : cast_among<std::int32_t, bool>(operand, result);
   }
   if (op == MapOp::RandomWord) return &random_loop;
-  if (operand == Dtype::Float32) return loop_of<float>(op);
-  if (operand == Dtype::Int32) return loop_of<std::int32_t>(op);
-  return operand == Dtype::UInt32 ? loop_of<std::uint32_t>(op) : nullptr;
+  return visit_op(op, [&]<MapOp each>() HWY_ATTR {
+    if (operand == Dtype::Float32) return loop_of<each, float>();
+    if (operand == Dtype::Int32) return loop_of<each, std::int32_t>();
+    return operand == Dtype::UInt32 ? loop_of<each, std::uint32_t>() : nullptr;
+  });
 }
 
-MapLoop find_rounding_loop(Dtype half) {
+MapLoop rounding_loop(Dtype half) {
   return half == Dtype::Float16 ? &round_loop<Float16> : &round_loop<BFloat16>;
 }
 
-int find_lanes() { return lanes<float>; }
+int vector_lanes() { return lanes<float>; }
 
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(find_map_loop);
-HWY_EXPORT(find_rounding_loop);
-HWY_EXPORT(find_lanes);
-
-MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result) {
-  return HWY_DYNAMIC_DISPATCH(find_map_loop)(op, operand, result);
-}
-MapLoop rounding_loop(Dtype half) { return HWY_DYNAMIC_DISPATCH(find_rounding_loop)(half); }
-int vector_lanes() { return HWY_DYNAMIC_DISPATCH(find_lanes)(); }
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(vector_map_loop);
+FERRULE_DISPATCH(rounding_loop);
+FERRULE_DISPATCH(vector_lanes);
 #endif

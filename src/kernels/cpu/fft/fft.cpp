@@ -1,12 +1,11 @@
 // Fourier transforms along one axis. A long line is taken as a matrix: its columns are transformed,
-// turned and written as rows, and then the columns of that are transformed in place.
+// twiddled and written as rows, and then the columns of that are transformed in place.
 #include <algorithm>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "base/recent_cache.h"
-#include "base/thread_pool.h"
 #include "kernels/cpu/fft/fft_lines.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/support.h"
@@ -45,8 +44,8 @@ struct Tables {
       spectrum[k] = spectrum[(padded - k) % padded] =
           std::conj(factors[k]) / static_cast<float>(padded);
     }
-    struct alignas(64) Line {
-      std::byte bytes[64];
+    struct alignas(line_bytes) Line {
+      std::byte bytes[line_bytes];
     };
     std::vector<Line> work(fft_work_bytes(padded) / sizeof(Line));
     auto* numbers = reinterpret_cast<float*>(spectrum.data());
@@ -104,16 +103,14 @@ void run_pass(const Launch& launch, const FftPass& pass, const FftTwist* twist, 
   const std::size_t work_bytes = work_bytes_of(launch.value<FftShape>(3));
   const std::int64_t step = 2 * pass.length * lines;
   const std::int64_t blocks = ceil_div(lines, fft_block_lines);
-  parallel_ranges(sets * blocks, task_points / (pass.length * fft_block_lines),
-                  [&](std::int64_t begin, std::int64_t end) {
-                    for (std::int64_t block = begin; block < end; ++block) {
-                      const std::int64_t first = block % blocks * fft_block_lines;
-                      transform_lines(pass, twist, in + block / blocks * step,
-                                      launch.pointer<float>(1) + block / blocks * step, first,
-                                      std::min(fft_block_lines, lines - first),
-                                      launch.pointer<std::byte>(2) + pool_slot() * work_bytes);
-                    }
-                  });
+  const std::int64_t grain = task_points / (pass.length * fft_block_lines);
+  parallel_items(sets * blocks, grain, [&](std::int64_t block) {
+    const std::int64_t first = block % blocks * fft_block_lines;
+    const std::int64_t set = block / blocks * step;
+    transform_lines(pass, twist, in + set, launch.pointer<float>(1) + set, first,
+                    std::min(fft_block_lines, lines - first),
+                    launch.pointer<std::byte>(2) + pool_slot() * work_bytes);
+  });
 }
 
 void run(const Launch& launch) {
@@ -145,13 +142,13 @@ void run(const Launch& launch) {
 
 }  // namespace
 
-bool fft_fits(const FftShape& shape) {
+bool CpuKernels::has_fft(const FftShape& shape) const {
   if (shape.rank != 1) return false;
   if (is_real(shape.kind) && (shape.inner != 1 || shape.lengths[0] % 2 != 0)) return false;
   return last_pass(shape) <= longest_pass;
 }
 
-void encode_fft(Encoder& encoder, const FftLaunch& launch) {
+void CpuKernels::fft(Encoder& encoder, const FftLaunch& launch) const {
   static const auto& pipeline = *new Pipeline(host_pipeline("fft", run));
   const Location scratch = encoder.scratch(pool_size() * work_bytes_of(launch.shape));
   encoder.commands().dispatch(

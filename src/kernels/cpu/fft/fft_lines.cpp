@@ -6,7 +6,6 @@
 #include "kernels/cpu/copy/copy.h"
 #include "kernels/cpu/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/fft/fft_lines.cpp"
 #include <hwy/foreach_target.h>
 
@@ -236,8 +235,8 @@ void store_points(const Point* data, float* to, LineStrides strides, std::int64_
 
 }  // namespace
 
-void run_lines(const FftPass& pass, const FftTwist* twist, const float* in, float* out,
-               std::int64_t first, std::int64_t count, std::byte* work) {
+void transform_lines(const FftPass& pass, const FftTwist* twist, const float* in, float* out,
+                     std::int64_t first, std::int64_t count, std::byte* work) {
   const std::int64_t length = pass.length;
   auto* data = reinterpret_cast<Point*>(work);
   Point* spare = data + (pass.chirp != nullptr ? pass.chirp->length : length) + 1;
@@ -259,14 +258,5 @@ void run_lines(const FftPass& pass, const FftTwist* twist, const float* in, floa
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(run_lines);
-
-void transform_lines(const FftPass& pass, const FftTwist* twist, const float* in, float* out,
-                     std::int64_t first, std::int64_t count, std::byte* work) {
-  HWY_DYNAMIC_DISPATCH(run_lines)(pass, twist, in, out, first, count, work);
-}
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(transform_lines);
 #endif

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "base/fourier.h"
+#include "kernels/cpu/simd/dispatch.h"
 
 namespace ferrule::detail::cpu {
 
@@ -50,7 +51,8 @@ constexpr std::size_t fft_work_bytes(std::int64_t length) {
 }
 
 /// Transforms `count` lines from `first` on. `in` may be `out`, and `twist` may be null.
-void transform_lines(const FftPass& pass, const FftTwist* twist, const float* in, float* out,
-                     std::int64_t first, std::int64_t count, std::byte* work);
+extern Dispatched<void(const FftPass& pass, const FftTwist* twist, const float* in, float* out,
+                       std::int64_t first, std::int64_t count, std::byte* work)>
+    transform_lines;
 
 }  // namespace ferrule::detail::cpu

@@ -30,7 +30,7 @@ class AmxGemm {
 
   void run() {
     const Amx tiles;
-    const std::int64_t step = round_up(ceil_div(block_.k, ceil_div(block_.k, 2 * deepest)), side);
+    const std::int64_t step = equal_piece(block_.k, 2 * deepest, side);
     for (k_ = 0; k_ < block_.k; k_ += step) {
       depth_ = std::min(step, block_.k - k_);
       words_ = round_up(depth_, side) / 2;

@@ -5,7 +5,6 @@
 #include "kernels/cpu/gemm/matmul.h"
 #include "kernels/cpu/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/gemm/gemm.cpp"
 #include <hwy/foreach_target.h>
 
@@ -38,7 +37,7 @@ class BlockGemm {
   void run() {
     const std::int64_t deepest =
         has_wide_blocks(matmul_) ? wide_depth : packed_depth * Format::per_word;
-    const std::int64_t step = round_up(ceil_div(block_.k, ceil_div(block_.k, deepest)), 32);
+    const std::int64_t step = equal_piece(block_.k, deepest, 32);
     const std::int64_t height = matmul_.a.column == 1 ? strip_rows : transposed_rows;
     for (k_ = 0; k_ < block_.k; k_ += step) {
       depth_ = std::min(step, block_.k - k_);
@@ -153,7 +152,7 @@ class BlockGemm {
   HWY_INLINE void multiply(const StripGemm<Word>& strip, TileSize size) {
     using Arithmetic = ArithmeticOf<Format>;
     if (prefetches() && size.rows == strip_rows && size.columns > width / 2)
-      return multiply_prefetching<Arithmetic>(strip, upcoming_);
+      return micro_kernel<Arithmetic, strip_rows, panel_vectors>(strip, upcoming_);
     multiply_strip<Arithmetic>(strip, size.rows, size.columns);
   }
 
@@ -170,7 +169,7 @@ class BlockGemm {
 
 }  // namespace
 
-void run_packed(const Matmul& matmul, const MatmulBlock& block) {
+void gemm(const Matmul& matmul, const MatmulBlock& block) {
 #if HWY_TARGET <= HWY_AVX3 && defined(__linux__)
   if (suits_amx(matmul)) return AmxGemm(matmul, block).run();
 #endif
@@ -183,13 +182,5 @@ void run_packed(const Matmul& matmul, const MatmulBlock& block) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(run_packed);
-
-void gemm(const Matmul& matmul, const MatmulBlock& block) {
-  HWY_DYNAMIC_DISPATCH(run_packed)(matmul, block);
-}
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(gemm);
 #endif

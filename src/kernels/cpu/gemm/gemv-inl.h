@@ -1,5 +1,4 @@
-// GEMV's inner loops: a few rows times a matrix that is read once and in place. Attention uses
-// them too.
+// GEMV's inner loops, for attention too: a few rows times a matrix that is read once and in place.
 #if defined(FERRULE_CPU_GEMV_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_CPU_GEMV_INL_H
 #undef FERRULE_CPU_GEMV_INL_H

@@ -3,7 +3,6 @@
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/tuning.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/gemm/gemv.cpp"
 #include <hwy/foreach_target.h>
 
@@ -84,8 +83,8 @@ void total_of(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts
 
 }  // namespace
 
-void run_dots(const Matmul& matmul, const MatmulBlock& block) {
-  const ReadOrder how = best_fetching();
+void gemv_by_dots(const Matmul& matmul, const MatmulBlock& block) {
+  const ReadOrder how = tuning().read_order;
   visit_real(matmul.dtype, [&]<typename T>(std::type_identity<T>) {
     if (how == ReadOrder::OneRun) return dots_of<ReadOrder::OneRun, T>(matmul, block);
     if (how == ReadOrder::FewRuns || block.m > 1 || block.n <= dot_group)
@@ -93,15 +92,15 @@ void run_dots(const Matmul& matmul, const MatmulBlock& block) {
     dots_of<ReadOrder::ManyRuns, T>(matmul, block);
   });
 }
-void run_rows(const Matmul& matmul, const MatmulBlock& block) {
+void gemv_by_rows(const Matmul& matmul, const MatmulBlock& block) {
   // A shorter row is over before the core has seen that it is a run.
   const bool is_followed =
-      best_fetching() == ReadOrder::ManyRuns && block.n * size_of(matmul.dtype) >= 2 * kibibyte;
+      tuning().read_order == ReadOrder::ManyRuns && block.n * size_of(matmul.dtype) >= 2 * kibibyte;
   visit_real(matmul.dtype, [&]<typename T>(std::type_identity<T>) {
     is_followed ? rows_of<false, T>(matmul, block) : rows_of<true, T>(matmul, block);
   });
 }
-void run_total(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts) {
+void add_up_sums(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts) {
   visit_real(matmul.dtype,
              [&]<typename T>(std::type_identity<T>) { total_of<T>(matmul, block, parts); });
 }
@@ -110,21 +109,7 @@ void run_total(const Matmul& matmul, const MatmulBlock& block, std::int64_t part
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(run_dots);
-HWY_EXPORT(run_rows);
-HWY_EXPORT(run_total);
-
-void gemv_by_dots(const Matmul& matmul, const MatmulBlock& block) {
-  HWY_DYNAMIC_DISPATCH(run_dots)(matmul, block);
-}
-void gemv_by_rows(const Matmul& matmul, const MatmulBlock& block) {
-  HWY_DYNAMIC_DISPATCH(run_rows)(matmul, block);
-}
-void add_up_sums(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts) {
-  HWY_DYNAMIC_DISPATCH(run_total)(matmul, block, parts);
-}
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(gemv_by_dots);
+FERRULE_DISPATCH(gemv_by_rows);
+FERRULE_DISPATCH(add_up_sums);
 #endif

@@ -5,8 +5,6 @@
 #include <limits>
 #include <utility>
 
-#include "base/thread_pool.h"
-#include "kernels/cpu/gemm/accelerate.h"
 #include "kernels/cpu/gemm/amx.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/tuning.h"
@@ -21,7 +19,7 @@ constexpr std::int64_t task_multiplies = 256 * 1024;
 /// The most that the partial sums of a matmul that is cut along k may take.
 constexpr std::int64_t partial_sum_bytes = 2 * mebibyte;
 
-enum class Method : std::uint8_t { Dots, Rows, Gemm };
+enum class Method : std::uint8_t { Dots, Rows, Gemm, Accelerate };
 
 struct Plan {
   Matmul matmul;
@@ -34,9 +32,8 @@ struct Plan {
   [[nodiscard]] std::int64_t blocks_n() const { return ceil_div(matmul.n, matmul.block_n); }
   [[nodiscard]] std::int64_t parts() const { return ceil_div(matmul.k, matmul.block_k); }
   [[nodiscard]] std::int64_t blocks() const { return batch_count * blocks_m() * blocks_n(); }
-  [[nodiscard]] std::int64_t sum_size() const { return matmul.dtype == Dtype::Float64 ? 8 : 4; }
   [[nodiscard]] std::int64_t block_sum_bytes() const {
-    return matmul.block_m * matmul.block_n * sum_size();
+    return matmul.block_m * matmul.block_n * accumulator_bytes(matmul.dtype);
   }
   [[nodiscard]] std::int64_t scratch_bytes() const {
     if (parts() > 1) return blocks() * parts() * block_sum_bytes();
@@ -46,14 +43,10 @@ struct Plan {
   }
 };
 
-/// Equal pieces of at most about `limit`, which are multiples of `step`.
-std::int64_t piece_of(std::int64_t length, std::int64_t limit, std::int64_t step) {
-  return round_up(ceil_div(length, ceil_div(length, limit)), step);
-}
-
 /// The same matmul as (b^T a^T)^T.
 Matmul transposed(Matmul p) {
   std::swap(p.m, p.n);
+  std::swap(p.block_m, p.block_n);
   std::swap(p.a, p.b);
   for (TileStrides* strides : {&p.a, &p.b, &p.out}) std::swap(strides->row, strides->column);
   return p;
@@ -63,7 +56,7 @@ Method method_for(const Matmul& p) {
   const bool along_k = p.a.column == 1 && p.b.row == 1;
   if (along_k && p.k >= 16 && p.m <= 2 * few_rows) return Method::Dots;
   if (p.b.column == 1 && p.m <= few_rows) return Method::Rows;
-  return Method::Gemm;
+  return suits_accelerate(p) ? Method::Accelerate : Method::Gemm;
 }
 
 /// One block for each task, so that its runs of `b` are as long as they can be.
@@ -76,9 +69,7 @@ void cut_for_dots(Plan& plan) {
   const double wanted = std::clamp(2.0 * pool_size(), worth, 2 * worth);
   const std::int64_t cuts =
       ceil_div(pool_tasks(static_cast<std::int64_t>(wanted)), plan.batch_count);
-  p.block_m = p.m;
   p.block_n = std::min(round_up(ceil_div(p.n, cuts), 4), p.n);
-  p.block_k = p.k;
   plan.blocks_per_task = cuts > 1 ? 1 : task_weight_bytes / (p.n * column_cost);
 }
 
@@ -86,8 +77,8 @@ void cut_for_dots(Plan& plan) {
 void cut_for_rows(Plan& plan) {
   Matmul& p = plan.matmul;
   const auto size = static_cast<std::int64_t>(size_of(p.dtype));
-  p.block_m = p.m;
-  p.block_n = piece_of(p.n, 16 * static_cast<std::int64_t>(kibibyte) / (p.m * plan.sum_size()), 16);
+  p.block_n = equal_piece(
+      p.n, 16 * static_cast<std::int64_t>(kibibyte) / (p.m * accumulator_bytes(p.dtype)), 16);
   const std::int64_t parts =
       std::min({32 / plan.blocks(), p.k / (64 * p.m), p.k * p.block_n * size / task_weight_bytes,
                 partial_sum_bytes / (plan.blocks() * plan.block_sum_bytes())});
@@ -104,7 +95,6 @@ void cut_for_gemm(Plan& plan) {
   const TileSize block = choose_gemm_block(p.dtype, plan.batch_count, {p.m, p.n}, p.k, limits);
   p.block_m = block.rows;
   p.block_n = block.columns;
-  p.block_k = p.k;
   plan.blocks_per_task =
       task_multiplies / (p.block_m * std::min(p.block_n, round_up(p.n, 16)) * p.k);
 }
@@ -121,14 +111,9 @@ class Runner {
   void run() const {
     const std::int64_t blocks = plan_.blocks();
     const std::int64_t parts = plan_.parts();
-    if (parts == 1 && plan_.blocks_per_task <= 1)
-      return parallel_for(blocks, [&](std::int64_t index) { run_whole(block(index, 0)); });
-    if (parts == 1) {
-      parallel_ranges(blocks, plan_.blocks_per_task, [&](std::int64_t begin, std::int64_t end) {
-        for (std::int64_t index = begin; index < end; ++index) run_whole(block(index, 0));
-      });
-      return;
-    }
+    const auto run_block = [&](std::int64_t index) { run_whole(block(index, 0)); };
+    if (parts == 1 && plan_.blocks_per_task <= 1) return parallel_for(blocks, run_block);
+    if (parts == 1) return parallel_items(blocks, plan_.blocks_per_task, run_block);
     const auto part_of = [&](std::int64_t index, std::int64_t part) {
       MatmulBlock piece = block(index, part);
       piece.sums = scratch_ + (index * parts + part) * plan_.block_sum_bytes();
@@ -172,6 +157,7 @@ class Runner {
       case Method::Gemm:
         if (scratch_ != nullptr) block.sums = scratch_ + pool_slot() * plan_.block_sum_bytes();
         return gemm(matmul_, block);
+      case Method::Accelerate: return accelerate_gemm(matmul_, block);
     }
   }
 
@@ -198,11 +184,10 @@ bool suits_amx(const Matmul& matmul) {
 TileSize choose_gemm_block(Dtype dtype, std::int64_t matmuls, TileSize size, std::int64_t depth,
                            BlockLimits limits) {
   const auto [most_rows, strip, is_wide] = limits;
-  // In multiply-adds, on Ice Lake and on Zen 3: to pack an element, and to prefetch one of `a`.
-  const double packing_cost = vector_bytes() >= 64 ? 36 : 12;
-  const double fetching_cost = is_wide ? packing_cost : packing_cost / 3;
-  const std::int64_t word = dtype == Dtype::Float64 ? 8 : 4;
-  TileSize best{piece_of(size.rows, most_rows, strip), packed_row_bytes / word};
+  const double packing_cost = tuning().packing_cost;
+  const double reading_cost = is_wide ? packing_cost : packing_cost / 3;  // Of an element of `a`.
+  const std::int64_t word = accumulator_bytes(dtype);
+  TileSize best{equal_piece(size.rows, most_rows, strip), packed_row_bytes / word};
   if (static_cast<double>(matmuls * size.count()) * depth < 2 * task_multiplies) return best;
   double least = std::numeric_limits<double>::infinity();
   for (std::int64_t columns = (is_wide ? wide_row_bytes : packed_row_bytes) / word;
@@ -213,7 +198,7 @@ TileSize choose_gemm_block(Dtype dtype, std::int64_t matmuls, TileSize size, std
     for (std::int64_t cuts = fewest; (cuts - fewest) * across <= 8 * pool_size(); ++cuts) {
       const std::int64_t rows = round_up(ceil_div(size.rows, cuts), strip);
       const double time = pool_turns(across * ceil_div(size.rows, rows)) *
-                          (rows * width + packing_cost * width + fetching_cost * rows);
+                          (rows * width + packing_cost * width + reading_cost * rows);
       if (time < least) least = time, best = {rows, columns};
       if (rows <= 2 * strip) break;
     }
@@ -221,29 +206,22 @@ TileSize choose_gemm_block(Dtype dtype, std::int64_t matmuls, TileSize size, std
   return best;
 }
 
-void encode_matmul(Encoder& encoder, const MatmulLaunch& launch) {
-  const Work work = work_of(launch);
-  if (encode_accelerated_matmul(encoder, launch, work)) return;
+void CpuKernels::matmul(Encoder& encoder, const MatmulLaunch& launch) const {
   static const auto& pipelines =
       *new PipelinesByDtype("matmul", [](const Launch& bound) { Runner(bound).run(); });
+  const auto strides = [](const MatrixOperand& x) {
+    return TileStrides{x.row_stride, x.column_stride};
+  };
   Plan plan;
-  plan.matmul = {launch.dtype,
-                 launch.m,
-                 launch.n,
-                 launch.k,
-                 {launch.a.row_stride, launch.a.column_stride},
-                 {launch.b.row_stride, launch.b.column_stride},
-                 {launch.n, 1},
-                 0,
-                 0,
-                 0};
+  plan.matmul = {launch.dtype,      launch.m,          launch.n,     launch.k,
+                 strides(launch.a), strides(launch.b), {launch.n, 1}};
   plan.method = method_for(plan.matmul);
   const MatrixOperand* a = &launch.a;
   const MatrixOperand* b = &launch.b;
-  if (const Matmul turned = transposed(plan.matmul);
-      launch.n < launch.m && method_for(turned) != Method::Gemm) {
-    plan.matmul = turned;
-    plan.method = method_for(turned);
+  if (const Matmul flipped = transposed(plan.matmul);
+      launch.n < launch.m && method_for(flipped) < Method::Gemm) {
+    plan.matmul = flipped;
+    plan.method = method_for(flipped);
     std::swap(a, b);
   }
   plan.batch_count = element_count(launch.batch);
@@ -254,6 +232,7 @@ void encode_matmul(Encoder& encoder, const MatmulLaunch& launch) {
     case Method::Dots: cut_for_dots(plan); break;
     case Method::Rows: cut_for_rows(plan); break;
     case Method::Gemm: cut_for_gemm(plan); break;
+    case Method::Accelerate: plan.blocks_per_task = plan.batch_count;  // It has its own threads.
   }
 
   SmallVector<Arg, 5> args{a->data.read(), b->data.read(), launch.out.write()};
@@ -261,7 +240,8 @@ void encode_matmul(Encoder& encoder, const MatmulLaunch& launch) {
     args.push_back(encoder.scratch(bytes).write());
   }
   args.push_back(plan.batch.trimmed(plan));
-  encoder.commands().dispatch(pipelines[launch.dtype], {}, {}, {args.data(), args.size()}, work);
+  encoder.commands().dispatch(pipelines[launch.dtype], {}, {}, {args.data(), args.size()},
+                              work_of(launch));
 }
 
 }  // namespace ferrule::detail::cpu

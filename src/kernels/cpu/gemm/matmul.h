@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ferrule/dtype.h"
 #include "kernels/cpu/copy/copy.h"
+#include "kernels/cpu/simd/dispatch.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -13,15 +13,15 @@ namespace ferrule::detail::cpu {
 /// A batch of matmuls, cut into tasks that each cover a block of m, n and k.
 struct Matmul {
   Dtype dtype;
-  std::int64_t m;
-  std::int64_t n;
-  std::int64_t k;
+  std::int64_t m = 0;
+  std::int64_t n = 0;
+  std::int64_t k = 0;
   TileStrides a;
   TileStrides b;
   TileStrides out;
-  std::int64_t block_m;
-  std::int64_t block_n;
-  std::int64_t block_k;
+  std::int64_t block_m = m;
+  std::int64_t block_n = n;
+  std::int64_t block_k = k;
 };
 
 /// The corner of one task's block in each matrix, and its size.
@@ -40,11 +40,12 @@ struct MatmulBlock {
 /// of memory.
 inline constexpr std::int64_t few_rows = 4;
 /// `a` and `b` are both contiguous along k.
-void gemv_by_dots(const Matmul& matmul, const MatmulBlock& block);
+extern Dispatched<void(const Matmul& matmul, const MatmulBlock& block)> gemv_by_dots;
 /// `b` is contiguous along n. The result goes to `sums`, for `add_up_sums` to store.
-void gemv_by_rows(const Matmul& matmul, const MatmulBlock& block);
+extern Dispatched<void(const Matmul& matmul, const MatmulBlock& block)> gemv_by_rows;
 /// Stores the total of `parts` blocks of sums that lie one after another.
-void add_up_sums(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts);
+extern Dispatched<void(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts)>
+    add_up_sums;
 
 /// The limits of `gemm`'s blocks: `block_n` is a multiple of the first and, unless they
 /// are wide, at most the second. It uses `sums` only for 16-bit floats with a k above the third.
@@ -60,9 +61,12 @@ inline bool has_wide_blocks(const Matmul& matmul) {
   return matmul.a.column != 1 && matmul.m >= 192 && matmul.n > 128 && !is_half(matmul.dtype);
 }
 /// For any layouts, with a dense output.
-void gemm(const Matmul& matmul, const MatmulBlock& block);
+extern Dispatched<void(const Matmul& matmul, const MatmulBlock& block)> gemm;
 /// Whether that is quickest on Intel's matrix units.
 bool suits_amx(const Matmul& matmul);
+/// Whether Apple's Accelerate is there, and is the quickest. It takes a whole matmul as its block.
+bool suits_accelerate(const Matmul& matmul);
+void accelerate_gemm(const Matmul& matmul, const MatmulBlock& block);
 
 struct BlockLimits {
   std::int64_t most_rows;

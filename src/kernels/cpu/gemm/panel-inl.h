@@ -10,7 +10,6 @@
 #include <utility>
 
 #include "kernels/cpu/copy/copy.h"
-#include "kernels/cpu/simd/prefetch.h"
 #include "kernels/cpu/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -71,59 +70,38 @@ HWY_INLINE void store_strip(const V (&sums)[Height][Vectors], bool accumulate, c
   }
 }
 
-template <typename Arithmetic, int Height, int Vectors, typename T>
-HWY_NOINLINE void multiply_strip(const StripGemm<T>& strip) {
+/// Steps along k between two requests to memory.
+inline constexpr std::int64_t steps_in_turn = 16;
+
+/// Given a prefetcher, for a whole strip and panel and a depth of many turns, it prefetches its
+/// results and what is `upcoming` as it goes. On Ice Lake that is 1.04 times as fast.
+template <typename Arithmetic, int Height, int Vectors, typename T, typename... Prefetcher>
+HWY_NOINLINE void micro_kernel(const StripGemm<T>& strip, Prefetcher&... upcoming) {
+  constexpr bool has_turns = sizeof...(upcoming) > 0;
+  const Rows<T> out = strip.out;
   Vector<T> sums[Height][Vectors];
   FERRULE_UNROLL
   for (int i = 0; i < Height; ++i) {
     FERRULE_UNROLL
     for (int j = 0; j < Vectors; ++j) {
       sums[i][j] = hn::Zero(Tag<T>());
-      prefetch(strip.out[i], j * lanes<T>);
+      if constexpr (!has_turns) prefetch(out[i], j * lanes<T>);
     }
   }
   const T* a = strip.a;
   const T* b = strip.b.data;
   const TileStrides a_strides = strip.a_strides;
   const std::int64_t b_stride = strip.b.stride;
-  for (std::int64_t left = strip.depth; left > 0; --left, a += a_strides.column, b += b_stride)
-    add_outer_product<Arithmetic>(sums, b, [&](int i) { return a + i * a_strides.row; });
-  const Rows<T> out = strip.out;
-  store_strip(sums, strip.accumulate, [&](int i) { return out[i]; });
-}
-
-/// Steps along k between two requests to memory.
-inline constexpr std::int64_t steps_in_turn = 16;
-
-/// The same for a whole strip and panel, and a depth of many turns. As it goes it prefetches its
-/// results, and what is `upcoming`. On Ice Lake that is 1.04 times as fast.
-template <typename Arithmetic, typename T>
-HWY_NOINLINE void multiply_prefetching(const StripGemm<T>& strip, RowPrefetcher& upcoming) {
-  Vector<T> sums[strip_rows][panel_vectors];
-  FERRULE_UNROLL
-  for (auto& row : sums) {
-    FERRULE_UNROLL
-    for (Vector<T>& sum : row) sum = hn::Zero(Tag<T>());
-  }
-  const T* a = strip.a;
-  const T* b = strip.b.data;
-  const TileStrides a_strides = strip.a_strides;
-  const std::int64_t b_stride = strip.b.stride;
-  const Rows<T> out = strip.out;
-  const std::int64_t depth = strip.depth;
-  for (std::int64_t turn = 0; turn * steps_in_turn < depth; ++turn) {
-    if (turn < 2 * strip_rows) {
+  for (std::int64_t turn = 0, left = strip.depth; left > 0; ++turn) {
+    if (has_turns && turn < 2 * Height) {
       FERRULE_UNROLL
-      for (int j = 0; j < panel_vectors / 2; ++j)
-        prefetch(out[turn / 2], (turn % 2 * panel_vectors / 2 + j) * lanes<T>);
+      for (int j = 0; j < Vectors / 2; ++j)
+        prefetch(out[turn / 2], (turn % 2 * Vectors / 2 + j) * lanes<T>);
     }
-    upcoming.prefetch<2, 4>();
-    std::int64_t steps = std::min(depth - turn * steps_in_turn, steps_in_turn);
-    do {
+    (upcoming.template advance<4>(), ...);
+    std::int64_t steps = has_turns ? std::min(left, steps_in_turn) : left;
+    for (left -= steps; steps > 0; --steps, a += a_strides.column, b += b_stride)
       add_outer_product<Arithmetic>(sums, b, [&](int i) { return a + i * a_strides.row; });
-      a += a_strides.column;
-      b += b_stride;
-    } while (--steps > 0);
   }
   store_strip(sums, strip.accumulate, [&](int i) { return out[i]; });
 }
@@ -138,7 +116,7 @@ template <typename Arithmetic, typename T>
 HWY_INLINE void multiply_strip(const StripGemm<T>& strip, std::int64_t rows, std::int64_t columns) {
   static constexpr auto by_size = []<int... Index>(std::integer_sequence<int, Index...>) {
     return std::array<void (*)(const StripGemm<T>&), sizeof...(Index)>{
-        &multiply_strip<Arithmetic, Index / 2 + 1, panel_vectors / (2 - Index % 2), T>...};
+        &micro_kernel<Arithmetic, Index / 2 + 1, panel_vectors / (2 - Index % 2), T>...};
   }
   (std::make_integer_sequence<int, 2 * strip_rows>());
   by_size[2 * (rows - 1) + (columns > panel_width<T> / 2 ? 1 : 0)](strip);

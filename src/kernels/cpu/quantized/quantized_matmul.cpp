@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/thread_pool.h"
 #include "kernels/cpu/gemm/matmul.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/quantized/quantized_rows.h"
@@ -65,11 +64,8 @@ class Runner {
     const std::vector<Run> runs = find_runs();
     const auto is_dense = [&](const Run& run) { return !is_direct(run); };
     if (spaces_.prepared > 0 && !std::all_of(runs.begin(), runs.end(), is_dense)) {
-      parallel_ranges(shape_.lefts * shape_.m, task_weights / shape_.k,
-                      [&](std::int64_t begin, std::int64_t end) {
-                        for (std::int64_t row = begin; row < end; ++row)
-                          prepare_row(shape_, x_at(row), prepared_at(row));
-                      });
+      parallel_items(shape_.lefts * shape_.m, task_weights / shape_.k,
+                     [&](std::int64_t row) { prepare_row(shape_, x_at(row), prepared_at(row)); });
     }
     const bool has_dense = std::any_of(runs.begin(), runs.end(), is_dense);
     const std::int64_t step = has_dense ? dense_block_rows : 16;
@@ -113,7 +109,7 @@ class Runner {
                        count - 1)
                  : 0;
     };
-    const std::int64_t piece = ceil_div(shape_.m, ceil_div(shape_.m, most_run_rows));
+    const std::int64_t piece = equal_piece(shape_.m, most_run_rows);
     for (std::int64_t pair = 0; pair < shape_.pairs; ++pair) {
       for (std::int64_t row = 0; row < shape_.m; row += piece) {
         const Run next{index(2, pair, shape_.lefts) * shape_.m + row, pair * shape_.m + row,
@@ -162,7 +158,7 @@ class Runner {
 
 }  // namespace
 
-void encode_quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) {
+void CpuKernels::quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const {
   const auto run = [](const Launch& bound) { Runner(bound).run(); };
   static const auto& quantized = *new PipelinesByDtype("quantized_matmul", run);
   static const auto& plain = *new PipelinesByDtype("gather_mm", run);

@@ -3,7 +3,6 @@
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/quantized/quantized_rows.cpp"
 #include <hwy/foreach_target.h>
 
@@ -285,14 +284,14 @@ void prepare(const QuantizedMatmulShape& shape, const T* x, float* prepared) {
 
 }  // namespace
 
-void run_prepare(const QuantizedMatmulShape& shape, const std::byte* x, float* prepared) {
+void prepare_row(const QuantizedMatmulShape& shape, const std::byte* x, float* prepared) {
   visit_float(shape.dtype, [&]<typename T>(std::type_identity<T>) {
     prepare(shape, reinterpret_cast<const T*>(x), prepared);
   });
 }
 
-void run_multiply(const QuantizedMatmulShape& shape, const float* prepared, std::int64_t count,
-                  const QuantizedRows& rows, std::byte* out, float* room) {
+void multiply_rows(const QuantizedMatmulShape& shape, const float* prepared, std::int64_t count,
+                   const QuantizedRows& rows, std::byte* out, float* room) {
   visit_float(shape.dtype, [&]<typename T>(std::type_identity<T>) HWY_ATTR {
     const auto with = [&](const auto& decode) HWY_ATTR {
       const Rows<const float> x{prepared, prepared_floats(shape)};
@@ -306,8 +305,8 @@ void run_multiply(const QuantizedMatmulShape& shape, const float* prepared, std:
   });
 }
 
-void run_unpack(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
-                float* room) {
+void dequantize_rows(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
+                     float* room) {
   visit_float(shape.dtype, [&]<typename T>(std::type_identity<T>) HWY_ATTR {
     visit_decoder(shape.format, [&](const auto& decode) HWY_ATTR {
       dequantize(decode, shape, rows, reinterpret_cast<T*>(out), room);
@@ -319,23 +318,7 @@ void run_unpack(const QuantizedMatmulShape& shape, const QuantizedRows& rows, st
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(run_prepare);
-HWY_EXPORT(run_multiply);
-HWY_EXPORT(run_unpack);
-
-void prepare_row(const QuantizedMatmulShape& shape, const std::byte* x, float* prepared) {
-  HWY_DYNAMIC_DISPATCH(run_prepare)(shape, x, prepared);
-}
-void multiply_rows(const QuantizedMatmulShape& shape, const float* prepared, std::int64_t count,
-                   const QuantizedRows& rows, std::byte* out, float* room) {
-  HWY_DYNAMIC_DISPATCH(run_multiply)(shape, prepared, count, rows, out, room);
-}
-void dequantize_rows(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
-                     float* room) {
-  HWY_DYNAMIC_DISPATCH(run_unpack)(shape, rows, out, room);
-}
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(prepare_row);
+FERRULE_DISPATCH(multiply_rows);
+FERRULE_DISPATCH(dequantize_rows);
 #endif

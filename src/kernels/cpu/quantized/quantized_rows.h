@@ -6,6 +6,7 @@
 
 #include "base/quantized_matmul_shape.h"
 #include "base/sizes.h"
+#include "kernels/cpu/simd/dispatch.h"
 
 namespace ferrule::detail::cpu {
 
@@ -23,17 +24,20 @@ struct QuantizedRows {
 inline std::int64_t prepared_floats(const QuantizedMatmulShape& shape) {
   return round_up(shape.k, 128) + round_up(shape.groups(), 16);
 }
-void prepare_row(const QuantizedMatmulShape& shape, const std::byte* x, float* prepared);
+extern Dispatched<void(const QuantizedMatmulShape& shape, const std::byte* x, float* prepared)>
+    prepare_row;
 
 /// What the next two need to work in.
 inline std::int64_t row_room_floats(const QuantizedMatmulShape& shape) {
   return round_up(shape.groups(), 16) + round_up(shape.k / 4, 16) + 64;
 }
 /// Each of `count` prepared rows times each of the weights'. A row of `out` has `shape.n` elements.
-void multiply_rows(const QuantizedMatmulShape& shape, const float* prepared, std::int64_t count,
-                   const QuantizedRows& rows, std::byte* out, float* room);
+extern Dispatched<void(const QuantizedMatmulShape& shape, const float* prepared, std::int64_t count,
+                       const QuantizedRows& rows, std::byte* out, float* room)>
+    multiply_rows;
 /// Into dense rows of the dtype.
-void dequantize_rows(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
-                     float* room);
+extern Dispatched<void(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
+                       float* room)>
+    dequantize_rows;
 
 }  // namespace ferrule::detail::cpu

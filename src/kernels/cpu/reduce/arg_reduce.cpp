@@ -4,7 +4,6 @@
 // only the best block is searched for its index.
 #include <algorithm>
 
-#include "base/thread_pool.h"
 #include "kernels/cpu/copy/copy.h"
 #include "kernels/cpu/elementwise/loops.h"
 #include "kernels/cpu/elementwise/scalar_ops.h"
@@ -41,8 +40,7 @@ class Searcher {
 
   explicit Searcher(const Plan& plan) : plan_(plan) {
     const ReduceOp op = plan.op == ArgReduceOp::ArgMax ? ReduceOp::Max : ReduceOp::Min;
-    reduce_ = vector_reduce_loop(op, dtype_of<Value>());
-    if (reduce_ == nullptr) reduce_ = plain_reduce_loop(op, dtype_of<Value>());
+    reduce_ = reduce_loops(op, dtype_of<Value>()).rows;
     if (is_half_type<T>) widen_ = vector_map_loop(MapOp::Cast, plan.dtype, Dtype::Float32);
   }
 
@@ -88,8 +86,8 @@ class Searcher {
   const Plan& plan_;
   ReduceLoop reduce_;
   MapLoop widen_ = nullptr;
-  alignas(64) std::array<std::byte, block_length * sizeof(T)> gathered_;
-  alignas(64) std::array<std::byte, block_length * sizeof(float)> widened_;
+  alignas(line_bytes) std::array<std::byte, block_length * sizeof(T)> gathered_;
+  alignas(line_bytes) std::array<std::byte, block_length * sizeof(float)> widened_;
 };
 
 template <typename T>
@@ -134,15 +132,11 @@ void run(const Launch& launch) {
 
 }  // namespace
 
-void encode_arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) {
+void CpuKernels::arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const {
   static const auto& largest = *new PipelinesByDtype("argmax", run);
   static const auto& smallest = *new PipelinesByDtype("argmin", run);
-  Plan plan;
-  plan.op = launch.op;
-  plan.dtype = launch.dtype;
-  plan.rows = element_count(launch.shape);
-  plan.length = launch.axis_size;
-  plan.stride = launch.axis_stride;
+  Plan plan{launch.op,        launch.dtype,       element_count(launch.shape),
+            launch.axis_size, launch.axis_stride, {}};
   for (std::size_t axis = 0; axis < launch.shape.size(); ++axis) {
     plan.kept.add_axis(launch.shape[axis], {launch.input.strides[axis]});
   }

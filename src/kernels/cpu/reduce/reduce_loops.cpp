@@ -3,7 +3,6 @@
 #include "kernels/cpu/elementwise/loops.h"
 #include "kernels/cpu/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/reduce/reduce_loops.cpp"
 #include <hwy/foreach_target.h>
 
@@ -28,7 +27,7 @@ constexpr std::int64_t shortest_run = 1024;
 
 template <MapOp op, typename V>
 HWY_INLINE V reduce_four(const V (&v)[4]) {
-  return apply<op>(apply<op>(v[0], v[1]), apply<op>(v[2], v[3]));
+  return on_vectors<op>(on_vectors<op>(v[0], v[1]), on_vectors<op>(v[2], v[3]));
 }
 
 /// Reduces each run to one vector. A lane adds at most 64 terms, and then the sums of such blocks.
@@ -50,18 +49,18 @@ HWY_INLINE void reduce_with_care(Rows<const T> in, std::int64_t count, Vector<T>
         Vector<T> terms[4];
         FERRULE_UNROLL
         for (int j = 0; j < 4; ++j) terms[j] = term(load(in[run] + i + j * lanes<T>));
-        sums[run] = apply<op>(sums[run], reduce_four<op>(terms));
+        sums[run] = on_vectors<op>(sums[run], reduce_four<op>(terms));
       }
     }
     FERRULE_UNROLL
-    for (int run = 0; run < Runs; ++run) totals[run] = apply<op>(totals[run], sums[run]);
+    for (int run = 0; run < Runs; ++run) totals[run] = on_vectors<op>(totals[run], sums[run]);
   }
   for (; i < count; i += lanes<T>) {
     const auto inside = hn::FirstN(Tag<T>(), std::min(count - i, lanes<T>));
     FERRULE_UNROLL
     for (int run = 0; run < Runs; ++run) {
       const Vector<T> rest = term(load_up_to(in[run] + i, count - i));
-      totals[run] = apply<op>(totals[run], hn::IfThenElse(inside, rest, neutral));
+      totals[run] = on_vectors<op>(totals[run], hn::IfThenElse(inside, rest, neutral));
     }
   }
 }
@@ -113,7 +112,7 @@ HWY_INLINE Vector<T> reduce_long_run(const T* in, std::int64_t count) {
   const std::int64_t done = runs_at_once * part;
   Vector<T> totals[runs_at_once];
   reduce_runs<op, Squares>(Rows<const T>{in, part}, part, totals);
-  return apply<op>(reduce_four<op>(totals), reduce_run<op, Squares>(in + done, count - done));
+  return on_vectors<op>(reduce_four<op>(totals), reduce_run<op, Squares>(in + done, count - done));
 }
 
 /// Reduces each of at most a vector's worth of rows to one vector.
@@ -140,7 +139,7 @@ HWY_INLINE void reduce_rows(Rows<const T> in, std::int64_t rows, Vector<T>* redu
 template <MapOp op, typename V>
 HWY_INLINE V reduce_pairs(V a, V b) {
   const hn::DFromV<V> tag;
-  return apply<op>(hn::ConcatEven(tag, b, a), hn::ConcatOdd(tag, b, a));
+  return on_vectors<op>(hn::ConcatEven(tag, b, a), hn::ConcatOdd(tag, b, a));
 }
 
 /// For rows of a few elements: each lane takes one.
@@ -153,7 +152,7 @@ void reduce_short_rows(T* out, const T* in, std::int64_t rows, std::int64_t colu
     Vector<T> total = splat(identity<op, T>());
     for (std::int64_t column = 0; column < columns; ++column) {
       const Vector<T> term = hn::GatherIndex(Tag<T>(), in + column, starts);
-      total = apply<op>(total, Squares ? hn::Mul(term, term) : term);
+      total = on_vectors<op>(total, Squares ? hn::Mul(term, term) : term);
     }
     store_up_to(total, out + row, rows - row);
   }
@@ -182,7 +181,7 @@ void reduce_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::in
 template <MapOp op, typename T>
 void reduce_columns(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t stride,
                     std::int64_t columns) {
-  constexpr int line = 64 / sizeof(Vector<T>);
+  constexpr int line = line_bytes / sizeof(Vector<T>);
   const auto* from = reinterpret_cast<const T*>(in);
   auto* to = reinterpret_cast<T*>(out);
   std::int64_t column = 0;
@@ -196,7 +195,7 @@ void reduce_columns(std::byte* out, const std::byte* in, std::int64_t rows, std:
       if (row >= rows) break;
       const T* const at = from + row * stride + column;
       FERRULE_UNROLL
-      for (int j = 0; j < line; ++j) totals[j] = apply<op>(totals[j], load(at + j * lanes<T>));
+      for (int j = 0; j < line; ++j) totals[j] = on_vectors<op>(totals[j], load(at + j * lanes<T>));
     }
     FERRULE_UNROLL
     for (int j = 0; j < line; ++j) store(totals[j], to + column + j * lanes<T>);
@@ -204,57 +203,32 @@ void reduce_columns(std::byte* out, const std::byte* in, std::int64_t rows, std:
   for (; column < columns; column += lanes<T>) {
     Vector<T> total = splat(identity<op, T>());
     for (std::int64_t row = 0; row < rows; ++row)
-      total = apply<op>(total, load_up_to(from + row * stride + column, columns - column));
+      total = on_vectors<op>(total, load_up_to(from + row * stride + column, columns - column));
     store_up_to(total, to + column, columns - column);
   }
 }
 
-struct Loops {
-  ReduceLoop rows;
-  ColumnReduceLoop columns;
-};
-
 template <MapOp op>
-Loops loops_of(Dtype dtype) {
-  if (dtype == Dtype::Float32) return {&reduce_loop<op, float>, &reduce_columns<op, float>};
+ReduceLoops loops_of(Dtype dtype) {
   if (dtype == Dtype::Int32)
     return {&reduce_loop<op, std::int32_t>, &reduce_columns<op, std::int32_t>};
-  return {};
-}
-
-Loops loops_of(ReduceOp op, Dtype dtype) {
-  switch (op) {
-    case ReduceOp::Sum: return loops_of<MapOp::Add>(dtype);
-    case ReduceOp::Product: return loops_of<MapOp::Multiply>(dtype);
-    case ReduceOp::Max: return loops_of<MapOp::Maximum>(dtype);
-    case ReduceOp::Min: break;
-  }
-  return loops_of<MapOp::Minimum>(dtype);
+  if (dtype != Dtype::Float32) return {};
+  return {&reduce_loop<op, float>, &reduce_columns<op, float>,
+          op == MapOp::Add ? &reduce_loop<MapOp::Add, float, true> : nullptr};
 }
 
 }  // namespace
 
-ReduceLoop find_reduce_loop(ReduceOp op, Dtype dtype) { return loops_of(op, dtype).rows; }
-ColumnReduceLoop find_column_loop(ReduceOp op, Dtype dtype) { return loops_of(op, dtype).columns; }
-ReduceLoop find_squares_loop() { return &reduce_loop<MapOp::Add, float, true>; }
+ReduceLoops vector_reduce_loops(ReduceOp op, Dtype dtype) {
+  using enum MapOp;
+  constexpr std::array by_op{loops_of<Add>, loops_of<Multiply>, loops_of<Maximum>,
+                             loops_of<Minimum>};
+  return by_op[static_cast<std::size_t>(op)](dtype);
+}
 
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(find_reduce_loop);
-HWY_EXPORT(find_column_loop);
-HWY_EXPORT(find_squares_loop);
-
-ReduceLoop vector_reduce_loop(ReduceOp op, Dtype dtype) {
-  return HWY_DYNAMIC_DISPATCH(find_reduce_loop)(op, dtype);
-}
-ColumnReduceLoop column_reduce_loop(ReduceOp op, Dtype dtype) {
-  return HWY_DYNAMIC_DISPATCH(find_column_loop)(op, dtype);
-}
-ReduceLoop sum_of_squares_loop() { return HWY_DYNAMIC_DISPATCH(find_squares_loop)(); }
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(vector_reduce_loops);
 #endif

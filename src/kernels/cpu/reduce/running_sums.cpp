@@ -3,7 +3,6 @@
 #include "base/sizes.h"
 #include "kernels/cpu/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/reduce/running_sums.cpp"
 #include <hwy/foreach_target.h>
 
@@ -67,8 +66,8 @@ double add_along(const float* from, float* to, std::int64_t count, double total)
 
 }  // namespace
 
-double sum_run(const float* from, float* to, std::int64_t count, double total,
-               bool is_non_temporal) {
+double running_sums(const float* from, float* to, std::int64_t count, double total,
+                    bool is_non_temporal) {
   if (!is_non_temporal) return add_along<false>(from, to, count, total);
   // No vector of fewer than 16 bytes has a non-temporal store.
   if constexpr (width >= 4) {
@@ -90,14 +89,5 @@ double sum_run(const float* from, float* to, std::int64_t count, double total,
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(sum_run);
-
-double running_sums(const float* from, float* to, std::int64_t count, double total,
-                    bool is_non_temporal) {
-  return HWY_DYNAMIC_DISPATCH(sum_run)(from, to, count, total, is_non_temporal);
-}
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(running_sums);
 #endif

@@ -3,11 +3,14 @@
 
 #include <cstdint>
 
+#include "kernels/cpu/simd/dispatch.h"
+
 namespace ferrule::detail::cpu {
 
 /// Accumulates in double, from `total`, and gives the last sum. `to` may be `from`. After
 /// non-temporal stores the caller must `fence_non_temporal`.
-double running_sums(const float* from, float* to, std::int64_t count, double total,
-                    bool is_non_temporal);
+extern Dispatched<double(const float* from, float* to, std::int64_t count, double total,
+                         bool is_non_temporal)>
+    running_sums;
 
 }  // namespace ferrule::detail::cpu

@@ -4,7 +4,6 @@
 #include <numbers>
 
 #include "base/system.h"
-#include "base/thread_pool.h"
 #include "kernels/cpu/copy/copy.h"
 #include "kernels/cpu/elementwise/scalar_ops.h"
 #include "kernels/cpu/kernels.h"
@@ -173,7 +172,7 @@ const Pipeline& pipeline_of(Dtype dtype) {
 
 }  // namespace
 
-void encode_scan(Encoder& encoder, const ScanLaunch& launch) {
+void CpuKernels::scan(Encoder& encoder, const ScanLaunch& launch) const {
   using enum ScanOp;
   constexpr std::array by_op{pipeline_of<Sum>, pipeline_of<Product>, pipeline_of<Max>,
                              pipeline_of<Min>, pipeline_of<LogSumExp>};

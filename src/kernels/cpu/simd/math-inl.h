@@ -1,7 +1,8 @@
 // Transcendental functions of float32 vectors, within 4 ulp over the whole line.
 //
-// Each lane's result depends on that lane alone. The polynomials that stand here are Taylor series.
-// exp, tanh, sigmoid and erf have twins in assembly/formula.cpp, which must give the same bits.
+// Each lane's result depends on that lane alone. A polynomial is a Taylor series, or says what it
+// is a minimax fit of.
+// The templates also serve the assembler: see Note [Traced formulas].
 #if defined(FERRULE_CPU_MATH_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_CPU_MATH_INL_H
 #undef FERRULE_CPU_MATH_INL_H
@@ -12,7 +13,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "kernels/cpu/simd/coefficients.h"
 #include "kernels/cpu/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -22,114 +22,133 @@ using Doubles = Vector<double>;
 inline constexpr Tag<double> double_tag;
 inline constexpr hn::Half<Tag<float>> half_of_floats;
 
-/// As `float_rounder`.
+/// ln 2 in two parts. The first is short, so its product with an exponent is exact without FMA.
+inline constexpr float ln2_high = 0x1.62e4p-1F;
+inline constexpr auto ln2_low = static_cast<float>(std::numbers::ln2 - ln2_high);
+/// Adding these rounds to a whole number, and leaves that in the low bits of the sum.
+inline constexpr float float_rounder = 0x1.8p23F;
 inline constexpr double double_rounder = 0x1.8p52;
+inline constexpr float exp_overflows_at = 89.0F;
 
 /// The coefficients start with the constant term.
-template <typename V, std::size_t Count>
-HWY_INLINE V polynomial(V x, const std::array<double, Count>& coefficients) {
-  using T = hn::TFromV<V>;
-  V sum = splat(static_cast<T>(coefficients[Count - 1]));
-  FERRULE_UNROLL
-  for (std::size_t i = 2; i <= Count; ++i)
-    sum = hn::MulAdd(sum, x, splat(static_cast<T>(coefficients[Count - i])));
-  return sum;
-}
-template <typename V, typename... Rest>
-HWY_INLINE V polynomial(V x, double first, Rest... rest) {
-  return polynomial(x, std::array{first, static_cast<double>(rest)...});
+template <typename V, typename... Higher>
+HWY_INLINE V polynomial(V x, double first, Higher... higher) {
+  const auto constant = static_cast<std::conditional_t<holds<V, float>, float, double>>(first);
+  if constexpr (sizeof...(higher) == 0) {
+    return like(x, constant);
+  } else {
+    const V rest = polynomial(x, higher...);
+    return MulAdd(rest, x, like(x, constant));
+  }
 }
 
-/// Unlike Min and Max, which differ between targets, these keep NaN.
+/// Unlike Min and Max, which differ between targets, these give `b` if either is NaN.
 template <typename V>
-HWY_INLINE V at_most(V x, hn::TFromV<V> limit) {
-#if HWY_ARCH_X86
-  return hn::Min(splat(limit), x);  // The instruction gives its second operand if one is NaN.
-#else
-  return hn::IfThenElse(hn::Gt(x, splat(limit)), splat(limit), x);
-#endif
+HWY_INLINE V smaller(V a, V b) {
+  return HWY_ARCH_X86 ? Min(a, b) : IfThenElse(Lt(a, b), a, b);
 }
 template <typename V>
-HWY_INLINE V at_least(V x, hn::TFromV<V> limit) {
-#if HWY_ARCH_X86
-  return hn::Max(splat(limit), x);
-#else
-  return hn::IfThenElse(hn::Lt(x, splat(limit)), splat(limit), x);
-#endif
+HWY_INLINE V larger(V a, V b) {
+  return HWY_ARCH_X86 ? Max(a, b) : IfThenElse(Gt(a, b), a, b);
+}
+template <typename V, typename T>
+HWY_INLINE V at_most(V x, T limit) {
+  return smaller(like(x, limit), x);
+}
+template <typename V, typename T>
+HWY_INLINE V at_least(V x, T limit) {
+  return larger(like(x, limit), x);
 }
 
 /// exp(x) = 2^exponent * (1 + r + r^2 * tail).
+template <typename V>
 struct Exponential {
-  Floats exponent;
-  Words exponent_bits;  ///< The exponent, in the low bits.
-  Floats r;
-  Floats tail;
+  V exponent;
+  V rounded;  ///< It has the exponent in its low bits.
+  V r;
+  V tail;
 };
 
-HWY_INLINE Floats excess_of(const Exponential& e) {
-  return hn::MulAdd(hn::Mul(e.r, e.r), e.tail, e.r);
-}
-
-HWY_INLINE Exponential split_exponential(Floats x) {
-  const Floats rounded = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), splat(float_rounder));
-  const Floats n = hn::Sub(rounded, splat(float_rounder));
-  const Floats r = hn::NegMulAdd(n, splat(ln2_low), hn::NegMulAdd(n, splat(ln2_high), x));
-  return {n, as_words(rounded), r, polynomial(r, exp_tail)};
+template <typename V>
+HWY_INLINE Exponential<V> split_exponential(V x) {
+  const V rounder = like(x, float_rounder);
+  const V rounded = MulAdd(x, like(x, std::numbers::log2e_v<float>), rounder);
+  const V n = rounded - rounder;
+  const V coarse = NegMulAdd(n, like(x, ln2_high), x);
+  const V r = NegMulAdd(n, like(x, ln2_low), coarse);
+  // A fit, for the relative error of exp(r) - 1.
+  return {n, rounded, r,
+          polynomial(r, 0.49999997, 0.16666543, 0.0416672, 0.0083665205, 0.0013882521)};
 }
 
 /// For exponents from -126 to 127, in the low bits of a word.
-HWY_INLINE Floats power_of_two(Words exponent) {
-  return as_floats(hn::Add(hn::ShiftLeft<23>(exponent), as_words(splat(1.0F))));
+template <typename W>
+HWY_INLINE auto power_of_two(W exponent) {
+  return as_floats(ShiftLeft<23>(exponent) + as_words(like(exponent, 1.0F)));
 }
 
-HWY_INLINE Floats exp(Floats x) {
-  // Lanes that vanish are computed from 0, as masked scores are common and underflow can be slow.
-  const auto vanishes = hn::Lt(x, splat(exp_vanishes_below));
-  const Exponential e =
-      split_exponential(hn::IfThenZeroElse(vanishes, at_most(x, exp_overflows_at)));
-  const Floats one = splat(1.0F);
-  const Floats mantissa = hn::MulAdd(hn::MulAdd(e.tail, e.r, one), e.r, one);
+/// By two factors, as the result may be subnormal or overflow. AVX-512 has an instruction for it.
+template <typename V>
+HWY_INLINE V scaled(V mantissa, const Exponential<V>& e) {
+  const auto half = ShiftRight<1>(as_words(e.rounded));
+  const V partly = mantissa * power_of_two(half);
+  return partly * power_of_two(as_words(e.rounded) - half);
+}
 #if HWY_TARGET <= HWY_AVX3
-  return Floats{_mm512_maskz_scalef_ps(hn::Not(vanishes).raw, mantissa.raw, e.exponent.raw)};
-#else
-  // Two factors, as the result may be subnormal or overflow.
-  const Words half = hn::ShiftRight<1>(e.exponent_bits);
-  const Floats scaled = hn::Mul(mantissa, power_of_two(half));
-  return hn::IfThenZeroElse(vanishes,
-                            hn::Mul(scaled, power_of_two(hn::Sub(e.exponent_bits, half))));
+HWY_INLINE Floats scaled(Floats mantissa, const Exponential<Floats>& e) {
+  // g++ 12 warns of the undefined operand in the form without a mask.
+  return Floats{_mm512_maskz_scalef_ps(0xffff, mantissa.raw, e.exponent.raw)};
+}
 #endif
+
+template <typename V>
+HWY_INLINE V exp(V x) {
+  // Lanes that vanish are computed from 0, as masked scores are common and underflow can be slow.
+  const auto vanishes = Lt(x, like(x, -104.0F));
+  const auto e = split_exponential(IfThenZeroElse(vanishes, at_most(x, exp_overflows_at)));
+  const V one = like(x, 1.0F);
+  return IfThenZeroElse(vanishes, scaled(MulAdd(MulAdd(e.tail, e.r, one), e.r, one), e));
 }
 
-HWY_INLINE Floats expm1(Floats x) {
-  const Exponential e = split_exponential(at_least(at_most(x, exp_overflows_at), -20.0F));
+/// scale * exp(e.r) - offset.
+template <typename V>
+HWY_INLINE V grown(const Exponential<V>& e, V scale, float offset) {
+  return MulAdd(scale, MulAdd(e.r * e.r, e.tail, e.r), scale - like(scale, offset));
+}
+
+template <typename V>
+HWY_INLINE V expm1(V x) {
+  const auto e = split_exponential(at_least(at_most(x, exp_overflows_at), -20.0F));
   // Half the result, as 2^128 is not a float.
-  const Floats scale = power_of_two(hn::Sub(e.exponent_bits, splat(1U)));
-  const Floats half = hn::MulAdd(scale, excess_of(e), hn::Sub(scale, splat(0.5F)));
-  return hn::IfThenElse(hn::Lt(hn::Abs(x), splat(0x1p-25F)), x, hn::Add(half, half));
+  const V half = grown(e, power_of_two(as_words(e.rounded) - like(x, 1U)), 0.5F);
+  return IfThenElse(Lt(Abs(x), like(x, 0x1p-25F)), x, half + half);
 }
 
-HWY_INLINE Floats tanh(Floats x) {
-  const Floats magnitude = at_most(hn::Abs(x), tanh_is_one_at);
-  const Exponential e = split_exponential(hn::Add(magnitude, magnitude));
-  const Floats scale = power_of_two(e.exponent_bits);
-  const Floats grown = hn::MulAdd(scale, excess_of(e), hn::Sub(scale, splat(1.0F)));
-  return hn::CopySignToAbs(hn::Div(grown, hn::Add(grown, splat(2.0F))), x);
+template <typename V>
+HWY_INLINE V tanh(V x) {
+  const V magnitude = at_most(Abs(x), 10.0F);
+  const auto e = split_exponential(magnitude + magnitude);
+  const V excess = grown(e, power_of_two(as_words(e.rounded)), 1.0F);
+  return CopySignToAbs(excess / (excess + like(x, 2.0F)), x);
 }
 
-HWY_INLINE Floats sigmoid(Floats x) {
-  const Floats one = splat(1.0F);
-  const Floats small = exp(hn::Neg(hn::Abs(x)));
-  return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0.0F)), small, one), hn::Add(one, small));
+template <typename V>
+HWY_INLINE V sigmoid(V x) {
+  const V small = exp(Or(x, like(x, -0.0F)));
+  const V one = like(x, 1.0F);
+  return IfThenElse(Lt(x, like(x, 0.0F)), small, one) / (one + small);
 }
 
-HWY_INLINE Floats erf(Floats x) {
-  const Floats one = splat(1.0F);
-  const Floats a = at_most(hn::Abs(x), erf_is_one_at);
-  const Floats ratio = polynomial(hn::Mul(a, a), erf_ratio);
-  const Floats log_rest = polynomial(hn::Sub(a, one), erf_log_rest);
-  const Floats magnitude =
-      hn::IfThenElse(hn::Lt(a, one), hn::MulAdd(a, ratio, a), hn::Sub(one, exp(log_rest)));
-  return hn::CopySignToAbs(magnitude, x);
+/// By fits of log(erfc(a)) from 1 to 4, and of erf(a) / a - 1 below 1.
+template <typename V>
+HWY_INLINE V erf(V x) {
+  const V a = at_most(Abs(x), 4.0F);
+  const V rest = exp(polynomial(a - like(x, 1.0F), -1.8496056, -2.6389585, -0.84322697,
+                                -0.041025963, 0.009026053, -0.0011504357));
+  const V ratio = polynomial(a * a, 0.12837917, -0.37612626, 0.112835854, -0.026853811,
+                             0.0051883264, -0.000801018, 7.8538105e-05);
+  const V one = like(x, 1.0F);
+  return CopySignToAbs(IfThenElse(Lt(a, one), MulAdd(a, ratio, a), one - rest), x);
 }
 
 /// x = 2^exponent * (1 + excess), with the last factor between sqrt(1/2) and sqrt(2).

@@ -15,6 +15,7 @@
 #include <type_traits>
 
 #include "base/convert.h"
+#include "kernels/cpu/simd/prefetch.h"
 #include "kernels/cpu/simd/targets.h"
 
 #include <hwy/highway.h>
@@ -70,15 +71,25 @@ template <typename T>
 HWY_INLINE Vector<T> splat(T value) {
   return hn::Set(Tag<T>(), value);
 }
+/// A constant for a formula on `V`, which may be traced.
+template <typename V, typename T>
+HWY_INLINE Vector<T> like(V /*other*/, T value) {
+  return splat(value);
+}
+template <typename V, typename T>
+inline constexpr bool holds = std::is_same_v<V, decltype(like(std::declval<V>(), T{}))>;
 HWY_INLINE Floats as_floats(Words v) { return hn::BitCast(float_tag, v); }
 HWY_INLINE Words as_words(Floats v) { return hn::BitCast(word_tag, v); }
 
-/// Rounds to bfloat16, and leaves the low half of each word undefined.
-HWY_INLINE Words bfloat16_words(Floats v) {
-  const Words word = as_words(v);
-  const Words odd = hn::And(hn::ShiftRight<16>(word), splat(1U));
-  return hn::IfThenElse(hn::RebindMask(word_tag, hn::IsNaN(v)), hn::Or(word, splat(0x400000U)),
-                        hn::Add(hn::Add(word, splat(0x7fffU)), odd));
+/// Rounds to bfloat16, and leaves the low half of each word undefined. With `HasShortNans`, each
+/// NaN is a bfloat16 already.
+template <bool HasShortNans = false, typename V>
+HWY_INLINE auto bfloat16_words(V v) {
+  const auto word = as_words(v);
+  const auto rounded = word + like(v, 0x7fffU) + And(ShiftRight<16>(word), like(v, 1U));
+  if constexpr (HasShortNans) return rounded;
+  return as_words(
+      IfThenElse(IsNaN(v), as_floats(Or(word, like(v, 0x400000U))), as_floats(rounded)));
 }
 
 /// The bits of `v` as a 16-bit float, rounded to nearest.
@@ -198,15 +209,6 @@ HWY_INLINE void convert_run(const From* from, To* to, std::int64_t count) {
   std::int64_t i = 0;
   for (; i + lanes<To> <= count; i += lanes<To>) store(load(from + i), to + i);
   if (i < count) store_up_to(load_up_to(from + i, count - i), to + i, count - i);
-}
-
-/// Asks for the cache line that is `ahead` elements on, which need not exist.
-template <int CacheLevel = 1, typename T>
-HWY_INLINE void prefetch(const T* from, std::int64_t ahead) {
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + ahead * sizeof(T)), 0,
-      4 - CacheLevel);
-  asm volatile("");  // Or g++ may drop a loop of these, as one without effect.
 }
 
 template <typename V>

@@ -5,7 +5,6 @@
 
 #include "kernels/cpu/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/sort/quicksort.cpp"
 #include <hwy/foreach_target.h>
 
@@ -168,7 +167,8 @@ Key choose_pivot(const KeyRange& range) {
 
 }  // namespace
 
-void recode(Dtype dtype, const Key* numbers, std::int64_t count, Key* keys) {
+void write_keys(Dtype dtype, const void* values, std::int64_t count, Key* keys) {
+  const auto* numbers = static_cast<const Key*>(values);
   const Ints largest = splat(dtype == Dtype::Float32 ? std::bit_cast<Key>(infinity) : last_key);
   for (std::int64_t i = 0; i < count; i += width) {
     const Ints v = load_up_to(numbers + i, count - i);
@@ -177,7 +177,7 @@ void recode(Dtype dtype, const Key* numbers, std::int64_t count, Key* keys) {
   }
 }
 
-std::int64_t partition_any(const KeyRange& range, Key pivot) {
+std::int64_t partition_keys(const KeyRange& range, Key pivot) {
   if (range.count > 3 * width) return partition(range, pivot);
   Key* front = range.spare;
   Key* back = range.spare + range.count;
@@ -217,28 +217,16 @@ void sort_within(Dtype dtype, KeyRange range, int splits) {
   write_numbers(dtype, range);
 }
 
+void sort_keys(Dtype dtype, const KeyRange& range) {
+  sort_within(dtype, range,
+              2 * static_cast<int>(std::bit_width(static_cast<std::uint64_t>(range.count))));
+}
+
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(recode);
-HWY_EXPORT(partition_any);
-HWY_EXPORT(sort_within);
-
-void write_keys(Dtype dtype, const void* numbers, std::int64_t count, Key* keys) {
-  HWY_DYNAMIC_DISPATCH(recode)(dtype, static_cast<const Key*>(numbers), count, keys);
-}
-
-std::int64_t partition_keys(const KeyRange& range, Key pivot) {
-  return HWY_DYNAMIC_DISPATCH(partition_any)(range, pivot);
-}
-
-void sort_keys(Dtype dtype, const KeyRange& range) {
-  const auto levels = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(range.count)));
-  HWY_DYNAMIC_DISPATCH(sort_within)(dtype, range, 2 * levels);
-}
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(write_keys);
+FERRULE_DISPATCH(partition_keys);
+FERRULE_DISPATCH(sort_keys);
 #endif

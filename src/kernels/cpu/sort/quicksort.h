@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "ferrule/dtype.h"
+#include "kernels/cpu/simd/dispatch.h"
 
 namespace ferrule::detail::cpu {
 
@@ -20,10 +21,10 @@ struct KeyRange {
 };
 
 /// Of float32, int32 or uint32.
-void write_keys(Dtype dtype, const void* numbers, std::int64_t count, Key* keys);
+extern Dispatched<void(Dtype dtype, const void* numbers, std::int64_t count, Key* keys)> write_keys;
 /// Moves the keys to the spare array, with those that are at most `pivot` first. Gives their count.
-std::int64_t partition_keys(const KeyRange& range, Key pivot);
+extern Dispatched<std::int64_t(const KeyRange& range, Key pivot)> partition_keys;
 /// Leaves the numbers in the result.
-void sort_keys(Dtype dtype, const KeyRange& range);
+extern Dispatched<void(Dtype dtype, const KeyRange& range)> sort_keys;
 
 }  // namespace ferrule::detail::cpu

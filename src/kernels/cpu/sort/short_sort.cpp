@@ -2,7 +2,6 @@
 
 #include "kernels/cpu/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/sort/short_sort.cpp"
 #include <hwy/foreach_target.h>
 
@@ -11,7 +10,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
 
-void count_places(const std::uint32_t* ranks, std::int64_t count, std::uint32_t* out) {
+void order_by_counting(const std::uint32_t* ranks, std::int64_t count, std::uint32_t* out) {
   constexpr std::int64_t width = lanes<float>;
   // Signed, as most processors compare no others in one instruction.
   std::int32_t keys[longest_counted];
@@ -46,14 +45,5 @@ void count_places(const std::uint32_t* ranks, std::int64_t count, std::uint32_t*
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::detail::cpu {
-
-HWY_EXPORT(count_places);
-
-void order_by_counting(const std::array<std::uint32_t, longest_counted>& ranks, std::int64_t count,
-                       std::uint32_t* out) {
-  HWY_DYNAMIC_DISPATCH(count_places)(ranks.data(), count, out);
-}
-
-}  // namespace ferrule::detail::cpu
+FERRULE_DISPATCH(order_by_counting);
 #endif

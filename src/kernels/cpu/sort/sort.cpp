@@ -2,12 +2,12 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <memory>
 #include <numeric>
+#include <span>
 #include <utility>
-#include <vector>
 
 #include "base/convert.h"
-#include "base/thread_pool.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/sort/short_sort.h"
 #include "kernels/cpu/support.h"
@@ -58,54 +58,17 @@ RankOf<T> rank_of(T value) {
   }
 }
 
-/// Sorts `entries` by the bits that differ among them, and returns which of the two has the result.
+/// By the bits that differ among the ranks. Each part counts its own digits, and then knows where
+/// they go. `entries` has room for twice `count`.
 template <typename Rank>
-const Entry<Rank>* sort_by_radix(Entry<Rank>* entries, Entry<Rank>* spare, std::int64_t count) {
-  Rank differing = 0;
-  for (std::int64_t i = 1; i < count; ++i) differing |= entries[i].rank ^ entries[0].rank;
-  const int digit_bits = count < 2048 ? 8 : widest_digit;
-  const Rank mask = (Rank{1} << digit_bits) - 1;
-  Places places;
-  while (differing != 0) {
-    const int shift = std::countr_zero(differing);
-    differing &= ~(mask << shift);
-    std::fill_n(places.begin(), mask + 1, 0);
-    for (std::int64_t i = 0; i < count; ++i) ++places[entries[i].rank >> shift & mask];
-    std::exclusive_scan(places.begin(), places.begin() + mask + 1, places.begin(), 0U);
-    for (std::int64_t i = 0; i < count; ++i)
-      spare[places[entries[i].rank >> shift & mask]++] = entries[i];
-    std::swap(entries, spare);
-  }
-  return entries;
-}
-
-template <typename Rank>
-void write_order(Entry<Rank>* entries, std::int64_t count, std::uint32_t* out) {
-  if constexpr (sizeof(Rank) == 4) {
-    if (count <= longest_counted) {
-      std::array<std::uint32_t, longest_counted> ranks{};
-      for (std::int64_t i = 0; i < count; ++i) ranks[i] = entries[i].rank;
-      return order_by_counting(ranks, count, out);
-    }
-  }
-  const Entry<Rank>* sorted = entries;
-  if (count < shortest_for_radix) {
-    std::sort(entries, entries + count);
-  } else {
-    sorted = sort_by_radix(entries, entries + count, count);
-  }
-  for (std::int64_t i = 0; i < count; ++i) out[i] = sorted[i].index;
-}
-
-/// Each part counts its own digits, and then knows where they go.
-template <typename Rank>
-void write_order_together(Entry<Rank>* entries, std::int64_t count, std::int64_t parts,
-                          std::uint32_t* out) {
-  constexpr Rank mask = (Rank{1} << widest_digit) - 1;
-  std::vector<Places> places(parts);
+void order_by_radix(Entry<Rank>* entries, std::int64_t count, std::span<Places> places,
+                    std::uint32_t* out) {
+  const Rank mask = (Rank{1} << (count < 2048 ? 8 : widest_digit)) - 1;
+  const std::int64_t parts = std::ssize(places);
   const auto in_parts = [&](const auto& body) {
     parallel_for(parts, [&](std::int64_t part) {
-      body(places[part], count * part / parts, count * (part + 1) / parts);
+      const auto own_body = body;  // The loops' stores cannot alias a copy's captures.
+      own_body(places[part], count * part / parts, count * (part + 1) / parts);
     });
   };
   std::atomic<Rank> differing_anywhere = 0;
@@ -119,11 +82,12 @@ void write_order_together(Entry<Rank>* entries, std::int64_t count, std::int64_t
     const int shift = std::countr_zero(differing);
     differing &= ~(mask << shift);
     in_parts([=](Places& own, std::int64_t begin, std::int64_t end) {
-      own.fill(0);
+      std::fill_n(own.begin(), mask + 1, 0);
       for (std::int64_t i = begin; i < end; ++i) ++own[entries[i].rank >> shift & mask];
     });
     std::uint32_t next = 0;
-    for (Rank digit = 0; digit <= mask; ++digit) {
+    if (parts == 1) std::exclusive_scan(&places[0][0], &places[0][mask] + 1, &places[0][0], next);
+    for (Rank digit = 0; parts > 1 && digit <= mask; ++digit) {
       for (Places& own : places) next += std::exchange(own[digit], next);
     }
     in_parts([=](Places& own, std::int64_t begin, std::int64_t end) {
@@ -140,6 +104,7 @@ template <typename T>
 void sort_rows(const Launch& launch, const Plan& plan, std::int64_t task) {
   const std::int64_t length = plan.length;
   auto* entries = launch.pointer<Entry<RankOf<T>>>(2) + task * 2 * length;
+  const std::unique_ptr<Places[]> places(new Places[plan.parts]);
   for (std::int64_t row = plan.rows * task / plan.tasks; row < plan.rows * (task + 1) / plan.tasks;
        ++row) {
     const T* values = launch.pointer<const T>(0) + row * length;
@@ -148,10 +113,15 @@ void sort_rows(const Launch& launch, const Plan& plan, std::int64_t task) {
         entries[i] = {rank_of(values[i]), static_cast<std::uint32_t>(i)};
     });
     std::uint32_t* out = launch.pointer<std::uint32_t>(1) + row * length;
-    if (plan.parts > 1) {
-      write_order_together(entries, length, plan.parts, out);
+    if (sizeof(RankOf<T>) == 4 && length <= longest_counted) {
+      std::array<std::uint32_t, longest_counted> ranks{};
+      for (std::int64_t i = 0; i < length; ++i) ranks[i] = entries[i].rank;
+      order_by_counting(ranks.data(), length, out);
+    } else if (length < shortest_for_radix) {
+      std::sort(entries, entries + length);
+      for (std::int64_t i = 0; i < length; ++i) out[i] = entries[i].index;
     } else {
-      write_order(entries, length, out);
+      order_by_radix(entries, length, {places.get(), places.get() + plan.parts}, out);
     }
   }
 }
@@ -167,7 +137,7 @@ void run(const Launch& launch) {
 
 }  // namespace
 
-void encode_arg_sort(Encoder& encoder, const ArgSortLaunch& launch) {
+void CpuKernels::arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const {
   static const auto& pipelines = *new PipelinesByDtype("argsort", run);
   const std::int64_t elements = launch.rows * launch.length;
   const std::int64_t parts = std::min<std::int64_t>(pool_size(), launch.length / part_elements);

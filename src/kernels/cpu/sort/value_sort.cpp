@@ -6,7 +6,6 @@
 #include <span>
 #include <vector>
 
-#include "base/thread_pool.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/sort/quicksort.h"
 #include "kernels/cpu/support.h"
@@ -139,7 +138,7 @@ void run(const Launch& launch) {
 
 }  // namespace
 
-bool encode_sort(Encoder& encoder, const ArgSortLaunch& launch, Location sorted) {
+bool CpuKernels::sort(Encoder& encoder, const ArgSortLaunch& launch, Location sorted) const {
   if (size_of(launch.dtype) != sizeof(Key)) return false;
   static const auto& pipelines = *new PipelinesByDtype("sort", run);
   encoder.commands().dispatch(pipelines[launch.dtype], {}, {},

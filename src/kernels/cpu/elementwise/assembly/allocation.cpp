@@ -9,9 +9,8 @@ namespace {
 constexpr int none = -1;
 
 /// The result of each is its own index, and so are the arguments.
-std::vector<PlacedTerm> interleave(std::span<const Term> formula, std::uint64_t uniform,
-                                   int vectors) {
-  std::vector<PlacedTerm> terms;
+std::vector<Term> interleave(std::span<const Term> formula, std::uint64_t uniform, int vectors) {
+  std::vector<Term> terms;
   std::vector<int> firsts;
   std::vector<bool> shared;
   for (const Term& term : formula) {
@@ -24,8 +23,7 @@ std::vector<PlacedTerm> interleave(std::span<const Term> formula, std::uint64_t 
     firsts.push_back(static_cast<int>(terms.size()));
     shared.push_back(is_shared);
     for (int vector = 0; vector < (is_shared ? 1 : vectors); ++vector) {
-      PlacedTerm copy{term.operation, static_cast<int>(terms.size()), term.args, term.immediate,
-                      vector};
+      Term copy{term.operation, term.args, term.immediate, static_cast<int>(terms.size()), vector};
       for (int& arg : copy.args) {
         if (arg != none) arg = firsts[arg] + (shared[arg] ? 0 : vector);
       }
@@ -38,7 +36,7 @@ std::vector<PlacedTerm> interleave(std::span<const Term> formula, std::uint64_t 
 /// When it lacks a register, it spills the value that is needed last.
 class Allocator {
  public:
-  Allocator(std::vector<PlacedTerm> terms, int registers)
+  Allocator(std::vector<Term> terms, int registers)
       : terms_(std::move(terms)), values_(terms_.size()), holders_(registers, none) {
     for (auto user = static_cast<int>(terms_.size()); user-- > 0;) {
       for (const int arg : terms_[user].args) {
@@ -48,8 +46,8 @@ class Allocator {
   }
 
   Allocation run() && {
-    for (const PlacedTerm& term : terms_) {
-      PlacedTerm placed = term;
+    for (const Term& term : terms_) {
+      Term placed = term;
       for (int& arg : placed.args) {
         if (arg != none) arg = bring(arg);
       }
@@ -79,8 +77,8 @@ class Allocator {
     if (values_[value].place == none) {
       hold(value, free_register());
       allocation_.terms.push_back({.operation = Operation::Reload,
-                                   .result = values_[value].place,
-                                   .immediate = static_cast<std::uint32_t>(values_[value].slot)});
+                                   .immediate = static_cast<std::uint32_t>(values_[value].slot),
+                                   .result = values_[value].place});
     }
     return values_[value].place;
   }
@@ -117,7 +115,7 @@ class Allocator {
     value.place = none;
   }
 
-  std::vector<PlacedTerm> terms_;
+  std::vector<Term> terms_;
   std::vector<Value> values_;
   std::vector<int> holders_;  ///< The value in each register.
   std::vector<int> free_slots_;

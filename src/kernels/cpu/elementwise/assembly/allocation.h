@@ -1,7 +1,6 @@
 // Giving a formula the processor's registers. See Note [Assembled strips].
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -10,17 +9,8 @@
 
 namespace ferrule::detail::cpu {
 
-/// A term for one vector, with registers in place of terms. A result may have an argument's.
-struct PlacedTerm {
-  Operation operation;
-  int result = -1;
-  std::array<int, 3> args{-1, -1, -1};
-  std::uint32_t immediate = 0;
-  int vector = 0;  ///< Which of those that a turn of the loop takes.
-};
-
 struct Allocation {
-  std::vector<PlacedTerm> terms;
+  std::vector<Term> terms;
   int spill_slots = 0;
 };
 

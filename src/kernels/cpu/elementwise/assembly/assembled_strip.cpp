@@ -9,7 +9,6 @@
 
 #include "base/environment.h"
 #include "base/sizes.h"
-#include "kernels/cpu/simd/prefetch.h"
 
 namespace ferrule::detail::cpu {
 namespace {
@@ -31,33 +30,25 @@ std::atomic<std::uint64_t> loop_count{0};
 }  // namespace
 
 /// Its pages are never both writable and executable.
-class AssembledStrip::Variant {
- public:
-  Variant(std::uint64_t key, std::span<const std::uint8_t> code)
-      : key_(key),
-        size_bytes_(code.size()),
-        pages_(::mmap(nullptr, size_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1,
-                      0)) {
-    if (pages_ == MAP_FAILED) return;
-    std::memcpy(pages_, code.data(), size_bytes_);
-    if (::mprotect(pages_, size_bytes_, PROT_READ | PROT_EXEC) == 0)
-      loop_ = reinterpret_cast<AssembledLoop>(pages_);
+struct AssembledStrip::Variant {
+  Variant(std::uint64_t own_key, std::span<const std::uint8_t> code)
+      : key(own_key), size_bytes(code.size()) {
+    if (pages == MAP_FAILED) return;
+    std::memcpy(pages, code.data(), size_bytes);
+    if (::mprotect(pages, size_bytes, PROT_READ | PROT_EXEC) == 0)
+      loop = reinterpret_cast<AssembledLoop>(pages);
   }
   Variant(const Variant&) = delete;
   Variant& operator=(const Variant&) = delete;
   ~Variant() {
-    if (pages_ != MAP_FAILED) ::munmap(pages_, size_bytes_);
+    if (pages != MAP_FAILED) ::munmap(pages, size_bytes);
   }
 
-  [[nodiscard]] std::uint64_t key() const { return key_; }
-  /// Null if the system refused.
-  [[nodiscard]] AssembledLoop loop() const { return loop_; }
-
- private:
-  std::uint64_t key_;
-  std::size_t size_bytes_;
-  void* pages_;
-  AssembledLoop loop_ = nullptr;
+  std::uint64_t key;
+  std::size_t size_bytes;
+  void* pages =
+      ::mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  AssembledLoop loop = nullptr;  ///< Null if the system refused.
 };
 
 bool set_assembling(bool on) { return is_assembling().exchange(on); }
@@ -65,8 +56,7 @@ std::uint64_t assembled_loop_count() { return loop_count; }
 
 std::unique_ptr<AssembledStrip> AssembledStrip::of(std::span<const Step> strip) {
   const int lanes = vector_lanes();
-  if (!is_assembling() || !has_assembler || lanes < 8 || !std::ranges::all_of(strip, has_formula))
-    return nullptr;
+  if (!is_assembling() || !has_assembler || lanes < 8) return nullptr;
   Ports ports = ports_of(strip);
   if (ports.all.size() > most_ports) return nullptr;
   return std::make_unique<AssembledStrip>(strip, std::move(ports), lanes);
@@ -108,11 +98,11 @@ AssembledLoop AssembledStrip::loop_for(std::uint64_t key) const {
         }
         if (place.compare_exchange_strong(variant, made.get())) {
           variant = made.release();
-          loop_count += variant->loop() != nullptr ? 1 : 0;
+          loop_count += variant->loop != nullptr ? 1 : 0;
         }
       }
     }
-    if (variant != nullptr && variant->key() == key) return variant->loop();
+    if (variant != nullptr && variant->key == key) return variant->loop;
   }
   return nullptr;
 }
@@ -135,23 +125,12 @@ std::int64_t AssembledStrip::align_non_temporal(Binding& binding) const {
   return std::max<std::int64_t>(first, 0);
 }
 
-/// The tail of a non-temporal output has plain stores, and later ones would queue behind its miss.
-void AssembledStrip::prefetch_tails(const Binding& binding, std::int64_t begin,
-                                    std::int64_t end) const {
-  for (std::uint64_t rest = binding.non_temporal; rest != 0; rest &= rest - 1) {
-    const int port = std::countr_zero(rest);
-    const auto size = static_cast<std::int64_t>(size_of(ports_.all[port].dtype));
-    RowPrefetcher tail(binding.addresses[port] + begin * size, 0, 1, (end - begin) * size);
-    while (!tail.is_done()) tail.prefetch<2, 1>();
-  }
-}
-
 /// Runs the turn that starts at `first`, and keeps the results from `begin` to `end`. The other
 /// lanes may read what has been overwritten.
 void AssembledStrip::run_edge(AssembledLoop loop, const Binding& binding, std::int64_t first,
                               std::int64_t begin, std::int64_t end) const {
   alignas(line_bytes) std::byte results[most_ports][most_bytes_in_turn];
-  std::array<std::byte*, most_ports> addresses;
+  std::array<const std::byte*, most_ports> addresses;
   const auto count = static_cast<int>(ports_.all.size());
   for (int port = 0; port < count; ++port) {
     const std::int64_t element = (binding.uniform >> port & 1) != 0 ? 0 : first;
@@ -162,8 +141,8 @@ void AssembledStrip::run_edge(AssembledLoop loop, const Binding& binding, std::i
   loop(addresses.data(), 0, turn());
   for (int port = ports_.input_count; port < count; ++port) {
     const std::size_t size = size_of(ports_.all[port].dtype);
-    std::memcpy(binding.addresses[port] + begin * size, results[port] + (begin - first) * size,
-                (end - begin) * size);
+    std::memcpy(const_cast<std::byte*>(binding.addresses[port]) + begin * size,
+                results[port] + (begin - first) * size, (end - begin) * size);
   }
 }
 
@@ -176,14 +155,20 @@ bool AssembledStrip::run(Binding& binding, std::int64_t count,
   if (first.prefetch_from != first.prefetch_to) {
     for (int i = 0; i < std::min(prefetcher.operand_count(), most_prefetched); ++i) {
       const TilePrefetcher::Tile tile = prefetcher.tile(i);
-      binding.addresses[ports_.all.size() + i] = tile.address_of(count * first.prefetch_from / 16);
-      key |= tile.element_bytes << (most_ports + i * bits_for_size);
+      binding.addresses[ports_.all.size() + i] =
+          tile.first + count * first.prefetch_from / 16 * tile.element_bytes;
+      key |= static_cast<std::uint64_t>(tile.element_bytes) << (most_ports + i * bits_for_size);
     }
   }
   const AssembledLoop middle = loop_for(key);
   const AssembledLoop edge = end - begin == count ? middle : loop_for(binding.uniform);
   if (middle == nullptr || edge == nullptr) return false;
-  if (end < count) prefetch_tails(binding, end, count);
+  // The tail of a non-temporal output has plain stores, and later ones would queue behind its miss.
+  for (std::uint64_t rest = end < count ? binding.non_temporal : 0; rest != 0; rest &= rest - 1) {
+    const int port = std::countr_zero(rest);
+    const auto size = static_cast<std::int64_t>(size_of(ports_.all[port].dtype));
+    prefetch_run<2>(binding.addresses[port] + end * size, (count - end) * size);
+  }
   if (begin > 0) run_edge(edge, binding, 0, 0, begin);
   if (end > begin) middle(binding.addresses.data(), begin, end);
   if (end < count) run_edge(edge, binding, count - turn(), end, count);

@@ -1,11 +1,12 @@
 // Running a strip as one loop of machine code.
 //
 // Note [Assembled strips]
-// The accumulator reads one operand at a time, and so leaves memory idle while it computes. One
-// loop that does all of a strip's steps on a few vectors reads all the operands side by side, and
-// keeps its values in registers. On x86-64 with AVX2 such a loop is assembled in the process, which
-// takes tens of microseconds and no compiler. It has a *variant* for each way in which its tiles
-// come: which inputs are uniform, which outputs are non_temporal, and what is prefetched ahead.
+// A loop for each op stores every value and loads it again, and leaves memory idle while it
+// computes. One loop that does all of a strip's steps on a few vectors reads all the operands side
+// by side, and keeps its values in registers. On x86-64 with AVX2 such a loop is assembled in the
+// process, which takes tens of microseconds and no compiler. It has a *variant* for each way in
+// which its tiles come: which inputs are uniform, which outputs are non-temporal, and what is
+// prefetched. In a strip with an op that cannot be traced, each run of the others gets a loop.
 //
 // The loop gives the bits that the steps' own loops give. So they take over wherever it is lacking:
 // on other processors, for other ops, for short tiles, and if the system allows no new code.
@@ -37,12 +38,12 @@ class AssembledStrip {
 
   /// A tile, with an address and a bit for each port.
   struct Binding {
-    std::array<std::byte*, most_ports + most_prefetched> addresses;
+    std::array<const std::byte*, most_ports + most_prefetched> addresses;
     std::uint64_t uniform = 0;
     std::uint64_t non_temporal = 0;
   };
 
-  /// Null if it cannot be assembled. The steps must outlive it.
+  /// Null if it cannot be assembled. The steps must be traceable, and outlive it.
   static std::unique_ptr<AssembledStrip> of(std::span<const Step> strip);
 
   AssembledStrip(std::span<const Step> strip, Ports ports, int lanes);
@@ -59,13 +60,14 @@ class AssembledStrip {
   [[nodiscard]] bool run(Binding& binding, std::int64_t count,
                          const TilePrefetcher& prefetcher) const;
 
+  /// Null if it cannot be had. The key has a bit for each uniform or non-temporal port.
+  [[nodiscard]] AssembledLoop loop_for(std::uint64_t key) const;
+
  private:
-  class Variant;
+  struct Variant;
 
   [[nodiscard]] std::int64_t align_non_temporal(Binding& binding) const;
-  [[nodiscard]] AssembledLoop loop_for(std::uint64_t key) const;
   [[nodiscard]] LoopRecipe recipe_for(std::uint64_t key) const;
-  void prefetch_tails(const Binding& binding, std::int64_t begin, std::int64_t end) const;
   void run_edge(AssembledLoop loop, const Binding& binding, std::int64_t first, std::int64_t begin,
                 std::int64_t end) const;
 

@@ -34,7 +34,7 @@ class Assembler : private Xbyak::CodeGenerator {
     xor_(ecx, ecx);
     const Xbyak::Label start = L();
     prefetch(turn * recipe_.prefetched_sixteenths / 16);
-    for (const PlacedTerm& term : allocation.terms) write(term);
+    for (const Term& term : allocation.terms) write(term);
     add(rsi, turn);
     cmp(rsi, rdx);
     jl(start, T_NEAR);
@@ -66,7 +66,7 @@ class Assembler : private Xbyak::CodeGenerator {
     if (std::exchange(in_rax_, address) != address) mov(rax, ptr[rdi + address * sizeof(void*)]);
   }
 
-  Xbyak::Address address_of(const PlacedTerm& term) {
+  Xbyak::Address address_of(const Term& term) {
     point_at(term.immediate);
     if ((recipe_.uniform >> term.immediate & 1) != 0) return ptr[rax];
     const auto size = static_cast<int>(size_of(recipe_.ports[term.immediate].dtype));
@@ -83,7 +83,7 @@ class Assembler : private Xbyak::CodeGenerator {
     add(rcx, elements);
   }
 
-  void load(const PlacedTerm& term) {
+  void load(const Term& term) {
     const Vector to = vector(term.result);
     switch (recipe_.ports[term.immediate].dtype) {
       case Dtype::Bool: return vpmovzxbd(to, address_of(term));
@@ -99,7 +99,7 @@ class Assembler : private Xbyak::CodeGenerator {
     vpackusdw(to, Xbyak::Xmm(from.getIdx()), to);
   }
 
-  void store(const PlacedTerm& term) {
+  void store(const Term& term) {
     const Dtype dtype = recipe_.ports[term.immediate].dtype;
     const Vector from = vector(term.args[0]);
     const Xbyak::Address to = address_of(term);
@@ -143,7 +143,7 @@ class Assembler : private Xbyak::CodeGenerator {
     vpternlogd(to, set, clear, 0xca);
   }
 
-  void write(const PlacedTerm& term) {
+  void write(const Term& term) {
     const auto named = [&](int index) { return vector(std::max(index, 0)); };
     const Vector to = named(term.result);
     const Vector a = named(term.args[0]);

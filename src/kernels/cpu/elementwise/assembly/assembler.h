@@ -32,7 +32,8 @@ struct LoopRecipe {
 
 /// It takes the addresses of the ports and then of the prefetched arrays, and a range of elements
 /// that is one or more whole turns.
-using AssembledLoop = void (*)(std::byte* const* addresses, std::int64_t begin, std::int64_t end);
+using AssembledLoop = void (*)(const std::byte* const* addresses, std::int64_t begin,
+                               std::int64_t end);
 
 /// The code of an AssembledLoop, which runs at any address.
 std::vector<std::uint8_t> assemble(const LoopRecipe& recipe);

@@ -48,17 +48,22 @@ enum class Operation : std::uint8_t {
 };
 
 /// With x86's numbers.
-enum class Relation : std::uint8_t { Equal, Less, LessEqual, Unordered, NotEqual };
+enum class Relation : std::uint8_t { Equal, Less, LessEqual, Unordered };
 
 struct Term {
   Operation operation;
-  std::array<int, 3> args{-1, -1, -1};  ///< Earlier terms.
+  std::array<int, 3> args{-1, -1, -1};  ///< Earlier terms, or once it is allocated, registers.
   std::uint32_t immediate = 0;
+  /// `allocate_registers` sets these. The result may have an argument's register.
+  int result = -1;
+  int vector = 0;  ///< Which of those that a turn of the loop takes.
 };
 
 /// A value that a strip takes in or gives out.
 struct Port {
-  std::int16_t index;  ///< For an input its register, and for an output its step in the strip.
+  int held;      ///< Its register.
+  int step;      ///< That which reads it first, or makes it.
+  int position;  ///< Among the arguments of that step, or `result_position`.
   Dtype dtype;
 };
 
@@ -68,13 +73,13 @@ struct Ports {
 };
 
 /// Whether `formula_of` takes the step.
-bool has_formula(const Step& step);
+bool is_traceable(const Step& step);
 
-Ports ports_of(std::span<const Step> strip);
+Ports ports_of(std::span<const Step> steps);
 
 /// It gives the same bits as the steps' loops, but for which NaN. `uniform` has a bit for each
 /// port.
-std::vector<Term> formula_of(std::span<const Step> strip, const Ports& ports, std::uint64_t uniform,
+std::vector<Term> formula_of(std::span<const Step> steps, const Ports& ports, std::uint64_t uniform,
                              bool can_scale);
 
 }  // namespace ferrule::detail::cpu
