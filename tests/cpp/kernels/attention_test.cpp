@@ -25,6 +25,7 @@ Tensor random_heads(Random& random, Dtype dtype, const Shape& shape) {
       dtype, shape,
       random.pick({Strides{item, shape[2] * row, row, 1}, Strides{item, row, shape[1] * row, 1}}));
   tensor.fill(random, -64, 64, 1.0 / 64);
+  tensor.poison_gaps();
   return tensor;
 }
 
@@ -90,6 +91,9 @@ void check_attention(Random& random, const AttentionShape& shape) {
   const Tensor v = random_heads(random, shape.dtype,
                                 {shape.batch, shape.key_heads, shape.keys, shape.value_size});
   const Tensor mask = random_mask(random, shape);
+  // Only the last query's result may become NaN.
+  if (!on_gpu() && shape.mask == MaskKind::None && shape.query_heads > 1)
+    q.set(q.offsets().back(), std::nan(""));
   const float scale = 0.75F;
   const std::vector<double> expected = attention_reference(shape, scale, q, k, v, mask);
   for_each_target([&] {

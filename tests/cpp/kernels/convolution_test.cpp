@@ -1,6 +1,9 @@
 // The three passes of the CPU's convolutions, on small whole numbers, which are exact in any order.
 #include <doctest/doctest.h>
 
+#include <algorithm>
+#include <cmath>
+
 #include "kernels/cpu/conv/winograd.h"
 #include "kernels/harness.h"
 
@@ -54,15 +57,34 @@ std::array<std::vector<double>, 3> by_definition(const ConvolutionShape& shape,
   return results;
 }
 
-void check_passes(Random& random, const ConvolutionShape& whole) {
+/// Huge values are not exact.
+std::vector<double> capped(std::vector<double> values) {
+  for (double& value : values)
+    value = std::isfinite(value) ? std::clamp(value, -1e20, 1e20) : value;
+  return values;
+}
+
+/// With an `outlier`, one element of the input and one of the cotangent have that value. Outside
+/// their windows the results must stay exact, and inside them an infinity must keep its sign.
+void check_passes(Random& random, const ConvolutionShape& whole, double outlier = 0) {
   using enum ConvolutionPass;
   const Tensor x(whole.dtype, whole.input_shape());
   const Tensor w(whole.dtype, whole.weights_shape());
   const Tensor y(whole.dtype, whole.output_shape());
   for (const Tensor* tensor : {&x, &w, &y}) tensor->fill(random, -3, 3);
-  const auto expected = by_definition(whole, x.values(), w.values(), y.values());
-  for (const ConvolutionPass pass : {Forward, InputGradient, WeightGradient}) {
+  // Zero times a huge pixel would hide which windows hold it.
+  if (outlier != 0) w.fill(random, 1, 3);
+  const auto plant = [&](const Tensor& tensor) {
+    if (outlier != 0) tensor.set(random.between(0, element_count(tensor.shape) - 1), outlier);
+  };
+  plant(x);
+  auto expected = by_definition(whole, x.values(), w.values(), y.values());
+  for (const ConvolutionPass pass : {Forward, WeightGradient, InputGradient}) {
     const ConvolutionShape shape = whole.for_pass(pass);
+    if (pass == InputGradient && outlier != 0) {
+      plant(y);
+      expected = by_definition(whole, x.values(), w.values(), y.values());
+    }
     if (!kernels_for(tested_device().id()).has_convolution(shape)) continue;
     INFO(std::string(name_of(shape.dtype)), " pass ", static_cast<int>(pass), " of ",
          to_string(x.shape), " and ", to_string(w.shape), " to ", to_string(y.shape));
@@ -73,7 +95,8 @@ void check_passes(Random& random, const ConvolutionShape& whole) {
         kernels.convolution(encoder, {shape, (pass == InputGradient ? y : x).location(),
                                       (pass == WeightGradient ? y : w).location(), out.location()});
       });
-      REQUIRE(worst_difference(out.values(), expected[static_cast<int>(pass)]) == 0);
+      REQUIRE(worst_difference(capped(out.values()), capped(expected[static_cast<int>(pass)])) ==
+              0);
       REQUIRE(out.guards_are_whole());
     });
   }
@@ -117,6 +140,27 @@ TEST_CASE("CPU convolutions by Winograd's tiles are right") {
     for (const ConvolutionPass pass : {ConvolutionPass::Forward, ConvolutionPass::InputGradient})
       REQUIRE(cpu::suits_winograd(cpu::Im2colPlan(shape.for_pass(pass))));
     check_passes(random, shape);
+  }
+}
+
+TEST_CASE("a NaN, an infinity or a huge pixel stays in its windows on the CPU" *
+          doctest::skip(on_gpu())) {
+  Random random(4);
+  const ConvolutionAxis none;
+  const ConvolutionAxis same{9, 3, 9, 1, 1, 1};
+  // Winograd's tiles, odd channels that bfloat16 pairs up, strides that skip pixels, and depthwise.
+  std::vector<ConvolutionShape> shapes{
+      {Dtype::Float32, 1, 17, 19, 1, {{none, same, same}}},
+      {Dtype::Float32, 2, 3, 5, 1, {{none, same, {8, 2, 7}}}},
+      {Dtype::Float32, 1, 6, 6, 2, {{none, {9, 2, 3, 3}, {11, 2, 5, 2, 3, 1}}}},
+      {Dtype::Float32, 2, 19, 19, 19, {{none, same, {7, 3, 4, 2, 1, 1}}}}};
+  REQUIRE(cpu::suits_winograd(cpu::Im2colPlan(shapes[0])));
+  for (ConvolutionShape& shape : shapes) {
+    for (int round = 0; round < 8; ++round) {
+      shape.dtype = dtypes[round % 4];
+      for (const double outlier : {std::nan(""), HUGE_VAL, -1e30})
+        check_passes(random, shape, outlier);
+    }
   }
 }
 

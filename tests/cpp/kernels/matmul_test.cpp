@@ -1,6 +1,8 @@
 // Matmuls of small whole numbers, which are exact in any order.
 #include <doctest/doctest.h>
 
+#include <cmath>
+
 #include "kernels/harness.h"
 
 namespace ferrule::detail::testing {
@@ -20,6 +22,12 @@ Tensor random_matrices(Random& random, Dtype dtype, const Shape& batch, std::int
   strides.push_back(by_rows ? 1 : line);
   Tensor tensor(dtype, shape, strides);
   tensor.fill(random, -3, 3);
+  tensor.poison_gaps();
+  // It must reach its own row or column of the result, and no other.
+  if (!on_gpu() && random.one_in(4)) {
+    const std::vector<std::int64_t> offsets = tensor.offsets();
+    tensor.set(offsets[random.bits() % offsets.size()], random.pick({HUGE_VAL, std::nan("")}));
+  }
   return tensor;
 }
 
