@@ -102,10 +102,11 @@ class Loader {
     const std::size_t data_offset = round_up(cursor_.place(), alignment());
     check_ranges(entries, data_offset);
     std::size_t end = input_.size();
-    for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
-      const std::size_t offset = entry->size_bytes == 0 ? 0 : data_offset + entry->offset;
-      if (entry->size_bytes != 0) settle_q8_1(*entry, offset, std::exchange(end, offset));
-      add_tensor(*entry, offset);
+    std::reverse(entries.begin(), entries.end());
+    for (Entry& entry : entries) {
+      const std::size_t offset = entry.size_bytes == 0 ? 0 : data_offset + entry.offset;
+      if (entry.size_bytes != 0) settle_q8_1(entry, offset, std::exchange(end, offset));
+      add_tensor(entry, offset);
     }
     return std::move(file_);
   }
