@@ -1,5 +1,6 @@
 """`ferrule generate`, through the real command line."""
 
+import os
 import re
 import signal
 import subprocess
@@ -44,6 +45,43 @@ def test_the_chat_template_applies_unless_raw(model):
     arguments = ("generate", model, "--prompt", "-", "--max-tokens", 12)
     assert ferrule(*arguments, stdin="why").stdout == as_output(expected_tokens("Q: why", 12))
     assert ferrule(*arguments, "--raw", stdin="why").stdout == as_output(expected_tokens("why", 12))
+
+
+@pytest.mark.parametrize("flags", [(), ("--prompt", "-")])
+def test_a_piped_prompt_is_utf8_less_its_byte_order_mark(model, flags):
+    arguments, locale = ("generate", model, "--max-tokens", 12, *flags), {"LC_ALL": "C"}
+    result = ferrule(*arguments, stdin="\ufeffcaf\xe9\r\n", env=locale)
+    assert result.stdout == as_output(expected_tokens("caf\xe9\r\n", 12))
+
+
+def test_a_piped_prompt_that_is_far_too_long(model):
+    assert_one_line(ferrule("generate", model, stdin="a" * 20_000_000), "more than", "only 600")
+
+
+def test_a_prompt_that_is_given_says_that_the_pipe_is_not_read(model):
+    result = ferrule("generate", model, "--max-tokens", 4, "--prompt", "a", stdin="b")
+    assert result.stdout == as_output(expected_tokens("a", 4))
+    assert "standard input is not read" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("open_ends", "flags", "typed", "prompt"),
+    [
+        (os.pipe, ("--prompt", "a"), b"", "a"),
+        (lambda: os.openpty()[::-1], ("--prompt", "a"), b"", "a"),
+        (lambda: os.openpty()[::-1], (), b"", "Hello!"),
+        (lambda: os.openpty()[::-1], ("--prompt", "-"), b"a\n\x04", "a\n"),
+    ],
+)
+def test_input_that_stays_open_holds_nothing_up(model, open_ends, flags, typed, prompt):
+    reader, writer = open_ends()
+    with open(reader, "rb") as stdin, open(writer, "wb", buffering=0) as keyboard:
+        keyboard.write(typed)
+        arguments = command("generate", model, "--max-tokens", 4, *flags)
+        result = subprocess.run(
+            arguments, stdin=stdin, env=environment(), capture_output=True, timeout=120
+        )
+    assert result.stdout.decode() == as_output(expected_tokens(prompt, 4))
 
 
 def test_an_end_token_stops_the_text(model):

@@ -79,6 +79,13 @@ def test_old_gpt2_names_load(tmp_path):
     assert_logits(llm.load_model(tmp_path), GPT2, tensors)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "qwen2"])
+def test_a_stored_head_is_used_although_the_config_ties_it(tmp_path, name):
+    tensors = seeded_tensors(CONFIGS[name] | {"tie_word_embeddings": False})
+    write_model(tmp_path, CONFIGS[name], tensors)
+    assert_logits(llm.load_model(tmp_path), CONFIGS[name], tensors)
+
+
 def test_of_a_tied_pair_the_head_alone_is_enough(tmp_path):
     config = CONFIGS["qwen2"]
     tensors = seeded_tensors(config)

@@ -1,5 +1,6 @@
 """Tokenizers, chat templates and streaming."""
 
+import io
 import json
 
 import pytest
@@ -134,3 +135,39 @@ def test_truncation_left_in_the_file_cuts_no_prompt(tmp_path):
     truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     tokenizer = make_tokenizer(tmp_path, byte_level_tokenizer() | {"truncation": truncation})
     assert tokenizer.encode("a long prompt") == list(b"a long prompt")
+
+
+@pytest.mark.parametrize("kind", [byte_level_tokenizer, sentencepiece_tokenizer])
+def test_tokens_that_only_the_config_lists_have_its_ids(tmp_path, kind):
+    listed = {START: "<s>", END_OF_TURN: "<renamed>", 400: "<far>", 290: "<stop>"}
+    decoder = {number: {"content": text, "special": True} for number, text in listed.items()}
+    tokenizer = make_tokenizer(tmp_path, kind(), added_tokens_decoder=decoder, eos_token="<stop>")
+    text = "<far></s><renamed><stop>"
+    assert tokenizer.encode(text)[-4:] == [400, END, END_OF_TURN, 290]
+    assert tokenizer.decode([400, END, END_OF_TURN, 290]) == text
+    assert tokenizer.end_tokens == {290}
+    with pytest.raises(llm.ModelError, match="added_tokens_decoder"):
+        make_tokenizer(tmp_path, added_tokens_decoder={"300": {}})
+
+
+def test_a_prompt_far_beyond_the_context_is_refused_with_most_of_it_unread(tmp_path):
+    source = io.StringIO("a b " * 5_000_000)
+    with pytest.raises(llm.ModelError, match="context holds only 600"):
+        make_tokenizer(tmp_path).encode_prompt(source, 600, is_chat=False)
+    assert source.tell() < 200_000
+
+
+@pytest.mark.parametrize(
+    ("token", "template", "text"),
+    [
+        ({"content": "x" * 999}, None, "x" * 999 * 300),
+        ({"content": "<x>", "rstrip": True}, None, "<x>" + " " * 300_000 + "a"),
+        ({"content": "<x>"}, "{{ messages[0].content | trim }}", "\n" * 300_000 + "a"),
+    ],
+    ids=["long tokens", "a token that takes spaces", "a template that trims"],
+)
+def test_a_long_text_that_fits_is_not_refused(tmp_path, token, template, text):
+    tokenizer = make_tokenizer(tmp_path, added_tokens_decoder={300: token}, chat_template=template)
+    want = tokenizer.encode_chat(text) if template else tokenizer.encode(text)
+    assert len(want) <= 300
+    assert tokenizer.encode_prompt(io.StringIO(text), len(want), is_chat=bool(template)) == want

@@ -1,15 +1,19 @@
 """Generate text with a Hugging Face model or a folder that holds one."""
 
 import argparse
+import contextlib
+import fcntl
 import io
 import math
 import sys
+import termios
 import time
 from collections.abc import Iterable, Iterator
+from typing import TextIO
 
 import ferrule.core as mx
 from ferrule import llm, memory
-from ferrule.cli.common import SIZE_HELP, add_spill_arguments, read_size, set_spill
+from ferrule.cli.common import SIZE_HELP, add_spill_arguments, complain, read_size, set_spill
 from ferrule.core import _runtime
 from ferrule.llm.matrices import BITS
 from ferrule.llm.weights import DTYPES
@@ -36,10 +40,10 @@ def _seed(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or a name such as openai-community/gpt2")
-    add("--prompt", default="Hello!", metavar="TEXT", help="the prompt; - reads standard input")
+    add("--prompt", metavar="TEXT", help="by default what is piped in; - reads a terminal too")
     add("--max-tokens", type=_count, default=256, metavar="N", help="at most this many (256)")
     add("--dtype", choices=DTYPES, help="compute in this dtype, not the checkpoint's")
-    add("--quantize", type=int, choices=BITS, metavar="BITS", help="pack the weights: 2 to 6, or 8")
+    add("--quantize", type=int, choices=BITS, metavar="BITS", help="bits a weight: 2 to 6, or 8")
     add(
         "--temperature", type=_temperature, default=0.0, metavar="T", help="sample; 0 is greedy (0)"
     )
@@ -101,6 +105,22 @@ def _write(pieces: Iterable[str]) -> None:
             print(flush=True)
 
 
+def _prompt_source(prompt: str | None) -> TextIO:
+    """Standard input is not read if there is a prompt, so an idle pipe holds nothing up."""
+    is_piped = sys.stdin is not None and not sys.stdin.isatty()
+    if prompt not in (None, "-"):
+        with contextlib.suppress(OSError):  # Such as /dev/null, which cannot say what it holds.
+            if is_piped and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4))):
+                complain("standard input is not read, as --prompt is given")
+        return io.StringIO(prompt)
+    if is_piped or (prompt == "-" and sys.stdin is not None):
+        # Bytes that are not UTF-8 are left for the tokenizer to refuse.
+        stream = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
+        if prompt == "-" or stream.peek(1):
+            return io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="")
+    return io.StringIO("" if prompt == "-" else "Hello!")
+
+
 def _dry_run(options: argparse.Namespace) -> int:
     folder = llm.find_model(options.model, weights=False)
     needs = llm.predict_needs(folder, options.context, DTYPES.get(options.dtype), options.quantize)
@@ -134,9 +154,9 @@ def main(options: argparse.Namespace) -> int:
     dtype = DTYPES.get(options.dtype)
     model = llm.load_model(folder, dtype, lazy=True, bits=options.quantize, mapped=True)
     tokenizer = llm.Tokenizer(folder)
-    text = sys.stdin.read() if options.prompt == "-" else options.prompt
     is_chat = bool(tokenizer.chat_template) and not options.raw
-    prompt = tokenizer.encode_chat(text) if is_chat else tokenizer.encode(text)
+    source = _prompt_source(options.prompt)
+    prompt = tokenizer.encode_prompt(source, model.context_length, is_chat=is_chat)
     model.check_prompt(prompt)
 
     limit = memory.stats().memory_limit

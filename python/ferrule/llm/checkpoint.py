@@ -33,7 +33,7 @@ def read_settings(folder: Path) -> Settings:
     config = Config.read(folder / "config.json")
     read = _ARCHITECTURES[config.choice("model_type", _ARCHITECTURES)]
     if not config.values.get("quantization"):
-        config.refuse("quantization_config", "weights that are quantised other than by MLX")
+        config.refuse("quantization_config", "weights that are quantized other than by MLX")
     return read(config)
 
 
@@ -80,7 +80,7 @@ def load_model(
     With `mapped`, as for `load`, nothing may write to the files while the model lives.
 
     With `lazy`, the weights are read when they are first evaluated. With `bits`, the matrices that
-    are not quantised yet are, in groups of 64 or 32 if that divides their rows.
+    are not quantized yet are, in groups of 64 or 32 if that divides their rows.
     """
     folder = Path(folder)
     settings, stored = read_settings(folder), stored_quantization(folder)

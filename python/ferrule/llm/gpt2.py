@@ -1,26 +1,21 @@
 """GPT-2."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import ferrule.core as mx
+from ferrule import nn
 from ferrule.llm.cache import KVCache, LayerCache
 from ferrule.llm.config import Config
 from ferrule.llm.model import Linear, Model, attend, split_heads
 from ferrule.llm.weights import Weights
 
-
-def _gelu_tanh(x: mx.array) -> mx.array:
-    return 0.5 * x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-
-
 _ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {
-    "gelu_new": _gelu_tanh,
-    "gelu_fast": _gelu_tanh,
-    "gelu_pytorch_tanh": _gelu_tanh,
-    "gelu": lambda x: 0.5 * x * (1 + mx.erf(x * math.sqrt(0.5))),
-    "relu": lambda x: mx.maximum(x, 0),
+    "gelu_new": nn.gelu_approx,
+    "gelu_fast": nn.gelu_approx,
+    "gelu_pytorch_tanh": nn.gelu_approx,
+    "gelu": nn.gelu,
+    "relu": nn.relu,
 }
 
 

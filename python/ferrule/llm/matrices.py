@@ -1,4 +1,4 @@
-"""A layer's weight, of shape (outputs, inputs), in full or quantised."""
+"""A layer's weight, of shape (outputs, inputs), in full or quantized."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol

@@ -43,7 +43,7 @@ class _Survey(Weights):
         super().__init__({}, "", dtype, stored)
         self.asked: dict[str, mx.array] = {}
 
-    def _is_packed(self, layer: str, inputs: int) -> bool:
+    def _is_quantized(self, layer: str, inputs: int) -> bool:
         return self._stored is not None and inputs % Format.read(self._stored).group_size == 0
 
     def _checked(self, name: str, shape: tuple[int, ...], dtypes: Collection[mx.Dtype]) -> mx.array:

@@ -1,9 +1,11 @@
 """Between text and a model's tokens."""
 
+import functools
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TextIO
 
 from ferrule.llm import chat
 from ferrule.llm.config import Config, read_file
@@ -12,15 +14,49 @@ from ferrule.llm.errors import ModelError, needs_extra
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _TAIL = 8
 """More tokens than one character can span."""
+_PIECE = 1 << 16
+"""Characters of a long prompt that are counted at a time."""
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def _open(path: Path) -> Any:
+def _listed_tokens(settings: Config) -> list[dict[str, Any]]:
+    """Those of `added_tokens_decoder`, as tokenizer.json writes its added tokens."""
+    listed, tokens = settings.section("added_tokens_decoder"), []
+    for key in listed.values:
+        token = listed.section(key)
+        content = token.values.get("content")
+        if not key.isdecimal() or not isinstance(content, str):
+            raise listed.invalid(key, "a token with its content, under its id")
+        flags = {name: token.flag(name, False) for name in _TOKEN_FLAGS}
+        flags["normalized"] = token.flag("normalized", not flags["special"])
+        tokens.append({"id": int(key), "content": content, **flags})
+    return tokens
+
+
+def _with_added_tokens(text: str, listed: Sequence[dict[str, Any]]) -> str:
+    """The text of a tokenizer.json, with the listed tokens that it lacks."""
+    file = json.loads(text)
+    added, vocabulary = file.get("added_tokens", []), file["model"]["vocab"]
+    known = {token["content"] for token in added}
+    missing = [token for token in listed if token["content"] not in known]
+    by_id = {token["id"]: token for token in added + missing}
+    added = file["added_tokens"] = [by_id[number] for number in sorted(by_id)]
+    # The library numbers added tokens in turn, whatever their ids, unless the vocabulary has them.
+    if isinstance(vocabulary, dict):
+        for token in added:
+            vocabulary.setdefault(token["content"], token["id"])
+    return json.dumps(file)
+
+
+def _open(path: Path, listed: Sequence[dict[str, Any]] = ()) -> Any:
     with needs_extra("reading a tokenizer"):
         import tokenizers
 
     content = read_file(path)
     try:
-        tokenizer: Any = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
+        text = content.decode("utf-8-sig")
+        text = _with_added_tokens(text, listed) if listed else text
+        tokenizer: Any = tokenizers.Tokenizer.from_str(text)
         # Truncation left in the file from training would cut the prompt short with no word.
         if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
             tokenizer.truncation = tokenizer.padding = None
@@ -43,6 +79,13 @@ def _special_tokens(*configs: Config) -> dict[str, str]:
     return tokens
 
 
+class _Cuts(NamedTuple):
+    """How a piece that is cut from a text may have more tokens than it has within the text."""
+
+    most_tokens: int  # From the tokens at its two ends, which may fall apart into bytes.
+    may_drop_spaces: bool  # Whether a token beyond the cut may swallow the white space at its ends.
+
+
 class Tokenizer:
     """A model's tokenizer, with its chat template and the tokens that end an answer."""
 
@@ -50,8 +93,14 @@ class Tokenizer:
         def optional(name: str) -> Config:
             return Config.read(Path(folder, name), optional=True)
 
-        self._tokenizer = _open(Path(folder, "tokenizer.json"))
         settings = optional("tokenizer_config.json")
+        self._path, self._listed = Path(folder, "tokenizer.json"), _listed_tokens(settings)
+        self._tokenizer = _open(self._path)
+        if any(
+            self._encode(token["content"], add_special_tokens=False) != [token["id"]]
+            for token in self._listed
+        ):
+            self._tokenizer = _open(self._path, self._listed)
         self._special_tokens = _special_tokens(optional("special_tokens_map.json"), settings)
         self.chat_template = chat.read_template(Path(folder), settings)
 
@@ -75,6 +124,37 @@ class Tokenizer:
             raise ModelError("the model has no chat template")
         text = chat.render(self.chat_template, message, self._special_tokens)
         return self._encode(text, add_special_tokens=False)
+
+    def encode_prompt(self, source: TextIO, context_length: int, *, is_chat: bool) -> list[int]:
+        """`encode_chat` or `encode` of all that `source` has, less a byte order mark.
+
+        A long text is counted in pieces as it is read. At twice `context_length`, it is refused
+        with the rest unread.
+        """
+        encode = self.encode_chat if is_chat else self.encode
+        pieces, count = [source.read(_PIECE)], 0
+        while len(pieces[-1]) == _PIECE:  # A terminal says only once that it has ended.
+            # Each piece is encoded as a whole prompt is, so what that would drop is not counted.
+            piece = pieces[-1].strip() if self._cuts.may_drop_spaces else pieces[-1]
+            count += max(len(encode(piece)) - len(encode("a")) - self._cuts.most_tokens, 0)
+            if count > 2 * context_length:
+                raise ModelError(
+                    f"the prompt has more than {count} tokens, but the model's context holds only "
+                    f"{context_length}"
+                )
+            pieces.append(source.read(_PIECE))
+        return encode("".join(pieces).removeprefix("\ufeff"))
+
+    @functools.cached_property
+    def _cuts(self) -> _Cuts:
+        file = json.loads(read_file(self._path))
+        added = file.get("added_tokens", []) + self._listed
+        texts = [word if isinstance(word, str) else word[0] for word in file["model"]["vocab"]]
+        texts += [token["content"] for token in added]
+        return _Cuts(
+            most_tokens=2 * max(len(text.encode()) for text in texts),
+            may_drop_spaces=any(token["lstrip"] or token["rstrip"] for token in added),
+        )
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:

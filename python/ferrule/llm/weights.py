@@ -31,7 +31,7 @@ class Weights:
         stored: Config | None = None,
         bits: int | None = None,
     ) -> None:
-        """`stored` says how the checkpoint is quantised. With `bits`, the other matrices are."""
+        """`stored` says how the checkpoint is quantized. With `bits`, the other matrices are."""
         self._tensors = {_unprefixed(name): tensor for name, tensor in tensors.items()}
         self._source = source
         self._stored = stored
@@ -77,7 +77,7 @@ class Weights:
         self.taken.append(self._floats(name, *shape))
         return self.taken[-1]
 
-    def _is_packed(self, layer: str, inputs: int) -> bool:
+    def _is_quantized(self, layer: str, inputs: int) -> bool:
         return f"{layer}.scales" in self._tensors
 
     def _stored_parts(self, layer: str, outputs: int, inputs: int) -> tuple[list[mx.array], Format]:
@@ -95,8 +95,8 @@ class Weights:
     def take_matrix(
         self, layer: str, outputs: int, inputs: int, transposed: bool = False
     ) -> Matrix:
-        """With `transposed`, a checkpoint that is not quantised has it as (inputs, outputs)."""
-        if self._is_packed(layer, inputs):
+        """With `transposed`, a checkpoint that is not quantized has it as (inputs, outputs)."""
+        if self._is_quantized(layer, inputs):
             parts, form = self._stored_parts(layer, outputs, inputs)
         else:
             name = f"{layer}.weight"
@@ -117,8 +117,13 @@ class Weights:
     def take_embedding(
         self, layer: str, rows: int, width: int, tied: bool
     ) -> tuple[Matrix, Matrix]:
-        """The token table and the output head. Of a tied pair, a writer may have kept either."""
-        if tied and f"{layer}.weight" not in self._tensors and f"{_HEAD}.weight" in self._tensors:
-            layer = _HEAD
-        table = self.take_matrix(layer, rows, width)
-        return table, table if tied else self.take_matrix(_HEAD, rows, width)
+        """The token table and the output head.
+
+        Of a tied pair, a writer may have kept either. If both are stored, each is used: a head that
+        was trained apart often keeps its base model's config.
+        """
+        has_table, has_head = (f"{name}.weight" in self._tensors for name in (layer, _HEAD))
+        if tied and not (has_table and has_head):
+            table = self.take_matrix(_HEAD if has_head else layer, rows, width)
+            return table, table
+        return self.take_matrix(layer, rows, width), self.take_matrix(_HEAD, rows, width)
