@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import ferrule.core as mx
+from ferrule.nn._precision import rounded_like, widened
 from ferrule.nn.layers.base import Module
-from ferrule.utils import tree_flatten, tree_map, tree_reduce
+from ferrule.utils import tree_flatten, tree_map
 
 
 def _over_parameters(
@@ -46,6 +47,11 @@ def checkpoint(module: Module, fn: Callable[..., Any] | None = None) -> Callable
     return _over_parameters(mx.checkpoint, module, module if fn is None else fn)
 
 
+def _summable(gradient: mx.array) -> mx.array:
+    """A sum of float16 over a group may overflow where the mean does not."""
+    return gradient.astype(mx.float32) if gradient.dtype == mx.float16 else gradient
+
+
 def average_gradients(
     gradients: Any,
     group: mx.distributed.Group | None = None,
@@ -55,30 +61,26 @@ def average_gradients(
     """The mean over the group of a tree of gradients, which has one structure on all members.
 
     They travel in buckets of about `all_reduce_size` bytes, the last of the tree first, while the
-    backward pass goes on. With 0 or less, each travels alone.
+    backward pass goes on. With 0 or less, each travels alone. float16 travels as float32.
     """
     group = group or mx.distributed.init()
     if group.size() == 1:
         return gradients
-    leaves = [leaf for _, leaf in tree_flatten(gradients)]
+    leaves = [_summable(leaf) for _, leaf in tree_flatten(gradients)]
     sums = mx.distributed._all_sum_in_buckets(
         leaves[::-1], max(all_reduce_size, 0), group=group, stream=communication_stream
     )
-    return tree_map(lambda _: sums.pop() / group.size(), gradients)
+    return tree_map(lambda leaf: rounded_like(sums.pop() / group.size(), leaf), gradients)
 
 
 def _clip_by_norm(
-    grads: Any, max_norm: float, total_of: Callable[[mx.array], mx.array]
+    grads: Any, max_norm: float, with_others: Callable[[mx.array], mx.array]
 ) -> tuple[Any, mx.array]:
-    """`total_of` gets the sum of the squares of `grads`, and adds those that are elsewhere."""
+    """`with_others` gets the norms of `grads`, and joins those of gradients that are elsewhere."""
     if max_norm < 0:
         raise ValueError(f"clip_grad_norm: max_norm is {max_norm}, but must not be negative.")
-
-    def add_squares(total: mx.array, gradient: mx.array) -> mx.array:
-        # In float16, the square of 256 overflows.
-        return total + mx.sum(mx.square(mx.abs(gradient) * mx.array(1.0)))
-
-    norm = mx.sqrt(total_of(tree_reduce(add_squares, grads, mx.array(0.0))))
+    norms = [mx.linalg.norm(widened(gradient)) for _, gradient in tree_flatten(grads)]
+    norm = mx.linalg.norm(with_others(mx.stack(norms) if norms else mx.zeros(1)))
     scale = mx.minimum(max_norm / (norm + 1e-6), 1.0)
     return tree_map(lambda gradient: (gradient * scale).astype(gradient.dtype), grads), norm
 
@@ -87,4 +89,8 @@ def clip_grad_norm_sharded(
     gradients: Any, max_norm: float, group: mx.distributed.Group | None = None
 ) -> tuple[Any, mx.array]:
     """`optimizers.clip_grad_norm` for gradients of which each member has a part."""
-    return _clip_by_norm(gradients, max_norm, lambda own: mx.distributed.all_sum(own, group=group))
+    return _clip_by_norm(
+        gradients,
+        max_norm,
+        lambda own: mx.distributed.all_gather(mx.linalg.norm(own, keepdims=True), group=group),
+    )

@@ -1,5 +1,7 @@
 """What every optimizer shares: its state, its schedules, and the walk over the parameters."""
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,21 +15,41 @@ from ferrule.utils import tree_flatten, tree_map, tree_map_with_path, tree_merge
 Rate = float | mx.array | Schedule
 State = dict[str, Any]
 _BRANCHES = (dict, list, tuple)
+# In the state, it goes before a parameter's name that the optimizer uses itself, such as "step".
+_ESCAPE = "parameter:"
 
 
 def _children(tree: Any) -> Any:
     return tree.items() if isinstance(tree, dict) else enumerate(tree)
 
 
+def _take_saved(state: Any, path: str) -> Any:
+    """Removes and gives the branch at a dotted path, or else `{}`."""
+    key: Any
+    key, _, below = path.partition(".")
+    if isinstance(state, list) and key.isdecimal() and int(key) < len(state):
+        key = int(key)
+    elif not isinstance(state, dict) or key not in state:
+        return {}
+    branch = state[key]
+    if below:
+        return _take_saved(branch, below)
+    if not isinstance(branch, _BRANCHES):
+        return {}
+    state[key] = {}
+    return branch
+
+
 def _state_of(state: Any, key: Any, child: Any) -> Any:
     """The part of `state` for a child of the parameters, made if it is missing.
 
-    A state that was saved by its paths has lost its empty branches, or has `{}` for them.
+    A state that was saved by its paths has lost its empty branches, or has `{}` for them. Its keys
+    have become text, and were split at their dots.
     """
     if isinstance(state, list):
         state.extend({} for _ in range(len(state), key + 1))
-    else:
-        state.setdefault(key, {})
+    elif key not in state:
+        state[key] = _take_saved(state, str(key))
     if isinstance(child, (list, tuple)) and not state[key]:
         state[key] = []
     elif isinstance(child, dict) and isinstance(state[key], list):
@@ -75,13 +97,18 @@ class Optimizer:
     def state(self) -> State:
         """The step, the learning rate, and a tree like the parameters of what is kept for each.
 
-        Save it with `tree_flatten`, and assign it to resume.
+        Save it with `tree_flatten`, and assign it to resume. It is always the same dict, which an
+        assignment refills with a copy, so a compiled function that holds it sees the new state.
         """
         return self._state
 
     @state.setter
     def state(self, state: State) -> None:
-        self._state = state
+        if not isinstance(state, dict):
+            raise ValueError(f"An optimizer's state is a dict, not a {type(state).__name__}.")
+        state = tree_map(copy.copy, state)
+        self._state.clear()
+        self._state.update(state)
 
     @property
     def step(self) -> mx.array:
@@ -116,11 +143,26 @@ class Optimizer:
 
     def init(self, parameters: Any) -> None:
         """Makes the state of the parameters that have none, as the first update would."""
+        self._init_missing(parameters)
+
+    def _init_missing(self, parameters: Any) -> None:
+        if escapes := self._escapes(parameters):
+            parameters = {escapes.get(key, key): child for key, child in parameters.items()}
         self._init_branch(parameters, self.state)
 
+    def _escapes(self, parameters: Any) -> dict[str, str]:
+        """The keys in the state of the parameters that cannot have their own names there."""
+
+        def is_taken(name: str) -> bool:
+            is_own = name in self._schedulers or not isinstance(self.state.get(name, {}), _BRANCHES)
+            return is_own or name.startswith(_ESCAPE)
+
+        names = parameters if isinstance(parameters, dict) else ()
+        return {name: _ESCAPE + name for name in names if is_taken(str(name).partition(".")[0])}
+
     def _init_branch(self, parameters: Any, state: Any) -> None:
-        for key, child in _children(parameters):
-            own = _state_of(state, key, child)
+        pairs = [(child, _state_of(state, key, child)) for key, child in _children(parameters)]
+        for child, own in pairs:
             if isinstance(child, _BRANCHES):
                 self._init_branch(child, own)
             elif not own:
@@ -128,13 +170,21 @@ class Optimizer:
 
     def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
         """New values of the parameters that have a gradient, in a tree like the gradients."""
+        return self._checked_step(gradients, parameters)()
+
+    def _checked_step(self, gradients: Any, parameters: Any) -> Callable[[], Any]:
+        """Refuses gradients that do not fit, and gives the function that applies them."""
         if not is_ready_to_update(gradients, parameters, self.state):
             _check_gradients(gradients, parameters, "")
-            self._init_branch(gradients, self.state)
+            self._init_missing(gradients)
+        return functools.partial(self._step, gradients, parameters)
+
+    def _step(self, gradients: Any, parameters: Any) -> Any:
         for name, schedule in self._schedulers.items():
             self.state[name] = mx.array(schedule(self.step))
         self.state["step"] = self.step + 1
-        return tree_map(self.apply_single, gradients, parameters, self.state)
+        escaped = {name: self.state[key] for name, key in self._escapes(gradients).items()}
+        return tree_map(self.apply_single, gradients, parameters, self.state | escaped)
 
     def update(self, model: Module, gradients: Any) -> None:
         """Gives the model its new parameters. Evaluate them and `state` to do the work."""
@@ -208,15 +258,17 @@ class MultiOptimizer(Optimizer):
         for optimizer, share in self._shares(parameters):
             optimizer.init(share)
 
-    def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
-        """New values of the parameters that have a gradient, each from its optimizer."""
-        _check_gradients(gradients, parameters, "")
-        updated = None
+    def _checked_step(self, gradients: Any, parameters: Any) -> Callable[[], Any]:
+        """No optimizer moves before all have taken their gradients."""
+        steps = []
         for optimizer, share in self._shares(gradients):
-            updated = tree_merge(updated, optimizer.apply_gradients(share, parameters))
-        return updated
+            step = optimizer._checked_step(share, parameters)
+            if type(optimizer).apply_gradients is not Optimizer.apply_gradients:
+                step = functools.partial(optimizer.apply_gradients, share, parameters)
+            steps.append(step)
+        return lambda: functools.reduce(tree_merge, [step() for step in steps])
 
 
 def clip_grad_norm(grads: Any, max_norm: float) -> tuple[Any, mx.array]:
     """The gradients, scaled down if their joint norm exceeds `max_norm`, and that norm."""
-    return _clip_by_norm(grads, max_norm, lambda squares: squares)
+    return _clip_by_norm(grads, max_norm, lambda norms: norms)

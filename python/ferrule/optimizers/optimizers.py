@@ -1,7 +1,7 @@
 """The update rules.
 
-Parameters and state keep their dtypes. An update of 16-bit floats is computed in float32, which
-fusion makes free: otherwise an `eps` of 1e-8 would be zero in float16.
+Parameters keep their dtypes. For 16-bit floats the state is float32, and an update is computed in
+float32 and rounded once: in 16 bits, running averages would underflow or stop moving.
 """
 
 import math
@@ -9,14 +9,17 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import ferrule.core as mx
+from ferrule.nn._precision import is_narrow, widened
 from ferrule.optimizers.base import MultiOptimizer as MultiOptimizer
 from ferrule.optimizers.base import Optimizer as Optimizer
 from ferrule.optimizers.base import Rate, State
 from ferrule.optimizers.base import clip_grad_norm as clip_grad_norm
 
 
-def _wide(x: mx.array) -> mx.array:
-    return x.astype(mx.float32) if x.itemsize == 2 else x
+def _zeros(parameter: mx.array, shape: Sequence[int]) -> mx.array:
+    """They are one element, broadcast, so a state that is never moved takes no memory."""
+    dtype = mx.float32 if is_narrow(parameter) else parameter.dtype
+    return mx.broadcast_to(mx.zeros((), dtype), shape)
 
 
 def _keep(state: State, name: str, value: mx.array) -> mx.array:
@@ -26,7 +29,7 @@ def _keep(state: State, name: str, value: mx.array) -> mx.array:
 
 def _average(state: State, name: str, decay: float | mx.array, seen: mx.array) -> mx.array:
     """Moves a running average towards `seen`."""
-    return _keep(state, name, decay * _wide(state[name]) + (1 - decay) * seen)
+    return _keep(state, name, decay * state[name] + (1 - decay) * seen)
 
 
 class _Rule(Optimizer):
@@ -53,14 +56,22 @@ class _Rule(Optimizer):
     def init_single(self, parameter: mx.array, state: State) -> None:
         """Fills the empty `state` of one parameter."""
         for name in self._slots:
-            state[name] = mx.zeros_like(parameter)
+            state[name] = _zeros(parameter, parameter.shape)
+
+    def _widen_state(self, state: State) -> None:
+        """For a state that was saved in 16 bits, where a sum of squares may have overflowed."""
+        for name in self._slots:
+            if is_narrow(state.get(name)):
+                largest = mx.finfo(state[name].dtype).max
+                state[name] = mx.minimum(widened(state[name]), largest)
 
     def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
         raise NotImplementedError
 
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
         """Gives one parameter's new value, and updates its `state`."""
-        return self._moved(_wide(gradient), _wide(parameter), state).astype(parameter.dtype)
+        self._widen_state(state)
+        return self._moved(widened(gradient), widened(parameter), state).astype(parameter.dtype)
 
 
 class SGD(_Rule):
@@ -90,7 +101,7 @@ class SGD(_Rule):
         if self.weight_decay:
             gradient = gradient + self.weight_decay * parameter
         if self.momentum:
-            carried = self.momentum * _wide(state["v"])
+            carried = self.momentum * state["v"]
             velocity = _keep(state, "v", carried + (1 - self.dampening) * gradient)
             gradient = gradient + self.momentum * velocity if self.nesterov else velocity
         return parameter - self.learning_rate * gradient
@@ -119,7 +130,7 @@ class Adagrad(_Rule):
         super().__init__(learning_rate, eps=eps)
 
     def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
-        squares = _keep(state, "v", _wide(state["v"]) + mx.square(gradient))
+        squares = _keep(state, "v", state["v"] + mx.square(gradient))
         return parameter - self.learning_rate * gradient / (mx.sqrt(squares) + self.eps)
 
 
@@ -135,7 +146,7 @@ class AdaDelta(_Rule):
 
     def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
         squares = _average(state, "v", self.rho, mx.square(gradient))
-        change = mx.sqrt((_wide(state["u"]) + self.eps) / (squares + self.eps)) * gradient
+        change = mx.sqrt((state["u"] + self.eps) / (squares + self.eps)) * gradient
         _average(state, "u", self.rho, mx.square(change))
         return parameter - self.learning_rate * change
 
@@ -159,6 +170,13 @@ class Adam(_Rule):
         super().__init__(learning_rate, eps=eps)
         self.betas = self._checked_betas(betas)
         self.bias_correction = bias_correction
+
+    def _widen_state(self, state: State) -> None:
+        squares = state["v"]
+        super()._widen_state(state)
+        if squares.dtype == mx.float16:
+            # Where the squares underflowed and the mean did not, a step would divide it by `eps`.
+            state["v"] = mx.where(squares == 0, mx.square(state["m"]), state["v"])
 
     def _filled(self, beta: float) -> mx.array | float:
         """1 - beta ** step: the weight that a running average has gathered."""
@@ -203,7 +221,7 @@ class Adamax(Adam):
     def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
         first, second = self.betas
         mean = _average(state, "m", first, gradient)
-        largest = _keep(state, "v", mx.maximum(second * _wide(state["v"]), mx.abs(gradient)))
+        largest = _keep(state, "v", mx.maximum(second * state["v"], mx.abs(gradient)))
         return parameter - self.learning_rate * mean / (largest + self.eps)
 
 
@@ -221,7 +239,7 @@ class Lion(_Rule):
 
     def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
         first, second = self.betas
-        direction = mx.sign(first * _wide(state["m"]) + (1 - first) * gradient)
+        direction = mx.sign(first * state["m"] + (1 - first) * gradient)
         _average(state, "m", second, gradient)
         return parameter - self.learning_rate * (direction + self.weight_decay * parameter)
 
@@ -237,6 +255,8 @@ class Adafactor(_Rule):
     by. With `relative_step` the rate is min(0.01, 1 / sqrt(step)), or with `warmup_init` rises
     from 0, and `learning_rate` is not used. `beta_1` adds momentum.
     """
+
+    _slots = ("exp_avg_sq_row", "exp_avg_sq_col", "exp_avg_sq", "exp_avg")
 
     def __init__(
         self,
@@ -266,12 +286,12 @@ class Adafactor(_Rule):
         """Fills the empty `state` of one parameter."""
         if parameter.ndim >= 2:
             *batch, rows, columns = parameter.shape
-            state["exp_avg_sq_row"] = mx.zeros((*batch, rows), parameter.dtype)
-            state["exp_avg_sq_col"] = mx.zeros((*batch, columns), parameter.dtype)
+            state["exp_avg_sq_row"] = _zeros(parameter, (*batch, rows))
+            state["exp_avg_sq_col"] = _zeros(parameter, (*batch, columns))
         else:
-            state["exp_avg_sq"] = mx.zeros_like(parameter)
+            state["exp_avg_sq"] = _zeros(parameter, parameter.shape)
         if self.beta_1 is not None:
-            state["exp_avg"] = mx.zeros_like(parameter)
+            state["exp_avg"] = _zeros(parameter, parameter.shape)
 
     def _rate(self, step: mx.array, parameter: mx.array) -> mx.array:
         if self.relative_step:
@@ -304,7 +324,8 @@ class Muon(_Rule):
     """Momentum, made nearly orthogonal for each matrix (Jordan et al., 2024).
 
     The axes after a weight's first count as one. Give embeddings, output layers and vectors to
-    another optimizer, by `MultiOptimizer`.
+    another optimizer, by `MultiOptimizer`. For a 16-bit matrix of at least 512 by 512, the
+    iteration's matmuls are in float16, which a GPU runs many times as fast.
     """
 
     momentum: float
@@ -322,25 +343,33 @@ class Muon(_Rule):
         self.nesterov = nesterov
         self.ns_steps = ns_steps
 
-    def _orthogonalized(self, x: mx.array) -> mx.array:
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        """Gives one parameter's new value, and updates its `state`."""
+        self._widen_state(state)
+        return self._moved(widened(gradient), parameter, state).astype(parameter.dtype)
+
+    def _orthogonalized(self, x: mx.array, may_round: bool) -> mx.array:
         """A Newton-Schulz iteration, which takes every singular value close to 1."""
         if x.shape[0] > x.shape[1]:
-            return self._orthogonalized(x.T).T
-        x = x / (mx.linalg.norm(_wide(x)) + 1e-7).astype(x.dtype)
+            return self._orthogonalized(x.T, may_round).T
+        x = x / (mx.linalg.norm(x) + 1e-7)
+        if may_round and x.shape[0] >= 512:
+            x = x.astype(mx.float16)
         for _ in range(self.ns_steps):
             gram = x @ x.T
             x = 3.4445 * x + (-4.7750 * gram + 2.0315 * (gram @ gram)) @ x
-        return x
+        return widened(x)
 
     def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
+        may_round, parameter = is_narrow(parameter), widened(parameter)
         if self.weight_decay:
             gradient = gradient + self.weight_decay * parameter
         change = _average(state, "v", self.momentum, gradient)
         if self.nesterov:
             change = self.momentum * change + (1 - self.momentum) * gradient
         if change.ndim >= 2:
-            matrix = change.flatten(1).astype(state["v"].dtype)
+            matrix = change.flatten(1)
             rows, columns = matrix.shape
-            orthogonal = _wide(self._orthogonalized(matrix)).reshape(change.shape)
+            orthogonal = self._orthogonalized(matrix, may_round).reshape(change.shape)
             change = orthogonal * math.sqrt(max(1, rows / columns))
         return parameter - self.learning_rate * change

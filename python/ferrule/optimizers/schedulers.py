@@ -26,6 +26,8 @@ def exponential_decay(init: float, decay_rate: float) -> Schedule:
 def step_decay(init: float, decay_rate: float, step_size: int) -> Schedule:
     """`init`, multiplied by `decay_rate` after every `step_size` steps."""
     _require_steps("step_decay", "step_size", step_size)
+    if 0.99 < decay_rate < 1.01:  # float32 would round away much of its distance from 1.
+        return lambda step: init * mx.exp(mx.multiply(step // step_size, math.log(decay_rate)))
     return lambda step: init * mx.power(float(decay_rate), step // step_size)
 
 

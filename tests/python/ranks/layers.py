@@ -35,6 +35,8 @@ def check_average_gradients(world):
             assert (half.dtype, half.tolist(), whole.tolist()) == (mx.bfloat16, middle, middle)
             assert_trees_close(mean, {name: [x.mean(0)] for name, x in every.items()})
     assert_close(nn.average_gradients(tree, None, 0, mx.cpu)["a"][0], every["a"].mean(0))
+    (large,) = nn.average_gradients([mx.array(60000, mx.float16)])
+    assert (large.dtype, large.item()) == (mx.float16, 60000)
 
 
 def check_a_sharded_perceptron_and_its_gradients(world):
