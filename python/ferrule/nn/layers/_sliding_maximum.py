@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import cast
 
 import ferrule.core as mx
+from ferrule.nn._precision import widened
 
 
 @dataclass
@@ -35,7 +36,7 @@ class _Axis:
 
 
 def _total(terms: Iterable[mx.array]) -> mx.array:
-    return functools.reduce(operator.add, terms)
+    return functools.reduce(operator.add, map(widened, terms))
 
 
 def _pad(x: mx.array, widths: Iterable[tuple[int, int]], filler: float) -> mx.array:
@@ -50,10 +51,10 @@ def _taps(x: mx.array, axes: Sequence[_Axis]) -> list[mx.array]:
 
 def _share(amount: mx.array, x: mx.array, maxima: mx.array, axes: Sequence[_Axis]) -> mx.array:
     winners = _total((tap == maxima).astype(mx.float32) for tap in _taps(x, axes))
-    return (amount / mx.maximum(winners, 1)).astype(amount.dtype)
+    return (amount / mx.maximum(winners, 1)).astype(x.dtype)
 
 
-def _pull(x: mx.array, cotangent: mx.array, maxima: mx.array, axes: Sequence[_Axis]) -> mx.array:
+def _vjp(x: mx.array, cotangent: mx.array, maxima: mx.array, axes: Sequence[_Axis]) -> mx.array:
     """Each cell collects from the windows that start in it, and in the few cells before it."""
     widths = [(axis.reach - 1, axis.cells - axis.windows) for axis in axes]
     shares = _pad(_share(cotangent, x, maxima, axes), widths, 0)
@@ -75,7 +76,7 @@ def _pull(x: mx.array, cotangent: mx.array, maxima: mx.array, axes: Sequence[_Ax
 
     terms = map(collect, itertools.product(*(range(axis.reach) for axis in axes)))
     # Behind a plain reshape, eval would store each term, and add them up in the next kernel.
-    return mx.as_strided(_total(terms), x.shape)
+    return mx.as_strided(_total(terms).astype(x.dtype), x.shape)
 
 
 def sliding_maximum(
@@ -87,14 +88,14 @@ def sliding_maximum(
     def maxima_of(padded: mx.array) -> mx.array:
         return functools.reduce(mx.maximum, _taps(padded, axes))
 
-    def push(padded: mx.array, tangent: mx.array) -> mx.array:
+    def jvp(padded: mx.array, tangent: mx.array) -> mx.array:
         maxima = maxima_of(padded)
         pairs = zip(_taps(padded, axes), _taps(tangent, axes), strict=True)
         won = _total(mx.where(tap == maxima, slope, 0) for tap, slope in pairs)
         return _share(won, padded, maxima, axes)
 
     function = mx.custom_function(maxima_of)
-    function.jvp(push)
-    function.vjp(functools.partial(_pull, axes=axes))
+    function.jvp(jvp)
+    function.vjp(functools.partial(_vjp, axes=axes))
     widths = [(axis.padding, axis.cells * axis.stride - axis.padding - axis.size) for axis in axes]
     return cast(mx.array, function(_pad(x, widths, -math.inf)))

@@ -30,11 +30,26 @@ def _listing(names: Iterable[str]) -> str:
     return ", ".join(ordered[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
+def _is_or_holds_module(value: Any) -> bool:
+    is_sequence = isinstance(value, (list, tuple))
+    return any(map(_is_or_holds_module, value)) if is_sequence else isinstance(value, Module)
+
+
+def _with_modules_in_lists(value: Any) -> Any:
+    """No walk enters a tuple, so the layers in one would be neither trained nor saved."""
+    if type(value) not in (list, tuple) or not _is_or_holds_module(value):
+        return value
+    items = value if isinstance(value, list) else list(value)
+    items[:] = map(_with_modules_in_lists, items)
+    return items
+
+
 class Module(dict[str, Any]):
     """A tree of parameters and other modules, which a subclass makes callable.
 
     An attribute that holds an array, a dict (so a module), a list or a tuple is an item of the
-    module. The arrays in it are parameters, unless a name on the way to them starts with `_`.
+    module. The arrays in it are parameters, unless they are in a tuple, or a name on the way to
+    them starts with `_`. A tuple that holds modules becomes a list.
     """
 
     if TYPE_CHECKING:
@@ -55,7 +70,7 @@ class Module(dict[str, Any]):
             super().__setattr__(key, value)
         elif isinstance(value, _ITEM_TYPES):
             self.__dict__.pop(key, None)
-            self[key] = value
+            self[key] = _with_modules_in_lists(value)
         else:
             super().__setattr__(key, value)
             self.pop(key, None)

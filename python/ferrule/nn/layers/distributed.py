@@ -13,7 +13,7 @@ from ferrule.nn.layers.base import Module
 from ferrule.nn.layers.fully_sharded import FullyShardedModule as FullyShardedModule
 from ferrule.nn.layers.fully_sharded import fully_shard as fully_shard
 from ferrule.nn.layers.linear import Linear
-from ferrule.nn.layers.quantized import QQLinear, QuantizedLinear, _Packed
+from ferrule.nn.layers.quantized import QQLinear, QuantizedLinear, _Quantized
 from ferrule.utils import tree_map_with_path
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class _Sharded(Module):
         rows, columns = self.weight.shape
         return rows, columns
 
-    def _product(self, x: mx.array) -> mx.array:
+    def _matmul(self, x: mx.array) -> mx.array:
         return mx.matmul(x, self["weight"].T)
 
     def _extra_repr(self) -> str:
@@ -123,9 +123,9 @@ class _Sharded(Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         if self._sharding == _ALL_TO_SHARDED:
-            y = self._product(mx.distributed._sum_gradients(x, group=self.group))
+            y = self._matmul(mx.distributed._sum_gradients(x, group=self.group))
         else:
-            y = mx.distributed.all_sum(self._product(x), group=self.group)
+            y = mx.distributed.all_sum(self._matmul(x), group=self.group)
         return mx.add(y, self["bias"]) if "bias" in self else y
 
 
@@ -153,7 +153,7 @@ class _ShardedLinear(_Sharded):
         return layer._become_part_of(linear_layer, segments, group)
 
 
-class _ShardedQuantizedLinear(_Packed, _Sharded):
+class _ShardedQuantizedLinear(_Quantized, _Sharded):
     def __init__(
         self,
         input_dims: int,
@@ -181,7 +181,7 @@ class _ShardedQuantizedLinear(_Packed, _Sharded):
             inputs = whole.scales.shape[-1] * whole.group_size
             segments = [edge / inputs for edge in _edges(inputs, segments)[1:-1]]
         layer = cls.__new__(cls)
-        _Packed.__init__(layer, whole.group_size, whole.bits, whole.mode)
+        _Quantized.__init__(layer, whole.group_size, whole.bits, whole.mode)
         return layer._become_part_of(whole, segments, group).freeze()
 
     def _extra_repr(self) -> str:
@@ -201,13 +201,13 @@ class ShardedToAllLinear(_ShardedLinear):
 
 
 class QuantizedAllToShardedLinear(_ShardedQuantizedLinear):
-    """`AllToShardedLinear` with a packed weight. It starts frozen."""
+    """`AllToShardedLinear` with a quantized weight. It starts frozen."""
 
     _sharding = _ALL_TO_SHARDED
 
 
 class QuantizedShardedToAllLinear(_ShardedQuantizedLinear):
-    """`ShardedToAllLinear` with a packed weight. It starts frozen."""
+    """`ShardedToAllLinear` with a quantized weight. It starts frozen."""
 
     _sharding = _SHARDED_TO_ALL
 
@@ -215,7 +215,7 @@ class QuantizedShardedToAllLinear(_ShardedQuantizedLinear):
 def shard_linear(
     module: Module, sharding: str, *, segments: Segments = 1, group: Group = None
 ) -> Module:
-    """A new layer that is this process's part of a linear one, which may be quantised.
+    """A new layer that is this process's part of a linear one, which may be quantized.
 
     `sharding` is "all-to-sharded" or "sharded-to-all". A weight that joins several matrices is cut
     in each of its `segments`: a count of equal ones, or the indices or fractions where they start.
@@ -223,8 +223,8 @@ def shard_linear(
     _named_sharding(sharding, segments)
     to_all = sharding == _SHARDED_TO_ALL
     if "scales" in module:
-        packed = QuantizedShardedToAllLinear if to_all else QuantizedAllToShardedLinear
-        return packed.from_quantized_linear(module, segments=segments, group=group)
+        kind = QuantizedShardedToAllLinear if to_all else QuantizedAllToShardedLinear
+        return kind.from_quantized_linear(module, segments=segments, group=group)
     dense = ShardedToAllLinear if to_all else AllToShardedLinear
     return dense.from_linear(module, segments=segments, group=group)
 

@@ -1,6 +1,7 @@
 """Layers that zero a random part of their input in training."""
 
 import ferrule.core as mx
+from ferrule.nn._precision import rounded_like, widened
 from ferrule.nn.layers.base import Module
 
 
@@ -24,7 +25,8 @@ class Dropout(Module):
         if self.p == 0 or not self.training:
             return x
         kept = 1 - self.p
-        return mx.random.bernoulli(kept, shape) * x * (1 / kept)
+        y = mx.where(mx.random.bernoulli(kept, shape), widened(x), 0) * (1 / kept)
+        return rounded_like(y, x)
 
 
 def _one_for_each_channel(x: mx.array, spatial_axes: int) -> tuple[int, ...]:

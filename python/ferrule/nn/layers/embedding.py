@@ -33,5 +33,5 @@ class Embedding(Module):
     ) -> Module:
         """A `QuantizedEmbedding` of this layer."""
         if quantize_input:
-            raise ValueError("Embedding: its input is indices, which cannot be quantised.")
+            raise ValueError("Embedding: its input is indices, which cannot be quantized.")
         return QuantizedEmbedding.from_embedding(self, group_size, bits, mode)

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ferrule.core as mx
+from ferrule.nn._precision import widened
 from ferrule.nn.layers.base import Filter, Module
+from ferrule.nn.utils import _summable
 from ferrule.utils import tree_flatten, tree_unflatten
 
 
@@ -69,7 +71,8 @@ class FullyShardedModule(Module):
         @gather.vjp
         def scatter(row: mx.array, cotangent: mx.array, rows: mx.array) -> mx.array:
             # Each process has a loss of its own here, unlike in the gradient of `all_gather`.
-            return mx.distributed.sum_scatter(cotangent, group=self.group).astype(stored) / size
+            total = mx.distributed.sum_scatter(_summable(cotangent), group=self.group)
+            return (widened(total) / size).astype(stored)
 
         rows: Any = gather(mx.concatenate([part.reshape(1, part.size) for part in parts], 1))
         ends = itertools.accumulate(part.size for part in parts)
@@ -93,7 +96,7 @@ class FullyShardedModule(Module):
             # Such as running statistics.
             for path, x in _own_parameters(self.module, Module.valid_parameter_filter).items():
                 if path in whole and x is not whole[path]:
-                    parts[path] = self._own_rows(x).astype(parts[path].dtype)
+                    parts[path] = self._own_rows(x).astype(mx.result_type(x, parts[path]))
             return result
         finally:
             self._place(parts)

@@ -3,30 +3,29 @@
 from collections.abc import Iterable
 
 import ferrule.core as mx
+from ferrule.nn._precision import rounded_like, widened
 from ferrule.nn.layers.base import Module
 
 
-def _wide(x: mx.array) -> mx.array:
-    """Variances overflow float16 and lose their digits in bfloat16."""
-    return x.astype(mx.float32) if x.dtype in (mx.float16, mx.bfloat16) else x
-
-
-def _moments(x: mx.array, axes: Iterable[int]) -> tuple[mx.array, mx.array]:
+def _moments(x: mx.array, axes: tuple[int, ...]) -> tuple[mx.array, mx.array]:
     """The variance is taken about a constant, so that its gradient needs no sum of its own."""
-    over = tuple(axes)
-    wide = _wide(x)
-    mean = mx.mean(wide, over, keepdims=True)
+    mean = mx.mean(x, axes, keepdims=True)
     centre = mx.stop_gradient(mean)
-    return mean, mx.mean(mx.square(wide - centre), over, keepdims=True) - mx.square(mean - centre)
+    return mean, mx.mean(mx.square(x - centre), axes, keepdims=True) - mx.square(mean - centre)
 
 
-def _standardize(x: mx.array, mean: mx.array, variance: mx.array, eps: float) -> mx.array:
-    y = (_wide(x) - mean) * mx.rsqrt(variance + eps)
-    return y.astype(x.dtype) if mx.issubdtype(x.dtype, mx.floating) else y
+def _normalized(
+    layer: Module, x: mx.array, wide: mx.array, mean: mx.array, variance: mx.array
+) -> mx.array:
+    """`wide`, which is x widened, standardized and then scaled and shifted by the layer.
 
-
-def _scale_and_shift(layer: Module, x: mx.array) -> mx.array:
-    return x * layer.weight + layer.bias if "weight" in layer else x
+    In this form all gradients come from two sums, neither of which waits for the other.
+    """
+    weight, bias = layer.get("weight", 1), layer.get("bias", 0)
+    scale = widened(weight) * mx.rsqrt(variance + layer.eps)
+    centre = mx.stop_gradient(mean)
+    y = (wide - centre) * scale + (widened(bias) - (mean - centre) * scale)
+    return rounded_like(y, x, weight, bias)
 
 
 class LayerNorm(Module):
@@ -82,8 +81,8 @@ class InstanceNorm(Module):
     def __call__(self, x: mx.array) -> mx.array:
         if x.ndim < 3:
             raise ValueError(f"InstanceNorm: x has shape {x.shape}, and so no spatial axis.")
-        mean, variance = _moments(x, range(1, x.ndim - 1))
-        return _scale_and_shift(self, _standardize(x, mean, variance, self.eps))
+        wide = widened(x)
+        return _normalized(self, x, wide, *_moments(wide, tuple(range(1, x.ndim - 1))))
 
 
 class GroupNorm(Module):
@@ -125,17 +124,24 @@ class GroupNorm(Module):
                 f"GroupNorm: x has shape {x.shape}, but needs a batch, and features that divide "
                 f"into {groups} groups."
             )
-        width = x.shape[-1] // groups if self.pytorch_compatible else 1
-        grouped = x.reshape(x.shape[0], -1, groups, width)
-        y = _standardize(grouped, *_moments(grouped, (1, 3)), self.eps)
-        return _scale_and_shift(self, y.reshape(x.shape))
+        batch, channels = x.shape[0], x.shape[-1]
+        width = channels // groups if self.pytorch_compatible else 1
+
+        def for_each_channel(moment: mx.array) -> mx.array:
+            spread = mx.broadcast_to(moment, (batch, channels // (groups * width), groups, width))
+            return spread.reshape(batch, *[1] * (x.ndim - 2), channels)
+
+        wide = widened(x)
+        moments = _moments(wide.reshape(batch, -1, groups, width), (1, 3))
+        return _normalized(self, x, wide, *map(for_each_channel, moments))
 
 
 class BatchNorm(Module):
     """Standardises each channel of (N, ..., C) over all other axes.
 
     In training it also moves `running_mean` and `running_var` by `momentum` towards the batch's
-    mean and unbiased variance. Out of training it uses those.
+    mean and unbiased variance. Out of training it uses those. Training makes 16-bit ones float32,
+    in which they do not stop moving.
     """
 
     def __init__(
@@ -169,7 +175,8 @@ class BatchNorm(Module):
         )
 
     def _moved(self, running: mx.array, seen: mx.array, factor: float = 1.0) -> mx.array:
-        moved = (1 - self.momentum) * _wide(running) + self.momentum * factor * seen
+        running = widened(running)
+        moved = (1 - self.momentum) * running + self.momentum * factor * seen
         return mx.stop_gradient(moved.astype(running.dtype))
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -178,11 +185,9 @@ class BatchNorm(Module):
                 f"BatchNorm: x has shape {x.shape}, but needs a batch, and {self.num_features} "
                 "features along its last axis."
             )
-        # What float32 loses to cancellation is far below the rounding of such an input.
-        is_coarse = x.dtype == mx.bfloat16
-        wide = _wide(x)
+        wide = widened(x)
         if self.track_running_stats and not self.training:
-            mean, variance = _wide(self.running_mean), _wide(self.running_var)
+            mean, variance = widened(self.running_mean), widened(self.running_var)
         else:
             count = x.size // self.num_features
             if self.training and count < 2:
@@ -191,7 +196,8 @@ class BatchNorm(Module):
                     "for each feature."
                 )
             over = tuple(range(x.ndim - 1))
-            if is_coarse:
+            if x.dtype == mx.bfloat16:
+                # One pass: what float32 loses to cancellation is below such an input's rounding.
                 mean = mx.mean(wide, over)
                 variance = mx.maximum(mx.mean(mx.square(wide), over) - mx.square(mean), 0)
             else:
@@ -199,12 +205,4 @@ class BatchNorm(Module):
             if self.track_running_stats:
                 self.running_mean = self._moved(self.running_mean, mean)
                 self.running_var = self._moved(self.running_var, variance, count / (count - 1))
-        if "weight" not in self or not mx.issubdtype(x.dtype, mx.floating):
-            return _scale_and_shift(self, _standardize(x, mean, variance, self.eps))
-        # In this form all gradients come from two sums, neither of which waits for the other.
-        weight, bias = self.weight, self.bias
-        scale = weight * mx.rsqrt(variance + self.eps)
-        if not is_coarse:
-            centre = mx.stop_gradient(mean)
-            wide, mean = wide - centre, mean - centre
-        return (wide * scale + (bias - mean * scale)).astype(mx.result_type(x, weight, bias))
+        return _normalized(self, x, wide, mean, variance)

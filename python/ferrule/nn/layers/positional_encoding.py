@@ -3,6 +3,7 @@
 import math
 
 import ferrule.core as mx
+from ferrule.nn._precision import rounded_like, widened
 from ferrule.nn.layers.base import Module
 
 
@@ -90,7 +91,8 @@ class SinusoidalPositionalEncoding(Module):
 class ALiBi(Module):
     """Lowers attention scores (N, heads, queries, keys) in proportion to the distance.
 
-    From Press et al., "Train Short, Test Long" (2021).
+    From Press et al., "Train Short, Test Long" (2021). A mask is added, or if it is of bools,
+    says which keys a query sees.
     """
 
     @staticmethod
@@ -119,7 +121,9 @@ class ALiBi(Module):
         self, attention_scores: mx.array, offset: int = 0, mask: mx.array | None = None
     ) -> mx.array:
         *_, heads, queries, keys = attention_scores.shape
-        bias = self.create_alibi_matrix(
-            queries + offset, keys, heads, offset, attention_scores.dtype
-        )
-        return attention_scores + (bias if mask is None else bias + mask)
+        scores = widened(attention_scores)
+        scores = scores + self.create_alibi_matrix(queries + offset, keys, heads, offset)
+        if mask is not None:
+            is_boolean = mask.dtype == mx.bool_
+            scores = mx.where(mask, scores, -math.inf) if is_boolean else scores + mask
+        return rounded_like(scores, attention_scores, mask)

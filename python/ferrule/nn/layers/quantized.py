@@ -1,4 +1,4 @@
-"""Layers whose weights are packed into few bits, in the layouts of `quantize`."""
+"""Layers whose weights are quantized to few bits, in the layouts of `quantize`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ferrule.utils import tree_map_with_path
 _USUAL = {"affine": (64, 4), "mxfp4": (32, 4), "mxfp8": (32, 8), "nvfp4": (16, 4)}
 
 
-class _Packed(Module):
+class _Quantized(Module):
     def __init__(self, group_size: int | None, bits: int | None, mode: str) -> None:
         super().__init__()
         if mode not in _USUAL:
@@ -28,7 +28,7 @@ class _Packed(Module):
     def _format_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self._format().items())
 
-    def _pack(self, weight: mx.array) -> None:
+    def _set_quantized(self, weight: mx.array) -> None:
         self.weight, self.scales, *biases = mx.quantize(weight, **self._format())
         self.biases = biases[0] if biases else None
 
@@ -39,7 +39,7 @@ class _Packed(Module):
     def _never_trained(self) -> Iterable[str]:
         return ("weight",) if "scales" in self else ()
 
-    def _product(self, x: mx.array) -> mx.array:
+    def _matmul(self, x: mx.array) -> mx.array:
         return mx.quantized_matmul(
             x,
             self["weight"],
@@ -52,8 +52,8 @@ class _Packed(Module):
         )
 
 
-class QuantizedLinear(_Packed):
-    """`Linear` with a packed weight. It starts frozen; gradients pass through it, as for LoRA."""
+class QuantizedLinear(_Quantized):
+    """`Linear` with a quantized weight. It starts frozen, and passes gradients on, as for LoRA."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class QuantizedLinear(_Packed):
         mode: str = "affine",
     ) -> None:
         super().__init__(group_size, bits, mode)
-        self._pack(uniform_weights((output_dims, input_dims), input_dims))
+        self._set_quantized(uniform_weights((output_dims, input_dims), input_dims))
         if bias:
             self.bias = mx.zeros((output_dims,))
         self.freeze()
@@ -78,10 +78,10 @@ class QuantizedLinear(_Packed):
         bits: int | None = None,
         mode: str = "affine",
     ) -> QuantizedLinear:
-        """With that layer's weight packed, and its bias."""
+        """With that layer's weight quantized, and its bias."""
         outputs, inputs = linear_layer.weight.shape
         layer = cls(inputs, outputs, False, group_size, bits, mode)
-        layer._pack(linear_layer.weight)
+        layer._set_quantized(linear_layer.weight)
         if "bias" in linear_layer:
             layer.bias = linear_layer.bias
         return layer
@@ -92,11 +92,11 @@ class QuantizedLinear(_Packed):
         return f"{sizes}, bias={'bias' in self}, {self._format_repr()}"
 
     def __call__(self, x: mx.array) -> mx.array:
-        return mx.add(self._product(x), self["bias"]) if "bias" in self else self._product(x)
+        return mx.add(self._matmul(x), self["bias"]) if "bias" in self else self._matmul(x)
 
 
-class QuantizedEmbedding(_Packed):
-    """`Embedding` with a packed table, of which only the rows that are asked for are unpacked."""
+class QuantizedEmbedding(_Quantized):
+    """`Embedding` with a quantized table. Only the rows that are asked for are dequantized."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class QuantizedEmbedding(_Packed):
         mode: str = "affine",
     ) -> None:
         super().__init__(group_size, bits, mode)
-        self._pack(mx.random.normal((num_embeddings, dims), scale=max(dims, 1) ** -0.5))
+        self._set_quantized(mx.random.normal((num_embeddings, dims), scale=max(dims, 1) ** -0.5))
         self.num_embeddings = num_embeddings
         self.dims = dims
         self.freeze()
@@ -120,10 +120,10 @@ class QuantizedEmbedding(_Packed):
         bits: int | None = None,
         mode: str = "affine",
     ) -> QuantizedEmbedding:
-        """With that layer's table packed."""
+        """With that layer's table quantized."""
         rows, dims = embedding_layer.weight.shape
         layer = cls(rows, dims, group_size, bits, mode)
-        layer._pack(embedding_layer.weight)
+        layer._set_quantized(embedding_layer.weight)
         return layer
 
     def _extra_repr(self) -> str:
@@ -138,13 +138,14 @@ class QuantizedEmbedding(_Packed):
 
     def as_linear(self, x: mx.array) -> mx.array:
         """x @ weight.T, for a model whose output shares the table."""
-        return self._product(x)
+        return self._matmul(x)
 
 
-class QQLinear(_Packed):
+class QQLinear(_Quantized):
     """A linear layer, with no bias, that rounds its input to a float mode too.
 
-    In training it keeps its weight in full. `eval` packs that, and `train` unpacks it.
+    In training it uses its weight in full. `eval` quantizes that, and keeps it for `train` to go on
+    from. To let go of it, call `quantize`; a layer that is made from one in `eval` mode has none.
     """
 
     def __init__(
@@ -172,21 +173,34 @@ class QQLinear(_Packed):
         outputs, inputs = linear_layer.weight.shape
         layer = cls(inputs, outputs, group_size, bits, mode)
         layer.weight = linear_layer.weight
+        if not linear_layer.training:
+            layer.quantize()
         return layer.train(linear_layer.training)
 
     def quantize(self) -> None:
-        """Packs the weight, if it is not packed."""
+        """Quantizes the weight, if it is not quantized, and lets go of the full one."""
+        self.__dict__.pop("_full_weight", None)
         if "scales" not in self:
-            self._pack(self.weight)
+            self._set_quantized(self.weight)
 
     def dequantize(self) -> None:
-        """Unpacks the weight, if it is packed."""
-        if "scales" in self:
-            self.weight = mx.dequantize(self.weight, self.pop("scales"), **self._format())
+        """Gives the layer a full weight again, if it is quantized."""
+        if "scales" not in self:
+            return
+        stored = self.weight, self.pop("scales")
+        self.weight = mx.dequantize(*stored, **self._format())
+        full = self.__dict__.pop("_full_weight", None)
+        if full is not None:  # It is stale if other weights have been loaded since.
+            codes, scales = map(mx.array_equal, mx.quantize(full, **self._format()), stored)
+            self.weight = mx.where(codes & scales, full, self.weight.astype(full.dtype))
 
     def _set_training_mode(self, mode: bool) -> None:
         super()._set_training_mode(mode)
-        (self.dequantize if mode else self.quantize)()
+        if mode:
+            self.dequantize()
+        elif "scales" not in self:
+            self.__dict__["_full_weight"] = self.weight  # Not an item, so it is not in `state`.
+            self._set_quantized(self.weight)
 
     def _extra_repr(self) -> str:
         outputs, inputs = self._sizes()
@@ -207,7 +221,7 @@ def quantize(
 ) -> None:
     """Replaces the model's layers by what their `to_quantized` gives.
 
-    `class_predicate` gets each leaf module and its path, and gives whether to quantise it, or the
+    `class_predicate` gets each leaf module and its path, and gives whether to quantize it, or the
     arguments for that. If any layer fails, none is replaced.
     """
     usual = {"group_size": group_size, "bits": bits, "mode": mode, "quantize_input": quantize_input}

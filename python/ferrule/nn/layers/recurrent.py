@@ -1,8 +1,13 @@
-"""Recurrent layers. They take (N, L, D) or (L, D), and give the state after every step."""
+"""Recurrent layers. They take (N, L, D) or (L, D), and give the state after every step.
+
+A gated step of 16-bit floats is computed in float32, and so is the state that it hands to the next:
+in 16 bits, a state that changes slowly would not change at all.
+"""
 
 from collections.abc import Callable
 
 import ferrule.core as mx
+from ferrule.nn._precision import rounded_like, widened
 from ferrule.nn.layers._arguments import uniform_weights
 from ferrule.nn.layers.base import Module
 
@@ -13,6 +18,10 @@ def _steps(layer: Module, x: mx.array, weight: mx.array, bias: mx.array | None) 
         raise ValueError(f"{type(layer).__name__}: x has shape {x.shape}, and so no steps.")
     parts = x @ weight.T
     return list(mx.unstack(parts if bias is None else parts + bias, axis=-2))
+
+
+def _gates(x: mx.array, count: int) -> list[mx.array]:
+    return [widened(gate) for gate in mx.split(x, count, axis=-1)]
 
 
 class RNN(Module):
@@ -64,17 +73,20 @@ class GRU(Module):
         return f"input_dims={self.Wx.shape[1]}, hidden_size={self.hidden_size}, bias={'b' in self}"
 
     def __call__(self, x: mx.array, hidden: mx.array | None = None) -> mx.array:
-        states = []
-        for part in _steps(self, x, self.Wx, self.b):
-            reset, update, candidate = mx.split(part, 3, axis=-1)
-            if hidden is None:
-                hidden = mx.zeros_like(reset)
-            old_reset, old_update, recalled = mx.split(hidden @ self.Wh.T, 3, axis=-1)
-            if self.bhn is not None:
-                recalled = recalled + self.bhn
+        parts = _steps(self, x, self.Wx, self.b)
+        if hidden is None:
+            hidden = mx.zeros_like(parts[0][..., : self.hidden_size])
+        states, carried, bias = [], widened(hidden), widened(self.bhn)
+        for part in parts:
+            recurrent = hidden @ self.Wh.T
+            reset, update, candidate = _gates(part, 3)
+            old_reset, old_update, recalled = _gates(recurrent, 3)
+            if bias is not None:
+                recalled = recalled + bias
             candidate = mx.tanh(candidate + mx.sigmoid(reset + old_reset) * recalled)
             kept = mx.sigmoid(update + old_update)
-            hidden = (1 - kept) * candidate + kept * hidden
+            carried = (1 - kept) * candidate + kept * carried
+            hidden = rounded_like(carried, part, recurrent)
             states.append(hidden)
         return mx.stack(states, axis=-2)
 
@@ -98,13 +110,13 @@ class LSTM(Module):
     def __call__(
         self, x: mx.array, hidden: mx.array | None = None, cell: mx.array | None = None
     ) -> tuple[mx.array, mx.array]:
-        states, cells = [], []
+        states, cells, carried = [], [], widened(cell)
         for part in _steps(self, x, self.Wx, self.bias):
             gates = part if hidden is None else part + hidden @ self.Wh.T
-            admit, forget, candidate, emit = mx.split(gates, 4, axis=-1)
+            admit, forget, candidate, emit = _gates(gates, 4)
             admitted = mx.sigmoid(admit) * mx.tanh(candidate)
-            cell = admitted if cell is None else mx.sigmoid(forget) * cell + admitted
-            hidden = mx.sigmoid(emit) * mx.tanh(cell)
+            carried = admitted if carried is None else mx.sigmoid(forget) * carried + admitted
+            hidden = rounded_like(mx.sigmoid(emit) * mx.tanh(carried), gates, cell)
             states.append(hidden)
-            cells.append(cell)
-        return mx.stack(states, axis=-2), mx.stack(cells, axis=-2)
+            cells.append(carried)
+        return mx.stack(states, axis=-2), rounded_like(mx.stack(cells, axis=-2), hidden)
