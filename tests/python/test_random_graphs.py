@@ -44,9 +44,11 @@ def test_random_graphs_agree_with_numpy(device, mode):
 
 
 @pytest.mark.parametrize(("seed", "mode", "checksum"), OVERWRITTEN_CONSTANTS)
-def test_seeds_draw_the_graphs_that_failed(seed, mode, checksum):
+def test_an_update_leaves_constants_to_their_other_consumers(device, seed, mode, checksum):
     steps = [(step.text, step.is_held, step.evaluates) for step in Graph(seed).steps]
-    assert zlib.crc32(repr(steps).encode()) == checksum
+    assert zlib.crc32(repr(steps).encode()) == checksum, "the seed draws another graph"
+    for each in dict.fromkeys([mode, "stages", "limit", "faults"]):
+        check_seed(seed, each)
 
 
 def test_a_wrong_value_is_found_and_its_graph_is_listed(monkeypatch):
