@@ -142,7 +142,7 @@ def test_a_bad_prompt_is_refused(tmp_path, prompt, message):
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"use_sliding_window": True}, "sliding-window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
-        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"hidden_size": "64"}, 'hidden_size is "64"'),
