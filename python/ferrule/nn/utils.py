@@ -74,13 +74,18 @@ def average_gradients(
 
 
 def _clip_by_norm(
-    grads: Any, max_norm: float, with_others: Callable[[mx.array], mx.array]
+    grads: Any, max_norm: float, total_of: Callable[[mx.array], mx.array]
 ) -> tuple[Any, mx.array]:
-    """`with_others` gets the norms of `grads`, and joins those of gradients that are elsewhere."""
+    """`total_of` gets sums of the squares of `grads`, and adds those that are elsewhere."""
     if max_norm < 0:
         raise ValueError(f"clip_grad_norm: max_norm is {max_norm}, but must not be negative.")
-    norms = [mx.linalg.norm(widened(gradient)) for _, gradient in tree_flatten(grads)]
-    norm = mx.linalg.norm(with_others(mx.stack(norms) if norms else mx.zeros(1)))
+    # The second sum is in larger units, for exploding gradients whose squares overflow the first.
+    plain, lowered, unit = mx.array(0.0), mx.array(0.0), 2.0**70
+    for _, gradient in tree_flatten(grads):
+        own = mx.linalg.norm(widened(gradient))
+        plain, lowered = plain + mx.square(own), lowered + mx.square(own / unit)
+    plain, lowered = mx.sqrt(total_of(plain)), mx.sqrt(total_of(lowered))
+    norm = mx.where(mx.isinf(plain), lowered * unit, plain)
     scale = mx.minimum(max_norm / (norm + 1e-6), 1.0)
     return tree_map(lambda gradient: (gradient * scale).astype(gradient.dtype), grads), norm
 
@@ -89,8 +94,4 @@ def clip_grad_norm_sharded(
     gradients: Any, max_norm: float, group: mx.distributed.Group | None = None
 ) -> tuple[Any, mx.array]:
     """`optimizers.clip_grad_norm` for gradients of which each member has a part."""
-    return _clip_by_norm(
-        gradients,
-        max_norm,
-        lambda own: mx.distributed.all_gather(mx.linalg.norm(own, keepdims=True), group=group),
-    )
+    return _clip_by_norm(gradients, max_norm, lambda own: mx.distributed.all_sum(own, group=group))

@@ -271,4 +271,4 @@ class MultiOptimizer(Optimizer):
 
 def clip_grad_norm(grads: Any, max_norm: float) -> tuple[Any, mx.array]:
     """The gradients, scaled down if their joint norm exceeds `max_norm`, and that norm."""
-    return _clip_by_norm(grads, max_norm, lambda norms: norms)
+    return _clip_by_norm(grads, max_norm, lambda squares: squares)
