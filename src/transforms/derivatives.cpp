@@ -47,14 +47,17 @@ Array products_of_others(const Array& x, const Axes& axes) {
   return others;
 }
 
-/// `t` times the derivative of a Reduce by each element. Ties share equally.
+/// `t` times the derivative of a Reduce by each element. Ties share equally. It may be in the
+/// working dtype.
 Array times_share(const Site& site, const Array& t) {
   const Array& x = site.inputs[0];
   const ReduceOp op = site.op.as<ReduceAttributes>().op;
   if (op == ReduceOp::Sum) return broadcast_to(t, x.shape());
-  if (op == ReduceOp::Product) return t * products_of_others(x, reduced_axes(site.op));
+  const Dtype working = working_dtype(x.dtype());
+  if (op == ReduceOp::Product)
+    return astype(t, working) * products_of_others(astype(x, working), reduced_axes(site.op));
   const Array wins = x == site.output;
-  return where(wins, t / astype(sum(wins, reduced_axes(site.op), true), t.dtype()), 0);
+  return where(wins, t / astype(sum(wins, reduced_axes(site.op), true), working), 0);
 }
 
 Array delayed(const Array& a, int axis, std::int64_t steps, double fill) {
@@ -135,7 +138,7 @@ Tangent vjp_input(const Site& site, std::size_t index, const Array& cotangent) {
       const Tangent whole = vjp_map(site, index, cotangent);
       return whole ? Tangent(summed_to(*whole, x)) : std::nullopt;
     }
-    case Kind::Reduce: return conjugate(times_share(site, conjugate(cotangent)));
+    case Kind::Reduce: return astype(conjugate(times_share(site, conjugate(cotangent))), op.dtype);
     case Kind::Scan: {
       const auto& scan = op.as<ScanAttributes>();
       return make_scan(ScanOp::Sum, cotangent, scan.axis, !scan.reverse, scan.inclusive, op.device);
@@ -191,7 +194,8 @@ Tangent jvp_rule(const Site& site, const Tangents& tangents) {
   const Op& op = site.op;
   switch (op.kind) {
     case Kind::Map: return jvp_map(site, tangents);
-    case Kind::Reduce: return sum(times_share(site, *tangents[0]), reduced_axes(op), true);
+    case Kind::Reduce:
+      return astype(sum(times_share(site, *tangents[0]), reduced_axes(op), true), op.dtype);
     case Kind::Scan:
       return op.as<ScanAttributes>().op == ScanOp::Sum ? jvp_linear(site, tangents, 1)
                                                        : jvp_scan(site, *tangents[0]);
@@ -216,7 +220,7 @@ Tangent jvp_rule(const Site& site, const Tangents& tangents) {
     }
     case Kind::Composite: return jvp_composite(site, tangents);
     case Kind::Sort:  // Traced nodes are not rewritten to it.
-      // These give integers, have no inputs, or have several results, which the sweeps see to.
+    // These give integers, have no inputs, or have several results, which the sweeps see to.
     case Kind::ArgReduce:
     case Kind::ArgSort:
     case Kind::Input:

@@ -97,7 +97,8 @@ Array jvp_extreme(const Site& site, const Places& places, const Array& t, const 
   return places.combine(where(stays, t, 0), ReduceOp::Sum, where(wins, u, 0)) / maximum(count, 1);
 }
 
-/// With one zero among the factors only that one has a slope, and with more, none has.
+/// With one zero among the factors only that one has a slope, and with more, none has. The terms
+/// that are 0 here give the second derivatives.
 Array jvp_product(const Site& site, const Places& places, const Array& t, const Array& u) {
   const Array& x = site.inputs[0];
   const Array& y = site.inputs[1];
@@ -105,10 +106,17 @@ Array jvp_product(const Site& site, const Places& places, const Array& t, const 
   const Array safe_y = where(y == 0, 1, y);
   const Array zero_count =
       places.combine(astype(x == 0, Dtype::Int32), ReduceOp::Sum, astype(y == 0, Dtype::Int32));
-  const Array rates = places.combine(t / safe_x, ReduceOp::Sum, u / safe_y);
-  const Array at_zero = places.combine(where(x == 0, t, 0), ReduceOp::Sum, where(y == 0, u, 0));
+  const Array rates =
+      places.combine(where(x == 0, 0, t) / safe_x, ReduceOp::Sum, where(y == 0, 0, u) / safe_y);
+  const auto sum_at_zeros = [&](const Array& of_x, const Array& of_y) {
+    return places.combine(where(x == 0, of_x, 0), ReduceOp::Sum, where(y == 0, of_y, 0));
+  };
+  const Array at_zero = sum_at_zeros(t, u);
+  const Array zeros = sum_at_zeros(x, y);
+  const Array at_two = at_zero * zeros - sum_at_zeros(t * x, u * y);
   return places.combine(safe_x, ReduceOp::Product, safe_y) *
-         where(zero_count == 0, rates, where(zero_count == 1, at_zero, 0));
+         where(zero_count == 0, rates,
+               where(zero_count == 1, at_zero + zeros * rates, where(zero_count == 2, at_two, 0)));
 }
 
 bool is_linear(const Op& op) {

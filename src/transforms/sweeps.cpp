@@ -5,6 +5,8 @@
 
 #include "ferrule/ops.h"
 #include "ops/checks.h"
+#include "ops/elementwise/derivatives.h"
+#include "ops/elementwise/slopes.h"
 #include "runtime/device_scope.h"
 #include "transforms/checks.h"
 #include "transforms/saved_values.h"
@@ -38,17 +40,94 @@ Arrays arguments_of(const TracedGraph::Instruction& instruction, const Arrays& v
   return {all.begin(), all.end() - instruction.result_count};
 }
 
+// Note [Long sums]
+// Adding 16-bit floats one by one stalls: in bfloat16, 256 + 1 is 256. So the many cotangents of
+// one value are summed in float32, and so is a (co)tangent that grows along a chain of linear Maps,
+// as a scan's carry does. Short sums stay narrow, as do the residual streams of all but the deepest
+// networks, so that ordinary training takes no more memory.
+constexpr int longest_narrow_sum = 4;
+
+bool is_long_chain(int additions, const Array& value) {
+  constexpr int longest_large_chain = 64;
+  constexpr std::int64_t large = 1 << 16;
+  return is_half(value.dtype()) &&
+         additions > (value.size() > large ? longest_large_chain : longest_narrow_sum);
+}
+
+/// Whether its rule takes a (co)tangent in float32 as it is.
+bool continues_chain(const Op& op) {
+  return is_half(op.dtype) && (op.is_map(MapOp::Add) || op.is_map(MapOp::Subtract) ||
+                               op.is_map(MapOp::Multiply) || op.is_map(MapOp::Select));
+}
+
 /// The sum of a value's cotangents. Those of its slices are written in place, so that n slices cost
 /// no n passes over it.
 class Total {
  public:
-  void add(const Array& term) { add_to(whole_, term); }
+  /// `additions` are those of the chain that the term comes along.
+  void add(const Array& term, int additions) {
+    terms_.push_back(term);
+    chain_ = std::max(chain_, additions);
+  }
   void add(const Array& term, Window window) { parts_.emplace_back(term, std::move(window)); }
-  [[nodiscard]] bool is_zero() const { return !whole_ && parts_.empty(); }
+  [[nodiscard]] bool is_zero() const { return terms_.empty() && parts_.empty(); }
+  [[nodiscard]] int additions() const { return chain_ + static_cast<int>(terms_.size()) - 1; }
+
+  Array take(const Array& like) {
+    Array sum = terms_.size() == 1 && parts_.empty() ? std::move(terms_[0]) : take_unrounded(like);
+    terms_.clear();
+    if (sum.dtype() != like.dtype()) sum = astype(sum, like.dtype(), sum.device());
+    return sum;
+  }
+
+  /// In float32 if it is a long sum of 16-bit floats.
+  Array take_unrounded(const Array& like) {
+    const bool is_long =
+        is_half(like.dtype()) && (terms_.size() + overlap_count() > longest_narrow_sum ||
+                                  (terms_.size() > 1 && is_long_chain(additions(), like)));
+    for (const Array& term : terms_) {
+      const Array widened = is_long ? astype(term, Dtype::Float32, term.device()) : term;
+      whole_ = whole_ ? ferrule::add(*whole_, widened, term.device()) : widened;
+    }
+    Array sum = parts_.empty() && whole_ ? *whole_
+                : is_long                ? with_parts(astype(like, Dtype::Float32))
+                                         : with_parts(like);
+    *this = {};
+    return sum;
+  }
+
+ private:
+  /// The box around some windows.
+  struct Box {
+    /// Grows it, and says whether the window may meet an earlier one.
+    bool add(const Window& window) {
+      low.resize(window.shape.size(), INT64_MAX);
+      high.resize(window.shape.size(), -1);
+      bool is_apart = false;
+      for (std::size_t axis = 0; axis < low.size(); ++axis) {
+        const std::int64_t end =
+            window.starts[axis] + (window.shape[axis] - 1) * window.steps[axis];
+        const auto [first, last] = std::minmax(window.starts[axis], end);
+        is_apart |= first > high[axis] || last < low[axis];
+        low[axis] = std::min(low[axis], first);
+        high[axis] = std::max(high[axis], last);
+      }
+      return !is_apart;
+    }
+
+    Shape low;
+    Shape high;
+  };
+
+  [[nodiscard]] std::size_t overlap_count() const {
+    Box box;
+    return std::ranges::count_if(parts_, [&](const auto& part) { return box.add(part.second); });
+  }
 
   /// A sum of slices is laid out as `like` is, so that undoing a transposition copies nothing.
-  Array take(const Array& like) {
-    if (whole_ && parts_.empty()) return *std::exchange(whole_, std::nullopt);
+  Array with_parts(const Array& like) {
+    for (auto& [term, window] : parts_) term = astype(term, like.dtype());
+    if (whole_) whole_ = astype(*whole_, like.dtype());
     const Strides& strides = like.strides();
     if (whole_ || like.is_contiguous() || std::count(strides.begin(), strides.end(), 0) != 0)
       return take_in_order(like);
@@ -68,7 +147,6 @@ class Total {
     return make_transpose(take_in_order(make_transpose(like, order)), back);
   }
 
- private:
   /// The axis along which the parts lie side by side and fill the array, if they are views, which
   /// no update could fuse with. It sorts them along that axis.
   std::optional<int> tiled_axis(const Array& like) {
@@ -99,28 +177,19 @@ class Total {
       return make_concatenate(terms, *axis, default_device());
     }
     Array sum = whole_ ? *whole_ : zeros_like(like);
-    // The box around all that is not zero.
-    Shape low = whole_ ? Shape(like.ndim(), 0) : like.shape();
-    Shape high = whole_ ? like.shape() : Shape(like.ndim(), -1);
+    Box box;
     for (const auto& [term, window] : parts_) {
-      bool is_apart = false;
-      for (int axis = 0; axis < like.ndim(); ++axis) {
-        const std::int64_t end =
-            window.starts[axis] + (window.shape[axis] - 1) * window.steps[axis];
-        const auto [first, last] = std::minmax(window.starts[axis], end);
-        is_apart |= first > high[axis] || last < low[axis];
-        low[axis] = std::min(low[axis], first);
-        high[axis] = std::max(high[axis], last);
-      }
-      sum = make_slice_update(sum, is_apart ? term : make_slice(sum, window) + term, window,
+      const bool overlaps = box.add(window) || whole_;
+      sum = make_slice_update(sum, overlaps ? make_slice(sum, window) + term : term, window,
                               default_device());
     }
-    *this = {};
     return sum;
   }
 
-  Tangent whole_;
+  SmallVector<Array, 2> terms_;
+  int chain_ = 0;
   std::vector<std::pair<Array, Window>> parts_;
+  Tangent whole_;  ///< The sum of the terms, while it is taken.
 };
 
 class Backward {
@@ -183,11 +252,28 @@ class Backward {
     return is_active_[id] && is_inexact(values_[id].dtype());
   }
 
-  void add(ValueId id, const Tangent& term) {
-    if (term && is_wanted(id)) totals_[id].add(*term);
+  void add(ValueId id, const Tangent& term, int additions = 0) {
+    if (term && is_wanted(id)) totals_[id].add(*term, additions);
+  }
+
+  /// See Note [Long sums].
+  void vjp_chain(const TracedGraph::Instruction& instruction) {
+    const int additions = totals_[instruction.result].additions();
+    const Array& result = values_[instruction.result];
+    const Array cotangent = totals_[instruction.result].take_unrounded(result);
+    Operands inputs;
+    for (const ValueId id : instruction.inputs) inputs.push_back(saved_[id]);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (!is_wanted(instruction.inputs[i])) continue;
+      const Array term =
+          *times_slope(instruction.op.as<MapAttributes>().op, i, inputs, result, cotangent);
+      add(instruction.inputs[i],
+          term.shape() == inputs[i].shape() ? term : summed_to(term, inputs[i]), additions);
+    }
   }
 
   void vjp_one(const TracedGraph::Instruction& instruction) {
+    if (continues_chain(instruction.op)) return vjp_chain(instruction);
     const Array cotangent = totals_[instruction.result].take(values_[instruction.result]);
     if (instruction.op.kind == Kind::Slice)
       return totals_[instruction.inputs[0]].add(cotangent,
@@ -284,6 +370,7 @@ Arrays Linearization::jvp(const Tangents& given) const {
   const Arrays& values = traced_.values;
   const std::vector<bool> is_needed = needed_values(graph);
   std::vector<Tangent> tangents(values.size());
+  std::vector<int> additions(values.size());  // See Note [Long sums].
   const auto set = [&](std::size_t id, const Tangent& tangent) {
     if (tangent && is_inexact(tangent->dtype()) && is_needed[id]) tangents[id] = tangent;
   };
@@ -299,6 +386,18 @@ Arrays Linearization::jvp(const Tangents& given) const {
                      [](const Tangent& tangent) { return tangent.has_value(); }))
       continue;
     const DeviceScope scope(instruction.op.device);
+    const bool is_chain = continues_chain(instruction.op);
+    if (is_chain) {
+      int& count = additions[instruction.result];
+      for (const ValueId id : instruction.inputs) count = std::max(count, additions[id]);
+      count += own.back() && own[own.size() - 2] ? 1 : 0;
+    }
+    const bool is_long =
+        is_chain && is_long_chain(additions[instruction.result], values[instruction.result]);
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      if (own[i])
+        own[i] = astype(*own[i], is_long ? Dtype::Float32 : values[instruction.inputs[i]].dtype());
+    }
     if (instruction.op.has_several_results()) {
       const Tangents found = jvp_several(instruction, values, own);
       for (std::size_t i = 0; i < found.size(); ++i) set(instruction.result + i, found[i]);
@@ -310,7 +409,8 @@ Arrays Linearization::jvp(const Tangents& given) const {
   }
   Arrays results;
   for (const ValueId id : graph.outputs)
-    results.push_back(tangents[id] ? *tangents[id] : zeros_like(values[id]));
+    results.push_back(tangents[id] ? astype(*tangents[id], values[id].dtype())
+                                   : zeros_like(values[id]));
   return results;
 }
 

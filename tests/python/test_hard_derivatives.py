@@ -53,7 +53,11 @@ def test_products_with_zeros_have_their_hessian(values):
     want = np.zeros((3, 3))
     for i, j, other in itertools.permutations(range(3)):
         want[i, j] = values[other]
-    for product in (mx.prod, lambda x: mx.cumprod(x)[-1]):
+    for product in (
+        mx.prod,
+        lambda x: mx.cumprod(x)[-1],
+        lambda x: x[:1].at[mx.array([0, 0])].multiply(x[1:])[0],
+    ):
         assert_near(mx.hessian(product)(mx.array(values, mx.float32)), want)
 
 

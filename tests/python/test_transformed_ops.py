@@ -115,21 +115,21 @@ def smooth_calls(device, name):
 def test_derivatives_agree_with_differences_and_each_other(device, name):
     for f in smooth_calls(device, name):
         tangents, cotangents = f.directions(f.point, f.symmetric), f.directions(f.values)
-        values, pushed = mx.jvp(f, f.point, tangents)
-        _, pulled = mx.vjp(f, f.point, cotangents)
+        values, forward = mx.jvp(f, f.point, tangents)
+        _, backward = mx.vjp(f, f.point, cotangents)
         assert_all_close(values, f.values, 1e-6)
-        assert [(a.shape, a.dtype) for a in pulled] == [(a.shape, a.dtype) for a in f.point]
-        scale = inner(map(abs, pushed), map(abs, cotangents)) + 1
+        assert [(a.shape, a.dtype) for a in backward] == [(a.shape, a.dtype) for a in f.point]
+        scale = inner(map(abs, forward), map(abs, cotangents)) + 1
         rounding = (
             1e-10
             if f.is_double
             else max(8 * mx.finfo(a.dtype).eps for a in [*values, mx.array(1.0)])
         )
-        assert abs(inner(pushed, cotangents) - inner(tangents, pulled)) <= rounding * scale
+        assert abs(inner(forward, cotangents) - inner(tangents, backward)) <= rounding * scale
         if f.is_double:
-            assert_all_close(pushed, f.slope(f, tangents), 1e-5)
+            assert_all_close(forward, f.slope(f, tangents), 1e-5)
         elif all(a.dtype in (mx.float64, mx.complex64) for a in f.point + values):
-            assert_all_close(pushed, f.slope(f, tangents, 2e-3), 2e-2)
+            assert_all_close(forward, f.slope(f, tangents, 2e-3), 2e-2)
 
 
 @pytest.mark.parametrize("name", [name for name in DRAWS if name != "stop_gradient"])
