@@ -225,7 +225,10 @@ Shape without_axis(const Shape& shape, int axis) {
 
 }  // namespace
 
-void seed(std::uint64_t value) { thread_state() = value; }
+void seed(std::uint64_t value) {
+  thread_state() = value;
+  key_source = nullptr;  // A traced function that seeds itself draws the same at each call.
+}
 Array state() { return key(thread_state()); }
 Array key(std::uint64_t seed) {
   return {static_cast<std::uint32_t>(seed >> 32), static_cast<std::uint32_t>(seed)};
@@ -396,9 +399,10 @@ Array categorical_samples(const Array& logits, int axis, std::int64_t count, con
 
 Array permutation(std::int64_t count, const Key& key, StreamOrDevice where) {
   Draw draw("permutation", {count}, key, where);
-  // Among more words some are likely equal, and a stable sort would leave those in order.
   if (count <= 1 << 16) return argsort(draw.words(), 0);
-  return argsort(astype(draw.words(), Dtype::UInt64) << 32 | draw.words(1), 0);
+  // Among more words some are likely equal, and the stable sort leaves those as it finds them.
+  const Array shuffled = argsort(draw.words(1), 0);
+  return take(shuffled, argsort(take(draw.words(), shuffled), 0));
 }
 
 Array permutation(const Array& a, int axis, const Key& key, StreamOrDevice where) {

@@ -82,6 +82,14 @@ def test_other_floats_are_the_float32_numbers_to_their_own_resolution(name):
     assert (double == double.astype(np.float32)).mean() < 0.001
 
 
+def test_erfinv_holds_float64_out_to_the_last_sample():
+    rests = np.geomspace(2.0**-53, 1, 300)
+    for x in (rests[:-1], 1 - rests):
+        y = mx.erfinv(mx.array(x, mx.float64)).tolist()
+        np.testing.assert_allclose([math.erf(each) for each in y], x, rtol=1e-15)
+        np.testing.assert_allclose([math.erfc(each) for each in y], 1 - x, rtol=5e-14)
+
+
 def test_float64_has_53_random_bits():
     assert_uniform(to_numpy(mx.random.uniform(0, 1, (COUNT,), mx.float64, KEY)) * 2**40 % 1)
 

@@ -41,6 +41,11 @@ def test_a_deviation_of_numbers_whose_sum_overflows():
     assert_matches(mx.array([3e38, 1e38] * 50).std(), 1e38, ulps=16)
 
 
+def test_a_quotient_of_extreme_complex_numbers():
+    a, b = np.array([[3e38 + 3e38j, 3e38 - 2e38j, 1e-30j], [2e38 + 3e38j, 1 + 1j, 2e-30 + 1e-30j]])
+    assert_matches(mx.array(a) / mx.array(b), a / b, mx.complex64, ulps=8)
+
+
 def test_a_norm_is_one_pass():
     def dispatches(reduce, x):
         before = ferrule.counters().dispatches

@@ -13,19 +13,24 @@
 
 namespace ferrule::detail::cpu::scalar {
 
-/// Newton's method, from a guess that is right for small x and in the limit of 1.
+/// Halley's method, from three terms of the series, or from Winitzki's guess (2008).
 template <typename T>
 T erfinv(T x) {
   const double size = std::abs(x);
   if (!(size < 1))
     return size == 1 ? x * std::numeric_limits<T>::infinity() : std::numeric_limits<T>::quiet_NaN();
   const double half_root_pi = 0.5 / std::numbers::inv_sqrtpi;
-  double y = size < 0.5 ? half_root_pi * size : std::sqrt(-std::log(1 - size * size));
-  for (int step = 0; step < 6; ++step) {
-    // Near 1 it solves for the logarithm of erfc, which is almost a parabola.
-    const double rest = std::erfc(y);
-    const double excess = size < 0.5 ? std::erf(y) - size : rest * std::log((1 - size) / rest);
-    y -= excess * half_root_pi * std::exp(y * y);
+  const double lead = half_root_pi * size;
+  double y = lead * (1 + lead * lead * (1.0 / 3 + lead * lead * 7 / 30));
+  if (size >= 0.5) {
+    const double fall = std::log((1 - size) * (1 + size));
+    const double middle = 2 / (std::numbers::pi * 0.147) + fall / 2;
+    y = std::sqrt(std::sqrt(middle * middle - fall / 0.147) - middle);
+  }
+  for (int steps = size < 0.99 ? 2 : 3; steps > 0; --steps) {
+    const double excess = size < 0.5 ? std::erf(y) - size : (1 - size) - std::erfc(y);
+    const double step = excess * half_root_pi * std::exp(y * y);
+    y -= step / (1 + y * step);
   }
   return std::copysign(static_cast<T>(y), x);
 }

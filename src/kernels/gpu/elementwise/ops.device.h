@@ -227,8 +227,12 @@ struct Divide {
       b = {b.imag, -b.real};
     }
     const float ratio = b.imag / b.real;
-    const float divisor = b.real + b.imag * ratio;
-    return {(a.real + a.imag * ratio) / divisor, (a.imag - a.real * ratio) / divisor};
+    // Near the largest floats the sums below need room.
+    const float total = math::fabs(a.real) + math::fabs(a.imag) + math::fabs(b.real);
+    const float scale = total > 1e38F ? 0.5F : 1.0F;
+    const float turn = ratio * scale;
+    const float divisor = b.real * scale + b.imag * turn;
+    return {(a.real * scale + a.imag * turn) / divisor, (a.imag * scale - a.real * turn) / divisor};
   }
 };
 
