@@ -32,10 +32,6 @@ def _like(sequence: Any, items: list[Any]) -> Any:
     return kind(*items) if hasattr(sequence, "_fields") else kind(items)
 
 
-def _join(path: str | None, key: Any) -> str:
-    return f"{path}.{key}" if path else str(key)
-
-
 def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
     """A tree like `tree`, of what `fn` gives for each leaf.
 
@@ -48,15 +44,7 @@ def tree_map_with_path(
     fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None, path: str | None = None
 ) -> Any:
     """As `tree_map`, but `fn` first gets the leaf's dotted path, which starts with `path`."""
-    if not _is_branch(tree, is_leaf):
-        return fn(path, tree, *rest)
-    mapped = [
-        tree_map_with_path(
-            fn, child, *[other[key] for other in rest], is_leaf=is_leaf, path=_join(path, key)
-        )
-        for key, child in _entries(tree)
-    ]
-    return dict(zip(tree, mapped, strict=True)) if isinstance(tree, dict) else _like(tree, mapped)
+    return map_trees(fn, tree, rest, is_leaf, with_path=True, path=path)
 
 
 def _leaves(tree: Any, path: str, is_leaf: IsLeaf) -> Iterator[tuple[str, Any]]:

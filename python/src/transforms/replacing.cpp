@@ -9,9 +9,7 @@
 namespace ferrule::python {
 namespace {
 
-bool is_branch(nb::handle object) {
-  return PyDict_Check(object.ptr()) || PyList_Check(object.ptr());
-}
+bool is_mutable_branch(nb::handle object) { return is_dict(object) || PyList_Check(object.ptr()); }
 
 /// Finds all the changes before it makes one, so that an error leaves the module as it was.
 class Replacement {
@@ -20,7 +18,7 @@ class Replacement {
       : kind_(kind), noun_(std::move(noun)), is_strict_(is_strict) {}
 
   void run(nb::handle module, nb::handle tree) && {
-    if (is_branch(tree)) {
+    if (is_mutable_branch(tree)) {
       collect(module, tree);
     } else if (is_strict_) {
       throw InvalidArgument("The " + noun_ + "s must be a dict, not a " + type_name_of(tree) + ".");
@@ -59,11 +57,11 @@ class Replacement {
 
   void place(nb::handle branch, nb::object key, const nb::object& value) {
     const nb::object old = item_of(branch, key);
-    const bool is_tree = !is_leaf(value) && is_branch(value);
+    const bool is_tree = !is_leaf(value) && is_mutable_branch(value);
     path_.push_back(key);
     if (is_leaf(value) && is_leaf(old)) {
       changes_.push_back({nb::borrow(branch), key, value});
-    } else if (is_tree && is_branch(old)) {
+    } else if (is_tree && is_mutable_branch(old)) {
       collect(old, value);
     } else if (!is_tree || nb::len(value) != 0) {
       refuse_if_strict(old, value);

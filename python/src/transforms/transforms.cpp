@@ -14,23 +14,21 @@ namespace {
 void spread_axes(nb::handle axes, nb::handle tree, const std::string& name, BatchAxes& found,
                  int depth = 0) {
   check_tree_depth(depth);
-  const bool is_dict = PyDict_Check(axes.ptr());
-  if (!is_dict && !is_list_or_tuple(axes)) {
+  if (!is_branch(axes)) {
     found.resize(found.size() + arrays_in(tree).size(),
                  axes.is_none() ? std::nullopt : std::optional(to_axis(axes)));
     return;
   }
-  if (!is_dict && nb::len(axes) == 1 && as_array(tree) != nullptr)
+  if (!is_dict(axes) && nb::len(axes) == 1 && as_array(tree) != nullptr)
     return spread_axes(axes[0], tree, name, found, depth + 1);
   const auto refuse = [&] {
     return InvalidArgument("vmap: " + name +
                            " does not match the form of the arrays: " + nb::repr(axes).c_str() +
                            " meets a " + type_name_of(tree) + " that has other entries.");
   };
-  if (!(is_dict ? PyDict_Check(tree.ptr()) : is_list_or_tuple(tree)) ||
-      nb::len(axes) != nb::len(tree))
+  if (!(is_dict(axes) ? is_dict(tree) : is_list_or_tuple(tree)) || nb::len(axes) != nb::len(tree))
     throw refuse();
-  if (!is_dict) {
+  if (!is_dict(axes)) {
     for (std::size_t i = 0; i < nb::len(tree); ++i)
       spread_axes(axes[i], tree[i], name, found, depth + 1);
     return;

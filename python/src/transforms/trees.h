@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <string>
+#include <utility>
 
 #include "bindings.h"
 #include "ferrule/function.h"
@@ -14,9 +15,53 @@ namespace ferrule::python {
 /// Throws once a tree is deeper than any real one, which is when it contains itself.
 void check_tree_depth(int depth);
 
-/// A tree of the same form, with plain dicts, whose leaves `convert` has made.
-nb::object map_leaves(nb::handle tree, const std::function<nb::object(nb::handle)>& convert,
-                      int depth = 0);
+inline bool is_dict(nb::handle tree) { return PyDict_Check(tree.ptr()); }
+inline bool is_branch(nb::handle tree) { return is_dict(tree) || is_list_or_tuple(tree); }
+/// Whether the object's type takes a method from `base`.
+bool inherits(nb::handle object, nb::handle base, nb::handle method);
+
+/// Transforms see what a container stores. `tree_map` also follows a subclass's `items` and
+/// iterator, and makes a sequence again in its own type.
+enum class Subclasses : std::uint8_t { Ignored, Followed };
+
+/// The keys or places of a branch, and what is there. It is a copy, as a callback may change them.
+SmallVector<std::pair<nb::object, nb::object>, 4> entries_of(
+    nb::handle branch, Subclasses subclasses = Subclasses::Followed);
+
+/// A plain dict or list, of what `make(key, child)` gives for the entries of `branch`.
+template <typename Make>
+nb::object remade(nb::handle branch, const Make& make,
+                  Subclasses subclasses = Subclasses::Followed) {
+  if (is_dict(branch)) {
+    nb::dict made;
+    for (const auto& [key, child] : entries_of(branch, subclasses)) made[key] = make(key, child);
+    return made;
+  }
+  nb::list made;
+  for (const auto& [key, child] : entries_of(branch, subclasses)) made.append(make(key, child));
+  return made;
+}
+
+using Objects = SmallVector<nb::object, 4>;
+
+/// Makes a tree in the form of the first of some trees, with plain dicts.
+struct TreeMap {
+  /// A leaf, from what each tree has in its place.
+  std::function<nb::object(const Objects& leaves, nb::handle path)> convert;
+  Subclasses subclasses = Subclasses::Ignored;
+  nb::handle is_leaf = nb::none();
+
+  /// Dotted paths are made only if there is one to start from, which may be None.
+  [[nodiscard]] nb::object apply(const Objects& trees, nb::handle path = {}, int depth = 0) const;
+};
+
+template <typename Convert>
+nb::object map_leaves(nb::handle tree, const Convert& convert) {
+  return TreeMap{[&](const Objects& leaves, nb::handle /*path*/) -> nb::object {
+           return convert(leaves.front());
+         }}
+      .apply({nb::borrow(tree)});
+}
 
 /// Appends the arrays, in order. It runs no Python code.
 void collect_arrays(nb::handle tree, Arrays& arrays, int depth = 0);

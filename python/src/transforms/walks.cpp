@@ -9,66 +9,6 @@
 namespace ferrule::python {
 namespace {
 
-using Objects = SmallVector<nb::object, 4>;
-
-bool is_dict(nb::handle tree) { return PyDict_Check(tree.ptr()); }
-bool is_branch(nb::handle tree) { return is_dict(tree) || is_list_or_tuple(tree); }
-
-/// Whether the object's type takes a method from `base`.
-bool inherits(nb::handle object, nb::handle base, nb::handle method) {
-  return object.type().is(base) || nb::getattr(object.type(), method).is(nb::getattr(base, method));
-}
-
-/// The keys or places of a branch, and what is there. It is a copy, as a callback may change them.
-SmallVector<std::pair<nb::object, nb::object>, 4> entries_of(nb::handle branch) {
-  static const nb::handle items = PyUnicode_InternFromString("items");
-  SmallVector<std::pair<nb::object, nb::object>, 4> entries;
-  if (!is_dict(branch)) {
-    for (const nb::handle child : branch)
-      entries.push_back({nb::int_(entries.size()), nb::borrow(child)});
-  } else if (inherits(branch, reinterpret_cast<PyObject*>(&PyDict_Type), items)) {
-    for (const auto [key, child] : nb::borrow<nb::dict>(branch))
-      entries.push_back({nb::borrow(key), nb::borrow(child)});
-  } else {
-    for (const nb::handle entry : call_python(branch.attr(items)))
-      entries.push_back({entry[0], entry[1]});
-  }
-  return entries;
-}
-
-/// A branch like `branch`, of what `make(key, child)` gives. A dict becomes a plain one.
-template <typename Make>
-nb::object remade(nb::handle branch, const Make& make) {
-  if (is_dict(branch)) {
-    nb::dict made;
-    for (const auto& [key, child] : entries_of(branch)) made[key] = make(key, child);
-    return made;
-  }
-  nb::list made;
-  for (const auto& [key, child] : entries_of(branch)) made.append(make(key, child));
-  return made;
-}
-
-/// `trees` has the tree that gives the form, and then the others.
-nb::object map_trees(nb::handle function, const Objects& trees, nb::handle is_leaf, int depth) {
-  check_tree_depth(depth);
-  const nb::handle tree = trees.front();
-  if (!is_branch(tree) || (!is_leaf.is_none() && nb::bool_(call_python(is_leaf, tree)))) {
-    SmallVector<PyObject*, 5> call{function.ptr()};
-    for (const nb::object& leaf : trees) call.push_back(leaf.ptr());
-    return from_slot(
-        PyObject_Vectorcall(guarded_caller().ptr(), call.data(), call.size(), nullptr));
-  }
-  nb::object mapped = remade(tree, [&](nb::handle key, const nb::object& child) {
-    Objects children{child};
-    for (std::size_t i = 1; i < trees.size(); ++i) children.push_back(trees[i][key]);
-    return map_trees(function, children, is_leaf, depth + 1);
-  });
-  if (is_dict(tree) || PyList_CheckExact(tree.ptr())) return mapped;
-  const bool has_fields = !PyTuple_CheckExact(tree.ptr()) && nb::hasattr(tree, "_fields");
-  return has_fields ? call_python(tree.type(), *mapped) : call_python(tree.type(), mapped);
-}
-
 /// What `Module.filter_and_map` gives for the filter of all parameters, or of the trainable ones.
 struct ParameterWalk {
   nb::handle module_type;
@@ -145,12 +85,22 @@ bool is_ready(nb::handle gradients, nb::handle parameters, nb::handle state, int
 void bind_walks(nb::module_& module) {
   module.def(
       "map_trees",
-      [](nb::handle function, nb::handle tree, const nb::tuple& rest, nb::handle is_leaf) {
+      [](nb::handle function, nb::handle tree, const nb::tuple& rest, nb::handle is_leaf,
+         bool with_path, nb::handle path) {
         Objects trees{nb::borrow(tree)};
         for (const nb::handle other : rest) trees.push_back(nb::borrow(other));
-        return map_trees(function, trees, is_leaf, 0);
+        const auto convert = [&](const Objects& leaves, nb::handle own_path) {
+          SmallVector<PyObject*, 6> call{function.ptr()};
+          if (with_path) call.push_back(own_path.ptr());
+          for (const nb::object& leaf : leaves) call.push_back(leaf.ptr());
+          return from_slot(
+              PyObject_Vectorcall(guarded_caller().ptr(), call.data(), call.size(), nullptr));
+        };
+        return TreeMap{convert, Subclasses::Followed, is_leaf}.apply(
+            trees, with_path ? path : nb::handle());
       },
-      "fn"_a, "tree"_a.none(), "rest"_a, "is_leaf"_a.none(), "See `ferrule.utils.tree_map`.");
+      "fn"_a, "tree"_a.none(), "rest"_a, "is_leaf"_a.none(), "with_path"_a = false,
+      "path"_a = nb::none(), "See `ferrule.utils.tree_map` and `tree_map_with_path`.");
   module.def(
       "parameters_of",
       [](const nb::dict& target, const nb::type_object& module_type, nb::handle filter,
