@@ -15,7 +15,7 @@ namespace ferrule {
 class ExportedFunction {
  public:
   /// Traces `function`, which gets the positional arrays and then the named ones, in the order of
-  /// their names. With `shapeless` it must be element-wise, and then takes any sizes.
+  /// their names. With `shapeless` it must be element-wise and read no size, and then takes any.
   void add_trace(const Function& function, const Arrays& examples, const NamedArrays& named = {},
                  bool shapeless = false);
 
@@ -33,13 +33,9 @@ class ExportedFunction {
   std::string metadata;  ///< The user's own.
 
  private:
-  struct Variant {
-    TracedFunction function;
-    std::vector<std::string> names;
-    bool shapeless;
-    DeviceId default_device;
-  };
-  std::vector<Variant> variants_;
+  /// By the names of their inputs, and with the default device of each.
+  using Traces = TraceCache<std::vector<std::string>, DeviceId>;
+  Traces traces_{SIZE_MAX};
 };
 
 /// The unevaluated graph behind the arrays, in Graphviz's language. Names label their arrays.

@@ -5,7 +5,9 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
+#include <variant>
 
 #include "ferrule/function.h"
 
@@ -74,23 +76,60 @@ class TracedFunction {
   explicit TracedFunction(std::shared_ptr<const detail::TracedGraph> graph)
       : graph_(std::move(graph)) {}
 
-  /// Whether it is element-wise, so that only the dtypes and ranks of the inputs matter.
+  /// Whether it is element-wise and read no size, so that only dtypes and ranks matter.
   [[nodiscard]] bool takes_any_sizes() const;
   [[nodiscard]] bool takes(const Arrays& inputs, bool any_sizes = false) const;
   /// Throws InvalidArgument unless it takes them at some sizes.
   Arrays operator()(const Arrays& inputs) const;
 
+  /// For each array, whether the function captured it.
+  [[nodiscard]] std::vector<bool> captures(const Arrays& arrays) const;
   [[nodiscard]] const detail::TracedGraph& graph() const { return *graph_; }
 
  private:
   std::shared_ptr<const detail::TracedGraph> graph_;
 };
 
+/// The traces of one function. `Key` is what a trace depends on besides the shapes and dtypes of
+/// its inputs, and `Extra` is kept with it. Its owner guards it from other threads.
+template <typename Key, typename Extra = std::monostate>
+class TraceCache {
+ public:
+  struct Entry {
+    Key key;
+    TracedFunction function;
+    bool shapeless;
+    Extra extra = {};
+  };
+
+  /// Beyond its capacity it forgets the oldest trace.
+  explicit TraceCache(std::size_t capacity = 256) : capacity_(capacity) {}
+
+  /// Null if no trace takes them.
+  [[nodiscard]] std::shared_ptr<const Entry> find(const Key& key, const Arrays& inputs) const {
+    for (const auto& entry : entries_) {
+      if (entry->function.takes(inputs, entry->shapeless) && entry->key == key) return entry;
+    }
+    return nullptr;
+  }
+  void add(std::shared_ptr<const Entry> entry) {
+    entries_.push_back(std::move(entry));
+    if (entries_.size() <= capacity_) return;
+    const auto oldest = std::move(entries_.front());  // Its destructor may come back here.
+    entries_.pop_front();
+  }
+  [[nodiscard]] const std::deque<std::shared_ptr<const Entry>>& entries() const { return entries_; }
+
+ private:
+  std::size_t capacity_;
+  std::deque<std::shared_ptr<const Entry>> entries_;
+};
+
 /// Whether the calling thread is inside a function that is being traced for `TracedFunction`.
 bool is_compiling();
 
-/// Traces the function once for each set of shapes and dtypes, and remembers the latest 64. With
-/// `shapeless`, an element-wise function is traced once for all sizes.
+/// Traces the function once for each set of shapes and dtypes, and remembers the latest 256. With
+/// `shapeless`, an element-wise function that reads no size is traced once for all sizes.
 Function compile(Function function, bool shapeless = false);
 /// With it off, compiled functions just call their function. FERRULE_COMPILE=0 starts with it off.
 /// Returns the previous setting.

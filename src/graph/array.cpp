@@ -8,6 +8,7 @@
 #include "ferrule/error.h"
 #include "graph/node.h"
 #include "graph/nodes.h"
+#include "graph/size_reads.h"
 #include "runtime/device_state.h"
 
 namespace ferrule {
@@ -32,6 +33,29 @@ std::optional<detail::Extent> checked_extent(const Shape& shape, const Strides& 
 }
 
 }  // namespace
+
+namespace detail {
+namespace {
+
+constinit std::atomic<int> size_watches{0};
+constinit thread_local TraceNumber latest_size_read = 0;
+
+[[gnu::noinline]] const Node& note_size_read(const Node& node) {
+  if (!node.shape.empty()) latest_size_read = std::max(latest_size_read, node.trace);
+  return node;
+}
+
+const Node& with_sizes_read(const Node& node) {
+  return size_watches.load(std::memory_order_relaxed) == 0 ? node : note_size_read(node);
+}
+
+}  // namespace
+
+SizeWatch::SizeWatch() { ++size_watches; }
+SizeWatch::~SizeWatch() { --size_watches; }
+bool SizeWatch::has_seen(TraceNumber trace) { return latest_size_read >= trace; }
+
+}  // namespace detail
 
 Array::Array(Scalar value) : Array(detail::make_constant(value, {}, default_device())) {}
 
@@ -106,8 +130,8 @@ Array Array::from_buffer(Buffer buffer, const Shape& shape, Dtype dtype, std::si
 }
 
 Dtype Array::dtype() const noexcept { return node_->dtype; }
-const Shape& Array::shape() const noexcept { return node_->shape; }
-std::int64_t Array::size() const noexcept { return node_->size; }
+const Shape& Array::shape() const noexcept { return detail::with_sizes_read(*node_).shape; }
+std::int64_t Array::size() const noexcept { return detail::with_sizes_read(*node_).size; }
 const Strides& Array::strides() const noexcept { return node_->layout.strides; }
 bool Array::is_contiguous() const noexcept { return node_->contiguous; }
 DeviceId Array::device() const noexcept { return node_->device; }

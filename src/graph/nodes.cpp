@@ -176,11 +176,12 @@ Array make_reshape(const Array& a, const Shape& shape, DeviceId device) {
 }
 
 Array make_mark(const Array& a, Mark mark) {
-  return *make_view(Kind::Mark, a, a.shape(), MarkAttributes{mark});
+  return *make_view(Kind::Mark, a, a.node()->shape, MarkAttributes{mark});
 }
 
 Array make_call_result(const Array& a, const Array& call, std::size_t index) {
-  Array result = *make_view(Kind::CallResult, a, a.shape(), CallResultAttributes{call, index});
+  Array result =
+      *make_view(Kind::CallResult, a, a.node()->shape, CallResultAttributes{call, index});
   result.node()->trace = call.node()->trace;
   return result;
 }

@@ -113,7 +113,7 @@ Arrays with_rules(const Arrays& arguments, Arrays results, CustomRules rules) {
   const std::lock_guard lock(outermost().mutex);
   Arrays* list = list_for(*call.node());
   for (std::size_t i = 0; i < results.size() && list != nullptr; ++i) {
-    if (results[i].size() == 0) continue;
+    if (results[i].node()->size == 0) continue;
     results[i] = make_call_result(results[i], call, i);
     list->push_back(results[i]);
   }

@@ -57,20 +57,20 @@ void ExportedFunction::add_trace(const Function& function, const Arrays& example
   TracedFunction traced(function, inputs);
   if (shapeless && !traced.takes_any_sizes())
     refuse("export_function",
-           "only an element-wise function can be shapeless. Export a trace for each set of shapes "
-           "instead.");
-  variants_.push_back({std::move(traced), std::move(names), shapeless, default_device()});
+           "only an element-wise function that reads no size can be shapeless. Export a trace for "
+           "each set of shapes instead.");
+  traces_.add(std::make_shared<Traces::Entry>(
+      Traces::Entry{std::move(names), std::move(traced), shapeless, default_device()}));
 }
 
 Arrays ExportedFunction::operator()(const Arrays& positional, const NamedArrays& named) const {
   const auto [inputs, names] = flattened(positional, named);
+  if (const auto found = traces_.find(names, inputs)) return found->function(inputs);
   std::vector<std::string> known;
-  for (const Variant& variant : variants_) {
-    if (variant.names == names && variant.function.takes(inputs, variant.shapeless))
-      return variant.function(inputs);
-    const TracedGraph& graph = variant.function.graph();
+  for (const auto& trace : traces_.entries()) {
+    const TracedGraph& graph = trace->function.graph();
     known.push_back(describe(std::span(graph.inputs).first(graph.inputs.size() - graph.random_keys),
-                             variant.names));
+                             trace->key));
   }
   std::vector<ArraySpec> given;
   for (const Array& input : inputs) given.push_back({input.shape(), input.dtype()});
@@ -87,9 +87,9 @@ void ExportedFunction::save(const SaveTo& to) const {
     return name;
   };
   json traces = json::array();
-  for (const Variant& variant : variants_) {
-    traces.push_back(to_json(variant.function.graph(), variant.default_device, store));
-    traces.back().update({{"names", variant.names}, {"shapeless", variant.shapeless}});
+  for (const auto& trace : traces_.entries()) {
+    traces.push_back(to_json(trace->function.graph(), trace->extra, store));
+    traces.back().update({{"names", trace->key}, {"shapeless", trace->shapeless}});
   }
   contents.metadata = {{"format", std::string(format_name)},
                        {"version", std::string(format_version)},
@@ -117,9 +117,9 @@ ExportedFunction ExportedFunction::load(const LoadFrom& from) {
   };
   try {
     for (const json& trace : json::parse(fields["traces"])) {
-      function.variants_.push_back(
-          {TracedFunction(std::make_shared<const TracedGraph>(graph_from(trace, fetch))),
-           trace.at("names"), trace.at("shapeless"), default_device()});
+      const TracedFunction traced(std::make_shared<const TracedGraph>(graph_from(trace, fetch)));
+      function.traces_.add(std::make_shared<Traces::Entry>(
+          Traces::Entry{trace.at("names"), traced, trace.at("shapeless"), default_device()}));
     }
   } catch (const InvalidArgument& error) {
     input.fail("it is damaged: {}", error.what());

@@ -255,6 +255,16 @@ Op op_from(const json& entry) {
   return op;
 }
 
+Array with_lost_rules(const Arrays& arguments, const Array& result) {
+  const auto rule = [](const auto&... /*arrays*/) -> Arrays {
+    refuse(
+        "import_function",
+        "it has no derivative, as the rules of its custom_function were not exported. Export the "
+        "gradient itself, or put a custom_function around the imported one.");
+  };
+  return with_rules(arguments, {result}, as_users({rule, rule})).front();
+}
+
 }  // namespace
 
 json to_json(const TracedGraph& graph, DeviceId traced_on,
@@ -273,7 +283,22 @@ json to_json(const TracedGraph& graph, DeviceId traced_on,
     std::vector<std::size_t> operands;
     for (const ValueId id : instruction.inputs) operands.push_back(numbers[id]);
     if (op.kind == Kind::Call) {
-      numbers.insert(numbers.end(), operands.end() - instruction.result_count, operands.end());
+      const auto results = operands.end() - instruction.result_count;
+      if (!are_users(op.as<CallAttributes>().rules)) {
+        numbers.insert(numbers.end(), results, operands.end());
+        continue;
+      }
+      for (const std::size_t result : std::span(results, operands.end())) {
+        const json& source = result < inputs.size() ? inputs[result] : ops[result - inputs.size()];
+        json entry = entry_for({Kind::Mark, Dtype::Bool, cpu, {}, MarkAttributes{Mark::Barrier}});
+        entry.update({{"dtype", source["dtype"]},
+                      {"shape", source["shape"]},
+                      {"on_cpu", false},
+                      {"inputs", json::array({result})},
+                      {"custom_rule", std::vector(operands.begin(), results)}});
+        numbers.push_back(inputs.size() + ops.size());
+        ops.push_back(std::move(entry));
+      }
       continue;
     }
     numbers.push_back(inputs.size() + ops.size());
@@ -314,6 +339,8 @@ TracedGraph graph_from(const json& description,
                                                 : apply_one(op, operands));
     if (!is_made || values.back().shape() != op.shape || values.back().dtype() != op.dtype)
       throw InvalidArgument("an op does not fit its inputs.");
+    if (entry.contains("custom_rule"))
+      values.back() = with_lost_rules(listed(entry["custom_rule"]), values.back());
   }
   TracedGraph graph =
       record(trace, inputs, listed(description.at("outputs")), Coverage::AllMade).graph;

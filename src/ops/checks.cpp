@@ -79,7 +79,7 @@ void check_shape(std::string_view op, const Shape& shape) {
 void check_part_count(std::string_view op, std::int64_t count) {
   constexpr std::int64_t most_parts = std::int64_t{1} << 24;
   if (count > most_parts) {
-    refuse(op, "{} parts are too many; the most is {}. Use reshape, and index the result.", count,
+    refuse(op, "{} parts are too many; the most is {}. Work on larger ones, or reshape.", count,
            most_parts);
   }
 }

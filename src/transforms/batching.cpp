@@ -252,6 +252,7 @@ class Batcher {
         })(joined(primals, tangents));
       };
     }
+    if (are_users(rules)) batched = as_users(std::move(batched));
     return with_rules(wholes(arguments), std::move(results), std::move(batched));
   }
 

@@ -181,6 +181,18 @@ bool is_sound(const FftParameters& fft, Inputs in) {
          in[0].dtype() == (shape.kind == FftKind::RealForward ? Dtype::Float32 : Dtype::Complex64);
 }
 
+template <typename Rule>
+struct UsersRule {
+  Rule rule;
+
+  template <typename... Arguments>
+  Arrays operator()(const Arguments&... arguments) const {
+    return rule(arguments...);
+  }
+};
+using UsersVjp = UsersRule<decltype(CustomRules::vjp)>;
+using UsersJvp = UsersRule<decltype(CustomRules::jvp)>;
+
 }  // namespace
 
 bool is_sound(const Op& op, Inputs in) {
@@ -262,6 +274,16 @@ Arrays matched(std::string_view op, std::string_view what, const Arrays& given,
     results.push_back(astype(given[i], counterparts[i].dtype()));
   }
   return results;
+}
+
+CustomRules as_users(CustomRules rules) {
+  if (rules.vjp) rules.vjp = UsersVjp{std::move(rules.vjp)};
+  if (rules.jvp) rules.jvp = UsersJvp{std::move(rules.jvp)};
+  return rules;
+}
+
+bool are_users(const CustomRules& rules) {
+  return rules.vjp.target<UsersVjp>() != nullptr || rules.jvp.target<UsersJvp>() != nullptr;
 }
 
 }  // namespace ferrule::detail

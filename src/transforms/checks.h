@@ -14,4 +14,9 @@ bool is_sound(const Op& op, std::span<const Array> inputs);
 Arrays matched(std::string_view op, std::string_view what, const Arrays& given,
                std::string_view counterparts_name, std::span<const Array> counterparts);
 
+/// A user's rules may give other derivatives than the function's ops, while the library's own only
+/// refine those. So a file, which keeps no rules, must tell the two apart.
+CustomRules as_users(CustomRules rules);
+bool are_users(const CustomRules& rules);
+
 }  // namespace ferrule::detail

@@ -1,12 +1,13 @@
 // Tracing a function once and building its graph again: compile and scan.
 #include <algorithm>
 #include <atomic>
-#include <deque>
 #include <mutex>
+#include <unordered_set>
 
 #include "base/environment.h"
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
+#include "graph/size_reads.h"
 #include "ops/checks.h"
 #include "ops/random_keys.h"
 #include "ops/remaking.h"
@@ -16,8 +17,6 @@ namespace ferrule {
 using namespace detail;
 
 namespace {
-
-constexpr std::size_t most_traces = 64;
 
 thread_local int compiling_depth = 0;
 
@@ -34,6 +33,7 @@ TracedFunction::TracedFunction(const Function& function, const Arrays& examples,
     ~Depth() { --compiling_depth; }
   } const depth;
   const Trace trace;
+  const SizeWatch watch;
   Arrays inputs;
   for (const Array& example : examples)
     inputs.push_back(trace.placeholder({example.shape(), example.dtype()}));
@@ -41,7 +41,9 @@ TracedFunction::TracedFunction(const Function& function, const Arrays& examples,
   const auto draw = [&] { return inputs.emplace_back(trace.placeholder({{}, Dtype::UInt64})); };
   const RandomKeyScope scope(keys == RandomKeys::Fresh ? std::function<Array()>(draw) : nullptr);
   const Arrays outputs = function(arguments);
+  const bool depends_on_sizes = SizeWatch::has_seen(trace.number());
   Traced traced = record(trace, inputs, outputs, Coverage::AllMade);
+  traced.graph.is_element_wise &= !depends_on_sizes;
   traced.graph.random_keys = inputs.size() - examples.size();
   graph_ = std::make_shared<const TracedGraph>(std::move(traced.graph));
 }
@@ -59,6 +61,14 @@ bool TracedFunction::takes(const Arrays& inputs, bool any_sizes) const {
              });
 }
 
+std::vector<bool> TracedFunction::captures(const Arrays& arrays) const {
+  std::unordered_set<const Node*> captured;
+  for (const Array& a : graph_->captured) captured.insert(a.node());
+  std::vector<bool> found;
+  for (const Array& a : arrays) found.push_back(captured.contains(a.node()));
+  return found;
+}
+
 Arrays TracedFunction::operator()(const Arrays& inputs) const {
   const bool resizes = !takes(inputs);
   if (resizes && !takes(inputs, true))
@@ -74,23 +84,20 @@ bool set_compiling(bool on) { return compiling_is_on().exchange(on); }
 bool is_compiling_on() { return compiling_is_on().load(std::memory_order_relaxed); }
 
 Function compile(Function function, bool shapeless) {
-  struct Cache {
-    std::mutex mutex;
-    std::deque<std::pair<DeviceId, TracedFunction>> traces;
-  };
-  return [function = std::move(function), shapeless,
-          cache = std::make_shared<Cache>()](const Arrays& inputs) {
+  using Traces = TraceCache<DeviceId>;
+  return [function = std::move(function), shapeless, mutex = std::make_shared<std::mutex>(),
+          traces = std::make_shared<Traces>()](const Arrays& inputs) {
     if (!is_compiling_on() || is_compiling()) return function(inputs);
-    std::unique_lock lock(cache->mutex);
-    for (const auto& [device, known] : cache->traces) {
-      if (device == default_device() && known.takes(inputs, shapeless)) return known(inputs);
-    }
+    std::unique_lock lock(*mutex);
+    auto entry = traces->find(default_device(), inputs);
     lock.unlock();
-    const TracedFunction traced(function, inputs);
-    lock.lock();
-    cache->traces.emplace_front(default_device(), traced);
-    if (cache->traces.size() > most_traces) cache->traces.pop_back();
-    return traced(inputs);
+    if (!entry) {
+      entry = std::make_shared<Traces::Entry>(
+          Traces::Entry{default_device(), TracedFunction(function, inputs), shapeless});
+      const std::lock_guard adding(*mutex);
+      traces->add(entry);
+    }
+    return entry->function(inputs);
   };
 }
 
@@ -107,6 +114,7 @@ Scanned scan(const Function& step, const Arrays& carry, const Arrays& sequences,
   }
   if (!length || *length < 0)
     refuse("scan", "it needs a sequence, or a length that is not negative.");
+  check_part_count("scan", *length);
 
   Arrays examples;
   const TracedFunction body([&](const Arrays& given) { return examples = step(given); }, inputs);

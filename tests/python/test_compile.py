@@ -64,17 +64,22 @@ def test_state_is_read_and_written():
     assert state["count"][0].item() == 103
 
 
-def test_random_numbers_are_fresh_only_with_the_state():
+def test_each_call_draws_what_the_plain_function_would():
     def draw():
         return mx.random.uniform(shape=(3,))
 
-    fresh = mx.compile(draw, inputs=mx.random.state, outputs=mx.random.state)
+    def seeded():
+        mx.random.seed(5)
+        return draw()
+
     mx.random.seed(5)
     want = [draw().tolist() for _ in range(3)]
-    mx.random.seed(5)
-    assert [fresh().tolist() for _ in range(3)] == want
-    stale = mx.compile(draw)
-    assert stale().tolist() == stale().tolist()
+    for state in (mx.random.state, None):
+        compiled = mx.compile(draw, inputs=state, outputs=state)
+        mx.random.seed(5)
+        assert [compiled().tolist() for _ in range(3)] == want
+    compiled = mx.compile(seeded)
+    assert [compiled().tolist() for _ in range(2)] == [want[0]] * 2
 
 
 def test_compiling_can_be_switched_off():

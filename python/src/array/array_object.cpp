@@ -103,8 +103,9 @@ void bind_array(nb::module_& m) {
       "The size of each axis.");
   def_property(
       "dtype", [](const Array& a) { return a.dtype(); }, "The type of the elements.");
+  // Not through the shape, whose sizes a shapeless function must not read.
   def_property(
-      "ndim", [](const Array& a) { return a.ndim(); }, "The number of axes.");
+      "ndim", [](const Array& a) { return a.strides().size(); }, "The number of axes.");
   def_property(
       "size", [](const Array& a) { return a.size(); }, "The number of elements.");
   def_property(

@@ -1,7 +1,6 @@
 // compile, over trees and with state.
-#include <deque>
+#include <algorithm>
 #include <memory>
-#include <unordered_map>
 
 #include "ferrule/error.h"
 #include "ferrule/transforms.h"
@@ -10,57 +9,64 @@
 namespace ferrule::python {
 namespace {
 
-constexpr std::size_t most_traces = 256;
+bool is_dict_subclass(nb::handle object) {
+  return is_dict(object) && !PyDict_CheckExact(object.ptr());
+}
 
-/// What a trace depends on, apart from sizes.
+bool is_module(nb::handle object) {
+  static const nb::handle method = PyUnicode_InternFromString("trainable_parameters");
+  return is_dict_subclass(object) && nb::hasattr(object.type(), method);
+}
+
+/// What a trace depends on, apart from the shapes of its arrays.
 class Key {
  public:
-  explicit Key(nb::handle random_state) : random_state_(random_state) { add(default_device()); }
+  enum class Role : std::uint8_t { Arguments, State };
 
-  /// Leaves that are not arrays must be constants in arguments, and do not count in state.
-  void add_tree(nb::handle tree, bool are_arguments, int depth = 0) {
+  Key() { add(default_device() == cpu ? -1 : int{default_device().index}); }
+
+  void add_tree(nb::handle tree, Role role, int depth = 0) {
     check_tree_depth(depth);
     PyObject* object = tree.ptr();
     add(Py_TYPE(object));
     if (const Array* array = as_array(tree)) {
       add(array->dtype());
-      add(array->ndim());
       arrays.push_back(*array);
     } else if (is_list_or_tuple(tree)) {
       add(PySequence_Fast_GET_SIZE(object));
       for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i)
-        add_tree(PySequence_Fast_GET_ITEM(object, i), are_arguments, depth + 1);
-    } else if (PyDict_Check(object)) {
+        add_tree(PySequence_Fast_GET_ITEM(object, i), role, depth + 1);
+    } else if (is_dict(tree)) {
       add(PyDict_GET_SIZE(object));
       for (const auto [name, value] : nb::borrow<nb::dict>(tree)) {
         add_text(name);
-        add_tree(value, are_arguments, depth + 1);
+        add_tree(value, role, depth + 1);
       }
-    } else if (tree.is(random_state_)) {
-      has_random_state = true;
-    } else if (are_arguments) {
-      add_constant(tree);
+      if (role == Role::State && is_dict_subclass(tree)) add_attributes(tree);
+    } else if (role == Role::State) {
+      add_plain(tree);
+    } else if (!add_constant(tree) && !tree.is(random_state())) {
+      throw InvalidArgument(
+          "compile: arguments must be trees of arrays and constants (numbers, strings, dtypes and "
+          "None), but one has a " +
+          type_name_of(tree) + ".");
     }
-  }
-
-  [[nodiscard]] std::string with_sizes() const {
-    std::string whole = bytes;
-    for (const Array& array : arrays)
-      whole.append(reinterpret_cast<const char*>(array.shape().data()),
-                   array.ndim() * sizeof(std::int64_t));
-    return whole + '.';
   }
 
   std::string bytes;
   Arrays arrays;
-  bool has_random_state = false;
+  std::vector<nb::object> identities;  ///< Whose addresses are in `bytes`, and must stay taken.
+  std::vector<PyObject*> modules;      ///< Those in state.
 
  private:
+  static nb::object random_state() {
+    return nb::module_::import_("ferrule.core").attr("random").attr("state");
+  }
+
   template <typename T>
   void add(T value) {
     bytes.append(reinterpret_cast<const char*>(&value), sizeof(T));
   }  // NOLINT(bugprone-sizeof-expression)
-  void add(DeviceId device) { add(device == cpu ? -1 : int{device.index}); }
 
   void add_text(nb::handle object) {
     const nb::str text =
@@ -72,20 +78,69 @@ class Key {
     bytes.append(data, size);
   }
 
-  void add_constant(nb::handle value) {
+  /// Whether it is one.
+  bool add_constant(nb::handle value) {
     Dtype dtype{};
-    if (PyFloat_Check(value.ptr())) return add(PyFloat_AS_DOUBLE(value.ptr()));
-    if (value.is_none() || PyLong_Check(value.ptr()) || PyUnicode_Check(value.ptr()) ||
-        PyComplex_Check(value.ptr()) || read_dtype(value, dtype))
-      return add_text(value);
-    throw InvalidArgument(
-        "compile: arguments must be trees of arrays and constants (numbers, strings, dtypes and "
-        "None), but one has a " +
-        type_name_of(value) + ".");
+    int overflow = 0;
+    if (PyFloat_Check(value.ptr())) {
+      add(PyFloat_AS_DOUBLE(value.ptr()));
+    } else if (PyLong_Check(value.ptr())) {
+      add(PyLong_AsLongLongAndOverflow(value.ptr(), &overflow));
+      if (overflow != 0) add_text(value);
+    } else if (PyUnicode_Check(value.ptr()) || PyComplex_Check(value.ptr()) ||
+               (!value.is_none() && read_dtype(value, dtype))) {
+      add_text(value);
+    } else {
+      return value.is_none();
+    }
+    return true;
   }
 
-  nb::handle random_state_;
+  /// Constants and sets count by their values, and other objects by their identities.
+  void add_plain(nb::handle value) {
+    if (add_constant(value)) return;
+    if (PyAnySet_Check(value.ptr())) {
+      add(PySet_GET_SIZE(value.ptr()));
+      if (PySet_GET_SIZE(value.ptr()) == 0) return;
+      for (const nb::handle item : value) add_text(item);
+      return;
+    }
+    // An object has one weak reference, which stands for it without keeping it alive.
+    identities.push_back(PyType_SUPPORTS_WEAKREFS(Py_TYPE(value.ptr())) != 0 ? nb::weakref(value)
+                                                                             : nb::borrow(value));
+    add(identities.back().ptr());
+  }
+
+  void add_attributes(nb::handle module) {
+    modules.push_back(module.ptr());
+    const auto attributes = nb::steal<nb::dict>(PyObject_GenericGetDict(module.ptr(), nullptr));
+    if (!attributes.is_valid()) return PyErr_Clear();
+    add(attributes.size());
+    for (const auto [name, value] : attributes) {
+      add_text(name);
+      add(Py_TYPE(value.ptr()));
+      add_plain(value);
+    }
+  }
 };
+
+/// Calls `visit` for a callable, and for what it is bound to or names outside itself.
+template <typename Visit>
+void for_each_capture(nb::handle function, const Visit& visit) {
+  visit(function);
+  if (PyMethod_Check(function.ptr())) {
+    visit(PyMethod_GET_SELF(function.ptr()));
+    function = PyMethod_GET_FUNCTION(function.ptr());
+  }
+  if (!PyFunction_Check(function.ptr())) return;
+  if (PyObject* cells = PyFunction_GET_CLOSURE(function.ptr())) {
+    for (const nb::handle cell : nb::borrow<nb::tuple>(cells)) visit(PyCell_GET(cell.ptr()));
+  }
+  static const nb::handle names = PyUnicode_InternFromString("co_names");
+  for (const nb::handle name :
+       nb::borrow<nb::tuple>(nb::getattr(PyFunction_GET_CODE(function.ptr()), names)))
+    visit(PyDict_GetItem(PyFunction_GET_GLOBALS(function.ptr()), name.ptr()));
+}
 
 /// Calls `visit(container, key, value)` for each array in the lists and dicts of a tree, in order.
 template <typename Visit>
@@ -124,12 +179,11 @@ class Snapshot {
     check_tree_depth(depth);
     if (const Array* array = as_array(tree))
       return static_cast<void>(values_.emplace_back(nb::borrow(tree), *array));
-    const bool is_dict = PyDict_Check(tree.ptr());
-    if (!is_dict && !is_list_or_tuple(tree)) return;
+    if (!is_branch(tree)) return;
     const nb::object copy =
-        from_slot(is_dict ? PyDict_Copy(tree.ptr()) : PySequence_List(tree.ptr()));
+        from_slot(is_dict(tree) ? PyDict_Copy(tree.ptr()) : PySequence_List(tree.ptr()));
     if (!PyTuple_Check(tree.ptr())) containers_.emplace_back(nb::borrow(tree), copy);
-    for (const nb::handle item : is_dict ? from_slot(PyDict_Values(copy.ptr())) : copy)
+    for (const nb::handle item : is_dict(tree) ? from_slot(PyDict_Values(copy.ptr())) : copy)
       add(item, depth + 1);
   }
 
@@ -161,35 +215,46 @@ class Snapshot {
   std::vector<std::pair<nb::object, nb::object>> containers_;
 };
 
-struct Entry {
-  TracedFunction function;
-  nb::object form;
+/// Everything that one call gives the function.
+struct Call {
+  /// `parts` are the function and its two trees of state, each in a tuple.
+  Call(const nb::tuple& parts, nb::handle arguments) {
+    key.add_tree(arguments, Key::Role::Arguments);
+    key.add_tree(parts[1], Key::Role::State);
+    const auto input_count = static_cast<std::ptrdiff_t>(key.arrays.size());
+    if (!parts[2][0].is(parts[1][0])) key.add_tree(parts[2], Key::Role::State);
+    const auto state_count = static_cast<std::ptrdiff_t>(key.arrays.size());
+    for_each_capture(parts[0], [&](nb::handle object) {
+      if (object.is_valid() && is_module(object) &&
+          std::ranges::find(key.modules, object.ptr()) == key.modules.end())
+        key.add_tree(object, Key::Role::State);
+    });
+    captured.assign(key.arrays.begin() + state_count, key.arrays.end());
+    key.arrays.erase(key.arrays.begin() + input_count, key.arrays.end());
+  }
+
+  Key key;          ///< Its arrays are the trace's inputs.
+  Arrays captured;  ///< Those of modules that the function names, and that are not in its state.
 };
 
 /// The GIL guards it.
-class Cache {
+class Compiled {
  public:
-  explicit Cache(bool shapeless)
-      : shapeless_(shapeless),
-        random_state_(nb::module_::import_("ferrule.core").attr("random").attr("state")) {}
+  explicit Compiled(bool shapeless) : shapeless_(shapeless) {}
 
-  /// `parts` are the function and its two trees of state, each in a tuple.
-  nb::object call(const nb::tuple& parts, const nb::args& args, const nb::kwargs& kwargs) {
+  nb::object operator()(const nb::tuple& parts, const nb::args& args, const nb::kwargs& kwargs) {
     if (!is_compiling_on() || is_compiling()) return call_python(parts[0], *args, **kwargs);
-    const nb::tuple tree = nb::make_tuple(args, kwargs);
-    Key key(random_state_);
-    key.add_tree(tree, true);
-    key.add_tree(parts[1], false);
-    Key written(random_state_);
-    written.add_tree(parts[2], false);
-    key.bytes += written.bytes;
-
-    auto found = shapeless_ ? entries_.find(key.bytes) : entries_.end();
-    if (found == entries_.end()) found = entries_.find(key.with_sizes());
-    const Entry entry = found != entries_.end() ? found->second : trace(parts, tree, key, written);
-    const Arrays results = entry.function(key.arrays);
+    const nb::tuple arguments = nb::make_tuple(args, kwargs);
+    const Call call(parts, arguments);
+    auto entry = traces_.find(call.key.bytes, call.key.arrays);
+    if (entry && !entry->extra.is_current(call.captured)) {
+      const Traces stale = std::exchange(traces_, Traces());  // They would keep old weights alive.
+      entry = nullptr;
+    }
+    if (!entry) entry = trace(parts, arguments, call);
+    const Arrays results = entry->function(call.key.arrays);
     auto next = results.begin();
-    nb::object result = with_arrays(entry.form, next);
+    nb::object result = with_arrays(entry->extra.form, next);
     if (arrays_in(parts[2]).size() != static_cast<std::size_t>(results.end() - next))
       throw InvalidArgument("compile: the form of the outputs changed during the call.");
     fill(parts[2], next);
@@ -197,56 +262,64 @@ class Cache {
   }
 
  private:
-  Entry trace(const nb::tuple& parts, const nb::tuple& tree, const Key& key, const Key& written) {
+  struct Extra {
+    nb::object form;  ///< Of the result.
+    std::vector<nb::object> identities;
+    std::vector<std::pair<std::size_t, Array>> frozen;  ///< The captured arrays that it only reads.
+
+    [[nodiscard]] bool is_current(const Arrays& captured) const {
+      return std::ranges::all_of(frozen, [&](const auto& used) {
+        return captured[used.first].node() == used.second.node();
+      });
+    }
+  };
+  using Traces = TraceCache<std::string, Extra>;
+
+  std::shared_ptr<const Traces::Entry> trace(const nb::tuple& parts, const nb::tuple& arguments,
+                                             const Call& call) {
     Snapshot snapshot;
-    snapshot.add(parts);
-    nb::object form;
+    snapshot.add(parts[1]);
+    snapshot.add(parts[2]);
+    Extra extra{{}, call.key.identities, {}};
     const auto run = [&](const Arrays& inputs) {
       auto next = inputs.begin();
-      const nb::object given = with_arrays(tree, next);
+      const nb::object given = with_arrays(arguments, next);
       fill(parts[1], next);
       const nb::object result = call_python(parts[0], *given[0], **given[1]);
-      form = skeleton_of(result);
+      extra.form = skeleton_of(result);
       return arrays_in(nb::make_tuple(result, parts[2]));
     };
     std::optional<TracedFunction> traced;
     try {
-      traced.emplace(run, key.arrays,
-                     key.has_random_state || written.has_random_state ? RandomKeys::Fresh
-                                                                      : RandomKeys::Frozen);
+      traced.emplace(run, call.key.arrays);
     } catch (...) {
       snapshot.restore(true);
       throw;
     }
-    Key after(random_state_);
-    after.add_tree(parts[2], false);
     snapshot.restore(false);
-    Entry entry{*traced, form};
-    // A trace that changed the form of the state cannot do so again.
-    if (after.bytes == written.bytes)
-      remember(shapeless_ && traced->takes_any_sizes() ? key.bytes : key.with_sizes(), entry);
+    const Call after(parts, arguments);
+    // A graph cannot change the form or the plain values of the state again, as the function did.
+    const bool repeats = after.key.bytes == call.key.bytes;
+    const std::vector<bool> is_used = traced->captures(call.captured);
+    for (std::size_t i = 0; repeats && i < is_used.size(); ++i) {
+      if (is_used[i] && after.captured[i].node() == call.captured[i].node())
+        extra.frozen.emplace_back(i, call.captured[i]);
+    }
+    auto entry = std::make_shared<const Traces::Entry>(
+        Traces::Entry{call.key.bytes, *traced, shapeless_, std::move(extra)});
+    if (repeats) traces_.add(entry);
     return entry;
   }
 
-  void remember(const std::string& key, const Entry& entry) {
-    if (!entries_.emplace(key, entry).second) return;
-    order_.push_back(key);
-    if (order_.size() <= most_traces) return;
-    const auto oldest = entries_.extract(order_.front());
-    order_.pop_front();
-  }
-
   bool shapeless_;
-  nb::object random_state_;
-  std::unordered_map<std::string, Entry> entries_;
-  std::deque<std::string> order_;
+  Traces traces_;
 };
 
 Wrapper compiled(const nb::callable& function, nb::handle inputs, nb::handle outputs,
                  bool shapeless) {
-  const auto call = [cache = std::make_shared<Cache>(shapeless)](
+  const auto call = [own = std::make_shared<Compiled>(shapeless)](
                         const nb::tuple& parts, const nb::args& args, const nb::kwargs& kwargs) {
-    return cache->call(parts, args, kwargs);
+    return (*own)(parts, args, kwargs);
   };
   return wrapping(function, call,
                   nb::make_tuple(function, nb::make_tuple(inputs), nb::make_tuple(outputs)));
@@ -259,9 +332,11 @@ void bind_compiling(nb::module_& m) {
         "shapeless"_a = false,
         "The same function, but it runs `fun` only once for each set of shapes, dtypes and "
         "constants, and from then on builds that graph again without Python.\n\n"
-        "`inputs` and `outputs` are trees of state that it reads and writes; other arrays that it "
+        "`inputs` and `outputs` are trees of state that it reads and writes; it runs again when "
+        "their "
+        "form or their plain values change, or a module that it names does. Other arrays that it "
         "captures keep their first values. "
-        "With `shapeless`, an element-wise function runs once for all sizes.");
+        "With `shapeless`, an element-wise function that reads no size runs once for all sizes.");
   m.def(
       "disable_compile", [] { set_compiling(false); },
       "Makes compiled functions just call their function, as for debugging. Fusion stays on.");

@@ -55,7 +55,7 @@ Array astype(const Array& a, Dtype dtype, StreamOrDevice where) {
   if (const std::optional<Scalar> value = constant_value(a)) {
     return make_constant(value->cast(dtype), a.shape(), where.device());
   }
-  return make_map(MapOp::Cast, dtype, a.shape(), {&a, 1}, where.device());
+  return make_map(MapOp::Cast, dtype, operand_shape(a), {&a, 1}, where.device());
 }
 
 Array stop_gradient(const Array& a, StreamOrDevice /*where*/) {
@@ -207,7 +207,7 @@ Array imag(const Array& a, StreamOrDevice where) {
   if (a.dtype() != Dtype::Complex64) {
     return make_constant(Scalar(0).cast(a.dtype()), a.shape(), where.device());
   }
-  return make_map(MapOp::Imag, Dtype::Float32, a.shape(), {&a, 1}, where.device());
+  return make_map(MapOp::Imag, Dtype::Float32, operand_shape(a), {&a, 1}, where.device());
 }
 
 Array conjugate(const Array& a, StreamOrDevice where) {

@@ -72,8 +72,9 @@ Array clip(const Array& a, std::optional<ArrayOrScalar> low, std::optional<Array
 Array where(ArrayOrScalar condition, ArrayOrScalar if_true, ArrayOrScalar if_false,
             StreamOrDevice stream) {
   const Dtype dtype = common_dtype("where", if_true, if_false);
-  const Shape shape = common_shape("where", shape_of(condition),
-                                   common_shape("where", shape_of(if_true), shape_of(if_false)));
+  const Shape shape =
+      common_shape("where", operand_shape(condition),
+                   common_shape("where", operand_shape(if_true), operand_shape(if_false)));
   const DeviceId device = stream.device();
   const Array inputs[] = {operand_as(condition, Dtype::Bool, device),
                           operand_as(if_true, dtype, device), operand_as(if_false, dtype, device)};

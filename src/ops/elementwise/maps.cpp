@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ferrule/ops/elementwise.h"
+#include "graph/node.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
 #include "ops/elementwise/complex.h"
@@ -28,6 +29,7 @@ Array composed(MapOp op, std::string_view name, DeviceId device, const Array& fi
 /// a rounding of its own.
 bool is_spoiled(MapOp op, double number, Dtype dtype) {
   const double size = std::abs(number);
+  if (size >= 0x1p-14 && size <= 0x1p15) return false;  // Every float holds most numbers.
   const FloatLimits limits = limits_of(dtype);
   if (size <= limits.largest && (size >= limits.smallest_normal || size == 0)) return false;
   if (!std::isfinite(size) || op == MapOp::Maximum || op == MapOp::Minimum) return false;
@@ -78,9 +80,9 @@ Array apply_map(MapOp op, const Array& a, StreamOrDevice where, std::string_view
   const Dtype dtype = operand_dtype(row_of(op), a.dtype());
   const DeviceId device = where.device();
   if (!accepts(op, dtype)) return composed(op, name, device, a);
-  if (dtype == a.dtype()) return make_map(op, dtype, a.shape(), {&a, 1}, device);
+  if (dtype == a.dtype()) return make_map(op, dtype, a.node()->shape, {&a, 1}, device);
   const Array input = operand_as(a, dtype, device);
-  return make_map(op, dtype, a.shape(), {&input, 1}, device);
+  return make_map(op, dtype, a.node()->shape, {&input, 1}, device);
 }
 
 Array apply_map(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b, StreamOrDevice where,
@@ -90,13 +92,17 @@ Array apply_map(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b, Stream
   const Dtype dtype = operand_dtype(row, weak_common_dtype(a, b));
   const DeviceId device = where.device();
   if (needs_widening(op, a, b, dtype)) return apply_widened(op, a, b, dtype, device, name);
-  check_fits(name, a.array() == nullptr ? a : b, dtype);
-  const Shape shape = common_shape(name, shape_of(a), shape_of(b));
+  if (!is_inexact(dtype)) check_fits(name, a.array() == nullptr ? a : b, dtype);
+  const Shape shape = common_shape(name, operand_shape(a), operand_shape(b));
   Array left = operand_as(a, dtype, device);
   Array right = operand_as(b, dtype, device);
   if (!accepts(op, dtype)) return composed(op, name, device, left, right);
   return make_map(op, row.dtype_rule == DtypeRule::Compare ? Dtype::Bool : dtype, shape,
                   std::move(left), std::move(right), device);
+}
+
+const Shape& operand_shape(const ArrayOrScalar& operand) {
+  return operand.array() != nullptr ? operand.array()->node()->shape : shape_of(operand);
 }
 
 Array finite_shift(const Array& largest) {
@@ -108,7 +114,8 @@ Array finite_shift(const Array& largest) {
 Array complex_from_parts(const Array& real, const Array& imaginary, StreamOrDevice where) {
   const Array inputs[] = {real, imaginary};
   return make_map(MapOp::MakeComplex, Dtype::Complex64,
-                  common_shape("complex", real.shape(), imaginary.shape()), inputs, where.device());
+                  common_shape("complex", operand_shape(real), operand_shape(imaginary)), inputs,
+                  where.device());
 }
 
 void refuse_dtype(std::string_view op, Dtype dtype) {

@@ -13,6 +13,9 @@ Array apply_map(MapOp op, const Array& a, StreamOrDevice where, std::string_view
 Array apply_map(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b, StreamOrDevice where,
                 std::string_view name = {});
 
+/// For a Map that broadcasts it. See Note [Size reads].
+const Shape& operand_shape(const ArrayOrScalar& operand);
+
 /// What to subtract from logits whose maximum is `largest`. It is finite, so that an infinite
 /// maximum gives its limit and no NaN. On the default device.
 Array finite_shift(const Array& largest);
