@@ -106,6 +106,24 @@ def as_mask(kind, visible, dtype):
     )
 
 
+@pytest.mark.parametrize("sizes", [(2, 9), heavy((3, 1700)), heavy((70, 90)), heavy((300, 300))])
+@pytest.mark.parametrize("kind", ["causal", "boolean", "additive"])
+@pytest.mark.parametrize("dtype", [heavy(mx.float32), mx.bfloat16], ids=name_of)
+def test_a_hidden_key_reaches_no_query(fusion, sizes, kind, dtype):
+    (q, k, v), values = attention_operands(dtype, *sizes)
+    visible = np.tri(*sizes, sizes[1] - sizes[0], dtype=bool)
+    mask, key = as_mask(kind, visible, dtype), sizes[1] - sizes[0] // 2
+    want = references.masked_attention(*values, 0.25, visible)
+    sees = visible[:, key]
+
+    in_key = want.copy()
+    in_key[1, :2, sees] = np.nan
+    assert_matches(attend(q, spoiled(k, (1, 0, key), mx.nan), v, mask), in_key, dtype, 32, 1)
+    for odd in (np.nan, np.inf):
+        want[1, :2, sees, 3] = odd
+        assert_matches(attend(q, k, spoiled(v, (1, 0, key, 3), odd), mask), want, dtype, 32, 1)
+
+
 @pytest.mark.parametrize("length", [9, heavy(130)])
 @pytest.mark.parametrize("kind", ["boolean", "additive"])
 @pytest.mark.parametrize("dtype", [heavy(mx.float32), mx.bfloat16], ids=name_of)

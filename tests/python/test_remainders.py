@@ -100,7 +100,7 @@ MATMULS = {
     "a short depth": [(3, k, n) for k, n in zip(around(2, 32, 63), itertools.cycle(around(32)))],
     "a thin right operand": [(16 + n, 70 + n, n) for n in range(1, 5)],
     "a decoder's": [(1, k, 256 + k // 8 % 5) for k in (*range(256, 801, 40), 4104, 8184, 8200)],
-    "a long depth": [(m, k, 9) for m in (1, 3) for k in (*around(1024, 16384), 1032, 16392)],
+    "a long depth": [(m, k, 9) for m in (1, 3, 40) for k in (*around(1024, 16384), 1032, 16392)],
     "tiles": [(m, 65 + m % 17, 190 - m) for m in (*range(56, 73), *around(32, 128))],
     "a library's": [(200 + i, 264 + 3 * i, 136 + 5 * i) for i in range(9)],
 }

@@ -19,6 +19,18 @@ def test_a_gather_picks_before_it_widens(no_garbage):
     assert picked.tolist() == [9, 1000]
 
 
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[::-1]])
+def test_a_matmul_reads_its_operands_before_they_are_widened(view, no_garbage):
+    values = np.arange(128 * 128).reshape(128, 128) % 251
+    matrix = mx.array(values, mx.bfloat16)
+    row = matrix[1:2] + 0
+    mx.eval(matrix, row)
+    result = row.astype(mx.float32) @ view(matrix.astype(mx.float32))
+    peak = peak_of(result)
+    np.testing.assert_array_equal(result, values[1:2] @ view(values))
+    assert peak < matrix.nbytes or view(values).strides[0] < 0
+
+
 def test_neighbours_are_joined_with_no_copy():
     x = mx.array(VALUES)
     mx.eval(x)

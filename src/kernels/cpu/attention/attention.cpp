@@ -49,13 +49,16 @@ void run_attention(const Launch& launch) {
   job.cotangent = take(plan.layout.cotangent.has_value());
   if (plan.layout.cotangent) return attention_backward(job, launch.pointer<float>(next));
   if (plan.columns() <= most_decode_columns) {
-    return run_decode(job, launch.pointer<float>(launch.args.size() - 1));
+    run_decode(job, launch.pointer<float>(launch.args.size() - 1));
+  } else {
+    // Last columns first: under a causal mask they are the longest tasks.
+    const std::int64_t blocks = ceil_div(plan.columns(), block_columns);
+    parallel_for(plan.groups() * blocks, [&](std::int64_t task) {
+      attend_prefill(job, task / blocks, (blocks - 1 - task % blocks) * block_columns);
+    });
   }
-  // Last columns first: under a causal mask they are the longest tasks.
-  const std::int64_t blocks = ceil_div(plan.columns(), block_columns);
-  parallel_for(plan.groups() * blocks, [&](std::int64_t task) {
-    attend_prefill(job, task / blocks, (blocks - 1 - task % blocks) * block_columns);
-  });
+  if (job.mask != nullptr || (plan.shape.mask == MaskKind::Causal && plan.shape.queries > 1))
+    repair_attention(job);
 }
 
 }  // namespace

@@ -69,6 +69,9 @@ extern Dispatched<void(const AttentionJob& job, std::int64_t group, float* parti
 extern Dispatched<void(const AttentionJob& job, std::int64_t group, std::int64_t first_column)>
     attend_prefill;
 
+/// Computes again the rows of the result that hold a NaN. See Note [Hidden keys].
+void repair_attention(const AttentionJob& job);
+
 /// What the gradient of one group works in, in floats.
 struct GradientSpace {
   struct Place {

@@ -82,7 +82,10 @@ class AmxGemm {
       for (std::int64_t j = 0; j < size.columns; j += lanes<float>) {
         Floats sum = load(sums[i] + j);
         if (!is_first) sum = hn::Add(sum, load(kept[row + i] + column + j));
-        if (is_last) {
+        if (is_last && matmul_.keeps_float32) {
+          const Rows<float> wide{reinterpret_cast<float*>(block_.out), matmul_.out.row};
+          store_up_to(sum, wide[row + i] + column + j, size.columns - j);
+        } else if (is_last) {
           store_up_to(sum, out[row + i] + column + j, size.columns - j);
         } else {
           store(sum, kept[row + i] + column + j);

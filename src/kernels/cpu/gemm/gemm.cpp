@@ -144,7 +144,12 @@ class BlockGemm {
         Vector<T> sum = load(strip.out[i] + j);
         if (!is_half_type<T> && k_ > 0)
           sum = hn::Add(load_up_to(out[i] + j, size.columns - j), sum);
-        store_up_to(sum, out[i] + j, size.columns - j);
+        if (is_half_type<T> && matmul_.keeps_float32) {
+          const Rows<Word> wide{reinterpret_cast<Word*>(block_.out), matmul_.out.row};
+          store_up_to(sum, wide[row + i] + column + j, size.columns - j);
+        } else {
+          store_up_to(sum, out[i] + j, size.columns - j);
+        }
       }
     }
   }

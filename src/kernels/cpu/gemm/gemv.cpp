@@ -21,7 +21,6 @@ void dots_of(const Matmul& matmul, const MatmulBlock& block) {
   constexpr int width = How == ReadOrder::ManyRuns ? 2 * dot_group : dot_group;
   const Rows<const T> x{reinterpret_cast<const T*>(block.a), matmul.a.row};
   const Rows<const T> w{reinterpret_cast<const T*>(block.b), matmul.b.column};
-  auto* out = reinterpret_cast<T*>(block.out);
   const std::int64_t groups = ceil_div(block.n, width);
   // A group's columns are neighbours, or else each is followed in memory by one of the next group.
   const std::int64_t gap = is_one_run ? 1 : groups;
@@ -43,7 +42,12 @@ void dots_of(const Matmul& matmul, const MatmulBlock& block) {
     }
     for (std::int64_t i = 0; i < block.m; ++i) {
       for (std::int64_t j = 0; j < taken; ++j) {
-        out[i * matmul.out.row + (first + j * gap) * matmul.out.column] = T(totals[i * width + j]);
+        const std::int64_t at = i * matmul.out.row + (first + j * gap) * matmul.out.column;
+        if (matmul.keeps_float32) {
+          reinterpret_cast<Wide<T>*>(block.out)[at] = totals[i * width + j];
+        } else {
+          reinterpret_cast<T*>(block.out)[at] = T(totals[i * width + j]);
+        }
       }
     }
   }
@@ -101,7 +105,7 @@ void gemv_by_rows(const Matmul& matmul, const MatmulBlock& block) {
   });
 }
 void add_up_sums(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts) {
-  visit_real(matmul.dtype,
+  visit_real(matmul.keeps_float32 ? Dtype::Float32 : matmul.dtype,
              [&]<typename T>(std::type_identity<T>) { total_of<T>(matmul, block, parts); });
 }
 

@@ -136,7 +136,8 @@ class Runner {
     const std::int64_t depth = part * p.block_k;
     const auto offsets = plan_.batch.offsets(item);
     const auto at = [&](std::size_t arg, std::int64_t offset) {
-      return launch_.pointer<std::byte>(arg) + offset * static_cast<std::int64_t>(size_of(p.dtype));
+      const Dtype dtype = arg == 2 && p.keeps_float32 ? Dtype::Float32 : p.dtype;
+      return launch_.pointer<std::byte>(arg) + offset * static_cast<std::int64_t>(size_of(dtype));
     };
     return {.a = at(0, offsets[0] + row * p.a.row + depth * p.a.column),
             .b = at(1, offsets[1] + depth * p.b.row + column * p.b.column),
@@ -172,7 +173,8 @@ Work work_of(const MatmulLaunch& launch) {
   const std::uint64_t inputs =
       product(distinct_elements(launch.batch, launch.a.batch_strides), launch.m, launch.k) +
       product(distinct_elements(launch.batch, launch.b.batch_strides), launch.k, launch.n);
-  return {(inputs + results) * size_of(launch.dtype), 2 * results * launch.k};
+  return {inputs * size_of(launch.dtype) + results * size_of(launch.out_dtype()),
+          2 * results * launch.k};
 }
 
 }  // namespace
@@ -215,6 +217,7 @@ void CpuKernels::matmul(Encoder& encoder, const MatmulLaunch& launch) const {
   Plan plan;
   plan.matmul = {launch.dtype,      launch.m,          launch.n,     launch.k,
                  strides(launch.a), strides(launch.b), {launch.n, 1}};
+  plan.matmul.keeps_float32 = launch.keeps_float32;
   plan.method = method_for(plan.matmul);
   const MatrixOperand* a = &launch.a;
   const MatrixOperand* b = &launch.b;

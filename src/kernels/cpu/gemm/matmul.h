@@ -22,6 +22,7 @@ struct Matmul {
   std::int64_t block_m = m;
   std::int64_t block_n = n;
   std::int64_t block_k = k;
+  bool keeps_float32 = false;  ///< As in `MatmulLaunch`.
 };
 
 /// The corner of one task's block in each matrix, and its size.
