@@ -121,6 +121,9 @@ TEST_CASE("cuda: cuDNN's declarations are NVIDIA's") {
   SAME(DnnGraph::NumericalNote::Fft, CUDNN_NUMERICAL_NOTE_FFT);
   SAME(DnnGraph::NumericalNote::Nondeterministic, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
   SAME(DnnGraph::NumericalNote::Winograd, CUDNN_NUMERICAL_NOTE_WINOGRAD);
+  SAME(DnnGraph::NumericalNote::WinogradTile4x4, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4);
+  SAME(DnnGraph::NumericalNote::WinogradTile6x6, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6);
+  SAME(DnnGraph::NumericalNote::WinogradTile13x13, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13);
 }
 #endif
 

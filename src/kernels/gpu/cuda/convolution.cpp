@@ -27,8 +27,9 @@ DnnPlan make_plan(const DnnHandle& handle, const ConvolutionShape& shape) {
   using enum DnnGraph::NumericalNote;
   // FFT and Winograd engines carry a NaN out of its windows. They cost digits too, and so do tensor
   // cores in float32.
-  std::vector unwanted{DownConvertInputs, ReducedPrecisionReduction, Fft, Winograd,
-                       Nondeterministic};
+  std::vector unwanted{DownConvertInputs, ReducedPrecisionReduction, Fft,
+                       Winograd,          WinogradTile4x4,           WinogradTile6x6,
+                       WinogradTile13x13, Nondeterministic};
   if (shape.dtype == Dtype::Float32) unwanted.push_back(TensorCores);
   DnnGraph graph;
   graph.convolve(shape);

@@ -75,7 +75,11 @@ class DnnGraph {
     ReducedPrecisionReduction,
     Fft,
     Nondeterministic,
-    Winograd
+    Winograd,
+    // An engine may have one of these without the one before.
+    WinogradTile4x4,
+    WinogradTile6x6,
+    WinogradTile13x13
   };
 
   /// In memory, aligned to 16.
