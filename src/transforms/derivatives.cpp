@@ -5,8 +5,8 @@
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
 #include "ops/checks.h"
-#include "ops/elementwise/derivatives.h"
 #include "ops/elementwise/maps.h"
+#include "ops/elementwise/primitives.h"
 #include "ops/elementwise/slopes.h"
 #include "ops/indexing/windows.h"
 

@@ -5,7 +5,7 @@
 
 #include "ferrule/ops.h"
 #include "ops/checks.h"
-#include "ops/elementwise/derivatives.h"
+#include "ops/elementwise/primitives.h"
 #include "ops/elementwise/slopes.h"
 #include "runtime/device_scope.h"
 #include "transforms/checks.h"

@@ -6,8 +6,8 @@
 #include <numbers>
 
 #include "ferrule/ops.h"
-#include "ops/elementwise/derivatives.h"
 #include "ops/elementwise/maps.h"
+#include "ops/elementwise/primitives.h"
 #include "ops/elementwise/slopes.h"
 #include "runtime/device_scope.h"
 

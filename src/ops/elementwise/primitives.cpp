@@ -1,4 +1,4 @@
-#include "ops/elementwise/derivatives.h"
+#include "ops/elementwise/primitives.h"
 
 #include <cmath>
 #include <numbers>
