@@ -117,7 +117,7 @@ auto on_elements(T a, T b) {
 #define FERRULE_CPU_OPS_INL_H
 #endif
 
-#include "kernels/cpu/simd/wide_math-inl.h"
+#include "kernels/cpu/simd/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {

@@ -1,7 +1,8 @@
-#include "kernels/cpu/elementwise/assembly/allocation.h"
-
+// Register allocation for a formula. See Note [Assembled strips].
 #include <algorithm>
 #include <limits>
+
+#include "kernels/cpu/elementwise/assembly/formula.h"
 
 namespace ferrule::detail::cpu {
 namespace {

@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "base/sizes.h"
-#include "kernels/cpu/elementwise/assembly/allocation.h"
 
 namespace ferrule::detail::cpu {
 namespace {

@@ -1,4 +1,5 @@
-// A strip as instructions on vectors of 32-bit lanes. See Note [Assembled strips].
+// A strip as instructions on vectors of 32-bit lanes, and their registers. See Note [Assembled
+// strips].
 #pragma once
 
 #include <array>
@@ -81,5 +82,16 @@ Ports ports_of(std::span<const Step> steps);
 /// port.
 std::vector<Term> formula_of(std::span<const Step> steps, const Ports& ports, std::uint64_t uniform,
                              bool can_scale);
+
+struct Allocation {
+  std::vector<Term> terms;
+  int spill_slots = 0;
+};
+
+/// Each term is done for so many vectors before the next is for any, as the processor does not look
+/// far enough ahead to overlap long formulas by itself. What depends only on constants and on the
+/// `uniform` ports is done once for them all. The registers are numbered from 0.
+Allocation allocate_registers(std::span<const Term> formula, std::uint64_t uniform, int vectors,
+                              int registers);
 
 }  // namespace ferrule::detail::cpu
