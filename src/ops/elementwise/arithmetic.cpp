@@ -1,4 +1,4 @@
-// The element-wise ops that compute numbers.
+// The element-wise ops that compute numbers, and take more than one plain Map: see primitives.cpp.
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -63,45 +63,6 @@ Array stop_gradient(const Array& a, StreamOrDevice /*where*/) {
 }
 Array positive(const Array& a, StreamOrDevice /*where*/) { return a; }
 
-Array sqrt(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Sqrt, a, where); }
-Array rsqrt(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Rsqrt, a, where); }
-Array exp(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Exp, a, where); }
-Array expm1(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Expm1, a, where); }
-Array log(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Log, a, where); }
-Array log1p(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Log1p, a, where); }
-Array sin(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Sin, a, where); }
-Array cos(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Cos, a, where); }
-Array tanh(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Tanh, a, where); }
-Array erf(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Erf, a, where); }
-Array log2(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Log2, a, where); }
-Array log10(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Log10, a, where); }
-Array tan(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Tan, a, where); }
-Array arcsin(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Arcsin, a, where); }
-Array arccos(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Arccos, a, where); }
-Array arctan(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Arctan, a, where); }
-Array sinh(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Sinh, a, where); }
-Array cosh(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Cosh, a, where); }
-Array arcsinh(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Arcsinh, a, where); }
-Array arccosh(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Arccosh, a, where); }
-Array arctanh(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Arctanh, a, where); }
-Array erfinv(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Erfinv, a, where); }
-Array sigmoid(const Array& a, StreamOrDevice where) { return apply_map(MapOp::Sigmoid, a, where); }
-
-Array add(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice where) {
-  return apply_map(MapOp::Add, a, b, where);
-}
-Array subtract(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice where) {
-  return apply_map(MapOp::Subtract, a, b, where);
-}
-Array multiply(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice where) {
-  return apply_map(MapOp::Multiply, a, b, where);
-}
-Array divide(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice where) {
-  return apply_map(MapOp::Divide, a, b, where);
-}
-Array arctan2(ArrayOrScalar y, ArrayOrScalar x, StreamOrDevice where) {
-  return apply_map(MapOp::Arctan2, y, x, where);
-}
 Array floor_divide(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice where) {
   return apply_through_bytes(MapOp::FloorDivide, a, b, where);
 }

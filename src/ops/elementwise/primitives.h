@@ -1,4 +1,5 @@
-// The derivative of each element-wise op.
+// The element-wise primitives: the public functions that are one Map, and the derivative of each
+// op.
 #pragma once
 
 #include <optional>
