@@ -67,7 +67,7 @@ PUBLIC_HEADERS = {
         "buffer command_buffer cuda device faults memory metal pipeline profile stream timeline"
     ),
     "src/selftest": "selftest",
-    "src/graph": "array check custom_op function",
+    "src/graph": "array check copies custom_op function",
     "src/linalg": "linalg",
     "src/custom": "custom_kernel",
     "src/distributed": "distributed",

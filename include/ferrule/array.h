@@ -112,7 +112,7 @@ class Array {
   /// For reading only. No copy is made if the elements are in host memory.
   [[nodiscard]] HostView host_view() const;
   /// For reading and writing. This handle first gets host storage of its own, by a copy if its
-  /// storage is shared or mapped, so that a write changes no other array that exists now.
+  /// storage is shared or mapped, so that a write changes no other array. See `snapshot`.
   [[nodiscard]] HostView writable_host_view();
   /// For reading only. It starts the work and any transfer, and does not wait for them.
   [[nodiscard]] DeviceView device_view(StreamOrDevice where = {}) const;

@@ -30,7 +30,8 @@ void async_eval(const Array& first, const Rest&... rest) {
 
 /// How a long eval learns that it should stop, as for Ctrl-C. Both run on the evaluating thread.
 struct Interruption {
-  /// Asked between stages, about ten times a second. It must not evaluate anything.
+  /// Asked between stages and during waits, about ten times a second. It must not evaluate
+  /// anything.
   bool (*is_pending)();
   /// Called once the eval has let go of its arrays, which stay valid. The eval throws what this
   /// throws, and otherwise goes on.

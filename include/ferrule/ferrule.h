@@ -5,6 +5,7 @@
 #include "ferrule/buffer.h"
 #include "ferrule/check.h"
 #include "ferrule/command_buffer.h"
+#include "ferrule/copies.h"
 #include "ferrule/cuda.h"
 #include "ferrule/custom_kernel.h"
 #include "ferrule/custom_op.h"

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/cancellation.h"
 #include "base/sizes.h"
 #include "base/system.h"
 
@@ -90,6 +91,7 @@ struct alignas(apart_bytes) Share {
   std::int64_t end = 0;
   TaskFunction function = nullptr;
   const void* context = nullptr;
+  Cancellation* cancellation = nullptr;
 };
 
 /// Never destroyed, and its workers are never joined, so that nothing can hang at exit.
@@ -101,10 +103,12 @@ class Pool {
     if (!std::exchange(started_, true)) start_workers();
     unfinished_.store(task_count, std::memory_order_relaxed);
     const std::int64_t threads = std::min<std::int64_t>(task_count, pool_size());
+    Cancellation* const cancellation = current_cancellation();
     for (std::int64_t slot = 0, first = 0; slot < threads; ++slot) {
       Share& share = shares_[slot];
       share.function = function;
       share.context = context;
+      share.cancellation = cancellation;
       share.end = task_count * (slot + 1) / threads;
       share.unclaimed.store(share.end - std::exchange(first, share.end), std::memory_order_release);
     }
@@ -119,6 +123,7 @@ class Pool {
     failed_.store(false, std::memory_order_relaxed);
     busy_.store(false, std::memory_order_release);
     if (error) std::rethrow_exception(error);
+    cancellation_point();  // Tasks may have been skipped.
     return true;
   }
 
@@ -177,6 +182,8 @@ class Pool {
     for (; share.unclaimed.load(std::memory_order_relaxed) > 0; ++finished) {
       const std::int64_t left = share.unclaimed.fetch_sub(1);
       if (left <= 0) break;
+      if (finished == 0) current_cancellation() = share.cancellation;
+      if (share.cancellation != nullptr && share.cancellation->is_requested) continue;
       try {
         share.function(share.context, share.end - left);
       } catch (...) {
@@ -222,6 +229,14 @@ int pool_size() {
 
 int pool_slot() { return this_slot; }
 
+std::int64_t pool_tasks(std::int64_t most) {
+  const std::int64_t threads = pool_size();
+  if (most <= threads) return std::max<std::int64_t>(most, 1);
+  const Cancellation* cancellation = current_cancellation();
+  const std::int64_t wanted = std::max(16 * threads, cancellation ? cancellation->tasks : 1);
+  return std::min(most, wanted) / threads * threads;
+}
+
 double pool_turns(std::int64_t task_count) {
   // The thread that starts last or runs slowest holds the others up, for about this much of a task.
   static const double straggling = 0.3 * std::log2(pool_size());
@@ -230,7 +245,10 @@ double pool_turns(std::int64_t task_count) {
 
 void run_on_pool(std::int64_t task_count, TaskFunction function, const void* context) {
   if (task_count > 1 && pool_size() > 1 && pool().try_run(task_count, function, context)) return;
-  for (std::int64_t task = 0; task < task_count; ++task) function(context, task);
+  for (std::int64_t task = 0; task < task_count; ++task) {
+    cancellation_point();
+    function(context, task);
+  }
 }
 
 }  // namespace ferrule::detail

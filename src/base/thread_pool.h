@@ -20,12 +20,8 @@ int pool_slot();
 double pool_turns(std::int64_t task_count);
 
 /// How many equal tasks to make of work that is worth `most`: enough to even out the threads, and
-/// few enough for each to be a long run of memory.
-inline std::int64_t pool_tasks(std::int64_t most) {
-  if (most <= 1) return 1;
-  const std::int64_t threads = pool_size();
-  return most <= threads ? most : most < 16 * threads ? most / threads * threads : 16 * threads;
-}
+/// few enough for each to be a long run of memory. Long work gets more: see Note [Cancellation].
+std::int64_t pool_tasks(std::int64_t most);
 
 using TaskFunction = void (*)(const void* context, std::int64_t task);
 void run_on_pool(std::int64_t task_count, TaskFunction function, const void* context);
@@ -49,7 +45,7 @@ void parallel_for(std::int64_t task_count, const Body& body) {
 /// cuts depend on the size of the pool, so results must not depend on them.
 template <typename Body>
 void parallel_ranges(std::int64_t count, std::int64_t grain, const Body& body) {
-  const std::int64_t tasks = pool_tasks(grain > 1 ? count / grain : count);
+  const std::int64_t tasks = count / 2 < grain ? 1 : pool_tasks(grain > 1 ? count / grain : count);
   if (tasks == 1) {
     if (count > 0) body(std::int64_t{0}, count);
     return;

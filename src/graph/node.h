@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "ferrule/copies.h"
 #include "graph/op.h"
 #include "storage/storage.h"
 
@@ -52,16 +53,25 @@ struct Node : Op {
   /// Makes a claimed, computed node stand for `value`, which has its shape and dtype.
   void stand_for(Array value);
   void add_input(Array input) {
+    if (input.node()->is_exported) [[unlikely]]
+      input = snapshot(std::move(input));
     trace = std::max(trace, input.node()->trace);
     inputs.push_back(std::move(input));
+  }
+  /// For a view of `input`.
+  void share_storage_of(const Node& input) {
+    has_aligned_storage = input.has_aligned_storage;
+    viewed_bytes = input.viewed_bytes != 0 ? input.viewed_bytes : input.size_bytes();
   }
 
   std::atomic<std::uint32_t> references{1};
   bool contiguous = true;
   /// Whether its storage starts at a multiple of `storage_alignment`, as all that is computed does.
   bool has_aligned_storage = true;
-  AxisMask unit_axes = 0;  ///< Those of size 1.
+  bool is_exported = false;  ///< See Note [Writable views].
+  AxisMask unit_axes = 0;    ///< Those of size 1.
   std::int64_t size = 1;
+  std::size_t viewed_bytes = 0;  ///< Of a view: the size of the array that it lies in.
   Layout layout;
   TraceNumber trace = 0;
   TraceNumber made_in = 0;             ///< Its thread's innermost trace at the time.

@@ -6,6 +6,7 @@
 
 #include "base/environment.h"
 #include "ferrule/error.h"
+#include "graph/copies.h"
 #include "graph/trace.h"
 #include "runtime/device_traits.h"
 
@@ -53,7 +54,7 @@ std::optional<Array> make_view(Kind kind, const Array& a, const Shape& shape,
   Array result = make_node(kind, input.dtype, shape, input.device, {&a, 1}, std::move(attributes));
   Node& view = *result.node();
   if (view.size == 0) return result;
-  view.has_aligned_storage = input.has_aligned_storage;
+  view.share_storage_of(input);
   if ((kind == Kind::Reshape || is_identity(kind)) && input.contiguous) {
     view.layout.offset = input.layout.offset;
     return result;
@@ -73,7 +74,7 @@ SliceAttributes attributes_of(const Window& window) {
 }
 
 GatherAttributes attributes_of(const Indexing& indexing) {
-  return {indexing.indexed_axes, indexing.walked_axes};
+  return {indexing.indexed_axes, indexing.walked_axes, indexing.out_of_bounds};
 }
 
 bool covers_in_order(const Window& window, const Array& a) {
@@ -206,7 +207,7 @@ Array make_alias(const Array& a, Dtype dtype, const Shape& shape, const Strides&
   if (alias.size == 0) return result;
   offset_bytes += input.layout.offset * static_cast<std::int64_t>(a.itemsize());
   alias.set_layout({strides, offset_bytes / static_cast<std::int64_t>(size_of(dtype))});
-  alias.has_aligned_storage = input.has_aligned_storage;
+  alias.share_storage_of(input);
   return result;
 }
 
@@ -218,6 +219,11 @@ bool is_aligned(const Array& a, std::size_t bytes) {
 
 Array make_slice(const Array& a, const Window& window) {
   if (covers_in_order(window, a)) return a;
+  if (const Node& node = *a.node();
+      node.is_exported && !is_empty(window.shape) && has_writable_view(node)) {
+    const Op slice{Kind::Slice, node.dtype, node.device, window.shape, attributes_of(window)};
+    return snapshot_of(node, window.shape, *apply_view(slice, node.shape, node.layout));
+  }
   return *make_view(Kind::Slice, a, window.shape, attributes_of(window));
 }
 
@@ -270,8 +276,12 @@ Array make_concatenate(std::span<const Array> parts, int axis, DeviceId device) 
 
 Indexing indexing_of(const Op& op, std::span<const Array> inputs) {
   const bool gathers = op.kind == Kind::Gather;
-  return {gathers ? op.shape : inputs[1].shape(), inputs.subspan(gathers ? 1 : 2),
-          op.places().indexed_axes, op.places().walked_axes};
+  return {gathers ? op.shape : inputs[1].shape(),
+          inputs.subspan(gathers ? 1 : 2),
+          op.places().indexed_axes,
+          op.places().walked_axes,
+          false,
+          op.places().out_of_bounds};
 }
 
 Array make_gather(const Array& table, const Indexing& indexing, DeviceId device) {

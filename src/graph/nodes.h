@@ -84,6 +84,7 @@ struct Indexing {
   Axes indexed_axes;
   Axes walked_axes;
   bool is_distinct = false;  ///< A promise that no two points reach one element.
+  OutOfBounds out_of_bounds = OutOfBounds::Ignore;
 };
 /// Of a Gather or a Scatter with these inputs.
 Indexing indexing_of(const Op& op, std::span<const Array> inputs);

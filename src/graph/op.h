@@ -90,6 +90,18 @@ struct ConcatenateAttributes {
   int axis;
 };
 
+/// What an index that is out of range does.
+enum class OutOfBounds : std::uint8_t {
+  Ignore,  ///< A read clamps it, and a write skips it.
+  Fill,    ///< A read of floats or complex numbers gives NaN.
+  Raise,   ///< See Note [Index checks].
+};
+
+/// What a user's read does.
+constexpr OutOfBounds checked_read(Dtype dtype) {
+  return is_inexact(dtype) ? OutOfBounds::Fill : OutOfBounds::Raise;
+}
+
 /// How the points of a domain choose elements of a table. At each point, table axis
 /// `indexed_axes[j]` is at index j, and table axis `walked_axes[d]` is at the point's own
 /// coordinate d. Each table axis is in exactly one of the two lists.
@@ -97,6 +109,7 @@ struct GatherAttributes {
   Axes indexed_axes;  ///< None of them is empty, unless the domain is.
   /// For each axis of the domain, a table axis, or -1. A table axis of size 1 broadcasts.
   Axes walked_axes;
+  OutOfBounds out_of_bounds = OutOfBounds::Ignore;
 };
 
 /// Those that combine are in the order of ReduceOp.

@@ -46,10 +46,4 @@ StreamScope::~StreamScope() {
   set_default_device(previous_device_);
 }
 
-void synchronize(StreamOrDevice where) {
-  const Device& device = Device::get(where.device());
-  device.drain();
-  device.state().queue->report_unseen_error();
-}
-
 }  // namespace ferrule

@@ -189,6 +189,27 @@ void make_room_for_attributes(Op& op, std::size_t input_count, std::size_t count
   }
 }
 
+/// In the order of OutOfBounds.
+constexpr std::array<std::string_view, 3> out_of_bounds_names{"ignore", "fill", "raise"};
+
+/// Earlier files lack the field. Of their ops, only ferrule's own rely on an index being ignored:
+/// distinct scatters, and gathers by indices that are made from no input and no stored array.
+void read_out_of_bounds(Op& op, const json& entry, bool indexes_by_data) {
+  const bool gathers = op.kind == Kind::Gather;
+  OutOfBounds& mode =
+      (gathers ? op.as<GatherAttributes>() : op.as<ScatterAttributes>()).out_of_bounds;
+  if (entry.contains("out_of_bounds")) {
+    const auto is_named = [&](std::string_view name) {
+      return name == entry["out_of_bounds"].get<std::string>();
+    };
+    mode = static_cast<OutOfBounds>(find_or_refuse(out_of_bounds_names, is_named) -
+                                    out_of_bounds_names.begin());
+  } else if (gathers ? indexes_by_data
+                     : op.as<ScatterAttributes>().op != ScatterOp::OverwriteDistinct) {
+    mode = gathers ? checked_read(op.dtype) : OutOfBounds::Raise;
+  }
+}
+
 json entry_for(Op op) {
   if (op.kind == Kind::Replaced) op.kind = Kind::Reshape;
   const auto row =
@@ -202,6 +223,9 @@ json entry_for(Op op) {
   for_attributes(
       op, [&](auto field) { entry["attributes"].push_back(static_cast<std::int64_t>(field)); },
       name);
+  if (op.kind == Kind::Gather || op.kind == Kind::Scatter)
+    entry["out_of_bounds"] =
+        out_of_bounds_names[static_cast<std::size_t>(op.places().out_of_bounds)];
   if (op.kind != Kind::Composite) return entry;
   CompositeAttributes composite = op.as<CompositeAttributes>();
   name(composite.parameters.index());
@@ -330,9 +354,18 @@ TracedGraph graph_from(const json& description,
     }
     return arrays;
   };
+  std::vector<bool> is_data(inputs.size(), true);  // For each value.
   for (const json& entry : description.at("ops")) {
-    const Op op = op_from(entry);
+    Op op = op_from(entry);
     const Arrays operands = listed(entry.at("inputs"));
+    const auto has_data_from = [&](std::size_t first) {
+      const auto numbers = list_from<std::vector<std::size_t>>(entry.at("inputs"));
+      return std::any_of(numbers.begin() + std::min(first, numbers.size()), numbers.end(),
+                         [&](std::size_t number) { return is_data[number]; });
+    };
+    if (op.kind == Kind::Gather || op.kind == Kind::Scatter)
+      read_out_of_bounds(op, entry, has_data_from(1));
+    is_data.push_back(op.kind == Kind::Capture || has_data_from(0));
     const bool is_made = op.kind == Kind::Capture || is_sound(op, operands);
     if (is_made)
       values.push_back(op.kind == Kind::Capture ? fetch(entry.at("name"))

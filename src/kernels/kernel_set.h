@@ -113,6 +113,12 @@ struct IndexedLaunch {
   std::span<const IndexOperand> indices;
   std::optional<Combination> combine = {};
   bool is_distinct = false;  ///< No two points of a scatter reach one element.
+  /// Unless it is 0, a gather gives this for an index out of range: an element, repeated to 64
+  /// bits.
+  std::uint64_t fill = 0;
+  /// If it has a buffer: an int64 for each of `indices`, which gets any of its values that is out
+  /// of range, and is otherwise not touched.
+  Location faults = {};
 };
 
 /// Gives a uint32 for each point of `shape`.

@@ -1,5 +1,8 @@
 #include "linalg/batches.h"
 
+#include <cmath>
+
+#include "base/cancellation.h"
 #include "base/sizes.h"
 #include "base/thread_pool.h"
 #include "ferrule/ops.h"
@@ -42,18 +45,23 @@ RecordOp recorder(std::string_view name, const Steps& steps, std::int64_t count,
       std::string(name), {.device = cpu}, [=, run = std::move(run)](const Launch& launch, void*) {
         parallel_ranges(count, grain, [&](std::int64_t begin, std::int64_t end) {
           const int slot = end - begin == count ? 0 : pool_slot();
-          for (std::int64_t index = begin; index < end; ++index)
+          for (std::int64_t index = begin; index < end; ++index) {
+            cancellation_point();
             run(problem_at(launch, steps, index, slot));
+          }
         });
       });
   const std::size_t scratch_bytes = steps.all_scratches * (in_parallel ? pool_size() : 1);
+  // About what an eigendecomposition takes, with a share for small problems.
+  const Work work{
+      .flops = static_cast<std::uint64_t>(count * elements * (32 * std::sqrt(elements) + 256))};
   return [=](const Device& device, CommandBuffer& commands, std::span<const Arg> inputs,
              std::span<const Arg> outputs) {
     const Buffer scratch = device.alloc_private(std::max<std::size_t>(scratch_bytes, 1));
     std::vector<Arg> arguments(inputs.begin(), inputs.end());
     arguments.insert(arguments.end(), outputs.begin(), outputs.end());
     arguments.push_back(Arg::write(scratch));
-    commands.dispatch(pipeline, {}, {}, arguments);
+    commands.dispatch(pipeline, {}, {}, arguments, work);
   };
 }
 

@@ -7,6 +7,7 @@
 #include "base/environment.h"
 #include "ferrule/error.h"
 #include "ferrule/eval.h"
+#include "plan/execute/host_access.h"
 #include "plan/execute/interruption.h"
 #include "plan/execute/running.h"
 #include "plan/fit/fitting.h"
@@ -53,7 +54,7 @@ void run_in_turn(std::vector<Arrays> indices) {
       tape.allow_picking();
       run(tape, Commit::WillWait);
     }
-    wanted.back().node()->storage->wait();
+    for (const Submitted& work : wanted.back().node()->storage->writers()) wait_interruptibly(work);
   }
 }
 
@@ -82,13 +83,10 @@ void compute(std::span<const Array> arrays, Commit mode) {
     return;
   }
   const CapturedSpan span("eval", "eval");
-  for (;; handle_interruption()) {
-    try {
-      return plan_and_run(arrays, mode);
-    } catch (const OutOfMemory& error) {
-      throw OutOfMemory(error.what() + advice_for(arrays));
-    } catch (const Interrupted&) {  // What is left of the graph is whole.
-    }
+  try {
+    handling_interruptions([&] { plan_and_run(arrays, mode); });
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(error.what() + advice_for(arrays));
   }
 }
 
@@ -96,7 +94,7 @@ void compute(std::span<const Array> arrays, Commit mode) {
 
 void eval(std::span<const Array> arrays) {
   start(arrays, Commit::WillWait);
-  for (const Array& array : arrays) array.node()->storage->wait();
+  for (const Array& array : arrays) wait_for_value(*array.node()->storage);
 }
 
 void async_eval(std::span<const Array> arrays) { start(arrays, Commit::Asynchronous); }

@@ -119,6 +119,10 @@ class Driver {
   /// Starts the launches, each after the one before and after all earlier calls. The CPU finishes
   /// them before it returns. One thread at a time calls `run` and `fence`.
   virtual void run(std::span<const Launch> launches) = 0;
+  /// Whether `run` may block for more than a moment. See Note [Cancellation].
+  [[nodiscard]] virtual bool takes_long(std::span<const Launch> /*launches*/) const {
+    return false;
+  }
   /// Passes when all that was started is done.
   virtual std::shared_ptr<Fence> fence(Timing timing) = 0;
 

@@ -343,11 +343,14 @@ std::optional<Storage::Copy> Storage::host_copy() {
   return copy && memory_of(copy->buffer) == cpu ? copy : std::nullopt;
 }
 
-void Storage::wait() {
-  std::unique_lock lock(mutex_);
-  const SmallVector<Copy, 1> copies = copies_;
-  lock.unlock();
-  for (const Copy& copy : copies) copy.ready.wait();
+SmallVector<Submitted, 2> Storage::writers() {
+  const std::lock_guard lock(mutex_);
+  SmallVector<Submitted, 2> found;
+  for (const Copy& copy : copies_) {
+    const std::shared_ptr<Submission>& writer = copy.ready.submission();
+    if (writer && !writer->has_succeeded()) found.push_back(copy.ready);
+  }
+  return found;
 }
 
 void Storage::read(void* destination, std::size_t offset, std::size_t size_bytes) {
@@ -374,8 +377,9 @@ std::shared_ptr<void> Storage::pin(const std::shared_ptr<Storage>& storage, cons
     ++storage->pins_;
   }
   return {nullptr, [storage](void* /*nothing*/) {
+            std::shared_ptr<Storage> snapshot;  // Freed once the lock is gone.
             const std::lock_guard lock(storage->mutex_);
-            --storage->pins_;
+            if (--storage->pins_ == 0) snapshot.swap(storage->last_snapshot_);
           }};
 }
 

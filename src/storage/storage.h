@@ -62,8 +62,8 @@ class Storage {
   [[nodiscard]] bool is_unplaced();
   /// Bytes that are still in their file are read and kept, if there is ample room.
   [[nodiscard]] std::optional<Copy> host_copy();
-  /// Waits for the work that writes it, and throws that work's error.
-  void wait();
+  /// The work that writes it, unless that is known to have succeeded.
+  [[nodiscard]] SmallVector<Submitted, 2> writers();
   /// Copies out, without waiting for later work. It keeps on the host only what `host_copy` does.
   void read(void* destination, std::size_t offset, std::size_t size_bytes);
 
@@ -71,6 +71,8 @@ class Storage {
   /// the only one: other devices get a fresh copy each time. `exporter` names who was given it.
   static std::shared_ptr<void> pin(const std::shared_ptr<Storage>& storage, const void* exporter,
                                    DeviceId device);
+  /// The present bytes of pinned storage.
+  std::shared_ptr<Storage> snapshot(std::size_t offset, std::size_t size_bytes, const Label& label);
   [[nodiscard]] bool is_pinned();
   [[nodiscard]] bool is_pinned_by(const void* exporter, DeviceId device);
 
@@ -108,6 +110,8 @@ class Storage {
   [[nodiscard]] std::shared_ptr<Storage> simulate(Mover& mover, const StandIn& stand_in);
 
   UseHistory history;
+  /// Set before the storage is shared. See Note [Index checks].
+  std::shared_ptr<struct IndexCheck> index_check;
 
  private:
   /// Holds the lock, and keeps this thread's own evictions away while it allocates.
@@ -143,6 +147,7 @@ class Storage {
   Placement placement_ = Placement::Placed;
   int pins_ = 0;
   const void* exporter_ = nullptr;
+  std::shared_ptr<Storage> last_snapshot_;  ///< While it is pinned.
   std::atomic<std::uint64_t> places_{0};
   std::atomic<bool> is_visited_{false};
   Buffer locked_;  ///< A GPU's view of the host's copy, which keeps that page-locked.

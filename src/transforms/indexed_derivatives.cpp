@@ -1,9 +1,10 @@
-// The derivatives of Gather and Scatter. A read clamps its index and a write skips it, so neither
-// is quite the other's transpose.
+// The derivatives of Gather and Scatter. An index that is out of range gets no gradient, and one
+// that raises does so in the derivatives too.
 #include <algorithm>
 
 #include "ferrule/ops.h"
 #include "ops/checks.h"
+#include "ops/indexing/gathers.h"
 #include "transforms/derivatives.h"
 
 namespace ferrule::detail {
@@ -15,14 +16,11 @@ class Places {
   explicit Places(const Site& site)
       : table_(site.inputs[0].shape()), indexing_(indexing_of(site.op, site.inputs)) {}
 
-  /// Zeros where an index is out of range.
+  /// The transpose of writing: zeros where a write is skipped.
   [[nodiscard]] Array read_written(const Array& table) const {
-    Array inside(true);
-    for (std::size_t i = 0; i < indexing_.indices.size(); ++i) {
-      const Array index = astype(indexing_.indices[i], Dtype::Int64);
-      inside = inside && index >= -size_of_axis(i) && index < size_of_axis(i);
-    }
-    return where(inside, make_gather(table, indexing_, default_device()), false);
+    Array items = make_gather(table, indexing_, default_device());
+    if (indexing_.out_of_bounds == OutOfBounds::Raise) return items;
+    return where(are_in_range(table_, indexing_), items, false);
   }
 
   [[nodiscard]] Array combine(const Array& table, ReduceOp op, const Array& updates) const {
@@ -46,22 +44,28 @@ class Places {
 
   /// The transpose of reading.
   [[nodiscard]] Array sum_of_reads(const Array& items) const {
-    Arrays clamped;
+    const OutOfBounds mode = indexing_.out_of_bounds;
+    const bool is_one_hot = mode != OutOfBounds::Raise && reads_one_of_each_row();
+    Arrays indices;
     for (const Array& given : indexing_.indices) {
-      const std::int64_t size = size_of_axis(clamped.size());
+      const std::int64_t size = table_[indexing_.indexed_axes[indices.size()]];
       const Array index =
           astype(given, given.dtype() == Dtype::Int32 ? index_dtype(size) : Dtype::Int64);
-      clamped.push_back(clip(where(index < 0, index + size, index), 0, size - 1));
+      const auto wrapped = [&] { return where(index < 0, index + size, index); };
+      indices.push_back(mode == OutOfBounds::Ignore ? clip(wrapped(), 0, size - 1)
+                        : is_one_hot                ? wrapped()
+                                                    : given);
     }
-    if (reads_one_of_each_row()) {
+    if (is_one_hot) {
       // This fuses with what it is added to, as in the gradient of a cross entropy.
       const int axis = indexing_.indexed_axes[0];
       Shape along(table_.size() - axis, 1);
       along[0] = table_[axis];
-      return where(reshape(arange(along[0], clamped[0].dtype()), along) == clamped[0], items, 0);
+      return where(reshape(arange(along[0], indices[0].dtype()), along) == indices[0], items, 0);
     }
     Indexing indexing = indexing_;
-    indexing.indices = clamped;
+    indexing.indices = indices;
+    if (mode == OutOfBounds::Fill) indexing.out_of_bounds = OutOfBounds::Ignore;
     const Dtype working = working_dtype(items.dtype());
     return astype(make_scatter(zeros(table_, working), astype(items, working), indexing,
                                default_device(), ReduceOp::Sum),
@@ -69,10 +73,6 @@ class Places {
   }
 
  private:
-  [[nodiscard]] std::int64_t size_of_axis(std::size_t index) const {
-    return table_[indexing_.indexed_axes[index]];
-  }
-
   [[nodiscard]] bool reads_one_of_each_row() const {
     if (indexing_.indices.size() != 1 || indexing_.shape.size() != table_.size()) return false;
     for (int axis = 0; axis < static_cast<int>(table_.size()); ++axis) {

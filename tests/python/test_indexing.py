@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import ferrule
 import ferrule.core as mx
-from arrays import SIGNED, UNSIGNED, assert_matches, name_of
+from arrays import assert_matches
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -100,16 +100,6 @@ def test_boolean_masks():
             assert_matches(changed, want)
     assert_matches(a[[True, False, True]], values[::2])
     assert_matches(a[mask], values[mask])
-
-
-@pytest.mark.parametrize("dtype", SIGNED + UNSIGNED, ids=name_of)
-def test_array_indices_out_of_range_are_clamped_or_dropped(dtype):
-    limits = mx.iinfo(dtype)
-    indices = mx.array([1, limits.max, 4, limits.min or 99], dtype)
-    a = mx.array([10, 11, 12, 13])
-    assert a[indices].tolist() == [11, 13, 13, 10 if limits.min else 13]
-    a[indices] = 0
-    assert a.tolist() == [10, 0, 12, 13]
 
 
 @pytest.mark.parametrize("key", [3, -4, (0, 4), 2**70, np.int64(3), [0, 3]], ids=str)

@@ -147,7 +147,8 @@ def test_only_the_picked_rows_of_a_table_are_read(spilling):
         np.testing.assert_array_equal(
             table[mx.array([[5, -1], [5, 0]])], tensor[[[5, -1], [5, 0]],]
         )
-        np.testing.assert_array_equal(table[mx.array([10**8, 9])], tensor[[-1, 9]])
+        got = table[mx.array([10**8, 9, 2**32 + 9, -(10**8)])]
+        np.testing.assert_array_equal(got, tensor[9] * [[np.nan], [1], [np.nan], [np.nan]])
     assert rises["bytes_fetched"] < 8 * 1024
 
 

@@ -26,9 +26,9 @@ def test_every_repeat_of_an_index_counts(dtype):
             assert_matches(getattr(at, name)(a.astype(dtype)), want, dtype)
 
 
-def test_an_update_skips_indices_out_of_range_and_takes_masks():
+def test_an_update_takes_negative_indices_and_masks():
     a = mx.arange(4)
-    assert a.at[mx.array([9, -1, -9, 3])].add(10).tolist() == [0, 1, 2, 23]
+    assert a.at[mx.array([-1, 3])].add(10).tolist() == [0, 1, 2, 23]
     assert a.at[a > 1].multiply(mx.array([2, 3])).tolist() == [0, 1, 4, 9]
     assert (a * 8).at[mx.array([3, 3])].divide(2).tolist() == [0, 8, 16, 6]
     assert a.tolist() == [0, 1, 2, 3]

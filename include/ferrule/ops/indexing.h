@@ -2,7 +2,9 @@
 // memory if nothing else holds it.
 //
 // A negative index counts from the end. An integer out of range throws OutOfRange. An element of an
-// index array that is out of range is clamped when reading, and skipped when writing.
+// index array that is out of range reads as NaN from floats and complex numbers. Any other such
+// read or write throws OutOfRange when its result, or what is computed from that, is evaluated or
+// read.
 #pragma once
 
 #include <cstdint>

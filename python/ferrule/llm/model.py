@@ -52,7 +52,7 @@ class Model(ABC):
                 f"the prompt has {cached + len(prompt)} tokens, but the model's context holds "
                 f"only {self.context_length}"
             )
-        # An index out of range would be clamped, and give wrong text with no error.
+        # An embedding of floats would give NaN for it, and so wrong text with no error.
         for token in (min(prompt), max(prompt)):
             if not 0 <= token < self.vocabulary_size:
                 raise ModelError(

@@ -8,6 +8,7 @@
 
 #include "array/from_python.h"
 #include "bindings.h"
+#include "ferrule/copies.h"
 #include "ferrule/error.h"
 #include "ferrule/ops/elementwise.h"
 
@@ -16,11 +17,15 @@ namespace ferrule::python {
 PyTypeObject* array_type = nullptr;
 
 PyObject* new_array_object(Array value) noexcept {
-  ArrayObject* object = PyObject_New(ArrayObject, array_type);
-  if (object == nullptr) return nullptr;
-  std::construct_at(&object->value, std::move(value));
-  object->weak_references = nullptr;
-  return &object->head;
+  return guarded([&]() -> PyObject* {
+    // An op that changes nothing returns its operand, whose NumPy views are not this object's.
+    Array own = snapshot(std::move(value));
+    ArrayObject* object = PyObject_New(ArrayObject, array_type);
+    if (object == nullptr) return nullptr;
+    std::construct_at(&object->value, std::move(own));
+    object->weak_references = nullptr;
+    return &object->head;
+  });
 }
 
 namespace {
@@ -84,7 +89,7 @@ void bind_array(nb::module_& m) {
   // nanobind gives a function named `__init__` the duties of its own classes' constructors.
   const nb::object initialize = nb::cpp_function(
       [](Array& self, nb::handle value, std::optional<Dtype> dtype) {
-        self = to_array(value, dtype);
+        self = copy(to_array(value, dtype));
       },
       nb::is_method(), "val"_a, "dtype"_a = nb::none(),
       nb::sig("def __init__(self, val: object, dtype: ferrule.core.Dtype | None = None) -> None"),
@@ -125,9 +130,9 @@ void bind_array(nb::module_& m) {
           },
           "value"_a)
       .def("__mlx_array__", [](const ArrayLike& self) { return self.value; });
-  def_method("__copy__", [](const Array& a) { return a; });
+  def_method("__copy__", [](const Array& a) { return copy(a); });
   def_method(
-      "__deepcopy__", [](const Array& a, nb::handle /*memo*/) { return a; }, "memo"_a.none());
+      "__deepcopy__", [](const Array& a, nb::handle /*memo*/) { return copy(a); }, "memo"_a.none());
 }
 
 }  // namespace ferrule::python

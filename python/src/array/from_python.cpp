@@ -6,6 +6,7 @@
 #include "arguments.h"
 #include "array/dlpack.h"
 #include "array/foreign_buffer.h"
+#include "ferrule/copies.h"
 #include "ferrule/error.h"
 #include "ferrule/ops/elementwise.h"
 #include "ferrule/ops/shapes.h"
@@ -181,7 +182,7 @@ Array as_an_array(nb::handle object, std::optional<Dtype> dtype, std::optional<b
     return dlpack::take(object, dtype, copy);
   if (copy == false && (array == nullptr || array->dtype() != dtype.value_or(array->dtype())))
     throw InvalidArgument("asarray: this conversion needs a copy, but copy is False.");
-  return to_array(object, dtype);
+  return copy == true ? ferrule::copy(to_array(object, dtype)) : to_array(object, dtype);
 }
 
 Array to_array(nb::handle object, std::optional<Dtype> dtype) { return convert(object, dtype, 0); }

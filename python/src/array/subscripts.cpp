@@ -3,6 +3,7 @@
 
 #include "array/from_python.h"
 #include "bindings.h"
+#include "ferrule/copies.h"
 #include "ferrule/error.h"
 #include "ferrule/eval.h"
 #include "ferrule/ops/indexing.h"
@@ -83,30 +84,61 @@ void evaluate_masks(const Indices& indices) {
   }
 }
 
+Array items_of(const Array& a, PyObject* key) {
+  const Indices indices = read_indices(key);
+  evaluate_masks(indices);
+  return get_items(a, {indices.data(), indices.size()});
+}
+
 PyObject* get_item(PyObject* self, PyObject* key) {
-  return guarded([&] {
-    const Indices indices = read_indices(key);
-    evaluate_masks(indices);
-    return new_array_object(get_items(array_in(self), {indices.data(), indices.size()}));
-  });
+  return guarded([&] { return new_array_object(items_of(array_in(self), key)); });
 }
 
 void assign(Array& a, nb::handle key, const ArrayOrScalar& value) {
   const Indices indices = read_indices(key.ptr());
   if (indices.size() > 1 || (value.array() != nullptr && value.array()->size() != 1))
     evaluate_masks(indices);
-  a = set_items(a, {indices.data(), indices.size()}, value);
+  Array result = set_items(a, {indices.data(), indices.size()}, value);
+  if (result.node() != a.node()) a = snapshot(std::move(result));  // It may be `value` itself.
+}
+
+/// Whether only the running expression refers to it.
+bool is_temporary(PyObject* object) {
+#if PY_VERSION_HEX >= 0x030E0000
+  // The interpreter borrows a local variable's reference, so its count too may be 1.
+  return PyUnstable_Object_IsUniqueReferencedTemporary(object) != 0;
+#else
+  return Py_REFCNT(object) == 1;
+#endif
+}
+
+/// Compiled callers, such as Cython's code, pass a variable's only reference.
+bool is_running_assignment() {
+  const nb::handle frame(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  if (!frame.is_valid()) return false;
+  const nb::object code = frame.attr("f_code").attr("co_code")[frame.attr("f_lasti")];
+  const nb::object name = nb::module_::import_("opcode").attr("opname")[code];
+  return name.equal(nb::str("STORE_SUBSCR")) || name.equal(nb::str("STORE_SLICE"));
+}
+
+[[noreturn]] void refuse_lost_assignment() {
+  throw nb::type_error(
+      "This assignment would be lost: it goes to a temporary array, and a slice, transpose or "
+      "reshape is no view of its source. Index once, as in a[i, j] = v for a[i][j] = v, or give "
+      "the temporary a name, assign to that, and store it back.");
+}
+
+void assign_object(PyObject* self, PyObject* key, PyObject* value) {
+  Array& a = array_in(self);
+  if (value == nullptr) throw nb::type_error("The elements of an array cannot be deleted.");
+  if (is_list_or_tuple(value)) return assign(a, key, to_array(value, a.dtype()));
+  assign(a, key, Operand(value, self));
 }
 
 int set_item(PyObject* self, PyObject* key, PyObject* value) {
   return guarded<-1>([&] {
-    if (value == nullptr) throw nb::type_error("The elements of an array cannot be deleted.");
-    Array& a = array_in(self);
-    if (is_list_or_tuple(value)) {
-      assign(a, key, to_array(value, a.dtype()));
-    } else {
-      assign(a, key, Operand(value, self));
-    }
+    assign_object(self, key, value);
+    if (is_temporary(self) && is_running_assignment()) refuse_lost_assignment();
     return 0;
   });
 }
@@ -160,7 +192,7 @@ void bind_updates(nb::module_& m) {
   def_property(
       "at",
       [](const Array& a) {
-        return ArrayAt{a, std::nullopt};
+        return ArrayAt{snapshot(a), std::nullopt};
       },
       "`a.at[i].add(v)` is a new array, in which every repeat of an index has counted.");
 }
@@ -175,17 +207,14 @@ void bind_protocols(nb::module_& m) {
   def_method("__iter__", [](const Array& a) { return ArrayIterator{a, length_of(a)}; });
   def_method("__len__", &length_of);
   def_method(
-      "__getitem__",
-      [](const Array& a, nb::handle key) {
-        return nb::cast<Array>(from_slot(get_item(nb::cast(a).ptr(), key.ptr())));
-      },
+      "__getitem__", [](const Array& a, nb::handle key) { return items_of(a, key.ptr()); },
       "key"_a.none());
   def_method(
       "__setitem__",
-      [](Array& a, nb::handle key, nb::handle value) {
-        const nb::object handle = nb::cast(a);
-        if (set_item(handle.ptr(), key.ptr(), value.ptr()) != 0) throw nb::python_error();
-        a = array_in(handle.ptr());
+      [](nb::handle self, nb::handle key, nb::handle value) {
+        if (as_array(self) == nullptr) throw nb::type_error("self must be an array.");
+        assign_object(self.ptr(), key.ptr(), value.ptr());
+        if (is_temporary(self.ptr())) refuse_lost_assignment();
       },
       "key"_a.none(), "value"_a);
   array_type->tp_as_mapping->mp_subscript = get_item;
@@ -205,8 +234,8 @@ void bind_subscripts(nb::module_& m) {
       },
       "a"_a, "indices"_a, "axis"_a = nb::none(), nb::kw_only(), stream_keyword(),
       "Picks elements along an axis, or from the flat array, by an integer or an array of them.\n\n"
-      "The axes of `indices` take the place of `axis`. Indices out of range in an array are "
-      "clamped.");
+      "The axes of `indices` take the place of `axis`. An index out of range in an array gives "
+      "NaN for floats, and otherwise an `IndexError` when the result is evaluated.");
   m.def(
       "take_along_axis",
       [](const Array& a, const Array& indices, std::optional<int> axis, StreamArgument s) {

@@ -1,6 +1,7 @@
 #include "ops/indexing/gathers.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ferrule/ops.h"
 #include "ops/checks.h"
@@ -31,7 +32,7 @@ Selection::Selection(std::string_view op, const Shape& table, const std::vector<
     common = common_shape(op, common, index.shape());
     Shape aligned = index.shape();
     if (!aligned.empty()) aligned.resize(aligned.size() + axes_after, 1);
-    add_indices(with_shape(index, aligned, device));
+    indices_.push_back(as_indices(op, with_shape(index, aligned, device), device));
   }
   for (const std::int64_t size : common) {
     shape_.insert(shape_.begin() + place, size);
@@ -51,21 +52,12 @@ Selection::Selection(std::string_view op, const Shape& table, const Array& indic
   shape_[axis] = indices.shape()[axis];
   shape_ = common_shape(op, shape_, indices.shape());
   for (int i = 0; i < indices.ndim(); ++i) walked_axes_.push_back(i == axis ? -1 : i);
-  add_indices(indices);
+  indices_.push_back(as_indices(op, indices, device));
   check_axes_have_elements(table);
 }
 
-void Selection::add_indices(const Array& indices) {
-  const Dtype dtype = indices.dtype();
-  if (!is_integer(dtype)) {
-    refuse(op_, "indices must be integers, not {}. Convert them with astype.", name_of(dtype));
-  }
-  if (dtype == Dtype::UInt64) {
-    // A plain cast would turn the largest into negative indices, which are in range.
-    indices_.push_back(astype(minimum(indices, INT64_MAX, device_), Dtype::Int64, device_));
-  } else {
-    indices_.push_back(size_of(dtype) < 4 ? astype(indices, Dtype::Int32, device_) : indices);
-  }
+Indexing Selection::indexing(OutOfBounds out_of_bounds) const {
+  return {shape_, indices_, indexed_axes_, walked_axes_, false, out_of_bounds};
 }
 
 void Selection::check_axes_have_elements(const Shape& table) const {
@@ -77,12 +69,12 @@ void Selection::check_axes_have_elements(const Shape& table) const {
 }
 
 Array Selection::read(const Array& table) const {
-  return make_gather(table, {shape_, indices_, indexed_axes_, walked_axes_}, device_);
+  return make_gather(table, indexing(checked_read(table.dtype())), device_);
 }
 
 Array Selection::write(const Array& table, const ArrayOrScalar& value) const {
   const Array updates = update_for(op_, value, table.dtype(), shape_, device_);
-  return make_scatter(table, updates, {shape_, indices_, indexed_axes_, walked_axes_}, device_);
+  return make_scatter(table, updates, indexing(OutOfBounds::Raise), device_);
 }
 
 Array Selection::update(const Array& table, Update update, const ArrayOrScalar& value) const {
@@ -114,7 +106,35 @@ Array Selection::combine(const Array& table, ReduceOp op, const Array& updates) 
         combine(order_keys(table, nan, device_), op, order_keys(updates, nan, device_)),
         {table, updates}, device_);
   }
-  return make_scatter(table, updates, {shape_, indices_, indexed_axes_, walked_axes_}, device_, op);
+  return make_scatter(table, updates, indexing(OutOfBounds::Raise), device_, op);
+}
+
+Array as_indices(std::string_view op, const Array& indices, DeviceId device) {
+  const Dtype dtype = indices.dtype();
+  if (!is_integer(dtype))
+    refuse(op, "indices must be integers, not {}. Convert them with astype.", name_of(dtype));
+  // A plain cast would turn the largest into negative indices, which are in range.
+  if (dtype == Dtype::UInt64)
+    return astype(minimum(indices, INT64_MAX, device), Dtype::Int64, device);
+  return size_of(dtype) < 4 ? astype(indices, Dtype::Int32, device) : indices;
+}
+
+Array are_in_range(const Shape& table, const Indexing& indexing) {
+  Array inside(true);
+  for (std::size_t i = 0; i < indexing.indices.size(); ++i) {
+    const Array index = astype(indexing.indices[i], Dtype::Int64);
+    const std::int64_t size = table[indexing.indexed_axes[i]];
+    inside = inside && index >= -size && index < size;
+  }
+  return inside;
+}
+
+Array gather_as(const Array& table, Dtype dtype, Indexing indexing, DeviceId device) {
+  const DeviceScope scope(device);
+  const bool lacks_nan = indexing.out_of_bounds == OutOfBounds::Fill && !is_inexact(table.dtype());
+  if (lacks_nan) indexing.out_of_bounds = OutOfBounds::Ignore;
+  const Array items = astype(make_gather(table, indexing, device), dtype);
+  return lacks_nan ? where(are_in_range(table.shape(), indexing), items, NAN) : items;
 }
 
 Array update_for(std::string_view op, const ArrayOrScalar& value, Dtype dtype, const Shape& shape,
@@ -147,6 +167,7 @@ namespace {
 /// The block of `slice` and `slice_update`. Every axis that is not taken whole gets an index array.
 Selection block_of(std::string_view op, const Array& a, const Array& starts, const Axes& given_axes,
                    const Shape& sizes, StreamOrDevice where) {
+  const DeviceScope scope(where);
   const Axes axes = checked_axes(op, given_axes, a.ndim());
   if (!is_integer(starts.dtype()) || starts.ndim() > 1 ||
       starts.size() != static_cast<std::int64_t>(axes.size())) {
@@ -171,8 +192,11 @@ Selection block_of(std::string_view op, const Array& a, const Array& starts, con
   for (int axis = first; axis <= last && axis < a.ndim(); ++axis) {
     Array index = arange(sizes[axis], Dtype::Int64, where);
     if (const int* found = std::find(axes.begin(), axes.end(), axis); found != axes.end()) {
-      index = add(index, astype(take(starts, found - axes.begin(), {}, where), Dtype::Int64, where),
-                  where);
+      const Array start =
+          astype(as_indices(op, take(starts, found - axes.begin()), where.device()), Dtype::Int64);
+      index += start;
+      // A block that starts from the end must not wrap around to the front.
+      index = ferrule::where(start < 0 && index >= 0, index + a.shape(axis), index);
     }
     Shape aligned(last - axis + 1, 1);
     aligned.front() = sizes[axis];

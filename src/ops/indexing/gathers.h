@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "base/map_ops.h"
 #include "ferrule/ops/indexing.h"
+#include "graph/nodes.h"
 
 namespace ferrule::detail {
 
@@ -27,7 +27,7 @@ class Selection {
 
  private:
   [[nodiscard]] Array combine(const Array& table, ReduceOp op, const Array& updates) const;
-  void add_indices(const Array& indices);
+  [[nodiscard]] Indexing indexing(OutOfBounds out_of_bounds) const;
   void check_axes_have_elements(const Shape& table) const;
 
   std::string_view op_;
@@ -37,6 +37,15 @@ class Selection {
   Axes indexed_axes_;
   Axes walked_axes_;
 };
+
+/// As int32, uint32 or int64. None that is out of range comes into range.
+Array as_indices(std::string_view op, const Array& indices, DeviceId device);
+
+/// Whether all the indices of a point are in range. It broadcasts to the domain.
+Array are_in_range(const Shape& table, const Indexing& indexing);
+
+/// What a Gather from `astype(table, dtype)` gives, with only the chosen elements converted.
+Array gather_as(const Array& table, Dtype dtype, Indexing indexing, DeviceId device);
 
 /// `value` in `dtype`, checked to broadcast to `shape`. As in NumPy, it may have further leading
 /// axes of size 1, which are dropped.

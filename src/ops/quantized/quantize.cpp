@@ -50,9 +50,8 @@ Array unpacked(const QuantizedArray& w, QuantizedFormat format) {
   // A code may straddle two words. A shift by 32 gives 0.
   const Array start =
       expand_dims(arange(0, format.group_size * format.bits, format.bits, Dtype::UInt32), 0);
-  return (take(words, start >> 5, -1) >> (start & 31) | take(words, (start >> 5) + 1, -1)
-                                                            << (32 - (start & 31))) &
-         mask;
+  const Array next = take(words, minimum((start >> 5) + 1, words.shape(-1) - 1), -1);
+  return (take(words, start >> 5, -1) >> (start & 31) | next << (32 - (start & 31))) & mask;
 }
 
 /// The reverse of that, for the codes that `encode` makes of the elements. It is given a function

@@ -9,6 +9,7 @@
 #include "ferrule/ops.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
+#include "ops/indexing/gathers.h"
 #include "ops/indexing/windows.h"
 #include "ops/quantized/formats.h"
 #include "runtime/device_scope.h"
@@ -53,12 +54,10 @@ Array stack_of(const Array& a) {
 Array indices_into(std::string_view op, const Array& a, const std::optional<Array>& given) {
   const std::int64_t count = element_count(leading_axes(a));
   if (!given) return reshape(arange(count, Dtype::UInt32), leading_axes(a));
-  if (!is_integer(given->dtype()))
-    refuse(op, "the indices must be integers, not {}.", name_of(given->dtype()));
   if (count == 0 && given->size() > 0)
     refuse(op, "an operand of shape {} has no matrix to pick.", a.shape());
   if (given->dtype() == Dtype::UInt32) return *given;
-  const Array wide = astype(*given, Dtype::Int64);
+  const Array wide = astype(as_indices(op, *given, default_device()), Dtype::Int64);
   return astype(where(wide < -count || wide > count, count, where(wide < 0, wide + count, wide)),
                 Dtype::UInt32);
 }

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "ferrule/ops/shapes.h"
+#include "graph/copies.h"
 #include "ops/checks.h"
 #include "ops/indexing/windows.h"
 
@@ -179,7 +180,9 @@ std::vector<Array> broadcast_arrays(const std::vector<Array>& arrays, StreamOrDe
 }
 
 Array contiguous(const Array& a, bool allow_column_major, StreamOrDevice where) {
-  return allow_column_major && is_column_major(a) ? a : make_contiguous(a, where.device());
+  const bool is_dense = a.is_contiguous() || (allow_column_major && is_column_major(a));
+  if (is_dense && !is_small_part(*a.node())) return snapshot(a);
+  return make_map(MapOp::Cast, a.dtype(), a.shape(), {&a, 1}, where.device());
 }
 
 std::vector<Array> split(const Array& a, std::int64_t count, int axis, StreamOrDevice /*where*/) {

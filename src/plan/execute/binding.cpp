@@ -1,12 +1,14 @@
 #include "plan/execute/binding.h"
 
 #include <bit>
+#include <cmath>
 #include <map>
 #include <mutex>
 
 #include "base/counters.h"
 #include "graph/nodes.h"
 #include "plan/execute/composites.h"
+#include "plan/execute/index_checks.h"
 #include "plan/fusion/lowering.h"
 
 namespace ferrule::detail {
@@ -173,6 +175,14 @@ void encode_concatenate(const Binding& binding, EntryId id) {
   }
 }
 
+/// As `IndexedLaunch::fill`.
+std::uint64_t repeated_nan(Dtype dtype) {
+  const Dtype part = dtype == Dtype::Complex64 ? Dtype::Float32 : dtype;
+  std::uint64_t bits = Scalar(NAN).cast(part).bits();
+  for (std::size_t width = 8 * size_of(part); width < 64; width *= 2) bits |= bits << width;
+  return bits;
+}
+
 void encode_indexed(const Binding& binding, EntryId id) {
   const Tape& tape = binding.tape;
   const Node& node = tape.node(id);
@@ -207,6 +217,10 @@ void encode_indexed(const Binding& binding, EntryId id) {
   for (IndexOperand& index : indices) strides.push_back(&index.values.strides);
   merge_axes(launch.shape, strides, launch.shape.size());
   launch.indices = indices;
+  const OutOfBounds out_of_bounds = node.places().out_of_bounds;
+  if (is_gather && out_of_bounds == OutOfBounds::Fill) launch.fill = repeated_nan(node.dtype);
+  if (out_of_bounds == OutOfBounds::Raise && binding.index_checks != nullptr)
+    launch.faults = binding.index_checks->slot_for(id, binding.encoder.device());
   if (is_gather) return binding.kernels.gather(binding.encoder, launch);
   const ScatterOp op = node.as<ScatterAttributes>().op;
   if (op < ScatterOp::Overwrite) launch.combine = {static_cast<ReduceOp>(op), node.dtype};

@@ -9,6 +9,8 @@
 
 namespace ferrule::detail {
 
+class IndexChecks;
+
 /// What steps need to record themselves into one stage.
 struct Binding {
   /// Of the element at index (0, ..., 0) of an entry with this layout.
@@ -27,7 +29,8 @@ struct Binding {
   const Plan& plan;
   const KernelSet& kernels;
   Encoder& encoder;
-  std::span<const Location> places;  ///< Where each of the stage's values starts.
+  std::span<const Location> places;     ///< Where each of the stage's values starts.
+  IndexChecks* index_checks = nullptr;  ///< None in a dry run.
 };
 
 /// Those from `first` up to `end`.

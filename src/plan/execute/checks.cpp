@@ -37,6 +37,7 @@ std::optional<Scalar> find_element(const Node& node, Storage& storage, Test test
 
 void check_indices(const Tape& tape, const Plan& plan, EntryId id) {
   const Node& node = tape.node(id);
+  if (node.places().out_of_bounds == OutOfBounds::Ignore) return;
   const Node& table = tape.node(tape.inputs(id).front());
   const int* axis = node.places().indexed_axes.begin();
   for (const EntryId index : tape.inputs(id).subspan(node.kind == Kind::Gather ? 1 : 2)) {

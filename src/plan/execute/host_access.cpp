@@ -10,6 +10,8 @@
 #include "graph/trace.h"
 #include "plan/access.h"
 #include "plan/eval.h"
+#include "plan/execute/index_checks.h"
+#include "plan/execute/interruption.h"
 #include "runtime/device_state.h"
 
 namespace ferrule {
@@ -63,15 +65,22 @@ void copy_strided(const char* from, Shape shape, Strides strides, char* to) {
 /// Whether a write to the array's storage on `device` changes nothing else.
 bool owns_storage(const Node& node, DeviceId device) {
   return node.references.load(std::memory_order_acquire) == 1 && node.storage.use_count() == 1 &&
-         node.contiguous && node.storage->may_export(device);
+         node.is_dense() && node.storage->size_bytes() == node.size_bytes() &&
+         node.storage->may_export(device);
 }
 
 /// Its device's queue may still be reading it.
 void wait_for_readers(const Buffer& buffer) {
   const Allocation& allocation = *buffer.allocation();
   Queue& queue = *allocation.device->queue;
-  queue.wait_through(allocation.references >= Allocation::one_use ? queue.committed()
-                                                                  : allocation.last_use.load());
+  const Tick last =
+      allocation.references >= Allocation::one_use ? queue.committed() : allocation.last_use.load();
+  handling_interruptions([&] { wait_interruptibly(queue, last); });
+}
+
+void evaluate(const Array& a) {
+  compute({&a, 1}, Commit::WillWait);
+  wait_for_value(*a.node()->storage);
 }
 
 Array copy_on(const Array& a, DeviceId device) {
@@ -87,7 +96,8 @@ Array copy_on(const Array& a, DeviceId device) {
                    a.dtype(), a.shape(), a.device());
 }
 
-/// Points an evaluated handle at idle storage of its own on `device`, and pins that.
+/// Points an evaluated handle at idle storage of its own on `device`, and pins that. See
+/// Note [Writable views].
 std::shared_ptr<void> export_storage(Array& a, DeviceId device) {
   if (!a.node()->storage->is_pinned_by(a.node(), device)) {
     const Array source = owns_storage(*a.node(), device) ? a : copy_on(a, device);
@@ -95,17 +105,23 @@ std::shared_ptr<void> export_storage(Array& a, DeviceId device) {
     const Storage::Copy copy = device == cpu
                                    ? *node.storage->host_copy()
                                    : node.storage->on(Device::get(device), label_of(node));
-    node.storage->wait();
+    wait_for_value(*node.storage);
     wait_for_readers(copy.buffer);
     // A new node, because the old one may be known as a constant.
     a = new_input(node.storage, node.dtype, node.shape, node.device);
-    a.node()->layout.offset = node.layout.offset;
+    a.node()->is_exported = true;
     a.node()->has_aligned_storage = node.has_aligned_storage;
   }
   return Storage::pin(a.node()->storage, a.node(), device);
 }
 
 }  // namespace
+
+void wait_for_value(Storage& storage) {
+  for (const Submitted& work : storage.writers())
+    handling_interruptions([&] { wait_interruptibly(work); });
+  verify_indices(storage);
+}
 
 void copy_elements(const Node& node, Storage& storage, void* destination) {
   const std::size_t item = size_of(node.dtype);
@@ -139,17 +155,17 @@ void Array::copy_to(void* destination) const {
     std::memcpy(destination, &node_->as<detail::ConstantAttributes>().bits, itemsize());
     return;
   }
-  detail::compute({this, 1}, Commit::WillWait);
+  detail::evaluate(*this);
   detail::copy_elements(*node_, *node_->storage, destination);
 }
 
 HostView Array::host_view() const {
-  detail::compute({this, 1}, Commit::WillWait);
+  detail::evaluate(*this);
   return detail::view_on_host(*node_, *node_->storage);
 }
 
 HostView Array::writable_host_view() {
-  detail::compute({this, 1}, Commit::WillWait);
+  detail::evaluate(*this);
   if (size() == 0) return host_view();
   // A traced array must keep its place in the graph, so a copy is exported.
   std::optional<Array> clone;
@@ -161,7 +177,7 @@ HostView Array::writable_host_view() {
 }
 
 DeviceView Array::writable_device_view(StreamOrDevice where) {
-  detail::compute({this, 1}, Commit::WillWait);
+  detail::evaluate(*this);
   if (size() == 0) return device_view(where);
   std::optional<Array> clone;
   Array& exported = detail::is_traced(*node_) ? clone.emplace(*this) : *this;
@@ -173,6 +189,7 @@ DeviceView Array::writable_device_view(StreamOrDevice where) {
 
 DeviceView Array::device_view(StreamOrDevice where) const {
   detail::compute({this, 1}, Commit::Asynchronous);
+  if (may_have_bad_indices(*node_->storage)) wait_for_value(*node_->storage);
   Storage::Copy copy = node_->storage->on(Device::get(where.device()), label_of(*node_));
   return {std::move(copy.buffer), copy.offset + node_->layout.offset * itemsize(), strides(),
           std::move(copy.ready)};

@@ -3,30 +3,54 @@
 #include <atomic>
 
 #include "ferrule/eval.h"
+#include "runtime/device_state.h"
 
 namespace ferrule {
+namespace detail {
 namespace {
-
-constexpr std::chrono::milliseconds poll_interval{100};
 
 std::atomic<const Interruption*> current{nullptr};
 
-}  // namespace
-
-void set_interruption(const Interruption* interruption) { current = interruption; }
-
-void detail::InterruptionPoll::operator()() {
+void throw_if_interrupted() {
   const Interruption* interruption = current.load(std::memory_order_acquire);
-  if (interruption == nullptr) return;
-  const auto now = std::chrono::steady_clock::now();
-  if (now < due_) return;
-  const bool has_begun = due_ != decltype(due_){};
-  due_ = now + poll_interval;
-  if (has_begun && interruption->is_pending()) throw Interrupted{};
+  if (interruption != nullptr && interruption->is_pending()) throw Interrupted{};
 }
 
-void detail::handle_interruption() {
-  if (const Interruption* interruption = current.load()) interruption->handle();
+}  // namespace
+
+void InterruptionPoll::operator()() {
+  if (current.load(std::memory_order_relaxed) == nullptr) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (now < due_) return;
+  if (std::exchange(due_, now + brief_patience) != decltype(due_){}) throw_if_interrupted();
+}
+
+void wait_interruptibly(const Submitted& work) {
+  while (work.submission() && !work.submission()->wait(Patience::Brief)) throw_if_interrupted();
+}
+
+void wait_interruptibly(Queue& queue, Tick tick) {
+  while (!queue.wait_through(tick, Patience::Brief)) throw_if_interrupted();
+}
+
+void handle_interruption() {
+  try {
+    if (const Interruption* interruption = current.load()) interruption->handle();
+  } catch (...) {
+    Device::cpu().state().queue->abandon();
+    throw;
+  }
+}
+
+}  // namespace detail
+
+void set_interruption(const Interruption* interruption) { detail::current = interruption; }
+
+void synchronize(StreamOrDevice where) {
+  detail::Queue& queue = *Device::get(where.device()).state().queue;
+  const detail::Tick last = queue.committed();
+  detail::handling_interruptions([&] { wait_interruptibly(queue, last); });
+  queue.report_unseen_error();
 }
 
 }  // namespace ferrule

@@ -5,6 +5,7 @@
 #include "base/counters.h"
 #include "ferrule/error.h"
 #include "plan/execute/checks.h"
+#include "plan/execute/index_checks.h"
 #include "plan/execute/interruption.h"
 #include "plan/execute/stages.h"
 #include "plan/offload/paging.h"
@@ -18,10 +19,10 @@ constexpr std::size_t stages_in_flight = 32;
 /// The same for an `async_eval` on a GPU, once it has begun. Or queueing a decoder's next step, in
 /// which its caches may grow, would hold up this step's token.
 constexpr std::size_t stages_queued_ahead = 256;
-/// How far a stage looks for something to fetch ahead.
-constexpr StepId steps_foreseen = 32;
+/// How far a stage looks for something to prefetch.
+constexpr StepId prefetch_distance = 32;
 
-/// Tells each storage of its uses, past and next. See Note [Coldness].
+/// Keeps each storage's use history, and tells it of its next use. See Note [Coldness].
 class UseRecorder {
  public:
   UseRecorder(const Tape& tape, const Plan& plan) : tape_(tape), plan_(plan), uses_(tape.size()) {
@@ -62,7 +63,7 @@ class UseRecorder {
 class Runner final : public Stager {
  public:
   Runner(Tape& tape, const Plan& plan, Commit mode)
-      : Stager(tape, plan), own_tape_(tape), mode_(mode) {
+      : Stager(tape, plan), own_tape_(tape), mode_(mode), index_checks_(tape, plan) {
     for (const EntryId input : plan.aliased_inputs) publish_aliases(input);
     // Its cost is spared until memory has been short.
     if (tape.spills() && has_been_short()) use_recorder_.emplace(tape, plan);
@@ -76,7 +77,9 @@ class Runner final : public Stager {
     had_nan_ = checks && check_inputs(tape_, plan_, plan_.steps[first_]);
     const bool runs_ahead =
         first_ != 0 && mode_ == Commit::Asynchronous && device.id() != cpu && !tape_.spills();
-    device.wait_for_capacity(runs_ahead ? stages_queued_ahead : stages_in_flight);
+    const std::size_t most = runs_ahead ? stages_queued_ahead : stages_in_flight;
+    Queue& queue = *device.state().queue;
+    while (queue.in_flight() >= most) wait_interruptibly(queue, queue.committed() - most + 1);
   }
 
   [[nodiscard]] bool is_away(const Device& device, EntryId value) const override {
@@ -89,9 +92,9 @@ class Runner final : public Stager {
     const Node& node = tape_.node(value);
     Storage& storage = *node.storage;
     const bool is_only_owner = !tape_[value].is_held && node.storage.use_count() == 1;
-    // What was spilled can be overwritten once it is back.
+    // What was offloaded can be donated once it is back.
     if (is_only_owner && storage.history.is_streamed()) storage.on(device, label_of(node));
-    std::erase_if(fetched_ahead_, [&](const Ahead& ahead) { return ahead.value == value; });
+    std::erase_if(prefetched_, [&](const Prefetch& each) { return each.value == value; });
     // Asked before this stage takes a reference to the buffer itself.
     const bool may_overwrite = is_only_owner && storage.may_overwrite(device.id());
     return {storage.on(device, label_of(node)), storage.size_bytes(), may_overwrite};
@@ -102,39 +105,71 @@ class Runner final : public Stager {
   }
 
   bool make_way() override {
-    fetches_ahead_ = false;
-    return !std::exchange(fetched_ahead_, {}).empty();
+    prefetches_ = false;
+    return !std::exchange(prefetched_, {}).empty();
   }
 
   void launch(const Device& device) override {
     Encoder encoder(device);
     for (const Slot& slot : slots()) encoder.commands().wait(slot.copy.ready);
-    encode_steps(binding(encoder), first_, end_);
+    Binding bound = binding(encoder);
+    bound.index_checks = &index_checks_;
+    encode_steps(bound, first_, end_);
     const bool is_awaited = may_fail(first_);
-    std::vector<Ahead> uploads;
-    if (use_recorder_ && !is_awaited) uploads = fetch_ahead(device, encoder.commands());
+    std::vector<Prefetch> uploads;
+    if (use_recorder_ && !is_awaited) uploads = prefetch(device, encoder.commands());
     const Submitted work = encoder.commands().commit(is_awaited ? Commit::WillWait : mode_);
-    if (is_awaited) work.wait();
-    for (Ahead& upload : uploads) {
+    index_checks_.note_commit(steps(), work);
+    if (work.submission()->is_long() && (is_awaited || can_restart())) {
+      wait_or_cancel(work);
+    } else if (is_awaited) {
+      work.wait();
+    }
+    for (Prefetch& upload : uploads) {
       upload.copy.ready = work;
       tape_.node(upload.value).storage->adopt(upload.copy);
-      fetched_ahead_.push_back(std::move(upload));
+      prefetched_.push_back(std::move(upload));
     }
     publish(device, work);
     stages_run.add();
   }
 
+  [[nodiscard]] std::span<const Step> steps() const {
+    return std::span(plan_.steps).subspan(first_, end_ - first_);
+  }
+
+  /// Whether the caller waits anyway, and the stage neither overwrites an input nor runs users'
+  /// code.
+  [[nodiscard]] bool can_restart() const {
+    const auto is_donated = [](const Slot& slot) {
+      return slot.is_input && slot.has_changed_hands;
+    };
+    const auto is_custom = [&](const Step& step) { return tape_[step.root].kind == Kind::Custom; };
+    return mode_ == Commit::WillWait && std::ranges::none_of(slots(), is_donated) &&
+           std::ranges::none_of(steps(), is_custom);
+  }
+
+  /// See Note [Interruption].
+  static void wait_or_cancel(const Submitted& work) {
+    try {
+      wait_interruptibly(work);
+    } catch (const Interrupted&) {
+      work.submission()->cancel();
+      throw;
+    }
+  }
+
   /// Held, so that it is not evicted before its step.
-  struct Ahead {
+  struct Prefetch {
     EntryId value;
     Storage::Copy copy;
   };
 
   /// Starts on the inputs of the next step that lacks any.
-  std::vector<Ahead> fetch_ahead(const Device& device, CommandBuffer& commands) {
-    std::vector<Ahead> uploads;
-    if (!fetches_ahead_ || !fetched_ahead_.empty()) return uploads;
-    const StepId limit = std::min<StepId>(end_ + steps_foreseen, plan_.steps.size());
+  std::vector<Prefetch> prefetch(const Device& device, CommandBuffer& commands) {
+    std::vector<Prefetch> uploads;
+    if (!prefetches_ || !prefetched_.empty()) return uploads;
+    const StepId limit = std::min<StepId>(end_ + prefetch_distance, plan_.steps.size());
     bool has_found = false;
     for (StepId id = end_; id < limit && !has_found; ++id) {
       if (plan_.steps[id].device != device.id()) break;
@@ -146,7 +181,7 @@ class Runner final : public Stager {
           if (auto copy = node.storage->fetch_ahead(device, commands, label_of(node)))
             uploads.push_back({value, std::move(*copy)});
         } catch (const Error&) {  // If it matters, the step's own fetch meets it again.
-          fetches_ahead_ = false;
+          prefetches_ = false;
           break;
         }
       }
@@ -155,14 +190,15 @@ class Runner final : public Stager {
   }
 
   void publish(const Device& device, const Submitted& work) {
-    for (StepId id = first_; id < end_; ++id) {
-      const Step& step = plan_.steps[id];
+    for (const Step& step : steps()) {
       for_each_output(step, [&](EntryId value, Slot& slot) {
         Node& node = tape_.node(value);
         if (slot.is_input && slot.has_changed_hands)
           device.state().allocator.relabel(slot.copy.buffer, label_of(node));
         slot.copy.ready = work;
-        node.set_evaluated(make_storage(std::move(slot.copy), slot.size_bytes));
+        std::shared_ptr<Storage> storage = make_storage(std::move(slot.copy), slot.size_bytes);
+        storage->index_check = index_checks_.covering(value);
+        node.set_evaluated(std::move(storage));
         publish_aliases(value);
       });
       if (tape_[step.root].kind == Kind::Custom) tape_.node(step.root).set_evaluated(nullptr);
@@ -185,11 +221,12 @@ class Runner final : public Stager {
 
   Tape& own_tape_;
   const Commit mode_;
+  IndexChecks index_checks_;
   InterruptionPoll poll_interruption_;
   bool had_nan_ = false;
-  bool fetches_ahead_ = true;
+  bool prefetches_ = true;
   std::optional<UseRecorder> use_recorder_;
-  std::vector<Ahead> fetched_ahead_;
+  std::vector<Prefetch> prefetched_;
 };
 
 }  // namespace

@@ -56,6 +56,20 @@ bool Stager::may_fail(StepId id) const {
   return tape_[root].kind == Kind::Custom && tape_.node(root).as<CustomAttributes>().may_fail;
 }
 
+/// A step that may keep the CPU for long shares its fate with no other: see Note [Interruption].
+bool Stager::runs_alone(StepId id) const {
+  const Step& step = plan_.steps[id];
+  const Kind kind = tape_[step.root].kind;
+  if (kind == Kind::Custom || step.device != cpu) return may_fail(id);
+  if (kind == Kind::Matmul || kind == Kind::Composite) {
+    const auto results = static_cast<double>(tape_.node(step.root).size);
+    return std::ranges::any_of(tape_.inputs(step.root), [&](EntryId input) {
+      return results * tape_.node(input).size >= 0x1p40;
+    });
+  }
+  return step.fused && tape_.node(step.fused->domain).size >= std::int64_t{1} << 28;
+}
+
 Binding Stager::binding(Encoder& encoder) const {
   return {tape_, plan_, kernels_for(encoder.device().id()), encoder, places_};
 }
@@ -63,8 +77,9 @@ Binding Stager::binding(Encoder& encoder) const {
 void Stager::choose_steps(const Device& device, StepId limit) {
   std::size_t stage_bytes = 0;
   std::size_t dead_bytes = 0;
+  const bool is_alone = runs_alone(first_);
   for (StepId id = first_; id < limit && plan_.steps[id].device == device.id(); ++id) {
-    if (id != first_ && (may_fail(id) || may_fail(first_))) return;
+    if (id != first_ && (is_alone || runs_alone(id))) return;
     const Step& step = plan_.steps[id];
     // What a stage fetches, it holds all at once.
     const auto must_fetch = [&](EntryId value) {

@@ -74,6 +74,7 @@ class Stager {
  private:
   static constexpr std::int32_t none = -1;
 
+  [[nodiscard]] bool runs_alone(StepId id) const;
   void choose_steps(const Device& device, StepId limit);
   [[nodiscard]] SmallVector<Donation, 2> choose_donations(StepId id) const;
   void add_slot(Slot slot, EntryId value, StepId step);

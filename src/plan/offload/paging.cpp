@@ -8,6 +8,7 @@
 #include "ferrule/function.h"
 #include "ferrule/ops/indexing.h"
 #include "ops/remaking.h"
+#include "plan/execute/index_checks.h"
 #include "runtime/device_scope.h"
 #include "runtime/device_state.h"
 
@@ -42,7 +43,8 @@ class Table {
   /// With `is_turned`, its rows are the columns of a matrix.
   static std::optional<Table> of(const Tape& tape, EntryId id, bool is_turned = false) {
     const EntryId base = tape.base_of(id);
-    if (tape[base].kind != Kind::Input) return std::nullopt;
+    if (tape[base].kind != Kind::Input || may_have_bad_indices(*tape.node(base).storage))
+      return std::nullopt;
     const Array rows = is_turned ? make_transpose(tape[id].array, {1, 0}) : tape[id].array;
     if (!rows.is_contiguous()) return std::nullopt;
     return Table(rows, tape.node(base).storage);
@@ -138,15 +140,16 @@ bool has_room_for_inputs(const Tape& tape, const Device& device) {
   return absent <= device.state().allocator.room();
 }
 
-/// As a read takes them: from the end if negative, and then clamped.
-std::vector<std::int64_t> rows_picked(const Array& indices, std::int64_t count) {
+/// Counted from the front. Unless it clamps, those that are out of range stay as they are.
+std::vector<std::int64_t> rows_picked(const Array& indices, std::int64_t count, bool clamps) {
   std::vector<std::byte> bytes(indices.nbytes());
   indices.copy_to(bytes.data());
   std::vector<std::int64_t> rows;
   rows.reserve(indices.size());
   for (std::size_t offset = 0; offset < bytes.size(); offset += indices.itemsize()) {
     const auto index = Scalar::load(&bytes[offset], indices.dtype()).as<std::int64_t>();
-    rows.push_back(std::clamp<std::int64_t>(index < 0 ? index + count : index, 0, count - 1));
+    const std::int64_t row = index < 0 && index >= -count ? index + count : index;
+    rows.push_back(clamps ? std::clamp<std::int64_t>(row, 0, count - 1) : row);
   }
   return rows;
 }
@@ -158,14 +161,17 @@ Array indices_from(std::span<const std::int64_t> values, const Shape& shape) {
 
 std::optional<Array> gather_from_rows(const Node& node, const Table& table,
                                       std::vector<std::int64_t> picks) {
+  const auto is_outside = [&](std::int64_t row) { return row < 0 || row >= table.rows(); };
   std::vector<std::int64_t> rows = picks;
+  std::ranges::replace_if(rows, is_outside, 0);
   std::sort(rows.begin(), rows.end());
   rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
   if (2 * static_cast<std::int64_t>(rows.size()) > table.rows()) return {};
-  for (std::int64_t& pick : picks)
-    pick = std::lower_bound(rows.begin(), rows.end(), pick) - rows.begin();
+  for (std::int64_t& pick : picks) {
+    if (!is_outside(pick)) pick = std::lower_bound(rows.begin(), rows.end(), pick) - rows.begin();
+  }
   const Array inputs[] = {table.pick(rows, Device::get(node.device)),
-                          indices_from(picks, node.inputs.back().shape())};
+                          Array::from_host(picks.data(), node.inputs.back().shape(), Dtype::Int64)};
   return apply_one(node, inputs);
 }
 
@@ -223,7 +229,9 @@ std::optional<Array> read_picks(const Match& match) {
   const std::vector<Table> tables =
       absent_tables(match.tape, match.id, tables_of(match.tape, match.id));
   if (tables.empty() || !node.inputs.back().is_evaluated()) return {};
-  const std::vector<std::int64_t> picks = rows_picked(node.inputs.back(), tables[0].rows());
+  const bool clamps =
+      node.kind != Kind::Gather || node.places().out_of_bounds == OutOfBounds::Ignore;
+  const std::vector<std::int64_t> picks = rows_picked(node.inputs.back(), tables[0].rows(), clamps);
   if (node.kind == Kind::Gather) return gather_from_rows(node, tables[0], picks);
   return multiply_by_experts(node, tables, picks);
 }

@@ -1,6 +1,7 @@
 // The rewrite rules. A new one is a function and a row of the table at the end.
 #include <algorithm>
 
+#include "ops/indexing/gathers.h"
 #include "ops/remaking.h"
 #include "plan/execute/composites.h"
 #include "plan/offload/file_copies.h"
@@ -27,10 +28,7 @@ Replacement gather_before_widening(const Match& match) {
   if (gather.size >= wide.size() || narrow.itemsize() >= wide.itemsize() ||
       narrow.shape() != wide.shape() || wide.device() != gather.device)
     return {};
-  Operands inputs(gather.inputs.begin(), gather.inputs.end());
-  inputs[0] = narrow;
-  const Array picked = apply_one(gather, inputs);
-  return make_map(MapOp::Cast, gather.dtype, gather.shape, {&picked, 1}, gather.device);
+  return gather_as(narrow, gather.dtype, indexing_of(gather, gather.inputs), gather.device);
 }
 
 /// The 16-bit array that an entry is a widened copy of, seen through the same views.

@@ -119,6 +119,9 @@ class CpuDriver final : public Driver {
   [[nodiscard]] const Pipeline& copy_pipeline() const override { return copy_; }
 
   void run(std::span<const Launch> launches) override { run_on_host(launches); }
+  [[nodiscard]] bool takes_long(std::span<const Launch> launches) const override {
+    return takes_long_on_host(launches);
+  }
   std::shared_ptr<Fence> fence(Timing /*timing*/) override { return std::make_shared<HostFence>(); }
 
   void read(void* destination, Address source, std::size_t size_bytes) override {

@@ -19,6 +19,7 @@ std::atomic<pid_t> unfinished{0};
 void finish_work() {
   if (unfinished.exchange(0) != getpid()) return;
   try {
+    for (const std::shared_ptr<Queue>& queue : Queue::all()) queue->cancel_long_work();
     Queue::settle_all();
     print_profile_if_asked();
     stop_capture();

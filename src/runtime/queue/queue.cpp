@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <thread>
+#include <unordered_set>
 
 #include "base/counters.h"
 #include "ferrule/error.h"
@@ -15,6 +16,9 @@ namespace {
 
 constexpr std::chrono::seconds idle_thread_lifetime{2};
 constexpr std::chrono::seconds bounded_patience{3};
+/// Work that ends within this is never cancelled, so an interrupted program can still save its
+/// state.
+constexpr std::chrono::seconds grace_period{2};
 constexpr std::size_t most_spare_recordings = 8;
 /// On an H100, this many launches take longer than waking a thread does.
 constexpr std::size_t fewest_handed_over = 8;
@@ -40,9 +44,9 @@ bool Submission::poll() {
   return is_done();
 }
 
-void Submission::wait() {
-  if (!is_done()) queue_->wait_through(tick_);
-  if (!error_) return;
+bool Submission::wait(Patience patience) {
+  if (!is_done() && !queue_->wait_through(tick_, patience, this)) return false;
+  if (!error_) return true;
   queue_->mark_seen(error_);
   std::rethrow_exception(error_);
 }
@@ -91,6 +95,7 @@ std::shared_ptr<Submission> Queue::commit(std::unique_ptr<Recording> recording, 
   const bool is_slow_to_start = is_host() || (driver_->info().backend == Backend::Cuda &&
                                               recording->launches.size() >= fewest_handed_over);
   auto work = std::make_shared<Submission>(shared_from_this(), std::move(recording));
+  work->is_long_ = driver_->takes_long(work->recording_->launches);
 
   Lock lock(mutex_);
   work->tick_ = ++committed_;
@@ -100,7 +105,7 @@ std::shared_ptr<Submission> Queue::commit(std::unique_ptr<Recording> recording, 
   waiting_.push_back(work);
   const bool may_start_here =
       waiting_.size() == 1 && (!is_slow_to_start || mode == Commit::WillWait);
-  if (may_start_here && can_start_without_waiting()) {
+  if (may_start_here && can_start_on_caller()) {
     start_next(lock);
   } else {
     wake_starter();
@@ -119,17 +124,24 @@ bool Queue::can_start_without_waiting() const {
          });
 }
 
+bool Queue::can_start_on_caller() const {
+  return can_start_without_waiting() && !waiting_.front()->is_long_;
+}
+
 void Queue::start_next(Lock& lock) {
   const std::shared_ptr<Submission> work = waiting_.front();
   const bool must_wait = !can_start_without_waiting();
   starting_ = true;
   stalled_ = must_wait;
   if (stalled_) progress_.notify_all();
+  if (work->is_long_) long_since_ = std::chrono::steady_clock::now();
   std::exception_ptr error;
   for (const std::shared_ptr<Submission>& earlier : work->recording_->work_waits) {
     if (!error && earlier->queue_.get() == this) error = earlier->error_;
   }
   lock.unlock();
+  Cancellation* const outer =
+      std::exchange(current_cancellation(), work->is_long_ ? &work->cancellation_ : nullptr);
   try {
     if (!error) await_conditions(*work->recording_);
     if (must_wait) {
@@ -140,6 +152,7 @@ void Queue::start_next(Lock& lock) {
   } catch (...) {
     error = std::current_exception();
   }
+  current_cancellation() = outer;
   std::shared_ptr<Fence> fence;
   try {
     // Also after a failure, as some of the launches may have been enqueued.
@@ -221,7 +234,8 @@ void Queue::finish(Lock& lock, Submission& work, std::exception_ptr device_error
   lock.lock();
 
   work.fence_.reset();
-  if (!unseen_error_) unseen_error_ = work.error_;
+  if (!unseen_error_ && !work.is_abandoned_ && !work.cancellation_.is_requested)
+    unseen_error_ = work.error_;
   started_.pop_front();
   completed_ = work.tick_;
   for (const TimelinePoint& point : recording->signals) {
@@ -249,9 +263,11 @@ void Queue::let_go(Recording& recording) {
   recording.handlers.clear();
 }
 
-bool Queue::wait_through(Tick tick, Patience patience) {
+bool Queue::wait_through(Tick tick, Patience patience, const Submission* wanted) {
+  const auto deadline = std::chrono::steady_clock::now() + brief_patience;
   Lock lock(mutex_);
   while (completed_ < tick) {
+    if (patience == Patience::Brief && std::chrono::steady_clock::now() > deadline) return false;
     if (!started_.empty() && !collecting_) {
       const Tick last = std::min(tick, started_.back()->tick_);
       if (const std::shared_ptr<Fence> fence = started_[last - started_.front()->tick_]->fence_) {
@@ -263,17 +279,48 @@ bool Queue::wait_through(Tick tick, Patience patience) {
         lock.lock();
       }
       collect(lock);
-    } else if (can_start_without_waiting() && waiting_.front()->tick_ <= tick) {
+    } else if (can_start_on_caller() && waiting_.front()->tick_ <= tick) {
       start_next(lock);
     } else if (stalled_ && patience == Patience::Bounded) {
       const Tick before = completed_;
       const auto moved = [&] { return !stalled_ || completed_ != before; };
       if (!progress_.wait_for(lock, bounded_patience, moved)) return false;
     } else {
-      progress_.wait(lock);
+      if (!has_starter_ && !starting_ && !waiting_.empty()) wake_starter();  // As after a fork.
+      progress_.wait_for(lock, brief_patience);
+      if (completed_ < tick) cancel_abandoned(wanted);
     }
   }
   return true;
+}
+
+void Queue::abandon() {
+  const Lock lock(mutex_);
+  for (const std::shared_ptr<Submission>& work : waiting_)
+    work->is_abandoned_ |= work->committer_ == std::this_thread::get_id();
+}
+
+/// Once one has outlasted the grace period, those behind it get none.
+void Queue::cancel_abandoned(const Submission* wanted) {
+  if (!starting_ || !waiting_.front()->is_long_ || !waiting_.front()->is_abandoned_ ||
+      std::chrono::steady_clock::now() < long_since_ + grace_period)
+    return;
+  std::unordered_set needed{wanted};
+  for (auto work = waiting_.rbegin(); work != waiting_.rend(); ++work) {
+    if (!needed.contains(work->get())) continue;
+    for (const auto& earlier : (*work)->recording_->work_waits) needed.insert(earlier.get());
+  }
+  if (needed.contains(waiting_.front().get())) return;
+  for (const std::shared_ptr<Submission>& work : waiting_) {
+    if (work->is_abandoned_ && !needed.contains(work.get())) work->cancel();
+  }
+}
+
+void Queue::cancel_long_work() {
+  Lock lock(mutex_);
+  progress_.wait_for(lock, grace_period,
+                     [&] { return std::ranges::none_of(waiting_, &Submission::is_long); });
+  for (const std::shared_ptr<Submission>& work : waiting_) work->cancel();
 }
 
 std::size_t Queue::in_flight() {

@@ -52,6 +52,20 @@ void check_indexing(Random& random, const Shape& shape, int index_count) {
         [&](const KernelSet& kernels, Encoder& encoder) { kernels.gather(encoder, launch); });
     REQUIRE(worst_difference(items.values(), expected) == 0);
 
+    const Tensor faults(Dtype::Int64, {index_count});
+    faults.fill(random, 0, 0);
+    IndexedLaunch checked = launch;
+    checked.faults = faults.location();
+    checked.fill = ~std::uint64_t{0};
+    run_kernels(
+        [&](const KernelSet& kernels, Encoder& encoder) { kernels.gather(encoder, checked); });
+    const std::vector<double> filled = items.values();
+    for (std::size_t i = 0; i < places.size(); ++i)
+      REQUIRE((inside[i] ? filled[i] == expected[i] : !(filled[i] >= 0)));
+    const std::vector<double> found = faults.values();
+    CHECK((std::ranges::count(found, 0) == index_count) ==
+          (std::ranges::count(inside, false) == 0));
+
     // Points that collide hold the same value, so it does not matter which of them wins.
     const Tensor scattered(dtype, table_shape, table.strides);
     scattered.fill(random, -1, -1);
@@ -66,7 +80,7 @@ void check_indexing(Random& random, const Shape& shape, int index_count) {
   });
 }
 
-TEST_CASE("gathers clamp their indices, and scatters skip them") {
+TEST_CASE("gathers clamp or fill, scatters skip, and faults are reported") {
   Random random(1);
   for (int round = 0; round < 120; ++round) {
     CAPTURE(round);

@@ -43,6 +43,23 @@ TEST_CASE("subscripts are written as lists") {
   CHECK(sum(a).item<int>() == 66);
 }
 
+TEST_CASE("an index out of range throws wherever its result is read") {
+  const Array bad = take(arange(3), Array{1, 3});
+  async_eval(bad);
+  CHECK_THROWS_AS(eval(bad + 1), OutOfRange);
+  CHECK_THROWS_AS((void)bad.host_view(), OutOfRange);
+  CHECK_THROWS_AS((void)bad.device_view(), OutOfRange);
+}
+
+TEST_CASE("a write through a view reaches no op or copy that is made after it") {
+  Array a{1.0F, 2.0F};
+  const HostView view = a.writable_host_view();
+  const Array made[] = {copy(a), snapshot(a), contiguous(a), a * 1, reshape(a, {2, 1})};
+  *static_cast<float*>(view.data) = 7;
+  CHECK(a.to_vector<float>() == Floats{7, 2});
+  for (const Array& each : made) CHECK(each.to_vector<float>() == Floats{1, 2});
+}
+
 TEST_CASE("an op that changes nothing makes no node") {
   const Array a = ones({2, 3});
   for (const Array& same : {astype(a, a.dtype()), reshape(a, {-1, 3}), transpose(a, {0, 1}),

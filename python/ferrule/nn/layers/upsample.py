@@ -75,7 +75,7 @@ class Upsample(Module):
         places = mx.arange(count, dtype=mx.float32)
         step = size / max(count, 1)
         nearest = mx.round((places + 0.5) * step - 0.5) if count > size else places * step
-        return mx.take(x, nearest.astype(mx.int32), axis)
+        return mx.take(x, mx.minimum(nearest.astype(mx.int32), size - 1), axis)
 
     def _filtered(self, x: mx.array, axis: int, factor: float) -> mx.array:
         size = x.shape[axis]

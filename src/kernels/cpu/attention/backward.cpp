@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/cancellation.h"
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
@@ -244,6 +245,7 @@ void take_steps(const AttentionPlan& plan, std::int64_t parts, const ForEach& fo
   for (std::int64_t first = 0;; first += block_columns) {
     for_each(1, [&](Group<T>& group, std::int64_t /*part*/) { group.turn_to(first); });
     if (first >= plan.columns()) break;
+    cancellation_point();
     for_each(parts, [](Group<T>& group, std::int64_t part) { group.weigh(part); });
     for_each(parts, [](Group<T>& group, std::int64_t part) { group.backpropagate(part); });
   }

@@ -1,4 +1,5 @@
 // The tasks of a convolution and of its gradients. See Note [im2col].
+#include "base/cancellation.h"
 #include "kernels/cpu/conv/im2col.h"
 #include "kernels/cpu/simd/targets.h"
 
@@ -82,6 +83,7 @@ void convolve(const Im2colTask& task, std::int64_t index) {
   const Rows<Word> sums{reinterpret_cast<Word*>(task.sums), plan.block_columns};
   const bool is_direct = plan.sum_bytes == 0;
   for (std::int64_t box = 0; box < boxes; ++box) {
+    cancellation_point();
     const Box taps = tap_boxes[box];
     const InputTile input_tile(phase.axes, pixels.size, taps.size, Format::per_word);
     const Four words{taps.size[0], taps.size[1], taps.size[2], input_tile.width};
@@ -126,6 +128,7 @@ void correlate(const Im2colTask& task, std::int64_t tile, std::int64_t part) {
   auto* const copy = reinterpret_cast<Word*>(task.input_tile);
   const std::int64_t first = plan.pixels.count() * part / plan.parts;
   for (std::int64_t box = first; box < plan.pixels.count() * (part + 1) / plan.parts; ++box) {
+    cancellation_point();
     const Box pixels = plan.pixels[box];
     const Panels<Word> panels = workspace_panels<Word>(volume(pixels.size));
     pack_box<Widened<T>>({cotangent + dot(pixels.first, steps), 1, 0, columns.count, 0},

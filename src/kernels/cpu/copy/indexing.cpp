@@ -1,7 +1,9 @@
 // Gather and scatter.
 #include <algorithm>
+#include <atomic>
 #include <bit>
 
+#include "base/cancellation.h"
 #include "base/thread_pool.h"
 #include "ferrule/small_vector.h"
 #include "kernels/cpu/copy/copy.h"
@@ -24,6 +26,7 @@ constexpr std::int64_t task_elements = 16 * 1024;
 struct Places {
   std::array<std::int64_t, block_length> offsets;
   std::array<bool, block_length> inside;
+  bool are_all_inside;
 };
 
 /// Takes `count` items into the table at `places`, or where that is null, `table_step` apart.
@@ -63,10 +66,12 @@ MapLoop dense_loop_of(IndexedLaunch::Combination combine) {
 }
 
 /// A launch is a list of numbers: this, an IndexAxis for each index, the shape, and the strides of
-/// the table, the items and each index. The arguments are those buffers, and then the list.
+/// the table, the items and each index. The arguments are those buffers, any faults, and the list.
 struct Header {
   std::int64_t is_scatter;
   std::int64_t is_distinct;
+  std::int64_t has_faults;
+  std::int64_t fill;
   std::int64_t element_bytes;
   std::int64_t rank;
   std::int64_t index_count;
@@ -122,6 +127,7 @@ class Mover {
     const auto move_blocks = [&](std::int64_t begin, std::int64_t end, std::int64_t share = 0,
                                  std::int64_t shares = 1) {
       for (std::int64_t block = begin; block < end; ++block) {
+        if (block % 1024 == 1023) cancellation_point();
         const std::int64_t first = block % per_row * step;
         move_block(offsets_at(block / per_row, first), std::min(step, length - first), share,
                    shares);
@@ -171,6 +177,12 @@ class Mover {
     return offsets;
   }
 
+  void report(std::int64_t which, std::int64_t index) const {
+    if (header_.has_faults == 0) return;
+    std::int64_t& fault = launch_.pointer<std::int64_t>(2 + header_.index_count)[which];
+    std::atomic_ref(fault).store(index, std::memory_order_relaxed);
+  }
+
   /// The general loop has no branches, as a mask's scatter has indices out of range at random.
   template <typename Index, bool IsFirst>
   void add_index(std::int64_t which, const Offsets& offsets, std::int64_t count,
@@ -189,12 +201,17 @@ class Mover {
       }
       if (i == count) return places.inside.fill(true);
     }
+    std::int64_t outside = 0;  // Which is always in range.
     for (std::int64_t i = 0, walked = offsets[0]; i < count; ++i, walked += table_step) {
       const std::int64_t index = axis.wrapped(values[i * step]);
       const std::int64_t clamped = axis.clamped(index);
+      outside = clamped == index ? outside : values[i * step];
       places.offsets[i] = (IsFirst ? walked : places.offsets[i]) + clamped * axis.stride;
       places.inside[i] = (IsFirst || places.inside[i]) & (clamped == index);
     }
+    if (outside == 0) return;
+    places.are_all_inside = false;
+    report(which, outside);
   }
 
   template <bool IsFirst>
@@ -208,10 +225,14 @@ class Mover {
   void locate(const Offsets& offsets, std::int64_t count, Places& places) const {
     // With no index there are only runs, which have one place.
     places.offsets[0] = offsets[0];
-    places.inside[0] = true;
+    places.inside[0] = places.are_all_inside = true;
     if (header_.index_count > 0) add_any_index<true>(0, offsets, count, places);
     for (std::int64_t i = 1; i < header_.index_count; ++i)
       add_any_index<false>(i, offsets, count, places);
+  }
+
+  [[nodiscard]] const std::byte* fill() const {
+    return reinterpret_cast<const std::byte*>(&header_.fill);
   }
 
   template <typename Index, std::int64_t Size>
@@ -223,12 +244,17 @@ class Mover {
     const std::int64_t item_step = last_stride(1) * Size;
     const std::int64_t step = last_stride(2);
     const IndexAxis axis = axes_[0];
-    const auto take = [&](std::int64_t index) {
-      std::memcpy(items, table + index * axis.stride * Size, Size);
+    const auto at = [&](std::int64_t index) { return table + index * axis.stride * Size; };
+    const auto take = [&](const void* element) {
+      std::memcpy(items, element, Size);
       table += table_step, items += item_step, values += step;
     };
-    for (; count > 0 && axis.holds(*values); --count) take(*values);
-    for (; count > 0; --count) take(axis.clamped(axis.wrapped(*values)));
+    for (; count > 0 && axis.holds(*values); --count) take(at(*values));
+    for (; count > 0; --count) {
+      const std::int64_t index = axis.wrapped(*values);
+      if (!axis.holds(index)) report(0, *values);
+      take(axis.holds(index) || header_.fill == 0 ? at(axis.clamped(index)) : fill());
+    }
   }
 
   /// Of runs, it moves only those that fall to `share` of `shares`.
@@ -255,7 +281,9 @@ class Mover {
     }
     if (shares > 1 && places.offsets[0] / shape_[header_.rank - 1] % shares != share) return;
     table += places.offsets[0] * size;
-    if (header_.is_scatter == 0) {
+    if (header_.fill != 0 && !places.inside[0]) {
+      copy_tile(items, {0, last_stride(1)}, fill(), {0, 0}, {1, count}, size);
+    } else if (header_.is_scatter == 0) {
       copy_tile(items, {0, last_stride(1)}, table, {0, last_stride(0)}, {1, count}, size);
     } else if (places.inside[0] && header_.combine != nullptr) {
       const std::int64_t dense =
@@ -276,6 +304,9 @@ class Mover {
     if (header_.is_scatter == 0) {
       for (std::int64_t i = 0; i < count; ++i)
         std::memcpy(items + i * step, table + places.offsets[i] * Size, Size);
+      for (std::int64_t i = 0; header_.fill != 0 && !places.are_all_inside && i < count; ++i) {
+        if (!places.inside[i]) std::memcpy(items + i * step, fill(), Size);
+      }
       return;
     }
     std::byte dropped[Size];
@@ -301,6 +332,8 @@ void encode(Encoder& encoder, const IndexedLaunch& launch, const Pipeline& pipel
   Numbers numbers{
       scatters,
       launch.is_distinct,
+      launch.faults.buffer != nullptr,
+      static_cast<std::int64_t>(launch.fill),
       static_cast<std::int64_t>(launch.element_bytes),
       static_cast<std::int64_t>(launch.shape.size()),
       static_cast<std::int64_t>(launch.indices.size()),
@@ -318,6 +351,7 @@ void encode(Encoder& encoder, const IndexedLaunch& launch, const Pipeline& pipel
     args.push_back(index.values.data.read());
     work.bytes += distinct_elements(launch.shape, index.values.strides) * size_of(index.dtype);
   }
+  if (launch.faults.buffer != nullptr) args.push_back(launch.faults.write());
   const auto append = [&](const Strides& list) { numbers.append(list.begin(), list.end()); };
   append(launch.shape);
   append(launch.table.strides);

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "base/cancellation.h"
 #include "kernels/cpu/copy/transposition.h"
 #include "kernels/cpu/elementwise/assembly/assembled_strip.h"
 #include "kernels/cpu/elementwise/strip.h"
@@ -543,6 +544,7 @@ class Interpreter {
     repeat_count_ = 0;  // The Row values may have changed.
     seek(tiling_.kept_rank, tiling_.rank, begin);
     for (tiles_done_ = 0; tiles_done_ < end - begin; ++tiles_done_) {
+      if (tiles_done_ % 1024 == 1023) cancellation_point();
       run(pass);
       advance(tiling_.kept_rank, tiling_.rank);
     }

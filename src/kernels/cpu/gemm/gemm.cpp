@@ -2,6 +2,7 @@
 //
 // A block of `b` is packed into panels that stay in the second-level cache, and strips of `a` pass
 // over them. `a` is read in place where its rows are contiguous and need no conversion.
+#include "base/cancellation.h"
 #include "kernels/cpu/gemm/matmul.h"
 #include "kernels/cpu/simd/targets.h"
 
@@ -40,6 +41,7 @@ class BlockGemm {
     const std::int64_t step = equal_piece(block_.k, deepest, 32);
     const std::int64_t height = matmul_.a.column == 1 ? strip_rows : transposed_rows;
     for (k_ = 0; k_ < block_.k; k_ += step) {
+      cancellation_point();
       depth_ = std::min(step, block_.k - k_);
       words_ = ceil_div(depth_, Format::per_word);
       prepare_b();

@@ -4,6 +4,7 @@
 // only the best block is searched for its index.
 #include <algorithm>
 
+#include "base/cancellation.h"
 #include "kernels/cpu/copy/copy.h"
 #include "kernels/cpu/elementwise/loops.h"
 #include "kernels/cpu/elementwise/scalar_ops.h"
@@ -52,6 +53,7 @@ class Searcher {
   Found search(const T* row, std::int64_t begin, std::int64_t end) {
     Found best{{}, begin};
     for (std::int64_t first = begin; first < end && end - begin > 1; first += block_length) {
+      cancellation_point();
       const std::int64_t count = std::min(block_length, end - first);
       Value extreme;
       reduce_(reinterpret_cast<std::byte*>(&extreme), dense(row, first, count), 1, count);

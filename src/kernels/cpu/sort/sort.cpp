@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "base/cancellation.h"
 #include "base/convert.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/sort/short_sort.h"
@@ -107,6 +108,7 @@ void sort_rows(const Launch& launch, const Plan& plan, std::int64_t task) {
   const std::unique_ptr<Places[]> places(new Places[plan.parts]);
   for (std::int64_t row = plan.rows * task / plan.tasks; row < plan.rows * (task + 1) / plan.tasks;
        ++row) {
+    cancellation_point();
     const T* values = launch.pointer<const T>(0) + row * length;
     parallel_ranges(length, length / plan.parts, [=](std::int64_t begin, std::int64_t end) {
       for (std::int64_t i = begin; i < end; ++i)

@@ -48,6 +48,8 @@ void append_parameters(ParameterBlock& parameters, const IndexedLaunch& launch,
   const auto element_bytes = static_cast<std::int64_t>(launch.element_bytes);
   const auto rank = static_cast<int>(launch.shape.size());
   parameters.append(piece);
+  parameters.append(launch.fill);
+  parameters.append(std::int64_t{launch.faults.buffer != nullptr});
   for (const IndexOperand& index : launch.indices) {
     parameters.append(shader::IndexedAxis{index.axis_size, index.axis_stride * element_bytes,
                                           index_type(index.dtype)});
@@ -93,6 +95,8 @@ void encode_indexed(Encoder& encoder, const PipelineTable& table, IndexedCopy co
   SmallVector<Arg, max_arguments> args{(gathers ? launch.table : launch.items).data.read(),
                                        (gathers ? launch.items : launch.table).data.write()};
   for (const IndexOperand& index : launch.indices) args.push_back(index.values.data.read());
+  args.push_back(launch.faults.buffer != nullptr ? launch.faults.write()
+                                                 : unused_argument(*launch.items.data.buffer));
   args.push_back(parameters.arg());
 
   const auto indices = static_cast<int>(launch.indices.size());
@@ -118,6 +122,7 @@ KernelDefinition define_indexed(IndexedCopy copy, int indices, int axes,
     names.push_back(fmt::format("index{}", i));
     arguments.push_back({Arg::Kind::Read, "uint8", names.back()});
   }
+  arguments.push_back({Arg::Kind::Write, "int64", "faults"});
   arguments.push_back(
       {Arg::Kind::Inline, fmt::format("IndexedLaunch<{}, {}>", indices, axes), "launch"});
   const bool gathers = copy == IndexedCopy::Gather;
@@ -134,7 +139,7 @@ KernelDefinition define_indexed(IndexedCopy copy, int indices, int axes,
           .arguments = std::move(arguments),
           .max_threads = group_threads,
           .call = fmt::format("copy_indexed<{}, {}>(context, memory, source, target, "
-                              "IndexBuffers<{}>{{{{{}}}}}, launch)",
+                              "IndexBuffers<{}>{{{{{}}}}}, faults, launch)",
                               !gathers, mover, indices, fmt::join(names, ", "))};
 }
 

@@ -12,6 +12,8 @@ namespace ferrule::shader {
 template <int Indices, int Axes>
 struct IndexedLaunch {
   int64 piece_bytes;  ///< What a thread moves: a power of two, up to 16.
+  uint64 fill;
+  int64 has_faults;
   IndexedAxis axes[Indices > 0 ? Indices : 1];
   Walk<int64, 2 + Indices, Axes> points;
 };
@@ -50,6 +52,11 @@ struct Overwrite {
   }
 };
 
+/// `bytes` is a power of two, up to 16.
+FERRULE_FUNCTION void fill_piece(FERRULE_DEVICE uint8* target, uint64 pattern, int64 bytes) {
+  for (int64 i = 0; i < bytes; ++i) target[i] = uint8(pattern >> (i % 8 * 8));
+}
+
 template <typename Op, typename T>
 struct Combine {
   static FERRULE_FUNCTION void move(FERRULE_DEVICE const uint8* source,
@@ -65,7 +72,7 @@ struct Combine {
 template <bool Scatters, typename Mover, int Indices, int Axes>
 FERRULE_FUNCTION void copy_indexed(Context context, FERRULE_SHARED NothingShared&,
                                    FERRULE_DEVICE const uint8* source, FERRULE_DEVICE uint8* target,
-                                   IndexBuffers<Indices> indices,
+                                   IndexBuffers<Indices> indices, FERRULE_DEVICE int64* faults,
                                    FERRULE_CONSTANT IndexedLaunch<Indices, Axes>& launch) {
   const int64 point = flat_thread_index<int64>(context);
   if (point >= launch.points.count) return;
@@ -75,10 +82,15 @@ FERRULE_FUNCTION void copy_indexed(Context context, FERRULE_SHARED NothingShared
 #pragma unroll
   for (int i = 0; i < Indices; ++i) {
     const IndexedAxis axis = launch.axes[i];
-    int64 index = load_index(indices.of[i] + at.of[2 + i], axis.type);
-    if (index < 0) index += axis.size;
-    if (Scatters && (index < 0 || index >= axis.size)) return;
-    in_table += (index < 0 ? 0 : smaller(index, axis.size - 1)) * axis.stride;
+    const int64 given = load_index(indices.of[i] + at.of[2 + i], axis.type);
+    int64 index = given < 0 ? given + axis.size : given;
+    if (index < 0 || index >= axis.size) {
+      if (launch.has_faults != 0) faults[i] = given;
+      if (Scatters) return;
+      if (launch.fill != 0) return fill_piece(target + at.of[1], launch.fill, launch.piece_bytes);
+      index = index < 0 ? 0 : axis.size - 1;
+    }
+    in_table += index * axis.stride;
   }
   source += Scatters ? at.of[1] : in_table;
   target += Scatters ? in_table : at.of[1];

@@ -1,0 +1,48 @@
+// Finding indices that are out of range, without waiting for the device.
+//
+// Note [Index checks]
+// Each Gather or Scatter that must raise gets a *slot* of host memory, which its kernel writes only
+// if it meets such an index. The slot is read once the work is known to be done. Until then the
+// check follows the edges of the tape: a storage carries one that covers all the ops that its value
+// came from, and whoever has waited for the storage asks for the verdict. So a fault spoils exactly
+// the arrays that depend on it, for good, and fails no command buffer.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "kernels/encoder.h"
+#include "plan/plan.h"
+
+namespace ferrule::detail {
+
+/// Throws OutOfRange if its value came from such an index. Its work must be done.
+void verify_indices(const Storage& storage);
+/// Whether that may throw, now or once the work is done.
+bool may_have_bad_indices(const Storage& storage);
+
+/// The checks of one run of a plan.
+class IndexChecks {
+ public:
+  IndexChecks(const Tape& tape, const Plan& plan);
+  IndexChecks(const IndexChecks&) = delete;
+  IndexChecks& operator=(const IndexChecks&) = delete;
+  ~IndexChecks();
+
+  /// For `IndexedLaunch::faults`.
+  Location slot_for(EntryId op, const Device& device);
+  void note_commit(std::span<const Step> steps, const Submitted& work);
+  /// Null if it needs none.
+  [[nodiscard]] std::shared_ptr<IndexCheck> covering(EntryId value) const;
+
+ private:
+  IndexCheck* join(IndexCheck* a, IndexCheck* b);
+  IndexCheck* add(IndexCheck* a, IndexCheck* b);
+
+  const Tape& tape_;
+  std::vector<IndexCheck*> covering_;  ///< For each entry; empty if none needs one.
+  std::vector<IndexCheck*> own_;       ///< Those of this tape's ops.
+  std::vector<std::shared_ptr<IndexCheck>> held_;
+};
+
+}  // namespace ferrule::detail
