@@ -11,6 +11,7 @@ using Dispatched = Signature* const;
 
 }  // namespace ferrule::detail::cpu
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name that it declares.
 #define FERRULE_DISPATCH(name)                       \
   namespace ferrule::detail::cpu {                   \
   HWY_EXPORT(name);                                  \
@@ -19,3 +20,4 @@ using Dispatched = Signature* const;
   };                                                 \
   }                                                  \
   static_assert(true)
+// NOLINTEND(bugprone-macro-parentheses)

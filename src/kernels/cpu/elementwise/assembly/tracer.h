@@ -47,7 +47,7 @@ Traced<T> like(Traced<Other> other, T value) {
 inline Reals as_floats(Traced<std::uint32_t> a) { return a.as<float>(); }
 inline Traced<std::uint32_t> as_words(Reals a) { return a.as<std::uint32_t>(); }
 
-// NOLINTBEGIN(readability-identifier-naming): the names are Highway's.
+// NOLINTBEGIN(readability-identifier-naming, bugprone-branch-clone): Highway's names, by rows.
 #define FERRULE_TRACE(name, on_floats, on_words)                                                  \
   template <typename T>                                                                           \
   Traced<T> name(Traced<T> a, Traced<T> b) {                                                      \
@@ -106,6 +106,6 @@ inline Reals IfThenElse(Mask mask, Reals a, Reals b) {
 inline Reals IfThenZeroElse(Mask mask, Reals a) {
   return mask.then<float>(Operation::AndNot, a.term);
 }
-// NOLINTEND(readability-identifier-naming)
+// NOLINTEND(readability-identifier-naming, bugprone-branch-clone)
 
 }  // namespace ferrule::detail::cpu::tracing
