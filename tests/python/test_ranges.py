@@ -119,6 +119,11 @@ def test_linspace_in_integers_is_exact(dtype, start, stop, count):
     assert mx.linspace(2**24 + 0.5, 2**24 + 2.5, 3, dtype=dtype).tolist()[1] == 2**24 + 1
 
 
+def test_a_formula_of_float64_constants_feeds_float32_work():
+    x = mx.array([1.0, 2.0, 3.0])
+    assert_matches(x + (mx.arange(3, dtype=mx.float64) * 0.5).astype(mx.float32), [1, 2.5, 4])
+
+
 def test_billions_of_parts_are_refused_at_once():
     long = mx.broadcast_to(mx.zeros(1), (2_000_000_000,))
     for call in (

@@ -72,6 +72,9 @@ void Values::classify_map(EntryId id) {
   for (const EntryId input : tape_.inputs(id)) {
     const Facts& source = facts_[facts_[input].value];
     may_be_free &= source.free_cost != 0;
+    // It may be on the CPU because its users' device has no float64.
+    may_be_free &= tape_.node(input).dtype != Dtype::Float64 ||
+                   tape_.node(id).dtype == Dtype::Float64 || tape_.node(id).device != cpu;
     cost += source.free_cost;
     indices += source.uses_index ? 1 : 0;
     if (!source.uses_index && source.reduce == no_entry) continue;
