@@ -44,8 +44,9 @@ Function vmap(Function function, BatchAxes input_axes, std::function<BatchAxes()
 /// The same function, but `vjp` computes its intermediate values again instead of keeping them.
 Function checkpoint(Function function);
 /// The same function with rules of one's own. To a rule, arrays that the function captures are
-/// constants.
-Function custom_function(Function function, CustomRules rules);
+/// constants. Rules are not exported, so an imported copy has no derivative, unless they
+/// `only_refine` what the function's own ops give.
+Function custom_function(Function function, CustomRules rules, bool only_refine = false);
 
 struct Scanned {
   Arrays carry;

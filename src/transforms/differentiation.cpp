@@ -117,9 +117,11 @@ Function jacrev(Function function) {
 }
 Function hessian(Function function) { return jacfwd(jacrev(std::move(function))); }
 
-Function custom_function(Function function, CustomRules rules) {
-  return [function = std::move(function), rules = as_users(std::move(rules))](
-             const Arrays& inputs) { return with_rules(inputs, function(inputs), rules); };
+Function custom_function(Function function, CustomRules rules, bool only_refine) {
+  if (!only_refine) rules = as_users(std::move(rules));
+  return [function = std::move(function), rules = std::move(rules)](const Arrays& inputs) {
+    return with_rules(inputs, function(inputs), rules);
+  };
 }
 
 Function checkpoint(Function function) {

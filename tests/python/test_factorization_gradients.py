@@ -6,7 +6,7 @@ import pytest
 import ferrule.core as mx
 from arrays import to_numpy
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.heavy]
 
 
 def assert_near(got, want, tolerance=1e-4):

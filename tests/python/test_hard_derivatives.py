@@ -9,7 +9,7 @@ import pytest
 import ferrule.core as mx
 from arrays import assert_matches, name_of, rounded, to_numpy
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.heavy]
 
 INF = float("inf")
 HALVES = pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=name_of)

@@ -155,6 +155,12 @@ def test_an_exported_custom_function_refuses_derivatives(wrap):
     assert gradient(x)[0].tolist() == [1, 1]
 
 
+def test_an_exported_pooling_layer_keeps_its_derivative():
+    x = mx.array([1.0, 5.0, 2.0, 3.0]).reshape(1, 4, 1)
+    imported = through_a_file(nn.MaxPool1d(2, 1), x)
+    assert mx.grad(lambda x: imported(x)[0].sum())(x).flatten().tolist() == [0, 2, 0, 1]
+
+
 def test_an_exported_smooth_maximum_keeps_its_derivative_at_a_tie():
     imported = through_a_file(lambda x: mx.logaddexp(x, 0), mx.array(1.0))
     assert mx.grad(lambda x: imported(x)[0])(mx.array(0.0)).item() == 0.5

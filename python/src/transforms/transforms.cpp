@@ -162,23 +162,29 @@ nb::object call_custom(nb::handle self, const nb::args& args, const nb::kwargs& 
   const nb::object function =
       nb::module_::import_("functools").attr("partial")(self.attr("__wrapped__"), **kwargs);
   return through(
-      [&](Function plain) { return custom_function(std::move(plain), rules_for(forms)); }, function,
-      args, nb::kwargs(), forms->results);
+      [&](Function plain) {
+        return custom_function(std::move(plain), rules_for(forms),
+                               nb::cast<bool>(self.attr("_only_refine")));
+      },
+      function, args, nb::kwargs(), forms->results);
 }
 
 void bind_custom_function(nb::module_& m) {
   nb::class_<CustomFunction> type(
       m, "custom_function", nb::dynamic_attr(),
       "A function whose derivatives or batching are given by decorating rules with its methods.\n\n"
-      "To the rules, keyword arguments and captured arrays are constants.");
+      "To the rules, keyword arguments and captured arrays are constants. Rules are not exported, "
+      "so an imported copy has no derivative, unless they `only_refine` what the ops of `f` give.");
   type.def(
       "__init__",
-      [](nb::pointer_and_handle<CustomFunction> self, const nb::callable& function) {
+      [](nb::pointer_and_handle<CustomFunction> self, const nb::callable& function,
+         bool only_refine) {
         std::construct_at(self.p);
         name_after(self.h, function);
         self.h.attr("_rules") = nb::dict();
+        self.h.attr("_only_refine") = only_refine;
       },
-      "f"_a);
+      "f"_a, nb::kw_only(), "only_refine"_a = false);
   type.def("__call__", &call_custom);
   const auto def_rule = [&](const char* name, const char* doc) {
     type.def(

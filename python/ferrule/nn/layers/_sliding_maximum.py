@@ -94,7 +94,7 @@ def sliding_maximum(
         won = _total(mx.where(tap == maxima, slope, 0) for tap, slope in pairs)
         return _share(won, padded, maxima, axes)
 
-    function = mx.custom_function(maxima_of)
+    function = mx.custom_function(maxima_of, only_refine=True)
     function.jvp(jvp)
     function.vjp(functools.partial(_vjp, axes=axes))
     widths = [(axis.padding, axis.cells * axis.stride - axis.padding - axis.size) for axis in axes]
