@@ -40,12 +40,12 @@ namespace {
 constinit std::atomic<int> size_watches{0};
 constinit thread_local TraceNumber latest_size_read = 0;
 
-[[gnu::noinline]] const Node& note_size_read(const Node& node) {
-  if (!node.shape.empty()) latest_size_read = std::max(latest_size_read, node.trace);
+[[gnu::noinline]] const Node* note_size_read(const Node* node) {
+  if (!node->shape.empty()) latest_size_read = std::max(latest_size_read, node->trace);
   return node;
 }
 
-const Node& with_sizes_read(const Node& node) {
+const Node* with_sizes_read(const Node* node) {
   return size_watches.load(std::memory_order_relaxed) == 0 ? node : note_size_read(node);
 }
 
@@ -130,8 +130,8 @@ Array Array::from_buffer(Buffer buffer, const Shape& shape, Dtype dtype, std::si
 }
 
 Dtype Array::dtype() const noexcept { return node_->dtype; }
-const Shape& Array::shape() const noexcept { return detail::with_sizes_read(*node_).shape; }
-std::int64_t Array::size() const noexcept { return detail::with_sizes_read(*node_).size; }
+const Shape& Array::shape() const noexcept { return detail::with_sizes_read(node_)->shape; }
+std::int64_t Array::size() const noexcept { return detail::with_sizes_read(node_)->size; }
 const Strides& Array::strides() const noexcept { return node_->layout.strides; }
 bool Array::is_contiguous() const noexcept { return node_->contiguous; }
 DeviceId Array::device() const noexcept { return node_->device; }

@@ -244,7 +244,7 @@ Array uniform(ArrayOrScalar low, ArrayOrScalar high, const Shape& shape, Dtype d
   const Dtype working = working_dtype(dtype);
   const Array first = draw.parameter(low, working);
   const Array last = draw.parameter(high, working);
-  const Array u = draw.unit(working);
+  Array u = draw.unit(working);
   const Bounds bounds(low, high);
   if (bounds.are_numbers && bounds.low == 0 && bounds.high == 1 && dtype == working) return u;
   const bool width_fits =
