@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <cstdlib>
 
 #include "base/cancellation.h"
 #include "base/thread_pool.h"
@@ -279,7 +280,8 @@ class Mover {
         move_elements<sizeof(T)>(table, items, places, count);
       });
     }
-    if (shares > 1 && places.offsets[0] / shape_[header_.rank - 1] % shares != share) return;
+    if (shares > 1 && std::abs(places.offsets[0]) / shape_[header_.rank - 1] % shares != share)
+      return;
     table += places.offsets[0] * size;
     if (header_.fill != 0 && !places.inside[0]) {
       copy_tile(items, {0, last_stride(1)}, fill(), {0, 0}, {1, count}, size);
