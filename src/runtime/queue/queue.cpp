@@ -306,9 +306,9 @@ void Queue::cancel_abandoned(const Submission* wanted) {
       std::chrono::steady_clock::now() < long_since_ + grace_period)
     return;
   std::unordered_set needed{wanted};
-  for (auto work = waiting_.rbegin(); work != waiting_.rend(); ++work) {
-    if (!needed.contains(work->get())) continue;
-    for (const auto& earlier : (*work)->recording_->work_waits) needed.insert(earlier.get());
+  for (std::size_t i = waiting_.size(); i-- > 0;) {
+    if (!needed.contains(waiting_[i].get())) continue;
+    for (const auto& earlier : waiting_[i]->recording_->work_waits) needed.insert(earlier.get());
   }
   if (needed.contains(waiting_.front().get())) return;
   for (const std::shared_ptr<Submission>& work : waiting_) {
