@@ -139,6 +139,21 @@ def test_a_state_that_is_assigned_after_compile_is_used(name, calls_before):
     assert optimizer.step.item() == plain.step.item() == 4
 
 
+@pytest.mark.parametrize("wrap", [lambda f, *_: f, mx.compile], ids=["plain", "compiled"])
+def test_states_can_be_swapped(wrap):
+    optimizer, one = optimizers.SGD(1.0, momentum=0.5), {"w": mx.ones(1)}
+    states = [optimizer.state]
+    optimizer.state = optimizers.SGD(2.0, momentum=0.5).state
+    states.append(optimizer.state)
+    step = wrap(optimizer.apply_gradients, optimizer.state, optimizer.state)
+    moves = []
+    for turn in (0, 1, 0, 0, 1):
+        optimizer.state = states[turn]
+        moves.append(1 - step(one, one)["w"].item())
+    assert moves == [1, 2, 1.5, 1.75, 3]
+    assert [state["step"].item() for state in states] == [3, 2]
+
+
 def test_a_state_that_is_refused_or_is_its_own_loses_nothing():
     optimizer = optimizers.SGD(0.5)
     with pytest.raises(ValueError, match="list"):

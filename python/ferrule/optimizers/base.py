@@ -19,6 +19,16 @@ _BRANCHES = (dict, list, tuple)
 _ESCAPE = "parameter:"
 
 
+class _OwnState(State):
+    """Once another is assigned in its place, it keeps its values, and `compile` follows its
+    attribute `_successor` to that one."""
+
+    _successor: State
+
+    def __reduce__(self) -> tuple[type[State], tuple[State]]:
+        return dict, (dict(self),)
+
+
 def _children(tree: Any) -> Any:
     return tree.items() if isinstance(tree, dict) else enumerate(tree)
 
@@ -90,15 +100,15 @@ class Optimizer:
     """
 
     def __init__(self, schedulers: dict[str, Schedule] | None = None) -> None:
-        self._state: State = {"step": mx.array(0, mx.uint64)}
+        self._state = _OwnState(step=mx.array(0, mx.uint64))
         self._schedulers = dict(schedulers or {})
 
     @property
     def state(self) -> State:
         """The step, the learning rate, and a tree like the parameters of what is kept for each.
 
-        Save it with `tree_flatten`, and assign it to resume. It is always the same dict, which an
-        assignment refills with a copy, so a compiled function that holds it sees the new state.
+        Save it with `tree_flatten`, and assign it to resume. A compiled function that holds the
+        earlier state then uses the new one.
         """
         return self._state
 
@@ -106,9 +116,14 @@ class Optimizer:
     def state(self, state: State) -> None:
         if not isinstance(state, dict):
             raise ValueError(f"An optimizer's state is a dict, not a {type(state).__name__}.")
-        state = tree_map(copy.copy, state)
-        self._state.clear()
-        self._state.update(state)
+        if state is self._state:
+            return
+        if isinstance(state, _OwnState) and hasattr(state, "_successor"):
+            del state._successor
+        else:
+            state = _OwnState(tree_map(copy.copy, state))
+        self._state._successor = state
+        self._state = state
 
     @property
     def step(self) -> mx.array:
@@ -125,6 +140,9 @@ class Optimizer:
     @learning_rate.setter
     def learning_rate(self, rate: float | mx.array) -> None:
         self.state["learning_rate"] = mx.array(rate)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _state=_OwnState(attributes["_state"]))
 
     def _maybe_schedule(self, name: str, value: Rate) -> None:
         if callable(value):

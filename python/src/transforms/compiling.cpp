@@ -18,6 +18,14 @@ bool is_module(nb::handle object) {
   return is_dict_subclass(object) && nb::hasattr(object.type(), method);
 }
 
+/// An optimizer's state leads to the one that was assigned in its place.
+nb::handle latest_of(nb::handle tree) {
+  static const nb::handle name = PyUnicode_InternFromString("_successor");
+  while (is_dict_subclass(tree) && !is_module(tree) && nb::hasattr(tree, name))
+    tree = nb::getattr(tree, name);  // The earlier one keeps it alive.
+  return tree;
+}
+
 /// What a trace depends on, apart from the shapes of its arrays.
 class Key {
  public:
@@ -27,6 +35,7 @@ class Key {
 
   void add_tree(nb::handle tree, Role role, int depth = 0) {
     check_tree_depth(depth);
+    if (role == Role::State) tree = latest_of(tree);
     PyObject* object = tree.ptr();
     add(Py_TYPE(object));
     if (const Array* array = as_array(tree)) {
@@ -146,6 +155,7 @@ void for_each_capture(nb::handle function, const Visit& visit) {
 template <typename Visit>
 void for_each_place(nb::handle tree, const Visit& visit, int depth = 0) {
   check_tree_depth(depth);
+  tree = latest_of(tree);
   if (is_list_or_tuple(tree)) {
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(tree.ptr()); ++i) {
       const nb::handle item = PySequence_Fast_GET_ITEM(tree.ptr(), i);
@@ -157,6 +167,13 @@ void for_each_place(nb::handle tree, const Visit& visit, int depth = 0) {
       as_array(value) != nullptr ? visit(tree, key, value)
                                  : for_each_place(value, visit, depth + 1);
   }
+}
+
+Arrays arrays_of_state(nb::handle tree) {
+  Arrays arrays;
+  for_each_place(tree,
+                 [&](nb::handle, nb::handle, nb::handle a) { arrays.push_back(*as_array(a)); });
+  return arrays;
 }
 
 /// A tuple cannot take another array, so there the one that it has gets the value.
@@ -180,6 +197,7 @@ class Snapshot {
     if (const Array* array = as_array(tree))
       return static_cast<void>(values_.emplace_back(nb::borrow(tree), *array));
     if (!is_branch(tree)) return;
+    tree = latest_of(tree);
     const nb::object copy =
         from_slot(is_dict(tree) ? PyDict_Copy(tree.ptr()) : PySequence_List(tree.ptr()));
     if (!PyTuple_Check(tree.ptr())) containers_.emplace_back(nb::borrow(tree), copy);
@@ -255,7 +273,7 @@ class Compiled {
     const Arrays results = entry->function(call.key.arrays);
     auto next = results.begin();
     nb::object result = with_arrays(entry->extra.form, next);
-    if (arrays_in(parts[2]).size() != static_cast<std::size_t>(results.end() - next))
+    if (arrays_of_state(parts[2]).size() != static_cast<std::size_t>(results.end() - next))
       throw InvalidArgument("compile: the form of the outputs changed during the call.");
     fill(parts[2], next);
     return result;
@@ -287,7 +305,9 @@ class Compiled {
       fill(parts[1], next);
       const nb::object result = call_python(parts[0], *given[0], **given[1]);
       extra.form = skeleton_of(result);
-      return arrays_in(nb::make_tuple(result, parts[2]));
+      Arrays outputs = arrays_in(result);
+      std::ranges::copy(arrays_of_state(parts[2]), std::back_inserter(outputs));
+      return outputs;
     };
     std::optional<TracedFunction> traced;
     try {
@@ -333,8 +353,8 @@ void bind_compiling(nb::module_& m) {
         "The same function, but it runs `fun` only once for each set of shapes, dtypes and "
         "constants, and from then on builds that graph again without Python.\n\n"
         "`inputs` and `outputs` are trees of state that it reads and writes; it runs again when "
-        "their "
-        "form or their plain values change, or a module that it names does. Other arrays that it "
+        "their form or their plain values change, or a module that it names does. Other arrays "
+        "that it "
         "captures keep their first values. "
         "With `shapeless`, an element-wise function that reads no size runs once for all sizes.");
   m.def(
