@@ -43,7 +43,7 @@ struct AttentionParameters {
   [[nodiscard]] std::size_t input_count() const { return 3U + has_mask + has_sinks; }
 };
 
-/// From the inputs of attention, its statistics or its gradient.
+/// From the inputs of attention, its logsumexp or its gradient.
 inline AttentionShape attention_shape(std::span<const Array> inputs,
                                       const AttentionParameters& parameters) {
   const Shape& q = inputs[0].shape();
@@ -56,7 +56,7 @@ inline AttentionShape attention_shape(std::span<const Array> inputs,
 
 // Note [Attention's logsumexp]
 // A kernel for the gradient may need the attention's result, and the logarithm of each query's sum
-// of weights. Those *statistics* are a node of their own, which the planner moves up to the
+// of weights. That *logsumexp* is a node of its own, which the planner moves up to the
 // attention so that one launch gives both. The gradient has the two as *spare* inputs: where the
 // device has no use for them it becomes one without, and they are neither computed nor kept.
 
@@ -67,7 +67,7 @@ struct AttentionLogsumexpParameters : AttentionParameters {
 };
 
 /// Inputs: those of the attention, the cotangent as (batch, heads, queries, features), and perhaps
-/// the attention's result and statistics. The result has a row for each item of the batch, laid out
+/// the attention's result and logsumexp. The result has a row for each item of the batch, laid out
 /// as `PackedGradients` says.
 struct AttentionGradientParameters : AttentionParameters {
   static constexpr std::string_view name = "attention_gradient";
@@ -120,7 +120,7 @@ using CompositeParameters = std::variant<RopeParameters, AttentionParameters, Co
                                          FftParameters, AttentionGradientParameters,
                                          QuantizedMatmulParameters, AttentionLogsumexpParameters>;
 
-/// Null unless they are of attention, its statistics or its gradient.
+/// Null unless they are of attention, its logsumexp or its gradient.
 inline const AttentionParameters* attention_in(const CompositeParameters& parameters) {
   if (const auto* forward = std::get_if<AttentionParameters>(&parameters)) return forward;
   if (const auto* gradient = std::get_if<AttentionGradientParameters>(&parameters)) return gradient;

@@ -151,7 +151,7 @@ struct ScanLaunch {
 
 /// For each dense row, the uint32 indices that put it in rising order. Equal values, and so the two
 /// zeros, keep their order, and NaN comes last. For all dtypes but complex64.
-struct ArgSortLaunch {
+struct SortLaunch {
   Dtype dtype = Dtype::Float32;
   std::int64_t rows = 0;
   std::int64_t length = 0;
@@ -288,22 +288,20 @@ class KernelSet {
   virtual void scatter(Encoder& encoder, const IndexedLaunch& launch) const = 0;
   virtual void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const = 0;
   virtual void scan(Encoder& encoder, const ScanLaunch& launch) const = 0;
-  virtual void arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const = 0;
+  virtual void arg_sort(Encoder& encoder, const SortLaunch& launch) const = 0;
   virtual void rope(Encoder& encoder, const RopeLaunch& launch) const = 0;
 
-  // Two steps fused. These give false, with nothing recorded, where there is no such kernel. What
-  // `launch.out` holds afterwards is undefined.
+  /// It gives false, with nothing recorded, where there is no such kernel. What `launch.out` holds
+  /// afterwards is undefined.
   virtual bool matmul_with_epilogue(Encoder& /*encoder*/, const MatmulLaunch& /*launch*/,
                                     const Epilogue& /*epilogue*/) const {
     return false;
   }
-  /// Writes the rows themselves in that order.
-  virtual bool sort(Encoder& /*encoder*/, const ArgSortLaunch& /*launch*/,
-                    Location /*sorted*/) const {
-    return false;
-  }
 
   // Where there is no kernel for a shape, the op runs as its decomposition.
+  [[nodiscard]] virtual bool has_sort(Dtype dtype, std::int64_t length) const = 0;
+  /// Writes the rows themselves in their order, in place of their indices.
+  virtual void sort(Encoder& encoder, const SortLaunch& launch) const = 0;
   [[nodiscard]] virtual bool has_attention(const AttentionShape& shape,
                                            const AttentionLayout& layout) const = 0;
   virtual void attention(Encoder& encoder, const AttentionLaunch& launch) const = 0;

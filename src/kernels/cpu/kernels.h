@@ -19,8 +19,11 @@ class CpuKernels final : public KernelSet {
   void scatter(Encoder& encoder, const IndexedLaunch& launch) const override;
   void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const override;
   void scan(Encoder& encoder, const ScanLaunch& launch) const override;
-  void arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const override;
-  bool sort(Encoder& encoder, const ArgSortLaunch& launch, Location sorted) const override;
+  void arg_sort(Encoder& encoder, const SortLaunch& launch) const override;
+  [[nodiscard]] bool has_sort(Dtype dtype, std::int64_t /*length*/) const override {
+    return size_of(dtype) == 4;
+  }
+  void sort(Encoder& encoder, const SortLaunch& launch) const override;
   void rope(Encoder& encoder, const RopeLaunch& launch) const override;
 
   [[nodiscard]] bool has_attention(const AttentionShape& shape,

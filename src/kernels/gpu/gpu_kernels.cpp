@@ -59,8 +59,11 @@ class GpuKernels final : public KernelSet {
     redirected.out = epilogue.launch.operands.back().data;
     return gemm_->encode(encoder, redirected, addend);
   }
-  bool sort(Encoder& encoder, const ArgSortLaunch& launch, Location sorted) const override {
-    return encode_sort(encoder, sort_, scan_, launch, sorted);
+  [[nodiscard]] bool has_sort(Dtype dtype, std::int64_t length) const override {
+    return suits_value_sort(dtype, length);
+  }
+  void sort(Encoder& encoder, const SortLaunch& launch) const override {
+    encode_sort(encoder, sort_, scan_, launch);
   }
   void gather(Encoder& encoder, const IndexedLaunch& launch) const override {
     encode_indexed(encoder, indexed_, IndexedCopy::Gather, launch);
@@ -74,7 +77,7 @@ class GpuKernels final : public KernelSet {
   void scan(Encoder& encoder, const ScanLaunch& launch) const override {
     encode_scan(encoder, scan_, launch);
   }
-  void arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const override {
+  void arg_sort(Encoder& encoder, const SortLaunch& launch) const override {
     encode_arg_sort(encoder, sort_, scan_, launch);
   }
   void rope(Encoder& encoder, const RopeLaunch& launch) const override {

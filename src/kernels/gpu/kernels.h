@@ -56,10 +56,10 @@ KernelDefinition define_lookback_scan(ScanOp op, Dtype dtype);
 
 enum class SortStep : std::uint8_t { ShortRows, Rows, CountDigits, MoveByDigit, MoveValues };
 void encode_arg_sort(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
-                     const ArgSortLaunch& launch);
-/// As `KernelSet::sort`.
-bool encode_sort(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
-                 const ArgSortLaunch& launch, Location sorted);
+                     const SortLaunch& launch);
+bool suits_value_sort(Dtype dtype, std::int64_t length);
+void encode_sort(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
+                 const SortLaunch& launch);
 KernelDefinition define_sort(SortStep step, Dtype dtype);
 
 void encode_rope(Encoder& encoder, const PipelineTable& table, const RopeLaunch& launch);

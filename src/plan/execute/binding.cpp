@@ -260,33 +260,11 @@ void encode_scan(const Binding& binding, EntryId id) {
                                          binding.locate(id)});
 }
 
-ArgSortLaunch arg_sort_launch(const Binding& binding, EntryId id) {
+SortLaunch sort_launch(const Binding& binding, EntryId id) {
   const EntryId input = binding.tape.inputs(id).front();
   const Node& source = binding.tape.node(input);
   const std::int64_t length = source.shape.back();
   return {source.dtype, source.size / length, length, binding.locate(input), binding.locate(id)};
-}
-
-/// If the gather puts each row of what was sorted in its order.
-bool encode_sort(const Binding& binding, EntryId order, EntryId gather) {
-  const Tape& tape = binding.tape;
-  const Node& node = tape.node(gather);
-  const auto is_whole = [&](EntryId entry, EntryId of) {
-    const Node& view = tape.node(entry);
-    return view.contiguous && view.shape == node.shape && view.size == tape.node(of).size &&
-           view.dtype == tape.node(of).dtype && view.layout.offset == tape.node(of).layout.offset &&
-           binding.plan.value_of[entry] == binding.plan.value_of[of];
-  };
-  if (node.shape != tape.node(order).shape || !is_whole(tape.inputs(gather)[1], order) ||
-      !is_whole(tape.inputs(gather)[0], tape.inputs(order)[0]))
-    return false;
-  const auto last = std::ssize(node.shape) - 1;
-  for (std::int64_t axis = 0; axis < last; ++axis) {
-    if (node.shape[axis] != 1 && node.places().walked_axes[axis] != axis) return false;
-  }
-  return node.places().indexed_axes[0] == last && node.places().walked_axes[last] < 0 &&
-         binding.kernels.sort(binding.encoder, arg_sort_launch(binding, order),
-                              binding.locate(gather));
 }
 
 MatrixOperand matrix_operand(const Binding& binding, EntryId entry, std::size_t rank) {
@@ -298,8 +276,8 @@ MatrixOperand matrix_operand(const Binding& binding, EntryId entry, std::size_t 
   return operand;
 }
 
-/// Products that share b, and whose rows of a follow on from one another, are one taller product.
-bool fold_last_batch_axis(MatmulLaunch& launch) {
+/// Matmuls that share b, and whose rows of a follow on from one another, are one taller matmul.
+bool merge_last_batch_axis(MatmulLaunch& launch) {
   MatrixOperand& a = launch.a;
   const std::int64_t count = launch.batch.back();
   const std::int64_t step = a.batch_strides.back();
@@ -331,26 +309,26 @@ MatmulLaunch matmul_launch(const Binding& binding, EntryId id) {
                       node.dtype != dtype};
   Strides* const strides[] = {&launch.a.batch_strides, &launch.b.batch_strides};
   merge_axes(launch.batch, strides, launch.batch.size());
-  while (!launch.batch.empty() && fold_last_batch_axis(launch)) {
+  while (!launch.batch.empty() && merge_last_batch_axis(launch)) {
   }
   return launch;
 }
 
-/// If the program reads all of the product once, and in its order.
-bool encode_with_epilogue(const Binding& binding, EntryId product, const FusedStep& fused) {
-  const auto is_product = [&](const ProgramOperand& access) {
-    return access.opcode == Opcode::Load && binding.plan.value_of[access.entry] == product;
+/// If the program reads all of the matmul once, and in its order.
+bool encode_with_epilogue(const Binding& binding, EntryId matmul, const FusedStep& fused) {
+  const auto is_matmul = [&](const ProgramOperand& access) {
+    return access.opcode == Opcode::Load && binding.plan.value_of[access.entry] == matmul;
   };
-  const auto found = std::find_if(fused.operands.begin(), fused.operands.end(), is_product);
-  const Node& node = binding.tape.node(product);
-  if (std::any_of(found + 1, fused.operands.end(), is_product) ||
+  const auto found = std::find_if(fused.operands.begin(), fused.operands.end(), is_matmul);
+  const Node& node = binding.tape.node(matmul);
+  if (std::any_of(found + 1, fused.operands.end(), is_matmul) ||
       binding.tape.node(found->entry).dtype != node.dtype ||
       binding.tape.node(fused.domain).size != node.size)
     return false;
   const auto slot = static_cast<int>(found - fused.operands.begin());
   return with_launch(binding, fused, [&](const FusedLaunch& launch) {
     return is_contiguous(launch.shape, launch.operands[slot].strides) &&
-           binding.kernels.matmul_with_epilogue(binding.encoder, matmul_launch(binding, product),
+           binding.kernels.matmul_with_epilogue(binding.encoder, matmul_launch(binding, matmul),
                                                 {*fused.kernel, launch, slot});
   });
 }
@@ -379,8 +357,8 @@ void encode_step(const Binding& binding, const Step& step) {
     case Kind::Gather: return encode_indexed(binding, id);
     case Kind::ArgReduce: return encode_arg_reduce(binding, id);
     case Kind::Scan: return encode_scan(binding, id);
-    case Kind::ArgSort:
-      return binding.kernels.arg_sort(binding.encoder, arg_sort_launch(binding, id));
+    case Kind::ArgSort: return binding.kernels.arg_sort(binding.encoder, sort_launch(binding, id));
+    case Kind::Sort: return binding.kernels.sort(binding.encoder, sort_launch(binding, id));
     case Kind::Concatenate: return encode_concatenate(binding, id);
     case Kind::Matmul: return binding.kernels.matmul(binding.encoder, matmul_launch(binding, id));
     case Kind::Composite: return encode_composite(binding, id);
@@ -392,9 +370,7 @@ void encode_step(const Binding& binding, const Step& step) {
 bool encode_together(const Binding& binding, const Step& step, const Step& next) {
   if (next.link == Step::Link::SideOutput)
     return encode_with_logsumexp(binding, step.root, next.root);
-  if (next.link != Step::Link::Epilogue) return false;
-  return next.fused ? encode_with_epilogue(binding, step.root, *next.fused)
-                    : encode_sort(binding, step.root, next.root);
+  return next.link == Step::Link::Epilogue && encode_with_epilogue(binding, step.root, *next.fused);
 }
 
 }  // namespace

@@ -22,7 +22,9 @@ constexpr std::size_t most_added_nodes = 200'000;
 /// A generous guess at what a step's kernels ask for beside its arrays.
 std::size_t scratch_guess(const Tape& tape, const Step& step) {
   const Kind kind = tape[step.root].kind;
-  const std::size_t copies = kind == Kind::ArgSort ? 8 : kind == Kind::Composite ? 4 : 1;
+  const std::size_t copies = kind == Kind::ArgSort                           ? 8
+                             : kind == Kind::Composite || kind == Kind::Sort ? 4
+                                                                             : 1;
   return copies * tape.node(step.root).size_bytes() + 64 * mebibyte;
 }
 

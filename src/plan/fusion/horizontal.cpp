@@ -78,10 +78,6 @@ class HorizontalFusion {
     if (next.device != step.device || readers_[step.root] != 1 || values_[step.root].is_kept ||
         std::find(next.reads.begin(), next.reads.end(), step.root) == next.reads.end())
       return false;
-    if (kind_of(step) == Kind::ArgSort) {
-      return kind_of(next) == Kind::Gather && tape_[next.root].input_count == 2 &&
-             values_[tape_.inputs(next.root).front()].value == step.reads.front();
-    }
     return step.device != cpu && kind_of(step) == Kind::Matmul && kind_of(next) == Kind::Map &&
            next.fused && next.fused->reduced == 0;
   }

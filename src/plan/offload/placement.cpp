@@ -63,12 +63,7 @@ void place_all(std::span<const Array> arrays) {
 }  // namespace
 
 void place_on_devices(std::span<const Array> arrays) {
-  for (;; handle_interruption()) {
-    try {
-      return place_all(arrays);
-    } catch (const Interrupted&) {  // What has been placed stays so.
-    }
-  }
+  handling_interruptions([&] { place_all(arrays); });
 }
 
 }  // namespace ferrule::detail

@@ -33,14 +33,16 @@ Replacement gather_before_widening(const Match& match) {
 
 /// The 16-bit array that an entry is a widened copy of, seen through the same views.
 Replacement before_widening(const Tape& tape, EntryId id) {
-  const Node& node = tape.node(id);
-  if (tape[id].kind == Kind::Map) {
-    const Array& input = node.inputs.front();
-    return is_half(input.dtype()) && input.shape() == node.shape ? input : Replacement();
-  }
-  if (tape[id].kind != Kind::Transpose && tape[id].kind != Kind::Reshape) return {};
-  const Replacement narrow = before_widening(tape, tape.inputs(id).front());
-  return narrow ? apply_one(node, Arrays{*narrow}) : Replacement();
+  SmallVector<EntryId, 4> views;
+  for (; tape[id].kind == Kind::Transpose || tape[id].kind == Kind::Reshape;
+       id = tape.inputs(id).front())
+    views.push_back(id);
+  if (tape[id].kind != Kind::Map) return {};
+  Array narrow = tape.node(id).inputs.front();
+  if (!is_half(narrow.dtype()) || narrow.shape() != tape.node(id).shape) return {};
+  for (; !views.empty(); views.pop_back())
+    narrow = apply_one(tape.node(views.back()), {&narrow, 1});
+  return narrow;
 }
 
 /// A matmul sums in float32 anyway, and is much faster on the 16-bit operands themselves.
@@ -51,6 +53,23 @@ Replacement matmul_before_widening(const Match& match) {
   const Replacement b = before_widening(match.tape, match.tape.inputs(match.id)[1]);
   if (!a || !b || a->dtype() != b->dtype()) return {};
   return make_matmul(*a, *b, matmul.dtype, matmul.shape, matmul.device);
+}
+
+/// `sort` is a gather by `argsort`, for its derivatives. Alone, it need not carry the indices
+/// along.
+Replacement sort_values(const Match& match) {
+  const Node& gather = match.root();
+  const Tape::Entry& order = match.tape[match.entry('o')];
+  const Axes& walked = gather.places().walked_axes;
+  const int last = match['x'].ndim() - 1;
+  if (order.is_held || order.edges != 1 || gather.shape != match['x'].shape() ||
+      gather.places().indexed_axes != Axes{last} ||
+      !kernels_for(gather.device).has_sort(gather.dtype, gather.shape[last]))
+    return {};
+  for (int axis = 0; axis < last; ++axis) {
+    if (gather.shape[axis] != 1 && walked[axis] != axis) return {};
+  }
+  return make_sort(match['x'], gather.device);
 }
 
 /// Whether an entry has its elements where it would have them as a part of `joined`, from `offset`
@@ -101,6 +120,8 @@ std::span<const Rule> rewrite_rules() {
        matmul_before_widening},
       {"rejoin parts", Fusing, op(Kind::Concatenate, {view_of(any('x')), view_of(any('x'))}),
        rejoin_parts},
+      {"sort values", Fusing,
+       op(Kind::Gather, {any('x'), op(Kind::ArgSort, {any('x')}).named('o')}), sort_values},
       {"leave a join in its files", Spilling, op(Kind::Concatenate, {stored()}), leave_in_files},
       {"leave a copy in its file", Spilling, op(MapOp::Cast, {stored()}), leave_in_files},
       {"multiply in bands", Spilling, op(Kind::Matmul, {any(), stored()}), multiply_in_bands},

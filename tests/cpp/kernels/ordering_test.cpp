@@ -77,7 +77,6 @@ TEST_CASE("a sort of values gives each row in order, and touches nothing else" *
     const std::int64_t range = random.pick({0, 1, 20, 1 << 20});
     INFO("round ", round);
     const Tensor x(dtype, {rows, length});
-    const Tensor order(Dtype::UInt32, x.shape);
     const Tensor out(dtype, x.shape);
     x.fill(random, dtype == Dtype::UInt32 ? 0 : -range, range);
     std::vector<double> expected = x.values();
@@ -85,11 +84,11 @@ TEST_CASE("a sort of values gives each row in order, and touches nothing else" *
       std::sort(row, row + length);
     for_each_target([&] {
       run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
-        REQUIRE(kernels.sort(encoder, {dtype, rows, length, x.location(), order.location()},
-                             out.location()));
+        REQUIRE(kernels.has_sort(dtype, length));
+        kernels.sort(encoder, {dtype, rows, length, x.location(), out.location()});
       });
       REQUIRE(worst_difference(out.values(), expected) == 0);
-      REQUIRE((out.guards_are_whole() && order.guards_are_whole()));
+      REQUIRE(out.guards_are_whole());
     });
   }
 }

@@ -77,6 +77,15 @@ TEST_CASE_FIXTURE(Graphs, "parts that lie side by side in their order are not jo
   CHECK(rewritten({concatenate({parts[1], parts[0]}, 1)}) == "exp concatenate");
 }
 
+TEST_CASE_FIXTURE(Graphs, "a sort carries no indices, unless they are wanted too") {
+  const Array x = input({3, 50});
+  CHECK(rewritten({sort(x)}) == "sort");
+  CHECK(rewritten({sort(input({50}))}) == "sort");
+  CHECK(rewritten({sort(input({3, 50}, Dtype::Int16))}) == "argsort gather");
+  const Array order = argsort(x);
+  CHECK(rewritten({take_along_axis(x, order, 1)}) == "argsort gather");
+}
+
 TEST_CASE_FIXTURE(Graphs, "ops with effects keep their order through a rewrite") {
   const ArraySpec spec{{1, 2, 3, 8}, Dtype::Float64};
   const auto effect = [&](const char* name) {

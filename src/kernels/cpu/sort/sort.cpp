@@ -139,7 +139,7 @@ void run(const Launch& launch) {
 
 }  // namespace
 
-void CpuKernels::arg_sort(Encoder& encoder, const ArgSortLaunch& launch) const {
+void CpuKernels::arg_sort(Encoder& encoder, const SortLaunch& launch) const {
   static const auto& pipelines = *new PipelinesByDtype("argsort", run);
   const std::int64_t elements = launch.rows * launch.length;
   const std::int64_t parts = std::min<std::int64_t>(pool_size(), launch.length / part_elements);

@@ -138,14 +138,13 @@ void run(const Launch& launch) {
 
 }  // namespace
 
-bool CpuKernels::sort(Encoder& encoder, const ArgSortLaunch& launch, Location sorted) const {
-  if (size_of(launch.dtype) != sizeof(Key)) return false;
+void CpuKernels::sort(Encoder& encoder, const SortLaunch& launch) const {
+  const Location spare = encoder.scratch(launch.rows * launch.length * sizeof(Key));
   static const auto& pipelines = *new PipelinesByDtype("sort", run);
   encoder.commands().dispatch(pipelines[launch.dtype], {}, {},
-                              {launch.input.read(), sorted.write(), launch.out.write(),
+                              {launch.input.read(), launch.out.write(), spare.write(),
                                Arg::value(Plan{launch.dtype, launch.rows, launch.length})},
                               {product(launch.rows, launch.length, 2 * sizeof(Key)), 0});
-  return true;
 }
 
 }  // namespace ferrule::detail::cpu

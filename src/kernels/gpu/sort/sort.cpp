@@ -18,7 +18,7 @@ const Pipeline& pipeline_for(Encoder& encoder, const PipelineTable& table, SortS
   return table.get(encoder, variant_key(step, dtype), [&] { return define_sort(step, dtype); });
 }
 
-shader::SortParameters sizes_of(const ArgSortLaunch& launch) {
+shader::SortParameters sizes_of(const SortLaunch& launch) {
   const auto tile =
       static_cast<std::int64_t>(shader::sort_tile_bytes / size_of(key_dtype(launch.dtype)));
   return {launch.rows,
@@ -38,7 +38,7 @@ ScanShape scan_of_counts(const shader::SortParameters& sizes) {
 
 /// Keys and indices go back and forth between two places each, and the indices end in the output.
 void encode_long_rows(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
-                      const ArgSortLaunch& launch, shader::SortParameters sizes) {
+                      const SortLaunch& launch, shader::SortParameters sizes) {
   const Dtype key = key_dtype(launch.dtype);
   const int passes = sizes.key_bits / shader::digit_bits;
   const ScanShape scan = scan_of_counts(sizes);
@@ -80,7 +80,7 @@ void encode_long_rows(Encoder& encoder, const PipelineTable& table, const Pipeli
 }  // namespace
 
 void encode_arg_sort(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
-                     const ArgSortLaunch& launch) {
+                     const SortLaunch& launch) {
   const shader::SortParameters sizes = sizes_of(launch);
   if (sizes.tiles > 1) return encode_long_rows(encoder, table, scans, launch, sizes);
   const bool is_short = launch.length <= short_row;
@@ -91,24 +91,26 @@ void encode_arg_sort(Encoder& encoder, const PipelineTable& table, const Pipelin
       {launch.rows * launch.length * (size_of(launch.dtype) + sizeof(std::uint32_t)), 0});
 }
 
-bool encode_sort(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
-                 const ArgSortLaunch& launch, Location sorted) {
+bool suits_value_sort(Dtype dtype, std::int64_t length) {
+  return size_of(dtype) >= 4 && length * size_of(dtype) > shader::sort_tile_bytes;
+}
+
+void encode_sort(Encoder& encoder, const PipelineTable& table, const PipelineTable& scans,
+                 const SortLaunch& launch) {
   shader::SortParameters sizes = sizes_of(launch);
   const Dtype dtype = launch.dtype;
-  if (sizes.tiles == 1 || size_of(dtype) < 4) return false;
   const ScanShape scan = scan_of_counts(sizes);
   const std::size_t bytes = launch.rows * launch.length * size_of(dtype);
   const std::size_t count_bytes = round_up(scan.outer * scan.length * sizeof(std::uint32_t), 256);
   const std::size_t scan_bytes = round_up(scan_scratch_bytes(scan, encoder.device()), 256);
-  const bool fits_in_indices = size_of(dtype) == sizeof(std::uint32_t);
-  const Location counts = encoder.scratch(count_bytes + scan_bytes + (fits_in_indices ? 0 : bytes));
-  const Location spare = fits_in_indices ? launch.out : counts + count_bytes + scan_bytes;
+  const Location counts = encoder.scratch(count_bytes + scan_bytes + bytes);
+  const Location spare = counts + count_bytes + scan_bytes;
 
   const Size3 grid = make_size(launch.rows * sizes.tiles);
   const Size3 group = make_size(shader::sort_threads);
   Location from = launch.input;
   for (int pass = 0; sizes.shift < sizes.key_bits; ++pass, sizes.shift += shader::digit_bits) {
-    const Location to = pass % 2 == 0 ? spare : sorted;
+    const Location to = pass % 2 == 0 ? spare : launch.out;
     encoder.commands().dispatch(pipeline_for(encoder, table, SortStep::CountDigits, dtype), grid,
                                 group, {from.read(), counts.write(), Arg::value(sizes)},
                                 {bytes, 0});
@@ -118,7 +120,6 @@ bool encode_sort(Encoder& encoder, const PipelineTable& table, const PipelineTab
                                 {2 * bytes, 0});
     from = to;
   }
-  return true;
 }
 
 KernelDefinition define_sort(SortStep step, Dtype dtype) {
