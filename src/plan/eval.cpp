@@ -12,7 +12,7 @@
 #include "plan/execute/running.h"
 #include "plan/fit/fitting.h"
 #include "plan/fit/prediction.h"
-#include "plan/offload/paging.h"
+#include "plan/offload/partial_fetch.h"
 #include "plan/offload/placement.h"
 #include "plan/plan_cache.h"
 #include "plan/preparing.h"

@@ -8,7 +8,7 @@
 #include "plan/execute/index_checks.h"
 #include "plan/execute/interruption.h"
 #include "plan/execute/stages.h"
-#include "plan/offload/paging.h"
+#include "plan/offload/partial_fetch.h"
 #include "runtime/device_state.h"
 
 namespace ferrule::detail {

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "ferrule/error.h"
-#include "plan/offload/paging.h"
+#include "plan/offload/partial_fetch.h"
 #include "runtime/device_state.h"
 #include "runtime/memory/holders.h"
 #include "storage/mover.h"

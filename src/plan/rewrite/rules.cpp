@@ -5,7 +5,7 @@
 #include "ops/remaking.h"
 #include "plan/execute/composites.h"
 #include "plan/offload/file_copies.h"
-#include "plan/offload/paging.h"
+#include "plan/offload/partial_fetch.h"
 #include "plan/rewrite/rewrite.h"
 
 namespace ferrule::detail {

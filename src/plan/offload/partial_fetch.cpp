@@ -1,4 +1,4 @@
-#include "plan/offload/paging.h"
+#include "plan/offload/partial_fetch.h"
 
 #include <algorithm>
 #include <numeric>
