@@ -80,7 +80,7 @@ struct Counters {
   std::uint64_t bytes_fetched =
       0;  ///< Brought to a device for work there, from the host or a file.
   std::uint64_t bytes_spilled = 0;  ///< Written out to make room: to the host, or to a file.
-  std::uint64_t evals_fitted = 0;   ///< Evals that were sliced or recomputed to fit the limit.
+  std::uint64_t evals_fitted = 0;   ///< Evals that were chunked or rematerialized to fit the limit.
 };
 
 Counters counters();

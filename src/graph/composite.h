@@ -63,7 +63,7 @@ inline AttentionShape attention_shape(std::span<const Array> inputs,
 /// Inputs: q, k and v of an attention with no mask array and no sinks, and its result, which only
 /// leads the planner to it. The result is (batch, heads, queries, 1), in float32.
 struct AttentionLogsumexpParameters : AttentionParameters {
-  static constexpr std::string_view name = "attention_statistics";
+  static constexpr std::string_view name = "attention_logsumexp";
 };
 
 /// Inputs: those of the attention, the cotangent as (batch, heads, queries, features), and perhaps

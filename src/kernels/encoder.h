@@ -52,7 +52,7 @@ class Encoder {
   [[nodiscard]] const Device& device() const { return device_; }
   /// If so, its commands will be dropped.
   [[nodiscard]] virtual bool is_dry_run() const { return false; }
-  /// In a rehearsal, where kernels that are missing may be left to be built later.
+  /// In a dry run, where kernels that are missing may be left to be built later.
   [[nodiscard]] virtual Backlog* backlog() const { return nullptr; }
   CommandBuffer& commands() { return commands_; }
 

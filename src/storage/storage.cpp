@@ -201,8 +201,8 @@ Storage::Copy Storage::on(const Device& device, const Label& label) {
   return copy;
 }
 
-std::optional<Storage::Copy> Storage::fetch_ahead(const Device& device, CommandBuffer& commands,
-                                                  const Label& label) {
+std::optional<Storage::Copy> Storage::prefetch(const Device& device, CommandBuffer& commands,
+                                               const Label& label) {
   const Visit visit(*this);
   const Copy* host = find(cpu);
   if (host == nullptr && source_) source_->expect();

@@ -94,8 +94,7 @@ class Storage {
 
   /// Has the system start on its file, or else records its upload at the end of `commands`, to run
   /// beside them. In that case the result is for `adopt`, once it has been given the work.
-  std::optional<Copy> fetch_ahead(const Device& device, CommandBuffer& commands,
-                                  const Label& label);
+  std::optional<Copy> prefetch(const Device& device, CommandBuffer& commands, const Label& label);
   void adopt(Copy copy);
 
   /// Null unless the bytes can be fetched again.

@@ -108,8 +108,8 @@ bool is_sound(const AttentionParameters& attention, Inputs in) {
                                    in.back().dtype() == working_dtype(dtype)));
 }
 
-bool is_sound(const AttentionLogsumexpParameters& statistics, Inputs in) {
-  const AttentionParameters& attention = statistics;
+bool is_sound(const AttentionLogsumexpParameters& logsumexp, Inputs in) {
+  const AttentionParameters& attention = logsumexp;
   return in.size() == 4 && is_sound(attention, in.first(3)) && in[3].dtype() == in[0].dtype() &&
          in[3].shape() == composite_of(in.first(3), attention).shape();
 }

@@ -126,9 +126,9 @@ Tangents vjp_of(const Site& site, const AttentionGradientParameters& gradient, c
   return vjp_through_first(gradient.input_count() + 1, site, wanted, cotangent);
 }
 
-Tangents vjp_of(const Site& site, const AttentionLogsumexpParameters& statistics,
+Tangents vjp_of(const Site& site, const AttentionLogsumexpParameters& logsumexp,
                 const Wanted& wanted, const Array& cotangent) {
-  return vjp_through_first(statistics.input_count(), site, wanted, cotangent);
+  return vjp_through_first(logsumexp.input_count(), site, wanted, cotangent);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""8-bit floats, quantised codes, and the Hadamard matrices that go with them."""
+"""8-bit floats, quantized codes, and the Hadamard matrices that go with them."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Quantising, and products with quantised or picked matrices."""
+"""Quantizing, and products with quantized or picked matrices."""
 
 import importlib
 import io
@@ -172,7 +172,7 @@ def test_transforms_of_products(form, picks):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("mode", ["nvfp4", "mxfp4", "mxfp8"])
-def test_both_operands_quantised(mode):
+def test_both_operands_quantized(mode):
     (x, _), (w, _) = sample((3, 64)), sample((2, 5, 64), seed=1)
     scales = [mx.abs(a).max() if mode == "nvfp4" else None for a in (x, w)]
     parts = [mx.quantize(a, mode=mode, global_scale=g) for a, g in zip((x, w), scales, strict=True)]
@@ -193,7 +193,7 @@ def test_both_operands_quantised(mode):
 
 @pytest.mark.heavy
 @some_formats
-def test_quantised_layers_agree_with_mlx(mlx, form):
+def test_quantized_layers_agree_with_mlx(mlx, form):
     def run(core, layers):
         core.random.seed(0)
         model = layers.Sequential(
@@ -213,7 +213,7 @@ def test_quantised_layers_agree_with_mlx(mlx, form):
 
 
 @pytest.mark.heavy
-def test_a_layer_that_quantises_its_input_packs_its_weight_for_evaluation():
+def test_a_layer_that_quantizes_its_input_packs_its_weight_for_evaluation():
     model, x = nn.Sequential(nn.Linear(32, 4, bias=False)), sample((2, 32))[0]
     nn.quantize(model, mode="nvfp4", quantize_input=True)
     layer, trained = model.layers[0], model(x)

@@ -16,7 +16,7 @@ QuantizationMode mode_named(const std::string& name) {
   if (name == "mxfp4") return QuantizationMode::Mxfp4;
   if (name == "mxfp8") return QuantizationMode::Mxfp8;
   if (name == "nvfp4") return QuantizationMode::Nvfp4;
-  throw InvalidArgument("The mode of quantisation is 'affine', 'mxfp4', 'mxfp8' or 'nvfp4', not '" +
+  throw InvalidArgument("The mode of quantization is 'affine', 'mxfp4', 'mxfp8' or 'nvfp4', not '" +
                         name + "'.");
 }
 
@@ -27,7 +27,7 @@ Contraction contraction_for(bool transpose) {
   return transpose ? Contraction::AlongGroups : Contraction::AcrossGroups;
 }
 
-/// `w` is codes if there are scales, and is otherwise quantised here.
+/// `w` is codes if there are scales, and is otherwise quantized here.
 Array both_quantized(const Array& x, const Array& w, const OptionalArray& scales,
                      const MatrixIndices& indices, const Quantization& quantization,
                      const OptionalArray& x_scale, const OptionalArray& w_scale,

@@ -178,7 +178,7 @@ class Runner final : public Stager {
         has_found = true;
         const Node& node = tape_.node(value);
         try {
-          if (auto copy = node.storage->fetch_ahead(device, commands, label_of(node)))
+          if (auto copy = node.storage->prefetch(device, commands, label_of(node)))
             uploads.push_back({value, std::move(*copy)});
         } catch (const Error&) {  // If it matters, the step's own fetch meets it again.
           prefetches_ = false;

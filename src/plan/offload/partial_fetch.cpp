@@ -53,7 +53,7 @@ class Table {
   [[nodiscard]] std::size_t size_bytes() const { return array_.nbytes(); }
   [[nodiscard]] std::int64_t rows() const { return array_.shape(0); }
 
-  [[nodiscard]] bool can_be_paged(const Device& device) const {
+  [[nodiscard]] bool can_be_fetched_in_parts(const Device& device) const {
     if (size_bytes() < fewest_bytes_evicted || storage_->is_on(memory_of(device))) return false;
     const std::shared_ptr<const Source> source = storage_->source();
     return source ? source->reads_parts() : !storage_->is_pinned();
@@ -61,7 +61,7 @@ class Table {
 
   [[nodiscard]] Array band(std::int64_t first, std::int64_t count, const Device& device) const {
     const Shape shape = with_rows(count);
-    if (!can_be_paged(device)) {
+    if (!can_be_fetched_in_parts(device)) {
       Window window{Shape(shape.size(), 0), Shape(shape.size(), 1), shape};
       window.starts[0] = first;
       return make_slice(array_, window);
@@ -75,7 +75,7 @@ class Table {
   }
 
   [[nodiscard]] Array pick(std::span<const std::int64_t> rows, const Device& device) const {
-    if (row_bytes() < fewest_bytes_kept && can_be_paged(device)) {
+    if (row_bytes() < fewest_bytes_kept && can_be_fetched_in_parts(device)) {
       return Array::from_writer(with_rows(rows.size()), array_.dtype(), [&](void* elements) {
         for (std::size_t i = 0; i < rows.size(); ++i)
           storage_->read(static_cast<char*>(elements) + i * row_bytes(), offset_of(rows[i]),
@@ -123,8 +123,10 @@ std::vector<Table> absent_tables(const Tape& tape, EntryId reader, std::span<con
     if (!table) return {};
     tables.push_back(std::move(*table));
   }
-  const auto can_be_paged = [&](const Table& table) { return table.can_be_paged(device); };
-  if (std::none_of(tables.begin(), tables.end(), can_be_paged)) return {};
+  const auto can_be_fetched_in_parts = [&](const Table& table) {
+    return table.can_be_fetched_in_parts(device);
+  };
+  if (std::none_of(tables.begin(), tables.end(), can_be_fetched_in_parts)) return {};
   return tables;
 }
 

@@ -6,7 +6,7 @@
 
 namespace ferrule::testing {
 
-TEST_CASE("an attention's statistics are the logarithms of its sums of weights") {
+TEST_CASE("an attention's logsumexp is the logarithm of each sum of weights") {
   constexpr int length = 70;
   const auto spread = [](const Array& values, const Shape& shape) {
     return contiguous(

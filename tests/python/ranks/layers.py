@@ -82,7 +82,7 @@ def check_new_sharded_layers(world):
         assert_refused(lambda: nn.QuantizedShardedToAllLinear(64, 4), "Cannot shard")
 
 
-def check_quantised_layers(world):
+def check_quantized_layers(world):
     mx.random.seed(2)
     x = mx.array(drawn((2, 1152), 0))
     for mode, bits in (("affine", 3), ("mxfp4", 4)):

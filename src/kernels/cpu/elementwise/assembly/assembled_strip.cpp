@@ -69,19 +69,18 @@ AssembledStrip::~AssembledStrip() {
   for (const std::atomic<const Variant*>& variant : variants_) delete variant.load();
 }
 
-LoopRecipe AssembledStrip::recipe_for(std::uint64_t key) const {
+LoopSpec AssembledStrip::spec_for(std::uint64_t key) const {
   const std::uint64_t uniform = key % (std::uint64_t{1} << ports_.input_count);
-  LoopRecipe recipe{
-      .formula = formula_of(steps_, ports_, uniform, lanes_ == 16),
-      .ports = ports_.all,
-      .uniform = uniform,
-      .non_temporal = key % (std::uint64_t{1} << most_ports) - uniform,
-      .prefetched_sizes = {},
-      .prefetched_sixteenths = steps_.front().prefetch_to - steps_.front().prefetch_from,
-      .lanes = lanes_};
+  LoopSpec spec{.formula = formula_of(steps_, ports_, uniform, lanes_ == 16),
+                .ports = ports_.all,
+                .uniform = uniform,
+                .non_temporal = key % (std::uint64_t{1} << most_ports) - uniform,
+                .prefetched_sizes = {},
+                .prefetched_sixteenths = steps_.front().prefetch_to - steps_.front().prefetch_from,
+                .lanes = lanes_};
   for (key >>= most_ports; key != 0; key >>= bits_for_size)
-    recipe.prefetched_sizes.push_back(static_cast<int>(key % (1U << bits_for_size)));
-  return recipe;
+    spec.prefetched_sizes.push_back(static_cast<int>(key % (1U << bits_for_size)));
+  return spec;
 }
 
 // It takes no lock, which a fork could leave held. Threads that come at once may all assemble.
@@ -92,7 +91,7 @@ AssembledLoop AssembledStrip::loop_for(std::uint64_t key) const {
     if constexpr (has_assembler) {
       if (variant == nullptr) {
         try {
-          if (!made) made = std::make_unique<const Variant>(key, assemble(recipe_for(key)));
+          if (!made) made = std::make_unique<const Variant>(key, assemble(spec_for(key)));
         } catch (const std::bad_alloc&) {
           return nullptr;
         }

@@ -67,7 +67,7 @@ class AssembledStrip {
   struct Variant;
 
   [[nodiscard]] std::int64_t align_non_temporal(Binding& binding) const;
-  [[nodiscard]] LoopRecipe recipe_for(std::uint64_t key) const;
+  [[nodiscard]] LoopSpec spec_for(std::uint64_t key) const;
   void run_edge(AssembledLoop loop, const Binding& binding, std::int64_t first, std::int64_t begin,
                 std::int64_t end) const;
 

@@ -17,14 +17,14 @@ namespace {
 /// The last vector register is for narrowing.
 class Assembler : private Xbyak::CodeGenerator {
  public:
-  Assembler(const LoopRecipe& recipe, std::span<std::uint8_t> buffer)
-      : CodeGenerator(buffer.size(), buffer.data()), recipe_(recipe) {}
+  Assembler(const LoopSpec& spec, std::span<std::uint8_t> buffer)
+      : CodeGenerator(buffer.size(), buffer.data()), spec_(spec) {}
 
-  static int register_count(const LoopRecipe& recipe) { return recipe.lanes == 16 ? 31 : 15; }
+  static int register_count(const LoopSpec& spec) { return spec.lanes == 16 ? 31 : 15; }
 
   /// Gives the length of the code.
   std::size_t write(const Allocation& allocation) {
-    const int turn = vectors_in_turn * recipe_.lanes;
+    const int turn = vectors_in_turn * spec_.lanes;
     endbr64();
     push(rbp);
     mov(rbp, rsp);
@@ -32,7 +32,7 @@ class Assembler : private Xbyak::CodeGenerator {
     and_(rsp, -line_bytes);
     xor_(ecx, ecx);
     const Xbyak::Label start = L();
-    prefetch(turn * recipe_.prefetched_sixteenths / 16);
+    prefetch(turn * spec_.prefetched_sixteenths / 16);
     for (const Term& term : allocation.terms) write(term);
     add(rsi, turn);
     cmp(rsi, rdx);
@@ -51,13 +51,13 @@ class Assembler : private Xbyak::CodeGenerator {
  private:
   using Vector = Xbyak::Ymm;
 
-  [[nodiscard]] bool is_wide() const { return recipe_.lanes == 16; }
+  [[nodiscard]] bool is_wide() const { return spec_.lanes == 16; }
   [[nodiscard]] Vector vector(int index) const {
     return is_wide() ? Vector(index, Xbyak::Operand::ZMM, 512) : Vector(index);
   }
   /// With room for a vector's worth of 16-bit values.
   [[nodiscard]] Xbyak::Xmm narrow_register() const {
-    const int index = register_count(recipe_);
+    const int index = register_count(spec_);
     return is_wide() ? Xbyak::Xmm(index, Xbyak::Operand::YMM, 256) : Xbyak::Xmm(index);
   }
 
@@ -67,15 +67,15 @@ class Assembler : private Xbyak::CodeGenerator {
 
   Xbyak::Address address_of(const Term& term) {
     point_at(term.immediate);
-    if ((recipe_.uniform >> term.immediate & 1) != 0) return ptr[rax];
-    const auto size = static_cast<int>(size_of(recipe_.ports[term.immediate].dtype));
-    return ptr[rax + rsi * size + term.vector * recipe_.lanes * size];
+    if ((spec_.uniform >> term.immediate & 1) != 0) return ptr[rax];
+    const auto size = static_cast<int>(size_of(spec_.ports[term.immediate].dtype));
+    return ptr[rax + rsi * size + term.vector * spec_.lanes * size];
   }
 
   void prefetch(int elements) {
-    for (std::size_t i = 0; i < recipe_.prefetched_sizes.size(); ++i) {
-      const int size = recipe_.prefetched_sizes[i];
-      point_at(recipe_.ports.size() + i);
+    for (std::size_t i = 0; i < spec_.prefetched_sizes.size(); ++i) {
+      const int size = spec_.prefetched_sizes[i];
+      point_at(spec_.ports.size() + i);
       for (int offset = 0; offset < elements * size; offset += line_bytes)
         prefetcht1(ptr[rax + rcx * size + offset]);
     }
@@ -84,7 +84,7 @@ class Assembler : private Xbyak::CodeGenerator {
 
   void load(const Term& term) {
     const Vector to = vector(term.result);
-    switch (recipe_.ports[term.immediate].dtype) {
+    switch (spec_.ports[term.immediate].dtype) {
       case Dtype::Bool: return vpmovzxbd(to, address_of(term));
       case Dtype::BFloat16: return vpmovzxwd(to, address_of(term));
       case Dtype::Float16: return vcvtph2ps(to, address_of(term));
@@ -99,7 +99,7 @@ class Assembler : private Xbyak::CodeGenerator {
   }
 
   void store(const Term& term) {
-    const Dtype dtype = recipe_.ports[term.immediate].dtype;
+    const Dtype dtype = spec_.ports[term.immediate].dtype;
     const Vector from = vector(term.args[0]);
     const Xbyak::Address to = address_of(term);
     const Xbyak::Xmm narrow = narrow_register();
@@ -112,7 +112,7 @@ class Assembler : private Xbyak::CodeGenerator {
     if (dtype == Dtype::BFloat16) pack_words(narrow, from);
     if (dtype == Dtype::Float16) vcvtps2ph(narrow, from, 0);
     const Xbyak::Xmm& stored = is_half(dtype) ? narrow : from;
-    (recipe_.non_temporal >> term.immediate & 1) != 0 ? vmovntps(to, stored) : vmovups(to, stored);
+    (spec_.non_temporal >> term.immediate & 1) != 0 ? vmovntps(to, stored) : vmovups(to, stored);
   }
 
   void multiply_add(const Vector& to, const Vector& a, const Vector& b, const Vector& c,
@@ -190,19 +190,19 @@ class Assembler : private Xbyak::CodeGenerator {
     }
   }
 
-  const LoopRecipe& recipe_;
+  const LoopSpec& spec_;
   std::size_t in_rax_ = SIZE_MAX;  ///< Which of the addresses.
   std::map<std::uint32_t, Xbyak::Label> constants_;
 };
 
 }  // namespace
 
-std::vector<std::uint8_t> assemble(const LoopRecipe& recipe) {
+std::vector<std::uint8_t> assemble(const LoopSpec& spec) {
   constexpr std::size_t most_bytes_for_term = 48;
-  const Allocation allocation = allocate_registers(recipe.formula, recipe.uniform, vectors_in_turn,
-                                                   Assembler::register_count(recipe));
+  const Allocation allocation = allocate_registers(spec.formula, spec.uniform, vectors_in_turn,
+                                                   Assembler::register_count(spec));
   std::vector<std::uint8_t> code(kibibyte + allocation.terms.size() * most_bytes_for_term);
-  const std::size_t length = Assembler(recipe, code).write(allocation);
+  const std::size_t length = Assembler(spec, code).write(allocation);
   code.resize(length);
   return code;
 }

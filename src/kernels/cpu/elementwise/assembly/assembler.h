@@ -19,7 +19,7 @@ inline constexpr bool has_assembler = false;
 /// How many a turn of the loop takes.
 inline constexpr int vectors_in_turn = 4;
 
-struct LoopRecipe {
+struct LoopSpec {
   std::vector<Term> formula;
   std::span<const Port> ports;
   std::uint64_t uniform;       ///< A bit for each port.
@@ -36,6 +36,6 @@ using AssembledLoop = void (*)(const std::byte* const* addresses, std::int64_t b
                                std::int64_t end);
 
 /// The code of an AssembledLoop, which runs at any address.
-std::vector<std::uint8_t> assemble(const LoopRecipe& recipe);
+std::vector<std::uint8_t> assemble(const LoopSpec& spec);
 
 }  // namespace ferrule::detail::cpu
