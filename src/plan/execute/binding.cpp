@@ -8,8 +8,8 @@
 #include "base/counters.h"
 #include "graph/nodes.h"
 #include "plan/execute/composites.h"
-#include "plan/execute/index_checks.h"
 #include "plan/fusion/lowering.h"
+#include "plan/index_checks.h"
 
 namespace ferrule::detail {
 namespace {

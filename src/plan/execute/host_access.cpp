@@ -10,8 +10,8 @@
 #include "graph/trace.h"
 #include "plan/access.h"
 #include "plan/eval.h"
-#include "plan/execute/index_checks.h"
-#include "plan/execute/interruption.h"
+#include "plan/index_checks.h"
+#include "plan/interruption.h"
 #include "runtime/device_state.h"
 
 namespace ferrule {

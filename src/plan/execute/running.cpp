@@ -5,9 +5,9 @@
 #include "base/counters.h"
 #include "ferrule/error.h"
 #include "plan/execute/checks.h"
-#include "plan/execute/index_checks.h"
-#include "plan/execute/interruption.h"
 #include "plan/execute/stages.h"
+#include "plan/index_checks.h"
+#include "plan/interruption.h"
 #include "plan/offload/partial_fetch.h"
 #include "runtime/device_state.h"
 

@@ -8,7 +8,7 @@
 #include "ferrule/function.h"
 #include "ferrule/ops/indexing.h"
 #include "ops/remaking.h"
-#include "plan/execute/index_checks.h"
+#include "plan/index_checks.h"
 #include "runtime/device_scope.h"
 #include "runtime/device_state.h"
 

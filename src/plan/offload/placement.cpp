@@ -5,7 +5,7 @@
 #include "base/sizes.h"
 #include "base/thread_pool.h"
 #include "graph/node.h"
-#include "plan/execute/interruption.h"
+#include "plan/interruption.h"
 #include "runtime/device_state.h"
 
 namespace ferrule::detail {

@@ -1,4 +1,4 @@
-#include "plan/execute/interruption.h"
+#include "plan/interruption.h"
 
 #include <atomic>
 

@@ -1,4 +1,4 @@
-#include "plan/execute/index_checks.h"
+#include "plan/index_checks.h"
 
 #include <fmt/format.h>
 
