@@ -76,7 +76,7 @@ def test_a_training_step_gives_the_same_gradients(layers, vocabulary, batch, sha
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(mx.float32, 1e-4), (mx.bfloat16, 3e-2)])
-def test_slices_of_slices_add_to_one_sum(dtype, tolerance):
+def test_chunks_of_chunks_add_to_one_sum(dtype, tolerance):
     """Each of the two sequences is cut again. There is no room for a third copy of the gradient."""
     x = mx.array(points(2048, 256, 0).reshape(2, 1024, 256) / 16).astype(dtype)
     table = mx.array(points(4096 * unit(), 256, 1)).astype(dtype)

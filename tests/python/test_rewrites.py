@@ -1,9 +1,14 @@
 """The rewrite rules and common subexpressions, as a user sees them."""
 
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 import ferrule.core as mx
+from command_line import environment
 from pressure import counting, peak_of
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -100,3 +105,19 @@ def test_one_value_spread_to_two_shapes(rows):
     arrays = [mx.full((count, 2), value) for count in rows]
     mx.eval(arrays)
     assert [a.tolist() for a in arrays] == [[[1, 2]] * count for count in rows]
+
+
+def test_the_graph_can_be_printed_after_each_pass():
+    program = (
+        "import ferrule.core as mx; mx.eval(mx.sort(mx.array([3.0, 1.0, 2.0]), stream=mx.cpu))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program],
+        env=environment(FERRULE_DEBUG="graph"),
+        capture_output=True,
+        text=True,
+    )
+    passes = re.findall(r"ferrule: after (\w+)", done.stderr)
+    assert passes == ["recording", "rewriting", "common", "vertical", "scheduling"], done.stderr
+    assert 'rule "sort values" replaces %' in done.stderr
+    assert "%1 = sort(%0): float32 (3,)" in done.stderr
