@@ -87,7 +87,7 @@ PlanCache& cache() {
 
 /// Gives the key that the tape ends with. See Note [Rewriting].
 std::pair<PlanKey, Known> rewritten(Tape& tape) {
-  for (;;) {
+  for (int round = 0;; ++round) {
     PlanKey key = tape.key();
     Known known = cache().find(key);
     if (!known.matches) {
@@ -95,7 +95,7 @@ std::pair<PlanKey, Known> rewritten(Tape& tape) {
       known.matches = std::make_shared<const std::vector<RuleMatch>>(find_matches(tape));
       cache().add(key, tape.size(), known, nullptr);
     }
-    if (!apply_matches(tape, *known.matches)) return {std::move(key), std::move(known)};
+    if (!apply_matches(tape, *known.matches, round)) return {std::move(key), std::move(known)};
   }
 }
 

@@ -245,3 +245,13 @@ def test_bad_calls_are_refused(cause):
     w = mx.ones((2, 128))
     with pytest.raises(ValueError, match=cause):
         REFUSED[cause](w, mx.quantize(w))
+
+
+@pytest.mark.parametrize("rows", [1, 5, 70])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+@pytest.mark.parametrize("mode", ["affine", "mxfp4", "mxfp8", "nvfp4"])
+def test_a_nan_among_the_weights_never_passes_for_a_number(mode, dtype, rows):
+    w = mx.ones((2, 64), dtype)
+    w[0, 3] = float("nan")
+    y = mx.quantized_matmul(mx.ones((rows, 64), dtype), *mx.quantize(w, mode=mode), mode=mode)
+    assert mx.isfinite(y).tolist() == [[False, True]] * rows

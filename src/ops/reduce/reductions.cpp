@@ -220,8 +220,8 @@ Array softmax(const Array& a, const AxisChoice& axes, StreamOrDevice where) {
   if (a.size() == 0) return astype(a, dtype);
   const Array x = widened(a, where);
   const Array largest = over.apply(ReduceOp::Max, stop_gradient(real(x)));
-  const Array weights = exp(x - maximum(largest, -limits_of(x.dtype()).largest));
-  return astype(weights * reciprocal(nonzero_total(over.apply(ReduceOp::Sum, weights))), dtype);
+  const Array weights = exp(x - largest);
+  return astype(weights * reciprocal(over.apply(ReduceOp::Sum, weights)), dtype);
 }
 
 }  // namespace ferrule

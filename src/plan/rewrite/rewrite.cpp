@@ -7,6 +7,8 @@
 namespace ferrule::detail {
 namespace {
 
+constexpr int most_rounds = 64;
+
 bool is_on(Rule::When when, const Tape& tape) {
   using enum Rule::When;
   return when == Fusing     ? tape.fusion() == Fusion::On
@@ -29,14 +31,15 @@ std::vector<RuleMatch> find_matches(const Tape& tape, std::span<const Rule> rule
   return matches;
 }
 
-bool apply_matches(Tape& tape, std::span<const RuleMatch> matches) {
+bool apply_matches(Tape& tape, std::span<const RuleMatch> matches, int round) {
   bool has_replaced = false;
   for (const auto& [rule, id, bindings] : matches) {
     Node& node = tape.node(id);
     // A replacement may have left the tape as the only owner.
     const bool is_dead = node.references.load(std::memory_order_relaxed) == 1;
-    if (node.is_replaced || is_dead || (node.keeps_inputs && rule->when != Rule::When::Always))
-      continue;
+    const bool is_spared =
+        rule->when != Rule::When::Always && (node.keeps_inputs || round >= most_rounds);
+    if (node.is_replaced || is_dead || is_spared) continue;
     std::optional<Array> replacement = rule->replace({tape, id, bindings});
     if (!replacement) continue;
     if (debug_prints_graphs())

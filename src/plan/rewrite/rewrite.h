@@ -47,7 +47,8 @@ struct RuleMatch {
 std::vector<RuleMatch> find_matches(const Tape& tape,
                                     std::span<const Rule> rules = rewrite_rules());
 
-/// Whether any node was replaced. The tape has then been recorded again.
-bool apply_matches(Tape& tape, std::span<const RuleMatch> matches);
+/// Whether any node was replaced. The tape has then been recorded again. After many rounds only
+/// the rules that are always needed go on, so that two which undo each other cannot hang an eval.
+bool apply_matches(Tape& tape, std::span<const RuleMatch> matches, int round = 0);
 
 }  // namespace ferrule::detail

@@ -48,7 +48,7 @@ Replacement before_widening(const Tape& tape, EntryId id) {
 /// A matmul sums in float32 anyway, and is much faster on the 16-bit operands themselves.
 Replacement matmul_before_widening(const Match& match) {
   const Node& matmul = match.root();
-  if (matmul.dtype != Dtype::Float32) return {};
+  if (matmul.inputs[0].dtype() != Dtype::Float32) return {};
   const Replacement a = before_widening(match.tape, match.tape.inputs(match.id)[0]);
   const Replacement b = before_widening(match.tape, match.tape.inputs(match.id)[1]);
   if (!a || !b || a->dtype() != b->dtype()) return {};

@@ -70,6 +70,29 @@ TEST_CASE_FIXTURE(Graphs, "a gather picks before it widens, if it picks fewer el
   CHECK(rewritten(picks(2), Fusion::Off) == "astype gather");
 }
 
+TEST_CASE_FIXTURE(Graphs,
+                  "a matmul reads 16-bit operands as they are, also where it must copy them") {
+  const Array x = get_items(input({8, 8}, Dtype::BFloat16), std::vector<Index>(2, Slice{0, 8, 2}));
+  const Arrays targets{matmul(astype(x, Dtype::Float32), astype(x, Dtype::Float32))};
+  Tape tape(targets, Fusion::On);
+  CHECK(apply_matches(tape, find_matches(tape)));
+  CHECK_FALSE(apply_matches(tape, find_matches(tape)));
+  for (EntryId id = 0; id < tape.size(); ++id) {
+    if (tape[id].kind == Kind::Map) CHECK(tape.node(id).dtype == Dtype::BFloat16);
+  }
+}
+
+TEST_CASE_FIXTURE(Graphs, "a rule that never ends is given up") {
+  const Rule rules[] = {{"again", Rule::When::Fusing, op(MapOp::Exp, {any('x')}),
+                         [](const Match& match) { return std::optional(exp(match['x'])); }}};
+  const Arrays targets{exp(input({4}))};
+  Tape tape(targets, Fusion::On);
+  int round = 0;
+  while (round < 1000 && apply_matches(tape, find_matches(tape, rules), round)) ++round;
+  CHECK(round < 1000);
+  CHECK(ops_of(tape) == "exp");
+}
+
 TEST_CASE_FIXTURE(Graphs, "parts that lie side by side in their order are not joined again") {
   const Arrays parts = split(exp(input({4, 6})), 2, 1);
   CHECK(rewritten({concatenate(parts, 1)}) == "exp");

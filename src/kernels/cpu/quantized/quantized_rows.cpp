@@ -33,6 +33,12 @@ HWY_INLINE Floats small_floats(Words codes) {
   return hn::Or(magnitude, as_floats(hn::And(hn::ShiftLeft<31 - sign>(codes), splat(0x80000000U))));
 }
 
+HWY_INLINE Floats nvfp4_scales(Words codes) {
+  const auto is_nan = hn::Eq(hn::And(codes, splat(0x7FU)), splat(0x7FU));
+  return hn::IfThenElse(hn::RebindMask(float_tag, is_nan), hn::NaN(float_tag),
+                        small_floats<4, 3>(codes));
+}
+
 HWY_INLINE Words widened_bytes(const std::byte* from, std::int64_t count = width) {
   return hn::PromoteTo(word_tag, load_lanes(hn::Rebind<std::uint8_t, Tag<float>>(),
                                             reinterpret_cast<const std::uint8_t*>(from), count));
@@ -121,7 +127,7 @@ class RowReader {
       }
       const Words codes = widened_bytes(rows_.scales + row * groups_ + g, readable - g);
       store(format_.coding == Coding::Nvfp4
-                ? small_floats<4, 3>(codes)
+                ? nvfp4_scales(codes)
                 : as_floats(hn::Max(hn::ShiftLeft<23>(codes), splat(1U << 22))),
             room_ + g);
     }

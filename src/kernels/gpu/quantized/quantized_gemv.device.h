@@ -81,7 +81,8 @@ struct QuantizedUnit {
     if constexpr (Affine) {
       return math::fma(widen(scales[s]) * float(1 << Bits), products - plain, widen(bias) * plain);
     } else if constexpr (GroupSize == 16) {
-      return small_float<4, 3>(scales[s]) * products;
+      const bool is_nan = (scales[s] & 0x7f) == 0x7f;
+      return (is_nan ? bit_cast<float>(0x7fc00000U) : small_float<4, 3>(scales[s])) * products;
     } else {
       return bit_cast<float>(scales[s] == 0 ? 1U << 22 : uint32(scales[s]) << 23) * products;
     }
