@@ -60,8 +60,8 @@ Trace::~Trace() {
   outermost().oldest = outermost().live.empty() ? UINT64_MAX : outermost().live.begin()->first;
   for (const Array& a : nodes) {
     Node& node = *a.node();
-    if (node.kind == Kind::CallResult)
-      calls.push_back(std::exchange(node.as<CallResultAttributes>().call, Array(nullptr)));
+    if (auto* result = std::get_if<CallResultAttributes>(&node.attributes))
+      calls.push_back(std::exchange(result->call, Array(nullptr)));
     if (node.keeps_inputs && node.is_evaluated()) node.inputs.clear();
     node.keeps_inputs = false;
   }

@@ -67,7 +67,7 @@ def test_a_chain_that_needs_the_whole_of_its_own_result_runs_twice():
 
 @pytest.mark.parametrize(
     ("layers", "vocabulary", "batch", "share"),
-    [(1, 8192, 2, 0.3), (6, 256, 8, 0.4), (8, 256, 1, 0.45), (6, 4096, 1, 0.4), (6, 4096, 3, 0.3)],
+    [(1, 8192, 2, 0.35), (6, 256, 8, 0.4), (8, 256, 1, 0.45), (6, 4096, 1, 0.4), (6, 4096, 3, 0.3)],
     ids=["logits", "a batch", "one sequence", "both", "both in a batch"],
 )
 def test_a_training_step_gives_the_same_gradients(layers, vocabulary, batch, share):

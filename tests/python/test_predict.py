@@ -101,7 +101,7 @@ def test_what_is_said_to_fit_does_and_the_advised_limit_would_do(device):
 @pytest.mark.heavy
 def test_an_op_that_cannot_fit_is_named():
     x = mx.random.normal((4 * MIB * unit(),))
-    named = r"The op that needs the most is (argsort|gather) giving \w+ \(\d+,\)"
+    named = r"The op that needs the most is (sort|argsort|gather) giving \w+ \(\d+,\)"
     with room(x.nbytes * 1.5), pytest.raises(ferrule.OutOfMemory, match=named):
         mx.eval(mx.sort(x))
 

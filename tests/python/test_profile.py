@@ -148,7 +148,7 @@ def test_a_report_has_the_peak_its_holders_and_the_kernels_and_keeps_names_as_te
     memory.reset_peak_memory()
     ferrule.start_capture(path)
     try:
-        loaded = mx.load(tmp_path / name)["w"]
+        loaded = mx.load(tmp_path / name, mapped=True)["w"]
         with mx.stream(mx.cpu):
             mx.eval(loaded[0] + 1)
         mx.eval(mx.cumsum(mx.broadcast_to(x[0], (30000, 128)), 0)[-1] + 1)
