@@ -28,6 +28,7 @@ CONVOLUTIONS = {
     "a small stem": ((2, 40, 40, 3), (64, 7, 7, 3), {"stride": 2, "padding": 3}),
     "patches with gaps": ((2, 33, 33, 3), (32, 2, 2, 3), {"stride": 3}),
     "3 by 3": ((4, 28, 28, 64), (64, 3, 3, 64), {"padding": 1}),
+    "3 by 3, odd channels": ((2, 14, 14, 19), (21, 3, 3, 19), {"padding": 1}),
     "5 by 5": ((2, 32, 32, 16), (32, 5, 5, 16), {"padding": 2}),
     "strided": ((4, 28, 28, 32), (64, 3, 3, 32), {"stride": 2, "padding": 1}),
     "1 by 1, strided": ((4, 28, 28, 32), (64, 1, 1, 32), {"stride": 2}),
@@ -49,19 +50,43 @@ CONVOLUTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", ["small", *map(heavy, list(CONVOLUTIONS)[1:])])
-@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=name_of)
-def test_convolutions_keep_to_their_windows(name, dtype):
+@pytest.mark.parametrize(
+    ("name", "dtype", "place"),
+    [
+        (pytest.param if name == "small" else heavy)(name, dtype, "middle")
+        for name in CONVOLUTIONS
+        for dtype in (mx.float32, mx.bfloat16)
+    ]
+    + [
+        heavy(name, dtype, "corner")  # It meets only some of the taps.
+        for name in (
+            "3 by 3",
+            "3 by 3, odd channels",
+            "5 by 5",
+            "strided",
+            "dilated",
+            "groups of 16",
+            "a volume",
+        )
+        for dtype in (mx.float32, mx.float16)
+    ],
+    ids=str,
+)
+def test_convolutions_keep_to_their_windows(name, dtype, place):
     """Where a lone 1 would reach, among weights of 1, is where a NaN may."""
     input_shape, weight_shape, options = CONVOLUTIONS[name]
-    x, w = mx.ones(input_shape, dtype), mx.ones(weight_shape, dtype)
+    x, w = mx.full(input_shape, 1 / 64, dtype), mx.ones(weight_shape, dtype)
     y = mx.ones_like(mx.conv_general(x, w, **options))
 
     def gradients(x, y):
         return [*map(to_numpy, mx.vjp(lambda *xs: mx.conv_general(*xs, **options), [x, w], [y])[1])]
 
     def pixel_of(a):
-        index = (0, *(size // 2 + 1 for size in a.shape[1:-1]), a.shape[-1] - 1)
+        index = (
+            0,
+            *(size // 2 + 1 if place == "middle" else 0 for size in a.shape[1:-1]),
+            a.shape[-1] - 1,
+        )
         lone = np.zeros(a.shape)
         lone[index] = 1
         return index, lone

@@ -34,8 +34,14 @@ DnnPlan make_plan(const DnnHandle& handle, const ConvolutionShape& shape) {
   DnnGraph graph;
   graph.convolve(shape);
   // The workspace counts against the memory limit, so it stays near the size of the operands.
-  return std::move(graph).plan(handle, 2 * shape.elements() * size_of(shape.dtype) + 16 * mebibyte,
-                               unwanted);
+  std::size_t most_bytes = 2 * shape.elements() * size_of(shape.dtype) + 16 * mebibyte;
+  // cuDNN 9 has a Winograd engine for this pass that bears no such note. Its workspace gives it
+  // away: it holds both operands transformed, at over twice their size.
+  if (shape.pass == ConvolutionPass::WeightGradient && !is_half(shape.dtype)) {
+    most_bytes = (element_count(shape.input_shape()) + element_count(shape.output_shape())) *
+                 size_of(shape.dtype) * 3 / 2;
+  }
+  return std::move(graph).plan(handle, most_bytes, unwanted);
 }
 
 }  // namespace

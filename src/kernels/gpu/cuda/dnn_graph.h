@@ -76,7 +76,6 @@ class DnnGraph {
     Fft,
     Nondeterministic,
     Winograd,
-    // An engine may have one of these without the one before.
     WinogradTile4x4,
     WinogradTile6x6,
     WinogradTile13x13
