@@ -277,16 +277,23 @@ std::size_t Storage::evictable_bytes(DeviceId memory) {
 }
 
 std::shared_ptr<Storage> Storage::simulate(Mover& mover, const StandIn& stand_in) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   auto simulated = std::make_shared<Storage>(source_, size_bytes_, mover);
+  SmallVector<CopyState, 2> states;
+
   for (const Copy& copy : copies_) {
     const DeviceId memory = memory_of(copy.buffer);
     const Allocation* own = &copy == find(memory) ? own_allocation(memory) : nullptr;
-    simulated->copies_.push_back({stand_in(copy.buffer, own), 0, {}});
+    states.push_back({copy.buffer.device(), copy.buffer.size(),
+                      is_sole_owner(copy.buffer, copy.buffer.device()), own,
+                      own != nullptr ? own->counted : 0});
   }
   simulated->placement_ = placement_;
   simulated->pins_ = pins_;
+  lock.unlock();
+  for (const CopyState& state : states) simulated->copies_.push_back({stand_in(state), 0, {}});
   if (history.is_streamed()) simulated->history.mark_streamed();
+
   simulated->note_places();
   return simulated;
 }

@@ -103,8 +103,17 @@ class Storage {
   static std::shared_ptr<Storage> part(const std::shared_ptr<Storage>& whole, std::size_t offset,
                                        std::size_t size_bytes);
 
-  /// Gives a buffer that stands for `real`. If `own` is not null, that is freed along with it.
-  using StandIn = std::function<Buffer(const Buffer& real, const Allocation* own)>;
+  /// What a dry run needs to know of a copy.
+  struct CopyState {
+    DeviceId device;
+    std::size_t size_bytes;
+    bool is_sole_owner;
+    const Allocation* own;  ///< What is freed along with it, or null. It may be gone by now.
+    std::size_t own_bytes;
+  };
+  /// Gives a buffer that stands for a copy. It is called with no lock held.
+  using StandIn = std::function<Buffer(const CopyState&)>;
+
   /// Storage in the same state for a dry run, which leaves this as it is.
   [[nodiscard]] std::shared_ptr<Storage> simulate(Mover& mover, const StandIn& stand_in);
 

@@ -68,6 +68,13 @@ def test_what_leaves_a_gpu_leaves_a_full_host_too(spilling):
         assert_ramps([ramp(start) for start in range(24)])
 
 
+def test_a_prediction_for_the_cpu_of_an_array_on_another_device(spilling):
+    array = ramp(3)
+    total = mx.max(array, stream=mx.cpu)
+    assert memory.predict(total).fits
+    assert total.item() == array.size + 2
+
+
 def test_an_exported_array_stays_where_it_is(spilling):
     array = ramp(0)
     view = np.asarray(array)

@@ -70,15 +70,13 @@ class Ledger {
     });
   }
 
-  /// For a buffer that is counted already. `own` is as for `Storage::StandIn`.
-  Buffer stand_in(const Buffer& real, const Allocation* own) {
-    const std::size_t freed_bytes = own != nullptr ? own->counted : 0;
-    Buffer buffer =
-        simulated_buffer(Device::get(real.device()), real.size(), [this, own, freed_bytes] {
-          in_use_ -= std::min(in_use_, freed_bytes);
-          if (lists_ && freed_bytes != 0) gone_.emplace_back(own, ++clock_);
-        });
-    if (!is_sole_owner(real, real.device())) buffer.allocation()->kind = Allocation::Kind::Foreign;
+  /// For a buffer that is counted already.
+  Buffer stand_in(const Storage::CopyState& real) {
+    Buffer buffer = simulated_buffer(Device::get(real.device), real.size_bytes, [this, real] {
+      in_use_ -= std::min(in_use_, real.own_bytes);
+      if (lists_ && real.own_bytes != 0) gone_.emplace_back(real.own, ++clock_);
+    });
+    if (!real.is_sole_owner) buffer.allocation()->kind = Allocation::Kind::Foreign;
     return buffer;
   }
 
@@ -192,8 +190,8 @@ class DryRun final : public Stager, Mover {
     std::weak_ptr<Storage>& known = by_real_[&real];
     std::shared_ptr<Storage> storage = known.lock();
     if (storage) return storage;
-    const auto stand_in = [&](const Buffer& buffer, const Allocation* own) {
-      return ledger_of(Device::get(buffer.device())).stand_in(buffer, own);
+    const auto stand_in = [&](const Storage::CopyState& copy) {
+      return ledger_of(Device::get(copy.device)).stand_in(copy);
     };
     Mover& mover = *this;
     known = storage = how_.streams_inputs
