@@ -69,6 +69,9 @@ class Case:
 
         operands, errors = ([part[x] for x in step.inputs] for part in (self.values, self.errors))
         if self.graph.differentiable:
+            # Rounding decides which side of a jump a value is on: tanh(16) is 1 in float32.
+            if step.rule == "jump":
+                operands = [rounded(x, "float32") if x.dtype.kind == "f" else x for x in operands]
             result = evaluate(operands)
             return result.astype(np.float64) if step.dtype in PRECISION else result, 0.0
         for n, x in enumerate(step.inputs):
