@@ -76,11 +76,28 @@ def assert_rounded_once(got, want, dtype, floor):
     np.testing.assert_allclose(got[fits], want[fits], rtol=0.51 * limits.eps, atol=tolerance)
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+def every_finite_value(dtype):
+    values = to_numpy(mx.arange(1 << 16).astype(mx.uint16).view(dtype))
+    return values[np.isfinite(values)].astype(np.float64)
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
+def test_silu_rounds_its_gate_unless_that_would_underflow(dtype):
+    values, limits = every_finite_value(dtype), mx.finfo(dtype)
+    values = values[abs(values) > 1e-30]
+    x, gates = mx.array(values, dtype), sigmoid(values)
+    is_normal = gates >= limits.smallest_normal
+    got, plain = nn.silu(x), to_numpy(x * mx.sigmoid(x))
+    np.testing.assert_array_equal(to_numpy(got)[is_normal], plain[is_normal])
+    np.testing.assert_allclose(to_numpy(got), values * gates, rtol=limits.eps, atol=6e-8)
+    slopes = gates * (1 + values * sigmoid(-values))
+    assert_rounded_once(slope_of(nn.silu)(x), slopes, dtype, limits.eps / 4)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMULAS if name != "silu"])
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
 def test_every_16_bit_value_and_its_slope(name, dtype):
-    values = to_numpy(mx.arange(1 << 16).astype(mx.uint16).view(dtype))
-    values = values[np.isfinite(values)].astype(np.float64)
+    values = every_finite_value(dtype)
     values = values[(abs(values) > 1e-30) & ~np.isin(abs(values), KINKS)]
     x, function, formula = mx.array(values, dtype), activation(name), FORMULAS[name]
     step = 1e-6 * np.maximum(abs(values), 1)

@@ -1,13 +1,14 @@
 """Activations, as functions and as layers. They are plain ops: every eval fuses them.
 
 16-bit floats are computed in float32 and rounded once, and so are their gradients.
+`silu` rounds its gate too.
 """
 
 import math
 from collections.abc import Callable
 
 import ferrule.core as mx
-from ferrule.nn._precision import inexact, rounded_like, rounded_once, widened
+from ferrule.nn._precision import inexact, is_narrow, rounded_like, rounded_once, widened
 from ferrule.nn.layers.base import Module
 
 # Beyond this, every gate below is exactly 0 or 1, in float64 too.
@@ -121,10 +122,18 @@ def hardswish(x: mx.array) -> mx.array:
     return _gated(x, lambda y: relu6(y + 3) / 6)
 
 
-@rounded_once
 def silu(x: mx.array) -> mx.array:
     """x sigmoid(x), also called swish."""
-    return _gated(x, mx.sigmoid)
+    if not is_narrow(x):
+        return _gated(x, mx.sigmoid)
+
+    def gate(y: mx.array) -> mx.array:
+        # It is rounded as in MLX, unless it would underflow: a model's tokens hang on its last bit.
+        exact = mx.sigmoid(y)
+        is_normal = exact >= mx.finfo(x.dtype).smallest_normal
+        return exact + mx.stop_gradient(mx.where(is_normal, exact.astype(x.dtype) - exact, 0))
+
+    return _gated(widened(x), gate).astype(x.dtype)
 
 
 def log_sigmoid(x: mx.array) -> mx.array:
