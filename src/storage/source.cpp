@@ -145,9 +145,8 @@ std::shared_ptr<const Source> joined_source(std::vector<Run> runs) {
 }
 
 Buffer Source::fetch(bool /*maps*/) const {
-  Buffer buffer = Device::cpu().state().allocator.allocate({.size_bytes = size_bytes(),
-                                                            .label = {"a tensor read from a file"},
-                                                            .wants_huge_pages = true});
+  Buffer buffer = Device::cpu().state().allocator.allocate(
+      {.size_bytes = size_bytes(), .label = {"a tensor read from a file"}});
   read(buffer.contents(), 0, size_bytes());
   return buffer;
 }

@@ -175,10 +175,7 @@ Heap::Block* Allocator::try_take(Heap& heap, std::size_t size, const Request& re
   }
   if (excess(site.commit_bytes, bound) != 0) return nullptr;
 
-  const bool rounds_up = request.wants_huge_pages && size >= large_size_ &&
-                         cache_limit() >= huge_page_bytes &&
-                         excess(site.commit_bytes + huge_page_bytes, account_.memory_limit) == 0;
-  Heap::Block* block = heap.grow(site, size, rounds_up ? huge_page_bytes : 0);
+  Heap::Block* block = heap.grow(site, size);
   if (block == nullptr && release(everything) != 0) {
     block = heap.grow(heap.find_site(size, passed), size);
   }

@@ -25,9 +25,6 @@ struct Request {
   Label label = {};
   Locking locking = Locking::ByWiredLimit;
   Visibility visibility = Visibility::Shared;
-  /// Whether more such requests are likely to follow, and to be written at once. The rest of the
-  /// last huge page is then taken as cache, as small pages take three times as long to fill.
-  bool wants_huge_pages = false;
 };
 
 /// The statistics and limits of one memory. On unified memory the CPU's allocator and the GPU's

@@ -196,12 +196,12 @@ void Heap::settle_vacant(Block* block) {
   block->next = std::exchange(unused_records_, block);
 }
 
-Heap::Block* Heap::grow(const Site& site, std::size_t size, std::size_t rounding) {
+Heap::Block* Heap::grow(const Site& site, std::size_t size) {
   if (indivisible_) return add_indivisible_segment(size);
   Block* block = site.first != nullptr ? site.first : add_segment(size);
   if (block == nullptr) return nullptr;
   const Address start = block->start;
-  const Address end = round_up(start + size, std::max(granule_, rounding));
+  const Address end = round_up(start + size, granule_);
   // Each gap that is filled merges into one cached block, which in the end covers the request.
   while (block->state != State::Cached || block->end() < start + size) {
     Block* gap = block->state == State::Vacant ? block : block->after;

@@ -71,8 +71,8 @@ class Heap {
   Block* take_cached(std::size_t size, Tick passed);
   /// The site that needs the least new memory.
   [[nodiscard]] Site find_site(std::size_t size, Tick passed) const;
-  /// Null if the system refuses. New memory is taken up to a multiple of `rounding`.
-  Block* grow(const Site& site, std::size_t size, std::size_t rounding = 0);
+  /// Null if the system refuses.
+  Block* grow(const Site& site, std::size_t size);
   void give_back(Block* block, Tick tick);
 
   /// The bytes that `release` could give back once every tick has passed.
