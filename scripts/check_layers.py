@@ -52,6 +52,7 @@ LAYERS = {
 _FAMILIES = "attention conv copy elementwise gemm quantized reduce sort"
 PARTS = {
     "src/runtime": "compile memory process profile queue",
+    "src/kernels": "launches",
     "src/kernels/cpu": f"{_FAMILIES} elementwise/assembly fft simd",
     "src/kernels/gpu": f"{_FAMILIES} codegen",
     "src/ops": "attention conv elementwise fft indexing matmul quantized reduce shape",

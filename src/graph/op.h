@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/indexing.h"
 #include "base/map_ops.h"
 #include "ferrule/array.h"
 #include "ferrule/custom_op.h"
@@ -90,13 +91,6 @@ struct ConcatenateAttributes {
   int axis;
 };
 
-/// What an index that is out of range does.
-enum class OutOfBounds : std::uint8_t {
-  Ignore,  ///< A read clamps it, and a write skips it.
-  Fill,    ///< A read of floats or complex numbers gives NaN.
-  Raise,   ///< See Note [Index checks].
-};
-
 /// What a user's read does.
 constexpr OutOfBounds checked_read(Dtype dtype) {
   return is_inexact(dtype) ? OutOfBounds::Fill : OutOfBounds::Raise;
@@ -111,9 +105,6 @@ struct GatherAttributes {
   Axes walked_axes;
   OutOfBounds out_of_bounds = OutOfBounds::Ignore;
 };
-
-/// Those that combine are in the order of ReduceOp.
-enum class ScatterOp : std::uint8_t { Sum, Product, Max, Min, Overwrite, OverwriteDistinct };
 
 struct ScatterAttributes : GatherAttributes {
   ScatterOp op;

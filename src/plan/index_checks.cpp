@@ -11,6 +11,7 @@
 
 #include "base/sizes.h"
 #include "ferrule/error.h"
+#include "kernels/launches/indexed.h"
 #include "runtime/device_state.h"
 
 namespace ferrule::detail {

@@ -1,6 +1,7 @@
 // The passes that make a plan, in their order.
 #include "plan/plan.h"
 
+#include "kernels/kernel_set.h"
 #include "plan/fusion/horizontal.h"
 #include "plan/fusion/lowering.h"
 #include "plan/fusion/values.h"
@@ -29,6 +30,16 @@ std::vector<int> choose_order(const Tape& tape, const Values& values, std::span<
   return order_for_lowest_peak(tasks, sizes);
 }
 
+RowsShape rows_shape(const Node& reduce, const Node& input) {
+  const AxisMask axes = reduce.as<ReduceAttributes>().axes | input.unit_axes;
+  RowsShape shape{reduce.size, input.size / reduce.size, 1, 1};
+  int axis = static_cast<int>(input.shape.size()) - 1;
+  for (; axis >= 0 && has_axis(axes, axis); --axis) shape.run *= input.shape[axis];
+  if (shape.run == shape.length) return shape;
+  for (; !has_axis(axes & ~input.unit_axes, axis); --axis) shape.interleaved *= input.shape[axis];
+  return shape;
+}
+
 }  // namespace
 
 bool Guard::evaluate(const Tape& tape) const {
@@ -40,8 +51,7 @@ bool Guard::evaluate(const Tape& tape) const {
              (node.kind != Kind::Constant ||
               node.as<ConstantAttributes>().bits == tape.node(other).as<ConstantAttributes>().bits);
     case Test::WholeRows:
-      return kernels_for(node.device)
-          .takes_whole_rows(node.size, tape.node(other).size / node.size);
+      return kernels_for(node.device).takes_whole_rows(rows_shape(node, tape.node(other)));
     case Test::Small: return node.size_bytes() <= most_bytes_of_small_step;
     case Test::Viewable: break;
   }

@@ -11,11 +11,13 @@
 #include <optional>
 #include <vector>
 
-#include "kernels/kernel_set.h"
+#include "kernels/program.h"
 #include "plan/access.h"
 #include "plan/tape.h"
 
 namespace ferrule::detail {
+
+class FusedKernel;
 
 using StepId = std::int32_t;
 

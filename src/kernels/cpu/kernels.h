@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "base/convolution_shape.h"
 #include "kernels/kernel_set.h"
 
 namespace ferrule::detail::cpu {
@@ -11,8 +12,8 @@ class CpuKernels final : public KernelSet {
  public:
   [[nodiscard]] std::shared_ptr<const FusedKernel> fused(const Program& program) const override;
   /// One thread takes each whole row, so a few very long ones would leave the others idle.
-  [[nodiscard]] bool takes_whole_rows(std::int64_t rows, std::int64_t length) const override {
-    return rows >= 16 || length <= 256 * 1024;
+  [[nodiscard]] bool takes_whole_rows(const RowsShape& shape) const override {
+    return shape.interleaved == 1 && (shape.rows >= 16 || shape.length <= 256 * 1024);
   }
   void matmul(Encoder& encoder, const MatmulLaunch& launch) const override;
   void gather(Encoder& encoder, const IndexedLaunch& launch) const override;

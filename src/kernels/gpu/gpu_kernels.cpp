@@ -3,6 +3,16 @@
 
 #include "kernels/gpu/elementwise/fused_kernel.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/attention.h"
+#include "kernels/launches/convolution.h"
+#include "kernels/launches/fft.h"
+#include "kernels/launches/fused.h"
+#include "kernels/launches/indexed.h"
+#include "kernels/launches/matmul.h"
+#include "kernels/launches/quantized_matmul.h"
+#include "kernels/launches/reduce.h"
+#include "kernels/launches/rope.h"
+#include "kernels/launches/sort.h"
 
 namespace ferrule::detail {
 
@@ -42,8 +52,9 @@ class GpuKernels final : public KernelSet {
   }
 
   // One threadgroup gets through this length in the time that a few more dispatches would take.
-  [[nodiscard]] bool takes_whole_rows(std::int64_t rows, std::int64_t length) const override {
-    return length <= 64 * 1024 || rows >= info_.compute_units / 2;
+  [[nodiscard]] bool takes_whole_rows(const RowsShape& shape) const override {
+    return shape.interleaved == 1 &&
+           (shape.length <= 64 * 1024 || shape.rows >= info_.compute_units / 2);
   }
 
   void matmul(Encoder& encoder, const MatmulLaunch& launch) const override {

@@ -5,10 +5,14 @@
 #include <cstdint>
 #include <memory>
 
+#include "base/attention_shape.h"
+#include "base/quantized_matmul_shape.h"
 #include "kernels/gpu/codegen/definition.h"
 #include "kernels/gpu/codegen/pipeline_table.h"
 #include "kernels/gpu/reduce/teams.h"
 #include "kernels/kernel_set.h"
+#include "kernels/launches/indexed.h"
+#include "kernels/launches/reduce.h"
 
 namespace ferrule::detail {
 

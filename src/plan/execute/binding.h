@@ -4,12 +4,13 @@
 #include <span>
 
 #include "kernels/encoder.h"
-#include "kernels/kernel_set.h"
+#include "kernels/launches/operand.h"
 #include "plan/plan.h"
 
 namespace ferrule::detail {
 
 class IndexChecks;
+class KernelSet;
 
 /// What steps need to record themselves into one stage.
 struct Binding {

@@ -1,7 +1,16 @@
 #include "plan/execute/composites.h"
 
+#include "kernels/launches/attention.h"
+#include "kernels/launches/operand.h"
+
 #include <algorithm>
 #include <utility>
+
+#include "kernels/kernel_set.h"
+#include "kernels/launches/convolution.h"
+#include "kernels/launches/fft.h"
+#include "kernels/launches/quantized_matmul.h"
+#include "kernels/launches/rope.h"
 
 namespace ferrule::detail {
 namespace {

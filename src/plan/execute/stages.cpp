@@ -5,6 +5,7 @@
 #include "base/sizes.h"
 #include "base/system.h"
 #include "ferrule/error.h"
+#include "kernels/kernel_set.h"
 #include "plan/schedule/arena.h"
 
 namespace ferrule::detail {

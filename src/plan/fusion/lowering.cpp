@@ -5,10 +5,10 @@
 #include <string>
 #include <unordered_map>
 
+#include "kernels/kernel_set.h"
+
 namespace ferrule::detail {
 namespace {
-
-using InstructionId = std::int16_t;
 
 void add_read(Step& step, EntryId value) {
   if (std::find(step.reads.begin(), step.reads.end(), value) == step.reads.end()) {
@@ -54,7 +54,7 @@ class ProgramBuilder {
                                   .dtype = tape_.node(access.entry).dtype,
                                   .level = access.level,
                                   .slot = static_cast<std::int16_t>(fused_.operands.size()),
-                                  .args = {stored, -1, -1}};
+                                  .args = {stored}};
     fused_.operands.push_back(std::move(access));
     return emit(instruction);
   }
@@ -129,7 +129,7 @@ class ProgramBuilder {
   InstructionId spread_for(const Member& consumer, InstructionId value) {
     const Instruction& source = program_.code[value];
     if (tape_[consumer.entry].kind != Kind::Reduce || source.level == Level::Element) return value;
-    return emit({.opcode = Opcode::Map, .dtype = source.dtype, .args = {value, -1, -1}});
+    return emit({.opcode = Opcode::Map, .dtype = source.dtype, .args = {value}});
   }
 
   void store(const Member& member) {

@@ -1,6 +1,7 @@
 // Turning a group into a step: its program, and what it reads, writes and may overwrite.
 #pragma once
 
+#include "kernels/launches/fused.h"
 #include "plan/fusion/vertical.h"
 #include "plan/plan.h"
 

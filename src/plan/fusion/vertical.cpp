@@ -288,9 +288,6 @@ class VerticalFusion {
 
   bool takes_whole_rows(EntryId reduce) {
     const EntryId input = tape_.inputs(reduce).front();
-    const AxisMask all = squeeze(~AxisMask{0}, tape_.node(input));
-    const AxisMask kept = all & ~reduced_axes(reduce);
-    if ((kept & (kept + 1)) != 0) return false;  // The reduced axes are not the last.
     // Either answer is guarded: each is much the slower one for the other's sizes.
     Guard guard{Guard::Test::WholeRows, reduce, input};
     guard.expected = guard.evaluate(tape_);

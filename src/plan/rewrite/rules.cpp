@@ -1,6 +1,7 @@
 // The rewrite rules. A new one is a function and a row of the table at the end.
 #include <algorithm>
 
+#include "kernels/kernel_set.h"
 #include "ops/indexing/gathers.h"
 #include "ops/remaking.h"
 #include "plan/execute/composites.h"

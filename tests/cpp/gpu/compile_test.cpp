@@ -8,6 +8,7 @@
 #include "gpu/needs.h"
 #include "gpu/programs.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/indexed.h"
 #include "runtime/compile/library.h"
 
 namespace ferrule::detail::testing {

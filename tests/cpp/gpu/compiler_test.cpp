@@ -8,6 +8,7 @@
 #include "gpu/needs.h"
 #include "gpu/scratch.h"
 #include "kernels/gpu/codegen/headers.h"
+#include "kernels/launches/rope.h"
 #include "runtime/compile/library.h"
 
 namespace ferrule::detail::testing {

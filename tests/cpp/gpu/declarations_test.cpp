@@ -6,6 +6,7 @@
 
 #include "distributed/nccl_api.h"
 #include "kernels/gpu/cuda/dnn_graph.h"
+#include "kernels/launches/matmul.h"
 #include "runtime/cuda/blas_api.h"
 #include "runtime/cuda/dnn_api.h"
 #include "runtime/cuda/driver_api.h"

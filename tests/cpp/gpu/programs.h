@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/gpu/elementwise/fused_variant.h"
+#include "kernels/launches/fused.h"
 
 namespace ferrule::detail::testing {
 
@@ -38,14 +39,14 @@ class ProgramBuilder {
                 .dtype = program_.code[value].dtype,
                 .level = Level::Row,
                 .reduce_op = op,
-                .args = {value, -1, -1}});
+                .args = {value}});
   }
   void store(Value value) {
     add({.opcode = Opcode::Store,
          .dtype = program_.code[value].dtype,
          .level = program_.code[value].level,
          .slot = operand(),
-         .args = {value, -1, -1}});
+         .args = {value}});
   }
 
   [[nodiscard]] ProgramTraits traits() const { return ProgramTraits(program_); }

@@ -10,6 +10,7 @@
 #include "ferrule/scalar.h"
 #include "kernels/cpu/elementwise/assembly/assembled_strip.h"
 #include "kernels/harness.h"
+#include "kernels/launches/fused.h"
 
 namespace ferrule::detail::testing {
 namespace {

@@ -6,6 +6,8 @@
 #include <limits>
 
 #include "kernels/harness.h"
+#include "kernels/launches/attention.h"
+#include "kernels/launches/rope.h"
 
 namespace ferrule::detail::testing {
 namespace {

@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/conv/winograd.h"
 #include "kernels/harness.h"
+#include "kernels/launches/convolution.h"
 
 namespace ferrule::detail::testing {
 namespace {

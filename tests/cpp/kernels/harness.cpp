@@ -13,6 +13,7 @@
 #include "base/environment.h"
 #include "kernels/cpu/support.h"
 #include "kernels/cpu/tuning.h"
+#include "kernels/launches/fused.h"
 
 namespace ferrule::detail::testing {
 namespace {

@@ -8,6 +8,8 @@
 
 #include "base/environment.h"
 #include "kernels/kernel_set.h"
+#include "kernels/launches/fused.h"
+#include "kernels/launches/operand.h"
 
 namespace ferrule::detail::testing {
 

@@ -6,6 +6,8 @@
 #include <limits>
 
 #include "kernels/harness.h"
+#include "kernels/launches/indexed.h"
+#include "kernels/launches/reduce.h"
 
 namespace ferrule::detail::testing {
 namespace {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/harness.h"
+#include "kernels/launches/matmul.h"
 
 namespace ferrule::detail::testing {
 namespace {

@@ -5,6 +5,8 @@
 #include <numeric>
 
 #include "kernels/harness.h"
+#include "kernels/launches/reduce.h"
+#include "kernels/launches/sort.h"
 
 namespace ferrule::detail::testing {
 namespace {

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "kernels/harness.h"
+#include "kernels/launches/quantized_matmul.h"
 
 namespace ferrule::detail::testing {
 namespace {

@@ -9,6 +9,7 @@
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/gemm/panel-inl.h"
 #include "kernels/cpu/simd/math-inl.h"
+#include "kernels/launches/attention.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {

@@ -11,6 +11,7 @@
 
 #include "kernels/cpu/simd/dispatch.h"
 #include "kernels/kernel_set.h"
+#include "kernels/launches/attention.h"
 
 namespace ferrule::detail::cpu {
 

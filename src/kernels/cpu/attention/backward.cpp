@@ -11,6 +11,7 @@
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
+#include "kernels/launches/attention.h"
 
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention/backward.cpp"
 #include <hwy/foreach_target.h>

@@ -2,6 +2,7 @@
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
+#include "kernels/launches/attention.h"
 
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention/decode.cpp"
 #include <hwy/foreach_target.h>

@@ -8,6 +8,7 @@
 
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/support.h"
+#include "kernels/launches/attention.h"
 
 namespace ferrule::detail::cpu {
 namespace {

@@ -5,6 +5,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
+#include "kernels/launches/rope.h"
 
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention/rope.cpp"
 #include <hwy/foreach_target.h>

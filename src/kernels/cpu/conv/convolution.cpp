@@ -8,6 +8,7 @@
 #include "kernels/cpu/copy/copy.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/support.h"
+#include "kernels/launches/convolution.h"
 
 namespace ferrule::detail::cpu {
 namespace {

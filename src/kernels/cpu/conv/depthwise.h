@@ -5,6 +5,7 @@
 
 #include "base/convolution_shape.h"
 #include "kernels/cpu/simd/dispatch.h"
+#include "kernels/launches/convolution.h"
 
 namespace ferrule::detail::cpu {
 

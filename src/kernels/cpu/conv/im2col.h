@@ -17,6 +17,7 @@
 #include "base/convolution_shape.h"
 #include "base/sizes.h"
 #include "kernels/cpu/simd/dispatch.h"
+#include "kernels/launches/convolution.h"
 
 namespace ferrule::detail::cpu {
 

@@ -2,6 +2,7 @@
 #include "base/cancellation.h"
 #include "kernels/cpu/conv/im2col.h"
 #include "kernels/cpu/simd/targets.h"
+#include "kernels/launches/convolution.h"
 
 #define HWY_TARGET_INCLUDE "kernels/cpu/conv/im2col_gemm.cpp"
 #include <hwy/foreach_target.h>

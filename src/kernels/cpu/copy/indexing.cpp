@@ -12,6 +12,7 @@
 #include "kernels/cpu/elementwise/scalar_ops.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/support.h"
+#include "kernels/launches/indexed.h"
 
 namespace ferrule::detail::cpu {
 namespace {

@@ -7,6 +7,7 @@
 #include "kernels/cpu/elementwise/interpreter.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/support.h"
+#include "kernels/launches/fused.h"
 #include "runtime/cpu/launches.h"
 
 namespace ferrule::detail::cpu {

@@ -7,6 +7,7 @@
 #include "kernels/cpu/copy/copy.h"
 #include "kernels/cpu/elementwise/schedule.h"
 #include "kernels/kernel_set.h"
+#include "kernels/launches/fused.h"
 
 namespace ferrule::detail::cpu {
 

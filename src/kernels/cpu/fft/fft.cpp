@@ -9,6 +9,7 @@
 #include "kernels/cpu/fft/fft_lines.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/support.h"
+#include "kernels/launches/fft.h"
 
 namespace ferrule::detail::cpu {
 namespace {

@@ -8,6 +8,7 @@
 #include "kernels/cpu/gemm/amx.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/tuning.h"
+#include "kernels/launches/matmul.h"
 
 namespace ferrule::detail::cpu {
 namespace {

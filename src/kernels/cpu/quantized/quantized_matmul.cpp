@@ -8,6 +8,7 @@
 #include "kernels/cpu/gemm/matmul.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/quantized/quantized_rows.h"
+#include "kernels/launches/quantized_matmul.h"
 
 namespace ferrule::detail::cpu {
 namespace {

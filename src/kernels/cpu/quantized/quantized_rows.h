@@ -7,6 +7,7 @@
 #include "base/quantized_matmul_shape.h"
 #include "base/sizes.h"
 #include "kernels/cpu/simd/dispatch.h"
+#include "kernels/launches/quantized_matmul.h"
 
 namespace ferrule::detail::cpu {
 

@@ -10,6 +10,7 @@
 #include "kernels/cpu/elementwise/scalar_ops.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/support.h"
+#include "kernels/launches/reduce.h"
 
 namespace ferrule::detail::cpu {
 namespace {

@@ -9,6 +9,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/reduce/running_sums.h"
 #include "kernels/cpu/support.h"
+#include "kernels/launches/reduce.h"
 
 namespace ferrule::detail::cpu {
 namespace {

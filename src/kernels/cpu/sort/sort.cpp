@@ -12,6 +12,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/sort/short_sort.h"
 #include "kernels/cpu/support.h"
+#include "kernels/launches/sort.h"
 
 namespace ferrule::detail::cpu {
 namespace {

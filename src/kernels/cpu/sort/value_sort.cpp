@@ -9,6 +9,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/sort/quicksort.h"
 #include "kernels/cpu/support.h"
+#include "kernels/launches/sort.h"
 
 namespace ferrule::detail::cpu {
 namespace {

@@ -6,6 +6,7 @@
 
 #include "base/sizes.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/attention.h"
 
 namespace ferrule::detail {
 

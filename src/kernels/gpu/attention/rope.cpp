@@ -7,6 +7,7 @@
 
 #include "base/sizes.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/rope.h"
 
 namespace ferrule::detail {
 

@@ -3,6 +3,7 @@
 
 #include "kernels/gpu/cuda/dnn_graph.h"
 #include "kernels/kernel_set.h"
+#include "kernels/launches/attention.h"
 
 namespace ferrule::detail::cuda {
 

@@ -9,6 +9,7 @@
 
 #include "base/sizes.h"
 #include "ferrule/error.h"
+#include "kernels/launches/matmul.h"
 #include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::cuda {

@@ -8,6 +8,7 @@
 #include "ferrule/error.h"
 #include "kernels/gpu/cuda/dnn_graph.h"
 #include "kernels/gpu/cuda/library_calls.h"
+#include "kernels/launches/convolution.h"
 #include "runtime/compile/kernel.h"
 
 namespace ferrule::detail::cuda {

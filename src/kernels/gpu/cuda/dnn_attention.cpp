@@ -11,6 +11,7 @@
 #include "kernels/gpu/cuda/attention_graphs.h"
 #include "kernels/gpu/cuda/library_calls.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/attention.h"
 #include "runtime/compile/kernel.h"
 
 namespace ferrule::detail {

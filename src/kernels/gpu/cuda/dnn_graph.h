@@ -10,6 +10,7 @@
 
 #include "base/convolution_shape.h"
 #include "kernels/gpu/cuda/dnn.h"
+#include "kernels/launches/convolution.h"
 
 namespace ferrule::detail::cuda {
 

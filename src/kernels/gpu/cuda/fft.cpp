@@ -4,6 +4,7 @@
 #include "base/environment.h"
 #include "ferrule/error.h"
 #include "kernels/gpu/cuda/library_calls.h"
+#include "kernels/launches/fft.h"
 #include "runtime/compile/kernel.h"
 #include "runtime/cuda/fft_api.h"
 #include "runtime/process/shared_library.h"

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/attention.h"
 
 namespace ferrule::detail {
 namespace {

@@ -9,6 +9,7 @@
 #include "base/recent_cache.h"
 #include "kernels/gpu/cuda/blas_plan.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/matmul.h"
 #include "runtime/compile/kernel.h"
 #include "runtime/process/shared_library.h"
 

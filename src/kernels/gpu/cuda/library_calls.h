@@ -5,6 +5,8 @@
 
 #include "kernels/gpu/cuda/dnn.h"
 #include "kernels/kernel_set.h"
+#include "kernels/launches/convolution.h"
+#include "kernels/launches/fft.h"
 
 namespace ferrule::detail::cuda {
 

@@ -4,6 +4,8 @@
 #include "base/recent_cache.h"
 #include "kernels/gpu/cuda/library_calls.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/convolution.h"
+#include "kernels/launches/fft.h"
 
 namespace ferrule::detail {
 namespace {

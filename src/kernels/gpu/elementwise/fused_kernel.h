@@ -3,6 +3,7 @@
 
 #include "kernels/gpu/codegen/pipeline_table.h"
 #include "kernels/gpu/elementwise/fused_variant.h"
+#include "kernels/launches/fused.h"
 
 namespace ferrule::detail {
 

@@ -136,7 +136,7 @@ class ProgramWriter {
       case Opcode::Store:
         return line("    write<{}>(b.b{}, {}, at, p, {});", mode(i), slot, slot,
                     value(instruction.args[0], instruction.level));
-      case Opcode::Scalar: return;
+      default: return;
     }
   }
 

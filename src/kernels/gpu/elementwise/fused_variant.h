@@ -11,6 +11,7 @@
 #include "kernels/gpu/codegen/definition.h"
 #include "kernels/gpu/codegen/parameter_block.h"
 #include "kernels/kernel_set.h"
+#include "kernels/launches/fused.h"
 
 namespace ferrule::detail {
 

@@ -6,6 +6,7 @@
 #include "base/sizes.h"
 #include "kernels/gpu/elementwise/fused_kernel.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/matmul.h"
 
 namespace ferrule::detail {
 

@@ -6,6 +6,7 @@
 #include "base/environment.h"
 #include "ferrule/metal.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/matmul.h"
 #include "runtime/metal/gpu.h"
 
 namespace ferrule::detail {

@@ -5,6 +5,7 @@
 
 #include "base/sizes.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/quantized_matmul.h"
 
 namespace ferrule::detail {
 namespace {

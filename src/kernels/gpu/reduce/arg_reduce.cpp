@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/reduce.h"
 
 namespace ferrule::detail {
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/reduce.h"
 
 namespace ferrule::detail {
 namespace {

@@ -4,6 +4,8 @@
 #include <array>
 
 #include "kernels/gpu/kernels.h"
+#include "kernels/launches/reduce.h"
+#include "kernels/launches/sort.h"
 
 namespace ferrule::detail {
 namespace {
