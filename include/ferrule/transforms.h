@@ -54,9 +54,18 @@ struct Scanned {
 };
 
 /// `step` takes the carry and then a slice of each sequence along its first axis, and gives the
-/// next carry and then its outputs. It is called once, and its graph is repeated.
+/// next carry and then its outputs. It is called once, and its graph runs in every turn.
 Scanned scan(const Function& step, const Arrays& carry, const Arrays& sequences,
              std::optional<std::int64_t> length = {}, bool reverse = false);
+
+/// Replaces the state by `body` of it while `condition` of it, one bool, is true. Each is called
+/// once. It has a `jvp`, but no `vjp`.
+Arrays while_loop(const std::function<Array(const Arrays&)>& condition, const Function& body,
+                  const Arrays& state);
+/// What one of the two functions gives for the operands. The predicate is one number. Each function
+/// is called once, and only the graph of the chosen one runs.
+Arrays cond(const Array& predicate, const Function& if_true, const Function& if_false,
+            const Arrays& operands = {});
 
 namespace detail {
 struct TracedGraph;

@@ -28,6 +28,7 @@ struct SpareNodes {
   int room;
 };
 constinit thread_local SpareNodes spare_nodes{};
+constinit thread_local std::uint32_t nodes_made = 0;
 
 /// Opens the calling thread's list of spare nodes, and frees them when the thread ends.
 struct SpareNodesOwner {
@@ -57,7 +58,9 @@ std::atomic<std::string (*)()> source_locator{nullptr};
 }  // namespace
 
 Node::Node(Kind node_kind, Dtype node_dtype, const Shape& node_shape, DeviceId node_device)
-    : Op{node_kind, node_dtype, node_device, node_shape}, made_in(current_trace()) {
+    : Op{node_kind, node_dtype, node_device, node_shape},
+      serial(++nodes_made),
+      made_in(current_trace()) {
   if (shape.size() > max_rank) {
     throw InvalidArgument(
         fmt::format("an array can have {} axes at most, not {}.", max_rank, shape.size()));

@@ -70,6 +70,7 @@ struct Node : Op {
   bool has_aligned_storage = true;
   bool is_exported = false;  ///< See Note [Writable views].
   AxisMask unit_axes = 0;    ///< Those of size 1.
+  std::uint32_t serial;      ///< Counts the nodes that its thread has made, and wraps around.
   std::int64_t size = 1;
   std::size_t viewed_bytes = 0;  ///< Of a view: the size of the array that it lies in.
   Layout layout;

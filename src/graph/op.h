@@ -115,6 +115,8 @@ struct CompositeAttributes {
   Decomposition decomposition = nullptr;
 };
 
+struct Subgraph;
+
 /// Note [Several outputs]
 /// A node with several outputs owns a Result node for each, which gets the storage. Users hold
 /// Output nodes: views of a result, with an edge to its producer. No edge points back, so siblings
@@ -126,6 +128,8 @@ struct CustomAttributes {
   /// Its kernel may refuse the values that it meets. It then runs in a stage of its own, which eval
   /// waits for, so that the error spoils no other array.
   bool may_fail = false;
+  /// If it has one, the node runs that and has no `record`. See Note [Subgraphs].
+  std::shared_ptr<const Subgraph> subgraph = {};
 };
 
 struct OutputAttributes {
@@ -210,6 +214,10 @@ struct Op {
   [[nodiscard]] const Parameters* composite() const {
     return kind == Kind::Composite ? std::get_if<Parameters>(&as<CompositeAttributes>().parameters)
                                    : nullptr;
+  }
+  /// Null unless it is a Custom that holds one.
+  [[nodiscard]] const Subgraph* subgraph() const {
+    return kind == Kind::Custom ? as<CustomAttributes>().subgraph.get() : nullptr;
   }
   /// Of a Gather or a Scatter.
   [[nodiscard]] const GatherAttributes& places() const {

@@ -9,18 +9,13 @@ Buffer Encoder::allocate(const Request& request) {
 }
 
 void Encoder::allow_batch(int run_length) {
-  if (device_.info().backend != Backend::Cuda) return;
+  if (device_.info().backend != Backend::Cuda || is_relocatable()) return;
   batchable_ = commands_.recording_->launches.size() + 1;
   run_length_ = run_length;
 }
 
 void Encoder::fold_into_batch(const Pipeline& batched, int capacity) {
   batcher_.fold(*commands_.recording_, batched, capacity);
-  batchable_ = 0;
-}
-
-void Encoder::fold_into_chain(const Pipeline& chained) {
-  chainer_.fold(*commands_.recording_, chained);
   batchable_ = 0;
 }
 

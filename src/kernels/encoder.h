@@ -7,7 +7,6 @@
 #include "ferrule/command_buffer.h"
 #include "ferrule/device.h"
 #include "runtime/queue/batches.h"
-#include "runtime/queue/chains.h"
 
 namespace ferrule::detail {
 
@@ -54,6 +53,9 @@ class Encoder {
   [[nodiscard]] virtual bool is_dry_run() const { return false; }
   /// In a dry run, where kernels that are missing may be left to be built later.
   [[nodiscard]] virtual Backlog* backlog() const { return nullptr; }
+  /// If so, its buffers stand for others, and so may be given to a kernel only as arguments, never
+  /// as addresses. See Note [Routines].
+  [[nodiscard]] virtual bool is_relocatable() const { return false; }
   CommandBuffer& commands() { return commands_; }
 
   /// Says that the next dispatch is independent of those since the last one of which this was not
@@ -67,11 +69,6 @@ class Encoder {
                : 0;
   }
   void fold_into_batch(const Pipeline& batched, int capacity);
-  /// Whether the last dispatch can be the next job of the launch before it. See Note [Chains].
-  [[nodiscard]] bool can_chain() const {
-    return device_.info().backend == Backend::Cuda && chainer_.can_fold(*commands_.recording_);
-  }
-  void fold_into_chain(const Pipeline& chained);
 
   /// Working memory with undefined contents, aligned to 256 and counted against the limit. Every
   /// call may return the same memory, so an op asks once, for all that its dispatches need.
@@ -79,13 +76,13 @@ class Encoder {
 
  protected:
   [[nodiscard]] virtual Buffer allocate(const Request& request);
+  [[nodiscard]] Recording& recording() { return *commands_.recording_; }
 
  private:
   const Device& device_;
   CommandBuffer commands_;
   Buffer scratch_;
   Batcher batcher_;
-  Chainer chainer_;
   std::size_t batchable_ = 0;  ///< The count of launches while the last one may be folded.
   int run_length_ = 0;
 };

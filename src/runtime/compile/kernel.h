@@ -79,6 +79,10 @@ struct KernelTraits {
   /// Whether all that a launch does is enqueue kernels that follow from its arguments, so that CUDA
   /// may replay them without it.
   bool only_enqueues = false;
+  /// Whether it runs other launches, and so takes any number of arguments. See Note [Routines].
+  bool is_control = false;
+  /// Whether a launch may block its queue for long, whatever its `Work`. See Note [Cancellation].
+  bool is_long = false;
 };
 
 class Kernel : public std::enable_shared_from_this<Kernel> {

@@ -139,14 +139,12 @@ TEST_CASE("gpu: the GEMV kernels compile" * needs_nvrtc()) {
   }
 }
 
-TEST_CASE("gpu: epilogues, batches and chains compile" * needs_nvrtc()) {
+TEST_CASE("gpu: epilogues and batches compile" * needs_nvrtc()) {
   for (const int generation : {oldest, hopper}) {
     KernelDefinition gemv = define_gemv(Dtype::BFloat16, Dtype::BFloat16, GemvForm::Along, 4, 4);
     check_compiles(define_epilogue(gemv, 4, sum_of_two(Dtype::BFloat16)), generation);
-    for (const int jobs : {4, KernelDefinition::chained}) {
-      gemv.jobs = jobs;
-      check_compiles(gemv, generation);
-    }
+    gemv.jobs = 4;
+    check_compiles(gemv, generation);
   }
 }
 

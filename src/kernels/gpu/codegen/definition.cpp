@@ -15,9 +15,7 @@ std::string unique_name(const KernelDefinition& definition) {
     text +=
         fmt::format("\n{} {} {}", static_cast<int>(argument.kind), argument.type, argument.name);
   }
-  const char* const form = definition.jobs == KernelDefinition::chained ? "_chained"
-                           : definition.jobs != 0                       ? "_many"
-                                                                        : "";
+  const char* const form = definition.jobs != 0 ? "_many" : "";
   return fmt::format("{}{}_{:.20}", definition.label, form, digest(text));
 }
 

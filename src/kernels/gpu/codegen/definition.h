@@ -34,11 +34,8 @@ struct KernelDefinition {
   std::string prefetch = {};
   /// For CUDA alone, if not 0: it leaves registers for so many threadgroups on a compute unit.
   int resident_groups = 0;
-  /// For CUDA alone, if not 0: its room for horizontal fusion (Note [Batches]), or `chained`.
+  /// For CUDA alone, if not 0: its room for horizontal fusion (Note [Batches]).
   int jobs = 0;
-
-  /// See Note [Chains]. It suits a kernel with little shared memory.
-  static constexpr int chained = -1;
 };
 
 /// The label and a hash of the whole definition, since pipelines are cached by name alone.

@@ -40,19 +40,11 @@ class PipelineTable {
   }
 
   /// After a dispatch of that variant which uses no scratch space: lets it share the launch of the
-  /// step before, if it can, and says whether it does. See Note [Batches].
+  /// step before, if it can. See Note [Batches].
   template <typename Define>
-  bool offer_to_batch(Encoder& encoder, std::uint64_t key, const Define& define) const {
+  void offer_to_batch(Encoder& encoder, std::uint64_t key, const Define& define) const {
     const int jobs = encoder.batch_capacity();
     if (jobs != 0) encoder.fold_into_batch(get(encoder, key, define, jobs), jobs);
-    return jobs != 0;
-  }
-
-  /// The same for a dispatch that may depend on the one before. See Note [Chains].
-  template <typename Define>
-  void offer_to_chain(Encoder& encoder, std::uint64_t key, const Define& define) const {
-    if (encoder.can_chain())
-      encoder.fold_into_chain(get(encoder, key, define, KernelDefinition::chained));
   }
 
  private:

@@ -26,18 +26,12 @@ struct Context {
   // Along x, the part of the grid that a job of a batch has. Outside a batch both are 0.
   uint32 first_group;
   uint32 groups;
-  /// Its threadgroup is one layer of a real one. See Note [Chains].
-  bool is_part;
 
-  FERRULE_FUNCTION Index3 thread_index() const {
-    return {threadIdx.x, threadIdx.y, is_part ? 0 : threadIdx.z};
-  }
+  FERRULE_FUNCTION Index3 thread_index() const { return {threadIdx.x, threadIdx.y, threadIdx.z}; }
   FERRULE_FUNCTION Index3 group_index() const {
     return {blockIdx.x - first_group, blockIdx.y, blockIdx.z};
   }
-  FERRULE_FUNCTION Index3 group_size() const {
-    return {blockDim.x, blockDim.y, is_part ? 1 : blockDim.z};
-  }
+  FERRULE_FUNCTION Index3 group_size() const { return {blockDim.x, blockDim.y, blockDim.z}; }
   FERRULE_FUNCTION Index3 grid_size() const {
     return {groups != 0 ? groups : gridDim.x, gridDim.y, gridDim.z};
   }
@@ -48,11 +42,7 @@ struct Context {
     return units;
   }
 
-  FERRULE_FUNCTION void barrier() const {
-    if (!is_part) return __syncthreads();
-    asm volatile("barrier.sync %0, %1;" ::"r"(1 + threadIdx.z), "r"(blockDim.x * blockDim.y)
-                 : "memory");
-  }
+  FERRULE_FUNCTION void barrier() const { __syncthreads(); }
   /// After it, the threads also see what each other stored in buffers.
   FERRULE_FUNCTION void buffer_barrier() const { barrier(); }
   FERRULE_FUNCTION void warp_barrier() const { __syncwarp(); }

@@ -5,7 +5,6 @@
 #include "kernels/gpu/codegen/definition.h"
 #include "runtime/cuda/module_kernel.h"
 #include "runtime/queue/batches.h"
-#include "runtime/queue/chains.h"
 
 namespace ferrule::detail {
 
@@ -52,48 +51,9 @@ Arrival in_batch(const KernelDefinition& definition) {
           "const __grid_constant__ Batch batch", statements};
 }
 
-/// See Note [Chains].
-std::string chained_entry_point(const KernelDefinition& definition, const std::string& name) {
-  std::string members;
-  std::string parameters;
-  std::string statements;
-  for (const KernelArgument& argument : definition.arguments) {
-    if (argument.kind == Arg::Kind::Inline) {
-      parameters += fmt::format("const __grid_constant__ {}, ", declaration(argument));
-    } else {
-      members += fmt::format("  {};\n", declaration(argument));
-      statements += fmt::format("      auto {0} = chain.jobs[job].{0};\n", argument.name);
-    }
-  }
-  return fmt::format(
-      "struct Job {{\n{}}};\nstruct Chain {{ uint32 count; uint32 groups; Job jobs[{}]; }};\n"
-      "{}extern \"C\" __global__ void __launch_bounds__({}) {}(\n"
-      "    {}const __grid_constant__ Chain chain) {{\n"
-      "  __shared__ {} memories[{}];\n"
-      "  auto& memory = memories[threadIdx.z];\n"
-      "  start_successor();\n"
-      "  await_predecessor();\n"
-      "#pragma unroll 1\n"
-      "  for (uint32 job = 0; job < chain.count; ++job) {{\n"
-      "#pragma unroll 1\n"
-      "    for (uint32 group = threadIdx.z; group < chain.groups; group += blockDim.z) {{\n"
-      "      const Context context = {{0U - group, chain.groups, true}};\n"
-      "{}"
-      "      {};\n"
-      "      {};\n"
-      "    }}\n"
-      "    __syncthreads();\n"
-      "  }}\n"
-      "}}\n",
-      members, most_jobs_in_chain, cuda::dependent_launch_promise(name), most_threads_in_chain,
-      name, parameters, definition.shared_type, most_parts_in_chain, statements, definition.setup,
-      definition.call);
-}
-
 }  // namespace
 
 std::string cuda_entry_point(const KernelDefinition& definition, const std::string& name) {
-  if (definition.jobs == KernelDefinition::chained) return chained_entry_point(definition, name);
   const Arrival arrival = definition.jobs == 0 ? alone(definition) : in_batch(definition);
   std::string bounds = std::to_string(definition.max_threads);
   if (definition.resident_groups != 0) bounds += fmt::format(", {}", definition.resident_groups);

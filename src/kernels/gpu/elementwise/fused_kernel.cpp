@@ -279,10 +279,7 @@ void GpuFusedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
   } else if (!encoding.encode_rows(encoder, pipeline, variants_)) {
     return;
   }
-  const FusedForm form = layout.variant.form;
-  if (!variants_.offer_to_batch(encoder, key, define) &&
-      (form == FusedForm::Elements || form == FusedForm::Rows))
-    variants_.offer_to_chain(encoder, key, define);
+  variants_.offer_to_batch(encoder, key, define);
 }
 
 bool suits_epilogue(const FusedLaunch& launch) {

@@ -182,10 +182,6 @@ struct GemvDispatch {
   [[nodiscard]] KernelDefinition define() const {
     return define_gemv(dtype, out_dtype, gemv.form, gemv.block, capacity);
   }
-  /// Across has too much shared memory, and Single too many threadgroups.
-  [[nodiscard]] bool may_chain() const {
-    return gemv.form == GemvForm::Along || gemv.form == GemvForm::Short;
-  }
 
   Gemv gemv;
   Dtype dtype;
@@ -229,8 +225,7 @@ void encode_gemv(Encoder& encoder, const PipelineTable& table, const MatmulLaunc
   const auto define = [&] { return dispatch.define(); };
   encoder.commands().dispatch(table.get(encoder, dispatch.key(), define), dispatch.grid,
                               dispatch.group, dispatch.args, work_of(launch));
-  if (!table.offer_to_batch(encoder, dispatch.key(), define) && dispatch.may_chain())
-    table.offer_to_chain(encoder, dispatch.key(), define);
+  table.offer_to_batch(encoder, dispatch.key(), define);
 }
 
 bool encode_gemv(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& epilogue) {
@@ -246,7 +241,6 @@ bool encode_gemv(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& e
   };
   encoder.commands().dispatch(kernel.as_epilogue.get(encoder, dispatch.key(), define),
                               dispatch.grid, dispatch.group, dispatch.args, work_of(launch));
-  if (dispatch.may_chain()) kernel.as_epilogue.offer_to_chain(encoder, dispatch.key(), define);
   return true;
 }
 
