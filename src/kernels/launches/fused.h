@@ -41,6 +41,11 @@ class FusedKernel {
  public:
   virtual ~FusedKernel() = default;
   virtual void encode(Encoder& encoder, const FusedLaunch& launch) const = 0;
+  /// For launches that do not depend on one another, such as the boxes of one domain or the parts
+  /// of a concatenation. A GPU gives them as few variants and dispatches as it can.
+  virtual void encode_all(Encoder& encoder, std::span<const FusedLaunch> launches) const {
+    for (const FusedLaunch& launch : launches) encode(encoder, launch);
+  }
 };
 
 }  // namespace ferrule::detail

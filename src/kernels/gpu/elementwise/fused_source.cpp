@@ -8,8 +8,8 @@
 #include <string_view>
 #include <utility>
 
-#include "kernels/gpu/codegen/headers.h"
 #include "kernels/gpu/elementwise/fused_variant.h"
+#include "kernels/gpu/elementwise/map_source.h"
 
 namespace ferrule::detail {
 
@@ -95,21 +95,6 @@ class ProgramWriter {
     return code_[i].level == level ? variable(i) : fmt::format("spread<lanes>({})", variable(i));
   }
 
-  [[nodiscard]] std::string map_expression(int i) const {
-    const Instruction& map = code_[i];
-    std::string op(device_op_name(map.map_op));
-    if (map.map_op == MapOp::Cast) {
-      if (code_[map.args[0]].dtype == map.dtype) return value(map.args[0], map.level);
-      op += fmt::format("<{}>", wide_type(i));
-    }
-    std::vector<std::string> args;
-    args.reserve(map.args.size());
-    for (int n = 0; n < row_of(map.map_op).arity; ++n)
-      args.push_back(value(map.args[n], map.level));
-    return fmt::format("map<op::{}, {}, {}>({})", op, type(i), lanes_of(map.level),
-                       fmt::join(args, ", "));
-  }
-
   // The template arguments that `read` and `write` begin with.
   [[nodiscard]] std::string mode(int i) const {
     if (code_[i].level == Level::Row) return "false, Access::Strided";
@@ -128,7 +113,10 @@ class ProgramWriter {
         return line("    {} = indices<{}, {}, {}>({}, {}, at, p);", variable(i),
                     access_name(access(i)), type(i), lanes,
                     traits_.program.scalar_count + index_operands_before(slot), slot);
-      case Opcode::Map: return line("    {} = {};", variable(i), map_expression(i));
+      case Opcode::Map:
+        return line("    {} = {};", variable(i),
+                    map_expression(traits_.program, i, lanes,
+                                   [&](int arg) { return value(arg, instruction.level); }));
       case Opcode::Reduce:
         return line("    accumulate<op::{}>(r.total{}, {}, count);",
                     op_struct(instruction.reduce_op), i,
