@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "ferrule/buffer.h"
@@ -22,6 +23,16 @@ namespace ferrule {
 namespace detail {
 struct Node;
 }
+
+class Array;
+// These three are in ferrule/ops/indexing.h.
+struct Slice;
+struct NewAxis;
+struct Ellipsis;
+
+/// One entry of a subscript. An array holds integers, or is a boolean mask.
+using Index =
+    std::variant<std::int64_t, Slice, NewAxis, Ellipsis, Array, std::vector<std::int64_t>>;
 
 /// An array's elements in host memory, valid for as long as this object lives.
 struct HostView {
@@ -64,7 +75,8 @@ class Array {
   explicit Array(detail::Node* node) noexcept : node_(node) {}
   Array(const Array& other) noexcept;
   Array(Array&& other) noexcept : node_(std::exchange(other.node_, nullptr)) {}
-  Array& operator=(Array other) noexcept {
+  /// Not to a temporary: `a[0] = b` would change nothing. Use `set_items`.
+  Array& operator=(Array other) & noexcept {
     std::swap(node_, other.node_);
     return *this;
   }
@@ -89,6 +101,10 @@ class Array {
   [[nodiscard]] DeviceId device() const noexcept;
   /// Whether its work has been handed to a device. That work may still be running.
   [[nodiscard]] bool is_evaluated() const noexcept;
+
+  /// By NumPy's rules, as `get_items`: `a[2]`, or for several axes `a[{Slice{.stop = 4}, -1}]`.
+  [[nodiscard]] Array operator[](const Index& index) const;
+  [[nodiscard]] Array operator[](std::initializer_list<Index> indices) const;
 
   // The rest evaluate the array.
 

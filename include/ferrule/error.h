@@ -19,10 +19,16 @@ class InvalidArgument : public Error {
   using Error::Error;
 };
 
-/// An index or axis that does not exist. IndexError in Python.
+/// An index that does not exist. IndexError in Python.
 class OutOfRange : public InvalidArgument {
  public:
   using InvalidArgument::InvalidArgument;
+};
+
+/// An axis that does not exist. In Python it is both an IndexError and a ValueError.
+class AxisError : public OutOfRange {
+ public:
+  using OutOfRange::OutOfRange;
 };
 
 /// A size too large to represent. OverflowError in Python.

@@ -60,6 +60,9 @@ Prediction predict(const Array& first, const Rest&... rest) {
   return predict(std::span<const Array>(arrays));
 }
 
+/// The bytes of the storage that evaluated arrays lie in. What several share counts once.
+std::size_t storage_size(std::span<const Array> arrays);
+
 }  // namespace memory
 
 /// With fusion off every op is a kernel of its own and composites run as their decompositions,

@@ -19,6 +19,8 @@ using Key = std::optional<Array>;
 void seed(std::uint64_t value);
 /// The calling thread's state, as a key.
 Array state();
+/// Evaluates the key.
+void set_state(const Array& key);
 Array key(std::uint64_t seed);
 /// `count` new keys, as the rows of an array.
 Array split(const Array& key, std::int64_t count = 2, StreamOrDevice where = {});

@@ -1,7 +1,7 @@
 // Derivatives, batching and compiling. They nest in any order.
 //
 // A function may evaluate arrays while it is differentiated, but not while it is batched or
-// compiled. Only floats and complex numbers have derivatives; those of other arrays are zeros.
+// compiled. Arithmetic on integers has the derivative of the same on floats, as float32.
 #pragma once
 
 #include <cstdint>

@@ -9,6 +9,7 @@ namespace ferrule::python {
 namespace {
 
 PyObject* out_of_memory = nullptr;
+PyObject* axis_error = nullptr;
 
 /// A message may hold a path that is not UTF-8.
 void set_error(PyObject* type, const std::exception& error) {
@@ -22,6 +23,8 @@ void set_error(PyObject* type, const std::exception& error) {
 void translate(const std::exception_ptr& exception, void* /*payload*/) {
   try {
     std::rethrow_exception(exception);
+  } catch (const AxisError& error) {
+    set_error(axis_error, error);
   } catch (const OutOfRange& error) {
     set_error(PyExc_IndexError, error);
   } catch (const SizeOverflow& error) {
@@ -58,6 +61,11 @@ void bind_errors(nb::module_& m) {
       PyExc_MemoryError, nullptr);
   if (out_of_memory == nullptr) throw nb::python_error();
   m.attr("OutOfMemory") = nb::handle(out_of_memory);
+  axis_error = PyErr_NewExceptionWithDoc(
+      "ferrule.core.AxisError", "An axis that does not exist.",
+      nb::make_tuple(nb::handle(PyExc_ValueError), nb::handle(PyExc_IndexError)).ptr(), nullptr);
+  if (axis_error == nullptr) throw nb::python_error();
+  m.attr("AxisError") = nb::handle(axis_error);
   nb::register_exception_translator(translate);
 }
 

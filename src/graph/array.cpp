@@ -139,7 +139,7 @@ bool Array::is_evaluated() const noexcept { return node_->is_evaluated(); }
 
 std::int64_t Array::shape(int axis) const {
   if (axis < -ndim() || axis >= ndim()) {
-    throw OutOfRange(fmt::format("an array of shape {} has no axis {}.", to_string(shape()), axis));
+    throw AxisError(fmt::format("an array of shape {} has no axis {}.", to_string(shape()), axis));
   }
   return node_->shape[axis < 0 ? axis + ndim() : axis];
 }

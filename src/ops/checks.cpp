@@ -38,9 +38,9 @@ std::string op_message(std::string_view op, fmt::string_view format, fmt::format
 
 int checked_axis(std::string_view op, int axis, int rank) {
   if (axis >= -rank && axis < rank) return axis < 0 ? axis + rank : axis;
-  if (rank == 0) refuse<OutOfRange>(op, "axis {} does not exist, as the array has no axes.", axis);
-  refuse<OutOfRange>(op, "axis {} is out of bounds for {} dimensions. Use one from {} to {}.", axis,
-                     rank, -rank, rank - 1);
+  if (rank == 0) refuse<AxisError>(op, "axis {} does not exist, as the array has no axes.", axis);
+  refuse<AxisError>(op, "axis {} is out of bounds for {} dimensions. Use one from {} to {}.", axis,
+                    rank, -rank, rank - 1);
 }
 
 Axes checked_axes(std::string_view op, const Axes& axes, int rank) {

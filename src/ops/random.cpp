@@ -230,6 +230,13 @@ void seed(std::uint64_t value) {
   key_source = nullptr;  // A traced function that seeds itself draws the same at each call.
 }
 Array state() { return key(thread_state()); }
+void set_state(const Array& key) {
+  if (key.dtype() != Dtype::UInt32 || key.shape() != Shape{2})
+    refuse("set_state", "a key is uint32 of shape (2), not {} of shape {}.", name_of(key.dtype()),
+           key.shape());
+  const std::vector<std::uint32_t> words = key.to_vector<std::uint32_t>();
+  seed(std::uint64_t{words[0]} << 32 | words[1]);
+}
 Array key(std::uint64_t seed) {
   return {static_cast<std::uint32_t>(seed >> 32), static_cast<std::uint32_t>(seed)};
 }

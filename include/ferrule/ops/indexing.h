@@ -11,8 +11,6 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
-#include <variant>
-#include <vector>
 
 #include "ferrule/ops/arguments.h"
 
@@ -29,14 +27,11 @@ struct NewAxis {};
 /// Python's `...`: stands for the axes that no other index takes.
 struct Ellipsis {};
 
-/// One entry of a subscript. An array holds integers, or is a boolean mask.
-using Index =
-    std::variant<std::int64_t, Slice, NewAxis, Ellipsis, Array, std::vector<std::int64_t>>;
-
 /// `a[indices]`, by NumPy's rules. A mask is evaluated, because the result's shape depends on it.
 Array get_items(const Array& a, std::span<const Index> indices, StreamOrDevice where = {});
 /// `a` after `a[indices] = value`. The value is cast to the dtype of `a`. Where indices repeat, any
-/// one write wins. A mask is evaluated, unless it is the only index and the value is one element.
+/// one write wins. A mask is evaluated only beside other arrays, or to check a count of values
+/// outside a transform.
 Array set_items(const Array& a, std::span<const Index> indices, ArrayOrScalar value,
                 StreamOrDevice where = {});
 

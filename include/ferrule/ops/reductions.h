@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "ferrule/ops/arguments.h"
 
@@ -20,6 +21,8 @@ Array max(const Array& a, const AxisChoice& axes = {}, bool keepdims = false,
           StreamOrDevice where = {});
 Array min(const Array& a, const AxisChoice& axes = {}, bool keepdims = false,
           StreamOrDevice where = {});
+std::pair<Array, Array> minmax(const Array& a, const AxisChoice& axes = {}, bool keepdims = false,
+                               StreamOrDevice where = {});
 
 // The first place of the extreme value or of a NaN, as uint32. With no axis, in the flat array.
 Array argmax(const Array& a, std::optional<int> axis = {}, bool keepdims = false,

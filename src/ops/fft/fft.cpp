@@ -54,7 +54,7 @@ Array scaled(const Array& a, FftKind kind, Norm norm, const Shape& lengths) {
 Array transform(std::string_view op, FftKind kind, const Array& a, const Options& options,
                 StreamOrDevice where) {
   const DeviceScope scope(where);
-  if (a.ndim() == 0) refuse<OutOfRange>(op, "the array has no axes.");
+  if (a.ndim() == 0) refuse<AxisError>(op, "the array has no axes.");
   const Axes* listed = options.axes.listed();
   const Axes axes =
       listed != nullptr ? checked_axes(op, *listed, a.ndim()) : chosen_axes(op, {}, a.ndim());

@@ -195,6 +195,11 @@ Array get_items(const Array& a, std::span<const Index> indices, StreamOrDevice w
   return Subscript(a.shape(), indices, where.device()).read(a);
 }
 
+Array Array::operator[](const Index& index) const { return get_items(*this, std::span(&index, 1)); }
+Array Array::operator[](std::initializer_list<Index> indices) const {
+  return get_items(*this, indices);
+}
+
 Array update_items(const Array& a, std::span<const Index> indices, Update update,
                    ArrayOrScalar value, StreamOrDevice where) {
   return Subscript(a.shape(), indices, where.device()).update(a, update, value);

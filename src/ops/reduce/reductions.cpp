@@ -151,6 +151,10 @@ Array max(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevice 
 Array min(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevice where) {
   return extreme(ReduceOp::Min, a, axes, keepdims, where);
 }
+std::pair<Array, Array> minmax(const Array& a, const AxisChoice& axes, bool keepdims,
+                               StreamOrDevice where) {
+  return {min(a, axes, keepdims, where), max(a, axes, keepdims, where)};
+}
 Array argmax(const Array& a, std::optional<int> axis, bool keepdims, StreamOrDevice where) {
   return extreme_place(ArgReduceOp::ArgMax, "argmax", a, axis, keepdims, where);
 }
