@@ -110,3 +110,22 @@ class Upsample(Module):
         for axis, factor in enumerate(factors, start=1):
             y = resize(y, axis, factor)
         return y.astype(x.dtype) if mx.issubdtype(x.dtype, mx.floating) else y
+
+
+def upsample_nearest(x: mx.array, scale_factor: Sequence[float]) -> mx.array:
+    """`Upsample` in the mode "nearest", with a factor for each spatial axis."""
+    return Upsample(scale_factor)(x)
+
+
+def upsample_linear(
+    x: mx.array, scale_factor: Sequence[float], align_corners: bool = False, antialias: bool = False
+) -> mx.array:
+    """`Upsample` in the mode "linear"."""
+    return Upsample(scale_factor, "linear", align_corners, antialias)(x)
+
+
+def upsample_cubic(
+    x: mx.array, scale_factor: Sequence[float], align_corners: bool = False, antialias: bool = False
+) -> mx.array:
+    """`Upsample` in the mode "cubic"."""
+    return Upsample(scale_factor, "cubic", align_corners, antialias)(x)
