@@ -49,10 +49,10 @@ LAYERS = {
 }
 
 # The folders that are parts of a layer, and may include one another.
-_FAMILIES = "attention conv copy elementwise gemm quantized reduce sort"
+_FAMILIES = "attention conv copy elementwise gemm linalg quantized reduce sort"
 PARTS = {
     "src/runtime": "compile memory process profile queue",
-    "src/kernels": "launches",
+    "src/kernels": "launches linalg",
     "src/kernels/cpu": f"{_FAMILIES} elementwise/assembly fft simd",
     "src/kernels/gpu": f"{_FAMILIES} codegen",
     "src/ops": "attention conv elementwise fft indexing matmul quantized reduce shape",

@@ -1,9 +1,10 @@
 // Linear algebra over the last two axes; the others are a batch.
 //
-// Factorizations run on the CPU, whatever device is named, by a LAPACK that is found at run time;
-// without one they throw BackendError. They take float32 and float64, and `svd` and the eigenvalue
-// problems complex64 too. A matrix that has no such factorization throws Error when it is
-// evaluated, and spoils no other array.
+// Factorizations run on the device that is named: small matrices in ferrule's kernels, and large
+// ones in LAPACK or cuSOLVER, which are found at run time. What a GPU has no way to do runs on the
+// CPU, and without LAPACK throws BackendError. They take float32 and float64, and `svd` and the
+// eigenvalue problems complex64 too. For a matrix that has no such factorization, the result and
+// all that is computed from it throw Error when they are evaluated.
 #pragma once
 
 #include <cstdint>
@@ -60,12 +61,17 @@ std::pair<Array, Array> lu_factor(const Array& a, StreamOrDevice where = {});
 /// Q has as many columns as `a` has columns or rows, whichever is fewer.
 std::pair<Array, Array> qr(const Array& a, StreamOrDevice where = {});
 
-/// The two bases are square, and the values fall.
+/// Thin bases have only as many vectors as there are values.
+enum class Bases : std::uint8_t { Square, Thin };
+
+/// The values fall.
 struct Svd {
   Array u;
   Array s;
   Array vt;
 };
+Svd svd(const Array& a, Bases bases, StreamOrDevice where = {});
+/// With square bases.
 Svd svd(const Array& a, StreamOrDevice where = {});
 Array svdvals(const Array& a, StreamOrDevice where = {});
 

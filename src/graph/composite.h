@@ -81,11 +81,33 @@ struct ConvolutionParameters {
   ConvolutionShape shape;
 };
 
-/// One input, dense and aligned, of shape (outer, lengths..., inner).
+/// One input of any strides, and of shape (outer, lengths..., inner), where `outer` may be two
+/// axes. Zeros follow it along the last of the transformed axes, if it is shorter there.
 struct FftParameters {
   static constexpr std::string_view name = "fft";
 
   FftShape shape;
+  float scale = 1;  ///< Of the result.
+};
+
+enum class LinalgRoutine : std::uint8_t;
+
+/// Inputs: matrices of shape (count, rows, columns), then any right-hand sides. The result has a
+/// row for each problem, laid out as `LinalgShape::parts` says. A matrix that has no result is a
+/// fault: see Note [Index checks].
+struct LinalgParameters {
+  LinalgRoutine routine{};
+  std::string_view name = "linalg";  ///< Of the op that the user called. Static text.
+};
+
+enum class SelectionKind : std::uint8_t;
+
+/// One contiguous input of two axes or more. The result has uint32 indices along the last.
+struct SelectionParameters {
+  static constexpr std::string_view name = "partition";
+
+  SelectionKind kind{};
+  std::int64_t kth = 0;
 };
 
 /// Inputs, all contiguous: x of shape (..., m, k); the n rows of the weights, and their scales and
@@ -116,9 +138,10 @@ inline QuantizedMatmulShape quantized_matmul_shape(std::span<const Array> inputs
   return shape;
 }
 
-using CompositeParameters = std::variant<RopeParameters, AttentionParameters, ConvolutionParameters,
-                                         FftParameters, AttentionGradientParameters,
-                                         QuantizedMatmulParameters, AttentionLogsumexpParameters>;
+using CompositeParameters =
+    std::variant<RopeParameters, AttentionParameters, ConvolutionParameters, FftParameters,
+                 AttentionGradientParameters, QuantizedMatmulParameters,
+                 AttentionLogsumexpParameters, LinalgParameters, SelectionParameters>;
 
 /// Null unless they are of attention, its logsumexp or its gradient.
 inline const AttentionParameters* attention_in(const CompositeParameters& parameters) {

@@ -336,6 +336,11 @@ Array make_composite(const CompositeParameters& parameters, Decomposition decomp
   Array result = make_node(Kind::Composite, dtype, shape, device, {},
                            CompositeAttributes{parameters, decomposition});
   Node& node = *result.node();
+  if (std::holds_alternative<FftParameters>(parameters) ||
+      std::holds_alternative<LinalgParameters>(parameters)) {
+    for (const Array& input : inputs) node.add_input(input);
+    return result;
+  }
   // The only input that may have any strides.
   const auto* attention = attention_in(parameters);
   const std::size_t mask = attention != nullptr && attention->has_mask ? 3 : inputs.size();

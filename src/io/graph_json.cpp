@@ -48,7 +48,7 @@ const std::vector<KindRow>& kinds() {
         {Kind::Composite,
          "composite",
          {"rope", "attention", "convolution", "fft", "attention_gradient", "packed_product",
-          "attention_statistics"}}};
+          "attention_statistics", "linalg", "selection"}}};
   }();
   return rows;
 }
@@ -121,7 +121,15 @@ template <typename Visit>
 void for_fields(FftParameters& fft, const Visit& visit) {
   FftShape& shape = fft.shape;
   visit(shape.kind, shape.rank, shape.lengths[0], shape.lengths[1], shape.lengths[2], shape.outer,
-        shape.inner);
+        shape.inner, fft.scale);
+}
+template <typename Visit>
+void for_fields(LinalgParameters& linalg, const Visit& visit) {
+  visit(linalg.routine);
+}
+template <typename Visit>
+void for_fields(SelectionParameters& selection, const Visit& visit) {
+  visit(selection.kind, selection.kth);
 }
 
 template <typename Visit>
@@ -241,9 +249,12 @@ CompositeAttributes composite_from(std::size_t code, Dtype dtype, json fields) {
       FftParameters{},
       AttentionGradientParameters{},
       QuantizedMatmulParameters{},
-      AttentionLogsumexpParameters{}};
+      AttentionLogsumexpParameters{},
+      LinalgParameters{},
+      SelectionParameters{}};
   CompositeAttributes composite{blank.at(code)};
-  // A convolution's last field, its pass, may be left out.
+  // The last field of a transform, its scale, may be left out, and so may a convolution's pass.
+  if (std::holds_alternative<FftParameters>(composite.parameters)) fields.push_back(1);
   if (std::holds_alternative<ConvolutionParameters>(composite.parameters))
     fields.push_back(ConvolutionPass::Forward);
   std::size_t next = 0;

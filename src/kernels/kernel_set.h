@@ -25,9 +25,12 @@ struct ConvolutionLaunch;
 struct ConvolutionShape;
 struct Epilogue;
 struct FftLaunch;
+struct FftLayout;
 struct FftShape;
 class FusedKernel;
 struct IndexedLaunch;
+struct LinalgLaunch;
+struct LinalgShape;
 struct MatmulLaunch;
 struct Program;
 struct Prologue;
@@ -35,6 +38,8 @@ struct QuantizedMatmulLaunch;
 struct QuantizedMatmulShape;
 struct RopeLaunch;
 struct ScanLaunch;
+struct SelectionLaunch;
+struct SelectionShape;
 struct SortLaunch;
 
 /// The rows of a reduction, as they lie in a dense array.
@@ -90,8 +95,12 @@ class KernelSet {
   virtual void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const = 0;
   [[nodiscard]] virtual bool has_quantized_matmul(const QuantizedMatmulShape& shape) const = 0;
   virtual void quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const = 0;
-  [[nodiscard]] virtual bool has_fft(const FftShape& shape) const = 0;
+  [[nodiscard]] virtual bool has_fft(const FftShape& shape, const FftLayout& layout) const = 0;
   virtual void fft(Encoder& encoder, const FftLaunch& launch) const = 0;
+  [[nodiscard]] virtual bool has_selection(const SelectionShape& shape) const = 0;
+  virtual void select(Encoder& encoder, const SelectionLaunch& launch) const = 0;
+  [[nodiscard]] virtual bool has_linalg(const LinalgShape& shape) const = 0;
+  virtual void linalg(Encoder& encoder, const LinalgLaunch& launch) const = 0;
 };
 
 /// The kernels of the process's handle on that device.

@@ -15,5 +15,7 @@ Array composite_of(std::span<const Array> inputs, const FftParameters& parameter
 Array composite_of(std::span<const Array> inputs, const AttentionGradientParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const AttentionLogsumexpParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const QuantizedMatmulParameters& parameters);
+Array composite_of(std::span<const Array> inputs, const LinalgParameters& parameters);
+Array composite_of(std::span<const Array> inputs, const SelectionParameters& parameters);
 
 }  // namespace ferrule::detail

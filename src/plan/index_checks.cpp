@@ -12,6 +12,7 @@
 #include "base/sizes.h"
 #include "ferrule/error.h"
 #include "kernels/launches/indexed.h"
+#include "kernels/linalg/linalg_parameters.device.h"
 #include "runtime/device_state.h"
 
 namespace ferrule::detail {
@@ -62,6 +63,21 @@ class Slots {
   std::priority_queue<int, std::vector<int>, std::greater<>> free_;
 };
 
+std::string_view cause_of(shader::Fault fault) {
+  switch (fault) {
+    case shader::Fault::Singular: return "a matrix is singular. pinv gives a least-squares answer.";
+    case shader::Fault::NotSemidefinite: return "a matrix is not positive semi-definite.";
+    case shader::Fault::NotFinite: return "a matrix has NaN or an infinity.";
+    default: return "the iteration did not converge.";
+  }
+}
+
+/// What to throw.
+struct Verdict {
+  std::string message;
+  bool is_of_index;
+};
+
 }  // namespace
 
 /// Of one op and of those before it, or only of those. Guarded by the ledger's lock until it is
@@ -72,6 +88,7 @@ struct IndexCheck : std::enable_shared_from_this<IndexCheck> {
     bool writes;
     Shape table;
     Axes axes;
+    std::string_view linalg_op = {};  ///< If it is one, in place of those three.
     Slots* slots = nullptr;
     int slot = 0;
     Submitted work = {};
@@ -85,13 +102,20 @@ struct IndexCheck : std::enable_shared_from_this<IndexCheck> {
   /// No index that is out of range is 0.
   void read_slot() {
     Slots::Slot& found = (*pending->slots)[pending->slot];
+    if (!pending->linalg_op.empty() && found[0] != 0) {
+      const auto cause = cause_of(static_cast<shader::Fault>(std::exchange(found[0], 0)));
+      fault = std::make_shared<const Verdict>(
+          Verdict{fmt::format("{}: {}", pending->linalg_op, cause), false});
+    }
     for (std::size_t i = 0; i < pending->axes.size(); ++i) {
       if (found[i] == 0) continue;
-      fault = std::make_shared<const std::string>(fmt::format(
-          "index {} in an index array is out of bounds for axis {} of the shape {}. The result of "
-          "that {} has no value, nor has what is computed from it.",
-          std::exchange(found[i], 0), pending->axes[i], to_string(pending->table),
-          pending->writes ? "write" : "read"));
+      fault = std::make_shared<const Verdict>(
+          Verdict{fmt::format("index {} in an index array is out of bounds for axis {} of the "
+                              "shape {}. The result of "
+                              "that {} has no value, nor has what is computed from it.",
+                              std::exchange(found[i], 0), pending->axes[i],
+                              to_string(pending->table), pending->writes ? "write" : "read"),
+                  true});
     }
     pending->slots->give_back(pending->slot);
     pending.reset();
@@ -109,7 +133,7 @@ struct IndexCheck : std::enable_shared_from_this<IndexCheck> {
   }
 
   std::atomic<bool> is_settled{false};
-  std::shared_ptr<const std::string> fault;
+  std::shared_ptr<const Verdict> fault;
   std::array<std::shared_ptr<IndexCheck>, 2> earlier;
   std::optional<Pending> pending;
 };
@@ -142,6 +166,8 @@ Ledger& ledger() {
 }
 
 bool must_raise(const Tape& tape, EntryId id) {
+  if (tape[id].kind == Kind::Composite)
+    return tape.node(id).composite<LinalgParameters>() != nullptr;
   return (tape[id].kind == Kind::Gather || tape[id].kind == Kind::Scatter) &&
          tape.node(id).places().out_of_bounds == OutOfBounds::Raise;
 }
@@ -164,8 +190,10 @@ bool may_have_bad_indices(const Storage& storage) {
 }
 
 void verify_indices(const Storage& storage) {
-  if (may_have_bad_indices(storage) && storage.index_check->is_settled)
-    throw OutOfRange(*storage.index_check->fault);
+  if (!may_have_bad_indices(storage) || !storage.index_check->is_settled) return;
+  const Verdict& fault = *storage.index_check->fault;
+  if (fault.is_of_index) throw OutOfRange(fault.message);
+  throw Error(fault.message);
 }
 
 IndexChecks::IndexChecks(const Tape& tape, const Plan& plan) : tape_(tape) {
@@ -187,8 +215,12 @@ IndexChecks::IndexChecks(const Tape& tape, const Plan& plan) : tape_(tape) {
     if (!must_raise(tape, id)) continue;
     const Node& node = tape.node(id);
     check = add(check, nullptr);
-    check->pending = {node.kind == Kind::Scatter, tape.node(tape.inputs(id).front()).shape,
-                      node.places().indexed_axes};
+    if (node.kind == Kind::Composite) {
+      check->pending = {false, {}, {}, op_name(node)};
+    } else {
+      check->pending = {node.kind == Kind::Scatter, tape.node(tape.inputs(id).front()).shape,
+                        node.places().indexed_axes};
+    }
     own_.push_back(check);
   }
 }

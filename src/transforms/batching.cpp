@@ -169,6 +169,7 @@ class Batcher {
         convolution != nullptr && convolution->shape.pass == ConvolutionPass::WeightGradient;
     // Frequencies, weights and sinks serve a whole batch.
     const auto is_shared = [&](std::size_t i) {
+      if (std::holds_alternative<LinalgParameters>(parameters)) return false;
       return attention == nullptr ? i > 0 : attention->has_sinks && i == 3U + attention->has_mask;
     };
     for (std::size_t i = 0; i < inputs.size(); ++i) {

@@ -7,7 +7,9 @@
 #include "graph/nodes.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
+#include "ops/linalg_routine.h"
 #include "ops/quantized/quantized_matmul.h"
+#include "ops/reduce/selection.h"
 
 namespace ferrule::detail {
 namespace {
@@ -179,6 +181,16 @@ bool is_sound(const FftParameters& fft, Inputs in) {
   sizes.push_back(shape.inner);
   return in.size() == 1 && in[0].shape() == sizes &&
          in[0].dtype() == (shape.kind == FftKind::RealForward ? Dtype::Float32 : Dtype::Complex64);
+}
+
+bool is_sound(const LinalgParameters& linalg, Inputs in) {
+  return suits_routine(in, linalg.routine);
+}
+
+bool is_sound(const SelectionParameters& selection, Inputs in) {
+  return in.size() == 1 && in[0].ndim() >= 2 && in[0].dtype() != Dtype::Complex64 &&
+         selection.kind <= SelectionKind::Largest && selection.kth >= 0 &&
+         selection.kth < in[0].shape(-1) && in[0].shape(-1) < UINT32_MAX;
 }
 
 template <typename Rule>

@@ -54,6 +54,23 @@ Tangents vjp_of(const Site& /*site*/, const FftParameters& fft, const Wanted& /*
           where(k == 0 || k * 2 == lengths[0], 1.0, 2.0)};
 }
 
+/// Its op attaches rules, so only an imported function comes here.
+[[noreturn]] void refuse_factorization() {
+  refuse("import_function",
+         "a factorization in it has no derivative. Export the gradient itself, or put a "
+         "custom_function around the imported one.");
+}
+
+Tangents vjp_of(const Site& /*site*/, const LinalgParameters& /*linalg*/, const Wanted& /*wanted*/,
+                const Array& /*cotangent*/) {
+  refuse_factorization();
+}
+
+Tangents vjp_of(const Site& /*site*/, const SelectionParameters& /*selection*/,
+                const Wanted& wanted, const Array& /*cotangent*/) {
+  return Tangents(wanted.size());
+}
+
 /// The three passes are the derivatives of one form, which is linear in each of its three arrays.
 Tangents vjp_of(const Site& site, const ConvolutionParameters& convolution, const Wanted& wanted,
                 const Array& cotangent) {
@@ -135,6 +152,8 @@ Tangents vjp_of(const Site& site, const AttentionLogsumexpParameters& logsumexp,
 
 Tangent jvp_composite(const Site& site, const Tangents& tangents) {
   const CompositeParameters& parameters = site.op.as<CompositeAttributes>().parameters;
+  if (std::holds_alternative<LinalgParameters>(parameters)) refuse_factorization();
+  if (std::holds_alternative<SelectionParameters>(parameters)) return {};
   if (std::holds_alternative<ConvolutionParameters>(parameters)) {
     Tangent total;
     if (tangents[0]) add_to(total, apply_one(site.op, Arrays{*tangents[0], site.inputs[1]}));

@@ -38,8 +38,12 @@ class CpuKernels final : public KernelSet {
     return true;
   }
   void quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const override;
-  [[nodiscard]] bool has_fft(const FftShape& shape) const override;
+  [[nodiscard]] bool has_fft(const FftShape& shape, const FftLayout& layout) const override;
   void fft(Encoder& encoder, const FftLaunch& launch) const override;
+  [[nodiscard]] bool has_selection(const SelectionShape& shape) const override;
+  void select(Encoder& encoder, const SelectionLaunch& launch) const override;
+  [[nodiscard]] bool has_linalg(const LinalgShape& /*shape*/) const override { return true; }
+  void linalg(Encoder& encoder, const LinalgLaunch& launch) const override;
 };
 
 }  // namespace ferrule::detail::cpu

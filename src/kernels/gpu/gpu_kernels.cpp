@@ -120,12 +120,16 @@ class GpuKernels final : public KernelSet {
   void quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const override {
     encode_quantized_gemv(encoder, quantized_gemv_, launch);
   }
-  [[nodiscard]] bool has_fft(const FftShape& shape) const override {
+  [[nodiscard]] bool has_fft(const FftShape& shape, const FftLayout& /*layout*/) const override {
     return signals_ && signals_->has_fft(shape);
   }
   void fft(Encoder& encoder, const FftLaunch& launch) const override {
     signals_->fft(encoder, launch);
   }
+  [[nodiscard]] bool has_selection(const SelectionShape& /*shape*/) const override { return false; }
+  void select(Encoder& /*encoder*/, const SelectionLaunch& /*launch*/) const override {}
+  [[nodiscard]] bool has_linalg(const LinalgShape& /*shape*/) const override { return false; }
+  void linalg(Encoder& /*encoder*/, const LinalgLaunch& /*launch*/) const override {}
 
  private:
   [[nodiscard]] bool is_large(const MatmulLaunch& launch) const {

@@ -9,6 +9,9 @@
 
 namespace ferrule::detail {
 
+/// Where the input's elements lie.
+struct FftLayout {};
+
 struct FftLaunch {
   FftShape shape;
   Location input;

@@ -9,8 +9,13 @@
 #include "kernels/kernel_set.h"
 #include "kernels/launches/convolution.h"
 #include "kernels/launches/fft.h"
+#include "kernels/launches/linalg.h"
 #include "kernels/launches/quantized_matmul.h"
 #include "kernels/launches/rope.h"
+#include "kernels/launches/selection.h"
+#include "ops/linalg_routine.h"
+#include "ops/reduce/selection.h"
+#include "plan/index_checks.h"
 
 namespace ferrule::detail {
 namespace {
@@ -109,6 +114,31 @@ void encode(const Binding& binding, EntryId id, const FftParameters& fft) {
                                         binding.locate(id)});
 }
 
+/// An axis of size 1 may have come with any stride.
+shader::MatrixStrides matrix_strides(const Node& node) {
+  const Strides& strides = node.layout.strides;
+  const std::int64_t row = node.shape[1] != 1 ? strides[1] : strides[2] == 1 ? node.shape[2] : 1;
+  return {strides[0], row, node.shape[2] != 1 ? strides[2] : row == 1 ? node.shape[1] : 1};
+}
+
+void encode(const Binding& binding, EntryId id, const LinalgParameters& linalg) {
+  const EntryId a = binding.tape.inputs(id).front();
+  const EntryId b = binding.tape.inputs(id).back();
+  binding.kernels.linalg(
+      binding.encoder, {linalg_shape(binding.tape.node(id).inputs, linalg.routine),
+                        binding.locate(a), binding.locate(b), matrix_strides(binding.tape.node(a)),
+                        matrix_strides(binding.tape.node(b)), binding.locate(id),
+                        binding.index_checks != nullptr
+                            ? binding.index_checks->slot_for(id, binding.encoder.device())
+                            : Location{}});
+}
+
+void encode(const Binding& binding, EntryId id, const SelectionParameters& selection) {
+  const EntryId input = binding.tape.inputs(id).front();
+  binding.kernels.select(binding.encoder, {selection_shape(binding.tape[input].array, selection),
+                                           binding.locate(input), binding.locate(id)});
+}
+
 void encode(const Binding& binding, EntryId id, const QuantizedMatmulParameters& product) {
   const std::span<const EntryId> inputs = binding.tape.inputs(id);
   const auto input_if = [&](bool is_there, std::size_t index) {
@@ -144,7 +174,15 @@ bool has_kernel(const Node& node, const ConvolutionParameters& convolution) {
 }
 
 bool has_kernel(const Node& node, const FftParameters& fft) {
-  return kernels_for(node.device).has_fft(fft.shape);
+  return kernels_for(node.device).has_fft(fft.shape, {});
+}
+
+bool has_kernel(const Node& node, const LinalgParameters& linalg) {
+  return kernels_for(node.device).has_linalg(linalg_shape(node.inputs, linalg.routine));
+}
+
+bool has_kernel(const Node& node, const SelectionParameters& selection) {
+  return kernels_for(node.device).has_selection(selection_shape(node.inputs[0], selection));
 }
 
 }  // namespace

@@ -143,7 +143,7 @@ void run(const Launch& launch) {
 
 }  // namespace
 
-bool CpuKernels::has_fft(const FftShape& shape) const {
+bool CpuKernels::has_fft(const FftShape& shape, const FftLayout& /*layout*/) const {
   if (shape.rank != 1) return false;
   if (is_real(shape.kind) && (shape.inner != 1 || shape.lengths[0] % 2 != 0)) return false;
   return last_pass(shape) <= longest_pass;
