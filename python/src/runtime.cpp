@@ -73,7 +73,9 @@ void bind_records(nb::module_& module) {
       make_pair("graph_replays", &Counters::graph_replays),
       make_pair("bytes_fetched", &Counters::bytes_fetched),
       make_pair("bytes_spilled", &Counters::bytes_spilled),
-      make_pair("evals_fitted", &Counters::evals_fitted));
+      make_pair("evals_fitted", &Counters::evals_fitted),
+      make_pair("executable_hits", &Counters::executable_hits),
+      make_pair("steps_bound", &Counters::steps_bound));
   bind_record<DeviceInfo>(module, "DeviceFacts", "What `ferrule info` shows of a device.",
                           make_pair("name", &DeviceInfo::name),
                           make_pair("architecture", &DeviceInfo::architecture),

@@ -27,5 +27,7 @@ inline Counter graph_replays;
 inline Counter bytes_fetched;
 inline Counter bytes_spilled;
 inline Counter evals_fitted;
+inline Counter executable_hits;
+inline Counter steps_bound;
 
 }  // namespace ferrule::detail

@@ -8,6 +8,7 @@
 #include "base/sizes.h"
 #include "ferrule/check.h"
 #include "ferrule/error.h"
+#include "graph/formula.h"
 #include "graph/nodes.h"
 #include "graph/trace.h"
 
@@ -207,6 +208,7 @@ std::string_view op_name(const Op& op) {
     case Kind::Composite:
       return std::visit([](const auto& parameters) { return parameters.name; },
                         op.as<CompositeAttributes>().parameters);
+    case Kind::Formula: return op.as<FormulaAttributes>().formula->name;
     case Kind::Placeholder: return "input";
     case Kind::Call: return "custom_function";
     case Kind::Custom:

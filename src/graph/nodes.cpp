@@ -7,6 +7,7 @@
 #include "base/environment.h"
 #include "ferrule/error.h"
 #include "graph/copies.h"
+#include "graph/formula.h"
 #include "graph/trace.h"
 #include "runtime/device_traits.h"
 
@@ -353,6 +354,17 @@ Array make_composite(const CompositeParameters& parameters, Decomposition decomp
                               : with_unit_last_stride(inputs[i], device));
   }
   return result;
+}
+
+Array make_formula(FormulaAttributes attributes, std::span<const Array> inputs, Dtype dtype,
+                   const Shape& shape, DeviceId device) {
+  const auto is_special = [](const Array& a) {
+    return a.node()->size == 0 || is_traced(*a.node());
+  };
+  if (current_trace() != 0 || is_checking() || std::ranges::any_of(inputs, is_special) ||
+      (device != cpu && must_leave(device, dtype, inputs)))
+    return attributes.formula->expand(inputs, attributes, device);
+  return make_node(Kind::Formula, dtype, shape, device, inputs, std::move(attributes));
 }
 
 namespace {

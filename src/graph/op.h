@@ -37,6 +37,7 @@ enum class Kind : std::uint8_t {
   Scatter,      ///< The table, the updates in the domain's shape, then the indices.
   Matmul,       ///< Two.
   Composite,    ///< See composite.h.
+  Formula,      ///< Any. See Note [Formulas].
   Custom,       ///< Any. See Note [Several outputs].
   Result,       ///< None.
   Call,         ///< A function's arguments, then its results. See Note [Calls].
@@ -113,6 +114,15 @@ struct ScatterAttributes : GatherAttributes {
 struct CompositeAttributes {
   CompositeParameters parameters;
   Decomposition decomposition = nullptr;
+};
+
+struct Formula;
+struct TracedGraph;
+
+struct FormulaAttributes {
+  const Formula* formula;
+  double number = 0;
+  std::shared_ptr<const TracedGraph> graph = {};
 };
 
 struct Subgraph;
@@ -233,7 +243,7 @@ struct Op {
   Shape shape;
   OneOf<ConstantAttributes, CaptureAttributes, MapAttributes, ReduceAttributes, ArgReduceAttributes,
         ScanAttributes, ConcatenateAttributes, GatherAttributes, ScatterAttributes,
-        CompositeAttributes, CustomAttributes, OutputAttributes, CallAttributes,
+        CompositeAttributes, FormulaAttributes, CustomAttributes, OutputAttributes, CallAttributes,
         CallResultAttributes, TransposeAttributes, SliceAttributes, AliasAttributes, MarkAttributes>
       attributes = {};
 };

@@ -1,5 +1,7 @@
 #include "kernels/encoder.h"
 
+#include <algorithm>
+
 #include "runtime/device_state.h"
 
 namespace ferrule::detail {
@@ -20,6 +22,8 @@ void Encoder::fold_into_batch(const Pipeline& batched, int capacity) {
 }
 
 Location Encoder::scratch(std::size_t size_bytes) {
+  ++demands.scratch_requests;
+  demands.scratch_bytes = std::max(demands.scratch_bytes, size_bytes);
   if (!scratch_ || scratch_.size() < size_bytes) {
     scratch_ = allocate({.size_bytes = size_bytes,
                          .ordering = Ordering::QueueOrdered,

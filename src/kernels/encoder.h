@@ -57,6 +57,7 @@ class Encoder {
   /// as addresses. See Note [Routines].
   [[nodiscard]] virtual bool is_relocatable() const { return false; }
   CommandBuffer& commands() { return commands_; }
+  [[nodiscard]] Recording& recording() { return *commands_.recording_; }
 
   /// Says that the next dispatch is independent of those since the last one of which this was not
   /// said, and that about `run_length` such follow one another.
@@ -74,9 +75,19 @@ class Encoder {
   /// call may return the same memory, so an op asks once, for all that its dispatches need.
   Location scratch(std::size_t size_bytes);
 
+  /// For a kernel whose dispatches cannot be repeated on other buffers, as when it hides an address
+  /// in inline bytes. See Note [Executables].
+  void bind_every_time() { demands.is_repeatable = false; }
+
+  /// What has been asked of it since this was last reset.
+  struct Demands {
+    bool is_repeatable = true;
+    int scratch_requests = 0;
+    std::size_t scratch_bytes = 0;  ///< The most.
+  } demands;
+
  protected:
   [[nodiscard]] virtual Buffer allocate(const Request& request);
-  [[nodiscard]] Recording& recording() { return *commands_.recording_; }
 
  private:
   const Device& device_;

@@ -2,6 +2,7 @@
 
 #include "ferrule/error.h"
 #include "ferrule/ops/shapes.h"
+#include "graph/formula.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
 #include "runtime/device_scope.h"
@@ -72,6 +73,8 @@ Array apply_one(const Op& op, std::span<const Array> in) {
       return std::visit([&](const auto& parameters) { return composite_of(in, parameters); },
                         op.as<CompositeAttributes>().parameters);
     }
+    case Kind::Formula:
+      return make_formula(op.as<FormulaAttributes>(), in, op.dtype, op.shape, device);
     case Kind::Input:
     case Kind::Custom:
     case Kind::Result:

@@ -102,11 +102,12 @@ void async_eval(std::span<const Array> arrays) { start(arrays, Commit::Asynchron
 bool set_fusion(bool on) { return fusion_is_on().exchange(on); }
 
 Counters counters() {
-  return {detail::plans_built.value(),   detail::kernels_built.value(),
-          detail::update_copies.value(), detail::plan_hits.value(),
-          detail::stages_run.value(),    detail::dispatches_run.value(),
-          detail::graph_replays.value(), detail::bytes_fetched.value(),
-          detail::bytes_spilled.value(), detail::evals_fitted.value()};
+  return {detail::plans_built.value(),     detail::kernels_built.value(),
+          detail::update_copies.value(),   detail::plan_hits.value(),
+          detail::stages_run.value(),      detail::dispatches_run.value(),
+          detail::graph_replays.value(),   detail::bytes_fetched.value(),
+          detail::bytes_spilled.value(),   detail::evals_fitted.value(),
+          detail::executable_hits.value(), detail::steps_bound.value()};
 }
 
 }  // namespace ferrule

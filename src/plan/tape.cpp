@@ -84,7 +84,19 @@ Tape::Tape(std::span<const Array> targets, Fusion fusion) : targets_(targets), f
   is_inside_eval = true;
 }
 
+Tape::Tape(const Tape& model, std::span<const Array> clones)
+    : fusion_(model.fusion_),
+      spills_(model.spills_),
+      entries_(model.entries_),
+      inputs_(model.inputs_) {
+  for (EntryId id = 0; id < size(); ++id) {
+    entries_[id].array = clones[id];
+    node(id).entry = id;
+  }
+}
+
 Tape::~Tape() {
+  if (claim_ == 0) return;
   is_inside_eval = false;
   const std::lock_guard lock(claims().mutex);
   std::erase(claims().running, claim_);

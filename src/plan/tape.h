@@ -44,6 +44,8 @@ class Tape {
 
   /// Waits while another eval has claimed a node that is needed. `targets` must outlive it.
   Tape(std::span<const Array> targets, Fusion fusion);
+  /// A copy of `model` over clones of its nodes, one for each entry. It claims nothing.
+  Tape(const Tape& model, std::span<const Array> clones);
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
   ~Tape();

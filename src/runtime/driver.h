@@ -119,6 +119,10 @@ class Driver {
   /// Starts the launches, each after the one before and after all earlier calls. The CPU finishes
   /// them before it returns. One thread at a time calls `run` and `fence`.
   virtual void run(std::span<const Launch> launches) = 0;
+  /// As `run` and `fence` together, but the launches may wait for the next call of either, or for a
+  /// wait on the result, and then start as one with those. Null, with nothing done, if that gains
+  /// nothing.
+  virtual std::shared_ptr<Fence> defer(std::span<const Launch> /*launches*/) { return nullptr; }
   /// Whether `run` may block for more than a moment. See Note [Cancellation].
   [[nodiscard]] virtual bool takes_long(std::span<const Launch> /*launches*/) const {
     return false;

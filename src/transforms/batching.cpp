@@ -135,6 +135,7 @@ class Batcher {
       case Kind::Constant:
       case Kind::Iota:
       case Kind::Placeholder:
+      case Kind::Formula:
       case Kind::Custom:
       case Kind::Result:
       case Kind::Output:

@@ -228,6 +228,7 @@ Tangent jvp_rule(const Site& site, const Tangents& tangents) {
     case Kind::Constant:
     case Kind::Iota:
     case Kind::Placeholder:
+    case Kind::Formula:
     case Kind::Custom:
     case Kind::Result:
     case Kind::Output:

@@ -41,6 +41,8 @@ struct BoundArg {
   Arg::Kind kind;
   NativeBuffer native = {};
   AddressRange reach = {};  ///< All that the kernel may touch through it.
+  /// `Arg::buffer`, which tells where the argument came from. It may be gone.
+  const Buffer* handle = nullptr;
 };
 
 /// One recorded dispatch. All that it points to lives until the work is done.

@@ -84,8 +84,12 @@ void Batcher::add_job(Recording& recording, const Launch& job, const BoundArg* a
   std::memcpy(table + jobs_++ * sizeof(groups_), &groups_, sizeof(groups_));
   for (const BoundArg& arg : std::span(args, job.args.size())) {
     const void* value = static_cast<const void*>(&arg.address);
-    if (arg.kind == Arg::Kind::Inline)
+    if (arg.kind == Arg::Kind::Inline) {
       value = &recording.inline_chunks[reinterpret_cast<std::size_t>(arg.address)];
+    } else {
+      recording.embedded.push_back(
+          {first_chunk_ * sizeof(Recording::InlineChunk) + used_bytes_, arg});
+    }
     std::memcpy(table + used_bytes_, value, passed_bytes(arg));
     used_bytes_ += round_up(passed_bytes(arg), 8);
   }

@@ -141,20 +141,7 @@ void bind(Recording& recording, const Queue& queue, const Arg& arg) {
     bound.size_bytes = size;
     return;
   }
-  const Allocation& allocation = *arg.buffer->allocation();
-  const bool ordered = allocation.ordering == detail::Ordering::QueueOrdered &&
-                       allocation.device->queue.get() == &queue;
-  std::vector<Buffer>& held = ordered ? recording.held_until_commit : recording.held_until_done;
-  if (held.empty() || held.back() != *arg.buffer) held.push_back(*arg.buffer);
-  const bool by_host = allocation.device->id != queue.device() && allocation.host != nullptr;
-  const detail::Address start =
-      by_host ? reinterpret_cast<detail::Address>(allocation.host) : allocation.address;
-  const std::size_t first = std::min(arg.reach_offset, allocation.size);
-  const std::size_t end = first + std::min(arg.reach_bytes, allocation.size - first);
-  bound.address = reinterpret_cast<void*>(start + arg.offset);
-  bound.size_bytes = allocation.size - arg.offset;
-  bound.native = allocation.native;
-  bound.reach = {start + first, start + end};
+  detail::bind_buffer(recording, queue, arg, bound);
 }
 
 void record(Recording& recording, const Queue& queue, const Pipeline& pipeline, Size3 grid,
@@ -186,6 +173,24 @@ void seal(Recording& recording) {
 }
 
 }  // namespace
+
+void detail::bind_buffer(Recording& recording, const Queue& queue, const Arg& arg,
+                         BoundArg& bound) {
+  const Allocation& allocation = *arg.buffer->allocation();
+  const bool ordered =
+      allocation.ordering == Ordering::QueueOrdered && allocation.device->queue.get() == &queue;
+  std::vector<Buffer>& held = ordered ? recording.held_until_commit : recording.held_until_done;
+  if (held.empty() || held.back() != *arg.buffer) held.push_back(*arg.buffer);
+  const bool by_host = allocation.device->id != queue.device() && allocation.host != nullptr;
+  const Address start = by_host ? reinterpret_cast<Address>(allocation.host) : allocation.address;
+  const std::size_t first = std::min(arg.reach_offset, allocation.size);
+  const std::size_t end = first + std::min(arg.reach_bytes, allocation.size - first);
+  bound.address = reinterpret_cast<void*>(start + arg.offset);
+  bound.size_bytes = allocation.size - arg.offset;
+  bound.native = allocation.native;
+  bound.reach = {start + first, start + end};
+  bound.handle = arg.buffer;
+}
 
 CommandBuffer::CommandBuffer(std::shared_ptr<Queue> queue)
     : queue_(std::move(queue)), recording_(queue_->new_recording()) {}

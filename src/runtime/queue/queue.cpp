@@ -136,6 +136,7 @@ void Queue::start_next(Lock& lock) {
   if (stalled_) progress_.notify_all();
   if (work->is_long_) long_since_ = std::chrono::steady_clock::now();
   std::exception_ptr error;
+  std::shared_ptr<Fence> fence;
   for (const std::shared_ptr<Submission>& earlier : work->recording_->work_waits) {
     if (!error && earlier->queue_.get() == this) error = earlier->error_;
   }
@@ -148,15 +149,14 @@ void Queue::start_next(Lock& lock) {
       const Lock relock(mutex_);
       stalled_ = false;
     }
-    if (!error) run(*work);
+    if (!error) fence = run(*work);
   } catch (...) {
     error = std::current_exception();
   }
   current_cancellation() = outer;
-  std::shared_ptr<Fence> fence;
   try {
     // Also after a failure, as some of the launches may have been enqueued.
-    if (!is_host()) fence = driver_->fence(Timing::Off);
+    if (!is_host() && !fence) fence = driver_->fence(Timing::Off);
   } catch (...) {
     if (!error) error = std::current_exception();
   }
@@ -179,19 +179,21 @@ void Queue::await_conditions(const Recording& recording) {
   }
 }
 
-void Queue::run(Submission& work) {
+std::shared_ptr<Fence> Queue::run(Submission& work) {
   if (should_fail(faults::Site::CommandBuffer)) {
     throw BackendError("a command buffer failed on " + to_string(device_) +
                        ": a fault was injected.");
   }
   const std::span<const Launch> launches = work.recording_->launches;
   dispatches_run.add(launches.size());
-  if (launches.empty()) return;
+  if (launches.empty()) return nullptr;
   if (wants_launch_times()) {
     work.times_ = run_timed(*driver_, launches);
-  } else {
-    driver_->run(launches);
+    return nullptr;
   }
+  std::shared_ptr<Fence> fence = work.recording_->is_continued ? driver_->defer(launches) : nullptr;
+  if (!fence) driver_->run(launches);
+  return fence;
 }
 
 void Queue::collect() {
@@ -257,10 +259,12 @@ void Queue::let_go(Recording& recording) {
   recording.launches.clear();
   recording.args.clear();
   recording.inline_chunks.clear();
+  recording.embedded.clear();
   recording.kernels.clear();
   recording.timeline_waits.clear();
   recording.work_waits.clear();
   recording.handlers.clear();
+  recording.is_continued = false;
 }
 
 bool Queue::wait_through(Tick tick, Patience patience, const Submission* wanted) {

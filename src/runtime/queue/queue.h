@@ -120,7 +120,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void cancel_abandoned(const Submission* wanted);
   void start_next(Lock& lock);
   void await_conditions(const Recording& recording);
-  void run(Submission& work);
+  /// Gives a fence only if the driver has deferred the work.
+  std::shared_ptr<Fence> run(Submission& work);
   void collect(Lock& lock);
   void finish(Lock& lock, Submission& work, std::exception_ptr device_error);
   void let_go(Recording& recording);
