@@ -82,7 +82,7 @@ def tree_flatten(
 def tree_unflatten(tree: Iterable[tuple[str, Any]] | Mapping[str, Any]) -> Any:
     """The tree that has these leaves at these dotted paths.
 
-    Where all keys of a branch are numbers it is a list, with `{}` for the numbers left out.
+    Where all keys of a branch are distinct numbers it is a list, with `{}` for those left out.
     """
     pairs = list(tree.items() if isinstance(tree, Mapping) else tree)
     if len(pairs) == 1 and pairs[0][0] == "":
@@ -97,6 +97,8 @@ def tree_unflatten(tree: Iterable[tuple[str, Any]] | Mapping[str, Any]) -> Any:
     if not children or not all(key.isdecimal() for key in children):
         return children
     by_place = {int(key): child for key, child in children.items()}
+    if len(by_place) < len(children):
+        return children
     return [by_place.get(place, {}) for place in range(max(by_place) + 1)]
 
 
@@ -117,6 +119,14 @@ def _is_absent(tree: Any) -> bool:
 
 def tree_merge(tree_a: Any, tree_b: Any, merge_fn: Callable[[Any, Any], Any] | None = None) -> Any:
     """A tree with the leaves of both. `merge_fn` makes one of two that are in the same place."""
+    are_branches = isinstance(tree_a, _BRANCHES) and isinstance(tree_b, _BRANCHES)
+    # `{}` stands for any entry of a list that is left out, so only two empty ones can disagree.
+    if (
+        are_branches
+        and not (tree_a or tree_b)
+        and isinstance(tree_a, dict) != isinstance(tree_b, dict)
+    ):
+        raise ValueError("tree_merge: one tree has a dict where the other has a list.")
     if _is_absent(tree_b):
         return tree_b if tree_a is None else tree_a
     if _is_absent(tree_a):

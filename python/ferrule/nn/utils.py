@@ -87,7 +87,7 @@ def _clip_by_norm(
     plain, lowered = mx.sqrt(total_of(plain)), mx.sqrt(total_of(lowered))
     norm = mx.where(mx.isinf(plain), lowered * unit, plain)
     scale = mx.minimum(max_norm / (norm + 1e-6), 1.0)
-    return tree_map(lambda gradient: (gradient * scale).astype(gradient.dtype), grads), norm
+    return tree_map(lambda gradient: rounded_like(gradient * scale, gradient), grads), norm
 
 
 def clip_grad_norm_sharded(

@@ -9,15 +9,6 @@
 namespace ferrule::python {
 namespace {
 
-bool is_dict_subclass(nb::handle object) {
-  return is_dict(object) && !PyDict_CheckExact(object.ptr());
-}
-
-bool is_module(nb::handle object) {
-  static const nb::handle method = PyUnicode_InternFromString("trainable_parameters");
-  return is_dict_subclass(object) && nb::hasattr(object.type(), method);
-}
-
 /// An optimizer's state leads to the one that was assigned in its place.
 nb::handle latest_of(nb::handle tree) {
   static const nb::handle name = PyUnicode_InternFromString("_successor");
@@ -29,7 +20,8 @@ nb::handle latest_of(nb::handle tree) {
 /// What a trace depends on, apart from the shapes of its arrays.
 class Key {
  public:
-  enum class Role : std::uint8_t { Arguments, State };
+  /// A module among the arguments may hold any object, as state may.
+  enum class Role : std::uint8_t { Arguments, InModule, State };
 
   Key() { add(default_device() == cpu ? -1 : int{default_device().index}); }
 
@@ -45,14 +37,18 @@ class Key {
       add(PySequence_Fast_GET_SIZE(object));
       for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i)
         add_tree(PySequence_Fast_GET_ITEM(object, i), role, depth + 1);
+      if (role != Role::State && !PyList_CheckExact(object) && !PyTuple_CheckExact(object))
+        add_attributes(tree);
     } else if (is_dict(tree)) {
+      if (role == Role::Arguments && is_module(tree)) role = Role::InModule;
       add(PyDict_GET_SIZE(object));
       for (const auto [name, value] : nb::borrow<nb::dict>(tree)) {
         add_text(name);
         add_tree(value, role, depth + 1);
       }
-      if (role == Role::State && is_dict_subclass(tree)) add_attributes(tree);
-    } else if (role == Role::State) {
+      if (is_dict_subclass(tree)) add_attributes(tree);
+      if (role == Role::State && is_dict_subclass(tree)) modules.push_back(object);
+    } else if (role != Role::Arguments) {
       add_plain(tree);
     } else if (!add_constant(tree) && !tree.is(random_state())) {
       throw InvalidArgument(
@@ -120,12 +116,12 @@ class Key {
     add(identities.back().ptr());
   }
 
-  void add_attributes(nb::handle module) {
-    modules.push_back(module.ptr());
-    const auto attributes = nb::steal<nb::dict>(PyObject_GenericGetDict(module.ptr(), nullptr));
-    if (!attributes.is_valid()) return PyErr_Clear();
-    add(attributes.size());
-    for (const auto [name, value] : attributes) {
+  void add_attributes(nb::handle branch) {
+    const nb::object attributes = attributes_of(branch);
+    if (!attributes.is_valid()) return;
+    add(PyDict_GET_SIZE(attributes.ptr()));
+    for (const auto [name, value] : nb::borrow<nb::dict>(attributes)) {
+      if (is_dict(branch) && value.is(PyDict_GetItem(branch.ptr(), name.ptr()))) continue;
       add_text(name);
       add(Py_TYPE(value.ptr()));
       add_plain(value);

@@ -7,7 +7,7 @@
 
 #include "ferrule/error.h"
 #include "ferrule/transforms.h"
-#include "transforms/trees.h"
+#include "transforms/lent_tree.h"
 
 namespace ferrule::python {
 namespace {
@@ -55,16 +55,22 @@ class Choice {
     return nb::make_tuple(positional, named);
   }
 
-  /// Calls the function with those arguments taken from a tree like `tree_of`'s.
+  /// Calls the function with those arguments taken from `tree_of`'s tree, with other arrays.
+  /// `form` becomes that tree as it was before the call.
   [[nodiscard]] nb::object call(nb::handle function, const nb::args& args, const nb::kwargs& kwargs,
-                                const nb::object& tree) const {
+                                const nb::object& given, const Arrays& primals,
+                                nb::object& form) const {
+    const LentTree lent(given, primals);
+    const nb::object& tree = lent.copy();
     nb::list positional(args);
     const auto named = nb::steal<nb::dict>(PyDict_Copy(kwargs.ptr()));
     const nb::object trees = names_.empty() ? tree : nb::object(tree[0]);
     for (std::size_t i = 0; i < numbers_.size(); ++i)
       positional[numbers_[i]] = numbers_.size() == 1 ? trees : nb::object(trees[i]);
     if (!names_.empty()) named.attr("update")(tree[1]);
-    return call_python(function, *positional, **named);
+    nb::object result = call_python(function, *positional, **named);
+    form = lent.write_back();
+    return result;
   }
 
   [[noreturn]] void refuse(const std::string& cause) const {
@@ -83,8 +89,9 @@ Wrapper gradient_of(const nb::callable& given, nb::handle numbers, nb::handle na
                              nb::handle function, const nb::args& args, const nb::kwargs& kwargs) {
     const nb::object tree = choice.tree_of(args, kwargs);
     nb::object value;
+    nb::object form;
     const auto loss = [&](const Arrays& primals) {
-      value = choice.call(function, args, kwargs, with_arrays(tree, primals));
+      value = choice.call(function, args, kwargs, tree, primals, form);
       const Array* first =
           as_array(is_list_or_tuple(value) && nb::len(value) > 0 ? nb::object(value[0]) : value);
       if (first == nullptr)
@@ -92,7 +99,8 @@ Wrapper gradient_of(const nb::callable& given, nb::handle numbers, nb::handle na
                       type_name_of(value) + ".");
       return Arrays{*first};
     };
-    const nb::object gradients = with_arrays(tree, value_and_grad(loss)(arrays_in(tree)).second);
+    const Arrays found = value_and_grad(loss)(arrays_in(tree)).second;
+    const nb::object gradients = with_arrays(form, found);
     if (GivesValue) return nb::object(nb::make_tuple(value, gradients));
     if (as_array(value) == nullptr)
       choice.refuse("the function must return one array. For more, use value_and_grad.");
@@ -106,10 +114,10 @@ Wrapper jacobian_of(const std::string& op, Function (*transform)(Function), int 
                     const nb::callable& given, nb::handle numbers) {
   return wrapping(given, [=, choice = Choice(op, numbers, nb::tuple())](
                              nb::handle function, const nb::args& args, const nb::kwargs& kwargs) {
-    const nb::object tree = choice.tree_of(args, kwargs);
+    nb::object tree = choice.tree_of(args, kwargs);
     nb::object form;
     const Arrays blocks = transform([&](const Arrays& primals) {
-      form = choice.call(function, args, kwargs, with_arrays(tree, primals));
+      form = choice.call(function, args, kwargs, tree, primals, tree);
       return only_arrays_in(form, op + ": the function's result");
     })(arrays_in(tree));
     for (int level = 0; level < depth; ++level)
@@ -123,8 +131,10 @@ std::pair<Arrays, Arrays> product(const nb::callable& function, nb::handle prima
                                   nb::handle vectors) {
   const nb::tuple trees = is_list_or_tuple(primals) ? nb::tuple(primals) : nb::make_tuple(primals);
   const auto call = [&](const Arrays& given) {
-    return only_arrays_in(call_python(function, *with_arrays(trees, given)),
-                          "The function's result");
+    const LentTree lent(trees, given);
+    const nb::object result = call_python(function, *lent.copy());
+    static_cast<void>(lent.write_back());
+    return only_arrays_in(result, "The function's result");
   };
   return Transform(call, only_arrays_in(trees, "The primals"),
                    only_arrays_in(vectors, "The tangents or cotangents"));

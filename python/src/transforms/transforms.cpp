@@ -15,6 +15,9 @@ void spread_axes(nb::handle axes, nb::handle tree, const std::string& name, Batc
                  int depth = 0) {
   check_tree_depth(depth);
   if (!is_branch(axes)) {
+    if (!axes.is_none() && PyIndex_Check(axes.ptr()) == 0)
+      throw InvalidArgument("vmap: " + name + " must hold ints or None, not a " +
+                            type_name_of(axes) + ".");
     found.resize(found.size() + arrays_in(tree).size(),
                  axes.is_none() ? std::nullopt : std::optional(to_axis(axes)));
     return;
@@ -66,7 +69,8 @@ Wrapper batched(const nb::callable& given, const nb::object& input_axes,
 
 /// Equal for two trees whose leaves come in the same places and order.
 nb::str form_of(nb::handle tree) {
-  return nb::repr(map_leaves(tree, [](nb::handle leaf) { return nb::bool_(leaf.is_none()); }));
+  return nb::repr(map_leaves(
+      tree, [](nb::handle leaf) { return nb::bool_(leaf.is_none()); }, Subclasses::Ignored));
 }
 
 nb::tuple scanned(const nb::callable& step, nb::handle carry, nb::handle sequences,

@@ -1,8 +1,99 @@
 #include "transforms/trees.h"
 
+#include <structmember.h>
+
 #include "ferrule/error.h"
 
 namespace ferrule::python {
+namespace {
+
+nb::handle class_object(PyTypeObject& type) { return reinterpret_cast<PyObject*>(&type); }
+
+/// An OrderedDict keeps its order apart from the order of storage, which is the walks'.
+nb::object dict_like(nb::handle branch, const nb::object& items) {
+  const bool is_ordered = PyODict_Check(branch.ptr());
+  const nb::handle base = class_object(is_ordered ? PyODict_Type : PyDict_Type);
+  nb::object made = base.attr("__new__")(branch.type());
+  const auto store = is_ordered ? PyODict_SetItem : PyDict_SetItem;
+  for (const auto [key, child] : nb::borrow<nb::dict>(items)) {
+    if (store(made.ptr(), key.ptr(), child.ptr()) != 0) throw nb::python_error();
+  }
+  if (is_ordered) {
+    for (const nb::handle key : base.attr("__iter__")(branch)) base.attr("move_to_end")(made, key);
+  }
+  return made;
+}
+
+nb::object sequence_like(nb::handle branch, const nb::object& items) {
+  if (PyTuple_Check(branch.ptr()))
+    return class_object(PyTuple_Type).attr("__new__")(branch.type(), items);
+  nb::object made = class_object(PyList_Type).attr("__new__")(branch.type());
+  if (PyList_SetSlice(made.ptr(), 0, 0, items.ptr()) != 0) throw nb::python_error();
+  return made;
+}
+
+/// Those in `__slots__`, and a defaultdict's factory.
+void copy_members(nb::handle from, nb::handle to) {
+  for (const PyTypeObject* type = Py_TYPE(from.ptr()); type != nullptr; type = type->tp_base) {
+    for (PyMemberDef* member = type->tp_members; member != nullptr && member->name != nullptr;
+         ++member) {
+      if (member->type != T_OBJECT && member->type != T_OBJECT_EX) continue;
+      const auto field = [&](nb::handle object) {
+        return reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + member->offset);
+      };
+      Py_XSETREF(*field(to), Py_XNewRef(*field(from)));
+    }
+  }
+}
+
+/// An attribute that mirrors the item of its name does so in the copy too.
+void copy_attributes(nb::handle from, nb::handle to) {
+  const nb::object attributes = attributes_of(from);
+  if (!attributes.is_valid()) return;
+  if (attributes.is(from)) {
+    if (PyObject_GenericSetDict(to.ptr(), to.ptr(), nullptr) != 0) throw nb::python_error();
+    return;
+  }
+  const nb::object copied = attributes_of(to);
+  for (const auto [name, value] : nb::borrow<nb::dict>(attributes)) {
+    const bool mirrors = is_dict(from) && value.is(PyDict_GetItem(from.ptr(), name.ptr()));
+    copied[name] = mirrors ? nb::handle(PyDict_GetItem(to.ptr(), name.ptr())) : value;
+  }
+}
+
+/// A shallow copy of a branch of a subclass, with the items of a plain dict or list.
+nb::object copy_with(nb::handle branch, const nb::object& items) {
+  // A final class, such as a struct sequence, is an extension's and has fields of its own.
+  if (PyType_HasFeature(Py_TYPE(branch.ptr()), Py_TPFLAGS_BASETYPE) == 0)
+    return PyTuple_Check(branch.ptr()) ? nb::tuple(items) : items;
+  nb::object made = is_dict(branch) ? dict_like(branch, items) : sequence_like(branch, items);
+  copy_members(branch, made);
+  copy_attributes(branch, made);
+  return made;
+}
+
+void require_arrays(nb::handle tree, const std::string& what, int depth) {
+  check_tree_depth(depth);
+  if (as_array(tree) != nullptr || tree.is_none() || is_module(tree)) return;
+  if (!is_branch(tree))
+    throw InvalidArgument(what + " must be arrays, or lists, tuples and dicts of them, but has a " +
+                          type_name_of(tree) + ".");
+  for (const auto& [key, child] : entries_of(tree, Subclasses::Ignored))
+    require_arrays(child, what, depth + 1);
+}
+
+}  // namespace
+
+bool is_module(nb::handle tree) {
+  static const nb::handle method = PyUnicode_InternFromString("trainable_parameters");
+  return is_dict_subclass(tree) && nb::hasattr(tree.type(), method);
+}
+
+nb::object attributes_of(nb::handle branch) {
+  PyObject* const attributes = PyObject_GenericGetDict(branch.ptr(), nullptr);
+  if (attributes == nullptr) PyErr_Clear();
+  return nb::steal(attributes);
+}
 
 void check_tree_depth(int depth) {
   // Shallow enough for a thread's stack.
@@ -19,14 +110,14 @@ bool inherits(nb::handle object, nb::handle base, nb::handle method) {
 SmallVector<std::pair<nb::object, nb::object>, 4> entries_of(nb::handle branch,
                                                              Subclasses subclasses) {
   static const nb::handle items = PyUnicode_InternFromString("items");
-  const bool is_plain = subclasses == Subclasses::Ignored;
+  const bool is_plain = subclasses != Subclasses::Followed;
   SmallVector<std::pair<nb::object, nb::object>, 4> entries;
   if (!is_dict(branch)) {
     const nb::object list =
         is_plain ? nb::borrow(branch) : from_slot(PySequence_Fast(branch.ptr(), "not iterable"));
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(list.ptr()); ++i)
       entries.push_back({nb::int_(i), nb::borrow(PySequence_Fast_GET_ITEM(list.ptr(), i))});
-  } else if (is_plain || inherits(branch, reinterpret_cast<PyObject*>(&PyDict_Type), items)) {
+  } else if (is_plain || inherits(branch, class_object(PyDict_Type), items)) {
     for (const auto [key, child] : nb::borrow<nb::dict>(branch))
       entries.push_back({nb::borrow(key), nb::borrow(child)});
   } else {
@@ -49,14 +140,14 @@ nb::object TreeMap::apply(const Objects& trees, nb::handle path, int depth) cons
                  depth + 1);
   };
   nb::object mapped = remade(tree, of_child, subclasses);
-  if (is_dict(tree) || PyList_CheckExact(tree.ptr())) return mapped;
+  if (PyDict_CheckExact(tree.ptr()) || PyList_CheckExact(tree.ptr())) return mapped;
   if (PyTuple_CheckExact(tree.ptr())) return nb::tuple(mapped);
-  if (subclasses == Subclasses::Followed) {
-    return nb::hasattr(tree, "_fields") ? call_python(tree.type(), *mapped)
-                                        : call_python(tree.type(), mapped);
-  }
-  if (PyList_Check(tree.ptr())) return mapped;
-  return nb::hasattr(tree, "_make") ? call_python(tree.attr("_make"), mapped) : nb::tuple(mapped);
+  if (subclasses == Subclasses::Kept) return copy_with(tree, mapped);
+  if (is_dict(tree)) return mapped;
+  if (subclasses == Subclasses::Ignored)
+    return PyList_Check(tree.ptr()) ? mapped : nb::tuple(mapped);
+  return nb::hasattr(tree, "_fields") ? call_python(tree.type(), *mapped)
+                                      : call_python(tree.type(), mapped);
 }
 
 void collect_arrays(nb::handle tree, Arrays& arrays, int depth) {
@@ -80,18 +171,8 @@ Arrays arrays_in(nb::handle tree) {
 }
 
 Arrays only_arrays_in(nb::handle tree, const std::string& what) {
-  Arrays arrays;
-  map_leaves(tree, [&](nb::handle leaf) {
-    if (const Array* array = as_array(leaf)) {
-      arrays.push_back(*array);
-    } else if (!leaf.is_none()) {
-      throw InvalidArgument(what +
-                            " must be arrays, or lists, tuples and dicts of them, but has a " +
-                            type_name_of(leaf) + ".");
-    }
-    return nb::none();
-  });
-  return arrays;
+  require_arrays(tree, what, 0);
+  return arrays_in(tree);
 }
 
 nb::object with_arrays(nb::handle tree, Arrays::const_iterator& next) {

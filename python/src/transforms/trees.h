@@ -17,12 +17,23 @@ void check_tree_depth(int depth);
 
 inline bool is_dict(nb::handle tree) { return PyDict_Check(tree.ptr()); }
 inline bool is_branch(nb::handle tree) { return is_dict(tree) || is_list_or_tuple(tree); }
+inline bool is_dict_subclass(nb::handle tree) {
+  return is_dict(tree) && !PyDict_CheckExact(tree.ptr());
+}
+/// Whether it is an `nn.Module`.
+bool is_module(nb::handle tree);
+/// The `__dict__` of an object of a subclass; invalid if it has none.
+nb::object attributes_of(nb::handle branch);
 /// Whether the object's type takes a method from `base`.
 bool inherits(nb::handle object, nb::handle base, nb::handle method);
 
-/// Transforms see what a container stores. `tree_map` also follows a subclass's `items` and
-/// iterator, and makes a sequence again in its own type.
-enum class Subclasses : std::uint8_t { Ignored, Followed };
+/// Transforms see what a container stores.
+enum class Subclasses : std::uint8_t {
+  Ignored,   ///< Branches are made again as plain lists, tuples and dicts.
+  Kept,      ///< As shallow copies, with their classes and attributes. No constructor runs.
+  Followed,  ///< For `tree_map`: by a subclass's `items`, its iterator and a sequence's
+             ///< constructor.
+};
 
 /// The keys or places of a branch, and what is there. It is a copy, as a callback may change them.
 SmallVector<std::pair<nb::object, nb::object>, 4> entries_of(
@@ -44,7 +55,7 @@ nb::object remade(nb::handle branch, const Make& make,
 
 using Objects = SmallVector<nb::object, 4>;
 
-/// Makes a tree in the form of the first of some trees, with plain dicts.
+/// Makes a tree in the form of the first of some trees.
 struct TreeMap {
   /// A leaf, from what each tree has in its place.
   std::function<nb::object(const Objects& leaves, nb::handle path)> convert;
@@ -56,17 +67,20 @@ struct TreeMap {
 };
 
 template <typename Convert>
-nb::object map_leaves(nb::handle tree, const Convert& convert) {
+nb::object map_leaves(nb::handle tree, const Convert& convert,
+                      Subclasses subclasses = Subclasses::Kept) {
   return TreeMap{[&](const Objects& leaves, nb::handle /*path*/) -> nb::object {
-           return convert(leaves.front());
-         }}
+                   return convert(leaves.front());
+                 },
+                 subclasses}
       .apply({nb::borrow(tree)});
 }
 
 /// Appends the arrays, in order. It runs no Python code.
 void collect_arrays(nb::handle tree, Arrays& arrays, int depth = 0);
 Arrays arrays_in(nb::handle tree);
-/// The same for a tree that may have no other leaves but None. `what` begins the message.
+/// The same for a tree that may have no other leaves but None, outside its modules. `what` begins
+/// the message.
 Arrays only_arrays_in(nb::handle tree, const std::string& what);
 
 /// The tree with its arrays replaced, in order, by those from `next` on.

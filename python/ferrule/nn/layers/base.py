@@ -66,7 +66,8 @@ class Module(dict[str, Any]):
         return super().__getattribute__(key)
 
     def __setattr__(self, key: str, value: Any) -> None:
-        if isinstance(getattr(type(self), key, None), property) and key not in self:
+        member = getattr(type(self), key, None)
+        if isinstance(member, property) and member.fset is not None and key not in self:
             super().__setattr__(key, value)
         elif isinstance(value, _ITEM_TYPES):
             self.__dict__.pop(key, None)
@@ -325,10 +326,11 @@ class _Walk(NamedTuple):
 
 
 def _check_weights(given: dict[str, Any], own: dict[str, mx.array]) -> None:
+    # Libraries tell these two faults apart by the words "not in model" and "Missing".
     if extra := given.keys() - own.keys():
-        raise ValueError(f"load_weights: the model has no parameter {_listing(extra)}.")
+        raise ValueError(f"load_weights: Received parameters not in model: {_listing(extra)}.")
     if missing := own.keys() - given.keys():
-        raise ValueError(f"load_weights: no value is given for {_listing(missing)}.")
+        raise ValueError(f"load_weights: Missing parameters: {_listing(missing)}.")
     for path, weight in given.items():
         if not isinstance(weight, mx.array):
             raise ValueError(f"load_weights: {path} is a {type(weight).__name__}, not an array.")
