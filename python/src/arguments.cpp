@@ -17,7 +17,17 @@ int clamped(std::int64_t value) {
 
 std::string type_name_of(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 
+bool is_one_integer(nb::handle object) {
+  const Array* array = as_array(object);
+  return array != nullptr ? array->ndim() == 0 : PySequence_Check(object.ptr()) == 0;
+}
+
 std::int64_t to_integer(nb::handle object) {
+  if (!PyLong_Check(object.ptr())) {
+    const Array* array = as_array(object);
+    if (array != nullptr && array->size() == 1 && is_integer(array->dtype()))
+      return to_integer(object.attr("item")());
+  }
   const std::int64_t value = PyLong_AsLongLong(object.ptr());
   if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
   return value;
@@ -38,23 +48,14 @@ Shape ShapeArgument::integers() const {
   Shape values;
   if (PyTuple_Check(object.ptr())) {
     for (const nb::handle item : nb::borrow<nb::tuple>(object)) values.push_back(to_integer(item));
-  } else if (PyLong_Check(object.ptr()) || PySequence_Check(object.ptr()) == 0) {
+  } else if (PyLong_Check(object.ptr()) || is_one_integer(object)) {
     values.push_back(to_integer(object));
+  } else if (as_array(object) != nullptr) {
+    return ShapeArgument{object.attr("tolist")()}.integers();
   } else {
     return ShapeArgument{nb::tuple(object)}.integers();
   }
   return values;
-}
-
-ShapeArgument::operator Shape() const {
-  Shape shape = integers();
-  for (const std::int64_t size : shape) {
-    if (size > INT32_MAX || size < INT32_MIN) {
-      throw SizeOverflow("The size " + std::to_string(size) +
-                         " is outside the supported range of 32 bits. Spread it over more axes.");
-    }
-  }
-  return shape;
 }
 
 Axes AxesArgument::axes() const {
@@ -72,7 +73,7 @@ Array OperandArgument::array() const {
 bool Operand::accepts(nb::handle object) {
   PyObject* raw = object.ptr();
   return PyLong_Check(raw) || PyFloat_CheckExact(raw) || PyObject_CheckBuffer(raw) != 0 ||
-         PyFloat_Check(raw) || PyComplex_Check(raw) || is_array_like(object);
+         PyFloat_Check(raw) || PyComplex_Check(raw) || offers_elements(object);
 }
 
 void Operand::convert(nb::handle object, nb::handle beside) {

@@ -33,10 +33,8 @@ struct ShapeArgument {
   static constexpr auto name = nb::detail::const_name("int | collections.abc.Sequence[int]");
   nb::handle object;
 
-  /// Sizes, which as in MLX must fit in 32 bits.
-  operator Shape() const;
-  /// Integers of any size.
   [[nodiscard]] Shape integers() const;
+  operator Shape() const { return integers(); }
 };
 
 /// An integer or a sequence of them; None is all axes.
@@ -91,7 +89,9 @@ inline bool is_list_or_tuple(nb::handle object) {
   return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
 }
 
-/// An int, or anything with `__index__`.
+/// As against a sequence of them.
+bool is_one_integer(nb::handle object);
+/// An int, an integer array of one element, or anything with `__index__`.
 std::int64_t to_integer(nb::handle object);
 /// One too large for an int is clamped, and so is still out of range.
 int to_axis(nb::handle object);

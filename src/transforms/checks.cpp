@@ -283,7 +283,8 @@ Arrays matched(std::string_view op, std::string_view what, const Arrays& given,
     if (given[i].shape() != counterparts[i].shape())
       refuse(op, "{} {} has shape {}, but its {} has shape {}.", what, i, given[i].shape(),
              counterparts_name, counterparts[i].shape());
-    results.push_back(astype(given[i], counterparts[i].dtype()));
+    const Dtype dtype = counterparts[i].dtype();
+    results.push_back(astype(given[i], is_integer(dtype) ? Dtype::Float32 : dtype));
   }
   return results;
 }

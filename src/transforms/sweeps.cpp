@@ -9,6 +9,7 @@
 #include "ops/elementwise/slopes.h"
 #include "runtime/device_scope.h"
 #include "transforms/checks.h"
+#include "transforms/integer_arithmetic.h"
 #include "transforms/saved_values.h"
 
 namespace ferrule::detail {
@@ -359,6 +360,7 @@ Linearization::Linearization(const Function& function, const Arrays& primals) {
   for (const Array& primal : primals) inputs.push_back(trace_.follow(primal));
   outputs_ = function(inputs);
   traced_ = record(trace_, inputs, outputs_, Coverage::Dependents);
+  treat_integers_as_floats(traced_);
 }
 
 Arrays Linearization::vjp(const Tangents& cotangents) const {
@@ -374,7 +376,9 @@ Arrays Linearization::jvp(const Tangents& given) const {
   const auto set = [&](std::size_t id, const Tangent& tangent) {
     if (tangent && is_inexact(tangent->dtype()) && is_needed[id]) tangents[id] = tangent;
   };
-  for (std::size_t i = 0; i < given.size(); ++i) set(i, given[i]);
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    if (given[i]) set(i, astype(*given[i], values[i].dtype()));
+  }
   for (const TracedGraph::Instruction& instruction : graph.code) {
     const auto first = is_needed.begin() + instruction.result;
     Tangents own;

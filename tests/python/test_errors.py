@@ -59,8 +59,7 @@ REFUSALS = {
         ("m[::0]", "step"),
         ("m[m]", "integers, not float32"),
         ("m[1.0]", "float"),
-        ("m[True]", "bool"),
-        ("m[i[0] :]", "slice indices"),
+        ("m[i :]", "slice indices"),
         ("m[i > 0]", "mask"),
         ("m[i, i[:2]]", "cannot be broadcast"),
         ("m[:0][i]", "empty"),
@@ -158,7 +157,6 @@ REFUSALS = {
         ("mx.linalg.norm(m, axis=2)", "norm"),
     ],
     OverflowError: [
-        ("mx.zeros(2**31)", "32 bits"),
         ("mx.zeros((2**30,) * 3)", "size"),
         ("mx.repeat(i, 2**62)", "size"),
     ],
@@ -173,7 +171,7 @@ REFUSALS = {
         ("mx.exp(m, stream='cpu')", "stream or a device"),
         ("exec('del m[0]')", "deleted"),
         ("format(m, '.2f')", "format"),
-        ("[1, 2][i[0]]", "indices"),
+        ("[1, 2][i]", "no axes"),
     ],
 }
 

@@ -35,11 +35,23 @@ void copy_elements(const char* source, std::int64_t stride, std::int64_t count, 
 
 }  // namespace
 
+bool is_numpy_bfloat16(nb::handle object) {
+  const nb::object scalar =
+      nb::getattr(nb::getattr(object, "dtype", nb::none()), "type", nb::none());
+  return PyType_Check(scalar.ptr()) &&
+         std::string_view(reinterpret_cast<PyTypeObject*>(scalar.ptr())->tp_name)
+             .ends_with("bfloat16") &&
+         nb::hasattr(object, "__array_interface__");
+}
+
 ForeignBuffer::ForeignBuffer(nb::handle object) {
-  if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_RECORDS_RO) != 0) throw nb::python_error();
+  const bool is_bfloat16 = is_numpy_bfloat16(object);
+  const nb::object source = is_bfloat16 ? object.attr("view")("uint16") : nb::borrow(object);
+  if (PyObject_GetBuffer(source.ptr(), &view_, PyBUF_RECORDS_RO) != 0) throw nb::python_error();
   release_.reset(&view_);
   shape_.append(view_.shape, view_.shape + view_.ndim);
   read_format();
+  if (is_bfloat16) dtype_ = Dtype::BFloat16;
 }
 
 void ForeignBuffer::read_format() {

@@ -7,6 +7,9 @@
 
 namespace ferrule::python {
 
+/// Whether it is a NumPy array or scalar of ml_dtypes' bfloat16, which the protocol cannot name.
+bool is_numpy_bfloat16(nb::handle object);
+
 /// Takes any strides, either byte order, and every numeric format but long double.
 class ForeignBuffer {
  public:

@@ -42,7 +42,7 @@ bool gives_buffer(nb::handle object) {
   Py_buffer view;
   if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_RECORDS_RO) != 0) {
     PyErr_Clear();
-    return false;
+    return is_numpy_bfloat16(object);
   }
   PyBuffer_Release(&view);
   return true;
@@ -171,6 +171,11 @@ Array copy_of_buffer(nb::handle object, std::optional<Dtype> dtype) {
   const ForeignBuffer buffer(has_buffer ? nb::borrow(object)
                                         : call_python(object.attr("__array__")));
   return buffer.copy(dtype.value_or(buffer.default_dtype()));
+}
+
+bool offers_elements(nb::handle object) {
+  return PyObject_CheckBuffer(object.ptr()) != 0 || is_array_like(object) ||
+         dlpack::is_offered_by(object) || nb::hasattr(object.type(), "__array__");
 }
 
 bool is_array_like(nb::handle object) { return nb::hasattr(object, "__mlx_array__"); }

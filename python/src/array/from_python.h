@@ -15,6 +15,8 @@ std::optional<Scalar> read_number(nb::handle object);
 Array array_of(Scalar number, std::optional<Dtype> dtype = {});
 /// Also takes what offers its elements by `__mlx_array__`, DLPack or `__array__`.
 Array copy_of_buffer(nb::handle object, std::optional<Dtype> dtype = {});
+/// Whether that takes it.
+bool offers_elements(nb::handle object);
 /// Whether it has `__mlx_array__`.
 bool is_array_like(nb::handle object);
 /// What `asarray(object, dtype, copy=copy)` gives.

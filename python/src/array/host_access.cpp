@@ -74,14 +74,24 @@ nb::object formatted(const Array& a, const nb::str& specification) {
   throw nb::type_error("Only an array with no axes takes a format specification.");
 }
 
-/// What a pickle holds: the dtype's name, the shape, and the little-endian row-major bytes.
-nb::tuple state_of(
+nb::int_ index_of(const Array& a) {
+  if (a.ndim() != 0 || !is_integer(a.dtype()))
+    throw nb::type_error("Only an integer array with no axes can be converted to an index.");
+  return nb::int_(item_of(a));
+}
+
+nb::bytes bytes_of(
     Array a) {  // NOLINT(performance-unnecessary-value-param): the handle may move on.
   const nb::object bytes =
       from_slot(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(a.nbytes())));
   char* data = PyBytes_AS_STRING(bytes.ptr());
   without_gil(a, [&](const Array& held) { held.copy_to(data); });
-  return nb::make_tuple(std::string(name_of(a.dtype())), to_tuple(a.shape()), bytes);
+  return nb::borrow<nb::bytes>(bytes);
+}
+
+/// What a pickle holds: the dtype's name, the shape, and the little-endian row-major bytes.
+nb::tuple state_of(Array a) {  // NOLINT(performance-unnecessary-value-param): as above.
+  return nb::make_tuple(std::string(name_of(a.dtype())), to_tuple(a.shape()), bytes_of(a));
 }
 
 Array from_state(const nb::tuple& state) {
@@ -174,6 +184,8 @@ void bind_host_access() {
       "Evaluates the array, and gives nested lists of Python numbers; with no axes, a number.");
   def_method("__bool__", [](const Array& a) { return nb::bool_(item_of(a)); });
   def_method("__int__", [](const Array& a) { return nb::int_(item_of(a)); });
+  def_method("__index__", &index_of);
+  def_method("__bytes__", &bytes_of);
   def_method("__float__", [](const Array& a) { return nb::float_(item_of(a)); });
   def_method(
       "__complex__",

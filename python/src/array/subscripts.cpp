@@ -1,11 +1,12 @@
 // `a[...]`, iteration, and the functions that index. See Note [Slots].
+#include <algorithm>
 #include <vector>
 
 #include "array/from_python.h"
 #include "bindings.h"
 #include "ferrule/copies.h"
 #include "ferrule/error.h"
-#include "ferrule/eval.h"
+
 #include "ferrule/ops/indexing.h"
 
 namespace ferrule::python {
@@ -13,7 +14,7 @@ namespace {
 
 using Indices = SmallVector<Index, 6>;
 
-/// An int or a NumPy integer. One too large for 64 bits is clamped, and so is still out of range.
+/// Anything with `__index__`. One too large for 64 bits is clamped, and so is still out of range.
 std::optional<std::int64_t> read_integer(PyObject* object) {
   if (!PyLong_Check(object) && PyIndex_Check(object) == 0) return std::nullopt;
   const Py_ssize_t value = PyNumber_AsSsize_t(object, nullptr);
@@ -34,7 +35,9 @@ std::optional<std::int64_t> read_bound(PyObject* bound) {
 Index read_list(nb::handle list) {
   std::vector<std::int64_t> values;
   for (const nb::handle item : nb::tuple(list)) {
-    const auto value = PyBool_Check(item.ptr()) ? std::nullopt : read_integer(item.ptr());
+    const auto value = PyBool_Check(item.ptr()) || as_array(item) != nullptr
+                           ? std::nullopt
+                           : read_integer(item.ptr());
     if (!value) return to_array(list);
     values.push_back(*value);
   }
@@ -49,15 +52,14 @@ Index read_index(PyObject* object) {
   }
   if (object == Py_Ellipsis) return Ellipsis{};
   if (object == Py_None) return NewAxis{};
-  if (!PyBool_Check(object)) {
-    if (const auto value = read_integer(object)) return *value;
-  }
+  if (PyBool_Check(object)) return Array(object == Py_True);
   if (const Array* array = as_array(object)) return *array;
+  if (const auto value = read_integer(object)) return *value;
   if (PyList_Check(object)) return read_list(object);
   if (PyObject_CheckBuffer(object) != 0) {
     // As in MLX, a NumPy array may be a mask and nothing else.
     Array mask = copy_of_buffer(object);
-    if (mask.dtype() == Dtype::Bool && mask.ndim() > 0) return mask;
+    if (mask.dtype() == Dtype::Bool) return mask;
   }
   throw InvalidArgument("Cannot index an array with a " + type_name_of(object) +
                         ". Use integers, slices, None, ..., lists or ferrule arrays.");
@@ -74,20 +76,32 @@ Indices read_indices(PyObject* key) {
   return indices;
 }
 
-/// The op would wait for them with the GIL held.
-void evaluate_masks(const Indices& indices) {
-  for (const Index& index : indices) {
+/// An op may wait for the value of a mask, and then must not hold the GIL.
+bool has_mask(const Indices& indices) {
+  return std::ranges::any_of(indices, [](const Index& index) {
     const Array* mask = std::get_if<Array>(&index);
-    if (mask == nullptr || mask->dtype() != Dtype::Bool) continue;
-    const ReleasedGil released;
-    eval(*mask);
-  }
+    return mask != nullptr && mask->dtype() == Dtype::Bool;
+  });
+}
+
+/// Calls `op(a, indices, value)`. Without the GIL it gets handles that no thread can point
+/// elsewhere.
+template <typename Op>
+Array subscripted(const Array& a, const Indices& indices, const ArrayOrScalar& value,
+                  const Op& op) {
+  const std::span<const Index> all(indices.data(), indices.size());
+  if (!has_mask(indices)) return op(a, all, value);
+  const Array held = a;  // NOLINT(performance-unnecessary-copy-initialization)
+  const std::optional<Array> update =
+      value.array() != nullptr ? std::optional(*value.array()) : std::nullopt;
+  const ReleasedGil released;
+  return op(held, all, update ? ArrayOrScalar(*update) : value);
 }
 
 Array items_of(const Array& a, PyObject* key) {
-  const Indices indices = read_indices(key);
-  evaluate_masks(indices);
-  return get_items(a, {indices.data(), indices.size()});
+  return subscripted(
+      a, read_indices(key), false,
+      [](const Array& x, auto indices, const auto& /*value*/) { return get_items(x, indices); });
 }
 
 PyObject* get_item(PyObject* self, PyObject* key) {
@@ -95,10 +109,9 @@ PyObject* get_item(PyObject* self, PyObject* key) {
 }
 
 void assign(Array& a, nb::handle key, const ArrayOrScalar& value) {
-  const Indices indices = read_indices(key.ptr());
-  if (indices.size() > 1 || (value.array() != nullptr && value.array()->size() != 1))
-    evaluate_masks(indices);
-  Array result = set_items(a, {indices.data(), indices.size()}, value);
+  Array result = subscripted(
+      a, read_indices(key.ptr()), value,
+      [](const Array& x, auto indices, const auto& items) { return set_items(x, indices, items); });
   if (result.node() != a.node()) a = snapshot(std::move(result));  // It may be `value` itself.
 }
 
@@ -166,7 +179,10 @@ void def_update(nb::class_<ArrayAt>& type, const char* name, Update update, cons
         if (!at.indices)
           throw InvalidArgument("at: an index must come first, as in a.at[0].add(1).");
         const Operand operand(value.object, nb::cast(at.array));
-        return update_items(at.array, {at.indices->data(), at.indices->size()}, update, operand);
+        return subscripted(at.array, *at.indices, operand,
+                           [&](const Array& x, auto indices, const auto& items) {
+                             return update_items(x, indices, update, items);
+                           });
       },
       "value"_a, doc);
 }
@@ -178,9 +194,7 @@ void bind_updates(nb::module_& m) {
   type.def(
       "__getitem__",
       [](const ArrayAt& at, nb::handle key) {
-        Indices indices = read_indices(key.ptr());
-        evaluate_masks(indices);
-        return ArrayAt{at.array, std::move(indices)};
+        return ArrayAt{at.array, read_indices(key.ptr())};
       },
       "indices"_a.none());
   def_update(type, "add", Update::Add, "With the value added to them.");

@@ -84,11 +84,17 @@ void bind_creation(nb::module_& m) {
       "a"_a, "vals"_a, "dtype"_a = nb::none(), nb::kw_only(), stream_keyword(),
       "`vals` with the shape, and by default the dtype, of `a`.");
 
-  m.def("arange", &range, "start"_a = nb::none(), "stop"_a = nb::none(), "step"_a = nb::none(),
+  m.def("arange", &range, "start"_a.none(), "stop"_a.none(), "step"_a = nb::none(),
         "dtype"_a = nb::none(), nb::kw_only(), stream_keyword(),
         "start, start + step, ... short of `stop`. A single bound is the stop.\n\n"
         "The dtype is by default float32 if any argument is a float, and otherwise int32, or int64 "
         "if that is needed.");
+  m.def(
+      "arange",
+      [](nb::handle stop, nb::handle step, OptionalDtype dtype, StreamArgument s) {
+        return range(nb::none(), stop, step, dtype, s);
+      },
+      "stop"_a, "step"_a = nb::none(), "dtype"_a = nb::none(), nb::kw_only(), stream_keyword());
   m.def(
       "linspace",
       [](double start, double stop, std::int64_t count, bool endpoint, OptionalDtype dtype,

@@ -41,13 +41,33 @@ Array permutation(nb::handle x, int axis, const Key& key, StreamArgument s) {
   return random::permutation(to_integer(x), key, s);
 }
 
+/// A subclass of `array`, an assignment to which sets the calling thread's state.
+nb::object state_key_class(const nb::module_& m) {
+  const nb::handle base(reinterpret_cast<PyObject*>(array_type));
+  nb::dict members;
+  members["__module__"] = m.attr("__name__");
+  members["__setitem__"] = nb::cpp_function(
+      [](nb::handle self, nb::handle index, nb::handle value) {
+        const nb::object key = nb::cast(nb::cast<Array>(self));
+        const nb::object named = key;  // An assignment to a temporary would be refused.
+        named[index] = value;
+        call_without_gil(random::set_state, Array(*as_array(key)));
+        *as_array(self) = *as_array(key);
+      },
+      nb::is_method(), "key"_a.none(), "value"_a,
+      nb::sig("def __setitem__(self, key: object, value: object) -> None"));
+  return base.type()("_StateKey", nb::make_tuple(base), members);
+}
+
 void bind_keys(nb::module_& m) {
+  m.attr("_StateKey") = state_key_class(m);
   nb::class_<RandomState>(m, "_RandomState", "A sequence of one key: the calling thread's state.")
       .def("__len__", [](const RandomState&) { return 1; })
-      .def("__getitem__", [](const RandomState&, std::int64_t index) {
-        if (index != 0 && index != -1) throw OutOfRange("random.state has only one element.");
-        return random::state();
-      });
+      .def("__getitem__",
+           [key_class = nb::handle(m.attr("_StateKey"))](const RandomState&, std::int64_t index) {
+             if (index != 0 && index != -1) throw OutOfRange("random.state has only one element.");
+             return key_class(random::state());
+           });
   m.attr("state") = RandomState{};
   m.def("seed", &random::seed, "seed"_a, "Sets the calling thread's state.");
   m.def("key", &random::key, "seed"_a, "The key of a seed. The same key gives the same numbers.");

@@ -15,8 +15,6 @@ nb::handle unpacked(const nb::args& arguments) {
   return arguments.size() == 1 ? PyTuple_GET_ITEM(arguments.ptr(), 0) : arguments.ptr();
 }
 
-bool is_one_integer(nb::handle object) { return PySequence_Check(object.ptr()) == 0; }
-
 PadWidth read_pad_width(nb::handle object) {
   const Shape pair = ShapeArgument{object};
   if (pair.empty() || pair.size() > 2) {

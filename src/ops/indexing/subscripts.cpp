@@ -5,6 +5,7 @@
 #include <array>
 
 #include "ferrule/ops.h"
+#include "graph/trace.h"
 #include "ops/checks.h"
 #include "ops/indexing/gathers.h"
 #include "ops/indexing/windows.h"
@@ -91,7 +92,8 @@ class Subscript {
       const Array update = update_for(op, value, a.dtype(), view_shape_, device_);
       return make_slice_update(a, over_window(update), window_, device_);
     }
-    return with_view(a, selection().write(view_of(a), value));
+    return with_view(a, needs_count(value) ? selection().write(view_of(a), value)
+                                           : write_masked(view_of(a), value));
   }
 
   [[nodiscard]] Array update(const Array& a, Update update, const ArrayOrScalar& value) const {
@@ -101,6 +103,36 @@ class Subscript {
   }
 
  private:
+  /// The axis of a value that goes along the elements that one mask chooses; -1 if it broadcasts.
+  [[nodiscard]] int counted_axis(const Shape& value) const {
+    const int axis = static_cast<int>(value.size()) - static_cast<int>(view_shape_.size()) + place_;
+    return axis >= 0 && value[axis] != 1 ? axis : -1;
+  }
+
+  /// A traced mask may have no value, so there the count of values goes unchecked.
+  [[nodiscard]] bool needs_count(const ArrayOrScalar& value) const {
+    if (arrays_.size() > 1 || arrays_[0].dtype() != Dtype::Bool) return true;
+    return counted_axis(shape_of(value)) >= 0 && !is_traced(*arrays_[0].node());
+  }
+
+  [[nodiscard]] Array write_masked(const Array& view, const ArrayOrScalar& value) const {
+    const Array& mask = arrays_[0];
+    std::optional<Array> spread;
+    if (const int axis = counted_axis(shape_of(value)); axis >= 0) {
+      if (shape_of(value)[axis] == 0) return view;
+      const Array places =
+          cumsum(astype(mask, index_dtype(mask.size()), device_), {0, false, false}, device_);
+      spread = take(*value.array(), where(mask, places, 0, device_), axis, device_);
+    }
+    const Array moved = moveaxis(view, array_axes_[0], place_, device_);
+    Shape aligned(view_shape_.size(), 1);
+    aligned[place_] = mask.size();
+    const Array update = update_for(op, spread ? ArrayOrScalar(*spread) : value, view.dtype(),
+                                    moved.shape(), device_);
+    return moveaxis(where(with_shape(mask, aligned, device_), update, moved, device_), place_,
+                    array_axes_[0], device_);
+  }
+
   [[nodiscard]] Array with_view(const Array& a, const Array& view) const {
     Array updated = with_shape(view, window_.shape, device_);
     if (is_whole(window_, shape_)) return updated;
@@ -130,8 +162,7 @@ class Subscript {
       add_array(index_array(*list), shape_[axis_], 1);
     } else if (const Array* mask = as_mask(index)) {
       check_mask(*mask, shape_, axis_);
-      add_array(nonzero(flatten(*mask, 0, -1, device_), device_).front(), mask->size(),
-                mask->ndim());
+      add_array(flatten(*mask, 0, -1, device_), mask->size(), mask->ndim());
     } else {
       add_array(std::get<Array>(index), shape_[axis_], 1);
     }
@@ -152,7 +183,11 @@ class Subscript {
   }
 
   [[nodiscard]] Selection selection() const {
-    return {op, view_shape_, arrays_, array_axes_, place_, device_};
+    std::vector<Array> indices = arrays_;
+    for (Array& index : indices) {
+      if (index.dtype() == Dtype::Bool) index = nonzero(index, device_).front();
+    }
+    return {op, view_shape_, indices, array_axes_, place_, device_};
   }
 
   /// Moves the axes of an update from where they are in the view to where they are in the window.
@@ -171,15 +206,15 @@ class Subscript {
   DeviceId device_;
   Window window_;
   Shape view_shape_;
-  Axes view_sources_;  ///< The window's axis for each of the view's; -1 for a new axis.
-  std::vector<Array> arrays_;
-  Axes array_axes_;  ///< Of the view.
+  Axes view_sources_;          ///< The window's axis for each of the view's; -1 for a new axis.
+  std::vector<Array> arrays_;  ///< Integers, or flat masks.
+  Axes array_axes_;            ///< Of the view.
   int place_ = -1;
   bool after_gap_ = false;
   int axis_ = 0;  ///< The next that an index takes.
 };
 
-/// `a[mask] = value` for one value, which needs no count of the true elements.
+/// `a[mask] = value` for one value, which needs no reshaping of `a`.
 Array fill_masked(const Array& a, const Array& mask, const ArrayOrScalar& value, StreamOrDevice s) {
   check_mask(mask, a.shape(), 0);
   Shape aligned = mask.shape();

@@ -3,7 +3,9 @@
 #include <limits>
 
 #include "ferrule/ops.h"
+#include "graph/trace.h"
 #include "ops/checks.h"
+#include "ops/elementwise/slopes.h"
 #include "ops/quantized/formats.h"
 #include "runtime/device_scope.h"
 
@@ -98,13 +100,22 @@ QuantizedArray affine_codes(const Array& groups, int bits, Dtype dtype) {
   return {packed(groups, bits, encode), astype(scales, dtype), astype(biases, dtype)};
 }
 
+Array from_e8m0(const Array& codes) {
+  const Array bits = astype(codes, Dtype::UInt32) << 23;
+  return view(where(bits == 0, 1U << 22, bits), Dtype::Float32);
+}
+
 Array group_scales(const QuantizedArray& w, QuantizationMode mode) {
   if (mode == QuantizationMode::Affine) return astype(w.scales, working_dtype(w.scales.dtype()));
-  if (mode != QuantizationMode::Nvfp4) {
-    const Array bits = astype(w.scales, Dtype::UInt32) << 23;
-    return view(where(bits == 0, 1U << 22, bits), Dtype::Float32);
+  Array scales = mode == QuantizationMode::Nvfp4 ? from_e4m3(w.scales) : from_e8m0(w.scales);
+  if (is_traced(*w.scales.node())) {
+    scales =
+        with_slopes({astype(w.scales, Dtype::Float32)}, scales, [](const Arrays& /*x*/) -> Arrays {
+          refuse("dequantize",
+                 "scales that are stored as codes have no derivative. Freeze them, or use "
+                 "stop_gradient.");
+        });
   }
-  Array scales = from_e4m3(w.scales);
   if (w.global_scale) scales *= reshape(*w.global_scale, {}) / (largest_e4m3 * largest_e2m1);
   return scales;
 }
