@@ -43,4 +43,15 @@ Array scaled_dot_product_attention(const Array& q, const Array& k, const Array& 
                                    const std::optional<Array>& sinks = {},
                                    StreamOrDevice where = {});
 
+struct AttentionOptions {
+  /// A query sees only the keys that are fewer places away than this, with the last query at the
+  /// last key. -1 stands for no window.
+  std::int64_t window_size = -1;
+  /// One kernel runs it even where separate ops would be quicker. It throws if there is none.
+  bool force_fused = false;
+};
+Array scaled_dot_product_attention(const Array& q, const Array& k, const Array& v, float scale,
+                                   const AttentionMask& mask, const std::optional<Array>& sinks,
+                                   const AttentionOptions& options, StreamOrDevice where);
+
 }  // namespace ferrule::fast

@@ -9,6 +9,9 @@
 
 namespace ferrule::detail {
 
+/// Of the keys and values that the kernels take. Latent attention needs so many.
+inline constexpr std::int64_t max_head_size = 256;
+
 enum class MaskKind : std::uint8_t {
   None,
   Causal,    ///< The last query sees the last key.

@@ -7,15 +7,17 @@
 #include <string_view>
 #include <variant>
 
-#include "base/attention_shape.h"
 #include "base/convolution_shape.h"
 #include "base/fourier.h"
 #include "base/quantized_matmul_shape.h"
+#include "base/score_steps.h"
+#include "base/sizes.h"
 #include "ferrule/array.h"
 
 namespace ferrule::detail {
 
-/// Inputs: x of shape (batch, heads, positions, features), then float32 frequencies if it has any.
+/// Inputs: x of shape (batch, heads, positions, features), then float32 frequencies if it has any,
+/// and last any offsets: int32 or int64, and one for all or one for each item of the batch.
 struct RopeParameters {
   static constexpr std::string_view name = "rope";
 
@@ -23,36 +25,36 @@ struct RopeParameters {
   bool interleaved = false;
   float base = 0;
   float scale = 1;
+  bool has_offsets = false;
   std::int64_t offset = 0;
+
+  [[nodiscard]] bool has_frequencies(std::size_t inputs) const { return inputs > 1U + has_offsets; }
 };
 
-/// Inputs: q, k and v of one floating dtype and of shape (batch, heads, positions, features), then
-/// a mask if it has one: bool or of their dtype, and broadcasting to (batch, heads, queries, keys).
-/// Last come any sinks, of shape (heads, 1, 1) and in the working dtype. The result is (batch,
-/// queries, heads, features), as the projection that follows will want.
-struct AttentionParameters {
+/// Inputs: q, k and v of one floating dtype and of shape (batch, heads, positions, features). Then
+/// the score arrays, which are bool, of that dtype or of the working one. They have the axes
+/// (batch, heads, queries, keys), to which the last three broadcast, while the first repeats as
+/// often as the batch needs. Then any sinks, of shape (heads, 1, 1) and in the working dtype. The
+/// result is (batch, queries, heads, features), as the projection that follows will want.
+struct AttentionParameters : ScoreFunction {
   static constexpr std::string_view name = "scaled_dot_product_attention";
 
-  float scale = 1;
-  bool causal = false;
-  bool has_mask = false;
-  bool has_sinks = false;
+  /// Unless it is 0, k and v are affine codes, and the last inputs are the scales and the biases of
+  /// k and then of v. Only a rewrite makes such a node, and no transform meets it.
+  std::int32_t bits = 0;
+  std::int32_t group_size = 0;
 
   bool operator==(const AttentionParameters&) const = default;
 
-  [[nodiscard]] std::size_t input_count() const { return 3U + has_mask + has_sinks; }
+  /// Where the sinks are, if there are any.
+  [[nodiscard]] std::size_t end_of_arrays() const { return 3U + steps.array_count(); }
+  [[nodiscard]] bool is_score_array(std::size_t input) const {
+    return input >= 3 && input < end_of_arrays();
+  }
+  [[nodiscard]] std::size_t input_count() const {
+    return end_of_arrays() + has_sinks + (bits != 0 ? 4 : 0);
+  }
 };
-
-/// From the inputs of attention, its logsumexp or its gradient.
-inline AttentionShape attention_shape(std::span<const Array> inputs,
-                                      const AttentionParameters& parameters) {
-  const Shape& q = inputs[0].shape();
-  const Shape& v = inputs[2].shape();
-  MaskKind mask = parameters.causal ? MaskKind::Causal : MaskKind::None;
-  if (parameters.has_mask)
-    mask = inputs[3].dtype() == Dtype::Bool ? MaskKind::Boolean : MaskKind::Additive;
-  return {inputs[0].dtype(), mask, q[0], q[1], v[1], q[2], v[2], q[3], v[3], parameters.has_sinks};
-}
 
 // Note [Attention's logsumexp]
 // A kernel for the gradient may need the attention's result, and the logarithm of each query's sum
@@ -60,10 +62,13 @@ inline AttentionShape attention_shape(std::span<const Array> inputs,
 // attention so that one launch gives both. The gradient has the two as *spare* inputs: where the
 // device has no use for them it becomes one without, and they are neither computed nor kept.
 
-/// Inputs: q, k and v of an attention with no mask array and no sinks, and its result, which only
-/// leads the planner to it. The result is (batch, heads, queries, 1), in float32.
+/// Inputs: those of an attention, and its result, which only leads the planner to it. The result is
+/// (batch, heads, queries, terms), in float32.
 struct AttentionLogsumexpParameters : AttentionParameters {
   static constexpr std::string_view name = "attention_logsumexp";
+
+  /// 1 or 2. Two are the largest score and the rest, which would be lost beside a mask's -1e9.
+  std::int32_t terms = 1;
 };
 
 /// Inputs: those of the attention, the cotangent as (batch, heads, queries, features), and perhaps
@@ -71,6 +76,14 @@ struct AttentionLogsumexpParameters : AttentionParameters {
 /// as `PackedGradients` says.
 struct AttentionGradientParameters : AttentionParameters {
   static constexpr std::string_view name = "attention_gradient";
+};
+
+/// The gradient of the score array that one step adds, from the same inputs. The result has that
+/// array's dtype and first axis, and all the heads, queries and keys.
+struct AttentionBiasGradientParameters : AttentionParameters {
+  static constexpr std::string_view name = "attention_bias_gradient";
+
+  std::int32_t step = 0;
 };
 
 /// Inputs: the two that its `ConvolutionPass` names, both with three spatial axes, dense and
@@ -138,22 +151,38 @@ inline QuantizedMatmulShape quantized_matmul_shape(std::span<const Array> inputs
   return shape;
 }
 
+/// A matmul by a stack of quantized matrices, as a quantized KV cache is. It has no kernel, and
+/// keeps the op in one piece for the rule that finds attention. Inputs: x, and the affine codes,
+/// scales and biases, whose leading axes broadcast with those of x.
+struct StackedQuantizedMatmulParameters {
+  static constexpr std::string_view name = "quantized_matmul";
+
+  QuantizedFormat format;
+  bool is_transposed = false;  ///< The groups lie along the summed axis.
+};
+
 using CompositeParameters =
     std::variant<RopeParameters, AttentionParameters, ConvolutionParameters, FftParameters,
                  AttentionGradientParameters, QuantizedMatmulParameters,
-                 AttentionLogsumexpParameters, LinalgParameters, SelectionParameters>;
+                 AttentionLogsumexpParameters, LinalgParameters, SelectionParameters,
+                 AttentionBiasGradientParameters, StackedQuantizedMatmulParameters>;
 
-/// Null unless they are of attention, its logsumexp or its gradient.
+/// Null unless they are of attention, its logsumexp or its gradients.
 inline const AttentionParameters* attention_in(const CompositeParameters& parameters) {
   if (const auto* forward = std::get_if<AttentionParameters>(&parameters)) return forward;
   if (const auto* gradient = std::get_if<AttentionGradientParameters>(&parameters)) return gradient;
+  if (const auto* bias = std::get_if<AttentionBiasGradientParameters>(&parameters)) return bias;
   return std::get_if<AttentionLogsumexpParameters>(&parameters);
+}
+
+inline bool is_attention_gradient(const CompositeParameters& parameters) {
+  return std::holds_alternative<AttentionGradientParameters>(parameters) ||
+         std::holds_alternative<AttentionBiasGradientParameters>(parameters);
 }
 
 /// How many of the inputs come before any spare ones.
 inline std::size_t needed_inputs(const CompositeParameters& parameters, std::size_t count) {
-  const auto* gradient = std::get_if<AttentionGradientParameters>(&parameters);
-  return gradient != nullptr ? gradient->input_count() + 1 : count;
+  return is_attention_gradient(parameters) ? attention_in(parameters)->input_count() + 1 : count;
 }
 
 /// Builds the result from other ops. It runs during `eval`, and must not evaluate anything.

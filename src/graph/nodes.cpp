@@ -86,7 +86,7 @@ bool covers_in_order(const Window& window, const Array& a) {
 }
 
 Array with_unit_last_stride(const Array& a, DeviceId device) {
-  const bool fits = a.shape().back() == 1 || a.strides().back() == 1;
+  const bool fits = a.size() == 1 || a.shape().back() == 1 || a.strides().back() == 1;
   return fits ? a : make_contiguous(a, device);
 }
 
@@ -342,16 +342,15 @@ Array make_composite(const CompositeParameters& parameters, Decomposition decomp
     for (const Array& input : inputs) node.add_input(input);
     return result;
   }
-  // The only input that may have any strides.
   const auto* attention = attention_in(parameters);
-  const std::size_t mask = attention != nullptr && attention->has_mask ? 3 : inputs.size();
   for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const bool has_any_strides = attention != nullptr && attention->is_score_array(i);
     const bool is_dense = attention != nullptr
-                              ? attention->has_sinks && i == 3U + attention->has_mask
+                              ? attention->has_sinks && i == attention->end_of_arrays()
                               : std::holds_alternative<QuantizedMatmulParameters>(parameters);
-    node.add_input(i == mask  ? inputs[i]
-                   : is_dense ? make_contiguous(inputs[i], device)
-                              : with_unit_last_stride(inputs[i], device));
+    node.add_input(has_any_strides ? inputs[i]
+                   : is_dense      ? make_contiguous(inputs[i], device)
+                                   : with_unit_last_stride(inputs[i], device));
   }
   return result;
 }

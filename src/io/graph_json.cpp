@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <type_traits>
 #include <utility>
 
@@ -48,7 +49,8 @@ const std::vector<KindRow>& kinds() {
         {Kind::Composite,
          "composite",
          {"rope", "attention", "convolution", "fft", "attention_gradient", "packed_product",
-          "attention_statistics", "linalg", "selection"}}};
+          "attention_statistics", "linalg", "selection", "attention_bias_gradient",
+          "stacked_quantized_matmul"}}};
   }();
   return rows;
 }
@@ -99,11 +101,32 @@ List list_from(const json& numbers) {
 // Each calls `visit` on the fields, in their order in the file.
 template <typename Visit>
 void for_fields(RopeParameters& rope, const Visit& visit) {
-  visit(rope.rotated, rope.interleaved, rope.base, rope.scale, rope.offset);
+  visit(rope.rotated, rope.interleaved, rope.base, rope.scale, rope.offset, rope.has_offsets);
 }
 template <typename Visit>
 void for_fields(AttentionParameters& attention, const Visit& visit) {
-  visit(attention.scale, attention.causal, attention.has_mask, attention.has_sinks);
+  visit(attention.scale, attention.causal, attention.steps.count, attention.has_sinks,
+        attention.is_literal, attention.must_fuse, attention.window);
+  for (ScoreStep& step : attention.steps.all) {
+    auto bits = std::bit_cast<std::uint32_t>(step.value);  // JSON has no infinities.
+    visit(step.op, bits);
+    step.value = std::bit_cast<float>(bits);
+  }
+}
+template <typename Visit>
+void for_fields(AttentionLogsumexpParameters& logsumexp, const Visit& visit) {
+  for_fields(static_cast<AttentionParameters&>(logsumexp), visit);
+  visit(logsumexp.terms);
+}
+template <typename Visit>
+void for_fields(AttentionBiasGradientParameters& gradient, const Visit& visit) {
+  for_fields(static_cast<AttentionParameters&>(gradient), visit);
+  visit(gradient.step);
+}
+template <typename Visit>
+void for_fields(StackedQuantizedMatmulParameters& product, const Visit& visit) {
+  visit(product.format.coding, product.format.bits, product.format.group_size,
+        product.is_transposed);
 }
 template <typename Visit>
 void for_fields(ConvolutionParameters& convolution, const Visit& visit) {
@@ -241,6 +264,19 @@ json entry_for(Op op) {
   return entry;
 }
 
+/// The short form of an attention's fields has its scale, and whether it is causal, has a mask and
+/// has sinks.
+json with_score_steps(const json& fields) {
+  AttentionLogsumexpParameters widest;
+  widest.scale = value_from<float>(fields.at(0));
+  widest.causal = value_from<bool>(fields.at(1));
+  if (value_from<bool>(fields.at(2))) widest.steps.push_back(mask_step);
+  widest.has_sinks = value_from<bool>(fields.at(3));
+  json all;
+  for_fields(widest, [&](auto&... field) { (all.push_back(field), ...); });
+  return all;
+}
+
 CompositeAttributes composite_from(std::size_t code, Dtype dtype, json fields) {
   const std::array<CompositeParameters, std::variant_size_v<CompositeParameters>> blank{
       RopeParameters{},
@@ -251,12 +287,18 @@ CompositeAttributes composite_from(std::size_t code, Dtype dtype, json fields) {
       QuantizedMatmulParameters{},
       AttentionLogsumexpParameters{},
       LinalgParameters{},
-      SelectionParameters{}};
+      SelectionParameters{},
+      AttentionBiasGradientParameters{},
+      StackedQuantizedMatmulParameters{}};
   CompositeAttributes composite{blank.at(code)};
   // The last field of a transform, its scale, may be left out, and so may a convolution's pass.
   if (std::holds_alternative<FftParameters>(composite.parameters)) fields.push_back(1);
   if (std::holds_alternative<ConvolutionParameters>(composite.parameters))
     fields.push_back(ConvolutionPass::Forward);
+  // So may RoPE's.
+  if (std::holds_alternative<RopeParameters>(composite.parameters)) fields.push_back(false);
+  if (attention_in(composite.parameters) != nullptr && fields.size() == 4)
+    fields = with_score_steps(fields);
   std::size_t next = 0;
   for_fields(composite, [&]<typename... T>(T&... field) {
     ((field = value_from<T>(fields.at(next++))), ...);

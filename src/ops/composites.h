@@ -14,6 +14,10 @@ Array composite_of(std::span<const Array> inputs, const ConvolutionParameters& p
 Array composite_of(std::span<const Array> inputs, const FftParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const AttentionGradientParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const AttentionLogsumexpParameters& parameters);
+Array composite_of(std::span<const Array> inputs,
+                   const AttentionBiasGradientParameters& parameters);
+Array composite_of(std::span<const Array> inputs,
+                   const StackedQuantizedMatmulParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const QuantizedMatmulParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const LinalgParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const SelectionParameters& parameters);

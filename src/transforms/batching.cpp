@@ -168,13 +168,21 @@ class Batcher {
     auto* convolution = std::get_if<ConvolutionParameters>(&parameters);
     const bool sums_batch =
         convolution != nullptr && convolution->shape.pass == ConvolutionPass::WeightGradient;
+    const auto* rope = std::get_if<RopeParameters>(&parameters);
+    const auto is_offsets = [&](std::size_t i) {
+      return rope != nullptr && rope->has_offsets && i + 1 == inputs.size();
+    };
     // Frequencies, weights and sinks serve a whole batch.
     const auto is_shared = [&](std::size_t i) {
       if (std::holds_alternative<LinalgParameters>(parameters)) return false;
-      return attention == nullptr ? i > 0 : attention->has_sinks && i == 3U + attention->has_mask;
+      return attention == nullptr ? i > 0 && !is_offsets(i)
+                                  : attention->has_sinks && i == attention->end_of_arrays();
     };
+    const bool has_no_batch = picks || sums_batch ||
+                              op.composite<AttentionBiasGradientParameters>() != nullptr ||
+                              op.composite<StackedQuantizedMatmulParameters>() != nullptr;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      if (!is_shared(i) || (!inputs[i].has_batch && !picks && !sums_batch)) continue;
+      if (!has_no_batch && !(is_shared(i) && inputs[i].has_batch)) continue;
       const auto decompose = [&](const Arrays& given) {
         return Arrays{attributes.decomposition(given, parameters, op.device)};
       };
@@ -183,10 +191,13 @@ class Batcher {
     Arrays operands = plain(inputs);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (is_shared(i)) continue;
-      const Array aligned = Batched{inputs[i].whole(size_), true}.aligned(inputs[0].rank());
+      // A score array repeats along the batch by itself.
+      if (!inputs[i].has_batch && attention != nullptr && attention->is_score_array(i)) continue;
+      const Array aligned =
+          Batched{inputs[i].whole(size_), true}.aligned(is_offsets(i) ? 1 : inputs[0].rank());
       Shape shape = aligned.shape();
-      shape[1] = op.shape[0];
-      operands[i] = flatten(broadcast_to(aligned, shape), 0, 1);
+      shape.insert(shape.begin() + 1, op.shape[0] / aligned.shape(1));
+      operands[i] = flatten(broadcast_to(expand_dims(aligned, 1), shape), 0, 2);
     }
     if (convolution != nullptr) convolution->shape.batch *= size_;
     return reshape(

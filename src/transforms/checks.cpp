@@ -1,6 +1,7 @@
 #include "transforms/checks.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ferrule/fast.h"
 #include "ferrule/ops.h"
@@ -89,35 +90,57 @@ bool is_sound_scatter(const Op& op, Inputs in) {
 // The user's own ops check the rest.
 
 bool is_sound(const RopeParameters& rope, Inputs in) {
-  const std::optional<Array> frequencies = in.size() > 1 ? std::optional(in[1]) : std::nullopt;
+  if (in.size() < 1U + rope.has_offsets || in.size() > 2U + rope.has_offsets) return false;
+  const std::optional<Array> frequencies =
+      rope.has_frequencies(in.size()) ? std::optional(in[1]) : std::nullopt;
   fast::rope(in[0], rope.rotated, rope.interleaved,
-             frequencies ? std::nullopt : std::optional(rope.base), rope.scale, rope.offset,
-             frequencies);
-  return in.size() <= 2 && in[0].ndim() == 4 &&
-         (!frequencies || frequencies->dtype() == working_dtype(in[0].dtype()));
+             frequencies ? std::nullopt : std::optional(rope.base), rope.scale,
+             rope.has_offsets ? fast::RopeOffset(in.back()) : rope.offset, frequencies);
+  return in[0].ndim() == 4 &&
+         (!frequencies || frequencies->dtype() == working_dtype(in[0].dtype())) &&
+         (!rope.has_offsets || in.back().dtype() == Dtype::Int32 ||
+          in.back().dtype() == Dtype::Int64);
+}
+
+bool is_sound(const ScoreFunction& score) {
+  const auto is_known = [](const ScoreStep& step) {
+    return step.op >= ScoreOp::Scale && step.op <= ScoreOp::Array && !std::isnan(step.value);
+  };
+  return score.steps.count >= 0 && score.steps.count <= most_score_steps &&
+         std::ranges::all_of(score.steps, is_known) &&
+         score.steps.array_count() <= most_score_arrays && score.window >= 0 &&
+         !(score.is_literal && (score.causal || score.window != 0 || score.has_sinks));
 }
 
 bool is_sound(const AttentionParameters& attention, Inputs in) {
-  if (in.size() != attention.input_count() || (attention.has_mask && attention.causal))
-    return false;
+  if (!is_sound(attention) || in.size() != attention.input_count()) return false;
   const Dtype dtype = in[0].dtype();
-  fast::scaled_dot_product_attention(
-      in[0], in[1], in[2], 1,
-      attention.has_mask ? fast::AttentionMask(in[3]) : fast::AttentionMask());
+  fast::scaled_dot_product_attention(in[0], in[1], in[2], 1);
+  const auto is_score_array = [&](const Array& a) {
+    Shape scores{in[0].shape(0), in[0].shape(1), in[0].shape(2), in[1].shape(2)};
+    if (a.ndim() == 4 && a.shape(0) > 0 && scores[0] % a.shape(0) == 0) scores[0] = a.shape(0);
+    return broadcasts_to(a.shape(), scores) &&
+           (a.dtype() == Dtype::Bool || a.dtype() == dtype || a.dtype() == working_dtype(dtype));
+  };
   return in[1].dtype() == dtype && in[2].dtype() == dtype &&
-         (!attention.has_mask || in[3].dtype() == dtype || in[3].dtype() == Dtype::Bool) &&
+         std::ranges::all_of(in.subspan(3, attention.steps.array_count()), is_score_array) &&
          (!attention.has_sinks || (in.back().shape() == Shape{in[0].shape(1), 1, 1} &&
                                    in.back().dtype() == working_dtype(dtype)));
 }
 
+bool is_result_of(const AttentionParameters& attention, Inputs in, const Array& result) {
+  return is_sound(attention, in) && result.dtype() == in[0].dtype() &&
+         result.shape() == composite_of(in, attention).shape();
+}
+
 bool is_sound(const AttentionLogsumexpParameters& logsumexp, Inputs in) {
-  const AttentionParameters& attention = logsumexp;
-  return in.size() == 4 && is_sound(attention, in.first(3)) && in[3].dtype() == in[0].dtype() &&
-         in[3].shape() == composite_of(in.first(3), attention).shape();
+  return !in.empty() && (logsumexp.terms == 1 || logsumexp.terms == 2) &&
+         is_result_of(logsumexp, in.first(in.size() - 1), in.back());
 }
 
 bool is_sound(const AttentionGradientParameters& gradient, Inputs in) {
   const AttentionParameters& attention = gradient;
+  if (!is_sound(attention)) return false;
   const std::size_t count = attention.input_count();
   if (in.size() <= count || !is_sound(attention, in.first(count))) return false;
   const auto has_rows = [&](const Array& a, std::int64_t length, Dtype dtype) {
@@ -126,8 +149,25 @@ bool is_sound(const AttentionGradientParameters& gradient, Inputs in) {
   };
   if (!has_rows(in[count], in[2].shape(3), in[0].dtype())) return false;
   return in.size() == count + 1 ||
-         (in.size() == 6 && has_rows(in[5], 1, Dtype::Float32) &&
-          is_sound(AttentionLogsumexpParameters{attention}, Arrays{in[0], in[1], in[2], in[4]}));
+         (in.size() == count + 3 && is_result_of(attention, in.first(count), in[count + 1]) &&
+          (has_rows(in.back(), 1, Dtype::Float32) || has_rows(in.back(), 2, Dtype::Float32)));
+}
+
+bool is_sound(const AttentionBiasGradientParameters& gradient, Inputs in) {
+  const AttentionParameters& attention = gradient;
+  return is_sound(AttentionGradientParameters{attention}, in) && gradient.step >= 0 &&
+         gradient.step < gradient.steps.count &&
+         gradient.steps[gradient.step].op == ScoreOp::Array &&
+         in[3 + gradient.steps.arrays_before(gradient.step)].dtype() != Dtype::Bool;
+}
+
+bool is_sound(const StackedQuantizedMatmulParameters& product, Inputs in) {
+  if (in.size() != 4 || product.format.coding != Coding::Affine) return false;
+  const Dtype dtype = in[0].dtype();
+  const Array weights = unpacked_weights(in.subspan(1), product.format, dtype);
+  return is_floating(dtype) && in[0].ndim() >= 2 && weights.ndim() > 2 &&
+         weights.shape(product.is_transposed ? -1 : -2) == in[0].shape(-1) &&
+         in[2].dtype() == dtype && in[3].dtype() == dtype;
 }
 
 bool is_sound(const QuantizedMatmulParameters& product, Inputs in) {

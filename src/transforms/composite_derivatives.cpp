@@ -4,7 +4,7 @@
 
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
-#include "ops/attention/plain_attention.h"
+#include "ops/attention/attention_backward.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
 #include "ops/conv/plain_convolution.h"
@@ -94,16 +94,21 @@ Tangents vjp_of(const Site& site, const AttentionParameters& attention, const Wa
                 const Array& of_result) {
   const Array cotangent = swapaxes(of_result, 1, 2);
   Tangents results(wanted.size());
-  if (attention.has_mask && wanted[3]) {
-    const Arrays all =
-        plain_attention_gradients(site.inputs, attention, cotangent, MaskGradient::Compute);
-    for (std::size_t i = 0; i < all.size(); ++i) results[i] = summed_to(all[i], site.inputs[i]);
-    return results;
-  }
-  const Arrays found = attention_gradients(site.inputs, attention, site.output, cotangent);
+  const AttentionBackward backward(site.inputs, attention, site.output, cotangent);
+  const Arrays found = backward.of_operands();
   std::copy_n(found.begin(), 3, results.begin());
   if (attention.has_sinks) results.back() = found.back();
+  for (int step = 0; step < attention.steps.count; ++step) {
+    const std::size_t input = 3 + attention.steps.arrays_before(step);
+    if (attention.steps[step].op == ScoreOp::Array && wanted[input])
+      results[input] = backward.of_bias(step);
+  }
   return results;
+}
+
+Tangents vjp_of(const Site& site, const StackedQuantizedMatmulParameters& /*product*/,
+                const Wanted& wanted, const Array& cotangent) {
+  return vjp_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
 }
 
 Tangents vjp_of(const Site& site, const QuantizedMatmulParameters& product, Wanted wanted,
@@ -140,6 +145,11 @@ Tangents vjp_through_first(std::size_t count, const Site& site, const Wanted& wa
 
 Tangents vjp_of(const Site& site, const AttentionGradientParameters& gradient, const Wanted& wanted,
                 const Array& cotangent) {
+  return vjp_through_first(gradient.input_count() + 1, site, wanted, cotangent);
+}
+
+Tangents vjp_of(const Site& site, const AttentionBiasGradientParameters& gradient,
+                const Wanted& wanted, const Array& cotangent) {
   return vjp_through_first(gradient.input_count() + 1, site, wanted, cotangent);
 }
 

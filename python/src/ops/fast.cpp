@@ -59,19 +59,20 @@ void bind_fast(nb::module_& core) {
       "`offset` is an integer, or an array with one for all or for each of the batch.");
   m.def(
       "scaled_dot_product_attention",
-      [](const Array& q, const Array& k, const Array& v, float scale, nb::handle mask,
-         const OptionalArray& sinks, StreamArgument s) {
-        return fast::scaled_dot_product_attention(q, k, v, scale, read_mask(mask), sinks, s);
+      [](const Array& q, const Array& k, const Array& v, float scale, std::int64_t window_size,
+         nb::handle mask, const OptionalArray& sinks, bool force_fused, StreamArgument s) {
+        return fast::scaled_dot_product_attention(q, k, v, scale, read_mask(mask), sinks,
+                                                  {window_size, force_fused}, s);
       },
-      "q"_a, "k"_a, "v"_a, nb::kw_only(), "scale"_a, "mask"_a = nb::none(), "sinks"_a = nb::none(),
-      stream_keyword(),
+      "q"_a, "k"_a, "v"_a, nb::kw_only(), "scale"_a, "window_size"_a = -1, "mask"_a = nb::none(),
+      "sinks"_a = nb::none(), "force_fused"_a = false, stream_keyword(),
       "softmax(scale * q @ k.T + mask) @ v, for shapes (batch, heads, positions, features).\n\n"
       "Several query heads may share a head of k and v. The mask is 'causal' (with the last query "
-      "at "
-      "the last key), a bool array in which True keeps a key, or an array to add. `sinks` has a "
-      "score "
-      "for each query head that joins the softmax and has no value. A query with no key gives "
-      "zeros.");
+      "at the last key), a bool array in which True keeps a key, or an array to add. With "
+      "`window_size`, a query sees only the keys that are fewer places away than that. `sinks` has "
+      "a score for each query head that joins the softmax and has no value. A query with no key "
+      "gives zeros. With `force_fused`, one kernel runs it even where separate ops would be "
+      "quicker, and it raises if there is none.");
 }
 
 }  // namespace ferrule::python

@@ -6,21 +6,26 @@
 #include <span>
 
 #include "ferrule/function.h"
-#include "graph/composite.h"
+#include "graph/traced_graph.h"
 
 namespace ferrule::detail {
 
+/// The inputs of any node of attention, with axes of size 1 in front of the short score arrays.
+Operands with_four_axes(std::span<const Array> inputs, const AttentionParameters& parameters);
+
 Array plain_attention(std::span<const Array> inputs, const AttentionParameters& parameters);
+Array plain_logsumexp(std::span<const Array> inputs,
+                      const AttentionLogsumexpParameters& parameters);
 
-enum class MaskGradient : std::uint8_t { Skip, Compute };
-
-/// One for each input, in the working dtype. That of the sinks is (batch, heads, 1, 1).
+/// Those of q, k, v and any sinks, in the working dtype. That of the sinks is (batch, heads, 1, 1).
 Arrays plain_attention_gradients(std::span<const Array> inputs,
-                                 const AttentionParameters& parameters, const Array& cotangent,
-                                 MaskGradient mask_gradient);
+                                 const AttentionParameters& parameters, const Array& cotangent);
+Array plain_bias_gradient(std::span<const Array> inputs,
+                          const AttentionBiasGradientParameters& parameters,
+                          const Array& cotangent);
 
-/// Those of q, k, v and any sinks, by the device's kernel if it has one.
-Arrays attention_gradients(std::span<const Array> inputs, const AttentionParameters& parameters,
-                           const Array& result, const Array& cotangent);
+/// With zeros for the keys that a mask array hides from every query, such as padding. Whatever they
+/// hold then reaches no gradient.
+Arrays without_hidden_keys(std::span<const Array> inputs, const AttentionParameters& parameters);
 
 }  // namespace ferrule::detail

@@ -15,24 +15,26 @@ namespace {
 
 constexpr std::string_view op = "rope";
 
-/// `inputs` are as for the Composite. `offset` is a number, or int64 of shape (batch or 1, 1, 1,
-/// 1).
-Array angles(std::span<const Array> inputs, const RopeParameters& parameters,
-             const ArrayOrScalar& offset, Dtype dtype, StreamOrDevice s) {
+Array angles(std::span<const Array> inputs, const RopeParameters& parameters, Dtype dtype,
+             StreamOrDevice s) {
   const std::int64_t pairs = parameters.rotated / 2;
   const double decay = -std::log(double{parameters.base}) / static_cast<double>(pairs);
-  const Array speeds = inputs.size() > 1 ? reciprocal(astype(inputs[1], dtype, s), s)
-                                         : exp(multiply(arange(pairs, dtype, s), decay, s), s);
-  const Array rows = expand_dims(arange(inputs[0].shape(2), Dtype::Int64, s), 1, s);
-  const Array positions = astype(add(rows, offset, s), dtype, s);
-  return multiply(multiply(positions, parameters.scale, s), speeds, s);
+  const Array speeds = parameters.has_frequencies(inputs.size())
+                           ? reciprocal(astype(inputs[1], dtype, s), s)
+                           : exp(multiply(arange(pairs, dtype, s), decay, s), s);
+  Array rows =
+      add(expand_dims(arange(inputs[0].shape(2), Dtype::Int64, s), 1, s), parameters.offset, s);
+  if (parameters.has_offsets)
+    rows = add(rows, reshape(inputs.back(), {inputs.back().size(), 1, 1, 1}, s), s);
+  return multiply(multiply(astype(rows, dtype, s), parameters.scale, s), speeds, s);
 }
 
-Array rotate(std::span<const Array> inputs, const RopeParameters& parameters,
-             const ArrayOrScalar& offset, StreamOrDevice s) {
+Array decompose(std::span<const Array> inputs, const CompositeParameters& given, DeviceId device) {
+  const auto& parameters = std::get<RopeParameters>(given);
+  const StreamOrDevice s = device;
   const Array& x = inputs[0];
   const Dtype working = working_dtype(x.dtype());
-  const Array angle = angles(inputs, parameters, offset, working, s);
+  const Array angle = angles(inputs, parameters, working, s);
   const Array cosine = cos(angle, s);
   const Array sine = sin(angle, s);
 
@@ -48,12 +50,6 @@ Array rotate(std::span<const Array> inputs, const RopeParameters& parameters,
   if (interleaved) parts = {flatten(stack(parts, -1, s), -2, -1, s)};
   parts.push_back(slice_axis(x, 3, {end}));
   return concatenate(parts, 3, s);
-}
-
-Array decompose(std::span<const Array> inputs, const CompositeParameters& parameters,
-                DeviceId device) {
-  const auto& rope = std::get<RopeParameters>(parameters);
-  return rotate(inputs, rope, rope.offset, device);
 }
 
 void check_arguments(const Array& x, std::int64_t dims, std::optional<float> base,
@@ -84,7 +80,7 @@ Array batch_offsets(const Array& offset, std::int64_t batch, StreamOrDevice wher
         "the offset must be one integer or {}, one for each of the batch, but is {} of shape {}.",
         batch, name_of(offset.dtype()), offset.shape());
   }
-  return reshape(astype(offset, Dtype::Int64, where), {offset.size(), 1, 1, 1}, where);
+  return offset.dtype() == Dtype::Int32 ? offset : astype(offset, Dtype::Int64, where);
 }
 
 }  // namespace
@@ -96,20 +92,20 @@ Array rope(const Array& x, std::int64_t dims, bool traditional, std::optional<fl
   const DeviceId device = where.device();
   const Shape& shape = x.shape();
   const std::int64_t heads = element_count(Shape(shape.begin() + 1, shape.end() - 2));
-  SmallVector<Array, 2> operands;
+  SmallVector<Array, 3> operands;
   operands.push_back(with_shape(x, {shape.front(), heads, x.shape(-2), shape.back()}, device));
   if (frequencies) operands.push_back(operand_as(*frequencies, working_dtype(x.dtype()), device));
-  const std::span<const Array> inputs(operands.data(), operands.size());
 
   RopeParameters parameters{
       .rotated = dims, .interleaved = traditional, .base = base.value_or(0), .scale = scale};
   if (const Array* offsets = std::get_if<Array>(&offset)) {
-    return with_shape(
-        rotate(inputs, parameters, batch_offsets(*offsets, shape.front(), where), where), shape,
-        device);
+    operands.push_back(batch_offsets(*offsets, shape.front(), where));
+    parameters.has_offsets = true;
+  } else {
+    parameters.offset = std::get<std::int64_t>(offset);
   }
   if (x.size() == 0) return x;
-  parameters.offset = std::get<std::int64_t>(offset);
+  const std::span<const Array> inputs(operands.data(), operands.size());
   // No device has a kernel for float64.
   const Array result = x.dtype() == Dtype::Float64 ? decompose(inputs, parameters, device)
                                                    : make_composite(parameters, decompose, inputs,

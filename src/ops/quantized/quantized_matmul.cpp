@@ -62,6 +62,22 @@ Array indices_into(std::string_view op, const Array& a, const std::optional<Arra
                 Dtype::UInt32);
 }
 
+Array multiply_parts(std::string_view op, const Array& x, Arrays parts, QuantizedFormat format,
+                     const MatrixIndices& indices, Contraction contraction) {
+  return contraction == Contraction::AlongGroups
+             ? quantized_matmul(op, x, std::move(parts), format, indices)
+             : gather_mm(x, unpacked_weights(parts, format, x.dtype()), indices.left,
+                         indices.right);
+}
+
+Array decompose_stacked(std::span<const Array> inputs, const CompositeParameters& given,
+                        DeviceId device) {
+  const DeviceScope scope(device);
+  const auto [format, is_transposed] = std::get<StackedQuantizedMatmulParameters>(given);
+  return multiply_parts("quantized_matmul", inputs[0], {inputs.begin() + 1, inputs.end()}, format,
+                        {}, is_transposed ? Contraction::AlongGroups : Contraction::AcrossGroups);
+}
+
 Array checked_matmul(std::string_view op, const Array& x, QuantizedArray w,
                      const MatrixIndices& indices, const Quantization& quantization,
                      Contraction contraction) {
@@ -90,10 +106,12 @@ Array checked_matmul(std::string_view op, const Array& x, QuantizedArray w,
   parts.push_back(w.codes);
   parts.push_back(w.biases ? astype(w.scales, dtype) : std::move(w.scales));
   if (w.biases) parts.push_back(astype(*w.biases, dtype));
-  Array result =
-      contraction == Contraction::AlongGroups
-          ? quantized_matmul(op, rows, std::move(parts), format, indices)
-          : gather_mm(rows, unpacked_weights(parts, format, working), indices.left, indices.right);
+  const bool is_stacked = w.biases && w.codes.ndim() > 2 && !indices.left && !indices.right;
+  Array result = is_stacked
+                     ? composite_of(Arrays{rows, parts[0], parts[1], parts[2]},
+                                    StackedQuantizedMatmulParameters{
+                                        format, contraction == Contraction::AlongGroups})
+                     : multiply_parts(op, rows, std::move(parts), format, indices, contraction);
   if (global_scale) {
     const Array each =
         global_scale->size() == 1
@@ -114,6 +132,16 @@ Array composite_of(std::span<const Array> inputs, const QuantizedMatmulParameter
   shape.back() = inputs[1].shape(-2);
   if (parameters.has_indices) shape.front() = inputs.back().size();
   return make_composite(parameters, decompose, inputs, shape, default_device());
+}
+
+Array composite_of(std::span<const Array> inputs,
+                   const StackedQuantizedMatmulParameters& parameters) {
+  const Array& scales = inputs[2];
+  Shape shape = common_shape(parameters.name, leading_axes(inputs[0]), leading_axes(scales));
+  shape.push_back(inputs[0].shape(-2));
+  shape.push_back(parameters.is_transposed ? scales.shape(-2)
+                                           : scales.shape(-1) * parameters.format.group_size);
+  return make_composite(parameters, decompose_stacked, inputs, shape, default_device());
 }
 
 Array unpacked_weights(std::span<const Array> parts, QuantizedFormat format, Dtype dtype) {

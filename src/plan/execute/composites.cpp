@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/attention.h"
 #include "kernels/kernel_set.h"
 #include "kernels/launches/convolution.h"
 #include "kernels/launches/fft.h"
@@ -45,7 +46,7 @@ AttentionLayout attention_layout(const Node& node, const AttentionParameters& at
     layout.is_aligned &=
         node.inputs[i].node()->is_dense() && node.inputs[i].node()->has_aligned_storage;
   }
-  if (attention.has_mask) {
+  if (!attention.steps.empty()) {
     const Node& mask = *node.inputs[3].node();
     std::copy_n(broadcast_strides(mask.shape, mask.layout.strides, 4).begin(), 4,
                 layout.mask.begin());
@@ -85,9 +86,9 @@ AttentionLaunch attention_launch(const Binding& binding, EntryId id,
           binding.locate(inputs[0]),
           binding.locate(inputs[1]),
           binding.locate(inputs[2]),
-          input_if(attention.has_mask, 3),
+          input_if(!attention.steps.empty(), 3),
           binding.locate(id),
-          input_if(attention.has_sinks, 3 + attention.has_mask),
+          input_if(attention.has_sinks, attention.end_of_arrays()),
           input_if(layout.cotangent.has_value(), attention.input_count()),
           input_if(has_spares, inputs.size() - 2),
           input_if(has_spares, inputs.size() - 1)};
@@ -152,17 +153,27 @@ void encode(const Binding& binding, EntryId id, const QuantizedMatmulParameters&
        input_if(product.has_indices, inputs.size() - 1), binding.locate(id)});
 }
 
+void encode(const Binding& /*binding*/, EntryId /*id*/,
+            const StackedQuantizedMatmulParameters& /*product*/) {}
+
+bool has_kernel(const Node& /*node*/, const StackedQuantizedMatmulParameters& /*product*/) {
+  return false;
+}
+
 bool has_kernel(const Node& node, const QuantizedMatmulParameters& product) {
   return node.dtype != Dtype::Float64 &&
          kernels_for(node.device)
              .has_quantized_matmul(quantized_matmul_shape(node.inputs, product));
 }
 
-bool has_kernel(const Node& node, const RopeParameters& /*rope*/) {
-  return node.dtype != Dtype::Float64;
+bool has_kernel(const Node& node, const RopeParameters& rope) {
+  return node.dtype != Dtype::Float64 && !rope.has_offsets;
 }
 
 bool has_kernel(const Node& node, const AttentionParameters& attention) {
+  if (attention.window != 0 || node.composite<AttentionBiasGradientParameters>() != nullptr ||
+      (attention.input_count() > 3 && attention_layout(node, attention).has_logsumexp))
+    return false;
   return node.inputs[0].dtype() != Dtype::Float64 &&
          kernels_for(node.device)
              .has_attention(attention_shape(node.inputs, attention),

@@ -52,13 +52,20 @@ bool chunk_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
     }
     return true;
   }
+  const auto input = [&](std::size_t i) -> const Node& { return tape.node(tape.inputs(id)[i]); };
   if (attention_in(parameters) != nullptr) {
-    for (std::size_t i = 0; i < axes.size(); ++i)
-      axes[i] = aligned_axis(tape.node(tape.inputs(id)[i]), 4, 0);
+    for (std::size_t i = 0; i < axes.size(); ++i) {
+      axes[i] = aligned_axis(input(i), 4, 0);
+      // A score array may repeat along the batch, and its gradient is then a sum over that.
+      if (axes[i] != none && input(i).shape[0] != tape.node(id).shape[0]) return false;
+    }
     return axis == 0;
   }
   axes[0] = axis;
-  if (std::holds_alternative<RopeParameters>(parameters)) return axis <= 1;
+  if (const auto* rope = std::get_if<RopeParameters>(&parameters)) {
+    if (rope->has_offsets && axis == 0 && input(axes.size() - 1).size > 1) axes.back() = 0;
+    return axis <= 1;
+  }
   return axis == 0 && std::holds_alternative<ConvolutionParameters>(parameters) &&
          !is_weight_gradient(tape, id);
 }

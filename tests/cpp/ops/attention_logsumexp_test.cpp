@@ -16,7 +16,7 @@ TEST_CASE("an attention's logsumexp is the logarithm of each sum of weights") {
     const Array q = spread(Array{0.25F, 0.5F}, {2, 1, 1});
     const Array k = spread(arange(length) / 16, {length, 1});
     for (const bool causal : {false, true}) {
-      const detail::AttentionParameters attention{.scale = 0.5F, .causal = causal};
+      const detail::AttentionParameters attention{{.scale = 0.5F, .causal = causal}};
       const Array result = detail::composite_of(Arrays{q, k, k}, attention);
       const std::vector<float> found =
           detail::composite_of(Arrays{q, k, k, result},

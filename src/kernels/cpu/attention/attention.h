@@ -15,7 +15,6 @@
 
 namespace ferrule::detail::cpu {
 
-inline constexpr std::int64_t max_head_size = 256;
 /// Up to this many columns, a group is attended to with dot products along the features.
 inline constexpr std::int64_t most_decode_columns = 8;
 /// Otherwise each lane has a column, and a task takes up to this many.
