@@ -23,7 +23,6 @@ struct AttentionLayout;
 struct AttentionShape;
 struct ConvolutionLaunch;
 struct ConvolutionShape;
-struct Epilogue;
 struct FftLaunch;
 struct FftLayout;
 struct FftShape;
@@ -31,6 +30,7 @@ class FusedKernel;
 struct IndexedLaunch;
 struct LinalgLaunch;
 struct LinalgShape;
+struct MatmulFusion;
 struct MatmulLaunch;
 struct Program;
 struct Prologue;
@@ -71,14 +71,23 @@ class KernelSet {
   virtual void arg_sort(Encoder& encoder, const SortLaunch& launch) const = 0;
   virtual void rope(Encoder& encoder, const RopeLaunch& launch) const = 0;
 
-  /// It gives false, with nothing recorded, where there is no such kernel. What `launch.out` holds
-  /// afterwards is undefined.
-  virtual bool matmul_with_epilogue(Encoder& /*encoder*/, const MatmulLaunch& /*launch*/,
-                                    const Epilogue& /*epilogue*/) const {
+  // Whether a matmul should run with these programs, and running it if so. See Note [Anchors].
+  [[nodiscard]] virtual bool has_fused_matmul(const MatmulLaunch& /*layout*/,
+                                              const MatmulFusion& /*outline*/) const {
     return false;
   }
+  virtual void fused_matmul(Encoder& /*encoder*/, const MatmulLaunch& /*launch*/,
+                            const MatmulFusion& /*fusion*/) const {}
+  /// For a shape that `has_quantized_matmul`. It gets no prologues.
+  [[nodiscard]] virtual bool has_fused_quantized_matmul(const QuantizedMatmulShape& /*shape*/,
+                                                        const MatmulFusion& /*outline*/) const {
+    return false;
+  }
+  virtual void fused_quantized_matmul(Encoder& /*encoder*/, const QuantizedMatmulLaunch& /*launch*/,
+                                      const MatmulFusion& /*fusion*/) const {}
 
-  /// The same. Without it the program runs first, and then the scan in place.
+  /// It gives false, with nothing recorded, where there is no such kernel. Then the program runs
+  /// first, and the scan in place.
   virtual bool scan_with_prologue(Encoder& /*encoder*/, const ScanLaunch& /*launch*/,
                                   const Prologue& /*prologue*/) const {
     return false;

@@ -2,6 +2,7 @@
 #include "plan/plan.h"
 
 #include "kernels/kernel_set.h"
+#include "plan/fusion/anchors.h"
 #include "plan/fusion/horizontal.h"
 #include "plan/fusion/lowering.h"
 #include "plan/fusion/values.h"
@@ -53,6 +54,7 @@ bool Guard::evaluate(const Tape& tape) const {
     case Test::WholeRows:
       return kernels_for(node.device).takes_whole_rows(rows_shape(node, tape.node(other)));
     case Test::Small: return node.size_bytes() <= most_bytes_of_small_step;
+    case Test::Fusible: return anchor->is_fusible(tape);
     case Test::Viewable: break;
   }
   return follow(tape, node, path).has_value();
@@ -70,6 +72,7 @@ std::shared_ptr<const Plan> make_plan(const Tape& tape, Speculation speculation)
   std::vector<Step> steps;
   steps.reserve(fusion.groups.size());
   for (const Group& group : fusion.groups) steps.push_back(lower_group(tape, values, group));
+  if (tape.fusion() == Fusion::On) fuse_around_anchors(tape, values, steps, plan.guards);
   print_steps("vertical fusion", tape, steps);
 
   plan.steps.reserve(steps.size());

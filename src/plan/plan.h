@@ -17,6 +17,7 @@
 
 namespace ferrule::detail {
 
+struct Anchor;
 class FusedKernel;
 
 using StepId = std::int32_t;
@@ -29,6 +30,7 @@ struct Guard {
     WholeRows,  ///< The device takes whole rows of the Reduce `entry`, whose input is `other`.
     Viewable,   ///< The layout of `entry` can be taken along `path`.
     Small,      ///< `entry` is within `most_bytes_of_small_step`.
+    Fusible,    ///< The matmul `entry` can run with the programs of `anchor`.
   };
 
   [[nodiscard]] bool evaluate(const Tape& tape) const;
@@ -38,6 +40,7 @@ struct Guard {
   EntryId other = no_entry;
   Path path = {};
   bool expected = true;
+  std::shared_ptr<const Anchor> anchor = {};
 };
 
 /// How a fused program reaches one of its operands.
@@ -68,7 +71,6 @@ struct Step {
   enum class Link : std::uint8_t {
     None,
     Horizontal,  ///< It is like that one, and needs nothing from the run so far.
-    Epilogue,    ///< It alone reads that one's result.
     SideOutput,  ///< That one's kernel can give its result too.
   };
 
@@ -78,7 +80,8 @@ struct Step {
   SmallVector<EntryId, 2> writes;
   SmallVector<Donation, 2> donations;
   std::optional<FusedStep> fused;
-  std::vector<EntryId> releases;  ///< Entries that no later step looks at.
+  std::shared_ptr<const Anchor> anchor;  ///< For a matmul that has taken in fused steps.
+  std::vector<EntryId> releases;         ///< Entries that no later step looks at.
   Link link = Link::None;
   int run_length = 1;
   StepId last_of_run = 0;

@@ -38,13 +38,13 @@ void print_tape(std::string_view pass, const Tape& tape, std::span<const EntryId
 
 void print_steps(std::string_view pass, const Tape& tape, std::span<const Step> steps) {
   if (!debug_prints_graphs()) return;
-  constexpr std::array links{"", ", fused horizontally", ", as an epilogue", ", as a side output"};
+  constexpr std::array links{"", ", fused horizontally", ", as a side output"};
   std::string text = fmt::format("after {}:", pass);
   for (const Step& step : steps) {
-    text +=
-        fmt::format("\n  {} = {}{}({}) on {}{}", names_of(step.writes), step.fused ? "fused " : "",
-                    op_name(tape.node(step.root)), names_of(step.reads), to_string(step.device),
-                    links[static_cast<std::size_t>(step.link)]);
+    text += fmt::format("\n  {} = {}{}({}) on {}{}", names_of(step.writes),
+                        step.fused || step.anchor ? "fused " : "", op_name(tape.node(step.root)),
+                        names_of(step.reads), to_string(step.device),
+                        links[static_cast<std::size_t>(step.link)]);
   }
   debug_log(text);
 }

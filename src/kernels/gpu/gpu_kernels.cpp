@@ -2,6 +2,7 @@
 #include <memory>
 
 #include "kernels/gpu/elementwise/fused_kernel.h"
+#include "kernels/gpu/gemm/matmuls.h"
 #include "kernels/gpu/kernels.h"
 #include "kernels/launches/attention.h"
 #include "kernels/launches/convolution.h"
@@ -18,28 +19,11 @@ namespace ferrule::detail {
 
 namespace {
 
-/// None unless all that the epilogue does is add a bias or a matrix, and store that densely.
-Addend addend_of(const MatmulLaunch& launch, const Epilogue& epilogue) {
-  const std::vector<Instruction>& code =
-      static_cast<const GpuFusedKernel&>(epilogue.kernel).traits.program.code;
-  const std::span<const FusedOperand> operands = epilogue.launch.operands;
-  if (code.size() != 4 || code[0].opcode != Opcode::Load || code[1].opcode != Opcode::Load ||
-      code[2].opcode != Opcode::Map || code[2].map_op != MapOp::Add || !launch.batch.empty())
-    return {};
-  const Strides& dense = operands[epilogue.slot].strides;
-  const FusedOperand& other = operands[1 - epilogue.slot];
-  if (operands.back().strides != dense) return {};
-  if (other.strides == dense) return {Addend::Form::Matrix, other.data};
-  if (epilogue.launch.shape == Shape{launch.m, launch.n} && other.strides == Strides{0, 1})
-    return {Addend::Form::Row, other.data};
-  return {};
-}
-
 class GpuKernels final : public KernelSet {
  public:
   explicit GpuKernels(const Device& device)
       : info_(device.info()),
-        gemm_(device.info().backend == Backend::Cuda ? make_cuda_gemm(device) : make_metal_gemm()),
+        matmuls_(device),
         signals_(device.info().backend == Backend::Cuda ? make_cuda_signal_kernels(device)
                                                         : nullptr) {
     if (device.info().backend != Backend::Cuda) return;
@@ -58,17 +42,15 @@ class GpuKernels final : public KernelSet {
   }
 
   void matmul(Encoder& encoder, const MatmulLaunch& launch) const override {
-    if (is_large(launch) && gemm_->encode(encoder, launch, {})) return;
-    encode_gemv(encoder, gemv_, launch);
+    matmuls_.encode(encoder, launch);
   }
-  bool matmul_with_epilogue(Encoder& encoder, const MatmulLaunch& launch,
-                            const Epilogue& epilogue) const override {
-    if (!is_large(launch)) return encode_gemv(encoder, launch, epilogue);
-    const Addend addend = addend_of(launch, epilogue);
-    if (addend.form == Addend::Form::None) return false;
-    MatmulLaunch redirected = launch;
-    redirected.out = epilogue.launch.operands.back().data;
-    return gemm_->encode(encoder, redirected, addend);
+  [[nodiscard]] bool has_fused_matmul(const MatmulLaunch& layout,
+                                      const MatmulFusion& outline) const override {
+    return matmuls_.takes(layout, outline);
+  }
+  void fused_matmul(Encoder& encoder, const MatmulLaunch& launch,
+                    const MatmulFusion& fusion) const override {
+    matmuls_.encode(encoder, launch, fusion);
   }
   [[nodiscard]] bool has_sort(Dtype dtype, std::int64_t length) const override {
     return suits_value_sort(dtype, length);
@@ -132,10 +114,6 @@ class GpuKernels final : public KernelSet {
   void linalg(Encoder& /*encoder*/, const LinalgLaunch& /*launch*/) const override {}
 
  private:
-  [[nodiscard]] bool is_large(const MatmulLaunch& launch) const {
-    return gemm_->prefers(launch) || !suits_gemv(launch, info_.compute_units);
-  }
-
   [[nodiscard]] const FlashAttention* flash_attention_for(const AttentionShape& shape,
                                                           const AttentionLayout& layout) const {
     for (const auto& kernel : flash_attentions_) {
@@ -145,10 +123,9 @@ class GpuKernels final : public KernelSet {
   }
 
   DeviceInfo info_;
-  std::unique_ptr<GemmBackend> gemm_;
+  GpuMatmuls matmuls_;
   std::unique_ptr<SignalKernels> signals_;                         ///< Null on Metal.
   std::vector<std::unique_ptr<FlashAttention>> flash_attentions_;  ///< The best first.
-  PipelineTable gemv_;
   PipelineTable quantized_gemv_;
   PipelineTable indexed_;
   PipelineTable arg_reduce_;

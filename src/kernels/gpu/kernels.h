@@ -16,16 +16,6 @@
 
 namespace ferrule::detail {
 
-/// Whether the matmul is quicker on `encode_gemv`, which takes any matmul, than on a library.
-bool suits_gemv(const MatmulLaunch& launch, int compute_units);
-void encode_gemv(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch);
-/// False, with nothing recorded, if one kernel cannot do both.
-bool encode_gemv(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& epilogue);
-/// As the kernels of gemv.device.h and gemv_single.device.h.
-enum class GemvForm : std::uint8_t { Along, Across, Short, Single };
-/// `vectors` is 1 or 4.
-KernelDefinition define_gemv(Dtype dtype, Dtype out_dtype, GemvForm form, int vectors, int axes);
-
 bool suits_quantized_gemv(const QuantizedMatmulShape& shape, const DeviceInfo& device);
 void encode_quantized_gemv(Encoder& encoder, const PipelineTable& table,
                            const QuantizedMatmulLaunch& launch);
@@ -88,24 +78,6 @@ KernelDefinition define_attention_repair(Dtype dtype);
 std::vector<KernelArgument> attention_arguments(Dtype dtype,
                                                 std::initializer_list<KernelArgument> last);
 
-/// The epilogue of a GEMM: what it adds to its result, before that is rounded. It is dense.
-struct Addend {
-  enum class Form : std::uint8_t { None, Row, Matrix };
-
-  Form form = Form::None;
-  Location data;
-};
-
-/// A back end's GEMM.
-class GemmBackend {
- public:
-  virtual ~GemmBackend() = default;
-  /// Whether it is quicker even for a matmul that suits the GEMV kernels.
-  [[nodiscard]] virtual bool prefers(const MatmulLaunch& /*launch*/) const { return false; }
-  /// False, with nothing recorded, if it cannot take this one.
-  virtual bool encode(Encoder& encoder, const MatmulLaunch& launch, const Addend& addend) const = 0;
-};
-
 /// What a back end has libraries for. Where it has none, the ops run as their decompositions.
 class SignalKernels {
  public:
@@ -141,12 +113,5 @@ KernelDefinition define_group_repair(Dtype dtype);
 
 /// Copies half spectra, without the imaginary parts that a real signal cannot have.
 KernelDefinition define_spectrum_copy();
-
-/// The least that a matmul reads, writes and computes.
-Work work_of(const MatmulLaunch& launch);
-
-// Each back end defines its own of these.
-std::unique_ptr<GemmBackend> make_cuda_gemm(const Device& device);
-std::unique_ptr<GemmBackend> make_metal_gemm();
 
 }  // namespace ferrule::detail

@@ -29,6 +29,7 @@ void encode_custom(const Binding& binding, const Step& step) {
 }
 
 void encode_step(const Binding& binding, const Step& step) {
+  if (step.anchor) return encode_anchor(binding, *step.anchor);
   const EntryId id = step.root;
   switch (binding.tape[id].kind) {
     case Kind::SliceUpdate: encode_base_of_update(binding, id); [[fallthrough]];
@@ -51,9 +52,8 @@ void encode_step(const Binding& binding, const Step& step) {
 }
 
 bool encode_together(const Binding& binding, const Step& step, const Step& next) {
-  if (next.link == Step::Link::SideOutput)
-    return encode_with_logsumexp(binding, step.root, next.root);
-  return next.link == Step::Link::Epilogue && encode_with_epilogue(binding, step.root, *next.fused);
+  return next.link == Step::Link::SideOutput &&
+         encode_with_logsumexp(binding, step.root, next.root);
 }
 
 }  // namespace

@@ -11,11 +11,11 @@
 #include "kernels/launches/convolution.h"
 #include "kernels/launches/fft.h"
 #include "kernels/launches/linalg.h"
-#include "kernels/launches/quantized_matmul.h"
 #include "kernels/launches/rope.h"
 #include "kernels/launches/selection.h"
 #include "ops/linalg_routine.h"
 #include "ops/reduce/selection.h"
+#include "plan/execute/matmul_binding.h"
 #include "plan/index_checks.h"
 
 namespace ferrule::detail {
@@ -140,17 +140,8 @@ void encode(const Binding& binding, EntryId id, const SelectionParameters& selec
                                            binding.locate(input), binding.locate(id)});
 }
 
-void encode(const Binding& binding, EntryId id, const QuantizedMatmulParameters& product) {
-  const std::span<const EntryId> inputs = binding.tape.inputs(id);
-  const auto input_if = [&](bool is_there, std::size_t index) {
-    return is_there ? binding.locate(inputs[index]) : Location{};
-  };
-  binding.kernels.quantized_matmul(
-      binding.encoder,
-      {quantized_matmul_shape(binding.tape.node(id).inputs, product), binding.locate(inputs[0]),
-       binding.locate(inputs[1]), input_if(product.format.has_scales(), 2),
-       input_if(product.format.has_biases(), 3), input_if(product.has_indices, inputs.size() - 2),
-       input_if(product.has_indices, inputs.size() - 1), binding.locate(id)});
+void encode(const Binding& binding, EntryId id, const QuantizedMatmulParameters& /*product*/) {
+  encode_quantized_matmul(binding, id);
 }
 
 void encode(const Binding& /*binding*/, EntryId /*id*/,

@@ -1,4 +1,4 @@
-// Binding matmuls, alone and with their epilogues.
+// Binding matmuls, plain and quantized, alone and with the programs that they have taken in.
 #pragma once
 
 #include "plan/execute/binding.h"
@@ -6,8 +6,7 @@
 namespace ferrule::detail {
 
 void encode_matmul(const Binding& binding, EntryId id);
-/// False, with nothing recorded, unless the program reads all of the matmul once and in its order,
-/// and the device has a kernel for both.
-bool encode_with_epilogue(const Binding& binding, EntryId matmul, const FusedStep& fused);
+void encode_quantized_matmul(const Binding& binding, EntryId id);
+void encode_anchor(const Binding& binding, const Anchor& anchor);
 
 }  // namespace ferrule::detail

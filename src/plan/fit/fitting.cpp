@@ -112,6 +112,10 @@ void rerecord(Tape& tape, Round round) {
     std::move(round.inserted[step].begin(), round.inserted[step].end(), std::back_inserter(order));
     const EntryId root = round.plan.steps[step].root;
     if (!round.is_replaced[root]) order.push_back(tape[root].array);
+    if (!round.plan.steps[step].anchor) continue;
+    for (const EntryId value : round.plan.steps[step].writes) {
+      if (!round.is_replaced[value]) order.push_back(tape[value].array);
+    }
   }
   for (EntryId id = 0; id < tape.size(); ++id) {
     if (tape[id].is_held && !round.is_replaced[id] &&

@@ -17,14 +17,12 @@ class HorizontalFusion {
         values_(values),
         steps_(steps),
         guards_(guards),
-        readers_(tape.size()),
         is_pending_(tape.size()),
         read_in_run_(tape.size(), SIZE_MAX),
         side_outputs_(tape.size(), no_entry) {
     for (const Step& step : steps) {
       if (is_composite<AttentionLogsumexpParameters>(step.root))
         side_outputs_[values[tape.inputs(step.root).back()].value] = step.root;
-      for (const EntryId value : step.reads) ++readers_[value];
       for (const EntryId value : step.writes) is_pending_[value] = true;
     }
   }
@@ -33,9 +31,7 @@ class HorizontalFusion {
     for (std::size_t first = 0, end = 0; first < steps_.size(); first = end) {
       end = first + 1;
       note_reads(steps_[first], first);
-      if (has_epilogue(first)) {
-        link(steps_[end++], Step::Link::Epilogue, first);
-      } else if (bring_side_output(first)) {
+      if (bring_side_output(first)) {
         link(steps_[end++], Step::Link::SideOutput, first);
       } else if (steps_[first].device != cpu || steps_[first].fused) {
         end = gather_like(first);
@@ -71,18 +67,8 @@ class HorizontalFusion {
     return true;
   }
 
-  [[nodiscard]] bool has_epilogue(std::size_t id) const {
-    if (id + 1 == steps_.size()) return false;
-    const Step& step = steps_[id];
-    const Step& next = steps_[id + 1];
-    if (next.device != step.device || readers_[step.root] != 1 || values_[step.root].is_kept ||
-        std::find(next.reads.begin(), next.reads.end(), step.root) == next.reads.end())
-      return false;
-    return step.device != cpu && kind_of(step) == Kind::Matmul && kind_of(next) == Kind::Map &&
-           next.fused && next.fused->reduced == 0;
-  }
-
   [[nodiscard]] bool are_alike(const Step& a, const Step& b) const {
+    if (a.anchor || b.anchor) return false;
     if (a.fused || b.fused) return a.fused && b.fused && a.fused->kernel == b.fused->kernel;
     const Node& one = tape_.node(a.root);
     const Node& other = tape_.node(b.root);
@@ -104,8 +90,7 @@ class HorizontalFusion {
     const Step& step = steps_[id];
     const auto is_pending = [&](EntryId value) { return is_pending_[value]; };
     if (std::any_of(step.reads.begin(), step.reads.end(), is_pending)) return false;
-    if (kind_of(step) != Kind::SliceUpdate)
-      return !has_epilogue(id) && side_outputs_[step.root] == no_entry;
+    if (kind_of(step) != Kind::SliceUpdate) return side_outputs_[step.root] == no_entry;
     const EntryId updated = values_[tape_.inputs(step.root).front()].value;
     return std::none_of(&steps_[first], &steps_[id], [&](const Step& earlier) {
       return std::find(earlier.reads.begin(), earlier.reads.end(), updated) != earlier.reads.end();
@@ -145,7 +130,6 @@ class HorizontalFusion {
   std::vector<Guard>& guards_;
   bool has_large_guard_ = false;
   // For each entry.
-  std::vector<int> readers_;
   std::vector<bool> is_pending_;          ///< No earlier run writes it.
   std::vector<std::size_t> read_in_run_;  ///< The first step of the latest such run.
   std::vector<EntryId> side_outputs_;

@@ -1,4 +1,4 @@
-// Horizontal fusion, epilogues and side outputs: the steps that can share a launch with the one
+// Horizontal fusion and side outputs: the steps that can share a launch with the one
 // before them.
 //
 // Note [Linked steps]

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/fusion/anchors.h"
+
 namespace ferrule::detail {
 namespace {
 
@@ -11,6 +13,11 @@ void plan_steps_of_entries(const Tape& tape, const FusionGroups& fusion, Plan& p
   for (StepId id = 0; id < static_cast<StepId>(plan.steps.size()); ++id) {
     computed_at[plan.steps[id].root] = id;
     for (const EntryId value : plan.steps[id].writes) computed_at[value] = id;
+    if (const Anchor* anchor = plan.steps[id].anchor.get()) {
+      for (const Anchor::Part& prologue : anchor->prologues) {
+        if (prologue.step) computed_at[prologue.step->root] = id;
+      }
+    }
   }
   for (const Group& group : fusion.groups) {
     for (const Member& member : group.members)

@@ -29,8 +29,10 @@ std::vector<std::string> options_for(int generation) {
                                     nvrtc().major, nvrtc().minor, generation,
                                     nvrtc().generations.front()));
   }
+  // Only sm_90a has wgmma.
   std::vector<std::string> options{
-      fmt::format("--gpu-architecture={}_{}", target == generation ? "sm" : "compute", target),
+      fmt::format("--gpu-architecture={}_{}{}", target == generation ? "sm" : "compute", target,
+                  generation == 90 && target == 90 ? "a" : ""),
       "--std=c++17",
       "--fmad=false",
       "--ftz=false",

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <charconv>
 #include <memory>
 #include <utility>
 
@@ -108,8 +109,13 @@ Pipeline build_pipeline(CUcontext context, DeviceId device, int generation, cons
   require_usable();
   const bool early = target_generation(generation) >= 90 &&
                      source.find(dependent_launch_promise(name)) != std::string::npos;
-  return load_pipeline(context, device, name, compile_cached(name, source, generation), 0,
-                       early ? Start::Early : Start::AfterPredecessor);
+  const std::string request = shared_memory_request(name);
+  std::uint32_t shared_bytes = 0;
+  if (const std::size_t at = source.find(request); at != std::string::npos)
+    std::from_chars(source.data() + at + request.size(), source.data() + source.size(),
+                    shared_bytes);
+  return load_pipeline(context, device, name, compile_cached(name, source, generation),
+                       shared_bytes, early ? Start::Early : Start::AfterPredecessor);
 }
 
 }  // namespace ferrule::detail::cuda

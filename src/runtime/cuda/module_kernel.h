@@ -20,6 +20,11 @@ inline std::string dependent_launch_promise(const std::string& name) {
   return "// ferrule: " + name + " first waits for the kernel before it.\n";
 }
 
+/// In source, this and then a number give the entry point that much dynamic shared memory.
+inline std::string shared_memory_request(const std::string& name) {
+  return "// ferrule: bytes of dynamic shared memory for " + name + ": ";
+}
+
 enum class Start : std::uint8_t { AfterPredecessor, Early };
 
 using ModuleHandle = std::shared_ptr<CUmod_st>;

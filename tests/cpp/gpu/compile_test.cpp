@@ -7,6 +7,7 @@
 #include "base/environment.h"
 #include "gpu/needs.h"
 #include "gpu/programs.h"
+#include "kernels/gpu/gemm/gemv.h"
 #include "kernels/gpu/kernels.h"
 #include "kernels/launches/indexed.h"
 #include "runtime/compile/library.h"

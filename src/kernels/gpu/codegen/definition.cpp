@@ -11,6 +11,7 @@ std::string unique_name(const KernelDefinition& definition) {
       fmt::format("{}\n{}\n{}\n{} {}\n{}\n{}\n{}", definition.header, definition.declarations,
                   definition.shared_type, definition.max_threads, definition.resident_groups,
                   definition.call, definition.setup + definition.prefetch, definition.jobs);
+  text += fmt::format(" {} {}", definition.dynamic_shared_bytes, definition.cluster_size);
   for (const KernelArgument& argument : definition.arguments) {
     text +=
         fmt::format("\n{} {} {}", static_cast<int>(argument.kind), argument.type, argument.name);

@@ -36,6 +36,11 @@ struct KernelDefinition {
   int resident_groups = 0;
   /// For CUDA alone, if not 0: its room for horizontal fusion (Note [Batches]).
   int jobs = 0;
+  /// For CUDA alone, if not 0: `memory` is dynamic, of this size, and aligned to 1024. So it may
+  /// pass 48 KiB.
+  std::uint32_t dynamic_shared_bytes = 0;
+  /// For sm_90 and later: so many threadgroups along x make a cluster.
+  int cluster_size = 1;
 };
 
 /// The label and a hash of the whole definition, since pipelines are cached by name alone.

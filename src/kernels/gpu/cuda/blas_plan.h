@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "ferrule/dtype.h"
-#include "kernels/gpu/kernels.h"
+#include "kernels/gpu/gemm/backend.h"
 #include "runtime/cuda/blas_api.h"
 
 namespace ferrule::detail::cuda {

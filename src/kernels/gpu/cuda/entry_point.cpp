@@ -51,24 +51,37 @@ Arrival in_batch(const KernelDefinition& definition) {
           "const __grid_constant__ Batch batch", statements};
 }
 
+std::string shared_memory(const KernelDefinition& definition) {
+  if (definition.dynamic_shared_bytes == 0)
+    return fmt::format("  __shared__ {} memory;\n", definition.shared_type);
+  return fmt::format(
+      "  extern __shared__ __align__(1024) uint8 dynamic_memory[];\n"
+      "  static_assert(sizeof({0}) <= {1});\n"
+      "  auto& memory = *reinterpret_cast<{0}*>(dynamic_memory);\n",
+      definition.shared_type, definition.dynamic_shared_bytes);
+}
+
 }  // namespace
 
 std::string cuda_entry_point(const KernelDefinition& definition, const std::string& name) {
   const Arrival arrival = definition.jobs == 0 ? alone(definition) : in_batch(definition);
   std::string bounds = std::to_string(definition.max_threads);
   if (definition.resident_groups != 0) bounds += fmt::format(", {}", definition.resident_groups);
+  const std::string cluster = definition.cluster_size == 1
+                                  ? ""
+                                  : fmt::format("__cluster_dims__({}) ", definition.cluster_size);
   return fmt::format(
-      "{}{}extern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n"
-      "  __shared__ {} memory;\n"
-      "{}"
+      "{}{}{}{}\nextern \"C\" __global__ void {}__launch_bounds__({}) {}({}) {{\n"
+      "{}{}"
       "  start_successor();\n"
       "  {};\n"
       "  {};\n"
       "  await_predecessor();\n"
       "  {};\n"
       "}}\n",
-      arrival.types, cuda::dependent_launch_promise(name), bounds, name, arrival.parameters,
-      definition.shared_type, arrival.statements, definition.setup, definition.prefetch,
+      arrival.types, cuda::dependent_launch_promise(name), cuda::shared_memory_request(name),
+      definition.dynamic_shared_bytes, cluster, bounds, name, arrival.parameters,
+      shared_memory(definition), arrival.statements, definition.setup, definition.prefetch,
       definition.call);
 }
 

@@ -7,8 +7,9 @@
 
 #include "base/environment.h"
 #include "base/recent_cache.h"
+#include "kernels/gpu/codegen/parameter_block.h"
 #include "kernels/gpu/cuda/blas_plan.h"
-#include "kernels/gpu/kernels.h"
+#include "kernels/gpu/gemm/backend.h"
 #include "kernels/launches/matmul.h"
 #include "runtime/compile/kernel.h"
 #include "runtime/process/shared_library.h"

@@ -1,12 +1,13 @@
-// Launches the kernels of gemv.device.h and gemv_single.device.h.
+#include "kernels/gpu/gemm/gemv.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
 
 #include "base/sizes.h"
 #include "kernels/gpu/elementwise/fused_kernel.h"
-#include "kernels/gpu/kernels.h"
-#include "kernels/launches/matmul.h"
+#include "kernels/gpu/gemm/backend.h"
+#include "kernels/gpu/reduce/teams.h"
 
 namespace ferrule::detail {
 
@@ -228,12 +229,13 @@ void encode_gemv(Encoder& encoder, const PipelineTable& table, const MatmulLaunc
   table.offer_to_batch(encoder, dispatch.key(), define);
 }
 
-bool encode_gemv(Encoder& encoder, const MatmulLaunch& launch, const Epilogue& epilogue) {
-  if (!suits_epilogue(epilogue.launch)) return false;
-  const auto& kernel = static_cast<const GpuFusedKernel&>(epilogue.kernel);
+bool encode_gemv(Encoder& encoder, const MatmulLaunch& launch, const FusedKernel& program,
+                 const FusedLaunch& epilogue) {
+  if (!suits_epilogue(epilogue)) return false;
+  const auto& kernel = static_cast<const GpuFusedKernel&>(program);
   GemvDispatch dispatch(launch, encoder.device());
   ParameterBlock parameters;
-  append_epilogue_arguments(kernel.traits, epilogue.launch, parameters, dispatch.args);
+  append_epilogue_arguments(kernel.traits, epilogue, parameters, dispatch.args);
   if (parameters.size_bytes() + dispatch.parameters.size_bytes() > max_inline_bytes / 2)
     return false;
   const auto define = [&] {

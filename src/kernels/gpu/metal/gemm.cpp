@@ -5,7 +5,10 @@
 
 #include "base/environment.h"
 #include "ferrule/metal.h"
-#include "kernels/gpu/kernels.h"
+#include "kernels/gpu/codegen/parameter_block.h"
+#include "kernels/gpu/codegen/pipeline_table.h"
+#include "kernels/gpu/gemm/backend.h"
+#include "kernels/gpu/reduce/teams.h"
 #include "kernels/launches/matmul.h"
 #include "runtime/metal/gpu.h"
 

@@ -1,0 +1,25 @@
+// Chooses the kernel for each matmul on a GPU.
+#pragma once
+
+#include <memory>
+
+#include "kernels/kernel_set.h"
+
+namespace ferrule::detail {
+
+/// As the matmuls of a `KernelSet`.
+class GpuMatmuls {
+ public:
+  explicit GpuMatmuls(const Device& device);
+  ~GpuMatmuls();
+
+  void encode(Encoder& encoder, const MatmulLaunch& launch) const;
+  [[nodiscard]] bool takes(const MatmulLaunch& layout, const MatmulFusion& outline) const;
+  void encode(Encoder& encoder, const MatmulLaunch& launch, const MatmulFusion& fusion) const;
+
+ private:
+  struct Kernels;
+  std::unique_ptr<const Kernels> kernels_;
+};
+
+}  // namespace ferrule::detail
