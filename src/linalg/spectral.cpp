@@ -42,19 +42,19 @@ void check_converged(std::string_view op, int info) {
 }
 
 /// As gesdd names them.
-enum class Bases : char { None = 'N', Thin = 'S', Square = 'A' };
+enum class Vectors : char { None = 'N', Thin = 'S', Square = 'A' };
 
 /// The values, and then any bases.
-std::vector<Array> singular(std::string_view op, const Array& a, Bases bases) {
+std::vector<Array> singular(std::string_view op, const Array& a, Vectors bases) {
   const MatrixSizes sizes(op, a, Shapes::Any, Numbers::ComplexToo);
   const Dtype dtype = a.dtype();
   const std::int64_t least = sizes.least;
   const std::int64_t most = std::max(sizes.rows, sizes.columns);
-  const bool has_bases = bases != Bases::None;
-  const int u_columns = bases == Bases::Square ? sizes.rows : sizes.least;
-  const int vt_rows = bases == Bases::Square ? sizes.columns : sizes.least;
+  const bool has_bases = bases != Vectors::None;
+  const int u_columns = bases == Vectors::Square ? sizes.rows : sizes.least;
+  const int vt_rows = bases == Vectors::Square ? sizes.columns : sizes.least;
   const std::int64_t work = (has_bases ? 4 * least * least : 0) + 10 * least + most +
-                            block_columns * (least + (bases == Bases::Square ? most : least));
+                            block_columns * (least + (bases == Vectors::Square ? most : least));
   const std::int64_t real_work =
       dtype != Dtype::Complex64
           ? 0
@@ -202,7 +202,7 @@ Arrays with_singular_tangents(const Array& a, Arrays parts) {
 
 linalg::Svd linalg::svd(const Array& a, StreamOrDevice where) {
   const DeviceScope scope(where);
-  const std::vector<Array> parts = with_singular_tangents(a, singular("svd", a, Bases::Square));
+  const std::vector<Array> parts = with_singular_tangents(a, singular("svd", a, Vectors::Square));
   const auto basis = [&](const Array& part) {
     return a.size() == 0 ? full_like(part, identity(part.shape(-1))) : part;
   };
@@ -211,12 +211,12 @@ linalg::Svd linalg::svd(const Array& a, StreamOrDevice where) {
 
 Array linalg::svdvals(const Array& a, StreamOrDevice where) {
   const DeviceScope scope(where);
-  return with_singular_tangents(a, singular("svd", a, Bases::None)).front();
+  return with_singular_tangents(a, singular("svd", a, Vectors::None)).front();
 }
 
 Array linalg::pinv(const Array& a, StreamOrDevice stream) {
   const DeviceScope scope(stream);
-  const std::vector<Array> parts = singular("pinv", a, Bases::Thin);
+  const std::vector<Array> parts = singular("pinv", a, Vectors::Thin);
   if (a.size() == 0) return matrix_transpose(a);
   const Array& values = parts[0];
   const double epsilon = a.dtype() == Dtype::Float64 ? std::numeric_limits<double>::epsilon()
@@ -265,7 +265,7 @@ Array random::multivariate_normal(const Array& mean, const Array& covariance, co
   drawn = common_shape(op, common_shape(op, drawn, mean.shape()),
                        Shape(spread.shape().begin(), spread.shape().end() - 1));
   // The symmetric root, which does not depend on the signs that LAPACK gives the bases.
-  const std::vector<Array> parts = singular(op, spread, Bases::Thin);
+  const std::vector<Array> parts = singular(op, spread, Vectors::Thin);
   const Array root = matmul(parts[1] * expand_dims(sqrt(parts[0]), -2), parts[2]);
   const Array noise = normal(drawn, Dtype::Float32, {}, {}, key);
   return astype(mean, Dtype::Float32) + squeeze(matmul(expand_dims(noise, -2), root), -2);
