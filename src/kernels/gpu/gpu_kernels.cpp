@@ -70,6 +70,10 @@ class GpuKernels final : public KernelSet {
   void scan(Encoder& encoder, const ScanLaunch& launch) const override {
     encode_scan(encoder, scan_, launch);
   }
+  bool scan_with_prologue(Encoder& encoder, const ScanLaunch& launch,
+                          const Prologue& prologue) const override {
+    return encode_scan(encoder, launch, prologue);
+  }
   void arg_sort(Encoder& encoder, const SortLaunch& launch) const override {
     encode_arg_sort(encoder, sort_, scan_, launch);
   }

@@ -40,6 +40,8 @@ void encode_arg_reduce(Encoder& encoder, const PipelineTable& table, const ArgRe
 KernelDefinition define_arg_reduce(Dtype dtype, Along direction, int axes);
 
 void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch);
+/// False, with nothing recorded, if one kernel cannot do both.
+bool encode_scan(Encoder& encoder, const ScanLaunch& launch, const Prologue& prologue);
 /// For a caller that has scratch space of its own, and sets this much of it aside.
 std::size_t scan_scratch_bytes(const ScanShape& shape, const Device& device);
 void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch,

@@ -6,8 +6,8 @@ namespace ferrule::shader {
 
 /// Note [Split reductions]
 /// When rows are too few to occupy the device, the grid's y axis cuts each into parts. A first
-/// dispatch leaves the parts' results in scratch memory. A second dispatch of the same program,
-/// with no cut, combines them in a fixed order, so the result repeats exactly.
+/// dispatch leaves the parts' results in scratch memory. A second dispatch, with no cut, combines
+/// them in a fixed order, so the result repeats exactly.
 enum class Phase : int { Whole, Parts, Merge };
 
 struct Split {
@@ -24,9 +24,13 @@ struct Split {
 struct Chunking {
   long whole_chunks;  ///< The chunks before this one are whole.
   long long_chunks;   ///< Those before this one have `long_lanes`, and the rest `short_lanes`.
+  long lane_step;     ///< From one lane to the next, in positions along the axis.
   int long_lanes;
   int short_lanes;
 };
+
+/// What a threadgroup has for its copies of a Scatter's table. Metal allows no more.
+enum : int { private_table_bytes = 32768 };
 
 /// A transposing group is `tile_side` by `tile_threads_y` threads. Measured on an H200.
 enum TileShape : int { tile_side = 32, tile_threads_y = 8, tile_lanes = 8 };

@@ -51,6 +51,12 @@ struct Context {
     return __ballot_sync(0xffffffff, condition);
   }
 
+  /// An integer of one lane, the same for all. The whole warp calls it together.
+  template <typename T>
+  FERRULE_FUNCTION T broadcast(T value, int lane) const {
+    return __shfl_sync(0xffffffff, value, lane);
+  }
+
   /// The value of the lane whose number differs by `mask`. The whole warp calls it together.
   template <typename T>
   FERRULE_FUNCTION T shuffle_xor(T value, int mask) const {
@@ -118,8 +124,8 @@ FERRULE_FUNCTION void update_atomically(T* address, T value) {
   using Bits = typename Choice<sizeof(T) == 8, unsigned long long, uint32>::Type;
   Bits* const word = reinterpret_cast<Bits*>(address);
   for (Bits expected = *word;;) {
-    const Bits seen =
-        atomicCAS(word, expected, bit_cast<Bits>(Op::apply(bit_cast<T>(expected), value)));
+    const Bits wanted = bit_cast<Bits>(Op::apply(bit_cast<T>(expected), value));
+    const Bits seen = wanted == expected ? wanted : atomicCAS(word, expected, wanted);
     if (seen == expected) return;
     expected = seen;
   }

@@ -31,8 +31,8 @@ FERRULE_FUNCTION Total await_post(const uint64* place) {
 }
 
 /// A first dispatch, in the phase Parts, clears the posts: two for each tile.
-template <typename Op, typename T, typename Shared>
-FERRULE_FUNCTION void lookback_scan(Context context, Shared& memory, const T* input, T* out,
+template <typename Op, typename T, typename Shared, typename Input>
+FERRULE_FUNCTION void lookback_scan(Context context, Shared& memory, Input input, T* out,
                                     uint8* scratch, const ScanParameters& sizes) {
   using Total = Wide<T>;
   const Team<Along::X> team = {context};

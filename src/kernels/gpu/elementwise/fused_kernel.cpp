@@ -1,59 +1,84 @@
-// Launches fused programs: picks the variant and the grid, and fills in the parameters.
+// Launches fused programs: picks the variant and the grid.
 #include "kernels/gpu/elementwise/fused_kernel.h"
 
 #include <algorithm>
+#include <bit>
+#include <vector>
 
 #include "base/sizes.h"
+#include "kernels/gpu/elementwise/fused_arguments.h"
 #include "kernels/gpu/reduce/teams.h"
 
 namespace ferrule::detail {
 
 namespace {
 
-/// How the lane axis is cut: see Note [Chunks].
-struct Chunks {
-  int axis;
-  std::int64_t count;
-  std::int64_t chunk_step;  ///< In elements, as is the next.
-  std::int64_t lane_step;
-  shader::Chunking chunking;
-};
-
-constexpr Chunks uncut{.axis = -1, .count = 0, .chunk_step = 1, .lane_step = 1, .chunking = {}};
+/// Launches of one batch need threadgroups of one size. A launch in another's variant can rely on
+/// nothing that it says of the lanes, and so uses only one.
+enum class Company : std::uint8_t { Alone, InBatch, InBorrowedVariant };
 
 /// One launch on its way into the command buffer.
 class FusedEncoding {
  public:
-  FusedEncoding(const ProgramTraits& traits, const FusedLaunch& launch, const FusedLayout& layout,
-                ParameterBlock& parameters, SmallVector<Arg, max_arguments>& args)
-      : traits_(traits),
+  FusedEncoding(Encoder& encoder, const ProgramTraits& traits, const PipelineTable& variants,
+                const FusedLaunch& launch, const FusedLayout& layout)
+      : encoder_(encoder),
+        traits_(traits),
+        variants_(variants),
         launch_(launch),
         layout_(layout),
         variant_(layout.variant),
         share_(share_for(traits, variant_)),
-        args_(args),
-        parameters_(parameters) {
-    for (const Instruction& operand : traits.operands) {
-      const Location& data = launch.operands[operand.slot].data;
-      if (operand.opcode == Opcode::Load) args_.push_back(data.read());
-      if (operand.opcode == Opcode::Store) args_.push_back(data.write());
+        key_(variant_.key()),
+        pipeline_(
+            variants.get(encoder, key_, [&] { return define_fused(traits, layout.variant); })),
+        max_threads_(pipeline_.max_threads_per_threadgroup()),
+        units_(encoder.device().info().compute_units),
+        arguments_(traits, launch, layout, parameters_, args_) {}
+
+  void encode(Company company) {
+    switch (variant_.form) {
+      case FusedForm::Elements: return encode_elements(company);
+      case FusedForm::Tiles: return encode_tiles();
+      case FusedForm::Rows: return encode_rows();
+      case FusedForm::Columns: return encode_columns();
+      case FusedForm::Scatter: return encode_scatter();
+      default: return encode_private_scatter();
     }
   }
 
-  void encode_elements(Encoder& encoder, const Pipeline& pipeline) {
-    const Chunks chunks = cut(layout_.inner[0]);
-    const std::int64_t count = count_points(layout_.inner, chunks);
-    const std::int64_t threads = std::min<std::int64_t>(pipeline.max_threads_per_threadgroup(),
-                                                        round_up(count, warp_threads));
-    const bool fills_device = count > 4 * threads_per_unit * encoder.device().info().compute_units;
-    const std::int64_t span = threads * (fills_device ? share_.unroll : 1);
-    append_parameters({span, 1, shader::Phase::Whole}, chunks);
+ private:
+  void dispatch(Size3 grid, Size3 group, Work work) {
     args_.push_back(parameters_.arg());
-    encoder.commands().dispatch(pipeline, make_size(ceil_div(count, span)), make_size(threads),
-                                args_, work());
+    encoder_.commands().dispatch(pipeline_, grid, group, args_, work);
   }
 
-  void encode_tiles(Encoder& encoder, const Pipeline& pipeline) {
+  void offer_to_batch() const {
+    variants_.offer_to_batch(encoder_, key_, [&] { return define_fused(traits_, variant_); });
+  }
+
+  void dispatch_once(Size3 grid, Size3 group) {
+    dispatch(grid, group, arguments_.work());
+    offer_to_batch();
+  }
+
+  [[nodiscard]] std::int64_t threads_for(std::int64_t chunks) const {
+    return std::min(max_threads_, round_up(chunks, warp_threads));
+  }
+
+  void encode_elements(Company company) {
+    const Chunks chunks = company == Company::InBorrowedVariant
+                              ? Chunks{}
+                              : arguments_.cut(layout_.inner[0], share_.lanes);
+    const std::int64_t count = arguments_.count_points(layout_.inner, chunks);
+    const std::int64_t threads = company == Company::Alone ? threads_for(count) : max_threads_;
+    const bool fills_device = count > 4 * threads_per_unit * units_;
+    const std::int64_t span = threads * (fills_device ? share_.unroll : 1);
+    arguments_.append_parameters({span, 1, shader::Phase::Whole}, chunks);
+    dispatch_once(make_size(ceil_div(count, span)), make_size(threads));
+  }
+
+  void encode_tiles() {
     const int x = layout_.inner[0];
     const int y = layout_.inner[1];
     const std::int64_t height = share_.lanes * shader::tile_threads_y;
@@ -61,57 +86,81 @@ class FusedEncoding {
     Shape tiles{ceil_div(launch_.shape[x] + margin, shader::tile_side),
                 ceil_div(launch_.shape[y], height)};
     for (const int axis : layout_.outer) tiles.push_back(launch_.shape[axis]);
-
-    append_head({margin, 1, shader::Phase::Whole}, uncut);
-    parameters_.append_walk(
-        walk_type(variant_.outer_capacity), static_cast<int>(tiles.size()),
-        [&](int i) { return tiles[i]; },
-        [&](int i, int slot) { return i < 2 ? 0 : stride(slot, layout_.outer[i - 2]); });
-    append_walk(layout_.inner, variant_.inner_capacity, uncut);
-    append_lane_strides(y, shader::tile_threads_y);
-    args_.push_back(parameters_.arg());
-    encoder.commands().dispatch(pipeline, make_size(element_count(tiles)),
-                                make_size(shader::tile_side, shader::tile_threads_y), args_,
-                                work());
+    arguments_.append_tile_parameters({margin, 1, shader::Phase::Whole}, tiles);
+    dispatch_once(make_size(element_count(tiles)),
+                  make_size(shader::tile_side, shader::tile_threads_y));
   }
 
-  void describe_single_lanes() {
-    append_parameters({}, uncut);
-    args_.push_back(parameters_.arg());
+  /// Or short ones, which share their sectors whatever is done. See tiles.device.h.
+  [[nodiscard]] bool has_aligned_lines(int x) const {
+    std::int64_t bits = 0;
+    for (int axis = 0; axis < std::ssize(launch_.shape); ++axis) {
+      if (axis != x) bits |= launch_.operands[traits_.first_output].strides[axis];
+    }
+    return bits % shader::tile_threads_y == 0 || launch_.shape[x] <= shader::tile_side;
   }
 
-  /// Says whether it took one dispatch.
-  bool encode_rows(Encoder& encoder, const Pipeline& pipeline, const PipelineTable& variants) {
-    const bool columns = variant_.form == FusedForm::Columns;
-    const Chunks chunks = cut(columns ? layout_.outer[0] : layout_.inner[0]);
-    TeamProblem problem{.direction = columns ? Along::Y : Along::X,
-                        .rows = count_points(layout_.outer, chunks),
-                        .length = count_points(layout_.inner, chunks),
-                        .share = traits_.passes > 1 ? share_.held : 2 * share_.unroll,
-                        .max_threads = pipeline.max_threads_per_threadgroup(),
-                        .may_split = traits_.passes == 1};
-    const int units = encoder.device().info().compute_units;
-    if (traits_.passes > 1 && !columns && problem.rows >= 2 * units)
+  void encode_scatter() {
+    constexpr std::int64_t most_groups = 1 << 20;
+    // Atomic updates of single elements share a request if neighbouring threads make them.
+    const Instruction& scatter = traits_.operands[traits_.scattered];
+    const DeviceInfo& device = encoder_.device().info();
+    const bool has_vector_atomics = device.backend == Backend::Cuda && device.generation >= 90 &&
+                                    scatter.scatter_op == ScatterOp::Sum &&
+                                    scatter.dtype == Dtype::Float32 && share_.lanes == 4;
+    const bool takes_vectors = variant_.access[scatter.slot] == OperandAccess::Adjacent &&
+                               (has_vector_atomics || scatter.scatter_op >= ScatterOp::Overwrite);
+    const int axis = layout_.inner[0];
+    const Chunks chunks = arguments_.cut(
+        axis, share_.lanes, takes_vectors && arguments_.is_aligned(axis, share_.lanes));
+    const std::int64_t shares =
+        ceil_div(arguments_.count_points(layout_.inner, chunks), share_.unroll);
+    const std::int64_t threads = threads_for(shares);
+    arguments_.append_parameters({}, chunks);
+    dispatch_once(make_size(std::min(ceil_div(shares, threads), most_groups)), make_size(threads));
+  }
+
+  void encode_private_scatter() {
+    constexpr std::int64_t groups_per_unit = 3;
+    constexpr std::int64_t fewest_updates_per_element = 4;  // Of a threadgroup's memory.
+    const std::int64_t reach = table_reach(launch_, traits_.scattered);
+    const std::uint64_t room =
+        shader::private_table_bytes / size_of(traits_.operands[traits_.scattered].dtype);
+    const auto copies = std::min<std::int64_t>(std::bit_floor(room / reach), warp_threads);
+    const Chunks chunks = arguments_.cut(layout_.inner[0], share_.lanes);
+    const std::int64_t groups = std::min(
+        {groups_per_unit * units_,
+         ceil_div(arguments_.count_points(layout_.inner, chunks), max_threads_ * share_.unroll),
+         ceil_div(element_count(launch_.shape), fewest_updates_per_element * reach)});
+    arguments_.append_parameters({reach, static_cast<int>(copies), shader::Phase::Whole}, chunks);
+    dispatch_once(make_size(groups), make_size(max_threads_));
+  }
+
+  [[nodiscard]] TeamProblem team_problem(Along direction, const Chunks& chunks) const {
+    return {.direction = direction,
+            .rows = arguments_.count_points(layout_.outer, chunks),
+            .length = arguments_.count_points(layout_.inner, chunks),
+            .share = traits_.passes > 1 ? share_.held : 2 * share_.unroll,
+            .max_threads = max_threads_,
+            .may_split = traits_.passes == 1};
+  }
+
+  [[nodiscard]] std::size_t bytes_of_totals(std::int64_t count) const {
+    return count * std::max(traits_.reductions, 1) * traits_.total_bytes;
+  }
+
+  void encode_rows() {
+    const Chunks chunks = arguments_.cut(layout_.inner[0], share_.lanes);
+    TeamProblem problem = team_problem(Along::X, chunks);
+    if (traits_.passes > 1 && problem.rows >= 2 * units_)
       problem.max_threads = std::min(problem.max_threads, best_team(problem));
-    const TeamGrid teams = plan_teams(problem, units);
-    append_parameters(teams.split, chunks);
-    const std::size_t totals = problem.rows * traits_.reductions * (columns ? share_.lanes : 1);
-    const std::size_t part_bytes = std::max<std::size_t>(totals, 1) * 8;
-    const bool merges_by_lanes =
-        columns && chunks.chunking.whole_chunks == chunks.count &&
-        problem.rows * share_.lanes * teams.split.parts <= most_merged_by_lanes;
-    const auto by_lanes = [&](shader::Split split, const Arg& partials) {
-      merge_by_lanes(encoder, variants, split, partials);
-    };
+    const TeamGrid teams = plan_teams(problem, units_);
+    arguments_.append_parameters(teams.split, chunks);
     args_.resize(args_.size() + 2);
-    dispatch_teams(encoder, pipeline, teams, args_, parameters_, part_bytes, work(),
-                   merges_by_lanes ? MergeParts(by_lanes) : nullptr);
-    return teams.split.phase == shader::Phase::Whole;
+    dispatch_teams(encoder_, pipeline_, teams, args_, parameters_, bytes_of_totals(problem.rows),
+                   arguments_.work());
+    if (teams.split.phase == shader::Phase::Whole) offer_to_batch();
   }
-
- private:
-  /// Beyond so many partial results, reading them in vectors matters more.
-  static constexpr std::int64_t most_merged_by_lanes = 256 * 1024;
 
   /// For many rows of several passes. Small teams share a compute unit, so that one loads while
   /// another reduces, but they read again what their registers cannot hold. Measured on an H200.
@@ -126,160 +175,150 @@ class FusedEncoding {
     return fills_unit || crowds_cache ? threads_per_unit : threads_per_unit / 2;
   }
 
-  /// The parts of whole chunks of columns lie as those of rows do. So the Rows form can merge them,
-  /// with a team for each lane, where the Columns form finishes a chunk's lanes one after another.
-  void merge_by_lanes(Encoder& encoder, const PipelineTable& variants, shader::Split split,
-                      const Arg& partials) const {
-    FusedLayout layout = layout_;
-    layout.variant.form = FusedForm::Rows;
-    layout.variant.access.fill(OperandAccess::Strided);
-    const Pipeline& pipeline = variants.get(encoder, layout.variant.key(),
-                                            [&] { return define_fused(traits_, layout.variant); });
-    const TeamGrid teams = plan_teams({.rows = count_points(layout.outer, uncut),
-                                       .length = split.parts,
-                                       .share = 2,
-                                       .max_threads = pipeline.max_threads_per_threadgroup()},
-                                      encoder.device().info().compute_units);
-    ParameterBlock parameters;
-    SmallVector<Arg, max_arguments> args;
-    FusedEncoding(traits_, launch_, layout, parameters, args).append_parameters(split, uncut);
-    args.push_back(partials);
-    args.push_back(parameters.arg());
-    encoder.commands().dispatch(pipeline, teams.grid, teams.group, args);
+  [[nodiscard]] int kept_rank() const {
+    return static_cast<int>(launch_.shape.size()) - launch_.reduced_rank;
   }
 
-  [[nodiscard]] std::int64_t stride(int slot, int axis) const {
-    return launch_.operands[slot].strides[axis];
-  }
-
-  [[nodiscard]] WalkType walk_type(int capacity) const {
-    return {variant_.width, traits_.program.operand_count, capacity};
-  }
-
-  [[nodiscard]] bool is_aligned(int lane_axis) const {
-    for (const Instruction& operand : traits_.operands) {
-      if (operand.level == Level::Row || operand.opcode == Opcode::Index) continue;
-      const OperandAccess access = variant_.access[operand.slot];
-      if (access != OperandAccess::Adjacent && access != OperandAccess::Repeated) continue;
-      const auto element_bytes = static_cast<std::int64_t>(size_of(operand.dtype));
-      Alignment alignment;
-      alignment.include(launch_.operands[operand.slot].data);
-      for (int axis = 0; axis < std::ssize(launch_.shape); ++axis) {
-        if (axis == lane_axis) continue;
-        alignment.include(launch_.shape[axis], stride(operand.slot, axis) * element_bytes);
-      }
-      if (alignment.bytes() < std::min<std::size_t>(16, size_of(operand.dtype) * share_.lanes))
-        return false;
+  void encode_columns() {
+    const Chunks chunks = arguments_.cut(layout_.outer[0], share_.lanes);
+    const TeamProblem problem = team_problem(Along::Y, chunks);
+    TeamGrid teams = plan_teams(problem, units_);
+    if (chunks.axis >= kept_rank()) teams.split.phase = shader::Phase::Parts;
+    arguments_.append_parameters(teams.split, chunks);
+    if (teams.split.phase == shader::Phase::Whole) {
+      args_.push_back(unused_argument(*args_[0].buffer));
+      return dispatch_once(teams.grid, teams.group);
     }
-    return true;
+    const Location partials =
+        encoder_.scratch(bytes_of_totals(problem.rows * share_.lanes * teams.split.parts));
+    args_.push_back(partials.write());
+    dispatch(teams.grid, teams.group, arguments_.work());
+    merge_columns(partials, chunks, teams.split.parts);
   }
 
-  /// Or short ones, which share their sectors whatever is done. See tiles.device.h.
-  [[nodiscard]] bool has_aligned_lines(int x) const {
-    std::int64_t bits = 0;
-    for (int axis = 0; axis < std::ssize(launch_.shape); ++axis) {
-      if (axis != x) bits |= stride(traits_.first_output, axis);
+  /// It is a launch over the kept axes, the parts and a reduced axis that was folded. The partial
+  /// results are one more operand, with a line for each line of chunks.
+  void merge_columns(Location partials, const Chunks& chunks, std::int64_t parts) const {
+    const int kept = kept_rank();
+    const bool has_runs = chunks.axis >= kept;
+    FusedLayout layout{.variant = {FusedForm::Merge, variant_.width, variant_.outer_capacity, 2},
+                       .outer = {},
+                       .inner = {kept + 1, kept},
+                       .folded = {}};
+    Strides strides(kept + 2);
+    std::int64_t stride = 1;
+    const auto lay_out = [&](int axis) {
+      if (axis < kept) layout.outer.push_back(axis);
+      strides[axis < kept ? axis : kept + 1] = std::exchange(stride, stride * launch_.shape[axis]);
+    };
+    std::ranges::for_each(layout_.folded.empty() ? Axes{chunks.axis} : layout_.folded, lay_out);
+    stride = chunks.count * share_.lanes;
+    std::for_each(layout_.outer.begin() + 1, layout_.outer.end(), lay_out);
+    strides[kept] = stride;
+
+    SmallVector<FusedOperand, 8> operands(launch_.operands.begin(), launch_.operands.end());
+    for (FusedOperand& operand : operands) {
+      operand.strides.resize(kept);
+      operand.strides.resize(kept + 2, 0);
     }
-    return bits % shader::tile_threads_y == 0 || launch_.shape[x] <= shader::tile_side;
+    operands.push_back({partials, std::move(strides)});
+    FusedLaunch launch{Shape(launch_.shape.begin(), launch_.shape.begin() + kept), 2, operands,
+                       launch_.scalars};
+    launch.shape.push_back(parts);
+    launch.shape.push_back(has_runs ? launch_.shape[chunks.axis] : 1);
+    FusedEncoding(encoder_, traits_, variants_, launch, layout)
+        .encode_merge(partials, stride * parts);
   }
 
-  [[nodiscard]] Chunks cut(int axis) const {
-    const std::int64_t length = launch_.shape[axis];
-    const int lanes = share_.lanes;
-    const std::int64_t count = ceil_div(length, lanes);
-    if (is_aligned(axis)) {
-      const std::int64_t whole = length / lanes;
-      return {axis, count, lanes, 1, {whole, whole, lanes, static_cast<int>(length % lanes)}};
-    }
-    const auto fewest_lanes = static_cast<int>(length / count);
-    return {axis, count, 1, count, {0, length % count, fewest_lanes + 1, fewest_lanes}};
+  void encode_merge(Location partials, std::int64_t totals) {
+    TeamProblem problem = team_problem(Along::Y, {});
+    problem.share = 4;
+    problem.may_split = false;
+    const TeamGrid teams = plan_teams(problem, units_);
+    arguments_.append_parameters({totals, 1, shader::Phase::Merge}, {});
+    args_.push_back(partials.read());
+    dispatch(teams.grid, teams.group, {});
   }
 
-  [[nodiscard]] std::int64_t size(int axis, const Chunks& chunks) const {
-    return axis == chunks.axis ? chunks.count : launch_.shape[axis];
-  }
-
-  [[nodiscard]] std::int64_t count_points(const Axes& axes, const Chunks& chunks) const {
-    std::int64_t count = 1;
-    for (const int axis : axes) count *= size(axis, chunks);
-    return count;
-  }
-
-  void append_head(shader::Split split, const Chunks& chunks) {
-    parameters_.append(split);
-    parameters_.append(chunks.chunking);
-    for (int i = 0; i < traits_.program.scalar_count; ++i) parameters_.append(launch_.scalars[i]);
-    for (const Instruction& operand : traits_.operands) {
-      if (operand.opcode != Opcode::Index) continue;
-      parameters_.append(launch_.operands[operand.slot].first_index);
-    }
-    parameters_.append(std::uint64_t{0});
-  }
-
-  void append_walk(const Axes& axes, int capacity, const Chunks& chunks) {
-    parameters_.append_walk(
-        walk_type(capacity), static_cast<int>(axes.size()),
-        [&](int i) { return size(axes[i], chunks); },
-        [&](int i, int slot) {
-          return stride(slot, axes[i]) * (axes[i] == chunks.axis ? chunks.chunk_step : 1);
-        });
-  }
-
-  void append_lane_strides(int axis, std::int64_t step) {
-    for (int slot = 0; slot < traits_.program.operand_count; ++slot) {
-      parameters_.append_offset(variant_.width, stride(slot, axis) * step);
-    }
-    parameters_.align();
-  }
-
-  void append_parameters(shader::Split split, const Chunks& chunks) {
-    append_head(split, chunks);
-    append_walk(layout_.outer, variant_.outer_capacity, chunks);
-    append_walk(layout_.inner, variant_.inner_capacity, chunks);
-    append_lane_strides(std::max(chunks.axis, 0), chunks.lane_step);
-  }
-
-  [[nodiscard]] Work work() const {
-    Work work{.flops =
-                  static_cast<std::uint64_t>(element_count(launch_.shape)) * traits_.element_ops};
-    for (const Instruction& operand : traits_.operands) {
-      if (operand.opcode == Opcode::Index) continue;
-      std::uint64_t bytes = size_of(operand.dtype);
-      for (int axis = 0; axis < std::ssize(launch_.shape); ++axis) {
-        if (stride(operand.slot, axis) != 0) bytes *= launch_.shape[axis];
-      }
-      work.bytes += bytes;
-    }
-    return work;
-  }
-
+  Encoder& encoder_;
   const ProgramTraits& traits_;
+  const PipelineTable& variants_;
   const FusedLaunch& launch_;
   const FusedLayout& layout_;
   const FusedVariant& variant_;
   const ThreadShare share_;
-  SmallVector<Arg, max_arguments>& args_;
-  ParameterBlock& parameters_;
+  const std::uint64_t key_;
+  const Pipeline& pipeline_;
+  const std::int64_t max_threads_;
+  const int units_;
+  ParameterBlock parameters_;
+  ArgumentList args_;
+  FusedArguments arguments_;
 };
+
+/// Whether a team of the largest size keeps a row in its registers from pass to pass.
+bool holds_rows(const ProgramTraits& traits, const FusedLaunch& launch, const FusedLayout& layout) {
+  constexpr std::int64_t most_members_down_columns = 64;
+  const ThreadShare share = share_for(traits, layout.variant);
+  std::int64_t length = 1;
+  for (const int axis : layout.inner) length *= launch.shape[axis];
+  return length <= share.held * (layout.variant.form == FusedForm::Columns
+                                     ? most_members_down_columns
+                                     : threads_per_unit * share.lanes);
+}
+
+/// Whether a launch is too thin beside one of `elements` to be worth a variant other than `lender`.
+bool should_borrow(const FusedLaunch& launch, const FusedVariant& own, const FusedVariant& lender,
+                   std::int64_t elements) {
+  constexpr std::int64_t always_thin = 32 * 1024;
+  constexpr std::int64_t thin_share = 64;
+  return lender.form == FusedForm::Elements && own.key() != lender.key() &&
+         own.width <= lender.width && std::ssize(launch.shape) <= lender.inner_capacity &&
+         element_count(launch.shape) <= std::max(always_thin, elements / thin_share);
+}
 
 }  // namespace
 
+GpuFusedKernel::GpuFusedKernel(const Program& program) : traits(program) {
+  if (traits.passes == 1) return;
+  const Program online = with_online_reductions(program);
+  if (ProgramTraits(online).passes < traits.passes)
+    online_ = std::make_unique<GpuFusedKernel>(online);
+}
+
 void GpuFusedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
   const FusedLayout layout = choose_layout(traits, launch);
-  const std::uint64_t key = layout.variant.key();
-  const auto define = [&] { return define_fused(traits, layout.variant); };
-  const Pipeline& pipeline = variants_.get(encoder, key, define);
-  ParameterBlock parameters;
-  SmallVector<Arg, max_arguments> args;
-  FusedEncoding encoding(traits, launch, layout, parameters, args);
-  if (layout.variant.form == FusedForm::Elements) {
-    encoding.encode_elements(encoder, pipeline);
-  } else if (layout.variant.form == FusedForm::Tiles) {
-    encoding.encode_tiles(encoder, pipeline);
-  } else if (!encoding.encode_rows(encoder, pipeline, variants_)) {
-    return;
+  if (online_ && !holds_rows(traits, launch, layout)) return online_->encode(encoder, launch);
+  FusedEncoding(encoder, traits, variants_, launch, layout).encode(Company::Alone);
+}
+
+void GpuFusedKernel::encode_all(Encoder& encoder, std::span<const FusedLaunch> launches) const {
+  if (launches.size() < 2 || traits.has_rows) return FusedKernel::encode_all(encoder, launches);
+  const auto elements = [](const FusedLaunch& launch) { return element_count(launch.shape); };
+  const FusedLaunch& largest = *std::ranges::max_element(launches, {}, elements);
+  const FusedVariant lender = choose_layout(traits, largest).variant;
+  const auto encode_job = [&](const FusedLaunch& launch, const FusedLayout& layout, Company company,
+                              bool is_first) {
+    if (!is_first) encoder.allow_batch(static_cast<int>(launches.size()));
+    FusedEncoding(encoder, traits, variants_, launch, layout).encode(company);
+  };
+
+  // Those in other variants go last, so that they do not break the batch.
+  std::vector<std::pair<const FusedLaunch*, FusedLayout>> others;
+  bool is_first = true;
+  for (const FusedLaunch& launch : launches) {
+    FusedLayout layout = choose_layout(traits, launch);
+    if (should_borrow(launch, layout.variant, lender, elements(largest))) {
+      encode_job(launch, {lender, {}, from_last_axis(launch), {}}, Company::InBorrowedVariant,
+                 std::exchange(is_first, false));
+    } else if (layout.variant.key() == lender.key()) {
+      encode_job(launch, layout, Company::InBatch, std::exchange(is_first, false));
+    } else {
+      others.emplace_back(&launch, std::move(layout));
+    }
   }
-  variants_.offer_to_batch(encoder, key, define);
+  std::ranges::stable_sort(others, {}, [](const auto& job) { return job.second.variant.key(); });
+  for (const auto& [launch, layout] : others) encode_job(*launch, layout, Company::InBatch, false);
 }
 
 bool suits_epilogue(const FusedLaunch& launch) {
@@ -288,10 +327,10 @@ bool suits_epilogue(const FusedLaunch& launch) {
 }
 
 void append_epilogue_arguments(const ProgramTraits& traits, const FusedLaunch& launch,
-                               ParameterBlock& parameters, SmallVector<Arg, max_arguments>& args) {
-  FusedLayout layout;
-  for (auto axis = static_cast<int>(launch.shape.size()); axis-- > 0;) layout.inner.push_back(axis);
-  FusedEncoding(traits, launch, layout, parameters, args).describe_single_lanes();
+                               ParameterBlock& parameters, ArgumentList& args) {
+  const FusedLayout layout{{}, {}, from_last_axis(launch), {}};
+  FusedArguments(traits, launch, layout, parameters, args).append_parameters({}, {});
+  args.push_back(parameters.arg());
 }
 
 }  // namespace ferrule::detail

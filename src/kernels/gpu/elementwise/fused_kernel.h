@@ -1,6 +1,8 @@
 // A fused program on a GPU.
 #pragma once
 
+#include <memory>
+
 #include "kernels/gpu/codegen/pipeline_table.h"
 #include "kernels/gpu/elementwise/fused_variant.h"
 #include "kernels/launches/fused.h"
@@ -9,16 +11,21 @@ namespace ferrule::detail {
 
 class GpuFusedKernel final : public FusedKernel {
  public:
-  explicit GpuFusedKernel(const Program& program) : traits(program) {}
+  explicit GpuFusedKernel(const Program& program);
 
   void encode(Encoder& encoder, const FusedLaunch& launch) const override;
+  void encode_all(Encoder& encoder, std::span<const FusedLaunch> launches) const override;
 
   const ProgramTraits traits;
   /// The GEMV kernels that have this program as their epilogue.
   PipelineTable as_epilogue;
+  /// The scans that have it as their prologue, for each ScanOp and each kernel.
+  std::array<std::array<PipelineTable, 3>, 5> as_prologue;
 
  private:
   PipelineTable variants_;
+  /// The same program in fewer passes, if it can be. See Note [Online reductions].
+  std::unique_ptr<const GpuFusedKernel> online_;
 };
 
 /// Whether the launch suits a kernel of `define_epilogue`.

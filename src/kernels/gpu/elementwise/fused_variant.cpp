@@ -12,51 +12,6 @@ namespace ferrule::detail {
 
 namespace {
 
-bool is_element_value(const Instruction& instruction) {
-  return instruction.level == Level::Element && instruction.opcode != Opcode::Scalar;
-}
-
-bool touches_memory(const Instruction& instruction) {
-  return instruction.opcode == Opcode::Load || instruction.opcode == Opcode::Store;
-}
-
-// Marks the Element instructions that a pass depends on, short of those that are `done`.
-std::vector<bool> needed_by(const ProgramTraits& traits, int pass, const std::vector<bool>& done) {
-  const std::vector<Instruction>& code = traits.program.code;
-  std::vector<bool> needed(code.size());
-  for (std::size_t i = code.size(); i-- > 0;) {
-    const Instruction& instruction = code[i];
-    if (instruction.opcode == Opcode::Reduce) needed[i] = traits.depths[i] == pass + 1;
-    if (instruction.opcode == Opcode::Store && instruction.level == Level::Element) {
-      needed[i] = pass == traits.passes - 1;
-    }
-    if (!needed[i]) continue;
-    for (const int arg : instruction.args) {
-      if (arg >= 0 && is_element_value(code[arg]) && !done[arg]) needed[arg] = true;
-    }
-  }
-  return needed;
-}
-
-int bytes_carried(const ProgramTraits& traits) {
-  const std::vector<Instruction>& code = traits.program.code;
-  std::vector<int> made(code.size());
-  std::vector<int> last_used(code.size());
-  for (int pass = 0; pass < traits.passes; ++pass) {
-    for (const int i : traits.steps(pass, false)) {
-      made[i] = pass;
-      for (const int arg : code[i].args) {
-        if (arg >= 0 && is_element_value(code[arg])) last_used[arg] = pass;
-      }
-    }
-  }
-  std::vector<std::size_t> carried(traits.passes);
-  for (std::size_t i = 0; i < code.size(); ++i) {
-    for (int pass = made[i]; pass < last_used[i]; ++pass) carried[pass] += size_of(code[i].dtype);
-  }
-  return static_cast<int>(*std::max_element(carried.begin(), carried.end()));
-}
-
 int chunks_within(int budget_bytes, int chunk_bytes, int most) {
   const int count = std::clamp(budget_bytes / std::max(chunk_bytes, 1), 1, most);
   return static_cast<int>(std::bit_floor(static_cast<unsigned>(count)));
@@ -79,31 +34,93 @@ Axes order_axes(int begin, int end, int first) {
   return axes;
 }
 
-bool is_repeated(const Shape& shape, const Strides& strides, int lane_axis) {
+bool contains(const Axes& axes, int axis) { return std::ranges::find(axes, axis) != axes.end(); }
+
+void remove_axis(Axes& axes, int axis) {
+  axes.resize(std::remove(axes.begin(), axes.end(), axis) - axes.begin());
+}
+
+// Whether each of these axes carries on where the one before it ends.
+bool is_continuous(const Shape& shape, const Strides& strides, const Axes& axes) {
+  for (std::size_t i = 1; i < axes.size(); ++i) {
+    if (strides[axes[i]] != strides[axes[i - 1]] * shape[axes[i - 1]]) return false;
+  }
+  return true;
+}
+
+bool is_repeated(const Shape& shape, const Strides& strides, const Axes& lane_axes) {
   bool has_lines = false;
   for (int axis = 0; axis < std::ssize(shape); ++axis) {
-    if (axis == lane_axis || shape[axis] == 1) continue;
+    if (shape[axis] == 1 || contains(lane_axes, axis)) continue;
     if (strides[axis] != 0) return false;
     has_lines = true;
   }
   return has_lines;
 }
 
-void classify_operands(const ProgramTraits& traits, const FusedLaunch& launch, int lane_axis,
-                       FusedVariant& variant) {
-  if (launch.shape[lane_axis] == 1) return;  // No chunk is whole, so any class will do.
-  for (std::size_t slot = 0; slot < traits.operands.size(); ++slot) {
-    const Instruction& operand = traits.operands[slot];
-    if (operand.level == Level::Row) continue;
-    const Strides& strides = launch.operands[slot].strides;
-    if (operand.opcode == Opcode::Index && strides[lane_axis] != 0) continue;
-    if (strides[lane_axis] != 1) {
-      variant.access[slot] = strides[lane_axis] == 0 ? OperandAccess::Same : OperandAccess::Strided;
-    } else if (traits.passes == 1 && operand.opcode == Opcode::Load &&
-               is_repeated(launch.shape, strides, lane_axis)) {
-      variant.access[slot] = OperandAccess::Repeated;
+OperandAccess access_of(const ProgramTraits& traits, const FusedLaunch& launch,
+                        const Instruction& operand, const Axes& lane_axes) {
+  const Strides& strides = launch.operands[operand.slot].strides;
+  const std::int64_t stride = strides[lane_axes[0]];
+  if (!is_continuous(launch.shape, strides, lane_axes)) return OperandAccess::Strided;
+  if (stride == 0) return is_written(operand) ? OperandAccess::Strided : OperandAccess::Same;
+  if (operand.opcode == Opcode::Index) return OperandAccess::Adjacent;
+  if (stride != 1) return OperandAccess::Strided;
+  const bool may_wait = traits.passes == 1 && operand.opcode == Opcode::Load &&
+                        operand.level == Level::Element &&
+                        (traits.loaded_early >> operand.slot & 1) == 0;
+  return may_wait && is_repeated(launch.shape, strides, lane_axes) ? OperandAccess::Repeated
+                                                                   : OperandAccess::Adjacent;
+}
+
+// The first of the Element operands that have the most elements of their own. One that has indices
+// counts only if it takes slices.
+const Strides* largest_operand(const ProgramTraits& traits, const FusedLaunch& launch) {
+  const auto rank = static_cast<int>(launch.shape.size());
+  const Strides* largest = nullptr;
+  std::int64_t most = 0;
+  for (const Instruction& operand : traits.operands) {
+    const Strides& strides = launch.operands[operand.slot].strides;
+    if (operand.level == Level::Row || operand.opcode == Opcode::Index ||
+        (is_indexed(operand) && !contiguous_axis(launch.shape, strides, 0, rank)))
+      continue;
+    std::int64_t count = 1;
+    for (int axis = 0; axis < rank; ++axis) {
+      if (strides[axis] != 0 || is_indexed(operand)) count *= launch.shape[axis];
     }
+    if (count > std::exchange(most, std::max(most, count))) largest = &strides;
   }
+  return largest;
+}
+
+// A small launch gains nothing by a variant of its own, and a decoder's growing axis has few lines.
+bool is_worth_folding(const FusedLaunch& launch, std::int64_t length) {
+  constexpr std::int64_t fewest_elements = 16 * 1024;
+  constexpr std::int64_t fewest_lines = 1024;
+  return element_count(launch.shape) >= std::max(fewest_elements, fewest_lines * length);
+}
+
+// Folds the first of `axes` with those after it, while `guide` is continuous over them and they do
+// not make whole chunks. See Note [Folding].
+void fold(const ProgramTraits& traits, const FusedLaunch& launch, const Strides* guide, Axes& axes,
+          FusedLayout& layout) {
+  constexpr std::size_t most_axes = 3;
+  const int lanes = share_for(traits, layout.variant).lanes;
+  Axes folded = layout.folded.empty() ? Axes{axes[0]} : layout.folded;
+  std::int64_t length = 1;
+  for (const int axis : folded) length *= launch.shape[axis];
+  while (length % lanes != 0 && axes.size() > 1 && folded.size() < most_axes &&
+         is_worth_folding(launch, length)) {
+    const int next = axes[1];
+    if (guide != nullptr && !is_continuous(launch.shape, *guide, {folded.back(), next})) break;
+    folded.push_back(next);
+    length *= launch.shape[next];
+    remove_axis(axes, next);
+  }
+  if (folded.size() == 1) return;
+  layout.variant.folded_axes = static_cast<int>(folded.size());
+  classify_operands(traits, launch, folded, layout.variant);
+  layout.folded = std::move(folded);
 }
 
 // Changes an Elements layout to Tiles if an input is contiguous along another axis.
@@ -139,100 +156,144 @@ void try_tiles(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayo
 
 void lay_out_elements(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayout& layout) {
   const auto rank = static_cast<int>(launch.shape.size());
-  const int lane_axis =
-      contiguous_axis(launch.shape, launch.operands[traits.first_output].strides, 0, rank)
-          .value_or(rank - 1);
+  const Strides& output = launch.operands[traits.first_output].strides;
+  const int lane_axis = contiguous_axis(launch.shape, output, 0, rank).value_or(rank - 1);
   layout.inner = order_axes(0, rank, lane_axis);
   layout.variant.inner_capacity = walk_capacity(rank);
-  classify_operands(traits, launch, lane_axis, layout.variant);
-  try_tiles(traits, launch, layout);
+  classify_operands(traits, launch, {lane_axis}, layout.variant);
+  if (launch.shape[lane_axis] >= shader::tile_side / 2 ||
+      !is_worth_folding(launch, launch.shape[lane_axis]))
+    try_tiles(traits, launch, layout);
+  if (layout.variant.form == FusedForm::Elements)
+    fold(traits, launch, &output, layout.inner, layout);
 }
 
-// The first of the Element operands that have the most elements of their own.
-const Strides* largest_operand(const ProgramTraits& traits, const FusedLaunch& launch) {
-  const Strides* largest = nullptr;
-  std::int64_t most = 0;
-  for (std::size_t slot = 0; slot < traits.operands.size(); ++slot) {
-    const Instruction& operand = traits.operands[slot];
-    if (operand.level == Level::Row || !touches_memory(operand)) continue;
-    const Strides& strides = launch.operands[slot].strides;
-    std::int64_t count = 1;
-    for (std::size_t axis = 0; axis < strides.size(); ++axis) {
-      if (strides[axis] != 0) count *= launch.shape[axis];
-    }
-    if (count > std::exchange(most, std::max(most, count))) largest = &strides;
+// A threadgroup clears its copy of the table and adds it up, so it must have more to do than that.
+bool suits_private_table(const Instruction& scatter, const FusedLaunch& launch) {
+  constexpr std::int64_t fewest_updates = 4096;
+  constexpr std::int64_t fewest_for_each_element = 32;
+  const std::int64_t reach = table_reach(launch, scatter.slot);
+  return scatter.scatter_op < ScatterOp::Overwrite && reach > 0 &&
+         reach <= static_cast<std::int64_t>(shader::private_table_bytes / size_of(scatter.dtype)) &&
+         element_count(launch.shape) >= std::max(fewest_updates, fewest_for_each_element * reach);
+}
+
+void lay_out_scatter(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayout& layout) {
+  const auto rank = static_cast<int>(launch.shape.size());
+  std::optional<int> lane_axis =
+      contiguous_axis(launch.shape, launch.operands[traits.scattered].strides, 0, rank);
+  if (const Strides* largest = lane_axis ? nullptr : largest_operand(traits, launch))
+    lane_axis = contiguous_axis(launch.shape, *largest, 0, rank);
+  layout.inner = order_axes(0, rank, lane_axis.value_or(rank - 1));
+  layout.variant.form = suits_private_table(traits.operands[traits.scattered], launch)
+                            ? FusedForm::PrivateScatter
+                            : FusedForm::Scatter;
+  layout.variant.inner_capacity = walk_capacity(rank);
+  classify_operands(traits, launch, {layout.inner[0]}, layout.variant);
+  if (launch.shape[layout.inner[0]] < shader::tile_side)
+    fold(traits, launch, nullptr, layout.inner, layout);
+}
+
+// The kept axis along which rows take turns in memory, if their runs along the reduced axis `along`
+// are better read as columns.
+std::optional<int> interleaving_axis(const ProgramTraits& traits, const FusedLaunch& launch,
+                                     const Strides& strides, int along) {
+  constexpr std::int64_t shortest_run = 64;  // Or it is a multiple of every count of lanes.
+  constexpr std::int64_t longest_odd_run = 1024;
+  constexpr std::int64_t fewest_runs = 32;
+  const int kept = static_cast<int>(launch.shape.size()) - launch.reduced_rank;
+  const std::int64_t run = launch.shape[along];
+  std::int64_t runs = 1;
+  for (int axis = kept; axis < std::ssize(launch.shape); ++axis) {
+    if (axis != along) runs *= launch.shape[axis];
   }
-  return largest;
+  const bool is_awkward = run < shortest_run || (run % 8 != 0 && run <= longest_odd_run);
+  if (traits.passes > 1 || !is_awkward || runs < fewest_runs || !is_worth_folding(launch, run))
+    return std::nullopt;
+  for (int axis = kept; axis-- > 0;) {
+    if (launch.shape[axis] > 1 && is_continuous(launch.shape, strides, {along, axis})) return axis;
+  }
+  return std::nullopt;
 }
 
 void lay_out_rows(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayout& layout) {
   const auto rank = static_cast<int>(launch.shape.size());
   const int kept = rank - launch.reduced_rank;
+  const Strides* const strides = largest_operand(traits, launch);
   std::optional<int> along;
   std::optional<int> across;
-  if (const Strides* strides = largest_operand(traits, launch)) {
+  if (strides != nullptr) {
     along = contiguous_axis(launch.shape, *strides, kept, rank);
-    if (!along) across = contiguous_axis(launch.shape, *strides, 0, kept);
+    across = along ? interleaving_axis(traits, launch, *strides, *along)
+                   : contiguous_axis(launch.shape, *strides, 0, kept);
   }
   layout.outer = order_axes(0, kept, across.value_or(kept - 1));
   layout.inner = order_axes(kept, rank, along.value_or(rank - 1));
+  if (along && across) {
+    layout.folded = {*along, *across};
+    layout.outer[0] = *along;
+    remove_axis(layout.inner, *along);
+  }
   FusedVariant& variant = layout.variant;
   variant.form = across ? FusedForm::Columns : FusedForm::Rows;
   variant.outer_capacity = walk_capacity(kept);
-  variant.inner_capacity = launch.reduced_rank == 1 ? 1 : walk_capacity(launch.reduced_rank);
-  classify_operands(traits, launch, across.value_or(layout.inner[0]), variant);
+  variant.inner_capacity = layout.inner.size() == 1 ? 1 : walk_capacity(layout.inner.size());
+  classify_operands(traits, launch, {across ? layout.outer[0] : layout.inner[0]}, variant);
+  if (across) fold(traits, launch, strides, layout.outer, layout);
 }
 
 }  // namespace
 
-ProgramTraits::ProgramTraits(Program source)
-    : program(std::move(source)),
-      depths(program.depths()),
-      operands(program.operand_count),
-      has_rows(program.has_rows()) {
-  for (std::size_t i = 0; i < program.code.size(); ++i) {
-    const Instruction& instruction = program.code[i];
-    const bool reduces = instruction.opcode == Opcode::Reduce;
-    if (touches_memory(instruction) || instruction.opcode == Opcode::Index) {
-      operands[instruction.slot] = instruction;
+InstructionSet uniform_values(const ProgramTraits& traits, const FusedVariant& variant) {
+  InstructionSet uniform;
+  for (std::size_t i = 0; i < traits.program.code.size(); ++i) {
+    const Instruction& instruction = traits.program.code[i];
+    if (instruction.level == Level::Row && variant.form != FusedForm::Columns) {
+      uniform[i] = true;
+    } else if (!is_reduction(instruction.opcode)) {
+      uniform[i] =
+          (!is_operand(instruction.opcode) ||
+           variant.access[instruction.slot] == OperandAccess::Same) &&
+          std::ranges::all_of(instruction.args, [&](int arg) { return arg < 0 || uniform[arg]; });
     }
-    if (reduces) passes = std::max(passes, depths[i]);
-    if (is_element_value(instruction)) passes = std::max(passes, depths[i] + 1);
-    reductions += reduces;
-    element_ops += reduces || (instruction.opcode == Opcode::Map && is_element_value(instruction));
   }
-  while (operands[first_output].opcode != Opcode::Store) ++first_output;
-  carried_bytes = bytes_carried(*this);
-  for (const int i : steps(0, true)) {
-    if (program.code[i].opcode == Opcode::Load) loaded_first |= 1U << program.code[i].slot;
-  }
+  return uniform;
 }
 
-std::vector<int> ProgramTraits::steps(int pass, bool fresh) const {
-  std::vector<bool> done(program.code.size());
-  std::vector<int> result;
-  for (int current = fresh ? pass : 0; current <= pass; ++current) {
-    const std::vector<bool> needed = needed_by(*this, current, done);
-    result.clear();
-    for (std::size_t i = 0; i < needed.size(); ++i) {
-      if (!needed[i]) continue;
-      result.push_back(static_cast<int>(i));
-      done[i] = true;
-    }
+bool has_uniform_indices(const Instruction& instruction, const InstructionSet& uniform) {
+  return std::ranges::all_of(indices_of(instruction), [&](int index) { return uniform[index]; });
+}
+
+void classify_operands(const ProgramTraits& traits, const FusedLaunch& launch,
+                       const Axes& lane_axes, FusedVariant& variant) {
+  if (launch.shape[lane_axes[0]] == 1) return;  // No chunk is whole, so any class will do.
+  for (const Instruction& operand : traits.operands) {
+    if (operand.level == Level::Element || variant.form == FusedForm::Columns)
+      variant.access[operand.slot] = access_of(traits, launch, operand, lane_axes);
   }
-  return result;
+  if (!traits.has_indices) return;
+  const InstructionSet uniform = uniform_values(traits, variant);
+  for (const Instruction& operand : traits.operands) {
+    OperandAccess& access = variant.access[operand.slot];
+    if (access == OperandAccess::Adjacent && !has_uniform_indices(operand, uniform))
+      access = OperandAccess::Strided;
+  }
 }
 
 ThreadShare share_for(const ProgramTraits& traits, const FusedVariant& variant) {
   if (variant.form == FusedForm::Tiles) return {.lanes = shader::tile_lanes};
-  // Only what comes from memory has to move in whole vectors, and to be asked for early.
-  int widest_bytes = 2;
+  if (variant.form == FusedForm::Prologue) return {.lanes = shader::scan_lanes};
+  if (variant.form == FusedForm::Merge) return {};
+  // Only what comes from memory has to move in whole vectors, and to be asked for early. Down
+  // columns each lane has a total too.
+  int widest_bytes = std::max(2, variant.form == FusedForm::Columns ? traits.total_bytes / 4 : 0);
   int loaded = 0;
   for (const Instruction& operand : traits.operands) {
     const OperandAccess access = variant.access[operand.slot];
-    if (operand.level == Level::Row || access == OperandAccess::Repeated ||
-        ((access == OperandAccess::Same || operand.opcode == Opcode::Index) && traits.passes == 1))
-      continue;
+    const bool is_cached = !is_indexed(operand) && traits.passes == 1 &&
+                           (access == OperandAccess::Same || operand.opcode == Opcode::Index ||
+                            (access == OperandAccess::Strided && variant.folded_axes != 0));
+    if (operand.level == Level::Row || access == OperandAccess::Repeated || is_cached) continue;
     const auto bytes = static_cast<int>(size_of(operand.dtype));
     widest_bytes = std::max(widest_bytes, bytes);
     if ((traits.loaded_first >> operand.slot & 1) != 0) loaded += bytes;
@@ -250,24 +311,45 @@ ThreadShare share_for(const ProgramTraits& traits, const FusedVariant& variant) 
           loaded <= 16 && !is_long ? 2 : 1};
 }
 
+Axes from_last_axis(const FusedLaunch& launch) {
+  Axes axes;
+  for (auto axis = static_cast<int>(launch.shape.size()); axis-- > 0;) axes.push_back(axis);
+  return axes;
+}
+
 OffsetWidth offset_width(const FusedLaunch& launch) {
   // Short of 2^31, since indices run some way past the end before they are tested.
   constexpr std::int64_t narrow_limit = std::int64_t{1} << 30;
   if (element_count(launch.shape) > narrow_limit) return OffsetWidth::Wide;
   for (const FusedOperand& operand : launch.operands) {
     std::int64_t reach = 0;
-    for (std::size_t axis = 0; axis < launch.shape.size(); ++axis) {
+    for (std::size_t axis = 0; axis < launch.shape.size(); ++axis)
       reach += (launch.shape[axis] - 1) * std::abs(operand.strides[axis]);
-    }
+    for (const IndexedAxis& axis : operand.indexed_axes)
+      reach += (axis.size - 1) * std::max<std::int64_t>(std::abs(axis.stride), 1);
     if (reach > narrow_limit) return OffsetWidth::Wide;
   }
   return OffsetWidth::Narrow;
 }
 
+std::int64_t table_reach(const FusedLaunch& launch, int slot) {
+  const FusedOperand& table = launch.operands[slot];
+  std::int64_t reach = 1;
+  bool goes_back = false;
+  const auto add = [&](std::int64_t size, std::int64_t stride) {
+    reach += (size - 1) * stride;
+    goes_back |= size > 1 && stride < 0;
+  };
+  for (std::size_t axis = 0; axis < launch.shape.size(); ++axis)
+    add(launch.shape[axis], table.strides[axis]);
+  for (const IndexedAxis& axis : table.indexed_axes) add(axis.size, axis.stride);
+  return goes_back ? 0 : reach;
+}
+
 std::uint64_t FusedVariant::key() const {
-  static_assert(2 * max_program_operands + 15 <= 64 && max_rank < 64);
+  static_assert(2 * max_program_operands + 16 <= 64 && max_rank < 64);
   std::uint64_t key = static_cast<unsigned>(form) << 1 | (width == OffsetWidth::Wide ? 1U : 0U);
-  key = (key << 6 | outer_capacity) << 6 | inner_capacity;
+  key = ((key << 5 | outer_capacity / 2) << 5 | inner_capacity / 2) << 2 | folded_axes;
   // Tiles have no Adjacent operands, so a Transposed one can count as that.
   for (const OperandAccess how : access) key = key << 2 | (static_cast<unsigned>(how) & 3);
   return key;
@@ -278,6 +360,8 @@ FusedLayout choose_layout(const ProgramTraits& traits, const FusedLaunch& launch
   layout.variant.width = offset_width(launch);
   if (traits.has_rows) {
     lay_out_rows(traits, launch, layout);
+  } else if (traits.scattered >= 0) {
+    lay_out_scatter(traits, launch, layout);
   } else {
     lay_out_elements(traits, launch, layout);
   }

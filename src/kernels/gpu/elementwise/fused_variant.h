@@ -1,47 +1,47 @@
-// What the GPU needs to know of a fused program, and the variants that it is compiled in.
+// The variants that a fused program is compiled in, and which of them a launch gets.
 //
 // A variant depends on which axes are contiguous and which broadcast. It does not depend on
-// alignment, or on sizes short of 2^30 elements.
+// alignment, and on sizes only where thousands of lines are short or odd, where a Scatter's table
+// is small, and beyond 2^30 elements.
+//
+// Note [Folding]
+// Along a short or an odd axis chunks would not be whole. So it is *folded* together with the next
+// one or two, and the lanes lie along their product. Operands that are contiguous over all of them
+// then move in vectors. The others, such as a bias that broadcasts along one, are *Folded*: each
+// lane divides its position to find its element.
+//
+// Down columns the fastest axis may even be a reduced one, as the channels of a GroupNorm's group
+// are. It is folded with the kept axis next to it, and reduced only when the parts are merged.
 #pragma once
 
 #include <array>
 #include <cstdint>
-#include <vector>
 
 #include "kernels/gpu/codegen/definition.h"
 #include "kernels/gpu/codegen/parameter_block.h"
+#include "kernels/gpu/elementwise/program_traits.h"
 #include "kernels/kernel_set.h"
 #include "kernels/launches/fused.h"
 
 namespace ferrule::detail {
 
-/// See Note [Generated programs].
-struct ProgramTraits {
-  explicit ProgramTraits(Program source);
-
-  /// The Element instructions that a pass runs, in order. Unless `fresh`, it leaves out what
-  /// earlier passes ran.
-  [[nodiscard]] std::vector<int> steps(int pass, bool fresh) const;
-
-  Program program;
-  std::vector<int> depths;
-  std::vector<Instruction> operands;  ///< By slot.
-  int first_output = 0;               ///< A slot.
-  bool has_rows = false;
-  int passes = 1;
-  int carried_bytes = 0;           ///< The most that one lane carries from a pass into later ones.
-  std::uint32_t loaded_first = 0;  ///< A bit for each operand that the first pass loads.
-  int reductions = 0;
-  int element_ops = 0;
+/// Each is a kernel of its own: see `define_fused`.
+enum class FusedForm : std::uint8_t {
+  Elements,
+  Tiles,
+  Rows,
+  Columns,
+  Merge,  ///< Of the parts of Columns.
+  Scatter,
+  PrivateScatter,
+  Prologue,  ///< Of a scan.
 };
-
-enum class FusedForm : std::uint8_t { Elements, Tiles, Rows, Columns };
 
 /// As the kernels' Access, and two more kinds of input.
 enum class OperandAccess : std::uint8_t {
   Adjacent,
   Same,
-  Strided,
+  Strided,     ///< Or Folded, in a variant that folds.
   Repeated,    ///< Adjacent, and alike in every line of the domain, so it stays in the cache.
   Transposed,  ///< It goes through a tile.
 };
@@ -52,9 +52,17 @@ struct FusedVariant {
   int outer_capacity = 1;
   int inner_capacity = 4;
   std::array<OperandAccess, max_program_operands> access{};
+  int folded_axes = 0;  ///< 0, 2 or 3.
 
   [[nodiscard]] std::uint64_t key() const;
+  [[nodiscard]] bool has_outer_walk() const {
+    return form >= FusedForm::Tiles && form <= FusedForm::Merge;
+  }
 };
+
+/// The instructions whose value is the same in all the lanes of a chunk.
+InstructionSet uniform_values(const ProgramTraits& traits, const FusedVariant& variant);
+bool has_uniform_indices(const Instruction& instruction, const InstructionSet& uniform);
 
 /// What one thread takes on. See Note [Generated programs].
 struct ThreadShare {
@@ -71,17 +79,28 @@ struct FusedLayout {
   FusedVariant variant;
   Axes outer;
   Axes inner;
+  Axes folded;  ///< The first stands for them all in the lists above.
 };
 
+/// All the axes, in the order of a dense array's elements.
+Axes from_last_axis(const FusedLaunch& launch);
 OffsetWidth offset_width(const FusedLaunch& launch);
+/// From the first element of a Scatter's table to its last. 0 if some lie before the first.
+std::int64_t table_reach(const FusedLaunch& launch, int slot);
 FusedLayout choose_layout(const ProgramTraits& traits, const FusedLaunch& launch);
+/// Sets the variant's accesses, for lanes that lie along these axes.
+void classify_operands(const ProgramTraits& traits, const FusedLaunch& launch,
+                       const Axes& lane_axes, FusedVariant& variant);
 
-/// Its arguments are the buffers in the order of their slots, the partial results if there are
-/// rows, and FusedParameters. The scalars there are the program's, then each Index operand's first
-/// index, then a spare one.
+/// Its arguments are those of FusedArguments, with the partial results before the last if there are
+/// rows.
 KernelDefinition define_fused(const ProgramTraits& traits, const FusedVariant& variant);
 /// A kernel of `define_gemv` for that many vectors, which then runs the program on its results.
 /// It takes the program's arguments after its own.
 KernelDefinition define_epilogue(KernelDefinition gemv, int vectors, const ProgramTraits& traits);
+/// A kernel of `define_scan` that computes its input. It takes the program's arguments in place of
+/// its last.
+KernelDefinition define_prologue(KernelDefinition scan, const ProgramTraits& traits,
+                                 const FusedVariant& variant);
 
 }  // namespace ferrule::detail

@@ -55,6 +55,14 @@ struct Context {
     return uint32(metal::simd_vote::vote_t(metal::simd_ballot(condition)));
   }
 
+  /// An integer of one lane, the same for all. The whole SIMD group calls it together.
+  template <typename T>
+  FERRULE_FUNCTION T broadcast(T value, int lane) const {
+    const uint64 low = metal::simd_broadcast(uint32(value), uint16(lane));
+    if (sizeof(T) == 4) return T(low);
+    return T(uint64(metal::simd_broadcast(uint32(uint64(value) >> 32), uint16(lane))) << 32 | low);
+  }
+
   /// The value of the lane whose number differs by `mask`. The whole SIMD group calls it together.
   template <typename T>
   FERRULE_FUNCTION T shuffle_xor(T value, int mask) const {
@@ -89,14 +97,40 @@ FERRULE_FUNCTION void count_atomically(threadgroup uint32* counter) {
                                    metal::memory_order_relaxed);
 }
 
+template <typename Op, typename Pointer, typename T>
+FERRULE_FUNCTION void update_word(Pointer word, T value) {
+  uint32 expected = metal::atomic_load_explicit(word, metal::memory_order_relaxed);
+  while (true) {
+    const uint32 wanted = as_type<uint32>(Op::apply(as_type<T>(expected), value));
+    if (wanted == expected ||
+        metal::atomic_compare_exchange_weak_explicit(
+            word, &expected, wanted, metal::memory_order_relaxed, metal::memory_order_relaxed))
+      return;
+  }
+}
+
 /// Replaces a value of 4 bytes by `Op::apply` of it and `value`.
 template <typename Op, typename T>
 FERRULE_FUNCTION void update_atomically(device T* address, T value) {
-  auto word = reinterpret_cast<device metal::atomic_uint*>(address);
-  uint32 expected = metal::atomic_load_explicit(word, metal::memory_order_relaxed);
-  while (!metal::atomic_compare_exchange_weak_explicit(
-      word, &expected, as_type<uint32>(Op::apply(as_type<T>(expected), value)),
-      metal::memory_order_relaxed, metal::memory_order_relaxed)) {
+  update_word<Op>(reinterpret_cast<device metal::atomic_uint*>(address), value);
+}
+template <typename Op, typename T>
+FERRULE_FUNCTION void update_atomically(threadgroup T* address, T value) {
+  update_word<Op>(reinterpret_cast<threadgroup metal::atomic_uint*>(address), value);
+}
+
+struct AddFloats {
+  static FERRULE_FUNCTION float apply(float a, float b) { return a + b; }
+};
+
+/// A threadgroup's memory has no atomic floats.
+template <typename T>
+FERRULE_FUNCTION void add_atomically(threadgroup T* address, T value) {
+  if constexpr (is_integer<T>) {
+    metal::atomic_fetch_add_explicit(reinterpret_cast<threadgroup metal::atomic_uint*>(address),
+                                     uint32(value), metal::memory_order_relaxed);
+  } else {
+    update_atomically<AddFloats>(address, value);
   }
 }
 

@@ -6,42 +6,45 @@
 #pragma once
 
 #include "ferrule/gpu/fused.h"
-#include "ferrule/gpu/team.h"
+#include "ferrule/gpu/totals.h"
 
 namespace ferrule::shader {
 
-/// Adds a chunk's values to a thread's total.
-template <typename Op, typename T, int RowLanes, int Lanes>
-FERRULE_FUNCTION void accumulate(FERRULE_THREAD Vector<Wide<T>, RowLanes>& total,
-                                 Vector<T, Lanes> values, int count) {
-  if constexpr (RowLanes == Lanes) {
-#pragma unroll
-    for (int i = 0; i < Lanes; ++i) total.lanes[i] = Op::apply(total.lanes[i], values.wide(i));
-  } else {
-    Wide<T> own = values.wide(0);
-#pragma unroll
-    for (int i = 1; i < Lanes; ++i) {
-      if (i < count) own = Op::apply(own, values.wide(i));
-    }
-    total.lanes[0] = Op::apply(total.lanes[0], own);
-  }
-}
-
-/// What `Program::finish` needs to make the value of a Reduce.
-template <Along Direction, typename Shared, typename Offset>
+/// What `Program::finish` needs to turn a thread's total into its team's.
+template <typename Program, Along Direction, typename Shared>
 struct Reducer {
+  using Offset = typename Program::Offset;
+
   Team<Direction> team;
   FERRULE_SHARED Shared& memory;
-  Split split;
   FERRULE_DEVICE uint8* partials;
   Offset row;
-  Offset rows;
 
-  /// `number` counts the program's Reduces. Each has 8 bytes a lane for each part of each row.
-  template <typename Op, typename T, int Lanes>
-  FERRULE_FUNCTION Vector<T, Lanes> reduce(int number, Vector<Wide<T>, Lanes> total) const {
-    const int64 start = int64(number) * split.parts * rows * Lanes * 8;
-    return narrow<T>(settle<Op>(team, total, memory, split, partials + start, row, rows));
+  /// `number` counts the program's reductions. Each has `total_bytes` in `partials` for each lane
+  /// of each row of each part. Columns lie there in their order, for `merge_columns`.
+  template <typename Op, typename Total, int Lanes>
+  FERRULE_FUNCTION Vector<Total, Lanes> reduce(int number, Vector<Total, Lanes> total,
+                                               typename Program::Place place,
+                                               FERRULE_CONSTANT
+                                               typename Program::Parameters& parameters) const {
+    const Split split = parameters.split;
+    const Offset rows = parameters.outer.count;
+    auto start = partials + int64(number) * split.parts * rows * Lanes * Program::total_bytes;
+    if constexpr (Direction == Along::X) {
+      return settle<Op>(team, total, memory, split, start, row, rows);
+    } else {
+      total = team.template combine<Op>(total, memory);
+      if (Program::passes > 1 || split.phase != Phase::Parts || row >= rows || team.member() != 0)
+        return total;
+      const Offset step = Offset(parameters.chunking.lane_step);
+      const Offset first =
+          step == 1 ? row * Lanes : (row - place.position) * Lanes + place.position;
+      auto slots = reinterpret_cast<FERRULE_DEVICE Vector<Total, 1>*>(start) +
+                   int64(team.context.group_index().y) * rows * Lanes;
+#pragma unroll
+      for (int i = 0; i < Lanes; ++i) slots[first + i * step] = repeat<1>(total.lanes[i]);
+      return total;
+    }
   }
 };
 
@@ -64,12 +67,20 @@ FERRULE_FUNCTION Offset sweep_whole_columns(FERRULE_THREAD typename Program::Row
     for (int i = 0; i < Program::unroll; ++i) {
       chunks[i] = repeated;
       places[i] = origin;
-      parameters.inner.move(places[i].offsets, first + i * stride);
+      places[i].index = first + i * stride;
+      parameters.inner.move(places[i].offsets, places[i].index);
       Program::template load<true>(Step<0, true>(), chunks[i], buffers, places[i], parameters);
+    }
+    if constexpr (Program::gathers) {
+#pragma unroll
+      for (int i = 0; i < Program::unroll; ++i) {
+        Program::template gather<true>(Step<0, true>(), chunks[i], row, buffers, places[i],
+                                       parameters);
+      }
     }
 #pragma unroll
     for (int i = 0; i < Program::unroll; ++i) {
-      Program::compute(Step<0, true>(), chunks[i], row, Program::lanes, parameters);
+      Program::compute(Step<0, true>(), chunks[i], row, places[i], parameters);
       Program::template store<true>(chunks[i], row, buffers, places[i], parameters);
     }
   }
@@ -111,10 +122,26 @@ FERRULE_FUNCTION void run_passes(Reducer reducer, FERRULE_THREAD typename Progra
     typename Program::Chunk chunks[unroll];
     sweep<Program, Number, unroll>(chunks, row, buffers, origin, i, stride, range.end, parameters);
   }
-  Program::finish(Pass<Number>(), row, reducer, parameters);
+  Program::finish(Pass<Number>(), row, buffers, origin, reducer, parameters);
   if constexpr (Number + 1 < Program::passes) {
     run_passes<Program, Number + 1>(reducer, held, row, buffers, origin, range, parameters);
   }
+}
+
+/// The place of a row of the outer walk. A team past the last row still has to meet the others at
+/// their barriers, and so gets a place with no lanes.
+template <typename Program>
+FERRULE_FUNCTION typename Program::Place place_of_row(typename Program::Offset index,
+                                                      FERRULE_CONSTANT
+                                                      typename Program::Parameters& parameters) {
+  typename Program::Place place = {{}, 1, false};
+  const bool exists = index < parameters.outer.count;
+  const auto chunk = parameters.outer.move(place.offsets, exists ? index : 0);
+  if constexpr (Program::row_lanes > 1)
+    place.template measure<Program::row_lanes>(parameters.chunking, chunk);
+  place.whole = place.whole && exists;
+  place.lanes = exists ? place.lanes : 0;
+  return place;
 }
 
 template <typename Program, typename Shared>
@@ -124,19 +151,13 @@ FERRULE_FUNCTION void map_rows(Context context, FERRULE_SHARED Shared& memory,
   using Offset = typename Program::Offset;
   constexpr Along direction = Program::row_lanes == 1 ? Along::X : Along::Y;
   const Team<direction> team = {context};
-  const Offset rows = parameters.outer.count;
   const Offset index = team.template index_in_grid<Offset>();
-  // A team past the last row still has to meet the others at their barriers.
-  const bool exists = index < rows;
-
-  typename Program::Place origin = {{}, 1, false};
-  const Offset position = parameters.outer.move(origin.offsets, exists ? index : 0);
-  if constexpr (direction == Along::Y) origin.measure(parameters.chunking, position);
+  const auto origin = place_of_row<Program>(index, parameters);
+  const bool exists = origin.lanes != 0;
   typename Program::Row row;
   Program::begin(row, buffers, origin, parameters);
 
-  const Reducer<direction, Shared, Offset> reducer = {team,     memory, parameters.split,
-                                                      partials, index,  rows};
+  const Reducer<Program, direction, Shared> reducer = {team, memory, partials, index};
   typename Program::Chunk held[Program::held > 0 ? Program::held : 1];
   run_passes<Program, 0>(reducer, held, row, buffers, origin,
                          range_of(context, parameters.split, exists ? parameters.inner.count : 0),
@@ -144,10 +165,54 @@ FERRULE_FUNCTION void map_rows(Context context, FERRULE_SHARED Shared& memory,
 
   if constexpr (Program::stores_rows) {
     context.barrier();  // An output may be an input that another member has yet to load.
-    if (exists && team.member() == 0 && parameters.split.phase != Phase::Parts) {
+    if (exists && team.member() == 0 && parameters.split.phase != Phase::Parts)
       Program::end(row, buffers, origin, parameters);
-    }
   }
+}
+
+/// As a Reducer, for totals that the parts have left. They are the last operand of the walks, and
+/// each reduction has `split.span` of them.
+template <typename Program, typename Shared>
+struct Merger {
+  Team<Along::Y> team;
+  FERRULE_SHARED Shared& memory;
+  FERRULE_DEVICE const uint8* partials;
+
+  template <typename Op, typename Total>
+  FERRULE_FUNCTION Vector<Total, 1> reduce(int number, Vector<Total, 1> total,
+                                           typename Program::Place place,
+                                           FERRULE_CONSTANT
+                                           typename Program::Parameters& parameters) const {
+    using Offset = typename Program::Offset;
+    auto slots = reinterpret_cast<FERRULE_DEVICE const Vector<Total, 1>*>(
+        partials + number * parameters.split.span * Program::total_bytes);
+    const Offset count = place.lanes != 0 ? parameters.inner.count : 0;
+#pragma unroll 4
+    for (Offset i = team.member(); i < count; i += team.size()) {
+      auto offsets = place.offsets;
+      parameters.inner.move(offsets, i);
+      total = team.template merge<Op>(total,
+                                      Vector<Total, 1>(slots[offsets.of[Program::operands - 1]]));
+    }
+    return team.template combine<Op>(total, memory);
+  }
+};
+
+/// The second dispatch for columns that were split, with a team for each. See Note [Split
+/// reductions].
+template <typename Program, typename Shared>
+FERRULE_FUNCTION void merge_columns(Context context, FERRULE_SHARED Shared& memory,
+                                    typename Program::Buffers buffers,
+                                    FERRULE_DEVICE const uint8* partials,
+                                    FERRULE_CONSTANT typename Program::Parameters& parameters) {
+  const Team<Along::Y> team = {context};
+  const auto origin =
+      place_of_row<Program>(team.template index_in_grid<typename Program::Offset>(), parameters);
+  typename Program::Row row;
+  Program::begin(row, buffers, origin, parameters);
+  const Merger<Program, Shared> merger = {team, memory, partials};
+  Program::finish(Pass<0>(), row, buffers, origin, merger, parameters);
+  if (origin.lanes != 0 && team.member() == 0) Program::end(row, buffers, origin, parameters);
 }
 
 /// For CUDA. A team loads nothing while it reduces, so it asks for the row of one that starts soon.

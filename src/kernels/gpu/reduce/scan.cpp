@@ -2,7 +2,10 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <optional>
 
+#include "kernels/gpu/elementwise/fused_arguments.h"
+#include "kernels/gpu/elementwise/fused_kernel.h"
 #include "kernels/gpu/kernels.h"
 #include "kernels/launches/reduce.h"
 
@@ -38,31 +41,28 @@ std::int64_t lookback_tiles(const ScanShape& shape, const Device& device) {
   return suits ? ceil_div(shape.length, 2 * lookback_threads * shader::scan_lanes) : 0;
 }
 
-}  // namespace
+enum class ScanKernel : std::uint8_t { Rows, Columns, Lookback };
 
-std::size_t scan_scratch_bytes(const ScanShape& shape, const Device& device) {
-  if (const std::int64_t tiles = lookback_tiles(shape, device))
-    return 2 * tiles * shape.outer * sizeof(std::uint64_t);
-  const shader::Split split = teams_for(shape, device).split;
-  return split.phase == shader::Phase::Parts ? split.parts * shape.outer * shape.inner * total_bytes
-                                             : 0;
+ScanKernel kernel_for(const ScanShape& shape, const Device& device) {
+  if (shape.inner != 1) return ScanKernel::Columns;
+  return lookback_tiles(shape, device) != 0 ? ScanKernel::Lookback : ScanKernel::Rows;
 }
 
-void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch) {
-  const std::size_t bytes = scan_scratch_bytes(launch.shape, encoder.device());
-  encode_scan(encoder, table, launch, bytes > 0 ? encoder.scratch(bytes) : Location{});
+KernelDefinition define(const ScanShape& shape, ScanKernel kernel) {
+  return kernel == ScanKernel::Lookback ? define_lookback_scan(shape.op, shape.dtype)
+                                        : define_scan(shape.op, shape.dtype, direction_of(shape));
 }
 
-void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch,
-                 Location partials) {
+Location scratch_for(Encoder& encoder, const ScanShape& shape) {
+  const std::size_t bytes = scan_scratch_bytes(shape, encoder.device());
+  return bytes > 0 ? encoder.scratch(bytes) : Location{};
+}
+
+/// The first three of `args` are filled in here. The rest say where the values come from.
+void dispatch(Encoder& encoder, const Pipeline& pipeline, const ScanLaunch& launch,
+              Location partials, std::span<Arg> args, bool has_aligned_input) {
   const ScanShape& shape = launch.shape;
-  const Along direction = direction_of(shape);
   const std::int64_t tiles = lookback_tiles(shape, encoder.device());
-  const Pipeline& pipeline =
-      table.get(encoder, variant_key(shape.op, shape.dtype, direction, tiles != 0), [&] {
-        return tiles != 0 ? define_lookback_scan(shape.op, shape.dtype)
-                          : define_scan(shape.op, shape.dtype, direction);
-      });
   const std::int64_t lines = shape.outer * shape.inner;
   const TeamGrid teams = tiles == 0 ? teams_for(shape, encoder.device())
                                     : TeamGrid{make_size(lines * tiles),
@@ -70,21 +70,18 @@ void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch&
                                                {0, static_cast<int>(tiles), shader::Phase::Parts}};
   const std::size_t item = size_of(shape.dtype);
   Alignment alignment;
-  alignment.include(launch.input);
   alignment.include(launch.out);
   alignment.include(lines, shape.length * item);
-  shader::ScanParameters parameters{teams.split,
-                                    lines,
-                                    shape.length,
-                                    shape.inner,
-                                    shape.reverse,
-                                    shape.inclusive,
-                                    shape.inner == 1 && !shape.reverse && alignment.bytes() == 16};
+  const bool is_aligned =
+      shape.inner == 1 && !shape.reverse && has_aligned_input && alignment.bytes() == 16;
+  shader::ScanParameters parameters{teams.split,   lines,           shape.length, shape.inner,
+                                    shape.reverse, shape.inclusive, is_aligned};
   parameters.split.span *= shader::scan_lanes;
 
   const bool is_split = teams.split.phase == shader::Phase::Parts;
-  const Arg scratch = is_split ? partials.write() : unused_argument(*launch.input.buffer);
-  const std::array args{launch.input.read(), launch.out.write(), scratch, Arg::value(parameters)};
+  args[0] = launch.out.write();
+  args[1] = is_split ? partials.write() : unused_argument(*launch.out.buffer);
+  args[2] = Arg::value(parameters);
   if (is_split) {
     const Size3 grid =
         tiles == 0 ? teams.grid : make_size(ceil_div(2 * lines * tiles, lookback_threads));
@@ -96,19 +93,88 @@ void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch&
                               {2 * elements * item, elements});
 }
 
+/// For a prologue's lanes, if one axis of its domain holds the whole of each line.
+std::optional<Chunks> chunks_along(const ScanShape& shape, const Shape& domain) {
+  std::int64_t below = 1;
+  for (auto axis = static_cast<int>(domain.size()); axis-- > 0; below *= domain[axis]) {
+    if (shape.inner % below != 0 || below * domain[axis] % (shape.inner * shape.length) != 0)
+      continue;
+    const std::int64_t step = shape.inner / below;
+    return Chunks{axis, domain[axis], 1, {0, 0, shape.reverse ? -step : step, 0, 0}};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::size_t scan_scratch_bytes(const ScanShape& shape, const Device& device) {
+  if (const std::int64_t tiles = lookback_tiles(shape, device))
+    return 2 * tiles * shape.outer * sizeof(std::uint64_t);
+  const shader::Split split = teams_for(shape, device).split;
+  return split.phase == shader::Phase::Parts ? split.parts * shape.outer * shape.inner * total_bytes
+                                             : 0;
+}
+
+void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch) {
+  encode_scan(encoder, table, launch, scratch_for(encoder, launch.shape));
+}
+
+void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch,
+                 Location partials) {
+  const ScanShape& shape = launch.shape;
+  const ScanKernel kernel = kernel_for(shape, encoder.device());
+  const Pipeline& pipeline = table.get(encoder, variant_key(shape.op, shape.dtype, kernel),
+                                       [&] { return define(shape, kernel); });
+  Alignment alignment;
+  alignment.include(launch.input);
+  ArgumentList args(3);
+  args.push_back(launch.input.read());
+  dispatch(encoder, pipeline, launch, partials, args, alignment.bytes() == 16);
+}
+
+bool encode_scan(Encoder& encoder, const ScanLaunch& launch, const Prologue& prologue) {
+  constexpr std::size_t most_axes = 8;  // With more, the parameters might not fit.
+  const ScanShape& shape = launch.shape;
+  const FusedLaunch& fused = prologue.launch;
+  const std::optional<Chunks> chunks = chunks_along(shape, fused.shape);
+  if (!chunks || fused.shape.size() > most_axes) return false;
+  const auto& program = static_cast<const GpuFusedKernel&>(prologue.kernel);
+  FusedLayout layout;
+  layout.variant = {FusedForm::Prologue, offset_width(fused), 1, walk_capacity(fused.shape.size())};
+  layout.inner = from_last_axis(fused);
+  classify_operands(program.traits, fused, {chunks->axis}, layout.variant);
+
+  const ScanKernel kernel = kernel_for(shape, encoder.device());
+  const PipelineTable& table =
+      program.as_prologue[static_cast<std::size_t>(shape.op)][static_cast<std::size_t>(kernel)];
+  const Pipeline& pipeline = table.get(encoder, layout.variant.key(), [&] {
+    return define_prologue(define(shape, kernel), program.traits, layout.variant);
+  });
+  ParameterBlock parameters;
+  ArgumentList args(3);
+  FusedArguments arguments(program.traits, fused, layout, parameters, args);
+  arguments.append_parameters({}, *chunks);
+  args.push_back(parameters.arg());
+  const bool is_aligned = (shape.outer == 1 || shape.length % shader::scan_lanes == 0) &&
+                          arguments.is_aligned(chunks->axis, shader::scan_lanes);
+  dispatch(encoder, pipeline, launch, scratch_for(encoder, shape), args, is_aligned);
+  return true;
+}
+
 KernelDefinition define_scan(ScanOp op, Dtype dtype, Along direction) {
   const std::string type = kernel_type(dtype);
   return {.label = fmt::format("{}_{}", name_of(op), name_of(dtype)),
           .header = "scan.h",
-          .arguments = {{Arg::Kind::Read, type, "input"},
-                        {Arg::Kind::Write, type, "out"},
+          .arguments = {{Arg::Kind::Write, type, "out"},
                         {Arg::Kind::Write, "uint8", "scratch"},
-                        {Arg::Kind::Inline, "ScanParameters", "sizes"}},
+                        {Arg::Kind::Inline, "ScanParameters", "sizes"},
+                        {Arg::Kind::Read, type, "values"}},
           .shared_type = fmt::format("TeamMemory<{}>", group_threads * total_bytes),
           .max_threads = group_threads,
           .call = fmt::format("scan<{}, Along::{}>(context, memory, input, out, scratch, sizes)",
                               op_structs[static_cast<std::size_t>(op)],
-                              direction == Along::X ? 'X' : 'Y')};
+                              direction == Along::X ? 'X' : 'Y'),
+          .setup = fmt::format("const ScanInput<{}> input = {{values}}", type)};
 }
 
 KernelDefinition define_lookback_scan(ScanOp op, Dtype dtype) {

@@ -5,7 +5,7 @@
 // the first, and each starts from the totals of those before it.
 #pragma once
 
-#include "ferrule/gpu/ops.h"
+#include "ferrule/gpu/fused.h"
 #include "ferrule/gpu/team.h"
 
 namespace ferrule::shader {
@@ -98,6 +98,38 @@ FERRULE_FUNCTION void store_in_pairs(Context context, FERRULE_DEVICE T* out,
   store_vector(out + scan_lanes, second);
 }
 
+/// Where a scan gets its values.
+template <typename T>
+struct ScanInput {
+  FERRULE_DEVICE const T* data;
+
+  FERRULE_FUNCTION Vector<T, scan_lanes> load(int64 first, int64 step, int count,
+                                              bool is_whole) const {
+    return is_whole ? load_vector<scan_lanes>(data + first)
+                    : load_lanes<scan_lanes>(data, first, step, count);
+  }
+};
+
+/// The same for values that a fused program computes. Its inner walk is over single elements, and
+/// its lanes lie along the scan.
+template <typename Program>
+struct ScanPrologue {
+  typename Program::Buffers buffers;
+  FERRULE_CONSTANT typename Program::Parameters& parameters;
+
+  FERRULE_FUNCTION auto load(int64 first, int64, int count, bool is_whole) const {
+    typename Program::Chunk chunk = {};
+    if (count > 0) {
+      typename Program::Place place = {{}, count, is_whole};
+      parameters.inner.move(place.offsets, typename Program::Offset(first));
+      typename Program::Row row;
+      load_chunk<Program, 0, true>(chunk, buffers, place, parameters);
+      finish_chunk<Program, 0, true>(chunk, row, buffers, place, parameters);
+    }
+    return Program::result(chunk, parameters);
+  }
+};
+
 /// The neighbouring positions that a member has at one time, of which `count` exist.
 template <typename Op, Along Direction, typename T>
 struct ScanPart {
@@ -109,14 +141,14 @@ struct ScanPart {
   bool is_whole;
   Vector<T, scan_lanes> values;
 
-  FERRULE_FUNCTION ScanPart(FERRULE_DEVICE const T* input, int64 first, int64 stride, int existing,
+  template <typename Input>
+  FERRULE_FUNCTION ScanPart(Input input, int64 first, int64 stride, int existing,
                             FERRULE_CONSTANT ScanParameters& sizes)
       : at(first),
         step(stride),
         count(existing),
         is_whole(sizes.aligned && existing == scan_lanes),
-        values(is_whole ? load_vector<scan_lanes>(input + first)
-                        : load_lanes<scan_lanes>(input, first, stride, existing)) {}
+        values(input.load(first, stride, existing, is_whole)) {}
 
   FERRULE_FUNCTION Total total() const {
     Total own = Op::template identity<Total>();
@@ -149,10 +181,10 @@ struct ScanPart {
   }
 };
 
-template <typename Op, Along Direction, typename T, typename Shared>
-FERRULE_FUNCTION void scan(Context context, FERRULE_SHARED Shared& memory,
-                           FERRULE_DEVICE const T* input, FERRULE_DEVICE T* out,
-                           FERRULE_DEVICE uint8* scratch, FERRULE_CONSTANT ScanParameters& sizes) {
+template <typename Op, Along Direction, typename T, typename Shared, typename Input>
+FERRULE_FUNCTION void scan(Context context, FERRULE_SHARED Shared& memory, Input input,
+                           FERRULE_DEVICE T* out, FERRULE_DEVICE uint8* scratch,
+                           FERRULE_CONSTANT ScanParameters& sizes) {
   using Total = Wide<T>;
   const Team<Direction> team = {context};
   const Phase phase = sizes.split.phase;

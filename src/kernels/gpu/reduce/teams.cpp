@@ -73,22 +73,14 @@ TeamGrid plan_teams(const TeamProblem& problem, int compute_units) {
                                        std::max<std::int64_t>(device_threads / threads, 64));
   const std::int64_t parts = splits ? std::min(wanted, rounds) : 1;
   const shader::Split split = split_rows(problem.length, parts, step);
-  TeamGrid grid{
-      make_size(groups, split.parts),
-      along_x ? make_size(shape.members, shape.teams) : make_size(shape.teams, shape.members),
-      split};
-  if (!along_x && split.parts > 2 * shape.members) {
-    const std::int64_t size = shape.members * shape.teams;
-    const std::int64_t members = std::min(power_of_two_from(split.parts / 2), size);
-    grid.merging = {make_size(ceil_div(problem.rows, size / members)),
-                    make_size(size / members, members)};
-  }
-  return grid;
+  return {make_size(groups, split.parts),
+          along_x ? make_size(shape.members, shape.teams) : make_size(shape.teams, shape.members),
+          split};
 }
 
 void dispatch_teams(Encoder& encoder, const Pipeline& pipeline, const TeamGrid& teams,
                     std::span<Arg> args, ParameterBlock& parameters, std::size_t bytes_per_part,
-                    Work work, const MergeParts& merge) {
+                    Work work) {
   const bool split = teams.split.phase == shader::Phase::Parts;
   Arg& partials = args[args.size() - 2];
   partials = split ? encoder.scratch(bytes_per_part * teams.split.parts).write()
@@ -96,11 +88,9 @@ void dispatch_teams(Encoder& encoder, const Pipeline& pipeline, const TeamGrid& 
   args.back() = parameters.arg();
   encoder.commands().dispatch(pipeline, teams.grid, teams.group, args, work);
   if (!split) return;
-  const shader::Split merging{teams.split.span, teams.split.parts, shader::Phase::Merge};
-  if (merge) return merge(merging, partials);
-  parameters.overwrite_first(merging);
-  const auto [grid, group] = teams.merging.value_or(std::pair{Size3{teams.grid.x}, teams.group});
-  encoder.commands().dispatch(pipeline, grid, group, args);
+  parameters.overwrite_first(
+      shader::Split{teams.split.span, teams.split.parts, shader::Phase::Merge});
+  encoder.commands().dispatch(pipeline, Size3{teams.grid.x}, teams.group, args);
 }
 
 }  // namespace ferrule::detail

@@ -3,10 +3,7 @@
 
 #include <bit>
 #include <cstdint>
-#include <functional>
-#include <optional>
 #include <span>
-#include <utility>
 
 #include "kernels/encoder.h"
 #include "kernels/gpu/codegen/parameter_block.h"
@@ -40,8 +37,6 @@ struct TeamGrid {
   Size3 grid;
   Size3 group;
   shader::Split split;
-  /// The grid and the group that merge the parts, where larger teams do that sooner.
-  std::optional<std::pair<Size3, Size3>> merging = {};
 };
 
 TeamGrid plan_teams(const TeamProblem& problem, int compute_units);
@@ -49,13 +44,10 @@ TeamGrid plan_teams(const TeamProblem& problem, int compute_units);
 /// Cuts rows into about `parts` parts, each a multiple of `step` long.
 shader::Split split_rows(std::int64_t length, std::int64_t parts, std::int64_t step);
 
-/// Takes the place of the second dispatch.
-using MergeParts = std::function<void(shader::Split split, const Arg& partials)>;
-
 /// Dispatches once, or twice as in Note [Split reductions]. The last two of `args` are filled in
 /// here, with the partial results and `parameters`, which begin with the Split.
 void dispatch_teams(Encoder& encoder, const Pipeline& pipeline, const TeamGrid& teams,
                     std::span<Arg> args, ParameterBlock& parameters, std::size_t bytes_per_part,
-                    Work work, const MergeParts& merge = {});
+                    Work work);
 
 }  // namespace ferrule::detail
