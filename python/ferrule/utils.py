@@ -1,10 +1,10 @@
 """Trees: lists, tuples and dicts, nested to any depth, with anything else as their leaves."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from ferrule.core._runtime import map_trees
+from ferrule.core._runtime import flatten_tree, map_trees
 
 __all__ = [
     "tree_flatten",
@@ -47,14 +47,6 @@ def tree_map_with_path(
     return map_trees(fn, tree, rest, is_leaf, with_path=True, path=path)
 
 
-def _leaves(tree: Any, path: str, is_leaf: IsLeaf) -> Iterator[tuple[str, Any]]:
-    if not _is_branch(tree, is_leaf):
-        yield path[1:], tree
-        return
-    for key, child in _entries(tree):
-        yield from _leaves(child, f"{path}.{key}", is_leaf)
-
-
 def tree_flatten(
     tree: Any,
     prefix: str = "",
@@ -65,9 +57,9 @@ def tree_flatten(
 
     The paths start with `prefix`, less its first character.
     """
-    leaves = _leaves(tree, prefix, is_leaf)
+    leaves = flatten_tree(tree, prefix, is_leaf)
     if destination is None:
-        return list(leaves)
+        return leaves
     if isinstance(destination, dict):
         destination.update(leaves)
     elif isinstance(destination, list):

@@ -220,6 +220,7 @@ void bind_runtime(nb::module_& core) {
   bind_device_facts(module);
   bind_observation(module);
   bind_diagnostics(module);
+  bind_module_lookup(module);
   bind_replacing(module);
   bind_walks(module);
 }

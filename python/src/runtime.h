@@ -10,6 +10,7 @@ namespace ferrule::python {
 void bind_runtime(nanobind::module_& core);
 /// These add to that submodule.
 void bind_diagnostics(nanobind::module_& module);
+void bind_module_lookup(nanobind::module_& module);
 void bind_replacing(nanobind::module_& module);
 void bind_walks(nanobind::module_& module);
 

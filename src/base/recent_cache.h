@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <optional>
 
 namespace ferrule::detail {
 
@@ -14,6 +15,14 @@ template <typename Key, typename Value>
 class RecentCache {
  public:
   explicit RecentCache(std::size_t capacity) : capacity_(capacity) {}
+
+  [[nodiscard]] std::optional<Value> find(const Key& key) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = entries_.find(key);
+    if (found == entries_.end()) return std::nullopt;
+    found->second.last_used = ++uses_;
+    return found->second.value;
+  }
 
   /// `make` is called on a miss, under the cache's lock.
   template <typename Make>

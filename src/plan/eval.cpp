@@ -7,6 +7,7 @@
 #include "base/environment.h"
 #include "ferrule/error.h"
 #include "ferrule/eval.h"
+#include "plan/executable/executable_cache.h"
 #include "plan/execute/host_access.h"
 #include "plan/execute/running.h"
 #include "plan/fit/fitting.h"
@@ -38,9 +39,12 @@ namespace detail {
 namespace {
 
 void run(Tape& tape, Commit mode) {
+  ExecutableLookup executables(tape);
+  if (executables.run(mode)) return;
   const FittedPlan fitted = fit(tape);
   if (fitted.is_rewritten) evals_fitted.add();
   prepare_kernels(tape, *fitted.plan);
+  if (fitted.surely_fits) executables.learn(fitted.plan);
   run_plan(tape, *fitted.plan, mode);
 }
 
@@ -86,6 +90,7 @@ void compute(std::span<const Array> arrays, Commit mode) {
   try {
     handling_interruptions([&] { plan_and_run(arrays, mode); });
   } catch (const OutOfMemory& error) {
+    forget_executables();
     throw OutOfMemory(error.what() + advice_for(arrays));
   }
 }

@@ -8,6 +8,7 @@
 
 #include "base/counters.h"
 #include "plan/printing.h"
+#include "plan/rewrite/expansion.h"
 #include "plan/rewrite/rewrite.h"
 #include "runtime/profile/capture.h"
 
@@ -88,6 +89,7 @@ PlanCache& cache() {
 /// Gives the key that the tape ends with. See Note [Rewriting].
 std::pair<PlanKey, Known> rewritten(Tape& tape) {
   for (int round = 0;; ++round) {
+    expand(tape);
     PlanKey key = tape.key();
     Known known = cache().find(key);
     if (!known.matches) {

@@ -231,6 +231,7 @@ void Tape::find_held() {
       entry.is_held = node(id).references.load(std::memory_order_acquire) > entry.edges + 1;
     }
     if (!node(id).keeps_inputs) continue;
+    has_traced_nodes_ = true;
     for (const EntryId input : inputs(id)) entries_[input].is_held = true;
   }
 }

@@ -57,6 +57,8 @@ class Tape {
   /// From now on an op whose indices are evaluated reads only what it picks from an absent table.
   void allow_picking() { picks_ = true; }
   [[nodiscard]] bool picks() const { return picks_; }
+  /// Whether a transform has yet to read any of its nodes.
+  [[nodiscard]] bool has_traced_nodes() const { return has_traced_nodes_; }
   /// The pass that it was last recorded after.
   [[nodiscard]] std::string_view origin() const { return origin_; }
   const Entry& operator[](EntryId id) const { return entries_[id]; }
@@ -79,6 +81,9 @@ class Tape {
 
   /// The same, for a rewrite. Anchors stay, and so does an order that was given or has effects.
   void rerecord();
+  /// Whether an input is held is not in the key.
+  void set_held(EntryId input, bool is_held) { entries_[input].is_held = is_held; }
+  void anchor(EntryId id) { entries_[id].is_anchor = true; }
 
   [[nodiscard]] PlanKey key() const;
   /// What the key has of an entry's kind, op, dtype, rank and device.
@@ -99,6 +104,7 @@ class Tape {
   const bool spills_ = memory::is_spilling();
   bool picks_ = false;
   bool keeps_order_ = false;
+  bool has_traced_nodes_ = false;
   std::string_view origin_ = "recording";
   std::uint64_t claim_ = 0;
   std::vector<Entry> entries_;

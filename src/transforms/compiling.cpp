@@ -7,6 +7,7 @@
 #include "base/environment.h"
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
+#include "graph/formula.h"
 #include "graph/size_reads.h"
 #include "ops/checks.h"
 #include "ops/random_keys.h"
@@ -23,6 +24,52 @@ thread_local int compiling_depth = 0;
 std::atomic<bool>& compiling_is_on() {
   static std::atomic<bool> on{environment_flag("FERRULE_COMPILE", true)};
   return on;
+}
+
+/// The inputs are the graph's, and then what it has captured. The number says whether it resizes.
+Array expand_graph(std::span<const Array> inputs, const FormulaAttributes& attributes, DeviceId /*device*/) {
+  const TracedGraph& graph = *attributes.graph;
+  const auto captured = inputs.begin() + std::ssize(graph.inputs);
+  return run(graph, {inputs.begin(), captured}, {captured, inputs.end()}, attributes.number != 0).front();
+}
+constexpr Formula compiled_formula{"compile", expand_graph};
+
+/// Whether it computes one result, by enough ops that a Formula is cheaper.
+bool suits_formula(const TracedGraph& graph) {
+  constexpr std::size_t fewest_instructions = 3;
+  if (graph.outputs.size() != 1 || graph.code.size() < fewest_instructions) return false;
+  const TracedGraph::Instruction& last = graph.code.back();
+  const auto has_several_results = [](const auto& each) { return each.op.has_several_results(); };
+  return last.result == graph.outputs.front() && !is_view(last.op.kind) &&
+         std::ranges::none_of(graph.code, has_several_results);
+}
+
+/// Of the one result of an element-wise graph.
+Shape resized_shape(const TracedGraph& graph, std::span<const Array> inputs) {
+  Shape shape;
+  const auto include = [&](const Array& a) {
+    if (a.shape() != shape) shape = common_shape("compile", shape, a.shape());
+  };
+  for (const TracedGraph::Instruction& instruction : graph.code) {
+    for (const ValueId id : instruction.inputs) {
+      if (id < std::ssize(graph.inputs)) include(inputs[id]);
+    }
+  }
+  std::ranges::for_each(graph.captured, include);
+  return shape;
+}
+
+/// `inputs` includes the random keys.
+Arrays call(const std::shared_ptr<const TracedGraph>& graph, const Arrays& inputs, bool resizes) {
+  if (current_trace() != 0 || !suits_formula(*graph))
+    return run(*graph, inputs, graph->captured, resizes);
+  SmallVector<Array, 8> all(inputs.begin(), inputs.end());
+  all.append(graph->captured.begin(), graph->captured.end());
+  const Op& last = graph->code.back().op;
+  Arrays results;
+  results.push_back(make_formula({&compiled_formula, resizes ? 1.0 : 0.0, graph}, all, last.dtype,
+                       resizes ? resized_shape(*graph, inputs) : last.shape, last.device));
+  return results;
 }
 
 }  // namespace
@@ -73,10 +120,10 @@ Arrays TracedFunction::operator()(const Arrays& inputs) const {
   const bool resizes = !takes(inputs);
   if (resizes && !takes(inputs, true))
     refuse("compile", "the function was traced for inputs of other shapes or dtypes.");
-  if (graph_->random_keys == 0) return run(*graph_, inputs, graph_->captured, resizes);
+  if (graph_->random_keys == 0) return call(graph_, inputs, resizes);
   Arrays all = inputs;
   while (all.size() < graph_->inputs.size()) all.push_back(next_random_key(default_device()));
-  return run(*graph_, all, graph_->captured, resizes);
+  return call(graph_, all, resizes);
 }
 
 bool is_compiling() { return compiling_depth > 0; }

@@ -202,7 +202,10 @@ class Optimizer:
             self.state[name] = mx.array(schedule(self.step))
         self.state["step"] = self.step + 1
         escaped = {name: self.state[key] for name, key in self._escapes(gradients).items()}
-        return tree_map(self.apply_single, gradients, parameters, self.state | escaped)
+        return self._apply_to_all(gradients, parameters, self.state | escaped)
+
+    def _apply_to_all(self, gradients: Any, parameters: Any, states: State) -> Any:
+        return tree_map(self.apply_single, gradients, parameters, states)
 
     def update(self, model: Module, gradients: Any) -> None:
         """Gives the model its new parameters. Evaluate them and `state` to do the work."""

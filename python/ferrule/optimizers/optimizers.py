@@ -6,7 +6,7 @@ float32 and rounded once: in 16 bits, running averages would underflow or stop m
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import ferrule.core as mx
 from ferrule.nn._precision import is_narrow, widened
@@ -14,6 +14,9 @@ from ferrule.optimizers.base import MultiOptimizer as MultiOptimizer
 from ferrule.optimizers.base import Optimizer as Optimizer
 from ferrule.optimizers.base import Rate, State
 from ferrule.optimizers.base import clip_grad_norm as clip_grad_norm
+from ferrule.utils import tree_map
+
+_Leaf = tuple[mx.array, mx.array, State]
 
 
 def _zeros(parameter: mx.array, shape: Sequence[int]) -> mx.array:
@@ -32,10 +35,27 @@ def _average(state: State, name: str, decay: float | mx.array, seen: mx.array) -
     return _keep(state, name, decay * state[name] + (1 - decay) * seen)
 
 
+def _is_plain(value: object) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float)
+
+
+@mx.compile
+def _apply_rule(
+    name: str, settings: dict[str, Any], shared: State, leaves: list[_Leaf]
+) -> tuple[list[mx.array], list[State]]:
+    """The new parameters and states, for each gradient, parameter and state."""
+    rule: _Rule = object.__new__(globals()[name])
+    vars(rule).update(settings, _state=shared)
+    return [rule.apply_single(*leaf) for leaf in leaves], [state for _, _, state in leaves]
+
+
 class _Rule(Optimizer):
     """An optimizer whose state for a parameter is arrays like it, which start at zero."""
 
     _slots: ClassVar[tuple[str, ...]] = ("v",)
+    _last_settings = ""
 
     def __init__(self, learning_rate: Rate | None, **not_negative: float) -> None:
         super().__init__()
@@ -67,6 +87,24 @@ class _Rule(Optimizer):
 
     def _moved(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
         raise NotImplementedError
+
+    def _apply_to_all(self, gradients: Any, parameters: Any, states: State) -> Any:
+        """One compiled call, unless the rule is a user's or its settings keep changing."""
+        own = ("_state", "_schedulers", "_last_settings")
+        settings = {name: value for name, value in vars(self).items() if name not in own}
+        if type(self).__module__ != __name__ or not _is_plain(list(settings.values())):
+            return super()._apply_to_all(gradients, parameters, states)
+        earlier, self._last_settings = self._last_settings, repr(settings)
+        if earlier != self._last_settings:
+            return super()._apply_to_all(gradients, parameters, states)
+        leaves: list[Any] = []
+        tree_map(lambda *leaf: leaves.append(leaf), gradients, parameters, states)
+        shared = {name: value for name, value in self.state.items() if isinstance(value, mx.array)}
+        moved, changed = _apply_rule(type(self).__name__, settings, shared, leaves)
+        for (_, _, state), new in zip(leaves, changed, strict=True):
+            state.update(new)
+        remaining = iter(moved)
+        return tree_map(lambda _: next(remaining), gradients)
 
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: State) -> mx.array:
         """Gives one parameter's new value, and updates its `state`."""

@@ -80,6 +80,20 @@ bool is_ready(nb::handle gradients, nb::handle parameters, nb::handle state, int
   return true;
 }
 
+/// Appends a pair of a path and a leaf for each leaf. A path loses its first character.
+void flatten(nb::handle tree, nb::handle path, nb::handle is_leaf, nb::list& pairs, int depth) {
+  check_tree_depth(depth);
+  if (!is_branch(tree) || (!is_leaf.is_none() && nb::bool_(call_python(is_leaf, tree)))) {
+    return pairs.append(nb::make_tuple(from_slot(PyUnicode_Substring(path.ptr(), 1, PY_SSIZE_T_MAX)), tree));
+  }
+  static const nb::handle dot = PyUnicode_InternFromString(".");
+  const nb::object start = from_slot(PyUnicode_Concat(path.ptr(), dot.ptr()));
+  for (const auto& [key, child] : entries_of(tree)) {
+    const nb::object name = from_slot(PyObject_Format(key.ptr(), nullptr));
+    flatten(child, from_slot(PyUnicode_Concat(start.ptr(), name.ptr())), is_leaf, pairs, depth + 1);
+  }
+}
+
 }  // namespace
 
 void bind_walks(nb::module_& module) {
@@ -101,6 +115,14 @@ void bind_walks(nb::module_& module) {
       },
       "fn"_a, "tree"_a.none(), "rest"_a, "is_leaf"_a.none(), "with_path"_a = false,
       "path"_a = nb::none(), "See `ferrule.utils.tree_map` and `tree_map_with_path`.");
+  module.def(
+      "flatten_tree",
+      [](nb::handle tree, const nb::str& prefix, nb::handle is_leaf) {
+        nb::list pairs;
+        flatten(tree, prefix, is_leaf, pairs, 0);
+        return pairs;
+      },
+      "tree"_a.none(), "prefix"_a, "is_leaf"_a.none(), "See `ferrule.utils.tree_flatten`.");
   module.def(
       "parameters_of",
       [](const nb::dict& target, const nb::type_object& module_type, nb::handle filter,

@@ -5,6 +5,7 @@
 
 #include "ferrule/fast.h"
 #include "ferrule/ops.h"
+#include "graph/formula.h"
 #include "graph/nodes.h"
 #include "graph/trace.h"
 #include "ops/checks.h"
@@ -81,29 +82,58 @@ Array row_mean(const Array& x, StreamOrDevice s) {
 
 Array normalized(const Array& x, const std::optional<Array>& weight, double eps, StreamOrDevice s) {
   const Array unit = multiply(x, rsqrt(add(row_mean(square(x, s), s), eps, s), s), s);
-  return weight ? multiply(unit, *weight, s) : unit;
+    return weight ? multiply(unit, *weight, s) : unit;
+}
+
+Dtype dtype_of_norm(const Array& x, const std::optional<Array>& weight, const std::optional<Array>& bias) {
+  // As in MLX, a bias counts toward the dtype only beside a weight.
+  if (!weight) return x.dtype();
+  const Dtype dtype = promote_types(x.dtype(), weight->dtype());
+  return bias ? promote_types(dtype, bias->dtype()) : dtype;
+}
+
+/// The inputs are x, and then the weight and the bias where it has them.
+template <bool Centers, bool HasWeight, bool HasBias>
+Array expand_norm(std::span<const Array> inputs, const FormulaAttributes& norm, DeviceId s) {
+  const std::optional<Array> weight = HasWeight ? std::optional(inputs[1]) : std::nullopt;
+  const std::optional<Array> bias = HasBias ? std::optional(inputs.back()) : std::nullopt;
+  const Dtype dtype = dtype_of_norm(inputs[0], weight, bias);
+  const Array wide = astype(inputs[0], working_dtype(dtype), s);
+  const Array result = normalized(Centers ? subtract(wide, row_mean(wide, s), s) : wide, weight, norm.number, s);
+  return astype(bias ? add(result, *bias, s) : result, dtype, s);
+}
+
+// By whether they have a weight, and then a bias.
+constexpr Formula rms_norms[] = {{"rms_norm", expand_norm<false, false, false>},
+                                 {"rms_norm", expand_norm<false, true, false>}};
+constexpr Formula layer_norms[] = {{"layer_norm", expand_norm<true, false, false>},
+                                   {"layer_norm", expand_norm<true, true, false>},
+                                   {"layer_norm", expand_norm<true, false, true>},
+                                   {"layer_norm", expand_norm<true, true, true>}};
+
+Array norm(std::span<const Formula> forms, const Array& x, const std::optional<Array>& weight,
+           const std::optional<Array>& bias, double eps, StreamOrDevice s) {
+  const Formula& formula = forms[(weight ? 1 : 0) + (bias ? 2 : 0)];
+  check_parameter(formula.name, "weight", weight, x);
+  check_parameter(formula.name, "bias", bias, x);
+  const Dtype dtype = dtype_of_norm(x, weight, bias);
+  check_floating(formula.name, dtype);
+  SmallVector<Array, 3> inputs;
+  inputs.push_back(x);
+  if (weight) inputs.push_back(*weight);
+  if (bias) inputs.push_back(*bias);
+  return make_formula({&formula, eps}, inputs, dtype, x.shape(), s.device());
 }
 
 }  // namespace
 
 Array rms_norm(const Array& x, const std::optional<Array>& weight, double eps, StreamOrDevice s) {
-  check_parameter("rms_norm", "weight", weight, x);
-  const Dtype dtype = weight ? promote_types(x.dtype(), weight->dtype()) : x.dtype();
-  check_floating("rms_norm", dtype);
-  return astype(normalized(astype(x, working_dtype(dtype), s), weight, eps, s), dtype, s);
+  return norm(rms_norms, x, weight, {}, eps, s);
 }
 
 Array layer_norm(const Array& x, const std::optional<Array>& weight,
                  const std::optional<Array>& bias, double eps, StreamOrDevice s) {
-  check_parameter("layer_norm", "weight", weight, x);
-  check_parameter("layer_norm", "bias", bias, x);
-  // As in MLX, a bias counts toward the dtype only beside a weight.
-  Dtype dtype = weight ? promote_types(x.dtype(), weight->dtype()) : x.dtype();
-  if (weight && bias) dtype = promote_types(dtype, bias->dtype());
-  check_floating("layer_norm", dtype);
-  const Array wide = astype(x, working_dtype(dtype), s);
-  const Array result = normalized(subtract(wide, row_mean(wide, s), s), weight, eps, s);
-  return astype(bias ? add(result, *bias, s) : result, dtype, s);
+  return norm(layer_norms, x, weight, bias, eps, s);
 }
 
 }  // namespace ferrule::fast

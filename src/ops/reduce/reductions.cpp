@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "ferrule/ops/operators.h"
+#include "graph/formula.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
 #include "ops/elementwise/complex.h"
@@ -137,7 +138,24 @@ Array nonzero_total(const Array& total) {
 
 Dtype spread_dtype(const Array& a) { return is_floating(a.dtype()) ? a.dtype() : Dtype::Float32; }
 
+/// The number is the set of axes.
+Array expand_softmax(std::span<const Array> inputs, const FormulaAttributes& softmax, DeviceId device) {
+  const Array& a = inputs[0];
+  const DeviceScope scope(device);
+  const Dtype dtype = inexact_dtype(a.dtype());
+  if (a.size() == 0) return astype(a, dtype);
+  Axes axes;
+  for (int axis = 0; axis < a.ndim(); ++axis) {
+    if (has_axis(static_cast<AxisMask>(softmax.number), axis)) axes.push_back(axis);
+  }
+  const Array x = widened(a, device);
+  const Array weights = exp(x - make_reduce(ReduceOp::Max, stop_gradient(real(x)), axes, device));
+  return astype(weights * reciprocal(make_reduce(ReduceOp::Sum, weights, axes, device)), dtype);
+}
+constexpr Formula softmax_formula{"softmax", expand_softmax};
+
 }  // namespace
+
 
 Array sum(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevice where) {
   return accumulate(ReduceOp::Sum, a, axes, keepdims, where);
@@ -218,14 +236,10 @@ Array logsumexp(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrD
 }
 
 Array softmax(const Array& a, const AxisChoice& axes, StreamOrDevice where) {
-  const Reduction over("softmax", a, axes, where);
-  const DeviceScope scope(where);
-  const Dtype dtype = inexact_dtype(a.dtype());
-  if (a.size() == 0) return astype(a, dtype);
-  const Array x = widened(a, where);
-  const Array largest = over.apply(ReduceOp::Max, stop_gradient(real(x)));
-  const Array weights = exp(x - largest);
-  return astype(weights * reciprocal(over.apply(ReduceOp::Sum, weights)), dtype);
+  AxisMask mask = 0;
+  for (const int axis : chosen_axes("softmax", axes, a.ndim())) mask |= AxisMask{1} << axis;
+  return make_formula({&softmax_formula, static_cast<double>(mask)}, {&a, 1},
+                      inexact_dtype(a.dtype()), a.shape(), where.device());
 }
 
 }  // namespace ferrule

@@ -1,5 +1,6 @@
 #include "plan/execute/binding.h"
 
+#include "base/counters.h"
 #include "kernels/kernel_set.h"
 #include "kernels/launches/sort.h"
 #include "plan/execute/composites.h"
@@ -59,6 +60,7 @@ bool encode_together(const Binding& binding, const Step& step, const Step& next)
 }  // namespace
 
 void encode_steps(const Binding& binding, StepId first, StepId end) {
+  if (!binding.encoder.is_dry_run()) steps_bound.add(end - first);
   const std::vector<Step>& steps = binding.plan.steps;
   for (StepId id = first; id < end; ++id) {
     const Step& step = steps[id];

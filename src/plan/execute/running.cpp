@@ -19,6 +19,10 @@ constexpr std::size_t stages_in_flight = 32;
 /// The same for an `async_eval` on a GPU, once it has begun. Or queueing a decoder's next step, in
 /// which its caches may grow, would hold up this step's token.
 constexpr std::size_t stages_queued_ahead = 256;
+/// A repeated eval starts short stages together, as one graph on CUDA: at first few steps, so that
+/// the device has work, and then as many as it has started so far.
+constexpr StepId fewest_started_together = 8;
+constexpr StepId most_started_together = 128;
 /// How far a stage looks for something to prefetch.
 constexpr StepId prefetch_distance = 32;
 
@@ -62,11 +66,17 @@ class UseRecorder {
 
 class Runner final : public Stager {
  public:
-  Runner(Tape& tape, const Plan& plan, Commit mode)
-      : Stager(tape, plan), own_tape_(tape), mode_(mode), index_checks_(tape, plan) {
+  Runner(Tape& tape, const Plan& plan, Commit mode, Repetition* repetition)
+      : Stager(tape, plan, repetition != nullptr ? &repetition->stage_layouts : nullptr),
+        own_tape_(tape), mode_(mode), repetition_(repetition), index_checks_(tape, plan) {
     for (const EntryId input : plan.aliased_inputs) publish_aliases(input);
     // Its cost is spared until memory has been short.
     if (tape.spills() && has_been_short()) use_recorder_.emplace(tape, plan);
+  }
+
+  /// After a failure.
+  void start_deferred() const {
+    if (started_ != committed_) Device::get(plan_.steps[started_].device).command_buffer().commit();
   }
 
   const bool checks = is_checking();
@@ -75,8 +85,9 @@ class Runner final : public Stager {
   void begin_stage(const Device& device) override {
     poll_interruption_();
     had_nan_ = checks && check_inputs(tape_, plan_, plan_.steps[first_]);
-    const bool runs_ahead =
-        first_ != 0 && mode_ == Commit::Asynchronous && device.id() != cpu && !tape_.spills();
+    if (started_ != committed_) return;
+    const bool runs_ahead = first_ != 0 && device.id() != cpu && !tape_.spills() &&
+                            (mode_ == Commit::Asynchronous || repetition_ != nullptr);
     const std::size_t most = runs_ahead ? stages_queued_ahead : stages_in_flight;
     Queue& queue = *device.state().queue;
     while (queue.in_flight() >= most) wait_interruptibly(queue, queue.committed() - most + 1);
@@ -114,11 +125,14 @@ class Runner final : public Stager {
     for (const Slot& slot : slots()) encoder.commands().wait(slot.copy.ready);
     Binding bound = binding(encoder);
     bound.index_checks = &index_checks_;
-    encode_steps(bound, first_, end_);
+    repetition_ != nullptr ? repetition_->encode(bound, first_, end_) : encode_steps(bound, first_, end_);
     const bool is_awaited = may_fail(first_);
     std::vector<Prefetch> uploads;
     if (use_recorder_ && !is_awaited) uploads = prefetch(device, encoder.commands());
+    const bool is_continued = encoder.recording().is_continued = !is_awaited && may_defer(device);
     const Submitted work = encoder.commands().commit(is_awaited ? Commit::WillWait : mode_);
+    committed_ = end_;
+    if (!is_continued) started_ = end_;
     index_checks_.note_commit(steps(), work);
     if (work.submission()->is_long() && (is_awaited || can_restart())) {
       wait_or_cancel(work);
@@ -132,6 +146,12 @@ class Runner final : public Stager {
     }
     publish(device, work);
     stages_run.add();
+  }
+
+  [[nodiscard]] bool may_defer(const Device& device) const {
+    return repetition_ != nullptr && device.id() != cpu && end_ < std::ssize(plan_.steps) &&
+           plan_.steps[end_].device == device.id() &&
+           end_ - started_ < std::clamp(started_, fewest_started_together, most_started_together);
   }
 
   [[nodiscard]] std::span<const Step> steps() const {
@@ -198,29 +218,42 @@ class Runner final : public Stager {
         slot.copy.ready = work;
         std::shared_ptr<Storage> storage = make_storage(std::move(slot.copy), slot.size_bytes);
         storage->index_check = index_checks_.covering(value);
-        node.set_evaluated(std::move(storage));
+        set_evaluated(value, std::move(storage));
         publish_aliases(value);
       });
-      if (tape_[step.root].kind == Kind::Custom) tape_.node(step.root).set_evaluated(nullptr);
+      if (tape_[step.root].kind == Kind::Custom) set_evaluated(step.root, nullptr);
     }
   }
 
   void publish_aliases(EntryId value) {
     for (const EntryId alias : plan_.values[value].aliases) {
-      tape_.node(alias).set_evaluated(tape_.node(value).storage);
+      set_evaluated(alias, tape_.node(value).storage);
     }
+  }
+
+  void set_evaluated(EntryId id, std::shared_ptr<Storage> storage) {
+    if (repetition_ != nullptr) return repetition_->set_evaluated(id, std::move(storage));
+    tape_.node(id).set_evaluated(std::move(storage));
   }
 
   void end_stage() override {
     if (checks && !had_nan_ && end_ != first_) check_outputs(tape_, plan_.steps[first_]);
     for (StepId step = first_; step < end_; ++step) {
       if (use_recorder_) use_recorder_->note(step);
+      if (repetition_ != nullptr) {
+        repetition_->release(plan_.steps[step].releases);
+      } else {
       for (const EntryId entry : plan_.steps[step].releases) own_tape_.release(entry);
+      }
     }
   }
 
   Tape& own_tape_;
   const Commit mode_;
+  Repetition* const repetition_;
+  // The steps between these are committed, and may be waiting for the next.
+  StepId started_ = 0;
+  StepId committed_ = 0;
   IndexChecks index_checks_;
   InterruptionPoll poll_interruption_;
   bool had_nan_ = false;
@@ -231,9 +264,14 @@ class Runner final : public Stager {
 
 }  // namespace
 
-void run_plan(Tape& tape, const Plan& plan, Commit mode) {
-  Runner runner(tape, plan, mode);
-  runner.run(runner.checks ? Stager::Length::OneStep : Stager::Length::ManySteps);
+void run_plan(Tape& tape, const Plan& plan, Commit mode, Repetition* repetition) {
+  Runner runner(tape, plan, mode, repetition);
+  try {
+    runner.run(runner.checks ? Stager::Length::OneStep : Stager::Length::ManySteps);
+  } catch (...) {
+    runner.start_deferred();
+    throw;
+  }
 }
 
 }  // namespace ferrule::detail

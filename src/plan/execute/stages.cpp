@@ -21,6 +21,14 @@ constexpr std::size_t fewest_cold_bytes = 32 * kibibyte;
 
 }  // namespace
 
+struct Stager::Layout {
+  StepId end;
+  std::size_t arena_bytes;
+  std::vector<Brought> brought;
+  std::vector<Slot> slots;  ///< They have no buffers.
+  std::vector<std::pair<EntryId, std::int32_t>> placed;
+};
+
 void Stager::run(Length length) {
   const auto step_count = static_cast<StepId>(plan_.steps.size());
   StepId most_steps = length == Length::OneStep ? 1 : steps_in_a_stage;
@@ -32,7 +40,12 @@ void Stager::run(Length length) {
     const Device& device = Device::get(plan_.steps[first_].device);
     try {
       begin_stage(device);
-      choose_steps(device, limit);
+      const bool is_usual = layouts_ != nullptr && most_steps == steps_in_a_stage;
+      if (!is_usual || !reuse_layout(device)) {
+        choose_steps(device, limit);
+        lay_out_arena();
+        if (is_usual) keep_layout();
+      }
       allocate_slots(device);
       launch(device);
     } catch (const OutOfMemory&) {
@@ -75,6 +88,46 @@ Binding Stager::binding(Encoder& encoder) const {
   return {tape_, plan_, kernels_for(encoder.device().id()), encoder, places_};
 }
 
+/// False if there is none, or if an input is not as it was.
+bool Stager::reuse_layout(const Device& device) {
+  const auto found = layouts_->find(first_);
+  if (found == layouts_->end()) return false;
+  const Layout& layout = *found->second;
+  end_ = layout.end;
+  arena_bytes_ = layout.arena_bytes;
+  slots_ = layout.slots;
+  auto brought = layout.brought.begin();
+  for (Slot& slot : slots_) {
+    if (!slot.is_input) continue;
+    Slot input = bring_input(device, brought->value);
+    if (input.may_overwrite != (brought++)->may_overwrite || input.size_bytes != slot.size_bytes) {
+      clear_stage();
+      return false;
+    }
+    slot.copy = std::move(input.copy);
+  }
+  for (const auto& [value, slot] : layout.placed) {
+    placed_.push_back(value);
+    slot_of_[value] = slot;
+  }
+  return true;
+}
+
+void Stager::keep_layout() {
+  Layout layout{end_, arena_bytes_, brought_, slots_, {}};
+  for (Slot& slot : layout.slots) {
+    if (slot.is_input) slot.copy = {};
+  }
+  for (const EntryId value : placed_) layout.placed.emplace_back(value, slot_of_[value]);
+  (*layouts_)[first_] = std::make_shared<const Layout>(std::move(layout));
+}
+
+Stager::Slot Stager::bring_input(const Device& device, EntryId value) {
+  Slot slot = bring(device, value);
+  slot.may_overwrite &= !plan_.values[value].is_inlined;
+  return slot;
+}
+
 void Stager::choose_steps(const Device& device, StepId limit) {
   std::size_t stage_bytes = 0;
   std::size_t dead_bytes = 0;
@@ -92,8 +145,8 @@ void Stager::choose_steps(const Device& device, StepId limit) {
     end_ = id + 1;
     for (const EntryId value : step.reads) {
       if (slot_of_[value] != none) continue;
-      Slot slot = bring(device, value);
-      slot.may_overwrite &= !plan_.values[value].is_inlined;
+      Slot slot = bring_input(device, value);
+      if (layouts_ != nullptr) brought_.push_back({value, slot.may_overwrite});
       add_slot(std::move(slot), value, first_);
     }
     const SmallVector<Donation, 2> donations = choose_donations(id);
@@ -168,39 +221,43 @@ bool Stager::outlives_stage(EntryId value) const {
   return plan_.values[value].is_kept || plan_.values[value].last_use >= end_ || is_checking();
 }
 
-void Stager::allocate_slots(const Device& device) {
+void Stager::lay_out_arena() {
   Arena arena;
-  bool has_temporaries = false;
   for (Slot& slot : slots_) {
     if (slot.is_input) continue;
-    if (outlives_stage(slot.value)) {
-      slot.copy.buffer = allocate(
-          device, {slot.size_bytes, Ordering::QueueOrdered, label_of(tape_.node(slot.value))});
-    } else {
-      const StepId last = plan_.values[slot.value].last_use;
-      slot.copy.offset = arena.add(slot.size_bytes, slot.first_step,
-                                   std::max(last, plan_.steps[last].last_of_run));
-      has_temporaries = true;
-    }
+    slot.is_cold = plan_.steps[first_].device == cpu && is_cold(slot);
+    slot.is_temporary = !outlives_stage(slot.value);
+    if (!slot.is_temporary) continue;
+    const StepId last = plan_.values[slot.value].last_use;
+    slot.copy.offset = arena.add(slot.size_bytes, slot.first_step,
+                                 std::max(last, plan_.steps[last].last_of_run));
   }
-  if (has_temporaries) {
-    temporaries_ =
-        allocate(device, {arena.size_bytes(), Ordering::QueueOrdered, {"temporary arrays"}});
+  arena_bytes_ = arena.size_bytes();
+}
+
+void Stager::allocate_slots(const Device& device) {
+  for (Slot& slot : slots_) {
+    if (slot.is_input || slot.is_temporary) continue;
+    slot.copy.buffer = allocate(
+        device, {slot.size_bytes, Ordering::QueueOrdered, label_of(tape_.node(slot.value))});
+  }
+  Buffer arena;
+  for (Slot& slot : slots_) {
+    if (!slot.is_temporary) continue;
+    if (!arena) arena = allocate(device, {arena_bytes_, Ordering::QueueOrdered, {"temporary arrays"}});
+    slot.copy.buffer = arena;  // Each has a handle of its own, by which an `Excerpt` knows it.
   }
   for (const EntryId value : placed_) {
     const Slot& slot = slots_[slot_of_[value]];
     const Storage::Copy& copy = slot.copy;
-    places_[value] = {copy.buffer ? &copy.buffer : &temporaries_,
-                      copy.offset,
-                      copy.offset,
-                      slot.size_bytes,
-                      slot.is_input && !slot.has_changed_hands && !copy.ready.submission(),
-                      device.id() == cpu && is_cold(slot)};
+    const bool is_settled =
+        tape_[value].kind == Kind::Input && !slot.has_changed_hands && !copy.ready.submission();
+    places_[value] = {&copy.buffer, copy.offset, copy.offset, slot.size_bytes, is_settled, slot.is_cold};
   }
 }
 
 bool Stager::is_cold(const Slot& slot) {
-  if (slot.is_input || slot.size_bytes < fewest_cold_bytes ||
+  if (slot.size_bytes < fewest_cold_bytes ||
       plan_.values[slot.value].last_use != slot.first_step)
     return false;
   if (!writes_much_) {
@@ -218,7 +275,7 @@ void Stager::clear_stage() {
   for (const EntryId value : placed_) slot_of_[value] = none;
   placed_.clear();
   slots_.clear();
-  temporaries_ = {};
+  brought_.clear();
 }
 
 }  // namespace ferrule::detail

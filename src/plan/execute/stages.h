@@ -8,7 +8,9 @@
 // still whole, and trying again plans only the rest.
 #pragma once
 
+#include <memory>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "plan/execute/binding.h"
@@ -18,9 +20,15 @@
 namespace ferrule::detail {
 
 class Stager {
+ struct Layout;
+
  public:
-  Stager(const Tape& tape, const Plan& plan)
-      : tape_(tape), plan_(plan), slot_of_(tape.size(), none), places_(tape.size()) {}
+  /// How earlier runs at the same sizes laid their stages out, by their first steps.
+  using Layouts = std::unordered_map<StepId, std::shared_ptr<const Layout>>;
+
+
+  Stager(const Tape& tape, const Plan& plan, Layouts* layouts = nullptr)
+: tape_(tape), plan_(plan), layouts_(layouts), slot_of_(tape.size(), none), places_(tape.size()) {}
   Stager(const Stager&) = delete;
   Stager& operator=(const Stager&) = delete;
   virtual ~Stager() = default;
@@ -38,6 +46,9 @@ class Stager {
     EntryId value = no_entry;  ///< The last to have it.
     StepId first_step = 0;
     bool has_changed_hands = false;
+    // The rest is set once the steps are chosen.
+    bool is_temporary = false;
+    bool is_cold = false;
   };
 
   /// Before any input is asked for.
@@ -75,18 +86,30 @@ class Stager {
   static constexpr std::int32_t none = -1;
 
   [[nodiscard]] bool runs_alone(StepId id) const;
+  bool reuse_layout(const Device& device);
+  void keep_layout();
+  Slot bring_input(const Device& device, EntryId value);
   void choose_steps(const Device& device, StepId limit);
   [[nodiscard]] SmallVector<Donation, 2> choose_donations(StepId id) const;
   void add_slot(Slot slot, EntryId value, StepId step);
   void occupy(std::int32_t slot, EntryId value);
   [[nodiscard]] bool outlives_stage(EntryId value) const;
+  void lay_out_arena();
   void allocate_slots(const Device& device);
   bool is_cold(const Slot& slot);
   void clear_stage();
 
+  struct Brought {
+    EntryId value;
+    bool may_overwrite;
+  };
+
+  Layouts* const layouts_;
   std::vector<Slot> slots_;
+  std::vector<Brought> brought_;  ///< For each slot of an input. Only with `layouts_`.
+  std::size_t arena_bytes_ = 0;
   std::vector<EntryId> placed_;
-  Buffer temporaries_;
+  
   std::optional<bool> writes_much_;  ///< Whether the results outgrow the caches, once that matters.
   std::vector<std::int32_t> slot_of_;  ///< For each entry.
   std::vector<Location> places_;       ///< For each entry.

@@ -28,27 +28,12 @@ std::size_t scratch_guess(const Tape& tape, const Step& step) {
   return copies * tape.node(step.root).size_bytes() + 64 * mebibyte;
 }
 
-/// The quick test, which nearly every eval passes.
 bool surely_fits(const Tape& tape, const Plan& plan) {
-  std::size_t written = 0;
-  std::size_t scratch = 0;
-  SmallVector<DeviceId, 2> devices;
-  for (const Step& step : plan.steps) {
-    for (const EntryId value : step.writes) written += tape.node(value).size_bytes();
-    scratch = std::max(scratch, scratch_guess(tape, step));
-    if (std::find(devices.begin(), devices.end(), step.device) == devices.end())
-      devices.push_back(step.device);
+  SmallVector<EntryId, 32> inputs;
+  for (EntryId id = 0; id < tape.size(); ++id) {
+    if (tape[id].kind == Kind::Input) inputs.push_back(id);
   }
-  return std::all_of(devices.begin(), devices.end(), [&](DeviceId id) {
-    const Device& device = Device::get(id);
-    const DeviceId memory = memory_of(device);
-    std::size_t total = written + scratch;
-    for (EntryId entry = 0; entry < tape.size(); ++entry) {
-      if (tape[entry].kind == Kind::Input && !tape.node(entry).storage->is_on(memory))
-        total += tape.node(entry).storage->size_bytes();
-    }
-    return total <= device.state().allocator.room();
-  });
+  return RoughNeed(tape, plan).surely_fits(tape, inputs);
 }
 
 /// The memory that is the furthest over its limit, or nearest to it.
@@ -127,6 +112,29 @@ void rerecord(Tape& tape, Round round) {
 
 }  // namespace
 
+RoughNeed::RoughNeed(const Tape& tape, const Plan& plan) {
+  std::size_t scratch = 0;
+  for (const Step& step : plan.steps) {
+    for (const EntryId value : step.writes) bytes_ += tape.node(value).size_bytes();
+    scratch = std::max(scratch, scratch_guess(tape, step));
+    if (std::ranges::find(devices_, step.device) == devices_.end()) devices_.push_back(step.device);
+  }
+  bytes_ += scratch;
+}
+
+bool RoughNeed::surely_fits(const Tape& tape, std::span<const EntryId> inputs) const {
+  return std::ranges::all_of(devices_, [&](DeviceId id) {
+    const Device& device = Device::get(id);
+    const DeviceId memory = memory_of(device);
+    std::size_t total = bytes_;
+    for (const EntryId input : inputs) {
+      const Storage& storage = *tape.node(input).storage;
+      if (!storage.is_on(memory)) total += storage.size_bytes();
+    }
+    return total <= device.state().allocator.room();
+  });
+}
+
 Round::Round(const Tape& its_tape, const Plan& its_plan, DeviceId memory,
              std::vector<std::size_t> its_needs, std::size_t its_limit)
     : tape(its_tape),
@@ -144,18 +152,16 @@ Round::Round(const Tape& its_tape, const Plan& its_plan, DeviceId memory,
 
 FittedPlan fit(Tape& tape, const Premises& premises) {
   FittedPlan result{find_or_make_plan(tape)};
-  if (result.plan->steps.empty() || (!premises.limit && surely_fits(tape, *result.plan)))
-    return result;
+  result.surely_fits =
+      result.plan->steps.empty() || (!premises.limit && surely_fits(tape, *result.plan));
+  if (result.surely_fits) return result;
   Forecast::Memory memory = measure(tape, *result.plan, premises);
   if (memory.need > memory.limit && Device::get(memory.id).in_flight() != 0) {
     Queue::settle_all();  // It may hold memory.
     memory = measure(tape, *result.plan, premises);
   }
-  if (memory.need <= memory.limit || premises.is_traced) return result;
+  if (memory.need <= memory.limit || premises.is_traced || tape.has_traced_nodes()) return result;
 
-  for (EntryId id = 0; id < tape.size(); ++id) {
-    if (tape.node(id).keeps_inputs) return result;  // A transform has yet to read its nodes.
-  }
   // Nothing helps work whose results alone are too large.
   if (!tape.spills() &&
       memory.final_use > memory.limit + droppable_bytes(tape, *result.plan, memory.limit))

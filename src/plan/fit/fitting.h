@@ -7,9 +7,22 @@
 
 namespace ferrule::detail {
 
+/// The quick test of a plan against the limit, which nearly every eval passes.
+class RoughNeed {
+ public:
+  RoughNeed(const Tape& tape, const Plan& plan);
+  /// `inputs` are the tape's.
+  [[nodiscard]] bool surely_fits(const Tape& tape, std::span<const EntryId> inputs) const;
+
+ private:
+  std::size_t bytes_ = 0;  ///< As if nothing were ever freed.
+  SmallVector<DeviceId, 2> devices_;
+};
+
 struct FittedPlan {
   std::shared_ptr<const Plan> plan;
   bool is_rewritten = false;
+  bool surely_fits = false;
 };
 
 /// The tape's plan, after rewriting its graph if that would not fit. It may still not fit.

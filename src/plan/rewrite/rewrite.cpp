@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "base/environment.h"
 
 namespace ferrule::detail {
@@ -29,6 +31,12 @@ std::vector<RuleMatch> find_matches(const Tape& tape, std::span<const Rule> rule
     }
   }
   return matches;
+}
+
+bool would_replace(const Tape& tape, std::span<const RuleMatch> matches) {
+  return std::ranges::any_of(matches, [&](const RuleMatch& match) {
+    return match.rule->replace({tape, match.id, match.bindings}).has_value();
+  });
 }
 
 bool apply_matches(Tape& tape, std::span<const RuleMatch> matches, int round) {

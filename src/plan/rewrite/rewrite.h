@@ -18,6 +18,10 @@
 
 namespace ferrule::detail {
 
+/// A replacement may rest on the sizes and scalars of the nodes that it drops or uses, and of those
+/// below them through any views and this many Maps or Reduces. See Note [Executables].
+inline constexpr int reach_of_rules = 2;
+
 struct Rule {
   enum class When : std::uint8_t {
     Always,
@@ -50,5 +54,7 @@ std::vector<RuleMatch> find_matches(const Tape& tape,
 /// Whether any node was replaced. The tape has then been recorded again. After many rounds only
 /// the rules that are always needed go on, so that two which undo each other cannot hang an eval.
 bool apply_matches(Tape& tape, std::span<const RuleMatch> matches, int round = 0);
+/// The same question, with nothing replaced.
+bool would_replace(const Tape& tape, std::span<const RuleMatch> matches);
 
 }  // namespace ferrule::detail

@@ -184,6 +184,8 @@ struct DriverApi {
   CUresult (*cuGraphLaunch)(CUgraphExec, CUstream);
   CUresult (*cuStreamBeginCapture)(CUstream, int mode);
   CUresult (*cuStreamEndCapture)(CUstream, CUgraph*);
+  /// Null before CUDA 12.3.
+  CUresult (*cuStreamGetCaptureInfo)(CUstream, int* status, std::uint64_t* id, CUgraph*, const CUgraphNode** dependencies, const CUgraphEdgeData**, std::size_t* count);
 };
 
 /// Throws BackendError if there is no driver.

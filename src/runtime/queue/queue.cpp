@@ -19,7 +19,7 @@ constexpr std::chrono::seconds bounded_patience{3};
 /// Work that ends within this is never cancelled, so an interrupted program can still save its
 /// state.
 constexpr std::chrono::seconds grace_period{2};
-constexpr std::size_t most_spare_recordings = 8;
+constexpr std::size_t most_spare_recordings = 160;
 /// On an H100, this many launches take longer than waking a thread does.
 constexpr std::size_t fewest_handed_over = 8;
 

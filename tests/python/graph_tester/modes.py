@@ -177,6 +177,23 @@ def run_faults(case, rng):
     run_plain(case, rng, evaluate)
 
 
+def run_repeat(case, rng):
+    """An executable takes over, with other data, and then is refused memory in some stage."""
+    other = Case(case.graph, case.numbers, rng.getrandbits(32))
+    count = 9 + len(case.graph.steps) % 7
+
+    def evaluate(turn, arrays):
+        arrays = [mx.cumsum(mx.array([1, n])) for n in range(count)], arrays
+        if turn >= 5:
+            faults.inject("allocation", rng.randint(1, count + 4), rng.choice([1, 1000]))
+        with contextlib.suppress(ferrule.OutOfMemory):
+            mx.eval(arrays)
+        faults.clear()
+
+    for turn in range(7):
+        run_plain(rng.choice([case, other]), rng, functools.partial(evaluate, turn))
+
+
 MODES = {
     "plain": run_plain,
     "async": run_async,
@@ -190,6 +207,7 @@ MODES = {
     "threads": run_threads,
     "crowd": run_crowd,
     "faults": run_faults,
+    "repeat": run_repeat,
     "grad": run_grad,
 }
 # These get large arrays every time, as small ones leave nothing to fit.

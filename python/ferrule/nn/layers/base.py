@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ferrule.core as mx
-from ferrule.core._runtime import parameters_of, replace_leaves
+from ferrule.core._runtime import parameters_of, replace_leaves, shorten_lookups
 from ferrule.utils import tree_flatten, tree_unflatten
 
 if TYPE_CHECKING:
@@ -54,6 +54,10 @@ class Module(dict[str, Any]):
 
     if TYPE_CHECKING:
         __call__: Callable[..., Any]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        shorten_lookups(cls, Module)
 
     def __init__(self) -> None:
         self._no_grad: set[str] = set()

@@ -1,0 +1,246 @@
+#include "plan/executable/executable.h"
+
+#include <algorithm>
+
+#include "base/counters.h"
+
+namespace ferrule::detail {
+namespace {
+
+/// Where an entry's node has its inputs: an Output's is the Custom, not the Result.
+EntryId node_input(const Tape& tape, EntryId id, EntryId input) {
+  return tape[id].kind == Kind::Output ? tape.inputs(input).front() : input;
+}
+
+Arrays inputs_among(const Arrays& nodes, const Tape& tape, EntryId id) {
+  Arrays inputs;
+  for (const EntryId input : tape.inputs(id)) inputs.push_back(nodes[node_input(tape, id, input)]);
+  return inputs;
+}
+
+void copy_layout(const Node& from, Node& to) {
+  to.shape = from.shape;
+  to.size = from.size;
+  to.layout = from.layout;
+  to.contiguous = from.contiguous;
+  to.has_aligned_storage = from.has_aligned_storage;
+  to.viewed_bytes = from.viewed_bytes;
+}
+
+bool have_same_layout(const Node& a, const Node& b) {
+  return a.shape == b.shape && a.layout.offset == b.layout.offset &&
+         a.layout.strides == b.layout.strides && a.has_aligned_storage == b.has_aligned_storage;
+}
+
+Array input_like(const Node& node, std::shared_ptr<Storage> storage) {
+  Array input = new_input(std::move(storage), node.dtype, node.shape, node.device);
+  copy_layout(node, *input.node());
+  return input;
+}
+
+/// They have no storage.
+Arrays shadow_nodes(const Tape& tape) {
+  Arrays clones;
+  clones.reserve(tape.size());
+  for (EntryId id = 0; id < tape.size(); ++id) {
+    const Node& node = tape.node(id);
+    if (tape[id].kind == Kind::Input) {
+      clones.push_back(input_like(node, nullptr));
+    } else if (tape[id].kind == Kind::Result) {
+      const EntryId custom = tape.inputs(id).front();
+      clones.push_back(clones[custom].node()->as<CustomAttributes>().results[id - custom - 1]);
+    } else {
+      clones.push_back(clone_of(node, inputs_among(clones, tape, id)));
+      clones.back().node()->viewed_bytes = node.viewed_bytes;
+    }
+  }
+  return clones;
+}
+
+}  // namespace
+
+Executable::Executable(Origins origins, const Tape& tape, std::shared_ptr<const Plan> plan)
+    : origins_(std::move(origins)),
+      shadow_(tape, shadow_nodes(tape)),
+      plan_(std::move(plan)),
+      declined_(find_matches(tape)),
+      steps_(shadow_, *plan_),
+      shapes_stages_(tape.size()),
+      has_storage_(tape.size()) {
+  for (EntryId id = 0; id < size(); ++id) {
+    if (tape[id].kind == Kind::Input) {
+inputs_.push_back(id);
+} else if (tape[id].is_held && origins_.source_of[id] != no_entry) {
+held_.push_back(origins_.source_of[id]);
+}
+    if (tape[id].kind == Kind::Custom && origins_.source_of[id] != no_entry) customs_.push_back(id);
+  }
+  for (const Step& step : plan_->steps) {
+    for (const EntryId value : step.writes) shapes_stages_[value] = true;
+    for (const Donation& donation : step.donations) shapes_stages_[donation.input] = true;
+  }
+  clear();
+}
+
+bool Executable::is_obsolete() const {
+  return std::ranges::any_of(origins_.graphs, [](const auto& graph) { return graph.expired(); });
+}
+
+std::optional<std::size_t> Executable::compare(const Tape& source) {
+  if (!origins_.signature.compare(source, origins_.is_fixed, changed_)) return std::nullopt;
+  return changed_.size();
+}
+
+Executable::Outcome Executable::run(const Tape& source, Commit mode) {
+  source_ = &source;
+  apply_changes();
+  borrow();
+  try {
+    is_verified_ = is_verified_ || is_still_planned();
+    if (is_verified_ && !need_) need_.emplace(shadow_, *plan_);
+  } catch (...) {
+    give_back();
+    throw;
+  }
+  if (!is_verified_ || !need_->surely_fits(shadow_, inputs_)) {
+    give_back();
+    return is_verified_ ? Outcome::NoRoom : Outcome::Unsuited;
+  }
+
+  plan_hits.add();
+  executable_hits.add();
+  for (const EntryId id : origins_.unused_inputs) {
+ if (!source[id].is_held) source.node(id).storage.reset();
+}
+  for (const EntryId id : origins_.inlined_calls) {
+    source.node(id).inputs.clear();
+    source.node(id).is_replaced = true;
+  }
+  try {
+    run_plan(shadow_, *plan_, mode, this);
+  } catch (...) {
+    restore_graph();
+    clear();
+    throw;
+  }
+  // What is made from nothing stays unevaluated, and a rule may have found that it is.
+  const auto has_inputs = [&](EntryId id) { return !source.node(id).inputs.empty(); };
+  if (std::ranges::any_of(held_, has_inputs)) restore_graph();
+  clear();
+  return Outcome::Done;
+}
+
+void Executable::apply_changes() {
+  steps_.begin_run();
+  for (const EntryId id : changed_) {
+    origins_.signature.update(*source_, id);
+    const Node& from = source_->node(id);
+    const EntryId own = origins_.shadow_of[id];
+    Node& to = shadow_.node(own);
+    const bool has_moved = !have_same_layout(from, to);
+    if (has_moved) copy_layout(from, to);
+    if (to.kind == from.kind && to.kind != Kind::Input) to.attributes = from.attributes;
+    steps_.note_change(own, has_moved);
+    if ((has_moved && shapes_stages_[own]) || to.kind == Kind::Custom) {
+      stage_layouts.clear();
+      need_.reset();
+    }
+    is_verified_ = false;
+  }
+}
+
+bool Executable::is_still_planned() const {
+  const auto holds = [&](const Guard& guard) { return guard.evaluate(shadow_) == guard.expected; };
+  return std::ranges::all_of(plan_->guards, holds) && !would_replace(shadow_, declined_);
+}
+
+/// An input that nothing else holds gives its storage up, so that it can be donated or freed.
+void Executable::borrow() {
+  for (const EntryId id : inputs_) {
+    const EntryId origin = origins_.source_of[id];
+    std::shared_ptr<Storage>& storage = source_->node(origin).storage;
+    const bool is_held = (*source_)[origin].is_held;
+    if (is_held != shadow_[id].is_held) stage_layouts.clear();
+    shadow_.set_held(id, is_held);
+    shadow_.node(id).storage = is_held ? storage : std::move(storage);
+    has_storage_[id] = 1;
+  }
+  for (const EntryId id : customs_)
+    shadow_.node(id).attributes = source_->node(origins_.source_of[id]).attributes;
+}
+
+void Executable::give_back() {
+  for (const EntryId id : inputs_) {
+    const EntryId origin = origins_.source_of[id];
+    if (!(*source_)[origin].is_held)
+      source_->node(origin).storage = std::move(shadow_.node(id).storage);
+  }
+  clear();
+}
+
+void Executable::clear() {
+  for (auto found = std::ranges::find(has_storage_, 1); found != has_storage_.end();
+       found = std::find(found + 1, has_storage_.end(), 1)) {
+    *found = 0;
+    shadow_.node(static_cast<EntryId>(found - has_storage_.begin())).storage.reset();
+  }
+  for (const EntryId id : customs_) shadow_.node(id).attributes = {};
+}
+
+/// Gives each held node that has no value yet the part of the shadow that has not run.
+void Executable::restore_graph() {
+  const auto held_node = [&](EntryId id) {
+    const EntryId origin = origins_.source_of[id];
+    return origin != no_entry && (*source_)[origin].is_held ? &(*source_)[origin].array : nullptr;
+  };
+  const auto storage_of = [&](EntryId id) { return shadow_.node(plan_->value_of[id]).storage; };
+  std::vector<bool> is_needed(size());
+  for (EntryId id = size(); id-- > 0;) {
+    const Array* held = held_node(id);
+    if (held != nullptr) is_needed[id] = true;
+    if (!is_needed[id] || (held != nullptr && held->is_evaluated()) || storage_of(id)) continue;
+    for (const EntryId input : shadow_.inputs(id)) is_needed[node_input(shadow_, id, input)] = true;
+  }
+
+  Arrays nodes(size(), Array(nullptr));
+  for (EntryId id = 0; id < size(); ++id) {
+    if (!is_needed[id] || shadow_[id].kind == Kind::Result) continue;
+    const Array* held = held_node(id);
+    const Node& node = shadow_.node(id);
+    if (held == nullptr) {
+      nodes[id] = storage_of(id) ? input_like(node, storage_of(id))
+                                 : clone_of(node, inputs_among(nodes, shadow_, id));
+      continue;
+    }
+    nodes[id] = *held;
+    if (held->is_evaluated()) continue;
+    if (storage_of(id)) {
+      held->node()->set_evaluated(storage_of(id));
+    } else {
+      const Arrays inputs = inputs_among(nodes, shadow_, id);
+      held->node()->inputs = {inputs.begin(), inputs.end()};
+      held->node()->is_replaced = node.kind == Kind::Replaced;
+    }
+  }
+}
+
+void Executable::encode(const Binding& binding, StepId first, StepId end) {
+  steps_.encode(binding, first, end);
+}
+
+void Executable::set_evaluated(EntryId id, std::shared_ptr<Storage> storage) {
+  const EntryId origin = origins_.source_of[id];
+  if (origin != no_entry && (*source_)[origin].is_held) source_->node(origin).set_evaluated(storage);
+  shadow_.node(id).storage = std::move(storage);
+  has_storage_[id] = 1;
+}
+
+void Executable::release(std::span<const EntryId> entries) {
+  for (const EntryId id : entries) {
+    if (has_storage_[id] == 0) continue;
+    has_storage_[id] = 0;
+    shadow_.node(id).storage.reset();
+  }
+}
+
+}  // namespace ferrule::detail

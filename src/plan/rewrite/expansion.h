@@ -1,0 +1,11 @@
+// The first step of rewriting: putting ops in the place of the nodes that stand for several.
+#pragma once
+
+#include "plan/tape.h"
+
+namespace ferrule::detail {
+
+/// If it meets any, the tape is recorded again. See Note [Formulas].
+void expand(Tape& tape);
+
+}  // namespace ferrule::detail

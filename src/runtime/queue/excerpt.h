@@ -1,0 +1,58 @@
+// A part of a recording that can be added to later ones, on other buffers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/queue/recording.h"
+
+namespace ferrule::detail {
+
+/// Its *operands* are the places that its arguments were derived from, each with a `Buffer` object
+/// of its own. It holds no buffer, and never changes.
+class Excerpt : public std::enable_shared_from_this<Excerpt> {
+ public:
+  /// How far a recording has come.
+  struct Mark {
+    explicit Mark(const Recording& recording);
+
+    std::size_t launches;
+    std::size_t args;
+    std::size_t inline_chunks;
+    std::size_t embedded;
+    std::size_t effects;  ///< Waits, signals and handlers.
+  };
+
+  /// What has been recorded since `start`. Null if that is more than launches on the operands.
+  static std::shared_ptr<const Excerpt> take(Recording& recording, const Queue& queue,
+                                             const Mark& start, std::span<const Arg> operands);
+
+  /// The operands must be as large, and aligned, as those that it was taken with.
+  void append_to(Recording& recording, const Queue& queue, std::span<const Arg> operands) const;
+
+ private:
+  /// All addresses count from that of the operand.
+  struct Relative {
+    enum class Form : std::uint8_t { Inline, Within, Beyond, Unused };
+
+    Form form;
+    Arg::Kind kind;
+    std::uint32_t operand;
+    Address address;  ///< Of an inline argument: its first chunk.
+    std::size_t inline_bytes;
+    AddressRange reach;
+
+    void resolve(const BoundArg& base, BoundArg& bound) const;
+  };
+
+  std::vector<Launch> launches_;
+  std::vector<Relative> args_;
+  std::vector<Recording::InlineChunk> inline_chunks_;
+  std::vector<std::pair<std::size_t, Relative>> embedded_;
+  std::vector<std::shared_ptr<const Kernel>> kernels_;
+};
+
+}  // namespace ferrule::detail
