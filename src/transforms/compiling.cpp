@@ -27,10 +27,12 @@ std::atomic<bool>& compiling_is_on() {
 }
 
 /// The inputs are the graph's, and then what it has captured. The number says whether it resizes.
-Array expand_graph(std::span<const Array> inputs, const FormulaAttributes& attributes, DeviceId /*device*/) {
+Array expand_graph(std::span<const Array> inputs, const FormulaAttributes& attributes,
+                   DeviceId /*device*/) {
   const TracedGraph& graph = *attributes.graph;
   const auto captured = inputs.begin() + std::ssize(graph.inputs);
-  return run(graph, {inputs.begin(), captured}, {captured, inputs.end()}, attributes.number != 0).front();
+  return run(graph, {inputs.begin(), captured}, {captured, inputs.end()}, attributes.number != 0)
+      .front();
 }
 constexpr Formula compiled_formula{"compile", expand_graph};
 
@@ -68,7 +70,8 @@ Arrays call(const std::shared_ptr<const TracedGraph>& graph, const Arrays& input
   const Op& last = graph->code.back().op;
   Arrays results;
   results.push_back(make_formula({&compiled_formula, resizes ? 1.0 : 0.0, graph}, all, last.dtype,
-                       resizes ? resized_shape(*graph, inputs) : last.shape, last.device));
+                                 resizes ? resized_shape(*graph, inputs) : last.shape,
+                                 last.device));
   return results;
 }
 

@@ -73,7 +73,9 @@ def test_a_growing_context_binds_only_what_changed_and_only_in_one_layer():
             x = x + mx.cumsum(caches[i][: position + 1].max(0, keepdims=True) @ weights[i], 1) / 4
             w = normal(i, width, width) / 3
             rows[i, position] = rms_norm(expected) @ w
-            expected = expected + np.cumsum(rows[i, : position + 1].max(0, keepdims=True) @ w, 1) / 4
+            expected = (
+                expected + np.cumsum(rows[i, : position + 1].max(0, keepdims=True) @ w, 1) / 4
+            )
         np.testing.assert_allclose(x, expected, 1e-3, 1e-4)
 
     for position in range(10):

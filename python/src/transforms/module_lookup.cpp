@@ -11,8 +11,9 @@ PyObject* attribute_or_item(PyObject* module, PyObject* name) {
   if (item == nullptr) return PyObject_GenericGetAttr(module, name);
   nb::object held = nb::borrow(item);
   const nb::object attributes = attributes_of(module);
-  const bool is_hidden = _PyType_Lookup(Py_TYPE(module), name) != nullptr ||
-                         (attributes.is_valid() && PyDict_GetItem(attributes.ptr(), name) != nullptr);
+  const bool is_hidden =
+      _PyType_Lookup(Py_TYPE(module), name) != nullptr ||
+      (attributes.is_valid() && PyDict_GetItem(attributes.ptr(), name) != nullptr);
   if (is_hidden) {
     PyObject* const attribute = PyObject_GenericGetAttr(module, name);
     if (attribute != nullptr || PyErr_ExceptionMatches(PyExc_AttributeError) == 0) return attribute;

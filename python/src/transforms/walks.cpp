@@ -84,7 +84,8 @@ bool is_ready(nb::handle gradients, nb::handle parameters, nb::handle state, int
 void flatten(nb::handle tree, nb::handle path, nb::handle is_leaf, nb::list& pairs, int depth) {
   check_tree_depth(depth);
   if (!is_branch(tree) || (!is_leaf.is_none() && nb::bool_(call_python(is_leaf, tree)))) {
-    return pairs.append(nb::make_tuple(from_slot(PyUnicode_Substring(path.ptr(), 1, PY_SSIZE_T_MAX)), tree));
+    return pairs.append(
+        nb::make_tuple(from_slot(PyUnicode_Substring(path.ptr(), 1, PY_SSIZE_T_MAX)), tree));
   }
   static const nb::handle dot = PyUnicode_InternFromString(".");
   const nb::object start = from_slot(PyUnicode_Concat(path.ptr(), dot.ptr()));

@@ -82,10 +82,11 @@ Array row_mean(const Array& x, StreamOrDevice s) {
 
 Array normalized(const Array& x, const std::optional<Array>& weight, double eps, StreamOrDevice s) {
   const Array unit = multiply(x, rsqrt(add(row_mean(square(x, s), s), eps, s), s), s);
-    return weight ? multiply(unit, *weight, s) : unit;
+  return weight ? multiply(unit, *weight, s) : unit;
 }
 
-Dtype dtype_of_norm(const Array& x, const std::optional<Array>& weight, const std::optional<Array>& bias) {
+Dtype dtype_of_norm(const Array& x, const std::optional<Array>& weight,
+                    const std::optional<Array>& bias) {
   // As in MLX, a bias counts toward the dtype only beside a weight.
   if (!weight) return x.dtype();
   const Dtype dtype = promote_types(x.dtype(), weight->dtype());
@@ -99,7 +100,8 @@ Array expand_norm(std::span<const Array> inputs, const FormulaAttributes& norm, 
   const std::optional<Array> bias = HasBias ? std::optional(inputs.back()) : std::nullopt;
   const Dtype dtype = dtype_of_norm(inputs[0], weight, bias);
   const Array wide = astype(inputs[0], working_dtype(dtype), s);
-  const Array result = normalized(Centers ? subtract(wide, row_mean(wide, s), s) : wide, weight, norm.number, s);
+  const Array result =
+      normalized(Centers ? subtract(wide, row_mean(wide, s), s) : wide, weight, norm.number, s);
   return astype(bias ? add(result, *bias, s) : result, dtype, s);
 }
 

@@ -139,7 +139,8 @@ Array nonzero_total(const Array& total) {
 Dtype spread_dtype(const Array& a) { return is_floating(a.dtype()) ? a.dtype() : Dtype::Float32; }
 
 /// The number is the set of axes.
-Array expand_softmax(std::span<const Array> inputs, const FormulaAttributes& softmax, DeviceId device) {
+Array expand_softmax(std::span<const Array> inputs, const FormulaAttributes& softmax,
+                     DeviceId device) {
   const Array& a = inputs[0];
   const DeviceScope scope(device);
   const Dtype dtype = inexact_dtype(a.dtype());
@@ -155,7 +156,6 @@ Array expand_softmax(std::span<const Array> inputs, const FormulaAttributes& sof
 constexpr Formula softmax_formula{"softmax", expand_softmax};
 
 }  // namespace
-
 
 Array sum(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevice where) {
   return accumulate(ReduceOp::Sum, a, axes, keepdims, where);

@@ -67,10 +67,12 @@ BoundSteps::Part BoundSteps::make_part(StepId first, StepId end) {
   std::vector<std::int32_t> graph;
   for (const auto [entry, is_read] : part.seen) {
     const Node& node = tape_.node(entry);
-    graph.push_back(is_read ? -1 - static_cast<int>(node.dtype) : static_cast<int>(tape_.op_word(entry)));
+    graph.push_back(is_read ? -1 - static_cast<int>(node.dtype)
+                            : static_cast<int>(tape_.op_word(entry)));
     graph.push_back(static_cast<int>(node.shape.size()));
     if (is_read) continue;
-    graph.push_back(plan_.original_of[entry] != entry ? -1 : static_cast<int>(tape_[entry].input_count));
+    graph.push_back(plan_.original_of[entry] != entry ? -1
+                                                      : static_cast<int>(tape_[entry].input_count));
     for (const EntryId source : sources_of(tape_, plan_, entry)) graph.push_back(numbers_[source]);
   }
   std::vector<bool> is_operand(part.seen.size());
@@ -138,7 +140,8 @@ void BoundSteps::describe_places(const Binding& binding, const Part& part) {
   for (const EntryId value : part.operands) {
     const Location& place = binding.places[value];
     const Address misalignment = address_of(*place.buffer, place.offset) % widest_alignment;
-    places_.push_back(static_cast<std::int64_t>(misalignment * 4) + place.is_settled * 2 + place.is_cold);
+    places_.push_back(static_cast<std::int64_t>(misalignment * 4) + place.is_settled * 2 +
+                      place.is_cold);
     places_.push_back(static_cast<std::int64_t>(place.reach_bytes));
   }
   for (const auto [output, input] : part.donations)

@@ -69,10 +69,10 @@ Executable::Executable(Origins origins, const Tape& tape, std::shared_ptr<const 
       has_storage_(tape.size()) {
   for (EntryId id = 0; id < size(); ++id) {
     if (tape[id].kind == Kind::Input) {
-inputs_.push_back(id);
-} else if (tape[id].is_held && origins_.source_of[id] != no_entry) {
-held_.push_back(origins_.source_of[id]);
-}
+      inputs_.push_back(id);
+    } else if (tape[id].is_held && origins_.source_of[id] != no_entry) {
+      held_.push_back(origins_.source_of[id]);
+    }
     if (tape[id].kind == Kind::Custom && origins_.source_of[id] != no_entry) customs_.push_back(id);
   }
   for (const Step& step : plan_->steps) {
@@ -110,8 +110,8 @@ Executable::Outcome Executable::run(const Tape& source, Commit mode) {
   plan_hits.add();
   executable_hits.add();
   for (const EntryId id : origins_.unused_inputs) {
- if (!source[id].is_held) source.node(id).storage.reset();
-}
+    if (!source[id].is_held) source.node(id).storage.reset();
+  }
   for (const EntryId id : origins_.inlined_calls) {
     source.node(id).inputs.clear();
     source.node(id).is_replaced = true;
@@ -230,7 +230,8 @@ void Executable::encode(const Binding& binding, StepId first, StepId end) {
 
 void Executable::set_evaluated(EntryId id, std::shared_ptr<Storage> storage) {
   const EntryId origin = origins_.source_of[id];
-  if (origin != no_entry && (*source_)[origin].is_held) source_->node(origin).set_evaluated(storage);
+  if (origin != no_entry && (*source_)[origin].is_held)
+    source_->node(origin).set_evaluated(storage);
   shadow_.node(id).storage = std::move(storage);
   has_storage_[id] = 1;
 }

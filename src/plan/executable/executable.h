@@ -62,7 +62,7 @@ class Executable final : Repetition {
   const std::vector<RuleMatch> declined_;
   BoundSteps steps_;
   std::vector<EntryId> inputs_;
-  std::vector<EntryId> held_;  ///< Of the source, but for its inputs.
+  std::vector<EntryId> held_;     ///< Of the source, but for its inputs.
   std::vector<EntryId> customs_;  ///< Those that come from the source.
   /// For each entry: whether the cut into stages may depend on its layout.
   std::vector<bool> shapes_stages_;

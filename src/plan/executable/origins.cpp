@@ -23,7 +23,8 @@ Origins::Origins(Tape& source)
     if (shadow_of[id] != no_entry && source[shadow_of[id]].kind == source_[id].kind) continue;
     // A scalar that is still there was not looked at: see `expand`.
     is_fixed[id] = 1;
-    for (const EntryId input : source_[id].inputs) is_fixed[input] |= source_[input].is_scalar ? 0 : 1;
+    for (const EntryId input : source_[id].inputs)
+      is_fixed[input] |= source_[input].is_scalar ? 0 : 1;
   }
 }
 
@@ -65,8 +66,12 @@ Origins::Entries Origins::entries_of(const Tape& tape) {
   for (EntryId id = 0; id < tape.size(); ++id) {
     const Node& node = tape.node(id);
     const std::span<const EntryId> inputs = tape.inputs(id);
-    entries.push_back({&node, node.serial, tape[id].kind, tape[id].is_held,
-                       tape[id].kind == Kind::Constant && node.size == 1, node.subgraph() != nullptr,
+    entries.push_back({&node,
+                       node.serial,
+                       tape[id].kind,
+                       tape[id].is_held,
+                       tape[id].kind == Kind::Constant && node.size == 1,
+                       node.subgraph() != nullptr,
                        {inputs.begin(), inputs.end()}});
   }
   return entries;
@@ -98,21 +103,31 @@ std::vector<bool> Origins::seen_by_rules(const Tape& rewritten,
     for (const EntryId input : rewritten.inputs(id)) is_used_by_new[input] = true;
   }
 
+  const auto is_rewritten = [&](EntryId id) {
+    return counterpart[id] == no_entry || rewritten[counterpart[id]].kind != expanded_[id].kind;
+  };
   // Through how many more ops a rule may have looked, from each entry down. -1 where none looked.
   std::vector<int> reach(expanded_.size(), -1);
   std::vector<bool> is_seen(expanded_.size());
   for (auto id = static_cast<EntryId>(expanded_.size()); id-- > 0;) {
     const Entry& entry = expanded_[id];
-    const EntryId own = counterpart[id];
-    const bool is_rewritten = own == no_entry || rewritten[own].kind != entry.kind;
-    if (!is_rewritten && is_used_by_new[own]) reach[id] = reach_of_rules;
-    is_seen[id] = is_rewritten || reach[id] >= 0;
+
+    if (!is_rewritten(id) && is_used_by_new[counterpart[id]]) reach[id] = reach_of_rules;
+    is_seen[id] = reach[id] >= 0;
     const bool is_looked_through = entry.kind == Kind::Map || entry.kind == Kind::Reduce;
-    const int below = is_rewritten          ? reach_of_rules
+    const int below = is_rewritten(id)      ? reach_of_rules
                       : is_view(entry.kind) ? reach[id]
                       : is_looked_through   ? reach[id] - 1
                                             : -1;
     for (const EntryId input : entry.inputs) reach[input] = std::max(reach[input], below);
+  }
+  // A replacement need be right only where a view of it looks.
+  std::vector<bool> shows_replacement(expanded_.size());
+  for (EntryId id = 0; id < std::ssize(expanded_); ++id) {
+    const Entry& entry = expanded_[id];
+    shows_replacement[id] =
+        is_rewritten(id) || (is_view(entry.kind) && shows_replacement[entry.inputs[0]]);
+    if (shows_replacement[id]) is_seen[id] = true;
   }
   return is_seen;
 }

@@ -113,7 +113,8 @@ bool Signature::compare(const Tape& tape, const std::vector<std::uint8_t>& is_fi
   const std::int64_t* next = words_.data();
   for (EntryId id = 0; id < tape.size(); ++id) {
     std::int64_t difference = 0;
-    describe(tape.node(id), tape[id].kind, [&](std::int64_t word) { difference |= word ^ *next++; });
+    describe(tape.node(id), tape[id].kind,
+             [&](std::int64_t word) { difference |= word ^ *next++; });
     if (difference == 0) continue;
     if (is_fixed[id] != 0) return false;
     changed.push_back(id);

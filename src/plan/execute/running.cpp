@@ -68,7 +68,10 @@ class Runner final : public Stager {
  public:
   Runner(Tape& tape, const Plan& plan, Commit mode, Repetition* repetition)
       : Stager(tape, plan, repetition != nullptr ? &repetition->stage_layouts : nullptr),
-        own_tape_(tape), mode_(mode), repetition_(repetition), index_checks_(tape, plan) {
+        own_tape_(tape),
+        mode_(mode),
+        repetition_(repetition),
+        index_checks_(tape, plan) {
     for (const EntryId input : plan.aliased_inputs) publish_aliases(input);
     // Its cost is spared until memory has been short.
     if (tape.spills() && has_been_short()) use_recorder_.emplace(tape, plan);
@@ -125,7 +128,8 @@ class Runner final : public Stager {
     for (const Slot& slot : slots()) encoder.commands().wait(slot.copy.ready);
     Binding bound = binding(encoder);
     bound.index_checks = &index_checks_;
-    repetition_ != nullptr ? repetition_->encode(bound, first_, end_) : encode_steps(bound, first_, end_);
+    repetition_ != nullptr ? repetition_->encode(bound, first_, end_)
+                           : encode_steps(bound, first_, end_);
     const bool is_awaited = may_fail(first_);
     std::vector<Prefetch> uploads;
     if (use_recorder_ && !is_awaited) uploads = prefetch(device, encoder.commands());
@@ -243,7 +247,7 @@ class Runner final : public Stager {
       if (repetition_ != nullptr) {
         repetition_->release(plan_.steps[step].releases);
       } else {
-      for (const EntryId entry : plan_.steps[step].releases) own_tape_.release(entry);
+        for (const EntryId entry : plan_.steps[step].releases) own_tape_.release(entry);
       }
     }
   }

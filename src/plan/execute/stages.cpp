@@ -229,8 +229,8 @@ void Stager::lay_out_arena() {
     slot.is_temporary = !outlives_stage(slot.value);
     if (!slot.is_temporary) continue;
     const StepId last = plan_.values[slot.value].last_use;
-    slot.copy.offset = arena.add(slot.size_bytes, slot.first_step,
-                                 std::max(last, plan_.steps[last].last_of_run));
+    slot.copy.offset =
+        arena.add(slot.size_bytes, slot.first_step, std::max(last, plan_.steps[last].last_of_run));
   }
   arena_bytes_ = arena.size_bytes();
 }
@@ -244,7 +244,8 @@ void Stager::allocate_slots(const Device& device) {
   Buffer arena;
   for (Slot& slot : slots_) {
     if (!slot.is_temporary) continue;
-    if (!arena) arena = allocate(device, {arena_bytes_, Ordering::QueueOrdered, {"temporary arrays"}});
+    if (!arena)
+      arena = allocate(device, {arena_bytes_, Ordering::QueueOrdered, {"temporary arrays"}});
     slot.copy.buffer = arena;  // Each has a handle of its own, by which an `Excerpt` knows it.
   }
   for (const EntryId value : placed_) {
@@ -252,13 +253,13 @@ void Stager::allocate_slots(const Device& device) {
     const Storage::Copy& copy = slot.copy;
     const bool is_settled =
         tape_[value].kind == Kind::Input && !slot.has_changed_hands && !copy.ready.submission();
-    places_[value] = {&copy.buffer, copy.offset, copy.offset, slot.size_bytes, is_settled, slot.is_cold};
+    places_[value] = {&copy.buffer,    copy.offset, copy.offset,
+                      slot.size_bytes, is_settled,  slot.is_cold};
   }
 }
 
 bool Stager::is_cold(const Slot& slot) {
-  if (slot.size_bytes < fewest_cold_bytes ||
-      plan_.values[slot.value].last_use != slot.first_step)
+  if (slot.size_bytes < fewest_cold_bytes || plan_.values[slot.value].last_use != slot.first_step)
     return false;
   if (!writes_much_) {
     std::size_t total_bytes = 0;

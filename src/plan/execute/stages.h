@@ -20,15 +20,18 @@
 namespace ferrule::detail {
 
 class Stager {
- struct Layout;
+  struct Layout;
 
  public:
   /// How earlier runs at the same sizes laid their stages out, by their first steps.
   using Layouts = std::unordered_map<StepId, std::shared_ptr<const Layout>>;
 
-
   Stager(const Tape& tape, const Plan& plan, Layouts* layouts = nullptr)
-: tape_(tape), plan_(plan), layouts_(layouts), slot_of_(tape.size(), none), places_(tape.size()) {}
+      : tape_(tape),
+        plan_(plan),
+        layouts_(layouts),
+        slot_of_(tape.size(), none),
+        places_(tape.size()) {}
   Stager(const Stager&) = delete;
   Stager& operator=(const Stager&) = delete;
   virtual ~Stager() = default;
@@ -109,7 +112,7 @@ class Stager {
   std::vector<Brought> brought_;  ///< For each slot of an input. Only with `layouts_`.
   std::size_t arena_bytes_ = 0;
   std::vector<EntryId> placed_;
-  
+
   std::optional<bool> writes_much_;  ///< Whether the results outgrow the caches, once that matters.
   std::vector<std::int32_t> slot_of_;  ///< For each entry.
   std::vector<Location> places_;       ///< For each entry.

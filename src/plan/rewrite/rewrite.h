@@ -18,8 +18,9 @@
 
 namespace ferrule::detail {
 
-/// A replacement may rest on the sizes and scalars of the nodes that it drops or uses, and of those
-/// below them through any views and this many Maps or Reduces. See Note [Executables].
+/// A replacement may rest on the sizes and scalars of the nodes that it drops or uses, of views of
+/// those that it replaces, and of the nodes below through any views and this many Maps or Reduces.
+/// See Note [Executables].
 inline constexpr int reach_of_rules = 2;
 
 struct Rule {

@@ -143,7 +143,7 @@ class CudaDriver final : public Driver {
   [[nodiscard]] const Pipeline& side_copy_pipeline() const override { return side_copy_; }
 
   void run(std::span<const Launch> launches) override {
- if (deferred_.start(launches)) return;
+    if (deferred_.start(launches)) return;
     const ContextScope scope(context_);
     std::size_t count = launches.size();
     while (count > 0 && launches[count - 1].kernel == side_copy_.kernel().get()) --count;
@@ -160,10 +160,12 @@ class CudaDriver final : public Driver {
     order(side_stream_.get(), stream_.get());
   }
 
-  std::shared_ptr<Fence> defer(std::span<const Launch> launches) override { return deferred_.add(launches); }
+  std::shared_ptr<Fence> defer(std::span<const Launch> launches) override {
+    return deferred_.add(launches);
+  }
 
- std::shared_ptr<Fence> fence(Timing timing) override {
- deferred_.start();
+  std::shared_ptr<Fence> fence(Timing timing) override {
+    deferred_.start();
     return events_->record(stream_.get(), timing);
   }
 
@@ -199,7 +201,7 @@ class CudaDriver final : public Driver {
   HostMemory staging_;
   DevicePages pages_;
   std::shared_ptr<EventPool> events_;
- DeferredLaunches deferred_{context_, stream_.get(), replayer_, *events_};
+  DeferredLaunches deferred_{context_, stream_.get(), replayer_, *events_};
   Pipeline copy_;
   Pipeline side_copy_;
   Ceilings ceilings_;

@@ -77,7 +77,7 @@ void bind_work(DriverApi& api, const SharedLibrary& library) {
   library.bind(api.cuGraphLaunch, "cuGraphLaunch");
   library.bind(api.cuStreamBeginCapture, "cuStreamBeginCapture_v2");
   library.bind(api.cuStreamEndCapture, "cuStreamEndCapture");
- library.bind_if_present(api.cuStreamGetCaptureInfo, "cuStreamGetCaptureInfo_v3");
+  library.bind_if_present(api.cuStreamGetCaptureInfo, "cuStreamGetCaptureInfo_v3");
 }
 
 void bind_memory(DriverApi& api, const SharedLibrary& library) {

@@ -185,7 +185,9 @@ struct DriverApi {
   CUresult (*cuStreamBeginCapture)(CUstream, int mode);
   CUresult (*cuStreamEndCapture)(CUstream, CUgraph*);
   /// Null before CUDA 12.3.
-  CUresult (*cuStreamGetCaptureInfo)(CUstream, int* status, std::uint64_t* id, CUgraph*, const CUgraphNode** dependencies, const CUgraphEdgeData**, std::size_t* count);
+  CUresult (*cuStreamGetCaptureInfo)(CUstream, int* status, std::uint64_t* id, CUgraph*,
+                                     const CUgraphNode** dependencies, const CUgraphEdgeData**,
+                                     std::size_t* count);
 };
 
 /// Throws BackendError if there is no driver.

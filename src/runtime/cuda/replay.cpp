@@ -40,11 +40,14 @@ void for_each_argument(const Launch& launch, const Visit& visit) {
 
 std::uint64_t name_of(std::span<const Launch> launches) {
   std::uint64_t hash = 0;
-  const auto mix = [&](std::uint64_t word) { hash = (hash ^ hash >> 29 ^ word) * 0x9e3779b97f4a7c15; };
+  const auto mix = [&](std::uint64_t word) {
+    hash = (hash ^ hash >> 29 ^ word) * 0x9e3779b97f4a7c15;
+  };
   for (const Launch& launch : launches) {
     mix(reinterpret_cast<std::uintptr_t>(launch.kernel));
     if (is_compiled(launch)) continue;
-    for_each_argument(launch, [&](std::string_view bytes) { mix(std::hash<std::string_view>{}(bytes)); });
+    for_each_argument(launch,
+                      [&](std::string_view bytes) { mix(std::hash<std::string_view>{}(bytes)); });
   }
   return hash ^ hash >> 32;
 }
@@ -54,7 +57,8 @@ template <typename First, typename Second>
 void for_each_run(std::span<const Launch> launches, bool (*belongs)(const Launch&),
                   const First& first, const Second& second) {
   while (!launches.empty()) {
-    const auto count = static_cast<std::size_t>(std::ranges::find_if_not(launches, belongs) - launches.begin());
+    const auto count =
+        static_cast<std::size_t>(std::ranges::find_if_not(launches, belongs) - launches.begin());
     count != 0 ? first(launches.first(count)) : second(launches.first(1));
     launches = launches.subspan(std::max<std::size_t>(count, 1));
   }
@@ -187,7 +191,8 @@ bool Replayer::replay(std::span<const Launch> launches) {
     if (seen.hash != hash) seen = {hash, 0};
     if (++seen.count < sightings_before_graph) return false;
     seen = {};
-    graph = graphs_.get(hash, [&] { return std::make_shared<Graph>(context_, capture_stream_, launches); });
+    graph = graphs_.get(
+        hash, [&] { return std::make_shared<Graph>(context_, capture_stream_, launches); });
   }
   if (!graph->launch(launches, stream_)) return false;
   graph_replays.add();

@@ -50,12 +50,15 @@ std::shared_ptr<const Excerpt> Excerpt::take(Recording& recording, const Queue& 
   const auto relative = [&](const BoundArg& arg) -> std::optional<Relative> {
     using enum Relative::Form;
     if (arg.kind == Arg::Kind::Inline)
-      return Relative{Inline, arg.kind, 0, number(arg.address) - start.inline_chunks, arg.size_bytes, {}};
+      return Relative{Inline,         arg.kind, 0, number(arg.address) - start.inline_chunks,
+                      arg.size_bytes, {}};
     const BoundArg* base = std::ranges::find(bases, arg.handle, &BoundArg::handle);
     if (base == bases.end()) return std::nullopt;
     const Address origin = number(base->address);
     const bool is_within = arg.reach.begin >= base->reach.begin && arg.reach.end <= base->reach.end;
-    return Relative{arg.size_bytes == 0 ? Unused : is_within ? Within : Beyond,
+    return Relative{arg.size_bytes == 0 ? Unused
+                    : is_within         ? Within
+                                        : Beyond,
                     arg.kind,
                     static_cast<std::uint32_t>(base - bases.begin()),
                     number(arg.address) - origin,
