@@ -20,6 +20,8 @@ class CpuKernels final : public KernelSet {
   void scatter(Encoder& encoder, const IndexedLaunch& launch) const override;
   void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const override;
   void scan(Encoder& encoder, const ScanLaunch& launch) const override;
+  bool scan_with_prologue(Encoder& encoder, const ScanLaunch& launch,
+                          const Prologue& prologue) const override;
   void arg_sort(Encoder& encoder, const SortLaunch& launch) const override;
   [[nodiscard]] bool has_sort(Dtype dtype, std::int64_t /*length*/) const override {
     return size_of(dtype) == 4;

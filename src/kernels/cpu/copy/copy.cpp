@@ -52,6 +52,32 @@ void fill_rows(T* to, std::int64_t to_stride, const T* from, std::int64_t from_s
   }
 }
 
+/// Into a dense tile, by one permutation for as many short rows as a vector holds. False if that is
+/// not at least two.
+bool copy_short_rows(std::uint32_t* to, const std::uint32_t* from, TileStrides in, TileSize size) {
+  constexpr std::int64_t width = lanes<float>;
+  const std::int64_t row_span = (size.columns - 1) * in.column + 1;
+  if (2 * size.columns > width || in.row < 0 || in.column < 0 || in.row + row_span > width ||
+      size.count() < 8 * width)
+    return false;
+  const std::int64_t rows =
+      std::min(width / size.columns, in.row == 0 ? width : (width - row_span) / in.row + 1);
+  std::int32_t offsets[width] = {};
+  for (std::int64_t row = 0, lane = 0; row < rows; ++row) {
+    for (std::int64_t column = 0; column < size.columns; ++column)
+      offsets[lane++] = static_cast<std::int32_t>(row * in.row + column * in.column);
+  }
+  const auto order = hn::SetTableIndices(word_tag, offsets);
+  const std::int64_t read = rows * in.row;
+  const std::int64_t written = rows * size.columns;
+  std::int64_t readable = (size.rows - 1) * in.row + row_span;
+  for (std::int64_t left = size.count(); left > 0; left -= written, readable -= read) {
+    store_up_to(hn::TableLookupLanes(load_up_to(from, readable), order), to, left);
+    from += read, to += written;
+  }
+  return true;
+}
+
 template <typename T>
 void copy_as(std::byte* to_bytes, TileStrides out, const std::byte* from_bytes, TileStrides in,
              TileSize size) {
@@ -64,6 +90,13 @@ void copy_as(std::byte* to_bytes, TileStrides out, const std::byte* from_bytes, 
   }
   if (out.row == size.columns * out.column && in.row == size.columns * in.column) {
     size = {1, size.count()};
+  }
+  if constexpr (sizeof(T) == 4) {
+    const bool is_stepped = size.rows == 1 && in.column > 1;
+    if (out.column == 1 && (is_stepped || out.row == size.columns) &&
+        (is_stepped ? copy_short_rows(to, from, {in.column, 0}, {size.columns, 1})
+                    : copy_short_rows(to, from, in, size)))
+      return;
   }
   if (out.column == 1 && size.columns >= 4) {
     if (in.column == 1) return copy_rows(to, out.row, from, in.row, size);
@@ -123,5 +156,25 @@ HWY_AFTER_NAMESPACE();
 FERRULE_DISPATCH(copy_tile);
 FERRULE_DISPATCH(copy_non_temporal);
 
-void ferrule::detail::cpu::fence_non_temporal() { hwy::FlushStream(); }
+namespace ferrule::detail::cpu {
+
+void copy_groups(std::byte* to, GroupStrides out, const std::byte* from, GroupStrides in,
+                 TileSize size, std::int64_t group_length, std::int64_t element_bytes) {
+  std::int64_t rows = size.rows;
+  std::int64_t groups = size.columns / group_length;
+  if (rows > groups && size.columns < 64) {
+    std::swap(rows, groups);
+    std::swap(out.row, out.group);
+    std::swap(in.row, in.group);
+  }
+  for (std::int64_t row = 0; row < rows; ++row) {
+    copy_tile(to + row * out.row * element_bytes, {out.group, out.column},
+              from + row * in.row * element_bytes, {in.group, in.column}, {groups, group_length},
+              element_bytes);
+  }
+}
+
+void fence_non_temporal() { hwy::FlushStream(); }
+
+}  // namespace ferrule::detail::cpu
 #endif

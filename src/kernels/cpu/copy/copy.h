@@ -27,6 +27,17 @@ extern Dispatched<void(std::byte* to, TileStrides to_strides, const std::byte* f
                        TileStrides from_strides, TileSize size, std::size_t element_bytes)>
     copy_tile;
 
+/// The steps of a tile whose columns are in groups.
+struct GroupStrides {
+  std::int64_t row = 0;
+  std::int64_t group = 0;
+  std::int64_t column = 0;
+};
+/// The same for such a tile.
+void copy_groups(std::byte* to, GroupStrides to_strides, const std::byte* from,
+                 GroupStrides from_strides, TileSize size, std::int64_t group_length,
+                 std::int64_t element_bytes);
+
 /// Non-temporal stores bypass the caches, and do not read what they overwrite. Other threads see
 /// the bytes only after this one's `fence_non_temporal`.
 extern Dispatched<void(std::byte* to, const std::byte* from, std::int64_t size_bytes)>

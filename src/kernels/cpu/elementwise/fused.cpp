@@ -1,99 +1,158 @@
-// Recording a launch of a fused program.
+#include "kernels/cpu/elementwise/fused.h"
+
 #include <algorithm>
-#include <memory>
-#include <vector>
+#include <cstring>
+#include <utility>
 
 #include "ferrule/small_vector.h"
-#include "kernels/cpu/elementwise/interpreter.h"
+#include "kernels/cpu/elementwise/splitting.h"
+#include "kernels/cpu/elementwise/tasks.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/support.h"
-#include "kernels/launches/fused.h"
 #include "runtime/cpu/launches.h"
 
 namespace ferrule::detail::cpu {
 namespace {
 
-/// The shape, each operand's first index and strides, and the scalars.
-using Numbers = SmallVector<std::int64_t, (max_inline_bytes - 256) / sizeof(std::int64_t)>;
-static_assert(sizeof(Tiling) <= 240);
+/// A launch is a list of numbers: this, the shape, each operand's first index, strides and indexed
+/// axes, and the scalars. Its arguments are the list, each operand's buffer and faults, and any
+/// scratch space.
+struct Header {
+  Tiling tiling;
+  // A bit for each operand.
+  std::uint32_t has_buffer;
+  std::uint32_t has_faults;
+};
+constexpr std::size_t header_numbers = sizeof(Header) / sizeof(std::int64_t);
+static_assert(sizeof(Header) % sizeof(std::int64_t) == 0);
 
-/// The arguments are the operands that have buffers, the scratch space if any, and the tiling.
-void run_program(const CompiledProgram& program, const Launch& launch, std::size_t tiling_index,
-                 const std::int64_t* numbers) {
-  FusedJob job;
-  job.program = &program;
-  job.tiling = launch.value<Tiling>(tiling_index);
-  job.shape = numbers;
-  numbers += job.tiling.rank;
-  std::size_t next = 0;
-  for (std::size_t i = 0; i < program.operands.size(); ++i, numbers += 1 + job.tiling.rank) {
-    const bool has_buffer = program.operands[i].opcode != Opcode::Index;
-    job.operands[i] = {has_buffer ? launch.pointer<std::byte>(next++) : nullptr, numbers + 1,
-                       numbers[0]};
-  }
-  job.scalars = numbers;
-  job.partials = job.tiling.parts > 1 ? launch.pointer<std::byte>(next) : nullptr;
-  interpret(job);
-}
-
-class InterpretedKernel final : public FusedKernel {
+class Recording {
  public:
-  explicit InterpretedKernel(const Program& program)
-      : program_(std::make_shared<const CompiledProgram>(program)),
-        pipeline_(reentrant_pipeline(program.name(), [compiled = program_](const Launch& launch) {
-          const std::size_t last = launch.args.size() - 1;
-          run_program(*compiled, launch, last - 1, launch.pointer<const std::int64_t>(last));
-        })) {}
-
-  void encode(Encoder& encoder, const FusedLaunch& launch) const override {
-    const Tiling tiling = choose_tiling(*program_, launch);
-    SmallVector<Arg, max_arguments> args;
-    Numbers numbers(launch.shape.begin(), launch.shape.end());
+  Recording(const CompiledProgram& program, const FusedLaunch& launch, const Tiling& tiling,
+            const Location& scratch) {
+    Header header{tiling, 0, 0};
+    args.emplace_back();
+    numbers.resize(header_numbers);
+    numbers.append(launch.shape.begin(), launch.shape.end());
+    work.flops = product(element_count(launch.shape), program.ops_per_element);
     for (std::size_t i = 0; i < launch.operands.size(); ++i) {
       const FusedOperand& operand = launch.operands[i];
-      const Opcode opcode = program_->operands[i].opcode;
-      if (opcode != Opcode::Index) {
-        args.push_back(opcode == Opcode::Load ? operand.data.read() : operand.data.write());
-      }
-      numbers.push_back(operand.first_index);
+      const OperandUse& use = program.operands[i];
+      numbers.push_back(use.opcode == Opcode::Index ? operand.first_index : 0);
       numbers.append(operand.strides.begin(), operand.strides.end());
+      for (const IndexedAxis& axis : operand.indexed_axes) {
+        numbers.push_back(axis.size);
+        numbers.push_back(axis.stride);
+      }
+      if (use.opcode == Opcode::Index || operand.data.buffer == nullptr) continue;
+      header.has_buffer |= 1U << i;
+      const bool writes = use.opcode == Opcode::Store || use.opcode == Opcode::Scatter;
+      args.push_back(writes ? operand.data.write() : operand.data.read());
+      work.bytes += use.size * (use.is_table() && use.level == Level::Element
+                                    ? element_count(launch.shape)
+                                    : distinct_elements(launch.shape, operand.strides));
+      if (!use.indexing.raises || operand.faults.buffer == nullptr) continue;
+      header.has_faults |= 1U << i;
+      args.push_back(operand.faults.write());
     }
     numbers.append(launch.scalars.begin(), launch.scalars.end());
-    if (tiling.parts > 1) args.push_back(encoder.scratch(partial_bytes(*program_, tiling)).write());
-    args.push_back(Arg::value(tiling));
+    if (tiling.scratch_bytes > 0) args.push_back(scratch.write());
+    std::memcpy(numbers.data(), &header, sizeof(header));
+    args[0] = Arg::bytes(numbers.data(), numbers.size() * sizeof(std::int64_t));
+  }
+  Recording(const Recording&) = delete;
+  Recording& operator=(const Recording&) = delete;
 
-    const std::size_t number_bytes = numbers.size() * sizeof(std::int64_t);
-    if (number_bytes > max_inline_bytes - 256) {
-      return encoder.commands().dispatch(pipeline_holding(numbers), {}, {},
-                                         {args.data(), args.size()}, work_of(launch));
-    }
-    args.push_back(Arg::bytes(numbers.data(), number_bytes));
-    encoder.commands().dispatch(pipeline_, {}, {}, {args.data(), args.size()}, work_of(launch));
+  [[nodiscard]] bool fits_a_dispatch() const {
+    std::size_t bytes = 0;
+    for (const Arg& arg : args) bytes += round_up(arg.inline_bytes.size(), 16);
+    return args.size() <= max_arguments && bytes <= max_inline_bytes;
   }
 
- private:
-  /// For the rare launch with so many operands and axes that their strides cannot go inline.
-  [[nodiscard]] Pipeline pipeline_holding(const Numbers& numbers) const {
-    return host_pipeline(pipeline_.name(), [compiled = program_, numbers](const Launch& launch) {
-      run_program(*compiled, launch, launch.args.size() - 1, numbers.data());
-    });
-  }
-
-  [[nodiscard]] Work work_of(const FusedLaunch& launch) const {
-    Work work{.flops = product(element_count(launch.shape), program_->ops_per_element)};
-    for (std::size_t i = 0; i < launch.operands.size(); ++i) {
-      if (program_->operands[i].opcode == Opcode::Index) continue;
-      work.bytes +=
-          distinct_elements(launch.shape, launch.operands[i].strides) * program_->operands[i].size;
-    }
-    return work;
-  }
-
-  std::shared_ptr<const CompiledProgram> program_;
-  Pipeline pipeline_;
+  SmallVector<std::int64_t, max_inline_bytes / sizeof(std::int64_t)> numbers;
+  SmallVector<Arg, max_arguments> args;
+  Work work;
 };
 
+/// Gives the arguments that are left.
+std::span<const BoundArg> bind(FusedJob& job, const CompiledProgram& program,
+                               const std::int64_t* numbers, std::span<const BoundArg> buffers) {
+  Header header;
+  std::memcpy(static_cast<void*>(&header), numbers, sizeof(header));
+  numbers += header_numbers;
+  const auto take = [&](bool is_there) -> void* {
+    return is_there ? std::exchange(buffers, buffers.subspan(1)).front().address : nullptr;
+  };
+  job.program = &program;
+  job.tiling = header.tiling;
+  const int rank = job.tiling.rank;
+  std::copy_n(numbers, rank, job.shape.begin());
+  numbers += rank;
+  for (std::size_t i = 0; i < program.operands.size(); ++i) {
+    job.operands[i] = {static_cast<std::byte*>(take((header.has_buffer >> i & 1) != 0)), numbers + 1,
+                       numbers[0], static_cast<std::int64_t*>(take((header.has_faults >> i & 1) != 0))};
+    numbers += 1 + rank + 2 * program.operands[i].indexing.indices.size();
+  }
+  job.scalars = numbers;
+  job.scratch = static_cast<std::byte*>(take(job.tiling.scratch_bytes > 0));
+  return buffers;
+}
+
+void run_program(const CompiledProgram& program, const std::int64_t* numbers,
+                 std::span<const BoundArg> buffers) {
+  FusedJob job;
+  bind(job, program, numbers, buffers);
+  run_job(job);
+}
+
 }  // namespace
+
+InterpretedKernel::InterpretedKernel(const Program& program)
+    : program_(std::make_shared<const CompiledProgram>(program)),
+      pipeline_(reentrant_pipeline(program.name(), [compiled = program_](const Launch& launch) {
+        run_program(*compiled, launch.pointer<const std::int64_t>(0), launch.args.subspan(1));
+      })) {}
+
+void InterpretedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
+  Tiling tiling = choose_tiling(*program_, launch);
+  split_into_tasks(tiling, *program_, launch);
+  const Recording recording(
+      *program_, launch, tiling,
+      tiling.scratch_bytes > 0 ? encoder.scratch(tiling.scratch_bytes) : Location{});
+  const std::span args(recording.args.data(), recording.args.size());
+  if (recording.fits_a_dispatch())
+    return encoder.commands().dispatch(pipeline_, {}, {}, args, recording.work);
+  // For the rare launch with so many operands and axes that their strides cannot go inline.
+  const Pipeline holding = host_pipeline(
+      pipeline_.name(), [compiled = program_, numbers = recording.numbers](const Launch& bound) {
+        run_program(*compiled, numbers.data(), bound.args);
+      });
+  encoder.commands().dispatch(holding, {}, {}, args.subspan(1), recording.work);
+}
+
+bool InterpretedKernel::encode_within(Encoder& encoder, const AnchorLaunch& anchor,
+                                      const FusedLaunch& launch, const Tiling& tiling) const {
+  Recording recording(*program_, launch, tiling, anchor.scratch);
+  recording.args.append(anchor.args.begin(), anchor.args.end());
+  if (!recording.fits_a_dispatch()) return false;
+  encoder.commands().dispatch(
+      pipeline_within(anchor), {}, {}, {recording.args.data(), recording.args.size()},
+      {recording.work.bytes + anchor.work.bytes, recording.work.flops + anchor.work.flops});
+  return true;
+}
+
+const Pipeline& InterpretedKernel::pipeline_within(const AnchorLaunch& anchor) const {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = anchored_.find(anchor.run); found != anchored_.end()) return found->second;
+  const auto run = [compiled = program_, run_anchor = anchor.run](const Launch& launch) {
+    FusedJob job;
+    Launch own = launch;
+    own.args = bind(job, *compiled, launch.pointer<const std::int64_t>(0), launch.args.subspan(1));
+    run_anchor(own, job);
+  };
+  const std::string name = std::string(anchor.name) + "_" + pipeline_.name();
+  return anchored_.emplace(anchor.run, host_pipeline(name, run)).first->second;
+}
 
 std::shared_ptr<const FusedKernel> CpuKernels::fused(const Program& program) const {
   return std::make_shared<InterpretedKernel>(program);

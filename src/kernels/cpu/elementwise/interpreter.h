@@ -1,33 +1,20 @@
-// Running a fused program over its tiles. See Note [Tiles and registers].
+// Running a fused program over some of its tiles, on the calling thread and in its workspace. See
+// Note [Tiles and registers].
 #pragma once
 
-#include <array>
-#include <cstddef>
 #include <cstdint>
 
-#include "kernels/cpu/elementwise/schedule.h"
-#include "kernels/cpu/elementwise/tiling.h"
+#include "kernels/cpu/elementwise/job.h"
 
 namespace ferrule::detail::cpu {
 
-struct BoundOperand {
-  std::byte* data;
-  const std::int64_t* strides;
-  std::int64_t first_index;
-};
+void run_units(const FusedJob& job, std::int64_t begin, std::int64_t end);
 
-/// One launch, with its addresses.
-struct FusedJob {
-  const CompiledProgram* program;
-  Tiling tiling;
-  const std::int64_t* shape;
-  const std::int64_t* scalars;
-  std::byte* partials;  ///< `partial_bytes` of scratch space.
-  std::array<BoundOperand, max_program_operands> operands;
-};
-
-std::size_t partial_bytes(const CompiledProgram& program, const Tiling& tiling);
-
-void interpret(const FusedJob& job);
+// A job with several parts takes these three in turn, each for all units.
+/// Runs the only pass over one part of the tiles of each unit, and keeps the results.
+void run_part(const FusedJob& job, std::int64_t begin, std::int64_t end, std::int64_t part);
+/// Combines them, in one of so many slices.
+void merge_parts(const FusedJob& job, std::int64_t unit, std::int64_t slice, std::int64_t slices);
+void finish_parts(const FusedJob& job, std::int64_t begin, std::int64_t end);
 
 }  // namespace ferrule::detail::cpu

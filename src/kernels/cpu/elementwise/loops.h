@@ -28,16 +28,18 @@ using MapLoop = void (*)(std::byte* out, const Source* sources, std::int64_t cou
 /// Reduces each row of a dense matrix of any size to one element.
 using ReduceLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows,
                             std::int64_t columns);
-/// Reduces each column of a few rows, which are `stride` elements apart.
+/// Reduces each column of some rows, which are `stride` elements apart.
 using ColumnReduceLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows,
                                   std::int64_t stride, std::int64_t columns);
-/// The most rows that it takes. The processor follows only so many runs.
+/// The most rows that it should take from memory. The processor follows only so many runs.
 inline constexpr std::int64_t rows_in_place = 8;
 
 struct ReduceLoops {
   ReduceLoop rows = nullptr;
   ColumnReduceLoop columns = nullptr;
-  ReduceLoop squares = nullptr;  ///< For a sum of float32: `rows`, of the elements' squares.
+  /// For a sum of float32: the same, of the elements' squares.
+  ReduceLoop squares_of_rows = nullptr;
+  ColumnReduceLoop squares_of_columns = nullptr;
 };
 
 /// `operand` is the dtype of the op's last operand. These give the vector loop if there is one, and

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
+#include <tuple>
 #include <utility>
 
 #include "kernels/cpu/elementwise/assembly/assembled_strip.h"
+#include "kernels/launches/indexed.h"
 
 namespace ferrule::detail::cpu {
 namespace {
@@ -23,14 +26,15 @@ int cost_in_strip(const Step& step) {
 }
 
 /// Turns instructions into steps, depth first from the stores, and then gives them registers.
-/// Until then a step's `args` are indices of nodes.
+/// Until then a step's `args` are indices of nodes. A *sweep* is the element phase of a pass or its
+/// centred phase, so each pass has two.
 class Scheduler {
  public:
   Scheduler(const Program& program, int passes)
       : code_(program.code),
         depths_(program.depths()),
         passes_(passes),
-        forms_(std::max(passes_, 1), std::vector<Forms>(code_.size())) {
+        forms_(std::max(2 * passes_, 1), std::vector<Forms>(code_.size())) {
     for (const Instruction& instruction : code_) {
       const auto is_fixed = [&](int arg) { return arg == none || constants_[arg]; };
       constants_.push_back(
@@ -42,17 +46,20 @@ class Scheduler {
 
   Schedule run() && {
     std::vector<std::pair<const Instruction*, int>> stores;
-    const int last_pass = std::max(passes_ - 1, 0);
+    const int sweep = last_sweep();
     for (const Instruction& store : code_) {
       if (store.opcode != Opcode::Store) continue;
-      const int value = stored(store.args[0], last_pass);
-      stores.emplace_back(&store, at_level(value, store.level, last_pass));
+      stores.emplace_back(&store, at_level(stored(store.args[0], sweep), store.level, sweep));
+    }
+    for (const Instruction& scatter : code_) {
+      if (scatter.opcode != Opcode::Scatter) continue;
+      emit_indexed(Action::Scatter, scatter, {stored(scatter.args[0], sweep)}, sweep, 0);
     }
     // Stores come last, as an output may share its memory with an input.
     for (const auto& [store, value] : stores) {
       const bool rows = store->level == Level::Row;
       add({.action = Action::Store, .level = store->level, .slot = store->slot}, store->dtype,
-          {value}, rows ? row_section(passes_) : pass_section(last_pass));
+          {value}, rows ? row_section(passes_) : sweep_section(sweep));
       if (!rows) nodes_[value].step.destination = store->slot;
     }
     return allocate();
@@ -64,12 +71,13 @@ class Scheduler {
 
   struct Node {
     Step step;
-    std::array<int, 3> args{none, none, none};
+    std::array<int, 4> args{none, none, none, none};
     int section = 0;
     /// Both count the section's steps in the order that they run.
     int place = 0;
     int last_use = 0;
     int spread = none;                ///< Of a Row value, the latest.
+    std::uint32_t read_in_place = 0;  ///< A bit for each operand that is one of its indices.
     bool is_half_arithmetic = false;  ///< In bfloat16.
   };
   /// The nodes that hold one instruction's value. The forms differ only for 16-bit floats.
@@ -79,8 +87,23 @@ class Scheduler {
     int computed = none;
   };
 
-  [[nodiscard]] int row_section(int depth) const { return passes_ > 0 ? 2 * depth : 0; }
-  [[nodiscard]] int pass_section(int pass) const { return passes_ > 0 ? 2 * pass + 1 : 0; }
+  [[nodiscard]] int section_of(int pass, Phase phase) const {
+    return passes_ > 0 ? phase_count * pass + phase : 0;
+  }
+  [[nodiscard]] int row_section(int depth) const { return section_of(depth, row_phase); }
+  [[nodiscard]] int sweep_section(int sweep) const {
+    return section_of(sweep / 2, sweep % 2 == 0 ? element_phase : centred_phase);
+  }
+  /// The first in which an instruction's value can be had.
+  [[nodiscard]] int sweep_of(int index) const { return passes_ > 0 ? 2 * depths_[index] : 0; }
+  [[nodiscard]] int last_sweep() const {
+    if (passes_ == 0) return 0;
+    const int first = 2 * (passes_ - 1);
+    const auto is_there = [&](const Instruction& sum) {
+      return is_online(sum.opcode) && sweep_of(sum.args[0]) == first;
+    };
+    return std::any_of(code_.begin(), code_.end(), is_there) ? first + 1 : first;
+  }
   [[nodiscard]] bool is_constant(int node) const {
     return nodes_[node].section == constant_section;
   }
@@ -102,25 +125,25 @@ class Scheduler {
   /// A step that changes the form of a value, and runs as soon as that exists.
   int add_conversion(Meaning cast, int arg) {
     const Node from = nodes_[arg];
-    const bool after_pass = from.step.action == Action::Reduce && passes_ > 0;
+    const bool after_pass = from.step.action == Action::Reduce;
     cast.has_short_nans = from.is_half_arithmetic && cast.precision == Dtype::BFloat16;
     Step step{.level = from.step.level, .meaning = cast};
     step.loop = cast.operand == cast.result ? rounding_loop(cast.precision)
                                             : map_loop(MapOp::Cast, cast.operand, cast.result);
-    return add(step, cast.result, {arg}, from.section + (after_pass ? 1 : 0));
+    return add(step, cast.result, {arg}, after_pass ? round_up(from.section, phase_count) : from.section);
   }
 
-  int at_level(int node, Level level, int pass) {
+  int at_level(int node, Level level, int sweep) {
     if (is_constant(node) || nodes_[node].step.level == level) return node;
     const int latest = nodes_[node].spread;
-    if (latest != none && nodes_[latest].section == pass_section(pass)) return latest;
-    const int spread = add({.action = Action::Spread}, Dtype::Bool, {node}, pass_section(pass));
+    if (latest != none && nodes_[latest].section == sweep_section(sweep)) return latest;
+    const int spread = add({.action = Action::Spread}, Dtype::Bool, {node}, sweep_section(sweep));
     nodes_[spread].step.size = nodes_[node].step.size;
     return nodes_[node].spread = spread;
   }
 
-  int stored(int index, int pass) {
-    Forms& forms = forms_of(index, pass);
+  int stored(int index, int sweep) {
+    Forms& forms = forms_of(index, sweep);
     const Dtype dtype = code_[index].dtype;
     if (forms.stored == none) {
       forms.stored = add_conversion({.result = dtype, .precision = dtype},
@@ -129,8 +152,8 @@ class Scheduler {
     return forms.stored;
   }
 
-  int computed(int index, int pass) {
-    Forms& forms = forms_of(index, pass);
+  int computed(int index, int sweep) {
+    Forms& forms = forms_of(index, sweep);
     const Dtype dtype = code_[index].dtype;
     if (forms.computed == none) {
       forms.computed = forms.unrounded != none
@@ -140,13 +163,13 @@ class Scheduler {
     return forms.computed;
   }
 
-  /// Row values and constants are made once; other values once in each pass that needs them.
-  Forms& forms_of(int index, int pass) {
+  /// Row values and constants are made once; other values once in each sweep that needs them.
+  Forms& forms_of(int index, int sweep) {
     const Instruction& instruction = code_[index];
     const bool once = instruction.level == Level::Row || constants_[index];
-    Forms& forms = forms_[once ? 0 : pass][index];
+    Forms& forms = forms_[once ? 0 : sweep][index];
     if (forms.stored == none && forms.unrounded == none && forms.computed == none) {
-      forms = emit(index, pass);
+      forms = emit(index, sweep);
       if (!is_half(instruction.dtype)) {
         forms.stored = forms.computed = std::max({forms.stored, forms.unrounded, forms.computed});
       }
@@ -154,15 +177,17 @@ class Scheduler {
     return forms;
   }
 
-  Forms emit(int index, int pass) {
+  Forms emit(int index, int sweep) {
     const Instruction& instruction = code_[index];
     const int section = constants_[index]                 ? constant_section
                         : instruction.level == Level::Row ? row_section(depths_[index])
-                                                          : pass_section(pass);
-    if (instruction.opcode == Opcode::Map) return emit_map(instruction, pass, section);
-    if (instruction.opcode == Opcode::Reduce) {
-      return emit_reduce(instruction, passes_ > 0 ? depths_[index] - 1 : 0);
-    }
+                                                          : sweep_section(sweep);
+    if (instruction.opcode == Opcode::Map) return emit_map(instruction, sweep, section);
+    if (instruction.opcode == Opcode::Reduce) return {.unrounded = emit_reduce(instruction)};
+    if (instruction.opcode == Opcode::ArgReduce) return {.stored = emit_arg_reduce(instruction)};
+    if (is_online(instruction.opcode)) return {.stored = emit_online(instruction, section)};
+    if (instruction.opcode == Opcode::Gather)
+      return {.stored = emit_indexed(Action::Gather, instruction, {}, sweep, section)};
     const Action action = instruction.opcode == Opcode::Load    ? Action::Load
                           : instruction.opcode == Opcode::Index ? Action::Index
                                                                 : Action::Scalar;
@@ -170,56 +195,150 @@ class Scheduler {
                           instruction.dtype, {}, section)};
   }
 
-  Forms emit_map(const Instruction& instruction, int pass, int section) {
+  Forms emit_map(const Instruction& instruction, int sweep, int section) {
     const MapOp op = instruction.map_op;
     const int arity = row_of(op).arity;
     const Dtype operand = code_[instruction.args[arity - 1]].dtype;
     const Dtype result = computed_as(instruction.dtype);
-    if (op == MapOp::Cast && computed_as(operand) == result) return emit_copy(instruction, pass);
+    if (op == MapOp::Cast && computed_as(operand) == result) return emit_copy(instruction, sweep);
 
     std::vector<int> args(instruction.args.begin(), instruction.args.begin() + arity);
-    const MapLoop loop = map_loop(op, computed_as(operand), result);
-    for (int& arg : args) arg = computed(arg, pass);
-    for (int& arg : args) arg = at_level(arg, instruction.level, pass);
-    const int node = add({.level = instruction.level, .loop = loop}, result, args, section);
-    nodes_[node].step.meaning = {op, computed_as(operand), result};
+    for (int& arg : args) arg = computed(arg, sweep);
+    for (int& arg : args) arg = at_level(arg, instruction.level, sweep);
+    const int node = add_map({op, computed_as(operand), result}, instruction.level, args, section);
     nodes_[node].is_half_arithmetic =
         instruction.dtype == Dtype::BFloat16 && op >= MapOp::Add && op <= MapOp::Divide;
     return is_exact(op) ? Forms{.computed = node} : Forms{.unrounded = node};
   }
 
-  /// A cast that needs no step of its own. Its users spread it, if it is of a Row value.
-  Forms emit_copy(const Instruction& cast, int pass) {
-    const int source = cast.args[0];
-    if (code_[source].dtype == cast.dtype) return forms_of(source, pass);
-    return {.unrounded = computed(source, pass)};
+  int add_map(Meaning meaning, Level level, const std::vector<int>& args, int section) {
+    const MapLoop loop = map_loop(meaning.op, meaning.operand, meaning.result);
+    return add({.level = level, .loop = loop, .meaning = meaning}, meaning.result, args, section);
   }
 
-  Forms emit_reduce(const Instruction& instruction, int pass) {
+  /// A cast that needs no step of its own. Its users spread it, if it is of a Row value.
+  Forms emit_copy(const Instruction& cast, int sweep) {
+    const int source = cast.args[0];
+    if (code_[source].dtype == cast.dtype) return forms_of(source, sweep);
+    return {.unrounded = computed(source, sweep)};
+  }
+
+  /// `args` has what comes before the indices.
+  int emit_indexed(Action action, const Instruction& instruction, std::vector<int> args, int sweep,
+                   int section) {
+    std::uint32_t read_in_place = 0;
+    for (std::size_t i = args.size(); i < instruction.args.size(); ++i) {
+      const int index = instruction.args[i];
+      if (index == none) continue;
+      if (code_[index].opcode == Opcode::Load) {
+        read_in_place |= 1U << code_[index].slot;
+      } else {
+        args.push_back(computed(index, sweep));
+      }
+    }
+    const int node = add({.action = action, .level = instruction.level, .slot = instruction.slot},
+                         instruction.dtype, args, section);
+    nodes_[node].read_in_place = read_in_place;
+    return node;
+  }
+
+  int elements_of(int index, int sweep) {
+    return at_level(computed(index, sweep), Level::Element, sweep);
+  }
+
+  int add_reduce(ReduceOp op, Dtype dtype, int arg, int sweep, bool sums_squares = false) {
+    const ReduceLoops loops = reduce_loops(op, dtype);
+    if (sums_squares && loops.squares_of_rows == nullptr) {
+      const Meaning product{MapOp::Multiply, dtype, dtype};
+      arg = add_map(product, Level::Element, {arg, arg}, sweep_section(sweep));
+      sums_squares = false;
+    }
+    int& node = reduces_.try_emplace({op, arg, sweep, sums_squares}, none).first->second;
+    if (node != none) return node;
+    return node = add({.action = Action::Reduce,
+                       .level = Level::Row,
+                       .loop = map_loop(combining_op(op), dtype, dtype),
+                       .reduce = loops,
+                       .sums_squares = sums_squares,
+                       .meaning = {combining_op(op), dtype, dtype}},
+                      dtype, {arg}, sweep_section(sweep));
+  }
+
+  int emit_reduce(const Instruction& instruction) {
     const ReduceOp op = instruction.reduce_op;
-    const Dtype dtype = computed_as(instruction.dtype);
+    const int sweep = sweep_of(instruction.args[0]);
     const Instruction& term = code_[instruction.args[0]];
     const bool squares = op == ReduceOp::Sum && term.dtype == Dtype::Float32 &&
                          term.opcode == Opcode::Map && term.map_op == MapOp::Multiply &&
                          term.args[0] == term.args[1];
-    const int arg =
-        at_level(computed((squares ? term : instruction).args[0], pass), Level::Element, pass);
-    const ReduceLoops loops = reduce_loops(op, dtype);
-    Step step{.action = Action::Reduce,
-              .level = Level::Row,
-              .loop = map_loop(combining_op(op), dtype, dtype),
-              .reduce = squares ? loops.squares : loops.rows};
-    if (squares) {
-      step.square = map_loop(MapOp::Multiply, dtype, dtype);
-    } else if (nodes_[arg].step.action == Action::Load) {
-      step.reduce_columns = loops.columns;
-    }
-    return {.unrounded = add(step, dtype, {arg}, pass_section(pass))};
+    const int arg = elements_of((squares ? term : instruction).args[0], sweep);
+    return add_reduce(op, computed_as(instruction.dtype), arg, sweep, squares);
+  }
+
+  int emit_arg_reduce(const Instruction& instruction) {
+    const int sweep = sweep_of(instruction.args[0]);
+    const Dtype dtype = computed_as(code_[instruction.args[0]].dtype);
+    const int arg = elements_of(instruction.args[0], sweep);
+    const bool is_max = instruction.arg_reduce_op == ArgReduceOp::ArgMax;
+    const int extreme = add_reduce(is_max ? ReduceOp::Max : ReduceOp::Min, dtype, arg, sweep);
+    return add({.action = Action::Locate, .level = Level::Row, .locate = locate_loops(dtype)},
+               instruction.dtype, {arg, extreme}, sweep_section(sweep));
+  }
+
+  /// The sum of an online instruction's terms about a centre, and then the differences from it.
+  std::pair<int, int> add_sum_about(int centre, const Instruction& sum, int sweep) {
+    const Dtype dtype = sum.dtype;
+    const int section = sweep_section(sweep);
+    const int x = elements_of(sum.args[0], sweep);
+    const int differences = add_map({MapOp::Subtract, dtype, dtype}, Level::Element,
+                                    {x, at_level(centre, Level::Element, sweep)}, section);
+    const bool squares = sum.opcode == Opcode::SumOfSquares;
+    const int terms =
+        squares ? differences
+                : add_map({MapOp::Exp, dtype, dtype}, Level::Element, {differences}, section);
+    return {add_reduce(ReduceOp::Sum, dtype, terms, sweep, squares), differences};
+  }
+
+  /// See Note [Chunks].
+  int emit_online(const Instruction& sum, int section) {
+    const int given = computed(sum.args[1], 0);
+    if (passes_ == 0) return add_sum_about(given, sum, 0).first;
+    const Dtype dtype = sum.dtype;
+    const bool squares = sum.opcode == Opcode::SumOfSquares;
+    const auto add_step = [&](Action action, const std::vector<int>& args, int own_section) {
+      const Meaning meaning{squares ? MapOp::Multiply : MapOp::Exp, dtype, dtype};
+      return add({.action = action, .level = Level::Row, .meaning = meaning}, dtype, args,
+                 own_section);
+    };
+    const int sweep = sweep_of(sum.args[0]);
+    const int so_far = add_reduce(squares ? ReduceOp::Sum : ReduceOp::Max, dtype,
+                                  elements_of(sum.args[0], sweep), sweep);
+    const int centre = add_step(Action::Centre, {so_far}, section_of(sweep / 2, centre_phase));
+    const auto [total, differences] = add_sum_about(centre, sum, sweep + 1);
+    std::vector<int> sums{centre, total};
+    if (squares) sums.push_back(add_reduce(ReduceOp::Sum, dtype, differences, sweep + 1));
+    const int moments = add_step(Action::Absorb, sums, section_of(sweep / 2, absorb_phase));
+    return add_step(Action::Settle, {moments, given}, section);
   }
 
   [[nodiscard]] bool has_element_register(int node) const {
-    return !is_constant(node) && nodes_[node].step.level == Level::Element &&
-           nodes_[node].step.action != Action::Store;
+    const Step& step = nodes_[node].step;
+    return !is_constant(node) && step.level == Level::Element && step.action != Action::Store &&
+           step.action != Action::Scatter;
+  }
+
+  void give_row_registers(Node& node, Schedule& schedule) const {
+    Step& step = node.step;
+    const bool is_reduce = step.action == Action::Reduce;
+    const int count = is_reduce && passes_ > 0          ? reduce_registers
+                      : step.action == Action::Locate ? locate_registers
+                      : step.action == Action::Absorb ? absorb_registers
+                                                      : 1;
+    step.result = schedule.constant_registers + schedule.row_registers;
+    schedule.row_registers += count;
+    step.partial = schedule.partial_registers;
+    if (count > 1 && node.section != centred_phase)
+      schedule.partial_registers += is_reduce ? 1 : count;
   }
 
   Schedule allocate() {
@@ -228,13 +347,11 @@ class Scheduler {
       if (node.section == constant_section) node.step.result = schedule.constant_registers++;
     }
     for (Node& node : nodes_) {
-      if (node.section == constant_section || node.step.level != Level::Row) continue;
-      node.step.result = schedule.constant_registers + schedule.row_registers;
-      schedule.row_registers +=
-          node.step.action == Action::Reduce && passes_ > 0 ? reduce_registers : 1;
+      if (node.section != constant_section && node.step.level == Level::Row)
+        give_row_registers(node, schedule);
     }
-    schedule.sections.resize(2 * passes_ + 1);
-    for (int section = constant_section; section <= 2 * passes_; ++section) {
+    schedule.sections.resize(phase_count * passes_ + 1);
+    for (int section = constant_section; section <= phase_count * passes_; ++section) {
       Section& own = section < 0 ? schedule.constants : schedule.sections[section];
       const std::vector<int> order = order_section(section);
       mark_strips(order);
@@ -245,16 +362,24 @@ class Scheduler {
     return schedule;
   }
 
-  /// Between two Reduces, all that a strip takes in comes before it.
+  /// Whether the step needs a strip before it to have run over the whole tile.
+  [[nodiscard]] bool ends_strip(const Node& node) const {
+    const Action action = node.step.action;
+    const auto is_in_strip = [&](int arg) { return arg != none && nodes_[arg].step.is_in_strip; };
+    return action == Action::Reduce || action == Action::Locate || action == Action::Scatter ||
+           (action == Action::Gather && std::ranges::any_of(node.args, is_in_strip));
+  }
+
+  /// All that a strip takes in comes before it.
   std::vector<int> order_section(int section) {
     std::vector<std::pair<int, int>> keys;
-    int reduces = 0;
+    int strips = 0;
     for (int index = 0; index < std::ssize(nodes_); ++index) {
-      const Step& step = nodes_[index].step;
-      if (nodes_[index].section != section) continue;
-      const bool is_last = step.action == Action::Reduce || step.action == Action::Store;
-      keys.emplace_back(3 * reduces + (is_last ? 2 : step.is_in_strip ? 1 : 0), index);
-      reduces += step.action == Action::Reduce ? 1 : 0;
+      const Node& node = nodes_[index];
+      if (node.section != section) continue;
+      const bool is_last = ends_strip(node) || node.step.action == Action::Store;
+      keys.emplace_back(3 * strips + (is_last ? 2 : node.step.is_in_strip ? 1 : 0), index);
+      strips += ends_strip(node) ? 1 : 0;
     }
     std::sort(keys.begin(), keys.end());
     std::vector<int> order;
@@ -339,10 +464,10 @@ class Scheduler {
   [[nodiscard]] std::uint32_t unread_after(const Node& writer) const {
     std::uint32_t operands = 0;
     for (const Node& node : nodes_) {
-      if (node.step.action == Action::Load && node.section == writer.section &&
-          node.last_use > writer.place) {
+      if (node.section != writer.section) continue;
+      if (node.step.action == Action::Load && node.last_use > writer.place)
         operands |= 1U << node.step.slot;
-      }
+      if (node.place > writer.place) operands |= node.read_in_place;
     }
     return operands;
   }
@@ -353,6 +478,8 @@ class Scheduler {
   int passes_;                   ///< 0 for whole rows.
   std::vector<std::vector<Forms>> forms_;
   std::vector<Node> nodes_;
+  /// By their op, argument and sweep, and whether they sum squares.
+  std::map<std::tuple<ReduceOp, int, int, bool>, int> reduces_;
 };
 
 /// Long enough to repay the calls of its loops, while the local values fit the first cache.
@@ -369,7 +496,7 @@ void assemble_strips(Schedule& schedule, std::vector<std::unique_ptr<AssembledSt
       const auto first = std::find_if(last, section.end(), suits);
       last = std::find_if_not(first, section.end(), suits);
       if (first == last) continue;
-      // A section ends with a Reduce or a Store.
+      // No section ends with a strip.
       const bool is_whole =
           !last->is_in_strip && (first == section.begin() || !first[-1].is_in_strip);
       if (is_whole || last - first > 1)
@@ -377,6 +504,62 @@ void assemble_strips(Schedule& schedule, std::vector<std::unique_ptr<AssembledSt
       first->assembles_strip = is_whole && first->assembled != nullptr;
     }
   }
+}
+
+void add_sources(const Program& program, InstructionId last, Indexing::Index& index) {
+  std::vector<bool> is_needed(last + 1);
+  is_needed[last] = true;
+  for (InstructionId id = last; id >= 0; --id) {
+    const Instruction& instruction = program.code[id];
+    if (!is_needed[id]) continue;
+    index.uses_rows |= instruction.level == Level::Row;
+    if (instruction.level == Level::Row) continue;
+    if (is_operand(instruction.opcode)) index.sources |= 1U << instruction.slot;
+    for (const InstructionId arg : instruction.args) {
+      if (arg >= 0) is_needed[arg] = true;
+    }
+  }
+}
+
+Indexing indexing_of(const Program& program, const Instruction& instruction) {
+  const bool scatters = instruction.opcode == Opcode::Scatter;
+  Indexing indexing;
+  for (const InstructionId id : std::span(instruction.args).subspan(scatters ? 1 : 0)) {
+    if (id < 0) continue;
+    const Instruction& value = program.code[id];
+    indexing.indices.push_back({value.dtype, value.opcode == Opcode::Load ? value.slot : -1, 0, false});
+    add_sources(program, id, indexing.indices.back());
+  }
+  indexing.raises = instruction.out_of_bounds == OutOfBounds::Raise;
+  if (scatters) {
+    indexing.op = instruction.scatter_op;
+    indexing.loops = scatter_loops(instruction.scatter_op, instruction.dtype);
+  } else if (instruction.out_of_bounds == OutOfBounds::Fill) {
+    indexing.fill = repeated_nan(instruction.dtype);
+  }
+  return indexing;
+}
+
+int passes_of(const Program& program) {
+  const std::vector<int> depths = program.depths();
+  int passes = 1;
+  for (std::size_t i = 0; i < depths.size(); ++i) {
+    const Instruction& instruction = program.code[i];
+    const bool per_element =
+        instruction.level == Level::Element && instruction.opcode != Opcode::Scalar;
+    passes = std::max(passes, depths[i] + (per_element ? 1 : 0));
+  }
+  return passes;
+}
+
+/// For each element, in additions.
+std::int64_t cost_of(const Instruction& instruction) {
+  const Opcode opcode = instruction.opcode;
+  if (opcode == Opcode::SumOfExponentials) return cpu::cost_of(MapOp::Exp);
+  if (is_reduction(opcode)) return opcode == Opcode::Reduce ? 1 : 2;
+  if (instruction.level == Level::Row || opcode == Opcode::Scalar) return 0;
+  if (opcode == Opcode::Gather || opcode == Opcode::Scatter) return 5;
+  return opcode == Opcode::Map ? cpu::cost_of(instruction.map_op) : 1;
 }
 
 }  // namespace
@@ -387,37 +570,50 @@ CompiledProgram::CompiledProgram(const Program& program)
     : whole(Scheduler(program, 0).run()),
       operands(program.operand_count),
       scalar_count(program.scalar_count) {
-  const std::vector<int> depths = program.depths();
-  for (std::size_t i = 0; i < program.code.size(); ++i) {
-    const Instruction& instruction = program.code[i];
+  for (const Instruction& instruction : program.code) {
     const Opcode opcode = instruction.opcode;
-    const bool per_element = instruction.level == Level::Element && opcode != Opcode::Scalar;
-    passes = std::max(passes, depths[i] + (per_element ? 1 : 0));
     widest_bytes = std::max(widest_bytes, size_of(computed_as(instruction.dtype)));
-    if (opcode == Opcode::Load || opcode == Opcode::Index || opcode == Opcode::Store) {
-      operands[instruction.slot] = {opcode, instruction.level,
-                                    static_cast<std::uint8_t>(size_of(instruction.dtype))};
-    }
+    cost_per_element += cost_of(instruction);
+    if (is_reduction(opcode)) ++reduce_count;
+    if (is_reduction(opcode) || (opcode == Opcode::Map && instruction.level == Level::Element))
+      ++ops_per_element;
+    if (!is_operand(opcode)) continue;
+    OperandUse& use = operands[instruction.slot];
+    use = {opcode, instruction.level, instruction.dtype,
+           static_cast<std::uint8_t>(size_of(instruction.dtype)), opcode == Opcode::Load};
+    if (use.is_table()) use.indexing = indexing_of(program, instruction);
+    has_tables |= use.is_table();
     if (opcode == Opcode::Store) outputs |= 1U << instruction.slot;
-    if (opcode == Opcode::Reduce) ++reduce_count;
-    if (opcode == Opcode::Reduce || (opcode == Opcode::Map && per_element)) ++ops_per_element;
-    if (opcode == Opcode::Reduce || per_element) {
-      cost_per_element += opcode == Opcode::Map ? cost_of(instruction.map_op) : 1;
-    }
+    if (opcode == Opcode::Scatter) scattered = instruction.slot;
   }
   cost_per_element = std::max<std::int64_t>(cost_per_element, 1);
   const Section& first = whole.sections[0];
-  only_copies = program.code.size() == 2 && first.size() == 2 && first[0].action == Action::Load;
+  for (const Step& step : first) {
+    if (step.action == Action::Load) operands[step.slot].is_only_index = false;
+  }
+  only_copies = program.code.size() == 2 && first.size() == 2 && first[0].action == Action::Load &&
+                first[1].action == Action::Store;
   whole.piece = choose_piece(whole, widest_bytes);
   assemble_strips(whole, assembled_strips);
   if (!program.has_rows()) return;
-  multipass = Scheduler(program, passes).run();
+
+  const Program online = with_online_reductions(program);
+  passes = passes_of(online);
+  has_online_sums = std::ranges::any_of(
+      online.code, [](const Instruction& instruction) { return is_online(instruction.opcode); });
+  multipass = Scheduler(online, passes).run();
   multipass.piece = choose_piece(multipass, widest_bytes);
   assemble_strips(multipass, assembled_strips);
-  const Section& pass = multipass.sections[1];
-  only_reduces_loads = passes == 1 && std::all_of(pass.begin(), pass.end(), [](const Step& step) {
-                         return step.action == Action::Load || step.reduce_columns != nullptr;
-                       });
+  const auto stays_in_place = [&](const Step& step) {
+    return step.action == Action::Load || step.action == Action::Locate ||
+           (step.action == Action::Reduce && step.reduce.columns != nullptr);
+  };
+  const Section& pass = multipass.sections[element_phase];
+  const auto takes_constant = [&](const Step& step) {
+    return step.arity > 0 && step.args[0] < multipass.constant_registers;
+  };
+  only_reduces_loads = !rereads_rows() && std::ranges::all_of(pass, stays_in_place) &&
+                       std::ranges::none_of(pass, takes_constant);
 }
 
 }  // namespace ferrule::detail::cpu

@@ -12,6 +12,12 @@
 //
 // If a tile holds whole rows, the program runs straight through, and nothing is computed twice.
 // Longer rows are *multipass*: each pass goes over all their tiles and recomputes what it needs.
+//
+// Note [Chunks]
+// An online sum (see Note [Online reductions]) makes its pass go over a *chunk* of tiles twice, the
+// second time from the cache. The first time gives the maximum or the mean of the row so far, which
+// is the chunk's *centre*. The second gives the sums of its terms about that centre, with the steps
+// of any other sum. Those are absorbed in the row's *moments*, which can move to another centre.
 #pragma once
 
 #include <array>
@@ -19,7 +25,9 @@
 #include <memory>
 #include <vector>
 
+#include "kernels/cpu/copy/tables.h"
 #include "kernels/cpu/elementwise/loops.h"
+#include "kernels/cpu/reduce/locate_loops.h"
 #include "kernels/cpu/tuning.h"
 #include "kernels/program.h"
 
@@ -32,11 +40,20 @@ enum class Action : std::uint8_t {
   Map,
   Spread,  ///< A Row value at every element of its rows.
   Reduce,
+  Locate,  ///< The index in its first argument of the second, which is a Reduce of that.
+  // See Note [Chunks].
+  Centre,  ///< From a Reduce.
+  Absorb,  ///< A centre, and the sum about it. For squares also the sum of the differences.
+  Settle,  ///< The sum of an Absorb's terms about its second argument.
+  Gather,
+  Scatter,
   Store,
 };
 
-/// A multipass Reduce has this many Row registers in a row: see Interpreter::accumulate.
-inline constexpr int reduce_registers = 4;
+/// These steps have so many Row registers in a row: see reducer.h.
+inline constexpr int reduce_registers = 5;
+inline constexpr int locate_registers = 2;
+inline constexpr int absorb_registers = 8;
 inline constexpr int max_registers = 8 * max_program_instructions;
 
 /// Where a step's result comes, after its arguments.
@@ -59,20 +76,21 @@ struct Step {
   Level level = Level::Element;
   std::uint8_t arity = 0;
   std::uint8_t size = 0;  ///< Of one element of the result, in bytes.
-  std::array<std::uint8_t, 3> arg_sizes{};
+  std::array<std::uint8_t, 4> arg_sizes{};
   std::int16_t result = -1;  ///< A register, as the arguments are.
-  std::array<std::int16_t, 3> args{-1, -1, -1};
+  std::array<std::int16_t, 4> args{-1, -1, -1, -1};
   std::int16_t slot = -1;
   /// The operand that the result is stored to, if any. A Map may write it there straight away,
   /// unless that would overwrite one of `unread`, the operands whose loads are still needed.
   std::int16_t destination = -1;
   std::uint32_t unread = 0;
   MapLoop loop = nullptr;  ///< For a Reduce, the op on two partial results.
-  ReduceLoop reduce = nullptr;
-  /// For a Reduce of the squares of its argument, the product. `reduce` then squares by itself.
-  MapLoop square = nullptr;
-  /// For a Reduce of a Load, which can then stay where it is.
-  ColumnReduceLoop reduce_columns = nullptr;
+  ReduceLoops reduce = {};
+  LocateLoops locate = {};
+  bool sums_squares = false;  ///< A Reduce takes the squares of its argument.
+  /// Where its partial results start, in Row registers: see `Schedule::partial_registers`.
+  std::int16_t partial = 0;
+  /// Of a Reduce, the op is that of its `loop`. Of an online sum's steps it is Exp or Multiply.
   Meaning meaning = {};
   /// For the first step of a run that is assembled.
   const AssembledStrip* assembled = nullptr;
@@ -90,9 +108,14 @@ struct Step {
 
 using Section = std::vector<Step>;
 
+/// The sections of one pass, in their order. The last three are for online sums.
+enum Phase : std::uint8_t { row_phase, element_phase, centre_phase, centred_phase, absorb_phase };
+inline constexpr int phase_count = 5;
+
 struct Schedule {
   Section constants;  ///< Runs once.
-  /// One section for whole rows. For multipass rows, Row sections with a pass between each two.
+  /// One section for whole rows. For multipass rows, the phases of each pass and a last Row
+  /// section.
   std::vector<Section> sections;
   /// Registers are numbered in this order. The last Element register is for temporaries.
   int constant_registers = 0;
@@ -100,13 +123,39 @@ struct Schedule {
   int element_registers = 0;
   /// These count down from `max_registers - 1`.
   int local_registers = 0;
+  /// The size of what a part of the only pass leaves, in Row registers.
+  int partial_registers = 0;
   std::int64_t piece = 0;  ///< In elements.
+};
+
+/// How a Gather or a Scatter finds its elements.
+struct Indexing {
+  struct Index {
+    Dtype dtype;
+    /// The operand that it is read from where it lies, or -1 if it is the step's next argument.
+    int slot;
+    /// A bit for each Element operand that it depends on.
+    std::uint32_t sources;
+    bool uses_rows;
+  };
+  std::vector<Index> indices;
+  std::uint64_t fill = 0;  ///< As `IndexedLaunch::fill`.
+  bool raises = false;
+  ScatterOp op = ScatterOp::Overwrite;
+  ScatterLoops loops;
 };
 
 struct OperandUse {
   Opcode opcode = Opcode::Load;
   Level level = Level::Element;
+  Dtype dtype = Dtype::Float32;
   std::uint8_t size = 0;
+  bool is_only_index = false;  ///< A Load that is read only where it lies, as an index.
+  Indexing indexing = {};
+
+  [[nodiscard]] bool is_table() const {
+    return opcode == Opcode::Gather || opcode == Opcode::Scatter;
+  }
 };
 
 struct CompiledProgram {
@@ -115,17 +164,23 @@ struct CompiledProgram {
   CompiledProgram& operator=(const CompiledProgram&) = delete;
   ~CompiledProgram();
 
+  /// Whether it goes over a row's elements more than once.
+  [[nodiscard]] bool rereads_rows() const { return passes > 1 || has_online_sums; }
+
   int most_prefetched = tuning().most_prefetched_operands;
   Schedule whole;
   Schedule multipass;  ///< Empty for a program without rows.
   std::vector<std::unique_ptr<AssembledStrip>> assembled_strips;
   std::vector<OperandUse> operands;
   std::uint32_t outputs = 0;  ///< A bit for each operand that is stored to.
+  int scattered = -1;         ///< The operand of the Scatter.
+  bool has_tables = false;
   int scalar_count = 0;
   int reduce_count = 0;
-  int passes = 1;
+  int passes = 1;  ///< With every sum online that can be.
+  bool has_online_sums = false;
   bool only_copies = false;           ///< One operand to another, bit for bit.
-  bool only_reduces_loads = false;    ///< And has a `reduce_columns` for each.
+  bool only_reduces_loads = false;    ///< And has a loop for the columns of each.
   std::size_t widest_bytes = 1;       ///< The largest element in any register.
   std::int64_t ops_per_element = 0;   ///< For the profile.
   std::int64_t cost_per_element = 0;  ///< In additions, roughly.

@@ -24,6 +24,8 @@ class TilePrefetcher {
   };
 
   void clear() { count_ = 0; }
+  /// For tiles that are in the cache already: "next" is then so many tiles on.
+  void set_lead(std::int64_t tiles) { lead_ = tiles; }
   [[nodiscard]] int operand_count() const { return count_; }
   [[nodiscard]] Tile tile(int operand) const { return next_[operand]; }
 
@@ -32,7 +34,7 @@ class TilePrefetcher {
     const std::byte* const before = std::exchange(earlier_[slot], tile);
     const std::int64_t step = before != nullptr ? tile - before : count * element_bytes;
     if (step == 0) return;
-    next_[count_++] = {tile + step, element_bytes};
+    next_[count_++] = {tile + step * lead_, element_bytes};
     widest_bytes_ = std::max<std::size_t>(count_ == 1 ? 1 : widest_bytes_, element_bytes);
   }
 
@@ -51,6 +53,7 @@ class TilePrefetcher {
   std::array<const std::byte*, max_program_operands> earlier_{};
   std::array<Tile, max_program_operands> next_;
   int count_ = 0;
+  std::int64_t lead_ = 1;
   std::size_t widest_bytes_ = 1;
 };
 

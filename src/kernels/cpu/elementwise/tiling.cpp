@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
+#include <utility>
 
 #include "base/system.h"
 #include "kernels/cpu/copy/transposition.h"
 #include "kernels/cpu/elementwise/assembly/assembler.h"
+
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -25,10 +28,10 @@ constexpr std::int64_t most_without_registers = 64 * 1024;
 constexpr std::int64_t large_copy = 1024 * 1024;
 /// The least that a large transposition has.
 constexpr std::int64_t fewest_transposed_rows = 256;
-/// The least work, in additions, that pays for handing a task to another thread.
-constexpr std::int64_t task_cost = 96 * 1024;
-/// How many tasks a reduction with few results is cut into, at the most.
-constexpr std::int64_t split_tasks = 32;
+/// What a chunk's operands should take together, to be in the second cache for its second sweep.
+constexpr std::int64_t chunk_bytes = 256 * kibibyte;
+/// With fewer, moving each row's moments takes long beside the chunk's elements.
+constexpr std::int64_t fewest_chunk_terms = 256;
 
 class Tiler {
  public:
@@ -38,16 +41,10 @@ class Tiler {
     tiling_.kept_rank = tiling_.rank - launch.reduced_rank;
   }
 
-  Tiling run() && {
-    tiling_.column_axis = densest_axis(0, tiling_.rank);
-    long_row_ = shortest_lone_row();
-    if (launch_.reduced_rank == 0) {
-      tile_map();
-    } else if (tiling_.reduces_columns()) {
-      tile_along_rows();
-    } else {
-      tile_across_rows();
-    }
+  Tiling run(bool may_group) && {
+    set_columns(densest_axis(0, tiling_.rank));
+    tile();
+    if (may_group && tiling_.rank > 2 && !program_.has_tables) tile_in_groups();
     if (element_count(shape_) >= 1024) choose_non_temporal_outputs();
     if (program_.only_copies) tile_large_transposition();
     const TileSize tile = tiling_.tile;
@@ -55,11 +52,85 @@ class Tiler {
     tiling_.row_bytes = register_bytes(row_values);
     tiling_.element_bytes =
         tiling_.reduces_in_place || tiling_.transposes_in_tiles ? 0 : register_bytes(tile.count());
-    cut_into_tasks();
+    tiling_.groups = is_grouped() ? tile.columns / tiling_.group_length : tile.columns;
+    count_tiles();
     return tiling_;
   }
 
  private:
+  void set_columns(int axis) {
+    tiling_.column_axis = tiling_.inner_axis = axis;
+    length_ = shape_[axis];
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i)
+      tiling_.vary_by_column |= launch_.operands[i].strides[axis] != 0 ? 1U << i : 0;
+  }
+
+  void tile() {
+    long_row_ = shortest_lone_row();
+    if (launch_.reduced_rank == 0) return tile_map();
+    tiling_.reduces_columns() ? tile_along_rows() : tile_across_rows();
+  }
+
+  [[nodiscard]] bool is_grouped() const { return tiling_.inner_axis != tiling_.column_axis; }
+
+  /// The kept axis that follows this one in the memory of an operand that is not broadcast.
+  [[nodiscard]] int axis_around(int inner) const {
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      const Strides& strides = launch_.operands[i].strides;
+      if (!is_tiled(i) || strides[inner] != 1 || is_broadcast(launch_.operands[i])) continue;
+      for (int axis = 0; axis < tiling_.kept_rank; ++axis) {
+        if (axis != inner && strides[axis] == shape_[inner]) return axis;
+      }
+    }
+    return -1;
+  }
+
+  /// The inner and the outer axis of columns in groups, if the tiles would be better for them.
+  [[nodiscard]] std::pair<int, int> choose_groups() const {
+    const int densest = tiling_.column_axis;
+    const int around = axis_around(densest);
+    const std::int64_t count = tiling_.tile.count();
+    if (launch_.reduced_rank == 0) {
+      const bool is_poor = length_ < 64 && (count < 1024 || tiling_.row_axis != around);
+      return {densest, is_poor && transposed_axis(0, tiling_.rank) < 0 ? around : -1};
+    }
+    if (tiling_.reduces_columns() && launch_.reduced_rank > 1 && length_ < 256 && around >= 0) {
+      std::int64_t stacked = 1;
+      for (int axis = tiling_.kept_rank; axis < tiling_.rank; ++axis)
+        stacked *= axis == densest ? 1 : shape_[axis];
+      if (stacked >= 4 && stacked * length_ * shape_[around] >= 1024) return {densest, around};
+    }
+    if (tiling_.reduces_columns() || count >= smallest_tile) return {densest, -1};
+    return {densest, stacking_axis(0, tiling_.kept_rank)};
+  }
+
+  /// See Note [Groups].
+  void tile_in_groups() {
+    const auto [inner, outer] = choose_groups();
+    const Schedule& largest = launch_.reduced_rank > 0 ? program_.multipass : program_.whole;
+    if (outer < 0 || shape_[inner] > largest_tile(largest, false)) return;
+    tiling_ = {.rank = tiling_.rank,
+               .kept_rank = tiling_.kept_rank,
+               .column_axis = outer,
+               .tile = {},
+               .inner_axis = inner,
+               .group_length = shape_[inner]};
+    length_ = shape_[outer] * shape_[inner];
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      const Strides& strides = launch_.operands[i].strides;
+      tiling_.grouped |= strides[outer] != shape_[inner] * strides[inner] ? 1U << i : 0;
+    }
+    tile();
+  }
+
+  /// Whether the operand's elements come or go as tiles.
+  [[nodiscard]] bool is_tiled(std::size_t slot) const {
+    const OperandUse& use = program_.operands[slot];
+    return use.level == Level::Element && !use.is_only_index &&
+           (use.opcode == Opcode::Load || use.opcode == Opcode::Store);
+  }
+
+
   [[nodiscard]] std::size_t register_bytes(std::int64_t count) const {
     return round_up(round_up(count, granule) * program_.widest_bytes, line_bytes);
   }
@@ -70,12 +141,13 @@ class Tiler {
     bool has_repeats = false;
     int copied = 0;  // If rows are stacked.
     for (std::size_t i = 0; i < launch_.operands.size() && tiling_.rank > 1; ++i) {
-      if (program_.operands[i].level == Level::Row) continue;
+      const OperandUse& use = program_.operands[i];
+      if (use.level == Level::Row || use.is_only_index) continue;
       has_repeats |= is_broadcast(launch_.operands[i]);
       copied += skips_elements(launch_.operands[i]) ? 1 : 0;
     }
     if (copied > 1) return smallest_tile;
-    if (program_.passes > 1) return copied != 0 ? 320 : 640;
+    if (program_.rereads_rows()) return copied != 0 ? 320 : 640;
     // These take several rows where they lie.
     const bool reduces_dense_rows = tiling_.reduces_columns() && !has_repeats && copied == 0;
     return program_.only_reduces_loads || reduces_dense_rows ? smallest_tile : 640;
@@ -94,11 +166,7 @@ class Tiler {
       if (use.opcode != Opcode::Store || use.level != Level::Element ||
           !(place.is_cold || outgrows_caches(bytes)))
         continue;
-      const auto is_there = [&](const FusedOperand& other) {
-        return other.data.buffer == place.buffer && other.data.offset == place.offset;
-      };
-      if (std::count_if(launch_.operands.begin(), launch_.operands.end(), is_there) == 1)
-        tiling_.non_temporal_outputs |= 1U << i;
+      if (!shares_its_memory(launch_, i)) tiling_.non_temporal_outputs |= 1U << i;
     }
   }
 
@@ -112,6 +180,7 @@ class Tiler {
         const OperandUse& use = program_.operands[i];
         if (use.level == Level::Row || use.opcode == Opcode::Index) continue;
         if (std::abs(launch_.operands[i].strides[axis]) != 1) continue;
+        if (use.is_table()) score += 64;
         // A broadcast operand is small, and stays in the cache whichever way it is read.
         score += is_broadcast(launch_.operands[i]) ? 1 : use.opcode == Opcode::Store ? 48 : 32;
       }
@@ -136,7 +205,7 @@ class Tiler {
 
   /// An axis in the range along which an operand is contiguous that is not so along the columns.
   [[nodiscard]] int transposed_axis(int begin, int end) const {
-    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+    for (std::size_t i = 0; i < launch_.operands.size() && !is_grouped(); ++i) {
       const Strides& strides = launch_.operands[i].strides;
       if (program_.operands[i].opcode == Opcode::Index) continue;
       if (std::abs(strides[tiling_.column_axis]) <= 1) continue;
@@ -151,9 +220,9 @@ class Tiler {
   [[nodiscard]] int stacking_axis(int begin, int end) const {
     int best = -1;
     for (int axis = end - 1; axis >= begin; --axis) {
-      if (axis == tiling_.column_axis) continue;
+      if (axis == tiling_.column_axis || axis == tiling_.inner_axis) continue;
       if (best < 0 || shape_[axis] > shape_[best]) best = axis;
-      if (shape_[best] * shape_[tiling_.column_axis] >= smallest_tile) break;
+      if (shape_[best] * length_ >= smallest_tile) break;
     }
     return best;
   }
@@ -174,11 +243,9 @@ class Tiler {
   [[nodiscard]] std::int64_t best_tile(const Schedule& schedule, bool single_row) const {
     std::int64_t registers = schedule.element_registers - 1;
     for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
-      const std::int64_t stride = launch_.operands[i].strides[tiling_.column_axis];
-      const OperandUse& use = program_.operands[i];
-      if (use.level == Level::Element && use.opcode != Opcode::Index &&
-          (stride == 1 || stride == 0) &&
-          (shape_[tiling_.column_axis] >= long_row_ || !is_broadcast(launch_.operands[i])))
+      const std::int64_t stride = launch_.operands[i].strides[tiling_.inner_axis];
+      if (is_tiled(i) && (stride == 1 || stride == 0) && (tiling_.grouped >> i & 1) == 0 &&
+          (length_ >= long_row_ || !is_broadcast(launch_.operands[i])))
         --registers;
     }
     const std::int64_t bytes =
@@ -197,9 +264,20 @@ class Tiler {
                                 limit >= shortest_best_tile ? vectors_in_turn * granule : granule));
   }
 
+  /// The same for the columns, in whole groups.
+  [[nodiscard]] std::int64_t columns_within(std::int64_t limit) const {
+    if (!is_grouped()) return piece_of(length_, limit);
+    const std::int64_t length = tiling_.group_length;
+    const std::int64_t groups = shape_[tiling_.column_axis];
+    const std::int64_t in_granules = granule / std::gcd(length, granule);
+    const std::int64_t most = std::max<std::int64_t>(1, limit / length);
+    return length * (groups <= most ? groups
+                                    : std::min(most, equal_piece(groups, most, in_granules)));
+  }
+
   /// Picks the row axis from the range, and fills a tile of about `capacity` elements.
   void fill_tile(int begin, int end, std::int64_t capacity, std::int64_t largest) {
-    const std::int64_t length = shape_[tiling_.column_axis];
+    const std::int64_t length = length_;
     tiling_.row_axis = transposed_axis(begin, end);
     if (tiling_.row_axis >= 0) {
       // Both ways, a run should be several cache lines, and more if a copy comes from memory.
@@ -215,7 +293,7 @@ class Tiler {
       tiling_.tile.columns = piece_of(length, round_down(capacity / rows, granule));
     } else {
       tiling_.row_axis = stacking_axis(begin, end);
-      tiling_.tile.columns = piece_of(length, capacity);
+      tiling_.tile.columns = columns_within(capacity);
       if (tiling_.row_axis < 0 || length >= long_row_) return;
     }
     tiling_.tile.rows = rows_that_fit(capacity);
@@ -236,7 +314,7 @@ class Tiler {
 
   /// It needs no registers, so its tiles can have long runs both ways.
   void tile_large_transposition() {
-    if (tiling_.row_axis < 0) return;
+    if (tiling_.row_axis < 0 || is_grouped()) return;
     const Step& load = program_.whole.sections[0].front();
     const Step& store = program_.whole.sections[0].back();
     const std::int64_t rows = shape_[tiling_.row_axis];
@@ -269,7 +347,7 @@ class Tiler {
   [[nodiscard]] bool has_adjacent_columns() const {
     for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
       if (program_.operands[i].level == Level::Element &&
-          launch_.operands[i].strides[tiling_.column_axis] != 1)
+          (launch_.operands[i].strides[tiling_.inner_axis] != 1 || (tiling_.grouped >> i & 1) != 0))
         return false;
     }
     return true;
@@ -277,18 +355,18 @@ class Tiler {
 
   /// Memory runs along a reduced axis.
   void tile_along_rows() {
-    const std::int64_t length = shape_[tiling_.column_axis];
+    const std::int64_t length = length_;
     const bool one_run = launch_.reduced_rank == 1;
     const Schedule& whole = program_.whole;
     tiling_.reduces_in_place =
         program_.only_reduces_loads && length >= long_row_ && has_adjacent_columns();
     const std::int64_t longest_whole = tiling_.reduces_in_place ? most_in_place
-                                       : program_.passes > 1    ? largest_tile(whole, true)
+                                       : program_.rereads_rows() ? largest_tile(whole, true)
                                                                 : best_tile(whole, true);
     if (one_run && length >= long_row_ && length <= longest_whole) {
       tiling_.row_axis = tiling_.kept_rank - 1;
       tiling_.tile.columns = length;
-      if (program_.passes > 1 || !has_dense_rows()) return;
+      if (program_.rereads_rows() || !has_dense_rows()) return;
       const std::int64_t capacity =
           std::min(whole.element_registers <= 2 ? most_in_place : 2 * best_tile(whole, false),
                    largest_tile(whole, false));
@@ -310,7 +388,7 @@ class Tiler {
     tiling_.multipass = true;
     const std::int64_t largest = largest_tile(program_.multipass, false);
     const std::int64_t capacity = best_tile(program_.multipass, false);
-    if (program_.passes == 1) {
+    if (!program_.rereads_rows()) {
       fill_tile(tiling_.kept_rank, tiling_.rank, capacity, largest);
       tiling_.reduces_in_place =
           program_.only_reduces_loads && tiling_.tile.rows == 1 && has_adjacent_columns();
@@ -319,46 +397,58 @@ class Tiler {
       return;
     }
 
-    // Only narrow units give several tasks, and are still in the cache for the next pass.
+    // Only narrow units give several tasks, and are still in the cache for the next sweep.
     tiling_.row_axis = stacking_axis(tiling_.kept_rank, tiling_.rank);
     const std::int64_t length = shape_[tiling_.row_axis];
     const std::int64_t width = std::max<std::int64_t>(64, round_down(capacity / length, granule));
-    tiling_.tile.columns = piece_of(shape_[tiling_.column_axis], std::min(width, capacity));
+    tiling_.tile.columns = columns_within(std::min(width, capacity));
     tiling_.multipass = launch_.reduced_rank > 1 ||
                         length * tiling_.tile.columns > largest_tile(program_.whole, false);
+    if (tiling_.multipass && program_.passes == 1) {
+      const std::int64_t widest = chunk_bytes / fewest_chunk_terms / 4;
+      tiling_.tile.columns = columns_within(std::min(widest, capacity));
+    }
     tiling_.tile.rows = tiling_.multipass ? rows_that_fit(capacity) : length;
   }
 
-  void cut_into_tasks() {
-    std::int64_t length = 1;
+  void count_tiles() {
     for (int axis = 0; axis < tiling_.rank; ++axis) {
-      const bool kept = axis < tiling_.kept_rank;
-      (kept ? tiling_.units : tiling_.tiles_per_unit) *= ceil_div(shape_[axis], tiling_.step(axis));
-      if (!kept) length *= shape_[axis];
+      (axis < tiling_.kept_rank ? tiling_.units : tiling_.tiles_per_unit) *=
+          ceil_div(shape_[axis], tiling_.step(axis));
     }
-    const std::int64_t tasks = element_count(shape_) / (task_cost / program_.cost_per_element);
-    tiling_.units_per_task =
-        tasks > 1 ? std::max<std::int64_t>(1, tiling_.units / tasks) : tiling_.units;
-    if (tiling_.transposes_in_tiles) tiling_.units_per_task = 1;  // They wait for memory.
-    if (tiling_.multipass && program_.passes == 1 && program_.reduce_count > 0) {
-      // A part should read far more than the partial results that it writes.
-      const std::int64_t wanted = std::min(tasks, split_tasks) / tiling_.units;
-      tiling_.parts = std::max<std::int64_t>(
-          1, std::min({wanted, tiling_.tiles_per_unit, length / (64 * program_.reduce_count)}));
-    }
+    if (!program_.has_online_sums) return;
+    const std::int64_t terms = tiling_.reduces_columns() ? tiling_.tile.columns : tiling_.tile.rows;
+    std::int64_t bytes = 0;
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i)
+      bytes += is_tiled(i) && !is_broadcast(launch_.operands[i]) ? program_.operands[i].size : 0;
+    tiling_.tiles_per_chunk =
+        std::max(ceil_div(fewest_chunk_terms, terms),
+                 chunk_bytes / (std::max<std::int64_t>(bytes, 4) * tiling_.tile.count()));
   }
 
   const CompiledProgram& program_;
   const FusedLaunch& launch_;
   const Shape& shape_;
   Tiling tiling_;
+  std::int64_t length_ = 0;  ///< Of all the columns.
   std::int64_t long_row_ = 0;
 };
 
 }  // namespace
 
+bool shares_its_memory(const FusedLaunch& launch, std::size_t slot) {
+  const Location& place = launch.operands[slot].data;
+  return std::ranges::count_if(launch.operands, [&](const FusedOperand& other) {
+           return other.data.buffer == place.buffer && other.data.offset == place.offset;
+         }) > 1;
+}
+
 Tiling choose_tiling(const CompiledProgram& program, const FusedLaunch& launch) {
-  return Tiler(program, launch).run();
+  return Tiler(program, launch).run(true);
+}
+
+Tiling choose_tiling_of_block(const CompiledProgram& program, const FusedLaunch& launch) {
+  return Tiler(program, launch).run(false);
 }
 
 }  // namespace ferrule::detail::cpu

@@ -1,4 +1,16 @@
 // How one launch of a fused program is cut into tiles and tasks. See Note [Tiles and registers].
+//
+// Note [Groups]
+// A short last axis would make tiles tiny, or their runs of memory short. So a tile's columns may
+// be two axes: several *groups*, each with all of the inner axis. Most operands run on from group to
+// group, and stay in place. If the inner axis is reduced, as a group norm's channels are, a Row
+// value is held once for each column, and a group's totals are combined at the end of a sweep.
+//
+// Note [Scatters]
+// An element's updates come in the same order with any number of threads. Tasks split an axis that
+// the table has too, if there is one. A small table is copied for each of a fixed number of tasks,
+// and the copies are combined in order. Otherwise each thread goes over all the indices and writes
+// its own share of the table; for rows, it computes only those that it picks.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +23,22 @@
 
 namespace ferrule::detail::cpu {
 
-/// A *unit* is one tile's extent of the kept axes, with all of the reduced ones. Nothing here
-/// depends on the number of threads, so neither does any result.
+/// How a launch is spread over tasks.
+enum class Split : std::uint8_t {
+  Units,
+  Parts,  ///< Several tasks share each unit's tiles, and leave partial results in scratch space.
+  // See Note [Scatters].
+  OwnedAxis,
+  PrivateTables,
+  Shares,
+  PickedRows,
+};
+
+/// The room for copies of what the rows that a thread has picked load.
+inline constexpr std::int64_t picked_bytes = 32 * kibibyte;
+
+/// A *unit* is one tile's extent of the kept axes, with all of the reduced ones. No result depends
+/// on the number of threads.
 struct Tiling {
   int rank = 0;
   int kept_rank = 0;
@@ -20,6 +46,13 @@ struct Tiling {
   int row_axis = -1;  ///< -1 if the domain has only one axis.
   int column_axis = 0;
   TileSize tile;  ///< Tiles at the far edges are smaller.
+  /// See Note [Groups]. Without them this is the column axis, and each column is a group.
+  int inner_axis = 0;
+  std::uint32_t grouped = 0;  ///< A bit for each operand that does not run on from group to group.
+  std::int64_t group_length = 1;
+  std::int64_t groups = 1;  ///< In a tile.
+  std::uint32_t vary_by_column = 0;  ///< A bit for each operand.
+  int block_row_rank = 0;  ///< See blocks.h.
   bool multipass = false;
   /// The tile is read where it lies, and has no registers. Its rows may have any stride, unless
   /// they are what is reduced.
@@ -31,8 +64,14 @@ struct Tiling {
   std::int64_t units = 1;
   std::int64_t units_per_task = 1;  ///< At the least.
   std::int64_t tiles_per_unit = 1;
-  /// If above 1, so many tasks share each unit's tiles, and leave partial results in scratch space.
+  std::int64_t tiles_per_chunk = 1;  ///< See Note [Chunks].
+
+  Split split = Split::Units;
+  int owned_axis = 0;
   std::int64_t parts = 1;
+  std::int64_t shares = 1;          ///< Or tables.
+  std::int64_t table_elements = 0;  ///< Of a private table.
+  std::size_t scratch_bytes = 0;
 
   /// The bytes of each kind of register, without the granule that holds a uniform value.
   std::size_t row_bytes = 0;
@@ -40,11 +79,19 @@ struct Tiling {
 
   /// Whether a Row value belongs to a row of the tile, and not to a column.
   [[nodiscard]] bool reduces_columns() const { return column_axis >= kept_rank; }
+  [[nodiscard]] bool reduces_groups() const { return !reduces_columns() && inner_axis >= kept_rank; }
   [[nodiscard]] std::int64_t step(int axis) const {
-    return axis == column_axis ? tile.columns : axis == row_axis ? tile.rows : 1;
+    if (axis == column_axis) return groups;
+    return axis == row_axis ? tile.rows : axis == inner_axis ? group_length : 1;
   }
 };
 
+/// With another operand.
+bool shares_its_memory(const FusedLaunch& launch, std::size_t slot);
+
+/// With one task for all: see splitting.h.
 Tiling choose_tiling(const CompiledProgram& program, const FusedLaunch& launch);
+/// For a launch that one thread runs, whose kept axes may then be given other sizes.
+Tiling choose_tiling_of_block(const CompiledProgram& program, const FusedLaunch& launch);
 
 }  // namespace ferrule::detail::cpu

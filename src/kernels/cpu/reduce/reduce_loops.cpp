@@ -1,4 +1,6 @@
 // The loops that reduce float32 and int32.
+#include <bit>
+
 #include "base/sizes.h"
 #include "kernels/cpu/elementwise/loops.h"
 #include "kernels/cpu/simd/targets.h"
@@ -115,7 +117,7 @@ HWY_INLINE Vector<T> reduce_long_run(const T* in, std::int64_t count) {
   return on_vectors<op>(reduce_four<op>(totals), reduce_run<op, Squares>(in + done, count - done));
 }
 
-/// Reduces each of at most a vector's worth of rows to one vector.
+/// Reduces each row to one vector.
 template <MapOp op, bool Squares, typename T>
 HWY_INLINE void reduce_rows(Rows<const T> in, std::int64_t rows, Vector<T>* reduced) {
   const std::int64_t columns = in.stride;
@@ -142,70 +144,109 @@ HWY_INLINE V reduce_pairs(V a, V b) {
   return on_vectors<op>(hn::ConcatEven(tag, b, a), hn::ConcatOdd(tag, b, a));
 }
 
-/// For rows of a few elements: each lane takes one.
+/// Lays out rows of at most a vector with `width` lanes for each. Gives the number of vectors.
 template <MapOp op, bool Squares, typename T>
-void reduce_short_rows(T* out, const T* in, std::int64_t rows, std::int64_t columns) {
-  for (std::int64_t row = 0; row < rows; row += lanes<T>, in += lanes<T> * columns) {
-    const auto last = static_cast<std::int32_t>(std::min(lanes<T>, rows - row) - 1);
-    const Ints starts = hn::Mul(hn::Min(hn::Iota(int_tag, 0), splat(last)),
-                                splat(static_cast<std::int32_t>(columns)));
-    Vector<T> total = splat(identity<op, T>());
-    for (std::int64_t column = 0; column < columns; ++column) {
-      const Vector<T> term = hn::GatherIndex(Tag<T>(), in + column, starts);
-      total = on_vectors<op>(total, Squares ? hn::Mul(term, term) : term);
-    }
-    store_up_to(total, out + row, rows - row);
+HWY_INLINE std::int64_t pad_short_rows(const T* in, std::int64_t rows, std::int64_t columns,
+                                       std::int64_t width, Vector<T>* padded) {
+  const Ints lane = hn::Iota(int_tag, 0);
+  const Ints column = hn::And(lane, splat(static_cast<std::int32_t>(width - 1)));
+  const Ints length = splat(static_cast<std::int32_t>(columns));
+  const int shift = std::countr_zero(static_cast<std::uint64_t>(width));
+  const auto order = hn::IndicesFromVec(
+      Tag<T>(), hn::Add(hn::Mul(hn::ShiftRightSame(lane, shift), length), column));
+  const auto is_inside = hn::RebindMask(Tag<T>(), hn::Lt(column, length));
+  const std::int64_t step = (lanes<T> >> shift) * columns;
+  std::int64_t count = 0;
+  for (std::int64_t left = rows * columns; left > 0; left -= step, in += step) {
+    const Vector<T> v = hn::TableLookupLanes(load_up_to(in, left), order);
+    padded[count++] =
+        hn::IfThenElse(is_inside, Squares ? hn::Mul(v, v) : v, splat(identity<op, T>()));
   }
+  return count;
 }
 
-/// Takes a vector's worth of rows at a time, as they can share the work across lanes.
+/// Takes many rows at a time, as they can share the work across lanes.
 template <MapOp op, typename T, bool Squares = false>
 void reduce_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
+  constexpr std::int64_t most_vectors = 64;
   const auto* from = reinterpret_cast<const T*>(in);
-  if (columns < 8)
-    return reduce_short_rows<op, Squares>(reinterpret_cast<T*>(out), from, rows, columns);
-  for (std::int64_t row = 0; row < rows; row += lanes<T>) {
-    const std::int64_t taken = std::min(lanes<T>, rows - row);
-    Vector<T> reduced[lanes<T>];
-    reduce_rows<op, Squares>(Rows<const T>{from + row * columns, columns}, taken, reduced);
+  const auto width =
+      static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(std::min(columns, lanes<T>)));
+  const std::int64_t block = columns >= shortest_run ? lanes<T> : most_vectors * lanes<T> / width;
+  for (std::int64_t row = 0; row < rows; row += block) {
+    const std::int64_t taken = std::min(block, rows - row);
+    Vector<T> reduced[most_vectors];
     std::int64_t live = taken;
-    for (std::int64_t width = lanes<T>; width > 1; width /= 2, live = (live + 1) / 2) {
-      for (std::int64_t i = 0; i < live; i += 2) {
-        reduced[i / 2] = reduce_pairs<op>(reduced[i], reduced[std::min(i + 1, live - 1)]);
-      }
+    if (columns <= lanes<T>) {
+      live = pad_short_rows<op, Squares>(from + row * columns, taken, columns, width, reduced);
+    } else {
+      reduce_rows<op, Squares>(Rows<const T>{from + row * columns, columns}, taken, reduced);
     }
-    store_up_to(reduced[0], reinterpret_cast<T*>(out) + row, taken);
+    for (std::int64_t left = width; left > 1; left /= 2, live = (live + 1) / 2) {
+      for (std::int64_t i = 0; i < live / 2; ++i)
+        reduced[i] = reduce_pairs<op>(reduced[2 * i], reduced[2 * i + 1]);
+      if (live % 2 != 0) reduced[live / 2] = reduce_pairs<op>(reduced[live - 1], reduced[live - 1]);
+    }
+    for (std::int64_t i = 0; i < live; ++i) {
+      // A sum starts from 0, whatever the length of its row.
+      const Vector<T> total = op == MapOp::Add ? hn::Add(reduced[i], splat(T{0})) : reduced[i];
+      store_up_to(total, reinterpret_cast<T*>(out) + row + i * lanes<T>, taken - i * lanes<T>);
+    }
   }
 }
 
-template <MapOp op, typename T>
-void reduce_columns(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t stride,
-                    std::int64_t columns) {
+template <MapOp op, bool Squares, typename T>
+HWY_NOINLINE void reduce_down(T* to, Rows<const T> from, std::int64_t rows, std::int64_t columns) {
   constexpr int line = line_bytes / sizeof(Vector<T>);
-  const auto* from = reinterpret_cast<const T*>(in);
-  auto* to = reinterpret_cast<T*>(out);
+  const Vector<T> neutral = splat(identity<op, T>());
+  const auto term = [](Vector<T> v) FERRULE_INLINE_LAMBDA { return Squares ? hn::Mul(v, v) : v; };
   std::int64_t column = 0;
   for (; column + line * lanes<T> <= columns; column += line * lanes<T>) {
     Vector<T> totals[line];
-    FERRULE_UNROLL
-    for (int j = 0; j < line; ++j) totals[j] = splat(identity<op, T>());
-    // With a load of its own, each row looks like a plain run to the processor's prefetcher.
-    FERRULE_UNROLL
-    for (int row = 0; row < rows_in_place; ++row) {
-      if (row >= rows) break;
-      const T* const at = from + row * stride + column;
+    for (std::int64_t first = 0; first < rows; first += rows_in_place) {
+      Vector<T> parts[line];
       FERRULE_UNROLL
-      for (int j = 0; j < line; ++j) totals[j] = on_vectors<op>(totals[j], load(at + j * lanes<T>));
+      for (int j = 0; j < line; ++j) parts[j] = neutral;
+      // With a load of its own, each row looks like a plain run to the processor's prefetcher.
+      FERRULE_UNROLL
+      for (int row = 0; row < rows_in_place; ++row) {
+        if (first + row >= rows) break;
+        const T* const at = from[first + row] + column;
+        FERRULE_UNROLL
+        for (int j = 0; j < line; ++j)
+          parts[j] = on_vectors<op>(parts[j], term(load(at + j * lanes<T>)));
+      }
+      FERRULE_UNROLL
+      for (int j = 0; j < line; ++j)
+        totals[j] = first == 0 ? parts[j] : on_vectors<op>(totals[j], parts[j]);
     }
     FERRULE_UNROLL
     for (int j = 0; j < line; ++j) store(totals[j], to + column + j * lanes<T>);
   }
   for (; column < columns; column += lanes<T>) {
-    Vector<T> total = splat(identity<op, T>());
+    Vector<T> total = neutral;
     for (std::int64_t row = 0; row < rows; ++row)
-      total = on_vectors<op>(total, load_up_to(from + row * stride + column, columns - column));
+      total = on_vectors<op>(total, term(load_up_to(from[row] + column, columns - column)));
     store_up_to(total, to + column, columns - column);
   }
+}
+
+/// Many narrow rows are first taken as fewer wide ones, which fill their vectors.
+template <MapOp op, typename T, bool Squares = false>
+void reduce_columns(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t stride,
+                    std::int64_t columns) {
+  constexpr std::int64_t joined = granule;
+  constexpr std::int64_t widest = 4 * granule;
+  const Rows<const T> from{reinterpret_cast<const T*>(in), stride};
+  auto* const to = reinterpret_cast<T*>(out);
+  if (columns >= widest || stride != columns || rows < 4 * joined)
+    return reduce_down<op, Squares>(to, from, rows, columns);
+  T totals[(joined + 1) * widest];
+  const std::int64_t wide = joined * columns;
+  const std::int64_t rest = rows % joined;
+  reduce_down<op, Squares>(totals, Rows<const T>{from.data, wide}, rows / joined, wide);
+  if (rest > 0) reduce_down<op, Squares>(totals + wide, from.from(rows - rest), rest, columns);
+  reduce_down<op, false>(to, Rows<const T>{totals, columns}, joined + (rest > 0 ? 1 : 0), columns);
 }
 
 template <MapOp op>
@@ -213,8 +254,9 @@ ReduceLoops loops_of(Dtype dtype) {
   if (dtype == Dtype::Int32)
     return {&reduce_loop<op, std::int32_t>, &reduce_columns<op, std::int32_t>};
   if (dtype != Dtype::Float32) return {};
+  if (op != MapOp::Add) return {&reduce_loop<op, float>, &reduce_columns<op, float>};
   return {&reduce_loop<op, float>, &reduce_columns<op, float>,
-          op == MapOp::Add ? &reduce_loop<MapOp::Add, float, true> : nullptr};
+          &reduce_loop<MapOp::Add, float, true>, &reduce_columns<MapOp::Add, float, true>};
 }
 
 }  // namespace

@@ -5,6 +5,8 @@
 
 #include "base/system.h"
 #include "kernels/cpu/copy/copy.h"
+#include "kernels/cpu/elementwise/blocks.h"
+#include "kernels/cpu/elementwise/fused.h"
 #include "kernels/cpu/elementwise/scalar_ops.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/reduce/running_sums.h"
@@ -22,6 +24,26 @@ constexpr std::int64_t strip_width = 256;
 constexpr std::int64_t least_tasks = 8;
 constexpr std::int64_t shortest_in_vectors = 64;
 
+/// A prologue makes about so many elements at a time.
+constexpr std::int64_t piece_elements = 8 * 1024;
+
+/// A prologue's blocks are runs of the whole input, unless that is cut into strips.
+std::int64_t prologue_columns(const ScanShape& shape) {
+  return shape.inner > strip_width ? shape.inner : 1;
+}
+
+/// Makes the positions from `begin` to `end` of a line. Whole lines may be followed by others.
+void run_prologue(const FusedJob& job, const ScanShape& shape, std::int64_t line, Range positions) {
+  const std::int64_t strips = ceil_div(shape.inner, strip_width);
+  const bool mirrors = shape.reverse && positions.end <= shape.length;
+  const std::int64_t first =
+      line / strips * shape.length + (mirrors ? shape.length - positions.end : positions.begin);
+  const std::int64_t last = first + positions.size();
+  if (strips == 1) return run_block(job, {first * shape.inner, last * shape.inner});
+  const std::int64_t column = line % strips * strip_width;
+  run_block(job, {first, last}, {column, std::min(column + strip_width, shape.inner)});
+}
+
 template <ScanOp op, typename T>
 class Scanner {
   using Total = std::conditional_t<is_half_type<T> || std::is_floating_point_v<T>, double, T>;
@@ -29,8 +51,9 @@ class Scanner {
   static constexpr bool sums_floats = op == ScanOp::Sum && std::is_same_v<T, float>;
 
  public:
-  explicit Scanner(const Launch& launch)
+  Scanner(const Launch& launch, const FusedJob* prologue)
       : shape_(launch.value<ScanShape>(2)),
+        prologue_(prologue),
         in_(launch.pointer<const T>(0)),
         out_(launch.pointer<T>(1)),
         strips_(ceil_div(shape_.inner, strip_width)),
@@ -46,10 +69,13 @@ class Scanner {
     const std::int64_t parts = std::min(least_tasks / lines, elements / (8 * task_elements));
     if (parts > 1) return run_in_parts(lines, parts);
     parallel_ranges(lines, task_elements / elements, [&](std::int64_t begin, std::int64_t end) {
-      Totals totals;
-      for (std::int64_t line = scan_in_pairs(begin, end); line < end; ++line) {
-        std::fill_n(totals.begin(), width_, identity());
-        advance<true>(line, 0, shape_.length, totals);
+      // A prologue makes short lines several at a time, and others in pieces.
+      const bool is_short = prologue_ != nullptr && strips_ == 1 && elements <= 4 * piece_elements;
+      const std::int64_t group = is_short ? std::max<std::int64_t>(2, piece_elements / elements) : end - begin;
+      for (std::int64_t first = begin; first < end; first += group) {
+        const std::int64_t last = std::min(end, first + group);
+        if (is_short) run_prologue(*prologue_, shape_, first, {0, (last - first) * shape_.length});
+        scan_lines(first, last, is_short ? nullptr : prologue_);
       }
       if (is_non_temporal_) fence_non_temporal();
     });
@@ -72,6 +98,24 @@ class Scanner {
     if constexpr (op == ScanOp::LogSumExp) {
       return a == b ? a + std::numbers::ln2
                     : std::max(a, b) + std::log1p(std::exp(-std::abs(a - b)));
+    }
+  }
+
+  void scan_lines(std::int64_t begin, std::int64_t end, const FusedJob* prologue) const {
+    Totals totals;
+    for (std::int64_t line = prologue == nullptr ? scan_in_pairs(begin, end) : begin; line < end; ++line) {
+      std::fill_n(totals.begin(), width_, identity());
+      advance_in_pieces<true>(line, {0, shape_.length}, totals, prologue);
+    }
+  }
+
+  template <bool Writes>
+  void advance_in_pieces(std::int64_t line, Range positions, Totals& totals, const FusedJob* prologue) const {
+    const std::int64_t piece = prologue == nullptr ? positions.size() : piece_elements / width_;
+    for (std::int64_t first = positions.begin; first < positions.end; first += piece) {
+      const std::int64_t last = std::min(positions.end, first + piece);
+      if (prologue != nullptr) run_prologue(*prologue, shape_, line, {first, last});
+      advance<Writes>(line, first, last, totals);
     }
   }
 
@@ -137,7 +181,11 @@ class Scanner {
     parallel_for(lines * parts, [&](std::int64_t task) {
       const std::int64_t part = task % parts;
       totals[task].fill(identity());
-      if (part > 0) advance<false>(task / parts, cut(part - 1), cut(part), totals[task]);
+      if (part > 0) {
+        advance_in_pieces<false>(task / parts, {cut(part - 1), cut(part)}, totals[task], prologue_);
+      } else if (prologue_ != nullptr) {
+        run_prologue(*prologue_, shape_, task / parts, {cut(parts - 1), shape_.length});
+      }
     });
     for (std::int64_t task = 1; task < lines * parts; ++task) {
       for (std::int64_t j = 0; j < width_ && task % parts != 0; ++j)
@@ -150,6 +198,7 @@ class Scanner {
   }
 
   const ScanShape& shape_;
+  const FusedJob* prologue_;  ///< If not null, it makes the input.
   const T* in_;
   T* out_;
   std::int64_t strips_;
@@ -159,29 +208,60 @@ class Scanner {
 };
 
 template <ScanOp op>
-void run(const Launch& launch) {
+void run(const Launch& launch, const FusedJob* prologue) {
   visit_dtype(launch.value<ScanShape>(2).dtype, [&]<typename T>(std::type_identity<T>) {
-    if constexpr (accepts(op, dtype_of<T>())) Scanner<op, T>(launch).run();
+    if constexpr (accepts(op, dtype_of<T>())) Scanner<op, T>(launch, prologue).run();
   });
 }
 
+struct Kernels {
+  const PipelinesByDtype& alone;
+  InterpretedKernel::Anchor after_prologue;
+};
+
 template <ScanOp op>
-const Pipeline& pipeline_of(Dtype dtype) {
-  static const auto& pipelines = *new PipelinesByDtype(std::string(name_of(op)), run<op>);
-  return pipelines[dtype];
+Kernels kernels_of() {
+  static const auto& pipelines = *new PipelinesByDtype(
+      std::string(name_of(op)), [](const Launch& launch) { run<op>(launch, nullptr); });
+  return {pipelines, [](const Launch& launch, const FusedJob& job) { run<op>(launch, &job); }};
+}
+
+Kernels kernels_of(ScanOp op) {
+  using enum ScanOp;
+  constexpr std::array by_op{kernels_of<Sum>, kernels_of<Product>, kernels_of<Max>, kernels_of<Min>,
+                             kernels_of<LogSumExp>};
+  return by_op[static_cast<std::size_t>(op)]();
 }
 
 }  // namespace
 
 void CpuKernels::scan(Encoder& encoder, const ScanLaunch& launch) const {
-  using enum ScanOp;
-  constexpr std::array by_op{pipeline_of<Sum>, pipeline_of<Product>, pipeline_of<Max>,
-                             pipeline_of<Min>, pipeline_of<LogSumExp>};
   const ScanShape& shape = launch.shape;
   const std::uint64_t elements = product(shape.outer, shape.length, shape.inner);
-  encoder.commands().dispatch(by_op[static_cast<std::size_t>(shape.op)](shape.dtype), {}, {},
+  encoder.commands().dispatch(kernels_of(shape.op).alone[shape.dtype], {}, {},
                               {launch.input.read(), launch.out.write(), Arg::value(shape)},
                               {2 * elements * size_of(shape.dtype), elements});
+}
+
+bool CpuKernels::scan_with_prologue(Encoder& encoder, const ScanLaunch& launch,
+                                    const Prologue& prologue) const {
+  const ScanShape& shape = launch.shape;
+  const auto& kernel = static_cast<const InterpretedKernel&>(prologue.kernel);
+  const std::uint64_t elements = product(shape.outer, shape.length, shape.inner);
+  // A scan of few lines has few tasks, and would leave the program short of threads.
+  if (shape.outer * ceil_div(shape.inner, strip_width) < pool_size() &&
+      elements < product(8, task_elements, least_tasks))
+    return false;
+  const std::int64_t columns = prologue_columns(shape);
+  const std::int64_t width = std::min(columns, strip_width);
+  const BlockedLaunch blocked(prologue.launch, columns, {piece_elements / width, width});
+  std::optional<Tiling> tiling = blocked.tiling(kernel.program());
+  if (!tiling) return false;
+  tiling->non_temporal_outputs = 0;
+  const Arg args[] = {launch.out.read(), launch.out.write(), Arg::value(shape)};
+  return kernel.encode_within(
+      encoder, {name_of(shape.op), kernels_of(shape.op).after_prologue, args, {0, elements}},
+      blocked.launch, *tiling);
 }
 
 }  // namespace ferrule::detail::cpu

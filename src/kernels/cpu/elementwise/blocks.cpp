@@ -1,0 +1,74 @@
+#include "kernels/cpu/elementwise/blocks.h"
+
+#include <algorithm>
+
+#include "kernels/cpu/elementwise/interpreter.h"
+
+namespace ferrule::detail::cpu {
+namespace {
+
+/// Calls `visit(job)` for each of the few boxes that make up a range of these axes' positions.
+template <typename Visit>
+void for_each_box(const FusedJob& job, int axis, int end_axis, Range range, const Visit& visit) {
+  if (axis == end_axis) return visit(job);
+  std::int64_t inner = 1;
+  for (int later = axis + 1; later < end_axis; ++later) inner *= job.shape[later];
+  while (range.begin < range.end) {
+    FusedJob box = job;
+    const std::int64_t first = range.begin % inner;
+    const std::int64_t count = first == 0 ? range.size() / inner : 0;
+    box.narrow(axis, range.begin / inner, std::max<std::int64_t>(count, 1));
+    const std::int64_t taken = count > 0 ? count * inner : std::min(inner - first, range.size());
+    count > 0 ? visit(box) : for_each_box(box, axis + 1, end_axis, {first, first + taken}, visit);
+    range.begin += taken;
+  }
+}
+
+/// Leaves the last axes of the range whole, up to so many positions.
+void clip(Shape& shape, int begin, int end, std::int64_t positions) {
+  for (int axis = end - 1; axis >= begin; --axis) {
+    shape[axis] = std::min(shape[axis], positions);
+    positions = ceil_div(positions, shape[axis]);
+  }
+}
+
+}  // namespace
+
+BlockedLaunch::BlockedLaunch(const FusedLaunch& whole, std::int64_t columns, TileSize block)
+    : launch(whole), operands(whole.operands.begin(), whole.operands.end()), block_(block) {
+  launch.operands = operands;
+  Shape& shape = launch.shape;
+  int axis = static_cast<int>(shape.size()) - launch.reduced_rank;
+  while (axis > 0 && columns > 1 && columns % shape[axis - 1] == 0) columns /= shape[--axis];
+  if (columns > 1) {
+    if (axis == 0 || shape[axis - 1] % columns != 0) return;
+    shape[axis - 1] /= columns;
+    shape.insert(shape.begin() + axis, columns);
+    for (FusedOperand& operand : operands) {
+      const std::int64_t stride = operand.strides[axis - 1];
+      operand.strides.insert(operand.strides.begin() + axis - 1, stride * columns);
+    }
+  }
+  row_rank = axis;
+}
+
+std::optional<Tiling> BlockedLaunch::tiling(const CompiledProgram& program) const {
+  if (row_rank < 0 || program.scattered >= 0) return std::nullopt;
+  FusedLaunch usual = launch;
+  clip(usual.shape, 0, row_rank, block_.rows);
+  clip(usual.shape, row_rank, static_cast<int>(usual.shape.size()) - usual.reduced_rank,
+       block_.columns);
+  Tiling tiling = choose_tiling_of_block(program, usual);
+  tiling.block_row_rank = row_rank;
+  return tiling;
+}
+
+void run_block(const FusedJob& job, Range rows, Range columns) {
+  const int row_rank = job.tiling.block_row_rank;
+  for_each_box(job, 0, row_rank, rows, [&](const FusedJob& band) {
+    for_each_box(band, row_rank, job.tiling.kept_rank, columns,
+                 [](const FusedJob& box) { run_units(box, 0, box.units()); });
+  });
+}
+
+}  // namespace ferrule::detail::cpu
