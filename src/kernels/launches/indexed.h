@@ -46,4 +46,14 @@ struct IndexedLaunch {
   Location faults = {};
 };
 
+/// As `IndexedLaunch::fill`, for a floating or complex dtype.
+constexpr std::uint64_t repeated_nan(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::Float16: return 0x7e00'7e00'7e00'7e00;
+    case Dtype::BFloat16: return 0x7fc0'7fc0'7fc0'7fc0;
+    case Dtype::Float64: return 0x7ff8'0000'0000'0000;
+    default: return 0x7fc0'0000'7fc0'0000;
+  }
+}
+
 }  // namespace ferrule::detail

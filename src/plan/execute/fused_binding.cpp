@@ -1,7 +1,6 @@
 #include "plan/execute/fused_binding.h"
 
 #include <bit>
-#include <cmath>
 #include <map>
 #include <mutex>
 
@@ -102,14 +101,6 @@ void encode_copy_around(const Binding& binding, const Window& window, Corner fro
     box[axis] = window.shape[axis];
     std::tie(from, to) = moved(window.starts[axis]);
   }
-}
-
-/// As `IndexedLaunch::fill`.
-std::uint64_t repeated_nan(Dtype dtype) {
-  const Dtype part = dtype == Dtype::Complex64 ? Dtype::Float32 : dtype;
-  std::uint64_t bits = Scalar(NAN).cast(part).bits();
-  for (std::size_t width = 8 * size_of(part); width < 64; width *= 2) bits |= bits << width;
-  return bits;
 }
 
 }  // namespace

@@ -31,7 +31,9 @@ class Trial {
       for (auto left = random_.between(0, 3); left > 0; --left) value = extend(value);
       if (reduced_rank == 0 || random_.one_in(4)) store(value);
       if (reduced_rank == 0) break;
+      if (reduced_rank == 1 && !on_gpu() && random_.one_in(3)) store(arg_reduce(value));
       int total = reduce(value);
+      if (!on_gpu() && random_.one_in(6)) total = binary(total, gather(total));
       if (random_.one_in(2))
         total = binary(total, random_.one_in(2) ? load(Level::Row) : scalar(3));
       const bool last = round + 1 == passes;
@@ -146,7 +148,7 @@ class Trial {
   }
 
   int extend(int value) {
-    switch (random_.between(0, 7)) {
+    switch (random_.between(0, on_gpu() ? 7 : 8)) {
       case 0: return binary(value, scalar(2));
       case 1: return binary(value, index());
       case 2: return binary(value, 0);
@@ -161,10 +163,34 @@ class Trial {
                    {map(MapOp::Less, Dtype::Bool, {value, other}), other, 0});
       }
       case 5: store(value); return value;
+      case 8: return binary(value, gather(value));
       default:
         return binary(value,
                       load(reduced_rank_ > 0 && random_.one_in(3) ? Level::Row : Level::Element));
     }
+  }
+
+  /// From a table of five, by indices that are often out of range.
+  int gather(int value) {
+    const int index = map(MapOp::Cast, random_.pick({Dtype::Int32, Dtype::Int64}), {value});
+    Tensor& table = tensors_.emplace_back(dtype_, Shape{5});
+    table.fill(random_, -4, 4);
+    table.strides = Strides(shape_.size());
+    table.indexed_axes = {{5, 1}};
+    operands_.push_back(&table);
+    Values result = values_[index];
+    for (double& x : result) x = table.get(static_cast<std::int64_t>(std::clamp(x < 0 ? x + 5 : x, 0.0, 4.0)));
+    return record(builder_.gather(dtype_, {index}, OutOfBounds::Ignore, level(index)), result);
+  }
+
+  int arg_reduce(int value) {
+    const ArgReduceOp op = random_.pick({ArgReduceOp::ArgMax, ArgReduceOp::ArgMin});
+    Values indices;
+    for (auto row = values_[value].begin(); row != values_[value].end(); row += length_) {
+      indices.push_back(static_cast<double>((op == ArgReduceOp::ArgMax ? std::max_element(row, row + length_)
+                                                    : std::min_element(row, row + length_)) - row));
+    }
+    return record(builder_.arg_reduce(op, value), indices);
   }
 
   int reduce(int value) {
@@ -237,6 +263,13 @@ TEST_CASE("reductions that are split over threads are right") {
   std::uint64_t seed = 0;
   for (const Shape& shape : {Shape{1, 200003}, Shape{3, 70001}, Shape{300, 701}}) {
     for (int round = 0; round < 3; ++round) Trial(++seed, shape, 1).check();
+  }
+}
+
+TEST_CASE("programs with a short last axis are right") {
+  std::uint64_t seed = 100;
+  for (const Shape& shape : {Shape{2, 8, 70, 4}, Shape{3, 32, 9, 10}, Shape{90, 3, 3}, Shape{200, 3, 4}}) {
+    for (int round = 0; round < rounds(24, 3); ++round) Trial(++seed, shape, round % 3).check();
   }
 }
 

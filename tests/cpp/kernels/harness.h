@@ -71,6 +71,9 @@ class Tensor {
   Dtype dtype;
   Shape shape;
   Strides strides;
+  /// For a table, of which `shape` and `strides` then say only how the domain walks over it.
+  std::vector<IndexedAxis> indexed_axes;
+  Location faults;
 
  private:
   std::int64_t lowest_ = 0;
@@ -101,7 +104,13 @@ class ProgramBuilder {
   int scalar(Dtype dtype);
   int map(MapOp op, Dtype dtype, const std::vector<int>& args, Level level = Level::Element);
   int reduce(ReduceOp op, int arg);
+  int arg_reduce(ArgReduceOp op, int arg);
+  int online(Opcode sum, int arg, int centre);
   int store(int arg);
+  int gather(Dtype dtype, const std::vector<int>& indices, OutOfBounds out_of_bounds,
+             Level level = Level::Element);
+  /// The first argument is the value, and the others are the indices.
+  int scatter(ScatterOp op, const std::vector<int>& args, OutOfBounds out_of_bounds);
 
   Program program;
 
@@ -109,7 +118,7 @@ class ProgramBuilder {
   int add(Instruction instruction, const std::vector<int>& args = {});
 };
 
-/// Runs a program whose operands are these tensors, which all have the domain's shape.
+/// Runs a program whose operands are these tensors. The first has the domain's shape.
 void run_program(const Program& program, const std::vector<const Tensor*>& operands,
                  int reduced_rank = 0, const std::vector<std::uint64_t>& scalars = {});
 

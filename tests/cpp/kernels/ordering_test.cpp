@@ -2,6 +2,7 @@
 #include <doctest/doctest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "kernels/harness.h"
@@ -10,6 +11,20 @@
 
 namespace ferrule::detail::testing {
 namespace {
+
+std::vector<double> running_sums(const ScanShape& shape, std::vector<double> values) {
+  for (std::int64_t line = 0; line < shape.outer * shape.inner; ++line) {
+    double total = 0;
+    for (std::int64_t i = 0; i < shape.length; ++i) {
+      const std::int64_t position = shape.reverse ? shape.length - 1 - i : i;
+      double& value =
+          values[(line / shape.inner * shape.length + position) * shape.inner + line % shape.inner];
+      total += value;
+      value = shape.inclusive ? total : total - value;
+    }
+  }
+  return values;
+}
 
 TEST_CASE("a scan of a misaligned array gives its running sums, and touches nothing else") {
   Random random(1);
@@ -21,17 +36,7 @@ TEST_CASE("a scan of a misaligned array gives its running sums, and touches noth
     const Tensor x(shape.dtype, {shape.outer, shape.length, shape.inner});
     const Tensor out(shape.dtype, x.shape);
     x.fill(random, -4, 4);
-    std::vector<double> expected = x.values();
-    for (std::int64_t line = 0; line < shape.outer * shape.inner; ++line) {
-      double total = 0;
-      for (std::int64_t i = 0; i < shape.length; ++i) {
-        const std::int64_t position = shape.reverse ? shape.length - 1 - i : i;
-        double& value = expected[(line / shape.inner * shape.length + position) * shape.inner +
-                                 line % shape.inner];
-        total += value;
-        value = shape.inclusive ? total : total - value;
-      }
-    }
+    const std::vector<double> expected = running_sums(shape, x.values());
     for_each_target([&] {
       run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
         kernels.scan(encoder, {shape, x.location(), out.location()});
@@ -39,6 +44,35 @@ TEST_CASE("a scan of a misaligned array gives its running sums, and touches noth
       REQUIRE(worst_difference(out.values(), expected) == 0);
       REQUIRE(out.guards_are_whole());
     });
+  }
+}
+
+TEST_CASE("a scan takes its input from a program, or else runs in place after it" * doctest::skip(on_gpu())) {
+  Random random(4);
+  for (const Shape& sizes : {Shape{70, 9, 1}, Shape{33, 700, 1}, Shape{2, 40001, 1}, Shape{20, 50, 5},
+                             Shape{3, 40, 600}, Shape{1, 9001, 1}, Shape{1, 2'100'000, 1}}) {
+    for (int round = element_count(sizes) > 100'000 ? 2 : 0; round < 3; ++round) {
+      INFO(to_string(sizes), ", round ", round);
+      const ScanShape shape{ScanOp::Sum, Dtype::Float32, round == 1, round != 0, sizes[0], sizes[1], sizes[2]};
+      const Tensor x(shape.dtype, sizes, round == 2 ? contiguous_strides(sizes) : random_strides(random, sizes, true));
+      const Tensor out(shape.dtype, sizes);
+      x.fill(random, -4, 4);
+      ProgramBuilder builder;
+      builder.store(builder.map(MapOp::Abs, shape.dtype, {builder.load(shape.dtype)}));
+      const FusedOperand operands[] = {{x.location(), x.strides}, {out.location(), out.strides}};
+      const FusedLaunch launch{sizes, 0, operands, {}};
+      run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
+        const auto kernel = kernels.fused(builder.program);
+        const ScanLaunch scan{shape, out.location(), out.location()};
+        if (kernels.scan_with_prologue(encoder, scan, {*kernel, launch, 1})) return;
+        kernel->encode(encoder, launch);
+        kernels.scan(encoder, scan);
+      });
+      std::vector<double> sizes_of_x = x.values();
+      for (double& value : sizes_of_x) value = std::abs(value);
+      REQUIRE(worst_difference(out.values(), running_sums(shape, sizes_of_x)) == 0);
+      REQUIRE(out.guards_are_whole());
+    }
   }
 }
 
