@@ -11,11 +11,12 @@ namespace ferrule::detail::cpu {
 class CpuKernels final : public KernelSet {
  public:
   [[nodiscard]] std::shared_ptr<const FusedKernel> fused(const Program& program) const override;
-  /// One thread takes each whole row, so a few very long ones would leave the others idle.
-  [[nodiscard]] bool takes_whole_rows(const RowsShape& shape) const override {
-    return shape.interleaved == 1 && (shape.rows >= 16 || shape.length <= 256 * 1024);
-  }
+  [[nodiscard]] bool takes_whole_rows(const RowsShape& shape) const override;
   void matmul(Encoder& encoder, const MatmulLaunch& launch) const override;
+  [[nodiscard]] bool has_fused_matmul(const MatmulLaunch& layout,
+                                      const MatmulFusion& outline) const override;
+  void fused_matmul(Encoder& encoder, const MatmulLaunch& launch,
+                    const MatmulFusion& fusion) const override;
   void gather(Encoder& encoder, const IndexedLaunch& launch) const override;
   void scatter(Encoder& encoder, const IndexedLaunch& launch) const override;
   void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const override;
@@ -40,6 +41,10 @@ class CpuKernels final : public KernelSet {
     return true;
   }
   void quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const override;
+  [[nodiscard]] bool has_fused_quantized_matmul(const QuantizedMatmulShape& shape,
+                                                const MatmulFusion& outline) const override;
+  void fused_quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch,
+                              const MatmulFusion& fusion) const override;
   [[nodiscard]] bool has_fft(const FftShape& shape, const FftLayout& layout) const override;
   void fft(Encoder& encoder, const FftLaunch& launch) const override;
   [[nodiscard]] bool has_selection(const SelectionShape& shape) const override;

@@ -32,18 +32,21 @@ struct RowsCase {
 };
 
 /// Short, long and split between tasks, along memory and across it.
-const RowsCase layouts[] = {{{70, 3}, {3, 1}},      {{37, 64}, {64, 1}},    {{3, 5000}, {5000, 1}},
-                            {{1, 150'001}, {0, 1}}, {{300, 9}, {1, 300}},   {{3, 40'001}, {1, 3}},
+const RowsCase layouts[] = {{{70, 3}, {3, 1}},      {{37, 64}, {64, 1}},  {{3, 5000}, {5000, 1}},
+                            {{1, 150'001}, {0, 1}}, {{300, 9}, {1, 300}}, {{3, 40'001}, {1, 3}},
                             {{270, 600}, {1, 270}}, {{2, 3001}, {1, -2}}};
 
-TEST_CASE("an arg-reduction gives the first extreme, and the first NaN before that" * doctest::skip(on_gpu())) {
+TEST_CASE("an arg-reduction gives the first extreme, and the first NaN before that" *
+          doctest::skip(on_gpu())) {
   Random random(1);
   for (const RowsCase& layout : layouts) {
     const std::int64_t length = layout.length();
     for (int round = 0; round < (element_count(layout.shape) > 20'000 ? 1 : 4); ++round) {
-      const Dtype dtype = round == 0 ? Dtype::Float32
-                                     : tested(random.pick({Dtype::BFloat16, Dtype::Float64, Dtype::Int8, Dtype::Bool,
-                                                           Dtype::Int32, Dtype::UInt32, Dtype::Int64}));
+      const Dtype dtype =
+          round == 0
+              ? Dtype::Float32
+              : tested(random.pick({Dtype::BFloat16, Dtype::Float64, Dtype::Int8, Dtype::Bool,
+                                    Dtype::Int32, Dtype::UInt32, Dtype::Int64}));
       INFO(to_string(layout.shape), " of ", std::string(name_of(dtype)));
       const ArgReduceOp op = random.pick({ArgReduceOp::ArgMax, ArgReduceOp::ArgMin});
       const Tensor x(dtype, layout.shape, layout.strides);
@@ -51,17 +54,21 @@ TEST_CASE("an arg-reduction gives the first extreme, and the first NaN before th
       const std::vector<std::int64_t> offsets = x.offsets();
       for (std::int64_t i = 0; i < 4 * layout.shape[0]; ++i) {
         const bool is_nan = is_floating(dtype) && random.one_in(8);
-        x.set(offsets[random.bits() % offsets.size()], is_nan ? nan : op == ArgReduceOp::ArgMax ? 10 : 0);
+        x.set(offsets[random.bits() % offsets.size()], is_nan                      ? nan
+                                                       : op == ArgReduceOp::ArgMax ? 10
+                                                                                   : 0);
       }
       const Values values = x.values();
       ProgramBuilder builder;
       builder.store(builder.arg_reduce(op, builder.load(dtype)));
       const auto is_beaten = [&](double best, double other) {
-        return !std::isnan(best) && (std::isnan(other) || (op == ArgReduceOp::ArgMax ? other > best : other < best));
+        return !std::isnan(best) &&
+               (std::isnan(other) || (op == ArgReduceOp::ArgMax ? other > best : other < best));
       };
       Values expected;
       for (auto row = values.begin(); row != values.end(); row += length)
-        expected.push_back(static_cast<double>(std::max_element(row, row + length, is_beaten) - row));
+        expected.push_back(
+            static_cast<double>(std::max_element(row, row + length, is_beaten) - row));
       for_each_target([&] {
         Tensor out = layout.result(Dtype::UInt32);
         run_program(builder.program, {&x, &out}, 1);
@@ -97,7 +104,8 @@ void check_online(Opcode sum, const RowsCase& layout, const Tensor& x) {
     for (std::int64_t i = row * length; i < (row + 1) * length; ++i)
       expected += squares ? (values[i] - given) * (values[i] - given) : std::exp(values[i] - given);
     INFO("row ", row, " has ", sums.get(row), " for ", expected);
-    REQUIRE(worst_difference({sums.get(row)}, {expected}) <= (std::isfinite(expected) ? 2e-5 * expected : 0));
+    REQUIRE(worst_difference({sums.get(row)}, {expected}) <=
+            (std::isfinite(expected) ? 2e-5 * expected : 0));
   }
 }
 
@@ -107,7 +115,8 @@ TEST_CASE("online sums are as close as the sums as written" * doctest::skip(on_g
   Random random(2);
   for (const RowsCase& layout : cases) {
     INFO(to_string(layout.shape));
-    const Tensor x(random.one_in(4) ? tested(Dtype::Float64) : Dtype::Float32, layout.shape, layout.strides);
+    const Tensor x(random.one_in(4) ? tested(Dtype::Float64) : Dtype::Float32, layout.shape,
+                   layout.strides);
     // Far from 0, and drifting.
     const std::vector<std::int64_t> offsets = x.offsets();
     for (std::int64_t i = 0, length = layout.length(); i < std::ssize(offsets); ++i)
@@ -125,7 +134,8 @@ TEST_CASE("online sums keep infinities and NaN" * doctest::skip(on_gpu())) {
     Random random(3);
     x.fill(random, -1003, -1000);
     const auto set = [&](std::int64_t row, std::int64_t begin, std::int64_t end, double value) {
-      for (; begin < end; ++begin) x.set(row * layout.strides[0] + begin * layout.strides[1], value);
+      for (; begin < end; ++begin)
+        x.set(row * layout.strides[0] + begin * layout.strides[1], value);
     };
     set(0, 0, length, -inf);
     set(1, 0, length - 2, -inf);

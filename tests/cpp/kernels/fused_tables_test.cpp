@@ -27,7 +27,8 @@ class Trial {
  public:
   Trial(Random& random, const TableCase& sizes, Dtype dtype, bool is_plain)
       : items(dtype, sizes.domain,
-              is_plain ? contiguous_strides(sizes.domain) : random_strides(random, sizes.domain, true)),
+              is_plain ? contiguous_strides(sizes.domain)
+                       : random_strides(random, sizes.domain, true)),
         table(make_table(random, sizes, dtype, is_plain)),
         places(offsets_over(sizes.domain, table.strides)),
         is_inside(places.size(), true),
@@ -136,7 +137,8 @@ TableCase random_case(Random& random) {
   TableCase sizes;
   std::int64_t room = 4000;
   for (auto rank = random.between(1, 3); rank > 0; --rank) {
-    const std::int64_t size = std::min(room, random.pick<std::int64_t>({1, 2, 3, 7, 16, 37, 130, 700}));
+    const std::int64_t size =
+        std::min(room, random.pick<std::int64_t>({1, 2, 3, 7, 16, 37, 130, 700}));
     sizes.domain.push_back(size);
     room /= size;
   }
@@ -147,9 +149,11 @@ TableCase random_case(Random& random) {
 }
 
 void check_gather(Random& random, const TableCase& sizes, bool is_plain) {
-  const Dtype dtype = random.pick({Dtype::Float32, Dtype::Float32, Dtype::BFloat16, Dtype::Int8, Dtype::Int64});
+  const Dtype dtype =
+      random.pick({Dtype::Float32, Dtype::Float32, Dtype::BFloat16, Dtype::Int8, Dtype::Int64});
   const OutOfBounds out_of_bounds =
-      random.pick({OutOfBounds::Ignore, OutOfBounds::Raise, is_floating(dtype) ? OutOfBounds::Fill : OutOfBounds::Raise});
+      random.pick({OutOfBounds::Ignore, OutOfBounds::Raise,
+                   is_floating(dtype) ? OutOfBounds::Fill : OutOfBounds::Raise});
   Trial trial(random, sizes, dtype, is_plain);
   ProgramBuilder& builder = trial.builder;
   const int gathered = builder.gather(dtype, trial.indices, out_of_bounds);
@@ -183,17 +187,21 @@ double updated(ScatterOp op, double old, double item) {
 
 enum class Producer : std::uint8_t { None, Map, MapAndStore };
 
-void check_scatter(Random& random, const TableCase& sizes, bool is_plain, ScatterOp op, Producer producer) {
+void check_scatter(Random& random, const TableCase& sizes, bool is_plain, ScatterOp op,
+                   Producer producer) {
   const Dtype dtype = op == ScatterOp::Overwrite
                           ? random.pick({Dtype::Float32, Dtype::Float16, Dtype::Int8, Dtype::Int64})
-                          : tested(random.pick({Dtype::Float32, Dtype::Float32, Dtype::Int32, Dtype::Int64, Dtype::Float64}));
+                          : tested(random.pick({Dtype::Float32, Dtype::Float32, Dtype::Int32,
+                                                Dtype::Int64, Dtype::Float64}));
   const OutOfBounds out_of_bounds = random.pick({OutOfBounds::Ignore, OutOfBounds::Raise});
   Trial trial(random, sizes, dtype, is_plain);
   ProgramBuilder& builder = trial.builder;
   if (op == ScatterOp::Product) trial.items.fill(random, 0, 1, -1);
   Values items = trial.items.values();
   std::vector<int> args = trial.indices;
-  args.insert(args.begin(), producer == Producer::None ? trial.loaded : builder.map(MapOp::Negative, dtype, {trial.loaded}));
+  args.insert(args.begin(), producer == Producer::None
+                                ? trial.loaded
+                                : builder.map(MapOp::Negative, dtype, {trial.loaded}));
   for (double& item : items) item = producer == Producer::None ? item : -item;
   builder.scatter(op, args, out_of_bounds);
   trial.operands.push_back(&trial.table);
@@ -244,15 +252,18 @@ TEST_CASE("fused scatters are right in every layout" * doctest::skip(on_gpu())) 
 
 TEST_CASE("large scatters are right with many collisions, with wide rows and with large tables" *
           doctest::skip(on_gpu())) {
-  const TableCase cases[] = {{{60'000}, {10}, 0},     {{4000, 16}, {8}, 2},  {{1500, 40}, {1200}, 2},
-                             {{3, 40'000}, {2}, 2},   {{50'000}, {300'000}, 0}, {{20, 5000}, {4000}, 1},
+  const TableCase cases[] = {{{60'000}, {10}, 0},      {{4000, 16}, {8}, 2},
+                             {{1500, 40}, {1200}, 2},  {{3, 40'000}, {2}, 2},
+                             {{50'000}, {300'000}, 0}, {{20, 5000}, {4000}, 1},
                              {{20'000, 3}, {40, 5}, 2}};
   Random random(1);
   for (const TableCase& sizes : cases) {
     INFO(to_string(sizes.domain));
     check_scatter(random, sizes, true, ScatterOp::Sum, Producer::None);
-    check_scatter(random, sizes, true, random.pick({ScatterOp::Sum, ScatterOp::Max}), Producer::Map);
-    check_scatter(random, sizes, true, random.pick({ScatterOp::Min, ScatterOp::Overwrite}), Producer::MapAndStore);
+    check_scatter(random, sizes, true, random.pick({ScatterOp::Sum, ScatterOp::Max}),
+                  Producer::Map);
+    check_scatter(random, sizes, true, random.pick({ScatterOp::Min, ScatterOp::Overwrite}),
+                  Producer::MapAndStore);
   }
 }
 
@@ -270,7 +281,9 @@ TEST_CASE("rows go from one table to another, weighted on their way" * doctest::
   for (const Tensor* values : {&weights, &x, &out}) values->fill(random, -3, 3);
   Values expected = out.values();
   for (std::int64_t i = 0; i < edges * width; ++i) {
-    const auto place = [&](const Tensor& index) { return static_cast<std::int64_t>(index.get(i / width)) * width + i % width; };
+    const auto place = [&](const Tensor& index) {
+      return static_cast<std::int64_t>(index.get(i / width)) * width + i % width;
+    };
     expected[place(targets)] += x.get(place(sources)) * weights.get(i / width);
   }
   Tensor from = x;
@@ -279,8 +292,10 @@ TEST_CASE("rows go from one table to another, weighted on their way" * doctest::
   from.indexed_axes = to.indexed_axes = {{nodes, width}};
 
   ProgramBuilder builder;
-  const int gathered = builder.gather(Dtype::Float32, {builder.load(Dtype::Int32)}, OutOfBounds::Ignore);
-  const int message = builder.map(MapOp::Multiply, Dtype::Float32, {gathered, builder.load(Dtype::Float32)});
+  const int gathered =
+      builder.gather(Dtype::Float32, {builder.load(Dtype::Int32)}, OutOfBounds::Ignore);
+  const int message =
+      builder.map(MapOp::Multiply, Dtype::Float32, {gathered, builder.load(Dtype::Float32)});
   builder.scatter(ScatterOp::Sum, {message, builder.load(Dtype::Int32)}, OutOfBounds::Ignore);
   run_program(builder.program, {&sources, &from, &weights, &targets, &to});
   CHECK(worst_difference(out.values(), expected) == 0);

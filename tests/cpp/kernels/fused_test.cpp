@@ -179,7 +179,8 @@ class Trial {
     table.indexed_axes = {{5, 1}};
     operands_.push_back(&table);
     Values result = values_[index];
-    for (double& x : result) x = table.get(static_cast<std::int64_t>(std::clamp(x < 0 ? x + 5 : x, 0.0, 4.0)));
+    for (double& x : result)
+      x = table.get(static_cast<std::int64_t>(std::clamp(x < 0 ? x + 5 : x, 0.0, 4.0)));
     return record(builder_.gather(dtype_, {index}, OutOfBounds::Ignore, level(index)), result);
   }
 
@@ -187,8 +188,10 @@ class Trial {
     const ArgReduceOp op = random_.pick({ArgReduceOp::ArgMax, ArgReduceOp::ArgMin});
     Values indices;
     for (auto row = values_[value].begin(); row != values_[value].end(); row += length_) {
-      indices.push_back(static_cast<double>((op == ArgReduceOp::ArgMax ? std::max_element(row, row + length_)
-                                                    : std::min_element(row, row + length_)) - row));
+      indices.push_back(
+          static_cast<double>((op == ArgReduceOp::ArgMax ? std::max_element(row, row + length_)
+                                                         : std::min_element(row, row + length_)) -
+                              row));
     }
     return record(builder_.arg_reduce(op, value), indices);
   }
@@ -268,7 +271,8 @@ TEST_CASE("reductions that are split over threads are right") {
 
 TEST_CASE("programs with a short last axis are right") {
   std::uint64_t seed = 100;
-  for (const Shape& shape : {Shape{2, 8, 70, 4}, Shape{3, 32, 9, 10}, Shape{90, 3, 3}, Shape{200, 3, 4}}) {
+  for (const Shape& shape :
+       {Shape{2, 8, 70, 4}, Shape{3, 32, 9, 10}, Shape{90, 3, 3}, Shape{200, 3, 4}}) {
     for (int round = 0; round < rounds(24, 3); ++round) Trial(++seed, shape, round % 3).check();
   }
 }

@@ -196,16 +196,27 @@ int ProgramBuilder::reduce(ReduceOp op, int arg) {
   return add({Opcode::Reduce, program.code[arg].dtype, Level::Row, MapOp::Cast, op}, {arg});
 }
 int ProgramBuilder::arg_reduce(ArgReduceOp op, int arg) {
-  return add({.opcode = Opcode::ArgReduce, .dtype = Dtype::UInt32, .level = Level::Row, .arg_reduce_op = op}, {arg});
+  return add({.opcode = Opcode::ArgReduce,
+              .dtype = Dtype::UInt32,
+              .level = Level::Row,
+              .arg_reduce_op = op},
+             {arg});
 }
 int ProgramBuilder::online(Opcode sum, int arg, int centre) {
   return add({sum, program.code[arg].dtype, Level::Row}, {arg, centre});
 }
-int ProgramBuilder::gather(Dtype dtype, const std::vector<int>& indices, OutOfBounds out_of_bounds, Level level) {
-  return add({.opcode = Opcode::Gather, .dtype = dtype, .level = level, .out_of_bounds = out_of_bounds}, indices);
+int ProgramBuilder::gather(Dtype dtype, const std::vector<int>& indices, OutOfBounds out_of_bounds,
+                           Level level) {
+  return add(
+      {.opcode = Opcode::Gather, .dtype = dtype, .level = level, .out_of_bounds = out_of_bounds},
+      indices);
 }
 int ProgramBuilder::scatter(ScatterOp op, const std::vector<int>& args, OutOfBounds out_of_bounds) {
-  return add({.opcode = Opcode::Scatter, .dtype = program.code[args[0]].dtype, .scatter_op = op, .out_of_bounds = out_of_bounds}, args);
+  return add({.opcode = Opcode::Scatter,
+              .dtype = program.code[args[0]].dtype,
+              .scatter_op = op,
+              .out_of_bounds = out_of_bounds},
+             args);
 }
 int ProgramBuilder::store(int arg) {
   return add({Opcode::Store, program.code[arg].dtype, program.code[arg].level}, {arg});
@@ -215,7 +226,7 @@ void run_program(const Program& program, const std::vector<const Tensor*>& opera
                  int reduced_rank, const std::vector<std::uint64_t>& scalars) {
   std::vector<FusedOperand> bound;
   bound.reserve(operands.size());
-  for (const Tensor* tensor : operands) 
+  for (const Tensor* tensor : operands)
     bound.push_back({tensor->location(), tensor->strides, 0, tensor->indexed_axes, tensor->faults});
   run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
     kernels.fused(program)->encode(encoder, {operands[0]->shape, reduced_rank, bound, scalars});

@@ -97,5 +97,16 @@ TEST_CASE("matmuls that are cut into blocks are right") {
   check_matmul(random, Dtype::BFloat16, {}, 110, 140, 710, 1);
 }
 
+TEST_CASE("matmuls with a long depth, and large batches of tiny ones, are right") {
+  Random random(3);
+  for (int round = 0; round < rounds(16, 4); ++round) {
+    const Dtype dtype = tested(dtypes[round % 4]);
+    const int layouts = (round + round / 4) % 4;
+    check_matmul(random, dtype, {}, 9, random.pick({5, 50, 70}), 2100, layouts);
+    check_matmul(random, dtype, {2, 350}, random.pick({1, 3, 5}), random.pick({1, 3, 18}), 3,
+                 layouts);
+  }
+}
+
 }  // namespace
 }  // namespace ferrule::detail::testing

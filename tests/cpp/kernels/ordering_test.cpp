@@ -47,14 +47,18 @@ TEST_CASE("a scan of a misaligned array gives its running sums, and touches noth
   }
 }
 
-TEST_CASE("a scan takes its input from a program, or else runs in place after it" * doctest::skip(on_gpu())) {
+TEST_CASE("a scan takes its input from a program, or else runs in place after it" *
+          doctest::skip(on_gpu())) {
   Random random(4);
-  for (const Shape& sizes : {Shape{70, 9, 1}, Shape{33, 700, 1}, Shape{2, 40001, 1}, Shape{20, 50, 5},
-                             Shape{3, 40, 600}, Shape{1, 9001, 1}, Shape{1, 2'100'000, 1}}) {
+  for (const Shape& sizes :
+       {Shape{70, 9, 1}, Shape{33, 700, 1}, Shape{2, 40001, 1}, Shape{20, 50, 5}, Shape{3, 40, 600},
+        Shape{1, 9001, 1}, Shape{1, 2'100'000, 1}}) {
     for (int round = element_count(sizes) > 100'000 ? 2 : 0; round < 3; ++round) {
       INFO(to_string(sizes), ", round ", round);
-      const ScanShape shape{ScanOp::Sum, Dtype::Float32, round == 1, round != 0, sizes[0], sizes[1], sizes[2]};
-      const Tensor x(shape.dtype, sizes, round == 2 ? contiguous_strides(sizes) : random_strides(random, sizes, true));
+      const ScanShape shape{ScanOp::Sum, Dtype::Float32, round == 1, round != 0,
+                            sizes[0],    sizes[1],       sizes[2]};
+      const Tensor x(shape.dtype, sizes,
+                     round == 2 ? contiguous_strides(sizes) : random_strides(random, sizes, true));
       const Tensor out(shape.dtype, sizes);
       x.fill(random, -4, 4);
       ProgramBuilder builder;

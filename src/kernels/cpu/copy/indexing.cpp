@@ -1,15 +1,10 @@
-// Gather and scatter.
+// Gathers and scatters that are no part of a fused program. Their tiles lie along the last two
+// axes.
 #include <algorithm>
-#include <atomic>
-#include <bit>
-#include <cstdlib>
 
 #include "base/cancellation.h"
-#include "base/thread_pool.h"
 #include "ferrule/small_vector.h"
-#include "kernels/cpu/copy/copy.h"
-#include "kernels/cpu/elementwise/loops.h"
-#include "kernels/cpu/elementwise/scalar_ops.h"
+#include "kernels/cpu/copy/tables.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/support.h"
 #include "kernels/launches/indexed.h"
@@ -17,313 +12,129 @@
 namespace ferrule::detail::cpu {
 namespace {
 
-/// How many points along the last axis have their places in the table worked out at once.
-constexpr std::int64_t block_length = 512;
-/// How many are moved at once, where their places need no list.
-constexpr std::int64_t run_length = 16 * 1024;
-/// The least that pays for handing a task to another thread, in elements.
-constexpr std::int64_t task_elements = 16 * 1024;
+/// The size of a tile, and the least that pays for handing a task to another thread.
+constexpr std::int64_t tile_elements = 16 * 1024;
+static_assert(tile_elements * sizeof(std::uint64_t) <= workspace_bytes);
 
-/// Where each of a block's points is in the table, and whether all its indices are in range.
-struct Places {
-  std::array<std::int64_t, block_length> offsets;
-  std::array<bool, block_length> inside;
-  bool are_all_inside;
-};
-
-/// Takes `count` items into the table at `places`, or where that is null, `table_step` apart.
-using CombineLoop = void (*)(std::byte* table, const Places* places, std::int64_t table_step,
-                             const std::byte* items, std::int64_t item_step, std::int64_t count);
-
-template <MapOp op, typename T>
-void combine_loop(std::byte* table, const Places* places, std::int64_t table_step,
-                  const std::byte* items, std::int64_t item_step, std::int64_t count) {
-  T* const to = reinterpret_cast<T*>(table);
-  const T* const from = reinterpret_cast<const T*>(items);
-  const auto take = [&](T& target, std::int64_t i) {
-    target = scalar::apply<op>(target, from[i * item_step]);
-  };
-  for (std::int64_t i = 0; places == nullptr && i < count; ++i) take(to[i * table_step], i);
-  for (std::int64_t i = 0; places != nullptr && i < count; ++i) {
-    if (places->inside[i]) take(to[places->offsets[i]], i);
-  }
-}
-
-CombineLoop combine_loop_of(IndexedLaunch::Combination combine) {
-  return visit_dtype(combine.dtype, [&]<typename T>(std::type_identity<T>) -> CombineLoop {
-    if constexpr (sizeof(T) >= 4) {
-      if (combine.op == ReduceOp::Sum) return combine_loop<MapOp::Add, T>;
-      if (combine.op == ReduceOp::Product) return combine_loop<MapOp::Multiply, T>;
-      if constexpr (!is_complex_type<T>) {
-        return combine.op == ReduceOp::Max ? combine_loop<MapOp::Maximum, T>
-                                           : combine_loop<MapOp::Minimum, T>;
-      }
-    }
-    return nullptr;
-  });
-}
-
-MapLoop dense_loop_of(IndexedLaunch::Combination combine) {
-  return map_loop(combining_op(combine.op), combine.dtype, combine.dtype);
-}
-
-/// A launch is a list of numbers: this, an IndexAxis for each index, the shape, and the strides of
-/// the table, the items and each index. The arguments are those buffers, any faults, and the list.
+/// A launch is a list of numbers: this, the dtype, size and stride of each index's axis, the shape,
+/// and the strides of the table, the items and each index. The arguments are those buffers, any
+/// faults, and the list.
 struct Header {
-  std::int64_t is_scatter;
   std::int64_t is_distinct;
   std::int64_t has_faults;
-  std::int64_t fill;
+  std::uint64_t fill;
   std::int64_t element_bytes;
-  std::int64_t rank;
+  std::int64_t rank;  ///< At least 2.
   std::int64_t index_count;
-  CombineLoop combine;  ///< Null to overwrite.
-  MapLoop combine_dense;
+  ScatterLoops loops;  ///< Null for a gather.
 };
-struct IndexAxis {
-  std::int64_t dtype;
-  std::int64_t size;
-  std::int64_t stride;
-
-  /// A negative index counts from the end.
-  template <typename Index>
-  [[nodiscard]] std::int64_t wrapped(Index value) const {
-    const std::int64_t index = value;
-    return std::is_signed_v<Index> ? index + (size & index >> 63) : index;
-  }
-  [[nodiscard]] std::int64_t clamped(std::int64_t index) const {
-    return std::min(index & ~(index >> 63), size - 1);
-  }
-  [[nodiscard]] bool holds(std::int64_t index) const {
-    return static_cast<std::uint64_t>(index) < static_cast<std::uint64_t>(size);
-  }
-
-  /// Calls `visit(std::type_identity<Index>{})`.
-  template <typename Visitor>
-  void visit_type(const Visitor& visit) const {
-    switch (static_cast<Dtype>(dtype)) {
-      case Dtype::Int32: return visit(std::type_identity<std::int32_t>{});
-      case Dtype::UInt32: return visit(std::type_identity<std::uint32_t>{});
-      default: return visit(std::type_identity<std::int64_t>{});
-    }
-  }
-};
+constexpr std::size_t header_numbers = sizeof(Header) / sizeof(std::int64_t);
 using Numbers = SmallVector<std::int64_t, max_inline_bytes / sizeof(std::int64_t)>;
 
 class Mover {
  public:
-  Mover(const Launch& launch, const std::int64_t* numbers) : launch_(launch) {
-    std::memcpy(&header_, numbers, sizeof(header_));
-    numbers += sizeof(Header) / sizeof(*numbers);
-    std::memcpy(axes_.data(), numbers, header_.index_count * sizeof(IndexAxis));
-    shape_ = numbers + header_.index_count * sizeof(IndexAxis) / sizeof(*numbers);
-    for (std::int64_t i = 0; i < header_.index_count; ++i) in_runs_ &= last_stride(2 + i) == 0;
+  Mover(const Launch& launch, const std::int64_t* numbers)
+      : launch_(launch), axes_(numbers + header_numbers) {
+    std::memcpy(static_cast<void*>(&header_), numbers, sizeof(header_));
+    shape_ = axes_ + 3 * header_.index_count;
+    row_axis_ = header_.rank - 2;
+    tile_.columns = std::min(shape_[row_axis_ + 1], tile_elements);
+    tile_.rows = std::min(shape_[row_axis_], tile_elements / tile_.columns);
   }
 
   void run() const {
-    const std::int64_t length = shape_[header_.rank - 1];
-    const std::int64_t step = std::min(length, in_runs_ || picks() ? run_length : block_length);
-    const std::int64_t per_row = ceil_div(length, step);
-    std::int64_t blocks = per_row;
-    for (std::int64_t axis = 0; axis + 1 < header_.rank; ++axis) blocks *= shape_[axis];
-    const auto move_blocks = [&](std::int64_t begin, std::int64_t end, std::int64_t share = 0,
-                                 std::int64_t shares = 1) {
-      for (std::int64_t block = begin; block < end; ++block) {
-        if (block % 1024 == 1023) cancellation_point();
-        const std::int64_t first = block % per_row * step;
-        move_block(offsets_at(block / per_row, first), std::min(step, length - first), share,
-                   shares);
+    std::int64_t tiles = 1;
+    for (std::int64_t axis = 0; axis < header_.rank; ++axis) tiles *= tiles_along(axis);
+    const auto move_tiles = [&](std::int64_t begin, std::int64_t end, Share share = {}) {
+      for (std::int64_t tile = begin; tile < end; ++tile) {
+        if (tile % 1024 == 1023) cancellation_point();
+        move_tile(tile, share);
       }
     };
-    const std::int64_t grain = task_elements / (step + 16);
-    if (header_.is_scatter == 0 || header_.is_distinct != 0)
-      return parallel_ranges(blocks, grain, move_blocks);
+    const std::int64_t grain = tile_elements / (tile_.count() + 64);
+    if (!scatters() || header_.is_distinct != 0) return parallel_ranges(tiles, grain, move_tiles);
 
     // One thread makes all the writes to an element, so they come in the same order in every run.
-    if (header_.rank > 1 && stride(0, 0) != 0) {
-      const std::int64_t each = blocks / shape_[0];
-      return parallel_ranges(shape_[0], grain / each, [&](std::int64_t begin, std::int64_t end) {
-        move_blocks(begin * each, end * each);
-      });
+    if (stride(0, 0) != 0) {
+      const std::int64_t each = tiles / tiles_along(0);
+      return parallel_ranges(
+          tiles_along(0), grain / each,
+          [&](std::int64_t begin, std::int64_t end) { move_tiles(begin * each, end * each); });
     }
-    const std::int64_t shares =
-        in_runs_ && step >= 64
-            ? std::clamp<std::int64_t>(blocks * step / task_elements, 1, pool_size())
-            : 1;
-    parallel_for(shares, [&](std::int64_t share) { move_blocks(0, blocks, share, shares); });
-  }
-
- private:
-  using Offsets = std::array<std::int64_t, 2 + max_index_operands>;
-
-  [[nodiscard]] std::int64_t stride(std::int64_t operand, std::int64_t axis) const {
-    return shape_[(operand + 1) * header_.rank + axis];
-  }
-  [[nodiscard]] std::int64_t last_stride(std::int64_t operand) const {
-    return stride(operand, header_.rank - 1);
-  }
-
-  /// Whether it gathers single elements by one index.
-  [[nodiscard]] bool picks() const {
-    return header_.is_scatter == 0 && header_.index_count == 1 && !in_runs_;
-  }
-
-  [[nodiscard]] Offsets offsets_at(std::int64_t row, std::int64_t first) const {
-    Offsets offsets;
-    const std::int64_t operands = 2 + header_.index_count;
-    for (std::int64_t i = 0; i < operands; ++i) offsets[i] = first * last_stride(i);
-    for (std::int64_t axis = header_.rank - 2; row != 0; row /= shape_[axis--]) {
-      for (std::int64_t i = 0; i < operands; ++i)
-        offsets[i] += row % shape_[axis] * stride(i, axis);
-    }
-    return offsets;
-  }
-
-  void report(std::int64_t which, std::int64_t index) const {
-    if (header_.has_faults == 0) return;
-    std::int64_t& fault = launch_.pointer<std::int64_t>(2 + header_.index_count)[which];
-    std::atomic_ref(fault).store(index, std::memory_order_relaxed);
-  }
-
-  /// The general loop has no branches, as a mask's scatter has indices out of range at random.
-  template <typename Index, bool IsFirst>
-  void add_index(std::int64_t which, const Offsets& offsets, std::int64_t count,
-                 Places& places) const {
-    const Index* values = launch_.pointer<const Index>(2 + which) + offsets[2 + which];
-    const std::int64_t step = last_stride(2 + which);
-    const std::int64_t table_step = last_stride(0);
-    const IndexAxis axis = axes_[which];
-    if constexpr (IsFirst) {
-      // Mostly, all are in range as they stand.
-      std::int64_t i = 0;
-      for (std::int64_t walked = offsets[0]; i < count; ++i, walked += table_step) {
-        const std::int64_t index = values[i * step];
-        if (!axis.holds(index)) break;
-        places.offsets[i] = walked + index * axis.stride;
-      }
-      if (i == count) return places.inside.fill(true);
-    }
-    std::int64_t outside = 0;  // Which is always in range.
-    for (std::int64_t i = 0, walked = offsets[0]; i < count; ++i, walked += table_step) {
-      const std::int64_t index = axis.wrapped(values[i * step]);
-      const std::int64_t clamped = axis.clamped(index);
-      outside = clamped == index ? outside : values[i * step];
-      places.offsets[i] = (IsFirst ? walked : places.offsets[i]) + clamped * axis.stride;
-      places.inside[i] = (IsFirst || places.inside[i]) & (clamped == index);
-    }
-    if (outside == 0) return;
-    places.are_all_inside = false;
-    report(which, outside);
-  }
-
-  template <bool IsFirst>
-  void add_any_index(std::int64_t which, const Offsets& offsets, std::int64_t count,
-                     Places& places) const {
-    axes_[which].visit_type([&]<typename Index>(std::type_identity<Index>) {
-      add_index<Index, IsFirst>(which, offsets, count, places);
+    bool has_long_runs = strides_of(0).column == 1 && tile_.columns >= 16;
+    for (std::int64_t i = 0; i < header_.index_count; ++i)
+      has_long_runs &= strides_of(2 + i).column == 0;
+    const auto shares = static_cast<std::uint32_t>(
+        has_long_runs
+            ? std::clamp<std::int64_t>(tiles * tile_.count() / tile_elements, 1, pool_size())
+            : 1);
+    parallel_for(shares, [&](std::int64_t share) {
+      move_tiles(0, tiles, {static_cast<std::uint32_t>(share), shares});
     });
   }
 
-  void locate(const Offsets& offsets, std::int64_t count, Places& places) const {
-    // With no index there are only runs, which have one place.
-    places.offsets[0] = offsets[0];
-    places.inside[0] = places.are_all_inside = true;
-    if (header_.index_count > 0) add_any_index<true>(0, offsets, count, places);
-    for (std::int64_t i = 1; i < header_.index_count; ++i)
-      add_any_index<false>(i, offsets, count, places);
+ private:
+  [[nodiscard]] bool scatters() const { return header_.loops.elements != nullptr; }
+  [[nodiscard]] std::int64_t step(std::int64_t axis) const {
+    return axis < row_axis_ ? 1 : axis == row_axis_ ? tile_.rows : tile_.columns;
+  }
+  [[nodiscard]] std::int64_t tiles_along(std::int64_t axis) const {
+    return ceil_div(shape_[axis], step(axis));
+  }
+  [[nodiscard]] std::int64_t stride(std::int64_t operand, std::int64_t axis) const {
+    return shape_[(operand + 1) * header_.rank + axis];
+  }
+  [[nodiscard]] TileStrides strides_of(std::int64_t operand) const {
+    return {stride(operand, row_axis_), stride(operand, row_axis_ + 1)};
   }
 
-  [[nodiscard]] const std::byte* fill() const {
-    return reinterpret_cast<const std::byte*>(&header_.fill);
-  }
-
-  template <typename Index, std::int64_t Size>
-  void pick(const Offsets& offsets, std::int64_t count) const {
-    const std::byte* table = launch_.pointer<const std::byte>(0) + offsets[0] * Size;
-    std::byte* items = launch_.pointer<std::byte>(1) + offsets[1] * Size;
-    const Index* values = launch_.pointer<const Index>(2) + offsets[2];
-    const std::int64_t table_step = last_stride(0) * Size;
-    const std::int64_t item_step = last_stride(1) * Size;
-    const std::int64_t step = last_stride(2);
-    const IndexAxis axis = axes_[0];
-    const auto at = [&](std::int64_t index) { return table + index * axis.stride * Size; };
-    const auto take = [&](const void* element) {
-      std::memcpy(items, element, Size);
-      table += table_step, items += item_step, values += step;
-    };
-    for (; count > 0 && axis.holds(*values); --count) take(at(*values));
-    for (; count > 0; --count) {
-      const std::int64_t index = axis.wrapped(*values);
-      if (!axis.holds(index)) report(0, *values);
-      take(axis.holds(index) || header_.fill == 0 ? at(axis.clamped(index)) : fill());
+  void move_tile(std::int64_t tile, Share share) const {
+    std::array<std::int64_t, 2 + max_index_operands> offsets{};
+    TileSize size = tile_;
+    for (std::int64_t axis = header_.rank - 1; tile != 0; tile /= tiles_along(axis--)) {
+      const std::int64_t position = tile % tiles_along(axis) * step(axis);
+      for (std::int64_t i = 0; i < 2 + header_.index_count; ++i)
+        offsets[i] += position * stride(i, axis);
+      if (axis >= row_axis_)
+        (axis == row_axis_ ? size.rows : size.columns) =
+            std::min(step(axis), shape_[axis] - position);
     }
-  }
-
-  /// Of runs, it moves only those that fall to `share` of `shares`.
-  void move_block(const Offsets& offsets, std::int64_t count, std::int64_t share,
-                  std::int64_t shares) const {
-    const std::int64_t size = header_.element_bytes;
-    if (picks()) {
-      return axes_[0].visit_type([&]<typename Index>(std::type_identity<Index>) {
-        visit_width(size, [&]<typename T>(std::type_identity<T>) {
-          pick<Index, sizeof(T)>(offsets, count);
-        });
-      });
+    SmallVector<IndexTile, max_index_operands> indices;
+    for (std::int64_t i = 0; i < header_.index_count; ++i) {
+      const auto dtype = static_cast<Dtype>(axes_[3 * i]);
+      indices.push_back({launch_.pointer<std::byte>(2 + i) +
+                             offsets[2 + i] * static_cast<std::int64_t>(size_of(dtype)),
+                         strides_of(2 + i),
+                         dtype,
+                         {axes_[3 * i + 1], axes_[3 * i + 2]}});
     }
-    Places places;
-    locate(offsets, in_runs_ ? 1 : count, places);
-    std::byte* table = launch_.pointer<std::byte>(0);
-    std::byte* items = launch_.pointer<std::byte>(1) + offsets[1] * size;
-    if (!in_runs_ && header_.combine != nullptr)
-      return header_.combine(table, &places, 0, items, last_stride(1), count);
-    if (!in_runs_) {
-      return visit_width(size, [&]<typename T>(std::type_identity<T>) {
-        move_elements<sizeof(T)>(table, items, places, count);
-      });
+    const std::int64_t bytes = header_.element_bytes;
+    const TableTile table{
+        launch_.pointer<std::byte>(0),
+        offsets[0],
+        strides_of(0),
+        bytes,
+        indices,
+        header_.has_faults != 0 ? launch_.pointer<std::int64_t>(2 + header_.index_count) : nullptr};
+    std::byte* const items = launch_.pointer<std::byte>(1) + offsets[1] * bytes;
+    const TileStrides strides = strides_of(1);
+    if (!scatters()) {
+      if (strides.column == 1) return gather_tile(items, strides.row, table, size, header_.fill);
+      gather_tile(thread_workspace(), size.columns, table, size, header_.fill);
+      return copy_tile(items, strides, thread_workspace(), size.dense(), size, bytes);
     }
-    if (shares > 1 && std::abs(places.offsets[0]) / shape_[header_.rank - 1] % shares != share)
-      return;
-    table += places.offsets[0] * size;
-    if (header_.fill != 0 && !places.inside[0]) {
-      copy_tile(items, {0, last_stride(1)}, fill(), {0, 0}, {1, count}, size);
-    } else if (header_.is_scatter == 0) {
-      copy_tile(items, {0, last_stride(1)}, table, {0, last_stride(0)}, {1, count}, size);
-    } else if (places.inside[0] && header_.combine != nullptr) {
-      const std::int64_t dense =
-          last_stride(0) == 1 && last_stride(1) == 1 ? round_down(count, granule) : 0;
-      const Source sources[] = {{table, 1}, {items, 1}};
-      header_.combine_dense(table, sources, dense);
-      header_.combine(table + dense * size, nullptr, last_stride(0), items + dense * size,
-                      last_stride(1), count - dense);
-    } else if (places.inside[0]) {
-      copy_tile(table, {0, last_stride(0)}, items, {0, last_stride(1)}, {1, count}, size);
-    }
-  }
-
-  template <std::int64_t Size>
-  void move_elements(std::byte* table, std::byte* items, const Places& places,
-                     std::int64_t count) const {
-    const std::int64_t step = last_stride(1) * Size;
-    if (header_.is_scatter == 0) {
-      for (std::int64_t i = 0; i < count; ++i)
-        std::memcpy(items + i * step, table + places.offsets[i] * Size, Size);
-      for (std::int64_t i = 0; header_.fill != 0 && !places.are_all_inside && i < count; ++i) {
-        if (!places.inside[i]) std::memcpy(items + i * step, fill(), Size);
-      }
-      return;
-    }
-    std::byte dropped[Size];
-    for (std::int64_t i = 0; i < count; ++i) {
-      std::byte* const choices[] = {dropped, table + places.offsets[i] * Size};
-      std::memcpy(choices[places.inside[i]], items + i * step, Size);
-    }
+    if (strides.column == 1 || !table.is_in_runs())
+      return scatter_tile(table, items, strides, size, header_.loops, share);
+    copy_tile(thread_workspace(), size.dense(), items, strides, size, bytes);
+    scatter_tile(table, thread_workspace(), size.dense(), size, header_.loops, share);
   }
 
   const Launch& launch_;
   Header header_;
-  std::array<IndexAxis, max_index_operands> axes_;
+  const std::int64_t* axes_;
   const std::int64_t* shape_;
-  bool in_runs_ = true;  ///< No index changes along the last axis.
+  std::int64_t row_axis_;
+  TileSize tile_;
 };
 
 void run_inline(const Launch& launch) {
@@ -331,17 +142,17 @@ void run_inline(const Launch& launch) {
 }
 
 void encode(Encoder& encoder, const IndexedLaunch& launch, const Pipeline& pipeline,
-            bool scatters) {
-  Numbers numbers{
-      scatters,
-      launch.is_distinct,
-      launch.faults.buffer != nullptr,
-      static_cast<std::int64_t>(launch.fill),
-      static_cast<std::int64_t>(launch.element_bytes),
-      static_cast<std::int64_t>(launch.shape.size()),
-      static_cast<std::int64_t>(launch.indices.size()),
-      std::bit_cast<std::int64_t>(launch.combine ? combine_loop_of(*launch.combine) : nullptr),
-      std::bit_cast<std::int64_t>(launch.combine ? dense_loop_of(*launch.combine) : nullptr)};
+            const ScatterLoops& loops) {
+  const bool scatters = loops.elements != nullptr;
+  const Header header{launch.is_distinct,
+                      launch.faults.buffer != nullptr,
+                      launch.fill,
+                      static_cast<std::int64_t>(launch.element_bytes),
+                      std::max<std::int64_t>(std::ssize(launch.shape), 2),
+                      std::ssize(launch.indices),
+                      loops};
+  Numbers numbers(header_numbers);
+  std::memcpy(numbers.data(), &header, sizeof(header));
   SmallVector<Arg, max_arguments> args{
       scatters ? launch.table.data.write() : launch.table.data.read(),
       scatters ? launch.items.data.read() : launch.items.data.write()};
@@ -355,8 +166,11 @@ void encode(Encoder& encoder, const IndexedLaunch& launch, const Pipeline& pipel
     work.bytes += distinct_elements(launch.shape, index.values.strides) * size_of(index.dtype);
   }
   if (launch.faults.buffer != nullptr) args.push_back(launch.faults.write());
-  const auto append = [&](const Strides& list) { numbers.append(list.begin(), list.end()); };
-  append(launch.shape);
+  const auto append = [&](const Strides& list, std::int64_t added = 0) {
+    if (list.size() == 1) numbers.push_back(added);
+    numbers.append(list.begin(), list.end());
+  };
+  append(launch.shape, 1);
   append(launch.table.strides);
   append(launch.items.strides);
   for (const IndexOperand& index : launch.indices) append(index.values.strides);
@@ -375,12 +189,17 @@ void encode(Encoder& encoder, const IndexedLaunch& launch, const Pipeline& pipel
 
 void CpuKernels::gather(Encoder& encoder, const IndexedLaunch& launch) const {
   static const auto& pipeline = *new Pipeline(host_pipeline("gather", run_inline));
-  encode(encoder, launch, pipeline, false);
+  encode(encoder, launch, pipeline, {});
 }
 
 void CpuKernels::scatter(Encoder& encoder, const IndexedLaunch& launch) const {
   static const auto& pipeline = *new Pipeline(host_pipeline("scatter", run_inline));
-  encode(encoder, launch, pipeline, true);
+  const Dtype of_size = visit_width(
+      launch.element_bytes, []<typename T>(std::type_identity<T>) { return dtype_of<T>(); });
+  encode(encoder, launch, pipeline,
+         launch.combine
+             ? scatter_loops(static_cast<ScatterOp>(launch.combine->op), launch.combine->dtype)
+             : scatter_loops(ScatterOp::Overwrite, of_size));
 }
 
 }  // namespace ferrule::detail::cpu

@@ -100,7 +100,8 @@ void scatter_runs(const Updates& updates, std::int64_t length) {
   for_each_run(own.table, {own.offsets, static_cast<std::size_t>(own.count)}, size, length,
                [&](std::int64_t i, std::int64_t at) HWY_ATTR FERRULE_INLINE_LAMBDA {
                  const std::int64_t row = own.picked != nullptr ? own.picked[i] : i;
-                 update_run<op, T>(own.table + at, own.items + row * own.item_stride * size, length);
+                 update_run<op, T>(own.table + at, own.items + row * own.item_stride * size,
+                                   length);
                });
 }
 

@@ -51,7 +51,9 @@ class Places {
     }
   }
 
-  [[nodiscard]] bool is_inside(std::int64_t point) const { return are_all_inside || inside_[point]; }
+  [[nodiscard]] bool is_inside(std::int64_t point) const {
+    return are_all_inside || inside_[point];
+  }
 
   std::array<std::int64_t, block_points> offsets;
   bool are_all_inside = true;
@@ -68,7 +70,8 @@ class Places {
       size = {1, size.count()};
     }
     const IndexedAxis axis = index.axis;
-    const Index* values = reinterpret_cast<const Index*>(index.data) + block.offset_in(index.strides);
+    const Index* values =
+        reinterpret_cast<const Index*>(index.data) + block.offset_in(index.strides);
     std::int64_t start = table.offset + block.offset_in(table.strides);
     for (std::int64_t row = 0; row < size.rows; ++row, values += steps.row, start += walk.row) {
       std::int64_t point = row * size.columns;
@@ -107,7 +110,8 @@ template <std::int64_t Size>
 void gather_block(std::byte* to, std::int64_t to_stride, const TableTile& table, const Block& block,
                   std::uint64_t fill) {
   const Places places(table, block);
-  const TileSize size = to_stride == block.size.columns ? TileSize{1, block.size.count()} : block.size;
+  const TileSize size =
+      to_stride == block.size.columns ? TileSize{1, block.size.count()} : block.size;
   const std::byte* const data = table.data;
   for (std::int64_t row = 0; row < size.rows; ++row, to += to_stride * Size) {
     const std::int64_t first = row * size.columns;
@@ -187,8 +191,9 @@ bool TableTile::is_indexed_by_rows() const {
 
 void gather_tile(std::byte* to, std::int64_t to_stride, const TableTile& table, TileSize size,
                  std::uint64_t fill) {
-  const bool by_rows = table.is_indexed_by_rows() && size.columns > 1 &&
-                       (table.strides.column == 0 || table.strides.column == 1 || size.columns >= 16);
+  const bool by_rows =
+      table.is_indexed_by_rows() && size.columns > 1 &&
+      (table.strides.column == 0 || table.strides.column == 1 || size.columns >= 16);
   for_each_block({size.rows, by_rows ? 1 : size.columns}, [&](const Block& block) {
     std::byte* const corner = to + block.offset_in({to_stride, 1}) * table.element_bytes;
     if (by_rows) return gather_rows(corner, to_stride, table, block, size.columns, fill);
@@ -209,9 +214,11 @@ void scatter_tile(const TableTile& table, const std::byte* items, TileStrides it
   const std::int64_t item_stride = points.columns == 1 ? item_strides.row : item_strides.column;
   const auto scatter_block = [&](const Block& block) {
     Places places(table, block);
-    Updates updates{table.data,  places.offsets.data(),
+    Updates updates{table.data,
+                    places.offsets.data(),
                     items + block.offset_in(item_strides) * table.element_bytes,
-                    item_stride, nullptr,
+                    item_stride,
+                    nullptr,
                     block.size.count()};
     std::array<std::uint16_t, block_points> picked;
     if (!places.are_all_inside || share.count > 1) {
@@ -230,8 +237,9 @@ void scatter_tile(const TableTile& table, const std::byte* items, TileStrides it
   if (points.columns == 1 || item_strides.row == points.columns * item_strides.column)
     return for_each_block(points, scatter_block);
   for (std::int64_t row = 0; row < size.rows; ++row) {
-    for_each_block({1, size.columns},
-                   [&](const Block& block) { scatter_block({row, block.column, block.size}); });
+    for_each_block({1, size.columns}, [&](const Block& block) {
+      scatter_block({row, block.column, block.size});
+    });
   }
 }
 

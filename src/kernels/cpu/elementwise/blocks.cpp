@@ -7,23 +7,6 @@
 namespace ferrule::detail::cpu {
 namespace {
 
-/// Calls `visit(job)` for each of the few boxes that make up a range of these axes' positions.
-template <typename Visit>
-void for_each_box(const FusedJob& job, int axis, int end_axis, Range range, const Visit& visit) {
-  if (axis == end_axis) return visit(job);
-  std::int64_t inner = 1;
-  for (int later = axis + 1; later < end_axis; ++later) inner *= job.shape[later];
-  while (range.begin < range.end) {
-    FusedJob box = job;
-    const std::int64_t first = range.begin % inner;
-    const std::int64_t count = first == 0 ? range.size() / inner : 0;
-    box.narrow(axis, range.begin / inner, std::max<std::int64_t>(count, 1));
-    const std::int64_t taken = count > 0 ? count * inner : std::min(inner - first, range.size());
-    count > 0 ? visit(box) : for_each_box(box, axis + 1, end_axis, {first, first + taken}, visit);
-    range.begin += taken;
-  }
-}
-
 /// Leaves the last axes of the range whole, up to so many positions.
 void clip(Shape& shape, int begin, int end, std::int64_t positions) {
   for (int axis = end - 1; axis >= begin; --axis) {
@@ -58,7 +41,7 @@ std::optional<Tiling> BlockedLaunch::tiling(const CompiledProgram& program) cons
   clip(usual.shape, 0, row_rank, block_.rows);
   clip(usual.shape, row_rank, static_cast<int>(usual.shape.size()) - usual.reduced_rank,
        block_.columns);
-  Tiling tiling = choose_tiling_of_block(program, usual);
+  Tiling tiling = choose_tiling(program, usual, Extent::Block);
   tiling.block_row_rank = row_rank;
   return tiling;
 }

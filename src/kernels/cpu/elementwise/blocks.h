@@ -2,7 +2,7 @@
 // result, while that is in the cache.
 #pragma once
 
-#include <cstddef>
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -11,13 +11,6 @@
 #include "kernels/launches/fused.h"
 
 namespace ferrule::detail::cpu {
-
-struct Range {
-  std::int64_t begin = 0;
-  std::int64_t end = 1;
-
-  [[nodiscard]] std::int64_t size() const { return end - begin; }
-};
 
 /// A launch whose kept axes are seen as a matrix, in their order. Its blocks are cut from that.
 class BlockedLaunch {
@@ -37,6 +30,23 @@ class BlockedLaunch {
  private:
   TileSize block_;
 };
+
+/// Calls `visit(job)` for each of the few boxes that make up a range of these axes' positions.
+template <typename Visit>
+void for_each_box(const FusedJob& job, int axis, int end_axis, Range range, const Visit& visit) {
+  if (axis == end_axis) return visit(job);
+  std::int64_t inner = 1;
+  for (int later = axis + 1; later < end_axis; ++later) inner *= job.shape[later];
+  while (range.begin < range.end) {
+    FusedJob box = job;
+    const std::int64_t first = range.begin % inner;
+    const std::int64_t count = first == 0 ? range.size() / inner : 0;
+    box.narrow(axis, range.begin / inner, std::max<std::int64_t>(count, 1));
+    const std::int64_t taken = count > 0 ? count * inner : std::min(inner - first, range.size());
+    count > 0 ? visit(box) : for_each_box(box, axis + 1, end_axis, {first, first + taken}, visit);
+    range.begin += taken;
+  }
+}
 
 /// Runs it on the calling thread, and in its workspace.
 void run_block(const FusedJob& job, Range rows, Range columns = {});

@@ -89,8 +89,9 @@ std::span<const BoundArg> bind(FusedJob& job, const CompiledProgram& program,
   std::copy_n(numbers, rank, job.shape.begin());
   numbers += rank;
   for (std::size_t i = 0; i < program.operands.size(); ++i) {
-    job.operands[i] = {static_cast<std::byte*>(take((header.has_buffer >> i & 1) != 0)), numbers + 1,
-                       numbers[0], static_cast<std::int64_t*>(take((header.has_faults >> i & 1) != 0))};
+    job.operands[i] = {static_cast<std::byte*>(take((header.has_buffer >> i & 1) != 0)),
+                       numbers + 1, numbers[0],
+                       static_cast<std::int64_t*>(take((header.has_faults >> i & 1) != 0))};
     numbers += 1 + rank + 2 * program.operands[i].indexing.indices.size();
   }
   job.scalars = numbers;
@@ -152,6 +153,17 @@ const Pipeline& InterpretedKernel::pipeline_within(const AnchorLaunch& anchor) c
   };
   const std::string name = std::string(anchor.name) + "_" + pipeline_.name();
   return anchored_.emplace(anchor.run, host_pipeline(name, run)).first->second;
+}
+
+/// One thread takes each unit, so a few very large ones would leave the others idle. One of rows
+/// that are interleaved is read in short runs, which only the cache serves quickly.
+bool CpuKernels::takes_whole_rows(const RowsShape& shape) const {
+  constexpr std::int64_t cached = 256 * 1024;
+  const std::int64_t rows =
+      std::clamp<std::int64_t>(narrowest_unit / shape.run, 1, shape.interleaved);
+  const std::int64_t units = shape.rows / rows;
+  if (shape.interleaved == 1) return units >= 16 || shape.length <= cached;
+  return rows * shape.length <= (units >= 8 ? cached : cached / 4);
 }
 
 std::shared_ptr<const FusedKernel> CpuKernels::fused(const Program& program) const {

@@ -67,12 +67,10 @@ class Interpreter {
     });
   }
 
-  void run_part(std::int64_t begin, std::int64_t end, std::int64_t part) {
-    const std::int64_t tiles = tiling_.tiles_per_unit;
-    for_each_unit(begin, end, [&](std::int64_t unit) {
+  void run_part(Range units, Range tiles, std::int64_t part) {
+    for_each_unit(units.begin, units.end, [&](std::int64_t unit) {
       run(schedule_.sections.front());
-      run_pass(schedule_.sections.data(), tiles * part / tiling_.parts,
-               tiles * (part + 1) / tiling_.parts);
+      run_pass(schedule_.sections.data(), tiles.begin, tiles.end);
       reducer_.save_part(unit, part);
     });
   }
@@ -166,7 +164,8 @@ class Interpreter {
     if (is_uniform(strides, size)) {
       registers_.set_uniform(step, from);
     } else if (may_stay && is_dense(strides, size)) {
-      registers_[step.result] = step.action == Action::Spread ? in_register(from) : in_operand(from);
+      registers_[step.result] =
+          step.action == Action::Spread ? in_register(from) : in_operand(from);
     } else {
       lay_out(step, from, strides.row == 0 && size.rows > 1,
               [&](std::byte* to) { copy_tile(to, size.dense(), from, strides, size, step.size); });
@@ -260,7 +259,8 @@ class Interpreter {
   using IndexTiles = std::array<IndexTile, max_program_indices>;
 
   TableTile table_of(const Step& step, IndexTiles& tiles) {
-    const std::vector<Indexing::Index>& indices = job_.program->operands[step.slot].indexing.indices;
+    const std::vector<Indexing::Index>& indices =
+        job_.program->operands[step.slot].indexing.indices;
     const std::int16_t* arg = &step.args[step.action == Action::Scatter ? 1 : 0];
     for (std::size_t i = 0; i < indices.size(); ++i) {
       const Indexing::Index& index = indices[i];
@@ -285,8 +285,12 @@ class Interpreter {
       ++arg;
     }
     const BoundOperand& operand = job_.operands[step.slot];
-    return {operand.data, cursor_.offset_of(step.slot), cursor_.strides_of(step.slot, step.level), step.size,
-            std::span(tiles).first(indices.size()), operand.faults};
+    return {operand.data,
+            cursor_.offset_of(step.slot),
+            cursor_.strides_of(step.slot, step.level),
+            step.size,
+            std::span(tiles).first(indices.size()),
+            operand.faults};
   }
 
   void gather(const Step& step) {
@@ -299,7 +303,8 @@ class Interpreter {
     }
     const int slot = step.destination;
     const bool is_stored = stores_directly(step) && (tiling_.non_temporal_outputs >> slot & 1) == 0;
-    std::byte* const to = is_stored ? cursor_.address_of(slot, step.size) : registers_.body(step.result);
+    std::byte* const to =
+        is_stored ? cursor_.address_of(slot, step.size) : registers_.body(step.result);
     gather_tile(to, size.columns, table, size, job_.program->operands[step.slot].indexing.fill);
     registers_[step.result] = {{to, 1}, is_stored, false, is_stored ? slot : -1};
   }
@@ -314,8 +319,8 @@ class Interpreter {
       copy_tile(registers_.temporary(), strides, items, {}, {1, cursor_.size().columns}, step.size);
       items = registers_.temporary();
     }
-    scatter_tile(table, items, strides, cursor_.size(), job_.program->operands[step.slot].indexing.loops,
-                 job_.share);
+    scatter_tile(table, items, strides, cursor_.size(),
+                 job_.program->operands[step.slot].indexing.loops, job_.share);
   }
 
   /// Of constants or Row values.
@@ -335,9 +340,11 @@ class Interpreter {
       return;
     }
     if (exact) {
-      run_exactly(step, registers_.body(step.result), sources.data(), step.arity, cursor_.row_values());
+      run_exactly(step, registers_.body(step.result), sources.data(), step.arity,
+                  cursor_.row_values());
     } else {
-      step.loop(registers_.body(step.result), sources.data(), round_up(cursor_.row_values(), granule));
+      step.loop(registers_.body(step.result), sources.data(),
+                round_up(cursor_.row_values(), granule));
     }
     registers_[step.result] = in_register(registers_.body(step.result));
   }
@@ -345,7 +352,8 @@ class Interpreter {
   /// Whether a step can write its result to the operand that it is stored to.
   [[nodiscard]] bool stores_directly(const Step& step) const {
     const int slot = step.destination;
-    return slot >= 0 && job_.share.index == 0 && !cursor_.is_grouped(slot) && is_dense(cursor_.strides_of(slot, Level::Element), cursor_.size()) &&
+    return slot >= 0 && job_.share.index == 0 && !cursor_.is_grouped(slot) &&
+           is_dense(cursor_.strides_of(slot, Level::Element), cursor_.size()) &&
            !overlaps(slot, step.unread);
   }
   [[nodiscard]] bool is_non_temporal(const Step& step) const {
@@ -364,8 +372,8 @@ class Interpreter {
     for (int port = ports.input_count; port < std::ssize(ports.all); ++port) {
       const Step& step = strip.steps()[ports.all[port].step];
       const bool is_stored = stores_directly(step);
-      std::byte* const out =
-          is_stored ? cursor_.address_of(step.destination, step.size) : registers_.body(step.result);
+      std::byte* const out = is_stored ? cursor_.address_of(step.destination, step.size)
+                                       : registers_.body(step.result);
       binding.addresses[port] = out;
       binding.non_temporal |= std::uint64_t{is_stored && is_non_temporal(step)} << port;
       registers_[step.result] = {{out, 1}, is_stored, false, is_stored ? step.destination : -1};
@@ -397,13 +405,15 @@ class Interpreter {
     }
     const bool is_piece = step.is_local() || call.non_temporal_out != nullptr;
     call.advances[result_position] = is_piece ? 0 : step.size;
-    registers_[step.result] = {{call.out, 1}, is_stored && !is_piece, is_piece, is_stored ? slot : -1};
+    registers_[step.result] = {
+        {call.out, 1}, is_stored && !is_piece, is_piece, is_stored ? slot : -1};
   }
 
   void store(const Step& step) {
     const Source source = registers_[step.args[0]].source;
     std::byte* to = cursor_.address_of(step.slot, step.size);
-    if (source.data == to || registers_[step.args[0]].stored_to == step.slot || job_.share.index != 0)
+    if (source.data == to || registers_[step.args[0]].stored_to == step.slot ||
+        job_.share.index != 0)
       return;
     TileSize size = cursor_.size_at(step.level);
     if (cursor_.is_grouped(step.slot)) {
@@ -444,7 +454,6 @@ class Interpreter {
   };
   std::array<Repeat, 8> repeats_;
   int repeat_count_ = 0;
-  
 
   TilePrefetcher prefetcher_;
   Strip strip_;
@@ -456,8 +465,8 @@ void run_units(const FusedJob& job, std::int64_t begin, std::int64_t end) {
   Interpreter(job).run_units(begin, end);
 }
 
-void run_part(const FusedJob& job, std::int64_t begin, std::int64_t end, std::int64_t part) {
-  Interpreter(job).run_part(begin, end, part);
+void run_part(const FusedJob& job, Range units, Range tiles, std::int64_t part) {
+  Interpreter(job).run_part(units, tiles, part);
 }
 
 void merge_parts(const FusedJob& job, std::int64_t unit, std::int64_t slice, std::int64_t slices) {

@@ -14,8 +14,15 @@ namespace ferrule::detail::cpu {
 /// With one that is added for a kept axis, and one that is split for blocks.
 inline constexpr int max_domain_rank = max_rank + 2;
 
+struct Range {
+  std::int64_t begin = 0;
+  std::int64_t end = 1;
+
+  [[nodiscard]] std::int64_t size() const { return end - begin; }
+};
+
 struct BoundOperand {
-  std::byte* data;  ///< Null for an Index operand.
+  std::byte* data;              ///< Null for an Index operand.
   const std::int64_t* strides;  ///< A table's indexed axes follow them.
   std::int64_t first;           ///< The offset of the element at (0, ..., 0).
   std::int64_t* faults;
@@ -26,8 +33,9 @@ struct FusedJob {
   Tiling tiling;
   std::array<std::int64_t, max_domain_rank> shape;
   const std::int64_t* scalars;
-  std::byte* scratch;  ///< `Tiling::scratch_bytes` of it.
-  Share share = {};    ///< Of a Scatter's table. Only the first runs the Stores.
+  std::byte* scratch;            ///< `Tiling::scratch_bytes` of it.
+  Share share = {};              ///< Of a Scatter's table. Only the first runs the Stores.
+  std::int64_t first_index = 0;  ///< What an ArgReduce gives for the first element of a row.
   std::array<BoundOperand, max_program_operands> operands;
 
   [[nodiscard]] const Schedule& schedule() const {
@@ -46,7 +54,7 @@ struct FusedJob {
     return {numbers[0], numbers[1]};
   }
 
-  /// Leaves so many positions of a kept axis, from `first` on.
+  /// Leaves so many positions of an axis, from `first` on.
   void narrow(int axis, std::int64_t first, std::int64_t count) {
     shape[axis] = count;
     for (std::size_t i = 0; i < program->operands.size(); ++i)

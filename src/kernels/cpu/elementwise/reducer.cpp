@@ -150,7 +150,7 @@ void Reducer::locate(const Step& step, std::int64_t earlier) {
       .stride = tiling_.reduces_in_place ? registers_[step.args[0]].source.stride : size.columns,
       .extremes = extremes,
       .earlier_extremes = earlier == 0 ? nullptr : followed,
-      .first_index = static_cast<std::uint32_t>(cursor_.position(axis)),
+      .first_index = static_cast<std::uint32_t>(job_.first_index + cursor_.position(axis)),
       .indices = reinterpret_cast<std::uint32_t*>(registers_.body(step.result))};
   (tiling_.reduces_columns() ? step.locate.in_rows : step.locate.in_columns)(search);
   if (tiling_.multipass) std::memcpy(followed, extremes, cursor_.row_values() * step.arg_sizes[1]);
@@ -226,7 +226,8 @@ void Reducer::settle(const Step& step) {
     for (std::int64_t i = 0, count = cursor_.row_values(); i < count; ++i) {
       double sum = 0;
       for (std::int64_t part = 0; part < tiling_.parts; ++part) {
-        const std::byte* const moments = first_part + part * absorb_registers * tiling_.row_bytes;
+        const std::byte* const moments =
+            first_part + part * absorb_registers * tiling_.partial_bytes;
         sum += reinterpret_cast<const Moments*>(moments)[i].sum_about<op>(element<T>(centres, i));
       }
       out[i] = static_cast<T>(sum);
@@ -240,7 +241,7 @@ std::byte* Reducer::partial(const Step& step, std::int64_t unit, std::int64_t pa
                     : step.action == Action::Absorb ? absorb_registers
                                                     : 1;
   const std::int64_t first = unit * job_.schedule().partial_registers + step.partial;
-  return job_.scratch + (first * tiling_.parts + part * width) * tiling_.row_bytes;
+  return job_.scratch + (first * tiling_.parts + part * width) * tiling_.partial_bytes;
 }
 
 void Reducer::save_part(std::int64_t unit, std::int64_t part) {
@@ -250,7 +251,8 @@ void Reducer::save_part(std::int64_t unit, std::int64_t part) {
     std::byte* const to = partial(step, unit, part);
     std::memcpy(to, registers_[step.result].source.data, count * step.size);
     if (step.action == Action::Locate)
-      std::memcpy(to + tiling_.row_bytes, registers_.body(step.result + 1), count * step.arg_sizes[1]);
+      std::memcpy(to + tiling_.partial_bytes, registers_.body(step.result + 1),
+                  count * step.arg_sizes[1]);
   }
   for (const Step& step : job_.schedule().sections[absorb_phase])
     std::memcpy(partial(step, unit, part), registers_.body(step.result), count * sizeof(Moments));
@@ -273,14 +275,14 @@ void Reducer::merge_parts(std::int64_t unit, std::int64_t slice, std::int64_t sl
 void Reducer::restore_indices(const Step& step, std::int64_t unit) {
   const std::int64_t count = cursor_.row_values();
   auto* const indices = reinterpret_cast<std::uint32_t*>(registers_.body(step.result));
-  step.locate.in_columns(
-      {.tile = partial(step, unit, 0) + tiling_.row_bytes,
-       .size = {tiling_.parts, count},
-       .stride = static_cast<std::int64_t>(locate_registers * tiling_.row_bytes / step.arg_sizes[1]),
-       .extremes = registers_.body(step.args[1]),
-       .earlier_extremes = nullptr,
-       .first_index = 0,
-       .indices = indices});
+  step.locate.in_columns({.tile = partial(step, unit, 0) + tiling_.partial_bytes,
+                          .size = {tiling_.parts, count},
+                          .stride = static_cast<std::int64_t>(
+                              locate_registers * tiling_.partial_bytes / step.arg_sizes[1]),
+                          .extremes = registers_.body(step.args[1]),
+                          .earlier_extremes = nullptr,
+                          .first_index = 0,
+                          .indices = indices});
   for (std::int64_t i = 0; i < count; ++i)
     indices[i] = reinterpret_cast<const std::uint32_t*>(partial(step, unit, indices[i]))[i];
 }

@@ -130,7 +130,8 @@ class Scheduler {
     Step step{.level = from.step.level, .meaning = cast};
     step.loop = cast.operand == cast.result ? rounding_loop(cast.precision)
                                             : map_loop(MapOp::Cast, cast.operand, cast.result);
-    return add(step, cast.result, {arg}, after_pass ? round_up(from.section, phase_count) : from.section);
+    return add(step, cast.result, {arg},
+               after_pass ? round_up(from.section, phase_count) : from.section);
   }
 
   int at_level(int node, Level level, int sweep) {
@@ -330,7 +331,7 @@ class Scheduler {
   void give_row_registers(Node& node, Schedule& schedule) const {
     Step& step = node.step;
     const bool is_reduce = step.action == Action::Reduce;
-    const int count = is_reduce && passes_ > 0          ? reduce_registers
+    const int count = is_reduce && passes_ > 0        ? reduce_registers
                       : step.action == Action::Locate ? locate_registers
                       : step.action == Action::Absorb ? absorb_registers
                                                       : 1;
@@ -527,7 +528,8 @@ Indexing indexing_of(const Program& program, const Instruction& instruction) {
   for (const InstructionId id : std::span(instruction.args).subspan(scatters ? 1 : 0)) {
     if (id < 0) continue;
     const Instruction& value = program.code[id];
-    indexing.indices.push_back({value.dtype, value.opcode == Opcode::Load ? value.slot : -1, 0, false});
+    indexing.indices.push_back(
+        {value.dtype, value.opcode == Opcode::Load ? value.slot : -1, 0, false});
     add_sources(program, id, indexing.indices.back());
   }
   indexing.raises = instruction.out_of_bounds == OutOfBounds::Raise;

@@ -66,8 +66,8 @@ class ScatterSplitter {
   [[nodiscard]] std::int64_t private_tables(std::int64_t tasks) {
     const ScatterOp op = use_.indexing.op;
     // A complex infinity times 1 has a NaN in it.
-    if (op >= ScatterOp::Overwrite || (op == ScatterOp::Product && use_.dtype == Dtype::Complex64) ||
-        !is_dense())
+    if (op >= ScatterOp::Overwrite ||
+        (op == ScatterOp::Product && use_.dtype == Dtype::Complex64) || !is_dense())
       return 1;
     // A table should take far more updates than it has elements to clear and to combine.
     const std::int64_t worth = element_count(launch_.shape) / ((is_in_runs() ? 8 : 2) * elements_);
@@ -137,12 +137,13 @@ void split_into_parts(Tiling& tiling, const CompiledProgram& program, std::int64
   tiling.split = Split::Parts;
   tiling.parts = parts;
   tiling.scratch_bytes =
-      product(tiling.units, program.multipass.partial_registers, parts, tiling.row_bytes);
+      product(tiling.units, program.multipass.partial_registers, parts, tiling.partial_bytes);
 }
 
 void split_into_tasks(Tiling& tiling, const CompiledProgram& program, const FusedLaunch& launch) {
   const std::int64_t tasks = element_count(launch.shape) / (task_cost / program.cost_per_element);
-  tiling.units_per_task = tasks > 1 ? std::max<std::int64_t>(1, tiling.units / tasks) : tiling.units;
+  tiling.units_per_task =
+      tasks > 1 ? std::max<std::int64_t>(1, tiling.units / tasks) : tiling.units;
   if (tiling.transposes_in_tiles) tiling.units_per_task = 1;  // They wait for memory.
   if (tasks <= 1) return;
   if (program.scattered >= 0 &&

@@ -37,10 +37,12 @@ void scatter_to_private_tables(const FusedJob& job) {
     FusedJob own = job;
     if (share > 0) {
       own.operands[slot].data = job.scratch + (share - 1) * spacing * use.size;
-      copy_tile(own.operands[slot].data, {0, 1}, reinterpret_cast<const std::byte*>(&loops.identity),
-                {}, {1, tiling.table_elements}, use.size);
+      copy_tile(own.operands[slot].data, {0, 1},
+                reinterpret_cast<const std::byte*>(&loops.identity), {}, {1, tiling.table_elements},
+                use.size);
     }
-    run_units(own, tiling.units * share / tiling.shares, tiling.units * (share + 1) / tiling.shares);
+    run_units(own, tiling.units * share / tiling.shares,
+              tiling.units * (share + 1) / tiling.shares);
   });
   const std::int64_t grain = 4 * slice_bytes / (use.size * tiling.shares);
   parallel_ranges(tiling.table_elements, grain, [&](std::int64_t begin, std::int64_t end) {
@@ -74,15 +76,16 @@ class RowPicker {
     std::array<IndexTile, max_program_indices> indices;
     for (std::size_t i = 0; i < indexing.size(); ++i) {
       const BoundOperand& values = job_.operands[indexing[i].slot];
-      indices[i] = {values.data, {values.strides[0], 0}, indexing[i].dtype,
-                    job_.indexed_axis(slot, i)};
+      indices[i] = {
+          values.data, {values.strides[0], 0}, indexing[i].dtype, job_.indexed_axis(slot, i)};
     }
     const TableTile table{operand.data, 0, {0, 1}, 0, std::span(indices).first(indexing.size())};
     std::array<std::int64_t, 2 * block_points> picked;
     std::int64_t count = 0;
     for (std::int64_t first = 0, rows = job_.shape[0]; first < rows; first += block_points) {
       cancellation_point();
-      count += pick_rows(&picked[count], table, first, std::min(block_points, rows - first), share_);
+      count +=
+          pick_rows(&picked[count], table, first, std::min(block_points, rows - first), share_);
       const std::int64_t ready = first + block_points < rows ? round_down(count, capacity_) : count;
       for (std::int64_t i = 0; i < ready; i += capacity_)
         run_batch(&picked[i], std::min(capacity_, ready - i));
@@ -106,7 +109,9 @@ class RowPicker {
   void run_batch(const std::int64_t* picked, std::int64_t count) {
     for_each_load([&](int slot, std::int64_t size) {
       const BoundOperand& operand = job_.operands[slot];
-      const IndexTile rows{reinterpret_cast<const std::byte*>(picked), {1, 0}, Dtype::Int64,
+      const IndexTile rows{reinterpret_cast<const std::byte*>(picked),
+                           {1, 0},
+                           Dtype::Int64,
                            {job_.shape[0], operand.strides[0]}};
       gather_tile(batch_.operands[slot].data, width_of(slot),
                   {operand.data, 0, {0, operand.strides[1]}, size, {&rows, 1}},
@@ -121,7 +126,8 @@ class RowPicker {
   Share share_;
   std::int64_t capacity_;  ///< In rows.
   std::array<std::array<std::int64_t, 2>, max_program_operands> strides_;
-  alignas(line_bytes) std::array<std::byte, picked_bytes + max_program_operands * line_bytes> copies_;
+  alignas(
+      line_bytes) std::array<std::byte, picked_bytes + max_program_operands * line_bytes> copies_;
 };
 
 void scatter_to_shares(const FusedJob& job) {
@@ -141,11 +147,16 @@ void run_job(const FusedJob& job) {
   const Tiling& tiling = job.tiling;
   switch (tiling.split) {
     case Split::Units:
-      return parallel_ranges(tiling.units, tiling.units_per_task,
-                             [&](std::int64_t begin, std::int64_t end) { run_units(job, begin, end); });
+      return parallel_ranges(
+          tiling.units, tiling.units_per_task,
+          [&](std::int64_t begin, std::int64_t end) { run_units(job, begin, end); });
     case Split::Parts:
       parallel_for(tiling.units * tiling.parts, [&](std::int64_t task) {
-        run_part(job, task % tiling.units, task % tiling.units + 1, task / tiling.units);
+        const std::int64_t unit = task % tiling.units;
+        const std::int64_t part = task / tiling.units;
+        const std::int64_t tiles = tiling.tiles_per_unit;
+        run_part(job, {unit, unit + 1},
+                 {tiles * part / tiling.parts, tiles * (part + 1) / tiling.parts}, part);
       });
       return finish_job(job);
     case Split::OwnedAxis: return scatter_along_owned_axis(job);
@@ -162,8 +173,9 @@ void finish_job(const FusedJob& job) {
   parallel_items(tiling.units * slices, slice_bytes / unit_bytes, [&](std::int64_t task) {
     merge_parts(job, task / slices, task % slices, slices);
   });
-  const bool settles = job.program->has_online_sums;
-  parallel_ranges(tiling.units, slice_bytes / (settles ? unit_bytes : tiling.row_bytes),
+  const std::int64_t read_bytes =
+      job.program->has_online_sums ? unit_bytes : unit_bytes / tiling.parts;
+  parallel_ranges(tiling.units, slice_bytes / read_bytes,
                   [&](std::int64_t begin, std::int64_t end) { finish_parts(job, begin, end); });
 }
 

@@ -35,21 +35,24 @@ constexpr std::int64_t fewest_chunk_terms = 256;
 
 class Tiler {
  public:
-  Tiler(const CompiledProgram& program, const FusedLaunch& launch)
-      : program_(program), launch_(launch), shape_(launch.shape) {
+  Tiler(const CompiledProgram& program, const FusedLaunch& launch, Extent extent)
+      : program_(program), launch_(launch), shape_(launch.shape), extent_(extent) {
     tiling_.rank = static_cast<int>(shape_.size());
     tiling_.kept_rank = tiling_.rank - launch.reduced_rank;
   }
 
-  Tiling run(bool may_group) && {
-    set_columns(densest_axis(0, tiling_.rank));
+  Tiling run() && {
+    const bool is_whole = extent_ == Extent::Whole;
+    set_columns(
+        densest_axis(is_whole || launch_.reduced_rank == 0 ? 0 : tiling_.kept_rank, tiling_.rank));
     tile();
-    if (may_group && tiling_.rank > 2 && !program_.has_tables) tile_in_groups();
+    if (is_whole && tiling_.rank > 2 && !program_.has_tables) tile_in_groups();
     if (element_count(shape_) >= 1024) choose_non_temporal_outputs();
     if (program_.only_copies) tile_large_transposition();
     const TileSize tile = tiling_.tile;
     const std::int64_t row_values = tiling_.reduces_columns() ? tile.rows : tile.columns;
     tiling_.row_bytes = register_bytes(row_values);
+    tiling_.partial_bytes = round_up(row_values * program_.widest_bytes, sizeof(double));
     tiling_.element_bytes =
         tiling_.reduces_in_place || tiling_.transposes_in_tiles ? 0 : register_bytes(tile.count());
     tiling_.groups = is_grouped() ? tile.columns / tiling_.group_length : tile.columns;
@@ -129,7 +132,6 @@ class Tiler {
     return use.level == Level::Element && !use.is_only_index &&
            (use.opcode == Opcode::Load || use.opcode == Opcode::Store);
   }
-
 
   [[nodiscard]] std::size_t register_bytes(std::int64_t count) const {
     return round_up(round_up(count, granule) * program_.widest_bytes, line_bytes);
@@ -271,8 +273,8 @@ class Tiler {
     const std::int64_t groups = shape_[tiling_.column_axis];
     const std::int64_t in_granules = granule / std::gcd(length, granule);
     const std::int64_t most = std::max<std::int64_t>(1, limit / length);
-    return length * (groups <= most ? groups
-                                    : std::min(most, equal_piece(groups, most, in_granules)));
+    return length *
+           (groups <= most ? groups : std::min(most, equal_piece(groups, most, in_granules)));
   }
 
   /// Picks the row axis from the range, and fills a tile of about `capacity` elements.
@@ -356,13 +358,13 @@ class Tiler {
   /// Memory runs along a reduced axis.
   void tile_along_rows() {
     const std::int64_t length = length_;
-    const bool one_run = launch_.reduced_rank == 1;
+    const bool one_run = launch_.reduced_rank == 1 && extent_ != Extent::PartOfRows;
     const Schedule& whole = program_.whole;
     tiling_.reduces_in_place =
         program_.only_reduces_loads && length >= long_row_ && has_adjacent_columns();
-    const std::int64_t longest_whole = tiling_.reduces_in_place ? most_in_place
+    const std::int64_t longest_whole = tiling_.reduces_in_place  ? most_in_place
                                        : program_.rereads_rows() ? largest_tile(whole, true)
-                                                                : best_tile(whole, true);
+                                                                 : best_tile(whole, true);
     if (one_run && length >= long_row_ && length <= longest_whole) {
       tiling_.row_axis = tiling_.kept_rank - 1;
       tiling_.tile.columns = length;
@@ -400,7 +402,7 @@ class Tiler {
     // Only narrow units give several tasks, and are still in the cache for the next sweep.
     tiling_.row_axis = stacking_axis(tiling_.kept_rank, tiling_.rank);
     const std::int64_t length = shape_[tiling_.row_axis];
-    const std::int64_t width = std::max<std::int64_t>(64, round_down(capacity / length, granule));
+    const std::int64_t width = std::max(narrowest_unit, round_down(capacity / length, granule));
     tiling_.tile.columns = columns_within(std::min(width, capacity));
     tiling_.multipass = launch_.reduced_rank > 1 ||
                         length * tiling_.tile.columns > largest_tile(program_.whole, false);
@@ -429,6 +431,7 @@ class Tiler {
   const CompiledProgram& program_;
   const FusedLaunch& launch_;
   const Shape& shape_;
+  const Extent extent_;
   Tiling tiling_;
   std::int64_t length_ = 0;  ///< Of all the columns.
   std::int64_t long_row_ = 0;
@@ -443,12 +446,8 @@ bool shares_its_memory(const FusedLaunch& launch, std::size_t slot) {
          }) > 1;
 }
 
-Tiling choose_tiling(const CompiledProgram& program, const FusedLaunch& launch) {
-  return Tiler(program, launch).run(true);
-}
-
-Tiling choose_tiling_of_block(const CompiledProgram& program, const FusedLaunch& launch) {
-  return Tiler(program, launch).run(false);
+Tiling choose_tiling(const CompiledProgram& program, const FusedLaunch& launch, Extent extent) {
+  return Tiler(program, launch, extent).run();
 }
 
 }  // namespace ferrule::detail::cpu

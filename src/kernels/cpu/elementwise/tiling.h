@@ -2,8 +2,8 @@
 //
 // Note [Groups]
 // A short last axis would make tiles tiny, or their runs of memory short. So a tile's columns may
-// be two axes: several *groups*, each with all of the inner axis. Most operands run on from group to
-// group, and stay in place. If the inner axis is reduced, as a group norm's channels are, a Row
+// be two axes: several *groups*, each with all of the inner axis. Most operands run on from group
+// to group, and stay in place. If the inner axis is reduced, as a group norm's channels are, a Row
 // value is held once for each column, and a group's totals are combined at the end of a sweep.
 //
 // Note [Scatters]
@@ -16,9 +16,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/sizes.h"
 #include "kernels/cpu/copy/copy.h"
 #include "kernels/cpu/elementwise/schedule.h"
-#include "kernels/kernel_set.h"
+
 #include "kernels/launches/fused.h"
 
 namespace ferrule::detail::cpu {
@@ -34,6 +35,8 @@ enum class Split : std::uint8_t {
   PickedRows,
 };
 
+/// The fewest columns of a unit whose rows are interleaved, and are read more than once.
+inline constexpr std::int64_t narrowest_unit = 64;
 /// The room for copies of what the rows that a thread has picked load.
 inline constexpr std::int64_t picked_bytes = 32 * kibibyte;
 
@@ -50,9 +53,9 @@ struct Tiling {
   int inner_axis = 0;
   std::uint32_t grouped = 0;  ///< A bit for each operand that does not run on from group to group.
   std::int64_t group_length = 1;
-  std::int64_t groups = 1;  ///< In a tile.
+  std::int64_t groups = 1;           ///< In a tile.
   std::uint32_t vary_by_column = 0;  ///< A bit for each operand.
-  int block_row_rank = 0;  ///< See blocks.h.
+  int block_row_rank = 0;            ///< See blocks.h.
   bool multipass = false;
   /// The tile is read where it lies, and has no registers. Its rows may have any stride, unless
   /// they are what is reduced.
@@ -76,10 +79,13 @@ struct Tiling {
   /// The bytes of each kind of register, without the granule that holds a uniform value.
   std::size_t row_bytes = 0;
   std::size_t element_bytes = 0;
+  std::size_t partial_bytes = 0;  ///< Of a Row register in the scratch space.
 
   /// Whether a Row value belongs to a row of the tile, and not to a column.
   [[nodiscard]] bool reduces_columns() const { return column_axis >= kept_rank; }
-  [[nodiscard]] bool reduces_groups() const { return !reduces_columns() && inner_axis >= kept_rank; }
+  [[nodiscard]] bool reduces_groups() const {
+    return !reduces_columns() && inner_axis >= kept_rank;
+  }
   [[nodiscard]] std::int64_t step(int axis) const {
     if (axis == column_axis) return groups;
     return axis == row_axis ? tile.rows : axis == inner_axis ? group_length : 1;
@@ -89,9 +95,15 @@ struct Tiling {
 /// With another operand.
 bool shares_its_memory(const FusedLaunch& launch, std::size_t slot);
 
+/// What a launch is of.
+enum class Extent : std::uint8_t {
+  Whole,
+  Block,       ///< See blocks.h. Its kept axes may then be given other sizes.
+  PartOfRows,  ///< And its one reduced axis too.
+};
+
 /// With one task for all: see splitting.h.
-Tiling choose_tiling(const CompiledProgram& program, const FusedLaunch& launch);
-/// For a launch that one thread runs, whose kept axes may then be given other sizes.
-Tiling choose_tiling_of_block(const CompiledProgram& program, const FusedLaunch& launch);
+Tiling choose_tiling(const CompiledProgram& program, const FusedLaunch& launch,
+                     Extent extent = Extent::Whole);
 
 }  // namespace ferrule::detail::cpu

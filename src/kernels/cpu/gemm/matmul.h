@@ -1,4 +1,4 @@
-// The kernels of a matmul: two GEMVs and a GEMM. matmul.cpp chooses among them.
+// The kernels of a matmul: two GEMVs and two GEMMs. matmul_plan.h chooses among them.
 #pragma once
 
 #include <cstddef>
@@ -23,6 +23,9 @@ struct Matmul {
   std::int64_t block_n = n;
   std::int64_t block_k = k;
   bool keeps_float32 = false;  ///< As in `MatmulLaunch`.
+  // Along the last axis of the batch.
+  std::int64_t a_item_stride = 0;
+  std::int64_t b_item_stride = 0;
 };
 
 /// The corner of one task's block in each matrix, and its size.
@@ -35,6 +38,7 @@ struct MatmulBlock {
   std::int64_t k;
   /// Room for `block_m` by `block_n` sums in the type that the matmul accumulates in.
   std::byte* sums;
+  std::int64_t items = 1;  ///< Only `thin_gemm` takes several, which are then whole matrices.
 };
 
 /// These two read each element of `b` once and in place, so for a few rows they run at the speed
@@ -47,6 +51,13 @@ extern Dispatched<void(const Matmul& matmul, const MatmulBlock& block)> gemv_by_
 /// Stores the total of `parts` blocks of sums that lie one after another.
 extern Dispatched<void(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts)>
     add_up_sums;
+
+/// The limits of `thin_gemm`'s blocks, as sums. The second is for 16-bit floats.
+inline constexpr std::int64_t thin_row_bytes = 2048;
+inline constexpr std::int64_t thin_block_bytes = 64 * 1024;
+inline constexpr std::int64_t thin_strip_rows = 24;  ///< It is quickest for a multiple.
+/// For any layouts, with adjacent columns in the output.
+extern Dispatched<void(const Matmul& matmul, const MatmulBlock& block)> thin_gemm;
 
 /// The limits of `gemm`'s blocks: `block_n` is a multiple of the first and, unless they
 /// are wide, at most the second. It uses `sums` only for 16-bit floats with a k above the third.

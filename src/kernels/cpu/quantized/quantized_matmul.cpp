@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/cpu/elementwise/epilogue.h"
 #include "kernels/cpu/gemm/matmul.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/quantized/quantized_rows.h"
@@ -51,12 +52,21 @@ struct Spaces {
   std::int64_t each_thread;
 };
 
+/// For a product that only its epilogue reads: whether `out` is a block for each thread. Otherwise
+/// the product has few rows, and is all there.
+bool keeps_blocks(const QuantizedMatmulShape& shape) { return shape.m > most_direct_rows; }
+TileSize largest_block(const QuantizedMatmulShape& shape) {
+  return {std::min(shape.pairs * shape.m, most_run_rows), std::min(shape.n, dense_block_rows)};
+}
+
 /// The arguments are the shape, out, the scratch space, x, the parts of the weights and any
 /// indices.
 class Runner {
  public:
-  explicit Runner(const Launch& launch)
+  explicit Runner(const Launch& launch, const FusedJob* epilogue = nullptr, bool has_blocks = false)
       : launch_(launch),
+        epilogue_(epilogue),
+        has_blocks_(has_blocks),
         shape_(launch.value<QuantizedMatmulShape>(0)),
         spaces_(shape_),
         size_(static_cast<std::int64_t>(size_of(shape_.dtype))) {}
@@ -77,9 +87,8 @@ class Runner {
           while (task < end) {
             const Run& run = runs[task / blocks];
             const std::int64_t block = task % blocks;
-            const std::int64_t taken =
-                is_direct(run) && run.count == 1 ? std::min(end - task, blocks - block) : 1;
-            multiply(run, block * step, std::min(taken * step, shape_.n - block * step));
+            const std::int64_t taken = is_direct(run) ? std::min(end - task, blocks - block) : 1;
+            run_tile(run, {block * step, std::min((block + taken) * step, shape_.n)}, step);
             task += taken;
           }
         });
@@ -127,10 +136,26 @@ class Runner {
     return runs;
   }
 
+  /// Several rows of x take the columns so many at a time.
+  void run_tile(const Run& run, Range columns, std::int64_t step) const {
+    const TileSize block = largest_block(shape_);
+    const std::int64_t stride = has_blocks_ ? block.columns : shape_.n;
+    std::byte* const out =
+        argument(1) +
+        size_ * (has_blocks_ ? pool_slot() * block.count() : run.out_row * stride + columns.begin);
+    if (run.count == 1) step = columns.size();
+    for (std::int64_t done = 0; done < columns.size(); done += step) {
+      multiply(run, columns.begin + done, std::min(step, columns.size() - done), out + done * size_,
+               stride);
+    }
+    if (epilogue_ != nullptr)
+      run_epilogue(*epilogue_, {out, stride, {run.out_row, run.out_row + run.count}, columns});
+  }
+
   /// By `count` rows of its matrix, from `first` on.
-  void multiply(const Run& run, std::int64_t first, std::int64_t count) const {
+  void multiply(const Run& run, std::int64_t first, std::int64_t count, std::byte* out,
+                std::int64_t out_stride) const {
     std::byte* const own = argument(2) + spaces_.prepared + pool_slot() * spaces_.each_thread;
-    std::byte* const out = argument(1) + (run.out_row * shape_.n + first) * size_;
     const std::int64_t row = run.matrix * shape_.n + first;
     const std::byte* weights = argument(4) + row * shape_.row_bytes();
     if (shape_.format.has_scales()) {
@@ -144,18 +169,38 @@ class Runner {
       dequantize_rows(shape_, rows, own + spaces_.dequantized_at, room);
       weights = own + spaces_.dequantized_at;
     }
-    const Matmul matmul{shape_.dtype,  run.count,     count,     shape_.k,         {shape_.k, 1},
-                        {1, shape_.k}, {shape_.n, 1}, run.count, dense_block_rows, shape_.k};
+    const Matmul matmul{shape_.dtype,  run.count,       count,     shape_.k,         {shape_.k, 1},
+                        {1, shape_.k}, {out_stride, 1}, run.count, dense_block_rows, shape_.k};
     const MatmulBlock block{x_at(run.x_row),      weights, out, run.count, count, shape_.k,
                             own + spaces_.sums_at};
     is_direct(run) ? gemv_by_dots(matmul, block) : gemm(matmul, block);
   }
 
   const Launch& launch_;
+  const FusedJob* epilogue_;
+  bool has_blocks_;  ///< See `keeps_blocks`.
   const QuantizedMatmulShape& shape_;
   Spaces spaces_;
   std::int64_t size_;
 };
+
+std::size_t scratch_bytes(const QuantizedMatmulShape& shape) {
+  const Spaces spaces(shape);
+  return round_up(spaces.prepared + pool_size() * spaces.each_thread + 1, line_bytes);
+}
+
+constexpr std::size_t most_arguments = 9;
+
+SmallVector<Arg, most_arguments> arguments_of(const QuantizedMatmulLaunch& launch,
+                                              const Location& out, const Location& scratch) {
+  SmallVector<Arg, most_arguments> args{Arg::value(launch.shape), out.write(), scratch.write(),
+                                        launch.x.read(), launch.weights.read()};
+  for (const Location* optional :
+       {&launch.scales, &launch.biases, &launch.left_indices, &launch.right_indices}) {
+    if (optional->buffer != nullptr) args.push_back(optional->read());
+  }
+  return args;
+}
 
 }  // namespace
 
@@ -164,17 +209,38 @@ void CpuKernels::quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch&
   static const auto& quantized = *new PipelinesByDtype("quantized_matmul", run);
   static const auto& plain = *new PipelinesByDtype("gather_mm", run);
   const QuantizedMatmulShape& shape = launch.shape;
-  const Spaces spaces(shape);
-  SmallVector<Arg, 9> args{
-      Arg::value(shape), launch.out.write(),
-      encoder.scratch(spaces.prepared + pool_size() * spaces.each_thread + 1).write(),
-      launch.x.read(), launch.weights.read()};
-  for (const Location* optional :
-       {&launch.scales, &launch.biases, &launch.left_indices, &launch.right_indices}) {
-    if (optional->buffer != nullptr) args.push_back(optional->read());
-  }
+  const auto args = arguments_of(launch, launch.out, encoder.scratch(scratch_bytes(shape)));
   encoder.commands().dispatch((shape.format.has_scales() ? quantized : plain)[shape.dtype], {}, {},
                               args, launch.work());
+}
+
+bool CpuKernels::has_fused_quantized_matmul(const QuantizedMatmulShape& shape,
+                                            const MatmulFusion& outline) const {
+  return outline.reduced == Reduced::Nothing &&
+         program_of(outline.epilogue).operands.size() + most_arguments <= max_arguments &&
+         (keeps_blocks(shape) ? shape.format.has_scales()
+                              : shape.pairs * shape.m <= most_direct_rows);
+}
+
+void CpuKernels::fused_quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch,
+                                        const MatmulFusion& fusion) const {
+  const QuantizedMatmulShape& shape = launch.shape;
+  const TileSize tile =
+      keeps_blocks(shape) ? largest_block(shape) : TileSize{shape.pairs * shape.m, shape.n};
+  const bool has_blocks = !fusion.stores_product && keeps_blocks(shape);
+  const std::size_t product_bytes =
+      fusion.stores_product
+          ? 0
+          : product(has_blocks ? pool_size() : 1, tile.count(), size_of(shape.dtype));
+  const EpilogueLaunch epilogue(encoder, fusion, tile, scratch_bytes(shape) + product_bytes);
+  const Location out =
+      fusion.stores_product ? launch.out : epilogue.scratch() + scratch_bytes(shape);
+  const auto in_blocks =
+      +[](const Launch& bound, const FusedJob& job) { Runner(bound, &job, true).run(); };
+  const auto in_place =
+      +[](const Launch& bound, const FusedJob& job) { Runner(bound, &job).run(); };
+  epilogue.encode("quantized_matmul", has_blocks ? in_blocks : in_place,
+                  arguments_of(launch, out, epilogue.scratch()), launch.work());
 }
 
 }  // namespace ferrule::detail::cpu

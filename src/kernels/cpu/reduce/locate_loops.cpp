@@ -99,7 +99,8 @@ void locate_in_columns(const Search& search) {
       if (hn::AllFalse(Tag<T>(), is_new)) continue;
       Words indices = load_up_to(search.indices + column, count);
       for (std::int64_t row = rows; row-- > 0;) {
-        const auto is_found = hn::And(is_new, are_same(load_up_to(tile[row] + column, count), wanted));
+        const auto is_found =
+            hn::And(is_new, are_same(load_up_to(tile[row] + column, count), wanted));
         indices = hn::IfThenElse(hn::RebindMask(word_tag, is_found),
                                  splat(static_cast<std::uint32_t>(first + row)), indices);
       }

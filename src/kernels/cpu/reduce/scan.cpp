@@ -71,7 +71,8 @@ class Scanner {
     parallel_ranges(lines, task_elements / elements, [&](std::int64_t begin, std::int64_t end) {
       // A prologue makes short lines several at a time, and others in pieces.
       const bool is_short = prologue_ != nullptr && strips_ == 1 && elements <= 4 * piece_elements;
-      const std::int64_t group = is_short ? std::max<std::int64_t>(2, piece_elements / elements) : end - begin;
+      const std::int64_t group =
+          is_short ? std::max<std::int64_t>(2, piece_elements / elements) : end - begin;
       for (std::int64_t first = begin; first < end; first += group) {
         const std::int64_t last = std::min(end, first + group);
         if (is_short) run_prologue(*prologue_, shape_, first, {0, (last - first) * shape_.length});
@@ -103,14 +104,16 @@ class Scanner {
 
   void scan_lines(std::int64_t begin, std::int64_t end, const FusedJob* prologue) const {
     Totals totals;
-    for (std::int64_t line = prologue == nullptr ? scan_in_pairs(begin, end) : begin; line < end; ++line) {
+    for (std::int64_t line = prologue == nullptr ? scan_in_pairs(begin, end) : begin; line < end;
+         ++line) {
       std::fill_n(totals.begin(), width_, identity());
       advance_in_pieces<true>(line, {0, shape_.length}, totals, prologue);
     }
   }
 
   template <bool Writes>
-  void advance_in_pieces(std::int64_t line, Range positions, Totals& totals, const FusedJob* prologue) const {
+  void advance_in_pieces(std::int64_t line, Range positions, Totals& totals,
+                         const FusedJob* prologue) const {
     const std::int64_t piece = prologue == nullptr ? positions.size() : piece_elements / width_;
     for (std::int64_t first = positions.begin; first < positions.end; first += piece) {
       const std::int64_t last = std::min(positions.end, first + piece);
