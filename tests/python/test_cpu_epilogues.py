@@ -51,7 +51,9 @@ SIZES = [
 def test_maps_run_on_each_tile(batch, m, k, n, transposed, dtype):
     a, b = whole_numbers(0, *batch, m, k), whole_numbers(1, *batch, k, n)
     bias, floor = whole_numbers(2, n), whole_numbers(3, m, 1)
-    x, w, shift, least = placed(a, b.swapaxes(-1, -2) if transposed else b, bias, floor, dtype=dtype)
+    x, w, shift, least = placed(
+        a, b.swapaxes(-1, -2) if transposed else b, bias, floor, dtype=dtype
+    )
     product = x @ (w.swapaxes(-1, -2) if transposed else w)
     result = mx.maximum(product.astype(mx.float32) + shift, least)
     del product
@@ -71,7 +73,13 @@ def test_a_product_that_is_held_is_stored_too():
 
 @pytest.mark.parametrize(
     ("batch", "m", "k", "n"),
-    [((), 900, 16, 64), ((), 500, 70, 3), ((2,), 100, 40, 100), ((), 110, 8, 12_001), ((2,), 60, 70, 9001)],
+    [
+        ((), 900, 16, 64),
+        ((), 500, 70, 3),
+        ((2,), 100, 40, 100),
+        ((), 110, 8, 12_001),
+        ((2,), 60, 70, 9001),
+    ],
 )
 def test_rows_are_reduced_with_no_product_in_memory(batch, m, k, n):
     a, b, bias = whole_numbers(0, *batch, m, k), whole_numbers(1, *batch, k, n), whole_numbers(2, n)
@@ -85,9 +93,13 @@ def test_rows_are_reduced_with_no_product_in_memory(batch, m, k, n):
 
 @pytest.mark.parametrize("rows", [1, 5, 40])
 def test_quantized_weights_have_epilogues(rows):
-    x, w, residual = placed(whole_numbers(0, rows, 128), whole_numbers(1, 200, 128), whole_numbers(2, rows, 200))
+    x, w, residual = placed(
+        whole_numbers(0, rows, 128), whole_numbers(1, 200, 128), whole_numbers(2, rows, 200)
+    )
     parts = mx.quantize(w)
     product = mx.quantized_matmul(x, *parts)
     mx.eval(product)
     result = mx.maximum(mx.quantized_matmul(x, *parts), 0) + residual
-    np.testing.assert_array_equal(in_one_dispatch(result), np.maximum(product, 0) + np.array(residual))
+    np.testing.assert_array_equal(
+        in_one_dispatch(result), np.maximum(product, 0) + np.array(residual)
+    )

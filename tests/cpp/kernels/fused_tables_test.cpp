@@ -76,8 +76,8 @@ class Trial {
     }
     Strides strides = contiguous_strides(shape);
     if (!is_plain && random.one_in(2)) {
-      strides = contiguous_strides(Shape(shape.rbegin(), shape.rend()));
-      std::reverse(strides.begin(), strides.end());
+      std::exclusive_scan(shape.begin(), shape.end(), strides.begin(), std::int64_t{1},
+                          std::multiplies());
     }
     Tensor view = whole_.emplace_back(dtype, Shape{element_count(shape)});
     view.fill(random, -9, 9);

@@ -119,7 +119,7 @@ void cut_for_thin(MatmulPlan& plan, bool is_whole) {
   const double all = matrix * static_cast<double>(plan.batch_count * plan.parts());
   const double each =
       all / static_cast<double>(pool_tasks(static_cast<std::int64_t>(all / task_cycles)));
-  auto cuts = static_cast<std::int64_t>(std::ceil(matrix / each - 0.01));
+  const auto cuts = static_cast<std::int64_t>(std::ceil(0.99 * matrix / each));
   const std::int64_t row_cuts =
       std::clamp<std::int64_t>(p.m / (is_whole ? thin_strip_rows : 96), 1, cuts);
   const std::int64_t widest =
@@ -226,7 +226,7 @@ bool cut_for_reduced_rows(MatmulPlan& plan, int passes) {
 
 std::int64_t MatmulPlan::sum_bytes() const {
   // Sums are read as whole vectors.
-  if (parts() > 1) return tiles() * parts() * block_sum_bytes() + line_bytes;
+  if (parts() > 1) return round_up(tiles() * parts() * block_sum_bytes(), line_bytes) + line_bytes;
   const bool keeps_sums = method == Gemm && is_half(matmul.dtype) && matmul.k > packed_depth;
   return keeps_sums ? pool_size() * block_sum_bytes() : 0;
 }

@@ -35,7 +35,7 @@ struct MatmulPlan {
   /// Along k. With more than one, a tile is one block.
   [[nodiscard]] std::int64_t parts() const { return ceil_div(matmul.k, matmul.block_k); }
   [[nodiscard]] std::int64_t block_sum_bytes() const {
-    return round_up(matmul.block_m * matmul.block_n * accumulator_bytes(matmul.dtype), line_bytes);
+    return matmul.block_m * matmul.block_n * accumulator_bytes(matmul.dtype);
   }
   /// The scratch space has these, and then each thread's tile.
   [[nodiscard]] std::int64_t sum_bytes() const;
