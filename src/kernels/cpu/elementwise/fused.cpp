@@ -155,15 +155,13 @@ const Pipeline& InterpretedKernel::pipeline_within(const AnchorLaunch& anchor) c
   return anchored_.emplace(anchor.run, host_pipeline(name, run)).first->second;
 }
 
-/// One thread takes each unit, so a few very large ones would leave the others idle. One of rows
-/// that are interleaved is read in short runs, which only the cache serves quickly.
+/// One thread takes each whole row, so a few very long ones would leave the others idle. Rows that
+/// are interleaved are read in many short runs, which only the cache serves quickly.
 bool CpuKernels::takes_whole_rows(const RowsShape& shape) const {
   constexpr std::int64_t cached = 256 * 1024;
-  const std::int64_t rows =
-      std::clamp<std::int64_t>(narrowest_unit / shape.run, 1, shape.interleaved);
-  const std::int64_t units = shape.rows / rows;
-  if (shape.interleaved == 1) return units >= 16 || shape.length <= cached;
-  return rows * shape.length <= (units >= 8 ? cached : cached / 4);
+  if (shape.interleaved == 1) return shape.rows >= 16 || shape.length <= cached;
+  if (shape.run >= 256) return shape.rows >= 16 && shape.length <= cached;
+  return shape.length <= 16 * shape.run || shape.length * shape.interleaved <= cached / 2;
 }
 
 std::shared_ptr<const FusedKernel> CpuKernels::fused(const Program& program) const {
