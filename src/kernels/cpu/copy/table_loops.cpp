@@ -155,10 +155,8 @@ std::int64_t gather_vectors(std::uint32_t* to, const TableTile& table, std::int6
 template <typename Index, std::int64_t Size>
 std::int64_t gather_by(std::byte* to, const TableTile& table, std::int64_t count) {
   std::int64_t i = 0;
-  if constexpr (sizeof(Index) == 4 && Size == 4) {
-    static const bool scalar_only = std::getenv("SCALAR_GATHER") != nullptr;
-    if (!scalar_only) i = gather_vectors(reinterpret_cast<std::uint32_t*>(to), table, count);
-  }
+  if constexpr (sizeof(Index) == 4 && Size == 4)
+    i = gather_vectors(reinterpret_cast<std::uint32_t*>(to), table, count);
   const auto [data, strides, dtype, axis] = table.indices[0];
   const std::int64_t step = table.strides.column * Size;
   const std::byte* from = table.data + table.offset * Size + i * step;
