@@ -85,6 +85,24 @@ bool covers_in_order(const Window& window, const Array& a) {
   return window.shape == a.shape();
 }
 
+/// A small, contiguous part of a large array that is still in its file, read by itself.
+std::optional<Array> rows_of_file(const Node& whole, const Window& window) {
+  constexpr std::size_t fewest_bytes = 32 * mebibyte;
+  constexpr std::int64_t least_ratio = 8;
+  if (whole.kind != Kind::Input || whole.size_bytes() < fewest_bytes || is_empty(window.shape) ||
+      element_count(window.shape) > whole.size / least_ratio || !whole.storage->is_unplaced())
+    return std::nullopt;
+  const Op slice{Kind::Slice, whole.dtype, whole.device, window.shape, attributes_of(window)};
+  const Layout layout = *apply_view(slice, whole.shape, whole.layout);
+  const std::shared_ptr<const Source> source = whole.storage->source();
+  if (!source || !source->reads_parts() || source->maps(false) ||
+      !is_contiguous(window.shape, layout.strides))
+    return std::nullopt;
+  const std::size_t item = size_of(whole.dtype);
+  const Run run{0, element_count(window.shape) * item, source, layout.offset * item};
+  return make_load(joined_source({run}), window.shape, whole.dtype, whole.device);
+}
+
 Array with_unit_last_stride(const Array& a, DeviceId device) {
   const bool fits = a.size() == 1 || a.shape().back() == 1 || a.strides().back() == 1;
   return fits ? a : make_contiguous(a, device);
@@ -149,7 +167,8 @@ Axes reduced_axes(const Op& reduce) {
 
 Array make_arg_reduce(ArgReduceOp op, const Array& a, int axis, DeviceId device) {
   Shape shape = a.shape();
-  shape[axis] = 1;
+  if (std::exchange(shape[axis], 1) == 1)
+    return make_constant(Scalar(0).cast(Dtype::UInt32), shape, device);
   return make_node(Kind::ArgReduce, Dtype::UInt32, shape, device, {&a, 1},
                    ArgReduceAttributes{op, axis});
 }
@@ -225,6 +244,7 @@ Array make_slice(const Array& a, const Window& window) {
     const Op slice{Kind::Slice, node.dtype, node.device, window.shape, attributes_of(window)};
     return snapshot_of(node, window.shape, *apply_view(slice, node.shape, node.layout));
   }
+  if (std::optional<Array> rows = rows_of_file(*a.node(), window)) return std::move(*rows);
   return *make_view(Kind::Slice, a, window.shape, attributes_of(window));
 }
 
@@ -235,12 +255,6 @@ Window window_of(const Op& op, const Shape& shape) {
     window.steps.push_back(step);
   }
   return window;
-}
-
-bool is_large_box(const Window& window, Dtype dtype) {
-  return element_count(window.shape) * size_of(dtype) >= 16 * mebibyte &&
-         std::all_of(window.steps.begin(), window.steps.end(),
-                     [](std::int64_t step) { return step == 1; });
 }
 
 Array make_slice_update(const Array& a, const Array& update, const Window& window,
@@ -254,11 +268,7 @@ Array make_slice_update(const Array& a, const Array& update, const Window& windo
   const Array items = is_view(update.node()->kind)
                           ? make_map(MapOp::Cast, a.dtype(), update.shape(), {&update, 1}, device)
                           : update;
-  Array inputs[] = {a, make_broadcast(items, window.shape)};
-  // Or it would be stored whole, only to be overwritten.
-  if (const std::optional<Scalar> value = constant_value(a);
-      value && is_large_box(window, a.dtype()))
-    inputs[0] = make_broadcast(make_constant(*value, {}, device), a.shape());
+  const Array inputs[] = {a, make_broadcast(items, window.shape)};
   return make_node(Kind::SliceUpdate, a.dtype(), a.shape(), device, inputs, attributes_of(window));
 }
 

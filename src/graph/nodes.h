@@ -66,13 +66,12 @@ struct Window {
 };
 /// Of a Slice or a SliceUpdate.
 Window window_of(const Op& op, const Shape& shape);
-/// Whether an update of this window does well to copy only what lies around it. That takes a
-/// dispatch for each side.
-bool is_large_box(const Window& window, Dtype dtype);
 Array make_slice(const Array& a, const Window& window);
 /// `update` has the dtype of `a`, and broadcasts to the window's shape.
 Array make_slice_update(const Array& a, const Array& update, const Window& window, DeviceId device);
 
+/// A Concatenate of more is not fused with anything.
+inline constexpr std::size_t most_fused_parts = 8;
 /// The parts have one dtype, and one shape apart from `axis`.
 Array make_concatenate(std::span<const Array> parts, int axis, DeviceId device);
 

@@ -264,16 +264,26 @@ Location IndexChecks::slot_for(EntryId op, const Device& device) {
 
 void IndexChecks::note_commit(std::span<const Step> steps, const Submitted& work) {
   if (own_.empty()) return;
-  for (const Step& step : steps) {
-    if (!must_raise(tape_, step.root)) continue;
+  const auto note = [&](EntryId op) {
+    if (!must_raise(tape_, op)) return;
     const std::lock_guard lock(ledger().mutex);
-    IndexCheck& check = *covering_[step.root];
+    IndexCheck& check = *covering_[op];
     if (check.pending->slots == nullptr) {  // Another step's kernel has done its work.
       check.pending.reset();
-      continue;
+      return;
     }
     check.pending->work = work;
     ledger().in_flight.push_back(&check);
+  };
+  const auto note_gathers = [&](const FusedStep& fused, EntryId root) {
+    for (const ProgramOperand& operand : fused.operands) {
+      if (operand.opcode == Opcode::Gather && operand.entry != root) note(operand.entry);
+    }
+  };
+  for (const Step& step : steps) {
+    note(step.root);
+    if (step.fused) note_gathers(*step.fused, step.root);
+    for (const FusedStep& part : step.parts) note_gathers(part, step.root);
   }
 }
 

@@ -5,12 +5,14 @@
 #include "plan/fusion/anchors.h"
 #include "plan/fusion/horizontal.h"
 #include "plan/fusion/lowering.h"
+#include "plan/fusion/siblings.h"
 #include "plan/fusion/values.h"
 #include "plan/fusion/vertical.h"
 #include "plan/printing.h"
 #include "plan/rewrite/cse.h"
 #include "plan/schedule/liveness.h"
 #include "plan/schedule/order.h"
+#include "plan/step_layout.h"
 
 namespace ferrule::detail {
 namespace {
@@ -31,14 +33,23 @@ std::vector<int> choose_order(const Tape& tape, const Values& values, std::span<
   return order_for_lowest_peak(tasks, sizes);
 }
 
-RowsShape rows_shape(const Node& reduce, const Node& input) {
-  const AxisMask axes = reduce.as<ReduceAttributes>().axes | input.unit_axes;
-  RowsShape shape{reduce.size, input.size / reduce.size, 1, 1};
-  int axis = static_cast<int>(input.shape.size()) - 1;
-  for (; axis >= 0 && has_axis(axes, axis); --axis) shape.run *= input.shape[axis];
+RowsShape rows_shape(const Tape& tape, EntryId reduction) {
+  const Node& input = tape.node(tape.inputs(reduction).front());
+  const Shape sizes = squeeze(input.shape, input.unit_axes);
+  const AxisMask axes = reduced_axes(tape, reduction);
+  const std::int64_t rows = tape.node(reduction).size;
+  RowsShape shape{rows, input.size / rows, 1, 1};
+  std::size_t end = sizes.size();
+  for (; end > 0 && has_axis(axes, end - 1); --end) shape.run *= sizes[end - 1];
   if (shape.run == shape.length) return shape;
-  for (; !has_axis(axes & ~input.unit_axes, axis); --axis) shape.interleaved *= input.shape[axis];
+  for (; !has_axis(axes, end - 1); --end) shape.interleaved *= sizes[end - 1];
   return shape;
+}
+
+bool lies_in_window(const Tape& tape, const Node& read, EntryId update) {
+  const Node& items = tape.node(tape.inputs(update).back());
+  return read.dtype == items.dtype && FlatLayout(read.shape, read.layout) ==
+                                          FlatLayout(items.shape, layout_of_part(tape, update, 1));
 }
 
 }  // namespace
@@ -51,13 +62,14 @@ bool Guard::evaluate(const Tape& tape) const {
       return node.shape == tape.node(other).shape &&
              (node.kind != Kind::Constant ||
               node.as<ConstantAttributes>().bits == tape.node(other).as<ConstantAttributes>().bits);
-    case Test::WholeRows:
-      return kernels_for(node.device).takes_whole_rows(rows_shape(node, tape.node(other)));
+    case Test::WholeRows: return kernels_for(node.device).takes_whole_rows(rows_shape(tape, entry));
     case Test::Small: return node.size_bytes() <= most_bytes_of_small_step;
     case Test::Fusible: return anchor->is_fusible(tape);
-    case Test::Viewable: break;
+    case Test::SameWindow: return lies_in_window(tape, tape.node(other), entry);
+    case Test::LargeWindow: return 2 * tape.node(tape.inputs(entry).back()).size >= node.size;
+    case Test::LaidOut: break;
   }
-  return follow(tape, node, path).has_value();
+  return lay_out(tape, *step).has_value();
 }
 
 std::shared_ptr<const Plan> make_plan(const Tape& tape, Speculation speculation) {
@@ -67,11 +79,13 @@ std::shared_ptr<const Plan> make_plan(const Tape& tape, Speculation speculation)
   print_tape("common subexpression elimination", tape, plan.original_of);
 
   const Values values(tape, plan.original_of);
-  const FusionGroups fusion = fuse_vertically(tape, values);
+  FusionGroups fusion = fuse_vertically(tape, values);
+  fuse_siblings(tape, values, fusion);
   plan.guards.insert(plan.guards.end(), fusion.guards.begin(), fusion.guards.end());
   std::vector<Step> steps;
   steps.reserve(fusion.groups.size());
-  for (const Group& group : fusion.groups) steps.push_back(lower_group(tape, values, group));
+  for (const Group& group : fusion.groups)
+    steps.push_back(lower_group(tape, values, group, plan.guards));
   if (tape.fusion() == Fusion::On) fuse_around_anchors(tape, values, steps, plan.guards);
   print_steps("vertical fusion", tape, steps);
 

@@ -19,18 +19,21 @@ namespace ferrule::detail {
 
 struct Anchor;
 class FusedKernel;
+struct FusedStep;
 
 using StepId = std::int32_t;
 
 /// An assumption about sizes or scalars.
 struct Guard {
   enum class Test : std::uint8_t {
-    SameShape,  ///< `entry` and `other` have the same squeezed shape.
-    SameValue,  ///< They have the same shape, and as Constants the same bits.
-    WholeRows,  ///< The device takes whole rows of the Reduce `entry`, whose input is `other`.
-    Viewable,   ///< The layout of `entry` can be taken along `path`.
-    Small,      ///< `entry` is within `most_bytes_of_small_step`.
-    Fusible,    ///< The matmul `entry` can run with the programs of `anchor`.
+    SameShape,    ///< `entry` and `other` have the same squeezed shape.
+    SameValue,    ///< They have the same shape, and as Constants the same bits.
+    WholeRows,    ///< The device takes whole rows of the reduction `entry`.
+    LaidOut,      ///< The operands of `step` have axes in common: see step_layout.h.
+    SameWindow,   ///< `other` lies where the SliceUpdate `entry` writes.
+    LargeWindow,  ///< The SliceUpdate `entry` writes at least half of its array.
+    Small,        ///< `entry` is within `most_bytes_of_small_step`.
+    Fusible,      ///< The matmul `entry` can run with the programs of `anchor`.
   };
 
   [[nodiscard]] bool evaluate(const Tape& tape) const;
@@ -38,17 +41,26 @@ struct Guard {
   Test test;
   EntryId entry;
   EntryId other = no_entry;
-  Path path = {};
   bool expected = true;
+  std::shared_ptr<const FusedStep> step = {};
   std::shared_ptr<const Anchor> anchor = {};
+};
+
+/// See Note [Piecewise loads].
+struct Piece {
+  EntryId entry;
+  Path path;
 };
 
 /// How a fused program reaches one of its operands.
 struct ProgramOperand {
-  Opcode opcode;  ///< Load, Index or Store.
+  Opcode opcode;
   Level level;
-  EntryId entry;  ///< Whose layout it starts from.
+  EntryId entry;  ///< Whose layout it starts from, or the Gather or Scatter.
   Path path;
+  int part =
+      -1;  ///< For a Store to a Concatenate or a SliceUpdate: the input whose window it fills.
+  std::vector<Piece> pieces = {};  ///< For a Load of one of those.
 };
 
 struct FusedStep {
@@ -57,6 +69,8 @@ struct FusedStep {
   AxisMask reduced = 0;       ///< Of the domain's squeezed axes.
   std::vector<ProgramOperand> operands;
   std::vector<EntryId> scalars;
+  bool is_piecewise = false;  ///< It may take several launches.
+  bool has_arg_reduce = false;
 };
 
 /// An output that can take the place of an input, if that input dies here and turns out to be
@@ -80,6 +94,9 @@ struct Step {
   SmallVector<EntryId, 2> writes;
   SmallVector<Donation, 2> donations;
   std::optional<FusedStep> fused;
+  std::vector<FusedStep>
+      parts;                ///< In its place, for a Concatenate whose parts have several shapes.
+  bool fills_base = false;  ///< The array that it updates is a constant, which it does not read.
   std::shared_ptr<const Anchor> anchor;  ///< For a matmul that has taken in fused steps.
   std::vector<EntryId> releases;         ///< Entries that no later step looks at.
   Link link = Link::None;

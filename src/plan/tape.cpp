@@ -50,6 +50,16 @@ void prepare(const Array& array) {
 std::uint32_t op_code(Kind kind, const Node& node) {
   if (kind == Kind::Map) return static_cast<std::uint32_t>(node.as<MapAttributes>().op);
   if (kind == Kind::Reduce) return static_cast<std::uint32_t>(node.as<ReduceAttributes>().op);
+  if (kind == Kind::ArgReduce) {
+    const auto [op, axis] = node.as<ArgReduceAttributes>();
+    return static_cast<std::uint32_t>(op) | axis << 1;
+  }
+  if (kind == Kind::Gather) return static_cast<std::uint32_t>(node.places().out_of_bounds);
+  if (kind == Kind::Scatter) {
+    const auto& scatter = node.as<ScatterAttributes>();
+    return static_cast<std::uint32_t>(scatter.out_of_bounds) |
+           static_cast<std::uint32_t>(scatter.op) << 2;
+  }
   return kind == Kind::Composite ? node.as<CompositeAttributes>().parameters.index() : 0;
 }
 

@@ -148,8 +148,8 @@ class Total {
     return make_transpose(take_in_order(make_transpose(like, order)), back);
   }
 
-  /// The axis along which the parts lie side by side and fill the array, if they are views, which
-  /// no update could fuse with. It sorts them along that axis.
+  /// The axis along which the parts lie side by side and fill the array, if a Concatenate would
+  /// fuse with them as well as updates do. It sorts them along that axis.
   std::optional<int> tiled_axis(const Array& like) {
     if (whole_ || parts_.size() < 2) return std::nullopt;
     const Shape& some = parts_.front().second.shape;
@@ -163,7 +163,8 @@ class Total {
     for (const auto& [term, window] : parts_) {
       Shape expected = like.shape();
       expected[axis] = window.shape[axis];
-      if (!is_view(term.node()->kind) || term.shape() != expected || window.starts[axis] != end ||
+      if ((parts_.size() > most_fused_parts && !is_view(term.node()->kind)) ||
+          term.shape() != expected || window.starts[axis] != end ||
           window.steps != Shape(like.ndim(), 1))
         return std::nullopt;
       end += window.shape[axis];

@@ -9,7 +9,8 @@ import pytest
 
 import ferrule.core as mx
 from command_line import environment
-from pressure import counting, peak_of
+from ferrule import profile
+from pressure import counting, peak_of, unit
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -121,3 +122,96 @@ def test_the_graph_can_be_printed_after_each_pass():
     assert passes == ["recording", "rewriting", "common", "vertical", "scheduling"], done.stderr
     assert 'rule "sort values" replaces %' in done.stderr
     assert "%1 = sort(%0): float32 (3,)" in done.stderr
+
+
+def normal(*shape):
+    return np.random.default_rng(len(shape) + shape[0]).standard_normal(shape, np.float32)
+
+
+def kernels_of(result):
+    profile.reset()
+    profile.enable()
+    try:
+        mx.eval(result)
+    finally:
+        profile.enable(False)
+    return profile.report()
+
+
+PARTS_OF_A_PRODUCT = {
+    "columns": lambda xp, p: p[..., 3:13] * 2,
+    "last row": lambda xp, p: xp.tanh(p + p.mean(axis=-1, keepdims=True))[:, -1] + 1,
+    "backwards": lambda xp, p: p.swapaxes(1, 2)[:, 200:100:-10].sum(axis=1),
+    "split columns": lambda xp, p: p.reshape(2, -1, 8, 32)[:, :, 5] + 1,
+    "diagonal": lambda xp, p: xp.diagonal(p, 1, 1, 2),
+    "pairs": lambda xp, p: p[:, xp.array([5, -1, 5]), xp.array([0, 7, 255])],
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("part", PARTS_OF_A_PRODUCT.values(), ids=PARTS_OF_A_PRODUCT)
+def test_only_the_part_of_a_product_that_is_read_is_computed(part, no_garbage):
+    a, b = normal(2, 1000 * unit(), 16), normal(16, 256)
+    x, y = mx.array(a), mx.array(b)
+    mx.eval(x, y)
+    result = part(mx, x @ y)
+    assert peak_of(result) < (a @ b).nbytes / 3
+    np.testing.assert_allclose(result, part(np, a @ b), atol=1e-3, rtol=1e-4)
+
+
+def test_a_product_that_is_held_stays_whole():
+    a = normal(160, 16)
+    product = mx.array(a) @ mx.array(a).T
+    mx.eval(product[:3] + 1)
+    np.testing.assert_allclose(product, a @ a.T, atol=1e-4)
+
+
+@pytest.mark.heavy
+def test_rows_of_a_file_are_read_by_themselves(tmp_path, no_garbage):
+    table = np.arange(1 << 23, dtype=np.int32).reshape(-1, 64)
+    np.save(tmp_path / "table.npy", table)
+    rows = mx.load(tmp_path / "table.npy")[1000:1010] + 1
+    assert peak_of(rows) < table.nbytes // 4
+    np.testing.assert_array_equal(rows, table[1000:1010] + 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: (a[:, None] * b[None]).sum(-1),
+        lambda a, b: (a.T[:, :, None] * b.T[:, None]).sum(0),
+        lambda a, b: (a.reshape(48, 1, 2, 20) * b.reshape(36, 2, 20)).sum(-1),
+        lambda a, b: (b.reshape(36, 1, 4, 10) * a.reshape(48, 4, 10)).sum((2, 3)),
+    ],
+)
+def test_a_sum_of_broadcast_products_is_a_matmul(function):
+    a, b = normal(48, 40), normal(36, 40)
+    result = function(mx.array(a), mx.array(b))
+    assert not any("sum" in entry.kernel for entry in kernels_of(result))
+    np.testing.assert_allclose(result, function(a, b), atol=1e-4)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 4])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_a_shallow_matmul_fuses_like_maps(depth, dtype):
+    a, b = (np.round(4 * normal(*shape)) for shape in [(3, 40, depth), (depth, 32)])
+    x, y = mx.array(a, dtype), mx.array(b, dtype)
+    mx.eval(x, y)
+    with counting() as rises:
+        result = np.array((x @ y).astype(mx.float32).max(axis=(0, 2)))
+    assert rises["dispatches"] == 1
+    np.testing.assert_array_equal(result, (a @ b).max(axis=(0, 2)))
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+@pytest.mark.parametrize("turn", [lambda w: w, lambda w: w.T])
+def test_a_weights_gradient_over_a_loop_is_one_product(dtype, turn):
+    inputs = [np.round(normal(2 + step % 3, 16) * 2) + step % 2 for step in range(12)]
+    arrays = [mx.array(x, dtype) for x in inputs]
+    mx.eval(arrays)
+    gradient = mx.grad(lambda w: sum(((x @ turn(w)) * x[:, :1]).sum() for x in arrays))
+    result = gradient(mx.ones((16, 16), dtype))
+    products = [k.dispatches for k in kernels_of(result) if re.search("matmul|gem[mv]", k.kernel)]
+    assert sum(products) == 1
+    expected = turn(sum(x.T @ np.broadcast_to(x[:, :1], x.shape) for x in inputs))
+    np.testing.assert_allclose(result.astype(mx.float32), expected, rtol=2**-8)

@@ -141,8 +141,10 @@ Array pad(const Array& a, const std::vector<PadWidth>& widths, PadMode mode, Arr
   }
   if (padded.shape() == shape) return padded;
   check_fits("pad", value, a.dtype());
-  const Array border = full(shape, value, a.dtype(), where);
-  return a.size() == 0 ? border : make_slice_update(border, a, inside, where.device());
+  if (a.size() == 0) return full(shape, value, a.dtype(), where);
+  // With one element for all of the border, a kernel can read the result in pieces.
+  const Array border = broadcast_to(operand_as(value, a.dtype(), where.device()), shape, where);
+  return make_slice_update(border, a, inside, where.device());
 }
 
 std::vector<Array> unstack(const Array& a, int axis, StreamOrDevice where) {

@@ -32,19 +32,16 @@ void encode_custom(const Binding& binding, const Step& step) {
 void encode_step(const Binding& binding, const Step& step) {
   if (step.anchor) return encode_anchor(binding, *step.anchor);
   const EntryId id = step.root;
-  switch (binding.tape[id].kind) {
-    case Kind::SliceUpdate: encode_base_of_update(binding, id); [[fallthrough]];
-    case Kind::Constant:
-    case Kind::Iota:
-    case Kind::Map:
-    case Kind::Reduce: return encode_fused(binding, *step.fused);
-    case Kind::Scatter: encode_base_of_update(binding, id); [[fallthrough]];
+  const Kind kind = binding.tape[id].kind;
+  if (kind == Kind::SliceUpdate || kind == Kind::Scatter) encode_base_of_update(binding, step);
+  if (kind == Kind::Scan) return encode_scan(binding, step);
+  if (step.fused) return encode_fused(binding, *step.fused);
+  switch (kind) {
+    case Kind::Scatter:
     case Kind::Gather: return encode_indexed(binding, id);
-    case Kind::ArgReduce: return encode_arg_reduce(binding, id);
-    case Kind::Scan: return encode_scan(binding, id);
     case Kind::ArgSort: return binding.kernels.arg_sort(binding.encoder, sort_launch(binding, id));
     case Kind::Sort: return binding.kernels.sort(binding.encoder, sort_launch(binding, id));
-    case Kind::Concatenate: return encode_concatenate(binding, id);
+    case Kind::Concatenate: return encode_concatenate(binding, step);
     case Kind::Matmul: return encode_matmul(binding, id);
     case Kind::Composite: return encode_composite(binding, id);
     case Kind::Custom: return encode_custom(binding, step);

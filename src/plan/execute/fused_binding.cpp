@@ -1,10 +1,13 @@
 #include "plan/execute/fused_binding.h"
 
-#include <bit>
+#include <algorithm>
+#include <deque>
 #include <map>
 #include <mutex>
+#include <numeric>
 
 #include "base/counters.h"
+#include "base/sizes.h"
 #include "graph/nodes.h"
 #include "kernels/kernel_set.h"
 #include "kernels/launches/indexed.h"
@@ -15,157 +18,203 @@
 namespace ferrule::detail {
 namespace {
 
-/// With the squeezed axes of the operand's own level.
-Layout layout_of(const Tape& tape, const ProgramOperand& access) {
-  const Node& node = tape.node(access.entry);
-  if (access.opcode != Opcode::Store || node.kind != Kind::SliceUpdate) {
-    return *follow(tape, node, access.path);
-  }
-  const Layout window = *apply_view(node, node.shape, node.layout);
-  const Node& update = tape.node(tape.inputs(access.entry).back());
-  return {squeeze(window.strides, update.unit_axes), window.offset};
-}
-
-/// The same, into empty strides, with no copies for an operand that is not seen through views.
-/// Gives the offset.
-std::int64_t lay_out(const Tape& tape, const ProgramOperand& access, Strides& strides) {
-  const Node& node = tape.node(access.entry);
-  if (!access.path.empty() || node.kind == Kind::SliceUpdate) {
-    Layout layout = layout_of(tape, access);
-    strides = std::move(layout.strides);
-    return layout.offset;
-  }
-  for (std::size_t axis = 0; axis < node.shape.size(); ++axis) {
-    if (!has_axis(node.unit_axes, axis)) strides.push_back(node.layout.strides[axis]);
-  }
-  return node.layout.offset;
-}
-
-void move_to_end(Shape& values, AxisMask axes) {
-  Shape moved = squeeze(values, axes);
-  for (std::size_t axis = 0; axis < values.size(); ++axis) {
-    if (has_axis(axes, axis)) moved.push_back(values[axis]);
-  }
-  values = std::move(moved);
-}
-
-const FusedKernel& copy_kernel(DeviceId device, Dtype dtype) {
-  using Key = std::tuple<DeviceType, int, Dtype>;
+/// It stores a Load or a Scalar.
+const FusedKernel& copy_kernel(DeviceId device, Dtype dtype, Opcode source) {
+  using Key = std::tuple<DeviceType, int, Dtype, Opcode>;
   static std::mutex mutex;
   static auto* const kernels = new std::map<Key, std::shared_ptr<const FusedKernel>>;
   const std::lock_guard lock(mutex);
-  std::shared_ptr<const FusedKernel>& kernel = (*kernels)[{device.type, device.index, dtype}];
+  std::shared_ptr<const FusedKernel>& kernel =
+      (*kernels)[{device.type, device.index, dtype, source}];
   if (!kernel) {
-    const Instruction load{.opcode = Opcode::Load, .dtype = dtype, .slot = 0};
-    const Instruction store{.opcode = Opcode::Store, .dtype = dtype, .slot = 1, .args = {0}};
-    kernel = shared_kernel(device, {{load, store}, 2, 0});
+    const std::int16_t loads = source == Opcode::Load ? 1 : 0;
+    const Instruction fetch{.opcode = source, .dtype = dtype, .slot = 0};
+    const Instruction store{.opcode = Opcode::Store, .dtype = dtype, .slot = loads, .args = {0}};
+    kernel = shared_kernel(device, {{fetch, store}, loads + 1, 1 - loads});
   }
   return *kernel;
 }
 
-/// Where a box of an entry's elements starts, counted from its first.
-struct Corner {
-  EntryId entry;
-  std::int64_t offset;
-};
-
-void encode_copy(const Binding& binding, const Shape& shape, Corner source, Corner destination) {
-  const Node& from = binding.tape.node(source.entry);
-  const Node& to = binding.tape.node(destination.entry);
-  FusedOperand operands[] = {
-      {binding.locate(source.entry, from.layout.offset + source.offset), from.layout.strides},
-      {binding.locate(destination.entry, destination.offset), to.layout.strides}};
-  FusedLaunch launch{shape, 0, operands, {}};
-  Strides* const strides[] = {&operands[0].strides, &operands[1].strides};
-  merge_axes(launch.shape, strides, launch.shape.size());
-  copy_kernel(to.device, to.dtype).encode(binding.encoder, launch);
+std::int64_t offset_at(const Layout& layout, const Shape& point) {
+  return std::inner_product(point.begin(), point.end(), layout.strides.begin(), layout.offset);
 }
 
-void encode_copy_around(const Binding& binding, const Window& window, Corner from, Corner to) {
-  const Strides& from_strides = binding.tape.node(from.entry).layout.strides;
-  const Node& result = binding.tape.node(to.entry);
-  Shape box = result.shape;
+/// Writes boxes of one result, which do not overlap.
+class BoxWriter {
+ public:
+  BoxWriter(const Binding& binding, EntryId result) : binding_(binding), result_(result) {}
+
+  /// The box lies at `from` in the source, and at `to` in the result.
+  void copy(const Shape& shape, EntryId source, const Shape& from, const Shape& to) {
+    add(shape, {operand_at(source, from), operand_at(result_, to)});
+  }
+  void fill(const Shape& shape, const Shape& to) { add(shape, {operand_at(result_, to)}); }
+
+  /// With the bits that it fills them with, if it does.
+  void encode(std::span<const std::uint64_t> constant = {}) {
+    std::vector<FusedLaunch> launches;
+    launches.reserve(boxes_.size());
+    for (const Box& box : boxes_) launches.push_back({box.shape, 0, box.operands, constant});
+    const Node& node = binding_.tape.node(result_);
+    copy_kernel(node.device, node.dtype, constant.empty() ? Opcode::Load : Opcode::Scalar)
+        .encode_all(binding_.encoder, launches);
+  }
+
+ private:
+  struct Box {
+    Shape shape;
+    SmallVector<FusedOperand, 2> operands;
+  };
+
+  [[nodiscard]] FusedOperand operand_at(EntryId entry, const Shape& corner) const {
+    const Layout& layout = binding_.tape.node(entry).layout;
+    return {binding_.locate(entry, offset_at(layout, corner)), layout.strides};
+  }
+
+  void add(const Shape& shape, SmallVector<FusedOperand, 2> operands) {
+    Box& box = boxes_.emplace_back(Box{shape, std::move(operands)});
+    SmallVector<Strides*, 2> strides;
+    for (FusedOperand& operand : box.operands) strides.push_back(&operand.strides);
+    merge_axes(box.shape, strides, box.shape.size());
+  }
+
+  const Binding& binding_;
+  const EntryId result_;
+  std::vector<Box> boxes_;
+};
+
+/// Calls `visit(corner, shape)` for the boxes of an array that an update leaves as they are, or, if
+/// those are not worth a launch each, for all of it.
+template <typename Visit>
+void for_each_kept_box(const Tape& tape, EntryId update, const Visit& visit) {
+  const Node& node = tape.node(update);
+  Shape corner(node.shape.size(), 0);
+  Shape box = node.shape;
+  const std::size_t fewest_bytes = node.device == cpu ? 64 * kibibyte : 4 * mebibyte;
+  if (node.kind != Kind::SliceUpdate ||
+      tape.node(tape.inputs(update).back()).size_bytes() < fewest_bytes)
+    return visit(corner, box);
+  const Window window = window_of_part(tape, update, 1);
+  if (window.steps != Shape(box.size(), 1)) return visit(corner, box);
   for (std::size_t axis = 0; axis < box.size(); ++axis) {
-    const auto moved = [&](std::int64_t by) {
-      return std::pair(Corner{from.entry, from.offset + by * from_strides[axis]},
-                       Corner{to.entry, to.offset + by * result.layout.strides[axis]});
-    };
     const std::int64_t end = window.starts[axis] + window.shape[axis];
     for (const auto& [start, length] :
          {std::array<std::int64_t, 2>{0, window.starts[axis]}, {end, box[axis] - end}}) {
-      if (length == 0) continue;
+      corner[axis] = start;
       box[axis] = length;
-      const auto [source, destination] = moved(start);
-      encode_copy(binding, box, source, destination);
+      if (length != 0) visit(corner, box);
     }
+    corner[axis] = window.starts[axis];
     box[axis] = window.shape[axis];
-    std::tie(from, to) = moved(window.starts[axis]);
   }
+}
+
+Location faults_of(const Binding& binding, EntryId id) {
+  const bool raises = binding.tape.node(id).places().out_of_bounds == OutOfBounds::Raise;
+  return raises && binding.index_checks != nullptr
+             ? binding.index_checks->slot_for(id, binding.encoder.device())
+             : Location{};
 }
 
 }  // namespace
 
 BoundLaunch::BoundLaunch(const Binding& binding, const FusedStep& fused) {
-  const Tape& tape = binding.tape;
-  const Node& domain = tape.node(fused.domain);
-  shape = squeeze(domain.shape, domain.unit_axes);
-  if (fused.reduced != 0) move_to_end(shape, fused.reduced);
+  const StepLayout layout = *lay_out(binding.tape, fused);
+  shape = layout.shape;
+  bind(binding, fused, layout, {});
+}
 
+BoundLaunch::BoundLaunch(const Binding& binding, const FusedStep& fused, const StepLayout& layout,
+                         const Shape& corner, const Shape& cell) {
+  shape = cell;
+  bind(binding, fused, layout, corner);
+}
+
+void BoundLaunch::bind(const Binding& binding, const FusedStep& fused, const StepLayout& layout,
+                       const Shape& corner) {
+  const Tape& tape = binding.tape;
   SmallVector<Strides*, max_program_operands> strides;
-  for (const ProgramOperand& access : fused.operands) {
+  for (const StepLayout::Place& place : layout.places) {
+    if (place.slot != operands_.size() || !place.holds_at(corner)) continue;
+    const ProgramOperand& access = fused.operands[place.slot];
     FusedOperand& operand = operands_.emplace_back();
-    const std::int64_t offset = lay_out(tape, access, operand.strides);
-    if (access.level == Level::Row) {
-      operand.strides.resize(shape.size(), 0);
-    } else if (fused.reduced != 0) {
-      move_to_end(operand.strides, fused.reduced);
-    }
-    if (access.opcode == Opcode::Index) {
-      operand.first_index = offset;
-    } else {
-      operand.data = binding.locate(access.entry, offset);
-    }
+    operand.strides = place.layout.strides;
     strides.push_back(&operand.strides);
+    if (access.opcode == Opcode::Index) {
+      operand.first_index = offset_at(place.layout, corner);
+      continue;
+    }
+    operand.data = binding.locate(place.array, offset_at(place.layout, corner));
+    if (access.opcode != Opcode::Gather && access.opcode != Opcode::Scatter) continue;
+    const Node& table = tape.node(place.array);
+    const IndexedAxis* const first = indexed_axes_.end();
+    for (const int axis : tape.node(access.entry).places().indexed_axes)
+      indexed_axes_.push_back({table.shape[axis], table.layout.strides[axis]});
+    operand.indexed_axes = {first, indexed_axes_.end()};
+    operand.faults = faults_of(binding, access.entry);
   }
   for (const EntryId scalar : fused.scalars)
     scalars_.push_back(tape.node(scalar).as<ConstantAttributes>().bits);
 
-  const std::size_t kept = merge_axes(shape, strides, shape.size() - std::popcount(fused.reduced));
+  const std::size_t kept = merge_axes(shape, strides, layout.kept_rank);
   reduced_rank = static_cast<int>(shape.size() - kept);
   operands = operands_;
   scalars = scalars_;
 }
 
 void encode_fused(const Binding& binding, const FusedStep& fused) {
-  fused.kernel->encode(binding.encoder, BoundLaunch(binding, fused));
+  if (!fused.is_piecewise)
+    return fused.kernel->encode(binding.encoder, BoundLaunch(binding, fused));
+  const StepLayout layout = *lay_out(binding.tape, fused);
+  std::deque<BoundLaunch> cells;
+  for (std::size_t number = 0;; ++number) {
+    Shape corner;
+    Shape cell;
+    std::size_t left = number;
+    for (const Shape& cuts : layout.cuts) {
+      const std::size_t index = left % (cuts.size() - 1);
+      left /= cuts.size() - 1;
+      corner.push_back(cuts[index]);
+      cell.push_back(cuts[index + 1] - cuts[index]);
+    }
+    if (left != 0) break;
+    cells.emplace_back(binding, fused, layout, corner, cell);
+  }
+  fused.kernel->encode_all(binding.encoder, std::vector<FusedLaunch>(cells.begin(), cells.end()));
 }
 
-void encode_base_of_update(const Binding& binding, EntryId update) {
-  const EntryId base = binding.tape.inputs(update).front();
-  const Location from = binding.locate(base);
-  const Location to = binding.locate(update);
-  if (from.buffer == to.buffer && from.offset == to.offset) return;
+void encode_base_of_update(const Binding& binding, const Step& update) {
   const Tape& tape = binding.tape;
-  if (!binding.encoder.is_dry_run() && tape[tape.base_of(base)].kind != Kind::Constant)
-    update_copies.add();
-  const Node& node = tape.node(update);
-  if (node.kind == Kind::SliceUpdate) {
-    const Window window = window_of(node, tape.node(tape.inputs(update).back()).shape);
-    if (is_large_box(window, node.dtype))
-      return encode_copy_around(binding, window, {base, 0}, {update, 0});
+  const EntryId base = tape.inputs(update.root).front();
+  BoxWriter writer(binding, update.root);
+  if (update.fills_base) {
+    for_each_kept_box(tape, update.root,
+                      [&](const Shape& corner, const Shape& box) { writer.fill(box, corner); });
+    return writer.encode(
+        {&tape.node(binding.plan.value_of[base]).as<ConstantAttributes>().bits, 1});
   }
-  encode_copy(binding, node.shape, {base, 0}, {update, 0});
+  const Location from = binding.locate(base);
+  const Location to = binding.locate(update.root);
+  if (from.buffer == to.buffer && from.offset == to.offset) return;
+  if (!binding.encoder.is_dry_run()) update_copies.add();
+  for_each_kept_box(tape, update.root, [&](const Shape& corner, const Shape& box) {
+    writer.copy(box, base, corner, corner);
+  });
+  writer.encode();
 }
 
-void encode_concatenate(const Binding& binding, EntryId id) {
-  const Node& node = binding.tape.node(id);
-  const int axis = node.as<ConcatenateAttributes>().axis;
-  std::int64_t start = 0;
-  for (const EntryId part : binding.tape.inputs(id)) {
+void encode_concatenate(const Binding& binding, const Step& step) {
+  for (const FusedStep& part : step.parts) encode_fused(binding, part);
+  if (!step.parts.empty()) return;
+  const int axis = binding.tape.node(step.root).as<ConcatenateAttributes>().axis;
+  BoxWriter writer(binding, step.root);
+  Shape corner(binding.tape.node(step.root).shape.size(), 0);
+  for (const EntryId part : binding.tape.inputs(step.root)) {
     const Shape& shape = binding.tape.node(part).shape;
-    encode_copy(binding, shape, {part, 0}, {id, start * node.layout.strides[axis]});
-    start += shape[axis];
+    writer.copy(shape, part, {}, corner);
+    corner[axis] += shape[axis];
   }
+  writer.encode();
 }
 
 void encode_indexed(const Binding& binding, EntryId id) {
@@ -204,8 +253,7 @@ void encode_indexed(const Binding& binding, EntryId id) {
   launch.indices = indices;
   const OutOfBounds out_of_bounds = node.places().out_of_bounds;
   if (is_gather && out_of_bounds == OutOfBounds::Fill) launch.fill = repeated_nan(node.dtype);
-  if (out_of_bounds == OutOfBounds::Raise && binding.index_checks != nullptr)
-    launch.faults = binding.index_checks->slot_for(id, binding.encoder.device());
+  launch.faults = faults_of(binding, id);
   if (is_gather) return binding.kernels.gather(binding.encoder, launch);
   const ScatterOp op = node.as<ScatterAttributes>().op;
   if (op < ScatterOp::Overwrite) launch.combine = {static_cast<ReduceOp>(op), node.dtype};
@@ -213,24 +261,8 @@ void encode_indexed(const Binding& binding, EntryId id) {
   binding.kernels.scatter(binding.encoder, launch);
 }
 
-void encode_arg_reduce(const Binding& binding, EntryId id) {
-  const Node& node = binding.tape.node(id);
-  const EntryId input = binding.tape.inputs(id).front();
-  const Node& source = binding.tape.node(input);
-  const auto [op, axis] = node.as<ArgReduceAttributes>();
-  ArgReduceLaunch launch{op,
-                         source.dtype,
-                         node.shape,
-                         binding.operand(input),
-                         source.shape[axis],
-                         source.layout.strides[axis],
-                         binding.locate(id)};
-  Strides* const strides[] = {&launch.input.strides};
-  merge_axes(launch.shape, strides, launch.shape.size());
-  binding.kernels.arg_reduce(binding.encoder, launch);
-}
-
-void encode_scan(const Binding& binding, EntryId id) {
+void encode_scan(const Binding& binding, const Step& step) {
+  const EntryId id = step.root;
   const Node& node = binding.tape.node(id);
   const auto& scan = node.as<ScanAttributes>();
   const std::int64_t* axis = node.shape.begin() + scan.axis;
@@ -241,8 +273,17 @@ void encode_scan(const Binding& binding, EntryId id) {
                         element_count(Shape(node.shape.begin(), axis)),
                         *axis,
                         element_count(Shape(axis + 1, node.shape.end()))};
-  binding.kernels.scan(binding.encoder, {shape, binding.locate(binding.tape.inputs(id).front()),
-                                         binding.locate(id)});
+  const EntryId input = step.fused ? id : binding.tape.inputs(id).front();
+  const ScanLaunch launch{shape, binding.locate(input), binding.locate(id)};
+  if (const FusedStep* fused = step.fused ? &*step.fused : nullptr) {
+    const int slot = static_cast<int>(fused->operands.size()) - 1;
+    if (!fused->is_piecewise && step.writes.size() == 1 &&
+        binding.kernels.scan_with_prologue(binding.encoder, launch,
+                                           {*fused->kernel, BoundLaunch(binding, *fused), slot}))
+      return;
+    encode_fused(binding, *fused);
+  }
+  binding.kernels.scan(binding.encoder, launch);
 }
 
 }  // namespace ferrule::detail

@@ -14,8 +14,8 @@
 #include "base/sizes.h"
 #include "ferrule/ops/elementwise.h"
 #include "graph/nodes.h"
-#include "plan/fit/chunk_axes.h"
 #include "plan/fit/remedies.h"
+#include "plan/rewrite/chunk_axes.h"
 
 namespace ferrule::detail {
 namespace {

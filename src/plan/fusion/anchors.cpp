@@ -5,6 +5,7 @@
 
 #include "graph/nodes.h"
 #include "kernels/kernel_set.h"
+#include "plan/step_layout.h"
 
 namespace ferrule::detail {
 namespace {
@@ -44,22 +45,37 @@ Shape domain_of(const Tape& tape, const FusedStep& fused) {
   return squeeze(domain.shape, domain.unit_axes);
 }
 
-/// Whether the epilogue reads each element of the product once, and its last axis is the columns.
-bool lies_over_product(const Tape& tape, const Node& product, const Anchor::Part& epilogue) {
-  const FusedStep& fused = *epilogue.step->fused;
-  const ProgramOperand& load = fused.operands[epilogue.slot];
-  const Shape shape = domain_of(tape, fused);
-  const std::optional<Layout> layout = follow(tape, tape.node(load.entry), load.path);
-  if (!layout || layout->offset != 0 || element_count(shape) != product.size) return false;
-  const Strides& strides = layout->strides;
-  const std::int64_t n = product.shape.back();
-  if (n != 1 && (shape.back() != n || strides.back() != 1)) return false;
-  for (std::int64_t step = 1; step != product.size;) {
+/// Whether the part's operand goes over each of `size` elements once, and lines of `columns` of
+/// them lie along one axis.
+bool lies_in_lines(const Tape& tape, const Anchor::Part& part, std::int64_t size,
+                   std::int64_t columns) {
+  const std::optional<StepLayout> layout = lay_out(tape, *part.step->fused);
+  if (!layout) return false;
+  const Shape& shape = layout->shape;
+  const auto& [strides, offset] = layout->places[part.slot].layout;
+  if (offset != 0 || element_count(shape) != size) return false;
+  for (std::int64_t step = 1; step != size;) {
     const auto* const axis = std::ranges::find(strides, step);
     if (axis == strides.end()) return false;
-    step *= shape[axis - strides.begin()];
+    const std::int64_t length = shape[axis - strides.begin()];
+    if (step == 1 && length % columns != 0) return false;
+
+    step *= length;
   }
-  return true;
+  return shape.size() <= MatrixProgram::most_axes;
+}
+
+/// Whether the epilogue reads each element of the product once, and any rows have its columns as
+/// their last axis.
+bool lies_over_product(const Tape& tape, const Node& product, const Anchor::Part& epilogue) {
+  const FusedStep& fused = *epilogue.step->fused;
+  const std::int64_t n = product.shape.back();
+  if (!lies_in_lines(tape, epilogue, product.size, n)) return false;
+  if (fused.reduced == 0 || n == 1) return true;
+  const ProgramOperand& load = fused.operands[epilogue.slot];
+  const Node& node = tape.node(load.entry);
+  return domain_of(tape, fused).back() == n &&
+         follow(tape, {node.shape, node.layout}, load.path)->runs.back().stride == 1;
 }
 
 /// Whether the lines of the operand's matrices are the rows of what the prologue makes.
@@ -72,7 +88,7 @@ bool lies_over_operand(const Tape& tape, const Node& operand, const Anchor::Part
   const std::int64_t run = operand.shape[strides.column == 1 ? rank - 1 : rank - 2];
   const auto is_whole_lines = [&](std::int64_t stride) { return stride % run == 0; };
   const Strides steps = broadcast_strides(operand.shape, operand.layout.strides, rank);
-  return run > 1 && domain_of(tape, *prologue.step->fused).back() == run &&
+  return run > 1 && lies_in_lines(tape, prologue, made.size, run) &&
          std::max(strides.row, strides.column) == run &&
          std::all_of(steps.begin(), steps.end() - 2, is_whole_lines);
 }
@@ -142,8 +158,7 @@ class AnchorFusion {
     };
     return step.fused && step.device == steps_[site.own].device &&
            (kind == Kind::Map || kind == Kind::Reduce || kind == Kind::ArgReduce) &&
-           domain_of(tape_, *step.fused).size() <= MatrixProgram::most_axes &&
-           std::ranges::all_of(step.fused->operands, is_plain);
+           !step.fused->is_piecewise && std::ranges::all_of(step.fused->operands, is_plain);
   }
 
   /// The only operand that touches the value, or -1.

@@ -67,9 +67,14 @@ class HorizontalFusion {
     return true;
   }
 
+  [[nodiscard]] bool is_one_launch(const Step& step) const {
+    return step.fused && !step.fused->is_piecewise && kind_of(step) != Kind::Scan;
+  }
+
   [[nodiscard]] bool are_alike(const Step& a, const Step& b) const {
     if (a.anchor || b.anchor) return false;
-    if (a.fused || b.fused) return a.fused && b.fused && a.fused->kernel == b.fused->kernel;
+    if (a.fused || b.fused)
+      return is_one_launch(a) && is_one_launch(b) && a.fused->kernel == b.fused->kernel;
     const Node& one = tape_.node(a.root);
     const Node& other = tape_.node(b.root);
     return (kind_of(a) == Kind::Matmul || kind_of(a) == Kind::Composite) &&
@@ -90,7 +95,8 @@ class HorizontalFusion {
     const Step& step = steps_[id];
     const auto is_pending = [&](EntryId value) { return is_pending_[value]; };
     if (std::any_of(step.reads.begin(), step.reads.end(), is_pending)) return false;
-    if (kind_of(step) != Kind::SliceUpdate) return side_outputs_[step.root] == no_entry;
+    if (kind_of(step) != Kind::SliceUpdate && kind_of(step) != Kind::Scatter)
+      return side_outputs_[step.root] == no_entry;
     const EntryId updated = values_[tape_.inputs(step.root).front()].value;
     return std::none_of(&steps_[first], &steps_[id], [&](const Step& earlier) {
       return std::find(earlier.reads.begin(), earlier.reads.end(), updated) != earlier.reads.end();

@@ -6,35 +6,35 @@
 #include <unordered_map>
 
 #include "kernels/kernel_set.h"
+#include "plan/step_layout.h"
 
 namespace ferrule::detail {
 namespace {
 
-void add_read(Step& step, EntryId value) {
-  if (std::find(step.reads.begin(), step.reads.end(), value) == step.reads.end()) {
-    step.reads.push_back(value);
-  }
-}
+struct Lowered {
+  Program program;
+  FusedStep fused;
+};
 
 class ProgramBuilder {
  public:
-  ProgramBuilder(const Tape& tape, const Values& values, const Group& group, Step& step)
-      : tape_(tape), values_(values), group_(group), step_(step), fused_(step.fused.emplace()) {}
+  ProgramBuilder(const Tape& tape, const Values& values, const Group& group)
+      : tape_(tape), values_(values), group_(group), results_(group.members.size()) {}
 
-  void build() {
+  Lowered build() && {
     fused_.domain = group_.domain;
-    fused_.reduced = group_.rows.reduced;
-    for (std::size_t i = group_.members.size(); i-- > 0;) {
-      members_.emplace_back(group_.members[i].entry, compute(group_.members[i]));
+    fused_.reduced = group_.reduced;
+    const std::vector<Member>& members = group_.members;
+    for (std::size_t i = members.size(); i-- > 0;) {
+      if (!has_step(members[i].reach.path, PathStep::Type::Part)) results_[i] = compute(members[i]);
     }
     // Stores come last, so that even a kernel that runs the program in order loads first.
-    for (const Member& member : group_.members) {
-      if (member.is_stored) store(member);
+    for (std::size_t i = 0; i < members.size(); ++i) {
+      if (members[i].is_stored) store(members[i], results_[i]);
     }
     program_.operand_count = static_cast<int>(fused_.operands.size());
     program_.scalar_count = static_cast<int>(fused_.scalars.size());
-    fused_.kernel = shared_kernel(step_.device, program_);
-    find_donations();
+    return {std::move(program_), std::move(fused_)};
   }
 
  private:
@@ -49,158 +49,272 @@ class ProgramBuilder {
     return static_cast<InstructionId>(program_.code.size() - 1);
   }
 
-  InstructionId emit_access(ProgramOperand access, InstructionId stored = -1) {
-    const Instruction instruction{.opcode = access.opcode,
-                                  .dtype = tape_.node(access.entry).dtype,
-                                  .level = access.level,
-                                  .slot = static_cast<std::int16_t>(fused_.operands.size()),
-                                  .args = {stored}};
+  InstructionId emit_access(ProgramOperand access, const Arguments& args = {}) {
+    const Node& node = tape_.node(access.entry);
+    Instruction instruction{.opcode = access.opcode,
+                            .dtype = node.dtype,
+                            .level = access.level,
+                            .slot = static_cast<std::int16_t>(fused_.operands.size()),
+                            .args = args};
+    if (access.opcode == Opcode::Gather || access.opcode == Opcode::Scatter)
+      instruction.out_of_bounds = node.places().out_of_bounds;
+    if (access.opcode == Opcode::Scatter) instruction.scatter_op = node.as<ScatterAttributes>().op;
     fused_.operands.push_back(std::move(access));
     return emit(instruction);
   }
 
-  [[nodiscard]] std::optional<InstructionId> find_member(EntryId value) const {
-    for (const auto& [entry, instruction] : members_) {
-      if (entry == value) return instruction;
+  /// The member that a demand has become, which may be a Row value that is spread over its row.
+  [[nodiscard]] const Member* find_member(EntryId value, const Reach& reach) const {
+    const Member* spread = nullptr;
+    for (const Member& member : group_.members) {
+      if (member.entry != value) continue;
+      if (member.reach == reach) return &member;
+      const Path& path = reach.path;
+      if (member.reach.level == Level::Row && !path.empty() &&
+          member.reach.path == Path(path.begin() + 1, path.end()))
+        spread = &member;
     }
-    return std::nullopt;
+    return spread;
   }
 
   /// For a member, or a free value. The recursion is as deep as a free value is costly.
   InstructionId compute(const Member& member) {
     const Node& node = tape_.node(member.entry);
-    const Level level = group_.level_of(member.reach.space);
+    const auto& [level, path] = member.reach;
     if (node.kind == Kind::Constant) {
       fused_.scalars.push_back(member.entry);
       return emit({.opcode = Opcode::Scalar,
                    .dtype = node.dtype,
                    .slot = static_cast<std::int16_t>(fused_.scalars.size() - 1)});
     }
-    if (node.kind == Kind::Iota) {
-      return emit_access({Opcode::Index, level, member.entry, member.reach.path});
+    if (node.kind == Kind::Iota) return emit_access({Opcode::Index, level, member.entry, path});
+    if (is_piecewise(tape_, member)) {
+      ProgramOperand load{Opcode::Load, level, member.entry, path};
+      add_pieces(member, load.pieces);
+      fused_.is_piecewise = true;
+      return emit_access(std::move(load));
     }
-    Instruction instruction{.opcode = Opcode::Map, .dtype = node.dtype, .level = level};
-    auto* arg = instruction.args.begin();
-    for (const EntryId input : fused_inputs(tape_, member.entry)) *arg++ = fetch(member, input);
 
-    if (node.kind == Kind::Reduce) {
-      instruction.opcode = Opcode::Reduce;
-      instruction.reduce_op = node.as<ReduceAttributes>().op;
-      return emit(instruction);
+    Instruction instruction{.opcode = Opcode::Map, .dtype = node.dtype, .level = level};
+    for (std::size_t i = 0; i < inputs_of(tape_, member).size(); ++i)
+      instruction.args[i] = fetch(member, i);
+    const InstructionId first = instruction.args[0];
+    switch (node.kind) {
+      case Kind::Gather:
+        return emit_access({Opcode::Gather, level, member.entry, path}, instruction.args);
+      case Kind::Scatter: scattered_ = instruction.args; return first;
+      case Kind::Reduce:
+        instruction.opcode = Opcode::Reduce;
+        instruction.reduce_op = node.as<ReduceAttributes>().op;
+        instruction.args = at_level(Level::Element, first);
+        return emit(instruction);
+      case Kind::ArgReduce:
+        instruction.opcode = Opcode::ArgReduce;
+        instruction.arg_reduce_op = node.as<ArgReduceAttributes>().op;
+        instruction.args = at_level(Level::Element, first);
+        fused_.has_arg_reduce = true;
+        return emit(instruction);
+      case Kind::Map: instruction.map_op = node.as<MapAttributes>().op; break;
+      default: break;  // The other roots store their input as it is.
     }
-    if (node.kind == Kind::Map) instruction.map_op = node.as<MapAttributes>().op;
     const bool only_copies =
-        instruction.map_op == MapOp::Cast && program_.code[instruction.args[0]].dtype == node.dtype;
-    // A copy that spreads a Row value over its row stays, to be an Element value.
-    const Instruction& source = program_.code[instruction.args[0]];
-    if (only_copies && (source.level == level || source.opcode == Opcode::Scalar)) {
-      return instruction.args[0];
-    }
-    return emit(instruction);
+        instruction.map_op == MapOp::Cast && program_.code[first].dtype == node.dtype;
+    return only_copies ? at_level(level, first) : emit(instruction);
   }
 
-  InstructionId fetch(const Member& consumer, EntryId input) {
-    const EntryId value = values_[input].value;
-    if (const std::optional<InstructionId> member = find_member(value)) {
-      return spread_for(consumer, *member);
+  /// Spreads a Row value over its row, if an Element value is wanted.
+  InstructionId at_level(Level level, InstructionId value) {
+    const Instruction& source = program_.code[value];
+    if (source.level == level || source.opcode == Opcode::Scalar) return value;
+    return emit({.opcode = Opcode::Map, .dtype = source.dtype, .args = {value}});
+  }
+
+  /// An update comes before the array that it lies over.
+  void add_pieces(const Member& whole, std::vector<Piece>& pieces) const {
+    const std::span<const EntryId> parts = inputs_of(tape_, whole);
+    for (std::size_t i = parts.size(); i-- > 0;) {
+      const Reach to_part = reach_input(tape_, values_, whole, i);
+      Reach to_value = to_part;
+      values_.extend_to_value(to_value.path, parts[i]);
+      if (const Member* inner = find_member(values_[parts[i]].value, to_value)) {
+        add_pieces(*inner, pieces);
+      } else {
+        pieces.push_back({parts[i], to_part.path});
+      }
     }
-    const Reach to_input = reach_input(tape_, values_, group_, consumer, input);
+  }
+
+  InstructionId fetch(const Member& consumer, std::size_t index) {
+    const EntryId input = inputs_of(tape_, consumer)[index];
+    const EntryId value = values_[input].value;
+    const Reach to_input = reach_input(tape_, values_, consumer, index);
     Reach to_value = to_input;
     values_.extend_to_value(to_value.path, input);
+    if (const Member* member = find_member(value, to_value))
+      return results_[member - group_.members.data()];
     if (tape_[value].kind == Kind::Constant && values_.is_free(value)) to_value = {};
     for (const Fetched& fetched : fetched_) {
       if (fetched.value == value && fetched.reach == to_value) return fetched.instruction;
     }
-
-    InstructionId instruction = 0;
-    if (values_.is_free(value)) {
-      instruction = compute({value, to_value, false});
-    } else {
-      // The input's own layout already has its views in it.
-      instruction =
-          emit_access({Opcode::Load, group_.level_of(to_input.space), input, to_input.path});
-      add_read(step_, value);
-    }
+    // The input's own layout already has its views in it.
+    const InstructionId instruction =
+        values_.is_free(value) ? compute({value, to_value, false})
+                               : emit_access({Opcode::Load, to_input.level, input, to_input.path});
     fetched_.push_back({value, std::move(to_value), instruction});
     return instruction;
   }
 
-  /// A Reduce takes an Element value, even if that is a Row value broadcast along the row.
-  InstructionId spread_for(const Member& consumer, InstructionId value) {
-    const Instruction& source = program_.code[value];
-    if (tape_[consumer.entry].kind != Kind::Reduce || source.level == Level::Element) return value;
-    return emit({.opcode = Opcode::Map, .dtype = source.dtype, .args = {value}});
+  void store(const Member& member, InstructionId value) {
+    const bool scatters = tape_[member.entry].kind == Kind::Scatter;
+    emit_access({scatters ? Opcode::Scatter : Opcode::Store, member.reach.level, member.entry,
+                 member.reach.path, member.part},
+                scatters ? scattered_ : Arguments{value});
   }
 
-  void store(const Member& member) {
-    emit_access({Opcode::Store, group_.level_of(member.reach.space), member.entry, {}},
-                *find_member(member.entry));
-    step_.writes.push_back(member.entry);
+  const Tape& tape_;
+  const Values& values_;
+  const Group& group_;
+  Program program_;
+  FusedStep fused_;
+  std::vector<InstructionId> results_;  ///< For each member.
+  std::vector<Fetched> fetched_;
+  Arguments scattered_;
+};
+
+class StepBuilder {
+ public:
+  StepBuilder(const Tape& tape, const Values& values, std::vector<Guard>& guards)
+      : tape_(tape), values_(values), guards_(guards) {}
+
+  Step build(const Group& group) && {
+    const EntryId root = step_.root = group.root;
+    const Kind kind = tape_[root].kind;
+    step_.device = tape_.node(root).device;
+    if (kind != Kind::Custom) step_.writes.push_back(root);
+    for (EntryId id = root + 1; id < tape_.size() && tape_[id].kind == Kind::Result; ++id)
+      step_.writes.push_back(id);
+
+    add_reads_and_writes(group);
+    if (!group.members.empty() && !suits_own_kernel(group)) step_.fused = lower(group);
+    for (const Group& part : group.parts) {
+      add_reads_and_writes(part);
+      step_.parts.push_back(lower(part));
+    }
+    std::ranges::sort(step_.reads);
+    step_.reads.resize(std::unique(step_.reads.begin(), step_.reads.end()) - step_.reads.begin());
+
+    if (kind == Kind::SliceUpdate || kind == Kind::Scatter) {
+      step_.fills_base = values_.starts_from_constant(root);
+      if (!step_.fills_base && may_update_in_place())
+        step_.donations.push_back({root, tape_.inputs(root).front()});
+    }
+    if (step_.fused) find_donations(*step_.fused);
+    return std::move(step_);
+  }
+
+ private:
+  /// Whether nothing has joined a root for which the device has a kernel that needs no compiling.
+  [[nodiscard]] bool suits_own_kernel(const Group& group) const {
+    const Node& root = tape_.node(group.root);
+    const bool has_kernel =
+        root.kind == Kind::Gather || root.kind == Kind::Scan ||
+        (root.kind == Kind::Scatter && root.as<ScatterAttributes>().op >= ScatterOp::Overwrite);
+    const auto is_free = [&](const Demand& demand) { return values_.is_free(demand.value); };
+    return has_kernel && group.members.size() == 1 && std::ranges::none_of(group.demands, is_free);
+  }
+
+  void add_reads_and_writes(const Group& group) {
+    step_.reads.append(group.whole_reads.begin(), group.whole_reads.end());
+    for (const Demand& demand : group.demands) {
+      if (!values_.is_free(demand.value)) step_.reads.push_back(demand.value);
+    }
+    for (const Member& member : group.members) {
+      if (member.is_stored && member.entry != step_.root) step_.writes.push_back(member.entry);
+    }
+  }
+
+  FusedStep lower(const Group& group) {
+    auto [program, fused] = ProgramBuilder(tape_, values_, group).build();
+    fused.kernel =
+        shared_kernel(step_.device, group.is_online ? with_online_reductions(program) : program);
+    if (group.needs_layout_guard) {
+      guards_.push_back({.test = Guard::Test::LaidOut,
+                         .entry = group.root,
+                         .step = std::make_shared<FusedStep>(fused)});
+    }
+    return std::move(fused);
+  }
+
+  [[nodiscard]] bool reads(const ProgramOperand& access, EntryId value) const {
+    if (access.opcode == Opcode::Gather)
+      return values_[tape_.inputs(access.entry).front()].value == value;
+    const auto is_of_value = [&](const Piece& piece) {
+      return values_[piece.entry].value == value;
+    };
+    return access.opcode == Opcode::Load && (values_[access.entry].value == value ||
+                                             std::ranges::any_of(access.pieces, is_of_value));
+  }
+
+  /// Whether each point of the domain has its own element of the operand, in their order.
+  static bool is_direct(const ProgramOperand& access, Opcode opcode) {
+    return access.opcode == opcode && access.level == Level::Element && access.path.empty() &&
+           access.pieces.empty();
+  }
+
+  /// If it reads the array at all, then only the element that it is about to write.
+  bool may_update_in_place() {
+    const std::span<const EntryId> inputs = tape_.inputs(step_.root);
+    const EntryId updated = values_[inputs.front()].value;
+    if (!step_.fused) return !values_.is_read_by(updated, inputs.subspan(1));
+    return std::ranges::all_of(step_.fused->operands, [&](const ProgramOperand& access) {
+      if (!reads(access, updated)) return true;
+      const Guard guard{Guard::Test::SameWindow, step_.root, access.entry};
+      if (tape_[step_.root].kind == Kind::Scatter || step_.fused->reduced != 0 ||
+          !is_direct(access, Opcode::Load) || !guard.evaluate(tape_))
+        return false;
+      guards_.push_back(guard);
+      return true;
+    });
   }
 
   /// An output can overwrite an input that only the same point of the domain reads.
-  void find_donations() {
-    const auto is_direct = [](const ProgramOperand& access, Opcode opcode) {
-      return access.opcode == opcode && access.level == Level::Element && access.path.empty();
-    };
-    for (const ProgramOperand& load : fused_.operands) {
-      const auto loads_same_value = [&](const ProgramOperand& other) {
-        return other.opcode == Opcode::Load &&
-               values_[other.entry].value == values_[load.entry].value;
-      };
-      if (!is_direct(load, Opcode::Load) ||
-          std::count_if(fused_.operands.begin(), fused_.operands.end(), loads_same_value) != 1) {
+  void find_donations(const FusedStep& fused) {
+    const Kind kind = tape_[step_.root].kind;
+    const bool updates = kind == Kind::SliceUpdate || kind == Kind::Scatter;
+    for (const ProgramOperand& load : fused.operands) {
+      const EntryId value = values_[load.entry].value;
+      const auto reads_it = [&](const ProgramOperand& other) { return reads(other, value); };
+      if (!is_direct(load, Opcode::Load) || std::ranges::count_if(fused.operands, reads_it) != 1 ||
+          (updates && value == values_[tape_.inputs(step_.root).front()].value))
         continue;
-      }
-      for (const ProgramOperand& output : fused_.operands) {
-        if (is_direct(output, Opcode::Store) && tape_[output.entry].kind != Kind::SliceUpdate &&
-            size_of(tape_.node(output.entry).dtype) == size_of(tape_.node(load.entry).dtype)) {
+      for (const ProgramOperand& output : fused.operands) {
+        if (is_direct(output, Opcode::Store) && output.part < 0 &&
+            size_of(tape_.node(output.entry).dtype) == size_of(tape_.node(load.entry).dtype))
           step_.donations.push_back({output.entry, load.entry});
-        }
       }
     }
   }
 
   const Tape& tape_;
   const Values& values_;
-  const Group& group_;
-  Step& step_;
-  FusedStep& fused_;
-  Program program_;
-  std::vector<std::pair<EntryId, InstructionId>> members_;
-  std::vector<Fetched> fetched_;
+  std::vector<Guard>& guards_;
+  Step step_;
 };
 
 }  // namespace
 
-Step lower_group(const Tape& tape, const Values& values, const Group& group) {
-  const EntryId root = group.root;
-  const Kind kind = tape[root].kind;
-  const std::span<const EntryId> inputs = tape.inputs(root);
-  Step step;
-  step.root = root;
-  step.device = tape.node(root).device;
-  if (kind == Kind::SliceUpdate || kind == Kind::Scatter) {
-    const EntryId updated = values[inputs.front()].value;
-    if (!values.is_read_by(updated, inputs.subspan(1)))
-      step.donations.push_back({root, inputs.front()});
-    add_read(step, updated);
-  }
-  if (!group.members.empty()) {
-    ProgramBuilder(tape, values, group, step).build();
-    return step;
-  }
+Step lower_group(const Tape& tape, const Values& values, const Group& group,
+                 std::vector<Guard>& guards) {
+  return StepBuilder(tape, values, guards).build(group);
+}
 
-  // A concatenation may have very many inputs.
-  step.reads.clear();
-  for (const EntryId input : inputs) step.reads.push_back(values[input].value);
-  std::sort(step.reads.begin(), step.reads.end());
-  step.reads.resize(std::unique(step.reads.begin(), step.reads.end()) - step.reads.begin());
-  if (kind != Kind::Custom) step.writes.push_back(root);
-  for (EntryId id = root + 1; id < tape.size() && tape[id].kind == Kind::Result; ++id) {
-    step.writes.push_back(id);
-  }
-  return step;
+Program program_of(const Tape& tape, const Values& values, const Group& group) {
+  return ProgramBuilder(tape, values, group).build().program;
+}
+
+bool can_lay_out(const Tape& tape, const Values& values, const Group& group) {
+  return !group.needs_layout_guard ||
+         lay_out(tape, ProgramBuilder(tape, values, group).build().fused).has_value();
 }
 
 std::shared_ptr<const FusedKernel> shared_kernel(DeviceId device, const Program& program) {

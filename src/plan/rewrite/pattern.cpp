@@ -12,6 +12,15 @@ EntryId bound_to(char name, const Bindings& bindings) {
 
 }  // namespace
 
+bool is_wanted_outside(const Tape& tape, EntryId id) {
+  return tape[id].kind == Kind::Input || tape[id].is_held || tape[id].is_anchor ||
+         tape.node(id).keeps_inputs;
+}
+
+bool has_one_reader(const Tape& tape, EntryId id) {
+  return tape[id].edges == 1 && !is_wanted_outside(tape, id);
+}
+
 Pattern Pattern::named(char its_name) && {
   name = its_name;
   return std::move(*this);
@@ -19,6 +28,8 @@ Pattern Pattern::named(char its_name) && {
 
 bool Pattern::matches(const Tape& tape, EntryId id, Bindings& bindings) const {
   if ((kind && tape[id].kind != *kind) || (map_op && !tape.node(id).is_map(*map_op))) return false;
+  if (is_read_once && (tape[id].kind == Kind::Input || tape[id].is_held || tape[id].edges != 1))
+    return false;
   if (name != 0) {
     if (const EntryId earlier = bound_to(name, bindings); earlier == no_entry) {
       bindings.push_back({name, id});

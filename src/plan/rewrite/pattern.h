@@ -13,6 +13,11 @@ namespace ferrule::detail {
 /// The entries that a pattern's names stand for.
 using Bindings = SmallVector<std::pair<char, EntryId>, 3>;
 
+/// Whether something besides this eval's own nodes needs the entry as it is.
+bool is_wanted_outside(const Tape& tape, EntryId id);
+/// Whether replacing the node that reads it leaves it unused.
+bool has_one_reader(const Tape& tape, EntryId id);
+
 struct Pattern {
   /// A name that stands twice in a pattern must stand for one entry.
   [[nodiscard]] Pattern named(char its_name) &&;
@@ -23,6 +28,7 @@ struct Pattern {
   /// For the first of its inputs. The rest may be anything.
   std::vector<Pattern> inputs = {};
   bool looks_through_views = false;
+  bool is_read_once = false;
   char name = 0;
 };
 
@@ -38,6 +44,12 @@ inline Pattern op(MapOp map_op, std::vector<Pattern> inputs = {}) {
 /// `base`, or a view of it.
 inline Pattern view_of(Pattern base) {
   return {.inputs = {std::move(base)}, .looks_through_views = true};
+}
+
+/// With no other reader, and not held.
+inline Pattern only(Pattern read) {
+  read.is_read_once = true;
+  return read;
 }
 
 }  // namespace pattern

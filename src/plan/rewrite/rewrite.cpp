@@ -47,12 +47,12 @@ bool apply_matches(Tape& tape, std::span<const RuleMatch> matches, int round) {
     const bool is_dead = node.references.load(std::memory_order_relaxed) == 1;
     const bool is_spared =
         rule->when != Rule::When::Always && (node.keeps_inputs || round >= most_rounds);
-    if (node.is_replaced || is_dead || is_spared) continue;
+    if (tape.node(tape.base_of(id)).is_replaced || is_dead || is_spared) continue;
     std::optional<Array> replacement = rule->replace({tape, id, bindings});
     if (!replacement) continue;
     if (debug_prints_graphs())
       debug_log(fmt::format("rule \"{}\" replaces %{}, {}", rule->name, id, op_name(node)));
-    node.stand_for(std::move(*replacement));
+    tape.node(tape.base_of(id)).stand_for(std::move(*replacement));
     has_replaced = true;
   }
   if (has_replaced) tape.rerecord();

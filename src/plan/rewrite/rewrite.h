@@ -36,7 +36,9 @@ struct Rule {
   When when;
   Pattern pattern;
   /// An array with the root's values, shape and dtype, which the rule does not match again for
-  /// ever. It must not evaluate anything.
+  /// ever. It must not evaluate anything. Those who read a view rely on its layout, so for a
+  /// root that is one it stands for the node under the views, and need be right only where the root
+  /// looks.
   std::optional<Array> (*replace)(const Match& match);
 };
 

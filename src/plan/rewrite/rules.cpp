@@ -7,6 +7,8 @@
 #include "plan/execute/composites.h"
 #include "plan/offload/file_copies.h"
 #include "plan/offload/partial_fetch.h"
+#include "plan/rewrite/narrowing.h"
+#include "plan/rewrite/products.h"
 #include "plan/rewrite/rewrite.h"
 
 namespace ferrule::detail {
@@ -123,6 +125,17 @@ std::span<const Rule> rewrite_rules() {
        rejoin_parts},
       {"sort values", Fusing,
        op(Kind::Gather, {any('x'), op(Kind::ArgSort, {any('x')}).named('o')}), sort_values},
+      {"compute only a slice", Fusing, op(Kind::Slice, {only(any())}), compute_only_slice},
+      {"multiply only picks", Fusing,
+       op(Kind::Gather, {view_of(only(op(Kind::Matmul)).named('p'))}), multiply_only_picks},
+      {"sum as a matmul", Fusing,
+       op(Kind::Reduce, {only(op(MapOp::Multiply, {any('a'), any('b')}))}), sum_as_matmul},
+      {"join matmuls", Fusing,
+       op(MapOp::Add, {only(op(MapOp::Add)), only(view_of(op(Kind::Matmul)))}), join_matmuls},
+      {"join widened matmuls", Fusing,
+       op(MapOp::Add, {only(op(MapOp::Add)), only(op(MapOp::Cast, {view_of(op(Kind::Matmul))}))}),
+       join_matmuls},
+      {"unroll a matmul", Fusing, op(Kind::Matmul), unroll_matmul},
       {"leave a join in its files", Spilling, op(Kind::Concatenate, {stored()}), leave_in_files},
       {"leave a copy in its file", Spilling, op(MapOp::Cast, {stored()}), leave_in_files},
       {"multiply in bands", Spilling, op(Kind::Matmul, {any(), stored()}), multiply_in_bands},

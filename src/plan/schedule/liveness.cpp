@@ -19,9 +19,13 @@ void plan_steps_of_entries(const Tape& tape, const FusionGroups& fusion, Plan& p
       }
     }
   }
-  for (const Group& group : fusion.groups) {
+  const auto note_members = [&](const Group& group) {
     for (const Member& member : group.members)
       computed_at[member.entry] = std::max(computed_at[member.entry], computed_at[group.root]);
+  };
+  for (const Group& group : fusion.groups) {
+    note_members(group);
+    std::ranges::for_each(group.parts, note_members);
   }
 }
 

@@ -1,7 +1,7 @@
 // Liveness analysis: when each entry of a tape is computed, last used and let go.
 #pragma once
 
-#include "plan/fusion/vertical.h"
+#include "plan/fusion/group.h"
 
 namespace ferrule::detail {
 

@@ -1,4 +1,4 @@
-#include "plan/fit/chunk_axes.h"
+#include "plan/rewrite/chunk_axes.h"
 
 #include <numeric>
 

@@ -1,0 +1,196 @@
+#include "plan/rewrite/narrowing.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <numeric>
+
+#include "ferrule/ops.h"
+#include "graph/nodes.h"
+#include "ops/checks.h"
+#include "ops/indexing/windows.h"
+#include "plan/rewrite/chunk_axes.h"
+#include "runtime/device_scope.h"
+
+namespace ferrule::detail {
+namespace {
+
+/// Less than this is not worth the host's time.
+constexpr std::int64_t fewest_elements_spared = 1 << 14;
+/// A later round of rewriting goes on from there.
+constexpr std::size_t most_nodes = 256;
+
+/// Some indices of one axis.
+struct Span {
+  [[nodiscard]] Window window_in(const Shape& shape) const {
+    Window window = whole_window(shape);
+    window.starts[axis] = start;
+    window.steps[axis] = step;
+    window.shape[axis] = count;
+    return window;
+  }
+  bool operator==(const Span&) const = default;
+
+  int axis;
+  std::int64_t start;
+  std::int64_t step;
+  std::int64_t count;
+};
+
+/// The same elements, along an axis that a reshape has made longer or shorter.
+std::optional<Span> rescaled(Span span, std::int64_t from, int axis, std::int64_t to) {
+  span.axis = axis;
+  if (from == to) return span;
+  const std::int64_t unit = from / std::gcd(from, to);
+  if (span.step != 1 || span.start % unit != 0 || span.count % unit != 0) return std::nullopt;
+  const std::int64_t other_unit = to / std::gcd(from, to);
+  return Span{axis, span.start / unit * other_unit, 1, span.count / unit * other_unit};
+}
+
+class Narrower {
+ public:
+  explicit Narrower(const Tape& tape) : tape_(tape) {}
+
+  /// Finds the nodes of which nothing else is needed. False unless that spares real work.
+  bool find_cone(EntryId top, Span span) {
+    needs_[top] = {span, 1};
+    bool spares_work = false;
+    for (auto& [id, need] : needs_) {
+      if (needs_.size() > most_nodes) break;
+      if (need.edges != tape_[id].edges || !need.is_agreed || is_wanted_outside(tape_, id))
+        continue;
+      need.axes = chunk_along(tape_, id, need.span.axis);
+      if (need.axes && !pass_on(id, need)) need.axes.reset();
+      spares_work |= need.axes && is_dear(id);
+    }
+    return spares_work;
+  }
+
+  /// What stands for `base`, which is in the cone: its part, amid zeros that no kernel stores
+  /// unless the slice is itself wanted.
+  std::optional<Array> rebuild(EntryId base) {
+    if (!needs_.contains(base) || !needs_.at(base).axes) return std::nullopt;
+    for (auto each = needs_.rbegin(); each != needs_.rend() && each->first <= base; ++each) {
+      auto& [id, need] = *each;
+      if (!need.axes) continue;
+      SmallVector<Array, 4> inputs;
+      for (const EntryId input : tape_.inputs(id)) {
+        const std::optional<Span> span = span_of_input(id, need, inputs.size());
+        const Array& whole = tape_[input].array;
+        inputs.push_back(!span ? whole
+                         : needs_.at(input).part
+                             ? *needs_.at(input).part
+                             : make_slice(whole, span->window_in(whole.shape())));
+      }
+      need.part = apply_to_chunk(tape_, id, *need.axes, need.span.count, inputs);
+    }
+    const Node& node = tape_.node(base);
+    const Array zero = make_constant(Scalar(0).cast(node.dtype), {}, node.device);
+    return make_slice_update(make_broadcast(zero, node.shape), *needs_.at(base).part,
+                             needs_.at(base).span.window_in(node.shape), node.device);
+  }
+
+ private:
+  struct Need {
+    Span span = {};
+    std::uint32_t edges = 0;  ///< From the cone.
+    bool is_agreed = true;
+    std::optional<ChunkAxes> axes = {};  ///< If it is in the cone.
+    std::optional<Array> part = {};
+  };
+
+  /// Fusion alone computes no more of a Map than is read.
+  [[nodiscard]] bool is_dear(EntryId id) const {
+    const Kind kind = tape_[id].kind;
+    const auto is_large = [&](EntryId input) {
+      return tape_.node(input).size >= fewest_elements_spared;
+    };
+    return !is_view(kind) && kind != Kind::Map && kind != Kind::Gather &&
+           kind != Kind::SliceUpdate && kind != Kind::Concatenate && kind != Kind::Constant &&
+           (is_large(id) || std::ranges::any_of(tape_.inputs(id), is_large));
+  }
+
+  [[nodiscard]] std::optional<Span> span_of_input(EntryId id, const Need& need,
+                                                  std::size_t index) const {
+    const int axis = need.axes->input_axes[index];
+    if (axis == ChunkAxes::none) return std::nullopt;
+    return rescaled(need.span, tape_.node(id).shape[need.span.axis], axis,
+                    tape_.node(tape_.inputs(id)[index]).shape[axis]);
+  }
+
+  bool pass_on(EntryId id, const Need& need) {
+    const std::span<const EntryId> inputs = tape_.inputs(id);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (need.axes->input_axes[i] != ChunkAxes::none && !span_of_input(id, need, i)) return false;
+    }
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const std::optional<Span> span = span_of_input(id, need, i);
+      if (!span) continue;
+      Need& next = needs_.try_emplace(inputs[i], Need{*span}).first->second;
+      next.is_agreed &= next.span == *span;
+      ++next.edges;
+    }
+    return true;
+  }
+
+  const Tape& tape_;
+  std::map<EntryId, Need, std::greater<>> needs_;  ///< Consumers come first.
+};
+
+}  // namespace
+
+std::optional<Array> compute_only_slice(const Match& match) {
+  const Node& slice = match.root();
+  const EntryId input = match.tape.inputs(match.id).front();
+  for (int axis = 0; axis < std::ssize(slice.shape); ++axis) {
+    if (2 * slice.shape[axis] > match.tape.node(input).shape[axis]) continue;
+    const auto [start, step] = slice.as<SliceAttributes>().axes[axis];
+    Narrower narrower(match.tape);
+    if (!narrower.find_cone(input, {axis, start, step, slice.shape[axis]})) continue;
+    if (std::optional<Array> narrow = narrower.rebuild(match.tape.base_of(input))) return narrow;
+  }
+  return {};
+}
+
+std::optional<Array> multiply_only_picks(const Match& match) {
+  const Tape& tape = match.tape;
+  const Node& gather = match.root();
+  const Node& product = tape.node(match.entry('p'));
+  // A GEMM does its arithmetic that much faster.
+  const std::int64_t least_ratio = gather.device == cpu ? 32 : 128;
+  if (gather.size > product.size / least_ratio || product.size < fewest_elements_spared ||
+      product.shape.size() == max_rank || gather.shape.size() == max_rank)
+    return {};
+  const int rank = static_cast<int>(product.shape.size());
+  Axes order(rank + 1);
+  std::iota(order.begin(), order.end(), 0);
+  for (EntryId id = tape.inputs(match.id).front();; id = tape.inputs(id).front()) {
+    if (!has_one_reader(tape, id)) return {};
+    if (id == match.entry('p')) break;
+    if (tape[id].kind != Kind::Transpose) return {};
+    for (int axis = 0; axis < rank; ++axis)
+      order[axis] = tape.node(id).as<TransposeAttributes>().order[order[axis]];
+  }
+
+  // Each operand as a table of the product's shape, whose elements are vectors.
+  const DeviceScope scope(gather.device);
+  const std::int64_t depth = product.inputs[0].shape(-1);
+  Shape table = product.shape;
+  table.push_back(depth);
+  Indexing indexing = indexing_of(gather, gather.inputs);
+  Arrays indices;
+  for (const Array& index : indexing.indices) indices.push_back(expand_dims(index, -1));
+  indexing.indices = indices;
+  indexing.shape.push_back(depth);
+  indexing.walked_axes.push_back(rank);
+  const auto picked = [&](const Array& vectors) {
+    const Array items =
+        make_gather(make_transpose(make_broadcast(vectors, table), order), indexing, gather.device);
+    return astype(items, working_dtype(gather.dtype));
+  };
+  const Array terms = picked(expand_dims(product.inputs[0], -2)) *
+                      picked(expand_dims(matrix_transpose(product.inputs[1]), -3));
+  return astype(sum(terms, -1), gather.dtype);
+}
+
+}  // namespace ferrule::detail

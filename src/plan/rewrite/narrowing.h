@@ -1,0 +1,16 @@
+// The rules that move a slice or a gather towards the sources, so that what it leaves out is never
+// computed.
+#pragma once
+
+#include <optional>
+
+#include "plan/rewrite/pattern.h"
+
+namespace ferrule::detail {
+
+/// For a Slice: ten columns of a product, or the last token's logits.
+std::optional<Array> compute_only_slice(const Match& match);
+/// For a Gather from the Matmul 'p': a diagonal, or the scores of some pairs.
+std::optional<Array> multiply_only_picks(const Match& match);
+
+}  // namespace ferrule::detail

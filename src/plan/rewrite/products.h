@@ -1,0 +1,17 @@
+// The rules that turn sums of products into matmuls, and back.
+#pragma once
+
+#include <optional>
+
+#include "plan/rewrite/pattern.h"
+
+namespace ferrule::detail {
+
+/// For a Reduce of the product of 'a' and 'b', each of which is repeated along some axis.
+std::optional<Array> sum_as_matmul(const Match& match);
+/// For a Matmul of so little depth that Maps, which fuse, do it as fast.
+std::optional<Array> unroll_matmul(const Match& match);
+/// For an Add at the end of a chain of shallow matmuls, as a weight's gradient over a loop is.
+std::optional<Array> join_matmuls(const Match& match);
+
+}  // namespace ferrule::detail
