@@ -113,7 +113,7 @@ PEERS = torch torch-compile $(if $(filter gpu,$(DEVICE)),jax,mlx)
 build/peers/installed-%: | system
 	$(PYTHON) -m venv build/peers
 	build/peers/bin/pip install --quiet numpy torch transformers \
-	  '$(if $(filter gpu,$*),jax[cuda13],mlx[cpu])'
+	  '$(if $(filter gpu,$*),jax[cuda13],mlx[cpu])' jax
 	@touch $@
 
 bench: setup
@@ -123,7 +123,8 @@ bench: setup
 	done
 	"$(BIN)/python" bench/host.py
 	-"$(BIN)/python" bench/sweep.py --device $(DEVICE)
-	"$(BIN)/python" bench/programs.py --device $(DEVICE)
+	"$(BIN)/python" bench/programs.py --device $(DEVICE) ferrule torch jax
+	"$(BIN)/python" bench/networks.py --device $(DEVICE)
 	"$(BIN)/python" bench/training.py --device $(DEVICE)
 	"$(BIN)/python" bench/mlx_lm_speed.py --device $(DEVICE) --peer transformers \
 	  $(if $(filter gpu,$(DEVICE)),--prompt 4096 --tokens 128 llama-8b-shape,smollm2-shape)

@@ -11,6 +11,7 @@ Array = Any
 Dtype = Any
 Function = Callable[..., Any]
 Shape = tuple[int, ...]
+Axis = int | tuple[int, ...]
 
 NAMES = ("ferrule", "ferrule-compile", "mlx", "torch", "torch-compile", "jax")
 # Of a prime length, so that no two rows are alike.
@@ -57,10 +58,10 @@ class Framework(ABC):
     def cast(self, x: Array, dtype: Dtype) -> Array:
         return x.astype(dtype)
 
-    def max(self, x: Array, axis: int) -> Array:
+    def max(self, x: Array, axis: Axis) -> Array:
         return self.xp.max(x, axis=axis, keepdims=True)
 
-    def sum(self, x: Array, axis: int) -> Array:
+    def sum(self, x: Array, axis: Axis) -> Array:
         return self.xp.sum(x, axis=axis, keepdims=True)
 
     def logsumexp(self, x: Array) -> Array:
@@ -182,10 +183,10 @@ class Torch(Framework):
     def cast(self, x: Array, dtype: Dtype) -> Array:
         return x.to(dtype)
 
-    def max(self, x: Array, axis: int) -> Array:
+    def max(self, x: Array, axis: Axis) -> Array:
         return x.amax(axis, keepdim=True)
 
-    def sum(self, x: Array, axis: int) -> Array:
+    def sum(self, x: Array, axis: Axis) -> Array:
         return x.sum(axis, keepdim=True)
 
     def logsumexp(self, x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The programs of programs.py, in eager PyTorch."""
+"""The programs of networks.py, in eager PyTorch."""
 
 # PyTorch is not installed for development, so mypy does not know its classes.
 # mypy: allow-subclassing-any
@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-import program_cases as cases
-from program_cases import Cases, Floats, Round
+import network_cases as cases
+from network_cases import Cases, Floats, Round
 
 Tensor = Any
 

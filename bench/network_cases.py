@@ -1,4 +1,4 @@
-"""The sizes, weights and inputs of programs.py, which are the same in every framework."""
+"""The sizes, weights and inputs of networks.py, which are the same in every framework."""
 
 import math
 import zlib

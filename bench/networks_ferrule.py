@@ -1,13 +1,13 @@
-"""The programs of programs.py, in ferrule."""
+"""The programs of networks.py, in ferrule."""
 
 import numpy as np
 
 import ferrule.core as mx
 import ferrule.nn as nn
 import ferrule.optimizers as optim
-import program_cases as cases
+import network_cases as cases
 from ferrule.utils import tree_flatten
-from program_cases import Cases, Floats, Round
+from network_cases import Cases, Floats, Round
 
 
 def use_device(case: Cases) -> None:
