@@ -264,6 +264,6 @@ def test_fitted_work():
     mx.eval(table, rows)
     before = ferrule.counters().evals_fitted
     with memory.limit(memory.active_memory() + (32 << 20)):
-        assert mx.isnan(table[rows].sum(1)).tolist() == (rows == 7).tolist()
-        assert_spoiled(table.astype(mx.int32)[rows].sum(1))
+        assert mx.isnan(table[rows].cumsum(1).sum(1)).tolist() == (rows == 7).tolist()
+        assert_spoiled(table.astype(mx.int32)[rows].cumsum(1).sum(1))
     assert ferrule.counters().evals_fitted == before + 2

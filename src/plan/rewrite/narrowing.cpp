@@ -143,10 +143,16 @@ std::optional<Array> compute_only_slice(const Match& match) {
   const Node& slice = match.root();
   const EntryId input = match.tape.inputs(match.id).front();
   for (int axis = 0; axis < std::ssize(slice.shape); ++axis) {
-    if (2 * slice.shape[axis] > match.tape.node(input).shape[axis]) continue;
+    const std::int64_t most = match.tape.node(input).shape[axis] / 2;
+    if (slice.shape[axis] > most) continue;
     const auto [start, step] = slice.as<SliceAttributes>().axes[axis];
+    // Only a part with no gaps is read where it lies.
+    const std::int64_t reach = step * (slice.shape[axis] - 1);
+    const Span span = std::abs(reach) < most
+                          ? Span{axis, std::min(start, start + reach), 1, std::abs(reach) + 1}
+                          : Span{axis, start, step, slice.shape[axis]};
     Narrower narrower(match.tape);
-    if (!narrower.find_cone(input, {axis, start, step, slice.shape[axis]})) continue;
+    if (!narrower.find_cone(input, span)) continue;
     if (std::optional<Array> narrow = narrower.rebuild(match.tape.base_of(input))) return narrow;
   }
   return {};
