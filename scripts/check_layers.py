@@ -42,7 +42,8 @@ LAYERS = {
     "src/plan/execute": ["src/plan/schedule", "src/plan/offload"],
     "src/plan/fit": ["src/plan/execute"],
     "src/plan/executable": ["src/plan/fit"],
-    "src/plan": ["src/plan/executable"],
+    "src/plan/loops": ["src/plan/execute"],
+    "src/plan": ["src/plan/executable", "src/plan/loops"],
     "src/transforms": ["src/ops"],
     "src/custom": ["src/transforms", "src/kernels/gpu", "src/runtime/cuda"],
     "src/distributed": ["src/ops", "src/runtime/cuda"],
@@ -53,10 +54,10 @@ LAYERS = {
 _FAMILIES = "attention conv copy elementwise gemm linalg quantized reduce sort"
 PARTS = {
     "src/runtime": "compile memory process profile queue",
-    "src/kernels": "launches linalg",
+    "src/kernels": "control launches linalg",
     "src/kernels/cpu": f"{_FAMILIES} elementwise/assembly fft simd",
-    "src/kernels/gpu": f"{_FAMILIES} codegen",
-    "src/ops": "attention conv elementwise fft indexing matmul quantized reduce shape",
+    "src/kernels/gpu": f"{_FAMILIES} codegen loops",
+    "src/ops": "attention control conv elementwise fft indexing matmul quantized reduce shape",
 }
 LAYER_OF_FOLDER = {layer: layer for layer in LAYERS} | {
     f"{layer}/{part}": layer for layer, parts in PARTS.items() for part in parts.split()

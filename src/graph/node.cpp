@@ -10,6 +10,7 @@
 #include "ferrule/error.h"
 #include "graph/formula.h"
 #include "graph/nodes.h"
+#include "graph/subgraph.h"
 #include "graph/trace.h"
 
 namespace ferrule {
@@ -211,7 +212,7 @@ std::string_view op_name(const Op& op) {
     case Kind::Formula: return op.as<FormulaAttributes>().formula->name;
     case Kind::Placeholder: return "input";
     case Kind::Call: return "custom_function";
-    case Kind::Custom:
+    case Kind::Custom: return op.subgraph() != nullptr ? op.subgraph()->name() : "custom_op";
     case Kind::Result:
     case Kind::Output: break;
   }

@@ -8,6 +8,7 @@
 #include "ferrule/error.h"
 #include "graph/copies.h"
 #include "graph/formula.h"
+#include "graph/subgraph.h"
 #include "graph/trace.h"
 #include "runtime/device_traits.h"
 
@@ -378,12 +379,19 @@ Array make_formula(FormulaAttributes attributes, std::span<const Array> inputs, 
 
 namespace {
 
-std::vector<Array> make_custom(std::string name, std::span<const Array> inputs,
-                               std::span<const ArraySpec> outputs, RecordOp record, DeviceId device,
-                               bool may_fail) {
+std::vector<Array> make_dense_custom(CustomAttributes custom, std::span<const Array> inputs,
+                                     std::span<const ArraySpec> outputs, DeviceId device) {
+  SmallVector<Array, 8> dense;
+  for (const Array& input : inputs) dense.push_back(make_contiguous(input, device));
+  return make_custom(std::move(custom), dense, outputs, device);
+}
+
+}  // namespace
+
+std::vector<Array> make_custom(CustomAttributes custom, std::span<const Array> inputs,
+                               std::span<const ArraySpec> outputs, DeviceId device) {
   const Array producer = new_node(Kind::Custom, Dtype::Bool, {}, device);
-  for (const Array& input : inputs) producer.node()->add_input(make_contiguous(input, device));
-  CustomAttributes custom{std::move(name), std::move(record), {}, may_fail};
+  for (const Array& input : inputs) producer.node()->add_input(input);
   std::vector<Array> views;
   for (const ArraySpec& output : outputs) {
     custom.results.push_back(new_node(Kind::Result, output.dtype, output.shape, device));
@@ -394,12 +402,10 @@ std::vector<Array> make_custom(std::string name, std::span<const Array> inputs,
   return views;
 }
 
-}  // namespace
-
 std::vector<Array> make_fallible_op(std::string name, std::span<const Array> inputs,
                                     std::span<const ArraySpec> outputs, RecordOp record,
                                     DeviceId device) {
-  return make_custom(std::move(name), inputs, outputs, std::move(record), device, true);
+  return make_dense_custom({std::move(name), std::move(record), {}, true}, inputs, outputs, device);
 }
 
 }  // namespace detail
@@ -410,8 +416,8 @@ std::vector<Array> custom_op(std::string name, std::span<const Array> inputs,
   if (outputs.empty() || !record) {
     throw InvalidArgument(fmt::format("custom_op: {} needs an output and a function.", name));
   }
-  return detail::make_custom(std::move(name), inputs, outputs, std::move(record), where.device(),
-                             false);
+  return detail::make_dense_custom({std::move(name), std::move(record), {}}, inputs, outputs,
+                                   where.device());
 }
 
 }  // namespace ferrule

@@ -19,7 +19,11 @@ using nlohmann::json;
 namespace {
 
 constexpr std::string_view format_name = "ferrule.function";
-constexpr std::string_view format_version = "1";
+/// A file has the later version only if it has a subgraph.
+constexpr std::string_view first_version = "1";
+constexpr std::string_view latest_version = "2";
+/// Each subgraph within another takes four levels of JSON.
+constexpr int deepest_traces = 256;
 
 std::pair<Arrays, std::vector<std::string>> flattened(Arrays inputs, const NamedArrays& named) {
   std::vector<std::string> names;
@@ -87,12 +91,15 @@ void ExportedFunction::save(const SaveTo& to) const {
     return name;
   };
   json traces = json::array();
+  bool has_subgraph = false;
   for (const auto& trace : traces_.entries()) {
+    for (const TracedGraph::Instruction& instruction : trace->function.graph().code)
+      has_subgraph |= instruction.op.subgraph() != nullptr;
     traces.push_back(to_json(trace->function.graph(), trace->extra, store));
     traces.back().update({{"names", trace->key}, {"shapeless", trace->shapeless}});
   }
   contents.metadata = {{"format", std::string(format_name)},
-                       {"version", std::string(format_version)},
+                       {"version", std::string(has_subgraph ? latest_version : first_version)},
                        {"traces", traces.dump()},
                        {"metadata", metadata}};
   contents.metadata["checksum"] = checksum_of(contents);
@@ -104,12 +111,12 @@ ExportedFunction ExportedFunction::load(const LoadFrom& from) {
   const Input input(from);
   Metadata& fields = contents.metadata;
   if (fields["format"] != format_name) input.fail("it is no exported function.");
-  if (fields["version"] != format_version)
-    input.fail("it has version {} of the format, and this ferrule reads {}.",
-               shown(fields["version"]), format_version);
+  if (fields["version"] != first_version && fields["version"] != latest_version)
+    input.fail("it has version {} of the format, and this ferrule reads up to {}.",
+               shown(fields["version"]), latest_version);
   ExportedFunction function;
   function.metadata = fields["metadata"];
-  if (is_too_deep(fields["traces"]) || fields["checksum"] != checksum_of(contents))
+  if (is_too_deep(fields["traces"], deepest_traces) || fields["checksum"] != checksum_of(contents))
     input.fail("it is damaged: its checksum is wrong.");
   const auto fetch = [&](const std::string& name) {
     if (!contents.arrays.contains(name)) throw InvalidArgument("it lacks an array.");

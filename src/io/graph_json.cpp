@@ -6,7 +6,9 @@
 #include <type_traits>
 #include <utility>
 
+#include "graph/subgraph.h"
 #include "ops/checks.h"
+#include "ops/control/bodies.h"
 #include "ops/remaking.h"
 #include "transforms/checks.h"
 
@@ -342,6 +344,40 @@ Array with_lost_rules(const Arrays& arguments, const Array& result) {
   return with_rules(arguments, {result}, as_users({rule, rule})).front();
 }
 
+/// In the order of Subgraph::Form.
+constexpr std::array<std::string_view, 4> form_names{"call", "scan", "while", "cond"};
+
+json entry_for(const Subgraph& subgraph, DeviceId traced_on) {
+  json graphs = json::array();
+  for (const TracedGraph& graph : subgraph.graphs) graphs.push_back(to_json(graph, traced_on, {}));
+  return {{"kind", "subgraph"},
+          {"op", form_names[static_cast<std::size_t>(subgraph.form)]},
+          {"attributes",
+           {subgraph.state_count, subgraph.sequence_count, subgraph.length, subgraph.reverse}},
+          {"graphs", graphs}};
+}
+
+Arrays apply_subgraph(const json& entry, const Arrays& operands) {
+  const auto is_named = [&](std::string_view name) {
+    return name == entry.at("op").get<std::string>();
+  };
+  const json& attributes = entry.at("attributes");
+  Subgraph subgraph{
+      static_cast<Subgraph::Form>(find_or_refuse(form_names, is_named) - form_names.begin()),
+      {},
+      value_from<std::uint32_t>(attributes.at(0)),
+      value_from<std::uint32_t>(attributes.at(1)),
+      value_from<std::int64_t>(attributes.at(2)),
+      value_from<bool>(attributes.at(3))};
+  const auto fetch = [](const std::string& /*name*/) -> Array {
+    throw InvalidArgument("a subgraph captures an array.");
+  };
+  for (const json& graph : entry.at("graphs"))
+    subgraph.graphs.push_back(without_literals(graph_from(graph, fetch)));
+  if (!is_sound(subgraph, operands)) throw InvalidArgument("a subgraph does not fit its inputs.");
+  return make_subgraph_op(sealed(std::move(subgraph)), operands);
+}
+
 }  // namespace
 
 json to_json(const TracedGraph& graph, DeviceId traced_on,
@@ -353,9 +389,11 @@ json to_json(const TracedGraph& graph, DeviceId traced_on,
     inputs.push_back({{"dtype", name_of(input.dtype)}, {"shape", list_of(input.shape)}});
   }
   json ops = json::array();
+  std::size_t next = inputs.size();
+  const std::vector<ArraySpec> specs = specs_of(graph);
   for (const TracedGraph::Instruction& instruction : graph.code) {
     const Op& op = instruction.op;
-    if (op.kind == Kind::Custom)
+    if (op.kind == Kind::Custom && op.subgraph() == nullptr)
       refuse("export_function", "{} cannot be exported.", op.as<CustomAttributes>().name);
     std::vector<std::size_t> operands;
     for (const ValueId id : instruction.inputs) operands.push_back(numbers[id]);
@@ -366,20 +404,19 @@ json to_json(const TracedGraph& graph, DeviceId traced_on,
         continue;
       }
       for (const std::size_t result : std::span(results, operands.end())) {
-        const json& source = result < inputs.size() ? inputs[result] : ops[result - inputs.size()];
-        json entry = entry_for({Kind::Mark, Dtype::Bool, cpu, {}, MarkAttributes{Mark::Barrier}});
-        entry.update({{"dtype", source["dtype"]},
-                      {"shape", source["shape"]},
-                      {"on_cpu", false},
+        const auto& [shape, dtype] = specs[numbers.size()];
+        json entry = entry_for({Kind::Mark, dtype, cpu, shape, MarkAttributes{Mark::Barrier}});
+        entry.update({{"on_cpu", false},
                       {"inputs", json::array({result})},
                       {"custom_rule", std::vector(operands.begin(), results)}});
-        numbers.push_back(inputs.size() + ops.size());
+        numbers.push_back(next++);
         ops.push_back(std::move(entry));
       }
       continue;
     }
-    numbers.push_back(inputs.size() + ops.size());
-    json& entry = ops.emplace_back(entry_for(op));
+    for (ValueId i = 0; i < instruction.result_count; ++i) numbers.push_back(next++);
+    json& entry = ops.emplace_back(op.subgraph() != nullptr ? entry_for(*op.subgraph(), traced_on)
+                                                            : entry_for(op));
     entry["on_cpu"] = op.device == cpu && traced_on != cpu;
     entry["inputs"] = operands;
     if (op.kind == Kind::Capture)
@@ -409,8 +446,13 @@ TracedGraph graph_from(const json& description,
   };
   std::vector<bool> is_data(inputs.size(), true);  // For each value.
   for (const json& entry : description.at("ops")) {
-    Op op = op_from(entry);
     const Arrays operands = listed(entry.at("inputs"));
+    if (entry.at("kind") == "subgraph") {
+      std::ranges::move(apply_subgraph(entry, operands), std::back_inserter(values));
+      is_data.resize(values.size(), true);
+      continue;
+    }
+    Op op = op_from(entry);
     const auto has_data_from = [&](std::size_t first) {
       const auto numbers = list_from<std::vector<std::size_t>>(entry.at("inputs"));
       return std::any_of(numbers.begin() + std::min(first, numbers.size()), numbers.end(),

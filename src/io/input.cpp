@@ -103,7 +103,7 @@ Array stored_array(std::shared_ptr<const Source> source, const Shape& shape, Dty
       shape);
 }
 
-bool is_too_deep(std::string_view text) {
+bool is_too_deep(std::string_view text, int deepest) {
   int depth = 0;
   bool in_string = false;
   for (std::size_t i = 0; i < text.size(); ++i) {
@@ -113,7 +113,7 @@ bool is_too_deep(std::string_view text) {
     } else if (in_string) {
       if (c == '\\') ++i;
     } else if (c == '{' || c == '[') {
-      if (++depth > max_nesting) return true;
+      if (++depth > deepest) return true;
     } else if (c == '}' || c == ']') {
       --depth;
     }

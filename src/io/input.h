@@ -63,7 +63,7 @@ Array stored_array(std::shared_ptr<const Source> source, const Shape& shape, Dty
                    std::endian order = std::endian::little);
 
 /// For JSON. The parser's own hook for this takes quadratic time on large objects.
-bool is_too_deep(std::string_view text);
+bool is_too_deep(std::string_view text, int deepest = max_nesting);
 
 /// Text from a file, fit for a message: quoted, with control characters escaped, and not long.
 std::string shown(std::string_view text);

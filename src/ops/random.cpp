@@ -427,6 +427,9 @@ Array next_random_key(DeviceId device) {
 
 RandomKeyScope::RandomKeyScope(std::function<Array()> source)
     : outer_(std::exchange(random::key_source, std::move(source))) {}
+Array RandomKeyScope::outer_key(DeviceId device) const {
+  return outer_ ? outer_() : make_constant(random::take_key(), {}, device);
+}
 RandomKeyScope::~RandomKeyScope() { random::key_source = std::move(outer_); }
 
 }  // namespace ferrule::detail

@@ -18,6 +18,9 @@ class [[nodiscard]] RandomKeyScope {
   RandomKeyScope& operator=(const RandomKeyScope&) = delete;
   ~RandomKeyScope();
 
+  /// The key that a draw would take outside this scope.
+  [[nodiscard]] Array outer_key(DeviceId device) const;
+
  private:
   std::function<Array()> outer_;
 };

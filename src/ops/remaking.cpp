@@ -3,6 +3,7 @@
 #include "ferrule/error.h"
 #include "ferrule/ops/shapes.h"
 #include "graph/formula.h"
+#include "graph/subgraph.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
 #include "runtime/device_scope.h"
@@ -94,6 +95,7 @@ Arrays apply_several(const Op& op, std::span<const Array> inputs) {
     return with_rules(Arrays(inputs.begin(), results), Arrays(results, inputs.end()), call.rules);
   }
   const auto& custom = op.as<CustomAttributes>();
+  if (custom.subgraph) return make_subgraph_op(custom.subgraph, inputs);
   std::vector<ArraySpec> outputs;
   outputs.reserve(custom.results.size());
   for (const Array& result : custom.results) outputs.push_back({result.shape(), result.dtype()});

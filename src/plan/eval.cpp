@@ -17,6 +17,7 @@
 #include "plan/offload/placement.h"
 #include "plan/plan_cache.h"
 #include "plan/preparing.h"
+#include "plan/subgraphs.h"
 #include "runtime/device_state.h"
 #include "runtime/profile/capture.h"
 
@@ -75,6 +76,20 @@ void plan_and_run(std::span<const Array> arrays, Commit mode) {
   run(*tape, mode);
 }
 
+/// False if there is more to do. See Note [Subgraphs on the host].
+bool try_to_run(std::span<const Array> arrays, Commit mode) {
+  try {
+    plan_and_run(arrays, mode);
+    return true;
+  } catch (const NeedsHost& need) {
+    run_subgraph_on_host(arrays, need.identity);
+  } catch (const OutOfMemory& error) {
+    forget_executables();
+    if (!run_subgraph_on_host(arrays, {})) throw OutOfMemory(error.what() + advice_for(arrays));
+  }
+  return false;
+}
+
 }  // namespace
 
 Fusion current_fusion() {
@@ -87,12 +102,10 @@ void compute(std::span<const Array> arrays, Commit mode) {
     return;
   }
   const CapturedSpan span("eval", "eval");
-  try {
-    handling_interruptions([&] { plan_and_run(arrays, mode); });
-  } catch (const OutOfMemory& error) {
-    forget_executables();
-    throw OutOfMemory(error.what() + advice_for(arrays));
-  }
+  handling_interruptions([&] {
+    while (!try_to_run(arrays, mode)) {
+    }
+  });
 }
 
 }  // namespace detail

@@ -11,6 +11,7 @@
 
 #include "base/sizes.h"
 #include "ferrule/error.h"
+#include "graph/subgraph.h"
 #include "kernels/launches/indexed.h"
 #include "kernels/linalg/linalg_parameters.device.h"
 #include "runtime/device_state.h"
@@ -89,6 +90,7 @@ struct IndexCheck : std::enable_shared_from_this<IndexCheck> {
     Shape table;
     Axes axes;
     std::string_view linalg_op = {};  ///< If it is one, in place of those three.
+    std::string_view subgraph = {};   ///< The same, for a node whose graphs have such ops.
     Slots* slots = nullptr;
     int slot = 0;
     Submitted work = {};
@@ -99,9 +101,26 @@ struct IndexCheck : std::enable_shared_from_this<IndexCheck> {
     return earlier[0].get() == other || earlier[1].get() == other;
   }
 
+  /// All its ops share the slot. Factorizations write to its end.
+  void read_slot_of_subgraph(Slots::Slot& found) {
+    const auto* first = std::ranges::find_if(found, [](std::int64_t index) { return index != 0; });
+    if (first == found.end()) return;
+    const bool is_of_index = first != &found.back();
+    const std::string cause =
+        is_of_index ? fmt::format(
+                          "index {} in an index array is out of bounds. Its results have no "
+                          "value, nor has what is computed from them.",
+                          *first)
+                    : std::string(cause_of(static_cast<shader::Fault>(*first)));
+    fault = std::make_shared<const Verdict>(
+        Verdict{fmt::format("{}: {}", pending->subgraph, cause), is_of_index});
+    found = {};
+  }
+
   /// No index that is out of range is 0.
   void read_slot() {
     Slots::Slot& found = (*pending->slots)[pending->slot];
+    if (!pending->subgraph.empty()) read_slot_of_subgraph(found);
     if (!pending->linalg_op.empty() && found[0] != 0) {
       const auto cause = cause_of(static_cast<shader::Fault>(std::exchange(found[0], 0)));
       fault = std::make_shared<const Verdict>(
@@ -166,6 +185,10 @@ Ledger& ledger() {
 }
 
 bool must_raise(const Tape& tape, EntryId id) {
+  if (tape[id].kind == Kind::Custom) {
+    const Subgraph* held = tape.node(id).subgraph();
+    return held != nullptr && held->may_raise;
+  }
   if (tape[id].kind == Kind::Composite)
     return tape.node(id).composite<LinalgParameters>() != nullptr;
   return (tape[id].kind == Kind::Gather || tape[id].kind == Kind::Scatter) &&
@@ -215,7 +238,9 @@ IndexChecks::IndexChecks(const Tape& tape, const Plan& plan) : tape_(tape) {
     if (!must_raise(tape, id)) continue;
     const Node& node = tape.node(id);
     check = add(check, nullptr);
-    if (node.kind == Kind::Composite) {
+    if (node.kind == Kind::Custom) {
+      check->pending = {false, {}, {}, {}, op_name(node)};
+    } else if (node.kind == Kind::Composite) {
       check->pending = {false, {}, {}, op_name(node)};
     } else {
       check->pending = {node.kind == Kind::Scatter, tape.node(tape.inputs(id).front()).shape,
@@ -251,6 +276,10 @@ IndexCheck* IndexChecks::add(IndexCheck* a, IndexCheck* b) {
 }
 
 Location IndexChecks::slot_for(EntryId op, const Device& device) {
+  if (shared_slot_.buffer != nullptr) {
+    const bool is_linalg = tape_[op].kind == Kind::Composite;
+    return shared_slot_ + (is_linalg ? sizeof(Slots::Slot) - sizeof(std::int64_t) : 0);
+  }
   const std::lock_guard lock(ledger().mutex);
   IndexCheck::Pending& pending = *covering_[op]->pending;
   if (pending.slots == nullptr) {

@@ -25,6 +25,8 @@ bool may_have_bad_indices(const Storage& storage);
 class IndexChecks {
  public:
   IndexChecks(const Tape& tape, const Plan& plan);
+  /// For the tape of a subgraph, whose ops all write to the slot of the node that holds it.
+  IndexChecks(const Tape& tape, const Location& slot) : tape_(tape), shared_slot_(slot) {}
   IndexChecks(const IndexChecks&) = delete;
   IndexChecks& operator=(const IndexChecks&) = delete;
   ~IndexChecks();
@@ -40,6 +42,7 @@ class IndexChecks {
   IndexCheck* add(IndexCheck* a, IndexCheck* b);
 
   const Tape& tape_;
+  const Location shared_slot_ = {};
   std::vector<IndexCheck*> covering_;  ///< For each entry; empty if none needs one.
   std::vector<IndexCheck*> own_;       ///< Those of this tape's ops.
   std::vector<std::shared_ptr<IndexCheck>> held_;

@@ -6,6 +6,7 @@
 
 #include "ferrule/error.h"
 #include "graph/trace.h"
+#include "plan/subgraphs.h"
 
 namespace ferrule::detail {
 namespace {
@@ -35,8 +36,9 @@ void prepare(const Array& array) {
   Node& node = *array.node();
   if (node.kind == Kind::Placeholder) {
     throw InvalidArgument(
-        "eval: an array that depends on the inputs of a function has no value while compile, vmap "
-        "or scan traces that function, nor afterwards. Return it, or list it in compile's "
+        "eval: an array that depends on the inputs of a function has no value while compile, vmap, "
+        "scan or while_loop traces that function, nor afterwards. Return it, or list it in "
+        "compile's "
         "outputs.");
   }
   if (is_traced(node)) keep_inputs(array);
@@ -64,6 +66,9 @@ std::uint32_t op_code(Kind kind, const Node& node) {
 }
 
 }  // namespace
+
+NestedEval::NestedEval() : was_inside_eval_(std::exchange(is_inside_eval, false)) {}
+NestedEval::~NestedEval() { is_inside_eval = was_inside_eval_; }
 
 bool have_same_squeezed_shape(const Node& a, const Node& b) {
   if (a.size != b.size) return false;

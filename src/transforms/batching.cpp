@@ -10,6 +10,7 @@
 #include "ops/remaking.h"
 #include "runtime/device_scope.h"
 #include "transforms/checks.h"
+#include "transforms/control_flow.h"
 
 namespace ferrule {
 
@@ -17,18 +18,13 @@ using namespace detail;
 
 namespace {
 
-Shape with_first(std::int64_t size, Shape shape) {
-  shape.insert(shape.begin(), size);
-  return shape;
-}
-
 struct Batched {
   Array value;
   bool has_batch = false;
 
   [[nodiscard]] int rank() const { return value.ndim() - (has_batch ? 1 : 0); }
   [[nodiscard]] Array whole(std::int64_t size) const {
-    return has_batch ? value : broadcast_to(value, with_first(size, value.shape()));
+    return has_batch ? value : broadcast_to(value, with_first_axis(size, value.shape()));
   }
   /// So that it broadcasts against others of that rank.
   [[nodiscard]] Array aligned(std::size_t wanted) const {
@@ -60,7 +56,7 @@ class Batcher {
       } else {
         const Arrays results = !has_batch              ? apply_several(op, plain(inputs))
                                : op.kind == Kind::Call ? call(op, inputs)
-                                                       : one_by_one(op, inputs);
+                                                       : custom(op, inputs);
         for (const Array& result : results) values.push_back({result, has_batch});
       }
     }
@@ -94,7 +90,7 @@ class Batcher {
 
   [[nodiscard]] Array apply_to_batch(const Op& single, Inputs inputs) const {
     Op op = single;
-    op.shape = with_first(size_, single.shape);
+    op.shape = with_first_axis(size_, single.shape);
     if (size_ == 0) return zeros(op.shape, op.dtype);
     Arrays operands = wholes(inputs);
     switch (op.kind) {
@@ -117,7 +113,7 @@ class Batcher {
       }
       case Kind::Alias: {
         Strides& strides = op.as<AliasAttributes>().strides;
-        strides = with_first(operands[0].size() / size_, strides);
+        strides = with_first_axis(operands[0].size() / size_, strides);
         break;
       }
       case Kind::Gather: index_batch(op.as<GatherAttributes>(), inputs, operands); break;
@@ -202,10 +198,15 @@ class Batcher {
     if (convolution != nullptr) convolution->shape.batch *= size_;
     return reshape(
         std::visit([&](const auto& own) { return composite_of(operands, own); }, parameters),
-        with_first(size_, op.shape));
+        with_first_axis(size_, op.shape));
   }
 
-  [[nodiscard]] Arrays one_by_one(const Op& op, Inputs inputs) const {
+  [[nodiscard]] Arrays custom(const Op& op, Inputs inputs) const {
+    if (const Subgraph* subgraph = op.subgraph()) {
+      Flags has_batch;
+      for (const Batched& input : inputs) has_batch.push_back(input.has_batch);
+      return batch_subgraph(*subgraph, plain(inputs), has_batch, size_);
+    }
     const Arrays& examples = op.as<CustomAttributes>().results;
     std::vector<Arrays> parts(examples.size());
     for (std::int64_t item = 0; item < size_; ++item) {
@@ -217,8 +218,9 @@ class Batcher {
     }
     Arrays stacks;
     for (std::size_t i = 0; i < parts.size(); ++i)
-      stacks.push_back(size_ == 0 ? zeros(with_first(0, examples[i].shape()), examples[i].dtype())
-                                  : stack(parts[i]));
+      stacks.push_back(size_ == 0
+                           ? zeros(with_first_axis(0, examples[i].shape()), examples[i].dtype())
+                           : stack(parts[i]));
     return stacks;
   }
 

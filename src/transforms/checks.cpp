@@ -6,6 +6,7 @@
 #include "ferrule/fast.h"
 #include "ferrule/ops.h"
 #include "graph/nodes.h"
+#include "graph/subgraph.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
 #include "ops/linalg_routine.h"
@@ -310,6 +311,47 @@ bool is_sound(const Op& op, Inputs in) {
                         op.as<CompositeAttributes>().parameters);
     default: return false;  // No file has the other kinds.
   }
+}
+
+bool is_sound(const Subgraph& subgraph, std::span<const Array> inputs) {
+  using enum Subgraph::Form;
+  const bool is_cond = subgraph.form == Cond;
+  const bool has_state = subgraph.form == Scan || subgraph.form == While;
+  if (subgraph.graphs.size() != (is_cond ? 2 : 1) || subgraph.first_constant() > inputs.size() ||
+      (subgraph.form == Scan ? subgraph.length < 1 : subgraph.sequence_count != 0) ||
+      (!has_state && subgraph.state_count != 0))
+    return false;
+  const auto is_same = [](const ArraySpec& a, const ArraySpec& b) {
+    return a.dtype == b.dtype && a.shape == b.shape;
+  };
+  const auto outputs_of = [](const TracedGraph& graph) {
+    const std::vector<ArraySpec> specs = specs_of(graph);
+    std::vector<ArraySpec> outputs;
+    for (const ValueId id : graph.outputs) outputs.push_back(specs[id]);
+    return outputs;
+  };
+  std::vector<ArraySpec> given;
+  for (const Array& input : inputs) given.push_back({input.shape(), input.dtype()});
+  for (ArraySpec& sequence :
+       std::span(given).subspan(subgraph.state_count, subgraph.sequence_count)) {
+    if (sequence.shape.empty() || sequence.shape[0] != subgraph.length) return false;
+    sequence.shape = without_first_axis(sequence.shape);
+  }
+  const std::vector<ArraySpec> outputs = outputs_of(subgraph.body());
+  if (is_cond) {
+    if (given.empty() || !is_same(given[0], {{}, Dtype::Bool})) return false;
+    given.erase(given.begin());
+  }
+  if (subgraph.form == While && (subgraph.state_count == 0 || given[0].dtype != Dtype::Bool ||
+                                 outputs.size() != subgraph.state_count))
+    return false;
+  return outputs.size() >= subgraph.state_count &&
+         std::ranges::equal(std::span(given).first(subgraph.state_count),
+                            std::span(outputs).first(subgraph.state_count), is_same) &&
+         std::ranges::all_of(subgraph.graphs, [&](const TracedGraph& graph) {
+           return std::ranges::equal(graph.inputs, given, is_same) &&
+                  std::ranges::equal(outputs_of(graph), outputs, is_same);
+         });
 }
 
 Arrays matched(std::string_view op, std::string_view what, const Arrays& given,

@@ -10,6 +10,9 @@ namespace ferrule::detail {
 /// shape when it is applied. It may throw InvalidArgument instead of giving false.
 bool is_sound(const Op& op, std::span<const Array> inputs);
 
+/// The same for a subgraph whose graphs are sound.
+bool is_sound(const Subgraph& subgraph, std::span<const Array> inputs);
+
 /// Throws unless each array has the shape of its counterpart, and casts it to that dtype.
 Arrays matched(std::string_view op, std::string_view what, const Arrays& given,
                std::string_view counterparts_name, std::span<const Array> counterparts);

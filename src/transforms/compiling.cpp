@@ -1,4 +1,4 @@
-// Tracing a function once and building its graph again: compile and scan.
+// Tracing a function once and building its graph again.
 #include <algorithm>
 #include <atomic>
 #include <mutex>
@@ -149,47 +149,6 @@ Function compile(Function function, bool shapeless) {
     }
     return entry->function(inputs);
   };
-}
-
-Scanned scan(const Function& step, const Arrays& carry, const Arrays& sequences,
-             std::optional<std::int64_t> length, bool reverse) {
-  Arrays inputs = carry;
-  for (const Array& sequence : sequences) {
-    if (sequence.ndim() == 0 || sequence.shape(0) != length.value_or(sequence.shape(0)))
-      refuse("scan", "sequence {} has shape {}, but all need a first axis of one length.",
-             inputs.size() - carry.size(), sequence.shape());
-    length = sequence.shape(0);
-    inputs.push_back(
-        zeros(Shape(sequence.shape().begin() + 1, sequence.shape().end()), sequence.dtype()));
-  }
-  if (!length || *length < 0)
-    refuse("scan", "it needs a sequence, or a length that is not negative.");
-  check_part_count("scan", *length);
-
-  Arrays examples;
-  const TracedFunction body([&](const Arrays& given) { return examples = step(given); }, inputs);
-  for (std::size_t i = 0; i < carry.size(); ++i) {
-    if (i >= examples.size() || examples[i].shape() != carry[i].shape() ||
-        examples[i].dtype() != carry[i].dtype())
-      refuse("scan", "the step must give carry {} back as {} of shape {}.", i,
-             name_of(carry[i].dtype()), carry[i].shape());
-  }
-  std::vector<Arrays> rows(examples.size());
-  for (std::int64_t done = 0; done < *length; ++done) {
-    for (std::size_t i = 0; i < sequences.size(); ++i)
-      inputs[carry.size() + i] = take(sequences[i], reverse ? *length - 1 - done : done, 0);
-    const Arrays results = body(inputs);
-    std::copy_n(results.begin(), carry.size(), inputs.begin());
-    for (std::size_t i = carry.size(); i < results.size(); ++i) rows[i].push_back(results[i]);
-  }
-  Scanned scanned{{inputs.begin(), inputs.begin() + static_cast<std::ptrdiff_t>(carry.size())}, {}};
-  for (std::size_t i = carry.size(); i < examples.size(); ++i) {
-    Shape none = examples[i].shape();
-    none.insert(none.begin(), 0);
-    if (reverse) std::reverse(rows[i].begin(), rows[i].end());
-    scanned.outputs.push_back(*length == 0 ? zeros(none, examples[i].dtype()) : stack(rows[i]));
-  }
-  return scanned;
 }
 
 }  // namespace ferrule

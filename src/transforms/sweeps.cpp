@@ -9,15 +9,12 @@
 #include "ops/elementwise/slopes.h"
 #include "runtime/device_scope.h"
 #include "transforms/checks.h"
+#include "transforms/control_flow.h"
 #include "transforms/integer_arithmetic.h"
 #include "transforms/saved_values.h"
 
 namespace ferrule::detail {
 namespace {
-
-bool stops_gradient(const Op& op) {
-  return op.kind == Kind::Mark && op.as<MarkAttributes>().mark == Mark::StopGradient;
-}
 
 [[noreturn]] void refuse_custom(const Op& op) {
   refuse(op.as<CustomAttributes>().name,
@@ -53,12 +50,6 @@ bool is_long_chain(int additions, const Array& value) {
   constexpr std::int64_t large = 1 << 16;
   return is_half(value.dtype()) &&
          additions > (value.size() > large ? longest_large_chain : longest_narrow_sum);
-}
-
-/// Whether its rule takes a (co)tangent in float32 as it is.
-bool continues_chain(const Op& op) {
-  return is_half(op.dtype) && (op.is_map(MapOp::Add) || op.is_map(MapOp::Subtract) ||
-                               op.is_map(MapOp::Multiply) || op.is_map(MapOp::Select));
 }
 
 /// The sum of a value's cotangents. Those of its slices are written in place, so that n slices cost
@@ -196,16 +187,17 @@ class Total {
 
 class Backward {
  public:
-  explicit Backward(const Traced& traced)
+  /// Only the `wanted` inputs get a cotangent.
+  Backward(const Traced& traced, std::vector<bool> wanted)
       : graph_(traced.graph),
         values_(traced.values),
         saved_(traced),
         totals_(values_.size()),
-        is_active_(values_.size()) {
+        is_active_(std::move(wanted)) {
     find_active();
   }
 
-  Arrays run(const Tangents& cotangents) && {
+  void run(const Tangents& cotangents) {
     for (std::size_t i = 0; i < cotangents.size(); ++i) add(graph_.outputs[i], cotangents[i]);
     for (std::size_t left = graph_.code.size(); left > 0; --left) {
       const TracedGraph::Instruction& instruction = graph_.code[left - 1];
@@ -216,16 +208,14 @@ class Backward {
       const DeviceScope scope(instruction.op.device);
       instruction.op.has_several_results() ? vjp_several(instruction) : vjp_one(instruction);
     }
-    Arrays results;
-    for (std::size_t i = 0; i < graph_.inputs.size(); ++i)
-      results.push_back(totals_[i].take(values_[i]));
-    return results;
   }
+
+  Total& total_of(std::size_t input) { return totals_[input]; }
 
  private:
   /// Those that depend on an input by way of floats alone, or are integer inputs or views of them.
   void find_active() {
-    std::fill_n(is_active_.begin(), graph_.inputs.size(), true);
+    is_active_.resize(values_.size());
     for (const TracedGraph::Instruction& instruction : graph_.code) {
       const Op& op = instruction.op;
       const auto flows = [&](ValueId id) {
@@ -291,7 +281,24 @@ class Backward {
     for (std::size_t i = 0; i < found.size(); ++i) add(instruction.inputs[i], found[i]);
   }
 
+  void vjp_held(const Subgraph& subgraph, const TracedGraph::Instruction& instruction) {
+    const Operands inputs = operands_of(instruction, values_);
+    const auto first = values_.begin() + instruction.result;
+    const Arrays results(first, first + instruction.result_count);
+    Tangents cotangents;
+    for (const Array& result : results) {
+      Total& total = totals_[instruction.result + cotangents.size()];
+      cotangents.push_back(total.is_zero() ? Tangent() : total.take(result));
+    }
+    Flags wanted;
+    for (const ValueId id : instruction.inputs) wanted.push_back(is_wanted(id));
+    const Tangents found =
+        vjp_subgraph(subgraph, {inputs.begin(), inputs.end()}, wanted, results, cotangents);
+    for (std::size_t i = 0; i < found.size(); ++i) add(instruction.inputs[i], found[i]);
+  }
+
   void vjp_several(const TracedGraph::Instruction& instruction) {
+    if (const Subgraph* held = instruction.op.subgraph()) return vjp_held(*held, instruction);
     if (instruction.op.kind == Kind::Custom) refuse_custom(instruction.op);
     const auto& call = instruction.op.as<CallAttributes>();
     const Arrays results = results_of(instruction, values_);
@@ -341,6 +348,10 @@ std::vector<bool> needed_values(const TracedGraph& graph) {
 
 Tangents jvp_several(const TracedGraph::Instruction& instruction, const Arrays& values,
                      const Tangents& given) {
+  if (const Subgraph* held = instruction.op.subgraph()) {
+    const Operands inputs = operands_of(instruction, values);
+    return jvp_subgraph(*held, {inputs.begin(), inputs.end()}, given);
+  }
   if (instruction.op.kind == Kind::Custom) refuse_custom(instruction.op);
   const auto& call = instruction.op.as<CallAttributes>();
   if (!call.rules.jvp) return {given.begin() + call.argument_count, given.end()};
@@ -365,12 +376,50 @@ Linearization::Linearization(const Function& function, const Arrays& primals) {
 }
 
 Arrays Linearization::vjp(const Tangents& cotangents) const {
-  return Backward(traced_).run(cotangents);
+  const std::size_t count = traced_.graph.inputs.size();
+  Backward backward(traced_, std::vector(count, true));
+  backward.run(cotangents);
+  Arrays results;
+  for (std::size_t i = 0; i < count; ++i)
+    results.push_back(backward.total_of(i).take(traced_.values[i]));
+  return results;
 }
 
-Arrays Linearization::jvp(const Tangents& given) const {
-  const TracedGraph& graph = traced_.graph;
+Arrays Linearization::jvp(Tangents given) const {
   const Arrays& values = traced_.values;
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    if (given[i]) given[i] = astype(*given[i], values[i].dtype());
+  }
+  Arrays results;
+  for (const Tangent& found : jvp_sweep(traced_.graph, values, given)) {
+    const Array& output = values[traced_.graph.outputs[results.size()]];
+    results.push_back(found ? astype(*found, output.dtype()) : zeros_like(output));
+  }
+  return results;
+}
+
+bool stops_gradient(const Op& op) {
+  return op.kind == Kind::Mark && op.as<MarkAttributes>().mark == Mark::StopGradient;
+}
+
+bool continues_chain(const Op& op) {
+  return is_half(op.dtype) && (op.is_map(MapOp::Add) || op.is_map(MapOp::Subtract) ||
+                               op.is_map(MapOp::Multiply) || op.is_map(MapOp::Select));
+}
+
+Tangents vjp_sweep(const Traced& traced, const std::vector<bool>& wanted,
+                   const Tangents& cotangents) {
+  Backward backward(traced, wanted);
+  backward.run(cotangents);
+  Tangents results(wanted.size());
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    Total& total = backward.total_of(i);
+    if (wanted[i] && !total.is_zero()) results[i] = total.take_unrounded(traced.values[i]);
+  }
+  return results;
+}
+
+Tangents jvp_sweep(const TracedGraph& graph, const Arrays& values, const Tangents& given) {
   const std::vector<bool> is_needed = needed_values(graph);
   std::vector<Tangent> tangents(values.size());
   std::vector<int> additions(values.size());  // See Note [Long sums].
@@ -378,7 +427,9 @@ Arrays Linearization::jvp(const Tangents& given) const {
     if (tangent && is_inexact(tangent->dtype()) && is_needed[id]) tangents[id] = tangent;
   };
   for (std::size_t i = 0; i < given.size(); ++i) {
-    if (given[i]) set(i, astype(*given[i], values[i].dtype()));
+    set(i, given[i]);
+    // It is wide because it has come along a long chain.
+    if (given[i] && given[i]->dtype() != values[i].dtype()) additions[i] = INT16_MAX;
   }
   for (const TracedGraph::Instruction& instruction : graph.code) {
     const auto first = is_needed.begin() + instruction.result;
@@ -412,10 +463,8 @@ Arrays Linearization::jvp(const Tangents& given) const {
                    own));
     }
   }
-  Arrays results;
-  for (const ValueId id : graph.outputs)
-    results.push_back(tangents[id] ? astype(*tangents[id], values[id].dtype())
-                                   : zeros_like(values[id]));
+  Tangents results;
+  for (const ValueId id : graph.outputs) results.push_back(tangents[id]);
   return results;
 }
 

@@ -5,6 +5,16 @@
 
 namespace ferrule::detail {
 
+bool stops_gradient(const Op& op);
+/// Whether its rule takes a (co)tangent in float32 as it is. See Note [Long sums].
+bool continues_chain(const Op& op);
+
+// The sweeps over any graph and its values. What they take and give for 16-bit floats may be
+// float32.
+Tangents jvp_sweep(const TracedGraph& graph, const Arrays& values, const Tangents& given);
+Tangents vjp_sweep(const Traced& traced, const std::vector<bool>& wanted,
+                   const Tangents& cotangents);
+
 /// A function's graph at some inputs. It is a trace, so it lives inside any outer transform.
 class Linearization {
  public:
@@ -12,7 +22,7 @@ class Linearization {
 
   [[nodiscard]] const Arrays& outputs() const { return outputs_; }
   /// From one for each input to one for each output.
-  [[nodiscard]] Arrays jvp(const Tangents& tangents) const;
+  [[nodiscard]] Arrays jvp(Tangents given) const;
   /// From one for each output to one for each input.
   [[nodiscard]] Arrays vjp(const Tangents& cotangents) const;
 

@@ -154,7 +154,7 @@ def test_a_damaged_export_is_refused(exported):
     whole = exported.read_bytes()
     (length,) = struct.unpack("<Q", whole[:8])
     header = json.loads(whole[8 : 8 + length])
-    header["__metadata__"]["version"] = "2"
+    header["__metadata__"]["version"] = "3"
     text = json.dumps(header).encode()
     with pytest.raises(RuntimeError, match="version"):
         mx.import_function(io.BytesIO(struct.pack("<Q", len(text)) + text + whole[8 + length :]))

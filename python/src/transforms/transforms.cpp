@@ -1,10 +1,11 @@
-// vmap, scan, checkpoint, custom_function and depends, over trees.
+// vmap, checkpoint, custom_function and depends, over trees.
 #include "ferrule/transforms.h"
 
 #include <memory>
 
 #include "ferrule/error.h"
 #include "ferrule/ops/elementwise.h"
+#include "transforms/loops.h"
 #include "transforms/trees.h"
 
 namespace ferrule::python {
@@ -65,31 +66,6 @@ Wrapper batched(const nb::callable& given, const nb::object& input_axes,
         vmap(call, axes, [&] { return axes_for(output_axes, form, "out_axes"); })(arrays_in(args));
     return with_arrays(form, results);
   });
-}
-
-/// Equal for two trees whose leaves come in the same places and order.
-nb::str form_of(nb::handle tree) {
-  return nb::repr(map_leaves(
-      tree, [](nb::handle leaf) { return nb::bool_(leaf.is_none()); }, Subclasses::Ignored));
-}
-
-nb::tuple scanned(const nb::callable& step, nb::handle carry, nb::handle sequences,
-                  std::optional<std::int64_t> length, bool reverse) {
-  const Arrays first = only_arrays_in(carry, "scan: init");
-  nb::object outputs;
-  const auto call = [&](const Arrays& inputs) {
-    auto next = inputs.begin();
-    const nb::object before = with_arrays(carry, next);
-    const nb::object result = call_python(step, before, with_arrays(sequences, next));
-    if (!is_list_or_tuple(result) || nb::len(result) != 2 ||
-        !form_of(result[0]).equal(form_of(carry)))
-      throw InvalidArgument(
-          "scan: the step must return a pair: a carry in the form of init, and its outputs.");
-    outputs = result[1];
-    return only_arrays_in(result, "scan: the step's result");
-  };
-  const Scanned found = scan(call, first, only_arrays_in(sequences, "scan: xs"), length, reverse);
-  return nb::make_tuple(with_arrays(carry, found.carry), with_arrays(outputs, found.outputs));
 }
 
 /// Calls the function through a transform of flat arrays.
@@ -213,11 +189,7 @@ void bind_transforms(nb::module_& m) {
         "A function that runs `fun` on each of a batch, as one graph.\n\n"
         "The axes say where the batch lies: an int, None where there is none, or a tree of those "
         "like the arguments or the result.");
-  m.def("scan", &scanned, "fun"_a, "init"_a.none(), "xs"_a = nb::none(), "length"_a = nb::none(),
-        "reverse"_a = false,
-        "Runs `carry, y = fun(carry, x)` along the first axis of `xs`, and gives the last carry "
-        "and the stacked y. All may be trees.\n\n"
-        "`fun` is called once, and its graph is repeated.");
+  bind_loops(m);
   m.def(
       "checkpoint",
       [](const nb::callable& given) {

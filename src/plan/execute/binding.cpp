@@ -6,6 +6,7 @@
 #include "plan/execute/composites.h"
 #include "plan/execute/fused_binding.h"
 #include "plan/execute/matmul_binding.h"
+#include "plan/subgraphs.h"
 
 namespace ferrule::detail {
 namespace {
@@ -18,6 +19,7 @@ SortLaunch sort_launch(const Binding& binding, EntryId id) {
 }
 
 void encode_custom(const Binding& binding, const Step& step) {
+  if (binding.tape.node(step.root).subgraph() != nullptr) return encode_subgraph(binding, step);
   if (binding.encoder.is_dry_run()) return;  // It would run the user's code.
   std::vector<Arg> inputs;
   std::vector<Arg> outputs;

@@ -106,7 +106,7 @@ void check_parameters(const Kernel& kernel, std::span<const Arg> args) {
 }
 
 void check_arguments(const Kernel& kernel, DeviceId device, std::span<const Arg> args) {
-  if (args.size() > max_arguments) {
+  if (args.size() > max_arguments && !kernel.traits().is_control) {
     refuse(kernel.name(), "too many arguments: {}, and the most is {}", args.size(), max_arguments);
   }
   std::size_t inline_bytes = 0;

@@ -95,7 +95,10 @@ std::shared_ptr<Submission> Queue::commit(std::unique_ptr<Recording> recording, 
   const bool is_slow_to_start = is_host() || (driver_->info().backend == Backend::Cuda &&
                                               recording->launches.size() >= fewest_handed_over);
   auto work = std::make_shared<Submission>(shared_from_this(), std::move(recording));
-  work->is_long_ = driver_->takes_long(work->recording_->launches);
+  work->is_long_ = driver_->takes_long(work->recording_->launches) ||
+                   std::ranges::any_of(work->recording_->launches, [](const Launch& launch) {
+                     return launch.kernel->traits().is_long;
+                   });
 
   Lock lock(mutex_);
   work->tick_ = ++committed_;

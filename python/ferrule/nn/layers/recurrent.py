@@ -12,12 +12,39 @@ from ferrule.nn.layers._arguments import uniform_weights
 from ferrule.nn.layers.base import Module
 
 
-def _steps(layer: Module, x: mx.array, weight: mx.array, bias: mx.array | None) -> list[mx.array]:
-    """The input's part in each step, from one product."""
+_Arrays = list[mx.array]
+
+
+def _parts(layer: Module, x: mx.array, weight: mx.array, bias: mx.array | None) -> mx.array:
+    """The input's part in each step, from one product, with the steps along the first axis."""
     if x.ndim < 2 or x.shape[-2] == 0:
         raise ValueError(f"{type(layer).__name__}: x has shape {x.shape}, and so no steps.")
-    parts = x @ weight.T
-    return list(mx.unstack(parts if bias is None else parts + bias, axis=-2))
+    parts = mx.contiguous(mx.moveaxis(x, -2, 0)) @ weight.T
+    return parts if bias is None else parts + bias
+
+
+def _or_zeros(state: mx.array | None, parts: mx.array, size: int) -> mx.array:
+    return mx.zeros((*parts.shape[1:-1], size), parts.dtype) if state is None else state
+
+
+def _run(
+    step: Callable[[_Arrays, mx.array], _Arrays], state: _Arrays, parts: mx.array, kept: int = 1
+) -> _Arrays:
+    """The first `kept` of the state after every step."""
+    first = step(state, parts[0])
+    if parts.shape[0] == 1:
+        return [mx.expand_dims(each, -2) for each in first[:kept]]
+
+    def turn(before: _Arrays, part: mx.array) -> tuple[_Arrays, _Arrays]:
+        after = step(before, part)
+        return after, after[:kept]
+
+    # A state that is given may be narrower than the steps make it, or be shared by the batch.
+    state = [
+        mx.broadcast_to(given.astype(made.dtype), made.shape)
+        for given, made in zip(state, first, strict=True)
+    ]
+    return [mx.moveaxis(each, 0, -2) for each in mx.scan(turn, state, parts)[1]]
 
 
 def _gates(x: mx.array, count: int) -> list[mx.array]:
@@ -50,11 +77,11 @@ class RNN(Module):
         )
 
     def __call__(self, x: mx.array, hidden: mx.array | None = None) -> mx.array:
-        states = []
-        for part in _steps(self, x, self.Wxh, self.bias):
-            hidden = self.nonlinearity(part if hidden is None else part + hidden @ self.Whh.T)
-            states.append(hidden)
-        return mx.stack(states, axis=-2)
+        def step(state: _Arrays, part: mx.array) -> _Arrays:
+            return [self.nonlinearity(part + state[0] @ self.Whh.T)]
+
+        parts = _parts(self, x, self.Wxh, self.bias)
+        return _run(step, [_or_zeros(hidden, parts, self.hidden_size)], parts)[0]
 
 
 class GRU(Module):
@@ -73,22 +100,22 @@ class GRU(Module):
         return f"input_dims={self.Wx.shape[1]}, hidden_size={self.hidden_size}, bias={'b' in self}"
 
     def __call__(self, x: mx.array, hidden: mx.array | None = None) -> mx.array:
-        parts = _steps(self, x, self.Wx, self.b)
-        if hidden is None:
-            hidden = mx.zeros_like(parts[0][..., : self.hidden_size])
-        states, carried, bias = [], widened(hidden), widened(self.bhn)
-        for part in parts:
-            recurrent = hidden @ self.Wh.T
+        def step(state: _Arrays, part: mx.array) -> _Arrays:
+            recurrent = state[0] @ self.Wh.T
             reset, update, candidate = _gates(part, 3)
             old_reset, old_update, recalled = _gates(recurrent, 3)
-            if bias is not None:
-                recalled = recalled + bias
+            if self.bhn is not None:
+                recalled = recalled + widened(self.bhn)
             candidate = mx.tanh(candidate + mx.sigmoid(reset + old_reset) * recalled)
             kept = mx.sigmoid(update + old_update)
-            carried = (1 - kept) * candidate + kept * carried
-            hidden = rounded_like(carried, part, recurrent)
-            states.append(hidden)
-        return mx.stack(states, axis=-2)
+            carried = (1 - kept) * candidate + kept * state[-1]
+            return [rounded_like(carried, part, recurrent), carried][: len(state)]
+
+        parts = _parts(self, x, self.Wx, self.b)
+        hidden = _or_zeros(hidden, parts, self.hidden_size)
+        # A state of 16 bits is carried in float32 as well.
+        is_narrow = mx.result_type(hidden, parts, self.Wh).size == 2
+        return _run(step, [hidden, widened(hidden)] if is_narrow else [hidden], parts)[0]
 
 
 class LSTM(Module):
@@ -110,13 +137,13 @@ class LSTM(Module):
     def __call__(
         self, x: mx.array, hidden: mx.array | None = None, cell: mx.array | None = None
     ) -> tuple[mx.array, mx.array]:
-        states, cells, carried = [], [], widened(cell)
-        for part in _steps(self, x, self.Wx, self.bias):
-            gates = part if hidden is None else part + hidden @ self.Wh.T
+        def step(state: _Arrays, part: mx.array) -> _Arrays:
+            gates = part + state[0] @ self.Wh.T
             admit, forget, candidate, emit = _gates(gates, 4)
-            admitted = mx.sigmoid(admit) * mx.tanh(candidate)
-            carried = admitted if carried is None else mx.sigmoid(forget) * carried + admitted
-            hidden = rounded_like(mx.sigmoid(emit) * mx.tanh(carried), gates, cell)
-            states.append(hidden)
-            cells.append(carried)
-        return mx.stack(states, axis=-2), rounded_like(mx.stack(cells, axis=-2), hidden)
+            carried = mx.sigmoid(forget) * state[1] + mx.sigmoid(admit) * mx.tanh(candidate)
+            return [rounded_like(mx.sigmoid(emit) * mx.tanh(carried), gates, cell), carried]
+
+        parts = _parts(self, x, self.Wx, self.bias)
+        first = [_or_zeros(given, parts, self.hidden_size) for given in (hidden, cell)]
+        states, cells = _run(step, [first[0], widened(first[1])], parts, kept=2)
+        return states, rounded_like(cells, states)

@@ -1,0 +1,119 @@
+// Launches that are recorded once, and run many times on other memory.
+//
+// Note [Routines]
+// A routine is recorded over *stand-ins*: buffers with made-up addresses, one for each of its
+// *operands*. Running it copies its launches with the real addresses. Its first operand is its
+// scratch space. A *control kernel* (control.h) is a launch that runs routines, and all their
+// operands are its arguments. So it can itself be part of a routine, and loops nest.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels/encoder.h"
+
+namespace ferrule::detail {
+
+/// Launches with their arguments.
+class LaunchList {
+ public:
+  [[nodiscard]] std::size_t size() const { return launches_.size(); }
+  /// Valid until the next change.
+  std::span<const Launch> sealed();
+  void clear() {
+    launches_.clear();
+    args_.clear();
+  }
+
+ private:
+  friend class Routine;
+  friend class RoutineEncoder;
+
+  std::vector<Launch> launches_;
+  std::vector<BoundArg> args_;
+};
+
+/// The same argument, that many bytes further on.
+inline BoundArg moved_by(BoundArg arg, std::int64_t offset_bytes) {
+  arg.address = static_cast<std::byte*>(arg.address) + offset_bytes;
+  arg.size_bytes -= offset_bytes;
+  return arg;
+}
+
+/// What a routine or a control kernel asks of whoever runs it.
+struct Effort {
+  double launch_count = 0;  ///< Those of a loop that the device decides on count once.
+  double bytes = 0;
+  double flops = 0;
+  bool is_long = false;
+  bool can_capture = true;  ///< Whether CUDA may record it into a graph.
+
+  Effort& operator+=(const Effort& other);
+  [[nodiscard]] Effort times(double count) const;
+};
+
+class Routine {
+ public:
+  /// Each operand is at least as aligned as its stand-in was.
+  void append_to(LaunchList& list, std::span<const BoundArg> operands) const;
+
+  [[nodiscard]] std::size_t scratch_bytes() const { return scratch_bytes_; }
+  [[nodiscard]] const Effort& effort() const { return effort_; }
+
+ private:
+  friend class RoutineEncoder;
+
+  struct Relocation {
+    std::uint32_t arg;
+    std::uint32_t operand;
+    std::int64_t offset_bytes;
+    /// From the argument's own address, or empty for all that the operand reaches.
+    std::int64_t reach_begin;
+    std::int64_t reach_end;
+  };
+
+  Recording recording_;  ///< It holds the kernels, the inline bytes and any buffers of their own.
+  LaunchList model_;
+  std::vector<Relocation> relocations_;
+  std::size_t scratch_bytes_ = 0;
+  Effort effort_;
+};
+
+/// Thrown for a kernel whose dispatch cannot be moved to other memory.
+struct NotRelocatable {};
+
+/// The power of two that a routine should count on for this address: 256, 16 or less.
+std::size_t alignment_of(std::uint64_t address);
+std::size_t alignment_of(const Location& location);
+
+class RoutineEncoder final : public Encoder {
+ public:
+  /// The routine will be run by a dispatch of `outer`.
+  explicit RoutineEncoder(const Encoder* outer);
+
+  [[nodiscard]] bool is_relocatable() const override { return true; }
+  [[nodiscard]] Backlog* backlog() const override { return backlog_; }
+
+  /// The stand-in of the next operand.
+  Location add_operand(std::size_t alignment);
+  /// Scratch space that is the caller's for the whole routine, aligned to 256.
+  Location reserve(std::size_t size_bytes);
+  void copy(const Location& from, const Location& to, std::size_t size_bytes);
+
+  std::shared_ptr<const Routine> finish();
+
+ private:
+  [[nodiscard]] Buffer allocate(const Request& request) override;
+  [[nodiscard]] Buffer stand_in(std::size_t number, std::size_t size_bytes) const;
+  void relocate(Routine& routine, std::size_t index) const;
+
+  Backlog* backlog_;
+  std::deque<Buffer> operands_;
+  std::vector<std::size_t> first_offsets_;  ///< Where each starts in its stand-in.
+  std::size_t reserved_bytes_ = 0;
+  std::size_t kernel_scratch_bytes_ = 0;
+};
+
+}  // namespace ferrule::detail

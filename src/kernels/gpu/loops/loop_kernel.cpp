@@ -1,0 +1,70 @@
+// Building and launching a loop kernel.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/sizes.h"
+#include "kernels/gpu/codegen/definition.h"
+#include "kernels/gpu/loops/sharing.h"
+
+namespace ferrule::detail {
+namespace {
+
+KernelDefinition define_loop(const LoopProgram& program, const LoopSource& source, int width) {
+  KernelDefinition definition{.label = "loop", .header = "loop.h", .arguments = {}, .call = {}};
+  for (std::size_t i = 0; i < program.places.size(); ++i) {
+    const bool is_input = i < program.input_count();
+    const int value =
+        is_input ? static_cast<int>(i) : program.outputs[i - program.input_count()].value;
+    definition.arguments.push_back({is_input ? Arg::Kind::Read : Arg::Kind::Write,
+                                    kernel_type(program.values[value].dtype),
+                                    fmt::format("b{}", i)});
+  }
+  if (program.may_raise) definition.arguments.push_back({Arg::Kind::Write, "int64", "faults"});
+  std::string parameters;
+  std::string names;
+  for (const auto& [kind, type, name] : definition.arguments) {
+    parameters += fmt::format("FERRULE_DEVICE {}{}* {}, ", kind == Arg::Kind::Read ? "const " : "",
+                              type, name);
+    names += name + ", ";
+  }
+  const std::string numbers = fmt::format("LoopNumbers<{}>", source.numbers.size());
+  definition.arguments.push_back({Arg::Kind::Inline, numbers, "numbers"});
+  definition.shared_type = fmt::format(
+      "LoopMemory<{}>", std::max<std::size_t>(source.shared_bytes * teams_in_a_group(width), 16));
+  definition.max_threads = width * teams_in_a_group(width);
+  definition.declarations = fmt::format(
+      "FERRULE_FUNCTION void run_loop(Context context, FERRULE_SHARED {}& memory, {}"
+      "FERRULE_CONSTANT {}& p) {{\n{}}}\n",
+      definition.shared_type, parameters, numbers, source.body);
+  definition.call = fmt::format("run_loop(context, memory, {}numbers)", names);
+  return definition;
+}
+
+}  // namespace
+
+std::optional<LoopKernel> LoopKernel::build(const Device& device, const LoopProgram& program,
+                                            int width) {
+  const Backend backend = device.info().backend;
+  const int teams = teams_in_a_group(width);
+  LoopSource source = write_loop(program, Sharing(program, width));
+  if (source.shared_bytes * teams > (backend == Backend::Cuda ? 48 : 32) * kibibyte ||
+      source.numbers.size() * sizeof(std::int64_t) > max_inline_bytes - 256)
+    return std::nullopt;
+  const KernelDefinition definition = define_loop(program, source, width);
+  const std::string name = unique_name(definition);
+  const auto groups = ceil_div(element_count(program.rows), std::int64_t{teams});
+  return LoopKernel(
+      device.pipeline_from_source(name, [&] { return kernel_source(backend, definition, name); }),
+      {static_cast<std::uint32_t>(groups)}, {definition.max_threads}, std::move(source.numbers));
+}
+
+void LoopKernel::encode(Encoder& encoder, std::span<const Arg> args, std::int64_t turns) const {
+  std::vector<std::int64_t> numbers = numbers_;
+  numbers[0] = turns;
+  std::vector<Arg> all(args.begin(), args.end());
+  all.push_back(Arg::bytes(numbers.data(), numbers.size() * sizeof(std::int64_t)));
+  encoder.commands().dispatch(pipeline_, grid_, group_, all);
+}
+
+}  // namespace ferrule::detail

@@ -1,0 +1,74 @@
+#include "plan/loops/frame.h"
+
+namespace ferrule::detail {
+
+std::vector<Arg> Frame::args() const {
+  std::vector<Arg> args;
+  args.reserve(places.size());
+  for (const Location& place : places)
+    args.push_back(args.size() < input_count ? place.read() : place.write());
+  return args;
+}
+
+std::vector<InputLayout> Frame::layouts() const {
+  std::vector<InputLayout> layouts;
+  layouts.reserve(input_count);
+  for (std::size_t i = 0; i < input_count; ++i)
+    layouts.push_back({strides[i], alignment_of(places[i])});
+  return layouts;
+}
+
+Frame Frame::within(RoutineEncoder& routine, std::span<const Cursor> cursors) const {
+  Frame inner = *this;
+  for (std::size_t i = 0; i < places.size(); ++i) {
+    const Cursor cursor = cursors.empty() ? Cursor{i} : cursors[i];
+    std::uint64_t bits = alignment_of(places[cursor.arg]) | cursor.stride_bytes;
+    if (cursor.when != Cursor::Switch::Never) bits |= alignment_of(places[cursor.other]);
+    inner.places[i] = routine.add_operand(alignment_of(bits));
+  }
+  return inner;
+}
+
+Loop::Loop(const Subgraph& its_subgraph, TracedGraph its_body)
+    : subgraph(its_subgraph), body(std::move(its_body)) {
+  const std::vector<ArraySpec> specs = specs_of(body);
+  for (const ValueId id : body.outputs) outputs.push_back(specs[id]);
+}
+
+bool Loop::is_stacked(std::size_t place) const {
+  const std::size_t input_count = body.inputs.size();
+  return place < input_count ? place >= subgraph.state_count && place < subgraph.first_constant()
+                             : place - input_count >= subgraph.state_count;
+}
+
+ValueId Loop::value_at(std::size_t place) const {
+  return place < body.inputs.size() ? static_cast<ValueId>(place)
+                                    : body.outputs[place - body.inputs.size()];
+}
+
+const ArraySpec& Loop::spec_at(std::size_t place) const {
+  return place < body.inputs.size() ? body.inputs[place] : outputs[place - body.inputs.size()];
+}
+
+std::vector<std::int64_t> Loop::turn_bytes(const Frame& frame) const {
+  std::vector<std::int64_t> moves(frame.places.size());
+  for (std::size_t i = 0; i < frame.strides.size(); ++i) {
+    if (!is_stacked(i) || element_count(spec_at(i).shape) == 0) continue;
+    const auto item_bytes = static_cast<std::int64_t>(size_of(spec_at(i).dtype));
+    moves[i] = frame.strides[i][0] * (subgraph.reverse ? -item_bytes : item_bytes);
+  }
+  return moves;
+}
+
+Frame Loop::turn_frame(Frame frame, std::int64_t turn) const {
+  const std::vector<std::int64_t> moves = turn_bytes(frame);
+  for (std::size_t i = 0; i < frame.strides.size(); ++i) {
+    if (!is_stacked(i)) continue;
+    frame.places[i] =
+        frame.places[i] + moves[i] * (subgraph.reverse ? turn - (subgraph.length - 1) : turn);
+    frame.strides[i] = without_first_axis(frame.strides[i]);
+  }
+  return frame;
+}
+
+}  // namespace ferrule::detail
