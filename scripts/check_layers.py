@@ -56,6 +56,7 @@ PARTS = {
     "src/runtime": "compile memory process profile queue",
     "src/kernels": "control launches linalg",
     "src/kernels/cpu": f"{_FAMILIES} elementwise/assembly fft simd",
+    "src/kernels/gpu/cuda": "gemm",
     "src/kernels/gpu": f"{_FAMILIES} codegen loops",
     "src/ops": "attention control conv elementwise fft indexing matmul quantized reduce shape",
 }

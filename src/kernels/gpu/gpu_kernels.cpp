@@ -42,7 +42,7 @@ class GpuKernels final : public KernelSet {
   }
 
   void matmul(Encoder& encoder, const MatmulLaunch& launch) const override {
-    matmuls_.encode(encoder, launch);
+    matmuls_.encode(encoder, launch, {});
   }
   [[nodiscard]] bool has_fused_matmul(const MatmulLaunch& layout,
                                       const MatmulFusion& outline) const override {
@@ -101,10 +101,18 @@ class GpuKernels final : public KernelSet {
     signals_->convolution(encoder, launch);
   }
   [[nodiscard]] bool has_quantized_matmul(const QuantizedMatmulShape& shape) const override {
-    return suits_quantized_gemv(shape, info_);
+    return matmuls_.takes(shape);
   }
   void quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const override {
-    encode_quantized_gemv(encoder, quantized_gemv_, launch);
+    matmuls_.encode(encoder, launch, {});
+  }
+  [[nodiscard]] bool has_fused_quantized_matmul(const QuantizedMatmulShape& shape,
+                                                const MatmulFusion& outline) const override {
+    return matmuls_.takes(shape, outline);
+  }
+  void fused_quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch,
+                              const MatmulFusion& fusion) const override {
+    matmuls_.encode(encoder, launch, fusion);
   }
   [[nodiscard]] bool has_fft(const FftShape& shape, const FftLayout& /*layout*/) const override {
     return signals_ && signals_->has_fft(shape);
@@ -130,7 +138,6 @@ class GpuKernels final : public KernelSet {
   GpuMatmuls matmuls_;
   std::unique_ptr<SignalKernels> signals_;                         ///< Null on Metal.
   std::vector<std::unique_ptr<FlashAttention>> flash_attentions_;  ///< The best first.
-  PipelineTable quantized_gemv_;
   PipelineTable indexed_;
   PipelineTable arg_reduce_;
   PipelineTable scan_;

@@ -6,7 +6,6 @@
 #include <memory>
 
 #include "base/attention_shape.h"
-#include "base/quantized_matmul_shape.h"
 #include "kernels/gpu/codegen/definition.h"
 #include "kernels/gpu/codegen/pipeline_table.h"
 #include "kernels/gpu/reduce/teams.h"
@@ -15,20 +14,6 @@
 #include "kernels/launches/reduce.h"
 
 namespace ferrule::detail {
-
-bool suits_quantized_gemv(const QuantizedMatmulShape& shape, const DeviceInfo& device);
-void encode_quantized_gemv(Encoder& encoder, const PipelineTable& table,
-                           const QuantizedMatmulLaunch& launch);
-struct QuantizedGemvForm {
-  /// The last two use CUDA's tensor cores. Nibbles is for affine codes of 4 bits.
-  enum class Body : std::uint8_t { Teams, Batch, Nibbles };
-
-  Body body;
-  /// For a threadgroup: 1 or 4 with Teams, 8, 16 or 32 with Batch, and 1 or 2 with Nibbles.
-  int vectors;
-};
-KernelDefinition define_quantized_gemv(Dtype dtype, QuantizedFormat format, QuantizedGemvForm form,
-                                       bool aligned);
 
 enum class IndexedCopy : std::uint8_t { Gather, Scatter };
 void encode_indexed(Encoder& encoder, const PipelineTable& table, IndexedCopy copy,

@@ -45,20 +45,41 @@ Shape matmul_shape(std::string_view op, const Shape& a, const Shape& b) {
   return shape;
 }
 
+Array times_i(const Array& z, StreamOrDevice s) {
+  return complex_from_parts(negative(imag(z, s), s), real(z, s), s);
+}
+
+/// One matmul of floats, which reads the larger operand where it lies. Either the parts of a count
+/// as more depth, or those of b as more columns.
+Array multiply_complex(const Array& a, const Array& b, const Shape& shape, StreamOrDevice s) {
+  const auto as_floats = [&](const Array& z) { return view(z, Dtype::Float32, s); };
+  const auto turned = [&](const Array& x) { return swapaxes(x, -1, -2, s); };
+  const bool is_small = std::max(a.size(), b.size()) <= element_count(shape);
+  const Array& larger = a.size() >= b.size() ? a : b;
+  const std::size_t rank = shape.size();
+  Shape sizes = shape;
+  if (!is_small && larger.strides().back() != 1 && larger.strides()[larger.ndim() - 2] == 1) {
+    std::swap(sizes[rank - 1], sizes[rank - 2]);
+    return turned(multiply_complex(turned(b), turned(a), sizes, s));
+  }
+  sizes.back() *= 2;
+  const auto times = [&](const Array& x, const Array& y) {
+    return view(make_matmul(x, as_floats(y), Dtype::Float32, sizes, s.device()), Dtype::Complex64,
+                s);
+  };
+  if (is_small || a.size() >= b.size())
+    return times(as_floats(a), flatten(stack({b, times_i(b, s)}, -2, s), -3, -2, s));
+  sizes[rank - 2] *= 2;
+  const Arrays halves = split(times(concatenate({real(a, s), imag(a, s)}, -2, s), b), 2, -2, s);
+  return add(halves[0], times_i(halves[1], s), s);
+}
+
 /// Both have rank 2 or more, and one dtype.
 Array multiply_matrices(std::string_view op, const Array& a, const Array& b, StreamOrDevice s) {
   const Shape shape = matmul_shape(op, a.shape(), b.shape());
-  const DeviceId device = s.device();
-  if (a.dtype() != Dtype::Complex64) return make_matmul(a, b, a.dtype(), shape, device);
-  const auto times = [&](const Array& x, const Array& y) {
-    return make_matmul(x, y, x.dtype(), shape, device);
-  };
-  const Array a_real = real(a, s);
-  const Array a_imag = imag(a, s);
-  const Array b_real = real(b, s);
-  const Array b_imag = imag(b, s);
-  return complex_from_parts(subtract(times(a_real, b_real), times(a_imag, b_imag), s),
-                            add(times(a_real, b_imag), times(a_imag, b_real), s), s);
+  if (a.dtype() == Dtype::Complex64 && a.size() != 0 && b.size() != 0)
+    return multiply_complex(a, b, shape, s);
+  return make_matmul(a, b, a.dtype(), shape, s.device());
 }
 
 Array checked_matmul(std::string_view op, const Array& a, const Array& b, Dtype dtype,

@@ -79,18 +79,15 @@ bool lies_over_product(const Tape& tape, const Node& product, const Anchor::Part
 }
 
 /// Whether the lines of the operand's matrices are the rows of what the prologue makes.
-bool lies_over_operand(const Tape& tape, const Node& operand, const Anchor::Part& prologue) {
+bool lies_over_operand(const Tape& tape, const Node& operand, const MatrixOperand& matrix,
+                       const Anchor::Part& prologue) {
   const Node& made = tape.node(prologue.step->root);
-  if (operand.layout.offset != 0 || operand.size != made.size || operand.dtype != made.dtype)
-    return false;
-  const MatrixStrides strides = *matrix_strides(operand.shape, operand.layout.strides);
-  const std::size_t rank = operand.shape.size();
-  const std::int64_t run = operand.shape[strides.column == 1 ? rank - 1 : rank - 2];
+  const std::int64_t run = *(operand.shape.end() - (matrix.column_stride == 1 ? 1 : 2));
   const auto is_whole_lines = [&](std::int64_t stride) { return stride % run == 0; };
-  const Strides steps = broadcast_strides(operand.shape, operand.layout.strides, rank);
-  return run > 1 && lies_in_lines(tape, prologue, made.size, run) &&
-         std::max(strides.row, strides.column) == run &&
-         std::all_of(steps.begin(), steps.end() - 2, is_whole_lines);
+  return operand.layout.offset == 0 && operand.size == made.size && operand.dtype == made.dtype &&
+         run > 1 && lies_in_lines(tape, prologue, made.size, run) &&
+         std::max(matrix.row_stride, matrix.column_stride) == run &&
+         std::ranges::all_of(matrix.batch_strides, is_whole_lines);
 }
 
 class AnchorFusion {
@@ -304,11 +301,14 @@ bool Anchor::is_fusible(const Tape& tape) const {
     return kernels.has_fused_quantized_matmul(quantized_matmul_shape(product.inputs, *quantized),
                                               outline());
   }
+  const MatmulLaunch layout = matmul_layout(tape, matmul);
   for (const int side : {0, 1}) {
     const Node& operand = tape.node(tape.inputs(matmul)[side]);
-    if (prologues[side].step && !lies_over_operand(tape, operand, prologues[side])) return false;
+    if (prologues[side].step &&
+        !lies_over_operand(tape, operand, side == 0 ? layout.a : layout.b, prologues[side]))
+      return false;
   }
-  return kernels.has_fused_matmul(matmul_layout(tape, matmul), outline());
+  return kernels.has_fused_matmul(layout, outline());
 }
 
 void fuse_around_anchors(const Tape& tape, const Values& values, std::vector<Step>& steps,

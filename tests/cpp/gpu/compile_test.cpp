@@ -9,6 +9,7 @@
 #include "gpu/programs.h"
 #include "kernels/gpu/gemm/gemv.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/gpu/quantized/quantized_gemv.h"
 #include "kernels/launches/indexed.h"
 #include "runtime/compile/library.h"
 
@@ -140,10 +141,9 @@ TEST_CASE("gpu: the GEMV kernels compile" * needs_nvrtc()) {
   }
 }
 
-TEST_CASE("gpu: epilogues and batches compile" * needs_nvrtc()) {
+TEST_CASE("gpu: batches compile" * needs_nvrtc()) {
   for (const int generation : {oldest, hopper}) {
     KernelDefinition gemv = define_gemv(Dtype::BFloat16, Dtype::BFloat16, GemvForm::Along, 4, 4);
-    check_compiles(define_epilogue(gemv, 4, sum_of_two(Dtype::BFloat16)), generation);
     gemv.jobs = 4;
     check_compiles(gemv, generation);
   }

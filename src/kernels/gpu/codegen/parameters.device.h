@@ -35,21 +35,6 @@ enum : int { private_table_bytes = 32768 };
 /// A transposing group is `tile_side` by `tile_threads_y` threads. Measured on an H200.
 enum TileShape : int { tile_side = 32, tile_threads_y = 8, tile_lanes = 8 };
 
-/// A "vector" is a row of the left operand, and a "column" one of the right operand.
-struct GemvParameters {
-  long vectors;
-  long columns;
-  long depth;
-  long vector_stride;
-  long vector_depth_stride;
-  long column_stride;
-  long column_depth_stride;
-  long out_vector_stride;
-  long out_column_stride;
-  long aligned;      ///< Whether 16-byte loads reach every element.
-  long loads_early;  ///< The right operand is settled, so it may be read before the left is there.
-};
-
 /// One spatial axis of a convolution. Everything along it fits in 32 bits.
 struct WindowAxis {
   int input;

@@ -18,14 +18,20 @@ struct Addend {
   Location data;
 };
 
-/// A back end's GEMM.
+class GemmEncoding;
+
+/// A back end's GEMM, which the cost model calls its library.
 class GemmBackend {
  public:
   virtual ~GemmBackend() = default;
-  /// Whether it is quicker even for a matmul that suits the GEMV kernels.
+  /// Whether it should have a plain matmul, whatever the other kernels promise.
   [[nodiscard]] virtual bool prefers(const MatmulLaunch& /*launch*/) const { return false; }
+  /// How many launches it would take, or 0 if it is known to refuse.
+  [[nodiscard]] virtual std::int64_t calls_for(const MatmulLaunch& layout, bool adds) const = 0;
   /// False, with nothing recorded, if it cannot take this one.
   virtual bool encode(Encoder& encoder, const MatmulLaunch& launch, const Addend& addend) const = 0;
+  /// The cost model chooses this only on sm_90.
+  virtual void encode_wgmma(Encoder& /*encoder*/, const GemmEncoding& /*gemm*/) const {}
 };
 
 /// The least that a matmul reads, writes and computes.

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "base/sizes.h"
-#include "kernels/gpu/elementwise/fused_kernel.h"
 #include "kernels/gpu/gemm/backend.h"
+#include "kernels/gpu/gemm/gemm_parameters.device.h"
 #include "kernels/gpu/reduce/teams.h"
 
 namespace ferrule::detail {
@@ -21,13 +21,21 @@ constexpr std::int64_t most_threads = 512;
 constexpr int single_columns = 4;
 constexpr int single_chunks = 2;
 
-/// Not the matmuls of attention, which would change their kernel as a context grows.
+/// One small matmul, or many tiny ones. Not those of attention, which would change their kernel as
+/// a context grows.
 bool is_short(const MatmulLaunch& launch) {
   const auto steps_fit = [](std::int64_t stride) { return std::abs(stride) < 1 << 24; };
-  return launch.k <= 64 && launch.m > 1 && element_count(launch.batch) == 1 &&
-         launch.m * launch.n <= 1 << 14 && steps_fit(launch.a.column_stride) &&
-         steps_fit(launch.b.row_stride);
+  const std::int64_t count = element_count(launch.batch);
+  const std::int64_t size = launch.m * launch.n;
+  return (count == 1 ? launch.k <= 64 && launch.m > 1 && size <= 1 << 14
+                     : count >= 256 && launch.k <= 32 && size * launch.k <= 1024) &&
+         steps_fit(launch.a.column_stride) && steps_fit(launch.b.row_stride);
 }
+
+GemvForm short_form(const MatmulLaunch& launch) {
+  return launch.k <= 16 ? GemvForm::Tiny : GemvForm::Short;
+}
+bool is_short(GemvForm form) { return form >= GemvForm::Short; }
 
 /// The matmul as vectors times columns. Where the right operand is the thin one, it is transposed.
 struct Gemv {
@@ -42,14 +50,13 @@ struct Gemv {
               .vector_depth_stride = transposed ? left.row_stride : left.column_stride,
               .column_stride = transposed ? right.row_stride : right.column_stride,
               .column_depth_stride = transposed ? right.column_stride : right.row_stride,
-              .out_vector_stride = transposed ? 1 : launch.n,
-              .out_column_stride = transposed ? launch.n : 1,
+              .transposed = transposed,
               .aligned = 0,
               .loads_early = 0},
-        form(is_short(launch)                                       ? GemvForm::Short
+        form(is_short(launch)                                       ? short_form(launch)
              : sizes.column_depth_stride == 1 || sizes.columns == 1 ? GemvForm::Along
                                                                     : GemvForm::Across),
-        block(sizes.vectors == 1 || form == GemvForm::Short ? 1 : most_vectors),
+        block(sizes.vectors == 1 || is_short(form) ? 1 : most_vectors),
         blocks(ceil_div(sizes.vectors, block) * element_count(launch.batch)),
         lanes(static_cast<std::int64_t>(16 / size_of(launch.dtype))) {}
 
@@ -110,7 +117,10 @@ bool suits_single(const Gemv& gemv) {
 
 Group group_of(const Gemv& gemv, int compute_units) {
   if (gemv.form == GemvForm::Single) return group_single(gemv);
-  if (gemv.form == GemvForm::Short) return {make_size(warp_threads), warp_threads};
+  // Few results are spread over as many compute units as they can be.
+  if (is_short(gemv.form))
+    return {make_size(gemv.sizes.columns * gemv.blocks > 1 << 14 ? fewest_threads : warp_threads),
+            1};
   return gemv.form == GemvForm::Along ? group_along(gemv, compute_units)
                                       : group_across(gemv, compute_units);
 }
@@ -148,7 +158,7 @@ struct GemvDispatch {
   GemvDispatch(const MatmulLaunch& launch, const Device& device)
       : gemv(launch), dtype(launch.dtype), out_dtype(launch.out_dtype()) {
     shader::GemvParameters& sizes = gemv.sizes;
-    sizes.aligned = gemv.form != GemvForm::Short && is_aligned(gemv, launch);
+    sizes.aligned = !is_short(gemv.form) && is_aligned(gemv, launch);
     if (sizes.aligned != 0 && suits_single(gemv)) {
       gemv.form = GemvForm::Single;
       sizes.loads_early = gemv.right.data.is_settled;
@@ -159,29 +169,27 @@ struct GemvDispatch {
     axes.push_back({ceil_div(sizes.columns, columns), {0, 0, 0, columns, 0}});
     if (sizes.vectors > gemv.block) {
       axes.push_back({ceil_div(sizes.vectors, gemv.block),
-                      {gemv.block * sizes.vector_stride, 0, gemv.block * sizes.out_vector_stride, 0,
-                       gemv.block}});
+                      {gemv.block * sizes.vector_stride, 0, 0, 0, gemv.block}});
     }
-    std::int64_t out_stride = launch.m * launch.n;
-    for (std::size_t axis = launch.batch.size(); axis-- > 0; out_stride *= launch.batch[axis]) {
-      axes.push_back(
-          {launch.batch[axis],
-           {gemv.left.batch_strides[axis], gemv.right.batch_strides[axis], out_stride, 0, 0}});
+    std::int64_t rows = launch.m;
+    for (std::size_t axis = launch.batch.size(); axis-- > 0; rows *= launch.batch[axis]) {
+      axes.push_back({launch.batch[axis],
+                      {gemv.left.batch_strides[axis], gemv.right.batch_strides[axis], rows, 0, 0}});
     }
     if (gemv.form == GemvForm::Single) axes.resize(1);  // The others have one point.
     capacity = gemv.form == GemvForm::Single ? 1 : walk_capacity(axes.size());
     parameters.append(sizes);
     parameters.append_walk(axes, capacity);
-    grid = make_size(axes[0].size * gemv.blocks);
+    grid = make_size(ceil_div(axes[0].size * gemv.blocks, is_short(gemv.form) ? size.x : 1));
     group = size;
-    args = {gemv.left.data.read(), gemv.right.data.read(), launch.out.write(), parameters.arg()};
+    args = {gemv.left.data.read(), gemv.right.data.read(), parameters.arg()};
   }
 
   [[nodiscard]] std::uint64_t key() const {
     return variant_key(dtype, out_dtype, gemv.form, gemv.block, capacity);
   }
-  [[nodiscard]] KernelDefinition define() const {
-    return define_gemv(dtype, out_dtype, gemv.form, gemv.block, capacity);
+  [[nodiscard]] KernelDefinition define(Results results) const {
+    return define_gemv(dtype, out_dtype, gemv.form, gemv.block, capacity, results);
   }
 
   Gemv gemv;
@@ -204,10 +212,11 @@ Work work_of(const MatmulLaunch& launch) {
           2 * outputs * launch.k};
 }
 
-bool suits_gemv(const MatmulLaunch& launch, int compute_units) {
-  // What takes a few microseconds here is done before the library has chosen its kernel.
+bool suits_gemv(const MatmulLaunch& launch, const DeviceInfo& device) {
+  const int compute_units = device.compute_units;
+  // So much takes no longer than a launch, whichever kernel does it.
   constexpr double small_elements = 1 << 20;
-  // The library cuts up a long depth, which here would leave most of the device idle.
+  // A GEMM splits a long depth, which here would leave most of the device idle.
   constexpr std::int64_t most_for_a_lone_group = 1 << 17;
 
   if (is_short(launch)) return true;
@@ -215,63 +224,61 @@ bool suits_gemv(const MatmulLaunch& launch, int compute_units) {
   const shader::GemvParameters& sizes = gemv.sizes;
   const double elements = static_cast<double>(gemv.blocks) * static_cast<double>(sizes.columns) *
                           static_cast<double>(sizes.depth);
-  if (sizes.vectors > most_vectors && elements > small_elements) return false;
+  const bool is_small =
+      elements <= small_elements && (sizes.vectors <= 16 || device.backend != Backend::Cuda);
+  if (sizes.vectors > most_vectors && !is_small) return false;
   const std::int64_t columns = group_of(gemv, compute_units).columns;
   return ceil_div(sizes.columns, columns) * gemv.blocks >= compute_units / 4 ||
          columns * sizes.depth <= most_for_a_lone_group;
 }
 
-void encode_gemv(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch) {
-  const GemvDispatch dispatch(launch, encoder.device());
-  const auto define = [&] { return dispatch.define(); };
-  encoder.commands().dispatch(table.get(encoder, dispatch.key(), define), dispatch.grid,
-                              dispatch.group, dispatch.args, work_of(launch));
-  table.offer_to_batch(encoder, dispatch.key(), define);
-}
-
-bool encode_gemv(Encoder& encoder, const MatmulLaunch& launch, const FusedKernel& program,
-                 const FusedLaunch& epilogue) {
-  if (!suits_epilogue(epilogue)) return false;
-  const auto& kernel = static_cast<const GpuFusedKernel&>(program);
+void encode_gemv(Encoder& encoder, const PipelineTable& table, const ProgramCache& cache,
+                 const MatmulLaunch& launch, const MatmulFusion& fusion) {
   GemvDispatch dispatch(launch, encoder.device());
-  ParameterBlock parameters;
-  append_epilogue_arguments(kernel.traits, epilogue, parameters, dispatch.args);
-  if (parameters.size_bytes() + dispatch.parameters.size_bytes() > max_inline_bytes / 2)
-    return false;
-  const auto define = [&] {
-    return define_epilogue(dispatch.define(), dispatch.gemv.block, kernel.traits);
-  };
-  encoder.commands().dispatch(kernel.as_epilogue.get(encoder, dispatch.key(), define),
-                              dispatch.grid, dispatch.group, dispatch.args, work_of(launch));
-  return true;
+  dispatch_for_elements(
+      encoder, table, cache,
+      {launch.out_dtype(), element_count(launch.batch) * launch.m, launch.n, launch.out}, fusion,
+      dispatch.key(), [&](Results results) { return dispatch.define(results); }, dispatch.grid,
+      dispatch.group, dispatch.args, work_of(launch));
 }
 
-KernelDefinition define_gemv(Dtype dtype, Dtype out_dtype, GemvForm form, int vectors, int axes) {
-  constexpr std::array bodies{"gemv_along", "gemv_across", "gemv_short", "gemv_single"};
+KernelDefinition define_gemv(Dtype dtype, Dtype out_dtype, GemvForm form, int vectors, int axes,
+                             Results results) {
+  constexpr std::array bodies{"gemv_along", "gemv_across", "gemv_single", "gemv_short",
+                              "gemv_short"};
   const char* body = bodies[static_cast<std::size_t>(form)];
   const std::string type = kernel_type(dtype);
-  const bool is_short = form == GemvForm::Short;
   const bool is_single = form == GemvForm::Single;
+  const int count = is_single                 ? single_columns
+                    : form == GemvForm::Short ? 32
+                    : form == GemvForm::Tiny  ? 8
+                                              : vectors;
   const std::size_t totals = form == GemvForm::Across ? most_threads * 16 / size_of(dtype)
-                                                      : most_threads / warp_threads *
-                                                            (is_single ? single_columns : vectors);
+                                                      : most_threads / warp_threads * count;
   const std::string held =
       fmt::format("; WeightRound<{}, {}, {}> held; held.load_early(context, right, launch.sizes)",
                   type, single_columns, single_chunks);
-  return {
+  KernelDefinition definition{
       .label = fmt::format("{}_{}", body, name_of(dtype)),
       .header = is_single ? "gemv_single.h" : "gemv.h",
       .arguments = {{Arg::Kind::Read, type, "left"},
                     {Arg::Kind::Read, type, "right"},
-                    {Arg::Kind::Write, kernel_type(out_dtype), "out"},
                     {Arg::Kind::Inline, fmt::format("GemvLaunch<{}>", axes), "launch"}},
-      .shared_type = is_short ? "NothingShared"
-                              : fmt::format("TeamMemory<{} * sizeof(Wide<{}>)>", totals, type),
-      .max_threads = static_cast<std::uint32_t>(is_short ? warp_threads : most_threads),
-      .call = fmt::format("{}<{}, {}>(context, memory, left, right, out, launch, {})", body, type,
-                          is_single ? single_columns : vectors, is_single ? "held" : "at"),
-      .setup = "const GemvPlace at = place_of_group(context, launch)" + (is_single ? held : ""),
+      .shared_type = is_short(form)
+                         ? "NothingShared"
+                         : fmt::format("TeamMemory<{} * sizeof(Wide<{}>)>", totals, type),
+      .max_threads = static_cast<std::uint32_t>(is_short(form) ? fewest_threads : most_threads),
+      .call = {},
+      .setup = fmt::format(
+          "const GemvPlace at = gemv_place(launch, {}){}",
+          is_short(form) ? "flat_thread_index<int64>(context)" : "context.group_index().x",
+          is_single ? held : ""),
       .prefetch = form == GemvForm::Along ? "prefetch_column(context, right, launch, at)" : ""};
+  definition.call =
+      fmt::format("{}<{}, {}>(context, memory, left, right, {}, launch, {})", body, type, count,
+                  define_results(definition, results, out_dtype, "columns_of(launch.sizes)"),
+                  is_single ? "held" : "at");
+  return definition;
 }
 
 }  // namespace ferrule::detail

@@ -1,9 +1,9 @@
 // GEMV: a few vectors times a matrix, which is read once at the speed of memory.
 #pragma once
 
-#include "ferrule/gpu/ops.h"
+#include "ferrule/gpu/gemm_parameters.h"
+#include "ferrule/gpu/matrix_programs.h"
 #include "ferrule/gpu/team.h"
-#include "ferrule/gpu/walk.h"
 
 namespace ferrule::shader {
 
@@ -11,7 +11,7 @@ namespace ferrule::shader {
 /// of vectors, and then a matrix of the batch.
 template <int Axes>
 struct GemvLaunch {
-  enum : int { left, right, out, first_column, first_vector, operands };
+  enum : int { left, right, first_row, first_column, first_vector, operands };
 
   GemvParameters sizes;
   Walk<int64, operands, Axes> groups;
@@ -20,10 +20,24 @@ struct GemvLaunch {
 using GemvPlace = Offsets<int64, GemvLaunch<1>::operands>;
 
 template <typename Launch>
-FERRULE_FUNCTION GemvPlace place_of_group(Context context, FERRULE_CONSTANT Launch& launch) {
+FERRULE_FUNCTION GemvPlace gemv_place(FERRULE_CONSTANT Launch& launch, int64 point) {
   GemvPlace at = {};
-  launch.groups.move(at, context.group_index().x);
+  launch.groups.move(at, point);
   return at;
+}
+
+/// Of the product.
+FERRULE_FUNCTION int64 columns_of(FERRULE_CONSTANT GemvParameters& sizes) {
+  return sizes.transposed ? sizes.vectors : sizes.columns;
+}
+
+/// For the vector `v` of the block, and the column `index`.
+template <typename Result, typename Launch, typename Sum>
+FERRULE_FUNCTION void put_sum(Context context, Result result, FERRULE_CONSTANT Launch& launch,
+                              GemvPlace at, int v, int64 index, Sum sum) {
+  const int64 vector = at.of[Launch::first_vector] + v;
+  result.put(context, at.of[Launch::first_row] + (launch.sizes.transposed ? index : vector),
+             launch.sizes.transposed ? vector : index, sum);
 }
 
 /// Loads that each thread has in flight.
@@ -124,11 +138,10 @@ FERRULE_FUNCTION void prefetch_column(Context context, FERRULE_DEVICE const T* r
 }
 
 /// For columns that are contiguous, as in x @ w.T: a team takes a column.
-template <typename T, int Count, typename Shared, typename Launch, typename Out>
+template <typename T, int Count, typename Shared, typename Launch, typename Result>
 FERRULE_FUNCTION void gemv_along(Context context, FERRULE_SHARED Shared& memory,
                                  FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                 FERRULE_DEVICE Out* out, FERRULE_CONSTANT Launch& launch,
-                                 GemvPlace at) {
+                                 Result result, FERRULE_CONSTANT Launch& launch, GemvPlace at) {
   FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
   const Team<Along::X> team = {context};
   const VectorBlock<T, Count> vectors(left + at.of[Launch::left], sizes.vector_stride,
@@ -140,10 +153,10 @@ FERRULE_FUNCTION void gemv_along(Context context, FERRULE_SHARED Shared& memory,
   Vector<Wide<T>, Count> totals = sizes.aligned ? dot_aligned(team, vectors, column, depth)
                                                 : dot_strided(team, vectors, column, depth, sizes);
   totals = team.template combine<op::Add>(totals, memory);
-  if (team.member() == 0 && index < sizes.columns) {
-    store_lanes(out, at.of[Launch::out] + index * sizes.out_column_stride, sizes.out_vector_stride,
-                vectors.count, narrow<Out>(totals));
-  }
+  if (index >= sizes.columns) return;
+#pragma unroll 1
+  for (int v = team.member(); v < vectors.count; v += team.size())
+    put_sum(context, result, launch, at, v, index, lane_of(totals, v));
 }
 
 template <bool Aligned, typename T, int Count, int Lanes>
@@ -182,11 +195,10 @@ FERRULE_FUNCTION void scale_lines(Team<Along::Y> team, VectorBlock<T, Count> vec
 }
 
 /// For columns that lie side by side, as in x @ w: a team takes 16 bytes' worth of them.
-template <typename T, int Count, typename Shared, typename Launch, typename Out>
+template <typename T, int Count, typename Shared, typename Launch, typename Result>
 FERRULE_FUNCTION void gemv_across(Context context, FERRULE_SHARED Shared& memory,
                                   FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                  FERRULE_DEVICE Out* out, FERRULE_CONSTANT Launch& launch,
-                                  GemvPlace at) {
+                                  Result result, FERRULE_CONSTANT Launch& launch, GemvPlace at) {
   constexpr int lanes = 16 / sizeof(T);
   FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
   const Team<Along::Y> team = {context};
@@ -207,24 +219,23 @@ FERRULE_FUNCTION void gemv_across(Context context, FERRULE_SHARED Shared& memory
 #pragma unroll
   for (int v = 0; v < Count; ++v) {
     if (v >= vectors.count) break;
-    const auto sums = narrow<Out>(team.template combine<op::Add>(totals[v], memory));
-    store_lanes(out + at.of[Launch::out] + v * sizes.out_vector_stride,
-                index * sizes.out_column_stride, step * sizes.out_column_stride,
-                team.member() == 0 ? count : 0, sums);
+    const auto sums = team.template combine<op::Add>(totals[v], memory);
+#pragma unroll 1
+    for (int i = team.member(); i < count; i += team.size())
+      put_sum(context, result, launch, at, v, index + i * step, lane_of(sums, i));
   }
 }
 
-/// For a short depth and few results, where the time is all latency: a thread takes one column, and
-/// has its loads in flight together.
-template <typename T, int Count, typename Launch, typename Out>
+/// For a short depth and small matrices, where the time is all latency: a thread takes a point of
+/// `groups`, which is one result, and has so many loads in flight together.
+template <typename T, int Loads, typename Launch, typename Result>
 FERRULE_FUNCTION void gemv_short(Context context, FERRULE_SHARED NothingShared&,
                                  FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                 FERRULE_DEVICE Out* out, FERRULE_CONSTANT Launch& launch,
-                                 GemvPlace at) {
-  constexpr int loads = 32;
+                                 Result result, FERRULE_CONSTANT Launch& launch, GemvPlace at) {
+  constexpr int loads = Loads;
   FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
-  const int64 index = at.of[Launch::first_column] + context.thread_index().x;
-  if (index >= sizes.columns) return;
+  const int64 index = at.of[Launch::first_column];
+  if (flat_thread_index<int64>(context) >= launch.groups.count) return;
   left += at.of[Launch::left];
   right += at.of[Launch::right] + index * sizes.column_stride;
   const int left_step = sizes.vector_depth_stride;
@@ -243,8 +254,8 @@ FERRULE_FUNCTION void gemv_short(Context context, FERRULE_SHARED NothingShared&,
     for (int i = 0; i < loads; ++i)
       totals.lanes[i % 4] = math::fma(weights.wide(i), values.wide(i), totals.lanes[i % 4]);
   }
-  out[at.of[Launch::out] + index * sizes.out_column_stride] =
-      narrow<Out>((totals.lanes[0] + totals.lanes[1]) + (totals.lanes[2] + totals.lanes[3]));
+  put_sum(context, result, launch, at, 0, index,
+          (totals.lanes[0] + totals.lanes[1]) + (totals.lanes[2] + totals.lanes[3]));
 }
 
 }  // namespace ferrule::shader

@@ -3,20 +3,20 @@
 
 #include <cstdint>
 
-#include "kernels/gpu/codegen/pipeline_table.h"
-#include "kernels/launches/matmul.h"
+#include "kernels/gpu/gemm/kernel_programs.h"
 
 namespace ferrule::detail {
 
 /// Whether the matmul is quicker on `encode_gemv`, which takes any matmul, than on a GEMM.
-bool suits_gemv(const MatmulLaunch& launch, int compute_units);
-void encode_gemv(Encoder& encoder, const PipelineTable& table, const MatmulLaunch& launch);
-/// False, with nothing recorded, if one kernel cannot do both.
-bool encode_gemv(Encoder& encoder, const MatmulLaunch& launch, const FusedKernel& program,
-                 const FusedLaunch& epilogue);
+bool suits_gemv(const MatmulLaunch& launch, const DeviceInfo& device);
+/// It takes no prologues, and no reductions. Without an epilogue the kernels are in `table`.
+void encode_gemv(Encoder& encoder, const PipelineTable& table, const ProgramCache& cache,
+                 const MatmulLaunch& launch, const MatmulFusion& fusion);
 
-enum class GemvForm : std::uint8_t { Along, Across, Short, Single };
+/// Tiny is Short with fewer loads in flight.
+enum class GemvForm : std::uint8_t { Along, Across, Single, Short, Tiny };
 /// `vectors` is 1 or 4.
-KernelDefinition define_gemv(Dtype dtype, Dtype out_dtype, GemvForm form, int vectors, int axes);
+KernelDefinition define_gemv(Dtype dtype, Dtype out_dtype, GemvForm form, int vectors, int axes,
+                             Results results = Results::Stored);
 
 }  // namespace ferrule::detail

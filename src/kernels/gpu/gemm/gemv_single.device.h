@@ -81,10 +81,10 @@ FERRULE_FUNCTION T sum_in_warp(Context context, FERRULE_THREAD T* totals) {
   return totals[0];
 }
 
-template <typename T, int Columns, int Chunks, typename Shared, typename Launch, typename Out>
+template <typename T, int Columns, int Chunks, typename Shared, typename Launch, typename Result>
 FERRULE_FUNCTION void gemv_single(Context context, FERRULE_SHARED Shared& memory,
                                   FERRULE_DEVICE const T* left, FERRULE_DEVICE const T* right,
-                                  FERRULE_DEVICE Out* out, FERRULE_CONSTANT Launch& launch,
+                                  Result result, FERRULE_CONSTANT Launch& launch,
                                   FERRULE_THREAD WeightRound<T, Columns, Chunks>& held) {
   FERRULE_CONSTANT GemvParameters& sizes = launch.sizes;
   constexpr int lanes = 16 / sizeof(T);
@@ -108,7 +108,7 @@ FERRULE_FUNCTION void gemv_single(Context context, FERRULE_SHARED Shared& memory
   if (member >= Columns || column >= int(sizes.columns)) return;
 #pragma unroll 4
   for (int warp = 1; warp < members / warp_size; ++warp) total += slots[warp * Columns + member];
-  out[column] = narrow<Out>(total);
+  put_sum(context, result, launch, {}, 0, column, total);
 }
 
 }  // namespace ferrule::shader

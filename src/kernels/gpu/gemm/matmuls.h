@@ -13,12 +13,16 @@ class GpuMatmuls {
   explicit GpuMatmuls(const Device& device);
   ~GpuMatmuls();
 
-  void encode(Encoder& encoder, const MatmulLaunch& launch) const;
   [[nodiscard]] bool takes(const MatmulLaunch& layout, const MatmulFusion& outline) const;
   void encode(Encoder& encoder, const MatmulLaunch& launch, const MatmulFusion& fusion) const;
 
+  [[nodiscard]] bool takes(const QuantizedMatmulShape& shape) const;
+  [[nodiscard]] bool takes(const QuantizedMatmulShape& shape, const MatmulFusion& outline) const;
+  void encode(Encoder& encoder, const QuantizedMatmulLaunch& launch,
+              const MatmulFusion& fusion) const;
+
  private:
-  struct Kernels;
+  class Kernels;
   std::unique_ptr<const Kernels> kernels_;
 };
 

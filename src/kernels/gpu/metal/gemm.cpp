@@ -68,12 +68,17 @@ class MetalGemm final : public GemmBackend {
     return std::min(launch.m, launch.n) >= shader::gemm_side / 2;
   }
 
-  bool encode(Encoder& encoder, const MatmulLaunch& launch, const Addend& addend) const override {
-    if (addend.form != Addend::Form::None) return false;
+  [[nodiscard]] std::int64_t calls_for(const MatmulLaunch& layout, bool adds) const override {
     // A tile would be mostly padding.
     constexpr std::int64_t thinnest = 8;
-    if (std::min(launch.m, launch.n) < thinnest || !metal::the_gpu().has_matrix_instructions)
-      return false;
+    return !adds && std::min(layout.m, layout.n) >= thinnest &&
+                   metal::the_gpu().has_matrix_instructions
+               ? 1
+               : 0;
+  }
+
+  bool encode(Encoder& encoder, const MatmulLaunch& launch,
+              const Addend& /*addend*/) const override {
     const Tiles tiles = cut_into_tiles(launch);
     ParameterBlock parameters;
     parameters.append(shader::GemmParameters{launch.m, launch.n, launch.k, launch.a.row_stride,

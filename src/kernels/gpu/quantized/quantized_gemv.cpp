@@ -1,11 +1,11 @@
-// Launches the kernels of quantized_gemv.h, quantized_batch.h and quantized_nibbles.h.
+#include "kernels/gpu/quantized/quantized_gemv.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
 
 #include "base/sizes.h"
-#include "kernels/gpu/kernels.h"
-#include "kernels/launches/quantized_matmul.h"
+#include "kernels/gpu/reduce/teams.h"
 
 namespace ferrule::detail {
 namespace {
@@ -68,8 +68,8 @@ bool suits_quantized_gemv(const QuantizedMatmulShape& shape, const DeviceInfo& d
          std::max(shape.n, shape.k) <= INT32_MAX / 2;
 }
 
-void encode_quantized_gemv(Encoder& encoder, const PipelineTable& table,
-                           const QuantizedMatmulLaunch& launch) {
+void encode_quantized_gemv(Encoder& encoder, const PipelineTable& table, const ProgramCache& cache,
+                           const QuantizedMatmulLaunch& launch, const MatmulFusion& fusion) {
   const QuantizedMatmulShape& shape = launch.shape;
   const QuantizedFormat format = shape.format;
   const DeviceInfo& device = encoder.device().info();
@@ -94,23 +94,28 @@ void encode_quantized_gemv(Encoder& encoder, const PipelineTable& table,
       narrow(shape.n),       narrow(shape.k),   narrow(column_blocks),
       narrow(vector_blocks), shape.has_indices, loads_early};
   const auto read_if_there = [&](const Location& location) {
-    return location.buffer != nullptr ? location.read() : unused_argument(*launch.out.buffer);
+    return location.buffer != nullptr ? location.read() : unused_argument(*launch.x.buffer);
   };
   const std::uint64_t key = variant_key(shape.dtype, format.coding, format.bits, format.group_size,
                                         form.body, form.vectors, aligned);
-  const auto define = [&] { return define_quantized_gemv(shape.dtype, format, form, aligned); };
-  encoder.commands().dispatch(
-      table.get(encoder, key, define), make_size(column_blocks * vector_blocks * shape.pairs),
-      make_size(members, teams),
-      {launch.x.read(), launch.weights.read(), read_if_there(launch.scales),
-       read_if_there(launch.biases), read_if_there(launch.left_indices),
-       read_if_there(launch.right_indices), launch.out.write(), Arg::value(parameters)},
-      launch.work());
-  table.offer_to_batch(encoder, key, define);
+  const auto define = [&](Results results) {
+    return define_quantized_gemv(shape.dtype, format, form, aligned, results);
+  };
+  SmallVector<Arg, max_arguments> args{launch.x.read(),
+                                       launch.weights.read(),
+                                       read_if_there(launch.scales),
+                                       read_if_there(launch.biases),
+                                       read_if_there(launch.left_indices),
+                                       read_if_there(launch.right_indices),
+                                       Arg::value(parameters)};
+  dispatch_for_elements(encoder, table, cache,
+                        {shape.dtype, shape.pairs * shape.m, shape.n, launch.out}, fusion, key,
+                        define, make_size(column_blocks * vector_blocks * shape.pairs),
+                        make_size(members, teams), args, launch.work());
 }
 
 KernelDefinition define_quantized_gemv(Dtype dtype, QuantizedFormat format, QuantizedGemvForm form,
-                                       bool aligned) {
+                                       bool aligned, Results results) {
   const auto [body, vectors] = form;
   const std::string type = kernel_type(dtype);
   const std::string unit = format.has_scales() ? fmt::format("QuantizedUnit<{}, {}, {}, {}, {}>",
@@ -127,12 +132,12 @@ KernelDefinition define_quantized_gemv(Dtype dtype, QuantizedFormat format, Quan
                     {Arg::Kind::Read, "uint8", "biases"},
                     {Arg::Kind::Read, "uint32", "left_indices"},
                     {Arg::Kind::Read, "uint32", "right_indices"},
-                    {Arg::Kind::Write, type, "out"},
                     {Arg::Kind::Inline, "QuantizedGemvParameters", "sizes"}},
       .shared_type = fmt::format(
           "TeamMemory<{}>", group_threads / warp_threads * team_rows * vectors * sizeof(float)),
       .max_threads = group_threads,
       .call = fmt::format("quantized_gemv<{}, {}, {}, {}>", type, unit, vectors, aligned)};
+  const std::string result = define_results(definition, results, dtype, "sizes.n");
   if (body != QuantizedGemvForm::Body::Teams) {
     definition.label = fmt::format("quantized_batch_{}", name_of(dtype));
     definition.header = "quantized_batch.h";
@@ -140,8 +145,9 @@ KernelDefinition define_quantized_gemv(Dtype dtype, QuantizedFormat format, Quan
     definition.max_threads = batch_warps * warp_threads;
     definition.call = fmt::format("quantized_batch<{}, {}, {}>", type, unit, vectors / 8);
   }
-  definition.call +=
-      "(context, memory, x, codes, scales, biases, left_indices, right_indices, out, sizes)";
+  definition.call += fmt::format(
+      "(context, memory, x, codes, scales, biases, left_indices, right_indices, {}, sizes)",
+      result);
   if (body == QuantizedGemvForm::Body::Nibbles) {
     definition.label = fmt::format("quantized_nibbles_{}", name_of(dtype));
     definition.header = "quantized_nibbles.h";
@@ -149,8 +155,8 @@ KernelDefinition define_quantized_gemv(Dtype dtype, QuantizedFormat format, Quan
     definition.setup = fmt::format("NibbleRows<{}, {}> rows(context, codes, scales, biases, sizes)",
                                    type, format.group_size);
     definition.call = fmt::format(
-        "quantized_nibbles<{}>(context, memory, x, rows, left_indices, right_indices, out, sizes)",
-        vectors);
+        "quantized_nibbles<{}>(context, memory, x, rows, left_indices, right_indices, {}, sizes)",
+        vectors, result);
   }
   return definition;
 }

@@ -4,7 +4,7 @@
 // member takes a unit of each row at a time.
 #pragma once
 
-#include "ferrule/gpu/ops.h"
+#include "ferrule/gpu/matrix_programs.h"
 #include "ferrule/gpu/parameters.h"
 #include "ferrule/gpu/team.h"
 
@@ -127,14 +127,13 @@ struct QuantizedBlock {
         right(sizes.has_indices ? smaller<int64>(right_indices[pair], sizes.rights - 1) : 0) {}
 };
 
-template <typename T, typename Unit, int Count, bool Aligned, typename Shared>
+template <typename T, typename Unit, int Count, bool Aligned, typename Shared, typename Result>
 FERRULE_FUNCTION void quantized_gemv(Context context, FERRULE_SHARED Shared& memory,
                                      FERRULE_DEVICE const T* x, FERRULE_DEVICE const uint32* codes,
                                      FERRULE_DEVICE const uint8* scales,
                                      FERRULE_DEVICE const uint8* biases,
                                      FERRULE_DEVICE const uint32* left_indices,
-                                     FERRULE_DEVICE const uint32* right_indices,
-                                     FERRULE_DEVICE T* out,
+                                     FERRULE_DEVICE const uint32* right_indices, Result result,
                                      FERRULE_CONSTANT QuantizedGemvParameters& sizes) {
   constexpr int rows = quantized_team_rows;
   const Team<Along::X> team = {context};
@@ -194,13 +193,11 @@ FERRULE_FUNCTION void quantized_gemv(Context context, FERRULE_SHARED Shared& mem
     }
   }
   totals = team.template combine<op::Add>(totals, memory);
-  if (team.member() != 0) return;
-#pragma unroll
-  for (int i = 0; i < rows * Count; ++i) {
+#pragma unroll 1
+  for (int i = team.member(); i < rows * Count; i += team.size()) {
     const int vector = first_vector + i / rows;
     if (vector < sizes.m && first_row + i % rows < sizes.n)
-      out[(block.pair * sizes.m + vector) * sizes.n + first_row + i % rows] =
-          narrow<T>(totals.lanes[i]);
+      result.put(context, block.pair * sizes.m + vector, first_row + i % rows, lane_of(totals, i));
   }
 }
 

@@ -156,10 +156,10 @@ struct NibbleRows {
   }
 };
 
-template <int Vectors, typename T, int GroupSize>
+template <int Vectors, typename T, int GroupSize, typename Result>
 FERRULE_FUNCTION void quantized_nibbles(Context context, QuantizedBatchSums<1>& memory, const T* x,
                                         NibbleRows<T, GroupSize>& rows, const uint32* left_indices,
-                                        const uint32* right_indices, T* out,
+                                        const uint32* right_indices, Result result,
                                         const QuantizedGemvParameters& sizes) {
   using Span = NibbleSpan<T, GroupSize>;
   const uint32 lane = context.thread_index().x;
@@ -195,7 +195,7 @@ FERRULE_FUNCTION void quantized_nibbles(Context context, QuantizedBatchSums<1>& 
     total += context.shuffle_xor(total, 2);
     if (lane % 4 == 0) memory.of[warp][i / 2][lane / 4 + i % 2 * 8] = total;
   }
-  memory.add_up(context, Vectors, block, out, sizes);
+  memory.add_up(context, Vectors, block, result, sizes);
 }
 
 }  // namespace ferrule::shader

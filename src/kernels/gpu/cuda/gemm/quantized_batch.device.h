@@ -17,10 +17,10 @@ template <int Blocks>
 struct QuantizedBatchSums {
   float of[quantized_batch_warps][Blocks * 8][16 + 4];
 
-  /// Stores the totals over the warps, for the first `vectors`.
-  template <typename T>
-  FERRULE_FUNCTION void add_up(Context context, int vectors, const QuantizedBlock& block, T* out,
-                               const QuantizedGemvParameters& sizes) const {
+  /// Puts the totals over the warps, for the first `vectors`.
+  template <typename Result>
+  FERRULE_FUNCTION void add_up(Context context, int vectors, const QuantizedBlock& block,
+                               Result result, const QuantizedGemvParameters& sizes) const {
     const int warps = context.group_size().y;
     context.barrier();
     for (int i = 32 * context.thread_index().y + context.thread_index().x; i < vectors * 16;
@@ -32,16 +32,16 @@ struct QuantizedBatchSums {
       for (int warp = 0; warp < quantized_batch_warps; ++warp)
         total += warp < warps ? of[warp][i / 16][i % 16] : 0;
       if (vector < sizes.m && row < sizes.n)
-        out[(block.pair * sizes.m + vector) * sizes.n + row] = narrow<T>(total);
+        result.put(context, block.pair * sizes.m + vector, row, total);
     }
   }
 };
 
-template <typename T, typename Unit, int Blocks>
+template <typename T, typename Unit, int Blocks, typename Result>
 FERRULE_FUNCTION void quantized_batch(Context context, QuantizedBatchSums<Blocks>& memory,
                                       const T* x, const uint32* codes, const uint8* scales,
                                       const uint8* biases, const uint32* left_indices,
-                                      const uint32* right_indices, T* out,
+                                      const uint32* right_indices, Result result,
                                       const QuantizedGemvParameters& sizes) {
   constexpr int step = quantized_batch_warps * 4 * Unit::size;
   const QuantizedBlock block(context, left_indices, right_indices, sizes);
@@ -87,7 +87,7 @@ FERRULE_FUNCTION void quantized_batch(Context context, QuantizedBatchSums<Blocks
 #pragma unroll
   for (int i = 0; i < 4 * Blocks; ++i)
     memory.of[warp][i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + (i & 2) * 4] = sums[i / 4][i % 4];
-  memory.add_up(context, Blocks * 8, block, out, sizes);
+  memory.add_up(context, Blocks * 8, block, result, sizes);
 }
 
 }  // namespace ferrule::shader

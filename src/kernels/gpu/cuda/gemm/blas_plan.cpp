@@ -1,6 +1,6 @@
 // The library is column-major, and a row-major matrix is its transpose there. So it is asked for
 // out^T = b^T a^T: its A is our b, and its B our a.
-#include "kernels/gpu/cuda/blas_plan.h"
+#include "kernels/gpu/cuda/gemm/blas_plan.h"
 
 #include <fmt/format.h>
 

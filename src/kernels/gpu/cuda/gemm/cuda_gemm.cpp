@@ -1,4 +1,4 @@
-// GEMM on CUDA, by cuBLASLt.
+// CUDA's own GEMMs: cuBLASLt's, and ours for Hopper.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -8,7 +8,8 @@
 #include "base/environment.h"
 #include "base/recent_cache.h"
 #include "kernels/gpu/codegen/parameter_block.h"
-#include "kernels/gpu/cuda/blas_plan.h"
+#include "kernels/gpu/cuda/gemm/blas_plan.h"
+#include "kernels/gpu/cuda/gemm/wgmma_gemm.h"
 #include "kernels/gpu/gemm/backend.h"
 #include "kernels/launches/matmul.h"
 #include "runtime/compile/kernel.h"
@@ -90,6 +91,15 @@ class CudaGemm final : public GemmBackend {
   explicit CudaGemm(const Device& device)
       : device_(device.id()), context_(static_cast<CUcontext>(device.native_handle())) {}
 
+  [[nodiscard]] std::int64_t calls_for(const MatmulLaunch& layout, bool /*adds*/) const override {
+    const std::int64_t size = Batching(layout).size;
+    return element_count(layout.batch) / size * ceil_div(size, largest_batch);
+  }
+
+  void encode_wgmma(Encoder& encoder, const GemmEncoding& gemm) const override {
+    wgmma_.encode(encoder, gemm);
+  }
+
   bool encode(Encoder& encoder, const MatmulLaunch& launch, const Addend& addend) const override {
     const Batching batching(launch);
     BlasProblem problem = describe(launch, batching);
@@ -151,14 +161,14 @@ class CudaGemm final : public GemmBackend {
 
   std::optional<PreparedMatmul> build(const BlasProblem& problem) const {
     if (Loaded<BlasApi>::find() == nullptr) {
-      debug_log("a matmul takes a slow kernel: " + Loaded<BlasApi>::failure());
+      debug_log("a matmul takes ferrule's own kernel: " + Loaded<BlasApi>::failure());
       return std::nullopt;
     }
     const ContextScope scope(context_);
     if (!handle_) handle_ = make_blas_handle(context_);
     const auto plan = std::make_shared<const BlasPlan>(handle_, problem);
     if (!plan->is_supported()) {
-      debug_log("a matmul takes a slow kernel: cuBLASLt has none for it");
+      debug_log("a matmul takes ferrule's own kernel: cuBLASLt has none for it");
       return std::nullopt;
     }
     const auto run = [plan](const Launch& launch, void* stream) {
@@ -171,6 +181,7 @@ class CudaGemm final : public GemmBackend {
                           plan->workspace_bytes()};
   }
 
+  WgmmaGemm wgmma_;
   DeviceId device_;
   CUcontext context_;
   RecentCache<BlasProblem, std::optional<PreparedMatmul>> plans_{most_plans};

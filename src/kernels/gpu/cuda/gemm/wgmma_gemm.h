@@ -1,0 +1,19 @@
+// Launches the kernel of wgmma_gemm.device.h.
+#pragma once
+
+#include "base/recent_cache.h"
+#include "kernels/gpu/gemm/tiled_gemm.h"
+
+namespace ferrule::detail::cuda {
+
+/// It serves one device.
+class WgmmaGemm {
+ public:
+  void encode(Encoder& encoder, const GemmEncoding& gemm) const;
+
+ private:
+  /// For each compiled kernel, the pipeline that gives it its tensor maps.
+  RecentCache<const Kernel*, Pipeline> launchers_{1024};
+};
+
+}  // namespace ferrule::detail::cuda

@@ -1,0 +1,295 @@
+#include "kernels/gpu/gemm/matrix_source.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+
+#include "kernels/gpu/elementwise/map_source.h"
+
+namespace ferrule::detail {
+namespace {
+
+using Source = DerivedProgram::Operand::Source;
+
+/// Calls `visit(instruction)` for each operand that lies in memory.
+template <typename Visit>
+void for_each_buffer(const DerivedProgram& derived, Visit visit) {
+  for (const Instruction& instruction : derived.program.code) {
+    if (is_operand(instruction.opcode) && instruction.opcode != Opcode::Index &&
+        derived.operands[instruction.slot].source != Source::Matrix)
+      visit(instruction);
+  }
+}
+
+}  // namespace
+
+class MatrixCode::Writer {
+ public:
+  explicit Writer(const MatrixCode& owner)
+      : owner_(owner), program_(owner.derived_.program), code_(program_.code) {}
+
+  std::string write(std::string_view type) && {
+    line("struct {} {{", type);
+    write_types();
+    write_load();
+    write_run();
+    write_columns();
+    write_prefetch();
+    line("}};");
+    return std::move(text_);
+  }
+
+ private:
+  template <typename... Args>
+  void line(fmt::format_string<Args...> format, Args&&... args) {
+    fmt::format_to(std::back_inserter(text_), format, std::forward<Args>(args)...);
+    text_ += '\n';
+  }
+
+  /// Calls `visit(i)` for each instruction of that opcode, but for the matrix.
+  template <typename Visit>
+  void for_each(Opcode opcode, Visit visit) const {
+    for (int i = 0; i < std::ssize(code_); ++i) {
+      if (code_[i].opcode == opcode && !is_matrix(i)) visit(i);
+    }
+  }
+
+  [[nodiscard]] bool is_matrix(int i) const {
+    return is_operand(code_[i].opcode) &&
+           owner_.derived_.operands[code_[i].slot].source == Source::Matrix;
+  }
+  [[nodiscard]] std::string type(int i) const { return kernel_type(code_[i].dtype); }
+  [[nodiscard]] Run run_of(int i) const { return owner_.runs_[code_[i].slot]; }
+  [[nodiscard]] std::string_view op(int reduce) const {
+    constexpr std::array names{"Add", "Multiply", "Maximum", "Minimum"};
+    return names[static_cast<std::size_t>(code_[reduce].reduce_op)];
+  }
+
+  [[nodiscard]] std::string_view how(int i) const {
+    if (run_of(i) == Run::Same) return "Run::Same";
+    if (run_of(i) == Run::Strided) return "Run::Strided";
+    return owner_.aligned_ ? "Run::Whole" : "Run::Adjacent";
+  }
+
+  /// As many chunks as keep the loads busy, unless that takes too many registers or too much code.
+  [[nodiscard]] int unroll() const {
+    constexpr int most_loaded_bytes = 128;
+    constexpr int most_instructions = 48;
+    int loaded_bytes = 0;
+    for_each(Opcode::Load, [&](int i) { loaded_bytes += size_of(code_[i].dtype) * owner_.lanes_; });
+    int count = loaded_bytes == 0 || !owner_.aligned_ ? 2 : 4;
+    const int limit = loaded_bytes == 0 ? most_instructions / 2 : 2 * most_instructions;
+    while (count > 1 && (count * loaded_bytes > most_loaded_bytes ||
+                         count * std::ssize(code_) > (count > 2 ? most_instructions : limit)))
+      count /= 2;
+    return count;
+  }
+
+  void write_types() {
+    int indices = 0;
+    for_each(Opcode::Index, [&](int) { ++indices; });
+    line("  enum : int {{ lanes = {}, operands = {}, unroll = {} }};", owner_.lanes_,
+         program_.operand_count, unroll());
+    line("  enum : bool {{ aligned = {} }};", owner_.aligned_);
+    for (int i = 0; i < std::ssize(code_); ++i) {
+      if (is_matrix(i)) line("  using Matrix = {};", type(i));
+    }
+    line("  using Place = MatrixPlace<operands>;");
+    line("  using Parameters = MatrixParameters<operands, {}, {}>;",
+         program_.scalar_count + indices + 1, owner_.axes_);
+    line("  struct Buffers {{");
+    for_each_buffer(owner_.derived_, [&](const Instruction& operand) {
+      line("    FERRULE_DEVICE {}{}* b{};", operand.opcode == Opcode::Load ? "const " : "",
+           kernel_type(operand.dtype), operand.slot);
+    });
+    line("  }};\n  struct Inputs {{");
+    for (const Opcode opcode : {Opcode::Load, Opcode::Index})
+      for_each(opcode, [&](int i) { line("    Vector<{}, lanes> v{};", type(i), i); });
+    line("  }};\n  struct Totals {{");
+    if (owner_.reduces_columns_)
+      for_each(Opcode::Reduce, [&](int i) { line("    Vector<{}, lanes> v{};", type(i), i); });
+    line("  }};");
+  }
+
+  void write_load() {
+    line(
+        "  static FERRULE_FUNCTION Inputs load(Buffers b, Place at, FERRULE_CONSTANT Parameters& "
+        "p) {{");
+    line("    Inputs in;");
+    for_each(Opcode::Load, [&](int i) {
+      line("    in.v{0} = read_chunk<{1}, lanes>(b.b{2}, {2}, at, p.column_strides[{2}]);", i,
+           how(i), code_[i].slot);
+    });
+    int scalar = program_.scalar_count;
+    for_each(Opcode::Index, [&](int i) {
+      line("    in.v{0} = index_chunk<{1}, lanes>(p.scalars[{2}], {3}, at, p.column_strides[{3}]);",
+           i, type(i), scalar++, code_[i].slot);
+    });
+    line("    return in;\n  }}");
+  }
+
+  void write_run() {
+    line("  template <int Width> static FERRULE_FUNCTION void run(Context context,");
+    line(
+        "      FERRULE_THREAD Vector<Matrix, lanes>& matrix, Inputs in, FERRULE_THREAD Totals& "
+        "totals,");
+    line("      Buffers b, Place at, FERRULE_CONSTANT Parameters& p) {{");
+    for (int i = 0; i < std::ssize(code_); ++i) {
+      const Instruction& instruction = code_[i];
+      if (instruction.opcode == Opcode::Store) {
+        write_store(i);
+      } else if (instruction.opcode == Opcode::Reduce && owner_.reduces_columns_) {
+        line("    add_to_columns<op::{}>(totals.v{}, v{}, at.count);", op(i), i,
+             instruction.args[0]);
+      } else {
+        line("    const auto v{} = {};", i, expression(i));
+      }
+    }
+    line("  }}");
+  }
+
+  [[nodiscard]] std::string expression(int i) const {
+    switch (code_[i].opcode) {
+      case Opcode::Scalar:
+        return fmt::format("scalar<{}, lanes>(p.scalars[{}])", type(i), code_[i].slot);
+      case Opcode::Map:
+        return map_expression(program_, i, "lanes",
+                              [](int arg) { return fmt::format("v{}", arg); });
+      case Opcode::Reduce:
+        return fmt::format("reduce_row<op::{}, Width>(context, v{}, at.count)", op(i),
+                           code_[i].args[0]);
+      default: return is_matrix(i) ? "matrix" : fmt::format("in.v{}", i);
+    }
+  }
+
+  void write_store(int i) {
+    const int slot = code_[i].slot;
+    const int value = code_[i].args[0];
+    if (is_matrix(i)) {
+      line("    matrix = v{};", value);
+    } else if (code_[i].level == Level::Element) {
+      line("    write_chunk<{0}>(b.b{1}, {1}, at, p.column_strides[{1}], v{2});", how(i), slot,
+           value);
+    } else if (!owner_.reduces_columns_) {
+      line("    if (at.is_leader) b.b{0}[at.offsets.of[{0}] + at.part] = v{1}.get(0);", slot,
+           value);
+    }
+  }
+
+  void write_columns() {
+    line("  static FERRULE_FUNCTION Totals begin() {{\n    Totals totals;");
+    for_each(Opcode::Reduce, [&](int i) {
+      if (owner_.reduces_columns_)
+        line("    totals.v{} = repeat<lanes>(op::{}::identity<{}>());", i, op(i), type(i));
+    });
+    line("    return totals;\n  }}");
+    line("  template <int Width> static FERRULE_FUNCTION void end(Context context, Totals totals,");
+    line("      Buffers b, Place at) {{");
+    for_each(Opcode::Store, [&](int i) {
+      if (!owner_.reduces_columns_ || code_[i].level != Level::Row) return;
+      line("    store_columns<op::{0}, Width>(context, b.b{1}, {1}, at, totals.v{2});",
+           op(code_[i].args[0]), code_[i].slot, code_[i].args[0]);
+    });
+    line("  }}");
+  }
+
+  void write_prefetch() {
+    line("  static FERRULE_FUNCTION void prefetch(Buffers b, Place at) {{");
+    for_each(Opcode::Load, [&](int i) {
+      if (run_of(i) != Run::Adjacent) return;
+      line("    prefetch_range(b.b{0} + at.offsets.of[{0}], at.count * {1});", code_[i].slot,
+           size_of(code_[i].dtype));
+    });
+    line("  }}");
+  }
+
+  const MatrixCode& owner_;
+  const Program& program_;
+  const std::vector<Instruction>& code_;
+  std::string text_;
+};
+
+MatrixCode::MatrixCode(const DerivedProgram& derived, BoundProgram bound, int lanes,
+                       bool reduces_columns)
+    : derived_(derived),
+      bound_(std::move(bound)),
+      lanes_(lanes),
+      reduces_columns_(reduces_columns),
+      aligned_(lanes > 1 && bound_.shape.back() % lanes == 0),
+      axes_(bound_.shape.size() == 2 ? 1 : MatrixProgram::most_axes) {
+  for (const FusedOperand& operand : bound_.operands) {
+    const Strides& strides = operand.strides;
+    const bool repeats = std::all_of(strides.begin(), strides.end() - 1,
+                                     [](std::int64_t stride) { return stride == 0; });
+    runs_.push_back(lanes == 1            ? Run::Strided
+                    : strides.back() == 0 ? Run::Same
+                    : strides.back() != 1 ? Run::Strided
+                    : repeats             ? Run::Repeated
+                                          : Run::Adjacent);
+  }
+  for_each_buffer(derived, [&](const Instruction& operand) { aligned_ &= is_aligned(operand); });
+  fill_parameters();
+}
+
+bool MatrixCode::is_aligned(const Instruction& operand) const {
+  const Run run = runs_[operand.slot];
+  if (run == Run::Same || run == Run::Strided) return true;
+  const FusedOperand& bound = bound_.operands[operand.slot];
+  const auto element_bytes = static_cast<std::int64_t>(size_of(operand.dtype));
+  Alignment alignment;
+  alignment.include(bound.data);
+  for (std::size_t axis = 0; axis + 1 < bound_.shape.size(); ++axis)
+    alignment.include(bound_.shape[axis], bound.strides[axis] * element_bytes);
+  return alignment.bytes() >= std::min<std::size_t>(16, element_bytes * lanes_);
+}
+
+void MatrixCode::fill_parameters() {
+  for (const std::uint64_t scalar : bound_.scalars) parameters_.append(scalar);
+  for (const Instruction& instruction : derived_.program.code) {
+    if (instruction.opcode == Opcode::Index)
+      parameters_.append(bound_.operands[instruction.slot].first_index);
+  }
+  parameters_.append(std::uint64_t{0});
+  for (const FusedOperand& operand : bound_.operands) parameters_.append(operand.strides.back());
+  const int rank = static_cast<int>(bound_.shape.size()) - 1;
+  parameters_.append_walk(
+      {OffsetWidth::Wide, derived_.program.operand_count, axes_}, rank,
+      [&](int axis) { return bound_.shape[rank - 1 - axis]; },
+      [&](int axis, int slot) { return bound_.operands[slot].strides[rank - 1 - axis]; });
+}
+
+std::uint64_t MatrixCode::key() const {
+  std::uint64_t key =
+      lanes_ << 3 | int{reduces_columns_} << 2 | int{aligned_} << 1 | int{axes_ > 1};
+  for (const Run run : runs_) key = key << 2 | static_cast<int>(run);
+  return key;
+}
+
+void MatrixCode::define(KernelDefinition& definition, std::string_view type,
+                        std::string_view name) const {
+  definition.declarations += Writer(*this).write(type);
+  std::vector<std::string> names;
+  for_each_buffer(derived_, [&](const Instruction& operand) {
+    names.push_back(fmt::format("{}{}", name, operand.slot));
+    definition.arguments.push_back(
+        {operand.opcode == Opcode::Load ? Arg::Kind::Read : Arg::Kind::Write,
+         kernel_type(operand.dtype), names.back()});
+  });
+  definition.arguments.push_back(
+      {Arg::Kind::Inline, fmt::format("{}::Parameters", type), fmt::format("{}_parameters", name)});
+  definition.setup +=
+      fmt::format("; const {}::Buffers {}_buffers = {{{}}}", type, name, fmt::join(names, ", "));
+}
+
+void MatrixCode::append_arguments(SmallVector<Arg, max_arguments>& args) const {
+  for_each_buffer(derived_, [&](const Instruction& operand) {
+    const Location& data = bound_.operands[operand.slot].data;
+    args.push_back(operand.opcode == Opcode::Load ? data.read() : data.write());
+  });
+  args.push_back(parameters_.arg());
+}
+
+}  // namespace ferrule::detail

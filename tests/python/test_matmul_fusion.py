@@ -1,0 +1,195 @@
+"""Matmuls of awkward shapes, and the programs that run inside their kernels."""
+
+import numpy as np
+import pytest
+
+import ferrule.core as mx
+import ferrule.nn as nn
+from pressure import MIB, counting, peak_of
+
+pytestmark = pytest.mark.usefixtures("device")
+
+on_cuda = pytest.mark.skipif(not mx.cuda.is_available(), reason="it takes CUDA")
+TOLERANCE = {mx.float32: 2e-5, mx.float16: 3e-3, mx.bfloat16: 2e-2}
+
+
+def normal(seed, *shape, dtype=mx.float32, turned=False):
+    """With `turned`, its matrices lie by columns."""
+    stored = (*shape[:-2], shape[-1], shape[-2]) if turned else shape
+    values = np.random.default_rng(seed).standard_normal(stored, np.float32)
+    array = mx.array(values).astype(dtype)
+    mx.eval(array)
+    return array.swapaxes(-1, -2) if turned else array
+
+
+def wide(array):
+    return np.array(array.astype(mx.float32)).astype(np.float64)
+
+
+def assert_close(result, expected, dtype):
+    scale = np.abs(expected).max()
+    np.testing.assert_allclose(wide(result), expected, atol=TOLERANCE[dtype] * scale, rtol=0)
+
+
+def logsumexp(x):
+    return np.logaddexp.reduce(x, axis=-1)
+
+
+def softmax(x):
+    return np.exp(x - logsumexp(x)[..., None])
+
+
+# Each is given the product, a bias and a matrix of the product's shape: for ferrule, then NumPy.
+EPILOGUES = {
+    "gate": (lambda p, b, r: mx.tanh(p + b) * r, lambda p, b, r: np.tanh(p + b) * r),
+    "kept": (lambda p, b, r: (p, mx.maximum(p, 0)), lambda p, b, r: (p, np.maximum(p, 0))),
+    "logsumexp": (lambda p, b, r: mx.logsumexp(p + b, -1), lambda p, b, r: logsumexp(p + b)),
+    "softmax": (lambda p, b, r: mx.softmax(p + r, -1), lambda p, b, r: softmax(p + r)),
+    "columns": 2 * (lambda p, b, r: (p * r).sum(tuple(range(p.ndim - 1))) + b,),
+    "total": 2 * (lambda p, b, r: ((p - r) * (p - r)).sum(),),
+}
+
+
+def check_epilogue(name, left, n, dtype, turned=(False, False)):
+    ours, theirs = EPILOGUES[name]
+    a = normal(0, *left, dtype=dtype, turned=turned[0])
+    b = normal(1, left[-1], n, dtype=dtype, turned=turned[1]) * left[-1] ** -0.5
+    bias, other = normal(2, n, dtype=dtype), normal(3, *left[:-1], n, dtype=dtype)
+    mx.eval(a, b)
+    results = ours(a @ b, bias, other)
+    mx.eval(results)
+    expected = theirs(wide(a) @ wide(b), wide(bias), wide(other))
+    if not isinstance(results, tuple):
+        results, expected = [results], [expected]
+    for result, values in zip(results, expected, strict=True):
+        assert_close(result, values, dtype)
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize(("left", "n"), [((2, 131, 20), 300), ((1500, 24), 32)])
+def test_an_epilogue(name, left, n):
+    check_epilogue(name, left, n, mx.float32)
+
+
+@on_cuda
+@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize(
+    ("left", "n", "dtype", "turned"),
+    [
+        ((3000, 520), 2056, mx.bfloat16, (False, True)),
+        ((3, 1000, 264), 1001, mx.float16, (True, False)),
+        ((5000, 77), 197, mx.bfloat16, (False, False)),
+    ],
+)
+def test_an_epilogue_on_the_tensor_cores(name, left, n, dtype, turned):
+    check_epilogue(name, left, n, dtype, turned)
+
+
+@pytest.mark.parametrize("n", [37, 300])
+def test_the_first_best_column_of_each_row(n):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-2, 3, (400, 12)), rng.integers(-2, 3, (12, n))
+    bias = rng.integers(-2, 3, (400, n)).astype(np.float32)
+    bias[3, [n - 2, n - 1]], bias[4], bias[5] = np.nan, np.inf, -np.inf
+    x, w, c = (mx.array(values, mx.float32) for values in (a, b, bias))
+    np.testing.assert_array_equal((c - x @ w).argmin(1), (bias - a @ b).argmin(1))
+
+
+def test_a_logsumexp_over_tiles_keeps_infinities():
+    a, b = normal(0, 400, 12), normal(1, 12, 300)
+    bias = np.zeros((400, 300), np.float32)
+    bias[0], bias[1, :290], bias[2, 7], bias[3, 299] = -np.inf, -np.inf, np.inf, np.nan
+    bias[4, :290], bias[4, 290:] = -np.inf, -1000
+    with np.errstate(invalid="ignore"):
+        expected = logsumexp(wide(a) @ wide(b) + bias)
+    np.testing.assert_allclose(mx.logsumexp(a @ b + mx.array(bias), -1), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_prologues(turned):
+    a, b, scale = normal(0, 2, 301, 22), normal(1, 2, 22, 40), normal(2, 22)
+    expected = np.cos(wide(a) * wide(scale)) @ np.exp(wide(b))
+    if turned:
+        mx.eval(a := mx.contiguous(a.swapaxes(1, 2)))
+        made = mx.cos(a * scale[:, None]).swapaxes(1, 2)
+    else:
+        made = mx.cos(a * scale)
+    result = made @ mx.exp(b)
+    del made
+    assert_close(result, expected, mx.float32)
+
+
+def test_an_epilogue_that_permutes_the_rows():
+    a, b, shift = normal(0, 3, 4, 50, 9), normal(1, 3, 4, 9, 40), normal(2, 3, 1, 4, 1)
+    expected = (wide(a) @ wide(b)).swapaxes(1, 2) + wide(shift)
+    assert_close((a @ b).swapaxes(1, 2) + shift, expected, mx.float32)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((33, 9001), (9001, 5)),
+        ((300, 3, 5), (300, 5, 2)),
+        ((2, 1, 3, 40, 17), (4, 3, 17, 30)),
+    ],
+)
+def test_awkward_shapes(left, right, dtype):
+    a, b = normal(0, *left, dtype=dtype, turned=True), normal(1, *right, dtype=dtype)
+    expected = wide(a) @ wide(b)
+    assert_close(a @ b, expected, dtype)
+    assert_close(mx.abs(a @ b) + 1, np.abs(expected) + 1, dtype)
+
+
+@pytest.mark.parametrize("turned", [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(("m", "k", "n"), [(30, 20, 3), (3, 20, 30), (9, 2, 11)])
+def test_complex_products(m, k, n, turned):
+    def drawn(seed, rows, columns, turn):
+        shape = (columns, rows) if turn else (rows, columns)
+        values = np.random.default_rng(seed).standard_normal((2, *shape, 2), np.float32)
+        array = mx.array(values.view(np.complex64)[..., 0])
+        return array.swapaxes(1, 2) if turn else array
+
+    a, b = drawn(0, m, k, turned[0]), drawn(1, k, n, turned[1])
+    np.testing.assert_allclose(a @ b[0], np.array(a) @ np.array(b[0]), atol=2e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_an_epilogue_of_a_quantized_product(rows):
+    x, other = normal(0, rows, 128), normal(1, rows, 70)
+    parts = mx.quantize(normal(2, 70, 128))
+    expected = np.tanh(wide(x) @ wide(mx.dequantize(*parts)).T / 8) + wide(other)
+    with counting() as rises:
+        mx.eval(result := mx.tanh(mx.quantized_matmul(x, *parts) / 8) + other)
+    assert_close(result, expected, mx.float32)
+    assert rises["dispatches"] == 1 or mx.default_device() == mx.cpu
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("no_garbage")
+def test_a_fused_product_takes_no_memory():
+    x, w = normal(0, 32768, 16), normal(1, 16, 256)
+    narrowed, largest = mx.tanh(x @ w).astype(mx.bfloat16), (x @ w).max(1)
+    assert peak_of(narrowed) < 20 * MIB
+    assert peak_of(largest) < 8 * MIB
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("no_garbage")
+@pytest.mark.parametrize("is_written_out", [False, True])
+def test_a_cross_entropy_stores_no_float32_logits(is_written_out):
+    x, w = normal(0, 2048, 16, dtype=mx.bfloat16), normal(1, 8192, 16, dtype=mx.bfloat16)
+    targets = mx.arange(2048) * 3
+    mx.eval(targets)
+
+    def loss(x, w):
+        logits = (x @ w.T).astype(mx.float32)
+        if is_written_out:
+            picked = mx.take_along_axis(logits, targets[:, None], -1)
+            return (mx.logsumexp(logits, -1, keepdims=True) - picked).mean()
+        return nn.losses.cross_entropy(logits, targets, reduction="mean")
+
+    narrow_logits = 2 * 2048 * 8192
+    alone, with_gradients = loss(x, w), mx.value_and_grad(loss, (0, 1))(x, w)
+    assert peak_of(alone) < 1.5 * narrow_logits
+    assert peak_of(with_gradients) < 1.75 * narrow_logits
