@@ -23,13 +23,11 @@ bool is_computed(const Array& a) {
   return is_traced(*node) && !node->is_evaluated() && node->kind != Kind::Placeholder;
 }
 
-enum class Direction : std::uint8_t { Forward, Backward };
-
 /// One batch of sweeps for each array that the sweeps start from.
 Function jacobian(std::string_view op, Function function, Direction direction) {
   return [=, function = std::move(function)](const Arrays& inputs) {
     const bool is_forward = direction == Direction::Forward;
-    const Linearization linear(function, inputs);
+    const Linearization linear(function, inputs, direction);
     const Arrays& outputs = linear.outputs();
     for (const Arrays* side : {&inputs, &outputs}) {
       for (const Array& a : *side) {
@@ -72,7 +70,7 @@ std::pair<Arrays, Arrays> vjp(const Function& function, const Arrays& primals,
 std::pair<Arrays, Arrays> jvp(const Function& function, const Arrays& primals,
                               const Arrays& tangents) {
   const Tangents given = as_tangents(matched("jvp", "tangent", tangents, "primal", primals));
-  const Linearization linear(function, primals);
+  const Linearization linear(function, primals, Direction::Forward);
   return {linear.outputs(), linear.jvp(given)};
 }
 

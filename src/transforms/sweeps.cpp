@@ -8,6 +8,7 @@
 #include "ops/elementwise/primitives.h"
 #include "ops/elementwise/slopes.h"
 #include "runtime/device_scope.h"
+#include "transforms/attention_fusion.h"
 #include "transforms/checks.h"
 #include "transforms/control_flow.h"
 #include "transforms/integer_arithmetic.h"
@@ -366,12 +367,14 @@ Tangents jvp_several(const TracedGraph::Instruction& instruction, const Arrays& 
 
 }  // namespace
 
-Linearization::Linearization(const Function& function, const Arrays& primals) {
+Linearization::Linearization(const Function& function, const Arrays& primals, Direction direction) {
   Arrays inputs;
   inputs.reserve(primals.size());
   for (const Array& primal : primals) inputs.push_back(trace_.follow(primal));
   outputs_ = function(inputs);
   traced_ = record(trace_, inputs, outputs_, Coverage::Dependents);
+  if (direction == Direction::Backward && fuse_attention(trace_, traced_))
+    traced_ = record(trace_, inputs, outputs_, Coverage::Dependents);
   treat_integers_as_floats(traced_);
 }
 

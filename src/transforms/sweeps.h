@@ -15,10 +15,14 @@ Tangents jvp_sweep(const TracedGraph& graph, const Arrays& values, const Tangent
 Tangents vjp_sweep(const Traced& traced, const std::vector<bool>& wanted,
                    const Tangents& cotangents);
 
+enum class Direction : std::uint8_t { Forward, Backward };
+
 /// A function's graph at some inputs. It is a trace, so it lives inside any outer transform.
 class Linearization {
  public:
-  Linearization(const Function& function, const Arrays& primals);
+  /// `direction` is that of the sweeps to come, though either may follow.
+  Linearization(const Function& function, const Arrays& primals,
+                Direction direction = Direction::Backward);
 
   [[nodiscard]] const Arrays& outputs() const { return outputs_; }
   /// From one for each input to one for each output.

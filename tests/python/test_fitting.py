@@ -52,7 +52,14 @@ def test_a_matrix_of_distances_never_exists_whole(axis, holds):
 
 def test_attention_written_by_hand():
     q, k, v = (mx.array(points(2048 * unit(), 16, seed)) for seed in range(3))
-    assert_same_under_a_limit(lambda: [mx.softmax(q @ k.T / 4, -1) @ v], 0.2)
+    assert_same_under_a_limit(lambda: [(mx.softmax(q @ k.T / 4, -1) ** 2) @ v], 0.2)
+
+
+def test_fused_attention_with_a_bias_that_is_computed():
+    q, k, v = (mx.array(points(2048 * unit(), 16, seed)) for seed in range(3))
+    assert_same_under_a_limit(
+        lambda: [mx.softmax(q @ k.T / 4 + mx.sin(q[:, :1] * k[:, 0]), -1) @ v], 0.2
+    )
 
 
 def test_a_chain_that_needs_the_whole_of_its_own_result_runs_twice():

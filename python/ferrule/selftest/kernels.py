@@ -63,6 +63,15 @@ def _attention(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
     return mx.fast.scaled_dot_product_attention(q, k, v, scale=0.125, mask="causal")
 
 
+def _windowed_attention(q: mx.array, k: mx.array, bias: mx.array) -> mx.array:
+    return mx.fast.scaled_dot_product_attention(q, k, k, scale=0.125, window_size=9, mask=bias)
+
+
+def _written_attention(q: mx.array, k: mx.array, bias: mx.array) -> mx.array:
+    scores = mx.where(bias > -1, mx.tanh(q @ k.swapaxes(2, 3) * 0.125) + bias, -1e4)
+    return mx.softmax(scores, axis=-1) @ k
+
+
 def _rope(x: mx.array) -> mx.array:
     return mx.fast.rope(x, 32, traditional=False, base=10000.0, scale=1.0, offset=3)
 
@@ -116,6 +125,8 @@ _CASES = [
     Case("picked product", _picked_product, [(2, 1, 45), (3, 9, 45)]),
     Case("rotary embedding", _rope, [(1, 3, 5, 40)]),
     Case("attention, one query", _attention, [(1, 4, 1, 64), (1, 2, 700, 64), (1, 2, 700, 64)]),
+    Case("attention, a window", _windowed_attention, [(1, 2, 3, 320), (1, 1, 30, 320), (3, 30)]),
+    Case("attention, written out", _written_attention, [(1, 4, 2, 24), (1, 1, 70, 24), (2, 70)]),
     Case("attention, a prompt", _attention, [(1, 2, 19, 24), (1, 2, 19, 24), (1, 2, 19, 24)]),
 ]
 

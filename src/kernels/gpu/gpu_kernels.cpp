@@ -1,10 +1,10 @@
 // The kernels that a GPU offers the planner.
 #include <memory>
 
+#include "kernels/gpu/attention/attention.h"
 #include "kernels/gpu/elementwise/fused_kernel.h"
 #include "kernels/gpu/gemm/matmuls.h"
 #include "kernels/gpu/kernels.h"
-#include "kernels/launches/attention.h"
 #include "kernels/launches/convolution.h"
 #include "kernels/launches/fft.h"
 #include "kernels/launches/fused.h"
@@ -25,11 +25,8 @@ class GpuKernels final : public KernelSet {
       : info_(device.info()),
         matmuls_(device),
         signals_(device.info().backend == Backend::Cuda ? make_cuda_signal_kernels(device)
-                                                        : nullptr) {
-    if (device.info().backend != Backend::Cuda) return;
-    flash_attentions_.push_back(make_cudnn_attention(device));
-    flash_attentions_.push_back(make_tensor_core_attention(device));
-  }
+                                                        : nullptr),
+        attention_(make_gpu_attention(device)) {}
 
   [[nodiscard]] std::shared_ptr<const FusedKernel> fused(const Program& program) const override {
     return std::make_shared<GpuFusedKernel>(program);
@@ -82,15 +79,10 @@ class GpuKernels final : public KernelSet {
   }
   [[nodiscard]] bool has_attention(const AttentionShape& shape,
                                    const AttentionLayout& layout) const override {
-    return flash_attention_for(shape, layout) != nullptr ||
-           (layout.is_plain() && suits_attention_kernel(shape));
+    return attention_->takes(shape, layout);
   }
   void attention(Encoder& encoder, const AttentionLaunch& launch) const override {
-    const FlashAttention* kernel = flash_attention_for(launch.shape, launch.layout);
-    if (kernel == nullptr) return encode_attention(encoder, attention_, launch);
-    kernel->encode(encoder, launch);
-    if (launch.shape.mask != MaskKind::None && !launch.layout.cotangent && launch.out.buffer)
-      encode_attention_repair(encoder, attention_repair_, launch);
+    attention_->encode(encoder, launch);
   }
 
   [[nodiscard]] bool has_convolution(const ConvolutionShape& shape) const override {
@@ -126,26 +118,16 @@ class GpuKernels final : public KernelSet {
   void linalg(Encoder& /*encoder*/, const LinalgLaunch& /*launch*/) const override {}
 
  private:
-  [[nodiscard]] const FlashAttention* flash_attention_for(const AttentionShape& shape,
-                                                          const AttentionLayout& layout) const {
-    for (const auto& kernel : flash_attentions_) {
-      if (kernel->takes(shape, layout)) return kernel.get();
-    }
-    return nullptr;
-  }
-
   DeviceInfo info_;
   GpuMatmuls matmuls_;
-  std::unique_ptr<SignalKernels> signals_;                         ///< Null on Metal.
-  std::vector<std::unique_ptr<FlashAttention>> flash_attentions_;  ///< The best first.
+  std::unique_ptr<SignalKernels> signals_;  ///< Null on Metal.
+  std::unique_ptr<AttentionKernel> attention_;
   PipelineTable indexed_;
   PipelineTable arg_reduce_;
   PipelineTable scan_;
   PipelineTable sort_;
   PipelineTable rope_;
   PipelineTable depthwise_;
-  PipelineTable attention_;
-  PipelineTable attention_repair_;
 };
 
 }  // namespace

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <memory>
 
-#include "base/attention_shape.h"
 #include "kernels/gpu/codegen/definition.h"
 #include "kernels/gpu/codegen/pipeline_table.h"
 #include "kernels/gpu/reduce/teams.h"
@@ -52,19 +51,6 @@ void encode_depthwise(Encoder& encoder, const PipelineTable& table,
 /// A thread takes `lanes` channels: 1 or 4.
 KernelDefinition define_depthwise(Dtype dtype, int lanes);
 
-shader::Masking masking_of(MaskKind kind);
-bool suits_attention_kernel(const AttentionShape& shape);
-void encode_attention(Encoder& encoder, const PipelineTable& table, const AttentionLaunch& launch);
-/// `width` threads share a key.
-KernelDefinition define_attention(Dtype dtype, int width, bool aligned);
-/// After a FlashAttention with a mask. See Note [Hidden keys].
-void encode_attention_repair(Encoder& encoder, const PipelineTable& table,
-                             const AttentionLaunch& launch);
-KernelDefinition define_attention_repair(Dtype dtype);
-/// q, k, v, the mask, the sinks and the result, and then these.
-std::vector<KernelArgument> attention_arguments(Dtype dtype,
-                                                std::initializer_list<KernelArgument> last);
-
 /// What a back end has libraries for. Where it has none, the ops run as their decompositions.
 class SignalKernels {
  public:
@@ -76,25 +62,7 @@ class SignalKernels {
 };
 std::unique_ptr<SignalKernels> make_cuda_signal_kernels(const Device& device);
 
-/// A back end's FlashAttention, for prefill and training.
-class FlashAttention {
- public:
-  virtual ~FlashAttention() = default;
-  [[nodiscard]] virtual bool takes(const AttentionShape& shape,
-                                   const AttentionLayout& layout) const = 0;
-  virtual void encode(Encoder& encoder, const AttentionLaunch& launch) const = 0;
-};
-/// What every one of them needs.
-bool suits_flash_attention(const AttentionShape& shape, const AttentionLayout& layout);
-std::unique_ptr<FlashAttention> make_cudnn_attention(const Device& device);
-std::unique_ptr<FlashAttention> make_tensor_core_attention(const Device& device);
-/// `features` is a multiple of 32 that holds those of the keys and of the values.
-KernelDefinition define_flash_attention(Dtype dtype, int features);
-// What cuDNN's attention needs done before it and after it.
-KernelDefinition define_mask_as_bias(Dtype dtype);
-KernelDefinition define_settle_rows(Dtype dtype);
-
-// The same for its convolutions in 16 bits. `lanes` is 1 or 8.
+// What cuDNN's convolutions in 16 bits need done before and after them. `lanes` is 1 or 8.
 KernelDefinition define_im2col(int lanes);
 KernelDefinition define_group_repair(Dtype dtype);
 

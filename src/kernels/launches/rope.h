@@ -24,6 +24,14 @@ struct RopeLaunch {
   std::int64_t offset = 0;
   std::optional<Location> frequencies;  ///< Dense float32.
   Location out;
+
+  /// They are added to `offset`.
+  struct Offsets {
+    Location data;
+    Dtype dtype;        ///< int32 or int64.
+    std::int64_t step;  ///< From one item of the batch to the next.
+  };
+  std::optional<Offsets> offsets = {};
 };
 
 }  // namespace ferrule::detail

@@ -3,6 +3,7 @@
 #include "base/counters.h"
 #include "kernels/kernel_set.h"
 #include "kernels/launches/sort.h"
+#include "plan/execute/attention_binding.h"
 #include "plan/execute/composites.h"
 #include "plan/execute/fused_binding.h"
 #include "plan/execute/matmul_binding.h"

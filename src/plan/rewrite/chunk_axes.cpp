@@ -53,6 +53,14 @@ bool chunk_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
     return true;
   }
   const auto input = [&](std::size_t i) -> const Node& { return tape.node(tape.inputs(id)[i]); };
+  if (const auto* attention = std::get_if<AttentionParameters>(&parameters);
+      attention != nullptr && axis == 1) {
+    // Along the queries, unless their places matter.
+    axes[0] = 2;
+    for (std::size_t i = 3; i < attention->end_of_arrays(); ++i)
+      axes[i] = aligned_axis(input(i), 4, 2);
+    return !attention->causal && attention->window == 0;
+  }
   if (attention_in(parameters) != nullptr) {
     for (std::size_t i = 0; i < axes.size(); ++i) {
       axes[i] = aligned_axis(input(i), 4, 0);

@@ -7,6 +7,7 @@
 #include "plan/execute/composites.h"
 #include "plan/offload/file_copies.h"
 #include "plan/offload/partial_fetch.h"
+#include "plan/rewrite/attention_rules.h"
 #include "plan/rewrite/narrowing.h"
 #include "plan/rewrite/products.h"
 #include "plan/rewrite/rewrite.h"
@@ -113,8 +114,16 @@ std::span<const Rule> rewrite_rules() {
   using namespace pattern;
   using enum Rule::When;
   const auto stored = [] { return view_of(op(Kind::Input)); };
+  const auto mapped = [] { return view_of(op(Kind::Map)); };
   // Threads may outlive static destructors.
   static const auto& rules = *new std::vector<Rule>{
+      {"fuse attention", Fusing, op(Kind::Matmul, {mapped()}), fuse_attention},
+      {"fuse transposed attention", Fusing, op(Kind::Matmul, {any(), mapped()}), fuse_attention},
+      {"fuse attention that divides last", Fusing,
+       op(MapOp::Divide, {op(Kind::Matmul, {mapped()})}), fuse_attention},
+      {"fuse quantized attention", Fusing, op(Kind::Composite, {mapped()}), fuse_attention},
+      {"shrink attention's masks", Fusing, op(Kind::Composite, {any(), any(), any(), mapped()}),
+       shrink_attention_masks},
       {"decompose", Always, op(Kind::Composite), decompose},
       {"gather before widening", Fusing, op(Kind::Gather, {op(MapOp::Cast, {any('x')}).named('w')}),
        gather_before_widening},

@@ -34,6 +34,7 @@ std::vector<std::string> options_for(int generation) {
       fmt::format("--gpu-architecture={}_{}{}", target == generation ? "sm" : "compute", target,
                   generation == 90 && target == 90 ? "a" : ""),
       "--std=c++17",
+      "-default-device",  // Without it, a generic lambda counts as host code.
       "--fmad=false",
       "--ftz=false",
       "--prec-div=true",

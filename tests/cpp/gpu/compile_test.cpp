@@ -7,6 +7,7 @@
 #include "base/environment.h"
 #include "gpu/needs.h"
 #include "gpu/programs.h"
+#include "kernels/gpu/cuda/flash_attention.h"
 #include "kernels/gpu/gemm/gemv.h"
 #include "kernels/gpu/kernels.h"
 #include "kernels/gpu/quantized/quantized_gemv.h"
@@ -164,11 +165,27 @@ TEST_CASE("gpu: gather, scatter and arg_reduce compile" * needs_nvrtc()) {
 TEST_CASE("gpu: rope and attention compile" * needs_nvrtc()) {
   for (const Dtype dtype : {Dtype::Float16, Dtype::BFloat16, Dtype::Float32}) {
     check_compiles(define_rope(dtype), hopper);
-    check_compiles(define_attention(dtype, 32, true), hopper);
-    check_compiles(define_attention(dtype, 1, false), oldest);
+    check_compiles(define_attention({.dtype = dtype, .is_aligned = true}, 32, 1), hopper);
+    check_compiles(define_attention({.dtype = dtype, .steps = 0x4321}, 1, 1), oldest);
   }
   check_compiles(define_rope(Dtype::BFloat16), oldest);
-  check_compiles(define_attention_repair(Dtype::BFloat16), hopper);
+  check_compiles(define_attention_repair({.dtype = Dtype::BFloat16, .bits = 3}, 3), hopper);
+}
+
+TEST_CASE("gpu: FlashAttention and its gradients compile" * needs_nvrtc()) {
+  using enum FlashPass;
+  const AttentionForm every_step{Dtype::BFloat16, 0x54321, true, 0, true};
+  const FlashTiling small{.key_features = 16, .value_features = 16, .tile = 16};
+  for (const FlashPass pass : {Forward, Queries, Keys, Bias})
+    check_compiles(define_flash_attention(every_step, small, pass, 3), hopper, ampere);
+  check_compiles(define_flash_attention({}, small, Keys), ampere, ampere);
+  check_compiles(define_flash_attention({.dtype = Dtype::Float16, .bits = 4},
+                                        {64, 64, 1, 4, 16, true}, Forward),
+                 newest, ampere);
+  for (const auto define :
+       {define_attention_survey, define_attention_merge, define_attention_statistics})
+    check_compiles(define(every_step), hopper, ampere);
+  check_compiles(define_sum_of_parts(Dtype::Float16), hopper, ampere);
 }
 
 TEST_CASE("gpu kernels: scans and sorts compile" * needs_nvrtc()) {
@@ -210,14 +227,9 @@ TEST_CASE("gpu kernels: combining scatters, random words and the kernels for sig
     check_compiles(define_quantized_gemv(Dtype::BFloat16, format, {Teams, 4}, true), oldest);
   check_compiles(define_quantized_gemv(Dtype::Float16, {Coding::Nvfp4, 4, 16}, {Teams, 1}, false),
                  hopper);
-  check_compiles(define_flash_attention(Dtype::Float16, 32), ampere, ampere);
-  check_compiles(define_flash_attention(Dtype::BFloat16, 256), hopper, ampere);
-  check_compiles(define_flash_attention(Dtype::Float16, 64), newest, ampere);
   check_compiles(
       define_fused(softmax(Dtype::BFloat16), {.form = FusedForm::Rows, .inner_capacity = 1}),
       newest);
-  check_compiles(define_mask_as_bias(Dtype::Float16), hopper);
-  check_compiles(define_settle_rows(Dtype::BFloat16), hopper);
   check_compiles(define_depthwise(Dtype::BFloat16, 4), oldest);
   check_compiles(define_depthwise(Dtype::Float64, 1), hopper);
 }

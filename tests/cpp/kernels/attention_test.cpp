@@ -31,9 +31,11 @@ Tensor random_heads(Random& random, Dtype dtype, const Shape& shape) {
   return tensor;
 }
 
-Tensor random_mask(Random& random, const AttentionShape& shape) {
+enum class MaskKind : std::uint8_t { None, Causal, Boolean, Additive };
+
+Tensor random_mask(Random& random, const AttentionShape& shape, MaskKind kind) {
   const Shape sizes{shape.batch, shape.query_heads, shape.queries, shape.keys};
-  const bool additive = shape.mask == MaskKind::Additive;
+  const bool additive = kind == MaskKind::Additive;
   Tensor mask(additive ? shape.dtype : Dtype::Bool, sizes, random_strides(random, sizes, true));
   mask.fill(random, -1, 2);
   // The first query loses all its keys, or all but those of a later block.
@@ -43,7 +45,7 @@ Tensor random_mask(Random& random, const AttentionShape& shape) {
   return mask;
 }
 
-std::vector<double> attention_reference(const AttentionShape& shape, double scale, const Tensor& q,
+std::vector<double> attention_reference(const AttentionShape& shape, MaskKind kind, const Tensor& q,
                                         const Tensor& k, const Tensor& v, const Tensor& mask) {
   const auto queries = q.values();
   const auto keys = k.values();
@@ -61,15 +63,14 @@ std::vector<double> attention_reference(const AttentionShape& shape, double scal
     double total = 0;
     for (std::int64_t key = 0; key < shape.keys; ++key) {
       const double entry = masks[row * shape.keys + key];
-      if (shape.mask == MaskKind::Boolean && entry == 0) continue;
-      if (shape.mask == MaskKind::Causal && key > row % shape.queries + shape.keys - shape.queries)
-        break;
+      if (kind == MaskKind::Boolean && entry == 0) continue;
+      if (kind == MaskKind::Causal && key > row % shape.queries + shape.keys - shape.queries) break;
       const double* key_row = &keys[(group * shape.keys + key) * shape.key_size];
       const double* value_row = &values[(group * shape.keys + key) * shape.value_size];
       double score = 0;
       for (std::int64_t i = 0; i < shape.key_size; ++i) score += query[i] * key_row[i];
       const double weight =
-          std::exp(scale * score + (shape.mask == MaskKind::Additive ? entry : 0));
+          std::exp(shape.score.scale * score + (kind == MaskKind::Additive ? entry : 0));
       total += weight;
       for (std::int64_t i = 0; i < shape.value_size; ++i) sums[i] += weight * value_row[i];
     }
@@ -85,26 +86,35 @@ AttentionLayout::Steps steps_of(const Tensor& tensor) {
   return steps;
 }
 
-void check_attention(Random& random, const AttentionShape& shape) {
+void check_attention(Random& random, AttentionShape shape, MaskKind kind) {
+  shape.score = {.scale = 0.75F, .causal = kind == MaskKind::Causal};
+  if (kind >= MaskKind::Boolean) {
+    shape.score.steps.push_back(mask_step);
+    shape.arrays[0] = {kind == MaskKind::Boolean ? Dtype::Bool : shape.dtype, shape.batch};
+  }
   const Tensor q = random_heads(random, shape.dtype,
                                 {shape.batch, shape.query_heads, shape.queries, shape.key_size});
   const Tensor k =
       random_heads(random, shape.dtype, {shape.batch, shape.key_heads, shape.keys, shape.key_size});
   const Tensor v = random_heads(random, shape.dtype,
                                 {shape.batch, shape.key_heads, shape.keys, shape.value_size});
-  const Tensor mask = random_mask(random, shape);
+  const Tensor mask = random_mask(random, shape, kind);
   // Only the last query's result may become NaN.
-  if (!on_gpu() && shape.mask == MaskKind::None && shape.query_heads > 1)
+  if (!on_gpu() && kind == MaskKind::None && shape.query_heads > 1)
     q.set(q.offsets().back(), std::nan(""));
-  const float scale = 0.75F;
-  const std::vector<double> expected = attention_reference(shape, scale, q, k, v, mask);
+  const std::vector<double> expected = attention_reference(shape, kind, q, k, v, mask);
   for_each_target([&] {
     const Tensor out(shape.dtype, {static_cast<std::int64_t>(expected.size())});
     run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
-      const AttentionLayout layout{steps_of(q), steps_of(k), steps_of(v), steps_of(mask)};
+      const AttentionLayout layout{steps_of(q), steps_of(k), steps_of(v), {steps_of(mask)}};
       REQUIRE(kernels.has_attention(shape, layout));
-      kernels.attention(encoder, {shape, layout, scale, q.location(), k.location(), v.location(),
-                                  mask.location(), out.location()});
+      kernels.attention(encoder, {shape,
+                                  layout,
+                                  q.location(),
+                                  k.location(),
+                                  v.location(),
+                                  out.location(),
+                                  {mask.location()}});
     });
     REQUIRE(worst_difference(out.values(), expected) <= tolerance_of(shape.dtype));
     REQUIRE(out.guards_are_whole());
@@ -126,7 +136,7 @@ TEST_CASE("attention agrees with its formula") {
         INFO(std::string(name_of(dtype)), " ", to_string(Shape(size.begin(), size.end())), " mask ",
              static_cast<int>(mask));
         check_attention(
-            random, {dtype, mask, size[0], size[1], size[2], size[3], size[4], size[5], size[6]});
+            random, {dtype, size[0], size[1], size[2], size[3], size[4], size[5], size[6]}, mask);
       }
     }
   }

@@ -51,8 +51,10 @@ def finite_bound(step, operands, errors, result, evaluate):
     if step.rule == "norm":
         return 4 * error * (1 + size) + (2 * unit + 2.0**-17) * (size + 0.01)
     if step.rule == "attention":
-        q, k, v = map(largest, operands)
+        q, k, v, *biases = map(largest, operands)
         scores = (errors[0] + unit * q) * (k + errors[1]) + errors[1] * q
+        # Written out, each step rounds the scores.
+        scores += sum(errors[3] + 4 * unit * (q * k + bias + 2) for bias in biases)
         return errors[2] + (v + errors[2]) * (4 * scores + 4 * unit + 2.0**-17) + tiny
     floats = [x.dtype.kind == "f" for x in operands]
     operands = [np.nan_to_num(x, posinf=0, neginf=0) for x in operands]

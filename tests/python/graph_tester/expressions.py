@@ -5,6 +5,7 @@
 
 import functools
 import math
+import random
 
 import numpy as np
 
@@ -66,6 +67,36 @@ def attention(q, k, v):
     return mx.fast.scaled_dot_product_attention(q[None], k[None], v[None], scale=scale)[0]
 
 
+def written_attention(q, k, v, bias, form):
+    """Out of basic ops, in one of the many ways that the seed `form` chooses from."""
+    rng, xp = random.Random(form), np if is_numpy(q) else mx
+    scale, dtype = 1 / max(q.shape[-1], 1), q.dtype
+    keys = xp.arange(k.shape[-2])
+    far = xp.arange(q.shape[-2])[:, None] - keys
+    fill = rng.choice([-math.inf, -3e4])
+    hides = (far < 0) | ((far >= rng.choice([2, 40])) & (keys > 0))
+    steps = [
+        lambda s: s + bias,
+        lambda s: xp.where(hides, fill, s),
+        lambda s: s + xp.where(far >= 0, 0.0, fill).astype(s.dtype),
+        lambda s: s - xp.minimum(xp.abs(far), 8).astype(s.dtype) * 0.125,
+        lambda s: 2 * xp.tanh(s / 2),
+        lambda s: s * 0.5,
+    ]
+    if rng.random() < 0.5:
+        s = (q * scale) @ k.swapaxes(-1, -2)
+    else:
+        s = xp.einsum("...kd,...qd->...qk", k, q) * scale
+    if rng.random() < 0.5 and xp is mx and dtype.size == 2:
+        s = s.astype(mx.float32)
+    for step in rng.sample(steps, rng.randrange(5)):
+        s = step(s)
+    if rng.random() < 0.5:
+        return softmax(s, -1).astype(dtype) @ v
+    e = xp.exp(s - s.max(-1, keepdims=True))
+    return xp.einsum("...qk,...kd->...qd", (e / e.sum(-1, keepdims=True)).astype(dtype), v)
+
+
 def conv(x, w):
     if not is_numpy(x):
         return mx.conv1d(x, w, padding=1)
@@ -78,7 +109,7 @@ def cast(x, dtype):
 
 
 HELPERS = {f.__name__: f for f in (put, scatter, scan, argsort, softmax, rms_norm, attention, conv)}
-HELPERS |= {"cast": cast, "s_": np.s_, "prod": math.prod}
+HELPERS |= {"written_attention": written_attention, "cast": cast, "s_": np.s_, "prod": math.prod}
 
 
 @functools.lru_cache(1024)

@@ -18,6 +18,8 @@ SIZES += [257, 384, 511, 512, 513, 1000, 1024, 1025, 2048, 4097, 8192, 20011, 65
 # Graphs are drawn, and never evaluated, at these sizes. Axes that are equal here are always equal.
 WITNESS = {"a": 1009, "b": 1201, "c": 1409, "d": 37}
 MOST_WITNESS_ELEMENTS = 2 * 10**13
+# From here on, seeds also draw attention that is written out.
+FIRST_SEED_WITH_ATTENTION = 10**6
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Graph:
         moves += [self.transpose, self.reshape, self.slice, self.broadcast, self.join, self.shuffle]
         moves += [self.reduce, self.normalise, self.scan, self.order, self.gather, self.update]
         moves += [self.scatter, self.matmul, self.composite, self.twin]
+        moves += [self.attend] * (3 if seed >= FIRST_SEED_WITH_ATTENTION else 0)
         weights = [self.rng.choice([0, 1, 1, 3]) + 0.05 for _ in moves]
         # In some graphs, many sources are constants or ranges, which kernels make for themselves.
         self.source_kinds = self.rng.choice([10, 10, 3])
@@ -382,6 +385,27 @@ class Graph:
             self.add("rms_norm({0})", "norm", x)
         else:
             self.add(f"softmax({{0}}, {self.axis(x)})", "norm", x)
+
+    def attend(self, x):
+        """Attention that is written out, with keys that some of the leading axes may share."""
+        x = self.real(x)
+        axes, dtype = self.axes(x), self.steps[x].dtype
+        if len(axes) < 2:
+            return
+
+        def some(sizes):
+            return [self.rng.choice([size, size, "1"]) for size in sizes]
+
+        heads = some(axes[:-2])
+        k, v = (
+            self.source([*heads, "b", size], dtype)
+            for size in (axes[-1], self.rng.choice([axes[-1], "c"]))
+        )
+        bias = self.source([*some(axes[:-1]), "b"][self.rng.randrange(len(axes)) :], dtype)
+        form = self.rng.randrange(10**6)
+        self.add(
+            f"written_attention({{0}}, {{1}}, {{2}}, {{3}}, {form})", "attention", x, k, v, bias
+        )
 
     def show(self, case):
         """The graph as a program, at the sizes of `case`."""

@@ -35,8 +35,8 @@ void run_decode(const AttentionJob& job, float* scratch) {
   }
 }
 
-/// The arguments are the plan, q, k, v, out, and then those that there are of the mask, the sinks,
-/// the cotangent and the scratch space.
+/// The arguments are the plan, q, k, v, out, and then those that there are of the score arrays, the
+/// sinks, the scales, the cotangent and the scratch space.
 void run_attention(const Launch& launch) {
   const auto& plan = launch.value<AttentionPlan>(0);
   std::size_t next = 1;
@@ -44,9 +44,11 @@ void run_attention(const Launch& launch) {
     return is_there ? launch.pointer<std::byte>(next++) : nullptr;
   };
   AttentionJob job{.plan = plan, .q = take(), .k = take(), .v = take(), .out = take()};
-  job.mask = take(plan.shape.has_mask_array());
-  job.sinks = reinterpret_cast<const float*>(take(plan.shape.has_sinks));
+  std::generate_n(job.arrays.begin(), plan.shape.score.steps.array_count(), take);
+  job.sinks = reinterpret_cast<const float*>(take(plan.shape.score.has_sinks));
+  if (plan.shape.bits != 0) std::ranges::generate(job.scales, take);
   job.cotangent = take(plan.layout.cotangent.has_value());
+  survey(&job);
   if (plan.layout.cotangent) return attention_backward(job, launch.pointer<float>(next));
   if (plan.columns() <= most_decode_columns) {
     run_decode(job, launch.pointer<float>(launch.args.size() - 1));
@@ -57,7 +59,7 @@ void run_attention(const Launch& launch) {
       attend_prefill(job, task / blocks, (blocks - 1 - task % blocks) * block_columns);
     });
   }
-  if (job.mask != nullptr || (plan.shape.mask == MaskKind::Causal && plan.shape.queries > 1))
+  if (plan.shape.score.hides_keys() && (plan.shape.queries > 1 || job.arrays[0] != nullptr))
     repair_attention(job);
 }
 
@@ -66,54 +68,78 @@ void run_attention(const Launch& launch) {
 Column locate_column(const AttentionPlan& plan, std::int64_t group, std::int64_t column) {
   const AttentionShape& shape = plan.shape;
   const std::int64_t item = group / shape.key_heads;
-  const std::int64_t head = group % shape.key_heads * plan.sharing() + column % plan.sharing();
-  const std::int64_t query = column / plan.sharing();
-  const std::int64_t causal_keys =
-      std::max<std::int64_t>(0, query + 1 + shape.keys - shape.queries);
+  const std::int64_t head = group % shape.key_heads * shape.sharing() + column % shape.sharing();
+  const std::int64_t query = column / shape.sharing();
+  const std::int64_t own_key = query + shape.keys - shape.queries;
   const auto within = [&](const AttentionLayout::Steps& steps) {
     return item * steps[0] + head * steps[1] + query * steps[2];
   };
   const AttentionLayout& layout = plan.layout;
   const PackedGradients packed(shape);
+  std::array<std::int64_t, most_score_arrays> arrays{};
+  for (int i = 0; i < shape.score.steps.array_count(); ++i) {
+    const AttentionLayout::Steps& steps = layout.arrays[i];
+    arrays[i] = item % shape.arrays[i].items * steps[0] + head * steps[1] + query * steps[2];
+  }
   return {
       .q = within(layout.q),
-      .mask = within(layout.mask),
+      .arrays = arrays,
       .out = layout.cotangent
                  ? item * packed.size + query * packed.q.position_step + head * shape.key_size
                  : ((item * shape.queries + query) * shape.query_heads + head) * shape.value_size,
       .cotangent = layout.cotangent ? within(*layout.cotangent) : 0,
       .head = head,
-      .keys = shape.mask == MaskKind::Causal ? causal_keys : shape.keys};
+      .first_key = std::max<std::int64_t>(own_key - shape.behind(), 0),
+      .end_key = std::clamp<std::int64_t>(own_key + shape.ahead() + 1, 0, shape.keys)};
 }
 
 bool CpuKernels::has_attention(const AttentionShape& shape, const AttentionLayout& layout) const {
-  return std::max(shape.key_size, shape.value_size) <= max_head_size && !layout.has_logsumexp;
+  if (shape.head_size() > max_head_size || layout.logsumexp_terms != 0) return false;
+  if (shape.bits == 0) return true;
+  // Codes are for decode, where they are unpacked a few neighbouring keys at a time.
+  const auto has_no_gaps = [&](const AttentionLayout::Steps& steps, std::int64_t size) {
+    return shape.keys == 1 || steps[2] == size;
+  };
+  for (std::size_t i = 0; i < layout.scales.size(); ++i) {
+    const std::int64_t size = i < 2 ? shape.key_size : shape.value_size;
+    if (!has_no_gaps(layout.scales[i], size / shape.group_size) ||
+        !has_no_gaps(i < 2 ? layout.k : layout.v, size * shape.bits / 32))
+      return false;
+  }
+  return shape.queries * shape.sharing() <= most_decode_columns;
 }
 
 void CpuKernels::attention(Encoder& encoder, const AttentionLaunch& launch) const {
   static const auto& pipelines = *new PipelinesByDtype("attention", run_attention);
   static const auto& gradients = *new PipelinesByDtype("attention_gradient", run_attention);
+  static const auto& of_biases = *new PipelinesByDtype("attention_bias_gradient", run_attention);
   const AttentionShape& shape = launch.shape;
-  AttentionPlan plan{shape, launch.scale, launch.layout, shape.keys};
+  AttentionPlan plan{shape, launch.layout, shape.keys};
   const std::int64_t max_parts = plan.columns() <= most_decode_columns ? 64 / plan.groups() : 1;
-  const std::int64_t parts = std::min(max_parts, shape.keys / 96);
-  if (parts > 1) plan.part_keys = round_up(ceil_div(shape.keys, parts), 16);
-  SmallVector<Arg, 9> args{Arg::value(plan), launch.q.read(), launch.k.read(), launch.v.read(),
-                           launch.out.write()};
-  if (shape.has_mask_array()) args.push_back(launch.mask.read());
-  if (shape.has_sinks) args.push_back(launch.sinks.read());
+  const std::int64_t keys = shape.keys - plan.first_key();
+  const std::int64_t parts = std::min(max_parts, keys / 96);
+  if (parts > 1) plan.part_keys = round_up(ceil_div(keys, parts), 16);
+  SmallVector<Arg, 16> args{Arg::value(plan), launch.q.read(), launch.k.read(), launch.v.read(),
+                            launch.out.write()};
+  for (int i = 0; i < shape.score.steps.array_count(); ++i) args.push_back(launch.arrays[i].read());
+  if (shape.score.has_sinks) args.push_back(launch.sinks.read());
+  for (std::size_t i = 0; shape.bits != 0 && i < launch.scales.size(); ++i)
+    args.push_back(launch.scales[i].read());
   if (launch.layout.cotangent) {
-    const std::int64_t spaces = std::min<std::int64_t>(pool_size(), plan.groups());
+    const GradientSpace space(plan);
+    const std::int64_t spaces = std::min<std::int64_t>(pool_size(), space.tasks);
     args.push_back(launch.cotangent.read());
-    args.push_back(
-        encoder.scratch(product(spaces, GradientSpace(plan).floats, sizeof(float))).write());
+    args.push_back(encoder.scratch(product(spaces, space.floats, sizeof(float))).write());
   } else if (max_parts > 1) {
     // As much as for any number of keys, so that a decoder's steps all ask for the same.
     const std::size_t bytes = product(64, plan.columns(), plan.partial_floats(), sizeof(float));
     args.push_back(encoder.scratch(bytes).write());
   }
-  encoder.commands().dispatch((launch.layout.cotangent ? gradients : pipelines)[shape.dtype], {},
-                              {}, {args.data(), args.size()}, launch.work());
+  const PipelinesByDtype& named = launch.layout.bias_step   ? of_biases
+                                  : launch.layout.cotangent ? gradients
+                                                            : pipelines;
+  encoder.commands().dispatch(named[shape.dtype], {}, {}, {args.data(), args.size()},
+                              launch.work());
 }
 
 }  // namespace ferrule::detail::cpu

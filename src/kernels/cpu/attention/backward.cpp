@@ -32,12 +32,16 @@ class Group {
   Group(const AttentionJob& job, std::int64_t group, const GradientSpace& space, float* memory)
       : job_(job), shape_(job.plan.shape), group_(group), space_(space), memory_(memory) {}
 
-  /// Clears the sums, and makes floats of the keys and values.
-  void begin(std::int64_t part) const {
-    const KeyRange own = share(shape_.keys, part);
+  void clear_sums(std::int64_t part) const {
+    const KeyRange own = share({0, shape_.keys}, part);
     std::fill_n(rows(space_.of_keys)[own.first], own.count * space_.of_keys.stride, 0.0F);
     std::fill_n(rows(space_.of_values)[own.first], own.count * space_.of_values.stride, 0.0F);
+  }
+
+  /// Makes floats of the keys and values.
+  void widen([[maybe_unused]] std::int64_t part) const {
     if constexpr (!std::is_same_v<T, float>) {
+      const KeyRange own = share({0, shape_.keys}, part);
       as_floats(stored_keys().from(own.first), {own.count, shape_.key_size},
                 rows(space_.wide_keys)[own.first]);
       as_floats(stored_values().from(own.first), {own.count, shape_.value_size},
@@ -48,9 +52,12 @@ class Group {
   /// Finishes the last block, and reads the one from column `first` on, if there is one.
   void turn_to(std::int64_t first) {
     if (first > 0) store_block(first - block_columns);
-    if (first >= job_.plan.columns()) return;
+    if (first < job_.plan.columns()) read_block(first);
+  }
+
+  void read_block(std::int64_t first) {
     const Columns<T>& columns = block_.emplace(job_, group_, first);
-    columns.read(job_.q, &Column::q, shape_.key_size, job_.plan.scale, rows(space_.queries),
+    columns.read(job_.q, &Column::q, shape_.key_size, shape_.score.scale, rows(space_.queries),
                  rows(space_.transposed_queries).data);
     columns.read(job_.cotangent, &Column::cotangent, shape_.value_size, 1, rows(space_.cotangents),
                  rows(space_.transposed_cotangents).data);
@@ -63,16 +70,20 @@ class Group {
     const KeyRange own = share(columns.keys(), part);
     const Rows<float> weights = rows(space_.weights).from(own.first);
     const Rows<float> gradients = rows(space_.of_weights).from(own.first);
-    columns.multiply_keys(keys().from(own.first), own, rows(space_.transposed_queries).data,
-                          shape_.key_size, weights.data);
-    const std::int64_t unmasked = shape_.mask == MaskKind::Causal ? columns[0].keys : 0;
-    for (std::int64_t key = std::max<std::int64_t>(0, unmasked - own.first); key < own.count;
-         key += cached_keys)
-      columns.mask(weights[key], own.first + key, std::min(cached_keys, own.count - key));
-    columns.multiply_keys(values().from(own.first), own, rows(space_.transposed_cotangents).data,
-                          shape_.value_size, gradients.data);
+    columns.multiply_keys(
+        stored_keys().from(own.first), [&] { return keys().from(own.first); }, own,
+        rows(space_.transposed_queries).data, shape_.key_size, weights.data);
+    for (std::int64_t key = own.first; key < own.end(); key += cached_keys) {
+      const Slopes slopes{space_.has_slopes ? rows(space_.slopes)[key] : nullptr,
+                          job_.plan.layout.bias_step.value_or(-1) + 1};
+      columns.finish_scores(rows(space_.weights)[key],
+                            {key, std::min(cached_keys, own.end() - key)}, slopes);
+    }
+    columns.multiply_keys(
+        stored_values().from(own.first), [&] { return values().from(own.first); }, own,
+        rows(space_.transposed_cotangents).data, shape_.value_size, gradients.data);
 
-    std::fill_n(rows(space_.maxima)[part], block_columns, std::numeric_limits<float>::lowest());
+    std::fill_n(rows(space_.maxima)[part], block_columns, no_score);
     std::fill_n(rows(space_.totals)[part], block_columns, 0.0F);
     std::fill_n(rows(space_.deltas)[part], block_columns, 0.0F);
     columns.for_each_panel(own, [&](Panel panel) HWY_ATTR {
@@ -95,8 +106,15 @@ class Group {
     });
   }
 
-  /// Adds to the gradients of the part's keys and values, and leaves its term of the queries'.
-  void backpropagate(std::int64_t part) const {
+  /// After `weigh`: whether that must be done again, with the keys that were skipped.
+  bool takes_back_skipped() {
+    std::array<float, block_columns> maxima;
+    for (std::int64_t c = 0; c < block_columns; c += lanes<float>) store(top_of(c), &maxima[c]);
+    return block_ && block_->takes_back_skipped(maxima.data());
+  }
+
+  /// Turns the weights into shares of all, and their gradients into those of the scores.
+  void differentiate_softmax(std::int64_t part) const {
     const Columns<T>& columns = block();
     const KeyRange own = share(columns.keys(), part);
     const Rows<float> weights = rows(space_.weights).from(own.first);
@@ -107,10 +125,22 @@ class Group {
         for (std::int64_t key = 0; key < panel.keys; ++key) {
           const Floats weight = hn::Mul(load(weights[key] + c), factor);
           store(weight, weights[key] + c);
-          store(hn::Mul(weight, hn::Sub(load(gradients[key] + c), mean)), gradients[key] + c);
+          Floats gradient = hn::Mul(weight, hn::Sub(load(gradients[key] + c), mean));
+          if (space_.has_slopes)
+            gradient = hn::Mul(gradient, load(rows(space_.slopes)[own.first + key] + c));
+          store(gradient, gradients[key] + c);
         }
       }
     });
+  }
+
+  /// Adds to the gradients of the part's keys and values, and leaves its term of the queries'.
+  void backpropagate(std::int64_t part) const {
+    differentiate_softmax(part);
+    const Columns<T>& columns = block();
+    const KeyRange own = share(columns.keys(), part);
+    const Rows<float> weights = rows(space_.weights).from(own.first);
+    const Rows<float> gradients = rows(space_.of_weights).from(own.first);
     add_columns(own, weights, rows(space_.cotangents), shape_.value_size, rows(space_.of_values));
     add_columns(own, gradients, rows(space_.queries), shape_.key_size, rows(space_.of_keys));
     const Rows<float> term = rows(space_.of_queries).from(part * shape_.key_size);
@@ -121,10 +151,36 @@ class Group {
                        shape_.key_size, term.data);
   }
 
+  /// For the gradient of a bias, where there is one part.
+  void add_to_bias() const {
+    differentiate_softmax(0);
+    const KeyRange own = block().keys();
+    block().for_each_panel(own, [&](Panel panel) HWY_ATTR {
+      for (std::int64_t key = own.first; key < own.first + panel.keys; ++key) {
+        float* const sums = rows(space_.of_keys)[key];
+        for (std::int64_t c = panel.first; c < panel.first + panel.count; c += lanes<float>)
+          store(hn::Add(load(sums + c), load(rows(space_.of_weights)[key] + c)), sums + c);
+      }
+    });
+  }
+
+  /// Stores those sums for the block from column `first` on. The group is of the first items.
+  template <typename Bias>
+  void store_bias(std::int64_t first) const {
+    const std::int64_t count = std::min(block_columns, job_.plan.columns() - first);
+    const Rows<float> by_column{rows(space_.weights).data, shape_.keys};
+    transpose(by_column, rows(space_.of_keys), {count, shape_.keys});
+    for (std::int64_t c = 0; c < count; ++c) {
+      const std::int64_t head = group_ * shape_.sharing() + (first + c) % shape_.sharing();
+      const std::int64_t row = head * shape_.queries + (first + c) / shape_.sharing();
+      convert_run(by_column[c], reinterpret_cast<Bias*>(job_.out) + row * shape_.keys, shape_.keys);
+    }
+  }
+
   /// Stores the gradients of the keys and values.
   void end(std::int64_t part) const {
     const PackedGradients packed(shape_);
-    const KeyRange own = share(shape_.keys, part);
+    const KeyRange own = share({0, shape_.keys}, part);
     const std::int64_t head = group_ % shape_.key_heads;
     T* const row = packed_row();
     const auto put = [&](Rows<const float> sums, std::int64_t size, PackedGradients::Part where) {
@@ -133,7 +189,7 @@ class Group {
     };
     put(rows(space_.of_keys), shape_.key_size, packed.k);
     put(rows(space_.of_values), shape_.value_size, packed.v);
-    if (shape_.has_sinks && head == 0 && part == 0)
+    if (shape_.score.has_sinks && head == 0 && part == 0)
       std::fill(row + packed.sinks + shape_.query_heads * shape_.queries, row + packed.size,
                 static_cast<T>(0.0F));
   }
@@ -144,12 +200,17 @@ class Group {
     Floats mean;    ///< Of the weights' gradients.
   };
 
-  /// For the columns from `c` on. The sinks count as one more part.
+  /// The largest scores of the columns from `c` on. The sinks count as one more part.
+  [[nodiscard]] Floats top_of(std::int64_t c) const {
+    Floats top = splat(no_score);
+    for (std::int64_t part = 0; part <= space_.parts; ++part)
+      top = hn::Max(top, load(rows(space_.maxima)[part] + c));
+    return top;
+  }
+
   [[nodiscard]] Normalizer normalizer(std::int64_t part, std::int64_t c) const {
     const Rows<const float> maxima = rows(space_.maxima).from(0, c);
-    Floats top = load(maxima[0]);
-    for (std::int64_t other = 1; other <= space_.parts; ++other)
-      top = hn::Max(top, load(maxima[other]));
+    const Floats top = top_of(c);
     Floats total = splat(0.0F);
     Floats delta = splat(0.0F);
     for (std::int64_t other = 0; other <= space_.parts; ++other) {
@@ -158,8 +219,8 @@ class Group {
       if (other < space_.parts)
         delta = hn::MulAdd(scale, load(rows(space_.deltas)[other] + c), delta);
     }
-    const Floats inverse =
-        hn::IfThenZeroElse(hn::Eq(total, splat(0.0F)), hn::Div(splat(1.0F), total));
+    Floats inverse = hn::Div(splat(1.0F), total);
+    if (!shape_.score.is_literal) inverse = hn::IfThenZeroElse(hn::Eq(total, splat(0.0F)), inverse);
     return {hn::Mul(math::exp(hn::Sub(load(maxima[part]), top)), inverse), hn::Mul(delta, inverse)};
   }
 
@@ -188,9 +249,9 @@ class Group {
       for (std::int64_t i = 0; i < floats; i += lanes<float>)
         store(hn::Add(load(sum + i), load(sum + part * floats + i)), sum + i);
     std::array<float, block_columns> each;
-    each.fill(1 / job_.plan.scale);
+    each.fill(1 / shape_.score.scale);
     columns.write(sum, shape_.key_size, each.data(), rows(space_.queries).data);
-    if (!shape_.has_sinks) return;
+    if (!shape_.score.has_sinks) return;
 
     for (std::int64_t c = 0; c < columns.count(); c += lanes<float>) {
       const auto [factor, mean] = normalizer(space_.parts, c);
@@ -199,13 +260,13 @@ class Group {
     }
     T* const of_sinks = packed_row() + PackedGradients(shape_).sinks;
     for (std::int64_t c = 0; c < columns.count(); ++c)
-      of_sinks[columns[c].head * shape_.queries + (first + c) / job_.plan.sharing()] =
+      of_sinks[columns[c].head * shape_.queries + (first + c) / shape_.sharing()] =
           static_cast<T>(each[c]);
   }
 
-  [[nodiscard]] KeyRange share(std::int64_t count, std::int64_t part) const {
-    const std::int64_t first = count * part / space_.parts;
-    return {first, count * (part + 1) / space_.parts - first};
+  [[nodiscard]] KeyRange share(KeyRange all, std::int64_t part) const {
+    const std::int64_t first = all.count * part / space_.parts;
+    return {all.first + first, all.count * (part + 1) / space_.parts - first};
   }
   [[nodiscard]] Rows<float> rows(GradientSpace::Place place) const {
     return {memory_ + place.offset, place.stride};
@@ -242,25 +303,58 @@ class Group {
 /// `for_each(parts, step)` calls `step(group, part)` for each part of each group that it has.
 template <typename T, typename ForEach>
 void take_steps(const AttentionPlan& plan, std::int64_t parts, const ForEach& for_each) {
-  for_each(parts, [](Group<T>& group, std::int64_t part) { group.begin(part); });
+  for_each(parts, [](Group<T>& group, std::int64_t part) {
+    group.clear_sums(part);
+    group.widen(part);
+  });
   for (std::int64_t first = 0;; first += block_columns) {
     for_each(1, [&](Group<T>& group, std::int64_t /*part*/) { group.turn_to(first); });
     if (first >= plan.columns()) break;
     cancellation_point();
     for_each(parts, [](Group<T>& group, std::int64_t part) { group.weigh(part); });
+    if (plan.shape.score.steps.array_count() > 0) {
+      for_each(1, [&](Group<T>& group, std::int64_t /*part*/) {
+        if (!group.takes_back_skipped()) return;
+        for (std::int64_t part = 0; part < parts; ++part) group.weigh(part);
+      });
+    }
     for_each(parts, [](Group<T>& group, std::int64_t part) { group.backpropagate(part); });
   }
   for_each(parts, [](Group<T>& group, std::int64_t part) { group.end(part); });
 }
 
+/// A task takes one block of columns, in all the items that share its part of the bias.
+template <typename T>
+void differentiate_bias(const AttentionJob& job, const GradientSpace& space, std::int64_t task,
+                        float* memory) {
+  const std::int64_t blocks = ceil_div(job.plan.columns(), block_columns);
+  const std::int64_t first = task % blocks * block_columns;
+  const Group<T> leader(job, task / blocks, space, memory);
+  leader.clear_sums(0);
+  for (std::int64_t index = task / blocks; index < job.plan.groups();
+       index += space.tasks / blocks) {
+    cancellation_point();
+    Group<T> group(job, index, space, memory);
+    group.widen(0);
+    group.read_block(first);
+    group.weigh(0);
+    if (group.takes_back_skipped()) group.weigh(0);
+    group.add_to_bias();
+  }
+  if (job.plan.shape.array_of(job.plan.layout.bias_step.value_or(0)).dtype == Dtype::Float32)
+    return leader.template store_bias<float>(first);
+  leader.template store_bias<T>(first);
+}
+
 template <typename T>
 void differentiate(const AttentionJob& job, float* scratch) {
   const GradientSpace space(job.plan);
-  const std::int64_t count = job.plan.groups();
+  const std::int64_t count = space.tasks;
   if (space.parts == 1) {
     parallel_for(count, [&](std::int64_t task) {
-      Group<T> group(job, task, space,
-                     scratch + space.floats * (count <= pool_size() ? task : pool_slot()));
+      float* const memory = scratch + space.floats * (count <= pool_size() ? task : pool_slot());
+      if (job.plan.layout.bias_step) return differentiate_bias<T>(job, space, task, memory);
+      Group<T> group(job, task, space, memory);
       take_steps<T>(job.plan, 1, [&](std::int64_t /*parts*/, const auto& step) { step(group, 0); });
     });
     return;
@@ -291,9 +385,21 @@ FERRULE_DISPATCH(attention_backward);
 namespace ferrule::detail::cpu {
 
 GradientSpace::GradientSpace(const AttentionPlan& plan)
-    : parts(std::clamp<std::int64_t>(pool_size() / plan.groups(), 1,
+    : tasks(plan.groups()),
+      parts(std::clamp<std::int64_t>(pool_size() / tasks, 1,
                                      ceil_div(plan.shape.keys, block_columns))) {
   const AttentionShape& shape = plan.shape;
+  // Where a mask gives minus infinity the weight is 0, and so is the gradient.
+  for (int i = 0; i < shape.score.steps.count; ++i) {
+    const ScoreStep& step = shape.score.steps[i];
+    has_slopes |=
+        step.op != ScoreOp::Array || (shape.array_of(i).dtype == Dtype::Bool && step != mask_step);
+  }
+  if (plan.layout.bias_step) {
+    tasks = shape.array_of(*plan.layout.bias_step).items * shape.key_heads *
+            ceil_div(plan.columns(), block_columns);
+    parts = 1;
+  }
   const auto take = [&](std::int64_t rows, std::int64_t stride) {
     return Place{std::exchange(floats, floats + round_up(rows * stride, 16)), stride};
   };
@@ -303,6 +409,7 @@ GradientSpace::GradientSpace(const AttentionPlan& plan)
   of_values = take(shape.keys, value_row);
   weights = take(shape.keys, block_columns);
   of_weights = take(shape.keys, block_columns);
+  slopes = take(has_slopes ? shape.keys : 0, block_columns);
   wide_keys = take(is_half(shape.dtype) ? shape.keys : 0, shape.key_size);
   wide_values = take(is_half(shape.dtype) ? shape.keys : 0, shape.value_size);
   queries = take(block_columns, key_row);

@@ -17,6 +17,8 @@ namespace ferrule::detail::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr std::int64_t block_keys = 10 * strip_rows;
+/// Larger heads are taken in fewer keys at a time.
+constexpr std::int64_t widened_floats = block_keys * 256;
 
 /// Each array but the last has a row of `block_columns` for each feature or key.
 struct Workspace {
@@ -25,9 +27,9 @@ struct Workspace {
   float scores[block_keys * block_columns];
   float maxima[block_columns];
   float weights[block_columns];
-  float widened[block_columns * max_head_size];
+  float widened[widened_floats];
 };
-static_assert(sizeof(Workspace) <= workspace_bytes && block_keys <= block_columns);
+static_assert(sizeof(Workspace) <= workspace_bytes);
 
 /// Turns a panel's scores into weights, and scales the sums so far to match.
 void weigh(Workspace& space, Panel panel, std::int64_t value_size) {
@@ -51,30 +53,73 @@ void weigh(Workspace& space, Panel panel, std::int64_t value_size) {
   }
 }
 
+/// Rounds two numbers to bfloat16, and makes a pair of them. A weight's NaN may be lost, but its
+/// total keeps that.
+HWY_INLINE Floats pair_of(Floats first, Floats second) {
+  const auto rounded = [](Floats x) HWY_ATTR { return bfloat16_words<true>(x); };
+  return as_floats(
+      hn::Or(hn::ShiftRight<16>(rounded(first)), hn::And(rounded(second), splat(0xffff0000U))));
+}
+
+/// Makes each row of `pairs` out of two of `rows`, which may be the same memory.
+template <typename T>
+void pair_rows(Rows<const T> rows, TileSize size, Rows<float> pairs) {
+  for (std::int64_t row = 0; row < size.rows; row += 2) {
+    for (std::int64_t i = 0; i < size.columns; i += lanes<float>) {
+      const std::int64_t left = size.columns - i;
+      store_up_to(pair_of(load_up_to(rows[row] + i, left),
+                          load_up_to(rows[row + 1] + i, row + 1 < size.rows ? left : 0)),
+                  pairs[row / 2] + i, left);
+    }
+  }
+}
+
+template <typename T>
+void add_values(const AttentionPlan& plan, const Columns<T>& columns, Rows<const T> values,
+                KeyRange taken, Workspace& space) {
+  const std::int64_t size = plan.shape.value_size;
+  // Written-out attention rounds its weights anyway.
+  if (!plan.shape.score.is_literal || !takes_pairs<T>(plan)) {
+    return columns.add_keys(as_floats(values, {taken.count, size}, space.widened), taken,
+                            space.scores, size, space.sums);
+  }
+  pair_rows(values, {taken.count, size}, {space.widened, size});
+  pair_rows<float>({space.scores, block_columns}, {taken.count, block_columns},
+                   {space.scores, block_columns});
+  columns.template add_keys<PairArithmetic>({space.widened, size},
+                                            {taken.first, ceil_div(taken.count, std::int64_t{2})},
+                                            space.scores, size, space.sums);
+}
+
 template <typename T>
 void attend(const AttentionJob& job, std::int64_t group, std::int64_t first_column) {
   const AttentionShape& shape = job.plan.shape;
   Workspace& space = *reinterpret_cast<Workspace*>(thread_workspace());
-  const Columns<T> columns(job, group, first_column);
-  columns.read(job.q, &Column::q, shape.key_size, job.plan.scale,
-               {space.widened, round_up(shape.key_size, 16)}, space.queries);
-  columns.start(space.maxima, space.weights);
-  std::fill_n(space.sums, shape.value_size * block_columns, 0.0F);
+  Columns<T> columns(job, group, first_column);
+  columns.read(job.q, &Column::q, shape.key_size, shape.score.scale,
+               {space.sums, round_up(shape.key_size, 16)}, space.queries);
   const Rows<const T> all_keys = rows_of_group<T>(job, job.k, job.plan.layout.k, group);
   const Rows<const T> all_values = rows_of_group<T>(job, job.v, job.plan.layout.v, group);
-  for (std::int64_t first = 0; first < columns.keys(); first += block_keys) {
-    const KeyRange taken{first, std::min(block_keys, columns.keys() - first)};
-    columns.multiply_keys(
-        as_floats(all_keys.from(first), {taken.count, shape.key_size}, space.widened), taken,
-        space.queries, shape.key_size, space.scores);
-    columns.mask(space.scores, first, taken.count);
-    columns.for_each_panel(taken,
-                           [&](Panel panel) HWY_ATTR { weigh(space, panel, shape.value_size); });
-    columns.add_keys(
-        as_floats(all_values.from(first), {taken.count, shape.value_size}, space.widened), taken,
-        space.scores, shape.value_size, space.sums);
-  }
-  columns.write(space.sums, shape.value_size, space.weights, space.widened);
+  const std::int64_t step = std::min(
+      block_keys, round_down<std::int64_t>(widened_floats / shape.head_size(), strip_rows));
+  do {
+    columns.start(space.maxima, space.weights);
+    std::fill_n(space.sums, shape.value_size * block_columns, 0.0F);
+    for (std::int64_t first = columns.keys().first; first < columns.keys().end(); first += step) {
+      const KeyRange taken{first, std::min(step, columns.keys().end() - first)};
+      if (columns.skips(taken)) continue;
+      const auto widened = [&]() HWY_ATTR {
+        return as_floats(all_keys.from(first), {taken.count, shape.key_size}, space.widened);
+      };
+      columns.multiply_keys(all_keys.from(first), widened, taken, space.queries, shape.key_size,
+                            space.scores);
+      columns.finish_scores(space.scores, taken);
+      columns.for_each_panel(taken,
+                             [&](Panel panel) HWY_ATTR { weigh(space, panel, shape.value_size); });
+      add_values(job.plan, columns, all_values.from(first), taken, space);
+    }
+  } while (columns.takes_back_skipped(space.maxima));
+  columns.write(space.sums, shape.value_size, space.weights, space.queries);
 }
 
 }  // namespace

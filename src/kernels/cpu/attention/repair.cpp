@@ -36,24 +36,18 @@ void attend(const AttentionJob& job, std::int64_t group, const Column& column) {
     return reinterpret_cast<const T*>(array) + group / shape.key_heads * steps[0] +
            group % shape.key_heads * steps[1] + key * steps[2];
   };
-  const auto bias_of = [&](std::int64_t key) {
-    const std::int64_t at = column.mask + key * layout.mask[3];
-    if (shape.mask == MaskKind::Additive)
-      return static_cast<float>(reinterpret_cast<const T*>(job.mask)[at]);
-    return shape.mask == MaskKind::Boolean && job.mask[at] == std::byte{0} ? -infinity : 0.0F;
-  };
   const T* const query = reinterpret_cast<const T*>(job.q) + column.q;
   float top = job.sinks != nullptr ? job.sinks[column.head] : -infinity;
   float total = top == -infinity ? 0 : 1;
   std::array<float, max_head_size> sums{};
-  for (std::int64_t key = 0; key < column.keys; ++key) {
-    const float bias = bias_of(key);
-    if (bias == -infinity) continue;
+  for (std::int64_t key = column.first_key; key < column.end_key; ++key) {
     const T* const features = row(job.k, layout.k, key);
     float dot = 0;
     for (std::int64_t i = 0; i < shape.key_size; ++i)
       dot += static_cast<float>(query[i]) * static_cast<float>(features[i]);
-    const float score = dot * job.plan.scale + bias;
+    std::array<float, 16> padded{dot * shape.score.scale};
+    take_steps_in_column(job, column, {key, 1}, padded.data());
+    const float score = padded[0];
     if (std::isnan(score)) return;  // The row is rightly NaN.
     if (score == -infinity) continue;
     const float higher = std::max(top, score);

@@ -16,7 +16,7 @@
 #define FERRULE_CPU_ROPE_PLAN
 namespace ferrule::detail::cpu {
 
-/// The arguments are this, the input, the output, and the frequencies if any.
+/// The arguments are this, the input, the output, and any frequencies and offsets.
 struct RopePlan {
   Dtype dtype;
   bool interleaved;
@@ -26,6 +26,9 @@ struct RopePlan {
   std::int64_t pairs;
   std::array<std::int64_t, 4> shape;
   std::array<std::int64_t, 3> strides;
+  bool has_frequencies;
+  std::size_t offset_bytes;  ///< 0 if there are no offsets.
+  std::int64_t offset_step;
 };
 
 }  // namespace ferrule::detail::cpu
@@ -82,10 +85,18 @@ HWY_INLINE void rotate(const RopePlan& plan, const Turn& turn, std::int64_t pair
   convert_run(turned, out + 2 * pair, 2 * std::min(left, lanes<float>));
 }
 
+std::int64_t offset_of(const Launch& launch, std::int64_t item) {
+  const auto& plan = launch.value<RopePlan>(0);
+  const std::size_t last = launch.args.size() - 1;
+  if (plan.offset_bytes == 0) return 0;
+  return plan.offset_bytes == 4 ? launch.pointer<const std::int32_t>(last)[item * plan.offset_step]
+                                : launch.pointer<const std::int64_t>(last)[item * plan.offset_step];
+}
+
 template <typename T>
 void rotate_positions(const Launch& launch, std::int64_t begin, std::int64_t end) {
   const auto& plan = launch.value<RopePlan>(0);
-  const float* frequencies = launch.args.size() > 3 ? launch.pointer<const float>(3) : nullptr;
+  const float* frequencies = plan.has_frequencies ? launch.pointer<const float>(3) : nullptr;
   const auto [batch, heads, positions, features] = plan.shape;
   for (std::int64_t index = begin; index < end; ++index) {
     const std::int64_t item = index / positions;
@@ -96,7 +107,7 @@ void rotate_positions(const Launch& launch, std::int64_t begin, std::int64_t end
     const Rows<T> out{launch.pointer<T>(2) + (item * heads * positions + position) * features,
                       positions * features};
     for (std::int64_t pair = 0; pair < plan.pairs; pair += lanes<float>) {
-      const Turn turn = turn_of(plan, frequencies, position, pair);
+      const Turn turn = turn_of(plan, frequencies, offset_of(launch, item) + position, pair);
       for (std::int64_t head = 0; head < heads; ++head)
         rotate(plan, turn, pair, in[head], out[head]);
     }
@@ -141,9 +152,13 @@ void CpuKernels::rope(Encoder& encoder, const RopeLaunch& launch) const {
                       launch.offset,
                       pairs,
                       {shape[0], shape[1], shape[2], shape[3]},
-                      {strides[0], strides[1], strides[2]}};
-  SmallVector<Arg, 4> args{Arg::value(plan), launch.input.data.read(), launch.out.write()};
+                      {strides[0], strides[1], strides[2]},
+                      launch.frequencies.has_value(),
+                      launch.offsets ? size_of(launch.offsets->dtype) : 0,
+                      launch.offsets ? launch.offsets->step : 0};
+  SmallVector<Arg, 5> args{Arg::value(plan), launch.input.data.read(), launch.out.write()};
   if (launch.frequencies) args.push_back(launch.frequencies->read());
+  if (launch.offsets) args.push_back(launch.offsets->data.read());
   const Work work{product(2, element_count(shape), size_of(launch.dtype)),
                   product(6, shape[0], shape[1], shape[2], pairs)};
   encoder.commands().dispatch(pipelines[launch.dtype], {}, {}, {args.data(), args.size()}, work);

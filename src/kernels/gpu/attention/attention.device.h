@@ -1,39 +1,51 @@
 // Attention with a threadgroup for each query, which suits a few queries and any number of keys.
 //
-// The `Width` threads along x share a key, each with 8 of its features. Those along y take
-// different keys and keep an online softmax each, and are combined at the end.
+// The `Width` threads along x share a key, each with `Chunks` times 8 of its features. Those along
+// y take different keys and keep an online softmax each, and are combined at the end.
 #pragma once
 
-#include "ferrule/gpu/ops.h"
+#include "ferrule/gpu/scores.h"
 #include "ferrule/gpu/team.h"
-#include "ferrule/gpu/walk.h"
 
 namespace ferrule::shader {
 
-/// The walk is over (head of its group, key head, query, batch), as the output is.
 struct AttentionLaunch {
-  enum : int { q, k, v, mask, query, operands };
-
+  Split split;  ///< The parts take turns at the keys, so it has no use for a span.
   AttentionParameters sizes;
-  Walk<int64, operands, 4> queries;
 };
 
-using QueryPlace = Offsets<int64, AttentionLaunch::operands>;
+/// A row of the result.
+struct QueryPlace {
+  int row;
+  int item;
+  int head;
+  int key_head;
+  int query;
+  int first_key;
+  int end_key;
+  int64 arrays[4];
+};
 
-FERRULE_FUNCTION QueryPlace place_of_query(Context context,
-                                           FERRULE_CONSTANT AttentionLaunch& launch) {
-  QueryPlace at = {};
-  launch.queries.move(at, context.group_index().x);
+template <typename Form>
+FERRULE_FUNCTION QueryPlace place_of_query(int row, FERRULE_CONSTANT AttentionParameters& sizes) {
+  QueryPlace at = {row, row / sizes.heads / sizes.queries, row % sizes.heads};
+  at.key_head = at.head / sizes.sharing;
+  at.query = row / sizes.heads % sizes.queries;
+  const int own_key = at.query + sizes.keys - sizes.queries;
+  at.first_key = own_key > sizes.behind ? own_key - sizes.behind : 0;
+  at.end_key = smaller(own_key + sizes.ahead + 1, int(sizes.keys));
+#pragma unroll
+  for (int i = 0; i < Form::arrays; ++i)
+    at.arrays[i] = offset_of(sizes.arrays[i], at.item, at.head, at.query);
   return at;
 }
 
-FERRULE_CONSTANT constexpr int attention_lanes = 8;
-
 /// A weighted sum of values, with weights of exp(score - peak).
+template <int Chunks>
 struct OnlineSoftmax {
   float peak;
   float weight;
-  Vector<float, attention_lanes> sum;
+  Vector<float, attention_lanes> sums[Chunks];
 
   /// exp(score - peak), and 0 for a key that is masked even while every key so far is.
   FERRULE_FUNCTION float weigh(float score) const {
@@ -47,25 +59,31 @@ struct OnlineSoftmax {
     const float factor = weigh(before);
     weight *= factor;
 #pragma unroll
-    for (int i = 0; i < attention_lanes; ++i) sum.lanes[i] *= factor;
+    for (int i = 0; i < Chunks * attention_lanes; ++i)
+      sums[i / attention_lanes].lanes[i % attention_lanes] *= factor;
   }
 
   /// Adds `count` keys of that score, whose values add up to `values`.
   template <typename T>
-  FERRULE_FUNCTION void add(float score, float count, Vector<T, attention_lanes> values) {
+  FERRULE_FUNCTION void add(float score, float count,
+                            FERRULE_THREAD const Vector<T, attention_lanes>* values) {
     const float factor = weigh(score);
     weight = math::fma(factor, count, weight);
 #pragma unroll
-    for (int i = 0; i < attention_lanes; ++i) {
-      sum.lanes[i] = math::fma(factor, values.wide(i), sum.lanes[i]);
+    for (int c = 0; c < Chunks; ++c) {
+#pragma unroll
+      for (int i = 0; i < attention_lanes; ++i)
+        sums[c].lanes[i] = math::fma(factor, values[c].wide(i), sums[c].lanes[i]);
     }
   }
 };
 
 /// Gives the threads of a warp that have the same features the sum of their softmaxes.
-template <int Width>
-FERRULE_FUNCTION void combine_in_warp(Context context, FERRULE_THREAD OnlineSoftmax& softmax) {
+template <int Width, int Chunks>
+FERRULE_FUNCTION void combine_in_warp(Context context,
+                                      FERRULE_THREAD OnlineSoftmax<Chunks>& softmax) {
   if constexpr (Width < warp_size) {
+    static_assert(Chunks == 1, "only a whole warp has more");
     float peak = softmax.peak;
 #pragma unroll
     for (int mask = Width; mask < warp_size; mask *= 2)
@@ -74,21 +92,21 @@ FERRULE_FUNCTION void combine_in_warp(Context context, FERRULE_THREAD OnlineSoft
 #pragma unroll
     for (int mask = Width; mask < warp_size; mask *= 2) {
       softmax.weight += context.shuffle_xor(softmax.weight, mask);
-      softmax.sum =
-          Team<Along::Y>::merge<op::Add>(softmax.sum, context.shuffle_xor(softmax.sum, mask));
+      softmax.sums[0] = Team<Along::Y>::merge<op::Add>(softmax.sums[0],
+                                                       context.shuffle_xor(softmax.sums[0], mask));
     }
   }
 }
 
 /// The same for the threadgroup, to its first warp alone.
-template <int Width, typename Shared>
+template <int Width, int Chunks, typename Shared>
 FERRULE_FUNCTION void combine_in_group(Context context, FERRULE_SHARED Shared& memory,
-                                       FERRULE_THREAD OnlineSoftmax& softmax) {
+                                       FERRULE_THREAD OnlineSoftmax<Chunks>& softmax) {
   combine_in_warp<Width>(context, softmax);
   const int flat = context.thread_index().y * Width + context.thread_index().x;
   const int count = context.group_size().y * Width / warp_size * Width;
   if (count == Width) return;
-  auto slots = reinterpret_cast<FERRULE_SHARED OnlineSoftmax*>(memory.bytes);
+  auto slots = reinterpret_cast<FERRULE_SHARED OnlineSoftmax<Chunks>*>(memory.bytes);
   if (flat % warp_size < Width) slots[flat / warp_size * Width + flat % Width] = softmax;
   context.barrier();
   if (flat >= warp_size) return;
@@ -98,88 +116,114 @@ FERRULE_FUNCTION void combine_in_group(Context context, FERRULE_SHARED Shared& m
     softmax.peak = op::Maximum::apply(softmax.peak, float(slots[i].peak));
 #pragma unroll 4
   for (int i = flat; i < count; i += warp_size) {
-    const OnlineSoftmax part = slots[i];
-    softmax.add(part.peak, part.weight, part.sum);
+    const OnlineSoftmax<Chunks> part = slots[i];
+    softmax.add(part.peak, part.weight, part.sums);
   }
   combine_in_warp<Width>(context, softmax);
 }
 
-/// The thread's features of a row, of which `count` exist.
-template <bool Aligned, typename T>
-FERRULE_FUNCTION Vector<T, attention_lanes> load_features(FERRULE_DEVICE const T* first,
-                                                          int count) {
-  if constexpr (Aligned) {
-    if (count <= 0) return {};
-    return load_vector<attention_lanes>(first);
-  } else {
-    return load_lanes<attention_lanes>(first, 0, 1, count);
+/// What the score arrays have for one query and one key.
+template <typename Form>
+struct ScoreOperands {
+  float of[4];
+
+  template <int Step = 0>
+  FERRULE_FUNCTION void load(AttentionInputs<Form> inputs,
+                             FERRULE_CONSTANT AttentionParameters& sizes, QueryPlace at, int key) {
+    constexpr StepKind kind = step_kind(Form::steps, Step);
+    if constexpr (has_array(kind)) {
+      constexpr int i = arrays_before(Form::steps, Step);
+      using Element = ArrayElement<Form, kind>;
+      const auto elements = reinterpret_cast<FERRULE_DEVICE const Element*>(inputs.arrays[i]);
+      of[i] = widen(Element(elements[at.arrays[i] + key * sizes.arrays[i].strides[3]]));
+    }
+    if constexpr (kind != StepKind::None) load<Step + 1>(inputs, sizes, at, key);
   }
-}
 
-/// What the mask adds to a score.
-template <typename T>
-FERRULE_FUNCTION float load_bias(FERRULE_DEVICE const uint8* mask, int64 offset, Masking masking) {
-  if (masking == Masking::Boolean) return mask[offset] != 0 ? 0.0F : lowest<float>();
-  if (masking != Masking::Additive) return 0;
-  return widen(reinterpret_cast<FERRULE_DEVICE const T*>(mask)[offset]);
-}
+  template <int Step = 0>
+  FERRULE_FUNCTION float take_steps(float score,
+                                    FERRULE_CONSTANT AttentionParameters& sizes) const {
+    constexpr StepKind kind = step_kind(Form::steps, Step);
+    if constexpr (kind == StepKind::None) {
+      return score;
+    } else {
+      constexpr int i = has_array(kind) ? arrays_before(Form::steps, Step) : 0;
+      float slope = 0;
+      take_step<kind, Form::is_literal>(score, slope, of[i], sizes.values[Step]);
+      return take_steps<Step + 1>(score, sizes);
+    }
+  }
+};
 
-template <typename T, int Width, bool Aligned>
-FERRULE_FUNCTION void attend_to_keys(Team<Along::Y> team, FERRULE_THREAD OnlineSoftmax& softmax,
-                                     FERRULE_DEVICE const T* q, FERRULE_DEVICE const T* k,
-                                     FERRULE_DEVICE const T* v, FERRULE_DEVICE const uint8* mask,
+/// How many keys a thread has in flight.
+template <typename T, int Chunks>
+FERRULE_CONSTANT constexpr int keys_in_flight = Chunks > 1       ? 1
+                                                : sizeof(T) == 2 ? 4
+                                                                 : 2;
+
+template <int Width, typename Form, int Chunks>
+FERRULE_FUNCTION void attend_to_keys(Team<Along::Y> team,
+                                     FERRULE_THREAD OnlineSoftmax<Chunks>& softmax,
+                                     AttentionInputs<Form> inputs,
                                      FERRULE_CONSTANT AttentionLaunch& launch, QueryPlace at) {
-  constexpr int unroll = sizeof(T) == 2 ? 4 : 2;
+  using Features = Vector<typename Form::T, attention_lanes>;
+  constexpr int unroll = keys_in_flight<typename Form::T, Chunks>;
+  constexpr int chunk = Width * attention_lanes;
   FERRULE_CONSTANT AttentionParameters& sizes = launch.sizes;
-  const int64 hidden = sizes.masking == Masking::Causal
-                           ? sizes.hidden_from_first - at.of[AttentionLaunch::query]
-                           : 0;
-  const Range<int64> range = range_of<int64>(team.context, sizes.split, sizes.keys - hidden);
-
   const int feature = team.index() * attention_lanes;
-  const int key_features = sizes.key_size - feature;
-  const int value_features = sizes.value_size - feature;
-  const auto query = load_features<Aligned>(q + at.of[AttentionLaunch::q] + feature, key_features);
-  const int64 own = range.begin + team.member();
-  k += at.of[AttentionLaunch::k] + feature + own * sizes.key_stride;
-  v += at.of[AttentionLaunch::v] + feature + own * sizes.value_stride;
-  const int64 key_step = team.size() * sizes.key_stride;
-  const int64 value_step = team.size() * sizes.value_stride;
+  const StoredRows<Form> k = stored_rows<false>(inputs, sizes, at.item, at.key_head);
+  const StoredRows<Form> v = stored_rows<true>(inputs, sizes, at.item, at.key_head);
+  Features query[Chunks];
+#pragma unroll
+  for (int c = 0; c < Chunks; ++c) {
+    query[c] = load_features<Form::is_aligned>(
+        inputs.q + offset_of(sizes.q, at.item, at.head, at.query) + c * chunk + feature,
+        sizes.key_size - c * chunk - feature);
+  }
 
-  // The whole group goes round together, because the shuffles need whole warps.
+  // A whole warp goes round together, because the shuffles need it.
+  const int round = unroll * team.size();
 #pragma unroll 1
-  for (int64 first = range.begin; first < range.end; first += unroll * team.size()) {
-    Vector<T, attention_lanes> keys[unroll];
-    Vector<T, attention_lanes> values[unroll];
+  for (int first = at.first_key + team.context.group_index().y * round; first < at.end_key;
+       first += launch.split.parts * round) {
+    ScoreOperands<Form> operands[unroll] = {};
+    bool is_seen[unroll];
+    bool sees_any = false;
+#pragma unroll
+    for (int u = 0; u < unroll; ++u) {
+      const int key = first + u * team.size() + team.member();
+      if (key < at.end_key) operands[u].load(inputs, sizes, at, key);
+    }
+#pragma unroll
+    for (int u = 0; u < unroll; ++u) {
+      is_seen[u] = first + u * team.size() + team.member() < at.end_key &&
+                   (Form::is_literal || operands[u].take_steps(0, sizes) != lowest<float>());
+      sees_any |= is_seen[u];
+    }
+    if (Form::arrays > 0 && !Form::is_literal && team.context.ballot(sees_any) == 0) continue;
+    Features keys[unroll][Chunks];
+    Features values[unroll][Chunks];
+#pragma unroll
+    for (int i = 0; i < unroll * Chunks; ++i) {
+      const int u = i / Chunks;
+      const int key = first + u * team.size() + team.member();
+      keys[u][i % Chunks] = k.load(key, i % Chunks * chunk + feature, is_seen[u]);
+      values[u][i % Chunks] = v.load(key, i % Chunks * chunk + feature, is_seen[u]);
+    }
     float scores[unroll];
-    const int left = int(smaller<int64>(range.end - first, unroll * team.size())) - team.member();
-#pragma unroll
-    for (int u = 0; u < unroll; ++u, k += key_step, v += value_step) {
-      const bool exists = u * team.size() < left;
-      keys[u] = load_features<Aligned>(k, exists ? key_features : 0);
-      values[u] = load_features<Aligned>(v, exists ? value_features : 0);
-      scores[u] = exists ? 0.0F : lowest<float>();
-    }
-    if (sizes.masking == Masking::Boolean || sizes.masking == Masking::Additive) {
-#pragma unroll
-      for (int u = 0; u < unroll; ++u) {
-        const int64 key = first + u * team.size() + team.member();
-        const int64 in_mask = at.of[AttentionLaunch::mask] + key * sizes.mask_stride;
-        if (u * team.size() < left) scores[u] = load_bias<T>(mask, in_mask, sizes.masking);
-        if (scores[u] == lowest<float>()) values[u] = {};  // 0 times a NaN would be NaN.
-      }
-    }
     float peak = softmax.peak;
 #pragma unroll
     for (int u = 0; u < unroll; ++u) {
-      const float bias = scores[u];
       float dot = 0;
 #pragma unroll
-      for (int i = 0; i < attention_lanes; ++i)
-        dot = math::fma(query.wide(i), keys[u].wide(i), dot);
+      for (int i = 0; i < Chunks * attention_lanes; ++i) {
+        const int c = i / attention_lanes;
+        dot = math::fma(query[c].wide(i % attention_lanes), keys[u][c].wide(i % attention_lanes),
+                        dot);
+      }
 #pragma unroll
       for (int step = 1; step < Width; step *= 2) dot += team.context.shuffle_xor(dot, step);
-      scores[u] = bias == lowest<float>() ? bias : math::fma(dot, sizes.scale, bias);
+      scores[u] = is_seen[u] ? operands[u].take_steps(dot * sizes.scale, sizes) : lowest<float>();
       peak = op::Maximum::apply(peak, scores[u]);
     }
     softmax.raise(peak);
@@ -189,69 +233,73 @@ FERRULE_FUNCTION void attend_to_keys(Team<Along::Y> team, FERRULE_THREAD OnlineS
 }
 
 /// The first keys and values of a query, which a decoder finds in no cache.
-template <typename T>
-FERRULE_FUNCTION void prefetch_keys(Context context, FERRULE_DEVICE const T* k,
-                                    FERRULE_DEVICE const T* v,
-                                    FERRULE_CONSTANT AttentionParameters& sizes, QueryPlace at) {
-  if (context.thread_index().x != 0 || context.thread_index().y != 0 ||
-      sizes.split.phase == Phase::Merge || sizes.key_stride != sizes.key_size ||
-      sizes.value_stride != sizes.value_size)
+template <int Chunks, typename Form>
+FERRULE_FUNCTION void prefetch_keys(Context context, AttentionInputs<Form> inputs,
+                                    FERRULE_CONSTANT AttentionLaunch& launch, QueryPlace at) {
+  FERRULE_CONSTANT AttentionParameters& sizes = launch.sizes;
+  const int round = keys_in_flight<typename Form::T, Chunks> * context.group_size().y;
+  const int turn = context.thread_index().y;
+  const int first = at.first_key + (turn * launch.split.parts + context.group_index().y) * round;
+  if (Form::bits != 0 || context.thread_index().x != 0 || turn * round >= 512 ||
+      first >= at.end_key || launch.split.phase == Phase::Merge || sizes.k[2] != sizes.key_size ||
+      sizes.v[2] != sizes.value_size)
     return;
-  const Range<int64> range = range_of<int64>(context, sizes.split, sizes.keys);
-  const uint32 bytes = uint32(smaller<int64>(range.end - range.begin, 512) * sizeof(T));
-  prefetch_range(k + at.of[AttentionLaunch::k] + range.begin * sizes.key_size,
+  const uint32 bytes = smaller(at.end_key - first, round) * sizeof(typename Form::T);
+  prefetch_range(inputs.k + offset_of(sizes.k, at.item, at.key_head, first),
                  bytes * sizes.key_size);
-  prefetch_range(v + at.of[AttentionLaunch::v] + range.begin * sizes.value_size,
+  prefetch_range(inputs.v + offset_of(sizes.v, at.item, at.key_head, first),
                  bytes * sizes.value_size);
 }
 
 /// Adds the sink, normalizes, and stores a thread's features of the row.
-template <bool Aligned, typename T>
-FERRULE_FUNCTION void store_result(OnlineSoftmax softmax, FERRULE_DEVICE const float* sinks,
-                                   FERRULE_DEVICE T* out, int64 row, int thread_in_row,
-                                   FERRULE_CONSTANT AttentionLaunch& launch) {
-  if (launch.sizes.heads_with_sinks > 0) {
-    const float sink = sinks[row % launch.sizes.heads_with_sinks];
+template <int Width, typename Form, int Chunks>
+FERRULE_FUNCTION void store_result(OnlineSoftmax<Chunks> softmax, AttentionInputs<Form> inputs,
+                                   FERRULE_DEVICE typename Form::T* out, QueryPlace at,
+                                   int thread_in_row, FERRULE_CONSTANT AttentionParameters& sizes) {
+  using T = typename Form::T;
+  if (sizes.has_sinks) {
+    const float sink = inputs.sinks[at.head];
     softmax.raise(op::Maximum::apply(softmax.peak, sink));
     softmax.weight += softmax.weigh(sink);
   }
+  const bool is_empty = !Form::is_literal && softmax.weight == 0;
   const float factor = 1 / softmax.weight;
+  out += int64(at.row) * sizes.value_size;
 #pragma unroll
-  for (int i = 0; i < attention_lanes; ++i)
-    softmax.sum.lanes[i] = softmax.weight == 0 ? 0.0F : softmax.sum.lanes[i] * factor;
-  const int feature = thread_in_row * attention_lanes;
-  const int value_size = launch.sizes.value_size;
-  if constexpr (Aligned) {
-    if (feature < value_size)
-      store_vector(out + row * value_size + feature, narrow<T>(softmax.sum));
-  } else {
-    store_lanes(out + row * value_size, feature, 1, value_size - feature, narrow<T>(softmax.sum));
+  for (int c = 0; c < Chunks; ++c) {
+    Vector<float, attention_lanes> mean;
+#pragma unroll
+    for (int i = 0; i < attention_lanes; ++i)
+      mean.lanes[i] = is_empty ? 0.0F : softmax.sums[c].lanes[i] * factor;
+    const int feature = (c * Width + thread_in_row) * attention_lanes;
+    if constexpr (Form::is_aligned) {
+      if (feature < sizes.value_size) store_vector(out + feature, narrow<T>(mean));
+    } else {
+      store_lanes(out, feature, 1, sizes.value_size - feature, narrow<T>(mean));
+    }
   }
 }
 
-/// `partials` has a OnlineSoftmax for each query, part and thread along x.
-template <typename T, int Width, bool Aligned, typename Shared>
+/// `partials` has an OnlineSoftmax for each query, part and thread along x.
+template <int Width, typename Form, int Chunks, typename Shared>
 FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
-                                FERRULE_DEVICE const T* q, FERRULE_DEVICE const T* k,
-                                FERRULE_DEVICE const T* v, FERRULE_DEVICE const uint8* mask,
-                                FERRULE_DEVICE const float* sinks, FERRULE_DEVICE T* out,
-                                FERRULE_DEVICE OnlineSoftmax* partials,
+                                AttentionInputs<Form> inputs, FERRULE_DEVICE typename Form::T* out,
+                                FERRULE_DEVICE OnlineSoftmax<Chunks>* partials,
                                 FERRULE_CONSTANT AttentionLaunch& launch, QueryPlace at) {
   const Team<Along::Y> team = {context};
-  const Split split = launch.sizes.split;
-  const int64 row = context.group_index().x;
-  partials += row * split.parts * Width + team.index();
+  const Split split = launch.split;
+  partials += int64(at.row) * split.parts * Width + team.index();
 
-  OnlineSoftmax softmax = {lowest<float>(), 0, {}};
+  OnlineSoftmax<Chunks> softmax = {lowest<float>(), 0, {}};
   if (split.phase == Phase::Merge) {
 #pragma unroll 1
     for (int i = team.member(); i < split.parts; i += team.size()) {
-      const OnlineSoftmax part = partials[i * Width];
+      const OnlineSoftmax<Chunks> part = partials[i * Width];
       softmax.raise(op::Maximum::apply(softmax.peak, part.peak));
-      softmax.add(part.peak, part.weight, part.sum);
+      softmax.add(part.peak, part.weight, part.sums);
     }
   } else {
-    attend_to_keys<T, Width, Aligned>(team, softmax, q, k, v, mask, launch, at);
+    attend_to_keys<Width>(team, softmax, inputs, launch, at);
   }
   combine_in_group<Width>(context, memory, softmax);
   if (team.member() != 0) return;
@@ -259,7 +307,7 @@ FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
     partials[context.group_index().y * Width] = softmax;
     return;
   }
-  store_result<Aligned>(softmax, sinks, out, row, team.index(), launch);
+  store_result<Width>(softmax, inputs, out, at, team.index(), launch.sizes);
 }
 
 // Note [Hidden keys]
@@ -268,36 +316,33 @@ FERRULE_FUNCTION void attention(Context context, FERRULE_SHARED Shared& memory,
 // for that in the inner loop would cost every call. So the rare results that hold a NaN are
 // computed again, by a kernel that passes over hidden keys.
 
-/// A threadgroup is one warp, and looks through `attention_repair_size` elements of the result.
-template <typename T>
+/// A threadgroup is one warp, and looks through as many rows of the result as the span says.
+template <int Chunks, typename Form>
 FERRULE_FUNCTION void repair_attention(Context context, FERRULE_SHARED NothingShared&,
-                                       FERRULE_DEVICE const T* q, FERRULE_DEVICE const T* k,
-                                       FERRULE_DEVICE const T* v, FERRULE_DEVICE const uint8* mask,
-                                       FERRULE_DEVICE const float* sinks, FERRULE_DEVICE T* out,
+                                       AttentionInputs<Form> inputs,
+                                       FERRULE_DEVICE typename Form::T* out,
                                        FERRULE_CONSTANT AttentionLaunch& launch) {
-  constexpr int round_size = warp_size * attention_lanes;
+  FERRULE_CONSTANT AttentionParameters& sizes = launch.sizes;
   const int lane = context.thread_index().x;
-  const int64 first = int64(context.group_index().x) * attention_repair_size;
-  const int64 end =
-      smaller(first + attention_repair_size, int64(launch.queries.count) * launch.sizes.value_size);
+  const int first = context.group_index().x * int(launch.split.span);
+  const int rows =
+      smaller(int(launch.split.span), sizes.batch * sizes.heads * sizes.queries - first);
+  const int count = rows * sizes.value_size;
   bool has_nan = false;
-#pragma unroll
-  for (int i = 0; i < attention_repair_size; i += round_size) {
-    const int64 own = first + i + lane * attention_lanes;
-    const auto values = load_features<true>(out + own, int(end - own));
+#pragma unroll 8
+  for (int own = lane * attention_lanes; own < count; own += warp_size * attention_lanes) {
+    const auto values =
+        load_features<Form::is_aligned>(out + int64(first) * sizes.value_size + own, count - own);
 #pragma unroll
     for (int f = 0; f < attention_lanes; ++f) has_nan |= values.wide(f) != values.wide(f);
   }
   if (context.ballot(has_nan) == 0) return;
 #pragma unroll 1
-  for (int64 row = first / launch.sizes.value_size; row * launch.sizes.value_size < end; ++row) {
-    QueryPlace at = {};
-    launch.queries.move(at, row);
-    OnlineSoftmax softmax = {lowest<float>(), 0, {}};
-    attend_to_keys<T, warp_size, true>({context}, softmax, q, k, v, mask, launch, at);
-    // Neighbouring warps share rows, but no elements.
-    const int64 own = row * launch.sizes.value_size + lane * attention_lanes;
-    if (own >= first && own < end) store_result<true>(softmax, sinks, out, row, lane, launch);
+  for (int row = first; row < first + rows; ++row) {
+    const QueryPlace at = place_of_query<Form>(row, sizes);
+    OnlineSoftmax<Chunks> softmax = {lowest<float>(), 0, {}};
+    attend_to_keys<warp_size>({context}, softmax, inputs, launch, at);
+    store_result<warp_size>(softmax, inputs, out, at, lane, sizes);
   }
 }
 

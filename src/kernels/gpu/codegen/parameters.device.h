@@ -134,6 +134,7 @@ struct RopeParameters {
   float scale;
   int interleaved;
   int has_frequencies;
+  long offset_bytes;  ///< Of each of the offsets that are added to `offset`; 0 if there are none.
 };
 
 struct QuantizedGemvParameters {
@@ -146,65 +147,6 @@ struct QuantizedGemvParameters {
   int vector_blocks;
   int has_indices;
   long loads_early;  ///< Whether the weights may be read before the kernel ahead has finished.
-};
-
-enum class Masking : int { None, Causal, Boolean, Additive };
-
-/// The elements of a result that a threadgroup of `repair_attention` takes.
-enum : int { attention_repair_size = 2048 };
-
-struct AttentionParameters {
-  Split split;
-  long keys;
-  long key_stride;
-  long value_stride;
-  long mask_stride;
-  long hidden_from_first;  ///< How many of the last keys a causal mask hides from query 0.
-  long heads_with_sinks;
-  int key_size;
-  int value_size;
-  float scale;
-  Masking masking;
-};
-
-/// Strides are over (batch, heads, positions), and the mask's over the keys too.
-struct FlashAttentionParameters {
-  long q[3];
-  long k[3];
-  long v[3];
-  long mask[4];
-  int heads;
-  int heads_for_each_key_head;
-  int queries;
-  int keys;
-  int key_size;
-  int value_size;
-  float scale;
-  Masking masking;
-  long has_sinks;
-};
-
-/// Makes dense numbers of a mask. The sizes are those of the result.
-struct BiasParameters {
-  long rows;
-  long heads;
-  long queries;
-  long keys;
-  long row_length;
-  long mask_strides[4];
-  Masking masking;
-};
-
-struct SettleParameters {
-  long rows;
-  long heads;
-  long queries;
-  long value_size;
-  long cotangent_strides[3];
-  long packed_row;     ///< Of the sinks' gradient; 0 if that is not wanted.
-  long packed_length;  ///< Of the sinks' part of such a row.
-  int has_mask;
-  int has_sinks;
 };
 
 }  // namespace ferrule::shader

@@ -81,14 +81,12 @@ class Builder {
   }
 
   DnnTensor scores() {
-    DnnTensor scaled = graph_.map(
-        Multiply, {graph_.matmul(q_, transposed_k_, graph_.virtual_tensor({pairs_})), scale_});
-    if (!shape_.has_mask_array()) return scaled;
-    return graph_.map(Add, {scaled, graph_.stored(Slot::bias, bias_layout(shape_, layout_))});
+    return graph_.map(Multiply,
+                      {graph_.matmul(q_, transposed_k_, graph_.virtual_tensor({pairs_})), scale_});
   }
 
   DnnTensor causal(const DnnTensor& x) {
-    if (shape_.mask != MaskKind::Causal) return x;
+    if (!shape_.score.causal) return x;
     constexpr DataType integer = DataType::Int32;
     DnnTensor last_seen = graph_.index(x, 2, graph_.virtual_tensor({pairs_, integer}));
     const DnnTensor key = graph_.index(x, 3, graph_.virtual_tensor({pairs_, integer}));
@@ -129,16 +127,6 @@ class Builder {
 };
 
 }  // namespace
-
-DnnLayout bias_layout(const AttentionShape& shape, const AttentionLayout& layout) {
-  Four sizes{shape.batch, shape.query_heads, shape.queries, round_up(shape.keys, 8)};
-  for (int axis = 0; axis < 3; ++axis) {
-    if (layout.mask[axis] == 0) sizes[axis] = 1;
-  }
-  // The backward kernel does not broadcast a bias over the queries.
-  if (layout.cotangent) sizes[2] = shape.queries;
-  return {{sizes[0], sizes[1], sizes[2], shape.keys}, type_of(shape), dense_strides(sizes)};
-}
 
 DnnGraph attention_graph(const AttentionShape& shape, const AttentionLayout& layout) {
   return Builder(shape, layout).forward();

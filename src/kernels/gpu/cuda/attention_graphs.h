@@ -15,7 +15,6 @@ struct AttentionSlot {
     v,
     out,
     logsumexp,  ///< A float32 for each query: the logarithm of its sum of weights.
-    bias,       ///< Of `bias_layout`.
     cotangent,
     of_q,
     of_k,
@@ -31,9 +30,6 @@ struct AttentionSlot {
     count
   };
 };
-
-/// The mask as numbers to add, with size 1 where it is broadcast, and aligned rows.
-DnnLayout bias_layout(const AttentionShape& shape, const AttentionLayout& layout);
 
 DnnGraph attention_graph(const AttentionShape& shape, const AttentionLayout& layout);
 DnnGraph attention_gradient_graph(const AttentionShape& shape, const AttentionLayout& layout);

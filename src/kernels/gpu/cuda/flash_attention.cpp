@@ -1,84 +1,481 @@
-// Launches the kernel of flash_attention.device.h.
+// Launches the kernels of flash_attention.device.h and flash_gradients.device.h.
+#include "kernels/gpu/cuda/flash_attention.h"
+
 #include <fmt/format.h>
 
-#include "kernels/gpu/kernels.h"
-#include "kernels/launches/attention.h"
+#include "kernels/gpu/codegen/pipeline_table.h"
+#include "kernels/gpu/reduce/teams.h"
 
 namespace ferrule::detail {
 namespace {
 
-constexpr std::int64_t group_threads = 128;
-constexpr std::int64_t group_queries = 64;
+using shader::StepKind;
 
-class TensorCoreAttention final : public FlashAttention {
- public:
-  explicit TensorCoreAttention(const Device& device)
-      : has_instructions_(device.info().generation >= 80) {}
+constexpr std::int64_t flash_threads = 128;
+constexpr std::int64_t most_parts = 64;
+/// Up to so many queries, the heads of a key head share threadgroups of 16 rows.
+constexpr std::int64_t few_queries = 16;
+/// From so many keys on, a second dispatch pays. A decoder's launch changes at no other length.
+constexpr std::int64_t long_context = 768;
+constexpr std::int64_t most_backward_head_size = 256;
+constexpr std::size_t statistics_bytes = 16;
+constexpr std::size_t bounds_bytes = shader::bound_count * sizeof(float) * shader::survey_parts;
 
-  [[nodiscard]] bool takes(const AttentionShape& shape,
-                           const AttentionLayout& layout) const override {
-    return has_instructions_ && layout.is_plain() && shape.queries > 16 &&
-           suits_flash_attention(shape, layout) &&
-           std::max(shape.rows(), shape.keys) <= INT32_MAX / 4;
+std::size_t element_bytes(StepKind kind, Dtype dtype) {
+  return kind == StepKind::Mask ? 1 : kind == StepKind::Bias ? size_of(dtype) : sizeof(float);
+}
+
+/// At least the size of the pass's struct of tiles.
+std::size_t shared_bytes(const AttentionForm& form, const FlashTiling& tiling, FlashPass pass) {
+  const auto row_bytes = [&](int features) { return features * size_of(form.dtype) + 16; };
+  const std::size_t rows = tiling.rows();
+  const std::size_t tile = tiling.tile;
+  std::size_t arrays = 16 * (most_score_steps + 1);
+  for (const StepKind kind : form.array_kinds()) {
+    arrays += rows * tile * element_bytes(kind, form.dtype) +
+              16 * (pass == FlashPass::Keys ? tile : rows);
   }
+  const std::size_t both = row_bytes(tiling.key_features) + row_bytes(tiling.value_features);
+  if (pass == FlashPass::Forward)
+    return rows * row_bytes(tiling.key_features) + tile * both + arrays;
+  return (rows + 2 * tile) * (both + statistics_bytes) + 2 * arrays;
+}
 
-  void encode(Encoder& encoder, const AttentionLaunch& launch) const override {
-    const AttentionShape& shape = launch.shape;
-    const auto features =
-        static_cast<int>(round_up(std::max(shape.key_size, shape.value_size), 32));
-    const auto& [q, k, v, mask, cotangent, is_aligned, has_logsumexp] = launch.layout;
-    const auto narrow = [](std::int64_t size) { return static_cast<int>(size); };
-    const shader::FlashAttentionParameters parameters{{q[0], q[1], q[2]},
-                                                      {k[0], k[1], k[2]},
-                                                      {v[0], v[1], v[2]},
-                                                      {mask[0], mask[1], mask[2], mask[3]},
-                                                      narrow(shape.query_heads),
-                                                      narrow(shape.query_heads / shape.key_heads),
-                                                      narrow(shape.queries),
-                                                      narrow(shape.keys),
-                                                      narrow(shape.key_size),
-                                                      narrow(shape.value_size),
-                                                      launch.scale,
-                                                      masking_of(shape.mask),
-                                                      shape.has_sinks};
-    const Arg unused = unused_argument(*launch.out.buffer);
-    encoder.commands().dispatch(
-        table_.get(encoder, variant_key(shape.dtype, features),
-                   [&] { return define_flash_attention(shape.dtype, features); }),
-        make_size(shape.batch * shape.query_heads * ceil_div(shape.queries, group_queries)),
-        make_size(group_threads),
-        {launch.q.read(), launch.k.read(), launch.v.read(),
-         shape.has_mask_array() ? launch.mask.read() : unused,
-         shape.has_sinks ? launch.sinks.read() : unused, launch.out.write(),
-         Arg::value(parameters)},
-        launch.work());
+/// How the scratch space is shared out.
+class ScratchPlan {
+ public:
+  std::size_t take(std::size_t bytes) { return std::exchange(size_, size_ + round_up(bytes, 256)); }
+  /// Nowhere, if nothing was taken.
+  [[nodiscard]] Location allocate(Encoder& encoder) const {
+    return size_ == 0 ? Location{} : encoder.scratch(size_);
   }
 
  private:
-  bool has_instructions_;
-  PipelineTable table_;
+  std::size_t size_ = 0;
 };
+
+shader::Staging staging_of(const AttentionLaunch& launch, int array, bool packs) {
+  const AttentionLayout::Steps& steps = launch.layout.arrays[array];
+  if (steps[2] == 0 && (!packs || steps[1] == 0)) return shader::Staging::Row;
+  if (steps[2] == -steps[3] && !packs) return shader::Staging::Diagonals;
+  const auto bytes = static_cast<std::int64_t>(size_of(launch.shape.arrays[array].dtype));
+  Alignment alignment;
+  alignment.include(launch.arrays[array]);
+  for (const std::int64_t size : {steps[0], steps[1], steps[2], launch.shape.keys})
+    alignment.include(2, size * bytes);
+  return steps[3] == 1 && alignment.bytes() == 16 ? shader::Staging::Pieces
+                                                  : shader::Staging::Elements;
+}
+
+/// What the kernels of one launch are told.
+struct FlashPlan {
+  FlashPlan(const AttentionLaunch& launch, bool packs)
+      : sizes(attention_parameters(launch.shape, launch.layout)) {
+    const AttentionShape& shape = launch.shape;
+    for (int i = 0; i < shape.score.steps.array_count(); ++i)
+      sizes.arrays[i].staging = staging_of(launch, i, packs);
+    flash.packed_heads = packs ? sizes.sharing : 1;
+    flash.parts = 1;
+    flash.has_result = launch.out.buffer != nullptr && !launch.layout.bias_step;
+    flash.survey.hidden_score = hidden_score;
+    flash.survey.negligible_gap = negligible_gap;
+    flash.survey.logsumexp_terms = launch.layout.logsumexp_terms;
+    if (!launch.layout.bias_step) plan_survey(shape, launch.layout, packs);
+    if (!launch.layout.cotangent) return;
+    std::copy_n(launch.layout.cotangent->begin(), 3, flash.cotangent);
+    const PackedGradients packed(shape);
+    for (int i = 0; const PackedGradients::Part& part : {packed.q, packed.k, packed.v}) {
+      flash.first[i] = part.first;
+      flash.position_step[i++] = part.position_step;
+    }
+    flash.sinks = packed.sinks;
+    flash.packed_size = packed.size;
+  }
+
+  void plan_survey(const AttentionShape& shape, const AttentionLayout& layout, bool packs) {
+    const std::int64_t key_cells = ceil_div<std::int64_t>(shape.keys, shader::survey_cell);
+    const std::int64_t query_cells = ceil_div<std::int64_t>(shape.queries, shader::survey_cell);
+    bool has_mask = false;
+    std::int64_t cells = 0;
+    for (int i = 0; i < shape.score.steps.array_count(); ++i) {
+      const AttentionLayout::Steps& steps = layout.arrays[i];
+      if (packs && steps[1] != 0) return;
+      // Numbers that differ from head to head seldom hide anything, and take long to read.
+      has_mask |= shape.arrays[i].dtype == Dtype::Bool || steps[1] == 0;
+      const std::int64_t of_head = key_cells * (steps[2] != 0 ? query_cells : 1);
+      const std::int64_t of_item = of_head * (steps[1] != 0 ? shape.query_heads : 1);
+      shader::ScoreArrayParameters& array = sizes.arrays[i];
+      array.first_cell = std::exchange(cells, cells + of_item * shape.arrays[i].items);
+      array.cell_strides[0] = of_item;
+      array.cell_strides[1] = steps[1] != 0 ? of_head : 0;
+      array.cell_strides[2] = steps[2] != 0 ? key_cells : 0;
+      flash.survey.cells[i] = static_cast<int>(cells - array.first_cell);
+    }
+    const bool is_literal = shape.score.is_literal;
+    if (!has_mask || cells > INT32_MAX || shape.keys < (packs ? long_context : 256) ||
+        (is_literal && !shape.repays_survey()))
+      return;
+    flash.survey.has_cells = true;
+    flash.survey.finds[shader::bound_of_q] = flash.survey.finds[shader::bound_of_k] =
+        shape.repays_survey() && shape.has_bias();
+    flash.survey.finds[shader::bound_of_v] = is_literal;
+    flash.survey.finds[shader::bound_of_peaks] = layout.cotangent.has_value();
+    survey_bytes = bounds_bytes + 2 * sizeof(float) * cells;
+  }
+
+  /// For a grid over so many `heads`, which read `bytes` between them.
+  void choose_section(std::int64_t heads, std::int64_t bytes) {
+    constexpr std::int64_t cached_bytes = 16 * mebibyte;
+    flash.section =
+        static_cast<int>(ceil_div(heads, std::min(ceil_div(bytes, cached_bytes), heads)));
+  }
+
+  shader::AttentionParameters sizes;
+  shader::FlashParameters flash{};
+  std::size_t survey_bytes = 0;
+};
+
+class TensorCoreAttention final : public AttentionKernel {
+ public:
+  explicit TensorCoreAttention(const Device& device)
+      : generation_(device.info().generation.value_or(0)), units_(device.info().compute_units) {}
+
+  [[nodiscard]] bool takes(const AttentionShape& shape,
+                           const AttentionLayout& layout) const override {
+    if (generation_ < 80) return false;
+    const AttentionForm form = AttentionForm::of(shape, layout);
+    if (layout.cotangent) {
+      return layout.logsumexp_terms != 0 && shape.head_size() <= most_backward_head_size &&
+             backward_tiling(shape, form).has_value();
+    }
+    // Many queries would each unpack the codes again.
+    if (shape.queries > few_queries && shape.bits != 0) return false;
+    return (shape.queries > few_queries || !layout.is_plain() || repays_packing(shape)) &&
+           forward_tiling(shape, form).has_value();
+  }
+
+  void encode(Encoder& encoder, const AttentionLaunch& launch) const override {
+    AttentionForm form = AttentionForm::of(launch.shape, launch.layout);
+    Alignment of_result;
+    if (launch.out.buffer != nullptr) of_result.include(launch.out);
+    form.is_aligned &= of_result.bytes() == 16;
+    if (launch.layout.cotangent) return encode_backward(encoder, launch, form);
+    encode_forward(encoder, launch, form);
+  }
+
+ private:
+  /// Whether a few queries do better here than with a threadgroup each, which reads the keys again
+  /// for every head.
+  [[nodiscard]] bool repays_packing(const AttentionShape& shape) const {
+    return shape.queries * shape.sharing() >= 4 &&
+           (shape.reach() >= long_context || shape.rows() > 2 * units_);
+  }
+
+  /// With fewer keys in a tile, or else fewer rows, until its shared memory fits.
+  [[nodiscard]] std::optional<FlashTiling> fitted(const AttentionShape& shape,
+                                                  const AttentionForm& form, FlashTiling tiling,
+                                                  FlashPass pass) const {
+    const std::size_t most_bytes = (generation_ == 80                         ? 163
+                                    : generation_ == 90 || generation_ == 100 ? 227
+                                                                              : 99) *
+                                   kibibyte;
+    // Two threadgroups on a compute unit hide each other's waits.
+    for (const std::size_t limit :
+         {std::min<std::size_t>(most_bytes, 112 * kibibyte), most_bytes}) {
+      for (FlashTiling tried = tiling; tried.feature_warps <= 4; tried.feature_warps *= 2) {
+        const std::int64_t share = 16 * tried.feature_warps;
+        tried.key_features =
+            static_cast<int>(round_up(shape.key_size, pass == FlashPass::Forward ? 16 : share));
+        tried.value_features = static_cast<int>(round_up(shape.value_size, share));
+        for (tried.tile = tiling.tile; tried.tile >= 16; tried.tile /= 2) {
+          if (shared_bytes(form, tried, pass) <= limit &&
+              (pass == FlashPass::Forward || shared_bytes(form, tried, FlashPass::Keys) <= limit))
+            return tried;
+        }
+      }
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] std::optional<FlashTiling> forward_tiling(const AttentionShape& shape,
+                                                          const AttentionForm& form) const {
+    FlashTiling tiling;
+    if (shape.queries <= few_queries) {
+      tiling.packs = true;
+      tiling.feature_warps = 4;
+    } else if (shape.value_size > 256) {
+      tiling.feature_warps = 4;
+    } else if (shape.value_size > 128) {
+      tiling.tile = 32;
+    } else if (shape.head_size() * size_of(shape.dtype) <= 256 && shape.queries > 128 &&
+               shape.rows() >= 256 * units_) {
+      tiling.strips = 2;
+      tiling.tile = is_half(shape.dtype) ? 64 : 32;
+    }
+    return fitted(shape, form, tiling, FlashPass::Forward);
+  }
+
+  [[nodiscard]] std::optional<FlashTiling> backward_tiling(const AttentionShape& shape,
+                                                           const AttentionForm& form) const {
+    const std::int64_t features = shape.key_size + shape.value_size;
+    FlashTiling tiling{.feature_warps = features > 256 ? 2 : 1, .tile = 32};
+    if (features <= 128 && is_half(shape.dtype)) {
+      const std::int64_t positions = std::min(shape.queries, shape.keys);
+      const bool is_large =
+          positions > 128 && shape.batch * shape.key_heads * positions >= 256 * units_;
+      tiling = is_large ? FlashTiling{.strips = 2, .tile = 32} : FlashTiling{};
+    }
+    return fitted(shape, form, tiling, FlashPass::Queries);
+  }
+
+  const Pipeline& pipeline_for(const Encoder& encoder, const AttentionForm& form,
+                               const FlashTiling& tiling, FlashPass pass, int step = 0) const {
+    const std::uint64_t key = variant_key(
+        tiling.key_features / 16, tiling.value_features / 16 * 4 + static_cast<int>(pass),
+        tiling.tile / 16 * 8 + tiling.feature_warps, (step * 4 + tiling.strips) * 2 + tiling.packs);
+    return passes_.get(encoder, key << 32 | form.key(),
+                       [&] { return define_flash_attention(form, tiling, pass, step); });
+  }
+
+  /// With the attention's inputs, then `others`, and then the plan.
+  static void dispatch(Encoder& encoder, const Pipeline& pipeline, Size3 grid, std::int64_t threads,
+                       const AttentionLaunch& launch, std::initializer_list<Arg> others,
+                       const FlashPlan& plan, Work work = {}) {
+    AttentionArguments args = attention_inputs(launch);
+    args.append(others.begin(), others.end());
+    args.push_back(Arg::value(plan.sizes));
+    args.push_back(Arg::value(plan.flash));
+    encoder.commands().dispatch(pipeline, grid, make_size(threads), args, work);
+  }
+
+  void encode_survey(Encoder& encoder, const AttentionLaunch& launch, const AttentionForm& form,
+                     const FlashPlan& plan, Location found) const {
+    if (plan.survey_bytes == 0) return;
+    const std::int64_t cells = *std::ranges::max_element(plan.flash.survey.cells);
+    dispatch(encoder,
+             surveys_.get(encoder, form.key(), [&] { return define_attention_survey(form); }),
+             make_size(std::clamp<std::int64_t>(cells, shader::survey_parts,
+                                                8 * units_ + shader::survey_parts),
+                       shader::bound_count + launch.shape.score.steps.array_count()),
+             shader::survey_threads, launch,
+             {launch.layout.cotangent ? launch.logsumexp.read() : unused_argument(*found.buffer),
+              found.write()},
+             plan);
+  }
+
+  void encode_forward(Encoder& encoder, const AttentionLaunch& launch,
+                      const AttentionForm& form) const {
+    const AttentionShape& shape = launch.shape;
+    const FlashTiling tiling = forward_tiling(shape, form).value();
+    FlashPlan plan(launch, tiling.packs);
+    const std::int64_t heads = shape.batch * shape.query_heads / plan.flash.packed_heads;
+    const std::int64_t groups =
+        heads * ceil_div<std::int64_t>(shape.queries * plan.flash.packed_heads, tiling.rows());
+    plan.choose_section(heads, shape.batch * shape.key_heads * shape.keys *
+                                   (shape.key_size + shape.value_size) * size_of(shape.dtype));
+    // The number of parts does not follow that of the keys, so a decoder keeps its grid.
+    if (shape.reach() >= long_context)
+      plan.flash.parts =
+          static_cast<int>(std::clamp<std::int64_t>(2 * units_ / groups, 1, most_parts));
+    const bool is_split = plan.flash.parts > 1;
+
+    ScratchPlan scratch;
+    scratch.take(plan.survey_bytes);
+    const std::size_t partials =
+        scratch.take(is_split ? shape.rows() * plan.flash.parts *
+                                    (round_up(shape.value_size, 2) + 2) * sizeof(float)
+                              : 0);
+    const Location base = scratch.allocate(encoder);
+    const Arg unused = unused_argument(*launch.q.buffer);
+    const Arg out = launch.out.buffer != nullptr ? launch.out.write() : unused;
+    const Arg logsumexp = launch.layout.is_plain() ? unused : launch.logsumexp.write();
+    encode_survey(encoder, launch, form, plan, base);
+    dispatch(encoder, pipeline_for(encoder, form, tiling, FlashPass::Forward),
+             make_size(groups, plan.flash.parts), flash_threads, launch,
+             {plan.survey_bytes != 0 ? base.read() : unused, out, logsumexp,
+              is_split ? (base + partials).write() : unused},
+             plan, launch.work());
+    if (!is_split) return;
+    encoder.commands().dispatch(
+        merges_.get(encoder, variant_key(form.dtype, form.is_literal),
+                    [&] { return define_attention_merge(form); }),
+        make_size(shape.rows(), ceil_div(shape.value_size, flash_threads)),
+        make_size(flash_threads,
+                  ceil_div<std::int64_t>(plan.flash.parts, shader::parts_for_thread)),
+        {(base + partials).read(), out, logsumexp, Arg::value(plan.sizes), Arg::value(plan.flash)});
+  }
+
+  void encode_backward(Encoder& encoder, const AttentionLaunch& launch,
+                       const AttentionForm& form) const {
+    const AttentionShape& shape = launch.shape;
+    const FlashTiling tiling = backward_tiling(shape, form).value();
+    FlashPlan plan(launch, false);
+    const int step = launch.layout.bias_step.value_or(0);
+    const AttentionShape::ScoreArray bias = shape.array_of(step);
+    const std::int64_t matrices = bias.items * shape.query_heads;
+    const std::int64_t tiles = matrices * ceil_div<std::int64_t>(shape.queries, tiling.rows()) *
+                               ceil_div<std::int64_t>(shape.keys, tiling.tile);
+    const std::array<std::int64_t, 2> sums{
+        matrices * shape.queries * shape.keys,
+        launch.layout.bias_step
+            ? std::clamp<std::int64_t>(6 * units_ / tiles, 1, shape.batch / bias.items)
+            : 1};
+
+    ScratchPlan scratch;
+    scratch.take(plan.survey_bytes);
+    const std::size_t statistics = scratch.take(shape.rows() * statistics_bytes);
+    const std::size_t partials = scratch.take(sums[1] > 1 ? sums[0] * sums[1] * sizeof(float) : 0);
+    const Location base = scratch.allocate(encoder);
+    encode_survey(encoder, launch, form, plan, base);
+    dispatch(
+        encoder,
+        statistics_.get(encoder, form.key(), [&] { return define_attention_statistics(form); }),
+        make_size(ceil_div(shape.rows(), flash_threads / 8)), flash_threads, launch,
+        {launch.cotangent.read(), launch.result.read(), launch.logsumexp.read(),
+         (base + statistics).write(), launch.out.write()},
+        plan);
+    const auto run = [&](FlashPass pass, Size3 grid, Work work) {
+      dispatch(
+          encoder, pipeline_for(encoder, form, tiling, pass, step), grid, flash_threads, launch,
+          {launch.cotangent.read(), (base + statistics).read(),
+           pass == FlashPass::Bias ? (base + partials).write() : base.read(), launch.out.write()},
+          plan, work);
+    };
+    if (launch.layout.bias_step) {
+      run(FlashPass::Bias, make_size(tiles, sums[1]), launch.work());
+      if (sums[1] == 1) return;
+      return encoder.commands().dispatch(
+          sums_.get(encoder, variant_key(bias.dtype),
+                    [&] { return define_sum_of_parts(bias.dtype); }),
+          make_size(ceil_div(sums[0], flash_threads)), make_size(flash_threads),
+          {(base + partials).read(), launch.out.write(), Arg::value(sums)});
+    }
+    const std::int64_t row_bytes = (shape.key_size + shape.value_size) * size_of(shape.dtype);
+    const std::int64_t key_heads = shape.batch * shape.key_heads;
+    plan.choose_section(key_heads, shape.rows() * row_bytes);
+    run(FlashPass::Keys, make_size(key_heads * ceil_div<std::int64_t>(shape.keys, tiling.rows())),
+        launch.work());
+    const std::int64_t heads = shape.batch * shape.query_heads;
+    plan.choose_section(heads, key_heads * shape.keys * row_bytes);
+    run(FlashPass::Queries, make_size(heads * ceil_div<std::int64_t>(shape.queries, tiling.rows())),
+        {});
+  }
+
+  int generation_;
+  std::int64_t units_;
+  PipelineTable passes_;
+  PipelineTable surveys_;
+  PipelineTable merges_;
+  PipelineTable statistics_;
+  PipelineTable sums_;
+};
+
+KernelDefinition with_plan(KernelDefinition definition, std::string call) {
+  definition.arguments.push_back({Arg::Kind::Inline, "AttentionParameters", "sizes"});
+  definition.arguments.push_back({Arg::Kind::Inline, "FlashParameters", "flash"});
+  definition.max_threads = flash_threads;
+  definition.call = std::move(call);
+  return definition;
+}
 
 }  // namespace
 
-bool suits_flash_attention(const AttentionShape& shape, const AttentionLayout& layout) {
-  return is_half(shape.dtype) && layout.is_aligned && shape.key_size % 8 == 0 &&
-         shape.value_size % 8 == 0 && std::max(shape.key_size, shape.value_size) <= 256;
-}
-
-std::unique_ptr<FlashAttention> make_tensor_core_attention(const Device& device) {
+std::unique_ptr<AttentionKernel> make_tensor_core_attention(const Device& device) {
   return std::make_unique<TensorCoreAttention>(device);
 }
 
-KernelDefinition define_flash_attention(Dtype dtype, int features) {
-  const std::string type = kernel_type(dtype);
-  return {.label = fmt::format("flash_attention_{}", name_of(dtype)),
-          .header = "flash_attention.h",
-          .arguments = attention_arguments(
-              dtype, {{Arg::Kind::Inline, "FlashAttentionParameters", "sizes"}}),
-          .shared_type = fmt::format("AttentionTiles<{}, {}>", type, features),
-          .max_threads = group_threads,
-          .call = "flash_attention(context, memory, q, k, v, mask, sinks, out, sizes)"};
+KernelDefinition define_flash_attention(const AttentionForm& form, const FlashTiling& tiling,
+                                        FlashPass pass, int step) {
+  using enum Arg::Kind;
+  const std::string type = kernel_type(form.dtype);
+  const std::string_view inputs = "{inputs, cotangent, statistics, sizes, flash}";
+  KernelDefinition definition;
+  if (pass == FlashPass::Forward) {
+    definition = with_plan(form.define("flash_attention", "flash_attention.h",
+                                       {{Read, "float", "surveyed"},
+                                        {Write, type, "out"},
+                                        {Write, "float", "logsumexp"},
+                                        {Write, "float", "partials"}}),
+                           "flash_attention(context, memory, inputs, surveyed, out, logsumexp, "
+                           "partials, sizes, flash)");
+  } else if (pass == FlashPass::Bias) {
+    definition =
+        with_plan(form.define("attention_bias_gradient", "flash_gradients.h",
+                              {{Read, type, "cotangent"},
+                               {Read, "RowStatistics", "statistics"},
+                               {Write, "float", "partials"},
+                               {Write, "uint8", "out"}}),
+                  fmt::format("flash_bias_gradient<{}, Form>(context, memory, {}, out, partials)",
+                              step, inputs));
+  } else {
+    definition = with_plan(
+        form.define(pass == FlashPass::Keys ? "attention_gradient" : "attention_query_gradient",
+                    "flash_gradients.h",
+                    {{Read, type, "cotangent"},
+                     {Read, "RowStatistics", "statistics"},
+                     {Read, "float", "surveyed"},
+                     {Write, type, "out"}}),
+        fmt::format("flash_gradients<Form>(context, memory, {}, surveyed, out)", inputs));
+  }
+  definition.declarations += fmt::format("using Tiling = FlashTiling<{}, {}, {}, {}, {}, {}>;",
+                                         tiling.key_features, tiling.value_features, tiling.strips,
+                                         tiling.feature_warps, tiling.tile, tiling.packs);
+  definition.shared_type =
+      pass == FlashPass::Forward
+          ? "ForwardTiles<Form, Tiling>"
+          : fmt::format("BackwardTiles<Form, Tiling, {}>", pass == FlashPass::Keys);
+  if (tiling.packs) definition.prefetch = "prefetch_first_tile<Tiling>(inputs, sizes, flash)";
+  definition.dynamic_shared_bytes = static_cast<std::uint32_t>(shared_bytes(form, tiling, pass));
+  return definition;
+}
+
+KernelDefinition define_attention_survey(const AttentionForm& form) {
+  KernelDefinition definition = with_plan(
+      form.define("attention_survey", "flash_scores.h",
+                  {{Arg::Kind::Read, "float", "logsumexp"}, {Arg::Kind::Write, "float", "found"}}),
+      "survey_attention(context, memory, inputs, logsumexp, found, sizes, flash.survey)");
+  definition.shared_type = "ExtremesOfWarps";
+  definition.max_threads = shader::survey_threads;
+  return definition;
+}
+
+KernelDefinition define_attention_merge(const AttentionForm& form) {
+  const std::string type = kernel_type(form.dtype);
+  KernelDefinition definition = with_plan(
+      {.label = fmt::format("attention_merge_{}", name_of(form.dtype)),
+       .header = "flash_attention.h",
+       .arguments = {{Arg::Kind::Read, "float", "partials"},
+                     {Arg::Kind::Write, type, "out"},
+                     {Arg::Kind::Write, "float", "logsumexp"}},
+       .shared_type = "PartSums",
+       .call = {}},
+      fmt::format("merge_parts<{}, {}>(context, memory, partials, out, logsumexp, sizes, flash)",
+                  type, form.is_literal));
+  definition.max_threads = flash_threads * most_parts / shader::parts_for_thread;
+  return definition;
+}
+
+KernelDefinition define_attention_statistics(const AttentionForm& form) {
+  using enum Arg::Kind;
+  const std::string type = kernel_type(form.dtype);
+  return with_plan(form.define("attention_statistics", "flash_gradients.h",
+                               {{Read, type, "cotangent"},
+                                {Read, type, "result"},
+                                {Read, "float", "logsumexp"},
+                                {Write, "RowStatistics", "statistics"},
+                                {Write, type, "out"}}),
+                   "find_statistics(context, memory, inputs, cotangent, result, logsumexp, "
+                   "statistics, out, sizes, flash)");
+}
+
+KernelDefinition define_sum_of_parts(Dtype dtype) {
+  return {.label = fmt::format("sum_of_parts_{}", name_of(dtype)),
+          .header = "flash_gradients.h",
+          .arguments = {{Arg::Kind::Read, "float", "partials"},
+                        {Arg::Kind::Write, kernel_type(dtype), "out"},
+                        {Arg::Kind::Inline, "PartSizes", "sizes"}},
+          .max_threads = flash_threads,
+          .call = "sum_parts(memory, partials, out, sizes)"};
 }
 
 }  // namespace ferrule::detail

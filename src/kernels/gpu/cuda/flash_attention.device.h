@@ -1,55 +1,38 @@
-// FlashAttention on the tensor cores. A warp takes 16 queries, and keeps their online softmax in
-// registers while its threadgroup brings the keys and values past in tiles.
+// FlashAttention on the tensor cores. A warp keeps the online softmax of its queries in registers,
+// while its threadgroup brings the keys and values past in tiles. Where that would leave the device
+// idle, the grid's y takes the tiles in turns, and a second kernel merges the parts.
 #pragma once
 
-#include "ferrule/gpu/attention.h"
-#include "ferrule/gpu/tensor_cores.h"
+#include "ferrule/gpu/flash_scores.h"
 
 namespace ferrule::shader {
 
-constexpr int flash_attention_threads = 128;
-
-template <typename T, int Features>
-struct AttentionTiles {
-  static constexpr int keys = Features > 128 ? 32 : 64;
-  /// The padding puts the rows of a block into different banks.
-  using Tile = T[keys][Features + 8];
-
-  alignas(16) Tile k;
-  alignas(16) Tile v;
-  alignas(8) float biases[keys];  ///< Of a mask that is the same for all queries.
-
-  static FERRULE_FUNCTION void fetch(Context context, Tile& tile, const T* rows, int64 stride,
-                                     int count, int size) {
-    constexpr int pieces = Features / 8;
-#pragma unroll
-    for (int i = 0; i < keys * pieces; i += flash_attention_threads) {
-      const int row = (i + context.thread_index().x) / pieces;
-      const int column = (i + context.thread_index().x) % pieces * 8;
-      const bool exists = row < count && column < size;
-      start_copy(&tile[row][column], exists ? rows + row * stride + column : rows, exists);
-    }
-  }
+template <typename Form, typename Tiling>
+struct ForwardTiles {
+  FlashTile<typename Form::T, Tiling::rows, Tiling::key_features> q;
+  FlashTile<typename Form::T, Tiling::tile, Tiling::key_features> k;
+  FlashTile<typename Form::T, Tiling::tile, Tiling::value_features> v;
+  ArrayTiles<Form, Tiling::rows, Tiling::tile> arrays;
 };
 
-/// A thread's part of two rows, 8 apart.
-template <int Features>
+/// A thread's part of its rows.
+template <int Strips, int Features>
 struct OnlineRows {
-  static constexpr float log2_e = 1.44269504F;
-
-  float peaks[2];
-  float weights[2];  ///< Of this thread's keys alone.
-  float sums[Features / 8][4];
+  float peaks[2 * Strips];
+  float weights[2 * Strips];  ///< Of this thread's keys alone.
+  float sums[Strips][Features][4];
 
   /// Turns the scores into weights.
   template <int Blocks>
-  FERRULE_FUNCTION void weigh(Context context, float (&scores)[Blocks][4]) {
+  FERRULE_FUNCTION void weigh(Context context, float (&all)[Strips][Blocks][4]) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
+    for (int r = 0; r < 2 * Strips; ++r) {
+      auto& scores = all[r / 2];
+      const int first = r % 2 * 2;
       float peak = peaks[r];
 #pragma unroll
       for (int b = 0; b < Blocks; ++b)
-        peak = fmaxf(peak, fmaxf(scores[b][2 * r], scores[b][2 * r + 1]));
+        peak = fmaxf(peak, fmaxf(scores[b][first], scores[b][first + 1]));
       peak = fmaxf(peak, context.shuffle_xor(peak, 1));
       peak = fmaxf(peak, context.shuffle_xor(peak, 2));
       const float level = peak == lowest<float>() ? 0.0F : peak;
@@ -57,9 +40,9 @@ struct OnlineRows {
       peaks[r] = peak;
       weights[r] *= factor;
 #pragma unroll
-      for (int i = 2 * r; i < 2 * r + 2; ++i) {
+      for (int i = first; i < first + 2; ++i) {
 #pragma unroll
-        for (int b = 0; b < Features / 8; ++b) sums[b][i] *= factor;
+        for (int b = 0; b < Features; ++b) sums[r / 2][b][i] *= factor;
 #pragma unroll
         for (int b = 0; b < Blocks; ++b)
           weights[r] += scores[b][i] = quick_exp2((scores[b][i] - level) * log2_e);
@@ -68,131 +51,227 @@ struct OnlineRows {
   }
 };
 
-template <typename T, int Features>
-FERRULE_FUNCTION void flash_attention(Context context, AttentionTiles<T, Features>& tiles,
-                                      const T* q, const T* k, const T* v, const uint8* mask,
-                                      const float* sinks, T* out,
-                                      const FlashAttentionParameters& sizes) {
-  constexpr int tile_keys = AttentionTiles<T, Features>::keys;
-  constexpr int tile_queries = flash_attention_threads / 2;
-  const int lane = context.thread_index().x % 32;
-  const int column = lane % 4 * 2;
-  // The last queries go first: under a causal mask they take longest.
-  const int all_heads = context.grid_size().x / ((sizes.queries + tile_queries - 1) / tile_queries);
-  const int first_query =
-      (context.grid_size().x - 1 - context.group_index().x) / all_heads * tile_queries;
-  const int item = context.group_index().x % all_heads / sizes.heads;
-  const int head = context.group_index().x % sizes.heads;
-  const int query = first_query + context.thread_index().x / 32 * 16 + lane / 4;
-  const int key_head = head / sizes.heads_for_each_key_head;
-  q += item * sizes.q[0] + head * sizes.q[1];
-  k += item * sizes.k[0] + key_head * sizes.k[1];
-  v += item * sizes.v[0] + key_head * sizes.v[1];
-  // Query i sees the keys before i + reach.
-  const int reach = sizes.masking == Masking::Causal ? sizes.keys - sizes.queries + 1 : sizes.keys;
-  const int end = min(sizes.keys, first_query + tile_queries - 1 + reach);
-  if (end > 0) tiles.fetch(context, tiles.k, k, sizes.k[2], end, sizes.key_size);
+/// What a row's sums are multiplied by.
+template <bool IsLiteral>
+FERRULE_FUNCTION float normalizer(float total) {
+  return !IsLiteral && total == 0 ? 0.0F : 1 / total;
+}
 
-  Fragment queries[Features / 16];
-#pragma unroll
-  for (int i = 0; i < Features / 4; ++i) {
-    const int row = query + i % 2 * 8;
-    const int feature = i / 2 * 8 + column;
-    queries[i / 4].blocks[i % 4] =
-        row < sizes.queries && feature < sizes.key_size
-            ? *reinterpret_cast<const uint32*>(q + row * sizes.q[2] + feature)
-            : 0;
-  }
-  const float sink = sizes.has_sinks ? sinks[head] : lowest<float>();
-  const float sink_weight = sink != lowest<float>() && column == 0 ? 1.0F : 0.0F;
-  OnlineRows<Features> rows = {{sink, sink}, {sink_weight, sink_weight}, {}};
+/// `row` counts (batch, heads, queries).
+FERRULE_FUNCTION void store_logsumexp(float* logsumexp, int terms, int64 row, float peak,
+                                      float total) {
+  const float rest = total == 0 ? 0.0F : math::log(total);
+  if (terms == 1) logsumexp[row] = peak + rest;
+  if (terms == 2) store_vector(logsumexp + 2 * row, Vector<float, 2>{peak, rest});
+}
 
-  mask += (item * sizes.mask[0] + head * sizes.mask[1]) *
-          (sizes.masking == Masking::Additive ? sizeof(T) : 1);
-  const bool masks_keys = sizes.masking >= Masking::Boolean && sizes.mask[2] == 0;
+/// For each row and part, `partials` has the sums, padded to an even number, the peak and the
+/// weight.
+FERRULE_FUNCTION int partial_floats(const AttentionParameters& sizes) {
+  return (sizes.value_size + 1) / 2 * 2 + 2;
+}
 
-#pragma unroll 1
-  for (int first = 0; first < end; first += tile_keys) {
-    const int own_key = first + context.thread_index().x;
-    float own_bias = lowest<float>();
-    if (masks_keys && own_key < min(end, first + tile_keys))
-      own_bias = load_bias<T>(mask, own_key * sizes.mask[3], sizes.masking);
-    finish_copies(context);
-    tiles.fetch(context, tiles.v, v + first * sizes.v[2], sizes.v[2], end - first,
-                sizes.value_size);
-    float scores[tile_keys / 8][4] = {};
+template <typename Form, typename Tiling, typename Online>
+FERRULE_FUNCTION void store_rows(Context context, const Online& online, QueryRows rows,
+                                 typename Form::T* out, float* logsumexp, float* partials,
+                                 const AttentionParameters& sizes, const FlashParameters& flash) {
+  const int feature = Tiling::share() * Tiling::value_features / Tiling::feature_warps;
+  const bool leads = feature == 0 && flash_lane() % 4 == 0;
 #pragma unroll
-    for (int f = 0; f < Features / 16; ++f) {
-#pragma unroll
-      for (int b = 0; b < tile_keys / 8; b += 2) {
-        const Fragment keys =
-            load_fragment(&tiles.k[8 * b + lane % 8 + lane / 16 * 8][16 * f + (lane & 8)]);
-        multiply_add<T>(scores[b], queries[f], keys, 0);
-        multiply_add<T>(scores[b + 1], queries[f], keys, 2);
-      }
-    }
-    if (masks_keys && own_key < first + tile_keys) tiles.biases[own_key - first] = own_bias;
-    finish_copies(context);
-    const int next = first + tile_keys;
-    if (next < end)
-      tiles.fetch(context, tiles.k, k + next * sizes.k[2], sizes.k[2], end - next, sizes.key_size);
-
-#pragma unroll
-    for (int i = 0; i < tile_keys / 2; ++i) scores[i / 4][i % 4] *= sizes.scale;
-    if (masks_keys) {
-#pragma unroll
-      for (int b = 0; b < tile_keys / 8; ++b) {
-        const auto biases = load_vector<2>(&tiles.biases[8 * b + column]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float bias = biases.lanes[i % 2];
-          scores[b][i] = bias == lowest<float>() ? bias : scores[b][i] + bias;
-        }
-      }
-    } else if (sizes.masking >= Masking::Boolean || next > min(sizes.keys, first_query + reach)) {
-#pragma unroll
-      for (int i = 0; i < tile_keys / 2; ++i) {
-        const int row = query + (i & 2) * 4;
-        const int key = first + i / 4 * 8 + column + i % 2;
-        const int64 place = row * sizes.mask[2] + key * sizes.mask[3];
-        const float bias = row < sizes.queries && key < min(sizes.keys, row + reach)
-                               ? load_bias<T>(mask, place, sizes.masking)
-                               : lowest<float>();
-        scores[i / 4][i % 4] = bias == lowest<float>() ? bias : scores[i / 4][i % 4] + bias;
-      }
-    }
-    rows.weigh(context, scores);
-#pragma unroll
-    for (int b = 0; b < tile_keys / 8; b += 2) {
-      Fragment weights;
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        weights.blocks[i] =
-            Pair<T>::make(scores[b + i / 2][i % 2 * 2], scores[b + i / 2][i % 2 * 2 + 1]);
-#pragma unroll
-      for (int f = 0; f < Features / 8; f += 2) {
-        const Fragment values =
-            load_transposed_fragment(&tiles.v[8 * b + lane % 16][8 * f + lane / 16 * 8]);
-        multiply_add<T>(rows.sums[f], weights, values, 0);
-        multiply_add<T>(rows.sums[f + 1], weights, values, 2);
-      }
-    }
-  }
-
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    float total = rows.weights[r] + context.shuffle_xor(rows.weights[r], 1);
+  for (int r = 0; r < 2 * Tiling::strips; ++r) {
+    float total = online.weights[r] + context.shuffle_xor(online.weights[r], 1);
     total += context.shuffle_xor(total, 2);
-    const float factor = total == 0 ? 0.0F : 1 / total;
-    T* row = out + ((int64(item) * sizes.queries + query + 8 * r) * sizes.heads + head) *
-                       sizes.value_size;
-#pragma unroll
-    for (int f = 0; f < Features / 8; ++f) {
-      if (query + 8 * r < sizes.queries && 8 * f < sizes.value_size)
-        *reinterpret_cast<uint32*>(row + 8 * f + column) =
-            Pair<T>::make(rows.sums[f][2 * r] * factor, rows.sums[f][2 * r + 1] * factor);
+    if (Tiling::row(r) >= rows.count) continue;
+    const int head = rows.head(Tiling::row(r));
+    const int query = rows.query(Tiling::row(r));
+    const int64 row = (int64(rows.item) * sizes.heads + head) * sizes.queries + query;
+    if (flash.parts > 1) {
+      float* const own = partials + (row * flash.parts + blockIdx.y) * partial_floats(sizes);
+      store_row<true>(own + feature, online.sums[r / 2], r % 2, 1, sizes.value_size - feature);
+      if (leads)
+        store_vector(own + partial_floats(sizes) - 2, Vector<float, 2>{online.peaks[r], total});
+      continue;
     }
+    if (leads)
+      store_logsumexp(logsumexp, flash.survey.logsumexp_terms, row, online.peaks[r], total);
+    const int64 place = (int64(rows.item) * sizes.queries + query) * sizes.heads + head;
+    store_row<Form::is_aligned>(out + place * sizes.value_size + feature, online.sums[r / 2], r % 2,
+                                normalizer<Form::is_literal>(total),
+                                flash.has_result ? sizes.value_size - feature : 0);
   }
+}
+
+/// A decoder finds its keys and values in no cache, and a tile is too little to keep the bus busy.
+/// So one thread asks for a later one, where its rows have no gaps.
+template <int Keys, typename Form>
+FERRULE_FUNCTION void prefetch_tile(const StoredRows<Form>& rows, int tile, int end) {
+  const int stored = Form::bits == 0 ? rows.size : rows.size * Form::bits / 32;
+  const int count = min(end - tile * Keys, Keys);
+  if (threadIdx.x != 0 || count <= 0 || rows.stride != stored) return;
+  prefetch_range(rows.data + tile * Keys * rows.stride, count * stored * sizeof(*rows.data));
+}
+
+template <typename Tiling, typename Form>
+FERRULE_FUNCTION void prefetch_first_tile(const AttentionInputs<Form>& inputs,
+                                          const AttentionParameters& sizes,
+                                          const FlashParameters& flash) {
+  const FlashPlace place(sizes, flash.section, flash.packed_heads, true);
+  const int tile = Reach<false>{sizes}.first(0) / Tiling::tile + blockIdx.y;
+  const int key_head = place.head / sizes.sharing;
+  prefetch_tile<Tiling::tile>(stored_rows<false>(inputs, sizes, place.item, key_head), tile,
+                              sizes.keys);
+  prefetch_tile<Tiling::tile>(stored_rows<true>(inputs, sizes, place.item, key_head), tile,
+                              sizes.keys);
+}
+
+template <typename Form, typename Tiling>
+FERRULE_FUNCTION void flash_attention(Context context, ForwardTiles<Form, Tiling>& tiles,
+                                      const AttentionInputs<Form>& inputs, const float* surveyed,
+                                      typename Form::T* out, float* logsumexp, float* partials,
+                                      const AttentionParameters& sizes,
+                                      const FlashParameters& flash) {
+  constexpr int strips = Tiling::strips;
+  constexpr int tile_keys = Tiling::tile;
+  constexpr int features = Tiling::value_features / Tiling::feature_warps;
+  const int heads = Tiling::packs ? flash.packed_heads : 1;
+  // The last queries go first: under a causal mask they take longest.
+  const FlashPlace place(sizes, flash.section, heads, true);
+  const int first_row = place.block * Tiling::rows;
+  const QueryRows rows = {place.item, place.head, heads, first_row,
+                          sizes.queries * heads - first_row};
+  const auto k = stored_rows<false>(inputs, sizes, rows.item, place.head / sizes.sharing);
+  const auto v = stored_rows<true>(inputs, sizes, rows.item, place.head / sizes.sharing);
+  const Reach<false> reach = {sizes};
+  const int end = reach.end(rows.last_query(Tiling::rows));
+  const bool is_idle = Tiling::first_row() >= rows.count;
+  tiles.q.template fetch<Form::is_aligned>(
+      [&](int i) { return inputs.q + offset_of(sizes.q, rows.item, rows.head(i), rows.query(i)); },
+      rows.count, sizes.key_size);
+
+  OnlineRows<strips, features / 8> online = {};
+#pragma unroll
+  for (int r = 0; r < 2 * strips; ++r) {
+    const bool has_sink = sizes.has_sinks && blockIdx.y == 0;
+    online.peaks[r] = has_sink ? inputs.sinks[rows.head(Tiling::row(r))] : lowest<float>();
+    online.weights[r] = online.peaks[r] != lowest<float>() && flash_lane() % 4 == 0 ? 1 : 0;
+  }
+
+  const Survey<Form> survey(context, surveyed, sizes, flash.survey);
+  float skipped = lowest<float>();
+#pragma unroll 1
+  for (bool takes_skipped = false;; takes_skipped = true) {
+    const auto judge = [&](int tile, uint32& active) {
+      const Verdict verdict =
+          survey.of_tile(rows.item, place.head, rows.query(0), rows.last_query(Tiling::rows),
+                         tile * tile_keys, min((tile + 1) * tile_keys, end) - 1);
+      active = verdict.active;
+      if (!(verdict.ceiling < flash.survey.hidden_score)) return !takes_skipped;
+      skipped = fmaxf(skipped, verdict.ceiling);
+      return takes_skipped && verdict.ceiling != lowest<float>();
+    };
+    TileWalk<(Form::arrays > 0)> walk = {reach.first(rows.query(0)) / tile_keys + int(blockIdx.y),
+                                         (end + tile_keys - 1) / tile_keys, flash.parts};
+    const auto fetch_keys = [&](int tile) {
+      if (tile < 0) return;
+      if constexpr (Tiling::packs) {
+        prefetch_tile<tile_keys>(k, tile + flash.parts, end);
+        prefetch_tile<tile_keys>(v, tile + flash.parts, end);
+      }
+      tiles.k.fetch(k, tile * tile_keys, end);
+      stage_arrays(tiles.arrays, inputs, sizes, rows, tile * tile_keys, walk.active);
+    };
+    // The first turn only fetches.
+#pragma unroll 1
+    for (int tile = -1;;) {
+      float scores[strips][tile_keys / 8][4] = {};
+      if (tile >= 0) {
+        finish_copies(context);
+        tiles.v.fetch(v, tile * tile_keys, end);
+      }
+      if (tile >= 0 && !is_idle) {
+        float unwanted[strips][tile_keys / 8][4] = {};
+        add_products(
+            scores,
+            [&](int s, int column) {
+              return tiles.q.left_operand(Tiling::first_row() + 16 * s, column);
+            },
+            tiles.k);
+        take_steps<Tiling, false, 8>(scores, unwanted, tiles.arrays, sizes, walk.active);
+        reach.template hide<Tiling>(
+            scores, unwanted, [&](int row) { return rows.query(row); }, tile * tile_keys);
+      }
+      const int next = walk.next(context, judge);
+      if (tile >= 0) finish_copies(context);
+      fetch_keys(next);
+      if (tile >= 0 && !is_idle) {
+        online.weigh(context, scores);
+        add_weighted_rows(online.sums, scores, tiles.v, Tiling::share() * features);
+      }
+      if ((tile = next) < 0) break;
+    }
+    if (Form::arrays == 0 || takes_skipped) break;
+    skipped = warp_maximum(context, skipped);
+    bool needs_them = false;
+#pragma unroll
+    for (int r = 0; r < 2 * strips; ++r) {
+      needs_them |=
+          Tiling::row(r) < rows.count && !(online.peaks[r] > skipped + flash.survey.negligible_gap);
+    }
+    if (skipped == lowest<float>() || !__syncthreads_or(needs_them)) break;
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  store_rows<Form, Tiling>(context, online, rows, out, logsumexp, partials, sizes, flash);
+}
+
+using PartSums = float[2 * warp_size / parts_for_thread][flash_threads];
+
+/// A threadgroup takes some features of a row, and its y is over the parts.
+template <typename T, bool IsLiteral>
+FERRULE_FUNCTION void merge_parts(Context context, PartSums& sums, const float* partials, T* out,
+                                  float* logsumexp, const AttentionParameters& sizes,
+                                  const FlashParameters& flash) {
+  const int row = blockIdx.x;
+  const int feature = blockIdx.y * flash_threads + threadIdx.x;
+  const int first = threadIdx.y * parts_for_thread;
+  const int floats = partial_floats(sizes);
+  partials += int64(row) * flash.parts * floats;
+  float terms[parts_for_thread];
+#pragma unroll
+  for (int i = 0; i < parts_for_thread; ++i) {
+    const bool exists = first + i < flash.parts && feature < sizes.value_size;
+    terms[i] = exists ? partials[(first + i) * floats + feature] : 0.0F;
+  }
+  // Each lane has the peak and the weight of two parts.
+  Vector<float, 2> parts[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int part = i * warp_size + flash_lane();
+    parts[i] = part < flash.parts ? load_vector<2>(partials + (part + 1) * floats - 2)
+                                  : Vector<float, 2>{lowest<float>(), 0};
+  }
+  const float peak = warp_maximum(context, fmaxf(parts[0].lanes[0], parts[1].lanes[0]));
+  const float level = peak == lowest<float>() ? 0.0F : peak;
+  const float factors[] = {math::exp(parts[0].lanes[0] - level),
+                           math::exp(parts[1].lanes[0] - level)};
+  float total = factors[0] * parts[0].lanes[1] + factors[1] * parts[1].lanes[1];
+  for (int mask = 1; mask < warp_size; mask *= 2) total += context.shuffle_xor(total, mask);
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < parts_for_thread; ++i) {
+    const float factor = first < warp_size ? factors[0] : factors[1];
+    sum = math::fma(__shfl_sync(0xffffffff, factor, (first + i) % warp_size), terms[i], sum);
+  }
+  sums[threadIdx.y][threadIdx.x] = sum;
+  context.barrier();
+  if (threadIdx.y != 0) return;
+  for (int other = 1; other < blockDim.y; ++other) sum += sums[other][threadIdx.x];
+  if (feature == 0) store_logsumexp(logsumexp, flash.survey.logsumexp_terms, row, peak, total);
+  const int head = row / sizes.queries;
+  const int64 place =
+      (int64(head / sizes.heads) * sizes.queries + row % sizes.queries) * sizes.heads +
+      head % sizes.heads;
+  if (flash.has_result && feature < sizes.value_size)
+    out[place * sizes.value_size + feature] = narrow<T>(sum * normalizer<IsLiteral>(total));
 }
 
 }  // namespace ferrule::shader
