@@ -136,7 +136,7 @@ class LayoutFinder {
     for (Strides& strides : strides_) reorder(strides);
   }
 
-  /// False if the coordinate moves along a reduced axis, or along several.
+  /// False if the coordinate moves along several axes.
   bool narrow_box(const Bound& bound) {
     StepLayout::Place& place = layout_.places[bound.place];
     const Strides& strides = strides_[bound.coordinate];
@@ -148,7 +148,7 @@ class LayoutFinder {
       if (first < bound.start || first >= bound.end) place.ends.front() = 0;
       return true;
     }
-    if (axis >= layout_.kept_rank || std::ranges::count_if(strides, moves) > 1) return false;
+    if (std::ranges::count_if(strides, moves) > 1) return false;
     const std::int64_t step = std::abs(strides[axis]);
     const auto steps_to = [&](std::int64_t distance) {
       return std::clamp<std::int64_t>((distance + step - 1) / step, 0, layout_.shape[axis]);
@@ -179,6 +179,7 @@ class LayoutFinder {
       }
       std::ranges::sort(cuts);
       cuts.resize(std::unique(cuts.begin(), cuts.end()) - cuts.begin());
+      if (axis >= layout_.kept_rank && cuts.size() > 2) return false;
       cells *= cuts.size() - 1;
     }
     return cells <= most_cells;

@@ -145,8 +145,8 @@ Tangents vjp_indexed(const Site& site, const Wanted& wanted, const Array& cotang
   if (!is_linear(site.op)) return vjp_by_transposing(site, wanted, cotangent);
   const bool adds = site.op.as<ScatterAttributes>().op == ScatterOp::Sum;
   if (wanted[0]) results[0] = adds ? cotangent : places.cleared(cotangent);
-  if (wanted[1])
-    results[1] = where(adds ? Array(true) : places.survivors(), places.read_written(cotangent), 0);
+  if (wanted[1]) results[1] = places.read_written(cotangent);
+  if (wanted[1] && !adds) results[1] = where(places.survivors(), *results[1], 0);
   return results;
 }
 

@@ -141,7 +141,7 @@ def kernels_of(result):
 PARTS_OF_A_PRODUCT = {
     "columns": lambda xp, p: p[..., 3:13] * 2,
     "last row": lambda xp, p: xp.tanh(p + p.mean(axis=-1, keepdims=True))[:, -1] + 1,
-    "backwards": lambda xp, p: p.swapaxes(1, 2)[:, 200:100:-10].sum(axis=1),
+    "backwards": lambda xp, p: p.swapaxes(1, 2)[:, 200:160:-10].sum(axis=1),
     "split columns": lambda xp, p: p.reshape(2, -1, 8, 32)[:, :, 5] + 1,
     "diagonal": lambda xp, p: xp.diagonal(p, 1, 1, 2),
     "pairs": lambda xp, p: p[:, xp.array([5, -1, 5]), xp.array([0, 7, 255])],
@@ -215,3 +215,11 @@ def test_a_weights_gradient_over_a_loop_is_one_product(dtype, turn):
     assert sum(products) == 1
     expected = turn(sum(x.T @ np.broadcast_to(x[:, :1], x.shape) for x in inputs))
     np.testing.assert_allclose(result.astype(mx.float32), expected, rtol=2**-8)
+
+
+def test_only_the_rows_that_are_picked_are_computed(no_garbage):
+    rows = mx.array([3, -1, 4000, 3])
+    picked = (mx.maximum(mx.eye(4000), 0.5) * mx.arange(4000)[:, None])[rows]
+    assert peak_of(picked) < 4000 * 4000
+    expected = np.maximum(np.arange(4000) == np.array([[3], [3999], [0], [3]]), 0.5)
+    np.testing.assert_array_equal(picked, expected * np.array([[3], [3999], [np.nan], [3]]))

@@ -1,6 +1,7 @@
 #include "plan/rewrite/narrowing.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <map>
 #include <numeric>
@@ -8,6 +9,7 @@
 #include "ferrule/ops.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
+#include "ops/indexing/gathers.h"
 #include "ops/indexing/windows.h"
 #include "plan/rewrite/chunk_axes.h"
 #include "runtime/device_scope.h"
@@ -137,7 +139,66 @@ class Narrower {
   std::map<EntryId, Need, std::greater<>> needs_;  ///< Consumers come first.
 };
 
+/// Makes the Maps behind a table again, on the elements that a Gather picks.
+class Picker {
+ public:
+  Picker(const Tape& tape, const Node& gather)
+      : tape_(tape), gather_(gather), indexing_(indexing_of(gather, gather.inputs)) {
+    // An op may make a number of NaN.
+    if (fills()) indexing_.out_of_bounds = OutOfBounds::Ignore;
+  }
+
+  std::optional<Array> run(EntryId table) {
+    const DeviceScope scope(gather_.device);
+    const Array items = mapped(table, most_depth);
+    if (!has_picked_) return std::nullopt;
+    return fills() ? where(are_in_range(gather_.inputs[0].shape(), indexing_), items, NAN) : items;
+  }
+
+ private:
+  static constexpr int most_depth = 8;
+
+  [[nodiscard]] bool fills() const { return gather_.places().out_of_bounds == OutOfBounds::Fill; }
+
+  Array mapped(EntryId id, int depth) {
+    const Node& map = tape_.node(id);
+    const std::span<const EntryId> inputs = tape_.inputs(id);
+    SmallVector<Array, 3> operands;
+    for (const EntryId input : inputs) {
+      const std::size_t first = std::ranges::find(inputs, input) - inputs.begin();
+      const Array& whole = tape_[input].array;
+      if (first < operands.size()) {
+        operands.push_back(operands[first]);
+      } else if (whole.size() == 1) {
+        operands.push_back(reshape(whole, {}));
+      } else if (depth > 0 && tape_[input].kind == Kind::Map && whole.shape() == map.shape &&
+                 tape_[input].edges == std::ranges::count(inputs, input) &&
+                 !is_wanted_outside(tape_, input)) {
+        operands.push_back(mapped(input, depth - 1));
+      } else {
+        operands.push_back(
+            make_gather(make_broadcast(whole, map.shape), indexing_, gather_.device));
+        has_picked_ = true;
+      }
+    }
+    return make_map(map.as<MapAttributes>().op, map.dtype, gather_.shape, operands, map.device);
+  }
+
+  const Tape& tape_;
+  const Node& gather_;
+  Indexing indexing_;
+  bool has_picked_ = false;
+};
+
 }  // namespace
+
+std::optional<Array> map_only_picks(const Match& match) {
+  constexpr std::int64_t least_ratio = 4;
+  const Array& table = match['t'];
+  if (table.size() < fewest_elements_spared || match.root().size > table.size() / least_ratio)
+    return {};
+  return Picker(match.tape, match.root()).run(match.entry('t'));
+}
 
 std::optional<Array> compute_only_slice(const Match& match) {
   const Node& slice = match.root();

@@ -10,6 +10,8 @@ namespace ferrule::detail {
 
 /// For a Slice: ten columns of a product, or the last token's logits.
 std::optional<Array> compute_only_slice(const Match& match);
+/// For a Gather from the Map 't': a few rows of a scaled table, or of an identity matrix.
+std::optional<Array> map_only_picks(const Match& match);
 /// For a Gather from the Matmul 'p': a diagonal, or the scores of some pairs.
 std::optional<Array> multiply_only_picks(const Match& match);
 

@@ -135,6 +135,8 @@ std::span<const Rule> rewrite_rules() {
       {"sort values", Fusing,
        op(Kind::Gather, {any('x'), op(Kind::ArgSort, {any('x')}).named('o')}), sort_values},
       {"compute only a slice", Fusing, op(Kind::Slice, {only(any())}), compute_only_slice},
+      {"map only picks", Fusing, op(Kind::Gather, {only(op(Kind::Map)).named('t')}),
+       map_only_picks},
       {"multiply only picks", Fusing,
        op(Kind::Gather, {view_of(only(op(Kind::Matmul)).named('p'))}), multiply_only_picks},
       {"sum as a matmul", Fusing,
