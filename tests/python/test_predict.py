@@ -34,8 +34,8 @@ def test_a_chain_needs_what_arithmetic_says():
     x = mx.ones((512, 512))
     mx.eval(x)
     before = settle()
-    prediction = memory.predict(mx.concatenate([x, -x, x]).cumsum(1)[0] + 1)
-    assert 6 * MIB <= prediction.peak - before <= 7.1 * MIB
+    prediction = memory.predict(mx.concatenate([x, -x, x]).cumsum(1).sum(0) + 1)
+    assert 4 * MIB <= prediction.peak - before <= 5.1 * MIB
     assert sum(buffer.bytes for buffer in prediction.largest) <= prediction.peak
     assert "which fits" in str(prediction)
 

@@ -18,6 +18,21 @@ namespace {
 
 constexpr int most_segments = 64;
 
+/// For each value, the first step that computes it. One that is duplicated then has a clone for its
+/// late users, like any other.
+std::vector<StepId> first_steps(const Round& round) {
+  const Plan& plan = round.plan;
+  std::vector<StepId> steps = plan.step_of;
+  for (EntryId id = round.tape.size(); id-- > 0;) {
+    if (plan.value_of[id] != id || steps[id] < 0) continue;
+    for (const EntryId input : round.tape.inputs(id)) {
+      const EntryId value = plan.value_of[input];
+      steps[value] = std::min(steps[value], steps[id]);
+    }
+  }
+  return steps;
+}
+
 class Rematerializer {
  public:
   Rematerializer(Round& round, StepId peak)
@@ -25,7 +40,8 @@ class Rematerializer {
         tape_(round.tape),
         plan_(round.plan),
         peak_(peak),
-        last_early_use_(plan_.step_of),
+        step_of_(first_steps(round)),
+        last_early_use_(step_of_),
         is_total_(tape_.size()),
         crossing_(peak + 1),
         waiting_(peak + 1) {
@@ -93,7 +109,7 @@ class Rematerializer {
   }
   /// Whether the clones of this segment read a clone of the value.
   [[nodiscard]] bool is_repeated(EntryId value, const Segment& segment) const {
-    return plan_.step_of[value] >= segment.first && last_early_use_[value] < segment.end &&
+    return step_of_[value] >= segment.first && last_early_use_[value] < segment.end &&
            can_repeat(value);
   }
 
@@ -135,7 +151,7 @@ class Rematerializer {
       if (!is_needed[id - segment.first]) continue;
       for (const EntryId value : plan_.steps[id].reads) {
         if (is_repeated(value, segment)) {
-          is_needed[plan_.step_of[value] - segment.first] = true;
+          is_needed[step_of_[value] - segment.first] = true;
         } else if (!round_.is_alive(value, peak_) && !is_charged[value]) {
           is_charged[value] = true;
           saved -= round_.stored_bytes(value);
@@ -148,7 +164,7 @@ class Rematerializer {
   /// The chosen segment that repeats this entry's value, if any does.
   [[nodiscard]] const Segment* home_of(EntryId id) const {
     const EntryId value = plan_.value_of[id];
-    const StepId step = plan_.step_of[value];
+    const StepId step = step_of_[value];
     const Segment* segment = step >= 0 && step < peak_ ? segment_of_[step] : nullptr;
     return segment != nullptr && is_repeated(value, *segment) ? segment : nullptr;
   }
@@ -160,7 +176,7 @@ class Rematerializer {
       const std::span<const EntryId> inputs = tape_.inputs(id);
       const Kind kind = tape_[id].kind;
       const bool is_late =
-          !is_view(kind) && kind != Kind::Result && plan_.step_of[plan_.value_of[id]] > peak_;
+          !is_view(kind) && kind != Kind::Result && step_of_[plan_.value_of[id]] > peak_;
       if (is_needed[id] && plan_.original_of[id] != id) {
         is_needed[plan_.original_of[id]] = true;
         continue;
@@ -205,6 +221,7 @@ class Rematerializer {
   const Tape& tape_;
   const Plan& plan_;
   const StepId peak_;
+  const std::vector<StepId> step_of_;
   std::vector<StepId> last_early_use_;  ///< For each entry, up to the peak.
   /// For each entry: whether it may hold the results of chunks, all of which a clone would repeat.
   std::vector<bool> is_total_;
