@@ -10,6 +10,7 @@
 #include "plan/printing.h"
 #include "plan/rewrite/expansion.h"
 #include "plan/rewrite/rewrite.h"
+#include "plan/rolling.h"
 #include "runtime/profile/capture.h"
 
 namespace ferrule::detail {
@@ -22,9 +23,16 @@ constexpr std::size_t most_variants = 8;
 /// An eval has one for each round of rewriting.
 constexpr std::size_t keys_always_kept = 4;
 
+/// They are searched for only on a tape that no rule rewrites.
+struct KnownRepeats {
+  std::once_flag searched;
+  std::shared_ptr<const Repeats> found;
+};
+
 /// What is known of a key.
 struct Known {
   std::shared_ptr<const std::vector<RuleMatch>> matches;
+  std::shared_ptr<KnownRepeats> repeats = {};
   SmallVector<std::shared_ptr<const Plan>, 2> variants = {};
 };
 
@@ -48,7 +56,7 @@ class PlanCache {
     const std::lock_guard lock(mutex_);
     auto found = by_key_.find(bytes_of(key));
     if (found == by_key_.end()) {
-      recent_.push_front({key, {known.matches}});
+      recent_.push_front({key, {known.matches, known.repeats}});
       found = by_key_.emplace(bytes_of(recent_.front().key), recent_.begin()).first;
     }
     Item& item = *found->second;
@@ -95,6 +103,7 @@ std::pair<PlanKey, Known> rewritten(Tape& tape) {
     if (!known.matches) {
       print_tape(tape.origin(), tape);
       known.matches = std::make_shared<const std::vector<RuleMatch>>(find_matches(tape));
+      known.repeats = std::make_shared<KnownRepeats>();
       cache().add(key, tape.size(), known, nullptr);
     }
     if (!apply_matches(tape, *known.matches, round)) return {std::move(key), std::move(known)};
@@ -105,8 +114,13 @@ std::pair<PlanKey, Known> rewritten(Tape& tape) {
 
 void rewrite(Tape& tape) { rewritten(tape); }
 
-std::shared_ptr<const Plan> find_or_make_plan(Tape& tape) {
+std::shared_ptr<const Plan> find_or_make_plan(Tape& tape, Loops loops) {
   const auto [key, known] = rewritten(tape);
+  if (loops == Loops::Rolled) {
+    KnownRepeats& repeats = *known.repeats;
+    std::call_once(repeats.searched, [&] { repeats.found = find_repeats(tape); });
+    if (repeats.found && roll(tape, *repeats.found)) return find_or_make_plan(tape);
+  }
   const auto holds = [&](const Guard& guard) { return guard.evaluate(tape) == guard.expected; };
   Speculation speculation = Speculation::On;
   for (const std::shared_ptr<const Plan>& plan : known.variants) {

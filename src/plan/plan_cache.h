@@ -9,8 +9,9 @@ namespace ferrule::detail {
 
 /// Applies the rewrite rules until none replaces a node.
 void rewrite(Tape& tape);
+enum class Loops : std::uint8_t { AsWritten, Rolled };
 /// Does that too, and gives a remembered plan whose key is equal and whose guards hold, or else a
 /// new one.
-std::shared_ptr<const Plan> find_or_make_plan(Tape& tape);
+std::shared_ptr<const Plan> find_or_make_plan(Tape& tape, Loops loops = Loops::AsWritten);
 
 }  // namespace ferrule::detail

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ferrule/ops.h"
+#include "graph/node.h"
 #include "ops/checks.h"
 #include "ops/elementwise/complex.h"
 #include "ops/indexing/windows.h"
@@ -39,6 +40,7 @@ Selection::Selection(std::string_view op, const Shape& table, const std::vector<
     walked_axes_.insert(walked_axes_.begin() + place, -1);
     ++place;
   }
+  walk_counted_axis(table, indices, place - 1);
   check_axes_have_elements(table);
 }
 
@@ -58,6 +60,19 @@ Selection::Selection(std::string_view op, const Shape& table, const Array& indic
 
 Indexing Selection::indexing(OutOfBounds out_of_bounds) const {
   return {shape_, indices_, indexed_axes_, walked_axes_, false, out_of_bounds};
+}
+
+void Selection::walk_counted_axis(const Shape& table, const std::vector<Array>& indices, int last) {
+  for (std::size_t i = 0; i < indices.size() && indices.size() > 1; ++i) {
+    const Node& index = *indices[i].node();
+    if (index.kind != Kind::Iota || index.size != table[indexed_axes_[i]] ||
+        index.size != shape_[last])
+      continue;
+    walked_axes_[last] = indexed_axes_[i];
+    indexed_axes_.erase(&indexed_axes_[i]);
+    indices_.erase(indices_.begin() + static_cast<std::ptrdiff_t>(i));
+    return;
+  }
 }
 
 void Selection::check_axes_have_elements(const Shape& table) const {

@@ -28,6 +28,8 @@ class Selection {
  private:
   [[nodiscard]] Array combine(const Array& table, ReduceOp op, const Array& updates) const;
   [[nodiscard]] Indexing indexing(OutOfBounds out_of_bounds) const;
+  /// In `a[arange(n), b]` the rows need no index, and are then plainly independent.
+  void walk_counted_axis(const Shape& table, const std::vector<Array>& indices, int last);
   void check_axes_have_elements(const Shape& table) const;
 
   std::string_view op_;

@@ -151,7 +151,7 @@ Round::Round(const Tape& its_tape, const Plan& its_plan, DeviceId memory,
 }
 
 FittedPlan fit(Tape& tape, const Premises& premises) {
-  FittedPlan result{find_or_make_plan(tape)};
+  FittedPlan result{find_or_make_plan(tape, premises.limit ? Loops::AsWritten : Loops::Rolled)};
   result.surely_fits =
       result.plan->steps.empty() || (!premises.limit && surely_fits(tape, *result.plan));
   if (result.surely_fits) return result;

@@ -112,14 +112,13 @@ class LoopWriter {
 
   [[nodiscard]] std::string type_of(int id) const { return kernel_type(program_.values[id].dtype); }
 
-  /// Moves each buffer to the team's row.
+  /// Moves each buffer to the team's row. Teams past the last row repeat it.
   void find_row() {
     const int teams = teams_in_a_group(width_);
     row_ = format(
         "const uint32 lane = context.thread_index().x % {0}U;\n"
         "const uint32 neighbour = {1} == 1 ? 0 : context.thread_index().x / {0}U;\n"
-        "uint32 team = context.group_index().x * {1} + neighbour;\n"
-        "if (team >= {2}) return;\n",
+        "uint32 team = smaller(context.group_index().x * {1} + neighbour, uint32({2} - 1));\n",
         width_, teams, number(element_count(program_.rows)));
     for (std::size_t axis = program_.rows.size(); axis-- > 0;) {
       row_ += format("const uint32 row{0} = team % uint32({1});\nteam /= uint32({1});\n", axis,
@@ -148,7 +147,7 @@ class LoopWriter {
   }
 
   void barrier() {
-    turn_ += width_ == 32 ? "context.warp_barrier();\n" : "context.barrier();\n";
+    turn_ += width_ <= 32 ? "context.warp_barrier();\n" : "context.barrier();\n";
     ++epoch_;
   }
 
@@ -338,7 +337,7 @@ class LoopWriter {
     if (division.lanes > 1)
       end = format("total = combine_neighbours<{}, {}>(context, total);\n", op, division.lanes);
     const std::string result = format("{} = narrow<{}>(", slot, type_of(id));
-    if (!division.is_shared() || (sum.results == 1 && width_ == 32)) {
+    if (!division.is_shared() || (sum.results == 1 && width_ <= 32)) {
       turn_ += format("{} t{}[{}];\n", wide, id, division.rounds) +
                terms_site(sum, division, start, end + format("t{}[r] = total;\n", id)).around(step);
       return format("{}t{}[s]);\n", result, id);

@@ -188,6 +188,7 @@ Sharing::Sharing(const LoopProgram& program, int its_width)
 Division Sharing::divide(const LoopProgram& program, const Contraction& contraction) {
   const std::int64_t results = contraction.results;
   const std::int64_t terms = contraction.terms;
+  const std::int64_t most_lanes = std::min<std::int64_t>(width, warp);
   const auto with_lanes = [&](std::int64_t lanes, std::int64_t most_parts) {
     const std::int64_t parts =
         std::max<std::int64_t>(std::min({width / (results * lanes), most_parts, warp}), 1);
@@ -202,7 +203,7 @@ Division Sharing::divide(const LoopProgram& program, const Contraction& contract
   const Value& source = program.values[largest.view->value];
   // Neighbours should read neighbouring elements, unless they read none.
   Division division = width == 1     ? with_lanes(1, 1)
-                      : results == 1 ? with_lanes(warp, warp)
+                      : results == 1 ? with_lanes(most_lanes, warp)
                                      : with_lanes(1, terms / 4);
   const std::int64_t registers = division.rounds * division.steps * words_of(source.dtype);
   if (source.opcode == LoopOp::Constant && registers <= spare_registers) {
@@ -210,7 +211,7 @@ Division Sharing::divide(const LoopProgram& program, const Contraction& contract
     division.keeps_constant = true;
   } else if (width != 1 && results != 1 && (std::abs(largest.inner.back()) == 1 || results < 8)) {
     const auto lanes = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(
-        std::min({std::max({width / results, terms / 4, std::int64_t{1}}), terms, warp})));
+        std::min({std::max({width / results, terms / 4, std::int64_t{1}}), terms, most_lanes})));
     division = with_lanes(lanes, terms / (4 * lanes));
   }
   return division;
@@ -221,7 +222,9 @@ std::optional<LoopTeam> choose_team(const LoopProgram& program, const DeviceInfo
   const auto teams = static_cast<double>(element_count(program.rows));
   const double units = units_of(device);
   std::optional<LoopTeam> best;
-  for (const int width : {1, 32, 64, 128, 256, 512, 1024}) {
+  for (const int width : {1, 4, 8, 16, 32, 64, 128, 256, 512, 1024}) {
+    // The teams of a warp shuffle together, and so must take the same turns.
+    if (program.is_while && width != 1 && width < warp) continue;
     const Load load = load_of(program, Sharing(program, width));
     if (!load.fits) continue;
     const double groups = std::ceil(teams / teams_in_a_group(width));
