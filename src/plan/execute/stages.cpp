@@ -207,9 +207,13 @@ SmallVector<Donation, 2> Stager::choose_donations(StepId id) const {
     const auto conflicts = [&](const Donation& other) {
       return other.output == donation.output || plan_.value_of[other.input] == value;
     };
-    if (slot.may_overwrite && plan_.values[value].last_use == id &&
-        slot.size_bytes == output.size_bytes() && tape_.node(donation.input).is_dense() &&
-        tape_.node(donation.input).has_aligned_storage &&
+    // The input may be a slice that leaves a little of its buffer out at the end.
+    const std::size_t size_bytes = output.size_bytes();
+    const bool fills_slot = slot.size_bytes >= size_bytes &&
+                            slot.size_bytes - size_bytes <= size_bytes / 8 &&
+                            tape_.node(donation.input).size_bytes() == size_bytes;
+    if (slot.may_overwrite && plan_.values[value].last_use == id && fills_slot &&
+        tape_.node(donation.input).is_dense() && tape_.node(donation.input).has_aligned_storage &&
         std::none_of(chosen.begin(), chosen.end(), conflicts)) {
       chosen.push_back(donation);
     }
