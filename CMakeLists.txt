@@ -56,6 +56,8 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 target_sources(ferrule PRIVATE ${sources})
+set_source_files_properties(src/base/version.cpp PROPERTIES
+  COMPILE_DEFINITIONS FERRULE_VERSION="${PROJECT_VERSION}" SKIP_PRECOMPILE_HEADERS ON)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # Or the chains of instructions that these loops compute together would not be interleaved.
   set_source_files_properties(src/kernels/cpu/elementwise/vector_loops.cpp PROPERTIES

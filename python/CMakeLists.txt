@@ -19,7 +19,6 @@ ferrule_precompile_headers(ferrule_core)
 target_include_directories(ferrule_core PRIVATE src)
 target_include_directories(ferrule_core SYSTEM PRIVATE ${PROJECT_SOURCE_DIR}/third_party)
 target_link_libraries(ferrule_core PRIVATE ferrule)
-target_compile_definitions(ferrule_core PRIVATE FERRULE_VERSION="${PROJECT_VERSION}")
 set_target_properties(ferrule_core PROPERTIES OUTPUT_NAME core)
 
 if(APPLE)
@@ -27,6 +26,9 @@ if(APPLE)
 else()
   set(own_folder $ORIGIN)
   target_compile_options(ferrule_core PRIVATE -fno-plt)
+  # With a RUNPATH the loader would pass over the newer libstdc++ beside a conda's Python, and the
+  # packages that need that one could then not be imported.
+  target_link_options(ferrule_core PRIVATE LINKER:--disable-new-dtags)
 endif()
 set_property(TARGET ferrule_core ferrule APPEND PROPERTY INSTALL_RPATH ${own_folder})
 install(TARGETS ferrule_core ferrule LIBRARY DESTINATION ferrule COMPONENT python)

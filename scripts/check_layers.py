@@ -66,7 +66,7 @@ LAYER_OF_FOLDER = {layer: layer for layer in LAYERS} | {
 
 # A public header belongs to the layer that implements it. Those not named here declare ops.
 PUBLIC_HEADERS = {
-    "src/base": "device_id dtype error half scalar shape small_vector",
+    "src/base": "device_id dtype error half scalar shape small_vector version",
     "src/runtime": (
         "buffer command_buffer cuda device faults memory metal pipeline profile stream timeline"
     ),
@@ -77,7 +77,7 @@ PUBLIC_HEADERS = {
     "src/distributed": "distributed",
     PLAN_HEADERS: "eval",
     "src/transforms": "transforms",
-    "src/io": "io export ferrule",
+    "src/io": "io export ferrule primitives printing",
 }
 
 

@@ -17,7 +17,7 @@ import ferrule.utils
 PAGES = {
     "core": "core",
     "core-modules": "core.random core.fft core.linalg core.fast core.distributed core.cuda "
-    "core.metal",
+    "core.metal core.config",
     "nn": "nn nn.losses nn.init nn.utils nn.layers.distributed",
     "optimizers": "optimizers utils",
     "runtime": ". memory profile faults llm",

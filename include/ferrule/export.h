@@ -11,11 +11,16 @@
 
 namespace ferrule {
 
+namespace detail {
+class ShapelessTrace;
+}
+
 /// A function as one or more traces, each for inputs of certain shapes and dtypes.
 class ExportedFunction {
  public:
   /// Traces `function`, which gets the positional arrays and then the named ones, in the order of
-  /// their names. With `shapeless` it must be element-wise and read no size, and then takes any.
+  /// their names. With `shapeless` it also takes other sizes. Unless it is element-wise, it is then
+  /// called some tens of times, and must throw InvalidArgument for sizes that it refuses.
   void add_trace(const Function& function, const Arrays& examples, const NamedArrays& named = {},
                  bool shapeless = false);
 
@@ -33,8 +38,12 @@ class ExportedFunction {
   std::string metadata;  ///< The user's own.
 
  private:
-  /// By the names of their inputs, and with the default device of each.
-  using Traces = TraceCache<std::vector<std::string>, DeviceId>;
+  struct Extra {
+    DeviceId device;  ///< The default one when it was traced.
+    std::shared_ptr<const detail::ShapelessTrace> other_sizes;  ///< Or null.
+  };
+  /// By the names of their inputs.
+  using Traces = TraceCache<std::vector<std::string>, Extra>;
   Traces traces_{SIZE_MAX};
 };
 

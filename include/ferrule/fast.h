@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <variant>
 
 #include "ferrule/array.h"
@@ -17,6 +18,21 @@ Array rms_norm(const Array& x, const std::optional<Array>& weight, double eps,
 /// (x - mean(x)) / sqrt(var(x) + eps) * weight + bias.
 Array layer_norm(const Array& x, const std::optional<Array>& weight,
                  const std::optional<Array>& bias, double eps, StreamOrDevice where = {});
+
+/// -log softmax(logits) at the targets, along the last axis, as float32 or float64. A negative
+/// target counts from the end, and one out of range gives NaN and no gradient. It is one kernel,
+/// and so is its gradient; neither stores widened logits.
+Array cross_entropy(const Array& logits, const Array& targets, StreamOrDevice where = {});
+
+/// The outputs of a gated delta network, and its last state in float32. At each position the state
+/// S of a head becomes `decay` S, then S + `rate` (v - S k) k^T, and gives S q. q and k are (batch,
+/// positions, key heads, features), v has a multiple of those heads, and the state is (batch,
+/// heads, features of v, features of k). Where the mask is false, S stays and the output is 0.
+std::pair<Array, Array> gated_delta_update(const Array& q, const Array& k, const Array& v,
+                                           const Array& decay, const Array& rate,
+                                           const std::optional<Array>& state = {},
+                                           const std::optional<Array>& mask = {},
+                                           StreamOrDevice where = {});
 
 /// The position of the first row: an integer, or an array of one for all or for each of the batch.
 using RopeOffset = std::variant<std::int64_t, Array>;

@@ -1,6 +1,7 @@
 // All of ferrule's public interface.
 #pragma once
 
+#include "ferrule/activations.h"
 #include "ferrule/array.h"
 #include "ferrule/buffer.h"
 #include "ferrule/check.h"
@@ -27,6 +28,8 @@
 #include "ferrule/metal.h"
 #include "ferrule/ops.h"
 #include "ferrule/pipeline.h"
+#include "ferrule/primitives.h"
+#include "ferrule/printing.h"
 #include "ferrule/profile.h"
 #include "ferrule/random.h"
 #include "ferrule/scalar.h"
@@ -35,3 +38,4 @@
 #include "ferrule/stream.h"
 #include "ferrule/timeline.h"
 #include "ferrule/transforms.h"
+#include "ferrule/version.h"

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "ferrule/ops/arguments.h"
+#include "ferrule/ops/shapes.h"
 
 namespace ferrule::fft {
 
@@ -24,6 +24,25 @@ Array ifftn(const Array& a, const Options& options = {}, StreamOrDevice where = 
 Array rfftn(const Array& a, const Options& options = {}, StreamOrDevice where = {});
 /// The inverse of that. The last length is by default even.
 Array irfftn(const Array& a, const Options& options = {}, StreamOrDevice where = {});
+
+/// How a signal is cut into frames.
+struct Framing {
+  std::optional<std::int64_t> hop = {};  ///< By default a quarter of a frame.
+  std::optional<Array> window = {};  ///< It lies in the middle of a frame. By default it is ones.
+  std::optional<std::int64_t> window_size = {};  ///< Of those ones; by default a frame's.
+  bool center = true;  ///< The signal is extended by half a frame at each end.
+  Norm norm = Norm::Backward;
+  std::optional<bool> onesided = {};  ///< By default, unless the signal is complex.
+};
+
+/// The transform of each frame along the last axis, as (..., frequencies, frames).
+Array stft(const Array& x, std::int64_t frame_size = 2048, const Framing& framing = {},
+           PadMode mode = PadMode::Reflect, StreamOrDevice where = {});
+/// The real signal that comes closest to having these spectra, cut or filled with zeros to
+/// `length`.
+Array istft(const Array& spectra, std::optional<std::int64_t> frame_size = {},
+            const Framing& framing = {}, std::optional<std::int64_t> length = {},
+            StreamOrDevice where = {});
 
 /// The frequency of each term, for `count` samples that lie `spacing` apart.
 Array fftfreq(std::int64_t count, double spacing = 1, StreamOrDevice where = {});

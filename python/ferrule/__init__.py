@@ -5,7 +5,7 @@ The arrays are in `ferrule.core`. This module holds what MLX has no name for.
 
 from ferrule import _wheels, faults, memory, profile
 from ferrule._stand_in import stand_in_for_mlx
-from ferrule.core import OutOfMemory, __version__, cuda, metal
+from ferrule.core import AxisError, OutOfMemory, _runtime, cuda, metal
 from ferrule.core._runtime import (
     Counters,
     counters,
@@ -16,6 +16,7 @@ from ferrule.core._runtime import (
 )
 
 __all__ = [
+    "AxisError",
     "Counters",
     "OutOfMemory",
     "__version__",
@@ -31,5 +32,7 @@ __all__ = [
     "start_capture",
     "stop_capture",
 ]
+
+__version__ = _runtime.version()
 
 _wheels.register_wheels()

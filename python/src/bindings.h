@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "arguments.h"
+#include "ferrule/ops/shapes.h"
 #include "gil.h"
 
 namespace ferrule::python {
@@ -34,6 +35,8 @@ void bind_differentiation(nb::module_& m);
 void bind_transforms(nb::module_& m);
 void bind_compiling(nb::module_& m);
 void bind_export(nb::module_& m);
+void bind_activations(nb::module_& core);
+void bind_config(nb::module_& core);
 void bind_fft(nb::module_& core);
 void bind_linalg(nb::module_& core);
 void bind_random(nb::module_& core);
@@ -54,6 +57,7 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags);
 void release_buffer(PyObject* self, Py_buffer* view);
 
 std::string array_text(const Array& a);
+PadMode read_pad_mode(const std::string& name);
 
 /// Sets Python's error from the exception being handled.
 void set_current_error() noexcept;

@@ -82,6 +82,14 @@ void bind_evaluation(nb::module_& m) {
       },
       stream_keyword(), "Waits for all the work that is queued on a stream's device.");
   bind_memory_names(m);
+  m.def(
+      "get_memory_limit", [] { return memory::stats().memory_limit; },
+      nb::call_guard<ReleasedGil>(), "The most bytes that the default device may hold.");
+  m.def(
+      "get_array_buffer_size",
+      [](const nb::args& trees) { return memory::storage_size(arrays_in(trees)); },
+      "The bytes of the buffers that these evaluated arrays, or trees of them, lie in. Each buffer "
+      "counts once.");
 }
 
 }  // namespace ferrule::python

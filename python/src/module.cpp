@@ -1,8 +1,11 @@
 // The module `ferrule.core`.
+#include <nanobind/stl/string_view.h>
+
 #include <limits>
 #include <numbers>
 
 #include "bindings.h"
+#include "ferrule/version.h"
 #include "runtime.h"
 
 NB_MODULE(core, m) {  // NOLINT(performance-unnecessary-value-param)
@@ -10,7 +13,7 @@ NB_MODULE(core, m) {  // NOLINT(performance-unnecessary-value-param)
   // The dtypes and the array class live as long as the process.
   nb::set_leak_warnings(false);
   m.doc() = "Lazy arrays and the ops on them, with MLX's names and signatures.";
-  m.attr("__version__") = FERRULE_VERSION;
+  m.attr("__version__") = ferrule::mlx_version();
   m.attr("e") = std::numbers::e;
   m.attr("euler_gamma") = std::numbers::egamma;
   m.attr("inf") = std::numeric_limits<double>::infinity();
@@ -42,6 +45,8 @@ NB_MODULE(core, m) {  // NOLINT(performance-unnecessary-value-param)
   bind_transforms(m);
   bind_compiling(m);
   bind_export(m);
+  bind_activations(m);
+  bind_config(m);
   bind_fft(m);
   bind_linalg(m);
   bind_random(m);

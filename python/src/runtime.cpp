@@ -22,6 +22,7 @@
 #include "ferrule/eval.h"
 #include "ferrule/memory.h"
 #include "ferrule/profile.h"
+#include "ferrule/version.h"
 #include "transforms/trees.h"
 
 namespace ferrule::python {
@@ -214,6 +215,7 @@ void bind_observation(nb::module_& module) {
 
 void bind_runtime(nb::module_& core) {
   nb::module_ module = core.def_submodule("_runtime", "Private: use ferrule and ferrule.memory.");
+  module.def("version", &version);
   bind_records(module);
   bind_memory(module);
   bind_holders(module);

@@ -208,6 +208,7 @@ Group init(bool strict, std::string_view backend) {
   const std::lock_guard lock(world().mutex);
   if (backend == "any" && world().first) return *world().first;
   if (const std::optional<Launcher> launcher = find_launcher()) {
+    if (backend == "ring") backend = "mpi";  // What `mlx.launch` starts by default.
     join(*launcher, backend);
   } else if (backend == "nccl" && is_available(backend)) {
     join_through_nccl(std::nullopt);

@@ -7,10 +7,7 @@
 #include "graph/copies.h"
 
 #include <algorithm>
-#include <unordered_set>
 
-#include "ferrule/error.h"
-#include "ferrule/eval.h"
 #include "graph/nodes.h"
 
 namespace ferrule {
@@ -45,18 +42,6 @@ Array snapshot(Array a) {
 Array copy(const Array& a) {
   if (!is_small_part(*a.node())) return snapshot(a);
   return detail::make_map(detail::MapOp::Cast, a.dtype(), a.shape(), {&a, 1}, a.device());
-}
-
-std::size_t memory::storage_size(std::span<const Array> arrays) {
-  std::unordered_set<const detail::Storage*> counted;
-  std::size_t size_bytes = 0;
-  for (const Array& a : arrays) {
-    if (!a.is_evaluated())
-      throw InvalidArgument("Arrays must be evaluated before their buffers have a size.");
-    const detail::Storage* storage = a.node()->storage.get();
-    if (counted.insert(storage).second) size_bytes += storage->size_bytes();
-  }
-  return size_bytes;
 }
 
 }  // namespace ferrule

@@ -9,6 +9,7 @@
 #include "io/graph_json.h"
 #include "io/input.h"
 #include "io/output.h"
+#include "io/shapeless.h"
 #include "ops/checks.h"
 
 namespace ferrule {
@@ -59,12 +60,12 @@ void ExportedFunction::add_trace(const Function& function, const Arrays& example
                                  const NamedArrays& named, bool shapeless) {
   auto [inputs, names] = flattened(examples, named);
   TracedFunction traced(function, inputs);
-  if (shapeless && !traced.takes_any_sizes())
-    refuse("export_function",
-           "only an element-wise function that reads no size can be shapeless. Export a trace for "
-           "each set of shapes instead.");
+  Extra extra{default_device(), nullptr};
+  const bool has_sizes = std::ranges::any_of(inputs, [](const Array& a) { return a.ndim() > 0; });
+  if (shapeless && has_sizes && !traced.takes_any_sizes())
+    extra.other_sizes = std::make_shared<ShapelessTrace>(function, inputs);
   traces_.add(std::make_shared<Traces::Entry>(
-      Traces::Entry{std::move(names), std::move(traced), shapeless, default_device()}));
+      Traces::Entry{std::move(names), std::move(traced), shapeless && !extra.other_sizes, extra}));
 }
 
 Arrays ExportedFunction::operator()(const Arrays& positional, const NamedArrays& named) const {
@@ -72,6 +73,9 @@ Arrays ExportedFunction::operator()(const Arrays& positional, const NamedArrays&
   if (const auto found = traces_.find(names, inputs)) return found->function(inputs);
   std::vector<std::string> known;
   for (const auto& trace : traces_.entries()) {
+    if (const auto& other_sizes = trace->extra.other_sizes; other_sizes && trace->key == names) {
+      if (const auto function = other_sizes->for_inputs(inputs)) return (*function)(inputs);
+    }
     const TracedGraph& graph = trace->function.graph();
     known.push_back(describe(std::span(graph.inputs).first(graph.inputs.size() - graph.random_keys),
                              trace->key));
@@ -95,8 +99,10 @@ void ExportedFunction::save(const SaveTo& to) const {
   for (const auto& trace : traces_.entries()) {
     for (const TracedGraph::Instruction& instruction : trace->function.graph().code)
       has_subgraph |= instruction.op.subgraph() != nullptr;
-    traces.push_back(to_json(trace->function.graph(), trace->extra, store));
+    traces.push_back(to_json(trace->function.graph(), trace->extra.device, store));
     traces.back().update({{"names", trace->key}, {"shapeless", trace->shapeless}});
+    if (trace->extra.other_sizes)
+      traces.back()["other_sizes"] = trace->extra.other_sizes->to_json(store);
   }
   contents.metadata = {{"format", std::string(format_name)},
                        {"version", std::string(has_subgraph ? latest_version : first_version)},
@@ -125,8 +131,11 @@ ExportedFunction ExportedFunction::load(const LoadFrom& from) {
   try {
     for (const json& trace : json::parse(fields["traces"])) {
       const TracedFunction traced(std::make_shared<const TracedGraph>(graph_from(trace, fetch)));
+      Extra extra{default_device(), nullptr};
+      if (trace.contains("other_sizes"))
+        extra.other_sizes = std::make_shared<ShapelessTrace>(trace["other_sizes"], fetch);
       function.traces_.add(std::make_shared<Traces::Entry>(
-          Traces::Entry{trace.at("names"), traced, trace.at("shapeless"), default_device()}));
+          Traces::Entry{trace.at("names"), traced, trace.at("shapeless"), extra}));
     }
   } catch (const InvalidArgument& error) {
     input.fail("it is damaged: {}", error.what());

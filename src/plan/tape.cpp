@@ -36,9 +36,10 @@ void prepare(const Array& array) {
   Node& node = *array.node();
   if (node.kind == Kind::Placeholder) {
     throw InvalidArgument(
-        "eval: an array that depends on the inputs of a function has no value while compile, vmap, "
-        "scan or while_loop traces that function, nor afterwards. Return it, or list it in "
-        "compile's "
+        // Libraries look for the first sentence.
+        "eval: Not allowed inside a graph transformation. An array that depends on the inputs of a "
+        "function has no value while compile, vmap, scan or while_loop traces that function, nor "
+        "afterwards. Return it, or list it in compile's "
         "outputs.");
   }
   if (is_traced(node)) keep_inputs(array);

@@ -487,6 +487,43 @@ def normalization(d, name):
     )
 
 
+@drawn("minmax")
+def extremes(d, name):
+    x = d.array(d.shape(empty=False), REALS)
+    return Call(
+        name, (x, d.any_axes(x.values.ndim)), {}, lambda a, axis: (a.min(axis), a.max(axis))
+    )
+
+
+@drawn("fast.cross_entropy")
+def loss(d, name):
+    shape = (*d.shape(0, 2, empty=False), d.pick(3, 8, 70))
+    logits, targets = d.array(shape, FLOATS, special=False), d.indices(shape[:-1], shape[-1])
+
+    def reference(x, classes):
+        return np.log(np.exp(x).sum(-1)) - np.take_along_axis(x, classes[..., None], -1)[..., 0]
+
+    return Call(name, (logits, targets), {}, reference, 8, logits.dtype != "float32")
+
+
+@drawn("fast.gated_delta_update")
+def delta_rule(d, name):
+    rows, heads = (d.pick(1, 2), d.pick(1, 3)), d.pick(1, 2)
+    shapes = [(1, 4), (1, 4), (heads, 3), (heads,), (heads,)]
+    operands = [d.array((*rows, *shape), ("float32",), -1, 1, False) for shape in shapes]
+    return Call(name, tuple(operands), {}, references.gated_delta_update, 16)
+
+
+@drawn("fft.stft fft.istft")
+def short_time(d, name):
+    size, hop = d.pick(4, 6), d.pick(1, 2, 3)
+    if name == "fft.stft":
+        x = d.array((*d.shape(0, 1, empty=False), d.pick(7, 12)), ("float32",), special=False)
+        return Call(name, (x, size, hop), {}, references.stft, 16)
+    spectra = d.array((d.pick(1, 2), size // 2 + 1, d.pick(2, 5)), ("complex64",))
+    return Call(name, (spectra, size, hop), {}, references.istft, 16)
+
+
 @drawn("fast.rope")
 def rotation(d, name):
     x = d.array((d.pick(1, 2), 2, d.pick(1, 5), d.pick(8, 12)), FLOATS, -1, 1, False)

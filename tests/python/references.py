@@ -187,3 +187,31 @@ def lu(a, packed):
         a[..., j + 1 :, j + 1 :] -= a[..., j + 1 :, j, None] * a[..., j, None, j + 1 :]
     lower = np.tril(a[..., :least], -1) + np.eye(a.shape[-2], least)
     return a if packed else (lower, np.triu(a[..., :least, :]))
+
+
+def stft(x, size, hop):
+    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(size // 2, size // 2)], "reflect")
+    frames = np.lib.stride_tricks.sliding_window_view(padded, size, -1)[..., ::hop, :]
+    return np.fft.rfft(frames).swapaxes(-1, -2)
+
+
+def istft(spectra, size, hop):
+    count = spectra.shape[-1]
+    total = np.zeros((len(spectra), (count - 1) * hop + size))
+    uses = np.zeros(total.shape[-1])
+    for frame in range(count):
+        total[:, frame * hop :][:, :size] += np.fft.irfft(spectra[..., frame], size)
+        uses[frame * hop :][:size] += 1
+    return (total / uses)[:, size // 2 : -size // 2]
+
+
+def gated_delta_update(q, k, v, decay, rate, state=None, mask=None):
+    batch, _, heads, size = v.shape
+    state = np.zeros((batch, heads, size, k.shape[-1])) if state is None else state.copy()
+    outputs, group = np.zeros(v.shape), heads // k.shape[2]
+    for b, t, h in np.ndindex(rate.shape):
+        if mask is None or mask[b, t]:
+            decayed, key = state[b, h] * decay[b, t, h], k[b, t, h // group]
+            state[b, h] = decayed + rate[b, t, h] * np.outer(v[b, t, h] - decayed @ key, key)
+            outputs[b, t, h] = state[b, h] @ q[b, t, h // group]
+    return outputs, state

@@ -145,7 +145,7 @@ def test_a_shapeless_export(tmp_path):
     mx.export_function(tmp_path / "f", lambda x: -x, mx.ones(2), shapeless=True)
     assert mx.import_function(tmp_path / "f")(mx.ones(5))[0].tolist() == [-1] * 5
     with pytest.raises(ValueError, match="shapeless"):
-        mx.export_function(tmp_path / "g", mx.sort, mx.ones(2), shapeless=True)
+        mx.export_function(tmp_path / "g", sum, mx.ones(2), shapeless=True)
     assert not (tmp_path / "g").exists()
 
 

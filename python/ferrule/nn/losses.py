@@ -6,8 +6,8 @@
 import math
 
 import ferrule.core as mx
-from ferrule.nn._precision import inexact, rematerialized, rounded_like, rounded_once, widened
-from ferrule.nn.layers.activations import _log_normalizer, log_softmax
+from ferrule.nn._precision import inexact, rematerialized, rounded_like, widened
+from ferrule.nn.layers.activations import log_softmax
 
 _IGNORED_LABEL = -100
 
@@ -45,7 +45,7 @@ class _Labels:
 
     def __init__(self, loss: str, labels: mx.array, scores: mx.array, axis: int) -> None:
         if not -scores.ndim <= axis < scores.ndim:
-            raise ValueError(f"{loss}: scores of shape {scores.shape} have no axis {axis}.")
+            raise mx.AxisError(f"{loss}: scores of shape {scores.shape} have no axis {axis}.")
         expected = list(scores.shape)
         self.class_count = expected.pop(axis)
         if labels.shape != tuple(expected):
@@ -85,7 +85,6 @@ def _of_probabilities(
     return _reduce(_weighted("cross_entropy", losses, weights), reduction)
 
 
-@rounded_once
 def _of_labels(
     logits: mx.array,
     targets: mx.array,
@@ -94,14 +93,16 @@ def _of_labels(
     smoothing: float,
     reduction: str,
 ) -> mx.array:
-    labels, logits = _Labels("cross_entropy", targets, logits, axis), inexact(logits)
-    shift, rest = _log_normalizer(logits, axis, mx.expand_dims(labels.is_valid, axis))
-    gap = shift - mx.take_along_axis(logits, labels.indices, axis)
+    labels = _Labels("cross_entropy", targets, logits, axis)
+    scores = mx.moveaxis(widened(logits) if smoothing else logits, axis, -1)
+    # A class out of range has no gradient, even if its row holds NaN.
+    classes = mx.where(labels.is_valid, targets.astype(mx.int32), labels.class_count)
+    losses = mx.where(labels.is_valid, mx.fast.cross_entropy(scores, classes), 0)
     if smoothing:
-        spread = (shift - logits) * (smoothing / labels.class_count)
-        gap = (1 - smoothing) * gap + mx.sum(spread, axis, keepdims=True)
-    losses = (gap + rest).squeeze(axis)
-    return labels.reduce(_weighted("cross_entropy", losses, weights), reduction)
+        logs = log_softmax(mx.where(labels.is_valid[..., None], scores, 0))
+        losses = (1 - smoothing) * losses - mx.sum(logs * (smoothing / labels.class_count), -1)
+    total = labels.reduce(_weighted("cross_entropy", losses, widened(weights)), reduction)
+    return rounded_like(total, logits, weights)
 
 
 def cross_entropy(

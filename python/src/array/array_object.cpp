@@ -76,9 +76,12 @@ struct ArrayLike {
   Array value;
 };
 
+constexpr const char* array_api_version = "2025.12";
+
 nb::object namespace_of(nb::handle /*self*/, nb::handle version) {
-  if (!version.is_none())
-    throw InvalidArgument("No particular api_version of the array API is offered. Pass None.");
+  if (!version.is_none() && !version.equal(nb::str(array_api_version)))
+    throw InvalidArgument(std::string("The only api_version of the array API is ") +
+                          array_api_version + ".");
   return nb::module_::import_("ferrule.core");
 }
 
@@ -118,6 +121,13 @@ void bind_array(nb::module_& m) {
   def_property(
       "nbytes", [](const Array& a) { return a.nbytes(); }, "The bytes of all the elements.");
 
+  m.attr("__array_api_version__") = array_api_version;
+  m.def(
+      "__array_namespace_info__",
+      [] {
+        return call_python(nb::module_::import_("ferrule._array_api").attr("ArrayNamespaceInfo"));
+      },
+      "The devices, dtypes and capabilities, as the Python array API standard has them.");
   def_method("__array_namespace__", &namespace_of, "api_version"_a = nb::none(),
              "The module whose functions take this array.");
   nb::class_<ArrayLike>(

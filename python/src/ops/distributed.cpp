@@ -43,11 +43,17 @@ void bind_groups(nb::module_& m) {
         "Whether that engine could be used: 'mpi', 'nccl' or 'any'.");
   m.def("_describe_backend", &distributed::describe_backend, "backend"_a, waits,
         "The engine's version and file, or why it cannot be used.");
-  m.def("init", &distributed::init, "strict"_a = false, "backend"_a = "any", waits,
-        "The group of all the processes that the launcher started, or of this one alone.\n\n"
-        "It raises if there are several and no engine can join them, and with `strict` whenever "
-        "there is no engine. 'any' is NCCL where each process has a GPU of its own, and otherwise "
-        "MPI.");
+  m.def(
+      "init",
+      [](bool strict, std::string_view backend, nb::handle /*factory*/) {
+        return distributed::init(strict, backend);
+      },
+      "strict"_a = false, "backend"_a = "any", nb::kw_only(), "all_gather_factory"_a = nb::none(),
+      waits,
+      "The group of all the processes that the launcher started, or of this one alone.\n\n"
+      "It raises if there are several and no engine can join them, and with `strict` whenever "
+      "there is no engine. 'any' is NCCL where each process has a GPU of its own, and otherwise "
+      "MPI. `all_gather_factory` is for a back end that ferrule lacks, and is never called.");
 }
 
 template <Array (*Collective)(const Array&, const OptionalGroup&, StreamOrDevice)>

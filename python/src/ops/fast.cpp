@@ -1,6 +1,8 @@
 // The submodule `fast`.
 #include "ferrule/fast.h"
 
+#include <nanobind/stl/vector.h>
+
 #include "bindings.h"
 #include "ferrule/error.h"
 
@@ -43,6 +45,28 @@ void bind_fast(nb::module_& core) {
          StreamArgument s) { return fast::layer_norm(x, weight, bias, eps, s); },
       "x"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a, nb::kw_only(), stream_keyword(),
       "(x - mean(x)) / sqrt(var(x) + eps) * weight + bias, over the last axis.");
+  m.def(
+      "cross_entropy",
+      [](const Array& logits, const Array& targets, StreamArgument s) {
+        return fast::cross_entropy(logits, targets, s);
+      },
+      "logits"_a, "targets"_a, nb::kw_only(), stream_keyword(),
+      "-log softmax(logits) at the targets, along the last axis, in float32 or float64.\n\n"
+      "It is one kernel, and so is its gradient. A target out of range gives NaN.");
+  m.def(
+      "gated_delta_update",
+      [](const Array& q, const Array& k, const Array& v, const Array& decay, const Array& rate,
+         const OptionalArray& state, const OptionalArray& mask, StreamArgument s) {
+        const auto [outputs, last] = fast::gated_delta_update(q, k, v, decay, rate, state, mask, s);
+        return std::vector{outputs, last};
+      },
+      "q"_a, "k"_a, "v"_a, "gamma"_a, "beta"_a, "initial_state"_a = nb::none(),
+      "mask"_a = nb::none(), stream_keyword(),
+      "The outputs of a gated delta network, and its last state in float32.\n\n"
+      "At each position a head's state S becomes gamma S, then S + beta (v - S k) k.T, and gives S "
+      "q. "
+      "q, k and v are (batch, positions, heads, features); v may have a multiple of the heads. "
+      "Where `mask` is False, S stays and the output is 0.");
   m.def(
       "rope",
       [](const Array& x, std::int64_t dims, bool traditional, std::optional<float> base,

@@ -52,6 +52,39 @@ void def_shift(nb::module_& m, const char* name, decltype(&fft::fftshift) op, co
       "a"_a, "axes"_a = nb::none(), stream_keyword(), doc);
 }
 
+void bind_short_time(nb::module_& m) {
+  using Size = std::optional<std::int64_t>;
+  using Window = const std::optional<Array>&;
+  const auto hop = "hop_length"_a = nb::none();
+  const auto window_size = "win_length"_a = nb::none();
+  const auto window = "window"_a = nb::none();
+  m.def(
+      "stft",
+      [](const Array& x, std::int64_t size, Size step, Size width, Window weights, bool center,
+         const std::string& mode, const std::string& norm, std::optional<bool> onesided,
+         StreamArgument s) {
+        return fft::stft(x, size, {step, weights, width, center, norm_named(norm), onesided},
+                         read_pad_mode(mode), s);
+      },
+      "x"_a, "n_fft"_a = 2048, hop, window_size, window, "center"_a = true,
+      "pad_mode"_a = "reflect", "norm"_a = "backward", "onesided"_a = nb::none(), stream_keyword(),
+      "The transform of each frame of `n_fft` samples along the last axis, as (..., frequencies, "
+      "frames).\n\n"
+      "Frames start `hop_length` apart, by default a quarter of one. The window, by default "
+      "`win_length` ones, lies in the middle of a frame. With `center` the signal is first "
+      "extended by half a frame at each end.");
+  m.def(
+      "istft",
+      [](const Array& spectra, Size size, Size step, Size width, Window weights, bool center,
+         const std::string& norm, std::optional<bool> onesided, Size length, StreamArgument s) {
+        return fft::istft(spectra, size, {step, weights, width, center, norm_named(norm), onesided},
+                          length, s);
+      },
+      "stft_matrix"_a, "n_fft"_a = nb::none(), hop, window_size, window, "center"_a = true,
+      "norm"_a = "backward", "onesided"_a = nb::none(), "length"_a = nb::none(), stream_keyword(),
+      "The real signal that `stft` took these spectra from, cut or filled with zeros to `length`.");
+}
+
 }  // namespace
 
 void bind_fft(nb::module_& core) {
@@ -61,6 +94,7 @@ void bind_fft(nb::module_& core) {
   def_transforms(m, "rfft", fft::rfftn, "The first half of a real signal's Fourier transform");
   def_transforms(m, "irfft", fft::irfftn,
                  "The real signal that has this half of a Fourier transform");
+  bind_short_time(m);
   def_frequencies(m, "fftfreq", fft::fftfreq,
                   "The frequency of each term of `fft`, for n samples that lie d apart.");
   def_frequencies(m, "rfftfreq", fft::rfftfreq,

@@ -1,6 +1,8 @@
 // The reductions. `axis` is an integer, several, or None for all.
 #include "ferrule/ops/reductions.h"
 
+#include <nanobind/stl/pair.h>
+
 #include "bindings.h"
 #include "ferrule/error.h"
 
@@ -63,6 +65,13 @@ void bind_reductions(nb::module_& m) {
       },
       "a"_a, "axis"_a = nb::none(), nb::kw_only(), "keepdims"_a = false, stream_keyword(),
       "How many elements are not zero, over axes, as int32.");
+  m.def(
+      "minmax",
+      [](const Array& a, AxesArgument axes, bool keepdims, StreamArgument s) {
+        return minmax(a, axes, keepdims, s);
+      },
+      "a"_a, "axis"_a = nb::none(), "keepdims"_a = false, nb::kw_only(), stream_keyword(),
+      "`min` and `max`, as a pair.");
   def_spread(m, "var", var,
              "The variance over axes: the sum of squared deviations over (count - ddof).");
   def_spread(m, "std", ferrule::std, "The standard deviation over axes: the square root of `var`.");

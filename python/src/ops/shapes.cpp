@@ -32,15 +32,6 @@ std::vector<PadWidth> read_pad_widths(nb::handle object) {
   return widths;
 }
 
-PadMode read_pad_mode(const std::string& name) {
-  if (name == "constant") return PadMode::Constant;
-  if (name == "edge") return PadMode::Edge;
-  if (name == "reflect") return PadMode::Reflect;
-  if (name == "symmetric") return PadMode::Symmetric;
-  throw InvalidArgument("pad: the mode '" + name +
-                        "' is unknown. Use 'constant', 'edge', 'reflect' or 'symmetric'.");
-}
-
 void def_at_least(nb::module_& m, const char* name, decltype(&atleast_1d) op, const char* doc) {
   m.def(
       name,
@@ -229,6 +220,15 @@ void bind_joining(nb::module_& m) {
 }
 
 }  // namespace
+
+PadMode read_pad_mode(const std::string& name) {
+  if (name == "constant") return PadMode::Constant;
+  if (name == "edge") return PadMode::Edge;
+  if (name == "reflect") return PadMode::Reflect;
+  if (name == "symmetric") return PadMode::Symmetric;
+  throw InvalidArgument("pad: the mode '" + name +
+                        "' is unknown. Use 'constant', 'edge', 'reflect' or 'symmetric'.");
+}
 
 void bind_shapes(nb::module_& m) {
   def_with_method(

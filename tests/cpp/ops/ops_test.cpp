@@ -2,6 +2,9 @@
 #include <doctest/doctest.h>
 
 #include <cstdint>
+#include <iomanip>
+#include <sstream>
+#include <type_traits>
 #include <vector>
 
 #include "ferrule/ferrule.h"
@@ -33,6 +36,19 @@ TEST_CASE("a reduction takes no axis, one or several") {
   CHECK(sum(a, {0}, true).shape() == Shape{1, 3, 4});
   CHECK(max(a, {0, 2}).to_vector<std::int32_t>() == Integers{15, 19, 23});
   CHECK_THROWS_AS(sum(a, 3), OutOfRange);
+}
+
+TEST_CASE("arrays are indexed with brackets, and printed") {
+  const Array a = reshape(arange(12), {3, 4});
+  CHECK(a[1][-1].item<int>() == 7);
+  CHECK(to_string(a[{Slice{.stop = 2}, 0}]) == "array([0, 4], dtype=int32)");
+  CHECK(a[Array{2, 0}][{Ellipsis{}, NewAxis{}}].shape() == Shape{2, 4, 1});
+  static_assert(!std::is_assignable_v<Array, Array>, "`a[0] = b` would be lost");
+  std::ostringstream out;
+  out << nn::relu(Array{-1.0F, 0.5F}) << std::fixed << std::setprecision(2)
+      << nn::silu(Array(1.0F));
+  CHECK(out.str() == "array([0, 0.5], dtype=float32)array(0.73, dtype=float32)");
+  CHECK(version().find('.') != std::string_view::npos);
 }
 
 TEST_CASE("subscripts are written as lists") {

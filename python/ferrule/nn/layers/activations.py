@@ -4,15 +4,10 @@
 `silu` rounds its gate too.
 """
 
-import math
-from collections.abc import Callable
-
 import ferrule.core as mx
-from ferrule.nn._precision import inexact, is_narrow, rounded_like, rounded_once, widened
+from ferrule.core import _activations
+from ferrule.nn._precision import inexact, rounded_like, rounded_once, widened
 from ferrule.nn.layers.base import Module
-
-# Beyond this, every gate below is exactly 0 or 1, in float64 too.
-_SATURATED = 1000.0
 
 
 @rounded_once
@@ -29,23 +24,22 @@ def tanh(x: mx.array) -> mx.array:
 
 def relu(x: mx.array) -> mx.array:
     """max(x, 0)."""
-    return mx.maximum(x, 0)
+    return _activations.relu(x)
 
 
 def relu2(x: mx.array) -> mx.array:
     """The square of `relu`."""
-    return mx.square(relu(x))
+    return _activations.relu2(x)
 
 
 def relu6(x: mx.array) -> mx.array:
     """`relu`, capped at 6."""
-    return mx.minimum(relu(x), 6.0)
+    return _activations.relu6(x)
 
 
-@rounded_once
 def leaky_relu(x: mx.array, negative_slope: float = 0.01) -> mx.array:
     """x where it is positive, else `negative_slope` times x."""
-    return mx.where(x > 0, x, negative_slope * x)
+    return _activations.leaky_relu(x, negative_slope)
 
 
 @rounded_once
@@ -59,10 +53,9 @@ def _zero_if_positive(x: mx.array) -> mx.array:
     return mx.where(x > 0, 0, x)
 
 
-@rounded_once
 def elu(x: mx.array, alpha: float = 1.0) -> mx.array:
     """x where it is positive, else alpha (exp(x) - 1)."""
-    return mx.where(x > 0, x, alpha * mx.expm1(_zero_if_positive(x)))
+    return _activations.elu(x, alpha)
 
 
 @rounded_once
@@ -77,10 +70,9 @@ def selu(x: mx.array) -> mx.array:
     return 1.0507009873554805 * elu(x, 1.6732632423543772)
 
 
-@rounded_once
 def softplus(x: mx.array) -> mx.array:
     """log(1 + exp(x))."""
-    return mx.logaddexp(x, 0)
+    return _activations.softplus(x)
 
 
 @rounded_once
@@ -110,67 +102,39 @@ def hard_tanh(x: mx.array, min_val: float = -1.0, max_val: float = 1.0) -> mx.ar
     return mx.minimum(mx.maximum(x, min_val), max_val)
 
 
-def _gated(x: mx.array, gate: Callable[[mx.array], mx.array]) -> mx.array:
-    """x gate(x). The bounds keep infinity times zero out of the value and its derivatives."""
-    x = mx.maximum(-_SATURATED, x)
-    return x * gate(mx.minimum(_SATURATED, x))
-
-
-@rounded_once
 def hardswish(x: mx.array) -> mx.array:
     """x relu6(x + 3) / 6."""
-    return _gated(x, lambda y: relu6(y + 3) / 6)
+    return _activations.hardswish(x)
 
 
 def silu(x: mx.array) -> mx.array:
     """x sigmoid(x), also called swish."""
-    if not is_narrow(x):
-        return _gated(x, mx.sigmoid)
-
-    def gate(y: mx.array) -> mx.array:
-        # It is rounded as in MLX, unless it would underflow: a model's tokens hang on its last bit.
-        exact = mx.sigmoid(y)
-        is_normal = exact >= mx.finfo(x.dtype).smallest_normal
-        return exact + mx.stop_gradient(mx.where(is_normal, exact.astype(x.dtype) - exact, 0))
-
-    return _gated(widened(x), gate).astype(x.dtype)
+    return _activations.silu(x)
 
 
 def log_sigmoid(x: mx.array) -> mx.array:
     """log(sigmoid(x))."""
-    return -softplus(-inexact(x))
+    return _activations.log_sigmoid(x)
 
 
-@rounded_once
 def mish(x: mx.array) -> mx.array:
     """x tanh(softplus(x))."""
-
-    def gate(y: mx.array) -> mx.array:
-        power = mx.exp(mx.minimum(20.0, y))  # From there on the gate is 1, in float64 too.
-        rise = power * (power + 2)
-        return rise / (rise + 2)
-
-    return _gated(x, gate)
+    return _activations.mish(x)
 
 
-@rounded_once
 def gelu(x: mx.array) -> mx.array:
     """x times the normal distribution function at x."""
-    return _gated(x, lambda y: 0.5 + 0.5 * mx.erf(y * math.sqrt(0.5)))
+    return _activations.gelu(x)
 
 
-@rounded_once
 def gelu_approx(x: mx.array) -> mx.array:
     """`gelu` by way of tanh, within 0.0005."""
-    # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its digits where u is negative.
-    slope = 2 * math.sqrt(2 / math.pi)
-    return _gated(x, lambda y: mx.sigmoid(y * (slope + 0.044715 * slope * mx.square(y))))
+    return _activations.gelu_approx(x)
 
 
-@rounded_once
 def gelu_fast_approx(x: mx.array) -> mx.array:
     """x sigmoid(1.702 x), which is within 0.021 of `gelu`."""
-    return _gated(x, lambda y: mx.sigmoid(1.702 * y))
+    return _activations.gelu_fast_approx(x)
 
 
 def step(x: mx.array, threshold: float = 0.0) -> mx.array:
@@ -188,30 +152,9 @@ def softmin(x: mx.array, axis: int = -1) -> mx.array:
     return mx.softmax(-inexact(x), axis=axis)
 
 
-def _log_normalizer(
-    logits: mx.array, axis: int, is_counted: mx.array | None = None
-) -> tuple[mx.array, mx.array]:
-    """The logsumexp in two terms, as the first would round the second away: the largest logit, and
-    the rest. Where all logits are -inf, both are 0.
-
-    A row that is not counted has no gradient, even if it holds NaN.
-    """
-    if logits.size == 0:
-        return (mx.sum(logits, axis, keepdims=True),) * 2
-    largest = mx.max(mx.stop_gradient(logits), axis, keepdims=True)
-    is_impossible = largest == -math.inf
-    shift = mx.where(is_impossible, 0, largest)
-    gaps = logits - shift if is_counted is None else mx.where(is_counted, logits - shift, 0)
-    return shift, mx.log(mx.sum(mx.exp(gaps), axis, keepdims=True) + is_impossible)
-
-
-@rounded_once
 def log_softmax(x: mx.array, axis: int = -1) -> mx.array:
     """The logarithm of `softmax`."""
-    x = inexact(x)
-    shift, rest = _log_normalizer(x, axis)
-    # If it shared `x - shift` with the sum, that would be stored wherever the two do not fuse.
-    return (0 - rest) - (shift - x)
+    return _activations.log_softmax(x, axis)
 
 
 def glu(x: mx.array, axis: int = -1) -> mx.array:

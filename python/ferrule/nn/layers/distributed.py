@@ -47,7 +47,7 @@ def _own_part(
 ) -> mx.array:
     """This member's part of each segment."""
     if not -x.ndim <= axis < x.ndim:
-        raise ValueError(f"Cannot shard {path}: its shape {x.shape} has no axis {axis}.")
+        raise mx.AxisError(f"Cannot shard {path}: its shape {x.shape} has no axis {axis}.")
     ranges = []
     for start, end in itertools.pairwise(_edges(x.shape[axis], segments)):
         length = (end - start) / group.size()

@@ -14,6 +14,15 @@ class Dropout(Module):
             raise ValueError(f"{type(self).__name__}: p is {p}, but must be in [0, 1).")
         self.p = p
 
+    @property
+    def _p_1(self) -> float:
+        """MLX's private name for the share that is kept, which libraries read and set."""
+        return 1 - self.p
+
+    @_p_1.setter
+    def _p_1(self, kept: float) -> None:
+        self.p = 1 - kept
+
     def _extra_repr(self) -> str:
         return f"p={self.p}"
 
