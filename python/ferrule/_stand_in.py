@@ -1,10 +1,14 @@
 """Makes `import mlx...` give ferrule."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+
+# It holds a package `mlx` that stands ferrule in when it is imported.
+PROVIDED = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_provided")
 
 
 def _own_name(mlx_name: str) -> str:
@@ -25,9 +29,14 @@ class _StandIn:
         # Only now, as this import comes through here too.
         from importlib.util import find_spec, spec_from_loader
 
+        parent = name.rpartition(".")[0]
+        if parent and not sys.modules[parent].__name__.startswith("ferrule"):
+            return None
         own = find_spec(_own_name(name))
         if own is None:
-            return None
+            # Other distributions have parts of the namespace, such as `mlx.data`.
+            folders = [os.path.join(entry, "mlx") for entry in sys.path]
+            return PathFinder.find_spec(name, folders) if parent == "mlx" else None
         is_package = own.submodule_search_locations is not None
         # To the import system a loader is any object with these methods. Deriving from
         # importlib.abc.Loader would double the time that `import ferrule` takes.
@@ -64,3 +73,13 @@ def stand_in_for_mlx() -> None:
             "or start the program with `ferrule run`."
         )
     sys.meta_path.insert(0, _finder)
+
+
+def pass_on_to_children() -> None:
+    """Makes it so too in the Python processes that this one starts, and in theirs."""
+    others = os.environ.get("PYTHONPATH")
+    if not others or others.split(os.pathsep)[0] != PROVIDED:
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PROVIDED, others]))
+    # multiprocessing gives a child this process's path in place of its own.
+    if PROVIDED not in sys.path:
+        sys.path.insert(1, PROVIDED)

@@ -147,9 +147,10 @@ def test_a_model_that_is_not_there(model, tmp_path):
     assert_one_line(offline, "someone/tiny", "could not be downloaded")
 
 
-def test_an_unknown_architecture(model):
-    edit_json(model / "config.json", model_type="mamba")
-    assert_one_line(ferrule("generate", model), "mamba", "gpt2, llama, qwen2")
+def test_gguf_is_told_what_is_supported(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    for name in (tmp_path / "model.gguf", tmp_path):
+        assert_one_line(ferrule("generate", name), "is in GGUF", "safetensors")
 
 
 def test_mismatched_shapes(model):

@@ -68,6 +68,13 @@ def test_generate_alone_and_in_a_batch(model, tmp_path):
     assert json.loads(ferrule("run", tmp_path / "batch.py", folder, *PROMPTS).stdout) == texts
 
 
+def test_generate_hands_other_architectures_to_mlx_lm(tmp_path):
+    (text,) = write_model(tmp_path, CONFIG, PROMPTS[:1])
+    tiny_models.edit_json(tmp_path / "config.json", model_type="mistral")
+    result = ferrule("generate", tmp_path, "--max-tokens", 8, stdin=PROMPTS[0])
+    assert (result.stdout, "by mlx-lm" in result.stderr) == (text + "\n", True)
+
+
 def test_convert_then_lora_then_fuse(model, tmp_path):
     packed, adapter, fused = (tmp_path / name for name in ("packed", "adapter", "fused"))
     mlx_lm("convert", "--hf-path", model[0], "--mlx-path", packed, "-q", "--q-bits", 8)
@@ -103,8 +110,8 @@ def served(folder, prompts, *options):
                 time.sleep(0.2)
         pytest.fail("the server did not start")
 
-    start = command("run", *options, "-m", "mlx_lm", "server", "--model", folder, "--port", port)
-    with subprocess.Popen([*start, "--host", "127.0.0.1"], env=environment()) as server:
+    start = command("serve", folder, "--port", port, *options)
+    with subprocess.Popen(start, env=environment()) as server:
         try:
             with ThreadPoolExecutor(len(prompts)) as pool:
                 return list(pool.map(complete, prompts))

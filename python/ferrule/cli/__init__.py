@@ -5,9 +5,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import ferrule
-from ferrule.cli import generate, info, run, selftest
+from ferrule.cli import generate, info, mlx_lm, provide, run, selftest
 from ferrule.cli.common import Parser, complain
 
 
@@ -15,18 +16,30 @@ def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="ferrule", description="Run models under a hard memory limit.")
     parser.add_argument("--version", action="version", version=f"ferrule {ferrule.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    modules = {"generate": generate, "run": run, "info": info, "selftest": selftest}
-    for name, module in modules.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(main=module.main)
+    known: dict[str, Any] = {
+        "provide-mlx": provide,
+        "run": run,
+        "generate": generate,
+        "chat": mlx_lm.chat,
+        "serve": mlx_lm.serve,
+        "info": info,
+        "selftest": selftest,
+    }
+    for name, command in known.items():
+        summary = getattr(command, "summary", command.__doc__)
+        own = commands.add_parser(name, help=summary, description=summary)
+        command.add_arguments(own)
+        own.set_defaults(main=command.main)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. A fault that the user can mend is one line on standard error."""
     parser = _parser()
-    options = parser.parse_args(arguments)
+    options, others = parser.parse_known_args(arguments)
+    if others and "others" not in options:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    options.others = others
     if "main" not in options:
         parser.print_help(sys.stderr)
         return 2

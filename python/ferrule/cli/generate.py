@@ -13,8 +13,10 @@ from typing import TextIO
 
 import ferrule.core as mx
 from ferrule import llm, memory
+from ferrule.cli import mlx_lm
 from ferrule.cli.common import SIZE_HELP, add_spill_arguments, complain, read_size, set_spill
 from ferrule.core import _runtime
+from ferrule.llm.errors import UnknownArchitectureError
 from ferrule.llm.matrices import BITS
 from ferrule.llm.weights import DTYPES
 
@@ -76,19 +78,25 @@ def _rate(tokens: int, seconds: float) -> str:
     return f", {tokens / seconds:.1f} tokens/s" if tokens > 0 and seconds > 0 else ""
 
 
-def _report(model: llm.Model, prompt_length: int, meter: _Meter, max_tokens: int) -> None:
+def _report(prompt: str, generation: str, note: str) -> None:
+    print(
+        f"Prompt: {prompt}\nGeneration: {generation}\n"
+        f"Peak memory: {memory.format_size(memory.peak_memory())} on "
+        f"{_runtime.device_name(mx.default_device())} ({note})",
+        file=sys.stderr,
+    )
+
+
+def _report_own(model: llm.Model, prompt_length: int, meter: _Meter, max_tokens: int) -> None:
     # The first token's time is the prompt's.
     prompt_rate = _rate(prompt_length, meter.first - meter.start)
     decode_rate = _rate(meter.count - 1, meter.last - meter.first)
     is_full = meter.count < max_tokens and prompt_length + meter.count > model.context_length
     ending = f" (stopped: the context of {model.context_length} tokens is full)" if is_full else ""
-    print(
-        f"Prompt: {prompt_length} tokens{prompt_rate}\n"
-        f"Generation: {meter.count} tokens{decode_rate}{ending}\n"
-        f"Peak memory: {memory.format_size(memory.peak_memory())} on "
-        f"{_runtime.device_name(mx.default_device())} "
-        f"(weights: {memory.format_size(model.nbytes)})",
-        file=sys.stderr,
+    _report(
+        f"{prompt_length} tokens{prompt_rate}",
+        f"{meter.count} tokens{decode_rate}{ending}",
+        f"weights: {memory.format_size(model.nbytes)}",
     )
 
 
@@ -137,6 +145,27 @@ def _dry_run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _generate_with_mlx_lm(options: argparse.Namespace, lack: UnknownArchitectureError) -> int:
+    mlx_lm.import_mlx_lm("utils", f"{lack}. Any other")
+    last = None
+
+    def pieces() -> Iterator[str]:
+        nonlocal last
+        for last in mlx_lm.generate(
+            options, _prompt_source(options.prompt).read().removeprefix("\ufeff")
+        ):
+            yield last.text
+
+    _write(pieces())
+    if last is not None:
+        _report(
+            f"{last.prompt_tokens} tokens, {last.prompt_tps:.1f} tokens/s",
+            f"{last.generation_tokens} tokens, {last.generation_tps:.1f} tokens/s",
+            "by mlx-lm",
+        )
+    return 0
+
+
 def main(options: argparse.Namespace) -> int:
     if options.device is not None:
         mx.set_default_device(_runtime.parse_device(options.device))
@@ -149,10 +178,13 @@ def main(options: argparse.Namespace) -> int:
     if options.context is not None:
         raise ValueError("--context is only for --dry-run")
 
-    folder = llm.find_model(options.model)
-    # Mapped weights give the first token soonest, and this process has nothing to lose.
     dtype = DTYPES.get(options.dtype)
-    model = llm.load_model(folder, dtype, lazy=True, bits=options.quantize, mapped=True)
+    try:
+        folder = llm.find_model(options.model)
+        # Mapped weights give the first token soonest, and this process has nothing to lose.
+        model = llm.load_model(folder, dtype, lazy=True, bits=options.quantize, mapped=True)
+    except UnknownArchitectureError as lack:
+        return _generate_with_mlx_lm(options, lack)
     tokenizer = llm.Tokenizer(folder)
     is_chat = bool(tokenizer.chat_template) and not options.raw
     source = _prompt_source(options.prompt)
@@ -178,5 +210,5 @@ def main(options: argparse.Namespace) -> int:
         seed=options.seed,
     )
     _write(tokenizer.stream(meter.watch(tokens), after=[] if is_chat else prompt))
-    _report(model, len(prompt), meter, options.max_tokens)
+    _report_own(model, len(prompt), meter, options.max_tokens)
     return 0

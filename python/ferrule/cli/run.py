@@ -1,51 +1,92 @@
-"""Run a Python program with ferrule in place of MLX."""
+"""Run a Python program, and all that it starts, with ferrule in place of MLX."""
 
 import argparse
-import contextlib
+import builtins
 import os
 import runpy
+import shutil
 import signal
 import sys
-import threading
 from collections.abc import Callable
-from types import TracebackType
+from dataclasses import dataclass
+from types import ModuleType, TracebackType
+from typing import NoReturn
 
 import ferrule
-import ferrule.core as mx
-from ferrule import memory, profile
-from ferrule.cli.common import SIZE_HELP, add_spill_arguments, complain, read_size, set_spill
+from ferrule import profile
+from ferrule._stand_in import pass_on_to_children
+from ferrule.cli.common import add_memory_arguments, exit_when_a_thread_runs_out, set_memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] (script.py | -m module) [arguments]"
+    parser.usage = "%(prog)s [options] (script.py | command | -m module | -c code | -) [arguments]"
     add = parser.add_argument
-    add("--memory-limit", metavar="SIZE", help=f"the default device's hard limit, {SIZE_HELP}")
-    add("--host-memory-limit", metavar="SIZE", help="the CPU's hard limit")
-    add_spill_arguments(parser)
+    add_memory_arguments(parser)
     add("--profile", action="store_true", help="time each kernel, and print a table at the end")
     add("--capture", metavar="FILE", help="write a .html report, or a .json trace for Perfetto")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("-m", dest="is_module", action="store_true", help="the program is a module")
-    add("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+    add("-c", dest="is_code", action="store_true", help="the program is Python code")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="it, and its arguments")
 
 
-def _set_limits(options: argparse.Namespace) -> None:
-    """As variables, which the runtime takes as ceilings, and which child processes inherit."""
-    flags = {"--memory-limit": options.memory_limit}
-    flags["--host-memory-limit"] = options.host_memory_limit
-    given = {flag: text for flag, text in flags.items() if text is not None}
-    variables = {flag: "FERRULE" + flag[1:].replace("-", "_").upper() for flag in given}
-    os.environ.update({variables[flag]: text for flag, text in given.items()})
-    try:
-        # A device reads its variables as it starts, which must be before the program can.
-        for device in (mx.default_device(), mx.cpu):
-            memory.stats(device)
-    except (ValueError, OverflowError) as error:
-        message = str(error)
-        for flag, variable in variables.items():
-            message = message.replace(variable, flag)
-        raise ValueError(message) from error
-    for flag, text in given.items():
-        read_size(flag, text, mx.Device(mx.cpu))  # An empty variable counts as unset.
+@dataclass
+class _Program:
+    """What runs in this process, with the `sys.argv[0]` and `sys.path[0]` of `python`."""
+
+    name: str
+    folder: str
+    run: Callable[[], object]
+
+
+def _from_source(source: str | bytes, name: str, file: str) -> _Program:
+    def run() -> None:
+        module = sys.modules["__main__"] = ModuleType("__main__")
+        vars(module)["__builtins__"] = builtins
+        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+
+    return _Program(name, "", run)
+
+
+def _from_module(name: str) -> _Program:
+    return _Program(
+        name, os.getcwd(), lambda: runpy.run_module(name, run_name="__main__", alter_sys=True)
+    )
+
+
+def _is_for_this_python(path: str, is_command: bool) -> bool:
+    """A command is if its `#!` line names an interpreter of this environment."""
+    if not os.path.isfile(path) or not os.access(path, os.X_OK) or path.endswith(".py"):
+        return True
+    with open(path, "rb") as file:
+        line = os.fsdecode(file.readline(4096))
+    if not line.startswith("#!"):
+        return "\0" not in line
+    here = os.path.join(os.path.dirname(sys.executable), "python") if is_command else "python"
+    return here in line
+
+
+def _find(options: argparse.Namespace, name: str) -> _Program | str:
+    """A string is the path of a command that must have a process of its own."""
+    if options.is_code:
+        return _from_source(name, "-c", "<string>")
+    if options.is_module:
+        return _from_module(name)
+    if name == "-":
+        return _from_source(sys.stdin.buffer.read() if sys.stdin else "", name, "<stdin>")
+    if name == "mlx.launch":
+        return _from_module("ferrule._distributed_utils.launch")
+    is_here = os.path.exists(os.path.join(name, "__main__.py") if os.path.isdir(name) else name)
+    path = name if is_here else shutil.which(name)
+    if path is None:
+        raise ValueError(f"cannot run {name}: there is no such file or command")
+    if not os.path.isfile(path) and not os.path.isdir(path):
+        with open(path, "rb") as pipe:  # runpy would read it twice.
+            return _from_source(pipe.read(), path, path)
+    if not _is_for_this_python(path, is_command=not is_here):
+        return path
+    folder = os.path.dirname(os.path.realpath(path))
+    return _Program(path, folder, lambda: runpy.run_path(path, run_name="__main__"))
 
 
 def _without_launcher(trace: TracebackType | None) -> TracebackType | None:
@@ -54,62 +95,50 @@ def _without_launcher(trace: TracebackType | None) -> TracebackType | None:
     return trace
 
 
-def _execute(name: str, is_module: bool) -> int:
+def _execute(program: _Program) -> int:
     """As `python` would run it. Its SystemExit passes through."""
     try:
-        if is_module:
-            runpy.run_module(name, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(name, run_name="__main__")
+        program.run()
     except (Exception, KeyboardInterrupt) as error:
         trace = _without_launcher(error.__traceback__)
         if trace is None and isinstance(error, ImportError | OSError):
-            raise ValueError(f"cannot run {name}: {error}") from error
+            raise ValueError(f"cannot run {program.name}: {error}") from error
         sys.excepthook(type(error), error.with_traceback(trace), trace)
         return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
 
-def _exit_when_a_thread_runs_out(finish: Callable[[], None]) -> None:
-    """A server whose worker has died would stay up and answer nothing."""
-    show = threading.excepthook
-
-    def hook(failure: threading.ExceptHookArgs) -> None:
-        show(failure)
-        error = failure.exc_value
-        while error is not None and not isinstance(error, ferrule.OutOfMemory):
-            error = error.__cause__
-        if error is None:
-            return
-        try:
-            complain(f"stopping, as a thread has died: {error}")
-            with contextlib.suppress(OSError, ValueError):
-                sys.stdout.flush()
-            finish()
-        finally:
-            os._exit(1)
-
-    threading.excepthook = hook
+def _become(path: str, arguments: list[str]) -> NoReturn:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execv(path, [path, *arguments])
 
 
 def main(options: argparse.Namespace) -> int:
-    program = options.program[1:] if options.program[:1] == ["--"] else options.program
-    if not program:
-        raise ValueError("run needs a script, or -m and a module (see `ferrule run --help`)")
-    name = program[0]
-    if not options.is_module and not os.path.exists(name):
-        raise ValueError(f"cannot run {name}: there is no such file")
+    words = options.program[1:] if options.program[:1] == ["--"] else options.program
+    takes_input = not (options.is_module or options.is_code) and sys.stdin is not None
+    if not words and takes_input and not sys.stdin.isatty() and (source := sys.stdin.buffer.read()):
+        program: _Program | str = _from_source(source, "", "<stdin>")
+    elif words:
+        program = _find(options, words[0])
+    else:
+        raise ValueError("run needs a script, a command, -m or -c (see `ferrule run --help`)")
+    if isinstance(program, str) and options.capture is not None:
+        raise ValueError(f"--capture needs a Python program of this environment, not {program}")
 
-    _set_limits(options)
-    set_spill(options)
-    ferrule.stand_in_for_mlx()
-    sys.argv = program
-    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
-        sys.path[0] = os.getcwd() if options.is_module else os.path.dirname(os.path.realpath(name))
+    set_memory(options)
+    pass_on_to_children()
     # With FERRULE_PROFILE the runtime prints the table itself.
     prints_profile = options.profile and not profile.enabled()
     if options.profile:
+        os.environ["FERRULE_PROFILE"] = "1"
         profile.enable()
+    if isinstance(program, str):
+        _become(program, words[1:])
+    ferrule.stand_in_for_mlx()
+    sys.argv = [program.name, *words[1:]]
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = program.folder
     if options.capture is not None:
         ferrule.start_capture(os.path.abspath(options.capture))
 
@@ -119,8 +148,8 @@ def main(options: argparse.Namespace) -> int:
         if prints_profile:
             print(profile.table().rstrip("\n"), file=sys.stderr)
 
-    _exit_when_a_thread_runs_out(finish)
+    exit_when_a_thread_runs_out(finish)
     try:
-        return _execute(name, options.is_module)
+        return _execute(program)
     finally:
         finish()

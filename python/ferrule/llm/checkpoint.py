@@ -7,7 +7,7 @@ from typing import Protocol
 
 import ferrule.core as mx
 from ferrule.llm.config import Config
-from ferrule.llm.errors import ModelError
+from ferrule.llm.errors import ModelError, UnknownArchitectureError
 from ferrule.llm.gpt2 import Gpt2Settings
 from ferrule.llm.llama import LlamaSettings
 from ferrule.llm.model import Model
@@ -31,6 +31,10 @@ _ARCHITECTURES: dict[str, Callable[[Config], Settings]] = {
 def read_settings(folder: Path) -> Settings:
     """Everything that can be checked without the weights."""
     config = Config.read(folder / "config.json")
+    kind = config.values.get("model_type")
+    if isinstance(kind, str) and kind not in _ARCHITECTURES:
+        wanted = f"one that ferrule supports: {', '.join(_ARCHITECTURES)}"
+        raise UnknownArchitectureError(str(config.invalid("model_type", wanted)))
     read = _ARCHITECTURES[config.choice("model_type", _ARCHITECTURES)]
     if not config.values.get("quantization"):
         config.refuse("quantization_config", "weights that are quantized other than by MLX")

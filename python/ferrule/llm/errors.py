@@ -8,6 +8,10 @@ class ModelError(ValueError):
     """A model that cannot be found, read or run as asked. The message names the cause."""
 
 
+class UnknownArchitectureError(ModelError):
+    """A model of a kind that `ferrule.llm` does not have."""
+
+
 @contextmanager
 def needs_extra(purpose: str) -> Iterator[None]:
     """Wraps the import of a package of the extra `llm`."""

@@ -18,6 +18,17 @@ _SMALL_FILES = [
 ]
 
 
+def refuse_gguf(name: str) -> None:
+    """For a file, a folder or a Hugging Face model that has GGUF files and no config."""
+    path = Path(os.path.expanduser(name))
+    is_gguf = name.lower().endswith("gguf") or (path.is_dir() and any(path.glob("*.gguf")))
+    if is_gguf and not (path / "config.json").exists():
+        raise ModelError(
+            f"{name} is in GGUF, which cannot be run. Give a folder or a Hugging Face model with "
+            "config.json and safetensors weights, plain or quantized by mlx-lm"
+        )
+
+
 def find_model(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
     """The folder of that name, or else the Hugging Face model of that name.
 
@@ -25,6 +36,7 @@ def find_model(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
     `weights`, only its small files are downloaded.
     """
     name = os.fspath(name)
+    refuse_gguf(name)
     path = Path(os.path.expanduser(name))
     if name and path.is_dir():
         return path

@@ -1,0 +1,1 @@
+"""Where MLX's own `mlx.launch` script looks for its code."""
