@@ -5,6 +5,7 @@
 #   make selftest     check each device of this machine, and write build/selftest.txt
 #   make test         run the C++ and Python tests
 #   make test-metal   run the Metal back end's tests against the stand-in, on Linux
+#   make test-ecosystem  run packages from PyPI on ferrule and on MLX, and compare the results
 #   make cross-macos  compile and link for macOS, and test the NEON kernels under qemu, on Linux
 #   make lint         check format, style, types and include layers; `make format` mends the format
 #   make bench        compare with PyTorch, MLX or JAX, and transformers (DEVICE=gpu for the GPU)
@@ -41,7 +42,7 @@ WITH_NVRTC = LD_LIBRARY_PATH="$$(echo "$(VENV)"/lib/python*/site-packages/nvidia
 PYTEST = "$(BIN)/pytest" --quiet --numprocesses $(JOBS) --maxprocesses 4
 CPP_FILES = $(shell find include src python/src tests examples bench -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup system configure demo selftest test test-metal cross-macos lint format bench sanitize fuzz docs wheel clean
+.PHONY: setup system configure demo selftest test test-metal test-ecosystem cross-macos lint format bench sanitize fuzz docs wheel clean
 .DELETE_ON_ERROR:
 
 setup: configure
@@ -81,6 +82,20 @@ test-metal: setup
 	$(CTEST) --test-dir $(BUILD) --label-regex metal --no-tests=error
 	LD_PRELOAD="$(CURDIR)/$(BUILD)/tests/metal/libmetal_stand_in.so" \
 	  $(PYTEST) --capture=sys --stand-in tests/python tests/metal
+
+# An environment of its own, unless ECOSYSTEM names one, sees this tree's package. The real MLX lies
+# beside it. mflux pins versions that the others refuse, so it comes without its dependencies.
+ECOSYSTEM ?= $(CURDIR)/build/ecosystem
+ECOSYSTEM_PIP = "$(ECOSYSTEM)/bin/python" -m pip install --quiet --no-compile
+
+test-ecosystem: setup
+	test -x "$(ECOSYSTEM)/bin/python" || $(PYTHON) -m venv "$(ECOSYSTEM)"
+	"$(ECOSYSTEM)/bin/python" -c 'import site, sys; print(sys.argv[1], file=open(site.getsitepackages()[0] + "/ferrule.pth", "w"))' "$(CURDIR)/python"
+	"$(ECOSYSTEM)/bin/python" -m ferrule provide-mlx
+	$(ECOSYSTEM_PIP) --requirement tests/ecosystem/requirements.txt
+	$(ECOSYSTEM_PIP) --no-deps mflux
+	$(ECOSYSTEM_PIP) --upgrade --target "$(ECOSYSTEM)/real-mlx" 'mlx[cpu]'
+	"$(ECOSYSTEM)/bin/python" -m pytest --quiet tests/ecosystem
 
 cross-macos: | system
 	@scripts/install-system-packages.sh cross
