@@ -32,10 +32,8 @@ class GpuKernels final : public KernelSet {
     return std::make_shared<GpuFusedKernel>(program);
   }
 
-  // One threadgroup gets through this length in the time that a few more dispatches would take.
   [[nodiscard]] bool takes_whole_rows(const RowsShape& shape) const override {
-    return shape.interleaved == 1 &&
-           (shape.length <= 64 * 1024 || shape.rows >= info_.compute_units / 2);
+    return suits_whole_rows(shape, info_.compute_units);
   }
 
   void matmul(Encoder& encoder, const MatmulLaunch& launch) const override {

@@ -112,6 +112,14 @@ class Bench {
   std::deque<Tensor> tensors_;
 };
 
+TEST_CASE("a transposition may have a short axis") {
+  Bench bench({3, 5, 1203});
+  const Tensor& x = bench.memory(Dtype::Float32, 15 * 1203, -9, 9);
+  const Tensor& out = bench.store(bench.load(x, {5 * 1203, 1, 5}));
+  bench.run();
+  CHECK(worst_difference(Bench::leading(out, 15 * 1203), bench.values(x, {5 * 1203, 1, 5})) == 0);
+}
+
 TEST_CASE("operands may broadcast along short and odd axes") {
   for (const Dtype dtype : {Dtype::Float32, Dtype::BFloat16}) {
     for (const Shape& shape : {Shape{3, 2001, 3}, Shape{70, 32, 10}, Shape{2003, 3, 3}}) {
@@ -150,8 +158,8 @@ const RowsLayout rows_layouts[] = {
     {{7, 300}, {300, 1}},
     {{1, 40001}, {40001, 1}},
     {{6001, 3}, {3, 1}},
-    {{2051, 10}, {10, 1}},
-    {{1100, 16}, {16, 1}},
+    {{21, 201, 10}, {2010, 10, 1}},
+    {{263, 1001}, {1001, 1}},
     {{72, 19}, {1, 72}},
     {{16, 3000}, {1, 16}},
     {{7, 3001}, {1, 7}},
@@ -231,7 +239,8 @@ TEST_CASE("online sums give what they would as written for infinities and NaN") 
 }
 
 TEST_CASE("an argmax picks from its own row in any layout, and no part of it reports a fault") {
-  for (const RowsLayout& layout : std::span(rows_layouts).first(8)) {
+  for (const RowsLayout& layout : rows_layouts) {
+    if (layout.shape.size() > 2) continue;
     INFO(to_string(layout.shape));
     Bench bench(layout.shape, 1);
     const auto [rows, length] = std::pair(layout.shape[0], layout.shape[1]);
@@ -365,6 +374,7 @@ TEST_CASE("a scan takes a prologue, or runs in place after it") {
   for (const ScanShape& shape : {ScanShape{.outer = 5, .length = 72},
                                  {.outer = 2, .length = 20001},
                                  {.reverse = true, .outer = 3, .length = 37},
+                                 {.reverse = true, .outer = 3, .length = 1003},
                                  {.outer = 2, .length = 19, .inner = 6}}) {
     const std::int64_t line = shape.length * shape.inner;
     Bench bench({shape.outer, line});

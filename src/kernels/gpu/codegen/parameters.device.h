@@ -108,6 +108,7 @@ struct ScanParameters {
   long reverse;
   long inclusive;
   long aligned;  ///< Whether a thread's positions move as one vector.
+  long padding;  ///< The most that a line may need before it for that.
 };
 
 /// A threadgroup has a thread for each digit. Its tile of keys takes this many bytes.

@@ -48,7 +48,20 @@ struct alignas(8) Walk {
     return first;
   }
 
-  /// The same for an index over the axes from `first_axis` on.
+  /// The same, but it returns the position along that axis: 0 or 1.
+  template <int Wanted>
+  FERRULE_FUNCTION Offset move_along(FERRULE_THREAD Offsets<Offset, Operands>& offsets,
+                                     Offset index) FERRULE_CONSTANT {
+    const Offset first = move(offsets, index);
+    if constexpr (Wanted == 0) {
+      return first;
+    } else {
+      axes[0].take(index);
+      return axes[1].take(index);
+    }
+  }
+
+  /// Moves `offsets` by an index over the axes from `first_axis` on.
   FERRULE_FUNCTION void move_from(int first_axis, FERRULE_THREAD Offsets<Offset, Operands>& offsets,
                                   Offset index) FERRULE_CONSTANT {
     if constexpr (Capacity > 1) {

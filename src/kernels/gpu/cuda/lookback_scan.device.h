@@ -48,9 +48,7 @@ FERRULE_FUNCTION void lookback_scan(Context context, Shared& memory, Input input
   posts += 2 * tiles * line;
   const auto part_from = [&](int half) {
     const int64 first = (int64(2 * tile + half) * team.size() + team.member()) * scan_lanes;
-    return ScanPart<Op, Along::X, T>(
-        input, line * sizes.length + (sizes.reverse ? sizes.length - 1 - first : first),
-        sizes.reverse ? -1 : 1, int(smaller<int64>(sizes.length - first, scan_lanes)), sizes);
+    return ScanPart<Op, Along::X, T>(input, line * sizes.length, sizes.length, first, sizes);
   };
   const auto low = part_from(0);
   const auto high = part_from(1);

@@ -6,6 +6,7 @@
 //   Offset, Parameters, Buffers   The launch.
 //   Chunk, Row                    The Element values of a chunk, and the Row values of its row.
 //   lanes, row_lanes              How many elements those values have. See Note [Chunks].
+//   lane_axis, peeled             Which axis of their walk they lie along; see Note [Peeling].
 //   passes, held, unroll          Passes over a row; chunks that stay in a thread's registers
 //                                 between them; other chunks that a thread has in flight.
 //   load(step, ...)               The loads of a pass,
@@ -95,9 +96,15 @@ FERRULE_FUNCTION typename Program::Place place_of(typename Program::Place place,
                                                   typename Program::Offset end,
                                                   FERRULE_CONSTANT
                                                   typename Program::Parameters& parameters) {
-  const auto chunk = parameters.inner.move(place.offsets, index);
-  if constexpr (Program::row_lanes == 1)
+  if constexpr (Program::row_lanes > 1) {
+    parameters.inner.move(place.offsets, index);
+  } else if constexpr (Program::peeled >= 0) {
+    place.template peel<Program::lanes>(Program::peeled, index, parameters);
+  } else {
+    const auto chunk =
+        parameters.inner.template move_along<Program::lane_axis>(place.offsets, index);
     place.template measure<Program::lanes>(parameters.chunking, chunk);
+  }
   place.whole = place.whole && index < end;
   place.lanes = index < end ? place.lanes : 0;
   place.index = index;

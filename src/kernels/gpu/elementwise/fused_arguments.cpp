@@ -64,6 +64,23 @@ Chunks FusedArguments::cut(int axis, int lanes, bool into_vectors) const {
   return {axis, count, 1, {0, elements % count, count, fewest_lanes + 1, fewest_lanes}};
 }
 
+Chunks FusedArguments::peel(int axis, int lanes) const {
+  const auto misalignment = [&](const Instruction& operand) {
+    const Location& data = launch_.operands[operand.slot].data;
+    return static_cast<int>(address_of(*data.buffer, data.offset) / size_of(operand.dtype) % lanes);
+  };
+  Chunks chunks = cut(axis, lanes, true);
+  ++chunks.count;
+  chunks.chunking.long_lanes = misalignment(traits_.operands[peeled_operand(traits_, variant_)]);
+  chunks.chunking.long_chunks =
+      std::ranges::all_of(traits_.operands, [&](const Instruction& operand) {
+        return operand.level == Level::Row ||
+               variant_.access[operand.slot] != OperandAccess::Adjacent ||
+               misalignment(operand) == chunks.chunking.long_lanes;
+      });
+  return chunks;
+}
+
 std::int64_t FusedArguments::count_points(const Axes& axes, const Chunks& chunks) const {
   std::int64_t count = 1;
   for (const int axis : axes) count *= size(axis, chunks);

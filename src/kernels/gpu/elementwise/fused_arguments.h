@@ -30,6 +30,8 @@ class FusedArguments {
   [[nodiscard]] Chunks cut(int axis, int lanes) const {
     return cut(axis, lanes, is_aligned(axis, lanes));
   }
+  /// See Note [Peeling].
+  [[nodiscard]] Chunks peel(int axis, int lanes) const;
   [[nodiscard]] std::int64_t count_points(const Axes& axes, const Chunks& chunks) const;
   [[nodiscard]] Work work() const;
 

@@ -40,7 +40,10 @@ class FusedEncoding {
     switch (variant_.form) {
       case FusedForm::Elements: return encode_elements(company);
       case FusedForm::Tiles: return encode_tiles();
-      case FusedForm::Rows: return encode_rows();
+      case FusedForm::Rows: return encode_rows(arguments_.cut(layout_.lane_axis(), share_.lanes));
+      case FusedForm::OddRows:
+        return encode_rows(arguments_.peel(layout_.lane_axis(), share_.lanes));
+      case FusedForm::ShortRows: return encode_short_rows();
       case FusedForm::Columns: return encode_columns();
       case FusedForm::Scatter: return encode_scatter();
       default: return encode_private_scatter();
@@ -69,7 +72,7 @@ class FusedEncoding {
   void encode_elements(Company company) {
     const Chunks chunks = company == Company::InBorrowedVariant
                               ? Chunks{}
-                              : arguments_.cut(layout_.inner[0], share_.lanes);
+                              : arguments_.cut(layout_.lane_axis(), share_.lanes);
     const std::int64_t count = arguments_.count_points(layout_.inner, chunks);
     const std::int64_t threads = company == Company::Alone ? threads_for(count) : max_threads_;
     const bool fills_device = count > 4 * threads_per_unit * units_;
@@ -127,7 +130,7 @@ class FusedEncoding {
     const std::uint64_t room =
         shader::private_table_bytes / size_of(traits_.operands[traits_.scattered].dtype);
     const auto copies = std::min<std::int64_t>(std::bit_floor(room / reach), warp_threads);
-    const Chunks chunks = arguments_.cut(layout_.inner[0], share_.lanes);
+    const Chunks chunks = arguments_.cut(layout_.lane_axis(), share_.lanes);
     const std::int64_t groups = std::min(
         {groups_per_unit * units_,
          ceil_div(arguments_.count_points(layout_.inner, chunks), max_threads_ * share_.unroll),
@@ -149,8 +152,20 @@ class FusedEncoding {
     return count * std::max(traits_.reductions, 1) * traits_.total_bytes;
   }
 
-  void encode_rows() {
-    const Chunks chunks = arguments_.cut(layout_.inner[0], share_.lanes);
+  /// A warp's stores are dear if they spread over many cache lines, and so call for larger teams.
+  void encode_short_rows() {
+    const Chunks chunks = arguments_.cut(layout_.lane_axis(), share_.lanes, false);
+    const std::int64_t length = launch_.shape.back();
+    const int share = traits_.passes > 1 ? share_.held : traits_.stores_elements ? 4 : 8;
+    const std::int64_t members = power_of_two_from(ceil_div(length, share));
+    const std::int64_t teams = max_threads_ / members;
+    arguments_.append_parameters({length, 1, shader::Phase::Whole}, chunks);
+    args_.push_back(unused_argument(*args_[0].buffer));
+    dispatch_once(make_size(ceil_div(arguments_.count_points(layout_.outer, chunks), teams)),
+                  make_size(members, teams));
+  }
+
+  void encode_rows(const Chunks& chunks) {
     TeamProblem problem = team_problem(Along::X, chunks);
     if (traits_.passes > 1 && problem.rows >= 2 * units_)
       problem.max_threads = std::min(problem.max_threads, best_team(problem));
@@ -165,10 +180,7 @@ class FusedEncoding {
   /// For many rows of several passes. Small teams share a compute unit, so that one loads while
   /// another reduces, but they read again what their registers cannot hold. Measured on an H200.
   [[nodiscard]] std::int64_t best_team(const TeamProblem& problem) const {
-    const auto is_stored = [](const Instruction& operand) {
-      return operand.opcode == Opcode::Store && operand.level == Level::Element;
-    };
-    if (std::ranges::none_of(traits_.operands, is_stored)) return threads_per_unit / 4;
+    if (!traits_.stores_elements) return threads_per_unit / 4;
     const std::int64_t holders = ceil_div(problem.length, problem.share);
     const bool fills_unit = holders > threads_per_unit * 7 / 8 && holders <= threads_per_unit;
     const bool crowds_cache = holders > 2 * threads_per_unit;
@@ -180,7 +192,7 @@ class FusedEncoding {
   }
 
   void encode_columns() {
-    const Chunks chunks = arguments_.cut(layout_.outer[0], share_.lanes);
+    const Chunks chunks = arguments_.cut(layout_.lane_axis(), share_.lanes);
     const TeamProblem problem = team_problem(Along::Y, chunks);
     TeamGrid teams = plan_teams(problem, units_);
     if (chunks.axis >= kept_rank()) teams.split.phase = shader::Phase::Parts;
@@ -262,9 +274,8 @@ bool holds_rows(const ProgramTraits& traits, const FusedLaunch& launch, const Fu
   const ThreadShare share = share_for(traits, layout.variant);
   std::int64_t length = 1;
   for (const int axis : layout.inner) length *= launch.shape[axis];
-  return length <= share.held * (layout.variant.form == FusedForm::Columns
-                                     ? most_members_down_columns
-                                     : threads_per_unit * share.lanes);
+  return length <= share.held * (layout.variant.has_row_lanes() ? most_members_down_columns
+                                                                : threads_per_unit * share.lanes);
 }
 
 /// Whether a launch is too thin beside one of `elements` to be worth a variant other than `lender`.
@@ -319,6 +330,20 @@ void GpuFusedKernel::encode_all(Encoder& encoder, std::span<const FusedLaunch> l
   }
   std::ranges::stable_sort(others, {}, [](const auto& job) { return job.second.variant.key(); });
   for (const auto& [launch, layout] : others) encode_job(*launch, layout, Company::InBatch, false);
+}
+
+bool suits_whole_rows(const RowsShape& shape, int compute_units) {
+  // One threadgroup gets through so much in the time that a few more dispatches would take.
+  constexpr std::int64_t quick_row = 64 * 1024;
+  constexpr std::int64_t quick_column = 1024;
+  constexpr std::int64_t shortest_run = 64;
+  if (shape.interleaved == 1) return shape.length <= quick_row || shape.rows >= compute_units / 2;
+  if (shape.run < shortest_run) {
+    return shape.run == 1
+               ? shape.length <= quick_column && shape.interleaved >= 4
+               : shape.rows * shape.length <= 4 * quick_row && shape.length <= quick_row / 4;
+  }
+  return shape.run % 8 == 0 && (shape.length <= quick_row / 2 || shape.rows >= 2 * compute_units);
 }
 
 bool suits_epilogue(const FusedLaunch& launch) {

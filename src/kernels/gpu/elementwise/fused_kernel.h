@@ -28,6 +28,9 @@ class GpuFusedKernel final : public FusedKernel {
   std::unique_ptr<const GpuFusedKernel> online_;
 };
 
+/// As `KernelSet::takes_whole_rows`.
+bool suits_whole_rows(const RowsShape& shape, int compute_units);
+
 /// Whether the launch suits a kernel of `define_epilogue`.
 bool suits_epilogue(const FusedLaunch& launch);
 /// The last arguments of such a kernel, which point into `parameters`.

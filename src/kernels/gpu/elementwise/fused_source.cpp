@@ -20,11 +20,12 @@ std::string tile_memory(const ProgramTraits& traits, const FusedVariant& variant
   return fmt::format("Tile<Program::lanes>::Memory<{}>", element_bytes);
 }
 
-// Along x there is a total for each warp, and along y one for each lane of each thread.
+// Along x there is a total for each warp (and short rows need none), and along y one for each lane
+// of each thread.
 std::string team_memory(const ProgramTraits& traits, const FusedVariant& variant,
                         std::uint32_t threads) {
   const std::size_t totals =
-      variant.form == FusedForm::Rows ? threads / 32 : threads * share_for(traits, variant).lanes;
+      variant.form < FusedForm::Columns ? threads / 32 : threads * share_for(traits, variant).lanes;
   return fmt::format("TeamMemory<{}>", totals * traits.total_bytes);
 }
 
@@ -52,7 +53,7 @@ void add_parameters(KernelDefinition& definition) {
 void call_rows(KernelDefinition& definition, const ProgramTraits& traits,
                const FusedVariant& variant, const std::string& buffers) {
   const bool merges = variant.form == FusedForm::Merge;
-  if (variant.form == FusedForm::Rows && traits.passes > 1) {
+  if (!variant.has_row_lanes() && traits.passes > 1) {
     definition.max_threads = 1024;
     definition.prefetch = fmt::format("prefetch_row<Program>(context, {}, parameters)", buffers);
   }

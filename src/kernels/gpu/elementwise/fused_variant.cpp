@@ -6,11 +6,19 @@
 #include <optional>
 #include <utility>
 
-#include "kernels/gpu/codegen/parameters.device.h"
+#include "kernels/gpu/reduce/teams.h"
 
 namespace ferrule::detail {
 
 namespace {
+
+/// Where there is a choice. Below it, most of a tile's threads would be idle.
+constexpr std::int64_t shortest_tile_side = 16;
+
+bool is_streamed(const Instruction& operand) {
+  return operand.level == Level::Element &&
+         (operand.opcode == Opcode::Load || operand.opcode == Opcode::Store);
+}
 
 int chunks_within(int budget_bytes, int chunk_bytes, int most) {
   const int count = std::clamp(budget_bytes / std::max(chunk_bytes, 1), 1, most);
@@ -154,6 +162,26 @@ void try_tiles(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayo
   variant.inner_capacity = 2;
 }
 
+// Where a transposed input is contiguous along an axis too short for tiles, neighbouring threads go
+// along that, and so share its cache lines.
+bool try_short_transposition(const ProgramTraits& traits, const FusedLaunch& launch,
+                             FusedLayout& layout) {
+  const int x = layout.inner[0];
+  for (const Instruction& operand : traits.operands) {
+    if (operand.opcode != Opcode::Load) continue;
+    const Strides& strides = launch.operands[operand.slot].strides;
+    const auto y = contiguous_axis(launch.shape, strides, 0, static_cast<int>(strides.size()));
+    if (!y || *y == x || strides[x] == 0 || launch.shape[*y] > shortest_tile_side ||
+        launch.shape[x] < shader::tile_side || !is_worth_folding(launch, launch.shape[*y]))
+      continue;
+    remove_axis(layout.inner, *y);
+    layout.inner.insert(layout.inner.begin(), *y);
+    layout.variant.lane_axis = 1;
+    return true;
+  }
+  return false;
+}
+
 void lay_out_elements(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayout& layout) {
   const auto rank = static_cast<int>(launch.shape.size());
   const Strides& output = launch.operands[traits.first_output].strides;
@@ -161,7 +189,8 @@ void lay_out_elements(const ProgramTraits& traits, const FusedLaunch& launch, Fu
   layout.inner = order_axes(0, rank, lane_axis);
   layout.variant.inner_capacity = walk_capacity(rank);
   classify_operands(traits, launch, {lane_axis}, layout.variant);
-  if (launch.shape[lane_axis] >= shader::tile_side / 2 ||
+  if (try_short_transposition(traits, launch, layout)) return;
+  if (launch.shape[lane_axis] >= shortest_tile_side ||
       !is_worth_folding(launch, launch.shape[lane_axis]))
     try_tiles(traits, launch, layout);
   if (layout.variant.form == FusedForm::Elements)
@@ -216,6 +245,64 @@ std::optional<int> interleaving_axis(const ProgramTraits& traits, const FusedLau
   return std::nullopt;
 }
 
+// Changes a Rows layout to ShortRows, if a thread would have too few vectors of a row to take.
+// `strides` are those of the largest operand. Measured on an H100.
+bool try_short_rows(const ProgramTraits& traits, const FusedLaunch& launch, const Strides* strides,
+                    FusedLayout& layout) {
+  constexpr std::int64_t longest_read = 64;
+  constexpr std::int64_t fewest_rows = 4096;
+  constexpr std::int64_t shortest_lane_axis = 16;
+  const std::int64_t length = launch.shape.back();
+  const int lanes = share_for(traits, layout.variant).lanes;
+  const bool is_cached = strides == nullptr || std::ranges::count(*strides, 0) > 0;
+  const bool lacks_vectors = length % lanes != 0 || length == lanes;
+  if (element_count(launch.shape) < fewest_rows * length ||
+      (length > longest_read ? !lacks_vectors || !traits.stores_elements
+                             : !lacks_vectors && !is_cached))
+    return false;
+  // Across the second axis, what broadcasts along either is loaded once for the lanes or the warp.
+  FusedVariant variant = layout.variant;
+  variant.form = FusedForm::ShortRows;
+  variant.lane_axis =
+      layout.outer.size() > 1 && launch.shape[layout.outer[1]] >= shortest_lane_axis;
+  classify_operands(traits, launch, {layout.outer[variant.lane_axis]}, variant);
+  for (OperandAccess& access : variant.access) {
+    if (access != OperandAccess::Same) access = OperandAccess::Strided;
+  }
+  const int held = traits.passes == 1 ? 4 : share_for(traits, variant).held;
+  if (length > held * warp_threads) return false;
+  layout.variant = variant;
+  return true;
+}
+
+// Changes a Rows layout to OddRows, if the rows of the largest operand are long and not aligned.
+void try_odd_rows(const ProgramTraits& traits, const FusedLaunch& launch, const Strides& largest,
+                  FusedLayout& layout) {
+  constexpr std::int64_t shortest = 64;
+  constexpr std::int64_t fewest_elements = 256 * 1024;
+  if (launch.shape.back() < shortest || element_count(launch.shape) < fewest_elements) return;
+  const auto is_in_step = [&](const Strides& strides, const Strides* other, int lanes) {
+    return std::ranges::all_of(layout.outer, [&](int axis) {
+      return launch.shape[axis] == 1 ||
+             (strides[axis] - (other != nullptr ? (*other)[axis] : 0)) % lanes == 0;
+    });
+  };
+  FusedVariant variant = layout.variant;
+  const int lanes = share_for(traits, variant).lanes;
+  if (is_in_step(largest, nullptr, lanes)) return;
+  bool has_vectors = false;
+  for (const Instruction& operand : traits.operands) {
+    OperandAccess& access = variant.access[operand.slot];
+    if (operand.level == Level::Row || access == OperandAccess::Same) continue;
+    const bool keeps_vectors = is_streamed(operand) && access == OperandAccess::Adjacent &&
+                               is_in_step(launch.operands[operand.slot].strides, &largest, lanes);
+    if (!keeps_vectors) access = OperandAccess::Strided;
+    has_vectors |= keeps_vectors;
+  }
+  variant.form = FusedForm::OddRows;
+  if (has_vectors) layout.variant = variant;
+}
+
 void lay_out_rows(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayout& layout) {
   const auto rank = static_cast<int>(launch.shape.size());
   const int kept = rank - launch.reduced_rank;
@@ -239,7 +326,9 @@ void lay_out_rows(const ProgramTraits& traits, const FusedLaunch& launch, FusedL
   variant.outer_capacity = walk_capacity(kept);
   variant.inner_capacity = layout.inner.size() == 1 ? 1 : walk_capacity(layout.inner.size());
   classify_operands(traits, launch, {across ? layout.outer[0] : layout.inner[0]}, variant);
-  if (across) fold(traits, launch, strides, layout.outer, layout);
+  if (across) return fold(traits, launch, strides, layout.outer, layout);
+  if (launch.reduced_rank > 1 || try_short_rows(traits, launch, strides, layout)) return;
+  if (strides != nullptr) try_odd_rows(traits, launch, *strides, layout);
 }
 
 }  // namespace
@@ -248,7 +337,7 @@ InstructionSet uniform_values(const ProgramTraits& traits, const FusedVariant& v
   InstructionSet uniform;
   for (std::size_t i = 0; i < traits.program.code.size(); ++i) {
     const Instruction& instruction = traits.program.code[i];
-    if (instruction.level == Level::Row && variant.form != FusedForm::Columns) {
+    if (instruction.level == Level::Row && !variant.has_row_lanes()) {
       uniform[i] = true;
     } else if (!is_reduction(instruction.opcode)) {
       uniform[i] =
@@ -268,7 +357,7 @@ void classify_operands(const ProgramTraits& traits, const FusedLaunch& launch,
                        const Axes& lane_axes, FusedVariant& variant) {
   if (launch.shape[lane_axes[0]] == 1) return;  // No chunk is whole, so any class will do.
   for (const Instruction& operand : traits.operands) {
-    if (operand.level == Level::Element || variant.form == FusedForm::Columns)
+    if (operand.level == Level::Element || variant.has_row_lanes())
       variant.access[operand.slot] = access_of(traits, launch, operand, lane_axes);
   }
   if (!traits.has_indices) return;
@@ -280,13 +369,22 @@ void classify_operands(const ProgramTraits& traits, const FusedLaunch& launch,
   }
 }
 
+int peeled_operand(const ProgramTraits& traits, const FusedVariant& variant) {
+  if (variant.form != FusedForm::OddRows) return -1;
+  const auto found = std::ranges::find_if(traits.operands, [&](const Instruction& operand) {
+    return is_streamed(operand) && variant.access[operand.slot] == OperandAccess::Adjacent;
+  });
+  return found->slot;
+}
+
 ThreadShare share_for(const ProgramTraits& traits, const FusedVariant& variant) {
   if (variant.form == FusedForm::Tiles) return {.lanes = shader::tile_lanes};
   if (variant.form == FusedForm::Prologue) return {.lanes = shader::scan_lanes};
   if (variant.form == FusedForm::Merge) return {};
   // Only what comes from memory has to move in whole vectors, and to be asked for early. Down
   // columns each lane has a total too.
-  int widest_bytes = std::max(2, variant.form == FusedForm::Columns ? traits.total_bytes / 4 : 0);
+  int widest_bytes = std::max(variant.form == FusedForm::ShortRows ? 4 : 2,
+                              variant.has_row_lanes() ? traits.total_bytes / 4 : 0);
   int loaded = 0;
   for (const Instruction& operand : traits.operands) {
     const OperandAccess access = variant.access[operand.slot];
@@ -349,7 +447,8 @@ std::int64_t table_reach(const FusedLaunch& launch, int slot) {
 std::uint64_t FusedVariant::key() const {
   static_assert(2 * max_program_operands + 16 <= 64 && max_rank < 64);
   std::uint64_t key = static_cast<unsigned>(form) << 1 | (width == OffsetWidth::Wide ? 1U : 0U);
-  key = ((key << 5 | outer_capacity / 2) << 5 | inner_capacity / 2) << 2 | folded_axes;
+  key = (key << 4 | outer_capacity / 4) << 4 | inner_capacity / 4;
+  key = (key << 2 | folded_axes) << 1 | lane_axis;
   // Tiles have no Adjacent operands, so a Transposed one can count as that.
   for (const OperandAccess how : access) key = key << 2 | (static_cast<unsigned>(how) & 3);
   return key;

@@ -30,6 +30,8 @@ enum class FusedForm : std::uint8_t {
   Elements,
   Tiles,
   Rows,
+  OddRows,  ///< See Note [Peeling].
+  ShortRows,
   Columns,
   Merge,  ///< Of the parts of Columns.
   Scatter,
@@ -53,8 +55,12 @@ struct FusedVariant {
   int inner_capacity = 4;
   std::array<OperandAccess, max_program_operands> access{};
   int folded_axes = 0;  ///< 0, 2 or 3.
+  int lane_axis = 0;    ///< Of the walk that has the lanes: 0 or 1.
 
   [[nodiscard]] std::uint64_t key() const;
+  [[nodiscard]] bool has_row_lanes() const {
+    return form == FusedForm::ShortRows || form == FusedForm::Columns;
+  }
   [[nodiscard]] bool has_outer_walk() const {
     return form >= FusedForm::Tiles && form <= FusedForm::Merge;
   }
@@ -63,6 +69,9 @@ struct FusedVariant {
 /// The instructions whose value is the same in all the lanes of a chunk.
 InstructionSet uniform_values(const ProgramTraits& traits, const FusedVariant& variant);
 bool has_uniform_indices(const Instruction& instruction, const InstructionSet& uniform);
+
+/// The slot whose alignment decides the head of a row, or -1. See Note [Peeling].
+int peeled_operand(const ProgramTraits& traits, const FusedVariant& variant);
 
 /// What one thread takes on. See Note [Generated programs].
 struct ThreadShare {
@@ -73,13 +82,17 @@ struct ThreadShare {
 ThreadShare share_for(const ProgramTraits& traits, const FusedVariant& variant);
 
 /// A variant, and the axes of a launch in the order that it takes them, fastest first. The lanes
-/// lie along the first outer axis for Columns, and otherwise along the first inner one. For Tiles
-/// the inner axes are x and y.
+/// lie along an outer axis if it `has_row_lanes`, and otherwise along an inner one. For Tiles the
+/// inner axes are x and y.
 struct FusedLayout {
   FusedVariant variant;
   Axes outer;
   Axes inner;
   Axes folded;  ///< The first stands for them all in the lists above.
+
+  [[nodiscard]] int lane_axis() const {
+    return (variant.has_row_lanes() ? outer : inner)[variant.lane_axis];
+  }
 };
 
 /// All the axes, in the order of a dense array's elements.

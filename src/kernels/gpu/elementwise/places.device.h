@@ -26,6 +26,25 @@ struct Place {
     position = Offset(chunking.lane_step) == 1 ? chunk * Lanes : chunk;
   }
 
+  /// Note [Peeling]
+  /// Long rows of an odd length each start at another distance from an aligned address. So the
+  /// *head* of a row, up to where operand `slot` is aligned, is a chunk of its own: the last. Whole
+  /// chunks follow it in memory. The Chunking is that of an aligned row, but `long_lanes` is how
+  /// far the operand itself is past alignment, and `long_chunks` is 0 if the others are not as far.
+  template <int Lanes, typename Parameters>
+  FERRULE_FUNCTION void peel(int slot, Offset chunk, FERRULE_CONSTANT Parameters& parameters) {
+    FERRULE_CONSTANT Chunking& chunking = parameters.chunking;
+    const Offset length = Offset(chunking.whole_chunks) * Lanes + chunking.short_lanes;
+    const Offset head = -(offsets.of[slot] + chunking.long_lanes) & (Lanes - 1);
+    const bool is_head = chunk == parameters.inner.count - 1;
+    position = is_head ? 0 : head + chunk * Lanes;
+    const Offset left = is_head ? head : length - position;
+    lanes = left < 0 ? 0 : int(smaller<Offset>(left, Lanes));
+    whole = left >= Lanes && chunking.long_chunks != 0;
+#pragma unroll
+    for (int i = 0; i < Operands; ++i) offsets.of[i] += position * parameters.lane_strides[i];
+  }
+
   FERRULE_FUNCTION Offset position_of(int lane, FERRULE_CONSTANT Chunking& chunking) const {
     return position + lane * Offset(chunking.lane_step);
   }

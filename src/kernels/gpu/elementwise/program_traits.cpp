@@ -91,6 +91,7 @@ ProgramTraits::ProgramTraits(Program source)
     if (is_element_value(instruction)) passes = std::max(passes, depths[i] + 1);
     gathering[i] = instruction.opcode == Opcode::Gather && instruction.level == Level::Element;
     has_indices |= is_indexed(instruction);
+    stores_elements |= is_written(instruction) && instruction.level == Level::Element;
     reductions += reduces;
     element_ops += reduces || (instruction.opcode == Opcode::Map && is_element_value(instruction));
   }

@@ -32,6 +32,7 @@ struct ProgramTraits {
   int scattered = -1;        ///< The Scatter's slot.
   bool has_rows = false;
   bool has_indices = false;
+  bool stores_elements = false;
   int passes = 1;
   int carried_bytes = 0;           ///< The most that one lane carries from a pass into later ones.
   int total_bytes = 4;             ///< Of the largest total: see totals.device.h.

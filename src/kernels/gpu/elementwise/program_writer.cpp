@@ -64,7 +64,7 @@ class ProgramWriter {
   [[nodiscard]] bool is_load(int i, OperandAccess how) const {
     return is(i, Opcode::Load) && variant_.access[code_[i].slot] == how;
   }
-  [[nodiscard]] bool has_columns() const { return variant_.form == FusedForm::Columns; }
+  [[nodiscard]] bool has_row_lanes() const { return variant_.has_row_lanes(); }
   [[nodiscard]] std::string type(int i) const { return kernel_type(code_[i].dtype); }
 
   [[nodiscard]] std::string variable(int i) const {
@@ -79,7 +79,7 @@ class ProgramWriter {
   }
 
   [[nodiscard]] std::string_view access(int i) const {
-    if (code_[i].level == Level::Row && !has_columns()) return "Access::Same";
+    if (code_[i].level == Level::Row && !has_row_lanes()) return "Access::Same";
     return access_name(variant_, code_[i].slot);
   }
 
@@ -89,13 +89,15 @@ class ProgramWriter {
     bool stores_rows = false;
     for_each(Level::Row, [&](int i) { stores_rows |= is(i, Opcode::Store); });
     line("  enum : int {{ lanes = {}, row_lanes = {}, passes = {}, held = {}, unroll = {} }};",
-         share_.lanes, has_columns() ? share_.lanes : 1, traits_.passes, share_.held,
+         share_.lanes, has_row_lanes() ? share_.lanes : 1, traits_.passes, share_.held,
          share_.unroll);
     line("  enum : int {{ operands = {}, first_output = {}, scattered = {}, total_bytes = {} }};",
          traits_.program.operand_count + (variant_.form == FusedForm::Merge ? 1 : 0),
          traits_.first_output, traits_.scattered, traits_.total_bytes);
-    line("  enum : bool {{ stores_rows = {}, gathers = {} }};", stores_rows,
-         traits_.gathering.any());
+    line("  enum : int {{ lane_axis = {}, peeled = {} }};", variant_.lane_axis,
+         peeled_operand(traits_, variant_));
+    line("  enum : bool {{ stores_rows = {}, gathers = {}, has_short_rows = {} }};", stores_rows,
+         traits_.gathering.any(), variant_.form == FusedForm::ShortRows);
   }
 
   // A threadgroup's teams divide `outer` among them, and the threads of one divide `inner`.
@@ -236,7 +238,7 @@ class ProgramWriter {
     write_late_loads();
     write_stores();
     if (variant_.form == FusedForm::Tiles) write_tile_loads();
-    if (variant_.form == FusedForm::Rows && traits_.passes > 1) write_prefetch();
+    if (!has_row_lanes() && traits_.passes > 1) write_prefetch();
     if (variant_.form == FusedForm::Prologue) write_result(traits_.operands[traits_.first_output]);
     if (traits_.scattered >= 0) write_scatter(traits_.operands[traits_.scattered]);
   }
@@ -341,7 +343,7 @@ class ProgramWriter {
       if (is_reduction(instruction.opcode)) return is_row(instruction.args[0]);
       return instruction.level == Level::Element && std::ranges::any_of(instruction.args, is_row);
     };
-    return has_columns() && traits_.passes == 1 && std::ranges::none_of(code_, spreads);
+    return has_row_lanes() && traits_.passes == 1 && std::ranges::none_of(code_, spreads);
   }
 
   // What follows the last pass is left to `end`, which no part of a split row runs.

@@ -1,5 +1,6 @@
 // Fused programs with rows. A team along x takes a row, with its lanes along that row. A team along
-// y takes as many neighbouring rows as there are lanes, which suits sums down columns.
+// y takes as many neighbouring rows as there are lanes, which suits sums down columns. Short rows
+// would leave a thread too little to do, so there a team along x takes a row for each lane.
 //
 // The first chunks of each thread stay in its registers from pass to pass. What a row has beyond
 // those is loaded and computed afresh in every pass, so one kernel serves rows of every length.
@@ -30,12 +31,13 @@ struct Reducer {
     const Split split = parameters.split;
     const Offset rows = parameters.outer.count;
     auto start = partials + int64(number) * split.parts * rows * Lanes * Program::total_bytes;
-    if constexpr (Direction == Along::X) {
+    if constexpr (Lanes == 1) {
       return settle<Op>(team, total, memory, split, start, row, rows);
+    } else if constexpr (Program::passes > 1 || Program::has_short_rows) {
+      return team.template combine<Op>(total, memory);
     } else {
       total = team.template combine<Op>(total, memory);
-      if (Program::passes > 1 || split.phase != Phase::Parts || row >= rows || team.member() != 0)
-        return total;
+      if (split.phase != Phase::Parts || row >= rows || team.member() != 0) return total;
       const Offset step = Offset(parameters.chunking.lane_step);
       const Offset first =
           step == 1 ? row * Lanes : (row - place.position) * Lanes + place.position;
@@ -96,7 +98,8 @@ FERRULE_FUNCTION void run_passes(Reducer reducer, FERRULE_THREAD typename Progra
   using Offset = typename Program::Offset;
   const Offset stride = reducer.team.size();
   Offset first = range.begin + reducer.team.member();
-  constexpr bool has_columns = Program::row_lanes > 1 && Program::passes == 1;
+  constexpr bool has_columns =
+      Program::row_lanes > 1 && !Program::has_short_rows && Program::passes == 1;
   if constexpr (has_columns) {
     if (origin.whole)
       first =
@@ -117,10 +120,13 @@ FERRULE_FUNCTION void run_passes(Reducer reducer, FERRULE_THREAD typename Progra
   // Chunks that are not whole take more registers.
   constexpr int unroll =
       has_columns ? (Program::unroll * 2 + Program::lanes - 1) / Program::lanes : Program::unroll;
+  if constexpr (Program::held == 0 || !Program::has_short_rows) {
 #pragma unroll 1
-  for (Offset i = first + Program::held * stride; i < range.end; i += unroll * stride) {
-    typename Program::Chunk chunks[unroll];
-    sweep<Program, Number, unroll>(chunks, row, buffers, origin, i, stride, range.end, parameters);
+    for (Offset i = first + Program::held * stride; i < range.end; i += unroll * stride) {
+      typename Program::Chunk chunks[unroll];
+      sweep<Program, Number, unroll>(chunks, row, buffers, origin, i, stride, range.end,
+                                     parameters);
+    }
   }
   Program::finish(Pass<Number>(), row, buffers, origin, reducer, parameters);
   if constexpr (Number + 1 < Program::passes) {
@@ -136,10 +142,11 @@ FERRULE_FUNCTION typename Program::Place place_of_row(typename Program::Offset i
                                                       typename Program::Parameters& parameters) {
   typename Program::Place place = {{}, 1, false};
   const bool exists = index < parameters.outer.count;
-  const auto chunk = parameters.outer.move(place.offsets, exists ? index : 0);
+  const auto chunk =
+      parameters.outer.template move_along<Program::lane_axis>(place.offsets, exists ? index : 0);
   if constexpr (Program::row_lanes > 1)
     place.template measure<Program::row_lanes>(parameters.chunking, chunk);
-  place.whole = place.whole && exists;
+  place.whole = place.whole && exists && !Program::has_short_rows;
   place.lanes = exists ? place.lanes : 0;
   return place;
 }
@@ -149,7 +156,8 @@ FERRULE_FUNCTION void map_rows(Context context, FERRULE_SHARED Shared& memory,
                                typename Program::Buffers buffers, FERRULE_DEVICE uint8* partials,
                                FERRULE_CONSTANT typename Program::Parameters& parameters) {
   using Offset = typename Program::Offset;
-  constexpr Along direction = Program::row_lanes == 1 ? Along::X : Along::Y;
+  constexpr Along direction =
+      Program::row_lanes == 1 || Program::has_short_rows ? Along::X : Along::Y;
   const Team<direction> team = {context};
   const Offset index = team.template index_in_grid<Offset>();
   const auto origin = place_of_row<Program>(index, parameters);

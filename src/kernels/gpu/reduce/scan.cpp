@@ -19,10 +19,22 @@ constexpr std::array op_structs{"op::Add", "op::Multiply", "op::Maximum", "op::M
 
 Along direction_of(const ScanShape& shape) { return shape.inner == 1 ? Along::X : Along::Y; }
 
+/// Lines that are not short are padded at their beginning, if they would not all be aligned.
+std::int64_t padding_of(const ScanShape& shape) {
+  constexpr std::int64_t shortest_padded = 64;
+  const bool pads = shape.inner == 1 && shape.length >= shortest_padded &&
+                    shape.length % shader::scan_lanes != 0 && (shape.outer > 1 || shape.reverse);
+  return pads ? shader::scan_lanes - 1 : 0;
+}
+
+std::int64_t parts_of_line(const ScanShape& shape) {
+  return ceil_div(shape.length + padding_of(shape), std::int64_t{shader::scan_lanes});
+}
+
 TeamGrid teams_for(const ScanShape& shape, const Device& device) {
   return plan_teams({.direction = direction_of(shape),
                      .rows = shape.outer * shape.inner,
-                     .length = ceil_div(shape.length, std::int64_t{shader::scan_lanes}),
+                     .length = parts_of_line(shape),
                      .share = 1,
                      .max_threads = group_threads,
                      .may_split = true},
@@ -38,7 +50,7 @@ std::int64_t lookback_tiles(const ScanShape& shape, const Device& device) {
                      size_of(shape.dtype) <= 4 &&
                      shape.outer * shape.length * size_of(shape.dtype) >= 16 * mebibyte &&
                      teams_for(shape, device).split.phase == shader::Phase::Parts;
-  return suits ? ceil_div(shape.length, 2 * lookback_threads * shader::scan_lanes) : 0;
+  return suits ? ceil_div(parts_of_line(shape), 2 * lookback_threads) : 0;
 }
 
 enum class ScanKernel : std::uint8_t { Rows, Columns, Lookback };
@@ -71,11 +83,11 @@ void dispatch(Encoder& encoder, const Pipeline& pipeline, const ScanLaunch& laun
   const std::size_t item = size_of(shape.dtype);
   Alignment alignment;
   alignment.include(launch.out);
-  alignment.include(lines, shape.length * item);
-  const bool is_aligned =
-      shape.inner == 1 && !shape.reverse && has_aligned_input && alignment.bytes() == 16;
-  shader::ScanParameters parameters{teams.split,   lines,           shape.length, shape.inner,
-                                    shape.reverse, shape.inclusive, is_aligned};
+  if (padding_of(shape) == 0) alignment.include(lines + shape.reverse, shape.length * item);
+  const bool is_aligned = shape.inner == 1 && has_aligned_input && alignment.bytes() == 16;
+  shader::ScanParameters parameters{
+      teams.split,   lines,           shape.length, shape.inner,
+      shape.reverse, shape.inclusive, is_aligned,   padding_of(shape)};
   parameters.split.span *= shader::scan_lanes;
 
   const bool is_split = teams.split.phase == shader::Phase::Parts;
@@ -99,8 +111,7 @@ std::optional<Chunks> chunks_along(const ScanShape& shape, const Shape& domain) 
   for (auto axis = static_cast<int>(domain.size()); axis-- > 0; below *= domain[axis]) {
     if (shape.inner % below != 0 || below * domain[axis] % (shape.inner * shape.length) != 0)
       continue;
-    const std::int64_t step = shape.inner / below;
-    return Chunks{axis, domain[axis], 1, {0, 0, shape.reverse ? -step : step, 0, 0}};
+    return Chunks{axis, domain[axis], 1, {0, 0, shape.inner / below, 0, 0}};
   }
   return std::nullopt;
 }
@@ -155,7 +166,11 @@ bool encode_scan(Encoder& encoder, const ScanLaunch& launch, const Prologue& pro
   FusedArguments arguments(program.traits, fused, layout, parameters, args);
   arguments.append_parameters({}, *chunks);
   args.push_back(parameters.arg());
-  const bool is_aligned = (shape.outer == 1 || shape.length % shader::scan_lanes == 0) &&
+  const bool starts_are_aligned = padding_of(shape) != 0 ||
+                                  shape.length % shader::scan_lanes == 0 ||
+                                  (shape.outer == 1 && !shape.reverse);
+  const bool is_aligned = starts_are_aligned &&
+                          (fused.shape.size() == 1 || chunks->count % shader::scan_lanes == 0) &&
                           arguments.is_aligned(chunks->axis, shader::scan_lanes);
   dispatch(encoder, pipeline, launch, scratch_for(encoder, shape), args, is_aligned);
   return true;

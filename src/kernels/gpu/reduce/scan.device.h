@@ -76,13 +76,12 @@ FERRULE_FUNCTION T total_of_earlier_parts(Team<Direction> team, FERRULE_SHARED S
   return scan_team<Op>(team, total, memory).total;
 }
 
-/// Stores 32 bytes for each lane of a warp, where odd lanes follow on from even ones. A store moves
-/// 16, so two lanes trade halves, and then fill a whole sector of memory each time.
+/// Stores 32 bytes for each lane of a warp, where two lanes are neighbours in memory, and `is_odd`
+/// is the later. A store moves 16, so they trade halves, and then fill a whole sector each time.
 template <typename T>
 FERRULE_FUNCTION void store_in_pairs(Context context, FERRULE_DEVICE T* out,
-                                     Vector<T, scan_lanes> values) {
+                                     Vector<T, scan_lanes> values, bool is_odd) {
   constexpr int half_lanes = scan_lanes / 2;
-  const bool is_odd = context.thread_index().x % 2 != 0;
   Vector<T, half_lanes> first;
   Vector<T, half_lanes> second;
 #pragma unroll
@@ -130,32 +129,49 @@ struct ScanPrologue {
   }
 };
 
+template <typename T>
+FERRULE_FUNCTION Vector<T, scan_lanes> reversed(Vector<T, scan_lanes> values) {
+  Vector<T, scan_lanes> result;
+#pragma unroll
+  for (int i = 0; i < scan_lanes; ++i) result.lanes[i] = values.lanes[scan_lanes - 1 - i];
+  return result;
+}
+
 /// The neighbouring positions that a member has at one time, of which `count` exist.
 template <typename Op, Along Direction, typename T>
 struct ScanPart {
   using Total = Wide<T>;
 
-  int64 at;
-  int64 step;
+  int64 at;  ///< Of the one that comes first in memory.
   int count;
   bool is_whole;
-  Vector<T, scan_lanes> values;
+  Vector<Total, scan_lanes> values;  ///< In the scan's order. The others are the identity.
 
+  /// The line starts at `origin`, and has `length` positions. It is `padded` at its beginning, so
+  /// that all its whole parts are aligned, and `first` counts that padding.
   template <typename Input>
-  FERRULE_FUNCTION ScanPart(Input input, int64 first, int64 stride, int existing,
-                            FERRULE_CONSTANT ScanParameters& sizes)
-      : at(first),
-        step(stride),
-        count(existing),
-        is_whole(sizes.aligned && existing == scan_lanes),
-        values(input.load(first, stride, existing, is_whole)) {}
-
-  FERRULE_FUNCTION Total total() const {
-    Total own = Op::template identity<Total>();
+  FERRULE_FUNCTION ScanPart(Input input, int64 origin, int64 length, int64 first,
+                            FERRULE_CONSTANT ScanParameters& sizes) {
+    if (sizes.padding != 0)
+      first -= (sizes.reverse ? -(origin + length) : origin) & (scan_lanes - 1);
+    const int64 begin = first < 0 ? 0 : first;
+    const int64 end = smaller(first + scan_lanes, length);
+    at = origin + (sizes.reverse ? length - end : begin) * sizes.inner;
+    count = end > begin ? int(end - begin) : 0;
+    is_whole = sizes.aligned && count == scan_lanes;
+    const Vector<T, scan_lanes> loaded = input.load(at, sizes.inner, count, is_whole);
 #pragma unroll
     for (int i = 0; i < scan_lanes; ++i) {
-      if (i < count) own = Op::apply(own, values.wide(i));
+      values.lanes[i] = Op::template identity<Total>();
+      if (i < count) values.lanes[i] = loaded.wide(i);
     }
+    if (sizes.reverse) values = reversed(values);
+  }
+
+  FERRULE_FUNCTION Total total() const {
+    Total own = values.lanes[0];
+#pragma unroll
+    for (int i = 1; i < scan_lanes; ++i) own = Op::apply(own, values.lanes[i]);
     return own;
   }
 
@@ -166,17 +182,20 @@ struct ScanPart {
 #pragma unroll
     for (int i = 0; i < scan_lanes; ++i) {
       results.lanes[i] = running;
-      running = Op::apply(running, values.wide(i));
+      running = Op::apply(running, values.lanes[i]);
       if (sizes.inclusive) results.lanes[i] = running;
     }
+    if (sizes.reverse) results = reversed(results);
     if constexpr (Direction == Along::X && sizeof(T) == 4) {
-      if (team.size() > 1 && team.context.ballot(is_whole) == ~0U)
-        return store_in_pairs(team.context, out + at, narrow<T>(results));
+      if (team.size() > 1 && team.context.ballot(is_whole) == ~0U) {
+        return store_in_pairs(team.context, out + at, narrow<T>(results),
+                              team.member() % 2 != sizes.reverse);
+      }
     }
     if (is_whole) {
       store_vector(out + at, narrow<T>(results));
     } else {
-      store_lanes(out, at, step, count, narrow<T>(results));
+      store_lanes(out, at, int64(sizes.inner), count, narrow<T>(results));
     }
   }
 };
@@ -189,12 +208,9 @@ FERRULE_FUNCTION void scan(Context context, FERRULE_SHARED Shared& memory, Input
   const Team<Direction> team = {context};
   const Phase phase = sizes.split.phase;
   const int64 line = team.template index_in_grid<int64>();
-  const int64 step = sizes.reverse ? -sizes.inner : sizes.inner;
-  const int64 origin =
-      (line / sizes.inner * sizes.length + (sizes.reverse ? sizes.length - 1 : 0)) * sizes.inner +
-      line % sizes.inner;
+  const int64 origin = line / sizes.inner * sizes.length * sizes.inner + line % sizes.inner;
   const int64 begin = context.group_index().y * sizes.split.span;
-  const int64 end = smaller(begin + sizes.split.span, int64(sizes.length));
+  const int64 end = smaller(begin + sizes.split.span, int64(sizes.length + sizes.padding));
   auto partials = reinterpret_cast<FERRULE_DEVICE Total*>(scratch);
 
   Total carry = Op::template identity<Total>();
@@ -202,9 +218,8 @@ FERRULE_FUNCTION void scan(Context context, FERRULE_SHARED Shared& memory, Input
     carry = total_of_earlier_parts<Op, Direction, Total>(team, memory, partials, line, sizes.lines);
 #pragma unroll 1
   for (int64 round = begin; round < end; round += team.size() * scan_lanes) {
-    const int64 first = round + team.member() * scan_lanes;
-    const int count = line < sizes.lines ? int(smaller<int64>(end - first, scan_lanes)) : 0;
-    const ScanPart<Op, Direction, T> part(input, origin + first * step, step, count, sizes);
+    const ScanPart<Op, Direction, T> part(input, origin, line < sizes.lines ? sizes.length : 0,
+                                          round + team.member() * scan_lanes, sizes);
     if (phase == Phase::Parts) {
       carry = Op::apply(carry, part.total());
       continue;

@@ -21,7 +21,8 @@ struct TeamShape {
 
 TeamShape shape_along_x(const TeamProblem& problem, std::int64_t device_threads) {
   // With few rows, time goes to latency, and more threads shorten it.
-  const std::int64_t to_fill_device = std::max<std::int64_t>(device_threads / problem.rows, 4);
+  const std::int64_t to_share_sectors = std::min<std::int64_t>(problem.length / 2, 4);
+  const std::int64_t to_fill_device = std::max(device_threads / problem.rows, to_share_sectors);
   std::int64_t members =
       std::max(ceil_div(problem.length, problem.share), std::min(problem.length, to_fill_device));
   members = members < warp_threads ? power_of_two_from(members) : round_up(members, warp_threads);
