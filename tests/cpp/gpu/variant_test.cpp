@@ -31,12 +31,28 @@ TEST_CASE("gpu variants: offsets are wide if a count or a reach needs it") {
   CHECK(variant_for(add, {2}, 0, {{1}, {-far}, {1}}).width == OffsetWidth::Wide);
 }
 
-TEST_CASE("gpu variants: rows of every length share one") {
+TEST_CASE("gpu variants: a few rows share one, until they outgrow the registers") {
   const ProgramTraits traits = softmax(Dtype::BFloat16);
   const auto key = [&](std::int64_t length) {
     return variant_for(traits, {32, length}, 1, {{length, 1}, {length, 1}}).key();
   };
-  for (const int length : {2, 7, 8, 33, 1024, 4097, 1 << 20}) CHECK(key(length) == key(5));
+  for (const int length : {2, 7, 8, 33, 1024, 4097, 16384}) CHECK(key(length) == key(5));
+  CHECK(key(1 << 20) == key(1 << 15));
+}
+
+TEST_CASE("gpu variants: many short or odd lines get forms of their own") {
+  const ProgramTraits add = sum_of_two(Dtype::Float32);
+  const FusedVariant biased = variant_for(add, {9000, 3}, 0, {{3, 1}, {0, 1}, {3, 1}});
+  CHECK(biased.folded_axes == 2);
+  CHECK(biased.access[0] == OperandAccess::Adjacent);
+  CHECK(variant_for(add, {3, 9000}, 0, {{1, 3}, {9000, 1}, {9000, 1}}).lane_axis == 1);
+
+  const ProgramTraits sum = row_sum(Dtype::Float32);
+  CHECK(variant_for(sum, {9000, 3}, 1, {{3, 1}, {1, 0}}).form == FusedForm::ShortRows);
+  CHECK(variant_for(sum, {900, 1001}, 1, {{1001, 1}, {1, 0}}).form == FusedForm::OddRows);
+  const FusedVariant groups = variant_for(sum, {32, 4096, 10}, 2, {{10, 320, 1}, {1, 0, 0}});
+  CHECK(groups.form == FusedForm::Columns);
+  CHECK(groups.folded_axes == 2);
 }
 
 TEST_CASE("gpu variants: a later pass runs only what is new, unless its chunk is fresh") {

@@ -268,16 +268,6 @@ class FusedEncoding {
   FusedArguments arguments_;
 };
 
-/// Whether a team of the largest size keeps a row in its registers from pass to pass.
-bool holds_rows(const ProgramTraits& traits, const FusedLaunch& launch, const FusedLayout& layout) {
-  constexpr std::int64_t most_members_down_columns = 64;
-  const ThreadShare share = share_for(traits, layout.variant);
-  std::int64_t length = 1;
-  for (const int axis : layout.inner) length *= launch.shape[axis];
-  return length <= share.held * (layout.variant.has_row_lanes() ? most_members_down_columns
-                                                                : threads_per_unit * share.lanes);
-}
-
 /// Whether a launch is too thin beside one of `elements` to be worth a variant other than `lender`.
 bool should_borrow(const FusedLaunch& launch, const FusedVariant& own, const FusedVariant& lender,
                    std::int64_t elements) {
@@ -299,7 +289,10 @@ GpuFusedKernel::GpuFusedKernel(const Program& program) : traits(program) {
 
 void GpuFusedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
   const FusedLayout layout = choose_layout(traits, launch);
-  if (online_ && !holds_rows(traits, launch, layout)) return online_->encode(encoder, launch);
+  const std::int64_t largest_team =
+      layout.variant.has_row_lanes() ? most_holders_down_columns : threads_per_unit;
+  if (online_ && count_holders(traits, launch, layout) > largest_team)
+    return online_->encode(encoder, launch);
   FusedEncoding(encoder, traits, variants_, launch, layout).encode(Company::Alone);
 }
 

@@ -249,17 +249,15 @@ std::optional<int> interleaving_axis(const ProgramTraits& traits, const FusedLau
 // `strides` are those of the largest operand. Measured on an H100.
 bool try_short_rows(const ProgramTraits& traits, const FusedLaunch& launch, const Strides* strides,
                     FusedLayout& layout) {
-  constexpr std::int64_t longest_read = 64;
   constexpr std::int64_t fewest_rows = 4096;
   constexpr std::int64_t shortest_lane_axis = 16;
   const std::int64_t length = launch.shape.back();
   const int lanes = share_for(traits, layout.variant).lanes;
   const bool is_cached = strides == nullptr || std::ranges::count(*strides, 0) > 0;
   const bool lacks_vectors = length % lanes != 0 || length == lanes;
-  if (element_count(launch.shape) < fewest_rows * length ||
-      (length > longest_read ? !lacks_vectors || !traits.stores_elements
-                             : !lacks_vectors && !is_cached))
-    return false;
+  const bool gains =
+      length <= 8 * lanes ? lacks_vectors || is_cached : lacks_vectors && traits.stores_elements;
+  if (!gains || element_count(launch.shape) < fewest_rows * length) return false;
   // Across the second axis, what broadcasts along either is loaded once for the lanes or the warp.
   FusedVariant variant = layout.variant;
   variant.form = FusedForm::ShortRows;
@@ -445,13 +443,26 @@ std::int64_t table_reach(const FusedLaunch& launch, int slot) {
 }
 
 std::uint64_t FusedVariant::key() const {
-  static_assert(2 * max_program_operands + 16 <= 64 && max_rank < 64);
-  std::uint64_t key = static_cast<unsigned>(form) << 1 | (width == OffsetWidth::Wide ? 1U : 0U);
-  key = (key << 4 | outer_capacity / 4) << 4 | inner_capacity / 4;
-  key = (key << 2 | folded_axes) << 1 | lane_axis;
+  constexpr int capacities = max_rank / 4 + 1;
+  static_assert(2 * max_program_operands + std::bit_width(12U * capacities * capacities * 32) <=
+                    64 &&
+                static_cast<int>(FusedForm::Prologue) < 12);
+  auto key = static_cast<std::uint64_t>(form);
+  key = (key * capacities + outer_capacity / 4) * capacities + inner_capacity / 4;
+  key = key << 5 | folded_axes << 3 | lane_axis << 2 | (holds_rows ? 2 : 0) |
+        (width == OffsetWidth::Wide ? 1 : 0);
   // Tiles have no Adjacent operands, so a Transposed one can count as that.
   for (const OperandAccess how : access) key = key << 2 | (static_cast<unsigned>(how) & 3);
   return key;
+}
+
+std::int64_t count_holders(const ProgramTraits& traits, const FusedLaunch& launch,
+                           const FusedLayout& layout) {
+  const ThreadShare share = share_for(traits, layout.variant);
+  std::int64_t chunks = 1;
+  for (const int axis : layout.inner)
+    chunks *= ceil_div(launch.shape[axis], axis == layout.lane_axis() ? share.lanes : 1);
+  return ceil_div(chunks + (layout.variant.form == FusedForm::OddRows ? 1 : 0), share.held);
 }
 
 FusedLayout choose_layout(const ProgramTraits& traits, const FusedLaunch& launch) {
@@ -459,6 +470,11 @@ FusedLayout choose_layout(const ProgramTraits& traits, const FusedLaunch& launch
   layout.variant.width = offset_width(launch);
   if (traits.has_rows) {
     lay_out_rows(traits, launch, layout);
+    const std::int64_t smallest_team = layout.variant.has_row_lanes()
+                                           ? most_holders_down_columns
+                                           : threads_per_unit / (traits.stores_elements ? 2 : 4);
+    layout.variant.holds_rows =
+        traits.passes > 1 && count_holders(traits, launch, layout) <= smallest_team;
   } else if (traits.scattered >= 0) {
     lay_out_scatter(traits, launch, layout);
   } else {

@@ -1,8 +1,8 @@
 // The variants that a fused program is compiled in, and which of them a launch gets.
 //
-// A variant depends on which axes are contiguous and which broadcast. It does not depend on
-// alignment, and on sizes only where thousands of lines are short or odd, where a Scatter's table
-// is small, and beyond 2^30 elements.
+// A variant depends on which axes are contiguous and which broadcast, and not on addresses. Sizes
+// matter only at a few bounds: where thousands of lines are short or odd, where rows outgrow a
+// team's registers, where a Scatter's table is small, and beyond 2^30 elements.
 //
 // Note [Folding]
 // Along a short or an odd axis chunks would not be whole. So it is *folded* together with the next
@@ -56,6 +56,8 @@ struct FusedVariant {
   std::array<OperandAccess, max_program_operands> access{};
   int folded_axes = 0;  ///< 0, 2 or 3.
   int lane_axis = 0;    ///< Of the walk that has the lanes: 0 or 1.
+  /// A team keeps all of its row in registers, so the kernel has no loops. It compiles sooner.
+  bool holds_rows = false;
 
   [[nodiscard]] std::uint64_t key() const;
   [[nodiscard]] bool has_row_lanes() const {
@@ -101,6 +103,9 @@ OffsetWidth offset_width(const FusedLaunch& launch);
 /// From the first element of a Scatter's table to its last. 0 if some lie before the first.
 std::int64_t table_reach(const FusedLaunch& launch, int slot);
 FusedLayout choose_layout(const ProgramTraits& traits, const FusedLaunch& launch);
+/// For several passes: how many threads it takes to keep a row in registers.
+std::int64_t count_holders(const ProgramTraits& traits, const FusedLaunch& launch,
+                           const FusedLayout& layout);
 /// Sets the variant's accesses, for lanes that lie along these axes.
 void classify_operands(const ProgramTraits& traits, const FusedLaunch& launch,
                        const Axes& lane_axes, FusedVariant& variant);

@@ -96,8 +96,10 @@ class ProgramWriter {
          traits_.first_output, traits_.scattered, traits_.total_bytes);
     line("  enum : int {{ lane_axis = {}, peeled = {} }};", variant_.lane_axis,
          peeled_operand(traits_, variant_));
-    line("  enum : bool {{ stores_rows = {}, gathers = {}, has_short_rows = {} }};", stores_rows,
-         traits_.gathering.any(), variant_.form == FusedForm::ShortRows);
+    line(
+        "  enum : bool {{ stores_rows = {}, gathers = {}, has_short_rows = {}, holds_rows = {} }};",
+        stores_rows, traits_.gathering.any(), variant_.form == FusedForm::ShortRows,
+        variant_.holds_rows);
   }
 
   // A threadgroup's teams divide `outer` among them, and the threads of one divide `inner`.
@@ -232,7 +234,7 @@ class ProgramWriter {
   void write_chunk_functions() {
     write_values(Level::Element);
     for (int pass = 0; pass < traits_.passes; ++pass) {
-      write_pass(pass, true);
+      if (pass == 0 || !variant_.holds_rows) write_pass(pass, true);
       if (pass > 0) write_pass(pass, false);
     }
     write_late_loads();

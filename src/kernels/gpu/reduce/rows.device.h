@@ -3,7 +3,7 @@
 // would leave a thread too little to do, so there a team along x takes a row for each lane.
 //
 // The first chunks of each thread stay in its registers from pass to pass. What a row has beyond
-// those is loaded and computed afresh in every pass, so one kernel serves rows of every length.
+// those is loaded and computed afresh in every pass.
 #pragma once
 
 #include "ferrule/gpu/fused.h"
@@ -120,7 +120,7 @@ FERRULE_FUNCTION void run_passes(Reducer reducer, FERRULE_THREAD typename Progra
   // Chunks that are not whole take more registers.
   constexpr int unroll =
       has_columns ? (Program::unroll * 2 + Program::lanes - 1) / Program::lanes : Program::unroll;
-  if constexpr (Program::held == 0 || !Program::has_short_rows) {
+  if constexpr (!Program::holds_rows) {
 #pragma unroll 1
     for (Offset i = first + Program::held * stride; i < range.end; i += unroll * stride) {
       typename Program::Chunk chunks[unroll];

@@ -35,6 +35,8 @@ TeamShape shape_along_y(const TeamProblem& problem, std::int64_t device_threads)
   const std::int64_t wanted = power_of_two_from(ceil_div(problem.length, problem.share));
   if (wanted == 1) return {1, threads};
   std::int64_t teams = std::min(power_of_two_from(problem.rows), warp_threads);
+  if (!problem.may_split)
+    teams = std::min(teams, threads / std::min(wanted, most_holders_down_columns));
   while (!problem.may_split && teams > 4 && problem.rows / teams * threads < device_threads) {
     teams /= 2;
   }

@@ -15,6 +15,10 @@ inline constexpr std::int64_t warp_threads = 32;
 /// About how many threads keep one compute unit busy.
 inline constexpr std::int64_t threads_per_unit = 1024;
 
+/// Teams along y that may not split their rows have up to so many members, if their shares call for
+/// them. With more, a threadgroup would read too little of each cache line.
+inline constexpr std::int64_t most_holders_down_columns = 32;
+
 constexpr std::int64_t power_of_two_from(std::int64_t value) {
   return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
 }
