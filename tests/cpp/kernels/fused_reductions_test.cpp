@@ -36,8 +36,7 @@ const RowsCase layouts[] = {{{70, 3}, {3, 1}},      {{37, 64}, {64, 1}},  {{3, 5
                             {{1, 150'001}, {0, 1}}, {{300, 9}, {1, 300}}, {{3, 40'001}, {1, 3}},
                             {{270, 600}, {1, 270}}, {{2, 3001}, {1, -2}}};
 
-TEST_CASE("an arg-reduction gives the first extreme, and the first NaN before that" *
-          doctest::skip(on_gpu())) {
+TEST_CASE("an arg-reduction gives the first extreme, and the first NaN before that") {
   Random random(1);
   for (const RowsCase& layout : layouts) {
     const std::int64_t length = layout.length();
@@ -109,7 +108,7 @@ void check_online(Opcode sum, const RowsCase& layout, const Tensor& x) {
   }
 }
 
-TEST_CASE("online sums are as close as the sums as written" * doctest::skip(on_gpu())) {
+TEST_CASE("online sums are as close as the sums as written") {
   std::vector<RowsCase> cases(std::begin(layouts), std::end(layouts));
   cases.push_back({{2, 8, 1500, 4}, {48'000, 4, 32, 1}, 2});
   Random random(2);
@@ -126,7 +125,7 @@ TEST_CASE("online sums are as close as the sums as written" * doctest::skip(on_g
   }
 }
 
-TEST_CASE("online sums keep infinities and NaN" * doctest::skip(on_gpu())) {
+TEST_CASE("online sums keep infinities and NaN") {
   for (const RowsCase& layout : {RowsCase{{6, 40}, {40, 1}}, RowsCase{{6, 30'000}, {1, 6}}}) {
     INFO(to_string(layout.shape));
     const std::int64_t length = layout.length();

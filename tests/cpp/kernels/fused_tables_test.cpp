@@ -227,7 +227,7 @@ void check_scatter(Random& random, const TableCase& sizes, bool is_plain, Scatte
   trial.check_faults(out_of_bounds);
 }
 
-TEST_CASE("fused gathers are right in every layout" * doctest::skip(on_gpu())) {
+TEST_CASE("fused gathers are right in every layout") {
   for (int seed = 0; seed < rounds(250, 30); ++seed) {
     CAPTURE(seed);
     Random random(seed);
@@ -238,7 +238,7 @@ TEST_CASE("fused gathers are right in every layout" * doctest::skip(on_gpu())) {
   check_gather(random, {{40'000}, {5000}, 0}, true);
 }
 
-TEST_CASE("fused scatters are right in every layout" * doctest::skip(on_gpu())) {
+TEST_CASE("fused scatters are right in every layout") {
   for (int seed = 0; seed < rounds(200, 30); ++seed) {
     CAPTURE(seed);
     for_each_target([&] {
@@ -250,8 +250,7 @@ TEST_CASE("fused scatters are right in every layout" * doctest::skip(on_gpu())) 
   }
 }
 
-TEST_CASE("large scatters are right with many collisions, with wide rows and with large tables" *
-          doctest::skip(on_gpu())) {
+TEST_CASE("large scatters are right with many collisions, with wide rows and with large tables") {
   const TableCase cases[] = {{{60'000}, {10}, 0},      {{4000, 16}, {8}, 2},
                              {{1500, 40}, {1200}, 2},  {{3, 40'000}, {2}, 2},
                              {{50'000}, {300'000}, 0}, {{20, 5000}, {4000}, 1},
@@ -267,7 +266,7 @@ TEST_CASE("large scatters are right with many collisions, with wide rows and wit
   }
 }
 
-TEST_CASE("rows go from one table to another, weighted on their way" * doctest::skip(on_gpu())) {
+TEST_CASE("rows go from one table to another, weighted on their way") {
   constexpr std::int64_t nodes = 700;
   constexpr std::int64_t edges = 2500;
   constexpr std::int64_t width = 24;

@@ -31,9 +31,9 @@ class Trial {
       for (auto left = random_.between(0, 3); left > 0; --left) value = extend(value);
       if (reduced_rank == 0 || random_.one_in(4)) store(value);
       if (reduced_rank == 0) break;
-      if (reduced_rank == 1 && !on_gpu() && random_.one_in(3)) store(arg_reduce(value));
+      if (reduced_rank == 1 && random_.one_in(3)) store(arg_reduce(value));
       int total = reduce(value);
-      if (!on_gpu() && random_.one_in(6)) total = binary(total, gather(total));
+      if (random_.one_in(6)) total = binary(total, gather(total));
       if (random_.one_in(2))
         total = binary(total, random_.one_in(2) ? load(Level::Row) : scalar(3));
       const bool last = round + 1 == passes;
@@ -148,7 +148,7 @@ class Trial {
   }
 
   int extend(int value) {
-    switch (random_.between(0, on_gpu() ? 7 : 8)) {
+    switch (random_.between(0, 8)) {
       case 0: return binary(value, scalar(2));
       case 1: return binary(value, index());
       case 2: return binary(value, 0);

@@ -47,8 +47,7 @@ TEST_CASE("a scan of a misaligned array gives its running sums, and touches noth
   }
 }
 
-TEST_CASE("a scan takes its input from a program, or else runs in place after it" *
-          doctest::skip(on_gpu())) {
+TEST_CASE("a scan takes its input from a program, or else runs in place after it") {
   Random random(4);
   for (const Shape& sizes :
        {Shape{70, 9, 1}, Shape{33, 700, 1}, Shape{2, 40001, 1}, Shape{20, 50, 5}, Shape{3, 40, 600},
