@@ -17,7 +17,6 @@
 
 namespace ferrule::detail {
 
-struct ArgReduceLaunch;
 struct AttentionLaunch;
 struct AttentionLayout;
 struct AttentionShape;
@@ -66,7 +65,6 @@ class KernelSet {
   virtual void matmul(Encoder& encoder, const MatmulLaunch& launch) const = 0;
   virtual void gather(Encoder& encoder, const IndexedLaunch& launch) const = 0;
   virtual void scatter(Encoder& encoder, const IndexedLaunch& launch) const = 0;
-  virtual void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const = 0;
   virtual void scan(Encoder& encoder, const ScanLaunch& launch) const = 0;
   virtual void arg_sort(Encoder& encoder, const SortLaunch& launch) const = 0;
   virtual void rope(Encoder& encoder, const RopeLaunch& launch) const = 0;

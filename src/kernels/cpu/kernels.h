@@ -19,7 +19,6 @@ class CpuKernels final : public KernelSet {
                     const MatmulFusion& fusion) const override;
   void gather(Encoder& encoder, const IndexedLaunch& launch) const override;
   void scatter(Encoder& encoder, const IndexedLaunch& launch) const override;
-  void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const override;
   void scan(Encoder& encoder, const ScanLaunch& launch) const override;
   bool scan_with_prologue(Encoder& encoder, const ScanLaunch& launch,
                           const Prologue& prologue) const override;

@@ -59,9 +59,6 @@ class GpuKernels final : public KernelSet {
   void scatter(Encoder& encoder, const IndexedLaunch& launch) const override {
     encode_indexed(encoder, indexed_, IndexedCopy::Scatter, launch);
   }
-  void arg_reduce(Encoder& encoder, const ArgReduceLaunch& launch) const override {
-    encode_arg_reduce(encoder, arg_reduce_, launch);
-  }
   void scan(Encoder& encoder, const ScanLaunch& launch) const override {
     encode_scan(encoder, scan_, launch);
   }
@@ -121,7 +118,6 @@ class GpuKernels final : public KernelSet {
   std::unique_ptr<SignalKernels> signals_;  ///< Null on Metal.
   std::unique_ptr<AttentionKernel> attention_;
   PipelineTable indexed_;
-  PipelineTable arg_reduce_;
   PipelineTable scan_;
   PipelineTable sort_;
   PipelineTable rope_;

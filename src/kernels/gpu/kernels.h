@@ -20,9 +20,6 @@ void encode_indexed(Encoder& encoder, const PipelineTable& table, IndexedCopy co
 KernelDefinition define_indexed(IndexedCopy copy, int indices, int axes,
                                 std::optional<IndexedLaunch::Combination> combine = {});
 
-void encode_arg_reduce(Encoder& encoder, const PipelineTable& table, const ArgReduceLaunch& launch);
-KernelDefinition define_arg_reduce(Dtype dtype, Along direction, int axes);
-
 void encode_scan(Encoder& encoder, const PipelineTable& table, const ScanLaunch& launch);
 /// False, with nothing recorded, if one kernel cannot do both.
 bool encode_scan(Encoder& encoder, const ScanLaunch& launch, const Prologue& prologue);

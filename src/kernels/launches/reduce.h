@@ -1,24 +1,12 @@
-// The launches of arg-reductions and scans.
+// The launch of a scan.
 #pragma once
 
 #include <cstdint>
 
 #include "base/map_ops.h"
 #include "kernels/launches/fused.h"
-#include "kernels/launches/operand.h"
 
 namespace ferrule::detail {
-
-/// Gives a uint32 for each point of `shape`.
-struct ArgReduceLaunch {
-  ArgReduceOp op = ArgReduceOp::ArgMax;
-  Dtype dtype = Dtype::Float32;
-  Shape shape;  ///< The kept axes: at least one, merged where possible.
-  Operand input;
-  std::int64_t axis_size = 0;
-  std::int64_t axis_stride = 0;
-  Location out;
-};
 
 /// A scan along the middle axis of a dense (outer, length, inner).
 struct ScanShape {

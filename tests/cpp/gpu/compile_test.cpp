@@ -92,6 +92,23 @@ ProgramTraits every_instruction() {
   return builder.traits();
 }
 
+ProgramTraits every_total(Dtype dtype) {
+  ProgramBuilder builder;
+  const auto x = builder.gather(dtype, OutOfBounds::Fill, builder.load(Dtype::Int32));
+  const auto winner = builder.reduce(Opcode::ArgReduce, Dtype::UInt32, x);
+  const auto centre = builder.gather(dtype, OutOfBounds::Raise, winner);
+  builder.store(builder.reduce(Opcode::SumOfExponentials, dtype, x, centre));
+  builder.store(builder.reduce(Opcode::SumOfSquares, dtype, x, centre));
+  return builder.traits();
+}
+
+ProgramTraits scatter_of(ScatterOp op, Dtype dtype) {
+  ProgramBuilder builder;
+  const auto index = builder.load(Dtype::Int64);
+  builder.scatter(op, builder.load(dtype), index);
+  return builder.traits();
+}
+
 }  // namespace
 
 TEST_CASE("gpu: every op and cast compiles for every dtype" * needs_nvrtc()) {
@@ -130,6 +147,28 @@ TEST_CASE("gpu: every form of fused kernel compiles, with both widths of offset"
   }
 }
 
+TEST_CASE("gpu: fused gathers, scatters, arg-reductions and online sums compile" * needs_nvrtc()) {
+  using enum FusedForm;
+  using enum OffsetWidth;
+  const ProgramTraits totals = every_total(Dtype::Float32);
+  check_compiles(define_fused(totals, {ShortRows, Narrow, 4, 1, {}, 0, 1}), hopper);
+  check_compiles(define_fused(totals, {Merge, Wide, 4, 2}), oldest);
+  check_compiles(define_fused(every_total(Dtype::Float64), {Columns, Narrow, 4, 1}), hopper);
+  check_compiles(define_fused(row_sum(Dtype::Float16), {OddRows, Wide, 4, 1}), oldest);
+
+  constexpr OperandAccess same = OperandAccess::Same;
+  const ProgramTraits sum = scatter_of(ScatterOp::Sum, Dtype::Float32);
+  check_compiles(define_fused(sum, {Scatter, Narrow, 1, 4, {same}}), hopper);
+  check_compiles(define_fused(sum, {Scatter, Wide, 1, 4, {OperandAccess::Strided}, 2}), oldest);
+  check_compiles(define_fused(scatter_of(ScatterOp::Sum, Dtype::Complex64),
+                              {PrivateScatter, Narrow, 1, 4, {same}}),
+                 hopper);
+  check_compiles(define_fused(scatter_of(ScatterOp::Max, Dtype::Int64), {PrivateScatter}), oldest);
+  check_compiles(define_prologue(define_lookback_scan(ScanOp::Sum, Dtype::Float32),
+                                 sum_of_two(Dtype::Float32), {Prologue}),
+                 hopper);
+}
+
 TEST_CASE("gpu: the GEMV kernels compile" * needs_nvrtc()) {
   for (const Dtype dtype : real_floats) {
     const Dtype summed = is_half(dtype) ? Dtype::Float32 : dtype;
@@ -150,16 +189,11 @@ TEST_CASE("gpu: batches compile" * needs_nvrtc()) {
   }
 }
 
-TEST_CASE("gpu: gather, scatter and arg_reduce compile" * needs_nvrtc()) {
+TEST_CASE("gpu: gather and scatter compile" * needs_nvrtc()) {
   for (const int indices : {0, 1, static_cast<int>(max_index_operands)}) {
     check_compiles(define_indexed(IndexedCopy::Gather, indices, 4), hopper);
     check_compiles(define_indexed(IndexedCopy::Scatter, indices, 8), oldest);
   }
-  for (const DtypeRow& row : dtype_table) {
-    if (row.dtype == Dtype::Complex64) continue;
-    check_compiles(define_arg_reduce(row.dtype, Along::X, 4), hopper);
-  }
-  check_compiles(define_arg_reduce(Dtype::Float64, Along::Y, 8), oldest);
 }
 
 TEST_CASE("gpu: rope and attention compile" * needs_nvrtc()) {

@@ -41,6 +41,25 @@ class ProgramBuilder {
                 .reduce_op = op,
                 .args = {value}});
   }
+  Value reduce(Opcode opcode, Dtype dtype, Value value, Value centre = -1) {
+    return add({.opcode = opcode, .dtype = dtype, .level = Level::Row, .args = {value, centre}});
+  }
+  Value gather(Dtype dtype, OutOfBounds out_of_bounds, Value index) {
+    return add({.opcode = Opcode::Gather,
+                .dtype = dtype,
+                .level = program_.code[index].level,
+                .out_of_bounds = out_of_bounds,
+                .slot = operand(),
+                .args = {index}});
+  }
+  void scatter(ScatterOp op, Value value, Value index) {
+    add({.opcode = Opcode::Scatter,
+         .dtype = program_.code[value].dtype,
+         .scatter_op = op,
+         .out_of_bounds = OutOfBounds::Raise,
+         .slot = operand(),
+         .args = {value, index}});
+  }
   void store(Value value) {
     add({.opcode = Opcode::Store,
          .dtype = program_.code[value].dtype,

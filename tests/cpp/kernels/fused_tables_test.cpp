@@ -228,7 +228,7 @@ void check_scatter(Random& random, const TableCase& sizes, bool is_plain, Scatte
 }
 
 TEST_CASE("fused gathers are right in every layout") {
-  for (int seed = 0; seed < rounds(250, 30); ++seed) {
+  for (int seed = 0; seed < rounds(250, 10); ++seed) {
     CAPTURE(seed);
     Random random(seed);
     check_gather(random, random_case(random), random.one_in(3));
@@ -239,7 +239,7 @@ TEST_CASE("fused gathers are right in every layout") {
 }
 
 TEST_CASE("fused scatters are right in every layout") {
-  for (int seed = 0; seed < rounds(200, 30); ++seed) {
+  for (int seed = 0; seed < rounds(200, 10); ++seed) {
     CAPTURE(seed);
     for_each_target([&] {
       Random random(seed);

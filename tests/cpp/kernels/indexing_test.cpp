@@ -1,13 +1,10 @@
-// Gather, scatter and the indices of extremes.
+// Gather and scatter.
 #include <doctest/doctest.h>
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 
 #include "kernels/harness.h"
 #include "kernels/launches/indexed.h"
-#include "kernels/launches/reduce.h"
 
 namespace ferrule::detail::testing {
 namespace {
@@ -94,57 +91,6 @@ TEST_CASE("gathers clamp or fill, scatters skip, and faults are reported") {
   Shape many_axes(on_gpu() ? 8 : max_rank, 1);  // A GPU's arguments have only 4 KiB.
   many_axes[5] = many_axes.back() = 3;
   check_indexing(random, many_axes, max_index_operands);
-}
-
-void check_arg_reduce(Random& random, Dtype dtype, const Shape& shape) {
-  INFO(std::string(name_of(dtype)), " ", to_string(shape));
-  const Tensor x(dtype, shape, random_strides(random, shape, false));
-  x.fill(random, 1, 50);
-  // A few ties for each extreme, and at times NaN.
-  const std::vector<std::int64_t> offsets = x.offsets();
-  const double rare =
-      is_floating(dtype) && random.one_in(2) ? std::numeric_limits<double>::quiet_NaN() : 60;
-  for (const double value : {0.0, 0.0, 0.0, 60.0, 60.0, rare, rare}) {
-    x.set(offsets[random.bits() % offsets.size()], value);
-  }
-  const std::vector<double> values = x.values();
-  for (const ArgReduceOp op : {ArgReduceOp::ArgMax, ArgReduceOp::ArgMin}) {
-    std::vector<double> expected;
-    for (const double* row = values.data(); row != values.data() + values.size(); row += shape[2]) {
-      const double* end = row + shape[2];
-      const double* found = std::find_if(row, end, [](double value) { return std::isnan(value); });
-      if (found == end)
-        found = op == ArgReduceOp::ArgMax ? std::max_element(row, end) : std::min_element(row, end);
-      expected.push_back(static_cast<double>(found - row));
-    }
-    for_each_target([&] {
-      const Tensor out(Dtype::UInt32, {shape[0], shape[1]});
-      run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
-        kernels.arg_reduce(encoder, {op,
-                                     dtype,
-                                     out.shape,
-                                     {x.location(), {x.strides[0], x.strides[1]}},
-                                     shape[2],
-                                     x.strides[2],
-                                     out.location()});
-      });
-      REQUIRE(worst_difference(out.values(), expected) == 0);
-    });
-  }
-}
-
-TEST_CASE("argmax and argmin find the first extreme, or the first NaN") {
-  Random random(2);
-  for (const DtypeRow& type : dtype_table) {
-    if (type.dtype == Dtype::Complex64 || !is_tested(type.dtype)) continue;
-    for (const Shape& shape :
-         {Shape{2, 3, 1}, Shape{5, 9, 10}, Shape{1, 2, 513}, Shape{1, 1, 2100}}) {
-      for (int round = 0; round < 3; ++round) check_arg_reduce(random, type.dtype, shape);
-    }
-  }
-  for (const Dtype dtype : {Dtype::Float32, Dtype::BFloat16, Dtype::Int32}) {
-    check_arg_reduce(random, dtype, {1, 1, 200001});
-  }
 }
 
 }  // namespace

@@ -90,13 +90,6 @@ struct IndexedAxis {
   IndexType type;
 };
 
-struct ArgReduceParameters {
-  Split split;
-  long length;
-  long stride;
-  long smallest;  ///< Whether it looks for the minimum.
-};
-
 /// The positions that a thread scans at a time.
 enum ScanChunk : int { scan_lanes = 8 };
 

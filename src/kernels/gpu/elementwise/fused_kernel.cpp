@@ -140,16 +140,15 @@ class FusedEncoding {
   }
 
   [[nodiscard]] TeamProblem team_problem(Along direction, const Chunks& chunks) const {
+    const std::int64_t rows = arguments_.count_points(layout_.outer, chunks);
     return {.direction = direction,
-            .rows = arguments_.count_points(layout_.outer, chunks),
+            .rows = rows,
             .length = arguments_.count_points(layout_.inner, chunks),
             .share = traits_.passes > 1 ? share_.held : 2 * share_.unroll,
             .max_threads = max_threads_,
-            .may_split = traits_.passes == 1};
-  }
-
-  [[nodiscard]] std::size_t bytes_of_totals(std::int64_t count) const {
-    return count * std::max(traits_.reductions, 1) * traits_.total_bytes;
+            .may_split = traits_.passes == 1,
+            .bytes_per_part = rows * (variant_.has_row_lanes() ? share_.lanes : 1) *
+                              std::max(traits_.reductions, 1) * traits_.total_bytes};
   }
 
   /// A warp's stores are dear if they spread over many cache lines, and so call for larger teams.
@@ -172,7 +171,7 @@ class FusedEncoding {
     const TeamGrid teams = plan_teams(problem, units_);
     arguments_.append_parameters(teams.split, chunks);
     args_.resize(args_.size() + 2);
-    dispatch_teams(encoder_, pipeline_, teams, args_, parameters_, bytes_of_totals(problem.rows),
+    dispatch_teams(encoder_, pipeline_, teams, args_, parameters_, problem.bytes_per_part,
                    arguments_.work());
     if (teams.split.phase == shader::Phase::Whole) offer_to_batch();
   }
@@ -201,8 +200,7 @@ class FusedEncoding {
       args_.push_back(unused_argument(*args_[0].buffer));
       return dispatch_once(teams.grid, teams.group);
     }
-    const Location partials =
-        encoder_.scratch(bytes_of_totals(problem.rows * share_.lanes * teams.split.parts));
+    const Location partials = encoder_.scratch(problem.bytes_per_part * teams.split.parts);
     args_.push_back(partials.write());
     dispatch(teams.grid, teams.group, arguments_.work());
     merge_columns(partials, chunks, teams.split.parts);

@@ -74,7 +74,8 @@ TeamGrid plan_teams(const TeamProblem& problem, int compute_units) {
   // Hundreds of parts are alike enough to fill one wave, and more would be slow to merge.
   const std::int64_t wanted = std::min(waves * device_threads / threads,
                                        std::max<std::int64_t>(device_threads / threads, 64));
-  const std::int64_t parts = splits ? std::min(wanted, rounds) : 1;
+  const std::int64_t parts =
+      splits ? std::min({wanted, rounds, most_partial_bytes / problem.bytes_per_part}) : 1;
   const shader::Split split = split_rows(problem.length, parts, step);
   return {make_size(groups, split.parts),
           along_x ? make_size(shape.members, shape.teams) : make_size(shape.teams, shape.members),

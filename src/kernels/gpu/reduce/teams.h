@@ -15,6 +15,9 @@ inline constexpr std::int64_t warp_threads = 32;
 /// About how many threads keep one compute unit busy.
 inline constexpr std::int64_t threads_per_unit = 1024;
 
+/// Rows are split no further than their partial results fit in this. A GEMM's epilogue relies on
+/// it.
+inline constexpr std::int64_t most_partial_bytes = 8 << 20;
 /// Teams along y that may not split their rows have up to so many members, if their shares call for
 /// them. With more, a threadgroup would read too little of each cache line.
 inline constexpr std::int64_t most_holders_down_columns = 32;
@@ -35,6 +38,7 @@ struct TeamProblem {
   std::int64_t share = 0;   ///< How many of those a thread should get when there is work for all.
   std::int64_t max_threads = 0;
   bool may_split = false;
+  std::int64_t bytes_per_part = 1;  ///< Of the partial results of all rows.
 };
 
 struct TeamGrid {
