@@ -51,6 +51,7 @@ struct AttentionShape {
 
   [[nodiscard]] std::int64_t sharing() const { return query_heads / key_heads; }
   [[nodiscard]] std::int64_t rows() const { return batch * query_heads * queries; }
+  [[nodiscard]] std::int64_t key_rows() const { return batch * key_heads * keys; }
   [[nodiscard]] std::int64_t head_size() const { return std::max(key_size, value_size); }
   /// How many keys before its own, and after it, are within a query's reach.
   [[nodiscard]] std::int64_t behind() const {

@@ -225,6 +225,7 @@ def test_it_is_one_kernel_each_way(name, dtype):
         (mx.float32, 130, 67, 256, 256),
         (mx.float16, 65, 200, 192, 128),
         (mx.bfloat16, 150, 150, 100, 33),
+        (mx.float16, 340, 30, 99, 5),
         (mx.bfloat16, 40, 1100, 64, 64),
     ],
     ids=str,
@@ -300,6 +301,16 @@ def test_it_is_fused_only_where_that_is_quicker(monkeypatch, length, is_fused):
     assert ("attention" in kernels_of(program(mx, q, k, v))) == is_fused
     gradient = mx.grad(lambda q: program(mx, q, k, v).sum())(q)
     assert ("attention" in kernels_of(gradient)) == is_fused
+
+
+def test_a_mask_that_is_stored_is_skipped_alike():
+    for length in (304, 301):  # With rows that are aligned, and that are not.
+        keeps = np.tri(length, dtype=bool) & ~np.tri(length, k=-70, dtype=bool)
+
+        def program(xp, q, k, v, keeps=keeps):
+            return softmax(xp, xp.where(xp.array(keeps), scores(q, k), -INF)) @ v
+
+        check(program, 3 * [(1, 2, length, 16)], mx.float16)
 
 
 def test_a_stopped_gradient_stays_stopped():

@@ -58,7 +58,7 @@ struct AttentionLaunch {
 
   [[nodiscard]] Work work() const {
     const std::uint64_t features = shape.key_size + shape.value_size;
-    const std::uint64_t rows = shape.rows() + shape.batch * shape.key_heads * shape.keys;
+    const std::uint64_t rows = shape.rows() + shape.key_rows();
     return {(layout.cotangent ? 2 : 1) * rows * features * size_of(shape.dtype),
             (layout.cotangent && !layout.bias_step ? 5 : 2) * features * shape.pairs()};
   }

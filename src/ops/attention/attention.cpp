@@ -7,6 +7,7 @@
 #include "ops/attention/plain_attention.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
+#include "ops/indexing/windows.h"
 #include "ops/quantized/quantized_matmul.h"
 #include "runtime/device_scope.h"
 
@@ -113,7 +114,8 @@ Array scaled_dot_product_attention(const Array& q, const Array& k, const Array& 
   if (sinks) operands.push_back(checked_sinks(*sinks, shape[1], dtype, where));
   if (element_count(shape) == 0 || k.shape()[2] == 0) return zeros(shape, dtype, where);
   const DeviceScope scope(device);
-  return swapaxes(composite_of(operands, parameters), 1, 2);
+  align_heads(operands);
+  return swapaxes(slice_axis(composite_of(operands, parameters), 3, {0, shape.back()}), 1, 2);
 }
 
 }  // namespace ferrule::fast

@@ -234,6 +234,16 @@ Operands with_four_axes(std::span<const Array> inputs, const AttentionParameters
   return all;
 }
 
+void align_heads(std::span<Array> inputs) {
+  if (inputs[0].shape(2) <= 16 || inputs[0].size() < 1 << 16) return;
+  const DeviceTraits& device = traits_of(default_device());
+  if (!device.is_simt || !device.has_attention_gradient) return;
+  for (Array& heads : inputs.first(3)) {
+    if (const std::int64_t rest = heads.shape(3) % 8; rest != 0)
+      heads = pad(heads, {{0, 0}, {0, 0}, {0, 0}, {0, 8 - rest}});
+  }
+}
+
 Array plain_attention(std::span<const Array> inputs, const AttentionParameters& parameters) {
   Arrays wide = widened(inputs);
   std::optional<NonFiniteValues> non_finite;

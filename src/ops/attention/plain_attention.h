@@ -13,6 +13,10 @@ namespace ferrule::detail {
 /// The inputs of any node of attention, with axes of size 1 in front of the short score arrays.
 Operands with_four_axes(std::span<const Array> inputs, const AttentionParameters& parameters);
 
+/// Gives q, k and v features of 0 up to a multiple of 8, where the kernels gain more by aligned
+/// rows than the copies cost. The result then has such features too.
+void align_heads(std::span<Array> inputs);
+
 Array plain_attention(std::span<const Array> inputs, const AttentionParameters& parameters);
 Array plain_logsumexp(std::span<const Array> inputs,
                       const AttentionLogsumexpParameters& parameters);

@@ -6,6 +6,7 @@
 #include "base/environment.h"
 #include "ferrule/ops.h"
 #include "graph/nodes.h"
+#include "ops/attention/plain_attention.h"
 #include "ops/attention/score_axes.h"
 #include "ops/attention/score_chain.h"
 #include "ops/attention/score_formulas.h"
@@ -106,20 +107,24 @@ class Builder {
 
   std::optional<FusedAttention> build() && {
     if (!follow_axes() || !find_operands() || !sort_factors() ||
-        !(ignores_speed() || is_worthwhile()))
+        !(parameters_.must_fuse || is_worthwhile()))
       return {};
     add_operands();
     for (std::size_t i = 0; i < chain_.links.size(); ++i) {
       if (!add_step(chain_.links[i], axes_[i])) return {};
     }
     parameters_.scale = static_cast<float>(scale_);
-    if (!std::isnormal(parameters_.scale) || !(ignores_speed() || repays_recomputing())) return {};
+    if (!std::isnormal(parameters_.scale) || !(parameters_.must_fuse || repays_recomputing()))
+      return {};
     shrink_score_arrays(reader_, inputs_, parameters_);
+    if (scales_.empty()) align_heads(inputs_);
     inputs_.insert(inputs_.end(), scales_.begin(), scales_.end());
     const Array node = composite_of(inputs_, parameters_);
     const Factors order = joined({batch_, query_, key_head_, sharing_, {feature_factor}});
     return FusedAttention{
-        node, astype(last_.with_features(summed_axis()).ungrouped(node, order, product_.shape()),
+        node, astype(last_.with_features(summed_axis())
+                         .ungrouped(slice_axis(node, 3, {0, product_.shape(summed_axis())}), order,
+                                    product_.shape()),
                      product_.dtype())};
   }
 
@@ -227,17 +232,20 @@ class Builder {
     const std::int64_t head = std::max(inputs_[0].shape(key_axis_), product_.shape(summed_axis()));
     const std::int64_t keys = chain_.scores->shape(key_axis_);
     // With fewer, the kernels' tiles are mostly empty. A decoder has kernels of its own.
-    const std::int64_t fewest = traits_of(product_.device()).is_simt ? 8 : 48;
+    const std::int64_t fewest = traits_of(product_.device()).is_simt ? 24 : 48;
     const bool is_decode = queries <= 8 && !reader_.is_for_gradients();
     return keys >= fewest && (is_decode || (queries >= fewest && head <= largest_head));
   }
 
-  /// The backward pass makes the scores again, and once more for each bias that learns. A CPU gains
-  /// that back only where they would have left its caches, or where a mask may hide many.
+  /// The backward pass makes the scores again, and once more for each bias that learns. Where
+  /// arithmetic is slow, that pays only for scores that are many, or that a mask may hide.
   [[nodiscard]] bool repays_recomputing() const {
-    if (!reader_.is_for_gradients() || traits_of(product_.device()).is_simt ||
-        chain_.scores->size() >= 1 << 22)
-      return true;
+    if (!reader_.is_for_gradients()) return true;
+    const std::int64_t scores = chain_.scores->size();
+    if (traits_of(product_.device()).is_simt)
+      return is_half(dtype_) || std::max(inputs_[1].shape(3), inputs_[2].shape(3)) <= 64 ||
+             scores >= 1 << 26;
+    if (scores >= 1 << 22) return true;
     const std::span<const Array> arrays = std::span(inputs_).subspan(3);
     const auto learns = [&](const Array& a) { return reader_.may_need_gradient(a); };
     const auto may_hide = [](const Array& a) { return a.shape(1) == 1 && a.shape(2) > 1; };
@@ -346,7 +354,7 @@ class Builder {
   Factors batch_, key_head_, sharing_, query_, keys_;
   Dtype dtype_ = Dtype::Float32;
   double scale_ = 1;
-  AttentionParameters parameters_{{.is_literal = true}};
+  AttentionParameters parameters_{{.is_literal = true, .must_fuse = ignores_speed()}};
   Arrays inputs_;
   Arrays scales_;  ///< And biases, of codes.
 };

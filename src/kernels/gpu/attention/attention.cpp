@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "base/sizes.h"
 #include "kernels/gpu/codegen/pipeline_table.h"
@@ -218,24 +219,25 @@ AttentionArguments attention_inputs(const AttentionLaunch& launch) {
 shader::AttentionParameters attention_parameters(const AttentionShape& shape,
                                                  const AttentionLayout& layout) {
   const auto narrow = [](std::int64_t size) { return static_cast<int>(size); };
-  shader::AttentionParameters sizes{.q = {layout.q[0], layout.q[1], layout.q[2]},
-                                    .k = {layout.k[0], layout.k[1], layout.k[2]},
-                                    .v = {layout.v[0], layout.v[1], layout.v[2]},
-                                    .scales = {},
-                                    .arrays = {},
-                                    .values = {},
-                                    .batch = narrow(shape.batch),
-                                    .heads = narrow(shape.query_heads),
-                                    .sharing = narrow(shape.sharing()),
-                                    .queries = narrow(shape.queries),
-                                    .keys = narrow(shape.keys),
-                                    .key_size = narrow(shape.key_size),
-                                    .value_size = narrow(shape.value_size),
-                                    .behind = narrow(shape.behind()),
-                                    .ahead = narrow(shape.ahead()),
-                                    .group_size = shape.group_size,
-                                    .has_sinks = shape.score.has_sinks,
-                                    .scale = shape.score.scale};
+  shader::AttentionParameters sizes{
+      .q = {layout.q[0], layout.q[1], layout.q[2]},
+      .k = {layout.k[0], layout.k[1], layout.k[2]},
+      .v = {layout.v[0], layout.v[1], layout.v[2]},
+      .scales = {},
+      .arrays = {},
+      .values = {},
+      .batch = narrow(shape.batch),
+      .heads = narrow(shape.query_heads),
+      .sharing = narrow(shape.sharing()),
+      .queries = narrow(shape.queries),
+      .keys = narrow(shape.keys),
+      .key_size = narrow(shape.key_size),
+      .value_size = narrow(shape.value_size),
+      .behind = narrow(shape.behind()),
+      .ahead = narrow(shape.ahead()),
+      .group_shift = std::countr_zero(static_cast<unsigned>(shape.group_size)),
+      .has_sinks = shape.score.has_sinks,
+      .scale = shape.score.scale};
   for (std::size_t i = 0; i < layout.scales.size(); ++i)
     std::copy_n(layout.scales[i].begin(), 3, sizes.scales[i]);
   for (int i = 0; i < most_score_arrays; ++i) {

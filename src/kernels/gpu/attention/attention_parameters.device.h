@@ -48,7 +48,7 @@ struct AttentionParameters {
   int value_size;
   int behind;
   int ahead;
-  int group_size;
+  int group_shift;  ///< A group of codes has 2 to this power.
   int has_sinks;
   float scale;
 };
@@ -67,7 +67,7 @@ struct FlashParameters {
   SurveyParameters survey;
   int packed_heads;  ///< Of one key head, whose queries share a threadgroup.
   int section;       ///< So many threadgroups' heads are taken together, to stay in the cache.
-  int parts;         ///< Of the keys, or for the gradient of a bias of the batch.
+  int parts;         ///< Of the keys.
   int has_result;
   long cotangent[3];
   /// As `PackedGradients` has them, for q, k and v.
@@ -75,6 +75,11 @@ struct FlashParameters {
   long position_step[3];
   long sinks;
   long packed_size;
+};
+
+struct PartSizes {
+  long elements;
+  long parts;
 };
 
 }  // namespace ferrule::shader

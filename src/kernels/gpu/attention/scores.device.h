@@ -98,7 +98,7 @@ struct StoredRows {
   int64 scale_stride;
   int64 bias_stride;
   int size;
-  int group_size;
+  int group_shift;
 
   /// Zeros where there are none.
   FERRULE_FUNCTION Vector<T, attention_lanes> load(int key, int feature, bool exists) const {
@@ -106,16 +106,21 @@ struct StoredRows {
       return load_features<Form::is_aligned>(data + key * stride + feature,
                                              exists ? size - feature : 0);
     } else {
-      if (!exists || feature >= size) return {};
+      // With no branch, the loads for several keys are in flight together.
+      exists &= feature < size;
+      key = exists ? key : 0;
+      feature = exists ? feature : 0;
       // The lanes' codes begin at a whole byte, and lie in at most two words.
-      const int bit = feature * Form::bits;
-      FERRULE_DEVICE const uint32* words = data + key * stride + bit / 32;
-      uint64 codes = words[0];
-      if (Form::bits == 8 || (Form::bits % 4 != 0 && bit % 32 + 8 * Form::bits > 32))
-        codes |= uint64(words[1]) << 32;
+      const uint32 bit = feature * Form::bits;
+      FERRULE_DEVICE const uint32* words = data + key * stride;
+      uint64 codes = words[bit / 32];
+      if (Form::bits != 2 && Form::bits != 4)
+        codes |= uint64(words[(bit + 8 * Form::bits - 1) / 32]) << 32;
       if (Form::bits % 4 != 0) codes >>= bit % 32;
-      const float scale = widen(T(scales[key * scale_stride + feature / group_size]));
-      const float bias = widen(T(biases[key * bias_stride + feature / group_size]));
+      const float stored_scale = widen(T(scales[key * scale_stride + (feature >> group_shift)]));
+      const float stored_bias = widen(T(biases[key * bias_stride + (feature >> group_shift)]));
+      const float scale = exists ? stored_scale : 0.0F;
+      const float bias = exists ? stored_bias : 0.0F;
       Vector<float, attention_lanes> values;
 #pragma unroll
       for (int i = 0; i < attention_lanes; ++i) {
@@ -141,7 +146,7 @@ FERRULE_FUNCTION StoredRows<Form> stored_rows(AttentionInputs<Form> inputs,
           sizes.scales[first][2],
           sizes.scales[first + 1][2],
           OfValues ? sizes.value_size : sizes.key_size,
-          sizes.group_size};
+          sizes.group_shift};
 }
 
 }  // namespace ferrule::shader

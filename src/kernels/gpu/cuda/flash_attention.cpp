@@ -17,7 +17,6 @@ constexpr std::int64_t most_parts = 64;
 constexpr std::int64_t few_queries = 16;
 /// From so many keys on, a second dispatch pays. A decoder's launch changes at no other length.
 constexpr std::int64_t long_context = 768;
-constexpr std::int64_t most_backward_head_size = 256;
 constexpr std::size_t statistics_bytes = 16;
 constexpr std::size_t bounds_bytes = shader::bound_count * sizeof(float) * shader::survey_parts;
 
@@ -40,19 +39,6 @@ std::size_t shared_bytes(const AttentionForm& form, const FlashTiling& tiling, F
     return rows * row_bytes(tiling.key_features) + tile * both + arrays;
   return (rows + 2 * tile) * (both + statistics_bytes) + 2 * arrays;
 }
-
-/// How the scratch space is shared out.
-class ScratchPlan {
- public:
-  std::size_t take(std::size_t bytes) { return std::exchange(size_, size_ + round_up(bytes, 256)); }
-  /// Nowhere, if nothing was taken.
-  [[nodiscard]] Location allocate(Encoder& encoder) const {
-    return size_ == 0 ? Location{} : encoder.scratch(size_);
-  }
-
- private:
-  std::size_t size_ = 0;
-};
 
 shader::Staging staging_of(const AttentionLaunch& launch, int array, bool packs) {
   const AttentionLayout::Steps& steps = launch.layout.arrays[array];
@@ -123,8 +109,9 @@ struct FlashPlan {
     survey_bytes = bounds_bytes + 2 * sizeof(float) * cells;
   }
 
-  /// For a grid over so many `heads`, which read `bytes` between them.
-  void choose_section(std::int64_t heads, std::int64_t bytes) {
+  /// For a grid over so many `heads`, which go through so many `rows` between them.
+  void choose_section(std::int64_t heads, std::int64_t rows, const AttentionShape& shape) {
+    const std::int64_t bytes = rows * (shape.key_size + shape.value_size) * size_of(shape.dtype);
     constexpr std::int64_t cached_bytes = 16 * mebibyte;
     flash.section =
         static_cast<int>(ceil_div(heads, std::min(ceil_div(bytes, cached_bytes), heads)));
@@ -145,8 +132,11 @@ class TensorCoreAttention final : public AttentionKernel {
     if (generation_ < 80) return false;
     const AttentionForm form = AttentionForm::of(shape, layout);
     if (layout.cotangent) {
-      return layout.logsumexp_terms != 0 && shape.head_size() <= most_backward_head_size &&
-             backward_tiling(shape, form).has_value();
+      // The GEMMs of the decomposition are quicker for large heads of float32.
+      const std::int64_t largest = is_half(shape.dtype) || shape.score.must_fuse ? 256 : 128;
+      return layout.logsumexp_terms != 0 && shape.head_size() <= largest &&
+             backward_tiling(shape, form, FlashPass::Queries) &&
+             backward_tiling(shape, form, FlashPass::Keys);
     }
     // Many queries would each unpack the codes again.
     if (shape.queries > few_queries && shape.bits != 0) return false;
@@ -159,6 +149,8 @@ class TensorCoreAttention final : public AttentionKernel {
     Alignment of_result;
     if (launch.out.buffer != nullptr) of_result.include(launch.out);
     form.is_aligned &= of_result.bytes() == 16;
+    if (const std::optional<int> step = launch.layout.bias_step)
+      return encode_bias_gradient(encoder, launch, form, *step);
     if (launch.layout.cotangent) return encode_backward(encoder, launch, form);
     encode_forward(encoder, launch, form);
   }
@@ -188,9 +180,7 @@ class TensorCoreAttention final : public AttentionKernel {
             static_cast<int>(round_up(shape.key_size, pass == FlashPass::Forward ? 16 : share));
         tried.value_features = static_cast<int>(round_up(shape.value_size, share));
         for (tried.tile = tiling.tile; tried.tile >= 16; tried.tile /= 2) {
-          if (shared_bytes(form, tried, pass) <= limit &&
-              (pass == FlashPass::Forward || shared_bytes(form, tried, FlashPass::Keys) <= limit))
-            return tried;
+          if (shared_bytes(form, tried, pass) <= limit) return tried;
         }
       }
     }
@@ -216,16 +206,18 @@ class TensorCoreAttention final : public AttentionKernel {
   }
 
   [[nodiscard]] std::optional<FlashTiling> backward_tiling(const AttentionShape& shape,
-                                                           const AttentionForm& form) const {
+                                                           const AttentionForm& form,
+                                                           FlashPass pass) const {
     const std::int64_t features = shape.key_size + shape.value_size;
-    FlashTiling tiling{.feature_warps = features > 256 ? 2 : 1, .tile = 32};
+    FlashTiling tiling{.feature_warps = pass == FlashPass::Keys && features > 256 ? 2 : 1,
+                       .tile = 32};
     if (features <= 128 && is_half(shape.dtype)) {
       const std::int64_t positions = std::min(shape.queries, shape.keys);
       const bool is_large =
           positions > 128 && shape.batch * shape.key_heads * positions >= 256 * units_;
       tiling = is_large ? FlashTiling{.strips = 2, .tile = 32} : FlashTiling{};
     }
-    return fitted(shape, form, tiling, FlashPass::Queries);
+    return fitted(shape, form, tiling, pass);
   }
 
   const Pipeline& pipeline_for(const Encoder& encoder, const AttentionForm& form,
@@ -252,10 +244,10 @@ class TensorCoreAttention final : public AttentionKernel {
                      const FlashPlan& plan, Location found) const {
     if (plan.survey_bytes == 0) return;
     const std::int64_t cells = *std::ranges::max_element(plan.flash.survey.cells);
+    const std::int64_t groups = ceil_div(cells, shader::survey_threads / warp_threads);
     dispatch(encoder,
              surveys_.get(encoder, form.key(), [&] { return define_attention_survey(form); }),
-             make_size(std::clamp<std::int64_t>(cells, shader::survey_parts,
-                                                8 * units_ + shader::survey_parts),
+             make_size(std::max<std::int64_t>(std::min(groups, 4 * units_), shader::survey_parts),
                        shader::bound_count + launch.shape.score.steps.array_count()),
              shader::survey_threads, launch,
              {launch.layout.cotangent ? launch.logsumexp.read() : unused_argument(*found.buffer),
@@ -271,21 +263,20 @@ class TensorCoreAttention final : public AttentionKernel {
     const std::int64_t heads = shape.batch * shape.query_heads / plan.flash.packed_heads;
     const std::int64_t groups =
         heads * ceil_div<std::int64_t>(shape.queries * plan.flash.packed_heads, tiling.rows());
-    plan.choose_section(heads, shape.batch * shape.key_heads * shape.keys *
-                                   (shape.key_size + shape.value_size) * size_of(shape.dtype));
+    plan.choose_section(heads, shape.key_rows(), shape);
     // The number of parts does not follow that of the keys, so a decoder keeps its grid.
     if (shape.reach() >= long_context)
       plan.flash.parts =
           static_cast<int>(std::clamp<std::int64_t>(2 * units_ / groups, 1, most_parts));
     const bool is_split = plan.flash.parts > 1;
 
-    ScratchPlan scratch;
-    scratch.take(plan.survey_bytes);
-    const std::size_t partials =
-        scratch.take(is_split ? shape.rows() * plan.flash.parts *
-                                    (round_up(shape.value_size, 2) + 2) * sizeof(float)
-                              : 0);
-    const Location base = scratch.allocate(encoder);
+    const std::size_t partial_bytes =
+        is_split
+            ? shape.rows() * plan.flash.parts * (round_up(shape.value_size, 2) + 2) * sizeof(float)
+            : 0;
+    const std::size_t partials = plan.survey_bytes;
+    const Location base =
+        partials + partial_bytes != 0 ? encoder.scratch(partials + partial_bytes) : Location{};
     const Arg unused = unused_argument(*launch.q.buffer);
     const Arg out = launch.out.buffer != nullptr ? launch.out.write() : unused;
     const Arg logsumexp = launch.layout.is_plain() ? unused : launch.logsumexp.write();
@@ -305,60 +296,68 @@ class TensorCoreAttention final : public AttentionKernel {
         {(base + partials).read(), out, logsumexp, Arg::value(plan.sizes), Arg::value(plan.flash)});
   }
 
+  /// Takes all the scratch space, and leaves the statistics of each query at its start.
+  Location encode_statistics(Encoder& encoder, const AttentionLaunch& launch,
+                             const AttentionForm& form, const FlashPlan& plan,
+                             std::size_t more_bytes) const {
+    const Location scratch = encoder.scratch(statistics_bytes * launch.shape.rows() + more_bytes);
+    dispatch(
+        encoder,
+        statistics_.get(encoder, form.key(), [&] { return define_attention_statistics(form); }),
+        make_size(ceil_div(launch.shape.rows(), flash_threads / 8)), flash_threads, launch,
+        {launch.cotangent.read(), launch.result.read(), launch.logsumexp.read(), scratch.write(),
+         launch.out.write()},
+        plan);
+    return scratch;
+  }
+
   void encode_backward(Encoder& encoder, const AttentionLaunch& launch,
                        const AttentionForm& form) const {
     const AttentionShape& shape = launch.shape;
-    const FlashTiling tiling = backward_tiling(shape, form).value();
     FlashPlan plan(launch, false);
-    const int step = launch.layout.bias_step.value_or(0);
+    const Location statistics = encode_statistics(encoder, launch, form, plan, plan.survey_bytes);
+    const Location surveyed = statistics + statistics_bytes * shape.rows();
+    encode_survey(encoder, launch, form, plan, surveyed);
+    for (const FlashPass pass : {FlashPass::Keys, FlashPass::Queries}) {
+      const bool by_key = pass == FlashPass::Keys;
+      const FlashTiling tiling = backward_tiling(shape, form, pass).value();
+      const std::int64_t heads = shape.batch * (by_key ? shape.key_heads : shape.query_heads);
+      plan.choose_section(heads, by_key ? shape.rows() : shape.key_rows(), shape);
+      dispatch(encoder, pipeline_for(encoder, form, tiling, pass),
+               make_size(heads * ceil_div<std::int64_t>(by_key ? shape.keys : shape.queries,
+                                                        tiling.rows())),
+               flash_threads, launch,
+               {launch.cotangent.read(), statistics.read(), surveyed.read(), launch.out.write()},
+               plan, by_key ? launch.work() : Work{});
+    }
+  }
+
+  void encode_bias_gradient(Encoder& encoder, const AttentionLaunch& launch,
+                            const AttentionForm& form, int step) const {
+    const AttentionShape& shape = launch.shape;
+    const FlashTiling tiling = backward_tiling(shape, form, FlashPass::Bias).value();
+    const FlashPlan plan(launch, false);
     const AttentionShape::ScoreArray bias = shape.array_of(step);
     const std::int64_t matrices = bias.items * shape.query_heads;
     const std::int64_t tiles = matrices * ceil_div<std::int64_t>(shape.queries, tiling.rows()) *
                                ceil_div<std::int64_t>(shape.keys, tiling.tile);
-    const std::array<std::int64_t, 2> sums{
+    const shader::PartSizes sums{
         matrices * shape.queries * shape.keys,
-        launch.layout.bias_step
-            ? std::clamp<std::int64_t>(6 * units_ / tiles, 1, shape.batch / bias.items)
-            : 1};
-
-    ScratchPlan scratch;
-    scratch.take(plan.survey_bytes);
-    const std::size_t statistics = scratch.take(shape.rows() * statistics_bytes);
-    const std::size_t partials = scratch.take(sums[1] > 1 ? sums[0] * sums[1] * sizeof(float) : 0);
-    const Location base = scratch.allocate(encoder);
-    encode_survey(encoder, launch, form, plan, base);
-    dispatch(
-        encoder,
-        statistics_.get(encoder, form.key(), [&] { return define_attention_statistics(form); }),
-        make_size(ceil_div(shape.rows(), flash_threads / 8)), flash_threads, launch,
-        {launch.cotangent.read(), launch.result.read(), launch.logsumexp.read(),
-         (base + statistics).write(), launch.out.write()},
-        plan);
-    const auto run = [&](FlashPass pass, Size3 grid, Work work) {
-      dispatch(
-          encoder, pipeline_for(encoder, form, tiling, pass, step), grid, flash_threads, launch,
-          {launch.cotangent.read(), (base + statistics).read(),
-           pass == FlashPass::Bias ? (base + partials).write() : base.read(), launch.out.write()},
-          plan, work);
-    };
-    if (launch.layout.bias_step) {
-      run(FlashPass::Bias, make_size(tiles, sums[1]), launch.work());
-      if (sums[1] == 1) return;
-      return encoder.commands().dispatch(
-          sums_.get(encoder, variant_key(bias.dtype),
-                    [&] { return define_sum_of_parts(bias.dtype); }),
-          make_size(ceil_div(sums[0], flash_threads)), make_size(flash_threads),
-          {(base + partials).read(), launch.out.write(), Arg::value(sums)});
-    }
-    const std::int64_t row_bytes = (shape.key_size + shape.value_size) * size_of(shape.dtype);
-    const std::int64_t key_heads = shape.batch * shape.key_heads;
-    plan.choose_section(key_heads, shape.rows() * row_bytes);
-    run(FlashPass::Keys, make_size(key_heads * ceil_div<std::int64_t>(shape.keys, tiling.rows())),
-        launch.work());
-    const std::int64_t heads = shape.batch * shape.query_heads;
-    plan.choose_section(heads, key_heads * shape.keys * row_bytes);
-    run(FlashPass::Queries, make_size(heads * ceil_div<std::int64_t>(shape.queries, tiling.rows())),
-        {});
+        std::clamp<std::int64_t>(6 * units_ / tiles, 1, shape.batch / bias.items)};
+    const Location statistics =
+        encode_statistics(encoder, launch, form, plan,
+                          sums.parts > 1 ? sums.elements * sums.parts * sizeof(float) : 0);
+    const Location partials = statistics + statistics_bytes * shape.rows();
+    dispatch(encoder, pipeline_for(encoder, form, tiling, FlashPass::Bias, step),
+             make_size(tiles, sums.parts), flash_threads, launch,
+             {launch.cotangent.read(), statistics.read(), partials.write(), launch.out.write()},
+             plan, launch.work());
+    if (sums.parts == 1) return;
+    encoder.commands().dispatch(sums_.get(encoder, variant_key(bias.dtype),
+                                          [&] { return define_sum_of_parts(bias.dtype); }),
+                                make_size(ceil_div(sums.elements, flash_threads)),
+                                make_size(flash_threads),
+                                {partials.read(), launch.out.write(), Arg::value(sums)});
   }
 
   int generation_;
@@ -424,17 +423,17 @@ KernelDefinition define_flash_attention(const AttentionForm& form, const FlashTi
       pass == FlashPass::Forward
           ? "ForwardTiles<Form, Tiling>"
           : fmt::format("BackwardTiles<Form, Tiling, {}>", pass == FlashPass::Keys);
-  if (tiling.packs) definition.prefetch = "prefetch_first_tile<Tiling>(inputs, sizes, flash)";
+  if (tiling.packs) definition.resident_groups = 2;
   definition.dynamic_shared_bytes = static_cast<std::uint32_t>(shared_bytes(form, tiling, pass));
   return definition;
 }
 
 KernelDefinition define_attention_survey(const AttentionForm& form) {
   KernelDefinition definition = with_plan(
-      form.define("attention_survey", "flash_scores.h",
+      form.define("attention_survey", "flash_survey.h",
                   {{Arg::Kind::Read, "float", "logsumexp"}, {Arg::Kind::Write, "float", "found"}}),
       "survey_attention(context, memory, inputs, logsumexp, found, sizes, flash.survey)");
-  definition.shared_type = "ExtremesOfWarps";
+  definition.shared_type = "MaximaOfWarps";
   definition.max_threads = shader::survey_threads;
   return definition;
 }

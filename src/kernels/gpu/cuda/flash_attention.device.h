@@ -101,29 +101,6 @@ FERRULE_FUNCTION void store_rows(Context context, const Online& online, QueryRow
   }
 }
 
-/// A decoder finds its keys and values in no cache, and a tile is too little to keep the bus busy.
-/// So one thread asks for a later one, where its rows have no gaps.
-template <int Keys, typename Form>
-FERRULE_FUNCTION void prefetch_tile(const StoredRows<Form>& rows, int tile, int end) {
-  const int stored = Form::bits == 0 ? rows.size : rows.size * Form::bits / 32;
-  const int count = min(end - tile * Keys, Keys);
-  if (threadIdx.x != 0 || count <= 0 || rows.stride != stored) return;
-  prefetch_range(rows.data + tile * Keys * rows.stride, count * stored * sizeof(*rows.data));
-}
-
-template <typename Tiling, typename Form>
-FERRULE_FUNCTION void prefetch_first_tile(const AttentionInputs<Form>& inputs,
-                                          const AttentionParameters& sizes,
-                                          const FlashParameters& flash) {
-  const FlashPlace place(sizes, flash.section, flash.packed_heads, true);
-  const int tile = Reach<false>{sizes}.first(0) / Tiling::tile + blockIdx.y;
-  const int key_head = place.head / sizes.sharing;
-  prefetch_tile<Tiling::tile>(stored_rows<false>(inputs, sizes, place.item, key_head), tile,
-                              sizes.keys);
-  prefetch_tile<Tiling::tile>(stored_rows<true>(inputs, sizes, place.item, key_head), tile,
-                              sizes.keys);
-}
-
 template <typename Form, typename Tiling>
 FERRULE_FUNCTION void flash_attention(Context context, ForwardTiles<Form, Tiling>& tiles,
                                       const AttentionInputs<Form>& inputs, const float* surveyed,
@@ -173,10 +150,6 @@ FERRULE_FUNCTION void flash_attention(Context context, ForwardTiles<Form, Tiling
                                          (end + tile_keys - 1) / tile_keys, flash.parts};
     const auto fetch_keys = [&](int tile) {
       if (tile < 0) return;
-      if constexpr (Tiling::packs) {
-        prefetch_tile<tile_keys>(k, tile + flash.parts, end);
-        prefetch_tile<tile_keys>(v, tile + flash.parts, end);
-      }
       tiles.k.fetch(k, tile * tile_keys, end);
       stage_arrays(tiles.arrays, inputs, sizes, rows, tile * tile_keys, walk.active);
     };

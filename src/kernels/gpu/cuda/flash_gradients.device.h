@@ -289,11 +289,6 @@ FERRULE_FUNCTION void flash_bias_gradient(Context context,
   }
 }
 
-struct PartSizes {
-  int64 elements;
-  int64 parts;
-};
-
 template <typename T>
 FERRULE_FUNCTION void sum_parts(NothingShared&, const float* partials, T* out, PartSizes sizes) {
   const int64 place = int64(blockIdx.x) * blockDim.x + threadIdx.x;
