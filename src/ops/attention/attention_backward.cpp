@@ -51,6 +51,14 @@ Array decompose_bias_gradient(std::span<const Array> all, const CompositeParamet
   return plain_bias_gradient(all.first(all.size() - 1), parameters, all.back());
 }
 
+/// A GPU's threadgroup takes a block of keys through all the heads that share it. With too few keys
+/// to fill the device, each head does better with a copy.
+bool repays_repeating(const Array& q, const Array& k) {
+  const DeviceTraits& device = traits_of(default_device());
+  return q.shape(1) > k.shape(1) && device.is_simt && device.has_attention_gradient &&
+         q.shape(2) >= 128 && k.shape(0) * k.shape(1) * k.shape(2) <= 4096;
+}
+
 }  // namespace
 
 Array composite_of(std::span<const Array> inputs, const AttentionLogsumexpParameters& parameters) {
@@ -90,8 +98,12 @@ AttentionBackward::AttentionBackward(std::span<const Array> inputs,
 }
 
 Arrays AttentionBackward::of_operands() const {
-  const Array rows = composite_of(inputs_, AttentionGradientParameters{parameters_});
-  const AttentionShape shape = attention_shape(inputs_, parameters_);
+  Arrays inputs = inputs_;
+  const std::int64_t copies =
+      repays_repeating(inputs[0], inputs[1]) ? inputs[0].shape(1) / inputs[1].shape(1) : 1;
+  for (const int i : {1, 2}) inputs[i] = repeat(inputs[i], copies, 1);
+  const Array rows = composite_of(inputs, AttentionGradientParameters{parameters_});
+  const AttentionShape shape = attention_shape(inputs, parameters_);
   const PackedGradients packed(shape);
   const auto take = [](const Array& from, std::int64_t first, const Shape& sizes) {
     const int last = from.ndim() - 1;
@@ -101,10 +113,12 @@ Arrays AttentionBackward::of_operands() const {
       packed.is_interleaved ? take(rows, 0, {shape.keys, packed.q.position_step}) : rows;
   Arrays gradients;
   for (const PackedGradients::Part& part : {packed.q, packed.k, packed.v}) {
-    const Shape& own = inputs_[gradients.size()].shape();
+    const Shape& own = inputs[gradients.size()].shape();
     const Shape sizes =
         packed.is_interleaved ? Shape{own[1], own[3]} : Shape{own[2], own[1], own[3]};
-    gradients.push_back(swapaxes(take(whole, part.first, sizes), 1, 2));
+    Array found = take(whole, part.first, sizes);
+    if (copies > 1 && !gradients.empty()) found = sum(unflatten(found, 2, {-1, copies}), 3);
+    gradients.push_back(swapaxes(found, 1, 2));
   }
   if (parameters_.has_sinks) {
     const Array& sinks = inputs_[parameters_.end_of_arrays()];
