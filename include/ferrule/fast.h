@@ -10,6 +10,10 @@
 
 namespace ferrule::fast {
 
+/// x @ transpose(weight) + bias.
+Array linear(const Array& x, const Array& weight, const std::optional<Array>& bias = {},
+             StreamOrDevice where = {});
+
 // The norms work over the last axis; `weight` and `bias` are vectors of its size.
 
 /// x / sqrt(mean(x^2) + eps) * weight.

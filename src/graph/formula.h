@@ -23,5 +23,9 @@ struct Formula {
 /// `dtype` and `shape` are those of the expansion, which must be dense.
 Array make_formula(FormulaAttributes attributes, std::span<const Array> inputs, Dtype dtype,
                    const Shape& shape, DeviceId device);
+/// The same, with the dtype and shape that an expansion had for such inputs. So the first call with
+/// them is expanded, and may throw.
+Array infer_formula(const Formula& formula, double number, std::span<const Array> inputs,
+                    DeviceId device);
 
 }  // namespace ferrule::detail

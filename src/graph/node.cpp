@@ -36,7 +36,7 @@ constinit thread_local std::uint32_t nodes_made = 0;
 struct SpareNodesOwner {
   SpareNodesOwner() {
 #if !defined(__SANITIZE_ADDRESS__)
-    spare_nodes.room = 4096;
+    spare_nodes.room = 16'384;
 #endif
   }
   SpareNodesOwner(const SpareNodesOwner&) = delete;

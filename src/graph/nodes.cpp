@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "base/environment.h"
 #include "ferrule/error.h"
@@ -366,13 +367,59 @@ Array make_composite(const CompositeParameters& parameters, Decomposition decomp
   return result;
 }
 
-Array make_formula(FormulaAttributes attributes, std::span<const Array> inputs, Dtype dtype,
-                   const Shape& shape, DeviceId device) {
+namespace {
+
+bool must_expand(std::span<const Array> inputs, Dtype dtype, DeviceId device) {
   const auto is_special = [](const Array& a) {
     return a.node()->size == 0 || is_traced(*a.node());
   };
-  if (current_trace() != 0 || is_checking() || std::ranges::any_of(inputs, is_special) ||
-      (device != cpu && must_leave(device, dtype, inputs)))
+  return current_trace() != 0 || is_checking() || std::ranges::any_of(inputs, is_special) ||
+         (device != cpu && must_leave(device, dtype, inputs));
+}
+
+/// What an expansion gave.
+struct Inference {
+  using Question = SmallVector<std::int64_t, 28>;
+
+  Question question;
+  Dtype dtype = Dtype::Bool;
+  Shape shape;
+};
+
+/// The thread's entry for a question, which may hold another's.
+Inference& inference_for(const Inference::Question& question) {
+  constexpr int bits = 8;
+  thread_local std::vector<Inference> known(1 << bits);
+  std::uint64_t hash = 0;
+  for (const std::int64_t word : question) hash = std::rotl(hash, 11) + word;
+  return known[(hash ^ hash >> 32) * 0x9e3779b97f4a7c15 >> (64 - bits)];
+}
+
+}  // namespace
+
+Array infer_formula(const Formula& formula, double number, std::span<const Array> inputs,
+                    DeviceId device) {
+  FormulaAttributes attributes{&formula, number};
+  if (must_expand(inputs, Dtype::Bool, device)) return formula.expand(inputs, attributes, device);
+  Inference::Question question{reinterpret_cast<std::intptr_t>(&formula),
+                               std::bit_cast<std::int64_t>(number),
+                               device == cpu ? -1 : device.index};
+  for (const Array& input : inputs) {
+    const Node& node = *input.node();
+    question.push_back(std::ssize(node.shape) << 8 | static_cast<int>(node.dtype));
+    question.append(node.shape.begin(), node.shape.end());
+  }
+  Inference& known = inference_for(question);
+  if (known.question != question) {
+    const Array result = formula.expand(inputs, attributes, device);
+    known = {std::move(question), result.dtype(), result.node()->shape};
+  }
+  return make_node(Kind::Formula, known.dtype, known.shape, device, inputs, std::move(attributes));
+}
+
+Array make_formula(FormulaAttributes attributes, std::span<const Array> inputs, Dtype dtype,
+                   const Shape& shape, DeviceId device) {
+  if (must_expand(inputs, dtype, device))
     return attributes.formula->expand(inputs, attributes, device);
   return make_node(Kind::Formula, dtype, shape, device, inputs, std::move(attributes));
 }

@@ -219,8 +219,10 @@ void verify_indices(const Storage& storage) {
   throw Error(fault.message);
 }
 
-IndexChecks::IndexChecks(const Tape& tape, const Plan& plan) : tape_(tape) {
-  EntryId id = 0;
+bool has_index_check(const Tape& tape, EntryId id) { return must_raise(tape, id); }
+
+IndexChecks::IndexChecks(const Tape& tape, const Plan& plan, EntryId first) : tape_(tape) {
+  EntryId id = first;
   while (id < tape.size() && !must_raise(tape, id) && inherited(tape, id) == nullptr) ++id;
   if (id == tape.size()) return;
   covering_.resize(tape.size());

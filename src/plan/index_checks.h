@@ -21,10 +21,14 @@ void verify_indices(const Storage& storage);
 /// Whether that may throw, now or once the work is done.
 bool may_have_bad_indices(const Storage& storage);
 
+/// Whether the op has a check of its own.
+bool has_index_check(const Tape& tape, EntryId id);
+
 /// The checks of one run of a plan.
 class IndexChecks {
  public:
-  IndexChecks(const Tape& tape, const Plan& plan);
+/// The entries before `first` are known to need none.
+  IndexChecks(const Tape& tape, const Plan& plan, EntryId first = 0);
   /// For the tape of a subgraph, whose ops all write to the slot of the node that holds it.
   IndexChecks(const Tape& tape, const Location& slot) : tape_(tape), shared_slot_(slot) {}
   IndexChecks(const IndexChecks&) = delete;

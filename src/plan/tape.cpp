@@ -30,6 +30,7 @@ Claims& claims() {
 
 /// Such an eval could wait for a claim of its own thread.
 thread_local bool is_inside_eval = false;
+thread_local std::size_t last_size = 32;
 
 /// For an unevaluated node, before its inputs are visited.
 void prepare(const Array& array) {
@@ -86,9 +87,9 @@ Tape::Tape(std::span<const Array> targets, Fusion fusion) : targets_(targets), f
   if (is_inside_eval) {
     throw InvalidArgument("eval: arrays cannot be evaluated while an op records its dispatches.");
   }
-  constexpr std::size_t usual_size = 32;
-  entries_.reserve(usual_size);
-  inputs_.reserve(usual_size);
+  // Growing would copy them, and the last eval's size is a good guess.
+  entries_.reserve(last_size);
+  inputs_.reserve(2 * last_size);
   std::unique_lock lock(claims().mutex);
   while (!record({})) {
     entries_.clear();
@@ -97,6 +98,7 @@ Tape::Tape(std::span<const Array> targets, Fusion fusion) : targets_(targets), f
   }
   find_held();
   claims().running.push_back(claim_);
+  last_size = std::clamp<std::size_t>(entries_.size(), 32, 32'768);
   is_inside_eval = true;
 }
 
@@ -114,9 +116,13 @@ Tape::Tape(const Tape& model, std::span<const Array> clones)
 Tape::~Tape() {
   if (claim_ == 0) return;
   is_inside_eval = false;
-  const std::lock_guard lock(claims().mutex);
-  std::erase(claims().running, claim_);
-  claims().ended.notify_all();
+  {
+    const std::lock_guard lock(claims().mutex);
+    std::erase(claims().running, claim_);
+    claims().ended.notify_all();
+  }
+  // Readers first, so that each node is freed as it is met, while it is in the cache.
+  while (!entries_.empty()) entries_.pop_back();
 }
 
 void Tape::rerecord(std::vector<Array> order, std::vector<Array> anchors) {

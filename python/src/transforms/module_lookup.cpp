@@ -1,4 +1,5 @@
-// Reading a module's items without Python's help. A decoder does so some thousand times a token.
+// What a decoder's modules do some thousand times a token, without Python's help.
+#include "ferrule/fast.h"
 #include "runtime.h"
 #include "transforms/trees.h"
 
@@ -42,6 +43,12 @@ void shorten_lookups(const nb::type_object& subclass, const nb::type_object& mod
 }  // namespace
 
 void bind_module_lookup(nb::module_& module) {
+  module.def(
+      "linear",
+      [](const Array& x, const Array& weight, const std::optional<Array>& bias) {
+        return fast::linear(x, weight, bias);
+      },
+      "x"_a, "weight"_a, "bias"_a.none(), "x @ weight.T + bias, as one node.");
   module.def("shorten_lookups", &shorten_lookups, "subclass"_a, "module_type"_a,
              "Makes a subclass of `Module` find its items in C, unless it has its own ways to.");
 }

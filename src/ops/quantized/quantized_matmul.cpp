@@ -7,6 +7,7 @@
 #include "base/sizes.h"
 #include "ferrule/function.h"
 #include "ferrule/ops.h"
+#include "graph/formula.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
 #include "ops/indexing/gathers.h"
@@ -125,6 +126,60 @@ Array checked_matmul(std::string_view op, const Array& x, QuantizedArray w,
   return result;
 }
 
+/// The arguments that are no arrays, as the number of a Formula. Its inputs are x, the codes and
+/// the scales, and then the biases and the indices where it has them.
+struct Packed {
+  std::uint8_t coding;
+  std::uint8_t group_size;
+  std::uint8_t bits;
+  bool has_biases;
+  bool has_left;
+  bool has_right;
+  bool is_along_groups;
+  bool is_gathered;
+};
+
+Array expand_product(std::span<const Array> inputs, const FormulaAttributes& attributes,
+                     DeviceId device) {
+  const DeviceScope scope(device);
+  const auto packed = std::bit_cast<Packed>(attributes.number);
+  const Array* next = inputs.data() + 3;
+  const auto take_if = [&](bool is_there) {
+    return is_there ? std::optional(*next++) : std::nullopt;
+  };
+  const QuantizedArray w{inputs[1], inputs[2], take_if(packed.has_biases)};
+  const MatrixIndices indices{take_if(packed.has_left), take_if(packed.has_right)};
+  return checked_matmul(
+      packed.is_gathered ? "gather_qmm" : "quantized_matmul", inputs[0], w, indices,
+      {static_cast<QuantizationMode>(packed.coding), packed.group_size, packed.bits},
+      packed.is_along_groups ? Contraction::AlongGroups : Contraction::AcrossGroups);
+}
+constexpr Formula product_formula{"quantized_matmul", expand_product};
+
+Array product(std::string_view op, const Array& x, const QuantizedArray& w,
+              const MatrixIndices& indices, const Quantization& quantization,
+              Contraction contraction, DeviceId device) {
+  const QuantizedFormat format = checked_format(op, quantization);
+  if (w.global_scale || format.group_size > UINT8_MAX) {
+    const DeviceScope scope(device);
+    return checked_matmul(op, x, w, indices, quantization, contraction);
+  }
+  SmallVector<Array, 6> inputs;
+  for (const Array* input : {&x, &w.codes, &w.scales}) inputs.push_back(*input);
+  for (const std::optional<Array>* input : {&w.biases, &indices.left, &indices.right}) {
+    if (*input) inputs.push_back(**input);
+  }
+  const Packed packed{static_cast<std::uint8_t>(quantization.mode),
+                      static_cast<std::uint8_t>(format.group_size),
+                      static_cast<std::uint8_t>(format.bits),
+                      w.biases.has_value(),
+                      indices.left.has_value(),
+                      indices.right.has_value(),
+                      contraction == Contraction::AlongGroups,
+                      op == "gather_qmm"};
+  return infer_formula(product_formula, std::bit_cast<double>(packed), inputs, device);
+}
+
 }  // namespace
 
 Array composite_of(std::span<const Array> inputs, const QuantizedMatmulParameters& parameters) {
@@ -183,14 +238,12 @@ namespace ferrule {
 
 Array quantized_matmul(const Array& x, const QuantizedArray& w, const Quantization& quantization,
                        Contraction contraction, StreamOrDevice where) {
-  const detail::DeviceScope scope(where);
-  return detail::checked_matmul("quantized_matmul", x, w, {}, quantization, contraction);
+  return detail::product("quantized_matmul", x, w, {}, quantization, contraction, where.device());
 }
 
 Array gather_qmm(const Array& x, const QuantizedArray& w, const MatrixIndices& indices,
                  const Quantization& quantization, Contraction contraction, StreamOrDevice where) {
-  const detail::DeviceScope scope(where);
-  return detail::checked_matmul("gather_qmm", x, w, indices, quantization, contraction);
+  return detail::product("gather_qmm", x, w, indices, quantization, contraction, where.device());
 }
 
 }  // namespace ferrule

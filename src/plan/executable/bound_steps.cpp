@@ -1,6 +1,7 @@
 #include "plan/executable/bound_steps.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "base/counters.h"
 #include "runtime/device_state.h"
@@ -8,8 +9,9 @@
 namespace ferrule::detail {
 namespace {
 
-/// No kernel gains from more.
-constexpr Address widest_alignment = 256;
+bool is_donated(const Binding& binding, Donation donation) {
+  return binding.places[donation.output].buffer == binding.places[donation.input].buffer;
+}
 
 /// A repeat is computed from its original.
 std::span<const EntryId> sources_of(const Tape& tape, const Plan& plan, EntryId id) {
@@ -22,7 +24,7 @@ BoundSteps::BoundSteps(const Tape& tape, const Plan& plan)
     : tape_(tape),
       plan_(plan),
       changed_at_(plan.steps.size()),
-      parts_(plan.steps.size()),
+
       viewers_(tape.size()),
       numbers_(tape.size()) {
   for (StepId step = 0; step < std::ssize(plan.steps); ++step) {
@@ -59,121 +61,179 @@ void BoundSteps::note_change(EntryId entry, bool of_layout) {
   }
 }
 
-BoundSteps::Part BoundSteps::make_part(StepId first, StepId end) {
-  Part part;
-  part.end = end;
-  part.is_repeatable = true;
-  part.seen = survey(first, end);
+std::vector<bool> BoundSteps::surroundings(std::span<const EntryId> entries) {
+  std::vector<bool> is_near(tape_.size());
+  std::vector<bool> is_surveyed(plan_.steps.size());
+  for (const EntryId entry : entries) {
+    is_near[entry] = true;
+    for (const auto& [step, is_read] : viewers_[entry]) {
+      if (is_surveyed[step]) continue;
+      is_surveyed[step] = true;
+      for (const Seen seen : survey(step, step + 1)) is_near[seen.entry] = true;
+    }
+  }
+  return is_near;
+}
+
+BoundSteps::Stage BoundSteps::make_stage(StepId first, StepId end) {
+  Stage stage;
+  stage.end = end;
+  std::unordered_map<EntryId, std::int32_t> numbers;
+  for (StepId id = first; id < end; ++id) {
+    const Step& step = plan_.steps[id];
+    if (id == first || step.link == Step::Link::None) stage.parts.push_back({id, id});
+    Part& part = stage.parts.back();
+    ++part.end;
+    part.is_repeatable &= tape_[step.root].kind != Kind::Custom;
+    const auto add_operand = [&](EntryId value) {
+      const auto [found, is_new] = numbers.emplace(value, stage.values.size());
+      if (is_new) stage.values.push_back(value);
+      if (is_new || std::ranges::count(part.operands, found->second) == 0)
+        part.operands.push_back(found->second);
+    };
+    std::ranges::for_each(step.reads, add_operand);
+    std::ranges::for_each(step.writes, add_operand);
+    for (const auto [output, input] : step.donations)
+      part.donations.push_back({output, plan_.value_of[input]});
+  }
+  for (Part& part : stage.parts) {
+    part.seen = survey(part.first, part.end);
+    part.twins = &twins_of(part);
+    ++part.twins->count;
+  }
+  stage.places.resize(stage.values.size());
+  return stage;
+}
+
+/// Right after the part's survey.
+BoundSteps::Twins& BoundSteps::twins_of(const Part& part) {
   std::vector<std::int32_t> graph;
+  const auto add = [&](auto... numbers) {
+    (graph.push_back(static_cast<std::int32_t>(numbers)), ...);
+  };
+  const auto add_all = [&](std::span<const EntryId> entries) {
+    add(entries.size());
+    for (const EntryId entry : entries) add(numbers_[entry]);
+  };
   for (const auto [entry, is_read] : part.seen) {
     const Node& node = tape_.node(entry);
-    graph.push_back(is_read ? -1 - static_cast<int>(node.dtype)
-                            : static_cast<int>(tape_.op_word(entry)));
-    graph.push_back(static_cast<int>(node.shape.size()));
+    add(is_read, node.dtype, node.shape.size());
     if (is_read) continue;
-    graph.push_back(plan_.original_of[entry] != entry ? -1
-                                                      : static_cast<int>(tape_[entry].input_count));
-    for (const EntryId source : sources_of(tape_, plan_, entry)) graph.push_back(numbers_[source]);
+    add(tape_.op_word(entry), plan_.original_of[entry] == entry);
+    add_all(sources_of(tape_, plan_, entry));
   }
-  std::vector<bool> is_operand(part.seen.size());
-  const auto add_operands = [&](std::span<const EntryId> values) {
-    graph.push_back(static_cast<int>(values.size()));
-    for (const EntryId value : values) {
-      graph.push_back(numbers_[value]);
-      if (!is_operand[numbers_[value]]) part.operands.push_back(value);
-      is_operand[numbers_[value]] = true;
-    }
-  };
-  for (const Step& step : std::span(plan_.steps).subspan(first, end - first)) {
-    part.is_repeatable &= tape_[step.root].kind != Kind::Custom;
-    add_operands(step.reads);
-    add_operands(step.writes);
-    graph.push_back(static_cast<int>(step.donations.size()));
-    for (const auto [output, input] : step.donations) {
-      part.donations.push_back({output, plan_.value_of[input]});
-      graph.insert(graph.end(), {numbers_[output], numbers_[plan_.value_of[input]]});
-    }
+  for (const Step& step : std::span(plan_.steps).subspan(part.first, part.end - part.first)) {
+    add_all(step.reads);
+    add_all(step.writes);
   }
-  part.twins = &twins_[std::move(graph)];
-  ++part.twins->count;
-  return part;
+  for (const auto [output, input] : part.donations) add(numbers_[output], numbers_[input]);
+  return twins_[std::move(graph)];
 }
 
 void BoundSteps::encode(const Binding& binding, StepId first, StepId end) {
-  while (first < end) {
-    StepId next = first + 1;
-    while (next < end && plan_.steps[next].link != Step::Link::None) ++next;
-    Part& part = parts_[first];
-    if (part.end != next) part = make_part(first, next);
-    encode_part(binding, first, part);
-    first = next;
+  Stage& stage = stages_[first];
+  if (stage.end != end) stage = make_stage(first, end);
+  ++stages_encoded_;
+  const bool have_places_changed = bind_values(binding, stage);
+  try {
+    for (Part& part : stage.parts) encode_part(binding, stage, part, have_places_changed);
+  } catch (...) {
+    stages_.erase(first);  // Some parts have not seen the new places.
+    throw;
   }
 }
 
-void BoundSteps::encode_part(const Binding& binding, StepId first, Part& part) {
-  if (!part.is_repeatable) return encode_steps(binding, first, part.end);
+/// Whether any place is not as it was.
+bool BoundSteps::bind_values(const Binding& binding, Stage& stage) {
+  Recording& recording = binding.encoder.recording();
+  const Queue& queue = *binding.encoder.device().state().queue;
+  bases_.resize(std::max(bases_.size(), stage.values.size() + 1));
+  bool has_changed = false;
+  for (std::size_t i = 0; i < stage.values.size(); ++i) {
+    const Location& location = binding.places[stage.values[i]];
+    bind_buffer(recording, queue, location.read(), bases_[i]);
+    const Place place{location.reach_bytes,
+                      static_cast<std::uint8_t>(address_of(*location.buffer, location.offset)),
+                      location.is_settled, location.is_cold};
+    has_changed |= std::exchange(stage.places[i], place) != place;
+  }
+  return has_changed;
+}
+
+bool BoundSteps::suits(const Recorded& recorded, const Binding& binding, const Stage& stage,
+                       const Part& part) const {
+  const auto place_of = [&](std::int32_t value) { return stage.places[value]; };
+  const auto is_made = [&](Donation donation) { return is_donated(binding, donation); };
+  return std::ranges::equal(recorded.places, part.operands, {}, {}, place_of) &&
+         std::ranges::equal(recorded.donations, part.donations, {}, {}, is_made);
+}
+
+void BoundSteps::encode_part(const Binding& binding, const Stage& stage, Part& part,
+                             bool have_places_changed) {
+  if (!part.is_repeatable) return encode_steps(binding, part.first, part.end);
   const std::uint64_t changed_at =
-      *std::max_element(changed_at_.begin() + first, changed_at_.begin() + part.end);
-  describe_places(binding, part);
-  if (!part.recorded || changed_at > part.recorded_at || part.recorded->places != places_) {
-    const bool has_twins = part.twins->count > 1;
+      *std::max_element(changed_at_.begin() + part.first, changed_at_.begin() + part.end);
+  if (changed_at > part.recorded_at || !part.recorded ||
+      ((have_places_changed || !part.donations.empty()) &&
+       !suits(*part.recorded, binding, stage, part))) {
     // What has just changed will change again.
-    if (changed_at == now_ && !has_twins) return encode_steps(binding, first, part.end);
+    if (changed_at == now_ && part.twins->count == 1)
+      return encode_steps(binding, part.first, part.end);
     signature_.clear();
     for (const auto [entry, is_read] : part.seen)
       append_signature(tape_.node(entry), is_read ? Kind::Input : tape_[entry].kind, signature_);
     const std::shared_ptr<const Recorded>& latest = part.twins->latest;
-    if (!latest || latest->signature != signature_ || latest->places != places_)
-      return bind_and_keep(binding, first, part);
+    if (!latest || latest->signature != signature_ || !suits(*latest, binding, stage, part))
+      return bind_and_keep(binding, stage, part);
     part.recorded = latest;
     part.recorded_at = now_;
   }
   const Recorded& recorded = *part.recorded;
-  Encoder& encoder = binding.encoder;
-  recorded.excerpt->append_to(encoder.recording(), *encoder.device().state().queue,
-                              operands_of(binding, part, recorded.scratch_bytes));
+  Recording& recording = binding.encoder.recording();
+  recorded.excerpt.append_to(recording, operands_of(binding.encoder, part, recorded.scratch_bytes));
+  // One reference keeps all of its kernels.
+  if (std::exchange(recorded.held_by, stages_encoded_) != stages_encoded_)
+    recording.kernels.emplace_back(part.recorded, nullptr);
   if (recorded.update_copies != 0) update_copies.add(recorded.update_copies);
 }
 
-void BoundSteps::describe_places(const Binding& binding, const Part& part) {
-  places_.clear();
-  for (const EntryId value : part.operands) {
-    const Location& place = binding.places[value];
-    const Address misalignment = address_of(*place.buffer, place.offset) % widest_alignment;
-    places_.push_back(static_cast<std::int64_t>(misalignment * 4) + place.is_settled * 2 +
-                      place.is_cold);
-    places_.push_back(static_cast<std::int64_t>(place.reach_bytes));
+Excerpt::Operands BoundSteps::operands_of(Encoder& encoder, const Part& part,
+                                          std::size_t scratch_bytes) {
+  operands_.clear();
+  for (const std::int32_t value : part.operands) operands_.push_back(&bases_[value]);
+  if (scratch_bytes != 0) {
+    bind_buffer(encoder.recording(), *encoder.device().state().queue,
+                encoder.scratch(scratch_bytes).write(), bases_.back());
+    operands_.push_back(&bases_.back());
   }
-  for (const auto [output, input] : part.donations)
-    places_.push_back(binding.places[output].buffer == binding.places[input].buffer);
+  return operands_;
 }
 
-std::span<const Arg> BoundSteps::operands_of(const Binding& binding, const Part& part,
-                                             std::size_t scratch_bytes) {
-  args_.clear();
-  for (const EntryId value : part.operands) args_.push_back(binding.places[value].read());
-  if (scratch_bytes != 0) args_.push_back(binding.encoder.scratch(scratch_bytes).write());
-  return args_;
-}
-
-void BoundSteps::bind_and_keep(const Binding& binding, StepId first, Part& part) {
+void BoundSteps::bind_and_keep(const Binding& binding, const Stage& stage, Part& part) {
   Encoder& encoder = binding.encoder;
   const Excerpt::Mark start(encoder.recording());
   const std::uint64_t copies_before = update_copies.value();
   encoder.demands = {};
-  encode_steps(binding, first, part.end);
+  encode_steps(binding, part.first, part.end);
   const Encoder::Demands demands = encoder.demands;
-  std::shared_ptr<const Excerpt> excerpt;
+  std::optional<Excerpt> excerpt;
   // A second request may have replaced the scratch space.
   if (demands.is_repeatable && demands.scratch_requests <= 1) {
-    excerpt = Excerpt::take(encoder.recording(), *encoder.device().state().queue, start,
-                            operands_of(binding, part, demands.scratch_bytes));
+    excerpt = Excerpt::take(encoder.recording(), start,
+                            operands_of(encoder, part, demands.scratch_bytes));
   }
-  part.is_repeatable = excerpt != nullptr;
+  part.is_repeatable = excerpt.has_value();
   if (!excerpt) return;
-  part.twins->latest = part.recorded = std::make_shared<const Recorded>(
-      Recorded{std::move(excerpt), places_, signature_, demands.scratch_bytes,
-               update_copies.value() - copies_before});
+  Recorded recorded{std::move(*excerpt),
+                    {},
+                    {},
+                    signature_,
+                    demands.scratch_bytes,
+                    update_copies.value() - copies_before};
+  for (const std::int32_t value : part.operands) recorded.places.push_back(stage.places[value]);
+  for (const Donation donation : part.donations)
+    recorded.donations.push_back(is_donated(binding, donation));
+  part.twins->latest = part.recorded = std::make_shared<const Recorded>(std::move(recorded));
   part.recorded_at = now_;
 }
 

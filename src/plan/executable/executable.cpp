@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/counters.h"
+#include "plan/index_checks.h"
 
 namespace ferrule::detail {
 namespace {
@@ -66,19 +67,29 @@ Executable::Executable(Origins origins, const Tape& tape, std::shared_ptr<const 
       declined_(find_matches(tape)),
       steps_(shadow_, *plan_),
       shapes_stages_(tape.size()),
-      has_storage_(tape.size()) {
+      owns_storage_(tape.size()) {
   for (EntryId id = 0; id < size(); ++id) {
     if (tape[id].kind == Kind::Input) {
       inputs_.push_back(id);
     } else if (tape[id].is_held && origins_.source_of[id] != no_entry) {
       held_.push_back(origins_.source_of[id]);
     }
+    checks_indices_ |= has_index_check(tape, id);
     if (tape[id].kind == Kind::Custom && origins_.source_of[id] != no_entry) customs_.push_back(id);
   }
   for (const Step& step : plan_->steps) {
     for (const EntryId value : step.writes) shapes_stages_[value] = true;
     for (const Donation& donation : step.donations) shapes_stages_[donation.input] = true;
   }
+  for (StepId step = 0; step < std::ssize(plan_->steps); ++step) {
+    for (const EntryId id : plan_->steps[step].releases) {
+      const std::vector<EntryId>& aliases = plan_->values[plan_->value_of[id]].aliases;
+      if (tape[id].kind == Kind::Input || shapes_stages_[id] ||
+          std::ranges::count(aliases, id) != 0)
+        releases_.emplace_back(step, id);
+    }
+  }
+  borrowed_.resize(inputs_.size());
   clear();
 }
 
@@ -93,10 +104,11 @@ std::optional<std::size_t> Executable::compare(const Tape& source) {
 
 Executable::Outcome Executable::run(const Tape& source, Commit mode) {
   source_ = &source;
+  const bool was_verified = is_verified_;
   apply_changes();
   borrow();
   try {
-    is_verified_ = is_verified_ || is_still_planned();
+    is_verified_ = is_verified_ || is_still_planned(was_verified);
     if (is_verified_ && !need_) need_.emplace(shadow_, *plan_);
   } catch (...) {
     give_back();
@@ -142,28 +154,51 @@ void Executable::apply_changes() {
     if (to.kind == from.kind && to.kind != Kind::Input) to.attributes = from.attributes;
     steps_.note_change(own, has_moved);
     if ((has_moved && shapes_stages_[own]) || to.kind == Kind::Custom) {
-      stage_layouts.clear();
+      stages.layouts.clear();
       need_.reset();
     }
     is_verified_ = false;
   }
 }
 
-bool Executable::is_still_planned() const {
+/// Only what is near a change can have another answer than it had.
+bool Executable::is_still_planned(bool was_verified) {
   const auto holds = [&](const Guard& guard) { return guard.evaluate(shadow_) == guard.expected; };
-  return std::ranges::all_of(plan_->guards, holds) && !would_replace(shadow_, declined_);
+  if (!was_verified)
+    return std::ranges::all_of(plan_->guards, holds) && !would_replace(shadow_, declined_);
+  if (questions_.changed != changed_) {
+    std::vector<EntryId> own;
+    for (const EntryId id : changed_) own.push_back(origins_.shadow_of[id]);
+    const std::vector<bool> is_near = steps_.surroundings(own);
+    questions_ = {changed_, {}, {}};
+    for (const Guard& guard : plan_->guards) {
+      if (is_near[guard.entry] || (guard.other != no_entry && is_near[guard.other]))
+        questions_.guards.push_back(&guard);
+    }
+    std::ranges::copy_if(declined_, std::back_inserter(questions_.matches),
+                         [&](const RuleMatch& match) { return is_near[match.id]; });
+  }
+  return std::ranges::all_of(questions_.guards,
+                             [&](const Guard* guard) { return holds(*guard); }) &&
+         !would_replace(shadow_, questions_.matches);
 }
 
-/// An input that nothing else holds gives its storage up, so that it can be donated or freed.
+/// An input that nothing else holds gives its storage up, so that it can be donated or freed. That
+/// of any other is only pointed to, and means nothing between runs.
 void Executable::borrow() {
-  for (const EntryId id : inputs_) {
-    const EntryId origin = origins_.source_of[id];
-    std::shared_ptr<Storage>& storage = source_->node(origin).storage;
-    const bool is_held = (*source_)[origin].is_held;
-    if (is_held != shadow_[id].is_held) stage_layouts.clear();
-    shadow_.set_held(id, is_held);
-    shadow_.node(id).storage = is_held ? storage : std::move(storage);
-    has_storage_[id] = 1;
+  for (std::size_t i = 0; i < inputs_.size(); ++i) {
+    const EntryId id = inputs_[i];
+    const Tape::Entry& origin = (*source_)[origins_.source_of[id]];
+    std::shared_ptr<Storage>& storage = origin.array.node()->storage;
+    const Storage* const earlier =
+        std::exchange(borrowed_[i], origin.is_held ? storage.get() : nullptr);
+    if (origin.is_held && earlier == storage.get()) continue;
+    if (origin.is_held != shadow_[id].is_held) stages.layouts.clear();
+    shadow_.set_held(id, origin.is_held);
+    owns_storage_[id] = origin.is_held ? 0 : 1;
+    shadow_.node(id).storage =
+        origin.is_held ? std::shared_ptr<Storage>(std::shared_ptr<void>(), storage.get())
+                       : std::move(storage);
   }
   for (const EntryId id : customs_)
     shadow_.node(id).attributes = source_->node(origins_.source_of[id]).attributes;
@@ -179,21 +214,26 @@ void Executable::give_back() {
 }
 
 void Executable::clear() {
-  for (auto found = std::ranges::find(has_storage_, 1); found != has_storage_.end();
-       found = std::find(found + 1, has_storage_.end(), 1)) {
-    *found = 0;
-    shadow_.node(static_cast<EntryId>(found - has_storage_.begin())).storage.reset();
-  }
+  release(static_cast<StepId>(plan_->steps.size()));
+  released_ = 0;
   for (const EntryId id : customs_) shadow_.node(id).attributes = {};
+}
+
+/// The source's node for an entry of the shadow; null unless there is one and it is held.
+const Array* Executable::held_node(EntryId id) const {
+  const EntryId origin = origins_.source_of[id];
+  return origin != no_entry && (*source_)[origin].is_held ? &(*source_)[origin].array : nullptr;
+}
+
+/// Null if the entry's value has not been computed, or is gone.
+std::shared_ptr<Storage> Executable::storage_of(EntryId id) const {
+  const EntryId value = plan_->value_of[id];
+  const bool is_borrowed = shadow_[value].kind == Kind::Input && shadow_[value].is_held;
+  return (is_borrowed ? *held_node(value)->node() : shadow_.node(value)).storage;
 }
 
 /// Gives each held node that has no value yet the part of the shadow that has not run.
 void Executable::restore_graph() {
-  const auto held_node = [&](EntryId id) {
-    const EntryId origin = origins_.source_of[id];
-    return origin != no_entry && (*source_)[origin].is_held ? &(*source_)[origin].array : nullptr;
-  };
-  const auto storage_of = [&](EntryId id) { return shadow_.node(plan_->value_of[id]).storage; };
   std::vector<bool> is_needed(size());
   for (EntryId id = size(); id-- > 0;) {
     const Array* held = held_node(id);
@@ -229,19 +269,23 @@ void Executable::encode(const Binding& binding, StepId first, StepId end) {
 }
 
 void Executable::set_evaluated(EntryId id, std::shared_ptr<Storage> storage) {
-  const EntryId origin = origins_.source_of[id];
-  if (origin != no_entry && (*source_)[origin].is_held)
-    source_->node(origin).set_evaluated(storage);
+  if (storage && storage.use_count() == 0) storage = storage_of(id);  // A view of a borrowed input.
+  if (const Array* held = held_node(id)) held->node()->set_evaluated(storage);
+  owns_storage_[id] = storage ? 1 : 0;
   shadow_.node(id).storage = std::move(storage);
-  has_storage_[id] = 1;
 }
 
-void Executable::release(std::span<const EntryId> entries) {
-  for (const EntryId id : entries) {
-    if (has_storage_[id] == 0) continue;
-    has_storage_[id] = 0;
-    shadow_.node(id).storage.reset();
+void Executable::release(StepId end) {
+  for (; released_ < releases_.size() && releases_[released_].first < end; ++released_) {
+    const EntryId id = releases_[released_].second;
+    if (std::exchange(owns_storage_[id], 0) != 0) shadow_.node(id).storage.reset();
   }
+}
+
+bool Executable::has_index_checks() const {
+  return checks_indices_ || std::ranges::any_of(inputs_, [&](EntryId id) {
+           return shadow_.node(id).storage->index_check != nullptr;
+         });
 }
 
 }  // namespace ferrule::detail

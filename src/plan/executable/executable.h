@@ -46,15 +46,18 @@ class Executable final : Repetition {
 
  private:
   void apply_changes();
-  [[nodiscard]] bool is_still_planned() const;
+  [[nodiscard]] bool is_still_planned(bool was_verified);
   void borrow();
   void give_back();
   void restore_graph();
   void clear();
+  [[nodiscard]] const Array* held_node(EntryId id) const;
+  [[nodiscard]] std::shared_ptr<Storage> storage_of(EntryId id) const;
 
   void encode(const Binding& binding, StepId first, StepId end) override;
   void set_evaluated(EntryId id, std::shared_ptr<Storage> storage) override;
-  void release(std::span<const EntryId> entries) override;
+  void release(StepId end) override;
+  [[nodiscard]] bool has_index_checks() const override;
 
   Origins origins_;
   Tape shadow_;
@@ -62,17 +65,29 @@ class Executable final : Repetition {
   const std::vector<RuleMatch> declined_;
   BoundSteps steps_;
   std::vector<EntryId> inputs_;
+  /// For each of those, the storage that it borrowed last, if the source went on holding it.
+  std::vector<const Storage*> borrowed_;
+  /// The entries that may have storage, each with the step after which it has none.
+  std::vector<std::pair<StepId, EntryId>> releases_;
+  bool checks_indices_ = false;
   std::vector<EntryId> held_;     ///< Of the source, but for its inputs.
   std::vector<EntryId> customs_;  ///< Those that come from the source.
   /// For each entry: whether the cut into stages may depend on its layout.
   std::vector<bool> shapes_stages_;
   std::optional<RoughNeed> need_;
   bool is_verified_ = true;
+  /// What is asked again after a change of these entries of the source.
+  struct Questions {
+    std::vector<EntryId> changed;
+    std::vector<const Guard*> guards;
+    std::vector<RuleMatch> matches;
+  } questions_;
 
   // For one run.
   const Tape* source_ = nullptr;
   std::vector<EntryId> changed_;  ///< Of the source.
-  std::vector<std::uint8_t> has_storage_;
+  std::vector<std::uint8_t> owns_storage_;
+  std::size_t released_ = 0;
 };
 
 }  // namespace ferrule::detail

@@ -153,7 +153,9 @@ bool ExecutableLookup::run(Commit mode) {
 }
 
 void ExecutableLookup::learn(const std::shared_ptr<const Plan>& plan) {
-  if (!origins_ || tape_.size() > EntryId{most_entries} || !origins_->follow(tape_)) return;
+  if (!origins_ || plan->steps.empty() || tape_.size() > EntryId{most_entries} ||
+      !origins_->follow(tape_))
+    return;
   Loan loan(key_);
   Family* const family = loan.family();
   if (family == nullptr) return;

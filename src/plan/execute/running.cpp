@@ -67,11 +67,12 @@ class UseRecorder {
 class Runner final : public Stager {
  public:
   Runner(Tape& tape, const Plan& plan, Commit mode, Repetition* repetition)
-      : Stager(tape, plan, repetition != nullptr ? &repetition->stage_layouts : nullptr),
+      : Stager(tape, plan, repetition != nullptr ? &repetition->stages : nullptr),
         own_tape_(tape),
         mode_(mode),
         repetition_(repetition),
-        index_checks_(tape, plan) {
+        index_checks_(tape, plan,
+                      repetition == nullptr || repetition->has_index_checks() ? 0 : tape.size()) {
     for (const EntryId input : plan.aliased_inputs) publish_aliases(input);
     // Its cost is spared until memory has been short.
     if (tape.spills() && has_been_short()) use_recorder_.emplace(tape, plan);
@@ -111,7 +112,9 @@ class Runner final : public Stager {
     std::erase_if(prefetched_, [&](const Prefetch& each) { return each.value == value; });
     // Asked before this stage takes a reference to the buffer itself.
     const bool may_overwrite = is_only_owner && storage.may_overwrite(device.id());
-    return {storage.on(device, label_of(node)), storage.size_bytes(), may_overwrite};
+    // The label names a copy, which is not made of what is in the device's own memory.
+    const Label label = storage.is_on(device.id()) ? Label{} : label_of(node);
+    return {storage.on(device, label), storage.size_bytes(), may_overwrite};
   }
 
   Buffer allocate(const Device& device, const Request& request) override {
@@ -242,13 +245,10 @@ class Runner final : public Stager {
 
   void end_stage() override {
     if (checks && !had_nan_ && end_ != first_) check_outputs(tape_, plan_.steps[first_]);
+    if (repetition_ != nullptr) return repetition_->release(end_);
     for (StepId step = first_; step < end_; ++step) {
       if (use_recorder_) use_recorder_->note(step);
-      if (repetition_ != nullptr) {
-        repetition_->release(plan_.steps[step].releases);
-      } else {
-        for (const EntryId entry : plan_.steps[step].releases) own_tape_.release(entry);
-      }
+      for (const EntryId entry : plan_.steps[step].releases) own_tape_.release(entry);
     }
   }
 

@@ -13,9 +13,13 @@ class Repetition {
  public:
   virtual void encode(const Binding& binding, StepId first, StepId end) = 0;
   virtual void set_evaluated(EntryId id, std::shared_ptr<Storage> storage) = 0;
-  virtual void release(std::span<const EntryId> entries) = 0;
+  /// Once the steps before this one are done with.
+  virtual void release(StepId end) = 0;
 
-  Stager::Layouts stage_layouts;
+  /// False only if no op checks its indices, and no input has such a check pending.
+  [[nodiscard]] virtual bool has_index_checks() const = 0;
+
+  Stager::Memory stages;
 
  protected:
   ~Repetition() = default;

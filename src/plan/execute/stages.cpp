@@ -29,6 +29,12 @@ struct Stager::Layout {
   std::vector<std::pair<EntryId, std::int32_t>> placed;
 };
 
+Stager::Stager(const Tape& tape, const Plan& plan, Memory* memory)
+    : tape_(tape), plan_(plan), memory_(memory != nullptr ? *memory : own_memory_) {
+  slot_of_.resize(tape.size(), none);
+  places_.resize(tape.size());
+}
+
 void Stager::run(Length length) {
   const auto step_count = static_cast<StepId>(plan_.steps.size());
   StepId most_steps = length == Length::OneStep ? 1 : steps_in_a_stage;
@@ -40,7 +46,7 @@ void Stager::run(Length length) {
     const Device& device = Device::get(plan_.steps[first_].device);
     try {
       begin_stage(device);
-      const bool is_usual = layouts_ != nullptr && most_steps == steps_in_a_stage;
+      const bool is_usual = keeps_layouts() && most_steps == steps_in_a_stage;
       if (!is_usual || !reuse_layout(device)) {
         choose_steps(device, limit);
         lay_out_arena();
@@ -90,8 +96,8 @@ Binding Stager::binding(Encoder& encoder) const {
 
 /// False if there is none, or if an input is not as it was.
 bool Stager::reuse_layout(const Device& device) {
-  const auto found = layouts_->find(first_);
-  if (found == layouts_->end()) return false;
+  const auto found = memory_.layouts.find(first_);
+  if (found == memory_.layouts.end()) return false;
   const Layout& layout = *found->second;
   end_ = layout.end;
   arena_bytes_ = layout.arena_bytes;
@@ -119,7 +125,7 @@ void Stager::keep_layout() {
     if (slot.is_input) slot.copy = {};
   }
   for (const EntryId value : placed_) layout.placed.emplace_back(value, slot_of_[value]);
-  (*layouts_)[first_] = std::make_shared<const Layout>(std::move(layout));
+  memory_.layouts[first_] = std::make_shared<const Layout>(std::move(layout));
 }
 
 Stager::Slot Stager::bring_input(const Device& device, EntryId value) {
@@ -146,7 +152,7 @@ void Stager::choose_steps(const Device& device, StepId limit) {
     for (const EntryId value : step.reads) {
       if (slot_of_[value] != none) continue;
       Slot slot = bring_input(device, value);
-      if (layouts_ != nullptr) brought_.push_back({value, slot.may_overwrite});
+      if (keeps_layouts()) brought_.push_back({value, slot.may_overwrite});
       add_slot(std::move(slot), value, first_);
     }
     const SmallVector<Donation, 2> donations = choose_donations(id);

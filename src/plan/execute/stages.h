@@ -23,15 +23,16 @@ class Stager {
   struct Layout;
 
  public:
-  /// How earlier runs at the same sizes laid their stages out, by their first steps.
-  using Layouts = std::unordered_map<StepId, std::shared_ptr<const Layout>>;
+  /// What one run of a plan can leave to the next.
+  struct Memory {
+    /// How the stages were laid out, by their first steps. They hold only for the same sizes.
+    std::unordered_map<StepId, std::shared_ptr<const Layout>> layouts;
+    // For each entry. They are only spared from being made again.
+    std::vector<std::int32_t> slot_of;
+    std::vector<Location> places;
+  };
 
-  Stager(const Tape& tape, const Plan& plan, Layouts* layouts = nullptr)
-      : tape_(tape),
-        plan_(plan),
-        layouts_(layouts),
-        slot_of_(tape.size(), none),
-        places_(tape.size()) {}
+  Stager(const Tape& tape, const Plan& plan, Memory* memory = nullptr);
   Stager(const Stager&) = delete;
   Stager& operator=(const Stager&) = delete;
   virtual ~Stager() = default;
@@ -72,7 +73,7 @@ class Stager {
   void for_each_output(const Step& step, Visit visit) {
     for (const EntryId value : step.writes) {
       Slot& slot = slots_[slot_of_[value]];
-      if (slot.value == value && outlives_stage(value)) visit(value, slot);
+      if (slot.value == value && !slot.is_temporary && outlives_stage(value)) visit(value, slot);
     }
   }
   [[nodiscard]] bool may_fail(StepId id) const;
@@ -88,6 +89,7 @@ class Stager {
  private:
   static constexpr std::int32_t none = -1;
 
+  [[nodiscard]] bool keeps_layouts() const { return &memory_ != &own_memory_; }
   [[nodiscard]] bool runs_alone(StepId id) const;
   bool reuse_layout(const Device& device);
   void keep_layout();
@@ -107,15 +109,16 @@ class Stager {
     bool may_overwrite;
   };
 
-  Layouts* const layouts_;
+  Memory own_memory_;
+  Memory& memory_;
   std::vector<Slot> slots_;
-  std::vector<Brought> brought_;  ///< For each slot of an input. Only with `layouts_`.
+  std::vector<Brought> brought_;  ///< For each slot of an input. Only if layouts are kept.
   std::size_t arena_bytes_ = 0;
   std::vector<EntryId> placed_;
 
   std::optional<bool> writes_much_;  ///< Whether the results outgrow the caches, once that matters.
-  std::vector<std::int32_t> slot_of_;  ///< For each entry.
-  std::vector<Location> places_;       ///< For each entry.
+  std::vector<std::int32_t>& slot_of_ = memory_.slot_of;
+  std::vector<Location>& places_ = memory_.places;
 };
 
 }  // namespace ferrule::detail

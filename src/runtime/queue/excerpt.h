@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -13,8 +14,10 @@ namespace ferrule::detail {
 
 /// Its *operands* are the places that its arguments were derived from, each with a `Buffer` object
 /// of its own. It holds no buffer, and never changes.
-class Excerpt : public std::enable_shared_from_this<Excerpt> {
+class Excerpt {
  public:
+  using Operands = std::span<const BoundArg* const>;
+
   /// How far a recording has come.
   struct Mark {
     explicit Mark(const Recording& recording);
@@ -26,12 +29,13 @@ class Excerpt : public std::enable_shared_from_this<Excerpt> {
     std::size_t effects;  ///< Waits, signals and handlers.
   };
 
-  /// What has been recorded since `start`. Null if that is more than launches on the operands.
-  static std::shared_ptr<const Excerpt> take(Recording& recording, const Queue& queue,
-                                             const Mark& start, std::span<const Arg> operands);
+  /// What has been recorded since `start`. None if that is more than launches on the operands.
+  static std::optional<Excerpt> take(const Recording& recording, const Mark& start,
+                                     Operands operands);
 
-  /// The operands must be as large, and aligned, as those that it was taken with.
-  void append_to(Recording& recording, const Queue& queue, std::span<const Arg> operands) const;
+  /// The operands must be as large, and aligned, as those that it was taken with. The caller has
+  /// the recording hold them, and this.
+  void append_to(Recording& recording, Operands operands) const;
 
  private:
   /// All addresses count from that of the operand.

@@ -3,6 +3,7 @@
 from typing import Any
 
 import ferrule.core as mx
+from ferrule.core._runtime import linear
 from ferrule.nn.layers._arguments import uniform_weights
 from ferrule.nn.layers.base import Module
 from ferrule.nn.layers.quantized import QQLinear, QuantizedLinear
@@ -32,8 +33,7 @@ class Linear(Module):
         return f"input_dims={inputs}, output_dims={outputs}, bias={'bias' in self}"
 
     def __call__(self, x: mx.array) -> mx.array:
-        y = mx.matmul(x, self["weight"].T)
-        return mx.add(y, self["bias"]) if "bias" in self else y
+        return linear(x, self["weight"], self.get("bias"))
 
     def to_quantized(
         self,
