@@ -68,23 +68,23 @@ Arrays cond(const Array& predicate, const Function& if_true, const Function& if_
             const Arrays& operands = {});
 
 namespace detail {
+class CompiledCall;
 struct TracedGraph;
-}
+}  // namespace detail
 
 enum class RandomKeys : std::uint8_t {
   Frozen,  ///< Draws from the thread's state are made once.
   Fresh,   ///< Each call draws again, as the function itself would.
 };
 
-/// The graph that a function built for inputs of certain shapes and dtypes. A call builds it again
-/// on other inputs, as part of the caller's graph, so it fuses with what is around it.
+/// The graph that a function built for inputs of certain shapes and dtypes. A call makes it a part
+/// of the caller's graph, on other inputs, so it fuses with what is around it.
 class TracedFunction {
  public:
   /// Arrays that the function captures keep the values that they have now.
   TracedFunction(const Function& function, const Arrays& examples,
                  RandomKeys keys = RandomKeys::Fresh);
-  explicit TracedFunction(std::shared_ptr<const detail::TracedGraph> graph)
-      : graph_(std::move(graph)) {}
+  explicit TracedFunction(std::shared_ptr<const detail::TracedGraph> graph);
 
   /// Whether it is element-wise and read no size, so that only dtypes and ranks matter.
   [[nodiscard]] bool takes_any_sizes() const;
@@ -98,6 +98,7 @@ class TracedFunction {
 
  private:
   std::shared_ptr<const detail::TracedGraph> graph_;
+  std::shared_ptr<const detail::CompiledCall> call_;
 };
 
 /// The traces of one function. `Key` is what a trace depends on besides the shapes and dtypes of

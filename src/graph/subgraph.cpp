@@ -127,6 +127,10 @@ std::shared_ptr<const Subgraph> sealed(Subgraph subgraph) {
   const auto is_double = [](const ArraySpec& spec) { return spec.dtype == Dtype::Float64; };
   subgraph.needs_host |=
       std::ranges::any_of(specs, is_double) && !traits_of(subgraph.device).has_float64;
+  double total_bytes = 0;
+  for (const auto& [shape, dtype] : specs)
+    total_bytes += static_cast<double>(element_count(shape) * size_of(dtype));
+  subgraph.has_small_arrays = total_bytes <= static_cast<double>(specs.size() * 16 * kibibyte);
   subgraph.identity = identity_of(subgraph);
   return std::make_shared<const Subgraph>(std::move(subgraph));
 }

@@ -46,6 +46,8 @@ struct Subgraph {
   bool may_raise = false;  ///< See Note [Index checks].
   /// How many instructions it goes through at the most, which may be infinitely many.
   double instruction_count = 0;
+  /// Whether the host would take longer to make its nodes than the device to compute them.
+  bool has_small_arrays = false;
   /// Equal only for subgraphs that run alike.
   std::uint64_t identity = 0;
 

@@ -27,7 +27,7 @@ bool has_index_check(const Tape& tape, EntryId id);
 /// The checks of one run of a plan.
 class IndexChecks {
  public:
-/// The entries before `first` are known to need none.
+  /// The entries before `first` are known to need none.
   IndexChecks(const Tape& tape, const Plan& plan, EntryId first = 0);
   /// For the tape of a subgraph, whose ops all write to the slot of the node that holds it.
   IndexChecks(const Tape& tape, const Location& slot) : tape_(tape), shared_slot_(slot) {}

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "ferrule/error.h"
-#include "graph/trace.h"
+#include "graph/subgraph.h"
 #include "plan/subgraphs.h"
 
 namespace ferrule::detail {
@@ -44,9 +44,13 @@ void prepare(const Array& array) {
         "outputs.");
   }
   if (is_traced(node)) keep_inputs(array);
-  if (node.kind == Kind::Output && node.inputs.front().is_evaluated()) {
-    const auto& producer = node.inputs.front().node()->as<CustomAttributes>();
-    node.set_evaluated(producer.results[node.as<OutputAttributes>().index].node()->storage);
+  if (node.kind != Kind::Output || node.is_replaced) return;
+  const Node& producer = *node.inputs.front().node();
+  const Array& result = producer.as<CustomAttributes>().results[node.as<OutputAttributes>().index];
+  if (producer.is_evaluated()) {
+    node.set_evaluated(result.node()->storage);
+  } else if (!claims().is_running(producer.claim) && producer.is_replaced) {
+    node.stand_for(result);  // Another eval has inlined the call.
   }
 }
 
@@ -231,12 +235,12 @@ void Tape::append(const Array& array) {
   for (const Array& input : node.inputs) {
     const EntryId from = input.node()->entry;
     ++entries_[from].edges;
-    add_edge(node.kind == Kind::Output
+    add_edge(entries_[id].kind == Kind::Output
                  ? from + 1 + static_cast<EntryId>(node.as<OutputAttributes>().index)
                  : from);
   }
   if (node.kind != Kind::Custom) return;
-  keeps_order_ = true;
+  keeps_order_ |= node.subgraph() == nullptr || node.subgraph()->needs_host;
   for (const Array& result : node.as<CustomAttributes>().results) {
     add_entry(result, Kind::Result);
     add_edge(id);

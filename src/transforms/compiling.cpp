@@ -7,11 +7,11 @@
 #include "base/environment.h"
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
-#include "graph/formula.h"
+
 #include "graph/size_reads.h"
 #include "ops/checks.h"
 #include "ops/random_keys.h"
-#include "ops/remaking.h"
+#include "transforms/compiled_calls.h"
 
 namespace ferrule {
 
@@ -26,58 +26,8 @@ std::atomic<bool>& compiling_is_on() {
   return on;
 }
 
-/// The inputs are the graph's, and then what it has captured. The number says whether it resizes.
-Array expand_graph(std::span<const Array> inputs, const FormulaAttributes& attributes,
-                   DeviceId /*device*/) {
-  const TracedGraph& graph = *attributes.graph;
-  const auto captured = inputs.begin() + std::ssize(graph.inputs);
-  return run(graph, {inputs.begin(), captured}, {captured, inputs.end()}, attributes.number != 0)
-      .front();
-}
-constexpr Formula compiled_formula{"compile", expand_graph};
-
-/// Whether it computes one result, by enough ops that a Formula is cheaper.
-bool suits_formula(const TracedGraph& graph) {
-  constexpr std::size_t fewest_instructions = 3;
-  if (graph.outputs.size() != 1 || graph.code.size() < fewest_instructions) return false;
-  const TracedGraph::Instruction& last = graph.code.back();
-  const auto has_several_results = [](const auto& each) { return each.op.has_several_results(); };
-  return last.result == graph.outputs.front() && !is_view(last.op.kind) &&
-         std::ranges::none_of(graph.code, has_several_results);
-}
-
-/// Of the one result of an element-wise graph.
-Shape resized_shape(const TracedGraph& graph, std::span<const Array> inputs) {
-  Shape shape;
-  const auto include = [&](const Array& a) {
-    if (a.shape() != shape) shape = common_shape("compile", shape, a.shape());
-  };
-  for (const TracedGraph::Instruction& instruction : graph.code) {
-    for (const ValueId id : instruction.inputs) {
-      if (id < std::ssize(graph.inputs)) include(inputs[id]);
-    }
-  }
-  std::ranges::for_each(graph.captured, include);
-  return shape;
-}
-
-/// `inputs` includes the random keys.
-Arrays call(const std::shared_ptr<const TracedGraph>& graph, const Arrays& inputs, bool resizes) {
-  if (current_trace() != 0 || !suits_formula(*graph))
-    return run(*graph, inputs, graph->captured, resizes);
-  SmallVector<Array, 8> all(inputs.begin(), inputs.end());
-  all.append(graph->captured.begin(), graph->captured.end());
-  const Op& last = graph->code.back().op;
-  Arrays results;
-  results.push_back(make_formula({&compiled_formula, resizes ? 1.0 : 0.0, graph}, all, last.dtype,
-                                 resizes ? resized_shape(*graph, inputs) : last.shape,
-                                 last.device));
-  return results;
-}
-
-}  // namespace
-
-TracedFunction::TracedFunction(const Function& function, const Arrays& examples, RandomKeys keys) {
+std::shared_ptr<const TracedGraph> graph_of(const Function& function, const Arrays& examples,
+                                            RandomKeys keys) {
   struct Depth {
     Depth() { ++compiling_depth; }
     ~Depth() { --compiling_depth; }
@@ -95,8 +45,16 @@ TracedFunction::TracedFunction(const Function& function, const Arrays& examples,
   Traced traced = record(trace, inputs, outputs, Coverage::AllMade);
   traced.graph.is_element_wise &= !depends_on_sizes;
   traced.graph.random_keys = inputs.size() - examples.size();
-  graph_ = std::make_shared<const TracedGraph>(std::move(traced.graph));
+  return std::make_shared<const TracedGraph>(std::move(traced.graph));
 }
+
+}  // namespace
+
+TracedFunction::TracedFunction(const Function& function, const Arrays& examples, RandomKeys keys)
+    : TracedFunction(graph_of(function, examples, keys)) {}
+
+TracedFunction::TracedFunction(std::shared_ptr<const TracedGraph> graph)
+    : graph_(std::move(graph)), call_(std::make_shared<const CompiledCall>(graph_)) {}
 
 bool TracedFunction::takes_any_sizes() const { return graph_->is_element_wise; }
 
@@ -123,10 +81,10 @@ Arrays TracedFunction::operator()(const Arrays& inputs) const {
   const bool resizes = !takes(inputs);
   if (resizes && !takes(inputs, true))
     refuse("compile", "the function was traced for inputs of other shapes or dtypes.");
-  if (graph_->random_keys == 0) return call(graph_, inputs, resizes);
+  if (graph_->random_keys == 0) return (*call_)(inputs, resizes);
   Arrays all = inputs;
   while (all.size() < graph_->inputs.size()) all.push_back(next_random_key(default_device()));
-  return call(graph_, all, resizes);
+  return (*call_)(all, resizes);
 }
 
 bool is_compiling() { return compiling_depth > 0; }

@@ -3,6 +3,7 @@
 
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
+#include "transforms/compiled_calls.h"
 #include "transforms/control_flow.h"
 
 namespace ferrule::detail {
@@ -106,7 +107,9 @@ Arrays batch_subgraph(const Subgraph& subgraph, const Arrays& inputs, const Flag
     return results;
   }
   if (subgraph.form == Form::Call)
-    return vmap(function_of(subgraph.body()), axes_of(has_batch))(inputs);
+    return derived_call(subgraph, Derivation::Batch, has_batch, inputs, [&](const Arrays& given) {
+      return vmap(function_of(subgraph.body()), axes_of(has_batch))(given);
+    });
   return subgraph.form == Form::Cond ? batch_cond(subgraph, inputs, has_batch)
                                      : batch_loop(subgraph, inputs, has_batch, size);
 }

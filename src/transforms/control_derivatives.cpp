@@ -11,6 +11,7 @@
 
 #include "ferrule/ops.h"
 #include "ops/checks.h"
+#include "transforms/compiled_calls.h"
 #include "transforms/control_flow.h"
 #include "transforms/sweeps.h"
 
@@ -81,6 +82,53 @@ Tangents jvp_graph(const TracedGraph& graph, const Arrays& inputs, const Tangent
 Tangents vjp_graph(const TracedGraph& graph, const Arrays& inputs, const Flags& wanted,
                    const Tangents& cotangents) {
   return vjp_sweep({graph, values_of(graph, inputs)}, wanted, cotangents);
+}
+
+/// A call of what `derive` gives for the inputs and the (co)tangents, for those of `specs` that are
+/// wanted. See Note [Compiled calls].
+template <typename Derive>
+Tangents derive_call(Derivation derivation, const Subgraph& call, Arrays inputs,
+                     const Tangents& given, std::span<const ArraySpec> specs, const Flags& wanted,
+                     const Derive& derive) {
+  const auto count = std::ssize(inputs);
+  Flags key = wanted;
+  for (const Tangent& each : given) {
+    key.push_back(each.has_value());
+    if (each) inputs.push_back(*each);
+  }
+  const Arrays found =
+      derived_call(call, derivation, std::move(key), inputs, [&](const Arrays& all) {
+        Tangents own;
+        auto next = all.begin() + count;
+        for (const Tangent& each : given) own.push_back(each ? Tangent(*next++) : Tangent());
+        const Tangents derived = derive({all.begin(), all.begin() + count}, own);
+        Arrays results;
+        for (std::size_t i = 0; i < specs.size(); ++i) {
+          if (wanted[i]) results.push_back(or_zeros(derived[i], specs[i].shape, specs[i].dtype));
+        }
+        return results;
+      });
+  Tangents results(specs.size());
+  for (std::size_t i = 0, next = 0; i < specs.size(); ++i) {
+    if (wanted[i]) results[i] = found[next++];
+  }
+  return results;
+}
+
+Tangents jvp_call(const Subgraph& call, const Arrays& inputs, const Tangents& tangents) {
+  Flags wanted;
+  for (const ArraySpec& result : call.results) wanted.push_back(is_inexact(result.dtype));
+  return derive_call(
+      Derivation::Jvp, call, inputs, tangents, call.results, wanted,
+      [&](const Arrays& at, const Tangents& own) { return jvp_graph(call.body(), at, own); });
+}
+
+Tangents vjp_call(const Subgraph& call, const Arrays& inputs, const Flags& wanted,
+                  const Tangents& cotangents) {
+  return derive_call(Derivation::Vjp, call, inputs, cotangents, call.body().inputs, wanted,
+                     [&](const Arrays& at, const Tangents& own) {
+                       return vjp_graph(call.body(), at, wanted, own);
+                     });
 }
 
 /// A Cond of what `derive` gives for each branch, for those of `specs` that are wanted.
@@ -368,7 +416,7 @@ Flags spread_over_state(const Subgraph& loop, Flags inputs, bool by_floats) {
 }
 
 Tangents jvp_subgraph(const Subgraph& subgraph, const Arrays& inputs, const Tangents& tangents) {
-  if (subgraph.form == Form::Call) return jvp_graph(subgraph.body(), inputs, tangents);
+  if (subgraph.form == Form::Call) return jvp_call(subgraph, inputs, tangents);
   return subgraph.form == Form::Cond ? jvp_cond(subgraph, inputs, tangents)
                                      : jvp_loop(subgraph, inputs, tangents);
 }
@@ -376,7 +424,7 @@ Tangents jvp_subgraph(const Subgraph& subgraph, const Arrays& inputs, const Tang
 Tangents vjp_subgraph(const Subgraph& subgraph, const Arrays& inputs, const Flags& wanted,
                       const Arrays& results, const Tangents& cotangents) {
   switch (subgraph.form) {
-    case Form::Call: return vjp_graph(subgraph.body(), inputs, wanted, cotangents);
+    case Form::Call: return vjp_call(subgraph, inputs, wanted, cotangents);
     case Form::Cond: return vjp_cond(subgraph, inputs, wanted, cotangents);
     case Form::Scan: return ScanGradient(subgraph, inputs, wanted).run(results, cotangents);
     case Form::While: break;

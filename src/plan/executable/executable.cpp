@@ -136,8 +136,10 @@ Executable::Outcome Executable::run(const Tape& source, Commit mode) {
     throw;
   }
   // What is made from nothing stays unevaluated, and a rule may have found that it is.
-  const auto has_inputs = [&](EntryId id) { return !source.node(id).inputs.empty(); };
-  if (std::ranges::any_of(held_, has_inputs)) restore_graph();
+  const auto is_left = [&](EntryId id) {
+    return !source.node(id).is_evaluated() && source[id].kind != Kind::Constant;
+  };
+  if (std::ranges::any_of(held_, is_left)) restore_graph();
   clear();
   return Outcome::Done;
 }
@@ -283,7 +285,7 @@ void Executable::release(StepId end) {
 }
 
 bool Executable::has_index_checks() const {
-  return checks_indices_ || std::ranges::any_of(inputs_, [&](EntryId id) {
+  return checks_indices_ || !customs_.empty() || std::ranges::any_of(inputs_, [&](EntryId id) {
            return shadow_.node(id).storage->index_check != nullptr;
          });
 }

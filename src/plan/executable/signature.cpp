@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/sizes.h"
+#include "graph/subgraph.h"
 
 namespace ferrule::detail {
 namespace {
@@ -78,7 +79,7 @@ struct Describer {
   }
   /// Its function has no identity, so it is called at each eval.
   void operator()(const std::shared_ptr<const CustomAttributes>& custom) const {
-    identity(custom->subgraph.get());
+    put(custom->subgraph ? static_cast<std::int64_t>(custom->subgraph->identity) : 0);
     put(custom->may_fail);
   }
   // These are never on a tape, or are identities there.

@@ -94,6 +94,9 @@ class Runner final : public Stager {
                             (mode_ == Commit::Asynchronous || repetition_ != nullptr);
     const std::size_t most = runs_ahead ? stages_queued_ahead : stages_in_flight;
     Queue& queue = *device.state().queue;
+    // Asking the device may have to wait for the thread that is starting the last stage.
+    if (first_ != 0 && repetition_ != nullptr && queue.committed() - queue.completed() < most)
+      return;
     while (queue.in_flight() >= most) wait_interruptibly(queue, queue.committed() - most + 1);
   }
 

@@ -45,7 +45,7 @@ struct Clones {
     }
     Arrays inputs;
     for (const EntryId input : tape.inputs(id))
-      inputs.push_back(clones[node.kind == Kind::Output ? tape.inputs(input).front() : input]);
+      inputs.push_back(clones[tape[id].kind == Kind::Output ? tape.inputs(input).front() : input]);
     Array clone = clone_of(node, inputs);
     clone.node()->serial = node.serial;  // See Note [Rolling].
     premises.is_traced |= node.keeps_inputs;

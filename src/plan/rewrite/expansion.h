@@ -5,7 +5,7 @@
 
 namespace ferrule::detail {
 
-/// If it meets any, the tape is recorded again. See Note [Formulas].
+/// If it meets any, the tape is recorded again. See Note [Formulas] and Note [Compiled calls].
 void expand(Tape& tape);
 
 }  // namespace ferrule::detail
