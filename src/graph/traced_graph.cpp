@@ -9,6 +9,8 @@ namespace {
 /// The number of each node's value. `std::unordered_map` would allocate for each.
 class Numbering {
  public:
+  explicit Numbering(std::size_t expected) : slots_(std::bit_ceil(2 * expected + 2)) {}
+
   [[nodiscard]] bool contains(const Node* node) const {
     return slots_[place(node)].node != nullptr;
   }
@@ -39,13 +41,17 @@ class Numbering {
     return at;
   }
 
-  std::vector<Slot> slots_ = std::vector<Slot>(64);
+  std::vector<Slot> slots_;
   std::size_t count_ = 0;
 };
 
 class Recorder {
  public:
-  Recorder(TraceNumber trace, Coverage coverage) : trace_(trace), coverage_(coverage) {}
+  Recorder(TraceNumber trace, Coverage coverage, std::size_t expected)
+      : trace_(trace), coverage_(coverage), ids_(expected) {
+    values_.reserve(expected);
+    if (coverage == Coverage::Dependents) graph_.code.reserve(expected);  // The others are kept.
+  }
 
   Traced run(const Arrays& inputs, const Arrays& outputs) && {
     for (const Array& input : inputs) {
@@ -78,10 +84,10 @@ class Recorder {
   }
 
   ValueId visit(const Array& root) {
-    std::vector<std::pair<const Array*, std::size_t>> stack;
+    SmallVector<std::pair<const Array*, std::size_t>, 32> stack;
     const auto enter = [&](const Array& a) {
       if (ids_.contains(a.node())) return;
-      if (is_inside(*a.node())) return static_cast<void>(stack.emplace_back(&a, 0));
+      if (is_inside(*a.node())) return stack.push_back({&a, 0});
       const CaptureAttributes capture{graph_.captured.size()};
       graph_.captured.push_back(a);
       add(a, {{Kind::Capture, a.dtype(), a.device(), a.shape(), capture}, {}});
@@ -99,11 +105,14 @@ class Recorder {
     return ids_.at(root.node());
   }
 
-  void add(const Array& a, TracedGraph::Instruction instruction) {
+  void add(const Array& a, TracedGraph::Instruction&& instruction) {
     instruction.result = static_cast<ValueId>(values_.size());
     ids_.add(a.node(), instruction.result);
-    values_.resize(values_.size() + instruction.result_count,
-                   instruction.op.has_several_results() ? Array(nullptr) : a);
+    if (instruction.op.has_several_results()) {
+      values_.resize(values_.size() + instruction.result_count, Array(nullptr));
+    } else {
+      values_.push_back(a);
+    }
     graph_.code.push_back(std::move(instruction));
   }
 
@@ -134,6 +143,15 @@ class Recorder {
   Numbering ids_;
 };
 
+/// The nodes that were made from the first input to the last output, unless that is implausible.
+std::size_t expected_values(const Arrays& inputs, const Arrays& outputs) {
+  constexpr std::uint32_t fewest = 16;
+  constexpr std::uint32_t most = 1 << 16;
+  if (inputs.empty() || outputs.empty() || inputs.front().node()->trace == 0) return fewest;
+  const std::uint32_t made = outputs.back().node()->serial - inputs.front().node()->serial;
+  return made < most ? made + fewest : fewest;
+}
+
 /// Whether a Map or a Constant has the shape that its inputs broadcast to.
 bool follows_inputs(const TracedGraph::Instruction& instruction, const Arrays& values) {
   Shape shape;
@@ -160,7 +178,8 @@ bool is_element_wise(const Traced& traced) {
 }  // namespace
 
 Traced record(const Trace& trace, const Arrays& inputs, const Arrays& outputs, Coverage coverage) {
-  Traced traced = Recorder(trace.number(), coverage).run(inputs, outputs);
+  Traced traced =
+      Recorder(trace.number(), coverage, expected_values(inputs, outputs)).run(inputs, outputs);
   traced.graph.is_element_wise = coverage == Coverage::AllMade && is_element_wise(traced);
   return traced;
 }

@@ -179,6 +179,12 @@ using namespace detail;
 
 namespace {
 
+/// A block that starts from the end must not wrap around to the front.
+Array indices_from(const Array& start, const Array& counts, std::int64_t size) {
+  const Array indices = counts + start;
+  return where(start < 0 && indices >= 0, indices + size, indices);
+}
+
 /// The block of `slice` and `slice_update`. Every axis that is not taken whole gets an index array.
 Selection block_of(std::string_view op, const Array& a, const Array& starts, const Axes& given_axes,
                    const Shape& sizes, StreamOrDevice where) {
@@ -207,11 +213,10 @@ Selection block_of(std::string_view op, const Array& a, const Array& starts, con
   for (int axis = first; axis <= last && axis < a.ndim(); ++axis) {
     Array index = arange(sizes[axis], Dtype::Int64, where);
     if (const int* found = std::find(axes.begin(), axes.end(), axis); found != axes.end()) {
-      const Array start =
-          astype(as_indices(op, take(starts, found - axes.begin()), where.device()), Dtype::Int64);
-      index += start;
-      // A block that starts from the end must not wrap around to the front.
-      index = ferrule::where(start < 0 && index >= 0, index + a.shape(axis), index);
+      const Array start = as_indices(
+          op, starts.size() == 1 ? starts : take(starts, found - axes.begin()), where.device());
+      index = sizes[axis] == 1 ? start
+                               : indices_from(astype(start, Dtype::Int64), index, a.shape(axis));
     }
     Shape aligned(last - axis + 1, 1);
     aligned.front() = sizes[axis];

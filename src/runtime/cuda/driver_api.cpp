@@ -69,8 +69,6 @@ void bind_work(DriverApi& api, const SharedLibrary& library) {
   library.bind(api.cuLaunchKernelEx, "cuLaunchKernelEx");
   library.bind(api.cuGraphCreate, "cuGraphCreate");
   library.bind(api.cuGraphDestroy, "cuGraphDestroy");
-  library.bind(api.cuGraphAddKernelNode, "cuGraphAddKernelNode_v2");
-  library.bind_if_present(api.cuGraphAddDependencies, "cuGraphAddDependencies_v2");
   library.bind(api.cuGraphInstantiateWithFlags, "cuGraphInstantiateWithFlags");
   library.bind(api.cuGraphExecDestroy, "cuGraphExecDestroy");
   library.bind(api.cuGraphExecKernelNodeSetParams, "cuGraphExecKernelNodeSetParams_v2");

@@ -95,15 +95,7 @@ struct CUDA_KERNEL_NODE_PARAMS {
   std::array<void*, 3> unused = {};
 };
 
-/// Zeros are an ordinary edge.
-struct CUgraphEdgeData {
-  static constexpr unsigned char programmatic = 1;
-
-  unsigned char from_port = 0;
-  unsigned char to_port = 0;
-  unsigned char type = 0;
-  std::array<unsigned char, 5> reserved = {};
-};
+struct CUgraphEdgeData;
 
 /// Get it from `Loaded<DriverApi>`. Opening it initialises the driver, and makes no context.
 struct DriverApi {
@@ -172,11 +164,6 @@ struct DriverApi {
 
   CUresult (*cuGraphCreate)(CUgraph*, unsigned);
   CUresult (*cuGraphDestroy)(CUgraph);
-  CUresult (*cuGraphAddKernelNode)(CUgraphNode*, CUgraph, const CUgraphNode*, std::size_t,
-                                   const CUDA_KERNEL_NODE_PARAMS*);
-  /// Null before CUDA 12.3.
-  CUresult (*cuGraphAddDependencies)(CUgraph, const CUgraphNode*, const CUgraphNode*,
-                                     const CUgraphEdgeData*, std::size_t);
   CUresult (*cuGraphInstantiateWithFlags)(CUgraphExec*, CUgraph, unsigned long long);
   CUresult (*cuGraphExecDestroy)(CUgraphExec);
   CUresult (*cuGraphExecKernelNodeSetParams)(CUgraphExec, CUgraphNode,

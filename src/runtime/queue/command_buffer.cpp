@@ -162,7 +162,8 @@ void record(Recording& recording, const Queue& queue, const Pipeline& pipeline, 
 /// Now that nothing moves any more, points launches at their arguments and those at their bytes.
 void seal(Recording& recording) {
   for (BoundArg& arg : recording.args) {
-    if (arg.kind != Arg::Kind::Inline) continue;
+    // Bytes that stay in an `Excerpt` have their address already, as their empty reach says.
+    if (arg.kind != Arg::Kind::Inline || arg.reach.begin != 0) continue;
     arg.address = recording.inline_chunks.data() + reinterpret_cast<std::size_t>(arg.address);
   }
   const BoundArg* next = recording.args.data();

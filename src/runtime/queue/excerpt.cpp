@@ -93,8 +93,10 @@ void Excerpt::Relative::resolve(const BoundArg& base, BoundArg& bound) const {
 
 void Excerpt::append_to(Recording& recording, Operands operands) const {
   const std::size_t first_chunk = recording.inline_chunks.size();
-  recording.inline_chunks.insert(recording.inline_chunks.end(), inline_chunks_.begin(),
-                                 inline_chunks_.end());
+  const bool copies_bytes = !embedded_.empty();
+  if (copies_bytes)
+    recording.inline_chunks.insert(recording.inline_chunks.end(), inline_chunks_.begin(),
+                                   inline_chunks_.end());
   for (const auto& [position, arg] : embedded_) {
     BoundArg bound{};
     arg.resolve(*operands[arg.operand], bound);
@@ -105,7 +107,10 @@ void Excerpt::append_to(Recording& recording, Operands operands) const {
     BoundArg& bound = recording.args.emplace_back();
     bound.kind = arg.kind;
     if (arg.form == Relative::Form::Inline) {
-      bound.address = reinterpret_cast<void*>(first_chunk + arg.address);
+      // Kernels only read them.
+      const Address own = number(inline_chunks_.data() + arg.address);
+      bound.address = reinterpret_cast<void*>(copies_bytes ? first_chunk + arg.address : own);
+      if (!copies_bytes) bound.reach = {own, own};
       bound.size_bytes = arg.inline_bytes;
     } else {
       arg.resolve(*operands[arg.operand], bound);

@@ -69,10 +69,6 @@ TEST_CASE("cuda: the driver's structures are NVIDIA's") {
   SAME(offsetof(CUDA_KERNEL_NODE_PARAMS, parameters),
        offsetof(::CUDA_KERNEL_NODE_PARAMS_v2, kernelParams));
 #if CUDA_VERSION >= 12030
-  SAME(sizeof(CUgraphEdgeData), sizeof(::CUgraphEdgeData));
-  SAME(offsetof(CUgraphEdgeData, type), offsetof(::CUgraphEdgeData, type));
-  SAME(CUgraphEdgeData::programmatic, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
-  SAME(CUgraphEdgeData::programmatic, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);
 #endif
 }
 
