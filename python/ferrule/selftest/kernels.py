@@ -59,6 +59,11 @@ def _scatter(x: mx.array, rows: mx.array) -> mx.array:
     return x
 
 
+def _histogram(weights: mx.array, bins: int) -> mx.array:
+    picks = (mx.arange(65536) % 251) ** 2 % bins
+    return mx.zeros(bins, weights.dtype).at[picks].add(mx.tile(mx.round(weights), 8192))
+
+
 def _attention(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
     return mx.fast.scaled_dot_product_attention(q, k, v, scale=0.125, mask="causal")
 
@@ -95,6 +100,9 @@ _CASES = [
     Case("row sums", lambda x: x.sum(axis=1), [(9, 1030)], (*_FLOATS, mx.int64)),
     Case("column maxima", lambda x: x.max(axis=0), [(300, 70)]),
     Case("split reduction", lambda x: mx.abs(x).mean(), [(300_001,)], (mx.float32,)),
+    Case("short rows", lambda x: mx.softmax(x, axis=-1), [(4100, 3)], (mx.float32,)),
+    Case("odd rows", lambda x: x.max(axis=1), [(263, 1001)], (mx.float32,)),
+    Case("groups", lambda x: x.var((1, 3)), [(2, 205, 4, 10)], (mx.float32,)),
     Case("softmax", lambda x: mx.softmax(x, axis=-1), [(5, 2051)]),
     Case("layer norm", lambda x, w: mx.fast.layer_norm(x, w, w, 1e-5), [(7, 384), (384,)]),
     Case("argmax", lambda x: mx.argmax(x, axis=1), [(3, 5003)], (mx.float32, mx.int32)),
@@ -111,6 +119,8 @@ _CASES = [
         [(9, 5), (300, 5)],
         (mx.float32, mx.int32),
     ),
+    Case("a small histogram", partial(_histogram, bins=9), [(8,)], (mx.float32,)),
+    Case("a large histogram", partial(_histogram, bins=9000), [(8,)], (mx.float32,)),
     Case("convolution", lambda x, w: mx.conv2d(x, w, 2, 1), [(2, 9, 11, 8), (6, 3, 3, 8)]),
     Case("depthwise", lambda x, w: mx.conv2d(x, w, groups=8), [(2, 7, 9, 8), (8, 3, 2, 1)]),
     Case("Fourier transform", lambda x: mx.abs(mx.fft.rfft2(x)), [(12, 67)], (mx.float32,)),

@@ -158,7 +158,7 @@ TEST_CASE("gpu: fused gathers, scatters, arg-reductions and online sums compile"
 
   constexpr OperandAccess same = OperandAccess::Same;
   const ProgramTraits sum = scatter_of(ScatterOp::Sum, Dtype::Float32);
-  check_compiles(define_fused(sum, {Scatter, Narrow, 1, 4, {same}}), hopper);
+  check_compiles(define_fused(sum, {CachedScatter, Narrow, 1, 4, {same}}), hopper);
   check_compiles(define_fused(sum, {Scatter, Wide, 1, 4, {OperandAccess::Strided}, 2}), oldest);
   check_compiles(define_fused(scatter_of(ScatterOp::Sum, Dtype::Complex64),
                               {PrivateScatter, Narrow, 1, 4, {same}}),
@@ -184,7 +184,7 @@ TEST_CASE("gpu: the GEMV kernels compile" * needs_nvrtc()) {
 TEST_CASE("gpu: batches compile" * needs_nvrtc()) {
   for (const int generation : {oldest, hopper}) {
     KernelDefinition gemv = define_gemv(Dtype::BFloat16, Dtype::BFloat16, GemvForm::Along, 4, 4);
-    gemv.jobs = 4;
+    gemv.jobs = generation == hopper ? 4 : 100;
     check_compiles(gemv, generation);
   }
 }

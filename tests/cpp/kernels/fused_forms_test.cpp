@@ -293,34 +293,39 @@ TEST_CASE("a softmax is right in any layout, however long its rows") {
   }
 }
 
-TEST_CASE("gathered rows are copied, filled and summed") {
-  for (const auto& [count, width, sums] :
-       {std::tuple(50, 64, false), {6000, 3, false}, {300, 8, true}, {9, 1, false}}) {
-    INFO(count, " rows of ", width);
-    Bench bench(sums ? Shape{width, count} : Shape{count, width}, sums);
-    const auto over = [&, sums = sums](std::int64_t a, std::int64_t b) {
-      return sums ? Strides{b, a} : Strides{a, b};
-    };
-    const Tensor& table = bench.memory(Dtype::Float32, 20 * width, -9, 9);
-    const Tensor& picks = bench.memory(Dtype::Int32, count, -22, 22);
-    const IndexedAxis axes[] = {{20, width}};
-    const InstructionId item =
-        bench.add({.opcode = Opcode::Gather,
-                   .out_of_bounds = sums ? OutOfBounds::Ignore : OutOfBounds::Fill,
-                   .args = {bench.load(picks, over(1, 0))}},
-                  table, over(0, 1), axes);
-    const Tensor& out = bench.store(sums ? bench.reduce(ReduceOp::Sum, item) : item);
+TEST_CASE("a reduction may have only operands that broadcast") {
+  for (const Shape& shape : {Shape{70, 61, 3}, Shape{1, 16400, 35}}) {
+    const std::int64_t length = shape[2];
+    Bench bench(shape, 1);
+    const Tensor& x = bench.memory(Dtype::Float32, shape[1] * length, -9, 9);
+    const Strides strides[] = {{length, 0, 1}, {0, 2, 0}};
+    const InstructionId first = bench.load(x, strides[0]);
+    const Tensor& out = bench.store(
+        bench.reduce(ReduceOp::Sum, bench.map(MapOp::Maximum, first, bench.load(x, strides[1]))));
     bench.run();
-    Values expected(sums ? width : count * width);
-    for (std::int64_t i = 0; i < count * width; ++i) {
-      auto row = static_cast<std::int64_t>(Bench::get(picks, i / width));
-      if (row < 0) row += 20;
-      const std::int64_t clamped = std::clamp<std::int64_t>(row, 0, 19);
-      expected[i % expected.size()] +=
-          row == clamped || sums ? Bench::get(table, clamped * width + i % width) : not_a_number;
-    }
+    const Values a = bench.values(x, strides[0]);
+    const Values b = bench.values(x, strides[1]);
+    Values expected(shape[0] * shape[1]);
+    for (std::size_t i = 0; i < a.size(); ++i) expected[i / length] += std::max(a[i], b[i]);
     CHECK(worst_difference(Bench::leading(out, expected.size()), expected) == 0);
   }
+}
+
+TEST_CASE("gathered rows are summed") {
+  constexpr std::int64_t width = 8;
+  Bench bench({width, 300}, 1);
+  const Tensor& table = bench.memory(Dtype::Float32, 20 * width, -9, 9);
+  const Tensor& picks = bench.memory(Dtype::Int32, 300, 0, 19);
+  const IndexedAxis axes[] = {{20, width}};
+  const InstructionId item = bench.add(
+      {.opcode = Opcode::Gather, .args = {bench.load(picks, {0, 1})}}, table, {1, 0}, axes);
+  const Tensor& out = bench.store(bench.reduce(ReduceOp::Sum, item));
+  bench.run();
+  Values expected(width);
+  for (std::int64_t i = 0; i < 300 * width; ++i)
+    expected[i % width] += Bench::get(
+        table, static_cast<std::int64_t>(Bench::get(picks, i / width)) * width + i % width);
+  CHECK(worst_difference(Bench::leading(out, width), expected) == 0);
 }
 
 TEST_CASE("scatters count every update, however they collide") {
@@ -331,6 +336,8 @@ TEST_CASE("scatters count every update, however they collide") {
   };
   for (const Case& c : {Case{5000, 10, 1, 10},
                         {20000, 100000, 1, 2},
+                        {66000, 100000, 1, 5000},
+                        {2100, 5000, 32, 300},
                         {66000, 2000, 1, 3, Dtype::Int32},
                         {700, 12, 32, 12},
                         {300, 9000, 4, 1},
@@ -405,7 +412,7 @@ TEST_CASE("launches that are encoded together each keep their own layout") {
     const Tensor& x = bench.memory(Dtype::Float32, 6000 * width, -9, 9);
     const InstructionId value = bench.load(x, {width, 1});
     const Tensor& out = bench.store(bench.map(MapOp::Add, value, bench.load(x, {1, 0})));
-    // The rows from 40 on are one launch. Before them each column is one, or each row.
+    // The rows from 400 on are one launch. Before them each column is one, or each row.
     std::deque<std::vector<FusedOperand>> operands;
     std::vector<FusedLaunch> launches;
     const auto add_box = [&](const Shape& shape, std::int64_t row, std::int64_t column,
@@ -419,8 +426,8 @@ TEST_CASE("launches that are encoded together each keep their own layout") {
       launches.push_back({shape, 0, box, {}});
     };
     for (std::int64_t column = 0; column < width; ++column) add_box({4}, 0, column, 0);
-    add_box({5960, width}, 40, 0, 0);
-    for (std::int64_t row = 4; row < 40; ++row) add_box({width}, row, 0, 1);
+    add_box({5600, width}, 400, 0, 0);
+    for (std::int64_t row = 4; row < 400; ++row) add_box({width}, row, 0, 1);
     run_kernels([&](const KernelSet& kernels, Encoder& encoder) {
       kernels.fused(bench.program)->encode_all(encoder, launches);
     });

@@ -2,7 +2,9 @@
 //
 // Atomic updates of one address take turns, so those that collide are combined first. A small table
 // is *privatized*: each threadgroup accumulates in copies of its own, and adds them to the table at
-// its end. And a warp *aggregates* the updates of an element that many of its threads have picked.
+// its end. Of a large one it *caches* the lines that it meets first, which those that are picked
+// most are likely to be. And a warp *aggregates* the updates of an element that many of its threads
+// have picked.
 #pragma once
 
 #include "ferrule/gpu/fused.h"
@@ -99,6 +101,21 @@ struct PrivateMemory {
   T elements[private_table_bytes / sizeof(T)];
 };
 
+/// The rows of a warp start in the same bank, so each takes its lanes in another order.
+template <typename T, int Lanes>
+struct Turn {
+  int lane;
+  T value;
+
+  FERRULE_FUNCTION Turn(Vector<T, Lanes> values, int turn, int member)
+      : lane((turn + member / (warp_size / Lanes)) % Lanes), value(values.lanes[0]) {
+#pragma unroll
+    for (int i = 1; i < Lanes; ++i) {
+      if (i == lane) value = values.lanes[i];
+    }
+  }
+};
+
 /// An element's `copies` lie side by side, and neighbouring threads use different ones.
 template <typename Op, typename T>
 struct PrivateTable {
@@ -111,20 +128,79 @@ struct PrivateTable {
   template <typename Offset, int Lanes>
   FERRULE_FUNCTION void apply(Update<Offset, T, Lanes> own, Offset stride, bool) const {
 #pragma unroll
-    for (int turn = 0; turn < Lanes; ++turn) {
-      // The rows of a warp start in the same bank, so each takes its lanes in another order.
-      const int lane = (turn + member / (warp_size / Lanes)) % Lanes;
-      T value = own.values.lanes[0];
-#pragma unroll
-      for (int i = 1; i < Lanes; ++i) {
-        if (i == lane) value = own.values.lanes[i];
-      }
-      if (lane < own.count)
-        update<Op>(elements + int(own.offset + lane * stride) * copies + (member & (copies - 1)),
-                   value);
+    for (int i = 0; i < Lanes; ++i) {
+      const Turn<T, Lanes> turn(own.values, i, member);
+      const int element = int(own.offset + turn.lane * stride);
+      if (turn.lane < own.count)
+        update<Op>(elements + element * copies + (member & (copies - 1)), turn.value);
     }
   }
 };
+
+/// Direct-mapped. A line that has been given its place keeps it.
+template <typename T>
+struct CacheMemory {
+  enum : int { place_bits = 10, places = 1 << place_bits, line_size = 4, vacant = -1 };
+
+  T elements[places * line_size];
+  int lines[places];
+};
+
+template <typename Op, typename T>
+struct CachedTable {
+  using Memory = CacheMemory<T>;
+
+  struct Claim {
+    static FERRULE_FUNCTION int apply(int holder, int line) {
+      return holder == Memory::vacant ? line : holder;
+    }
+  };
+
+  FERRULE_DEVICE T* data;
+  FERRULE_SHARED Memory& memory;
+  int member;
+
+  FERRULE_FUNCTION bool aggregates() const { return true; }
+
+  /// Where that element is in the cache, or -1. Runs of 8 lines stay together.
+  FERRULE_FUNCTION int find(int offset) const {
+    const int line = offset / Memory::line_size;
+    const int place =
+        int(uint32(line / 8) * 0x9e3779b1U >> (35 - Memory::place_bits)) * 8 + line % 8;
+    update_atomically<Claim>(memory.lines + place, line);
+    return memory.lines[place] == line ? place * Memory::line_size + offset % Memory::line_size
+                                       : -1;
+  }
+
+  template <int Lanes>
+  FERRULE_FUNCTION void apply(Update<int, T, Lanes> own, int stride, bool is_vector) const {
+    if constexpr (Lanes > 1) {
+      if (is_vector && own.count > 0) {
+        const int first = find(own.offset);
+        if (first < 0) return update_vector<Op>(data + own.offset, own.values);
+        own.offset = first;
+        return PrivateTable<Op, T>{memory.elements, 1, member}.apply(own, 1, true);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < Lanes; ++i) {
+      if (i >= own.count) return;
+      const int element = find(own.offset + i * stride);
+      if (element < 0) {
+        update<Op>(data + (own.offset + i * stride), own.values.lanes[i]);
+      } else {
+        update<Op>(memory.elements + element, own.values.lanes[i]);
+      }
+    }
+  }
+};
+
+/// What lies in a gap of the table is never touched.
+template <typename Op, typename T>
+FERRULE_FUNCTION void flush(FERRULE_DEVICE T* address, T total) {
+  if (bit_cast<Word<T>>(total) != bit_cast<Word<T>>(Op::template identity<T>()))
+    update<Op>(address, total);
+}
 
 template <typename Op, typename Table, typename Offset, typename T, int Lanes>
 FERRULE_FUNCTION void deliver(Context context, Table table, Update<Offset, T, Lanes> own,
@@ -212,8 +288,33 @@ FERRULE_FUNCTION void scatter_privately(Context context, FERRULE_SHARED PrivateM
 #pragma unroll 1
     for (int copy = 0; copy < copies; ++copy)
       total = Op::apply(total, T(memory.elements[i * copies + ((copy + i) & (copies - 1))]));
-    // What lies in a gap of the table is never touched.
-    if (bit_cast<Word<T>>(total) != bit_cast<Word<T>>(identity)) update<Op>(table + i, total);
+    flush<Op>(table + i, total);
+  }
+}
+
+/// Offsets are narrow, and not negative.
+template <typename Program, typename Op, Access How, typename T>
+FERRULE_FUNCTION void scatter_through_cache(Context context, FERRULE_SHARED CacheMemory<T>& memory,
+                                            typename Program::Buffers buffers,
+                                            FERRULE_DEVICE T* table,
+                                            FERRULE_CONSTANT
+                                            typename Program::Parameters& parameters) {
+  using Memory = CacheMemory<T>;
+  const int member = context.thread_index().x;
+  const int members = context.group_size().x;
+#pragma unroll 1
+  for (int i = member; i < Memory::places * Memory::line_size; i += members) {
+    memory.elements[i] = Op::template identity<T>();
+    if (i < Memory::places) memory.lines[i] = Memory::vacant;
+  }
+  context.barrier();
+  scatter_chunks<Program, Op, How>(context, CachedTable<Op, T>{table, memory, member}, buffers,
+                                   parameters);
+  context.barrier();
+#pragma unroll 1
+  for (int i = member; i < Memory::places * Memory::line_size; i += members) {
+    const int line = memory.lines[i / Memory::line_size];
+    flush<Op>(table + (line * Memory::line_size + i % Memory::line_size), T(memory.elements[i]));
   }
 }
 

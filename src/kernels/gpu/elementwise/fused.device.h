@@ -11,7 +11,8 @@
 //                                 between them; other chunks that a thread has in flight.
 //   load(step, ...)               The loads of a pass,
 //   gather(step, ...)             if it `gathers`, its Gathers and the ops that give their indices,
-//   load_late(...)                the loads that find their values in the cache,
+//   load_late(...)                the loads that find their values in the cache (for short
+//                                 rows, those that are made once, before the loop),
 //   compute(step, ...)            its other ops, and its additions to the totals,
 //   store(...)                    and the Element stores, which all belong to the last pass.
 //   begin, finish(pass), end      The Row instructions before, between and after the passes.
@@ -65,7 +66,7 @@ FERRULE_FUNCTION void compute_chunk(FERRULE_THREAD typename Program::Chunk& chun
   if (place.lanes == 0) return;
   if (place.whole) {
     Program::template load_late<true>(chunk, buffers, place, parameters);
-  } else {
+  } else if constexpr (!Program::has_short_rows) {
     Program::template load_late<false>(chunk, buffers, place, parameters);
   }
   Program::compute(Step<Number, Fresh>(), chunk, row, place, parameters);

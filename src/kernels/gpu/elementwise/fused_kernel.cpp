@@ -45,8 +45,8 @@ class FusedEncoding {
         return encode_rows(arguments_.peel(layout_.lane_axis(), share_.lanes));
       case FusedForm::ShortRows: return encode_short_rows();
       case FusedForm::Columns: return encode_columns();
-      case FusedForm::Scatter: return encode_scatter();
-      default: return encode_private_scatter();
+      case FusedForm::PrivateScatter: return encode_private_scatter();
+      default: return encode_scatter();
     }
   }
 
@@ -104,7 +104,9 @@ class FusedEncoding {
   }
 
   void encode_scatter() {
-    constexpr std::int64_t most_groups = 1 << 20;
+    // A cache must live long enough to be used. Measured on an H200.
+    const std::int64_t most_groups =
+        variant_.form == FusedForm::CachedScatter ? 12 * units_ : 1 << 20;
     // Atomic updates of single elements share a request if neighbouring threads make them.
     const Instruction& scatter = traits_.operands[traits_.scattered];
     const DeviceInfo& device = encoder_.device().info();
@@ -156,7 +158,7 @@ class FusedEncoding {
     const Chunks chunks = arguments_.cut(layout_.lane_axis(), share_.lanes, false);
     const std::int64_t length = launch_.shape.back();
     const int share = traits_.passes > 1 ? share_.held : traits_.stores_elements ? 4 : 8;
-    const std::int64_t members = power_of_two_from(ceil_div(length, share));
+    const std::int64_t members = std::min(power_of_two_from(ceil_div(length, share)), warp_threads);
     const std::int64_t teams = max_threads_ / members;
     arguments_.append_parameters({length, 1, shader::Phase::Whole}, chunks);
     args_.push_back(unused_argument(*args_[0].buffer));
@@ -335,18 +337,6 @@ bool suits_whole_rows(const RowsShape& shape, int compute_units) {
                : shape.rows * shape.length <= 4 * quick_row && shape.length <= quick_row / 4;
   }
   return shape.run % 8 == 0 && (shape.length <= quick_row / 2 || shape.rows >= 2 * compute_units);
-}
-
-bool suits_epilogue(const FusedLaunch& launch) {
-  return std::ssize(launch.shape) <= FusedVariant{}.inner_capacity &&
-         offset_width(launch) == OffsetWidth::Narrow;
-}
-
-void append_epilogue_arguments(const ProgramTraits& traits, const FusedLaunch& launch,
-                               ParameterBlock& parameters, ArgumentList& args) {
-  const FusedLayout layout{{}, {}, from_last_axis(launch), {}};
-  FusedArguments(traits, launch, layout, parameters, args).append_parameters({}, {});
-  args.push_back(parameters.arg());
 }
 
 }  // namespace ferrule::detail

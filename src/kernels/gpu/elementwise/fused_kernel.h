@@ -17,8 +17,6 @@ class GpuFusedKernel final : public FusedKernel {
   void encode_all(Encoder& encoder, std::span<const FusedLaunch> launches) const override;
 
   const ProgramTraits traits;
-  /// The GEMV kernels that have this program as their epilogue.
-  PipelineTable as_epilogue;
   /// The scans that have it as their prologue, for each ScanOp and each kernel.
   std::array<std::array<PipelineTable, 3>, 5> as_prologue;
 
@@ -30,11 +28,5 @@ class GpuFusedKernel final : public FusedKernel {
 
 /// As `KernelSet::takes_whole_rows`.
 bool suits_whole_rows(const RowsShape& shape, int compute_units);
-
-/// Whether the launch suits a kernel of `define_epilogue`.
-bool suits_epilogue(const FusedLaunch& launch);
-/// The last arguments of such a kernel, which point into `parameters`.
-void append_epilogue_arguments(const ProgramTraits& traits, const FusedLaunch& launch,
-                               ParameterBlock& parameters, SmallVector<Arg, max_arguments>& args);
 
 }  // namespace ferrule::detail

@@ -69,14 +69,16 @@ void call_rows(KernelDefinition& definition, const ProgramTraits& traits,
 void call_scatter(KernelDefinition& definition, const ProgramTraits& traits,
                   const FusedVariant& variant, const std::string& buffers) {
   const Instruction& scatter = traits.operands[traits.scattered];
-  const bool is_private = variant.form == FusedForm::PrivateScatter;
-  if (is_private) {
+  const char* body = "scatter_directly";
+  if (variant.form != FusedForm::Scatter) {
+    const bool is_private = variant.form == FusedForm::PrivateScatter;
+    body = is_private ? "scatter_privately" : "scatter_through_cache";
     definition.max_threads = 512;
-    definition.shared_type = fmt::format("PrivateMemory<{}>", kernel_type(scatter.dtype));
+    definition.shared_type =
+        fmt::format("{}Memory<{}>", is_private ? "Private" : "Cache", kernel_type(scatter.dtype));
   }
   definition.header = "scatter.h";
-  definition.call = fmt::format("{}<Program, {}, {}>(context, memory, {}, b{}, parameters)",
-                                is_private ? "scatter_privately" : "scatter_directly",
+  definition.call = fmt::format("{}<Program, {}, {}>(context, memory, {}, b{}, parameters)", body,
                                 scatter.scatter_op < ScatterOp::Overwrite
                                     ? op_struct(static_cast<ReduceOp>(scatter.scatter_op))
                                     : "Overwrite",
@@ -85,22 +87,10 @@ void call_scatter(KernelDefinition& definition, const ProgramTraits& traits,
 
 }  // namespace
 
-KernelDefinition define_epilogue(KernelDefinition gemv, int vectors, const ProgramTraits& traits) {
-  FusedVariant variant;
-  variant.access.fill(OperandAccess::Strided);
-  gemv.label += "_" + traits.program.name();
-  gemv.header = "epilogue.h";
-  gemv.declarations = program_struct(traits, variant, {});
-  gemv.call += fmt::format("; run_epilogue<Program, {}>(context, launch, at, {}, parameters)",
-                           vectors, add_buffers(gemv, traits));
-  add_parameters(gemv);
-  return gemv;
-}
-
 KernelDefinition define_prologue(KernelDefinition scan, const ProgramTraits& traits,
                                  const FusedVariant& variant) {
   scan.label = traits.program.name() + "_" + scan.label;
-  scan.declarations = program_struct(traits, variant, share_for(traits, variant));
+  scan.declarations = program_struct(traits, variant);
   scan.arguments.pop_back();
   scan.setup = fmt::format("const ScanPrologue<Program> input = {{{}, parameters}}",
                            add_buffers(scan, traits));
@@ -111,7 +101,7 @@ KernelDefinition define_prologue(KernelDefinition scan, const ProgramTraits& tra
 KernelDefinition define_fused(const ProgramTraits& traits, const FusedVariant& variant) {
   KernelDefinition definition;
   definition.label = traits.program.name();
-  definition.declarations = program_struct(traits, variant, share_for(traits, variant));
+  definition.declarations = program_struct(traits, variant);
   const std::string buffers = add_buffers(definition, traits);
   if (traits.has_rows) {
     call_rows(definition, traits, variant, buffers);

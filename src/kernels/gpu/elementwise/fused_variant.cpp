@@ -66,6 +66,11 @@ bool is_repeated(const Shape& shape, const Strides& strides, const Axes& lane_ax
   return has_lines;
 }
 
+bool may_load_late(const ProgramTraits& traits, const Instruction& operand) {
+  return traits.passes == 1 && operand.opcode == Opcode::Load && operand.level == Level::Element &&
+         (traits.loaded_early >> operand.slot & 1) == 0;
+}
+
 OperandAccess access_of(const ProgramTraits& traits, const FusedLaunch& launch,
                         const Instruction& operand, const Axes& lane_axes) {
   const Strides& strides = launch.operands[operand.slot].strides;
@@ -74,11 +79,9 @@ OperandAccess access_of(const ProgramTraits& traits, const FusedLaunch& launch,
   if (stride == 0) return is_written(operand) ? OperandAccess::Strided : OperandAccess::Same;
   if (operand.opcode == Opcode::Index) return OperandAccess::Adjacent;
   if (stride != 1) return OperandAccess::Strided;
-  const bool may_wait = traits.passes == 1 && operand.opcode == Opcode::Load &&
-                        operand.level == Level::Element &&
-                        (traits.loaded_early >> operand.slot & 1) == 0;
-  return may_wait && is_repeated(launch.shape, strides, lane_axes) ? OperandAccess::Repeated
-                                                                   : OperandAccess::Adjacent;
+  return may_load_late(traits, operand) && is_repeated(launch.shape, strides, lane_axes)
+             ? OperandAccess::Repeated
+             : OperandAccess::Adjacent;
 }
 
 // The first of the Element operands that have the most elements of their own. One that has indices
@@ -197,14 +200,20 @@ void lay_out_elements(const ProgramTraits& traits, const FusedLaunch& launch, Fu
     fold(traits, launch, &output, layout.inner, layout);
 }
 
-// A threadgroup clears its copy of the table and adds it up, so it must have more to do than that.
-bool suits_private_table(const Instruction& scatter, const FusedLaunch& launch) {
-  constexpr std::int64_t fewest_updates = 4096;
+// A threadgroup clears its memory and adds it to the table, so it must have more to do than that.
+FusedForm form_of_scatter(const Instruction& scatter, const FusedLaunch& launch,
+                          OffsetWidth width) {
+  constexpr std::int64_t fewest_private = 4096;
   constexpr std::int64_t fewest_for_each_element = 32;
+  constexpr std::int64_t fewest_cached = 64 * 1024;
   const std::int64_t reach = table_reach(launch, scatter.slot);
-  return scatter.scatter_op < ScatterOp::Overwrite && reach > 0 &&
-         reach <= static_cast<std::int64_t>(shader::private_table_bytes / size_of(scatter.dtype)) &&
-         element_count(launch.shape) >= std::max(fewest_updates, fewest_for_each_element * reach);
+  const std::int64_t updates = element_count(launch.shape);
+  if (scatter.scatter_op >= ScatterOp::Overwrite || reach == 0) return FusedForm::Scatter;
+  if (reach <= static_cast<std::int64_t>(shader::private_table_bytes / size_of(scatter.dtype)) &&
+      updates >= std::max(fewest_private, fewest_for_each_element * reach))
+    return FusedForm::PrivateScatter;
+  return updates >= fewest_cached && width == OffsetWidth::Narrow ? FusedForm::CachedScatter
+                                                                  : FusedForm::Scatter;
 }
 
 void lay_out_scatter(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayout& layout) {
@@ -214,9 +223,8 @@ void lay_out_scatter(const ProgramTraits& traits, const FusedLaunch& launch, Fus
   if (const Strides* largest = lane_axis ? nullptr : largest_operand(traits, launch))
     lane_axis = contiguous_axis(launch.shape, *largest, 0, rank);
   layout.inner = order_axes(0, rank, lane_axis.value_or(rank - 1));
-  layout.variant.form = suits_private_table(traits.operands[traits.scattered], launch)
-                            ? FusedForm::PrivateScatter
-                            : FusedForm::Scatter;
+  layout.variant.form =
+      form_of_scatter(traits.operands[traits.scattered], launch, layout.variant.width);
   layout.variant.inner_capacity = walk_capacity(rank);
   classify_operands(traits, launch, {layout.inner[0]}, layout.variant);
   if (launch.shape[layout.inner[0]] < shader::tile_side)
@@ -245,30 +253,41 @@ std::optional<int> interleaving_axis(const ProgramTraits& traits, const FusedLau
   return std::nullopt;
 }
 
-// Changes a Rows layout to ShortRows, if a thread would have too few vectors of a row to take.
-// `strides` are those of the largest operand. Measured on an H100.
-bool try_short_rows(const ProgramTraits& traits, const FusedLaunch& launch, const Strides* strides,
-                    FusedLayout& layout) {
+// Whether a thread would have too few vectors of a row to take, or would load nothing that others
+// do not. `strides` are those of the largest operand. Measured on an H100.
+bool suits_short_rows(const ProgramTraits& traits, const FusedLaunch& launch,
+                      const Strides* strides, int lanes) {
   constexpr std::int64_t fewest_rows = 4096;
-  constexpr std::int64_t shortest_lane_axis = 16;
   const std::int64_t length = launch.shape.back();
-  const int lanes = share_for(traits, layout.variant).lanes;
-  const bool is_cached = strides == nullptr || std::ranges::count(*strides, 0) > 0;
+  const std::int64_t rows = element_count(launch.shape) / length;
+  const bool is_cached =
+      !traits.has_indices && (strides == nullptr || std::ranges::count(*strides, 0) > 0);
   const bool lacks_vectors = length % lanes != 0 || length == lanes;
-  const bool gains =
-      length <= 8 * lanes ? lacks_vectors || is_cached : lacks_vectors && traits.stores_elements;
-  if (!gains || element_count(launch.shape) < fewest_rows * length) return false;
+  if (length <= 8 * lanes) return (lacks_vectors || is_cached) && rows >= fewest_rows;
+  if (is_cached) return traits.passes == 1 && rows >= 4 * fewest_rows;
+  return lacks_vectors && traits.stores_elements && length <= 4 * warp_threads &&
+         rows >= fewest_rows;
+}
+
+// Changes a Rows layout to ShortRows, unless a warp cannot hold a row between its passes.
+bool try_short_rows(const ProgramTraits& traits, const FusedLaunch& launch, FusedLayout& layout) {
+  constexpr std::int64_t shortest_lane_axis = 16;
   // Across the second axis, what broadcasts along either is loaded once for the lanes or the warp.
   FusedVariant variant = layout.variant;
   variant.form = FusedForm::ShortRows;
   variant.lane_axis =
       layout.outer.size() > 1 && launch.shape[layout.outer[1]] >= shortest_lane_axis;
   classify_operands(traits, launch, {layout.outer[variant.lane_axis]}, variant);
-  for (OperandAccess& access : variant.access) {
-    if (access != OperandAccess::Same) access = OperandAccess::Strided;
+  for (const Instruction& operand : traits.operands) {
+    OperandAccess& access = variant.access[operand.slot];
+    if (may_load_late(traits, operand) && launch.operands[operand.slot].strides.back() == 0) {
+      access = OperandAccess::Repeated;
+    } else if (access != OperandAccess::Same) {
+      access = OperandAccess::Strided;
+    }
   }
-  const int held = traits.passes == 1 ? 4 : share_for(traits, variant).held;
-  if (length > held * warp_threads) return false;
+  if (traits.passes > 1 && launch.shape.back() > share_for(traits, variant).held * warp_threads)
+    return false;
   layout.variant = variant;
   return true;
 }
@@ -325,7 +344,10 @@ void lay_out_rows(const ProgramTraits& traits, const FusedLaunch& launch, FusedL
   variant.inner_capacity = layout.inner.size() == 1 ? 1 : walk_capacity(layout.inner.size());
   classify_operands(traits, launch, {across ? layout.outer[0] : layout.inner[0]}, variant);
   if (across) return fold(traits, launch, strides, layout.outer, layout);
-  if (launch.reduced_rank > 1 || try_short_rows(traits, launch, strides, layout)) return;
+  if (launch.reduced_rank > 1) return;
+  if (suits_short_rows(traits, launch, strides, share_for(traits, variant).lanes) &&
+      try_short_rows(traits, launch, layout))
+    return;
   if (strides != nullptr) try_odd_rows(traits, launch, *strides, layout);
 }
 

@@ -2,7 +2,7 @@
 //
 // A variant depends on which axes are contiguous and which broadcast, and not on addresses. Sizes
 // matter only at a few bounds: where thousands of lines are short or odd, where rows outgrow a
-// team's registers, where a Scatter's table is small, and beyond 2^30 elements.
+// team's registers, where a Scatter has many updates for its table, and beyond 2^30 elements.
 //
 // Note [Folding]
 // Along a short or an odd axis chunks would not be whole. So it is *folded* together with the next
@@ -36,6 +36,7 @@ enum class FusedForm : std::uint8_t {
   Merge,  ///< Of the parts of Columns.
   Scatter,
   PrivateScatter,
+  CachedScatter,
   Prologue,  ///< Of a scan.
 };
 
@@ -43,8 +44,10 @@ enum class FusedForm : std::uint8_t {
 enum class OperandAccess : std::uint8_t {
   Adjacent,
   Same,
-  Strided,     ///< Or Folded, in a variant that folds.
-  Repeated,    ///< Adjacent, and alike in every line of the domain, so it stays in the cache.
+  Strided,  ///< Or Folded, in a variant that folds.
+  /// Adjacent, and alike in every line of the domain, so it stays in the cache. For ShortRows it is
+  /// Strided, and alike all along a row.
+  Repeated,
   Transposed,  ///< It goes through a tile.
 };
 
@@ -113,9 +116,6 @@ void classify_operands(const ProgramTraits& traits, const FusedLaunch& launch,
 /// Its arguments are those of FusedArguments, with the partial results before the last if there are
 /// rows.
 KernelDefinition define_fused(const ProgramTraits& traits, const FusedVariant& variant);
-/// A kernel of `define_gemv` for that many vectors, which then runs the program on its results.
-/// It takes the program's arguments after its own.
-KernelDefinition define_epilogue(KernelDefinition gemv, int vectors, const ProgramTraits& traits);
 /// A kernel of `define_scan` that computes its input. It takes the program's arguments in place of
 /// its last.
 KernelDefinition define_prologue(KernelDefinition scan, const ProgramTraits& traits,

@@ -21,10 +21,10 @@ constexpr std::string_view whole_or_not = "template <bool Whole> ";
 
 class ProgramWriter {
  public:
-  ProgramWriter(const ProgramTraits& traits, const FusedVariant& variant, ThreadShare share)
+  ProgramWriter(const ProgramTraits& traits, const FusedVariant& variant)
       : traits_(traits),
         variant_(variant),
-        share_(share),
+        share_(share_for(traits, variant)),
         code_(traits.program.code),
         uniform_(uniform_values(traits, variant)) {}
 
@@ -396,9 +396,8 @@ class ProgramWriter {
 
 }  // namespace
 
-std::string program_struct(const ProgramTraits& traits, const FusedVariant& variant,
-                           ThreadShare share) {
-  return ProgramWriter(traits, variant, share).write();
+std::string program_struct(const ProgramTraits& traits, const FusedVariant& variant) {
+  return ProgramWriter(traits, variant).write();
 }
 
 std::string_view op_struct(ReduceOp op) {

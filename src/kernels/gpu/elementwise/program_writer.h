@@ -9,8 +9,7 @@
 namespace ferrule::detail {
 
 /// The declaration of the struct `Program`.
-std::string program_struct(const ProgramTraits& traits, const FusedVariant& variant,
-                           ThreadShare share);
+std::string program_struct(const ProgramTraits& traits, const FusedVariant& variant);
 
 /// What kernels call the op.
 std::string_view op_struct(ReduceOp op);

@@ -1,6 +1,7 @@
 // Fused programs with rows. A team along x takes a row, with its lanes along that row. A team along
 // y takes as many neighbouring rows as there are lanes, which suits sums down columns. Short rows
-// would leave a thread too little to do, so there a team along x takes a row for each lane.
+// would leave a thread too little to do, so there a team along x takes a row for each lane. So it
+// does where all operands broadcast, as the lanes then share what is loaded.
 //
 // The first chunks of each thread stay in its registers from pass to pass. What a row has beyond
 // those is loaded and computed afresh in every pass.
@@ -32,11 +33,11 @@ struct Reducer {
     const Offset rows = parameters.outer.count;
     auto start = partials + int64(number) * split.parts * rows * Lanes * Program::total_bytes;
     if constexpr (Lanes == 1) {
-      return settle<Op>(team, total, memory, split, start, row, rows);
+      return settle<Op, (Program::passes > 1)>(team, total, memory, split, start, row, rows);
     } else if constexpr (Program::passes > 1 || Program::has_short_rows) {
       return team.template combine<Op>(total, memory);
     } else {
-      total = team.template combine<Op>(total, memory);
+      total = team.template combine<Op, false>(total, memory);
       if (split.phase != Phase::Parts || row >= rows || team.member() != 0) return total;
       const Offset step = Offset(parameters.chunking.lane_step);
       const Offset first =
@@ -121,9 +122,18 @@ FERRULE_FUNCTION void run_passes(Reducer reducer, FERRULE_THREAD typename Progra
   constexpr int unroll =
       has_columns ? (Program::unroll * 2 + Program::lanes - 1) / Program::lanes : Program::unroll;
   if constexpr (!Program::holds_rows) {
+    typename Program::Chunk repeated;
+    if constexpr (Program::has_short_rows) {
+      repeated = {};
+      Program::template load_late<false>(repeated, buffers, origin, parameters);
+    }
 #pragma unroll 1
     for (Offset i = first + Program::held * stride; i < range.end; i += unroll * stride) {
       typename Program::Chunk chunks[unroll];
+      if constexpr (Program::has_short_rows) {
+#pragma unroll
+        for (int n = 0; n < unroll; ++n) chunks[n] = repeated;
+      }
       sweep<Program, Number, unroll>(chunks, row, buffers, origin, i, stride, range.end,
                                      parameters);
     }
@@ -202,7 +212,7 @@ struct Merger {
       total = team.template merge<Op>(total,
                                       Vector<Total, 1>(slots[offsets.of[Program::operands - 1]]));
     }
-    return team.template combine<Op>(total, memory);
+    return team.template combine<Op, false>(total, memory);
   }
 };
 

@@ -1,6 +1,7 @@
 // Launches the kernels of scan.h and lookback_scan.h.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <optional>
 
@@ -23,7 +24,8 @@ Along direction_of(const ScanShape& shape) { return shape.inner == 1 ? Along::X 
 std::int64_t padding_of(const ScanShape& shape) {
   constexpr std::int64_t shortest_padded = 64;
   const bool pads = shape.inner == 1 && shape.length >= shortest_padded &&
-                    shape.length % shader::scan_lanes != 0 && (shape.outer > 1 || shape.reverse);
+                    shape.length * size_of(shape.dtype) % 16 != 0 &&
+                    (shape.outer > 1 || shape.reverse);
   return pads ? shader::scan_lanes - 1 : 0;
 }
 
@@ -105,6 +107,12 @@ void dispatch(Encoder& encoder, const Pipeline& pipeline, const ScanLaunch& laun
                               {2 * elements * item, elements});
 }
 
+/// A vector of any operand of a prologue may start at a multiple of so many elements.
+std::int64_t granule_of(const ProgramTraits& traits) {
+  const auto is_narrow = [](const Instruction& operand) { return size_of(operand.dtype) < 4; };
+  return std::ranges::any_of(traits.operands, is_narrow) ? shader::scan_lanes : 4;
+}
+
 /// For a prologue's lanes, if one axis of its domain holds the whole of each line.
 std::optional<Chunks> chunks_along(const ScanShape& shape, const Shape& domain) {
   std::int64_t below = 1;
@@ -166,11 +174,11 @@ bool encode_scan(Encoder& encoder, const ScanLaunch& launch, const Prologue& pro
   FusedArguments arguments(program.traits, fused, layout, parameters, args);
   arguments.append_parameters({}, *chunks);
   args.push_back(parameters.arg());
-  const bool starts_are_aligned = padding_of(shape) != 0 ||
-                                  shape.length % shader::scan_lanes == 0 ||
-                                  (shape.outer == 1 && !shape.reverse);
+  const std::int64_t granule = granule_of(program.traits);
+  const bool starts_are_aligned =
+      padding_of(shape) != 0 || shape.length % granule == 0 || (shape.outer == 1 && !shape.reverse);
   const bool is_aligned = starts_are_aligned &&
-                          (fused.shape.size() == 1 || chunks->count % shader::scan_lanes == 0) &&
+                          (fused.shape.size() == 1 || chunks->count % granule == 0) &&
                           arguments.is_aligned(chunks->axis, shader::scan_lanes);
   dispatch(encoder, pipeline, launch, scratch_for(encoder, shape), args, is_aligned);
   return true;

@@ -33,9 +33,9 @@ struct Team {
     return Offset(context.group_index().x) * count() + index();
   }
 
-  /// Gives every member the `Op` of all members' values, lane by lane. The whole threadgroup calls
-  /// it together. `Op` is commutative, and has `apply` and `identity`.
-  template <typename Op, typename T, int Lanes, int Bytes>
+  /// Gives every member, or else only the first, the `Op` of all members' values, lane by lane. The
+  /// whole threadgroup calls it together. `Op` is commutative, and has `apply` and `identity`.
+  template <typename Op, bool ForAll = true, typename T, int Lanes, int Bytes>
   FERRULE_FUNCTION Vector<T, Lanes> combine(Vector<T, Lanes> value,
                                             FERRULE_SHARED TeamMemory<Bytes>& memory) const {
     if (size() == 1) return value;
@@ -51,13 +51,14 @@ struct Team {
     context.barrier();
     const int slot_count = span / warp_size * spacing;
     const int first_slot = Direction == Along::X ? index() * slot_count : 0;
+    const bool takes_part = ForAll || member() * spacing < warp_size;
     value = repeat<Lanes>(Op::template identity<T>());
 #pragma unroll 1
-    for (int i = lane; i < slot_count; i += warp_size) {
+    for (int i = lane; takes_part && i < slot_count; i += warp_size) {
       value = merge<Op>(value, Vector<T, Lanes>(slots[first_slot + i]));
     }
     context.barrier();
-    return combine_in_warp<Op>(value, spacing, warp_size);
+    return combine_in_warp<Op>(value, spacing, takes_part ? warp_size : 0);
   }
 
   template <typename Op, typename T, int Lanes>
@@ -98,7 +99,8 @@ FERRULE_FUNCTION Range<Offset> range_of(Context context, Split split, Offset len
 
 /// Turns the members' totals into the team's, through `partials` if the row is split. Those are
 /// laid out by part and then by row. A team with `row` past the last one touches none.
-template <typename Op, Along Direction, typename T, int Lanes, int Bytes, typename Offset>
+template <typename Op, bool ForAll = true, Along Direction, typename T, int Lanes, int Bytes,
+          typename Offset>
 FERRULE_FUNCTION Vector<T, Lanes> settle(Team<Direction> team, Vector<T, Lanes> total,
                                          FERRULE_SHARED TeamMemory<Bytes>& memory, Split split,
                                          FERRULE_DEVICE uint8* partials, Offset row, Offset rows) {
@@ -109,7 +111,7 @@ FERRULE_FUNCTION Vector<T, Lanes> settle(Team<Direction> team, Vector<T, Lanes> 
       total = team.template merge<Op>(total, Vector<T, Lanes>(slots[part * rows + row]));
     }
   }
-  total = team.template combine<Op>(total, memory);
+  total = team.template combine<Op, ForAll>(total, memory);
   if (split.phase == Phase::Parts && row < rows && team.member() == 0) {
     slots[team.context.group_index().y * rows + row] = total;
   }

@@ -74,8 +74,10 @@ TeamGrid plan_teams(const TeamProblem& problem, int compute_units) {
   // Hundreds of parts are alike enough to fill one wave, and more would be slow to merge.
   const std::int64_t wanted = std::min(waves * device_threads / threads,
                                        std::max<std::int64_t>(device_threads / threads, 64));
+  // A part ends by combining its members' totals, so beyond one wave it must have more to do.
+  const std::int64_t worthwhile = std::clamp(device_threads / threads, rounds / 4, rounds);
   const std::int64_t parts =
-      splits ? std::min({wanted, rounds, most_partial_bytes / problem.bytes_per_part}) : 1;
+      splits ? std::min({wanted, worthwhile, most_partial_bytes / problem.bytes_per_part}) : 1;
   const shader::Split split = split_rows(problem.length, parts, step);
   return {make_size(groups, split.parts),
           along_x ? make_size(shape.members, shape.teams) : make_size(shape.teams, shape.members),

@@ -147,10 +147,11 @@ struct Moments {
     return {total, centre, a.sum + b.sum, a.squares + b.squares};
   }
 
-  /// Whether so many more terms change the count's exponent.
+  /// Whether so many more terms are the first, or about double the count. The first few do not.
   FERRULE_FUNCTION bool doubles_with(int terms) const {
     constexpr int fraction_bits = sizeof(T) == 8 ? 52 : 23;
-    return (bit_cast<Word<T>>(count) ^ bit_cast<Word<T>>(count + T(terms))) >> fraction_bits != 0;
+    const Word<T> change = bit_cast<Word<T>>(count + 8) ^ bit_cast<Word<T>>(count + T(8 + terms));
+    return count == 0 || change >> fraction_bits != 0;
   }
 
   FERRULE_FUNCTION void recentre(T next) {
