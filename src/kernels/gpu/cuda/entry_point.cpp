@@ -51,6 +51,25 @@ Arrival in_batch(const KernelDefinition& definition) {
           "const __grid_constant__ Batch batch", statements};
 }
 
+/// See batches.cpp.
+Arrival in_uniform_batch(const KernelDefinition& definition) {
+  std::string values;
+  std::string addresses;
+  std::string statements =
+      "  const uint32 job = blockIdx.x / batch.groups;\n"
+      "  const Context context = {job * batch.groups, batch.groups};\n";
+  for (const KernelArgument& argument : definition.arguments) {
+    const bool is_inline = argument.kind == Arg::Kind::Inline;
+    (is_inline ? values : addresses) += fmt::format("  alignas(8) {};\n", declaration(argument));
+    statements += is_inline ? fmt::format("  const auto& {0} = batch.{0};\n", argument.name)
+                            : fmt::format("  auto {0} = batch.jobs[job].{0};\n", argument.name);
+  }
+  return {fmt::format(
+              "struct Job {{\n{}}};\nstruct Batch {{\n  uint32 groups;\n{}  Job jobs[{}];\n}};\n",
+              addresses, values, definition.jobs),
+          "const __grid_constant__ Batch batch", statements};
+}
+
 std::string shared_memory(const KernelDefinition& definition) {
   if (definition.dynamic_shared_bytes == 0)
     return fmt::format("  __shared__ {} memory;\n", definition.shared_type);
@@ -64,7 +83,9 @@ std::string shared_memory(const KernelDefinition& definition) {
 }  // namespace
 
 std::string cuda_entry_point(const KernelDefinition& definition, const std::string& name) {
-  const Arrival arrival = definition.jobs == 0 ? alone(definition) : in_batch(definition);
+  const Arrival arrival = definition.jobs == 0          ? alone(definition)
+                          : definition.jobs > most_jobs ? in_uniform_batch(definition)
+                                                        : in_batch(definition);
   std::string bounds = std::to_string(definition.max_threads);
   if (definition.resident_groups != 0) bounds += fmt::format(", {}", definition.resident_groups);
   const std::string cluster = definition.cluster_size == 1
