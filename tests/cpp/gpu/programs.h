@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/gpu/elementwise/fused_variant.h"
+#include "kernels/gpu/elementwise/fused_layout.h"
 #include "kernels/launches/fused.h"
 
 namespace ferrule::detail::testing {

@@ -250,7 +250,9 @@ TEST_CASE("fused scatters are right in every layout") {
   }
 }
 
-TEST_CASE("large scatters are right with many collisions, with wide rows and with large tables") {
+// A GPU has other forms for these, which fused_forms_test.cpp reaches.
+TEST_CASE("large scatters are right with many collisions, with wide rows and with large tables" *
+          doctest::skip(on_gpu())) {
   const TableCase cases[] = {{{60'000}, {10}, 0},      {{4000, 16}, {8}, 2},
                              {{1500, 40}, {1200}, 2},  {{3, 40'000}, {2}, 2},
                              {{50'000}, {300'000}, 0}, {{20, 5000}, {4000}, 1},

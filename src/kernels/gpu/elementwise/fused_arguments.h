@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/gpu/codegen/parameters.device.h"
-#include "kernels/gpu/elementwise/fused_variant.h"
+#include "kernels/gpu/elementwise/fused_layout.h"
 
 namespace ferrule::detail {
 
@@ -17,7 +17,7 @@ struct Chunks {
 };
 
 /// They are the buffers in the order of their slots, each followed by that of its faults if it
-/// reports them, and then the `Parameters` that fused_source.cpp declares.
+/// reports them, and then the `Parameters` that program_writer.cpp declares.
 class FusedArguments {
  public:
   /// Appends the buffers.

@@ -331,11 +331,10 @@ bool suits_whole_rows(const RowsShape& shape, int compute_units) {
   constexpr std::int64_t quick_column = 1024;
   constexpr std::int64_t shortest_run = 64;
   if (shape.interleaved == 1) return shape.length <= quick_row || shape.rows >= compute_units / 2;
-  if (shape.run < shortest_run) {
-    return shape.run == 1
-               ? shape.length <= quick_column && shape.interleaved >= 4
-               : shape.rows * shape.length <= 4 * quick_row && shape.length <= quick_row / 4;
-  }
+  if (shape.run == 1) return shape.length <= quick_column && shape.interleaved >= 4;
+  // Short runs waste the bus, which only a small array does not mind. Larger ones are folded.
+  if (shape.run < shortest_run)
+    return shape.rows * shape.length <= 4 * quick_row && shape.length <= quick_row / 4;
   return shape.run % 8 == 0 && (shape.length <= quick_row / 2 || shape.rows >= 2 * compute_units);
 }
 

@@ -1,6 +1,7 @@
 // A fused program on a GPU.
 #pragma once
 
+#include <array>
 #include <memory>
 
 #include "kernels/gpu/codegen/pipeline_table.h"

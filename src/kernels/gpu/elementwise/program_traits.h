@@ -20,6 +20,12 @@ struct ProgramTraits {
   /// earlier passes ran.
   [[nodiscard]] std::vector<int> steps(int pass, bool fresh) const;
 
+  /// Whether nothing needs the operand before the last ops of its chunk.
+  [[nodiscard]] bool may_load_late(const Instruction& operand) const {
+    return passes == 1 && operand.opcode == Opcode::Load && operand.level == Level::Element &&
+           (loaded_early >> operand.slot & 1) == 0;
+  }
+
   Program program;
   std::vector<int> depths;
   std::vector<Instruction> operands;  ///< By slot.
@@ -44,6 +50,12 @@ struct ProgramTraits {
 
 constexpr bool is_indexed(const Instruction& instruction) {
   return instruction.opcode == Opcode::Gather || instruction.opcode == Opcode::Scatter;
+}
+
+/// An Element operand whose places follow from its strides alone.
+constexpr bool is_streamed(const Instruction& operand) {
+  return operand.level == Level::Element &&
+         (operand.opcode == Opcode::Load || operand.opcode == Opcode::Store);
 }
 
 constexpr bool is_written(const Instruction& instruction) {

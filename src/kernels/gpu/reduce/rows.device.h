@@ -1,7 +1,7 @@
 // Fused programs with rows. A team along x takes a row, with its lanes along that row. A team along
 // y takes as many neighbouring rows as there are lanes, which suits sums down columns. Short rows
-// would leave a thread too little to do, so there a team along x takes a row for each lane. So it
-// does where all operands broadcast, as the lanes then share what is loaded.
+// would leave a thread too little to do, so there a team along x takes a row for each lane. The
+// same suits operands that all broadcast, as the lanes then share what is loaded.
 //
 // The first chunks of each thread stay in its registers from pass to pass. What a row has beyond
 // those is loaded and computed afresh in every pass.
