@@ -9,7 +9,7 @@ import pytest
 
 import ferrule.core as mx
 from ferrule import profile
-from graph_tester.graph import FIRST_SEED_WITH_ATTENTION
+from graph_tester.graph import FIRST_SEED_WITH_PATTERNS
 from graph_tester.runner import check_seed
 from pressure import peak_of
 
@@ -379,7 +379,7 @@ def test_formulas_of_positions_take_no_room():
 @pytest.mark.parametrize("mode", ["plain", "grad"])
 def test_in_random_graphs(device, mode):
     for seed in range(10 if device == mx.cpu else 2):
-        check_seed(FIRST_SEED_WITH_ATTENTION + seed, mode, most_elements=20_000)
+        check_seed(FIRST_SEED_WITH_PATTERNS + seed, mode, most_elements=20_000)
 
 
 def quantized_attention(q, keys, values, mask, **coding):

@@ -18,8 +18,8 @@ SIZES += [257, 384, 511, 512, 513, 1000, 1024, 1025, 2048, 4097, 8192, 20011, 65
 # Graphs are drawn, and never evaluated, at these sizes. Axes that are equal here are always equal.
 WITNESS = {"a": 1009, "b": 1201, "c": 1409, "d": 37}
 MOST_WITNESS_ELEMENTS = 2 * 10**13
-# From here on, seeds also draw attention that is written out.
-FIRST_SEED_WITH_ATTENTION = 10**6
+# From here on, seeds also draw the patterns that are rewritten or fused in a way of their own.
+FIRST_SEED_WITH_PATTERNS = 10**6
 
 
 @dataclass
@@ -49,7 +49,9 @@ class Graph:
         moves += [self.transpose, self.reshape, self.slice, self.broadcast, self.join, self.shuffle]
         moves += [self.reduce, self.normalise, self.scan, self.order, self.gather, self.update]
         moves += [self.scatter, self.matmul, self.composite, self.twin]
-        moves += [self.attend] * (3 if seed >= FIRST_SEED_WITH_ATTENTION else 0)
+        if seed >= FIRST_SEED_WITH_PATTERNS:
+            moves += [self.attend, self.attend, self.contract, self.accumulate, self.narrow]
+            moves += [self.stencil, self.centre]
         weights = [self.rng.choice([0, 1, 1, 3]) + 0.05 for _ in moves]
         # In some graphs, many sources are constants or ranges, which kernels make for themselves.
         self.source_kinds = self.rng.choice([10, 10, 3])
@@ -371,6 +373,47 @@ class Graph:
         product = self.add("{0} @ {1}", "sum", x, y)
         if self.rng.random() < 0.4:
             self.binary(product)
+
+    def contract(self, x):
+        """A matmul that is written as a sum of products."""
+        x = self.real(x)
+        y = self.source([self.rng.choice("abc"), self.axes(x)[-1]], self.steps[x].dtype)
+        rows = self.add("xp.expand_dims({0}, -2)", "move", x)
+        self.add("xp.sum({0}, axis=-1)", "sum", self.add("{0} * {1}", "product", rows, y))
+
+    def accumulate(self, x):
+        """Adds up shallow products, as a weight's gradient over a loop does."""
+        total = self.add(f"{{0}}.reshape(-1, S{x}[-1])", "move", self.real(x))
+        (rows, columns), dtype = self.axes(total), self.steps[total].dtype
+        for depth in self.rng.choices("1368", k=5):
+            left, right = self.source([rows, depth], dtype), self.source([depth, columns], dtype)
+            total = self.add(
+                "{0} + {1}", "gentle", total, self.add("{0} @ {1}", "sum", left, right)
+            )
+
+    def narrow(self, x):
+        """Reads a small part of a product."""
+        self.matmul(x)
+        if self.rank(product := len(self.steps) - 1):
+            self.rng.choice([self.slice, self.gather, self.shuffle])(product)
+
+    def stencil(self, x):
+        """Combines `x` with copies of it that are shifted."""
+        total = x
+        for _ in range(self.rng.randint(1, 3)):
+            axis = self.axis(x)
+            widths = [(1, 1) if i == axis else (0, 0) for i in range(self.rank(x))]
+            padded = f"xp.pad({{0}}, {widths})[{':, ' * axis}{self.rng.choice(['2:', ':-2'])}]"
+            text = self.rng.choice([padded, f"xp.roll({{0}}, {{o}} - 1, {axis})"])
+            total = self.binary(total, self.add(text, "move", self.rng.choice([x, total])))
+
+    def centre(self, x):
+        """The sum of squares about a mean, which may be taken online."""
+        x = self.real(x)
+        axes = tuple(self.rng.sample(range(self.rank(x)), self.rng.randint(1, self.rank(x))))
+        mean = self.add(f"xp.mean({{0}}, axis={axes}, keepdims=True)", "mean", x)
+        squares = self.add("{0} * {0}", "product", self.add("{0} - {1}", "gentle", x, mean))
+        self.add(f"xp.sum({{0}}, axis={axes})", "sum", squares)
 
     def composite(self, x):
         """An op that has a kernel of its own, and a decomposition."""
