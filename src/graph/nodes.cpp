@@ -8,6 +8,7 @@
 #include "base/environment.h"
 #include "ferrule/error.h"
 #include "graph/copies.h"
+#include "graph/file_parts.h"
 #include "graph/formula.h"
 #include "graph/subgraph.h"
 #include "graph/trace.h"
@@ -87,22 +88,15 @@ bool covers_in_order(const Window& window, const Array& a) {
   return window.shape == a.shape();
 }
 
-/// A small, contiguous part of a large array that is still in its file, read by itself.
-std::optional<Array> rows_of_file(const Node& whole, const Window& window) {
+/// Whether the window is a small, contiguous part of a large array that is still in its file.
+bool is_read_by_itself(const Node& whole, const Window& window) {
   constexpr std::size_t fewest_bytes = 32 * mebibyte;
   constexpr std::int64_t least_ratio = 8;
   if (whole.kind != Kind::Input || whole.size_bytes() < fewest_bytes || is_empty(window.shape) ||
-      element_count(window.shape) > whole.size / least_ratio || !whole.storage->is_unplaced())
-    return std::nullopt;
+      element_count(window.shape) > whole.size / least_ratio || !is_in_file(whole))
+    return false;
   const Op slice{Kind::Slice, whole.dtype, whole.device, window.shape, attributes_of(window)};
-  const Layout layout = *apply_view(slice, whole.shape, whole.layout);
-  const std::shared_ptr<const Source> source = whole.storage->source();
-  if (!source || !source->reads_parts() || source->maps(false) ||
-      !is_contiguous(window.shape, layout.strides))
-    return std::nullopt;
-  const std::size_t item = size_of(whole.dtype);
-  const Run run{0, element_count(window.shape) * item, source, layout.offset * item};
-  return make_load(joined_source({run}), window.shape, whole.dtype, whole.device);
+  return is_contiguous(window.shape, apply_view(slice, whole.shape, whole.layout)->strides);
 }
 
 Array with_unit_last_stride(const Array& a, DeviceId device) {
@@ -246,7 +240,7 @@ Array make_slice(const Array& a, const Window& window) {
     const Op slice{Kind::Slice, node.dtype, node.device, window.shape, attributes_of(window)};
     return snapshot_of(node, window.shape, *apply_view(slice, node.shape, node.layout));
   }
-  if (std::optional<Array> rows = rows_of_file(*a.node(), window)) return std::move(*rows);
+  if (is_read_by_itself(*a.node(), window)) return load_window(a, window);
   return *make_view(Kind::Slice, a, window.shape, attributes_of(window));
 }
 

@@ -181,10 +181,10 @@ Array load_npy(const LoadFrom& from, StreamOrDevice where, LoadOptions options) 
 }
 
 void save_npy(const SaveTo& to, const Array& a) {
-  const DenseBytes elements(a);
+  StreamedBytes elements(a);
   Output output(to);
   output.write(npy::header_for(a));
-  output.write(elements.bytes());
+  std::move(elements).write_to(output);
   output.commit();
 }
 

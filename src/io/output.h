@@ -25,6 +25,23 @@ class DenseBytes {
   std::size_t size_bytes_;
 };
 
+class Output;
+
+/// The same, in chunks if it would not fit in memory. The first is computed at once.
+class StreamedBytes {
+ public:
+  explicit StreamedBytes(const Array& a);
+  void write_to(Output& output) &&;
+
+ private:
+  void compute_from(std::int64_t start);
+
+  const Array& array_;
+  int axis_ = 0;
+  std::int64_t chunk_length_ = 0;  ///< 0 if it is taken whole.
+  std::optional<DenseBytes> chunk_;
+};
+
 class Output {
  public:
   /// A Writer must outlive this.

@@ -68,7 +68,7 @@ void save_safetensors(const SaveTo& to, const NamedArrays& arrays, const Metadat
   const std::string header = header_for(tensors, metadata);
   Output output(to);
   output.write(packed(std::uint64_t{header.size()}) + header);
-  for (const Tensor tensor : tensors) output.write(DenseBytes(tensor->second).bytes());
+  for (const Tensor tensor : tensors) StreamedBytes(tensor->second).write_to(output);
   output.commit();
 }
 

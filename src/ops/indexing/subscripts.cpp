@@ -5,6 +5,7 @@
 #include <array>
 
 #include "ferrule/ops.h"
+#include "graph/file_parts.h"
 #include "graph/trace.h"
 #include "ops/checks.h"
 #include "ops/indexing/gathers.h"
@@ -15,6 +16,18 @@ namespace ferrule {
 using namespace detail;
 
 namespace {
+
+/// A view of a few columns would keep all of an array that need never exist. One that is updated in
+/// place is there anyway.
+bool is_better_copied(const Array& view, const Array& whole) {
+  constexpr std::size_t fewest_bytes = std::size_t{16} << 20;
+  constexpr std::int64_t least_ratio = 16;
+  const Node& node = *whole.node();
+  if (node.size_bytes() < fewest_bytes || view.node()->size > node.size / least_ratio) return false;
+  if (node.is_evaluated()) return is_in_file(node);
+  return node.kind != Kind::SliceUpdate && node.kind != Kind::Scatter &&
+         node.kind != Kind::Placeholder && node.kind != Kind::Mark;
+}
 
 constexpr std::string_view op = "index";
 
@@ -84,6 +97,7 @@ class Subscript {
 
   [[nodiscard]] Array read(const Array& a) const {
     Array view = view_of(a);
+    if (arrays_.empty() && is_better_copied(view, a)) return make_contiguous(view, device_);
     return arrays_.empty() ? std::move(view) : selection().read(view);
   }
 

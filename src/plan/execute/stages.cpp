@@ -141,13 +141,13 @@ void Stager::choose_steps(const Device& device, StepId limit) {
   for (StepId id = first_; id < limit && plan_.steps[id].device == device.id(); ++id) {
     if (id != first_ && (is_alone || runs_alone(id))) return;
     const Step& step = plan_.steps[id];
-    // What a stage fetches, it holds all at once.
+    // What a stage fetches, it holds all at once, and a stage that is refused does not put it back.
     const auto must_fetch = [&](EntryId value) {
-      return slot_of_[value] == none && is_away(device, value);
+      return slot_of_[value] == none && is_away(device, value) &&
+             (tape_.spills() || (tape_[value].kind == Kind::Input && !tape_[value].is_held &&
+                                 tape_.node(value).storage->source()));
     };
-    if (id != first_ && tape_.spills() &&
-        std::any_of(step.reads.begin(), step.reads.end(), must_fetch))
-      return;
+    if (id != first_ && std::any_of(step.reads.begin(), step.reads.end(), must_fetch)) return;
     end_ = id + 1;
     for (const EntryId value : step.reads) {
       if (slot_of_[value] != none) continue;

@@ -4,7 +4,8 @@
 // A member that is wanted whole is an *exit*: its chunks are put side by side, or summed if its op
 // sums the axis away. Exits that depend on the whole of others come in a later *phase*, which
 // computes the chunks that it needs again. Across the batch of a training step, this is gradient
-// accumulation.
+// accumulation. A chunk of a convolution or a stencil needs a *halo* around it, so each member is
+// computed for all that its users need. An array in a file is read a chunk at a time.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -25,7 +26,9 @@ constexpr std::size_t seeds_tried = 3;
 constexpr std::size_t reaches[] = {2, 8, 64};
 /// Of the limit. Smaller savings only multiply the ops.
 constexpr std::size_t least_share_saved = 64;
-constexpr int most_phases = 3;
+constexpr int few_phases = 3;
+/// As a last resort, as for a matrix that each turn of a loop reads.
+constexpr int most_phases = 256;
 constexpr std::ptrdiff_t few_sums = 3;
 /// Where chunking cannot save enough, more than these gain little.
 constexpr std::int64_t chunks_by_default = 8;
@@ -56,11 +59,12 @@ class Region {
     if (!admit(seed, std::move(split))) return;
     spread();
     close_gaps();
-    find_exits();
+    while (!find_exits()) {
+    }
   }
 
   /// Sets what follows, for a step that needs `excess` too much.
-  void assess(StepId step, std::size_t excess);
+  void assess(StepId step, std::size_t excess, Chunking when);
   std::size_t saved_bytes = 0;
   std::int64_t chunks = 0;
   [[nodiscard]] int phase_count() const { return phase_count_; }
@@ -95,13 +99,19 @@ class Region {
   }
 
   bool admit(EntryId id, std::optional<ChunkAxes> split) {
-    if (!split || axes_[id] || round_.is_replaced[id] || std::gcd(units_, split->units) == 1)
-      return false;
+    if (!split || axes_[id] || round_.is_replaced[id]) return false;
+    const Kind kind = tape_[id].kind;
+    // Beyond a halo, the lengths need have nothing in common.
+    const bool has_halo = has_halo_ || split->has_halo;
+    const std::int64_t units =
+        has_halo && units_ != 0 ? std::min(units_, split->units) : std::gcd(units_, split->units);
+    if (units == 1 || (kind == Kind::Input && round_.stored_bytes(id) == 0)) return false;
     // An array that is updated in place would be copied.
-    if (tape_[id].kind == Kind::SliceUpdate &&
+    if ((kind == Kind::SliceUpdate || kind == Kind::Scatter) && split->axis != ChunkAxes::none &&
         tape_[tape_.base_of(tape_.inputs(id)[0])].kind == Kind::Input)
       return false;
-    units_ = std::gcd(units_, split->units);
+    units_ = units;
+    has_halo_ = has_halo;
     axes_[id] = std::move(split);
     members_.push_back(id);
     return true;
@@ -123,11 +133,15 @@ class Region {
       const std::span<const EntryId> inputs = tape_.inputs(id);
       for (std::size_t i = 0; i < inputs.size(); ++i) {
         const int axis = axes_[id]->input_axes[i];
-        if (axis != ChunkAxes::none && (is_large(inputs[i]) || is_fused_away(inputs[i])) &&
+        if (axis != ChunkAxes::none &&
+            (is_large(inputs[i]) || is_fused_away(inputs[i]) ||
+             round_.stored_bytes(tape_.base_of(inputs[i])) >= large_bytes_) &&
             !axes_[inputs[i]])
           admit(inputs[i], chunk_along(tape_, inputs[i], axis));
       }
-      if (!is_large(id) || axes_[id]->axis == ChunkAxes::none) continue;
+      // A small view that is read whole would need all that it is a view of.
+      if (!is_large(tape_.base_of(id)) && !is_large(id)) continue;
+      if (axes_[id]->axis == ChunkAxes::none) continue;
       for (const EntryId consumer : consumers_[id]) admit_consumer(consumer);
     }
   }
@@ -147,15 +161,22 @@ class Region {
 
   [[nodiscard]] bool is_wanted_outside(EntryId id) const {
     if (tape_[id].is_target) return true;
+    if (tape_[tape_.base_of(id)].kind == Kind::Input) return false;
     return tape_[id].is_held && !may_stay_unevaluated(tape_.node(id), round_.limit) &&
            round_.stored_bytes(round_.plan.value_of[id]) != 0;
   }
 
-  void find_exits() {
+  /// False if it has let go of a file that is needed whole anyway.
+  bool find_exits() {
     std::vector<bool> is_whole(tape_.size());
     for (EntryId id = tape_.size(); id-- > 0;) {
       if (axes_[id] && (is_wanted_outside(id) || axes_[id]->axis == ChunkAxes::none))
         is_whole[id] = true;
+      if (is_whole[id] && axes_[id] && tape_[id].kind == Kind::Input) {
+        axes_[id].reset();
+        std::erase(members_, id);
+        return false;
+      }
       const bool is_open_view = is_whole[id] && is_view(tape_[id].kind);
       is_exit_[id] = axes_[id] && is_whole[id] && !is_open_view;
       for (std::size_t i = 0; i < tape_[id].input_count; ++i) {
@@ -172,6 +193,7 @@ class Region {
       exits_.push_back(id);
       phase_count_ = std::max(phase_count_, phases_[id] + 1);
     }
+    return true;
   }
 
   /// An addition of an exit to a value that is there before the first chunk, and not needed after.
@@ -182,7 +204,8 @@ class Region {
   /// The chunks of a sum can go straight into it, so that chunks of chunks need no second total.
   [[nodiscard]] std::optional<RunningSum> running_sum_of(EntryId exit) const {
     const Node& node = tape_.node(exit);
-    if (axes_[exit]->axis != ChunkAxes::none || reduction_of(node) != ReduceOp::Sum)
+    if (axes_[exit]->axis != ChunkAxes::none || node.kind == Kind::Scatter ||
+        reduction_of(node) != ReduceOp::Sum)
       return std::nullopt;
     const auto only_use = [&](EntryId id, MapOp op) {
       if (id == no_entry || consumers_[id].size() != 1 || tape_[id].is_held || tape_[id].is_target)
@@ -206,6 +229,12 @@ class Region {
     return RunningSum{start, addition};
   }
 
+  /// Roughly. Of many phases, each has only some of the members.
+  [[nodiscard]] std::size_t nodes_for_a_chunk() const {
+    return std::min(phase_count_, few_phases) * members_.size() * 2 +
+           4 * (exits_.size() + phase_count_);
+  }
+
   /// The first and the last step of any exit.
   [[nodiscard]] std::pair<StepId, StepId> span() const {
     std::pair<StepId, StepId> steps{INT32_MAX, 0};
@@ -225,6 +254,7 @@ class Region {
   EntryId seed_;
   std::size_t large_bytes_;
   std::int64_t units_ = 0;
+  bool has_halo_ = false;
   std::vector<std::optional<ChunkAxes>> axes_;  ///< For each entry.
   std::vector<bool> is_exit_;
   std::vector<int> phases_;
@@ -233,8 +263,9 @@ class Region {
   int phase_count_ = 0;
 };
 
-void Region::assess(StepId step, std::size_t excess) {
-  if (exits_.empty() || phase_count_ > most_phases) return;
+void Region::assess(StepId step, std::size_t excess, Chunking when) {
+  if (exits_.empty() || phase_count_ > (when == Chunking::IfGood ? few_phases : most_phases))
+    return;
   const auto has_no_step = [&](EntryId exit) { return step_of(exit) < 0; };
   if (std::any_of(exits_.begin(), exits_.end(), has_no_step)) return;
   const auto [first, last] = span();
@@ -271,8 +302,7 @@ void Region::assess(StepId step, std::size_t excess) {
   const std::size_t spare = shrinking - added > excess ? shrinking - added - excess : 0;
   chunks = spare != 0 ? static_cast<std::int64_t>(ceil_div(shrinking + shrinking / 8, spare))
                       : chunks_by_default;
-  const auto affordable = static_cast<std::int64_t>(
-      round_.nodes_left / (phase_count_ * members_.size() * 2 + 4 * exits_.size()));
+  const auto affordable = static_cast<std::int64_t>(round_.nodes_left / nodes_for_a_chunk());
   chunks = std::min({chunks, units_, affordable});
   if (chunks < 2) return;
   const std::size_t left = shrinking / units_ * (units_ / chunks) + added;
@@ -292,6 +322,7 @@ class Region::PhaseBuilder {
       : region_(region),
         tape_(region.tape_),
         is_needed_(tape_.size()),
+        ranges_(tape_.size()),
         chunks_(tape_.size(), Array(nullptr)) {
     for (const EntryId exit : region.exits_) {
       if (region.phases_[exit] != phase) continue;
@@ -313,25 +344,19 @@ class Region::PhaseBuilder {
   void add_chunk(std::int64_t first, std::int64_t end, std::vector<Array>& order) {
     first_ = first;
     end_ = end;
+    find_ranges();
     auto total = totals_.begin();
     for (const EntryId id : region_.members_) {
       if (!is_needed_[id]) continue;
+      const bool is_total = total != totals_.end() && total->exit == id;
       const ChunkAxes& split = *region_.axes_[id];
       SmallVector<Array, 4> inputs;
-      for (std::size_t i = 0; i < split.input_axes.size(); ++i) {
-        const EntryId input = tape_.inputs(id)[i];
-        const Array& whole = tape_[input].array;
-        inputs.push_back(region_.is_inner(id, i) && is_needed_[input] ? chunks_[input]
-                         : split.input_axes[i] == ChunkAxes::none
-                             ? whole
-                             : make_slice(whole, window(whole.shape(), split.input_axes[i])));
-      }
-      const Shape& shape = tape_.node(id).shape;
-      chunks_[id] = apply_to_chunk(
-          tape_, id, split,
-          split.axis == ChunkAxes::none ? 0 : window(shape, split.axis).shape[split.axis], inputs);
-      if (total == totals_.end() || total->exit != id) continue;
-      total->value = with_chunk(*total);
+      for (std::size_t i = 0; i < split.input_axes.size(); ++i)
+        inputs.push_back(chunk_of_input(id, i));
+      if (is_total && scatters_in_turn(id) && first != 0) inputs.front() = total->value;
+      chunks_[id] = apply_to_chunk(tape_, id, split, ranges_[id], inputs);
+      if (!is_total) continue;
+      total->value = scatters_in_turn(id) ? chunks_[id] : with_chunk(*total);
       order.push_back(total++->value);
     }
   }
@@ -339,12 +364,56 @@ class Region::PhaseBuilder {
   [[nodiscard]] std::span<const Total> totals() const { return totals_; }
 
  private:
-  [[nodiscard]] Window window(const Shape& shape, int axis) const {
-    const std::int64_t unit = shape[axis] / region_.units_;
-    Window result{Shape(shape.size(), 0), Shape(shape.size(), 1), shape};
-    result.starts[axis] = first_ * unit;
-    result.shape[axis] = (end_ - first_) * unit;
-    return result;
+  [[nodiscard]] bool scatters_in_turn(EntryId id) const {
+    return tape_[id].kind == Kind::Scatter && region_.axes_[id]->axis == ChunkAxes::none;
+  }
+
+  [[nodiscard]] bool reads_chunks(EntryId id, std::size_t index) const {
+    return region_.is_inner(id, index) && is_needed_[tape_.inputs(id)[index]];
+  }
+
+  /// What the chunk at hand gives of an exit.
+  [[nodiscard]] Range share_of(EntryId exit) const {
+    const std::int64_t length = chunked_length(tape_, exit, *region_.axes_[exit]);
+    const std::int64_t units = region_.units_;
+    const auto place = [&](std::int64_t unit) {
+      return length / units * unit + length % units * unit / units;
+    };
+    return {place(first_), place(end_)};
+  }
+
+  void find_ranges() {
+    for (const EntryId id : region_.members_) ranges_[id] = {INT64_MAX, 0};
+    for (const Total& total : totals_) ranges_[total.exit] = share_of(total.exit);
+    for (auto id = region_.members_.rbegin(); id != region_.members_.rend(); ++id) {
+      if (!is_needed_[*id]) continue;
+      const ChunkAxes& split = *region_.axes_[*id];
+      ranges_[*id] = whole_units(tape_, *id, split, ranges_[*id]);
+      for (std::size_t i = 0; i < split.input_axes.size(); ++i) {
+        if (!reads_chunks(*id, i)) continue;
+        const Range needed = needed_range(tape_, *id, split, ranges_[*id], i);
+        Range& range = ranges_[tape_.inputs(*id)[i]];
+        range = {std::min(range.start, needed.start), std::max(range.end, needed.end)};
+      }
+    }
+  }
+
+  /// Of a member's chunk.
+  [[nodiscard]] Array part_of(EntryId id, Range range) const {
+    const std::int64_t start = ranges_[id].start;
+    const Range within{range.start - start, range.end - start};
+    return make_slice(chunks_[id], within.window_in(chunks_[id].shape(), region_.axes_[id]->axis));
+  }
+
+  [[nodiscard]] Array chunk_of_input(EntryId id, std::size_t index) const {
+    const ChunkAxes& split = *region_.axes_[id];
+    const EntryId input = tape_.inputs(id)[index];
+    const Array& whole = tape_[input].array;
+    if (split.input_axes[index] == ChunkAxes::none) return whole;
+    const Range range = needed_range(tape_, id, split, ranges_[id], index);
+    return reads_chunks(id, index)
+               ? part_of(input, range)
+               : make_slice(whole, range.window_in(whole.shape(), split.input_axes[index]));
   }
 
   [[nodiscard]] Array with_chunk(const Total& so_far) const {
@@ -353,7 +422,8 @@ class Region::PhaseBuilder {
     if (const int axis = region_.axes_[id]->axis; axis != ChunkAxes::none) {
       const Array base =
           first_ == 0 ? make_constant(Scalar(0).cast(node.dtype), node.shape, node.device) : total;
-      return make_slice_update(base, chunks_[id], window(node.shape, axis), node.device);
+      return make_slice_update(base, part_of(id, share_of(id)),
+                               share_of(id).window_in(node.shape, axis), node.device);
     }
     const ReduceOp op = reduction_of(node);
     Array sum = astype(chunks_[id], sum_dtype(node.dtype), node.device);
@@ -371,7 +441,9 @@ class Region::PhaseBuilder {
   const Region& region_;
   const Tape& tape_;
   std::vector<bool> is_needed_;
-  std::vector<Array> chunks_;  ///< For each entry, of the chunk at hand.
+  // For each entry, of the chunk at hand.
+  std::vector<Range> ranges_;
+  std::vector<Array> chunks_;
   std::vector<Total> totals_;
   std::int64_t first_ = 0;
   std::int64_t end_ = 0;
@@ -401,13 +473,12 @@ void Region::apply(Round& round) const {
     if (is_wanted_outside(replaces)) round.anchors.push_back(tape_[replaces].array);
   }
 
-  round.nodes_left -=
-      std::min<std::size_t>(round.nodes_left, phase_count_ * members_.size() * 2 * chunks);
+  round.nodes_left -= std::min<std::size_t>(round.nodes_left, nodes_for_a_chunk() * chunks);
   for (const EntryId id : members_) {
     round.is_replaced[id] = true;
     if (is_wanted_outside(id)) round.anchors.push_back(tape_[id].array);
     const std::size_t bytes = is_exit_[id] ? 0 : round.stored_bytes(id);
-    for (StepId step = round.plan.step_of[id]; bytes != 0 && step <= round.last_step(id); ++step)
+    for (StepId step = round.first_step(id); bytes != 0 && step <= round.last_step(id); ++step)
       round.needs[step] -= std::min(round.needs[step], bytes);
   }
 }
@@ -448,7 +519,7 @@ bool chunk_around(Round& round, StepId step, Chunking when) {
         std::optional<ChunkAxes> split = chunk_along(tape, seed, axis);
         if (!split || (best && worth(*best) == excess)) continue;
         Region region(round, consumers, seed, std::move(*split), reach);
-        region.assess(step, excess);
+        region.assess(step, excess, when);
         if (!best || worth(region) > worth(*best)) best.emplace(std::move(region));
       }
     }

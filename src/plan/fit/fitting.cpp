@@ -62,7 +62,8 @@ std::size_t droppable_bytes(const Tape& tape, const Plan& plan, std::size_t limi
   std::size_t total = 0;
   for (EntryId id = tape.size(); id-- > 0;) {
     if (tape[id].is_target) is_wanted[plan.value_of[id]] = true;
-    if (plan.values[id].is_kept && !is_wanted[id] && may_stay_unevaluated(tape.node(id), limit))
+    const bool is_optional = plan.values[id].is_kept && may_stay_unevaluated(tape.node(id), limit);
+    if (!is_wanted[id] && (is_optional || may_stay_in_file(tape, id, limit)))
       total += tape.node(id).size_bytes();
   }
   return total;
@@ -143,10 +144,17 @@ Round::Round(const Tape& its_tape, const Plan& its_plan, DeviceId memory,
       needs(std::move(its_needs)),
       is_replaced(tape.size()),
       inserted(plan.steps.size()),
-      stored_bytes_(tape.size()) {
-  for (const Step& step : plan.steps) {
+      stored_bytes_(tape.size()),
+      first_steps_(plan.step_of) {
+  for (StepId id = 0; id < std::ssize(plan.steps); ++id) {
+    const Step& step = plan.steps[id];
     if (memory_of(Device::get(step.device)) != memory) continue;
     for (const EntryId value : step.writes) stored_bytes_[value] = tape.node(value).size_bytes();
+    for (const EntryId value : step.reads) {
+      if (stored_bytes_[value] != 0 || !may_stay_in_file(tape, value, limit)) continue;
+      stored_bytes_[value] = tape.node(value).size_bytes();
+      first_steps_[value] = id;
+    }
   }
 }
 

@@ -10,6 +10,7 @@
 
 #include <vector>
 
+#include "graph/file_parts.h"
 #include "plan/plan.h"
 
 namespace ferrule::detail {
@@ -19,19 +20,28 @@ inline bool may_stay_unevaluated(const Node& node, std::size_t limit) {
   return node.size_bytes() > limit / 2;
 }
 
+/// Whether it is an array in a file that is worth reading in chunks. It then stays in its file.
+inline bool may_stay_in_file(const Tape& tape, EntryId id, std::size_t limit) {
+  return tape[id].kind == Kind::Input && tape.node(id).size_bytes() > limit / 8 &&
+         is_in_file(tape.node(id));
+}
+
 /// What one round knows, and what it has decided.
 struct Round {
   Round(const Tape& its_tape, const Plan& its_plan, DeviceId its_memory,
         std::vector<std::size_t> its_needs, std::size_t its_limit);
 
-  /// A computed value's, in the memory that is short; otherwise 0.
+  /// Of a computed value, or a large one that is read from a file, in the memory that is short.
+  /// Otherwise 0.
   [[nodiscard]] std::size_t stored_bytes(EntryId id) const { return stored_bytes_[id]; }
+  [[nodiscard]] StepId first_step(EntryId value) const { return first_steps_[value]; }
   [[nodiscard]] StepId last_step(EntryId value) const {
-    return plan.values[value].is_kept ? static_cast<StepId>(plan.steps.size()) - 1
-                                      : plan.values[value].last_use;
+    const bool stays =
+        plan.values[value].is_kept || (tape[value].kind == Kind::Input && tape[value].is_held);
+    return stays ? static_cast<StepId>(plan.steps.size()) - 1 : plan.values[value].last_use;
   }
   [[nodiscard]] bool is_alive(EntryId id, StepId step) const {
-    return stored_bytes_[id] != 0 && plan.step_of[id] <= step && step <= last_step(id);
+    return stored_bytes_[id] != 0 && first_step(id) <= step && step <= last_step(id);
   }
 
   const Tape& tape;
@@ -49,6 +59,7 @@ struct Round {
 
  private:
   std::vector<std::size_t> stored_bytes_;
+  std::vector<StepId> first_steps_;
 };
 
 enum class Chunking : std::uint8_t { IfGood, AsLastResort };

@@ -7,11 +7,11 @@
 #include <numeric>
 
 #include "ferrule/ops.h"
-#include "graph/nodes.h"
+#include "graph/file_parts.h"
 #include "ops/checks.h"
 #include "ops/indexing/gathers.h"
 #include "ops/indexing/windows.h"
-#include "plan/rewrite/chunk_axes.h"
+#include "plan/rewrite/expansion.h"
 #include "runtime/device_scope.h"
 
 namespace ferrule::detail {
@@ -51,26 +51,39 @@ std::optional<Span> rescaled(Span span, std::int64_t from, int axis, std::int64_
 
 class Narrower {
  public:
-  explicit Narrower(const Tape& tape) : tape_(tape) {}
+  /// What the cone may have.
+  enum class Nodes : std::uint8_t { NeededNowhereElse, Any };
+
+  Narrower(const Tape& tape, Nodes nodes) : tape_(tape), takes_any_(nodes == Nodes::Any) {}
 
   /// Finds the nodes of which nothing else is needed. False unless that spares real work.
   bool find_cone(EntryId top, Span span) {
     needs_[top] = {span, 1};
     bool spares_work = false;
     for (auto& [id, need] : needs_) {
-      if (needs_.size() > most_nodes) break;
-      if (need.edges != tape_[id].edges || !need.is_agreed || is_wanted_outside(tape_, id))
-        continue;
+      const bool is_spared = needs_.size() <= most_nodes && need.edges == tape_[id].edges &&
+                             !is_wanted_outside(tape_, id);
+      if (!need.is_agreed || !(is_spared || takes_any_)) continue;
       need.axes = chunk_along(tape_, id, need.span.axis);
-      if (need.axes && !pass_on(id, need)) need.axes.reset();
+      if (need.axes && (need.axes->has_halo || !pass_on(id, need))) need.axes.reset();
       spares_work |= need.axes && is_dear(id);
     }
     return spares_work;
   }
 
-  /// What stands for `base`, which is in the cone: its part, amid zeros that no kernel stores
-  /// unless the slice is itself wanted.
-  std::optional<Array> rebuild(EntryId base) {
+  /// What stands for `base`: its part, amid zeros that no kernel stores unless the slice is itself
+  /// wanted.
+  std::optional<Array> padded_part_of(EntryId base) {
+    const std::optional<Array> part = part_of(base);
+    if (!part) return std::nullopt;
+    const Node& node = tape_.node(base);
+    const Array zero = make_constant(Scalar(0).cast(node.dtype), {}, node.device);
+    return make_slice_update(make_broadcast(zero, node.shape), *part,
+                             needs_.at(base).span.window_in(node.shape), node.device);
+  }
+
+  /// None unless it is in the cone.
+  std::optional<Array> part_of(EntryId base) {
     if (!needs_.contains(base) || !needs_.at(base).axes) return std::nullopt;
     for (auto each = needs_.rbegin(); each != needs_.rend() && each->first <= base; ++each) {
       auto& [id, need] = *each;
@@ -84,12 +97,10 @@ class Narrower {
                              ? *needs_.at(input).part
                              : make_slice(whole, span->window_in(whole.shape())));
       }
-      need.part = apply_to_chunk(tape_, id, *need.axes, need.span.count, inputs);
+      const Range range{need.span.start, need.span.start + need.span.count};
+      need.part = apply_to_chunk(tape_, id, *need.axes, range, inputs);
     }
-    const Node& node = tape_.node(base);
-    const Array zero = make_constant(Scalar(0).cast(node.dtype), {}, node.device);
-    return make_slice_update(make_broadcast(zero, node.shape), *needs_.at(base).part,
-                             needs_.at(base).span.window_in(node.shape), node.device);
+    return needs_.at(base).part;
   }
 
  private:
@@ -136,6 +147,7 @@ class Narrower {
   }
 
   const Tape& tape_;
+  const bool takes_any_;
   std::map<EntryId, Need, std::greater<>> needs_;  ///< Consumers come first.
 };
 
@@ -192,6 +204,17 @@ class Picker {
 
 }  // namespace
 
+Array chunk_by_itself(const Array& a, int axis, Range range) {
+  const Window window = range.window_in(a.shape(), axis);
+  if (a.is_evaluated())
+    return is_in_file(*a.node()) ? load_window(a, window) : make_slice(a, window);
+  Tape tape({&a, 1}, Fusion::On);
+  expand(tape);
+  Narrower narrower(tape, Narrower::Nodes::Any);
+  narrower.find_cone(a.node()->entry, {axis, range.start, 1, range.length()});
+  return narrower.part_of(a.node()->entry).value_or(make_slice(a, window));
+}
+
 std::optional<Array> map_only_picks(const Match& match) {
   constexpr std::int64_t least_ratio = 4;
   const Array& table = match['t'];
@@ -212,9 +235,10 @@ std::optional<Array> compute_only_slice(const Match& match) {
     const Span span = std::abs(reach) < most
                           ? Span{axis, std::min(start, start + reach), 1, std::abs(reach) + 1}
                           : Span{axis, start, step, slice.shape[axis]};
-    Narrower narrower(match.tape);
+    Narrower narrower(match.tape, Narrower::Nodes::NeededNowhereElse);
     if (!narrower.find_cone(input, span)) continue;
-    if (std::optional<Array> narrow = narrower.rebuild(match.tape.base_of(input))) return narrow;
+    if (std::optional<Array> narrow = narrower.padded_part_of(match.tape.base_of(input)))
+      return narrow;
   }
   return {};
 }
