@@ -46,7 +46,7 @@ EPILOGUES = {
     "logsumexp": (lambda p, b, r: mx.logsumexp(p + b, -1), lambda p, b, r: logsumexp(p + b)),
     "softmax": (lambda p, b, r: mx.softmax(p + r, -1), lambda p, b, r: softmax(p + r)),
     "columns": 2 * (lambda p, b, r: (p * r).sum(tuple(range(p.ndim - 1))) + b,),
-    "total": 2 * (lambda p, b, r: ((p - r) * (p - r)).sum(),),
+    "total": 2 * (lambda p, b, r: ((p - r) * (p - r)).mean(),),
 }
 
 
@@ -66,7 +66,9 @@ def check_epilogue(name, left, n, dtype, turned=(False, False)):
 
 
 @pytest.mark.parametrize("name", EPILOGUES)
-@pytest.mark.parametrize(("left", "n"), [((2, 131, 20), 300), ((1500, 24), 32)])
+@pytest.mark.parametrize(
+    ("left", "n"), [((2, 70, 12), 264), pytest.param((1500, 24), 32, marks=pytest.mark.heavy)]
+)
 def test_an_epilogue(name, left, n):
     check_epilogue(name, left, n, mx.float32)
 
@@ -119,13 +121,23 @@ def test_prologues(turned):
     assert_close(result, expected, mx.float32)
 
 
+def test_sibling_products_with_one_epilogue_share_a_launch():
+    x, weights = normal(0, 40, 96), [normal(seed, 96, 48) for seed in (1, 2, 3)]
+    results = [mx.tanh(x @ w) for w in weights]
+    with counting() as rises:
+        mx.eval(results)
+    for result, w in zip(results, weights, strict=True):
+        assert_close(result, np.tanh(wide(x) @ wide(w)), mx.float32)
+    assert rises["dispatches"] == 1 or mx.default_device() == mx.cpu or not mx.cuda.is_available()
+
+
 def test_an_epilogue_that_permutes_the_rows():
     a, b, shift = normal(0, 3, 4, 50, 9), normal(1, 3, 4, 9, 40), normal(2, 3, 1, 4, 1)
     expected = (wide(a) @ wide(b)).swapaxes(1, 2) + wide(shift)
     assert_close((a @ b).swapaxes(1, 2) + shift, expected, mx.float32)
 
 
-@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+@pytest.mark.parametrize("dtype", [mx.float32, pytest.param(mx.bfloat16, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize(
     ("left", "right"),
     [
@@ -141,6 +153,7 @@ def test_awkward_shapes(left, right, dtype):
     assert_close(mx.abs(a @ b) + 1, np.abs(expected) + 1, dtype)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("turned", [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize(("m", "k", "n"), [(30, 20, 3), (3, 20, 30), (9, 2, 11)])
 def test_complex_products(m, k, n, turned):
@@ -163,6 +176,52 @@ def test_an_epilogue_of_a_quantized_product(rows):
         mx.eval(result := mx.tanh(mx.quantized_matmul(x, *parts) / 8) + other)
     assert_close(result, expected, mx.float32)
     assert rises["dispatches"] == 1 or mx.default_device() == mx.cpu
+
+
+@on_cuda
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_large_unaligned_operand_is_multiplied_in_bands(turned):
+    a = normal(0, 6001, 4099, dtype=mx.bfloat16, turned=turned)
+    b = normal(1, 4099, 512, dtype=mx.bfloat16)
+    expected = wide(a[::97]) @ wide(b)
+    by_rows, by_columns = a @ b, b.T @ a.T
+    mx.eval(by_rows, by_columns)
+    assert_close(by_rows[::97], expected, mx.bfloat16)
+    assert_close(by_columns.T[::97], expected, mx.bfloat16)
+
+
+@on_cuda
+@pytest.mark.parametrize("rows", [20, 70, 300])
+@pytest.mark.parametrize(("mode", "bits"), [("affine", 4), ("affine", 6), ("mxfp4", 4)])
+def test_a_quantized_product_of_many_rows(rows, mode, bits):
+    x, w = normal(0, rows, 1024, dtype=mx.bfloat16), normal(1, 2001, 1024, dtype=mx.bfloat16)
+    parts = mx.quantize(w, mode=mode, bits=bits)
+    expected = wide(x) @ wide(mx.dequantize(*parts, mode=mode, bits=bits, dtype=x.dtype)).T
+    assert_close(mx.quantized_matmul(x, *parts, mode=mode, bits=bits), expected, x.dtype)
+
+
+@on_cuda
+@pytest.mark.parametrize("is_quantized", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "is_sorted"), [(3000, 1, True), (900, 1, False), (40, 7, False)]
+)
+def test_experts(tokens, rows, is_sorted, is_quantized):
+    x = normal(0, tokens, rows, 256, dtype=mx.float16)
+    parts = mx.quantize(normal(1, 9, 392, 256, dtype=mx.float16))
+    w = mx.dequantize(*parts)
+    rng = np.random.default_rng(0)
+    left, right = rng.integers(0, tokens, tokens + 5), rng.choice([0, 1, 1, 2, 5, 8], tokens + 5)
+    if is_sorted:
+        right.sort()
+    indices = {"lhs_indices": mx.array(left), "rhs_indices": mx.array(right)}
+    if is_quantized:
+        result = mx.gather_qmm(x, *parts, **indices)
+    else:
+        result = mx.gather_mm(x, w.swapaxes(1, 2), **indices)
+    expected = np.zeros(result.shape)
+    for expert, matrix in enumerate(wide(w)):
+        expected[right == expert] = wide(x)[left[right == expert]] @ matrix.T
+    assert_close(result, expected, x.dtype)
 
 
 @pytest.mark.heavy

@@ -1,6 +1,7 @@
 // Checks a matmul or a contraction, and makes matrices of its operands.
 #include "ferrule/ops/products.h"
 
+#include "ferrule/ops/creation.h"
 #include "ferrule/ops/elementwise.h"
 #include "ferrule/ops/shapes.h"
 #include "ops/checks.h"
@@ -49,6 +50,17 @@ Array times_i(const Array& z, StreamOrDevice s) {
   return complex_from_parts(negative(imag(z, s), s), real(z, s), s);
 }
 
+/// The array repeated along a new axis of 2, after a mask of the second. Unlike a `stack` of two
+/// formulas, a choice between them is one kernel.
+std::pair<Array, Array> twice(const Array& z, int axis, StreamOrDevice s) {
+  Shape pair(-axis, 1);
+  pair.front() = 2;
+  Shape shape = z.shape();
+  shape.insert(shape.end() + axis + 1, 2);
+  return {reshape(astype(arange(2, Dtype::Int32, s), Dtype::Bool, s), pair, s),
+          broadcast_to(expand_dims(z, axis, s), shape, s)};
+}
+
 /// One matmul of floats, which reads the larger operand where it lies. Either the parts of a count
 /// as more depth, or those of b as more columns.
 Array multiply_complex(const Array& a, const Array& b, const Shape& shape, StreamOrDevice s) {
@@ -67,10 +79,14 @@ Array multiply_complex(const Array& a, const Array& b, const Shape& shape, Strea
     return view(make_matmul(x, as_floats(y), Dtype::Float32, sizes, s.device()), Dtype::Complex64,
                 s);
   };
-  if (is_small || a.size() >= b.size())
-    return times(as_floats(a), flatten(stack({b, times_i(b, s)}, -2, s), -3, -2, s));
+  if (is_small || a.size() >= b.size()) {
+    const auto [is_second, z] = twice(b, -2, s);
+    return times(as_floats(a), flatten(where(is_second, times_i(z, s), z, s), -3, -2, s));
+  }
   sizes[rank - 2] *= 2;
-  const Arrays halves = split(times(concatenate({real(a, s), imag(a, s)}, -2, s), b), 2, -2, s);
+  const auto [is_second, z] = twice(a, -3, s);
+  const Array parts = flatten(where(is_second, imag(z, s), real(z, s), s), -3, -2, s);
+  const Arrays halves = split(times(parts, b), 2, -2, s);
   return add(halves[0], times_i(halves[1], s), s);
 }
 

@@ -10,6 +10,9 @@
 namespace ferrule::detail {
 namespace {
 
+/// So many elements stay in the caches, in whatever order they are reached.
+constexpr std::int64_t most_transposed = 1 << 16;
+
 MatrixOperand matrix_layout(const Node& node, std::size_t rank) {
   const MatrixStrides strides = *matrix_strides(node.shape, node.layout.strides);
   MatrixOperand operand{
@@ -45,6 +48,13 @@ Shape domain_of(const Tape& tape, const FusedStep& fused) {
   return squeeze(domain.shape, domain.unit_axes);
 }
 
+/// Whether an operand's elements are adjacent along another axis than this one. A kernel of its own
+/// would transpose it through tiles.
+bool lies_across(const StepLayout::Place& place, std::size_t axis) {
+  const Strides& strides = place.layout.strides;
+  return std::abs(strides[axis]) > 1 && std::ranges::find(strides, 1) != strides.end();
+}
+
 /// Whether the part's operand goes over each of `size` elements once, and lines of `columns` of
 /// them lie along one axis.
 bool lies_in_lines(const Tape& tape, const Anchor::Part& part, std::int64_t size,
@@ -58,8 +68,12 @@ bool lies_in_lines(const Tape& tape, const Anchor::Part& part, std::int64_t size
     const auto* const axis = std::ranges::find(strides, step);
     if (axis == strides.end()) return false;
     const std::int64_t length = shape[axis - strides.begin()];
-    if (step == 1 && length % columns != 0) return false;
-
+    const auto is_across = [&](const auto& place) {
+      return lies_across(place, axis - strides.begin());
+    };
+    if (step == 1 && (length % columns != 0 ||
+                      (size > most_transposed && std::ranges::any_of(layout->places, is_across))))
+      return false;
     step *= length;
   }
   return shape.size() <= MatrixProgram::most_axes;

@@ -1,6 +1,9 @@
 #include "plan/fusion/horizontal.h"
 
 #include <algorithm>
+#include <array>
+
+#include "plan/fusion/anchors.h"
 
 namespace ferrule::detail {
 namespace {
@@ -8,6 +11,12 @@ namespace {
 /// How many unlike steps a small one may pass.
 constexpr std::size_t farthest_move = 8;
 constexpr std::size_t longest_run = 64;
+
+/// The kernels of what a matmul has taken in.
+std::array<const FusedKernel*, 3> programs_of(const Step& step) {
+  const MatmulFusion fusion = step.anchor ? step.anchor->outline() : MatmulFusion{};
+  return {fusion.epilogue.kernel, fusion.prologues[0].kernel, fusion.prologues[1].kernel};
+}
 
 class HorizontalFusion {
  public:
@@ -72,7 +81,7 @@ class HorizontalFusion {
   }
 
   [[nodiscard]] bool are_alike(const Step& a, const Step& b) const {
-    if (a.anchor || b.anchor) return false;
+    if (programs_of(a) != programs_of(b)) return false;
     if (a.fused || b.fused)
       return is_one_launch(a) && is_one_launch(b) && a.fused->kernel == b.fused->kernel;
     const Node& one = tape_.node(a.root);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <optional>
 #include <tuple>
 
 #include "base/sizes.h"
@@ -22,8 +23,9 @@ constexpr double launch_cycles = 3000;
 constexpr double latency_cycles = 700;
 constexpr double instructions_in_cycle = 128;
 constexpr double cached_bytes_in_cycle = 38;
-/// Partial sums beyond this would crowd the memory limit.
-constexpr double most_split_bytes = 32 * mebibyte;
+// Scratch space beyond these would crowd the memory limit.
+constexpr double most_split_bytes = 16 * mebibyte;
+constexpr std::size_t most_padded_bytes = 40 * mebibyte;
 
 /// Multiply-adds of one compute unit in a cycle, and its share of the memory's bytes.
 struct Rates {
@@ -54,15 +56,15 @@ constexpr Tile fma_tiles[] = {{128, 128, 0.76}, {128, 64, 0.64}, {64, 128, 0.64}
                               {128, 32, 0.48},  {32, 128, 0.48}, {256, 16, 0.48}, {16, 256, 0.48},
                               {32, 32, 0.48},   {64, 16, 0.48},  {16, 64, 0.48},  {16, 16, 0.48},
                               {256, 4, 0.48},   {4, 256, 0.48},  {64, 4, 0.48},   {4, 64, 0.48}};
-constexpr Tile mma_tiles[] = {{128, 128, 0.6}, {128, 64, 0.55}, {64, 128, 0.6}, {64, 64, 0.6},
+constexpr Tile mma_tiles[] = {{128, 128, 0.5}, {128, 64, 0.55}, {64, 128, 0.6}, {64, 64, 0.6},
                               {256, 32, 0.6},  {32, 256, 0.6},  {256, 16, 0.5}, {16, 256, 0.5},
                               {32, 32, 0.6},   {64, 16, 0.5},   {16, 64, 0.5},  {16, 16, 0.3}};
 constexpr Tile wgmma_tiles[] = {
     {128, 256, 0.9}, {256, 128, 0.86}, {128, 128, 0.8}, {256, 64, 0.62}, {128, 64, 0.55}};
-constexpr Tile library_tiles[] = {{128, 256, 0.92}, {256, 128, 0.92}, {192, 192, 0.92},
-                                  {128, 192, 0.9},  {128, 128, 0.85}, {96, 128, 0.75},
-                                  {64, 128, 0.62},  {128, 64, 0.62},  {64, 64, 0.45},
-                                  {64, 16, 0.15},   {16, 64, 0.15}};
+constexpr Tile library_tiles[] = {
+    {128, 256, 0.92}, {256, 128, 0.92}, {192, 192, 0.92}, {128, 192, 0.9}, {128, 128, 0.85},
+    {96, 128, 0.75},  {64, 128, 0.62},  {128, 64, 0.62},  {64, 64, 0.45},  {80, 64, 0.52},
+    {64, 96, 0.55},   {64, 16, 0.15},   {16, 64, 0.15}};
 
 int instructions_of(const Instruction& instruction) {
   if (instruction.opcode == Opcode::Scalar) return 0;
@@ -92,8 +94,12 @@ class Chooser {
       return best_;
     }
     for (const Tile& tile : mma_tiles) consider_mma(tile);
-    if (generation_ == 90 && std::max({problem_.m, problem_.n, problem_.k}) < INT32_MAX / 2) {
-      for (const Tile& tile : wgmma_tiles) consider_wgmma(tile);
+    if (generation_ != 90 || std::max({problem_.m, problem_.n, problem_.k}) > INT32_MAX / 2)
+      return best_;
+    if (const std::optional<double> padding = padding_cycles()) {
+      for (const Tile& tile : wgmma_tiles) {
+        for (const int cluster : {1, 2}) consider_wgmma(tile, cluster, *padding);
+      }
     }
     return best_;
   }
@@ -126,7 +132,8 @@ class Chooser {
     return static_cast<double>(bits) / 8 / cached_bytes_in_cycle;
   }
 
-  /// cuBLASLt splits the depth itself for 32 and 64 bits, and is slow on unaligned lines of 16.
+  /// cuBLASLt seldom splits the depth but for float64, and is slow on unaligned lines of 16-bit
+  /// floats.
   [[nodiscard]] double library_cycles() const {
     const auto& [a, b] = problem_.operands;
     const auto calls = static_cast<double>(problem_.library_calls);
@@ -140,7 +147,6 @@ class Chooser {
                  ? rates_.library
                  : std::min(rates_.library, rates_.mma + 256) * (alignment == 2 ? 0.18 : 0.45);
     }
-    const bool splits = is_cuda_ && !is_half(problem_.dtype);
     double least = 1e30;
     for (const auto& [rows, columns, efficiency] : library_tiles) {
       const double tiles = tiles_of(rows, columns) / calls;
@@ -148,9 +154,9 @@ class Chooser {
           rows * columns /
               (rate * (is_half(problem_.dtype) ? efficiency : std::min(0.8, efficiency + 0.2))),
           fetch_cycles(rows, columns, 2));
-      const double whole = waves(tiles) * (k * step + 400);
-      least = std::min(least,
-                       splits ? std::min(whole, tiles / units_ * (k * step + 400) + 6000) : whole);
+      least = std::min(least, waves(tiles) * (k * step + 400));
+      if (problem_.dtype == Dtype::Float64)
+        least = std::min(least, tiles / units_ * k * step + 2 * launch_cycles);
     }
     return std::max(calls * least, memory_cycles()) + calls * 1.3 * launch_cycles;
   }
@@ -174,7 +180,9 @@ class Chooser {
     // The largest tile leaves few registers for the blocks that are on their way.
     choice.depth =
         depth_for(tile, is_cramped || size > 8192 ? 2048 : 4096, std::max(choice.slices, 4));
-    consider_tiled(choice, (is_double ? rates_.doubles : rates_.floats) * tile.efficiency);
+    consider_tiled(choice,
+                   (is_double ? std::min(rates_.doubles, rates_.floats / 4) : rates_.floats) *
+                       tile.efficiency);
   }
 
   void consider_mma(Tile tile) {
@@ -186,8 +194,8 @@ class Chooser {
     if (problem_.operands[1].source == Source::Quantized) {
       // Each thread should have a unit of the weights.
       if (tile.columns < 32 || tile.rows > 128) return;
-      choice.depth = std::clamp(16384 / tile.columns, std::max(64, choice.depth), 256);
-      if (tile.rows * tile.columns > 8192) choice.depth = 64;
+      const int most = std::bit_floor(20480U / (tile.rows + tile.columns));
+      choice.depth = std::max(choice.depth, std::min(16384 / tile.columns, most));
     }
     consider_tiled(choice, rates_.mma * tile.efficiency);
   }
@@ -211,37 +219,46 @@ class Chooser {
     });
   }
 
-  void consider_wgmma(Tile tile) {
+  /// To copy what TMA cannot read as it is, or none if that is not possible.
+  [[nodiscard]] std::optional<double> padding_cycles() const {
     const auto& [a, b] = problem_.operands;
+    if (a.source == Source::Program || b.source == Source::Program) return {};
+    const std::size_t bytes = padded_bytes(problem_, 0) + padded_bytes(problem_, 1);
+    if (problem_.has_groups)
+      return a.source == Source::Whole && bytes == 0 ? std::optional(0.0) : std::nullopt;
+    const bool has_room = has_room_for_padding(problem_);
+    if (!has_room && band_size(problem_, 0) == 0 && band_size(problem_, 1) == 0) return {};
+    return (has_room ? 2.2 : 4.0) * static_cast<double>(bytes) / (rates_.bytes * units_) +
+           (bytes != 0 ? launch_cycles : 0);
+  }
+
+  void consider_wgmma(Tile tile, int cluster, double padding) {
+    const GemmOperand& b = problem_.operands[1];
     const double size = tile.rows * tile.columns;
-    const std::int64_t row_tiles = ceil_div(problem_.m, tile.rows);
-    const bool has_loaders = !a.suits_tma || !b.suits_tma;
-    // Loaders have registers for one operand, of a side of 128 unless it is quantized.
-    if ((!a.suits_tma && (!b.suits_tma || tile.rows > 128)) ||
-        (!b.suits_tma && tile.columns > 128 && b.source != Source::Quantized) ||
-        a.source == Source::Program || b.source == Source::Program)
-      return;
+    const bool is_quantized = b.source == Source::Quantized;
+    const bool has_loaders = is_quantized || problem_.has_groups;
+    // A loader holds a block of weights, and the numbers of its rows, in its registers.
+    if (has_loaders && (tile.rows > 128 || (is_quantized && tile.columns > 128))) return;
+    if (cluster > 1 && (has_loaders || tile.columns < 128 || problem_.m <= tile.rows)) return;
     GemmChoice wgmma{Engine::Wgmma, tile.rows, tile.columns, shader::wgmma_box};
-    if (b.suits_tma && tile.columns >= 128 && (row_tiles % 2 == 0 || row_tiles > 12))
-      wgmma.cluster = 2;
-    const double loading =
-        a.suits_tma ? tile.columns * b.cost.instructions : tile.rows * a.cost.instructions;
-    double step = wgmma.depth * std::max(size / (rates_.library * tile.efficiency),
-                                         fetch_cycles(tile.rows, tile.columns, wgmma.cluster));
-    if (has_loaders)
-      step = std::max(1.15 * step,
-                      latency_cycles / 2 + wgmma.depth * loading / (0.6 * instructions_in_cycle));
+    wgmma.cluster = cluster;
+    // What loaders move passes through the L1 cache, and so holds up the reads of shared memory.
+    const double step =
+        wgmma.depth * std::max(size / (rates_.library * tile.efficiency) + (cluster == 1 ? 0.1 : 0),
+                               fetch_cycles(tile.rows, tile.columns, cluster)) +
+        (is_quantized ? 2 * tile.columns * b.cost.instructions : 0) +
+        (problem_.has_groups ? 7 * tile.rows : 0);
     consider_splits(wgmma, 1, [&](const GemmChoice& choice, int instructions) {
       if (size > 16384 && !is_half(KernelPrograms::handed_dtype(problem_.out_dtype, choice.splits)))
         return 1e30;
       const double multiplying =
           static_cast<double>(ceil_div(choice.span, choice.depth)) * step + 450;
       const double finishing =
-          size * (instructions + 4) / ((has_loaders ? 0.5 : 0.75) * instructions_in_cycle) + 600;
+          size * (instructions + 4) / ((has_loaders ? 0.35 : 0.6) * instructions_in_cycle) + 600;
       const double each = std::max(multiplying, finishing) + 0.2 * std::min(multiplying, finishing);
       const double groups =
           tiles_of(choice.rows * choice.cluster, choice.columns) * choice.cluster * choice.splits;
-      return (waves(groups) - 1) * each + multiplying + finishing + 2000;
+      return (waves(groups) - 1) * each + multiplying + finishing + 2000 + padding;
     });
   }
 
@@ -249,11 +266,14 @@ class Chooser {
   template <typename Cycles>
   void consider_splits(GemmChoice choice, int resident, const Cycles& cycles) {
     if (problem_.needs_whole_rows && problem_.n > choice.columns) return;
-    const double filling = units_ * resident / tiles_of(choice.rows, choice.columns);
+    const double filling =
+        units_ * resident /
+        (tiles_of(choice.rows * choice.cluster, choice.columns) * choice.cluster);
     const double split_bytes = elements() * std::max<std::size_t>(4, size_of(problem_.dtype));
     for (const double wanted : {0.0, filling / 3, filling, 2 * filling}) {
       const auto most = static_cast<std::int64_t>(std::min(wanted, most_split_bytes / split_bytes));
-      if (wanted != 0 && (most < 2 || problem_.reduced != Reduced::Nothing)) continue;
+      if (wanted != 0 && (most < 2 || problem_.reduced != Reduced::Nothing || problem_.has_groups))
+        continue;
       choice.span = round_up(ceil_div(problem_.k, std::max<std::int64_t>(most, 1)), choice.depth);
       choice.splits = ceil_div(problem_.k, choice.span);
       const bool is_split = choice.splits > 1;
@@ -292,6 +312,30 @@ ProgramCost cost_of(const Program& program, int matrix_slot) {
     if (instruction.opcode == Opcode::Store && instruction.slot != matrix_slot) cost.bits += bits;
   }
   return cost;
+}
+
+std::int64_t padded_length(std::int64_t length) { return round_up(length, length > 512 ? 64 : 8); }
+
+std::size_t padded_bytes(const GemmProblem& problem, int side) {
+  const GemmOperand& operand = problem.operands[side];
+  if (operand.suits_tma || operand.source == Source::Quantized) return 0;
+  const std::int64_t size = side == 0 ? problem.m : problem.n;
+  const std::int64_t elements =
+      operand.along_depth ? size * padded_length(problem.k) : problem.k * padded_length(size);
+  return round_up(2 * operand.matrices * elements, 256);
+}
+
+bool has_room_for_padding(const GemmProblem& problem) {
+  return padded_bytes(problem, 0) + padded_bytes(problem, 1) <=
+         most_padded_bytes + problem.batch * problem.m * problem.n * size_of(problem.out_dtype);
+}
+
+std::int64_t band_size(const GemmProblem& problem, int side) {
+  const std::size_t other = padded_bytes(problem, 1 - side);
+  if (!problem.may_band || other > std::min(padded_bytes(problem, side), most_padded_bytes / 4))
+    return 0;
+  return round_down<std::int64_t>((most_padded_bytes - other) / (2 * padded_length(problem.k)),
+                                  128);
 }
 
 GemmChoice choose_gemm(const GemmProblem& problem, const DeviceInfo& device) {

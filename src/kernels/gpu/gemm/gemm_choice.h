@@ -46,6 +46,8 @@ struct GemmProblem {
   ProgramCost epilogue = {};  ///< With storing the product, if that is wanted.
   Reduced reduced = Reduced::Nothing;
   bool needs_whole_rows = false;
+  bool has_groups = false;
+  bool may_band = false;  ///< Whether it may run as several smaller ones. See Note [Padding].
   std::int64_t library_calls = 0;  ///< 0 if the back end's GEMM cannot take it.
 
   // NOLINTNEXTLINE(modernize-use-nullptr): it mistakes the comparison with 0 for a pointer's.
@@ -70,6 +72,18 @@ struct GemmChoice {
   std::int64_t span = 0;  ///< The depth of a split.
   double cycles = 1e30;
 };
+
+// Note [Padding]
+// TMA needs aligned lines, and is worth a copy that has them. Such copies take scratch space, of
+// which the planner expects no more than the product's size and a little. So a matmul with a larger
+// operand runs in bands of its rows or columns, and a fused one does without TMA.
+std::int64_t padded_length(std::int64_t length);
+/// 0 for an operand that needs no copy.
+std::size_t padded_bytes(const GemmProblem& problem, int side);
+bool has_room_for_padding(const GemmProblem& problem);
+/// Of the larger copy: how many rows of a, or columns of b, a band may have. 0 if bands do not
+/// help.
+std::int64_t band_size(const GemmProblem& problem, int side);
 
 /// The engine is None only if the rows are too long for the epilogue.
 GemmChoice choose_gemm(const GemmProblem& problem, const DeviceInfo& device);

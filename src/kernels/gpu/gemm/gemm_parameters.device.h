@@ -34,12 +34,18 @@ struct TileParameters {
 
 /// Of `WgmmaGemm`. TMA moves square boxes. The helpers are the warps that do not multiply. An
 /// instruction that is wider needs more registers than so many threads may start with.
-enum : int {
-  wgmma_box = 64,
-  wgmma_width = 128,
-  wgmma_threads = 512,
-  wgmma_helper_warps = 8,
-  wgmma_loading_warps = 4
+enum : int { wgmma_box = 64, wgmma_width = 128, wgmma_threads = 512, wgmma_helper_warps = 8 };
+
+/// Of `group_rows`.
+enum : int { grouping_threads = 1024, most_groups = 4096 };
+
+struct GroupingParameters {
+  unsigned pairs;
+  unsigned m;
+  unsigned lefts;
+  unsigned rights;
+  unsigned tile_rows;
+  unsigned row_tiles;
 };
 
 }  // namespace ferrule::shader

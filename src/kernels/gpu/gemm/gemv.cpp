@@ -28,7 +28,7 @@ bool is_short(const MatmulLaunch& launch) {
   const std::int64_t count = element_count(launch.batch);
   const std::int64_t size = launch.m * launch.n;
   return (count == 1 ? launch.k <= 64 && launch.m > 1 && size <= 1 << 14
-                     : count >= 256 && launch.k <= 32 && size * launch.k <= 1024) &&
+                     : count >= 256 && launch.k <= 128 && size * launch.k <= 1024) &&
          steps_fit(launch.a.column_stride) && steps_fit(launch.b.row_stride);
 }
 
@@ -217,16 +217,24 @@ bool suits_gemv(const MatmulLaunch& launch, const DeviceInfo& device) {
   // So much takes no longer than a launch, whichever kernel does it.
   constexpr double small_elements = 1 << 20;
   // A GEMM splits a long depth, which here would leave most of the device idle.
-  constexpr std::int64_t most_for_a_lone_group = 1 << 17;
+  const std::int64_t most_for_a_lone_group = device.backend == Backend::Cuda ? 1 << 15 : 1 << 17;
 
   if (is_short(launch)) return true;
   const Gemv gemv(launch);
   const shader::GemvParameters& sizes = gemv.sizes;
   const double elements = static_cast<double>(gemv.blocks) * static_cast<double>(sizes.columns) *
                           static_cast<double>(sizes.depth);
-  const bool is_small =
-      elements <= small_elements && (sizes.vectors <= 16 || device.backend != Backend::Cuda);
-  if (sizes.vectors > most_vectors && !is_small) return false;
+  const bool is_cuda = device.backend == Backend::Cuda;
+  // Otherwise a team has too little to load, or its loads are not vectors.
+  const bool streams =
+      !is_cuda || (gemv.form == GemvForm::Across
+                       ? sizes.vectors == 1
+                       : sizes.depth >= 64 * sizes.vectors &&
+                             (sizes.vectors == 1 ||
+                              (sizes.vector_depth_stride == 1 && sizes.depth % gemv.lanes == 0)));
+  if (elements > small_elements ? sizes.vectors > most_vectors || !streams
+                                : is_cuda && sizes.vectors > 16)
+    return false;
   const std::int64_t columns = group_of(gemv, compute_units).columns;
   return ceil_div(sizes.columns, columns) * gemv.blocks >= compute_units / 4 ||
          columns * sizes.depth <= most_for_a_lone_group;

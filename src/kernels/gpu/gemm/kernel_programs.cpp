@@ -40,13 +40,13 @@ Strides dense_strides(const Shape& shape, std::int64_t row_stride, std::int64_t 
 
 /// `partials` are laid over the same shape.
 BoundProgram bind(const DerivedProgram& derived, const MatrixProgram& given, const Shape& shape,
-                  Location product, std::span<const FusedOperand> partials = {}) {
+                  const ProductLayout& product, std::span<const FusedOperand> partials = {}) {
   BoundProgram bound{shape, {}, {}};
   for (const auto& [source, index] : derived.operands) {
     if (source == Source::Given || source == Source::Partial) {
       bound.operands.push_back(source == Source::Given ? given.operands[index] : partials[index]);
     } else if (source == Source::Product) {
-      bound.operands.push_back({product, dense_strides(shape, shape.back(), 1)});
+      bound.operands.push_back({product.out, dense_strides(shape, product.out_lead, 1)});
     } else {
       bound.operands.push_back({{}, dense_strides(shape, 0, source == Source::Column ? 1 : 0)});
     }
@@ -108,7 +108,7 @@ bool fits_in_a_kernel(const MatmulFusion& fusion) {
 KernelPrograms::KernelPrograms(Encoder& encoder, const ProgramCache& cache,
                                const ProductLayout& product, const MatmulFusion& fusion,
                                const Partition& partition)
-    : encoder_(encoder), product_(product), fusion_(fusion) {
+    : encoder_(encoder), product_(product), fusion_(fusion), held_bytes_(partition.held_bytes) {
   const bool is_whole = fusion.reduced == Reduced::Nothing ||
                         (fusion.reduced == Reduced::EachRow && partition.column_tiles == 1);
   const Form form = partition.splits > 1 ? Form::SplitDepth
@@ -122,39 +122,45 @@ KernelPrograms::KernelPrograms(Encoder& encoder, const ProgramCache& cache,
 
   const Shape shape =
       fusion.epilogue ? fusion.epilogue.shape : Shape{product.rows, product.columns};
+  if (form == Form::Whole && held_bytes_ != 0) take_scratch(0);
   const DerivedProgram& tile = prepared_->programs.tile;
-  BoundProgram bound = form == Form::Whole     ? bind(tile, fusion.epilogue, shape, product.out)
+  BoundProgram bound = form == Form::Whole     ? bind(tile, fusion.epilogue, shape, product)
                        : form == Form::Partial ? bind_partials(shape, partition)
                                                : bind_split_depth(shape, partition.splits);
-  epilogue_.emplace(tile, std::move(bound), partition.lanes, fusion.reduced == Reduced::EachColumn);
+  epilogue_.emplace(tile, std::move(bound), partition.epilogue_lanes,
+                    fusion.reduced == Reduced::EachColumn);
   for (const int side : {0, 1}) {
     const MatrixProgram& given = fusion.prologues[side];
     if (!given) continue;
     const DerivedProgram& derived = prepared_->prologues[side];
-    prologues_[side].emplace(derived, bind(derived, given, given.shape, {}),
-                             partition.prologue_lanes[side], false);
+    prologues_[side].emplace(derived, bind(derived, given, given.shape, product),
+                             ChunkWidth{partition.prologue_lanes[side]}, false);
   }
 }
 
 /// The finishing kernel may split its rows too, and then takes the start of the scratch space.
-Location KernelPrograms::scratch_for_partials(std::size_t size_bytes) const {
-  const std::size_t start = round_up(std::min(4 * size_bytes, 8 * mebibyte), 256);
-  return encoder_.scratch(start + size_bytes) + start;
+Location KernelPrograms::take_scratch(std::size_t partial_bytes) {
+  const std::size_t start = round_up(std::min(4 * partial_bytes, 8 * mebibyte), 256);
+  const std::size_t end = start + round_up(partial_bytes, 256);
+  const Location scratch = encoder_.scratch(end + held_bytes_);
+  held_ = scratch + end;
+  return scratch + start;
 }
 
 /// Binds the finishing program, and gives the tile's.
 BoundProgram KernelPrograms::bind_split_depth(const Shape& shape, std::int64_t splits) {
   const PartialPrograms& programs = prepared_->programs;
   const std::int64_t size = product_.rows * product_.columns;
-  const Location sums = scratch_for_partials(splits * size * size_of(programs.partials[0]));
+  const Location sums = take_scratch(splits * size * size_of(programs.partials[0]));
   const FusedOperand parts{sums, dense_strides(shape, shape.back(), 1)};
-  finish_ = bind(programs.finish, fusion_.epilogue, shape, product_.out, {&parts, 1});
+  finish_ = bind(programs.finish, fusion_.epilogue, shape, product_, {&parts, 1});
   finish_.shape.push_back(splits);
   for (std::size_t slot = 0; slot < finish_.operands.size(); ++slot) {
     const bool is_part = programs.finish.operands[slot].source == Source::Partial;
     finish_.operands[slot].strides.push_back(is_part ? size : 0);
   }
-  return bind(programs.tile, {}, {splits * product_.rows, product_.columns}, sums);
+  return bind(programs.tile, {}, {splits * product_.rows, product_.columns},
+              {programs.partials[0], 0, product_.columns, sums});
 }
 
 /// The same. The partial results are (row, tile), or for the columns (warp, column).
@@ -166,7 +172,7 @@ BoundProgram KernelPrograms::bind_partials(const Shape& shape, const Partition& 
   const auto room_for = [&](Dtype dtype) { return round_up(count * size_of(dtype), 256); };
   std::size_t total_bytes = 0;
   for (const Dtype dtype : programs.partials) total_bytes += room_for(dtype);
-  Location next = scratch_for_partials(total_bytes);
+  Location next = take_scratch(total_bytes);
   SmallVector<FusedOperand, 4> partials;
   for (const Dtype dtype : programs.partials) {
     partials.push_back(
@@ -174,7 +180,7 @@ BoundProgram KernelPrograms::bind_partials(const Shape& shape, const Partition& 
     next = next + room_for(dtype);
   }
 
-  finish_ = bind(programs.finish, fusion_.epilogue, shape, {}, partials);
+  finish_ = bind(programs.finish, fusion_.epilogue, shape, product_, partials);
   finish_.shape.back() = parts;
   if (fusion_.reduced != Reduced::EachRow)
     finish_.shape = are_columns ? Shape{product_.columns, parts} : Shape{1, count};
@@ -187,7 +193,7 @@ BoundProgram KernelPrograms::bind_partials(const Shape& shape, const Partition& 
       strides = are_columns ? Strides{strides.back(), step * product_.columns} : Strides{0, step};
     }
   }
-  return bind(programs.tile, fusion_.epilogue, shape, product_.out, partials);
+  return bind(programs.tile, fusion_.epilogue, shape, product_, partials);
 }
 
 std::string KernelPrograms::prologue_source(int side) {
@@ -234,7 +240,7 @@ void KernelPrograms::record(const Pipeline& pipeline, Size3 grid, Size3 group,
 std::string define_results(KernelDefinition& definition, Results results, Dtype dtype,
                            std::string_view columns) {
   if (results == Results::ToEpilogue)
-    return fmt::format("ProgramResult<Epilogue>{}", KernelPrograms::epilogue_members);
+    return fmt::format("ProgramResult<Epilogue>{{{}}}", KernelPrograms::epilogue_members);
   definition.arguments.push_back({Arg::Kind::Write, kernel_type(dtype), "out"});
   return fmt::format("DenseResult<{}>{{out, {}}}", kernel_type(dtype), columns);
 }

@@ -24,15 +24,17 @@ struct ProductLayout {
   std::int64_t rows;
   std::int64_t columns;
   Location out;
+  std::int64_t out_lead = columns;  ///< From a row to the next.
 };
 
 /// How a kernel cuts up the product.
 struct Partition {
-  int lanes = 1;  ///< Of the epilogue. With 1 it may have no reductions.
+  ChunkWidth epilogue_lanes;  ///< With 1 it may have no reductions.
   std::array<int, 2> prologue_lanes = {1, 1};
   std::int64_t splits = 1;  ///< Of the depth. With more than 1 the epilogue may have no reductions.
   std::int64_t column_tiles = 1;
   std::int64_t warps_in_column = 1;  ///< How many run the epilogue on each column.
+  std::size_t held_bytes = 0;        ///< Of scratch space, for the caller.
 };
 
 struct PreparedPrograms;
@@ -51,9 +53,10 @@ class KernelPrograms {
   }
   /// For a kernel's call: the members of a TileEpilogue or a ProgramResult, and a prologue's
   /// source.
-  static constexpr std::string_view epilogue_members = "{epilogue_buffers, &epilogue_parameters}";
+  static constexpr std::string_view epilogue_members = "epilogue_buffers, &epilogue_parameters";
   static std::string prologue_source(int side);
 
+  [[nodiscard]] Location held() const { return held_; }
   /// For `unused_argument`.
   [[nodiscard]] const Buffer& any_buffer() const;
 
@@ -79,13 +82,15 @@ class KernelPrograms {
   [[nodiscard]] bool has_finish() const;
   [[nodiscard]] std::uint64_t full_key(std::uint64_t key) const;
   [[nodiscard]] KernelDefinition with_programs(KernelDefinition definition) const;
-  [[nodiscard]] Location scratch_for_partials(std::size_t size_bytes) const;
+  Location take_scratch(std::size_t partial_bytes);
   BoundProgram bind_split_depth(const Shape& shape, std::int64_t splits);
   BoundProgram bind_partials(const Shape& shape, const Partition& partition);
 
   Encoder& encoder_;
   const ProductLayout product_;
   const MatmulFusion& fusion_;
+  const std::size_t held_bytes_;
+  Location held_;
   std::shared_ptr<const PreparedPrograms> prepared_;
   std::optional<MatrixCode> epilogue_;
   std::array<std::optional<MatrixCode>, 2> prologues_;

@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "kernels/gpu/gemm/backend.h"
+#include "kernels/gpu/gemm/gemm_encoding.h"
+#include "kernels/gpu/gemm/gemm_parameters.device.h"
 #include "kernels/gpu/gemm/gemv.h"
-#include "kernels/gpu/gemm/tiled_gemm.h"
 #include "kernels/gpu/quantized/quantized_gemv.h"
 
 namespace ferrule::detail {
@@ -12,7 +13,6 @@ namespace {
 
 using Engine = GemmChoice::Engine;
 
-constexpr std::size_t most_programs = 1024;
 constexpr std::size_t most_choices = 4096;
 
 bool has_prologue(const MatmulFusion& fusion) { return fusion.prologues[0] || fusion.prologues[1]; }
@@ -37,27 +37,19 @@ Addend addend_of(const MatrixProgram& epilogue) {
   return {};
 }
 
-/// As if the weights were dequantized, and transposed by their strides.
-MatmulLaunch as_matmul(const QuantizedMatmulLaunch& launch) {
-  const QuantizedMatmulShape& shape = launch.shape;
-  return {shape.dtype,
-          {},
-          shape.m,
-          shape.n,
-          shape.k,
-          {launch.x, shape.k, 1, {}},
-          {launch.weights, 1, shape.k, {}},
-          launch.out};
+QuantizedMatmulLaunch without_addresses(const QuantizedMatmulShape& shape) {
+  return {shape, {}, {}, {}, {}, {}, {}, {}};
 }
 
-GemmProblem describe_quantized(const MatmulLaunch& launch, QuantizedFormat format,
-                               const MatmulFusion& fusion) {
-  GemmProblem problem = describe_gemm(launch, fusion);
-  GemmOperand& weights = problem.operands[1];
-  weights.source = GemmOperand::Source::Quantized;
-  weights.suits_tma = false;
-  weights.cost = {4, format.bits + 1};
-  return problem;
+/// So many rows of a, or columns of b, from `first` on.
+GemmLaunch band_of(GemmLaunch launch, int side, std::int64_t first, std::int64_t size) {
+  MatrixOperand& matrix = launch.matrix(side);
+  std::int64_t& whole = side == 0 ? launch.m : launch.n;
+  whole = std::min(size, whole - first);
+  matrix.data = matrix.data + first * (side == 0 ? matrix.row_stride : matrix.column_stride) *
+                                  size_of(launch.dtype);
+  launch.out = launch.out + first * (side == 0 ? launch.out_lead : 1) * size_of(launch.out_dtype());
+  return launch;
 }
 
 }  // namespace
@@ -92,14 +84,13 @@ class GpuMatmuls::Kernels {
   }
 
   void encode(Encoder& encoder, const MatmulLaunch& launch, const MatmulFusion& fusion) const {
-    if (is_gemv(launch)) return encode_gemv(encoder, gemv_, programs_, launch, fusion);
-    GemmProblem problem = describe(launch, fusion);
+    if (is_gemv(launch)) return encode_gemv(encoder, gemv_, own_.programs, launch, fusion);
+    const GemmProblem problem = describe(launch, fusion);
     if (problem.library_calls != 0 &&
         (backend_->prefers(launch) || choose(problem).engine == Engine::Library)) {
       if (call_library(encoder, launch, fusion)) return;
     }
-    problem.library_calls = 0;
-    encode_own(encoder, launch, fusion, problem, nullptr);
+    encode_own(encoder, GemmLaunch(launch), fusion);
   }
 
   [[nodiscard]] bool takes(const QuantizedMatmulShape& shape) const {
@@ -109,22 +100,22 @@ class GpuMatmuls::Kernels {
   [[nodiscard]] bool takes(const QuantizedMatmulShape& shape, const MatmulFusion& outline) const {
     if (!fits_in_a_kernel(outline)) return false;
     if (!suits_quantized_gemm(shape)) return outline.reduced == Reduced::Nothing;
-    const MatmulLaunch layout = as_matmul({shape, {}, {}, {}, {}, {}, {}, {}});
-    const GemmProblem problem = describe_quantized(layout, shape.format, outline);
+    if (outline.reduced != Reduced::Nothing &&
+        (outline.reduced != Reduced::EachRow || shape.has_indices))
+      return false;
+    const QuantizedMatmulLaunch layout = without_addresses(shape);
     const ProgramCost cost = cost_of(program_of(outline.epilogue), outline.epilogue.slot);
-    return !problem.needs_whole_rows &&
-           choose(problem).cycles <=
-               choose(describe_quantized(layout, shape.format, {})).cycles +
-                   cycles_apart(cost, 16, static_cast<double>(shape.m * shape.n), info_);
+    const auto elements = static_cast<double>(shape.pairs * shape.m * shape.n);
+    return choose(describe_gemm(GemmLaunch(layout), outline)).cycles <=
+           choose(describe_gemm(GemmLaunch(layout), {})).cycles +
+               cycles_apart(cost, 8 * size_of(shape.dtype), elements, info_);
   }
 
   void encode(Encoder& encoder, const QuantizedMatmulLaunch& launch,
               const MatmulFusion& fusion) const {
     if (!suits_quantized_gemm(launch.shape))
-      return encode_quantized_gemv(encoder, quantized_gemv_, programs_, launch, fusion);
-    const MatmulLaunch matmul = as_matmul(launch);
-    encode_own(encoder, matmul, fusion, describe_quantized(matmul, launch.shape.format, fusion),
-               &launch);
+      return encode_quantized_gemv(encoder, quantized_gemv_, own_.programs, launch, fusion);
+    encode_own(encoder, GemmLaunch(launch), fusion);
   }
 
  private:
@@ -133,11 +124,29 @@ class GpuMatmuls::Kernels {
   }
 
   [[nodiscard]] bool suits_quantized_gemm(const QuantizedMatmulShape& shape) const {
-    return shape.m < 0;
+    // Below these the GEMV kernels are quicker. Measured on an H100.
+    constexpr std::int64_t fewest_rows = 17;
+    constexpr std::int64_t fewest_rows_in_group = 3;
+    const std::int64_t rows = shape.pairs * shape.m;
+    if (info_.backend != Backend::Cuda || info_.generation < 80 || rows < fewest_rows ||
+        std::max(shape.pairs, shape.lefts) * shape.m > INT32_MAX ||
+        (shape.format.has_scales() && (!is_half(shape.dtype) || shape.k % 32 != 0)))
+      return false;
+    if (shape.has_indices) {
+      return shape.rights <= shader::most_groups &&
+             (shape.m >= fewest_rows || rows >= fewest_rows_in_group * shape.rights);
+    }
+    // With very many rows it is quicker to dequantize the weights first.
+    const QuantizedMatmulLaunch layout = without_addresses(shape);
+    const GemmLaunch launch(layout);
+    const double unpacking =
+        cycles_apart({8, shape.format.bits}, 16, static_cast<double>(shape.n * shape.k), info_);
+    return choose(describe_gemm(launch, {})).cycles <=
+           1.05 * (unpacking + choose(describe(launch, {})).cycles);
   }
 
   [[nodiscard]] GemmProblem describe(const MatmulLaunch& launch, const MatmulFusion& fusion) const {
-    GemmProblem problem = describe_gemm(launch, fusion);
+    GemmProblem problem = describe_gemm(GemmLaunch(launch), fusion);
     const bool is_plain = !fusion.epilogue && !has_prologue(fusion);
     if (is_plain || only_adds(launch, fusion))
       problem.library_calls = backend_->calls_for(launch, !is_plain);
@@ -155,10 +164,17 @@ class GpuMatmuls::Kernels {
     return addend.form != Addend::Form::None && backend_->encode(encoder, launch, addend);
   }
 
-  void encode_own(Encoder& encoder, const MatmulLaunch& launch, const MatmulFusion& fusion,
-                  const GemmProblem& problem, const QuantizedMatmulLaunch* quantized) const {
+  void encode_own(Encoder& encoder, const GemmLaunch& launch, const MatmulFusion& fusion) const {
+    const GemmProblem problem = describe_gemm(launch, fusion);
     const GemmChoice choice = choose(problem);
-    const GemmEncoding gemm(encoder, programs_, launch, fusion, problem, choice, quantized);
+    if (choice.engine == Engine::Wgmma && !has_room_for_padding(problem)) {
+      const int side = band_size(problem, 0) != 0 ? 0 : 1;
+      const std::int64_t size = band_size(problem, side);
+      for (std::int64_t first = 0; first < (side == 0 ? launch.m : launch.n); first += size)
+        encode_own(encoder, band_of(launch, side, first, size), fusion);
+      return;
+    }
+    const GemmEncoding gemm(encoder, own_, launch, fusion, problem, choice);
     if (choice.engine == Engine::Wgmma) return backend_->encode_wgmma(encoder, gemm);
     encode_tiled_gemm(gemm);
   }
@@ -167,7 +183,7 @@ class GpuMatmuls::Kernels {
   std::unique_ptr<GemmBackend> backend_;
   PipelineTable gemv_;
   PipelineTable quantized_gemv_;
-  ProgramCache programs_{most_programs};
+  GemmKernels own_;
   RecentCache<GemmProblem, GemmChoice> choices_{most_choices};
 };
 

@@ -8,6 +8,7 @@
 #include <iterator>
 
 #include "kernels/gpu/elementwise/map_source.h"
+#include "kernels/gpu/gemm/gemm_choice.h"
 
 namespace ferrule::detail {
 namespace {
@@ -22,6 +23,27 @@ void for_each_buffer(const DerivedProgram& derived, Visit visit) {
         derived.operands[instruction.slot].source != Source::Matrix)
       visit(instruction);
   }
+}
+
+/// For each lane, with what the Maps need while they work.
+std::size_t most_live_bytes(const Program& program) {
+  const std::vector<Instruction>& code = program.code;
+  std::vector<bool> is_live(code.size());
+  std::size_t live_bytes = 0;
+  std::size_t most = 0;
+  for (std::size_t i = code.size(); i-- > 0;) {
+    if (is_live[i]) live_bytes -= size_of(code[i].dtype);
+    for (const InstructionId arg : code[i].args) {
+      if (arg < 0 || is_live[arg] || code[arg].level == Level::Row ||
+          code[arg].opcode == Opcode::Scalar)
+        continue;
+      is_live[arg] = true;
+      live_bytes += size_of(code[arg].dtype);
+    }
+    const bool divides = code[i].map_op == MapOp::Divide || code[i].map_op == MapOp::Sigmoid;
+    most = std::max(most, live_bytes + (divides ? 8 : 0));
+  }
+  return most;
 }
 
 }  // namespace
@@ -74,25 +96,11 @@ class MatrixCode::Writer {
     return owner_.aligned_ ? "Run::Whole" : "Run::Adjacent";
   }
 
-  /// As many chunks as keep the loads busy, unless that takes too many registers or too much code.
-  [[nodiscard]] int unroll() const {
-    constexpr int most_loaded_bytes = 128;
-    constexpr int most_instructions = 48;
-    int loaded_bytes = 0;
-    for_each(Opcode::Load, [&](int i) { loaded_bytes += size_of(code_[i].dtype) * owner_.lanes_; });
-    int count = loaded_bytes == 0 || !owner_.aligned_ ? 2 : 4;
-    const int limit = loaded_bytes == 0 ? most_instructions / 2 : 2 * most_instructions;
-    while (count > 1 && (count * loaded_bytes > most_loaded_bytes ||
-                         count * std::ssize(code_) > (count > 2 ? most_instructions : limit)))
-      count /= 2;
-    return count;
-  }
-
   void write_types() {
     int indices = 0;
     for_each(Opcode::Index, [&](int) { ++indices; });
-    line("  enum : int {{ lanes = {}, operands = {}, unroll = {} }};", owner_.lanes_,
-         program_.operand_count, unroll());
+    line("  enum : int {{ lanes = {}, operands = {}, piece = {} }};", owner_.lanes_,
+         program_.operand_count, owner_.piece_);
     line("  enum : bool {{ aligned = {} }};", owner_.aligned_);
     for (int i = 0; i < std::ssize(code_); ++i) {
       if (is_matrix(i)) line("  using Matrix = {};", type(i));
@@ -106,8 +114,8 @@ class MatrixCode::Writer {
            kernel_type(operand.dtype), operand.slot);
     });
     line("  }};\n  struct Inputs {{");
-    for (const Opcode opcode : {Opcode::Load, Opcode::Index})
-      for_each(opcode, [&](int i) { line("    Vector<{}, lanes> v{};", type(i), i); });
+    for_each(Opcode::Load, [&](int i) { line("    Vector<{}, lanes> v{};", type(i), i); });
+    for_each(Opcode::Index, [&](int i) { line("    uint64 first{};", i); });
     line("  }};\n  struct Totals {{");
     if (owner_.reduces_columns_)
       for_each(Opcode::Reduce, [&](int i) { line("    Vector<{}, lanes> v{};", type(i), i); });
@@ -120,13 +128,12 @@ class MatrixCode::Writer {
         "p) {{");
     line("    Inputs in;");
     for_each(Opcode::Load, [&](int i) {
-      line("    in.v{0} = read_chunk<{1}, lanes>(b.b{2}, {2}, at, p.column_strides[{2}]);", i,
-           how(i), code_[i].slot);
+      line("    in.v{0} = read_chunk<{1}, lanes, piece>(b.b{2}, {2}, at, p.column_strides[{2}]);",
+           i, how(i), code_[i].slot);
     });
     int scalar = program_.scalar_count;
     for_each(Opcode::Index, [&](int i) {
-      line("    in.v{0} = index_chunk<{1}, lanes>(p.scalars[{2}], {3}, at, p.column_strides[{3}]);",
-           i, type(i), scalar++, code_[i].slot);
+      line("    in.first{} = p.scalars[{}] + at.offsets.of[{}];", i, scalar++, code_[i].slot);
     });
     line("    return in;\n  }}");
   }
@@ -155,14 +162,25 @@ class MatrixCode::Writer {
     switch (code_[i].opcode) {
       case Opcode::Scalar:
         return fmt::format("scalar<{}, lanes>(p.scalars[{}])", type(i), code_[i].slot);
-      case Opcode::Map:
-        return map_expression(program_, i, "lanes",
-                              [](int arg) { return fmt::format("v{}", arg); });
+      case Opcode::Index:
+        return fmt::format("index_chunk<{}, lanes, piece>(in.first{}, at, p.column_strides[{}])",
+                           type(i), i, code_[i].slot);
+      case Opcode::Map: return map_of(i);
       case Opcode::Reduce:
-        return fmt::format("reduce_row<op::{}, Width>(context, v{}, at.count)", op(i),
-                           code_[i].args[0]);
+        return fmt::format("reduce_row<op::{}, Width, aligned ? piece : 1>(context, v{}, at.count)",
+                           op(i), code_[i].args[0]);
       default: return is_matrix(i) ? "matrix" : fmt::format("in.v{}", i);
     }
+  }
+
+  [[nodiscard]] std::string map_of(int i) const {
+    const Instruction& map = code_[i];
+    if (owner_.lanes_ > 1 && (map.dtype == Dtype::Float32 || is_half(map.dtype))) {
+      if (map.map_op == MapOp::Divide)
+        return fmt::format("quotients(v{}, v{})", map.args[0], map.args[1]);
+      if (map.map_op == MapOp::Sigmoid) return fmt::format("sigmoids(v{})", map.args[0]);
+    }
+    return map_expression(program_, i, "lanes", [](int arg) { return fmt::format("v{}", arg); });
   }
 
   void write_store(int i) {
@@ -171,8 +189,8 @@ class MatrixCode::Writer {
     if (is_matrix(i)) {
       line("    matrix = v{};", value);
     } else if (code_[i].level == Level::Element) {
-      line("    write_chunk<{0}>(b.b{1}, {1}, at, p.column_strides[{1}], v{2});", how(i), slot,
-           value);
+      line("    write_chunk<{0}, piece>(b.b{1}, {1}, at, p.column_strides[{1}], v{2});", how(i),
+           slot, value);
     } else if (!owner_.reduces_columns_) {
       line("    if (at.is_leader) b.b{0}[at.offsets.of[{0}] + at.part] = v{1}.get(0);", slot,
            value);
@@ -190,7 +208,7 @@ class MatrixCode::Writer {
     line("      Buffers b, Place at) {{");
     for_each(Opcode::Store, [&](int i) {
       if (!owner_.reduces_columns_ || code_[i].level != Level::Row) return;
-      line("    store_columns<op::{0}, Width>(context, b.b{1}, {1}, at, totals.v{2});",
+      line("    store_columns<op::{0}, Width, piece>(context, b.b{1}, {1}, at, totals.v{2});",
            op(code_[i].args[0]), code_[i].slot, code_[i].args[0]);
     });
     line("  }}");
@@ -212,26 +230,47 @@ class MatrixCode::Writer {
   std::string text_;
 };
 
-MatrixCode::MatrixCode(const DerivedProgram& derived, BoundProgram bound, int lanes,
+MatrixCode::MatrixCode(const DerivedProgram& derived, BoundProgram bound, ChunkWidth width,
                        bool reduces_columns)
     : derived_(derived),
       bound_(std::move(bound)),
-      lanes_(lanes),
+      piece_(width.piece),
+      lanes_(width.piece),
       reduces_columns_(reduces_columns),
-      aligned_(lanes > 1 && bound_.shape.back() % lanes == 0),
+      aligned_(piece_ > 1 && bound_.shape.back() % piece_ == 0),
       axes_(bound_.shape.size() == 2 ? 1 : MatrixProgram::most_axes) {
   for (const FusedOperand& operand : bound_.operands) {
     const Strides& strides = operand.strides;
     const bool repeats = std::all_of(strides.begin(), strides.end() - 1,
                                      [](std::int64_t stride) { return stride == 0; });
-    runs_.push_back(lanes == 1            ? Run::Strided
+    runs_.push_back(piece_ == 1           ? Run::Strided
                     : strides.back() == 0 ? Run::Same
                     : strides.back() != 1 ? Run::Strided
                     : repeats             ? Run::Repeated
                                           : Run::Adjacent);
   }
   for_each_buffer(derived, [&](const Instruction& operand) { aligned_ &= is_aligned(operand); });
+  if (aligned_) add_pieces(width.most);
   fill_parameters();
+}
+
+/// More lanes hide more latency and spare exchanges along a row, but take registers and code.
+void MatrixCode::add_pieces(int most_lanes) {
+  constexpr std::size_t most_held_bytes = 256;
+  constexpr int most_instructions = 1200;
+  std::size_t held_bytes = most_live_bytes(derived_.program);
+  // The next chunk's inputs, and the columns' totals.
+  for (const Instruction& instruction : derived_.program.code) {
+    const bool is_loaded =
+        instruction.opcode == Opcode::Load && runs_[instruction.slot] != Run::Same;
+    if (is_loaded || (reduces_columns_ && instruction.opcode == Opcode::Reduce))
+      held_bytes += size_of(instruction.dtype);
+  }
+  const int instructions = cost_of(derived_.program, -1).instructions;
+  while (2 * lanes_ <= std::min(most_lanes, 4 * piece_) &&
+         2 * lanes_ * held_bytes <= most_held_bytes &&
+         2 * lanes_ * instructions <= most_instructions)
+    lanes_ *= 2;
 }
 
 bool MatrixCode::is_aligned(const Instruction& operand) const {
@@ -243,7 +282,7 @@ bool MatrixCode::is_aligned(const Instruction& operand) const {
   alignment.include(bound.data);
   for (std::size_t axis = 0; axis + 1 < bound_.shape.size(); ++axis)
     alignment.include(bound_.shape[axis], bound.strides[axis] * element_bytes);
-  return alignment.bytes() >= std::min<std::size_t>(16, element_bytes * lanes_);
+  return alignment.bytes() >= std::min<std::size_t>(16, element_bytes * piece_);
 }
 
 void MatrixCode::fill_parameters() {
@@ -263,7 +302,7 @@ void MatrixCode::fill_parameters() {
 
 std::uint64_t MatrixCode::key() const {
   std::uint64_t key =
-      lanes_ << 3 | int{reduces_columns_} << 2 | int{aligned_} << 1 | int{axes_ > 1};
+      piece_ << 10 | lanes_ << 3 | int{reduces_columns_} << 2 | int{aligned_} << 1 | int{axes_ > 1};
   for (const Run run : runs_) key = key << 2 | static_cast<int>(run);
   return key;
 }

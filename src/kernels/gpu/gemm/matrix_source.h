@@ -18,11 +18,18 @@ struct BoundProgram {
   SmallVector<std::uint64_t, 8> scalars;
 };
 
+/// The lanes of one piece of a chunk, and the most that a chunk may have.
+struct ChunkWidth {
+  int piece = 1;
+  int most = 1;
+};
+
 class MatrixCode {
  public:
   /// The domain is as that of a `MatrixProgram`. Reductions go down the columns, or else along
   /// rows.
-  MatrixCode(const DerivedProgram& derived, BoundProgram bound, int lanes, bool reduces_columns);
+  MatrixCode(const DerivedProgram& derived, BoundProgram bound, ChunkWidth width,
+             bool reduces_columns);
 
   /// Of all that its code depends on, beside the program.
   [[nodiscard]] std::uint64_t key() const;
@@ -38,10 +45,12 @@ class MatrixCode {
   enum class Run : std::uint8_t { Same, Adjacent, Repeated, Strided };
 
   [[nodiscard]] bool is_aligned(const Instruction& operand) const;
+  void add_pieces(int most_lanes);
   void fill_parameters();
 
   const DerivedProgram& derived_;
   BoundProgram bound_;
+  int piece_;
   int lanes_;
   bool reduces_columns_;
   bool aligned_;

@@ -105,10 +105,12 @@ FERRULE_FUNCTION void store_shared(FERRULE_SHARED T* to, Vector<T, Lanes> values
 template <typename Program>
 struct TileEpilogue {
   using Product = typename Program::Matrix;
-  enum : int { lanes = Program::lanes };
+  enum : int { lanes = Program::lanes, piece = Program::piece };
 
   typename Program::Buffers buffers;
   FERRULE_CONSTANT typename Program::Parameters* parameters;
+  /// Unless it is null, the row of the product for each row of the tiles.
+  FERRULE_DEVICE const uint32* order;
 
   /// `thread_number` counts through the `Warps` warps that call it.
   template <int Warps, typename Staged>
@@ -116,69 +118,84 @@ struct TileEpilogue {
                             TilePlace tile, FERRULE_CONSTANT TileParameters& sizes) const {
     constexpr int width = Staged::columns / lanes;
     constexpr int teams = Warps * warp_size / width;
-    constexpr int turns = (Staged::rows + teams - 1) / teams;
-    constexpr int unroll = turns < Program::unroll ? turns : Program::unroll;
-    // Lanes are spaced as in Note [Chunks].
-    constexpr int step = Program::aligned ? 1 : width;
     const int warp = thread_number / warp_size;
-    const int member = thread_number % width;
     const int team_in_warp = thread_number % warp_size / width;
-    const int first = Program::aligned ? member * lanes : member;
-    const int count = Program::aligned ? (first < tile.columns ? int(lanes) : 0)
-                                       : (tile.columns - first + step - 1) / step;
+    const Member member = member_of<width>(thread_number % width, tile);
 
     typename Program::Totals totals = Program::begin();
+    int top = warp * (warp_size / width);
+    auto next = Program::load(buffers, place_at(tile, top + team_in_warp, member), *parameters);
 #pragma unroll 1
-    for (int top = warp * (warp_size / width); top < tile.rows; top += unroll * teams) {
-      typename Program::Place places[unroll];
-      typename Program::Inputs inputs[unroll];
-#pragma unroll
-      for (int u = 0; u < unroll; ++u) {
-        const int row = top + u * teams + team_in_warp;
-        places[u] = matrix_place<Program>(*parameters, tile.row_in_batch + row, tile.column + first,
-                                          row < tile.rows ? count : 0, step);
-        places[u].part = tile.column / Staged::columns;
-        places[u].is_leader = member == 0 && row < tile.rows;
-        inputs[u] = Program::load(buffers, places[u], *parameters);
-      }
-#pragma unroll
-      for (int u = 0; u < unroll; ++u) {
-        if (top + u * teams >= tile.rows) break;
-        Vector<Product, lanes> product = read(staged, top + u * teams + team_in_warp, first, step);
-        Program::template run<width>(context, product, inputs[u], totals, buffers, places[u],
-                                     *parameters);
-      }
+    for (; top < tile.rows; top += teams) {
+      const int row = top + team_in_warp;
+      const typename Program::Inputs inputs = next;
+      next = Program::load(buffers, place_at(tile, row + teams, member), *parameters);
+      auto place = place_at(tile, row, member);
+      place.part = tile.column / Staged::columns;
+      place.is_leader = member.first == 0 && row < tile.rows;
+      Vector<Product, lanes> product = read(staged, row, member);
+      Program::template run<width>(context, product, inputs, totals, buffers, place, *parameters);
     }
-    auto place = matrix_place<Program>(*parameters, 0, tile.column + first, count, step);
+    auto place = matrix_place<Program>(*parameters, 0, tile.column + member.first, member.count,
+                                       member.step, member.gap);
     place.part = (tile.row_tile * Warps + warp) * sizes.n;
     place.is_leader = team_in_warp == 0;
     Program::template end<width>(context, totals, buffers, place);
   }
 
   FERRULE_FUNCTION void prefetch(int row, TilePlace tile) const {
-    if (row >= tile.rows) return;
-    Program::prefetch(buffers, matrix_place<Program>(*parameters, tile.row_in_batch + row,
-                                                     tile.column, tile.columns, 1));
+    if (row < tile.rows) Program::prefetch(buffers, place_at(tile, row, {0, tile.columns, 1, 0}));
   }
 
  private:
+  /// The columns that a thread takes in each of its rows, as `MatrixPlace` has them.
+  struct Member {
+    int first;
+    int count;
+    int step;
+    int gap;
+  };
+
+  /// Unaligned lanes are spaced as in Note [Chunks].
+  template <int Width>
+  static FERRULE_FUNCTION Member member_of(int index, TilePlace tile) {
+    constexpr int run = Program::aligned ? piece : 1;
+    const int runs = (tile.columns - index * run + run * Width - 1) / (run * Width);
+    return {index * run, runs * run, Program::aligned ? 1 : Width, piece * Width};
+  }
+
+  FERRULE_FUNCTION typename Program::Place place_at(TilePlace tile, int row, Member member) const {
+    int64 own = tile.row_in_batch + row;
+    if (order != nullptr && row < tile.rows) own = order[own];
+    const int count = row < tile.rows ? member.count : 0;
+    return matrix_place<Program>(*parameters, own, tile.column + member.first, count, member.step,
+                                 member.gap);
+  }
+
   template <typename Staged>
   static FERRULE_FUNCTION Vector<Product, lanes> read(FERRULE_SHARED Staged& staged, int row,
-                                                      int first, int step) {
+                                                      Member member) {
     row = smaller<int>(row, Staged::rows - 1);
-    auto sums = load_shared<lanes, Program::aligned>(&staged.elements[0][row][first], step);
-    if constexpr (is_half<typename Staged::Element>) {
-      return sums;
-    } else {
+    Vector<Product, lanes> product;
 #pragma unroll
-      for (int slice = 1; slice < Staged::slices; ++slice) {
-        const auto more =
-            load_shared<lanes, Program::aligned>(&staged.elements[slice][row][first], step);
+    for (int i = 0; i < lanes; i += piece) {
+      const int first = member.first + i / piece * member.gap;
+      auto sums =
+          load_shared<piece, Program::aligned>(&staged.elements[0][row][first], member.step);
+      if constexpr (is_half<typename Staged::Element>) {
+        copy_lanes<piece>(product, i, sums, 0);
+      } else {
 #pragma unroll
-        for (int i = 0; i < lanes; ++i) sums.lanes[i] += more.lanes[i];
+        for (int slice = 1; slice < Staged::slices; ++slice) {
+          const auto more = load_shared<piece, Program::aligned>(
+              &staged.elements[slice][row][first], member.step);
+#pragma unroll
+          for (int j = 0; j < piece; ++j) sums.lanes[j] += more.lanes[j];
+        }
+        copy_lanes<piece>(product, i, narrow<Product>(sums), 0);
       }
-      return narrow<Product>(sums);
     }
+    return product;
   }
 };
 

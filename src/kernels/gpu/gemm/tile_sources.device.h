@@ -45,14 +45,14 @@ struct ProgramSource {
   FERRULE_CONSTANT typename Program::Parameters* parameters;
 
   FERRULE_FUNCTION Held fetch(int64 origin, int64 line, int64 position, int count) const {
-    return Program::load(buffers,
-                         matrix_place<Program>(*parameters, origin + line, position, count, 1),
-                         *parameters);
+    return Program::load(
+        buffers, matrix_place<Program>(*parameters, origin + line, position, count), *parameters);
   }
   FERRULE_FUNCTION Vector<Element, lanes> finish(Context context, Held held, int count) const {
     Vector<Element, lanes> values;
     typename Program::Totals none;
-    Program::template run<1>(context, values, held, none, buffers, {}, *parameters);
+    Program::template run<1>(context, values, held, none, buffers, {{}, count, 1, 0, 0, false},
+                             *parameters);
     if (Program::aligned && count > 0) return values;
 #pragma unroll
     for (int i = 0; i < lanes; ++i) {

@@ -100,11 +100,13 @@ struct TiledGemm {
     typename Core::Staged staged;
   };
 
-  template <typename SourceA, typename SourceB, typename Epilogue>
+  template <typename SourceA, typename SourceB, typename Epilogue, typename Tiles>
   static FERRULE_FUNCTION void run(Context context, FERRULE_SHARED Memory& memory, SourceA a,
-                                   SourceB b, Epilogue epilogue, TilePlace tile,
+                                   SourceB b, Epilogue epilogue, Tiles tiles,
                                    FERRULE_CONSTANT TileParameters& sizes) {
     constexpr int depth = Core::depth;
+    const TilePlace tile = tiles.place(context.group_index().x, 0);
+    if (tile.rows <= 0) return;
     const int thread_number = context.thread_index().x;
     BlockLoader<SourceA, AAlongDepth, Core::rows, depth, gemm_tile_threads> from_a;
     BlockLoader<SourceB, BAlongDepth, Core::columns, depth, gemm_tile_threads> from_b;

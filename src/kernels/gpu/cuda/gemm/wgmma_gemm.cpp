@@ -17,6 +17,8 @@ namespace {
 
 constexpr std::size_t most_shared_bytes = 227 * kibibyte;
 constexpr std::size_t most_stages = 8;
+/// A block uses a small part of each cache line of weights and scales, so L1 must keep its share.
+constexpr std::size_t most_quantized_stages = 4;
 /// Of the kernel's tensor maps, after a and b.
 constexpr std::size_t maps_argument = 2;
 
@@ -24,8 +26,8 @@ constexpr std::size_t maps_argument = 2;
 using MapShapes = std::array<SwizzledTensor, 2>;
 
 SwizzledTensor tensor_of(const GemmEncoding& gemm, int side) {
-  if (!gemm.problem.operands[side].suits_tma) return {};
-  const MatmulLaunch& launch = gemm.launch;
+  if (!gemm.maps(side)) return {};
+  const MatmulLaunch& launch = gemm.launch();
   const OperandLines lines(launch, side);
   std::uint64_t reach = 0;
   for (std::size_t axis = 0; axis < launch.batch.size(); ++axis)
@@ -71,7 +73,7 @@ std::string wgmma_struct(const GemmEncoding& gemm) {
       "{7:d};}}\"\n"
       "        : {8} : \"l\"(a), \"l\"(b), \"r\"(adds));\n"
       "  }}\n}};\n",
-      count, count + 1, count + 2, 2 * count, gemm.launch.dtype == Dtype::Float16 ? "f16" : "bf16",
+      count, count + 1, count + 2, 2 * count, gemm.problem.dtype == Dtype::Float16 ? "f16" : "bf16",
       fmt::join(registers, ", "), !gemm.problem.operands[0].along_depth,
       !gemm.problem.operands[1].along_depth, fmt::join(operands, ", "));
 }
@@ -81,25 +83,25 @@ KernelDefinition define_wgmma_gemm(const GemmEncoding& gemm) {
   const std::size_t staged_bytes =
       size_of(gemm.handed_dtype()) * choice.rows * (choice.columns + 8);
   const std::size_t stage_bytes = std::size_t{2} * (choice.rows + choice.columns) * choice.depth;
-  const std::size_t stages =
-      std::min(most_stages, (most_shared_bytes - kibibyte - staged_bytes) / stage_bytes);
+  const std::size_t stages = std::min(gemm.maps(1) ? most_stages : most_quantized_stages,
+                                      (most_shared_bytes - kibibyte - staged_bytes) / stage_bytes);
   KernelDefinition definition = gemm.define("wgmma_gemm");
   definition.declarations =
       wgmma_struct(gemm) +
       fmt::format("using Gemm = WgmmaGemm<{}, {}, Wgmma, {}, {}, {}, {}, {}, {}, {}, {}>;\n",
-                  kernel_type(gemm.launch.dtype), kernel_type(gemm.handed_dtype()),
+                  kernel_type(gemm.problem.dtype), kernel_type(gemm.handed_dtype()),
                   gemm.problem.operands[0].along_depth, gemm.problem.operands[1].along_depth,
-                  gemm.problem.operands[0].suits_tma, gemm.problem.operands[1].suits_tma,
-                  choice.rows, choice.columns, stages, choice.cluster);
+                  gemm.maps(0), gemm.maps(1), choice.rows, choice.columns, stages, choice.cluster);
   definition.arguments.insert(definition.arguments.begin() + maps_argument,
                               {Arg::Kind::Inline, "TensorMaps", "maps"});
   definition.max_threads = shader::wgmma_threads;
   definition.resident_groups = 1;
-  definition.dynamic_shared_bytes = most_shared_bytes;
+  definition.dynamic_shared_bytes =
+      round_up(stages * stage_bytes + staged_bytes, kibibyte) + kibibyte;
   definition.cluster_size = choice.cluster;
-  definition.setup = "Gemm::start(context, memory, maps)";
-  definition.call = fmt::format("Gemm::run(context, memory, maps, {}, {}, launch.sizes)",
-                                definition.call, gemm.tiles());
+  definition.setup += "; Gemm::start(context, memory, maps)";
+  definition.call =
+      fmt::format("Gemm::run(context, memory, maps, {}, launch.sizes)", definition.call);
   return definition;
 }
 

@@ -6,7 +6,8 @@
 // threadgroups of a cluster take tiles that lie one under another, and each fetches its share of b
 // for all of them.
 //
-// An operand that TMA cannot fetch has a source (Note [Sources]), and a warpgroup loads it.
+// Gathered rows of a and quantized weights are beyond TMA. Then a few warps feed the ring, each
+// with every few blocks, so that several are on their way at once.
 #pragma once
 
 #include "ferrule/gpu/hopper.h"
@@ -48,14 +49,19 @@ struct SwizzledBlock {
     }
   }
 
+  /// Of 8 elements.
+  static FERRULE_FUNCTION T* chunk_at(T* block, int line, int position) {
+    return block + position / wgmma_box * box_size + line * wgmma_box +
+           (position % wgmma_box ^ line % 8 * 8);
+  }
+
   template <int Lanes>
-  static FERRULE_FUNCTION void put(T* block, int line, int position, Vector<T, Lanes> chunk) {
-    block += position / wgmma_box * box_size + line * wgmma_box;
+  static FERRULE_FUNCTION void put(T* block, int line, int position, Vector<T, Lanes> values) {
 #pragma unroll
-    for (int i = 0; i < Lanes / 8; ++i) {
-      const uint32* const pairs = chunk.pairs + 4 * i;
-      store_shared(block + ((position % wgmma_box / 8 + i) ^ line % 8) * 8,
-                   Vector<T, 8>{{pairs[0], pairs[1], pairs[2], pairs[3]}});
+    for (int i = 0; i < Lanes; i += 8) {
+      Vector<T, 8> chunk;
+      copy_lanes<8>(chunk, 0, values, i);
+      store_shared(chunk_at(block, line, position + i), chunk);
     }
   }
 };
@@ -68,7 +74,8 @@ class WgmmaGemm {
   using B = SwizzledBlock<T, BAlongDepth, Columns>;
   static constexpr bool has_loaders = !MapsA || !MapsB;
   static constexpr int multiplying_warps = wgmma_threads / warp_size - wgmma_helper_warps;
-  static constexpr int loading_warps = has_loaders ? wgmma_loading_warps : 1;
+  /// With more of them than stages, one could mistake an old phase of a barrier for its own.
+  static constexpr int loading_warps = !has_loaders ? 1 : Stages < 4 ? Stages : 4;
   static constexpr int finishing_warps = wgmma_helper_warps - loading_warps;
   static constexpr int strips = Rows / 2 / wgmma_box;  ///< Of 64 rows, for each warpgroup.
   static constexpr int width = Columns < wgmma_width ? Columns : int(wgmma_width);
@@ -91,7 +98,7 @@ class WgmmaGemm {
       if (MapsA) prefetch_map(maps.a);
       if (MapsB) prefetch_map(maps.b);
       for (int stage = 0; stage < Stages; ++stage) {
-        memory.filled[stage].start(has_loaders ? 1 + loading_warps : 1);
+        memory.filled[stage].start(has_loaders ? 2 : 1);
         memory.emptied[stage].start(Cluster * multiplying_warps);
       }
       memory.is_staged.start(multiplying_warps);
@@ -124,7 +131,8 @@ class WgmmaGemm {
           arrive_as_warp(context, memory.is_drained);
         });
       } else if (has_loaders || thread % warp_size == 0) {
-        feed(context, memory, maps, a, b, tiles, helper - finishing_warps * warp_size);
+        feed(context, memory, maps, a, b, tiles, warp - multiplying_warps - finishing_warps,
+             thread % warp_size);
       }
     }
   }
@@ -146,52 +154,65 @@ class WgmmaGemm {
     if (context.thread_index().x % warp_size == 0) barrier.arrive();
   }
 
-  /// It does nothing for an operand that TMA fetches.
-  template <typename Source, bool AlongDepth, int Side>
-  struct Loader : BlockLoader<Source, AlongDepth, Side, wgmma_box, warpgroup_size> {};
-  template <bool AlongDepth, int Side>
-  struct Loader<MappedSource, AlongDepth, Side> {
-    FERRULE_FUNCTION void fetch(MappedSource, int, int64, int64, int, int64, int) {}
-    template <typename Layout>
-    FERRULE_FUNCTION void commit(Context, MappedSource, int, T*) const {}
-  };
+  /// Starts to copy a block of rows that are gathered, and aligned.
+  template <typename Source>
+  static FERRULE_FUNCTION void start_rows(A& block, Source a, TilePlace tile, int lane, int first,
+                                          int size) {
+    uint32 rows[Rows / 8];
+#pragma unroll
+    for (int i = 0; i < Rows / 8; ++i)
+      rows[i] = a.rows[tile.row + min(8 * i + lane / 4, tile.rows - 1)];
+#pragma unroll
+    for (int i = 0; i < Rows / 8 * 2; ++i) {
+      const int position = i % 2 * 32 + lane % 4 * 8;
+      const int line = i / 2 * 8 + lane / 4;
+      const T* const from =
+          a.data + rows[i / 2] * a.lead + first + (position < size ? position : 0);
+      start_copy(A::chunk_at(block.elements, line, position), from,
+                 position < size && line < tile.rows);
+    }
+  }
 
   template <typename SourceA, typename SourceB, typename Tiles>
   static FERRULE_FUNCTION void feed(Context context, Memory& memory, const TensorMaps& maps,
-                                    SourceA a, SourceB b, Tiles tiles, int thread) {
+                                    SourceA a, SourceB b, Tiles tiles, int warp, int lane) {
     const int rank = context.group_index().x % Cluster;
     Ring ring;
+    RingPosition<loading_warps> turn;
     for_each_tile(context, tiles, [&](TilePlace tile) {
-      Loader<SourceA, AAlongDepth, Rows> from_a, next_a;
-      Loader<SourceB, BAlongDepth, Columns> from_b, next_b;
-      // Sources are fetched a block ahead.
 #pragma unroll 1
-      for (int done = has_loaders ? -wgmma_box : 0; done < int(tile.depth); done += wgmma_box) {
-        from_a = next_a;
-        from_b = next_b;
+      for (int done = 0; done < int(tile.depth);
+           done += wgmma_box, ring.advance(), turn.advance()) {
+        if (turn.stage != warp) continue;
         const int first = int(tile.first_depth) + done;
-        const int size = smaller<int>(wgmma_box, int(tile.depth) - done - wgmma_box);
-        next_a.fetch(a, thread, tile.a, tile.row, tile.rows, first + wgmma_box, size);
-        next_b.fetch(b, thread, tile.b, tile.column, tile.columns, first + wgmma_box, size);
-        if (done < 0) continue;
-
-        memory.emptied[ring.stage].wait(ring.parity ^ 1);
+        const int size = smaller<int>(wgmma_box, int(tile.depth) - done);
         Mbarrier& filled = memory.filled[ring.stage];
         A& block_a = memory.a[ring.stage];
         B& block_b = memory.b[ring.stage];
-        if (thread == 0) {
-          filled.arrive_expecting(MapsA * sizeof(A) + MapsB * sizeof(B));
-          if (MapsA) block_a.template start_copy<1>(maps.a, 0, tile.a, tile.row, first, filled);
-          if (MapsB)
-            block_b.template start_copy<Cluster>(maps.b, rank, tile.b, tile.column, first, filled);
+        const auto start_copies = [&] {
+          memory.emptied[ring.stage].wait(ring.parity ^ 1);
+          if (lane == 0) {
+            filled.arrive_expecting(MapsA * sizeof(A) + MapsB * sizeof(B));
+            if (MapsA) block_a.template start_copy<1>(maps.a, 0, tile.a, tile.row, first, filled);
+            if (MapsB)
+              block_b.template start_copy<Cluster>(maps.b, rank, tile.b, tile.column, first,
+                                                   filled);
+          }
+          if constexpr (!MapsA) start_rows(block_a, a, tile, lane, first, size);
+        };
+        if constexpr (MapsB) {
+          start_copies();
+        } else {
+          BlockLoader<SourceB, BAlongDepth, Columns, wgmma_box, warp_size> loader;
+          loader.fetch(b, lane, tile.b, tile.column, tile.columns, first, size);
+          start_copies();
+          loader.template commit<B>(context, b, lane, block_b.elements);
         }
         if constexpr (has_loaders) {
-          from_a.template commit<A>(context, a, thread, block_a.elements);
-          from_b.template commit<B>(context, b, thread, block_b.elements);
+          if (!MapsA) asm volatile("cp.async.wait_all;" ::: "memory");
           publish_to_tensor_cores();
           arrive_as_warp(context, filled);
         }
-        ring.advance();
       }
     });
     // The threadgroup must outlast the others' arrivals at its barriers.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/recent_cache.h"
-#include "kernels/gpu/gemm/tiled_gemm.h"
+#include "kernels/gpu/gemm/gemm_encoding.h"
 
 namespace ferrule::detail::cuda {
 
