@@ -10,6 +10,8 @@ namespace ferrule::detail {
 
 struct DeviceTraits {
   bool has_float64;
+  /// Whether float32 is summed in float64 about as fast as memory gives it.
+  bool sums_in_float64;
   bool has_64_bit_atomics;
   /// Whether neighbouring elements go to threads that run in step. Then indices cost next to
   /// nothing to compute, and neighbours that update one address wait for each other.
@@ -26,9 +28,9 @@ struct DeviceTraits {
 
 /// It does not open a CUDA device, as a graph may be built before one is needed.
 inline const DeviceTraits& traits_of(DeviceId device) {
-  static constexpr DeviceTraits of_cpu{true, true, false, false, true, 1 << 18, 64};
-  static constexpr DeviceTraits of_cuda{true, true, true, true, true, 1 << 24, 128};
-  static constexpr DeviceTraits of_metal{false, false, true, true, false, 1 << 24, 128};
+  static constexpr DeviceTraits of_cpu{true, true, true, false, false, true, 1 << 18, 64};
+  static constexpr DeviceTraits of_cuda{true, false, true, true, true, true, 1 << 24, 128};
+  static constexpr DeviceTraits of_metal{false, false, false, true, true, false, 1 << 24, 128};
   if (device.type == DeviceType::Cpu) return of_cpu;
   return ferrule::metal::is_available() ? of_metal : of_cuda;
 }

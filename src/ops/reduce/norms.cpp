@@ -9,20 +9,25 @@
 #include "graph/nodes.h"
 #include "graph/trace.h"
 #include "ops/checks.h"
+#include "runtime/device_traits.h"
 
 namespace ferrule::detail {
 
 Array root_sum_of_squares(const Array& x, const Axes& axes, Dtype source, double divisor) {
   const auto total_of = [&](const auto& scaled) {
-    const Array squares = square(scaled(real(x)));
-    return sum(x.dtype() == Dtype::Complex64 ? squares + square(scaled(imag(x))) : squares, axes,
-               true);
+    const Array total = sum(square(scaled(real(x))), axes, true);
+    return x.dtype() == Dtype::Complex64 ? total + sum(square(scaled(imag(x))), axes, true) : total;
   };
   const auto root = [&](const Array& total) {
     return sqrt(divisor == 1 ? total : total / divisor);
   };
   Array result = total_of([](const Array& part) { return part; });
-  if (needs_scaling(source)) {
+  if (needs_scaling(source) && x.dtype() != Dtype::Float64 &&
+      traits_of(default_device()).sums_in_float64) {
+    // That holds the square of any float32.
+    const Array total = total_of([](const Array& part) { return astype(part, Dtype::Float64); });
+    result = astype(root(total), Dtype::Float32);
+  } else if (needs_scaling(source)) {
     // Blue (1978): one pass takes the sum at three scales, and one of them is in range. The offset
     // is lost in a sum that overflowed, and keeps slow subnormal numbers out of the others.
     const bool is_double = x.dtype() == Dtype::Float64;

@@ -46,11 +46,11 @@ std::optional<Tiling> BlockedLaunch::tiling(const CompiledProgram& program) cons
   return tiling;
 }
 
-void run_block(const FusedJob& job, Range rows, Range columns) {
+void run_block(FusedJob job, Range rows, Range columns) {
   const int row_rank = job.tiling.block_row_rank;
-  for_each_box(job, 0, row_rank, rows, [&](const FusedJob& band) {
-    for_each_box(band, row_rank, job.tiling.kept_rank, columns,
-                 [](const FusedJob& box) { run_units(box, 0, box.units()); });
+  for_each_box(job, 0, row_rank, rows, [&] {
+    for_each_box(job, row_rank, job.tiling.kept_rank, columns,
+                 [&] { run_units(job, 0, job.units()); });
   });
 }
 

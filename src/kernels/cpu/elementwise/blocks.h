@@ -31,24 +31,27 @@ class BlockedLaunch {
   TileSize block_;
 };
 
-/// Calls `visit(job)` for each of the few boxes that make up a range of these axes' positions.
+/// Narrows the job to each of the few boxes that make up a range of these axes' positions, calls
+/// `visit()`, and restores it.
 template <typename Visit>
-void for_each_box(const FusedJob& job, int axis, int end_axis, Range range, const Visit& visit) {
-  if (axis == end_axis) return visit(job);
+void for_each_box(FusedJob& job, int axis, int end_axis, Range range, const Visit& visit) {
+  if (axis == end_axis) return visit();
+  const std::int64_t length = job.shape[axis];
   std::int64_t inner = 1;
   for (int later = axis + 1; later < end_axis; ++later) inner *= job.shape[later];
   while (range.begin < range.end) {
-    FusedJob box = job;
+    const std::int64_t position = range.begin / inner;
     const std::int64_t first = range.begin % inner;
     const std::int64_t count = first == 0 ? range.size() / inner : 0;
-    box.narrow(axis, range.begin / inner, std::max<std::int64_t>(count, 1));
     const std::int64_t taken = count > 0 ? count * inner : std::min(inner - first, range.size());
-    count > 0 ? visit(box) : for_each_box(box, axis + 1, end_axis, {first, first + taken}, visit);
+    job.narrow(axis, position, std::max<std::int64_t>(count, 1));
+    count > 0 ? visit() : for_each_box(job, axis + 1, end_axis, {first, first + taken}, visit);
+    job.narrow(axis, -position, length);
     range.begin += taken;
   }
 }
 
 /// Runs it on the calling thread, and in its workspace.
-void run_block(const FusedJob& job, Range rows, Range columns = {});
+void run_block(FusedJob job, Range rows, Range columns = {});
 
 }  // namespace ferrule::detail::cpu

@@ -85,12 +85,29 @@ void run_epilogue(const FusedJob& job, const ProductTile& tile) {
   own.narrow(last, tile.columns.begin, tile.columns.size());
   own.first_index = tile.columns.begin;
   const std::size_t unit_bytes = job.tiling.scratch_bytes / job.tiling.units;
-  std::int64_t row = tile.rows.begin;
-  for_each_box(own, 0, last, tile.rows, [&](FusedJob box) {
-    box.scratch += row * unit_bytes;
-    run_part(box, {0, box.units()}, {0, box.tiles_along(last)}, tile.part);
-    row += box.units();
+  own.scratch += tile.rows.begin * unit_bytes;
+  for_each_box(own, 0, last, tile.rows, [&] {
+    run_part(own, {0, own.units()}, {0, own.tiles_along(last)}, tile.part);
+    own.scratch += own.units() * unit_bytes;
   });
+}
+
+Upcoming upcoming_operands(const FusedJob& job, std::int64_t row, std::int64_t column) {
+  Upcoming upcoming;
+  const int last = job.tiling.rank - 1;
+  for (std::size_t slot = 0; slot < job.program->operands.size(); ++slot) {
+    const BoundOperand& operand = job.operands[slot];
+    const std::int64_t stride = operand.strides[last - 1];
+    bool is_matrix = operand.data != nullptr && operand.strides[last] == 1 && stride != 0 &&
+                     (job.tiling.non_temporal_outputs >> slot & 1) == 0;
+    for (int axis = 1; axis < last; ++axis)
+      is_matrix &= operand.strides[axis - 1] == job.shape[axis] * operand.strides[axis];
+    if (!is_matrix || upcoming.count == std::ssize(upcoming.matrices)) continue;
+    const std::int64_t size = job.program->operands[slot].size;
+    upcoming.matrices[upcoming.count++] = {operand.data + (row * stride + column) * size,
+                                           stride * size, size};
+  }
+  return upcoming;
 }
 
 void finish_epilogue(const FusedJob& job) {

@@ -29,6 +29,21 @@ struct BoundOperand {
 };
 
 struct FusedJob {
+  FusedJob() = default;
+  /// It leaves out what is not in use, as each line of it may come from another core.
+  FusedJob(const FusedJob& other)
+      : program(other.program),
+        tiling(other.tiling),
+        scalars(other.scalars),
+        scratch(other.scratch),
+        share(other.share),
+        first_index(other.first_index) {
+    std::copy_n(other.shape.begin(), tiling.rank, shape.begin());
+    std::copy_n(other.operands.begin(), program->operands.size(), operands.begin());
+  }
+  FusedJob& operator=(const FusedJob&) = delete;
+  ~FusedJob() = default;
+
   const CompiledProgram* program;
   Tiling tiling;
   std::array<std::int64_t, max_domain_rank> shape;

@@ -37,9 +37,6 @@ inline constexpr std::int64_t rows_in_place = 8;
 struct ReduceLoops {
   ReduceLoop rows = nullptr;
   ColumnReduceLoop columns = nullptr;
-  /// For a sum of float32: the same, of the elements' squares.
-  ReduceLoop squares_of_rows = nullptr;
-  ColumnReduceLoop squares_of_columns = nullptr;
 };
 
 /// `operand` is the dtype of the op's last operand. These give the vector loop if there is one, and
@@ -49,6 +46,8 @@ ReduceLoops reduce_loops(ReduceOp op, Dtype dtype);
 /// These give null where there is no such loop.
 extern Dispatched<MapLoop(MapOp op, Dtype operand, Dtype result)> vector_map_loop;
 extern Dispatched<ReduceLoops(ReduceOp op, Dtype dtype)> vector_reduce_loops;
+/// These sum the squares of float32, in that or in float64.
+extern Dispatched<ReduceLoops(Dtype sum)> loops_of_squares;
 /// Rounds float32 to the precision of a 16-bit float.
 extern Dispatched<MapLoop(Dtype half)> rounding_loop;
 /// How many float32 the loops take at once.

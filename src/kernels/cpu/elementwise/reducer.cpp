@@ -85,14 +85,14 @@ const std::byte* Reducer::reduce_tile(const Step& step, std::byte* out) {
   const auto [rows, columns] = cursor_.size();
   const ReduceLoops& loops = step.reduce;
   if (tiling_.reduces_columns()) {
-    (step.sums_squares ? loops.squares_of_rows : loops.rows)(out, in, rows, columns);
+    loops.rows(out, in, rows, columns);
     return out;
   }
   if (loops.columns == nullptr || (rows == 1 && !step.sums_squares && !tiling_.reduces_in_place))
     return reduce_by_halves(step, in, out);
   const std::int64_t stride =
       tiling_.reduces_in_place ? registers_[step.args[0]].source.stride : columns;
-  (step.sums_squares ? loops.squares_of_columns : loops.columns)(out, in, rows, stride, columns);
+  loops.columns(out, in, rows, stride, columns);
   return out;
 }
 
@@ -173,7 +173,7 @@ void Reducer::add_up(const Section& sweep, std::int64_t tiles) {
     if (tiling_.reduces_groups()) {
       const TileSize groups{count / tiling_.group_length, tiling_.group_length};
       std::byte* const each = registers_.body(step.result + totals + 1);
-      step.reduce.rows(each, total, groups.rows, groups.columns);
+      step.reduce_totals(each, total, groups.rows, groups.columns);
       copy_tile(result, groups.dense(), each, {1, 0}, groups, step.size);
       total = result;
     }

@@ -21,6 +21,10 @@ bool is_exact(MapOp op) {
   return std::find(ops.begin(), ops.end(), op) != ops.end();
 }
 
+bool is_map(const Instruction& instruction, MapOp op) {
+  return instruction.opcode == Opcode::Map && instruction.map_op == op;
+}
+
 int cost_in_strip(const Step& step) {
   return step.is_in_strip ? static_cast<int>(cost_of(step.meaning.op)) : 0;
 }
@@ -249,7 +253,7 @@ class Scheduler {
 
   int add_reduce(ReduceOp op, Dtype dtype, int arg, int sweep, bool sums_squares = false) {
     const ReduceLoops loops = reduce_loops(op, dtype);
-    if (sums_squares && loops.squares_of_rows == nullptr) {
+    if (sums_squares && nodes_[arg].step.size != sizeof(float)) {
       const Meaning product{MapOp::Multiply, dtype, dtype};
       arg = add_map(product, Level::Element, {arg, arg}, sweep_section(sweep));
       sums_squares = false;
@@ -259,7 +263,8 @@ class Scheduler {
     return node = add({.action = Action::Reduce,
                        .level = Level::Row,
                        .loop = map_loop(combining_op(op), dtype, dtype),
-                       .reduce = loops,
+                       .reduce = sums_squares ? loops_of_squares(dtype) : loops,
+                       .reduce_totals = loops.rows,
                        .sums_squares = sums_squares,
                        .meaning = {combining_op(op), dtype, dtype}},
                       dtype, {arg}, sweep_section(sweep));
@@ -269,10 +274,15 @@ class Scheduler {
     const ReduceOp op = instruction.reduce_op;
     const int sweep = sweep_of(instruction.args[0]);
     const Instruction& term = code_[instruction.args[0]];
-    const bool squares = op == ReduceOp::Sum && term.dtype == Dtype::Float32 &&
-                         term.opcode == Opcode::Map && term.map_op == MapOp::Multiply &&
-                         term.args[0] == term.args[1];
-    const int arg = elements_of((squares ? term : instruction).args[0], sweep);
+    const bool squares = op == ReduceOp::Sum && is_map(term, MapOp::Multiply) &&
+                         term.args[0] == term.args[1] &&
+                         (term.dtype == Dtype::Float32 || term.dtype == Dtype::Float64);
+    int value = (squares ? term : instruction).args[0];
+    // The loops of squares widen float32 by themselves.
+    if (const Instruction& cast = code_[value];
+        squares && is_map(cast, MapOp::Cast) && code_[cast.args[0]].dtype == Dtype::Float32)
+      value = cast.args[0];
+    const int arg = elements_of(value, sweep);
     return add_reduce(op, computed_as(instruction.dtype), arg, sweep, squares);
   }
 

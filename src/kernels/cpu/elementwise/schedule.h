@@ -86,6 +86,7 @@ struct Step {
   std::uint32_t unread = 0;
   MapLoop loop = nullptr;  ///< For a Reduce, the op on two partial results.
   ReduceLoops reduce = {};
+  ReduceLoop reduce_totals = nullptr;  ///< The same for rows of its own partial results.
   LocateLoops locate = {};
   bool sums_squares = false;  ///< A Reduce takes the squares of its argument.
   /// Where its partial results start, in Row registers: see `Schedule::partial_registers`.

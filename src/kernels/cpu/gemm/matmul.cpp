@@ -97,6 +97,13 @@ class Runner {
     if (sum_bytes_ > 0) block.sums = scratch_ + pool_slot() * plan_.block_sum_bytes();
     for (std::int64_t left = tile.whole.n; left > 0; left -= block.n) {
       block.n = std::min(matmul_.block_n, left);
+      Upcoming upcoming;
+      if (epilogue_ != nullptr && !plan_.is_flipped) {
+        upcoming = upcoming_operands(*epilogue_, tile.item * matmul_.m + tile.row,
+                                     tile.column + tile.whole.n - left);
+      }
+      static const bool off = getenv("NOPF");
+      block.upcoming = upcoming.count > 0 && !off ? &upcoming : nullptr;
       multiply(matmul_, block);
       if (by_rows) add_up_sums(matmul_, block, 1);
       block.b += block.n * matmul_.b.column * size_;
@@ -132,15 +139,16 @@ class Runner {
   void finish(const Tile& tile) const {
     if (epilogue_ == nullptr) return;
     const MatmulBlock& whole = tile.whole;
-    Range rows{tile.row, tile.row + whole.items * whole.m};
+    Range rows{tile.row, tile.row + whole.m};
     Range columns{tile.column, tile.column + whole.n};
     if (plan_.is_flipped) std::swap(rows, columns);
     const std::int64_t above = tile.item * (plan_.is_flipped ? matmul_.n : matmul_.m);
-    run_epilogue(*epilogue_, {.data = whole.out,
-                              .stride = plan_.is_flipped ? matmul_.out.column : matmul_.out.row,
-                              .rows = {above + rows.begin, above + rows.end},
-                              .columns = columns,
-                              .part = plan_.is_flipped ? 0 : tile.column / plan_.tile_n});
+    run_epilogue(*epilogue_,
+                 {.data = whole.out,
+                  .stride = plan_.is_flipped ? matmul_.out.column : matmul_.out.row,
+                  .rows = {above + rows.begin, above + rows.begin + whole.items * rows.size()},
+                  .columns = columns,
+                  .part = plan_.is_flipped ? 0 : tile.column / plan_.tile_n});
   }
 
   const Launch& launch_;

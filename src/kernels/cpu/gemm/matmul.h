@@ -1,11 +1,15 @@
 // The kernels of a matmul: two GEMVs and two GEMMs. matmul_plan.h chooses among them.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <utility>
 
 #include "kernels/cpu/copy/copy.h"
 #include "kernels/cpu/simd/dispatch.h"
+#include "kernels/cpu/simd/prefetch.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -28,6 +32,31 @@ struct Matmul {
   std::int64_t b_item_stride = 0;
 };
 
+/// Matrices of a block's size that are used right after it. A GEMM leaves memory idle, so it
+/// fetches them as it goes.
+struct Upcoming {
+  struct Matrix {
+    const std::byte* data;
+    std::int64_t stride_bytes;
+    std::int64_t element_bytes;
+  };
+  std::array<Matrix, 4> matrices;
+  int count = 0;
+
+  void prefetch(std::int64_t row, std::int64_t column, TileSize size) const {
+    for (const Matrix& matrix : std::span(matrices).first(count)) {
+      const std::byte* from =
+          matrix.data + row * matrix.stride_bytes + column * matrix.element_bytes;
+      std::int64_t bytes = size.columns * matrix.element_bytes;
+      std::int64_t rows = size.rows;
+      if (bytes == matrix.stride_bytes) bytes *= std::exchange(rows, 1);
+      for (; rows > 0; --rows, from += matrix.stride_bytes) {
+        for (std::int64_t at = 0; at < bytes; at += line_bytes) cpu::prefetch<2>(from, at);
+      }
+    }
+  }
+};
+
 /// The corner of one task's block in each matrix, and its size.
 struct MatmulBlock {
   const std::byte* a;
@@ -39,6 +68,7 @@ struct MatmulBlock {
   /// Room for `block_m` by `block_n` sums in the type that the matmul accumulates in.
   std::byte* sums;
   std::int64_t items = 1;  ///< Only `thin_gemm` takes several, which are then whole matrices.
+  const Upcoming* upcoming = nullptr;
 };
 
 /// These two read each element of `b` once and in place, so for a few rows they run at the speed
@@ -52,11 +82,12 @@ extern Dispatched<void(const Matmul& matmul, const MatmulBlock& block)> gemv_by_
 extern Dispatched<void(const Matmul& matmul, const MatmulBlock& block, std::int64_t parts)>
     add_up_sums;
 
-/// The limits of `thin_gemm`'s blocks, as sums. The second is for 16-bit floats.
+/// The limits of `thin_gemm`'s blocks, as sums. The second is for 16-bit floats and
+/// transposed outputs.
 inline constexpr std::int64_t thin_row_bytes = 2048;
 inline constexpr std::int64_t thin_block_bytes = 64 * 1024;
 inline constexpr std::int64_t thin_strip_rows = 24;  ///< It is quickest for a multiple.
-/// For any layouts, with adjacent columns in the output.
+/// For any layouts.
 extern Dispatched<void(const Matmul& matmul, const MatmulBlock& block)> thin_gemm;
 
 /// The limits of `gemm`'s blocks: `block_n` is a multiple of the first and, unless they

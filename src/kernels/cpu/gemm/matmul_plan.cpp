@@ -19,7 +19,7 @@ using enum MatmulMethod;
 constexpr std::int64_t task_weight_bytes = 64 * kibibyte;
 constexpr std::int64_t task_multiplies = 256 * 1024;
 /// The same in cycles.
-constexpr std::int64_t task_cycles = 8 * 1024;
+constexpr std::int64_t task_cycles = 16 * 1024;
 /// The most that the partial sums of a matmul that is cut along k may take.
 constexpr std::int64_t partial_sum_bytes = 2 * mebibyte;
 /// The most tasks that such cuts make.
@@ -72,6 +72,15 @@ bool is_thin(const Matmul& p) {
   return p.n <= 3 * lanes || p.k <= 32;
 }
 
+/// Whether the transpose is a thin GEMM that fills more lanes or transposes less, by more than it
+/// takes to transpose its result. A few rows times a linear layer's weights are such.
+bool is_thinner_flipped(const Matmul& p) {
+  const Matmul flipped = transposed(p);
+  if (is_half(p.dtype) || flipped.n > 3 * lanes_of(p)) return false;
+  const double storing = (std::min(p.m, p.n) < lanes_of(p) ? 1.5 : 0.5) * p.m * p.n + 50;
+  return 1.1 * (thin_cycles(flipped, {p.n, p.m}, p.k) + storing) < thin_cycles(p, {p.m, p.n}, p.k);
+}
+
 /// One block for each task, so that its runs of `b` are as long as they can be.
 void cut_for_dots(MatmulPlan& plan) {
   Matmul& p = plan.matmul;
@@ -107,7 +116,7 @@ void cut_depth(MatmulPlan& plan) {
   const double cycles = plan.method == Dots ? dots_cycles(p) * 4 : thin_cycles(p, {p.m, p.n}, p.k);
   const std::int64_t parts =
       std::min({split_tasks / plan.batch_count, p.k / 256, partial_sum_bytes / (results * 8),
-                static_cast<std::int64_t>(cycles / (2 * task_cycles))});
+                static_cast<std::int64_t>(cycles / task_cycles)});
   if (parts > 1) p.block_k = round_up(ceil_div(p.k, std::int64_t{1} << std::ilogb(parts)), 32);
 }
 
@@ -125,9 +134,9 @@ void cut_for_thin(MatmulPlan& plan, bool is_whole) {
   const std::int64_t widest =
       std::min(thin_row_bytes / word, ceil_div(p.n, is_whole ? 1 : ceil_div(cuts, row_cuts)));
   p.block_n = std::min(p.n, equal_piece(p.n, std::max<std::int64_t>(widest, 64), 64));
-  // Only 16-bit floats need room for a block, but an epilogue finds a small one in the cache.
+  // Not all blocks need room, but an epilogue finds a small one in the cache.
   const std::int64_t room = thin_block_bytes / (word * round_up(p.block_n, 16));
-  const std::int64_t tallest = is_half(p.dtype) ? std::min<std::int64_t>(room, 192) : 2 * room;
+  const std::int64_t tallest = is_half(p.dtype) ? std::min<std::int64_t>(room, 192) : room;
   p.block_m = std::min({p.m, round_down(tallest, thin_strip_rows),
                         round_up(ceil_div(p.m, row_cuts), thin_strip_rows)});
   if (p.block_m == p.m && p.block_n == p.n && plan.parts() == 1) {
@@ -169,12 +178,14 @@ MatmulPlan choose_method(const MatmulLaunch& launch) {
     given.a_item_stride = launch.a.batch_strides.back();
     given.b_item_stride = launch.b.batch_strides.back();
   }
-  std::optional<MatmulMethod> gemv;
-  if (launch.n < launch.m) gemv = gemv_for(transposed(given), given, true);
-  plan.is_flipped = gemv.has_value();
+  std::optional<MatmulMethod> method;
+  if (launch.n < launch.m) method = gemv_for(transposed(given), given, true);
+  plan.is_flipped = method.has_value();
+  if (!method) method = gemv_for(given, given, false);
+  if (!method && suits_accelerate(given)) method = Accelerate;
+  if (!method && is_thinner_flipped(given)) method = Thin, plan.is_flipped = true;
+  plan.method = method.value_or(is_thin(given) ? Thin : Gemm);
   plan.matmul = plan.is_flipped ? transposed(given) : given;
-  if (!gemv) gemv = gemv_for(given, given, false);
-  plan.method = gemv.value_or(suits_accelerate(given) ? Accelerate : is_thin(given) ? Thin : Gemm);
   const Strides& left = (plan.is_flipped ? launch.b : launch.a).batch_strides;
   const Strides& right = (plan.is_flipped ? launch.a : launch.b).batch_strides;
   for (std::size_t axis = 0; axis < launch.batch.size(); ++axis)
@@ -198,7 +209,7 @@ void cut(MatmulPlan& plan, bool has_epilogue) {
 /// whose results are combined afterwards. False if neither is worth it.
 bool cut_for_reduced_rows(MatmulPlan& plan, int passes) {
   Matmul& p = plan.matmul;
-  if (plan.method < Thin || plan.parts() > 1) return false;
+  if (plan.is_flipped || plan.method < Thin || plan.parts() > 1) return false;
   // With fewer rows, a tile takes long to pack `b` beside multiplying by it.
   const std::int64_t enough_rows =
       std::min(p.m, std::clamp<std::int64_t>(4 * p.k, thin_strip_rows, 264));
@@ -232,8 +243,9 @@ std::int64_t MatmulPlan::sum_bytes() const {
 }
 
 TileSize MatmulPlan::tile() const {
-  const TileSize own{tile_items * std::min(matmul.block_m, matmul.m), std::min(tile_n, matmul.n)};
-  return is_flipped ? TileSize{own.columns, own.rows} : own;
+  TileSize own{std::min(matmul.block_m, matmul.m), std::min(tile_n, matmul.n)};
+  if (is_flipped) std::swap(own.rows, own.columns);
+  return {tile_items * own.rows, own.columns};
 }
 
 MatmulPlan plan_matmul(const MatmulLaunch& launch) {
@@ -246,7 +258,7 @@ std::optional<MatmulPlan> plan_fused_matmul(const MatmulLaunch& launch, const Ma
                                             int passes) {
   MatmulPlan plan = choose_method(launch);
   if (plan.method == Accelerate || fusion.reduced > Reduced::EachRow) return std::nullopt;
-  if (fusion.reduced == Reduced::Nothing || plan.is_flipped) {
+  if (fusion.reduced == Reduced::Nothing || (plan.is_flipped && plan.method != Thin)) {
     cut(plan, true);
   } else if (!cut_for_reduced_rows(plan, passes)) {
     return std::nullopt;

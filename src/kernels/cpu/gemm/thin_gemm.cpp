@@ -40,6 +40,10 @@ struct PanelGemm {
   TileSize size;
   std::int64_t depth;
   bool accumulate;
+  const Upcoming* upcoming = nullptr;
+  /// Where it starts in those.
+  std::int64_t row = 0;
+  std::int64_t column = 0;
 };
 
 /// Takes so many rows from `a` and `out`, and moves those on.
@@ -106,7 +110,13 @@ HWY_NOINLINE void multiply_panel(const PanelGemm<T>& given) {
     const T* const b = panel.b.data + item * panel.b.item_stride;
     T* out = panel.out.data + item * panel.out.item_stride;
     std::int64_t rows = panel.size.rows;
-    for (; rows >= height; rows -= height) multiply_rows<height, Vectors>(panel, a, b, out);
+    for (; rows >= height; rows -= height) {
+      if (panel.upcoming != nullptr) {
+        panel.upcoming->prefetch(panel.row + (item + 1) * panel.size.rows - rows, panel.column,
+                                 {height, panel.size.columns});
+      }
+      multiply_rows<height, Vectors>(panel, a, b, out);
+    }
     if (height > 4 && (rows & 4) != 0) multiply_rows<4, Vectors>(panel, a, b, out);
     if (Vectors == 1 && (rows & 3) == 3) {
       multiply_rows<3, 1>(panel, a, b, out);
@@ -137,7 +147,10 @@ void multiply(const PanelGemm<T>& all) {
              {std::min(thin_strip_rows, all.size.rows - row),
               std::min(width, all.size.columns - column)},
              all.depth,
-             all.accumulate});
+             all.accumulate,
+             all.upcoming,
+             all.row + item * all.size.rows + row,
+             column});
       }
     }
   }
@@ -183,7 +196,8 @@ class ThinGemm {
         block_(block),
         a_{reinterpret_cast<const T*>(block.a), matmul.a, matmul.a_item_stride},
         b_{reinterpret_cast<const T*>(block.b), matmul.b, matmul.b_item_stride},
-        width_(round_up(block.n, lanes<T>)) {
+        width_(round_up(block.n, lanes<T>)),
+        keeps_sums_(is_half_type<T> ? !matmul.keeps_float32 : matmul.out.column != 1) {
     if (block.n == 1) b_.strides.column = 1;
     packs_b_ =
         is_half_type<T> || b_.strides.column != 1 || (!has_masked_loads && width_ != block.n);
@@ -196,9 +210,10 @@ class ThinGemm {
     const std::int64_t fitting = round_down(room / std::max(width_, height), lanes<T>);
     const std::int64_t step = equal_piece(block_.k, std::min(deepest, fitting), lanes<T>);
     // Packed items are multiplied while they are in the first cache.
-    const std::int64_t packed = std::max({std::min(step, block_.k) * width_, height * step,
-                                          is_half_type<T> ? block_.m * width_ : 0});
-    const std::int64_t group = packs_b_ ? std::max<std::int64_t>(1, 2048 / packed) : block_.items;
+    const std::int64_t packed = std::max(
+        {std::min(step, block_.k) * width_, height * step, keeps_sums_ ? block_.m * width_ : 0});
+    const std::int64_t group =
+        packs_b_ || keeps_sums_ ? std::max<std::int64_t>(1, 2048 / packed) : block_.items;
     for (std::int64_t item = 0; item < block_.items; item += group)
       multiply_items(item, std::min(group, block_.items - item), step);
   }
@@ -207,20 +222,21 @@ class ThinGemm {
   void multiply_items(std::int64_t first, std::int64_t items, std::int64_t step) const {
     auto* const workspace = reinterpret_cast<Word*>(thread_workspace());
     const std::int64_t result = matmul_.m * matmul_.n;
-    const bool rounds = is_half_type<T> && !matmul_.keeps_float32;
     PanelGemm<Word> panel{.a = {},
                           .b = {},
                           .out = {workspace, {width_, 1}, block_.m * width_},
                           .items = items,
                           .size = {block_.m, block_.n},
                           .depth = 0,
-                          .accumulate = false};
-    if (!rounds)
+                          .accumulate = false,
+                          .row = first * block_.m};
+    if (!keeps_sums_)
       panel.out = {reinterpret_cast<Word*>(block_.out) + first * result, matmul_.out, result};
     for (std::int64_t k = 0; k < block_.k; k += step) {
       if (k > 0) cancellation_point();
       panel.depth = std::min(step, block_.k - k);
       panel.accumulate = k > 0;
+      panel.upcoming = k + step >= block_.k && panel.depth >= 8 ? block_.upcoming : nullptr;
       if constexpr (is_half_type<T>) {
         panel.a = widened(workspace + room, a_.from(first, 0, k), items, {block_.m, panel.depth});
       } else {
@@ -231,11 +247,17 @@ class ThinGemm {
         panel.b = pack(workspace + 2 * room, b_.from(first, k, 0), items, {panel.depth, block_.n});
       multiply(panel);
     }
-    for (std::int64_t item = 0; rounds && item < items; ++item) {
-      const Rows<T> out{reinterpret_cast<T*>(block_.out) + (first + item) * result,
-                        matmul_.out.row};
-      for (std::int64_t row = 0; row < block_.m; ++row)
-        convert_run(panel.out.from(item, row, 0).data, out[row], block_.n);
+    for (std::int64_t item = 0; keeps_sums_ && item < items; ++item) {
+      const Rows<const Word> sums{panel.out.from(item, 0, 0).data, width_};
+      T* const out = reinterpret_cast<T*>(block_.out) + (first + item) * result;
+      if constexpr (is_half_type<T>) {
+        for (std::int64_t row = 0; row < block_.m; ++row)
+          convert_run(sums[row], out + row * matmul_.out.row, block_.n);
+      } else {
+        cpu::copy_tile(reinterpret_cast<std::byte*>(out), matmul_.out,
+                       reinterpret_cast<const std::byte*>(sums.data), {width_, 1}, panel.size,
+                       sizeof(T));
+      }
     }
   }
 
@@ -254,6 +276,7 @@ class ThinGemm {
   Matrices<const T> a_;
   Matrices<const T> b_;
   std::int64_t width_;
+  bool keeps_sums_;  ///< In the workspace, from where they are rounded or transposed.
   bool packs_b_;
 };
 

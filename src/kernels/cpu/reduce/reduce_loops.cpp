@@ -1,4 +1,4 @@
-// The loops that reduce float32 and int32.
+// The loops that reduce float32 and int32, and that sum float64.
 #include <bit>
 
 #include "base/sizes.h"
@@ -32,36 +32,61 @@ HWY_INLINE V reduce_four(const V (&v)[4]) {
   return on_vectors<op>(on_vectors<op>(v[0], v[1]), on_vectors<op>(v[2], v[3]));
 }
 
+/// What a loop reduces: elements of type `In`, or their squares, as values of type `Total`.
+template <MapOp Op, typename Element, bool Squares = false, typename Sum = Element>
+struct Terms {
+  static constexpr MapOp op = Op;
+  using In = Element;
+  using Total = Sum;
+  using V = Vector<Total>;
+  static constexpr std::int64_t width = lanes<Total>;
+
+  static HWY_INLINE V neutral() { return splat(identity<op, Total>()); }
+  /// The lanes past `count` are 0.
+  static HWY_INLINE V at(const In* from, std::int64_t count = width) {
+    const auto elements = load_lanes(hn::Rebind<In, Tag<Total>>(), from, count);
+    V v;
+    if constexpr (std::is_same_v<In, Total>) {
+      v = elements;
+    } else {
+      v = hn::PromoteTo(Tag<Total>(), elements);
+    }
+    return Squares ? hn::Mul(v, v) : v;
+  }
+};
+
 /// Reduces each run to one vector. A lane adds at most 64 terms, and then the sums of such blocks.
-template <MapOp op, bool Squares, int Runs, typename T>
-HWY_INLINE void reduce_with_care(Rows<const T> in, std::int64_t count, Vector<T> (&totals)[Runs]) {
-  constexpr std::int64_t step = 4 * lanes<T>;
-  const Vector<T> neutral = splat(identity<op, T>());
-  const auto term = [](Vector<T> v) FERRULE_INLINE_LAMBDA { return Squares ? hn::Mul(v, v) : v; };
+template <typename Of, int Runs>
+HWY_INLINE void reduce_with_care(Rows<const typename Of::In> in, std::int64_t count,
+                                 typename Of::V (&totals)[Runs]) {
+  using V = typename Of::V;
+  constexpr MapOp op = Of::op;
+  constexpr std::int64_t step = 4 * Of::width;
+  const V neutral = Of::neutral();
   FERRULE_UNROLL
-  for (Vector<T>& total : totals) total = neutral;
+  for (V& total : totals) total = neutral;
   std::int64_t i = 0;
   while (i + step <= count) {
-    Vector<T> sums[Runs];
+    V sums[Runs];
     FERRULE_UNROLL
-    for (Vector<T>& sum : sums) sum = neutral;
+    for (V& sum : sums) sum = neutral;
     for (const std::int64_t end = std::min(count, i + 16 * step); i + step <= end; i += step) {
       FERRULE_UNROLL
       for (int run = 0; run < Runs; ++run) {
-        Vector<T> terms[4];
+        V terms[4];
         FERRULE_UNROLL
-        for (int j = 0; j < 4; ++j) terms[j] = term(load(in[run] + i + j * lanes<T>));
+        for (int j = 0; j < 4; ++j) terms[j] = Of::at(in[run] + i + j * Of::width);
         sums[run] = on_vectors<op>(sums[run], reduce_four<op>(terms));
       }
     }
     FERRULE_UNROLL
     for (int run = 0; run < Runs; ++run) totals[run] = on_vectors<op>(totals[run], sums[run]);
   }
-  for (; i < count; i += lanes<T>) {
-    const auto inside = hn::FirstN(Tag<T>(), std::min(count - i, lanes<T>));
+  for (; i < count; i += Of::width) {
+    const auto inside = hn::FirstN(hn::DFromV<V>(), std::min(count - i, Of::width));
     FERRULE_UNROLL
     for (int run = 0; run < Runs; ++run) {
-      const Vector<T> rest = term(load_up_to(in[run] + i, count - i));
+      const V rest = Of::at(in[run] + i, count - i);
       totals[run] = on_vectors<op>(totals[run], hn::IfThenElse(inside, rest, neutral));
     }
   }
@@ -92,49 +117,51 @@ HWY_INLINE bool find_extremes(Rows<const float> in, std::int64_t count, Floats (
 }
 
 /// A run's result does not depend on how many are reduced with it.
-template <MapOp op, bool Squares, int Runs, typename T>
-HWY_INLINE void reduce_runs(Rows<const T> in, std::int64_t count, Vector<T> (&totals)[Runs]) {
-  if constexpr (std::is_same_v<T, float> && (op == MapOp::Maximum || op == MapOp::Minimum)) {
-    if (count >= 4 * lanes<T> && find_extremes<op>(in, count, totals)) return;
+template <typename Of, int Runs>
+HWY_INLINE void reduce_runs(Rows<const typename Of::In> in, std::int64_t count,
+                            typename Of::V (&totals)[Runs]) {
+  if constexpr (std::is_same_v<typename Of::In, float> &&
+                (Of::op == MapOp::Maximum || Of::op == MapOp::Minimum)) {
+    if (count >= 4 * Of::width && find_extremes<Of::op>(in, count, totals)) return;
   }
-  reduce_with_care<op, Squares>(in, count, totals);
+  reduce_with_care<Of>(in, count, totals);
 }
 
-template <MapOp op, bool Squares, typename T>
-HWY_INLINE Vector<T> reduce_run(const T* in, std::int64_t count) {
-  Vector<T> total[1];
-  reduce_runs<op, Squares>(Rows<const T>{in, 0}, count, total);
+template <typename Of>
+HWY_INLINE auto reduce_run(const typename Of::In* in, std::int64_t count) {
+  typename Of::V total[1];
+  reduce_runs<Of>({in, 0}, count, total);
   return total[0];
 }
 
 /// The same, with its parts as the runs.
-template <MapOp op, bool Squares, typename T>
-HWY_INLINE Vector<T> reduce_long_run(const T* in, std::int64_t count) {
+template <typename Of>
+HWY_INLINE auto reduce_long_run(const typename Of::In* in, std::int64_t count) {
   const std::int64_t part = round_down(count / runs_at_once, granule);
   const std::int64_t done = runs_at_once * part;
-  Vector<T> totals[runs_at_once];
-  reduce_runs<op, Squares>(Rows<const T>{in, part}, part, totals);
-  return on_vectors<op>(reduce_four<op>(totals), reduce_run<op, Squares>(in + done, count - done));
+  typename Of::V totals[runs_at_once];
+  reduce_runs<Of>({in, part}, part, totals);
+  return on_vectors<Of::op>(reduce_four<Of::op>(totals), reduce_run<Of>(in + done, count - done));
 }
 
 /// Reduces each row to one vector.
-template <MapOp op, bool Squares, typename T>
-HWY_INLINE void reduce_rows(Rows<const T> in, std::int64_t rows, Vector<T>* reduced) {
+template <typename Of>
+HWY_INLINE void reduce_rows(Rows<const typename Of::In> in, std::int64_t rows,
+                            typename Of::V* reduced) {
   const std::int64_t columns = in.stride;
   if (columns >= 2 * runs_at_once * shortest_run) {
-    for (std::int64_t i = 0; i < rows; ++i)
-      reduced[i] = reduce_long_run<op, Squares>(in[i], columns);
+    for (std::int64_t i = 0; i < rows; ++i) reduced[i] = reduce_long_run<Of>(in[i], columns);
     return;
   }
   // Each row of a group is followed in memory by one of the next group.
   const std::int64_t groups = columns >= shortest_run ? rows / runs_at_once : 0;
   for (std::int64_t i = 0; i < groups; ++i) {
-    Vector<T> totals[runs_at_once];
-    reduce_runs<op, Squares>(Rows<const T>{in[i], groups * columns}, columns, totals);
+    typename Of::V totals[runs_at_once];
+    reduce_runs<Of>({in[i], groups * columns}, columns, totals);
     for (int run = 0; run < runs_at_once; ++run) reduced[i + run * groups] = totals[run];
   }
   for (std::int64_t i = groups * runs_at_once; i < rows; ++i)
-    reduced[i] = reduce_run<op, Squares>(in[i], columns);
+    reduced[i] = reduce_run<Of>(in[i], columns);
 }
 
 /// Reduces neighbouring lanes: those of `a` go to the lower half, and those of `b` to the upper.
@@ -145,31 +172,35 @@ HWY_INLINE V reduce_pairs(V a, V b) {
 }
 
 /// Lays out rows of at most a vector with `width` lanes for each. Gives the number of vectors.
-template <MapOp op, bool Squares, typename T>
-HWY_INLINE std::int64_t pad_short_rows(const T* in, std::int64_t rows, std::int64_t columns,
-                                       std::int64_t width, Vector<T>* padded) {
-  const Ints lane = hn::Iota(int_tag, 0);
-  const Ints column = hn::And(lane, splat(static_cast<std::int32_t>(width - 1)));
-  const Ints length = splat(static_cast<std::int32_t>(columns));
+template <typename Of>
+HWY_INLINE std::int64_t pad_short_rows(const typename Of::In* in, std::int64_t rows,
+                                       std::int64_t columns, std::int64_t width,
+                                       typename Of::V* padded) {
+  using Index = hwy::MakeSigned<typename Of::Total>;
+  const Tag<typename Of::Total> tag;
   const int shift = std::countr_zero(static_cast<std::uint64_t>(width));
-  const auto order = hn::IndicesFromVec(
-      Tag<T>(), hn::Add(hn::Mul(hn::ShiftRightSame(lane, shift), length), column));
-  const auto is_inside = hn::RebindMask(Tag<T>(), hn::Lt(column, length));
-  const std::int64_t step = (lanes<T> >> shift) * columns;
+  const auto column = hn::And(hn::Iota(Tag<Index>(), 0), splat(static_cast<Index>(width - 1)));
+  const auto row = hn::ShiftRightSame(hn::Iota(Tag<Index>(), 0), shift);
+  const auto length = splat(static_cast<Index>(columns));
+  // The high halves of 64-bit lanes are 0.
+  const Ints start = hn::Mul(hn::BitCast(int_tag, row), hn::BitCast(int_tag, length));
+  const auto order = hn::IndicesFromVec(tag, hn::Add(hn::BitCast(Tag<Index>(), start), column));
+  const auto is_inside = hn::RebindMask(tag, hn::Lt(column, length));
+  const std::int64_t step = (Of::width >> shift) * columns;
   std::int64_t count = 0;
-  for (std::int64_t left = rows * columns; left > 0; left -= step, in += step) {
-    const Vector<T> v = hn::TableLookupLanes(load_up_to(in, left), order);
+  for (std::int64_t left = rows * columns; left > 0; left -= step, in += step)
     padded[count++] =
-        hn::IfThenElse(is_inside, Squares ? hn::Mul(v, v) : v, splat(identity<op, T>()));
-  }
+        hn::IfThenElse(is_inside, hn::TableLookupLanes(Of::at(in, left), order), Of::neutral());
   return count;
 }
 
 /// Takes many rows at a time, as they can share the work across lanes.
-template <MapOp op, typename T, bool Squares = false>
+template <typename Of>
 void reduce_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
+  using T = typename Of::Total;
+  constexpr MapOp op = Of::op;
   constexpr std::int64_t most_vectors = 64;
-  const auto* from = reinterpret_cast<const T*>(in);
+  const auto* from = reinterpret_cast<const typename Of::In*>(in);
   const auto width =
       static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(std::min(columns, lanes<T>)));
   const std::int64_t block = columns >= shortest_run ? lanes<T> : most_vectors * lanes<T> / width;
@@ -178,9 +209,9 @@ void reduce_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::in
     Vector<T> reduced[most_vectors];
     std::int64_t live = taken;
     if (columns <= lanes<T>) {
-      live = pad_short_rows<op, Squares>(from + row * columns, taken, columns, width, reduced);
+      live = pad_short_rows<Of>(from + row * columns, taken, columns, width, reduced);
     } else {
-      reduce_rows<op, Squares>(Rows<const T>{from + row * columns, columns}, taken, reduced);
+      reduce_rows<Of>({from + row * columns, columns}, taken, reduced);
     }
     for (std::int64_t left = width; left > 1; left /= 2, live = (live + 1) / 2) {
       for (std::int64_t i = 0; i < live / 2; ++i)
@@ -195,11 +226,13 @@ void reduce_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::in
   }
 }
 
-template <MapOp op, bool Squares, typename T>
-HWY_NOINLINE void reduce_down(T* to, Rows<const T> from, std::int64_t rows, std::int64_t columns) {
-  constexpr int line = line_bytes / sizeof(Vector<T>);
-  const Vector<T> neutral = splat(identity<op, T>());
-  const auto term = [](Vector<T> v) FERRULE_INLINE_LAMBDA { return Squares ? hn::Mul(v, v) : v; };
+template <typename Of>
+HWY_NOINLINE void reduce_down(typename Of::Total* to, Rows<const typename Of::In> from,
+                              std::int64_t rows, std::int64_t columns) {
+  using T = typename Of::Total;
+  constexpr MapOp op = Of::op;
+  constexpr int line = line_bytes / (lanes<T> * sizeof(typename Of::In));
+  const Vector<T> neutral = Of::neutral();
   std::int64_t column = 0;
   for (; column + line * lanes<T> <= columns; column += line * lanes<T>) {
     Vector<T> totals[line];
@@ -211,10 +244,10 @@ HWY_NOINLINE void reduce_down(T* to, Rows<const T> from, std::int64_t rows, std:
       FERRULE_UNROLL
       for (int row = 0; row < rows_in_place; ++row) {
         if (first + row >= rows) break;
-        const T* const at = from[first + row] + column;
+        const auto* const at = from[first + row] + column;
         FERRULE_UNROLL
         for (int j = 0; j < line; ++j)
-          parts[j] = on_vectors<op>(parts[j], term(load(at + j * lanes<T>)));
+          parts[j] = on_vectors<op>(parts[j], Of::at(at + j * lanes<T>));
       }
       FERRULE_UNROLL
       for (int j = 0; j < line; ++j)
@@ -226,37 +259,40 @@ HWY_NOINLINE void reduce_down(T* to, Rows<const T> from, std::int64_t rows, std:
   for (; column < columns; column += lanes<T>) {
     Vector<T> total = neutral;
     for (std::int64_t row = 0; row < rows; ++row)
-      total = on_vectors<op>(total, term(load_up_to(from[row] + column, columns - column)));
+      total = on_vectors<op>(total, Of::at(from[row] + column, columns - column));
     store_up_to(total, to + column, columns - column);
   }
 }
 
 /// Many narrow rows are first taken as fewer wide ones, which fill their vectors.
-template <MapOp op, typename T, bool Squares = false>
+template <typename Of>
 void reduce_columns(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t stride,
                     std::int64_t columns) {
+  using T = typename Of::Total;
+  using In = typename Of::In;
   constexpr std::int64_t joined = granule;
   constexpr std::int64_t widest = 4 * granule;
-  const Rows<const T> from{reinterpret_cast<const T*>(in), stride};
+  const Rows<const In> from{reinterpret_cast<const In*>(in), stride};
   auto* const to = reinterpret_cast<T*>(out);
   if (columns >= widest || stride != columns || rows < 4 * joined)
-    return reduce_down<op, Squares>(to, from, rows, columns);
+    return reduce_down<Of>(to, from, rows, columns);
   T totals[(joined + 1) * widest];
   const std::int64_t wide = joined * columns;
   const std::int64_t rest = rows % joined;
-  reduce_down<op, Squares>(totals, Rows<const T>{from.data, wide}, rows / joined, wide);
-  if (rest > 0) reduce_down<op, Squares>(totals + wide, from.from(rows - rest), rest, columns);
-  reduce_down<op, false>(to, Rows<const T>{totals, columns}, joined + (rest > 0 ? 1 : 0), columns);
+  reduce_down<Of>(totals, {from.data, wide}, rows / joined, wide);
+  if (rest > 0) reduce_down<Of>(totals + wide, from.from(rows - rest), rest, columns);
+  reduce_down<Terms<Of::op, T>>(to, {totals, columns}, joined + (rest > 0 ? 1 : 0), columns);
 }
+
+template <typename Of>
+constexpr ReduceLoops loops_over{&reduce_loop<Of>, &reduce_columns<Of>};
 
 template <MapOp op>
 ReduceLoops loops_of(Dtype dtype) {
-  if (dtype == Dtype::Int32)
-    return {&reduce_loop<op, std::int32_t>, &reduce_columns<op, std::int32_t>};
-  if (dtype != Dtype::Float32) return {};
-  if (op != MapOp::Add) return {&reduce_loop<op, float>, &reduce_columns<op, float>};
-  return {&reduce_loop<op, float>, &reduce_columns<op, float>,
-          &reduce_loop<MapOp::Add, float, true>, &reduce_columns<MapOp::Add, float, true>};
+  if (dtype == Dtype::Int32) return loops_over<Terms<op, std::int32_t>>;
+  if (dtype == Dtype::Float32) return loops_over<Terms<op, float>>;
+  if (dtype == Dtype::Float64 && op == MapOp::Add) return loops_over<Terms<MapOp::Add, double>>;
+  return {};
 }
 
 }  // namespace
@@ -268,9 +304,15 @@ ReduceLoops vector_reduce_loops(ReduceOp op, Dtype dtype) {
   return by_op[static_cast<std::size_t>(op)](dtype);
 }
 
+ReduceLoops loops_of_squares(Dtype sum) {
+  return sum == Dtype::Float32 ? loops_over<Terms<MapOp::Add, float, true>>
+                               : loops_over<Terms<MapOp::Add, float, true, double>>;
+}
+
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 FERRULE_DISPATCH(vector_reduce_loops);
+FERRULE_DISPATCH(loops_of_squares);
 #endif

@@ -85,9 +85,32 @@ double running_sums(const float* from, float* to, std::int64_t count, double tot
   return total;
 }
 
+void running_column_sums(const float* from, float* to, std::int64_t stride, TileSize size,
+                         double* totals, bool inclusive) {
+  const hn::Rebind<float, Tag<double>> narrow_tag;
+  for (std::int64_t row = 0; row < size.rows; ++row, from += stride, to += stride) {
+    std::int64_t at = 0;
+    for (; at + width <= size.columns; at += width) {
+      // The processor does not foresee the start of a short run.
+      prefetch(from + at, 4 * stride);
+      prefetch(to + at, 4 * stride);
+      const Vector<double> before = load(totals + at);
+      const auto after =
+          hn::Add(before, hn::PromoteTo(Tag<double>(), hn::LoadU(narrow_tag, from + at)));
+      store(after, totals + at);
+      hn::StoreU(hn::DemoteTo(narrow_tag, inclusive ? after : before), narrow_tag, to + at);
+    }
+    for (; at < size.columns; ++at) {
+      const double before = std::exchange(totals[at], totals[at] + from[at]);
+      to[at] = static_cast<float>(inclusive ? totals[at] : before);
+    }
+  }
+}
+
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 FERRULE_DISPATCH(running_sums);
+FERRULE_DISPATCH(running_column_sums);
 #endif

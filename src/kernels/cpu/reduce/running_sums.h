@@ -1,8 +1,9 @@
-// The running sums of neighbouring floats, a vector at a time.
+// The running sums of floats, a vector at a time.
 #pragma once
 
 #include <cstdint>
 
+#include "kernels/cpu/copy/copy.h"
 #include "kernels/cpu/simd/dispatch.h"
 
 namespace ferrule::detail::cpu {
@@ -12,5 +13,10 @@ namespace ferrule::detail::cpu {
 extern Dispatched<double(const float* from, float* to, std::int64_t count, double total,
                          bool is_non_temporal)>
     running_sums;
+
+/// The same down each column of some rows, which are `stride` apart.
+extern Dispatched<void(const float* from, float* to, std::int64_t stride, TileSize size,
+                       double* totals, bool inclusive)>
+    running_column_sums;
 
 }  // namespace ferrule::detail::cpu

@@ -135,6 +135,9 @@ class Scanner {
         totals[0] = running_sums(in_ + at, out_ + at, end - begin, totals[0], is_non_temporal_);
         return;
       }
+      if (width >= 8)
+        return running_column_sums(in_ + at, out_ + at, step, {end - begin, width}, totals.data(),
+                                   shape_.inclusive);
     }
     const T* const in = in_;
     T* const out = out_;
