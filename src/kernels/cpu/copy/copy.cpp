@@ -2,6 +2,8 @@
 
 #include <hwy/cache_control.h>
 
+#include <bit>
+#include <span>
 #include <utility>
 
 #include "kernels/cpu/simd/targets.h"
@@ -20,7 +22,12 @@ template <typename T>
 void copy_rows(T* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
                TileSize size) {
   const std::int64_t ahead = size.rows > 4 && to_stride > 2 * size.columns ? 4 * to_stride : 0;
+  const bool reads_apart = size.rows > 1 && from_stride > size.columns + lanes<T>;
   for (std::int64_t row = 0; row < size.rows; ++row) {
+    for (std::int64_t i = 0;
+         reads_apart && i < std::min<std::int64_t>(size.columns, 1024 / sizeof(T));
+         i += line_bytes / sizeof(T))
+      prefetch<2>(from + row * from_stride + i, 8 * from_stride);
     // The processor does not foresee the start of a short run.
     for (std::int64_t i = 0;
          ahead != 0 && i < std::min<std::int64_t>(size.columns, 512 / sizeof(T));
@@ -78,6 +85,67 @@ bool copy_short_rows(std::uint32_t* to, const std::uint32_t* from, TileStrides i
   return true;
 }
 
+/// Transposes columns of fewer elements than a vector has. Those that lie at most `Width` apart are
+/// padded to that, and unzipped.
+template <std::int64_t Width = 2>
+void copy_short_columns(Rows<std::uint32_t> to, Rows<const std::uint32_t> from, TileSize size) {
+  constexpr std::int64_t side = lanes<float>;
+  if constexpr (Width < side) {
+    if (std::max(from.stride, size.rows) > Width)
+      return copy_short_columns<2 * Width>(to, from, size);
+  }
+  const Words lane = hn::Iota(word_tag, 0);
+  const Words starts = hn::Mul(hn::ShiftRight<std::countr_zero<std::uint64_t>(Width)>(lane),
+                               splat(static_cast<std::uint32_t>(from.stride)));
+  const auto order =
+      hn::IndicesFromVec(word_tag, hn::Add(starts, hn::And(lane, splat(std::uint32_t{Width - 1}))));
+  const std::int64_t end = (size.columns - 1) * from.stride + size.rows;
+  // The last vector overlaps its neighbour.
+  for (std::int64_t column = 0; column < size.columns; column += side) {
+    const std::int64_t left = std::min(column, size.columns - side);
+    Words parts[Width];
+    FERRULE_UNROLL
+    for (int i = 0; i < Width; ++i) {
+      const std::int64_t at = (left + i * side / Width) * from.stride;
+      parts[i] = load_up_to(from.data + at, end - at);
+      if constexpr (Width < side) parts[i] = hn::TableLookupLanes(parts[i], order);
+    }
+    FERRULE_UNROLL
+    for (std::int64_t round = Width; round > 1; round /= 2) unzip(parts);
+    FERRULE_UNROLL
+    for (int row = 0; row < Width; ++row) {
+      if (row < size.rows) store(parts[row], to[row] + left);
+    }
+  }
+}
+
+/// Into dense rows of a few vectors, each by one permutation. False if one draws on too much.
+bool permute_groups(std::uint32_t* to, const std::uint32_t* from, GroupStrides in, TileSize size,
+                    std::int64_t group_length) {
+  constexpr std::int64_t width = lanes<float>;
+  if (in.group < 0 || in.column < 0 || in.row < 0) return false;
+  const std::int64_t end = (size.rows - 1) * in.row + (size.columns / group_length - 1) * in.group +
+                           (group_length - 1) * in.column + 1;
+  for (std::int64_t first = 0, group = 0, column = 0; first < size.columns; first += width) {
+    const std::int64_t count = std::min(width, size.columns - first);
+    std::int64_t places[width];
+    for (std::int64_t lane = 0; lane < count; ++lane) {
+      places[lane] = group * in.group + column * in.column;
+      if (++column == group_length) column = 0, ++group;
+    }
+    const auto [least, most] = std::ranges::minmax(std::span(places, count));
+    if (most - least >= width) return false;
+    std::int32_t offsets[width] = {};
+    for (std::int64_t lane = 0; lane < count; ++lane)
+      offsets[lane] = static_cast<std::int32_t>(places[lane] - least);
+    const auto order = hn::SetTableIndices(word_tag, offsets);
+    for (std::int64_t row = 0, at = least; row < size.rows; ++row, at += in.row)
+      store_up_to(hn::TableLookupLanes(load_up_to(from + at, end - at), order),
+                  to + row * size.columns + first, count);
+  }
+  return true;
+}
+
 template <typename T>
 void copy_as(std::byte* to_bytes, TileStrides out, const std::byte* from_bytes, TileStrides in,
              TileSize size) {
@@ -97,6 +165,9 @@ void copy_as(std::byte* to_bytes, TileStrides out, const std::byte* from_bytes, 
         (is_stepped ? copy_short_rows(to, from, {in.column, 0}, {size.columns, 1})
                     : copy_short_rows(to, from, in, size)))
       return;
+    if (out.column == 1 && in.row == 1 && in.column > 1 && size.rows < lanes<T> &&
+        size.columns >= lanes<T>)
+      return copy_short_columns({to, out.row}, {from, in.column}, size);
   }
   if (out.column == 1 && size.columns >= 4) {
     if (in.column == 1) return copy_rows(to, out.row, from, in.row, size);
@@ -112,6 +183,27 @@ void copy_tile(std::byte* to, TileStrides out, const std::byte* from, TileStride
                std::size_t element_bytes) {
   visit_width(element_bytes,
               [&]<typename T>(std::type_identity<T>) { copy_as<T>(to, out, from, in, size); });
+}
+
+void copy_groups(std::byte* to, GroupStrides out, const std::byte* from, GroupStrides in,
+                 TileSize size, std::int64_t group_length, std::int64_t element_bytes) {
+  const bool is_dense = out.column == 1 && out.group == group_length && out.row == size.columns;
+  if (element_bytes == 4 && is_dense && size.rows >= 16 &&
+      permute_groups(reinterpret_cast<std::uint32_t*>(to),
+                     reinterpret_cast<const std::uint32_t*>(from), in, size, group_length))
+    return;
+  std::int64_t rows = size.rows;
+  std::int64_t groups = size.columns / group_length;
+  if (rows > groups && size.columns < 64) {
+    std::swap(rows, groups);
+    std::swap(out.row, out.group);
+    std::swap(in.row, in.group);
+  }
+  for (std::int64_t row = 0; row < rows; ++row) {
+    HWY_NAMESPACE::copy_tile(to + row * out.row * element_bytes, {out.group, out.column},
+                             from + row * in.row * element_bytes, {in.group, in.column},
+                             {groups, group_length}, element_bytes);
+  }
 }
 
 void copy_non_temporal(std::byte* to, const std::byte* from, std::int64_t size_bytes) {
@@ -154,27 +246,8 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 FERRULE_DISPATCH(copy_tile);
+FERRULE_DISPATCH(copy_groups);
 FERRULE_DISPATCH(copy_non_temporal);
 
-namespace ferrule::detail::cpu {
-
-void copy_groups(std::byte* to, GroupStrides out, const std::byte* from, GroupStrides in,
-                 TileSize size, std::int64_t group_length, std::int64_t element_bytes) {
-  std::int64_t rows = size.rows;
-  std::int64_t groups = size.columns / group_length;
-  if (rows > groups && size.columns < 64) {
-    std::swap(rows, groups);
-    std::swap(out.row, out.group);
-    std::swap(in.row, in.group);
-  }
-  for (std::int64_t row = 0; row < rows; ++row) {
-    copy_tile(to + row * out.row * element_bytes, {out.group, out.column},
-              from + row * in.row * element_bytes, {in.group, in.column}, {groups, group_length},
-              element_bytes);
-  }
-}
-
-void fence_non_temporal() { hwy::FlushStream(); }
-
-}  // namespace ferrule::detail::cpu
+void ferrule::detail::cpu::fence_non_temporal() { hwy::FlushStream(); }
 #endif

@@ -34,9 +34,10 @@ struct GroupStrides {
   std::int64_t column = 0;
 };
 /// The same for such a tile.
-void copy_groups(std::byte* to, GroupStrides to_strides, const std::byte* from,
-                 GroupStrides from_strides, TileSize size, std::int64_t group_length,
-                 std::int64_t element_bytes);
+extern Dispatched<void(std::byte* to, GroupStrides to_strides, const std::byte* from,
+                       GroupStrides from_strides, TileSize size, std::int64_t group_length,
+                       std::int64_t element_bytes)>
+    copy_groups;
 
 /// Non-temporal stores bypass the caches, and do not read what they overwrite. Other threads see
 /// the bytes only after this one's `fence_non_temporal`.

@@ -15,34 +15,44 @@ namespace {
 /// Stands for the op of a scatter that overwrites.
 constexpr MapOp overwrite = MapOp::Select;
 
-/// Calls `take(i, run)` for each run of a table, and prefetches those that follow it.
+/// Calls `take(i, offset_bytes)` for the first runs of a table, and prefetches those that follow.
 template <typename Take>
 HWY_INLINE void for_each_run(const std::byte* table, std::span<const std::int64_t> offsets,
-                             std::int64_t element_bytes, std::int64_t length, const Take& take) {
-  // The processor follows a longer run by itself.
-  const std::int64_t prefetched = std::min<std::int64_t>(length * element_bytes, 8 * line_bytes);
-  const std::size_t ahead = prefetched <= 2 * line_bytes ? 16 : 8;
-  for (std::size_t i = 0; i < offsets.size(); ++i) {
-    if (i + ahead < offsets.size()) {
-      const std::byte* const later = table + offsets[i + ahead] * element_bytes;
-      for (std::int64_t at = 0; at < prefetched; at += line_bytes) prefetch(later, at);
-    }
-    take(static_cast<std::int64_t>(i), offsets[i] * element_bytes);
+                             TileSize size, std::int64_t element_bytes, const Take& take) {
+  // The processor follows a longer run by itself, and has many short ones under way at once.
+  const std::int64_t bytes = std::min<std::int64_t>(size.columns * element_bytes, 8 * line_bytes);
+  const std::int64_t ahead = bytes > 4 * line_bytes ? runs_ahead / 2 : runs_ahead;
+  const std::int64_t prefetching =
+      bytes < 32 ? 0 : std::min(size.rows, std::ssize(offsets) - ahead);
+  std::int64_t i = 0;
+  for (; i < prefetching; ++i) {
+    const std::byte* const later = table + offsets[i + ahead] * element_bytes;
+    for (std::int64_t at = 0; at < bytes; at += line_bytes) prefetch(later, at);
+    take(i, offsets[i] * element_bytes);
   }
+  for (; i < size.rows; ++i) take(i, offsets[i] * element_bytes);
 }
 
-HWY_INLINE void copy_bytes(std::byte* to_bytes, const std::byte* from_bytes, std::int64_t count) {
-  constexpr std::int64_t width = lanes<std::uint8_t>;
-  auto* const to = reinterpret_cast<std::uint8_t*>(to_bytes);
-  const auto* const from = reinterpret_cast<const std::uint8_t*>(from_bytes);
-  if (count < width && HWY_TARGET <= HWY_AVX3)
-    return store_up_to(load_up_to(from, count), to, count);
-  if (count < width || count > 32 * width) {
-    std::memcpy(to, from, count);
-    return;
+/// Calls `visit(copy)`, where `copy(to, from)` copies so many bytes. A short run is two pieces that
+/// may overlap, as a masked vector would touch the next cache line too.
+template <std::int64_t Piece = 1, typename Visit>
+HWY_INLINE void visit_copy(std::int64_t bytes, const Visit& visit) {
+  if constexpr (Piece < lanes<std::uint8_t>) {
+    if (bytes > 2 * Piece) return visit_copy<2 * Piece>(bytes, visit);
+    visit([=](std::byte* to, const std::byte* from) HWY_ATTR FERRULE_INLINE_LAMBDA {
+      std::memcpy(to, from, Piece);
+      std::memcpy(to + bytes - Piece, from + bytes - Piece, Piece);
+    });
+  } else if (bytes > 32 * Piece) {
+    visit([=](std::byte* to, const std::byte* from) { std::memcpy(to, from, bytes); });
+  } else {
+    visit([=](std::byte* to_bytes, const std::byte* from_bytes) HWY_ATTR FERRULE_INLINE_LAMBDA {
+      auto* const to = reinterpret_cast<std::uint8_t*>(to_bytes);
+      const auto* const from = reinterpret_cast<const std::uint8_t*>(from_bytes);
+      for (std::int64_t at = 0; at + Piece < bytes; at += Piece) store(load(from + at), to + at);
+      store(load(from + bytes - Piece), to + bytes - Piece);
+    });
   }
-  for (std::int64_t at = 0; at + width < count; at += width) store(load(from + at), to + at);
-  store(load(from + count - width), to + count - width);
 }
 
 template <MapOp op, typename T>
@@ -58,38 +68,28 @@ HWY_INLINE void update(std::byte* target, const std::byte* item) {
 template <MapOp op, typename T>
 void scatter_elements(const Updates& updates) {
   constexpr std::int64_t size = sizeof(T);
-  const auto [table, offsets, items, stride, picked, count] = updates;
+  const auto [table, offsets, items, stride, picked, count, known] = updates;
   for (std::int64_t i = 0; picked == nullptr && i < count; ++i)
     update<op, T>(table + offsets[i] * size, items + i * stride * size);
   for (std::int64_t i = 0; picked != nullptr && i < count; ++i)
     update<op, T>(table + offsets[i] * size, items + picked[i] * stride * size);
 }
 
-template <MapOp op, typename T>
-HWY_INLINE void update_run(std::byte* run, const std::byte* items, std::int64_t length) {
-  if constexpr (op == overwrite) {
-    copy_bytes(run, items, length * sizeof(T));
-  } else {
-    std::int64_t i = 0;
-    if constexpr (sizeof(T) == 4 || (op == MapOp::Add && std::is_arithmetic_v<T>)) {
-      T* const to = reinterpret_cast<T*>(run);
-      const T* const from = reinterpret_cast<const T*>(items);
-      const auto combine = [](Vector<T> a, Vector<T> b) HWY_ATTR FERRULE_INLINE_LAMBDA {
-        if constexpr (op == MapOp::Add) {
-          return hn::Add(a, b);
-        } else {
-          return on_vectors<op>(a, b);
-        }
-      };
-      for (; i + lanes<T> <= length; i += lanes<T>)
-        store(combine(load(to + i), load(from + i)), to + i);
-      // A load that overlaps a masked store waits for it, so a short tail goes by elements.
-      if (const std::int64_t rest = length - i; HWY_TARGET <= HWY_AVX3 && rest > 4) {
-        return store_up_to(combine(load_up_to(to + i, rest), load_up_to(from + i, rest)), to + i,
-                           rest);
+/// With narrower vectors for the tail, as a load that overlaps a masked store waits for it.
+template <MapOp op, std::int64_t Lanes, typename T>
+HWY_INLINE void combine_run(T* to, const T* from, std::int64_t length) {
+  if constexpr (Lanes > 1) {
+    const hn::CappedTag<T, Lanes> tag;
+    for (; length >= Lanes; length -= Lanes, to += Lanes, from += Lanes) {
+      if constexpr (op == MapOp::Add) {
+        hn::StoreU(hn::Add(hn::LoadU(tag, to), hn::LoadU(tag, from)), tag, to);
+      } else {
+        store(on_vectors<op>(load(to), load(from)), to);
       }
     }
-    for (; i < length; ++i) update<op, T>(run + i * sizeof(T), items + i * sizeof(T));
+    if (length > 0) combine_run<op, op == MapOp::Add ? Lanes / 2 : 1>(to, from, length);
+  } else {
+    for (std::int64_t i = 0; i < length; ++i) to[i] = scalar::apply<op>(to[i], from[i]);
   }
 }
 
@@ -97,12 +97,22 @@ template <MapOp op, typename T>
 void scatter_runs(const Updates& updates, std::int64_t length) {
   constexpr std::int64_t size = sizeof(T);
   const Updates own = updates;
-  for_each_run(own.table, {own.offsets, static_cast<std::size_t>(own.count)}, size, length,
-               [&](std::int64_t i, std::int64_t at) HWY_ATTR FERRULE_INLINE_LAMBDA {
-                 const std::int64_t row = own.picked != nullptr ? own.picked[i] : i;
-                 update_run<op, T>(own.table + at, own.items + row * own.item_stride * size,
-                                   length);
-               });
+  const auto run_with = [&](const auto& update_run) HWY_ATTR FERRULE_INLINE_LAMBDA {
+    for_each_run(own.table, {own.offsets, static_cast<std::size_t>(own.known)}, {own.count, length},
+                 size, [&](std::int64_t i, std::int64_t at) HWY_ATTR FERRULE_INLINE_LAMBDA {
+                   const std::int64_t row = own.picked != nullptr ? own.picked[i] : i;
+                   update_run(own.table + at, own.items + row * own.item_stride * size);
+                 });
+  };
+  if constexpr (op == overwrite) {
+    visit_copy<size>(length * size, run_with);
+  } else {
+    constexpr bool has_vectors = size == 4 || (op == MapOp::Add && std::is_arithmetic_v<T>);
+    run_with([=](std::byte* to, const std::byte* from) HWY_ATTR FERRULE_INLINE_LAMBDA {
+      combine_run<op, has_vectors ? lanes<std::uint8_t> / size : 1>(
+          reinterpret_cast<T*>(to), reinterpret_cast<const T*>(from), length);
+    });
+  }
 }
 
 template <MapOp op, typename T>
@@ -155,6 +165,7 @@ std::int64_t gather_vectors(std::uint32_t* to, const TableTile& table, std::int6
 template <typename Index, std::int64_t Size>
 std::int64_t gather_by(std::byte* to, const TableTile& table, std::int64_t count) {
   std::int64_t i = 0;
+
   if constexpr (sizeof(Index) == 4 && Size == 4)
     i = gather_vectors(reinterpret_cast<std::uint32_t*>(to), table, count);
   const auto [data, strides, dtype, axis] = table.indices[0];
@@ -183,12 +194,13 @@ ScatterLoops scatter_loops(ScatterOp op, Dtype dtype) {
 }
 
 void gather_runs(std::byte* to, std::int64_t to_stride_bytes, const std::byte* table,
-                 std::span<const std::int64_t> offsets, std::int64_t element_bytes,
-                 std::int64_t length) {
-  for_each_run(table, offsets, element_bytes, length,
-               [=](std::int64_t i, std::int64_t at) HWY_ATTR FERRULE_INLINE_LAMBDA {
-                 copy_bytes(to + i * to_stride_bytes, table + at, length * element_bytes);
-               });
+                 std::span<const std::int64_t> offsets, TileSize size, std::int64_t element_bytes) {
+  visit_copy(size.columns * element_bytes, [&](const auto& copy) HWY_ATTR FERRULE_INLINE_LAMBDA {
+    for_each_run(table, offsets, size, element_bytes,
+                 [=](std::int64_t i, std::int64_t at) HWY_ATTR FERRULE_INLINE_LAMBDA {
+                   copy(to + i * to_stride_bytes, table + at);
+                 });
+  });
 }
 
 std::int64_t gather_in_range(std::byte* to, const TableTile& table, std::int64_t count) {
@@ -199,6 +211,62 @@ std::int64_t gather_in_range(std::byte* to, const TableTile& table, std::int64_t
   });
 }
 
+std::int64_t locate_in_range(std::int64_t* offsets, const IndexTile& index, std::int64_t start,
+                             std::int64_t step, bool adds, std::int64_t count) {
+  constexpr std::int64_t width = lanes<std::int64_t>;
+  const Tag<std::int64_t> tag;
+  const Tag<std::uint64_t> unsigned_tag;
+  // Only the low halves of lanes can be multiplied.
+  const auto times = [](auto a, std::int64_t b) HWY_ATTR FERRULE_INLINE_LAMBDA {
+    return hn::MulEven(hn::BitCast(int_tag, a), splat(static_cast<std::int32_t>(b)));
+  };
+  const auto [size, stride] = index.axis;
+  if (std::max({size, std::abs(stride), std::abs(step)}) > std::numeric_limits<std::int32_t>::max())
+    return 0;
+  const std::byte* const data = index.data;
+  const bool is_wide = index.dtype == Dtype::Int64;
+  auto walked = hn::Add(splat(start), times(hn::Iota(tag, 0), step));
+  std::int64_t i = 0;
+  for (; i + width <= count; i += width, walked = hn::Add(walked, splat(width * step))) {
+    const auto value =
+        is_wide ? load(reinterpret_cast<const std::int64_t*>(data) + i)
+                : hn::PromoteTo(tag, hn::LoadU(hn::Rebind<std::int32_t, Tag<std::int64_t>>(),
+                                               reinterpret_cast<const std::int32_t*>(data) + i));
+    if (!hn::AllTrue(unsigned_tag, hn::Lt(hn::BitCast(unsigned_tag, value),
+                                          splat(static_cast<std::uint64_t>(size)))))
+      break;
+    store(hn::Add(adds ? load(offsets + i) : walked, times(value, stride)), offsets + i);
+  }
+  return i;
+}
+
+std::int64_t keep_owned(std::int64_t* offsets, std::int64_t* numbers, std::int64_t first,
+                        std::int64_t count, Share share) {
+  constexpr std::int64_t width = lanes<std::int64_t>;
+  const Tag<std::int64_t> tag;
+  const auto times = [](auto a, std::uint32_t b) HWY_ATTR FERRULE_INLINE_LAMBDA {
+    return hn::MulEven(hn::BitCast(word_tag, a), splat(b));
+  };
+  std::int64_t kept = 0;
+  std::int64_t i = 0;
+  auto number = hn::Iota(tag, first);
+  for (; i + width <= count; i += width, number = hn::Add(number, splat(width))) {
+    const auto offset = load(offsets + i);
+    const auto hash = times(hn::ShiftRight<Share::block_bits>(offset), Share::multiplier);
+    const auto is_owned = hn::RebindMask(tag, hn::Eq(hn::ShiftRight<32>(times(hash, share.count)),
+                                                     splat(std::uint64_t{share.index})));
+    store(hn::Compress(offset, is_owned), offsets + kept);
+    store(hn::Compress(number, is_owned), numbers + kept);
+    kept += static_cast<std::int64_t>(hn::CountTrue(tag, is_owned));
+  }
+  for (; i < count; ++i) {
+    const std::int64_t offset = offsets[kept] = offsets[i];
+    numbers[kept] = first + i;
+    kept += share.owns(offset) ? 1 : 0;
+  }
+  return kept;
+}
+
 }  // namespace ferrule::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -206,4 +274,6 @@ HWY_AFTER_NAMESPACE();
 FERRULE_DISPATCH(scatter_loops);
 FERRULE_DISPATCH(gather_runs);
 FERRULE_DISPATCH(gather_in_range);
+FERRULE_DISPATCH(locate_in_range);
+FERRULE_DISPATCH(keep_owned);
 #endif

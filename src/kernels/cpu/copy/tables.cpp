@@ -55,7 +55,19 @@ class Places {
     return are_all_inside || inside_[point];
   }
 
-  std::array<std::int64_t, block_points> offsets;
+  /// As `keep_owned`, and only those that are inside.
+  std::int64_t keep(std::int64_t* numbers, std::int64_t count, Share share) {
+    if (are_all_inside) return keep_owned(offsets.data(), numbers, 0, count, share);
+    std::int64_t kept = 0;
+    for (std::int64_t point = 0; point < count; ++point) {
+      const std::int64_t offset = offsets[kept] = offsets[point];
+      numbers[kept] = point;
+      kept += static_cast<int>(inside_[point]) & static_cast<int>(share.owns(offset));
+    }
+    return kept;
+  }
+
+  std::array<std::int64_t, block_points + runs_ahead> offsets;
   bool are_all_inside = true;
 
  private:
@@ -79,6 +91,12 @@ class Places {
       std::int64_t walked = start;
       const Index* next = values;
       // Mostly, all are in range as they stand.
+      if (steps.column == 1 && size.columns >= 16) {
+        const std::int64_t taken = locate_in_range(
+            &offsets[point], {reinterpret_cast<const std::byte*>(next), {}, index.dtype, axis},
+            walked, walk.column, !IsFirst, size.columns);
+        point += taken, next += taken, walked += taken * walk.column;
+      }
       for (; point < end; ++point, next += steps.column, walked += walk.column) {
         const std::int64_t value = *next;
         if (static_cast<std::uint64_t>(value) >= static_cast<std::uint64_t>(axis.size)) break;
@@ -103,8 +121,14 @@ class Places {
     }
   }
 
-  std::array<bool, block_points> inside_;  ///< Unless `are_all_inside`.
+  std::array<bool, block_points + runs_ahead> inside_;  ///< Unless `are_all_inside`.
 };
+
+/// A block of the first points of a tile's rows, and some of those that follow it.
+Block with_later_rows(Block block, const TableTile& table, std::int64_t rows) {
+  block.size.rows = std::min(block.size.rows + runs_ahead, rows + table.later_rows - block.row);
+  return block;
+}
 
 template <std::int64_t Size>
 void gather_block(std::byte* to, std::int64_t to_stride, const TableTile& table, const Block& block,
@@ -132,7 +156,8 @@ void gather_elements(std::byte* to, std::int64_t to_stride, const TableTile& tab
 
 /// The block has the first point of each row.
 void gather_rows(std::byte* to, std::int64_t to_stride, const TableTile& table, const Block& block,
-                 std::int64_t length, std::uint64_t fill) {
+                 TileSize tile, std::uint64_t fill) {
+  const std::int64_t length = tile.columns;
   const std::int64_t size = table.element_bytes;
   const std::int64_t rows = block.size.rows;
   if (table.strides.column == 0) {
@@ -140,14 +165,15 @@ void gather_rows(std::byte* to, std::int64_t to_stride, const TableTile& table, 
     gather_elements(column.data(), 1, table, block, fill);
     return copy_tile(to, {to_stride, 1}, column.data(), {1, 0}, {rows, length}, size);
   }
-  const Places places(table, block);
+  const Block known = with_later_rows(block, table, tile.rows);
+  const Places places(table, known);
   const auto copy_row = [&](std::int64_t row, const void* from, std::int64_t stride) {
     copy_tile(to + row * to_stride * size, {0, 1}, static_cast<const std::byte*>(from), {0, stride},
               {1, length}, size);
   };
   if (table.strides.column == 1) {
-    gather_runs(to, to_stride * size, table.data, std::span(places.offsets).first(rows), size,
-                length);
+    gather_runs(to, to_stride * size, table.data, std::span(places.offsets).first(known.size.rows),
+                {rows, length}, size);
   } else {
     for (std::int64_t row = 0; row < rows; ++row)
       copy_row(row, table.data + places.offsets[row] * size, table.strides.column);
@@ -196,7 +222,7 @@ void gather_tile(std::byte* to, std::int64_t to_stride, const TableTile& table, 
       (table.strides.column == 0 || table.strides.column == 1 || size.columns >= 16);
   for_each_block({size.rows, by_rows ? 1 : size.columns}, [&](const Block& block) {
     std::byte* const corner = to + block.offset_in({to_stride, 1}) * table.element_bytes;
-    if (by_rows) return gather_rows(corner, to_stride, table, block, size.columns, fill);
+    if (by_rows) return gather_rows(corner, to_stride, table, block, size, fill);
     if (!gather_plainly(corner, to_stride, table, block))
       gather_elements(corner, to_stride, table, block, fill);
   });
@@ -213,24 +239,22 @@ void scatter_tile(const TableTile& table, const std::byte* items, TileStrides it
   const TileSize points{size.rows, in_runs ? 1 : size.columns};
   const std::int64_t item_stride = points.columns == 1 ? item_strides.row : item_strides.column;
   const auto scatter_block = [&](const Block& block) {
-    Places places(table, block);
+    const Block known = in_runs ? with_later_rows(block, table, size.rows) : block;
+    Places places(table, known);
     Updates updates{table.data,
                     places.offsets.data(),
                     items + block.offset_in(item_strides) * table.element_bytes,
                     item_stride,
                     nullptr,
-                    block.size.count()};
-    std::array<std::uint16_t, block_points> picked;
+                    block.size.count(),
+                    known.size.count()};
+    std::array<std::int64_t, block_points + runs_ahead> picked;
     if (!places.are_all_inside || share.count > 1) {
-      std::int64_t count = 0;
-      for (std::int64_t point = 0; point < updates.count; ++point) {
-        const std::int64_t offset = places.offsets[point];
-        places.offsets[count] = offset;
-        picked[count] = static_cast<std::uint16_t>(point);
-        count += static_cast<int>(places.is_inside(point)) & static_cast<int>(share.owns(offset));
-      }
       updates.picked = picked.data();
-      updates.count = count;
+      updates.known = places.keep(picked.data(), updates.known, share);
+      updates.count =
+          std::lower_bound(picked.data(), picked.data() + updates.known, updates.count) -
+          picked.data();
     }
     in_runs ? loops.runs(updates, size.columns) : loops.elements(updates);
   };
@@ -245,13 +269,8 @@ void scatter_tile(const TableTile& table, const std::byte* items, TileStrides it
 
 std::int64_t pick_rows(std::int64_t* picked, const TableTile& table, std::int64_t first,
                        std::int64_t count, Share share) {
-  const Places places(table, {first, 0, {count, 1}});
-  std::int64_t taken = 0;
-  for (std::int64_t row = 0; row < count; ++row) {
-    picked[taken] = first + row;
-    taken += share.owns(places.offsets[row]) ? 1 : 0;
-  }
-  return taken;
+  Places places(table, {first, 0, {count, 1}});
+  return keep_owned(places.offsets.data(), picked, first, count, share);
 }
 
 }  // namespace ferrule::detail::cpu

@@ -38,6 +38,9 @@ struct TableTile {
   std::span<const IndexTile> indices;
   std::int64_t* faults = nullptr;  ///< Unless it is null, as `IndexedLaunch::faults`.
 
+  /// For how many rows past the tile the indices may be read, to prefetch their runs.
+  std::int64_t later_rows = 0;
+
   /// Whether each row of the tile has one value of each index.
   [[nodiscard]] bool is_indexed_by_rows() const;
   /// Whether each is then a plain run of the table.
@@ -49,9 +52,12 @@ struct Share {
   std::uint32_t index = 0;
   std::uint32_t count = 1;
 
-  /// Blocks are dealt out by a hash, as the elements that are hit most are often neighbours.
+  /// Blocks of the table are dealt out by a hash, as those that are hit most are often neighbours.
+  static constexpr int block_bits = 10;
+  static constexpr std::uint32_t multiplier = 0x9e3779b1;
+
   [[nodiscard]] bool owns(std::int64_t offset) const {
-    const std::uint32_t hash = static_cast<std::uint32_t>(offset >> 10) * 0x9e3779b1U;
+    const std::uint32_t hash = static_cast<std::uint32_t>(offset >> block_bits) * multiplier;
     return std::uint64_t{hash} * count >> 32 == index;
   }
 };
@@ -62,8 +68,9 @@ struct Updates {
   const std::int64_t* offsets;
   const std::byte* items;
   std::int64_t item_stride;
-  const std::uint16_t* picked;  ///< Which of the block's points, or null for all.
+  const std::int64_t* picked;  ///< Which of the block's points, or null for all.
   std::int64_t count;
+  std::int64_t known = count;  ///< The offsets past `count` are of runs that come next.
 };
 
 struct ScatterLoops {
@@ -75,15 +82,29 @@ struct ScatterLoops {
 
 /// Of an overwrite's dtype, only the size counts.
 extern Dispatched<ScatterLoops(ScatterOp op, Dtype dtype)> scatter_loops;
-/// Copies runs of a table to rows that are `to_stride_bytes` apart.
+/// Copies the runs of a table at the first offsets to rows that are `to_stride_bytes` apart.
+/// The other offsets come next.
 extern Dispatched<void(std::byte* to, std::int64_t to_stride_bytes, const std::byte* table,
-                       std::span<const std::int64_t> offsets, std::int64_t element_bytes,
-                       std::int64_t length)>
+                       std::span<const std::int64_t> offsets, TileSize size,
+                       std::int64_t element_bytes)>
     gather_runs;
+/// How many runs ahead those are prefetched.
+inline constexpr std::int64_t runs_ahead = 12;
 /// Gathers the first row's elements by its only index, until one is not in range as it stands.
 /// Gives how many it took.
 extern Dispatched<std::int64_t(std::byte* to, const TableTile& table, std::int64_t count)>
     gather_in_range;
+
+/// The offsets `start + i * step` of a line of points, or those that `offsets` has if `adds`, moved
+/// by an index with adjacent values. It stops at a vector that is not whole, or has a value that is
+/// not in range as it stands, and gives how many it took.
+extern Dispatched<std::int64_t(std::int64_t* offsets, const IndexTile& index, std::int64_t start,
+                               std::int64_t step, bool adds, std::int64_t count)>
+    locate_in_range;
+/// Keeps the offsets that the share owns, and lists their numbers, from `first` on. Gives how many.
+extern Dispatched<std::int64_t(std::int64_t* offsets, std::int64_t* numbers, std::int64_t first,
+                               std::int64_t count, Share share)>
+    keep_owned;
 
 /// Writes rows of adjacent elements. An index out of range is clamped, or gives `fill` unless that
 /// is 0: see `IndexedLaunch::fill`.

@@ -92,24 +92,6 @@ void run_epilogue(const FusedJob& job, const ProductTile& tile) {
   });
 }
 
-Upcoming upcoming_operands(const FusedJob& job, std::int64_t row, std::int64_t column) {
-  Upcoming upcoming;
-  const int last = job.tiling.rank - 1;
-  for (std::size_t slot = 0; slot < job.program->operands.size(); ++slot) {
-    const BoundOperand& operand = job.operands[slot];
-    const std::int64_t stride = operand.strides[last - 1];
-    bool is_matrix = operand.data != nullptr && operand.strides[last] == 1 && stride != 0 &&
-                     (job.tiling.non_temporal_outputs >> slot & 1) == 0;
-    for (int axis = 1; axis < last; ++axis)
-      is_matrix &= operand.strides[axis - 1] == job.shape[axis] * operand.strides[axis];
-    if (!is_matrix || upcoming.count == std::ssize(upcoming.matrices)) continue;
-    const std::int64_t size = job.program->operands[slot].size;
-    upcoming.matrices[upcoming.count++] = {operand.data + (row * stride + column) * size,
-                                           stride * size, size};
-  }
-  return upcoming;
-}
-
 void finish_epilogue(const FusedJob& job) {
   if (job.tiling.parts > 1) finish_job(job);
 }

@@ -8,7 +8,6 @@
 
 #include "kernels/cpu/elementwise/blocks.h"
 #include "kernels/cpu/elementwise/fused.h"
-#include "kernels/cpu/gemm/matmul.h"
 #include "kernels/launches/matmul.h"
 
 namespace ferrule::detail::cpu {
@@ -46,8 +45,6 @@ struct ProductTile {
   std::int64_t part = 0;
 };
 
-/// What it reads and writes beside a tile with this corner.
-Upcoming upcoming_operands(const FusedJob& job, std::int64_t row, std::int64_t column);
 /// On the calling thread, and in its workspace.
 void run_epilogue(const FusedJob& job, const ProductTile& tile);
 /// Once all tiles have run.

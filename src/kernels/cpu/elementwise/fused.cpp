@@ -158,10 +158,11 @@ const Pipeline& InterpretedKernel::pipeline_within(const AnchorLaunch& anchor) c
 /// One thread takes each whole row, so a few very long ones would leave the others idle. Rows that
 /// are interleaved are read in many short runs, which only the cache serves quickly.
 bool CpuKernels::takes_whole_rows(const RowsShape& shape) const {
-  constexpr std::int64_t cached = 256 * 1024;
-  if (shape.interleaved == 1) return shape.rows >= 16 || shape.length <= cached;
-  if (shape.run >= 256) return shape.rows >= 16 && shape.length <= cached;
-  return shape.length <= 16 * shape.run || shape.length * shape.interleaved <= cached / 2;
+  if (shape.interleaved == 1) return shape.rows >= 16 || shape.length <= 2 * most_cached;
+  if (shape.run >= 256) return shape.rows >= 16 && shape.length <= 2 * most_cached;
+  const bool has_many_units = shape.rows >= 8 * shape.interleaved;
+  return shape.length <= 16 * shape.run ||
+         shape.length * shape.interleaved <= (has_many_units ? most_cached : most_cached / 4);
 }
 
 std::shared_ptr<const FusedKernel> CpuKernels::fused(const Program& program) const {

@@ -111,7 +111,9 @@ class Interpreter {
   }
 
   void run_sweep(const Section& sweep, std::int64_t begin, std::int64_t end, Progress& progress) {
-    repeat_count_ = 0;  // The Row values may have changed.
+    for (Repeat& repeat : std::span(repeats_).first(repeat_count_)) {
+      if (repeat.step->action == Action::Spread) repeat.from = nullptr;  // It may have changed.
+    }
     cursor_.seek(tiling_.kept_rank, tiling_.rank, begin);
     for (std::int64_t tile = begin; tile < end; ++tile) {
       if (progress.tiles % 1024 == 1023) cancellation_point();
@@ -167,17 +169,20 @@ class Interpreter {
       registers_[step.result] =
           step.action == Action::Spread ? in_register(from) : in_operand(from);
     } else {
-      lay_out(step, from, strides.row == 0 && size.rows > 1,
+      lay_out(step, from,
               [&](std::byte* to) { copy_tile(to, size.dense(), from, strides, size, step.size); });
     }
   }
 
-  /// Makes what `copy(to)` writes the step's value. A tile whose rows are all alike is likely to be
-  /// the next tile too. So if there is room, it goes to a register that no other step overwrites.
+  /// Makes what `copy(to)` writes the step's value. A broadcast operand's tile is likely to be a
+  /// later tile too. So if there is room, it goes to a register that no other step overwrites.
   template <typename Copy>
-  void lay_out(const Step& step, const std::byte* from, bool has_like_rows, const Copy& copy) {
-    const bool may_repeat = has_like_rows && step.level == Level::Element &&
-                            (step.action != Action::Spread || tiling_.multipass);
+  void lay_out(const Step& step, const std::byte* from, const Copy& copy) {
+    const bool may_repeat =
+        step.level == Level::Element &&
+        (step.action == Action::Spread
+             ? tiling_.multipass && !tiling_.reduces_columns()
+             : step.action == Action::Load && (tiling_.broadcast >> step.slot & 1) != 0);
     int index = 0;
     while (may_repeat && index < repeat_count_ && repeats_[index].step != &step) ++index;
     std::byte* const spare =
@@ -211,7 +216,7 @@ class Interpreter {
     const std::byte* const from = cursor_.address_of(step.slot, step.size);
     const TileStrides strides = cursor_.strides_of(step.slot, step.level);
     if (cursor_.is_grouped(step.slot)) {
-      return lay_out(step, from, strides.row == 0, [&](std::byte* to) {
+      return lay_out(step, from, [&](std::byte* to) {
         copy_groups(to, dense_groups(), from, cursor_.group_strides_of(step.slot),
                     cursor_.size_at(step.level), tiling_.group_length, step.size);
       });
@@ -261,6 +266,10 @@ class Interpreter {
   TableTile table_of(const Step& step, IndexTiles& tiles) {
     const std::vector<Indexing::Index>& indices =
         job_.program->operands[step.slot].indexing.indices;
+    std::int64_t later_rows = step.level == Level::Element && tiling_.row_axis >= 0
+                                  ? job_.shape[tiling_.row_axis] -
+                                        cursor_.position(tiling_.row_axis) - cursor_.size().rows
+                                  : 0;
     const std::int16_t* arg = &step.args[step.action == Action::Scatter ? 1 : 0];
     for (std::size_t i = 0; i < indices.size(); ++i) {
       const Indexing::Index& index = indices[i];
@@ -269,8 +278,10 @@ class Interpreter {
       if (index.slot >= 0) {
         tile.data = cursor_.address_of(index.slot, job_.program->operands[index.slot].size);
         tile.strides = cursor_.strides_of(index.slot, step.level);
+        if (overlaps(index.slot, job_.program->outputs)) later_rows = 0;
         continue;
       }
+      later_rows = 0;
       const auto [data, stride] = registers_[*arg].source;
       tile.data = data;
       if (step.level == Level::Row) {
@@ -290,7 +301,8 @@ class Interpreter {
             cursor_.strides_of(step.slot, step.level),
             step.size,
             std::span(tiles).first(indices.size()),
-            operand.faults};
+            operand.faults,
+            later_rows};
   }
 
   void gather(const Step& step) {
@@ -452,7 +464,7 @@ class Interpreter {
     const std::byte* from;
     TileSize size;
   };
-  std::array<Repeat, 8> repeats_;
+  std::array<Repeat, 16> repeats_;
   int repeat_count_ = 0;
 
   TilePrefetcher prefetcher_;

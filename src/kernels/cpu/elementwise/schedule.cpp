@@ -593,8 +593,12 @@ CompiledProgram::CompiledProgram(const Program& program)
     OperandUse& use = operands[instruction.slot];
     use = {opcode, instruction.level, instruction.dtype,
            static_cast<std::uint8_t>(size_of(instruction.dtype)), opcode == Opcode::Load};
-    if (use.is_table()) use.indexing = indexing_of(program, instruction);
-    has_tables |= use.is_table();
+    if (use.is_table()) {
+      use.indexing = indexing_of(program, instruction);
+      read_by_index |= 1U << instruction.slot;
+    }
+    for (const Indexing::Index& index : use.indexing.indices)
+      read_by_index |= index.slot >= 0 ? 1U << index.slot : 0;
     if (opcode == Opcode::Store) outputs |= 1U << instruction.slot;
     if (opcode == Opcode::Scatter) scattered = instruction.slot;
   }

@@ -173,9 +173,9 @@ struct CompiledProgram {
   Schedule multipass;  ///< Empty for a program without rows.
   std::vector<std::unique_ptr<AssembledStrip>> assembled_strips;
   std::vector<OperandUse> operands;
-  std::uint32_t outputs = 0;  ///< A bit for each operand that is stored to.
-  int scattered = -1;         ///< The operand of the Scatter.
-  bool has_tables = false;
+  std::uint32_t outputs = 0;        ///< A bit for each operand that is stored to.
+  int scattered = -1;               ///< The operand of the Scatter.
+  std::uint32_t read_by_index = 0;  ///< A bit for each table, and each index that is read in place.
   int scalar_count = 0;
   int reduce_count = 0;
   int passes = 1;  ///< With every sum online that can be.

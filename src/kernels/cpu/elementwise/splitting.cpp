@@ -87,7 +87,7 @@ class ScatterSplitter {
   }
 
   [[nodiscard]] bool is_in_runs() const {
-    return table_.strides[tiling_.column_axis] == 1 &&
+    return table_.strides[tiling_.inner_axis] == 1 &&
            std::ranges::all_of(use_.indexing.indices, [&](const Indexing::Index& index) {
              return (index.sources & tiling_.vary_by_column) == 0;
            });
@@ -101,12 +101,16 @@ class ScatterSplitter {
     return false;
   }
 
-  /// It pays only if there is something to compute, and needs all that varies by row to be a Load.
+  /// It pays only if there is something to compute. The indices must vary along the first axis
+  /// alone, and nothing but Loads may.
   [[nodiscard]] bool can_pick_rows() const {
-    const auto is_computed = [](const Indexing::Index& index) { return index.slot < 0; };
-    if (tiling_.rank != 2 || tiling_.column_axis != 1 || !is_in_runs() ||
-        std::ranges::any_of(use_.indexing.indices, is_computed))
-      return false;
+    const auto width_of = [&](std::size_t slot) {
+      return row_width(launch_.shape, launch_.operands[slot].strides.data());
+    };
+    const auto suits = [&](const Indexing::Index& index) {
+      return index.slot >= 0 && width_of(index.slot) == 1;
+    };
+    if (tiling_.row_axis != 0 || !std::ranges::all_of(use_.indexing.indices, suits)) return false;
     std::int64_t row_bytes = 0;
     bool computes = program_.ops_per_element > 0;
     for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
@@ -114,8 +118,10 @@ class ScatterSplitter {
       const Strides& strides = launch_.operands[i].strides;
       computes |= use.opcode == Opcode::Gather;
       if (strides[0] == 0) continue;
-      if (use.opcode != Opcode::Load) return false;
-      row_bytes += (strides[1] == 0 ? 1 : launch_.shape[1]) * use.size;
+      if (use.opcode != Opcode::Load || *std::ranges::min_element(strides) < 0 ||
+          width_of(i) > element_count(launch_.shape) / launch_.shape[0])
+        return false;
+      row_bytes += width_of(i) * use.size;
     }
     return computes && program_.outputs == 0 && row_bytes > 0 && row_bytes <= picked_bytes;
   }
@@ -131,6 +137,13 @@ class ScatterSplitter {
 };
 
 }  // namespace
+
+std::int64_t row_width(std::span<const std::int64_t> shape, const std::int64_t* strides) {
+  std::int64_t width = 1;
+  for (std::size_t axis = 1; axis < shape.size(); ++axis)
+    width += (shape[axis] - 1) * std::abs(strides[axis]);
+  return width;
+}
 
 void split_into_parts(Tiling& tiling, const CompiledProgram& program, std::int64_t parts) {
   if (parts <= 1) return;

@@ -5,6 +5,7 @@
 
 #include "base/cancellation.h"
 #include "kernels/cpu/elementwise/interpreter.h"
+#include "kernels/cpu/elementwise/splitting.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -53,8 +54,8 @@ void scatter_to_private_tables(const FusedJob& job) {
   });
 }
 
-/// Runs a job of two axes on the rows that its Scatter takes to one share of the table. It copies
-/// what those rows load side by side, a batch at a time.
+/// Runs a job on the rows of its first axis that its Scatter takes to one share of the table. It
+/// copies what those rows load side by side, a batch at a time.
 class RowPicker {
  public:
   RowPicker(const FusedJob& job, Share share) : job_(job), batch_(job), share_(share) {
@@ -63,7 +64,8 @@ class RowPicker {
     capacity_ = std::min(block_points, picked_bytes / row_bytes);
     std::byte* next = copies_.data();
     for_each_load([&](int slot, std::int64_t size) {
-      strides_[slot] = {width_of(slot), width_of(slot) > 1 ? 1 : 0};
+      std::copy_n(job.operands[slot].strides, job.tiling.rank, strides_[slot].begin());
+      strides_[slot][0] = width_of(slot);
       batch_.operands[slot] = {next, strides_[slot].data(), 0, nullptr};
       next += round_up(capacity_ * width_of(slot) * size, line_bytes);
     });
@@ -103,7 +105,7 @@ class RowPicker {
     }
   }
   [[nodiscard]] std::int64_t width_of(int slot) const {
-    return job_.operands[slot].strides[1] == 0 ? 1 : job_.shape[1];
+    return row_width(std::span(job_.shape).first(job_.tiling.rank), job_.operands[slot].strides);
   }
 
   void run_batch(const std::int64_t* picked, std::int64_t count) {
@@ -114,8 +116,7 @@ class RowPicker {
                            Dtype::Int64,
                            {job_.shape[0], operand.strides[0]}};
       gather_tile(batch_.operands[slot].data, width_of(slot),
-                  {operand.data, 0, {0, operand.strides[1]}, size, {&rows, 1}},
-                  {count, width_of(slot)}, 0);
+                  {operand.data, 0, {0, 1}, size, {&rows, 1}}, {count, width_of(slot)}, 0);
     });
     batch_.shape[0] = count;
     run_units(batch_, 0, batch_.units());
@@ -125,7 +126,7 @@ class RowPicker {
   FusedJob batch_;
   Share share_;
   std::int64_t capacity_;  ///< In rows.
-  std::array<std::array<std::int64_t, 2>, max_program_operands> strides_;
+  std::array<std::array<std::int64_t, max_domain_rank>, max_program_operands> strides_;
   alignas(
       line_bytes) std::array<std::byte, picked_bytes + max_program_operands * line_bytes> copies_;
 };

@@ -31,7 +31,7 @@ constexpr std::int64_t fewest_transposed_rows = 256;
 /// What a chunk's operands should take together, to be in the second cache for its second sweep.
 constexpr std::int64_t chunk_bytes = 256 * kibibyte;
 /// With fewer, moving each row's moments takes long beside the chunk's elements.
-constexpr std::int64_t fewest_chunk_terms = 256;
+constexpr std::int64_t fewest_chunk_terms = 128;
 
 class Tiler {
  public:
@@ -46,7 +46,7 @@ class Tiler {
     set_columns(
         densest_axis(is_whole || launch_.reduced_rank == 0 ? 0 : tiling_.kept_rank, tiling_.rank));
     tile();
-    if (is_whole && tiling_.rank > 2 && !program_.has_tables) tile_in_groups();
+    if (is_whole && tiling_.rank > 2) tile_in_groups();
     if (element_count(shape_) >= 1024) choose_non_temporal_outputs();
     if (program_.only_copies) tile_large_transposition();
     const TileSize tile = tiling_.tile;
@@ -56,6 +56,12 @@ class Tiler {
     tiling_.element_bytes =
         tiling_.reduces_in_place || tiling_.transposes_in_tiles ? 0 : register_bytes(tile.count());
     tiling_.groups = is_grouped() ? tile.columns / tiling_.group_length : tile.columns;
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      const Strides& strides = launch_.operands[i].strides;
+      if (strides[tiling_.column_axis] != 0 || strides[tiling_.inner_axis] != 0)
+        tiling_.vary_by_column |= 1U << i;
+      if (tiling_.rank > 1 && is_broadcast(launch_.operands[i])) tiling_.broadcast |= 1U << i;
+    }
     count_tiles();
     return tiling_;
   }
@@ -64,8 +70,6 @@ class Tiler {
   void set_columns(int axis) {
     tiling_.column_axis = tiling_.inner_axis = axis;
     length_ = shape_[axis];
-    for (std::size_t i = 0; i < launch_.operands.size(); ++i)
-      tiling_.vary_by_column |= launch_.operands[i].strides[axis] != 0 ? 1U << i : 0;
   }
 
   void tile() {
@@ -80,7 +84,9 @@ class Tiler {
   [[nodiscard]] int axis_around(int inner) const {
     for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
       const Strides& strides = launch_.operands[i].strides;
-      if (!is_tiled(i) || strides[inner] != 1 || is_broadcast(launch_.operands[i])) continue;
+      const bool is_large =
+          program_.operands[i].is_table() || (is_tiled(i) && !is_broadcast(launch_.operands[i]));
+      if (!is_large || strides[inner] != 1) continue;
       for (int axis = 0; axis < tiling_.kept_rank; ++axis) {
         if (axis != inner && strides[axis] == shape_[inner]) return axis;
       }
@@ -112,17 +118,20 @@ class Tiler {
     const auto [inner, outer] = choose_groups();
     const Schedule& largest = launch_.reduced_rank > 0 ? program_.multipass : program_.whole;
     if (outer < 0 || shape_[inner] > largest_tile(largest, false)) return;
+    std::uint32_t grouped = 0;
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      const Strides& strides = launch_.operands[i].strides;
+      grouped |= strides[outer] != shape_[inner] * strides[inner] ? 1U << i : 0;
+    }
+    if ((grouped & program_.read_by_index) != 0) return;
     tiling_ = {.rank = tiling_.rank,
                .kept_rank = tiling_.kept_rank,
                .column_axis = outer,
                .tile = {},
                .inner_axis = inner,
+               .grouped = grouped,
                .group_length = shape_[inner]};
     length_ = shape_[outer] * shape_[inner];
-    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
-      const Strides& strides = launch_.operands[i].strides;
-      tiling_.grouped |= strides[outer] != shape_[inner] * strides[inner] ? 1U << i : 0;
-    }
     tile();
   }
 
@@ -172,20 +181,31 @@ class Tiler {
     }
   }
 
+  [[nodiscard]] int density_of(int axis) const {
+    if (shape_[axis] == 1) return 0;
+    // A broadcast operand is small, and stays in the cache whichever way it is read. If there are
+    // no others, as in the distances between all pairs, the columns should fill their vectors.
+    const bool is_long = shape_[axis] >= granule;
+    int score = is_long ? 6 : 1;
+    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
+      const OperandUse& use = program_.operands[i];
+      const std::int64_t stride = std::abs(launch_.operands[i].strides[axis]);
+      if (use.level == Level::Row || use.opcode == Opcode::Index || stride == 0) continue;
+      if (!use.is_table() && is_broadcast(launch_.operands[i])) {
+        score += !is_long ? 0 : stride == 1 ? 2 : -1;
+      } else if (stride == 1) {
+        score += use.is_table() ? 128 : use.opcode == Opcode::Store ? 96 : 64;
+      }
+    }
+    return std::max(score, 1);
+  }
+
   /// The axis along which the most operands are contiguous; the last of equals.
   [[nodiscard]] int densest_axis(int begin, int end) const {
     int best = end - 1;
     int best_score = -1;
     for (int axis = begin; axis < end && end - begin > 1; ++axis) {
-      int score = shape_[axis] > 1 ? 1 : 0;
-      for (std::size_t i = 0; i < launch_.operands.size() && score > 0; ++i) {
-        const OperandUse& use = program_.operands[i];
-        if (use.level == Level::Row || use.opcode == Opcode::Index) continue;
-        if (std::abs(launch_.operands[i].strides[axis]) != 1) continue;
-        if (use.is_table()) score += 64;
-        // A broadcast operand is small, and stays in the cache whichever way it is read.
-        score += is_broadcast(launch_.operands[i]) ? 1 : use.opcode == Opcode::Store ? 48 : 32;
-      }
+      const int score = density_of(axis);
       if (score >= best_score) best = axis, best_score = score;
     }
     return best;
@@ -402,15 +422,20 @@ class Tiler {
     // Only narrow units give several tasks, and are still in the cache for the next sweep.
     tiling_.row_axis = stacking_axis(tiling_.kept_rank, tiling_.rank);
     const std::int64_t length = shape_[tiling_.row_axis];
-    const std::int64_t width = std::max(narrowest_unit, round_down(capacity / length, granule));
+    const std::int64_t width = std::max<std::int64_t>(64, round_down(capacity / length, granule));
     tiling_.tile.columns = columns_within(std::min(width, capacity));
     tiling_.multipass = launch_.reduced_rank > 1 ||
                         length * tiling_.tile.columns > largest_tile(program_.whole, false);
-    if (tiling_.multipass && program_.passes == 1) {
-      const std::int64_t widest = chunk_bytes / fewest_chunk_terms / 4;
-      tiling_.tile.columns = columns_within(std::min(widest, capacity));
+    const std::int64_t terms =
+        element_count(Shape(shape_.begin() + tiling_.kept_rank, shape_.end())) /
+        (tiling_.reduces_groups() ? tiling_.group_length : 1);
+    if (tiling_.multipass) {
+      const std::int64_t swept = program_.passes == 1 ? std::min(terms, fewest_chunk_terms) : terms;
+      tiling_.tile.columns = columns_within(
+          std::min(std::max(width, round_down(most_cached / swept, granule)), capacity));
     }
-    tiling_.tile.rows = tiling_.multipass ? rows_that_fit(capacity) : length;
+    const bool is_lone = tiling_.tile.columns >= long_row_ && tiling_.tile.columns < length_;
+    tiling_.tile.rows = !tiling_.multipass ? length : is_lone ? 1 : rows_that_fit(capacity);
   }
 
   void count_tiles() {

@@ -35,8 +35,8 @@ enum class Split : std::uint8_t {
   PickedRows,
 };
 
-/// The fewest columns of a unit whose rows are interleaved, and are read more than once.
-inline constexpr std::int64_t narrowest_unit = 64;
+/// The most elements that stay in the second cache from one pass over them to the next.
+inline constexpr std::int64_t most_cached = 128 * 1024;
 /// The room for copies of what the rows that a thread has picked load.
 inline constexpr std::int64_t picked_bytes = 32 * kibibyte;
 
@@ -53,9 +53,11 @@ struct Tiling {
   int inner_axis = 0;
   std::uint32_t grouped = 0;  ///< A bit for each operand that does not run on from group to group.
   std::int64_t group_length = 1;
-  std::int64_t groups = 1;           ///< In a tile.
-  std::uint32_t vary_by_column = 0;  ///< A bit for each operand.
-  int block_row_rank = 0;            ///< See blocks.h.
+  std::int64_t groups = 1;  ///< In a tile.
+  // A bit for each operand.
+  std::uint32_t vary_by_column = 0;
+  std::uint32_t broadcast = 0;
+  int block_row_rank = 0;  ///< See blocks.h.
   bool multipass = false;
   /// The tile is read where it lies, and has no registers. Its rows may have any stride, unless
   /// they are what is reduced.

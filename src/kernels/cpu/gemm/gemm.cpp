@@ -124,8 +124,6 @@ class BlockGemm {
                                 TileSize size) {
     const Rows<T> out =
         Rows<T>{reinterpret_cast<T*>(block_.out), matmul_.out.row}.from(row, column);
-    if (block_.upcoming != nullptr && k_ + depth_ == block_.k)
-      block_.upcoming->prefetch(row, column, size);
     strip.b = {panel_at(column), width};
     HWY_ALIGN Word tile[strip_rows * width];
     strip.out = {tile, width};

@@ -97,13 +97,6 @@ class Runner {
     if (sum_bytes_ > 0) block.sums = scratch_ + pool_slot() * plan_.block_sum_bytes();
     for (std::int64_t left = tile.whole.n; left > 0; left -= block.n) {
       block.n = std::min(matmul_.block_n, left);
-      Upcoming upcoming;
-      if (epilogue_ != nullptr && !plan_.is_flipped) {
-        upcoming = upcoming_operands(*epilogue_, tile.item * matmul_.m + tile.row,
-                                     tile.column + tile.whole.n - left);
-      }
-      static const bool off = getenv("NOPF");
-      block.upcoming = upcoming.count > 0 && !off ? &upcoming : nullptr;
       multiply(matmul_, block);
       if (by_rows) add_up_sums(matmul_, block, 1);
       block.b += block.n * matmul_.b.column * size_;

@@ -1,15 +1,11 @@
 // The kernels of a matmul: two GEMVs and two GEMMs. matmul_plan.h chooses among them.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <span>
-#include <utility>
 
 #include "kernels/cpu/copy/copy.h"
 #include "kernels/cpu/simd/dispatch.h"
-#include "kernels/cpu/simd/prefetch.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -32,31 +28,6 @@ struct Matmul {
   std::int64_t b_item_stride = 0;
 };
 
-/// Matrices of a block's size that are used right after it. A GEMM leaves memory idle, so it
-/// fetches them as it goes.
-struct Upcoming {
-  struct Matrix {
-    const std::byte* data;
-    std::int64_t stride_bytes;
-    std::int64_t element_bytes;
-  };
-  std::array<Matrix, 4> matrices;
-  int count = 0;
-
-  void prefetch(std::int64_t row, std::int64_t column, TileSize size) const {
-    for (const Matrix& matrix : std::span(matrices).first(count)) {
-      const std::byte* from =
-          matrix.data + row * matrix.stride_bytes + column * matrix.element_bytes;
-      std::int64_t bytes = size.columns * matrix.element_bytes;
-      std::int64_t rows = size.rows;
-      if (bytes == matrix.stride_bytes) bytes *= std::exchange(rows, 1);
-      for (; rows > 0; --rows, from += matrix.stride_bytes) {
-        for (std::int64_t at = 0; at < bytes; at += line_bytes) cpu::prefetch<2>(from, at);
-      }
-    }
-  }
-};
-
 /// The corner of one task's block in each matrix, and its size.
 struct MatmulBlock {
   const std::byte* a;
@@ -68,7 +39,6 @@ struct MatmulBlock {
   /// Room for `block_m` by `block_n` sums in the type that the matmul accumulates in.
   std::byte* sums;
   std::int64_t items = 1;  ///< Only `thin_gemm` takes several, which are then whole matrices.
-  const Upcoming* upcoming = nullptr;
 };
 
 /// These two read each element of `b` once and in place, so for a few rows they run at the speed

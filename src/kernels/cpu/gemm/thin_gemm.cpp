@@ -1,6 +1,8 @@
 // Thin GEMM: for matrices that are narrow, shallow or tiny, where GEMM's packing and its whole
 // panels would take longer than the arithmetic. All is read in place but a transposed `b` and
 // 16-bit floats.
+#include <utility>
+
 #include "base/cancellation.h"
 #include "kernels/cpu/gemm/matmul.h"
 #include "kernels/cpu/simd/targets.h"
@@ -40,10 +42,6 @@ struct PanelGemm {
   TileSize size;
   std::int64_t depth;
   bool accumulate;
-  const Upcoming* upcoming = nullptr;
-  /// Where it starts in those.
-  std::int64_t row = 0;
-  std::int64_t column = 0;
 };
 
 /// Takes so many rows from `a` and `out`, and moves those on.
@@ -110,13 +108,7 @@ HWY_NOINLINE void multiply_panel(const PanelGemm<T>& given) {
     const T* const b = panel.b.data + item * panel.b.item_stride;
     T* out = panel.out.data + item * panel.out.item_stride;
     std::int64_t rows = panel.size.rows;
-    for (; rows >= height; rows -= height) {
-      if (panel.upcoming != nullptr) {
-        panel.upcoming->prefetch(panel.row + (item + 1) * panel.size.rows - rows, panel.column,
-                                 {height, panel.size.columns});
-      }
-      multiply_rows<height, Vectors>(panel, a, b, out);
-    }
+    for (; rows >= height; rows -= height) multiply_rows<height, Vectors>(panel, a, b, out);
     if (height > 4 && (rows & 4) != 0) multiply_rows<4, Vectors>(panel, a, b, out);
     if (Vectors == 1 && (rows & 3) == 3) {
       multiply_rows<3, 1>(panel, a, b, out);
@@ -147,10 +139,7 @@ void multiply(const PanelGemm<T>& all) {
              {std::min(thin_strip_rows, all.size.rows - row),
               std::min(width, all.size.columns - column)},
              all.depth,
-             all.accumulate,
-             all.upcoming,
-             all.row + item * all.size.rows + row,
-             column});
+             all.accumulate});
       }
     }
   }
@@ -228,15 +217,14 @@ class ThinGemm {
                           .items = items,
                           .size = {block_.m, block_.n},
                           .depth = 0,
-                          .accumulate = false,
-                          .row = first * block_.m};
+                          .accumulate = false};
     if (!keeps_sums_)
       panel.out = {reinterpret_cast<Word*>(block_.out) + first * result, matmul_.out, result};
     for (std::int64_t k = 0; k < block_.k; k += step) {
       if (k > 0) cancellation_point();
       panel.depth = std::min(step, block_.k - k);
       panel.accumulate = k > 0;
-      panel.upcoming = k + step >= block_.k && panel.depth >= 8 ? block_.upcoming : nullptr;
+
       if constexpr (is_half_type<T>) {
         panel.a = widened(workspace + room, a_.from(first, 0, k), items, {block_.m, panel.depth});
       } else {

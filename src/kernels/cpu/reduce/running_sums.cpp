@@ -101,7 +101,8 @@ void running_column_sums(const float* from, float* to, std::int64_t stride, Tile
       hn::StoreU(hn::DemoteTo(narrow_tag, inclusive ? after : before), narrow_tag, to + at);
     }
     for (; at < size.columns; ++at) {
-      const double before = std::exchange(totals[at], totals[at] + from[at]);
+      const double before = totals[at];
+      totals[at] += from[at];
       to[at] = static_cast<float>(inclusive ? totals[at] : before);
     }
   }
