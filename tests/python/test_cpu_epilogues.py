@@ -63,6 +63,19 @@ def test_maps_run_on_each_tile(batch, m, k, n, transposed, dtype):
     np.testing.assert_array_equal(in_one_dispatch(result), np.maximum(rounded + bias, floor))
 
 
+def test_tiny_matrices_meet_transposed_and_shared_ones():
+    a, b, c, d = (
+        whole_numbers(0, 900, 3, 6),
+        whole_numbers(1, 900, 6, 5),
+        whole_numbers(2, 900, 5, 3),
+        whole_numbers(3, 3, 5),
+    )
+    x, w, y, z = placed(a, b, c, d)
+    np.testing.assert_array_equal(
+        in_one_dispatch(x @ w + y.swapaxes(1, 2) * z), a @ b + c.swapaxes(1, 2) * d
+    )
+
+
 def test_a_product_that_is_held_is_stored_too():
     a, b = whole_numbers(0, 300, 40), whole_numbers(1, 40, 200)
     x, w = placed(a, b)

@@ -59,6 +59,22 @@ void fill_rows(T* to, std::int64_t to_stride, const T* from, std::int64_t from_s
   }
 }
 
+template <typename T>
+void reverse_rows(T* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
+                  TileSize size) {
+  for (std::int64_t row = 0; row < size.rows; ++row, to += to_stride, from += from_stride) {
+    if constexpr (sizeof(T) == 1) {
+      copy_run(to, 1, from, -1, size.columns);
+    } else {
+      // The last vector overlaps its neighbour.
+      for (std::int64_t column = 0; column < size.columns; column += lanes<T>) {
+        const std::int64_t at = std::min(column, size.columns - lanes<T>);
+        store(hn::Reverse(Tag<T>(), load(from - at - (lanes<T> - 1))), to + at);
+      }
+    }
+  }
+}
+
 /// Into a dense tile, by one permutation for as many short rows as a vector holds. False if that is
 /// not at least two.
 bool copy_short_rows(std::uint32_t* to, const std::uint32_t* from, TileStrides in, TileSize size) {
@@ -171,6 +187,8 @@ void copy_as(std::byte* to_bytes, TileStrides out, const std::byte* from_bytes, 
   }
   if (out.column == 1 && size.columns >= 4) {
     if (in.column == 1) return copy_rows(to, out.row, from, in.row, size);
+    if (in.column == -1 && size.columns >= lanes<T>)
+      return reverse_rows(to, out.row, from, in.row, size);
     if (in.column == 0) return fill_rows(to, out.row, from, in.row, size);
     if (in.row == 1) return copy_transposing<true>(to, out.row, from, in.column, size);
   }

@@ -1,4 +1,6 @@
 // The inner loops of gathers and scatters.
+#include <bit>
+
 #include "kernels/cpu/copy/tables.h"
 #include "kernels/cpu/simd/targets.h"
 #include "kernels/cpu/support.h"
@@ -19,11 +21,10 @@ constexpr MapOp overwrite = MapOp::Select;
 template <typename Take>
 HWY_INLINE void for_each_run(const std::byte* table, std::span<const std::int64_t> offsets,
                              TileSize size, std::int64_t element_bytes, const Take& take) {
-  // The processor follows a longer run by itself, and has many short ones under way at once.
+  // The processor follows a longer run by itself.
   const std::int64_t bytes = std::min<std::int64_t>(size.columns * element_bytes, 8 * line_bytes);
   const std::int64_t ahead = bytes > 4 * line_bytes ? runs_ahead / 2 : runs_ahead;
-  const std::int64_t prefetching =
-      bytes < 32 ? 0 : std::min(size.rows, std::ssize(offsets) - ahead);
+  const std::int64_t prefetching = std::min(size.rows, std::ssize(offsets) - ahead);
   std::int64_t i = 0;
   for (; i < prefetching; ++i) {
     const std::byte* const later = table + offsets[i + ahead] * element_bytes;
@@ -71,8 +72,11 @@ void scatter_elements(const Updates& updates) {
   const auto [table, offsets, items, stride, picked, count, known] = updates;
   for (std::int64_t i = 0; picked == nullptr && i < count; ++i)
     update<op, T>(table + offsets[i] * size, items + i * stride * size);
-  for (std::int64_t i = 0; picked != nullptr && i < count; ++i)
+  for (std::int64_t i = 0; picked != nullptr && i < count; ++i) {
+    // Only a large table has shares.
+    prefetch(table, offsets[std::min(i + 2 * runs_ahead, known - 1)] * size);
     update<op, T>(table + offsets[i] * size, items + picked[i] * stride * size);
+  }
 }
 
 /// With narrower vectors for the tail, as a load that overlaps a masked store waits for it.
@@ -243,26 +247,31 @@ std::int64_t locate_in_range(std::int64_t* offsets, const IndexTile& index, std:
 std::int64_t keep_owned(std::int64_t* offsets, std::int64_t* numbers, std::int64_t first,
                         std::int64_t count, Share share) {
   constexpr std::int64_t width = lanes<std::int64_t>;
-  const Tag<std::int64_t> tag;
+  const Tag<std::uint64_t> tag;
   const auto times = [](auto a, std::uint32_t b) HWY_ATTR FERRULE_INLINE_LAMBDA {
     return hn::MulEven(hn::BitCast(word_tag, a), splat(b));
   };
   std::int64_t kept = 0;
-  std::int64_t i = 0;
-  auto number = hn::Iota(tag, first);
-  for (; i + width <= count; i += width, number = hn::Add(number, splat(width))) {
-    const auto offset = load(offsets + i);
-    const auto hash = times(hn::ShiftRight<Share::block_bits>(offset), Share::multiplier);
-    const auto is_owned = hn::RebindMask(tag, hn::Eq(hn::ShiftRight<32>(times(hash, share.count)),
-                                                     splat(std::uint64_t{share.index})));
-    store(hn::Compress(offset, is_owned), offsets + kept);
-    store(hn::Compress(number, is_owned), numbers + kept);
-    kept += static_cast<std::int64_t>(hn::CountTrue(tag, is_owned));
-  }
-  for (; i < count; ++i) {
-    const std::int64_t offset = offsets[kept] = offsets[i];
-    numbers[kept] = first + i;
-    kept += share.owns(offset) ? 1 : 0;
+  // By bits, as Highway's Compress takes several times as long.
+  for (std::int64_t start = 0; start < count; start += 64) {
+    const std::int64_t length = std::min<std::int64_t>(64, count - start);
+    std::uint64_t owned = 0;
+    for (std::int64_t i = 0; i < length; i += width) {
+      const auto hash =
+          times(hn::ShiftRight<Share::block_bits>(load_up_to(offsets + start + i, length - i)),
+                Share::multiplier);
+      std::uint8_t bits[8];
+      hn::StoreMaskBits(
+          tag,
+          hn::Eq(hn::ShiftRight<32>(times(hash, share.count)), splat(std::uint64_t{share.index})),
+          bits);
+      owned |= std::uint64_t{bits[0]} << i;
+    }
+    for (owned &= ~std::uint64_t{0} >> (64 - length); owned != 0; owned &= owned - 1, ++kept) {
+      const std::int64_t point = start + std::countr_zero(owned);
+      offsets[kept] = offsets[point];
+      numbers[kept] = first + point;
+    }
   }
   return kept;
 }

@@ -41,7 +41,13 @@ std::optional<Tiling> BlockedLaunch::tiling(const CompiledProgram& program) cons
   clip(usual.shape, 0, row_rank, block_.rows);
   clip(usual.shape, row_rank, static_cast<int>(usual.shape.size()) - usual.reduced_rank,
        block_.columns);
-  Tiling tiling = choose_tiling(program, usual, Extent::Block);
+  Tiling tiling =
+      choose_tiling(program, usual, usual.reduced_rank == 0 ? Extent::Whole : Extent::Block);
+  // A block must not cut groups.
+  const bool has_whole_rows =
+      row_rank + 1 == tiling.rank && usual.shape.back() == launch.shape.back();
+  if (tiling.inner_axis != tiling.column_axis && !(has_whole_rows && tiling.inner_axis == row_rank))
+    tiling = choose_tiling(program, usual, Extent::Block);
   tiling.block_row_rank = row_rank;
   return tiling;
 }

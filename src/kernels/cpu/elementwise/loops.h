@@ -28,8 +28,9 @@ using MapLoop = void (*)(std::byte* out, const Source* sources, std::int64_t cou
 /// Reduces each row of a dense matrix of any size to one element.
 using ReduceLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows,
                             std::int64_t columns);
-/// Reduces each column of some rows, which are `stride` elements apart.
-using ColumnReduceLoop = void (*)(std::byte* out, const std::byte* in, std::int64_t rows,
+/// Reduces each column of some rows, which are `stride` elements apart. If it `adds`, what `out`
+/// has counts too.
+using ColumnReduceLoop = void (*)(std::byte* out, bool adds, const std::byte* in, std::int64_t rows,
                                   std::int64_t stride, std::int64_t columns);
 /// The most rows that it should take from memory. The processor follows only so many runs.
 inline constexpr std::int64_t rows_in_place = 8;

@@ -79,24 +79,23 @@ const std::byte* Reducer::dense_tile(const Step& step) {
   return registers_.temporary();
 }
 
-/// Reduces a tile to a Row value. That goes to `out`, unless the tile is one already.
-const std::byte* Reducer::reduce_tile(const Step& step, std::byte* out) {
+/// Adds a tile to the first total.
+void Reducer::reduce_tile(const Step& step, bool is_first) {
   const std::byte* const in = dense_tile(step);
   const auto [rows, columns] = cursor_.size();
-  const ReduceLoops& loops = step.reduce;
-  if (tiling_.reduces_columns()) {
-    loops.rows(out, in, rows, columns);
-    return out;
+  std::byte* const total = registers_.body(step.result);
+  if (!tiling_.reduces_columns() && step.reduce.columns != nullptr) {
+    const std::int64_t stride =
+        tiling_.reduces_in_place ? registers_[step.args[0]].source.stride : columns;
+    return step.reduce.columns(total, !is_first, in, rows, stride, columns);
   }
-  if (loops.columns == nullptr || (rows == 1 && !step.sums_squares && !tiling_.reduces_in_place))
-    return reduce_by_halves(step, in, out);
-  const std::int64_t stride =
-      tiling_.reduces_in_place ? registers_[step.args[0]].source.stride : columns;
-  loops.columns(out, in, rows, stride, columns);
-  return out;
+  std::byte* const out = is_first ? total : registers_.body(step.result + totals);
+  if (tiling_.reduces_columns()) step.reduce.rows(out, in, rows, columns);
+  merge(step, total, tiling_.reduces_columns() ? out : reduce_by_halves(step, in, out), is_first);
 }
 
-/// Adds the last rows to the first, until one is left.
+/// Adds the last rows to the first, until one is left. That goes to `out`, unless it is all there
+/// is.
 const std::byte* Reducer::reduce_by_halves(const Step& step, const std::byte* in, std::byte* out) {
   const TileSize size = cursor_.size();
   const std::int64_t row_bytes = size.columns * step.size;
@@ -123,19 +122,14 @@ void Reducer::finish(const Step& step, const std::byte* total) {
 }
 
 void Reducer::reduce(const Step& step, std::int64_t earlier) {
-  std::byte* const first = registers_.body(step.result);
-  if (earlier == 0) {
-    merge(step, first, reduce_tile(step, first), true);
-    if (!tiling_.multipass) finish(step, first);
-    return;
-  }
-  const std::byte* addend = reduce_tile(step, registers_.body(step.result + totals));
-  if (has_one_total(step)) return merge(step, first, addend, false);
-  for (int level = 0; level < totals; ++level, earlier /= terms_in_total) {
+  const bool carries = !has_one_total(step);
+  reduce_tile(step, (carries ? earlier % terms_in_total : earlier) == 0);
+  if (!tiling_.multipass) return finish(step, registers_.body(step.result));
+  for (int level = 1; carries && level < totals && (earlier + 1) % terms_in_total == 0; ++level) {
+    earlier /= terms_in_total;
     const std::int64_t held = level + 1 < totals ? earlier % terms_in_total : earlier;
-    merge(step, registers_.body(step.result + level), addend, held == 0);
-    if (held + 1 != terms_in_total) break;
-    addend = registers_.body(step.result + level);
+    merge(step, registers_.body(step.result + level), registers_.body(step.result + level - 1),
+          held == 0);
   }
 }
 

@@ -40,7 +40,7 @@ class Reducer {
 
  private:
   const std::byte* dense_tile(const Step& step);
-  const std::byte* reduce_tile(const Step& step, std::byte* out);
+  void reduce_tile(const Step& step, bool is_first);
   const std::byte* reduce_by_halves(const Step& step, const std::byte* in, std::byte* out);
   void merge(const Step& step, std::byte* total, const std::byte* addend, bool is_first) const;
   void finish(const Step& step, const std::byte* total);

@@ -265,7 +265,7 @@ class Scheduler {
                        .loop = map_loop(combining_op(op), dtype, dtype),
                        .reduce = sums_squares ? loops_of_squares(dtype) : loops,
                        .reduce_totals = loops.rows,
-                       .sums_squares = sums_squares,
+
                        .meaning = {combining_op(op), dtype, dtype}},
                       dtype, {arg}, sweep_section(sweep));
   }

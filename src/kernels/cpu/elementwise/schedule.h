@@ -88,7 +88,7 @@ struct Step {
   ReduceLoops reduce = {};
   ReduceLoop reduce_totals = nullptr;  ///< The same for rows of its own partial results.
   LocateLoops locate = {};
-  bool sums_squares = false;  ///< A Reduce takes the squares of its argument.
+
   /// Where its partial results start, in Row registers: see `Schedule::partial_registers`.
   std::int16_t partial = 0;
   /// Of a Reduce, the op is that of its `loop`. Of an online sum's steps it is Exp or Multiply.

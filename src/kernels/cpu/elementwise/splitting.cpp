@@ -166,9 +166,11 @@ void split_into_tasks(Tiling& tiling, const CompiledProgram& program, const Fuse
   std::int64_t length = 1;
   for (int axis = tiling.kept_rank; axis < tiling.rank; ++axis) length *= launch.shape[axis];
   // A part should read far more than the partial results that it writes.
+  const std::int64_t most =
+      std::min({std::min(tasks, split_tasks) / tiling.units, tiling.tiles_per_unit,
+                length / (48 * program.multipass.partial_registers)});
   split_into_parts(tiling, program,
-                   std::min({std::min(tasks, split_tasks) / tiling.units, tiling.tiles_per_unit,
-                             length / (64 * program.multipass.partial_registers)}));
+                   static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(most))));
 }
 
 }  // namespace ferrule::detail::cpu

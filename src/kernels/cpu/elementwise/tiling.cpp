@@ -101,7 +101,8 @@ class Tiler {
     const std::int64_t count = tiling_.tile.count();
     if (launch_.reduced_rank == 0) {
       const bool is_poor = length_ < 64 && (count < 1024 || tiling_.row_axis != around);
-      return {densest, is_poor && transposed_axis(0, tiling_.rank) < 0 ? around : -1};
+      const bool transposes = count >= smallest_tile && transposed_axis(0, tiling_.rank) >= 0;
+      return {densest, is_poor && !transposes ? around : -1};
     }
     if (tiling_.reduces_columns() && launch_.reduced_rank > 1 && length_ < 256 && around >= 0) {
       std::int64_t stacked = 1;
@@ -326,12 +327,26 @@ class Tiler {
     return std::min(rows > granule ? round_down(rows, granule) : rows, shape_[tiling_.row_axis]);
   }
 
+  /// Whether it is one Scatter, of an operand that stays where it lies.
+  [[nodiscard]] bool only_scatters() const {
+    const Section& steps = program_.whole.sections[0];
+    return steps.size() == 2 && steps[0].action == Action::Load &&
+           steps[1].action == Action::Scatter &&
+           launch_.operands[steps[0].slot].strides[tiling_.inner_axis] == 1 &&
+           !is_broadcast(launch_.operands[steps[0].slot]) &&
+           !skips_elements(launch_.operands[steps[0].slot]);
+  }
+
   void tile_map() {
     if (tiling_.rank == 1 && shape_[0] <= granule) {
       tiling_.tile.columns = shape_[0];
       return;
     }
-    fill_tile(0, tiling_.rank, best_tile(program_.whole, true), largest_tile(program_.whole, true));
+    const std::int64_t largest = largest_tile(program_.whole, true);
+    if (!only_scatters())
+      return fill_tile(0, tiling_.rank, best_tile(program_.whole, true), largest);
+    long_row_ = most_in_place;
+    fill_tile(0, tiling_.rank, std::min(most_in_place, largest), largest);
   }
 
   /// It needs no registers, so its tiles can have long runs both ways.

@@ -79,7 +79,8 @@ class Runner {
                      [&](std::int64_t row) { prepare_row(shape_, x_at(row), prepared_at(row)); });
     }
     const bool has_dense = std::any_of(runs.begin(), runs.end(), is_dense);
-    const std::int64_t step = has_dense ? dense_block_rows : 16;
+    // An epilogue counts on short rows being whole.
+    const std::int64_t step = has_dense || shape_.n <= dense_block_rows ? dense_block_rows : 16;
     const std::int64_t blocks = ceil_div(shape_.n, step);
     parallel_ranges(
         static_cast<std::int64_t>(runs.size()) * blocks,

@@ -1,4 +1,4 @@
-// The loops that reduce float32 and int32, and that sum float64.
+// The loops that reduce float32 and int32, and that sum float64 and complex64.
 #include <bit>
 
 #include "base/sizes.h"
@@ -227,7 +227,7 @@ void reduce_loop(std::byte* out, const std::byte* in, std::int64_t rows, std::in
 }
 
 template <typename Of>
-HWY_NOINLINE void reduce_down(typename Of::Total* to, Rows<const typename Of::In> from,
+HWY_NOINLINE void reduce_down(typename Of::Total* to, bool adds, Rows<const typename Of::In> from,
                               std::int64_t rows, std::int64_t columns) {
   using T = typename Of::Total;
   constexpr MapOp op = Of::op;
@@ -236,6 +236,8 @@ HWY_NOINLINE void reduce_down(typename Of::Total* to, Rows<const typename Of::In
   std::int64_t column = 0;
   for (; column + line * lanes<T> <= columns; column += line * lanes<T>) {
     Vector<T> totals[line];
+    FERRULE_UNROLL
+    for (int j = 0; j < line; ++j) totals[j] = adds ? load(to + column + j * lanes<T>) : neutral;
     for (std::int64_t first = 0; first < rows; first += rows_in_place) {
       Vector<T> parts[line];
       FERRULE_UNROLL
@@ -250,14 +252,13 @@ HWY_NOINLINE void reduce_down(typename Of::Total* to, Rows<const typename Of::In
           parts[j] = on_vectors<op>(parts[j], Of::at(at + j * lanes<T>));
       }
       FERRULE_UNROLL
-      for (int j = 0; j < line; ++j)
-        totals[j] = first == 0 ? parts[j] : on_vectors<op>(totals[j], parts[j]);
+      for (int j = 0; j < line; ++j) totals[j] = on_vectors<op>(totals[j], parts[j]);
     }
     FERRULE_UNROLL
     for (int j = 0; j < line; ++j) store(totals[j], to + column + j * lanes<T>);
   }
   for (; column < columns; column += lanes<T>) {
-    Vector<T> total = neutral;
+    Vector<T> total = adds ? load_up_to(to + column, columns - column) : neutral;
     for (std::int64_t row = 0; row < rows; ++row)
       total = on_vectors<op>(total, Of::at(from[row] + column, columns - column));
     store_up_to(total, to + column, columns - column);
@@ -266,8 +267,8 @@ HWY_NOINLINE void reduce_down(typename Of::Total* to, Rows<const typename Of::In
 
 /// Many narrow rows are first taken as fewer wide ones, which fill their vectors.
 template <typename Of>
-void reduce_columns(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t stride,
-                    std::int64_t columns) {
+void reduce_columns(std::byte* out, bool adds, const std::byte* in, std::int64_t rows,
+                    std::int64_t stride, std::int64_t columns) {
   using T = typename Of::Total;
   using In = typename Of::In;
   constexpr std::int64_t joined = granule;
@@ -275,13 +276,26 @@ void reduce_columns(std::byte* out, const std::byte* in, std::int64_t rows, std:
   const Rows<const In> from{reinterpret_cast<const In*>(in), stride};
   auto* const to = reinterpret_cast<T*>(out);
   if (columns >= widest || stride != columns || rows < 4 * joined)
-    return reduce_down<Of>(to, from, rows, columns);
+    return reduce_down<Of>(to, adds, from, rows, columns);
   T totals[(joined + 1) * widest];
   const std::int64_t wide = joined * columns;
   const std::int64_t rest = rows % joined;
-  reduce_down<Of>(totals, {from.data, wide}, rows / joined, wide);
-  if (rest > 0) reduce_down<Of>(totals + wide, from.from(rows - rest), rest, columns);
-  reduce_down<Terms<Of::op, T>>(to, {totals, columns}, joined + (rest > 0 ? 1 : 0), columns);
+  reduce_down<Of>(totals, false, {from.data, wide}, rows / joined, wide);
+  if (rest > 0) reduce_down<Of>(totals + wide, false, from.from(rows - rest), rest, columns);
+  reduce_down<Terms<Of::op, T>>(to, adds, {totals, columns}, joined + (rest > 0 ? 1 : 0), columns);
+}
+
+// A complex number is two columns of floats.
+void sum_complex_rows(std::byte* out, const std::byte* in, std::int64_t rows,
+                      std::int64_t columns) {
+  constexpr std::int64_t size = 2 * sizeof(float);
+  for (std::int64_t row = 0; row < rows; ++row)
+    reduce_columns<Terms<MapOp::Add, float>>(out + row * size, false, in + row * columns * size,
+                                             columns, 2, 2);
+}
+void sum_complex_columns(std::byte* out, bool adds, const std::byte* in, std::int64_t rows,
+                         std::int64_t stride, std::int64_t columns) {
+  reduce_columns<Terms<MapOp::Add, float>>(out, adds, in, rows, 2 * stride, 2 * columns);
 }
 
 template <typename Of>
@@ -292,6 +306,8 @@ ReduceLoops loops_of(Dtype dtype) {
   if (dtype == Dtype::Int32) return loops_over<Terms<op, std::int32_t>>;
   if (dtype == Dtype::Float32) return loops_over<Terms<op, float>>;
   if (dtype == Dtype::Float64 && op == MapOp::Add) return loops_over<Terms<MapOp::Add, double>>;
+  if (dtype == Dtype::Complex64 && op == MapOp::Add)
+    return {&sum_complex_rows, &sum_complex_columns};
   return {};
 }
 
