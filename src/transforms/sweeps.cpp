@@ -4,11 +4,11 @@
 #include <numeric>
 
 #include "ferrule/ops.h"
+#include "ops/attention/traced_attention.h"
 #include "ops/checks.h"
 #include "ops/elementwise/primitives.h"
 #include "ops/elementwise/slopes.h"
 #include "runtime/device_scope.h"
-#include "transforms/attention_fusion.h"
 #include "transforms/checks.h"
 #include "transforms/control_flow.h"
 #include "transforms/integer_arithmetic.h"
@@ -372,9 +372,9 @@ Linearization::Linearization(const Function& function, const Arrays& primals, Di
   inputs.reserve(primals.size());
   for (const Array& primal : primals) inputs.push_back(trace_.follow(primal));
   outputs_ = function(inputs);
-  traced_ = record(trace_, inputs, outputs_, Coverage::Dependents);
-  if (direction == Direction::Backward && fuse_attention(trace_, traced_))
-    traced_ = record(trace_, inputs, outputs_, Coverage::Dependents);
+  traced_ = direction == Direction::Backward
+                ? record_with_fused_attention(trace_, inputs, outputs_)
+                : record(trace_, inputs, outputs_, Coverage::Dependents);
   treat_integers_as_floats(traced_);
 }
 

@@ -143,6 +143,12 @@ def shifted_windows(xp, q, k, v, bias, mask):
     return softmax(xp, s.reshape(6, 2, L, L)) @ v
 
 
+@case(*QKV, (9, H))
+def table_of_relative_biases(xp, q, k, v, table):
+    bias = table[xp.clip(distances(xp, q, k), -4, 4) + 4].transpose(2, 0, 1)
+    return softmax(xp, scores(q, k) + bias) @ v
+
+
 @case((2, 2, 70, 8), (2, 2, 70, 8), (2, 2, 70, 8))
 def alibi_with_padding(xp, q, k, v):
     far = distances(xp, q, k)
@@ -348,6 +354,20 @@ def test_under_transforms(transform):
         wanted = [np.array(x) for x in transform(loss)(*(x.astype(mx.float64) for x in arrays))]
     for found, want in zip(transform(loss)(*arrays), wanted, strict=True):
         assert_close(found, want)
+
+
+@pytest.mark.usefixtures("no_garbage")
+def test_in_the_body_of_a_scan():
+    def layers(xp, q, k, v):
+        return xp.scan(lambda q, own: (scaled(xp, q, *own), None), q, (k, v))[0].sum()
+
+    arrays = draw([(1024, 8), (9, 1024, 8), (9, 1024, 8)], mx.float32)
+    gradient = mx.grad(lambda q: layers(mx, q, *arrays[1:]))(arrays[0])
+    if has_gradient_kernel():
+        assert peak_of(gradient) < 3 * 2**20  # The scores of one turn would take 4 MiB.
+    arrays = [x[..., :30, :] for x in arrays]
+    gradient = mx.grad(lambda k: layers(mx, arrays[0], k, arrays[2]))(arrays[1])
+    assert_close(gradient, expected_gradients(layers, arrays, mx.array(1.0))[1])
 
 
 def test_its_gradient_exports(tmp_path):

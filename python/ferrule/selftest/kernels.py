@@ -72,9 +72,12 @@ def _windowed_attention(q: mx.array, k: mx.array, bias: mx.array) -> mx.array:
     return mx.fast.scaled_dot_product_attention(q, k, k, scale=0.125, window_size=9, mask=bias)
 
 
-def _written_attention(q: mx.array, k: mx.array, bias: mx.array) -> mx.array:
-    scores = mx.where(bias > -1, mx.tanh(q @ k.swapaxes(2, 3) * 0.125) + bias, -1e4)
-    return mx.softmax(scores, axis=-1) @ k
+def _quantized_attention(q: mx.array, k: mx.array, bias: mx.array) -> mx.array:
+    codes, scales, biases = mx.quantize(k.astype(mx.float32), group_size=32, bits=4, stream=mx.cpu)
+    parts = codes, scales.astype(q.dtype), biases.astype(q.dtype)
+    scores = mx.quantized_matmul(q, *parts, group_size=32, bits=4) * 0.125
+    weights = mx.softmax(mx.where(bias > -1, mx.tanh(scores) + bias, -1e4), axis=-1)
+    return mx.quantized_matmul(weights, *parts, transpose=False, group_size=32, bits=4)
 
 
 def _rope(x: mx.array) -> mx.array:
@@ -137,7 +140,7 @@ _CASES = [
     Case("rotary embedding", _rope, [(1, 3, 5, 40)]),
     Case("attention, one query", _attention, [(1, 4, 1, 64), (1, 2, 700, 64), (1, 2, 700, 64)]),
     Case("attention, a window", _windowed_attention, [(1, 2, 3, 320), (1, 1, 30, 320), (3, 30)]),
-    Case("attention, written out", _written_attention, [(1, 4, 2, 24), (1, 1, 70, 24), (2, 70)]),
+    Case("attention, quantized", _quantized_attention, [(1, 4, 2, 32), (1, 1, 70, 32), (2, 70)]),
     Case("attention, a prompt", _attention, [(1, 2, 19, 24), (1, 2, 19, 24), (1, 2, 19, 24)]),
 ]
 

@@ -126,7 +126,7 @@ Array composite_of(std::span<const Array> inputs, const AttentionParameters& par
   const Shape& q = inputs[0].shape();
   const std::int64_t features =
       parameters.bits == 0 ? inputs[2].shape(-1) : inputs.back().shape(-1) * parameters.group_size;
-  return make_composite(parameters, fast::decompose, with_four_axes(inputs, parameters),
+  return make_composite(parameters, fast::decompose, attention_operands(inputs, parameters),
                         {q[0], q[2], q[1], features}, default_device());
 }
 

@@ -64,12 +64,12 @@ bool repays_repeating(const Array& q, const Array& k) {
 Array composite_of(std::span<const Array> inputs, const AttentionLogsumexpParameters& parameters) {
   Shape shape = inputs[0].shape();
   shape.back() = parameters.terms;
-  return make_composite(parameters, decompose_logsumexp, with_four_axes(inputs, parameters), shape,
-                        default_device(), Dtype::Float32);
+  return make_composite(parameters, decompose_logsumexp, attention_operands(inputs, parameters),
+                        shape, default_device(), Dtype::Float32);
 }
 
 Array composite_of(std::span<const Array> inputs, const AttentionGradientParameters& parameters) {
-  const Operands all = with_four_axes(inputs, parameters);
+  const Operands all = attention_operands(inputs, parameters);
   const AttentionShape shape = attention_shape(all, parameters);
   return make_composite(parameters, decompose_gradients, all,
                         {shape.batch, PackedGradients(shape).size}, default_device());
@@ -77,7 +77,7 @@ Array composite_of(std::span<const Array> inputs, const AttentionGradientParamet
 
 Array composite_of(std::span<const Array> inputs,
                    const AttentionBiasGradientParameters& parameters) {
-  const Operands all = with_four_axes(inputs, parameters);
+  const Operands all = attention_operands(inputs, parameters);
   const Array& bias = all[3 + parameters.steps.arrays_before(parameters.step)];
   return make_composite(parameters, decompose_bias_gradient, all,
                         {bias.shape(0), all[0].shape(1), all[0].shape(2), all[1].shape(2)},

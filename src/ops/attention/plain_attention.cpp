@@ -224,12 +224,18 @@ Array add_to_keys(Array& total, const Array& term, Slice keys) {
 
 }  // namespace
 
-Operands with_four_axes(std::span<const Array> inputs, const AttentionParameters& parameters) {
+Operands attention_operands(std::span<const Array> inputs, const AttentionParameters& parameters) {
   Operands all(inputs.begin(), inputs.end());
   for (std::size_t i = 3; i < parameters.end_of_arrays(); ++i) {
     Shape shape = all[i].shape();
     while (shape.size() < 4) shape.insert(shape.begin(), 1);
     all[i] = with_shape(all[i], shape, default_device());
+    // The kernels read along the keys. A table of biases gives them with the heads last.
+    const Strides& strides = all[i].strides();
+    const auto repeats = [&](int axis) { return shape[axis] > 1 && strides[axis] == 0; };
+    if (shape[2] > 16 && shape[3] > 1 && strides[3] > 1 && !repeats(0) && !repeats(1) &&
+        !repeats(2))
+      all[i] = make_contiguous(all[i], default_device());
   }
   return all;
 }

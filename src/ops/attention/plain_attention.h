@@ -10,8 +10,8 @@
 
 namespace ferrule::detail {
 
-/// The inputs of any node of attention, with axes of size 1 in front of the short score arrays.
-Operands with_four_axes(std::span<const Array> inputs, const AttentionParameters& parameters);
+/// The inputs of any node of attention, with score arrays that have four axes and suit the kernels.
+Operands attention_operands(std::span<const Array> inputs, const AttentionParameters& parameters);
 
 /// Gives q, k and v features of 0 up to a multiple of 8, where the kernels gain more by aligned
 /// rows than the copies cost. The result then has such features too.

@@ -21,7 +21,7 @@ namespace {
 
 using Spread = ScoreAxes::Spread;
 
-/// With larger heads, two GEMMs are quicker for any but a few queries.
+/// With larger heads, two GEMMs are quicker for any but a decoder's few queries.
 constexpr std::int64_t largest_head = 256;
 
 /// For tests, whose arrays are too small to gain.
@@ -231,10 +231,15 @@ class Builder {
     const std::int64_t queries = query_.empty() ? 1 : query_[0].size;
     const std::int64_t head = std::max(inputs_[0].shape(key_axis_), product_.shape(summed_axis()));
     const std::int64_t keys = chain_.scores->shape(key_axis_);
-    // With fewer, the kernels' tiles are mostly empty. A decoder has kernels of its own.
-    const std::int64_t fewest = traits_of(product_.device()).is_simt ? 24 : 48;
-    const bool is_decode = queries <= 8 && !reader_.is_for_gradients();
-    return keys >= fewest && (is_decode || (queries >= fewest && head <= largest_head));
+    const bool is_gpu = traits_of(product_.device()).is_simt;
+    // A decoder's keys grow, and an eval that has such a node replaced is bound anew each time. The
+    // same holds for the decomposition of a product by codes.
+    if (queries <= 16 && !reader_.is_for_gradients())
+      return parameters_.bits != 0 ||
+             (keys >= 256 && chain_.scores->size() >= (is_gpu ? 1 << 18 : 1 << 16));
+    // With fewer positions, the kernels' tiles are mostly empty.
+    return parameters_.bits != 0 ||
+           (std::min(queries, keys) >= (is_gpu ? 24 : 48) && head <= largest_head);
   }
 
   /// The backward pass makes the scores again, and once more for each bias that learns. Where

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "ferrule/ops.h"
+#include "ops/attention/traced_attention.h"
 #include "ops/remaking.h"
 #include "runtime/device_scope.h"
 
@@ -210,7 +211,7 @@ Arrays LoopBuilder::finish(Subgraph loop, const Arrays& outputs) {
   for (const std::vector<Link>* list : {&links, &sequences_, &constants}) {
     for (const Link& link : *list) inner.push_back(link.inner);
   }
-  const TracedGraph open = record(trace_, inner, computed, Coverage::Dependents).graph;
+  const TracedGraph open = record_with_fused_attention(trace_, inner, computed).graph;
   const std::vector<bool> is_used = used_values(open);
   std::size_t next = loop.state_count;
   for (const std::vector<Link>* list : {&sequences_, &constants}) {

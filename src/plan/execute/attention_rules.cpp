@@ -1,4 +1,4 @@
-#include "plan/rewrite/attention_rules.h"
+#include "plan/execute/attention_rules.h"
 
 #include "ops/attention/written_attention.h"
 #include "plan/execute/attention_binding.h"

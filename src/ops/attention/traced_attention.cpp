@@ -1,11 +1,13 @@
-#include "transforms/attention_fusion.h"
+#include "ops/attention/traced_attention.h"
 
 #include "ops/attention/written_attention.h"
 #include "runtime/device_traits.h"
 
 namespace ferrule::detail {
 
-bool fuse_attention(const Trace& trace, const Traced& traced) {
+Traced record_with_fused_attention(const Trace& trace, const Arrays& inputs,
+                                   const Arrays& outputs) {
+  Traced traced = record(trace, inputs, outputs, Coverage::Dependents);
   const GraphReader reader(trace.number());
   bool has_replaced = false;
   for (const TracedGraph::Instruction& instruction : traced.graph.code) {
@@ -21,7 +23,8 @@ bool fuse_attention(const Trace& trace, const Traced& traced) {
     value.node()->stand_for(std::move(*replacement));
     has_replaced = true;
   }
-  return has_replaced;
+  if (has_replaced) traced = record(trace, inputs, outputs, Coverage::Dependents);
+  return traced;
 }
 
 }  // namespace ferrule::detail

@@ -1,4 +1,4 @@
-// The rewrite rules for attention.
+// The rewrite rules for attention, which ask what its kernels take.
 #pragma once
 
 #include <optional>
