@@ -3,7 +3,7 @@
 The arrays are in `ferrule.core`. This module holds what MLX has no name for.
 """
 
-from ferrule import _wheels, faults, memory, profile
+from ferrule import _reprlib, _wheels, faults, memory, profile
 from ferrule._stand_in import stand_in_for_mlx
 from ferrule.core import AxisError, OutOfMemory, _runtime, cuda, metal
 from ferrule.core._runtime import (
@@ -35,4 +35,5 @@ __all__ = [
 
 __version__ = _runtime.version()
 
+_reprlib.show_arrays()
 _wheels.register_wheels()

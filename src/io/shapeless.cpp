@@ -168,10 +168,12 @@ ShapelessTrace::ShapelessTrace(const Function& function, const Arrays& examples)
 std::vector<SizeFormula> ShapelessTrace::fit(const Sampler& sampler) {
   const auto column = [](const std::vector<Numbers>& rows, std::size_t place) {
     Numbers values;
+    values.reserve(rows.size());
     for (const Numbers& row : rows) values.push_back(row[place]);
     return values;
   };
   std::vector<Numbers> free_columns;
+  free_columns.reserve(free_sizes_.size());
   for (std::size_t i = 0; i < free_sizes_.size(); ++i)
     free_columns.push_back(column(sampler.free_values, i));
   SizeFitter fitter(std::move(free_columns));

@@ -55,10 +55,10 @@ std::vector<bool> find_carriers(const Traced& traced) {
   const std::vector<bool> depends = find_dependents(traced);
   std::vector<bool> carries(depends.size());
   for (const ValueId id : traced.graph.outputs) carries[id] = depends[id];
-  for (auto instruction = traced.graph.code.rbegin(); instruction != traced.graph.code.rend();
-       ++instruction) {
-    if (!is_inexact(instruction->op.dtype) && !carries[instruction->result]) continue;
-    for (const ValueId id : numbers_of(*instruction)) carries[id] = depends[id];
+  for (std::size_t left = traced.graph.code.size(); left > 0; --left) {
+    const Instruction& instruction = traced.graph.code[left - 1];
+    if (!is_inexact(instruction.op.dtype) && !carries[instruction.result]) continue;
+    for (const ValueId id : numbers_of(instruction)) carries[id] = depends[id];
   }
   return carries;
 }

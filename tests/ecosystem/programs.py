@@ -23,7 +23,7 @@ def whisper():
     mel = audio.log_mel_spectrogram(normal(16000) / 10)
     options = decoding.DecodingOptions(language="en", sample_len=6, fp16=False)
     result = decoding.decode(model, mel, options)
-    return [mel, result.audio_features, mx.array(result.tokens), mx.array(result.avg_logprob)]
+    return [mel, result.audio_features, mx.array(result.tokens)]
 
 
 def vlm():

@@ -116,10 +116,11 @@ def write_whisper_tiny(folder):
 def test_mlx_whisper_transcribes_speech_under_a_limit(tmp_path):
     write_whisper_tiny(tmp_path)
     speech = tmp_path / "speech.wav"
-    output("espeak-ng", "-s", "130", "-w", speech, "The weather is very nice today.")
+    sentence = "Hello, how are you today? The weather is very nice."
+    output("espeak-ng", "-v", "en-us", "-s", "140", "-w", speech, sentence)
     options = ["--model", tmp_path, "--output-dir", tmp_path, "--language", "en"]
     heard = output(COMMANDS / "mlx_whisper", speech, *options, FERRULE_MEMORY_LIMIT="200MiB")
-    assert "very nice today" in heard.lower()
+    assert sentence in heard
 
 
 def test_mlx_vlm_describes_a_picture_under_a_limit(tmp_path):

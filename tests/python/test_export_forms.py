@@ -8,6 +8,8 @@ import pytest
 import ferrule.core as mx
 from ferrule import nn
 
+pytestmark = pytest.mark.heavy
+
 
 def through_a_file(function, *shapes):
     file = io.BytesIO()
@@ -48,11 +50,11 @@ SHAPELESS = {
         [(2, 2), (2, 2)],
         [[(5, 3), (5, 4)]],
     ),
+    "recurrent": (lambda: nn.GRU(8, 3), [(2, 7, 8)], LENGTHS[:1]),
     "whole groups": (lambda: lambda x: x.reshape(-1, 4).sum(1), [(8,)], [[(4,)], [(44,)]]),
 }
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("name", SHAPELESS)
 def test_a_shapeless_export_takes_other_sizes(name):
     make, example, others = SHAPELESS[name]

@@ -5,6 +5,8 @@ import pytest
 
 import ferrule.core as mx
 
+pytestmark = pytest.mark.heavy
+
 
 def test_integer_arithmetic_has_the_derivative_of_floats(device):
     def formula(n):

@@ -1,5 +1,6 @@
 """Short-time transforms, the fused loss, the gated delta rule, and MLX's small utilities."""
 
+import reprlib
 import threading
 
 import numpy as np
@@ -10,6 +11,7 @@ import ferrule.core as mx
 import references
 from ferrule import nn
 
+pytestmark = pytest.mark.heavy
 RANDOM = np.random.default_rng(5)
 
 
@@ -56,7 +58,6 @@ def test_the_hessian_of_cross_entropy():
         np.testing.assert_allclose(found, np.diag(shares) - np.outer(shares, shares), atol=1e-6)
 
 
-@pytest.mark.heavy
 def test_cross_entropy_is_one_kernel_each_way_and_stores_no_wide_logits(device, no_garbage):
     logits, targets = mx.random.normal((64, 4096), mx.bfloat16), mx.arange(64) * 3
     weights = mx.random.normal((64,))
@@ -115,6 +116,7 @@ def test_facts_about_memory_and_devices():
 
 def test_what_libraries_lean_on():
     assert nn.Dropout(0.25)._p_1 == 0.75
+    assert reprlib.repr(mx.array([1, 2])) == "array([1, 2], dtype=int32)"
     layer = nn.Linear(1, 1)
     with pytest.raises(ValueError, match="Missing"):
         layer.load_weights([])

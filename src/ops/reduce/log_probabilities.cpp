@@ -29,23 +29,18 @@ LogNormalizer log_normalizer(const Array& logits, int axis) {
   return {shift, log(sum(exp(logits - shift), axis, true) + is_impossible)};
 }
 
-Array is_target(const Array& logits, const Array& classes) {
-  return arange(logits.shape(-1), classes.dtype()) == classes;
-}
-
-Array is_in_range(const Array& logits, const Array& classes) {
-  return classes >= 0 && classes < logits.shape(-1);
-}
-
 /// One pass over the logits as they are stored. The formula's own gradient would keep their
 /// exponentials in float32. The outputs are the loss and the two terms of the normalizer.
 Arrays cross_entropy_vjp(const Arrays& primals, const Arrays& cotangents, const Arrays& outputs) {
-  const Array& classes = primals[1];
+  const std::int64_t count = primals[0].shape(-1);
+  const Array wrapped = where(primals[1] < 0, primals[1] + count, primals[1]);
+  // Only a NaN loss can be of a class out of range. Asking puts these ops in the forward kernel.
+  const Array classes = where(isnan(outputs[0]) && wrapped >= count, Array(-1), wrapped);
   // Or the cast would be merged with the forward pass's, and stored.
   const Array x = astype(make_mark(primals[0], Mark::Barrier), outputs[0].dtype());
   const Array shares = exp(x - outputs[1] - outputs[2]);
-  const Array slopes = (shares - is_target(x, classes)) * cotangents[0];
-  return {where(is_in_range(x, classes), slopes, 0), zeros_like(classes)};
+  const Array slopes = (shares - (arange(count, classes.dtype()) == classes)) * cotangents[0];
+  return {where(classes >= 0, slopes, 0), zeros_like(classes)};
 }
 
 }  // namespace
@@ -63,7 +58,7 @@ Array nn::log_softmax(const Array& x, int axis, StreamOrDevice where) {
 
 Array fast::cross_entropy(const Array& logits, const Array& targets, StreamOrDevice stream) {
   constexpr std::string_view op = "cross_entropy";
-  constexpr double nan = std::numeric_limits<double>::quiet_NaN();
+
   const DeviceScope scope(stream);
   const Shape& shape = logits.shape();
   if (shape.empty() || targets.shape() != Shape(shape.begin(), shape.end() - 1)) {
@@ -72,16 +67,14 @@ Array fast::cross_entropy(const Array& logits, const Array& targets, StreamOrDev
   }
   if (logits.dtype() == Dtype::Complex64) refuse(op, "the logits must be real.");
   const Dtype dtype = working_dtype(logits.dtype());
-  Array classes = expand_dims(as_indices(op, targets, default_device()), -1);
-  if (logits.size() == 0) return full(targets.shape(), nan, dtype);
-  classes = where(classes < 0, classes + shape.back(), classes);
+  const Array classes = expand_dims(as_indices(op, targets, default_device()), -1);
+  if (logits.size() == 0)
+    return full(targets.shape(), std::numeric_limits<double>::quiet_NaN(), dtype);
 
   const Array x = astype(logits, dtype);
   const auto [shift, rest] = log_normalizer(x, -1);
-  // A sum joins the row's kernel, where a gather would be one more.
-  const Array picked = sum(where(is_target(x, classes), x, 0), -1, true);
-  const Array loss = where(is_in_range(x, classes), (shift - picked) + rest, nan);
   const Array& primal = is_floating(logits.dtype()) ? logits : x;
+  const Array loss = (shift - astype(take_along_axis(primal, classes), dtype)) + rest;
   return squeeze(with_rules({primal, classes}, {loss, shift, rest}, {cross_entropy_vjp}).front(),
                  -1);
 }
