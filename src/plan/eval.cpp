@@ -45,7 +45,7 @@ void run(Tape& tape, Commit mode) {
   const FittedPlan fitted = fit(tape);
   if (fitted.is_rewritten) evals_fitted.add();
   prepare_kernels(tape, *fitted.plan);
-  if (fitted.surely_fits) executables.learn(fitted.plan);
+  executables.learn(fitted);
   run_plan(tape, *fitted.plan, mode);
 }
 
@@ -81,6 +81,8 @@ bool try_to_run(std::span<const Array> arrays, Commit mode) {
   try {
     plan_and_run(arrays, mode);
     return true;
+  } catch (const NeedsFitting&) {  // The next try has no executable.
+    forget_executables();
   } catch (const NeedsHost& need) {
     run_subgraph_on_host(arrays, need.identity);
   } catch (const OutOfMemory& error) {

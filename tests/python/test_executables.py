@@ -161,6 +161,31 @@ def test_it_keeps_no_memory_and_has_the_predicted_peak():
     assert counts.hits == 1
 
 
+@pytest.mark.usefixtures("no_garbage")
+def test_it_runs_under_a_limit_that_its_plan_just_fits():
+    mx.synchronize()
+    start = np.arange(600, dtype=np.int32)
+    with memory.limit(memory.active_memory() + (40 << 20)):
+        for _ in range(2 * WARM_UP):
+            with Counting() as counts:
+                result = chain(mx, evaluated(start) + 1)[1]
+                np.testing.assert_array_equal(result, chain(np, start + 1)[1])
+    assert counts.hits == 1
+
+
+def test_an_update_at_an_offset_in_an_array_is_one_launch():
+    cache, expected = evaluated(np.zeros((2, 8, 4), np.float32)), np.zeros((2, 8, 4))
+    for position in [0, 3, -1]:
+        row, start = evaluated(normal(7, 2, 1, 4)), evaluated(np.array([position, 0]))[:1]
+        before = ferrule.counters().dispatches
+        mx.eval(cache := mx.slice_update(cache, row, start, [1]))
+        mx.synchronize()
+        launches = ferrule.counters().dispatches - before
+        expected[:, position] = normal(7, 2, 4)
+        np.testing.assert_array_equal(cache, expected)
+    assert launches == 1
+
+
 def test_a_bad_index_is_still_found():
     table = evaluated(np.arange(10, dtype=np.int32))
     for turn in range(2 * WARM_UP):

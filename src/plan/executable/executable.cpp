@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/counters.h"
+#include "ferrule/error.h"
 #include "plan/index_checks.h"
 
 namespace ferrule::detail {
@@ -60,13 +61,14 @@ Arrays shadow_nodes(const Tape& tape) {
 
 }  // namespace
 
-Executable::Executable(Origins origins, const Tape& tape, std::shared_ptr<const Plan> plan)
+Executable::Executable(Origins origins, const Tape& tape, const FittedPlan& fitted)
     : origins_(std::move(origins)),
       shadow_(tape, shadow_nodes(tape)),
-      plan_(std::move(plan)),
+      plan_(fitted.plan),
       declined_(find_matches(tape)),
       steps_(shadow_, *plan_),
       shapes_stages_(tape.size()),
+      measured_bytes_(fitted.measured_bytes),
       owns_storage_(tape.size()) {
   for (EntryId id = 0; id < size(); ++id) {
     if (tape[id].kind == Kind::Input) {
@@ -102,7 +104,7 @@ std::optional<std::size_t> Executable::compare(const Tape& source) {
   return changed_.size();
 }
 
-Executable::Outcome Executable::run(const Tape& source, Commit mode) {
+bool Executable::run(const Tape& source, Commit mode) {
   source_ = &source;
   const bool was_verified = is_verified_;
   apply_changes();
@@ -114,11 +116,23 @@ Executable::Outcome Executable::run(const Tape& source, Commit mode) {
     give_back();
     throw;
   }
-  if (!is_verified_ || !need_->surely_fits(shadow_, inputs_)) {
+  const bool is_sure = is_verified_ && need_->surely_fits(shadow_, inputs_);
+  if (!is_sure &&
+      !(is_verified_ && measured_bytes_ && need_->has_room(shadow_, inputs_, *measured_bytes_))) {
     give_back();
-    return is_verified_ ? Outcome::NoRoom : Outcome::Unsuited;
+    return false;
   }
+  try {
+    run_shadow(mode);
+  } catch (const OutOfMemory&) {
+    if (is_sure) throw;
+    throw NeedsFitting{};  // An input may not have been donated as it was then.
+  }
+  return true;
+}
 
+void Executable::run_shadow(Commit mode) {
+  const Tape& source = *source_;
   plan_hits.add();
   executable_hits.add();
   for (const EntryId id : origins_.unused_inputs) {
@@ -141,7 +155,6 @@ Executable::Outcome Executable::run(const Tape& source, Commit mode) {
   };
   if (std::ranges::any_of(held_, is_left)) restore_graph();
   clear();
-  return Outcome::Done;
 }
 
 void Executable::apply_changes() {
@@ -158,6 +171,7 @@ void Executable::apply_changes() {
     if ((has_moved && shapes_stages_[own]) || to.kind == Kind::Custom) {
       stages.layouts.clear();
       need_.reset();
+      measured_bytes_.reset();
     }
     is_verified_ = false;
   }

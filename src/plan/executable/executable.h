@@ -11,8 +11,9 @@
 // rewrite that did apply is *fixed*: if it differs, the eval goes the long way.
 //
 // An executable holds no buffer between runs. It allocates what the plan alone would, in the same
-// order, so the limit and `predict` need not know of it. It runs only where all surely fits. If it
-// fails all the same, the rest of the shadow is cloned under the held nodes, so the graph is whole.
+// order, so the limit and `predict` need not know of it. It runs only where its plan fits
+// unchanged. If it fails all the same, the rest of the shadow is cloned under the held nodes, so
+// the graph is whole.
 #pragma once
 
 #include <memory>
@@ -28,11 +29,14 @@
 
 namespace ferrule::detail {
 
+/// Unwinds an eval whose executable needed more than it had measured. The graph is whole.
+struct NeedsFitting {};
+
 /// For one thread at a time.
 class Executable final : Repetition {
  public:
-  /// `tape` has been rewritten for `plan`, and has not run.
-  Executable(Origins origins, const Tape& tape, std::shared_ptr<const Plan> plan);
+  /// `tape` has been rewritten for the plan, and has not run.
+  Executable(Origins origins, const Tape& tape, const FittedPlan& fitted);
 
   [[nodiscard]] EntryId size() const { return shadow_.size(); }
   /// Whether a traced graph that it was made for is gone, so that it can never run again.
@@ -40,11 +44,11 @@ class Executable final : Repetition {
   /// In how many entries a tape with its key differs. None if any of those is fixed.
   std::optional<std::size_t> compare(const Tape& source);
 
-  enum class Outcome : std::uint8_t { Done, Unsuited, NoRoom };
-  /// After `compare`. Unless it is done, or throws, the source is as it was.
-  Outcome run(const Tape& source, Commit mode);
+  /// After `compare`. False, with the source as it was, if the plan no longer holds or has no room.
+  bool run(const Tape& source, Commit mode);
 
  private:
+  void run_shadow(Commit mode);
   void apply_changes();
   [[nodiscard]] bool is_still_planned(bool was_verified);
   void borrow();
@@ -75,6 +79,7 @@ class Executable final : Repetition {
   /// For each entry: whether the cut into stages may depend on its layout.
   std::vector<bool> shapes_stages_;
   std::optional<RoughNeed> need_;
+  std::optional<std::size_t> measured_bytes_;  ///< Only while the sizes are the first ones.
   bool is_verified_ = true;
   /// What is asked again after a change of these entries of the source.
   struct Questions {

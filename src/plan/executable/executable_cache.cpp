@@ -7,7 +7,6 @@
 #include <unordered_map>
 
 #include "base/environment.h"
-#include "plan/executable/executable.h"
 
 namespace ferrule::detail {
 namespace {
@@ -144,16 +143,16 @@ bool ExecutableLookup::run(Commit mode) {
   Loan loan(key_);
   Family* const family = loan.family();
   if (family == nullptr) return false;
-  if (family->key == key_ && choose_variant(*family, tape_)) {
-    const Executable::Outcome outcome = family->variants.back()->run(tape_, mode);
-    if (outcome != Executable::Outcome::Unsuited) return outcome == Executable::Outcome::Done;
-  }
+  if (family->key == key_ && choose_variant(*family, tape_) &&
+      family->variants.back()->run(tape_, mode))
+    return true;
   if (family->wants_another()) origins_.emplace(tape_);
   return false;
 }
 
-void ExecutableLookup::learn(const std::shared_ptr<const Plan>& plan) {
-  if (!origins_ || plan->steps.empty() || tape_.size() > EntryId{most_entries} ||
+void ExecutableLookup::learn(const FittedPlan& fitted) {
+  if (!fitted.surely_fits && !fitted.measured_bytes) return;
+  if (!origins_ || fitted.plan->steps.empty() || tape_.size() > EntryId{most_entries} ||
       !origins_->follow(tape_))
     return;
   Loan loan(key_);
@@ -162,7 +161,7 @@ void ExecutableLookup::learn(const std::shared_ptr<const Plan>& plan) {
   auto& variants = family->variants;
   if (family->key != key_) variants.clear();
   family->key = std::move(key_);
-  variants.push_back(std::make_unique<Executable>(std::move(*origins_), tape_, plan));
+  variants.push_back(std::make_unique<Executable>(std::move(*origins_), tape_, fitted));
   while (variants.size() > most_variants || family->entries() > most_entries)
     variants.erase(variants.begin());
 }

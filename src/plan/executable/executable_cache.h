@@ -1,11 +1,9 @@
 // Remembering executables by the keys of their tapes.
 #pragma once
 
-#include <memory>
 #include <optional>
 
-#include "plan/executable/origins.h"
-#include "plan/plan.h"
+#include "plan/executable/executable.h"
 
 namespace ferrule::detail {
 
@@ -17,8 +15,8 @@ class ExecutableLookup {
 
   /// Whether an executable has evaluated the tape.
   bool run(Commit mode);
-  /// Otherwise, once the tape has been rewritten for `plan`: makes one, if the tape keeps coming.
-  void learn(const std::shared_ptr<const Plan>& plan);
+  /// Otherwise, once the tape has its plan: makes one, if the tape keeps coming and fits as it is.
+  void learn(const FittedPlan& fitted);
 
  private:
   Tape& tape_;

@@ -123,11 +123,12 @@ RoughNeed::RoughNeed(const Tape& tape, const Plan& plan) {
   bytes_ += scratch;
 }
 
-bool RoughNeed::surely_fits(const Tape& tape, std::span<const EntryId> inputs) const {
+bool RoughNeed::has_room(const Tape& tape, std::span<const EntryId> inputs,
+                         std::size_t size_bytes) const {
   return std::ranges::all_of(devices_, [&](DeviceId id) {
     const Device& device = Device::get(id);
     const DeviceId memory = memory_of(device);
-    std::size_t total = bytes_;
+    std::size_t total = size_bytes;
     for (const EntryId input : inputs) {
       const Storage& storage = *tape.node(input).storage;
       if (!storage.is_on(memory)) total += storage.size_bytes();
@@ -167,6 +168,10 @@ FittedPlan fit(Tape& tape, const Premises& premises) {
   if (memory.need > memory.limit && Device::get(memory.id).in_flight() != 0) {
     Queue::settle_all();  // It may hold memory.
     memory = measure(tape, *result.plan, premises);
+  }
+  if (memory.need <= memory.limit) {
+    const std::size_t in_use = Device::get(memory.id).state().allocator.usage().in_use;
+    result.measured_bytes = memory.need - std::min(memory.need, in_use);
   }
   if (memory.need <= memory.limit || premises.is_traced || tape.has_traced_nodes()) return result;
 

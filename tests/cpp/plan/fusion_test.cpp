@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "plan/graphs.h"
+#include "plan/rewrite/expansion.h"
 
 namespace ferrule::detail {
 namespace {
@@ -11,7 +12,8 @@ TEST_CASE_FIXTURE(Graphs, "Maps fuse through views, and into and out of reductio
   CHECK(steps_of([&] { return tanh(transpose(exp(x)) + 1); }) == "tanh");
   CHECK(steps_of([&] { return sqrt(sum(x * x, 1)); }) == "sqrt");
   const Arrays rows{softmax(x, -1)};
-  const Tape tape(rows, Fusion::On);
+  Tape tape(rows, Fusion::On);
+  expand(tape);
   CHECK(make_plan(tape)->steps.size() == 1);
 }
 
