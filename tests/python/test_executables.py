@@ -177,6 +177,7 @@ def test_an_update_at_an_offset_in_an_array_is_one_launch():
     cache, expected = evaluated(np.zeros((2, 8, 4), np.float32)), np.zeros((2, 8, 4))
     for position in [0, 3, -1]:
         row, start = evaluated(normal(7, 2, 1, 4)), evaluated(np.array([position, 0]))[:1]
+        mx.synchronize()
         before = ferrule.counters().dispatches
         mx.eval(cache := mx.slice_update(cache, row, start, [1]))
         mx.synchronize()

@@ -33,7 +33,7 @@ def test_a_stage_with_library_calls_is_replayed_only_with_the_same_arguments():
     before = ferrule.counters().graph_replays
     for step in range(60):
         bound = 50 + step // 20
-        for _ in range(3):
+        for _ in range(8):
             x = (x @ shift + 7) % bound
             expected = (np.roll(expected, 1, 1) + 7) % bound
         mx.eval(x)
