@@ -55,7 +55,7 @@ _FAMILIES = "attention conv copy elementwise gemm linalg quantized reduce sort"
 PARTS = {
     "src/runtime": "compile memory process profile queue",
     "src/kernels": "control launches linalg",
-    "src/kernels/cpu": f"{_FAMILIES} elementwise/assembly fft simd",
+    "src/kernels/cpu": f"{_FAMILIES} elementwise/assembly fft loops simd",
     "src/kernels/gpu/cuda": "gemm",
     "src/kernels/gpu": f"{_FAMILIES} codegen loops",
     "src/ops": "attention control conv elementwise fft indexing matmul quantized reduce shape",

@@ -11,7 +11,7 @@ Buffer Encoder::allocate(const Request& request) {
 }
 
 void Encoder::allow_batch(int run_length) {
-  if (device_.info().backend != Backend::Cuda || is_relocatable()) return;
+  if (device_.info().backend != Backend::Cuda) return;
   batchable_ = commands_.recording_->launches.size() + 1;
   run_length_ = run_length;
 }

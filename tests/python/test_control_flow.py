@@ -322,3 +322,38 @@ def test_memory_is_foreseen_and_limited():
             lambda y, _: (mx.sin(y @ y.T).sum(1, keepdims=True) * 0 + y, None), wide, length=2
         )
         assert_close(last[0], wide)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("size", [3, 100, 1100])
+def test_an_iterative_solver(size):
+    a, b = normal(np, 0, size, size) / size**0.5, normal(np, 1, size)
+    a = a @ a.T + np.eye(size, dtype=np.float32)
+
+    def turn(state, matrix):
+        x, r, p, square = state
+        ap = matrix @ p
+        rate = square / (p * ap).sum()
+        r = r - rate * ap
+        return x + rate * p, r, r + (r * r).sum() / square * p, (r * r).sum()
+
+    matrix, right = mx.array(a), mx.array(b)
+    first = 0 * right, right, right, (right * right).sum()
+    found = mx.while_loop(lambda state: state[3] > 1e-10, lambda state: turn(state, matrix), first)
+    assert_close(found[0], np.linalg.solve(a, b))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.int64, mx.complex64])
+@pytest.mark.parametrize("rows", [2, 3000])
+def test_maps_give_the_same_bits_in_a_loop(dtype, rows):
+    def step(state, x):
+        a, b = state
+        return (b, mx.where(a.real > 0, a * x, b[:, ::-1] - x + 3)), a + b
+
+    first = tuple((4 * normal(mx, seed, rows, 3)).astype(dtype) for seed in (0, 1))
+    xs = (2 * normal(mx, 2, 9, 3)).astype(dtype)
+    last, stacked = mx.scan(step, first, xs)
+    want, (want_stacked,) = in_python(mx, first, xs, step)
+    assert mx.array_equal(mx.stack(last), mx.stack(want)).item()
+    assert mx.array_equal(stacked, want_stacked).item()

@@ -53,6 +53,15 @@ def _complex_numbers(a: mx.array, b: mx.array) -> mx.array:
     return mx.imag(z * z / (z + 3))
 
 
+def _loop(xs: mx.array, w: mx.array) -> mx.array:
+    def step(h: mx.array, x: mx.array) -> tuple[mx.array, mx.array]:
+        h = mx.tanh(h @ w / 16 + x)
+        return h, h - h.max(-1, keepdims=True)
+
+    rows: mx.array = mx.scan(step, xs[0], xs)[1]
+    return rows
+
+
 def _scatter(x: mx.array, rows: mx.array) -> mx.array:
     x = x + 0
     x[mx.array([7, 0, -1])] = rows
@@ -137,6 +146,7 @@ _CASES = [
     Case("4-bit product", lambda x, w: _quantized_product(x, w, 4), [(1, 192), (9, 192)]),
     Case("3-bit product", lambda x, w: _quantized_product(x, w, 3), [(5, 192), (9, 192)]),
     Case("picked product", _picked_product, [(2, 1, 45), (3, 9, 45)]),
+    Case("loop", _loop, [(5, 3, 40), (40, 40)]),
     Case("rotary embedding", _rope, [(1, 3, 5, 40)]),
     Case("attention, one query", _attention, [(1, 4, 1, 64), (1, 2, 700, 64), (1, 2, 700, 64)]),
     Case("attention, a window", _windowed_attention, [(1, 2, 3, 320), (1, 1, 30, 320), (3, 30)]),

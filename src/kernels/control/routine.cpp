@@ -1,6 +1,7 @@
 #include "kernels/control/routine.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/sizes.h"
 #include "kernels/control/control.h"
@@ -67,6 +68,17 @@ void Routine::append_to(LaunchList& list, std::span<const BoundArg> operands) co
             ? operand.reach
             : AddressRange{address + relocation.reach_begin, address + relocation.reach_end};
   }
+  for (const auto& [relocation, position] : embedded_) {
+    BoundArg& arg = list.args_[first + relocation.arg];
+    if (arg.address == model_.args_[relocation.arg].address) {
+      const auto* chunks = static_cast<const Recording::InlineChunk*>(arg.address);
+      arg.address =
+          list.own_bytes_.emplace_back(chunks, chunks + ceil_div(arg.size_bytes, sizeof(*chunks)))
+              .data();
+    }
+    const Address address = address_in(operands[relocation.operand]) + relocation.offset_bytes;
+    std::memcpy(static_cast<std::byte*>(arg.address) + position, &address, sizeof(address));
+  }
 }
 
 std::size_t alignment_of(std::uint64_t address) {
@@ -113,20 +125,18 @@ void RoutineEncoder::copy(const Location& from, const Location& to, std::size_t 
     commands().copy(*from.buffer, from.offset, *to.buffer, to.offset, size_bytes);
 }
 
-void RoutineEncoder::relocate(Routine& routine, std::size_t index) const {
-  const BoundArg& arg = routine.model_.args_[index];
+Routine::Relocation RoutineEncoder::relocation_of(const BoundArg& arg, std::size_t index) const {
   const Address address = address_in(arg);
   const std::size_t number = (address - first_stand_in) >> number_shift;
   const Address start = first_stand_in + (number << number_shift);
   const bool is_whole = arg.reach.end - arg.reach.begin >= middle;
   const std::size_t offset = number == kernel_scratch ? address - start + reserved_bytes_
                                                       : address - start - first_offsets_[number];
-  routine.relocations_.push_back(
-      {static_cast<std::uint32_t>(index),
-       static_cast<std::uint32_t>(number == kernel_scratch ? 0 : number),
-       static_cast<std::int64_t>(offset),
-       is_whole ? 0 : static_cast<std::int64_t>(arg.reach.begin - address),
-       is_whole ? 0 : static_cast<std::int64_t>(arg.reach.end - address)});
+  return {static_cast<std::uint32_t>(index),
+          static_cast<std::uint32_t>(number == kernel_scratch ? 0 : number),
+          static_cast<std::int64_t>(offset),
+          is_whole ? 0 : static_cast<std::int64_t>(arg.reach.begin - address),
+          is_whole ? 0 : static_cast<std::int64_t>(arg.reach.end - address)};
 }
 
 std::shared_ptr<const Routine> RoutineEncoder::finish() {
@@ -140,9 +150,14 @@ std::shared_ptr<const Routine> RoutineEncoder::finish() {
     BoundArg& arg = model.args_[i];
     arg.handle = nullptr;
     if (arg.kind == Arg::Kind::Inline) {
+      const std::size_t start = address_in(arg) * sizeof(Recording::InlineChunk);
+      for (const auto& [position, buffer] : recorded.embedded) {
+        if (position - start < arg.size_bytes && address_in(buffer) >= first_stand_in)
+          routine->embedded_.push_back({relocation_of(buffer, i), position - start});
+      }
       arg.address = recorded.inline_chunks.data() + address_in(arg);
     } else if (address_in(arg) >= first_stand_in) {
-      relocate(*routine, i);
+      routine->relocations_.push_back(relocation_of(arg, i));
     }
   }
   std::erase_if(recorded.held_until_done, [](const Buffer& buffer) {

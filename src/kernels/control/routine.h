@@ -25,6 +25,7 @@ class LaunchList {
   void clear() {
     launches_.clear();
     args_.clear();
+    own_bytes_.clear();
   }
 
  private:
@@ -33,6 +34,7 @@ class LaunchList {
 
   std::vector<Launch> launches_;
   std::vector<BoundArg> args_;
+  std::vector<std::vector<Recording::InlineChunk>> own_bytes_;  ///< Of those with addresses inside.
 };
 
 /// The same argument, that many bytes further on.
@@ -74,9 +76,16 @@ class Routine {
     std::int64_t reach_end;
   };
 
+  /// An address in the inline bytes of an argument. See Note [Batches].
+  struct Embedded {
+    Relocation relocation;
+    std::size_t position;
+  };
+
   Recording recording_;  ///< It holds the kernels, the inline bytes and any buffers of their own.
   LaunchList model_;
   std::vector<Relocation> relocations_;
+  std::vector<Embedded> embedded_;  ///< By their arguments.
   std::size_t scratch_bytes_ = 0;
   Effort effort_;
 };
@@ -107,7 +116,7 @@ class RoutineEncoder final : public Encoder {
  private:
   [[nodiscard]] Buffer allocate(const Request& request) override;
   [[nodiscard]] Buffer stand_in(std::size_t number, std::size_t size_bytes) const;
-  void relocate(Routine& routine, std::size_t index) const;
+  [[nodiscard]] Routine::Relocation relocation_of(const BoundArg& arg, std::size_t index) const;
 
   Backlog* backlog_;
   std::deque<Buffer> operands_;

@@ -1,4 +1,4 @@
-// A loop that runs as one GPU kernel.
+// A loop that runs as one kernel.
 //
 // Note [Loop kernels]
 // Each row of the loop (Note [Independent rows]) goes through all turns on one *team*: a thread, a
@@ -6,7 +6,8 @@
 // width, so Maps need neither memory nor a barrier. A value that some op reads in another order is
 // *exchanged* through shared memory. A member loads its elements of a sequence a turn ahead, and
 // keeps those of the constants in registers while there is room. A row's sizes are compiled in. The
-// numbers of rows and of turns, and all scalars, are arguments.
+// numbers of rows and of turns, and all scalars, are arguments. On CUDA a loop that has no rows may
+// have the whole grid as its team, and exchanges through scratch space.
 #pragma once
 
 #include <cstdint>
@@ -92,6 +93,32 @@ struct LoopProgram {
   [[nodiscard]] std::size_t input_count() const { return places.size() - outputs.size(); }
 };
 
+/// Those of a view that is broadcast to that rank.
+Strides strides_over(const LoopProgram::View& view, std::size_t rank);
+
+/// A Reduce or a Matmul: for each point of `outer`, its terms at all points of `inner` combined.
+struct LoopSum {
+  struct Factor {
+    const LoopProgram::View* view;
+    Strides outer;
+    Strides inner;
+  };
+
+  explicit LoopSum(const LoopProgram::Value& value);
+
+  Shape outer;
+  Shape inner;
+  std::vector<Factor> factors;
+  std::int64_t results;
+  std::int64_t terms;
+};
+
+/// For the CPU: a kernel for a program with one row of a few numbers, or none. It takes the places,
+/// and the most turns as an int64.
+std::optional<Pipeline> small_loop_pipeline(const LoopProgram& program);
+
+// The rest is for GPUs.
+
 struct LoopTeam {
   int width;
   double cycles;  ///< About how long a turn of all rows takes.
@@ -113,12 +140,12 @@ class LoopKernel {
   void encode(Encoder& encoder, std::span<const Arg> args, std::int64_t turns) const;
 
  private:
-  LoopKernel(Pipeline pipeline, Size3 grid, Size3 group, std::vector<std::int64_t> numbers)
-      : pipeline_(std::move(pipeline)), grid_(grid), group_(group), numbers_(std::move(numbers)) {}
+  explicit LoopKernel(Pipeline pipeline) : pipeline_(std::move(pipeline)) {}
 
   Pipeline pipeline_;
   Size3 grid_;
   Size3 group_;
+  std::size_t scratch_bytes_ = 0;
   std::vector<std::int64_t> numbers_;  ///< The first is for the turns.
 };
 

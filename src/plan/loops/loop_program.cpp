@@ -97,6 +97,8 @@ class Lowering {
 
   [[nodiscard]] View view_of(EntryId id) const {
     const Node& node = tape_.node(id);
+    if (program_.values[value_of_[id]].opcode == LoopOp::Scalar)
+      return {value_of_[id], node.shape, Strides(node.shape.size(), 0)};
     return {value_of_[id], node.shape, node.layout.strides, node.layout.offset};
   }
 

@@ -264,13 +264,12 @@ bool gains(const Node& scan) {
   const Subgraph& subgraph = *scan.subgraph();
   return known.get(subgraph.identity, [&] {
     const Loop loop(subgraph, subgraph.body());
-    if (subgraph.device == cpu) return suits_row_shares(loop);
     Frame frame{.places = {}, .strides = {}, .input_count = scan.inputs.size()};
     for (const Array& input : scan.inputs) frame.strides.push_back(input.strides());
     for (const ArraySpec& result : subgraph.results)
       frame.strides.push_back(contiguous_strides(result.shape));
     frame.places.resize(frame.strides.size());
-    return suits_loop_kernel(loop, frame);
+    return subgraph.device == cpu ? gains_on_cpu(loop, frame) : gains_on_gpu(loop, frame);
   });
 }
 

@@ -43,9 +43,9 @@ void encode_cond(RoutineEncoder& encoder, const Subgraph& cond, const Frame& fra
 
 void encode_loop(RoutineEncoder& encoder, const Subgraph& subgraph, const Frame& frame) {
   const Loop loop(subgraph, flattened(subgraph.body(), subgraph.device));
-  const auto by_rows = subgraph.device == cpu ? encode_row_shares : encode_loop_kernel;
-  if (current_fusion() == Fusion::Off || !by_rows(encoder, loop, frame))
-    encode_planned_turns(encoder, loop, frame);
+  if (current_fusion() == Fusion::Off) return encode_planned_turns(encoder, loop, frame);
+  if (subgraph.device == cpu) return encode_cpu_loop(encoder, loop, frame);
+  encode_gpu_loop(encoder, loop, frame);
 }
 
 Pipeline record_node(const Encoder& outer, const Subgraph& subgraph, const Frame& frame) {

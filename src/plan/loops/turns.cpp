@@ -2,10 +2,6 @@
 
 #include <algorithm>
 
-#include "base/sizes.h"
-#include "base/thread_pool.h"
-#include "plan/loops/rows.h"
-
 namespace ferrule::detail {
 namespace {
 
@@ -88,79 +84,6 @@ void encode_while_loop(RoutineEncoder& encoder, const Loop& loop, Frame frame) {
                turn_args(loop, frame));
 }
 
-/// Whether a share of each result is one run of memory in every turn.
-bool leads_results(const Loop& loop, const RowAxis& axis) {
-  for (std::size_t i = 0; i < loop.outputs.size(); ++i) {
-    const Shape& shape = loop.outputs[i].shape;
-    const int own = axis.of_value[loop.body.outputs[i]];
-    if (own > 0 && element_count({shape.begin(), shape.begin() + own}) != 1) return false;
-  }
-  return true;
-}
-
-/// How many rows a share should have, or all of them. Measured on 2 cores of Zen 5.
-std::int64_t rows_in_a_share(const Loop& loop, const RowAxis& axis) {
-  /// With less in all, waking the other threads takes longer.
-  constexpr double least_work = 0x1p19;
-  /// What a turn writes should stay in a core's second cache.
-  constexpr double cached_bytes = 256 * kibibyte;
-  /// Every share reads the arrays that have no rows, which a matmul makes up for with so many.
-  constexpr std::int64_t rows_for_weights = 32;
-
-  const double work = work_of(loop.body);
-  const double turns = loop.subgraph.form == Subgraph::Form::Scan ? loop.subgraph.length : 64;
-  const double repeated = work_of(with_rows(loop.body, axis, 0));
-  if (work * turns < least_work) return axis.size;
-  double own_bytes = 0;
-  double common_bytes = 0;
-  for (std::size_t i = 0; i < loop.body.inputs.size(); ++i) {
-    const auto& [shape, dtype] = loop.body.inputs[i];
-    (axis.of_value[i] != RowAxis::none ? own_bytes : common_bytes) +=
-        static_cast<double>(element_count(shape) * size_of(dtype));
-  }
-  const std::int64_t threads = pool_size();
-  // Temporaries take about as much again as the inputs, and so do the results.
-  const auto wanted = static_cast<std::int64_t>(3 * own_bytes / cached_bytes) + 1;
-  std::int64_t rows = ceil_div(axis.size, round_up(wanted, threads));
-  if (common_bytes > cached_bytes * (wanted > threads ? 0.125 : 2))
-    rows = std::max(rows, rows_for_weights);
-  if (rows >= 64) rows = round_up(rows, std::int64_t{16});
-  const std::int64_t shares = ceil_div(axis.size, rows);
-  const bool is_worth_it = shares >= threads && static_cast<double>(shares) * repeated < work / 4;
-  return is_worth_it ? rows : axis.size;
-}
-
-/// An axis to share out, and the rows in a share.
-std::optional<std::pair<RowAxis, std::int64_t>> choose_shares(const Loop& loop) {
-  for (RowAxis& axis : find_row_axes(loop.body, loop.subgraph.state_count)) {
-    if (!leads_results(loop, axis)) continue;
-    if (const std::int64_t rows = rows_in_a_share(loop, axis); rows < axis.size)
-      return std::pair(std::move(axis), rows);
-  }
-  return std::nullopt;
-}
-
-/// The routine for one share of that many rows.
-RoutineHandle record_share(const Encoder& encoder, const Loop& loop, const Frame& frame,
-                           std::span<const Cursor> cursors, const RowAxis& axis,
-                           std::int64_t rows) {
-  RoutineEncoder routine(&encoder);
-  const Frame shared = frame.within(routine, cursors);
-  // Every share makes the results that have no rows, by itself, and then writes the same bytes.
-  Frame own = shared;
-  std::vector<std::pair<std::size_t, std::size_t>> copies;
-  for (std::size_t i = frame.input_count; i < frame.strides.size(); ++i) {
-    if (axis.of_value[loop.value_at(i)] != RowAxis::none) continue;
-    const auto& [shape, dtype] = loop.subgraph.results[i - frame.input_count];
-    copies.emplace_back(i, element_count(shape) * size_of(dtype));
-    own.places[i] = routine.reserve(copies.back().second);
-  }
-  encode_planned_turns(routine, {loop.subgraph, with_rows(loop.body, axis, rows)}, own);
-  for (const auto& [i, size_bytes] : copies)
-    routine.copy(own.places[i], shared.places[i], size_bytes);
-  return routine.finish();
-}
-
 }  // namespace
 
 std::vector<Arg> turn_args(const Loop& loop, const Frame& frame) {
@@ -190,26 +113,23 @@ void encode_planned_turns(RoutineEncoder& encoder, const Loop& loop, const Frame
   encode_while_loop(encoder, loop, frame);
 }
 
-bool suits_row_shares(const Loop& loop) { return choose_shares(loop).has_value(); }
+void encode_dense_copy(RoutineEncoder& encoder, const ArraySpec& spec, const Location& from,
+                       const Strides& strides, const Location& to) {
+  TracedGraph identity;
+  identity.inputs = {spec};
+  identity.outputs = {0};
+  identity.value_count = 1;
+  const InputLayout layout{strides, alignment_of(from)};
+  PlannedGraph(identity, {&layout, 1}, encoder.device().id())
+      .encode(encoder, {&from, 1}, {&to, 1}, {});
+}
 
-bool encode_row_shares(RoutineEncoder& encoder, const Loop& loop, const Frame& frame) {
-  const auto chosen = choose_shares(loop);
-  if (!chosen) return false;
-  const auto& [axis, rows] = *chosen;
-  std::vector<std::int64_t> moves(frame.places.size());
-  for (std::size_t i = 0; i < frame.strides.size(); ++i) {
-    const int own = axis.of_value[loop.value_at(i)];
-    if (own == RowAxis::none) continue;
-    moves[i] = rows * frame.strides[i][own + (loop.is_stacked(i) ? 1 : 0)] *
-               static_cast<std::int64_t>(size_of(loop.spec_at(i).dtype));
-  }
-  const std::vector<Cursor> cursors = moving_cursors(moves);
-  const RoutineHandle share = record_share(encoder, loop, frame, cursors, axis, rows);
-  const std::int64_t rest = axis.size % rows;
-  encode_shares(encoder, share,
-                rest != 0 ? record_share(encoder, loop, frame, cursors, axis, rest) : share,
-                ceil_div(axis.size, rows), cursors, frame.args());
-  return true;
+void make_dense(RoutineEncoder& encoder, const Loop& loop, std::size_t input, Frame& frame) {
+  const ArraySpec& spec = loop.body.inputs[input];
+  const Location copy = encoder.reserve(element_count(spec.shape) * size_of(spec.dtype));
+  encode_dense_copy(encoder, spec, frame.places[input], frame.strides[input], copy);
+  frame.places[input] = copy;
+  frame.strides[input] = contiguous_strides(spec.shape);
 }
 
 }  // namespace ferrule::detail

@@ -9,18 +9,18 @@ namespace ferrule::detail {
 /// The general way: the launches of the body's plan, in every turn.
 void encode_planned_turns(RoutineEncoder& encoder, const Loop& loop, const Frame& frame);
 
-// These two give false, with nothing recorded, where they would be slower. See Note [Independent
-// rows].
+// These take the general way where they have no faster one. See Note [Independent rows].
+void encode_cpu_loop(RoutineEncoder& encoder, const Loop& loop, Frame frame);
+void encode_gpu_loop(RoutineEncoder& encoder, const Loop& loop, const Frame& frame);
 
-/// On the CPU: all turns of a share of the rows on one thread.
-bool encode_row_shares(RoutineEncoder& encoder, const Loop& loop, const Frame& frame);
-/// On a GPU: all turns in one kernel.
-bool encode_loop_kernel(RoutineEncoder& encoder, const Loop& loop, const Frame& frame);
+// Whether they have. The frame needs only its strides.
+bool gains_on_cpu(const Loop& loop, const Frame& frame);
+bool gains_on_gpu(const Loop& loop, const Frame& frame);
 
-/// Whether those two would take it. The frame needs only its strides.
-bool suits_row_shares(const Loop& loop);
-bool suits_loop_kernel(const Loop& loop, const Frame& frame);
-
+void encode_dense_copy(RoutineEncoder& encoder, const ArraySpec& spec, const Location& from,
+                       const Strides& strides, const Location& to);
+/// Puts a dense copy in the place of a state or a constant.
+void make_dense(RoutineEncoder& encoder, const Loop& loop, std::size_t input, Frame& frame);
 /// The arguments of a loop's turns. Its state is written as well as read.
 std::vector<Arg> turn_args(const Loop& loop, const Frame& frame);
 /// Cursors that move each place of a frame by its stride.

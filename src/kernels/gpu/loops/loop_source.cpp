@@ -86,11 +86,11 @@ class LoopWriter {
     for (int id = 0; id < std::ssize(program_.values); ++id) write_value(id);
     write_outputs();
     const std::string regions = declare_regions();
-    if (!regions_.empty()) barrier();
+    if (!is_grid(width_) && is_overwritten_early()) barrier();
     source_.body = format(
-        "{}{}{}#pragma unroll 1\n"
-        "for (int64 turn = 0; turn < p.of[0]{}; ++turn) {{\n{}{}{}}}\n{}",
-        row_, regions, before_, program_.is_while ? " && v0[0]" : "", ahead_, turn_, moves_,
+        "{}{}#pragma unroll 1\n"
+        "for (int64 turn = 0; turn < p.of[0]{}; ++turn) {{\n{}{}{}{}}}\n{}",
+        row_, before_, program_.is_while ? " && v0[0]" : "", regions, ahead_, turn_, moves_,
         after_);
     return std::move(source_);
   }
@@ -103,6 +103,10 @@ class LoopWriter {
     int first;
     int last;
     std::size_t offset = 0;
+
+    [[nodiscard]] bool overlaps(const Region& other) const {
+      return other.offset < offset + size_bytes && offset < other.offset + other.size_bytes;
+    }
   };
 
   std::string number(std::int64_t value) {
@@ -115,11 +119,17 @@ class LoopWriter {
   /// Moves each buffer to the team's row. Teams past the last row repeat it.
   void find_row() {
     const int teams = teams_in_a_group(width_);
-    row_ = format(
-        "const uint32 lane = context.thread_index().x % {0}U;\n"
-        "const uint32 neighbour = {1} == 1 ? 0 : context.thread_index().x / {0}U;\n"
-        "uint32 team = smaller(context.group_index().x * {1} + neighbour, uint32({2} - 1));\n",
-        width_, teams, number(element_count(program_.rows)));
+    if (is_grid(width_)) {
+      row_ =
+          format("const uint32 lane = context.group_index().x * {} + context.thread_index().x;\n",
+                 threads_in_grid_group);
+    } else {
+      row_ = format(
+          "const uint32 lane = context.thread_index().x % {0}U;\n"
+          "const uint32 neighbour = {1} == 1 ? 0 : context.thread_index().x / {0}U;\n"
+          "uint32 team = smaller(context.group_index().x * {1} + neighbour, uint32({2} - 1));\n",
+          width_, teams, number(element_count(program_.rows)));
+    }
     for (std::size_t axis = program_.rows.size(); axis-- > 0;) {
       row_ += format("const uint32 row{0} = team % uint32({1});\nteam /= uint32({1});\n", axis,
                      number(program_.rows[axis]));
@@ -147,8 +157,11 @@ class LoopWriter {
   }
 
   void barrier() {
-    turn_ += width_ <= 32 ? "context.warp_barrier();\n" : "context.barrier();\n";
+    turn_ += is_grid(width_) ? "grid_barrier();\n"
+             : width_ <= 32  ? "context.warp_barrier();\n"
+                             : "context.barrier();\n";
     ++epoch_;
+    for (const std::size_t region : reading_) regions_[region].last = epoch_;
   }
 
   std::size_t add_region(const std::string& type, std::size_t size_bytes) {
@@ -160,6 +173,7 @@ class LoopWriter {
   std::string read_region(std::size_t region) {
     if (regions_[region].first == epoch_) barrier();
     regions_[region].last = epoch_;
+    reading_.push_back(region);
     return format("m{}", region);
   }
 
@@ -167,21 +181,32 @@ class LoopWriter {
     std::string text;
     for (auto region = regions_.begin(); region != regions_.end(); ++region) {
       const auto is_in_the_way = [&](const Region& other) {
-        return other.last >= region->first && other.offset < region->offset + region->size_bytes &&
-               region->offset < other.offset + other.size_bytes;
+        return other.last >= region->first && other.overlaps(*region);
       };
       for (auto other = region;
            (other = std::find_if(regions_.begin(), region, is_in_the_way)) != region;)
         region->offset = other->offset + other->size_bytes;
       source_.shared_bytes = std::max(source_.shared_bytes, region->offset + region->size_bytes);
     }
+    // A grid's turns alternate between two copies, which spares them a barrier.
+    const std::string start =
+        format("{} * {}", is_grid(width_) ? "scratch + turn % 2" : "memory.bytes + neighbour",
+               source_.shared_bytes);
     for (std::size_t i = 0; i < regions_.size(); ++i) {
-      text += format(
-          "const auto m{} = reinterpret_cast<FERRULE_SHARED {}*>(memory.bytes + neighbour * {} + "
-          "{});\n",
-          i, regions_[i].type, source_.shared_bytes, regions_[i].offset);
+      text += format("const auto m{} = reinterpret_cast<FERRULE_SHARED {}*>({} + {});\n", i,
+                     regions_[i].type, start, regions_[i].offset);
     }
     return text;
+  }
+
+  /// Whether any region that is read after the last barrier lies where one is written before the
+  /// first.
+  [[nodiscard]] bool is_overwritten_early() const {
+    return std::ranges::any_of(regions_, [&](const Region& late) {
+      return late.last == epoch_ && std::ranges::any_of(regions_, [&](const Region& early) {
+               return early.first == 0 && late.overlaps(early);
+             });
+    });
   }
 
   /// An element at any offset.
@@ -246,6 +271,7 @@ class LoopWriter {
     } else {
       const std::string statements = statements_for(id);
       turn_ += declaration + site.around(statements);
+      reading_.clear();
     }
     if (!sharing_.is_exchanged[id]) return;
     region_of_[id] = add_region(type_of(id), value.size() * size_of(value.dtype));
@@ -286,7 +312,7 @@ class LoopWriter {
 
   /// The loops over a member's terms `k` of results `o`. `start` and `end` come around those of
   /// one.
-  [[nodiscard]] Site terms_site(const Contraction& sum, const Division& division,
+  [[nodiscard]] Site terms_site(const LoopSum& sum, const Division& division,
                                 const std::string& start, const std::string& end) const {
     const auto [lanes, parts, rounds, steps, keeps_constant] = division;
     const bool is_unrolled = keeps_constant || width_ == 1 || (sum.results == 1 && steps <= 32);
@@ -305,8 +331,8 @@ class LoopWriter {
             format("}}\n}}\n{}}}\n", end), format("r * {} + j", steps), rounds * steps};
   }
 
-  std::string factor_of(const Contraction& sum, const Contraction::Factor& factor,
-                        const Division& division, bool& may_keep) {
+  std::string factor_of(const LoopSum& sum, const LoopSum::Factor& factor, const Division& division,
+                        bool& may_keep) {
     const View& view = *factor.view;
     const Value& source = program_.values[view.value];
     const std::string offset =
@@ -321,13 +347,13 @@ class LoopWriter {
 
   std::string contraction(int id, const std::string& slot) {
     const Value& value = program_.values[id];
-    const Contraction sum(value);
+    const LoopSum sum(value);
     const Division& division = sharing_.divisions[id];
     const std::string wide = format("Wide<{}>", type_of(id));
     const std::string op = op_name(value.reduce_op.value_or(ReduceOp::Sum));
     std::vector<std::string> factors;
     bool may_keep = division.keeps_constant;
-    for (const Contraction::Factor& factor : sum.factors)
+    for (const LoopSum::Factor& factor : sum.factors)
       factors.push_back(format("widen({})", factor_of(sum, factor, division, may_keep)));
     const std::string step =
         factors.size() == 2 ? format("total = math::fma({}, total);\n", fmt::join(factors, ", "))
@@ -344,6 +370,12 @@ class LoopWriter {
     }
     const std::size_t region = add_region(
         wide, sum.results * division.parts * std::max<std::size_t>(size_of(value.dtype), 4));
+    if (sum.results == 1 && is_grid(width_)) {
+      end += format("store_part<{}>(context, memory, total, m{});\n", op, region);
+      turn_ += terms_site(sum, division, start, end).around(step);
+      return format("{}combine_parts<{}>(context, {}, {}));\n", result, op, read_region(region),
+                    width_ / threads_in_grid_group);
+    }
     end += format("if (lane % {} == 0) m{}[item] = total;\n", division.lanes, region);
     turn_ += terms_site(sum, division, start, end).around(step);
     return format(
@@ -513,7 +545,8 @@ class LoopWriter {
   int preloads_ = 0;
   std::vector<Region> regions_;
   std::vector<std::size_t> region_of_;  ///< For each value that is exchanged.
-  int epoch_ = 0;                       ///< The barriers so far.
+  std::vector<std::size_t> reading_;  ///< The regions of the op at hand, which follows any barrier.
+  int epoch_ = 0;                     ///< The barriers so far.
 };
 
 }  // namespace

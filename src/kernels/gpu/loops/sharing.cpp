@@ -18,6 +18,7 @@ constexpr std::int64_t warp = 32;
 // In cycles of an H100, on which these were measured.
 constexpr double launch_cycles = 3500;
 constexpr double exchange_cycles = 70;
+constexpr double grid_exchange_cycles = 2200;
 constexpr double cached_load_cycles = 4;
 constexpr double schedulers_in_a_unit = 4;
 constexpr double threads_in_a_unit = 1024;
@@ -38,7 +39,9 @@ bool is_contraction(const Value& value) {
 
 std::int64_t words_of(Dtype dtype) { return size_of(dtype) > 4 ? 2 : 1; }
 
-std::int64_t registers_for(int width) { return std::min(255, 65536 / std::max(width, 256)); }
+std::int64_t registers_for(int width) {
+  return std::min(255, 65536 / (is_grid(width) ? threads_in_grid_group : std::max(width, 256)));
+}
 
 /// Instructions for one element.
 double cost_of(const Value& value) {
@@ -67,6 +70,7 @@ double units_of(const DeviceInfo& device) { return std::max(device.compute_units
 struct Load {
   double instructions = 0;
   double latency = 0;
+  double exchanges = 0;
   double code = 0;
   double cached_bytes = 0;  ///< Of constants, for the whole team.
   std::int64_t state_registers = 0;
@@ -75,10 +79,10 @@ struct Load {
 
 void add_contraction(const LoopProgram& program, const Value& value, const Division& division,
                      int width, Load& load) {
-  const Contraction contraction(value);
+  const LoopSum contraction(value);
   const auto terms = static_cast<double>(division.rounds * division.steps);
   double each = 2;
-  for (const Contraction::Factor& factor : contraction.factors) {
+  for (const LoopSum::Factor& factor : contraction.factors) {
     const Value& source = program.values[factor.view->value];
     if (!source.is_in_memory() || division.keeps_constant) continue;
     each += cached_load_cycles;
@@ -86,9 +90,10 @@ void add_contraction(const LoopProgram& program, const Value& value, const Divis
                          static_cast<double>(size_of(source.dtype));
   }
   const double shuffles = division.rounds * std::log2(division.lanes);
-  load.instructions += terms * each + 2 * shuffles + division.parts;
-  load.latency += terms * (each + 2) + 25 * shuffles + 8.0 * division.parts +
-                  (division.is_shared() ? exchange_cycles : 0);
+  const auto parts = static_cast<double>(std::min(division.parts, warp));
+  load.instructions += terms * each + 2 * shuffles + parts;
+  load.latency += terms * (each + 2) + 25 * shuffles + 8 * parts;
+  load.exchanges += division.is_shared() ? 1 : 0;
   load.code += division.keeps_constant || width == 1 ? terms : 32;
   load.fits &= width != 1 || terms <= most_serial_terms;
 }
@@ -105,7 +110,7 @@ Load load_of(const LoopProgram& program, const Sharing& sharing) {
       add_contraction(program, value, sharing.divisions[i], sharing.width, load);
     if (sharing.is_exchanged[i]) {
       load.instructions += 4.0 * slots;
-      load.latency += exchange_cycles / 2;
+      load.exchanges += 0.5;
     }
     const double cost = cost_of(value);
     load.instructions += cost * slots;
@@ -117,30 +122,25 @@ Load load_of(const LoopProgram& program, const Sharing& sharing) {
   return load;
 }
 
+double cycles_in_groups(const Load& load, int width, double teams, double units) {
+  const double threads = std::ceil(teams / teams_in_a_group(width) / units) * std::max(width, 64);
+  const double rate = load.cached_bytes <= own_cache_bytes ? own_cache_rate : shared_cache_rate;
+  const double waiting = width > warp ? 1 + std::log2(width / warp) / 8 : 1;
+  const double latency = (load.latency + load.exchanges * exchange_cycles) * waiting;
+  return std::max({latency * std::ceil(threads / threads_in_a_unit),
+                   load.instructions * threads / warp / schedulers_in_a_unit,
+                   load.cached_bytes * threads / std::max<double>(width, warp) / rate});
+}
+
+double cycles_in_grid(const Load& load, int width) {
+  const double groups = static_cast<double>(width) / threads_in_grid_group;
+  return std::ceil(load.exchanges) * grid_exchange_cycles +
+         std::max({load.latency,
+                   load.instructions * threads_in_grid_group / warp / schedulers_in_a_unit,
+                   load.cached_bytes / groups / shared_cache_rate});
+}
+
 }  // namespace
-
-Strides strides_over(const View& view, std::size_t rank) {
-  Strides strides(rank - view.shape.size(), 0);
-  for (std::size_t axis = 0; axis < view.shape.size(); ++axis)
-    strides.push_back(view.shape[axis] == 1 ? 0 : view.strides[axis]);
-  return strides;
-}
-
-Contraction::Contraction(const Value& value) : outer(value.shape) {
-  const std::size_t rank = value.shape.size();
-  for (const View& arg : value.args) factors.push_back({&arg, strides_over(arg, rank), {}});
-  if (value.opcode == LoopOp::Matmul) {
-    inner = {value.args[0].shape.back()};
-    factors[0].inner = {std::exchange(factors[0].outer[rank - 1], 0)};
-    factors[1].inner = {std::exchange(factors[1].outer[rank - 2], 0)};
-  }
-  for (const int axis : value.axes) {
-    inner.push_back(value.args[0].shape[axis]);
-    factors[0].inner.push_back(std::exchange(factors[0].outer[axis], 0));
-  }
-  results = element_count(outer);
-  terms = element_count(inner);
-}
 
 bool Sharing::is_own(const LoopProgram& program, const View& view, std::int64_t count) {
   const std::int64_t size = program.values[view.value].size();
@@ -171,7 +171,7 @@ Sharing::Sharing(const LoopProgram& program, int its_width)
     const Value& value = program.values[i];
     std::int64_t count = 0;
     if (is_contraction(value)) {
-      const Contraction contraction(value);
+      const LoopSum contraction(value);
       divisions[i] = divide(program, contraction);
       if (contraction.results == 1) count = contraction.terms;
     }
@@ -185,7 +185,7 @@ Sharing::Sharing(const LoopProgram& program, int its_width)
   for (const View& output : program.outputs) note(output, element_count(output.shape));
 }
 
-Division Sharing::divide(const LoopProgram& program, const Contraction& contraction) {
+Division Sharing::divide(const LoopProgram& program, const LoopSum& contraction) {
   const std::int64_t results = contraction.results;
   const std::int64_t terms = contraction.terms;
   const std::int64_t most_lanes = std::min<std::int64_t>(width, warp);
@@ -195,15 +195,15 @@ Division Sharing::divide(const LoopProgram& program, const Contraction& contract
     return Division{lanes, parts, ceil_div(results * parts * lanes, std::int64_t{width}),
                     ceil_div(terms, lanes * parts)};
   };
-  const auto size_of_factor = [&](const Contraction::Factor& factor) {
+  const auto size_of_factor = [&](const LoopSum::Factor& factor) {
     return program.values[factor.view->value].size();
   };
-  const Contraction::Factor& largest =
+  const LoopSum::Factor& largest =
       *std::ranges::max_element(contraction.factors, {}, size_of_factor);
   const Value& source = program.values[largest.view->value];
   // Neighbours should read neighbouring elements, unless they read none.
   Division division = width == 1     ? with_lanes(1, 1)
-                      : results == 1 ? with_lanes(most_lanes, warp)
+                      : results == 1 ? Division{most_lanes, width / most_lanes, 1, slots(terms)}
                                      : with_lanes(1, terms / 4);
   const std::int64_t registers = division.rounds * division.steps * words_of(source.dtype);
   if (source.opcode == LoopOp::Constant && registers <= spare_registers) {
@@ -218,23 +218,21 @@ Division Sharing::divide(const LoopProgram& program, const Contraction& contract
 }
 
 std::optional<LoopTeam> choose_team(const LoopProgram& program, const DeviceInfo& device) {
-  if (program.places.size() + 2 > max_arguments) return std::nullopt;
+  if (program.places.size() + 3 > max_arguments) return std::nullopt;
   const auto teams = static_cast<double>(element_count(program.rows));
-  const double units = units_of(device);
+  std::vector<int> widths{1, 4, 8, 16, 32, 64, 128, 256, 512, 1024};
+  if (program.rows.empty() && device.backend == Backend::Cuda) {
+    for (int groups = device.compute_units; groups > 8; groups /= 4)
+      widths.push_back(groups * threads_in_grid_group);
+  }
   std::optional<LoopTeam> best;
-  for (const int width : {1, 4, 8, 16, 32, 64, 128, 256, 512, 1024}) {
+  for (const int width : widths) {
     // The teams of a warp shuffle together, and so must take the same turns.
     if (program.is_while && width != 1 && width < warp) continue;
     const Load load = load_of(program, Sharing(program, width));
     if (!load.fits) continue;
-    const double groups = std::ceil(teams / teams_in_a_group(width));
-    const double threads = std::ceil(groups / units) * std::max(width, 64);
-    const double rate = load.cached_bytes <= own_cache_bytes ? own_cache_rate : shared_cache_rate;
-    const double barriers = width > warp ? 1 + std::log2(width / warp) / 8 : 1;
-    const double cycles =
-        std::max({load.latency * barriers * std::ceil(threads / threads_in_a_unit),
-                  load.instructions * threads / warp / schedulers_in_a_unit,
-                  load.cached_bytes * threads / std::max<double>(width, warp) / rate});
+    const double cycles = is_grid(width) ? cycles_in_grid(load, width)
+                                         : cycles_in_groups(load, width, teams, units_of(device));
     if (!best || cycles < best->cycles) best = {width, cycles};
   }
   return best;
@@ -244,9 +242,11 @@ double cycles_as_launches(const LoopProgram& program, const DeviceInfo& device) 
   const Sharing sharing(program, warp);
   double launches = 1;
   double instructions = 0;
+  double constant_bytes = 0;
   for (std::size_t i = 0; i < program.values.size(); ++i) {
     const Value& value = program.values[i];
     const auto size = static_cast<double>(value.size());
+    if (value.opcode == LoopOp::Constant) constant_bytes += size * size_of(value.dtype);
     if (value.opcode == LoopOp::Matmul) {
       // Tensor cores take 16-bit floats.
       instructions += size * value.args[0].shape.back() * (is_half(value.dtype) ? 0.15 : 1.5);
@@ -260,9 +260,9 @@ double cycles_as_launches(const LoopProgram& program, const DeviceInfo& device) 
                                                : 0;
   }
   if (program.is_while) launches += 2;
-  return launches * launch_cycles + instructions *
-                                        static_cast<double>(element_count(program.rows)) /
-                                        (units_of(device) * schedulers_in_a_unit * warp);
+  return launches * launch_cycles + constant_bytes / (units_of(device) * shared_cache_rate) +
+         instructions * static_cast<double>(element_count(program.rows)) /
+             (units_of(device) * schedulers_in_a_unit * warp);
 }
 
 }  // namespace ferrule::detail

@@ -8,23 +8,6 @@
 
 namespace ferrule::detail {
 
-/// A Reduce or a Matmul: for each point of `outer`, its terms at all points of `inner` combined.
-struct Contraction {
-  struct Factor {
-    const LoopProgram::View* view;
-    Strides outer;
-    Strides inner;
-  };
-
-  explicit Contraction(const LoopProgram::Value& value);
-
-  Shape outer;
-  Shape inner;
-  std::vector<Factor> factors;
-  std::int64_t results;
-  std::int64_t terms;
-};
-
 /// The terms of a result go to `parts` groups of `lanes` neighbours, and each member takes `steps`
 /// of them. It takes `rounds` to get through all results.
 struct Division {
@@ -55,10 +38,8 @@ struct Sharing {
   std::int64_t spare_registers;
 
  private:
-  Division divide(const LoopProgram& program, const Contraction& contraction);
+  Division divide(const LoopProgram& program, const LoopSum& contraction);
 };
-
-Strides strides_over(const LoopProgram::View& view, std::size_t rank);
 
 /// The kernel's code.
 struct LoopSource {
@@ -68,6 +49,9 @@ struct LoopSource {
 };
 LoopSource write_loop(const LoopProgram& program, const Sharing& sharing);
 
+/// A team that is wider than any threadgroup is a grid of threadgroups of this size.
+inline constexpr int threads_in_grid_group = 512;
+inline bool is_grid(int width) { return width > 1024; }
 /// A narrow team shares its threadgroup with others.
 inline int teams_in_a_group(int width) { return width < 64 ? 64 / width : 1; }
 

@@ -97,11 +97,11 @@ void encode_while_loop(RoutineEncoder& encoder, const LoopKernel& kernel, const 
 
 }  // namespace
 
-bool suits_loop_kernel(const Loop& loop, const Frame& frame) {
+bool gains_on_gpu(const Loop& loop, const Frame& frame) {
   return !choices_for(loop, frame, Device::get(loop.subgraph.device).info()).empty();
 }
 
-bool encode_loop_kernel(RoutineEncoder& encoder, const Loop& loop, const Frame& frame) {
+void encode_gpu_loop(RoutineEncoder& encoder, const Loop& loop, const Frame& frame) {
   const Device& device = encoder.device();
   for (const auto& [program, team] : choices_for(loop, frame, device.info())) {
     const std::optional<LoopKernel> kernel = LoopKernel::build(device, program, team.width);
@@ -111,10 +111,10 @@ bool encode_loop_kernel(RoutineEncoder& encoder, const Loop& loop, const Frame& 
                             loop.subgraph.name(), team.width, element_count(program.rows)));
     }
     const auto most_turns = static_cast<std::int64_t>(cycles_in_a_launch / (team.cycles + 100)) + 1;
-    (program.is_while ? encode_while_loop : encode_scan)(encoder, *kernel, loop, frame, most_turns);
-    return true;
+    return (program.is_while ? encode_while_loop : encode_scan)(encoder, *kernel, loop, frame,
+                                                                most_turns);
   }
-  return false;
+  encode_planned_turns(encoder, loop, frame);
 }
 
 }  // namespace ferrule::detail
