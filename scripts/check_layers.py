@@ -42,7 +42,7 @@ LAYERS = {
     "src/plan/execute": ["src/plan/schedule", "src/plan/offload"],
     "src/plan/fit": ["src/plan/execute"],
     "src/plan/executable": ["src/plan/fit"],
-    "src/plan/loops": ["src/plan/execute"],
+    "src/plan/loops": ["src/plan/execute", "src/transforms"],
     "src/plan": ["src/plan/executable", "src/plan/loops"],
     "src/transforms": ["src/ops"],
     "src/custom": ["src/transforms", "src/kernels/gpu", "src/runtime/cuda"],

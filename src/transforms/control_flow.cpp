@@ -1,15 +1,11 @@
-// scan, while_loop and cond: their checks, their random numbers, and what is hoisted out of a scan.
-#include "transforms/control_flow.h"
+// scan, while_loop and cond: their checks, and their random numbers.
+#include <optional>
 
-#include <algorithm>
-
-#include "base/sizes.h"
-#include "ferrule/memory.h"
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
 #include "ops/checks.h"
 #include "ops/random_keys.h"
-#include "ops/remaking.h"
+#include "transforms/hoisting.h"
 
 namespace ferrule {
 namespace detail {
@@ -87,53 +83,7 @@ Array as_flag(std::string_view op, std::string_view what, const Array& a) {
   return reshape(astype(a, Dtype::Bool), {});
 }
 
-/// A scan may be there to save memory, so what is done for all turns at once must be small beside
-/// its sequences and beside the limit.
-bool has_room_to_hoist(double size_bytes, const LoopBuilder& loop) {
-  if (size_bytes <= mebibyte) return true;
-  double sequence_bytes = 0;
-  for (const LoopBuilder::Link& link : loop.sequences()) sequence_bytes += link.outer.nbytes();
-  return size_bytes <= std::max<double>(16 * mebibyte, 8 * sequence_bytes) &&
-         size_bytes <= static_cast<double>(memory::stats().memory_limit) / 32;
-}
-
 }  // namespace
-
-void hoist_products(LoopBuilder& loop, const Arrays& outputs, std::int64_t length) {
-  if (loop.sequences().empty() || length == 1) return;
-  Arrays slices;
-  Arrays sequences;
-  for (const auto& [inner, outer] : loop.sequences()) {
-    slices.push_back(inner);
-    sequences.push_back(outer);
-  }
-  Arrays inputs = slices;
-  for (const LoopBuilder::Link& link : loop.state()) inputs.push_back(link.inner);
-  const Traced body = record(loop.trace(), inputs, outputs, Coverage::Dependents);
-  std::vector<bool> stays(body.values.size());
-  std::fill(stays.begin() + std::ssize(slices), stays.begin() + std::ssize(inputs), true);
-  Arrays products;
-  for (const auto& [op, operands, result, result_count] : body.graph.code) {
-    const bool is_inside = op.kind == Kind::Custom ||
-                           std::ranges::any_of(operands, [&](ValueId id) { return stays[id]; });
-    std::fill_n(stays.begin() + result, result_count, is_inside);
-    if (!is_inside && op.kind == Kind::Matmul) products.push_back(body.values[result]);
-  }
-  if (products.empty()) return;
-
-  const TracedGraph before = record(loop.trace(), slices, products, Coverage::Dependents).graph;
-  double size_bytes = 0;
-  for (const TracedGraph::Instruction& instruction : before.code) {
-    const Op& op = instruction.op;
-    if (op.kind != Kind::Capture && !is_view(op.kind))
-      size_bytes += static_cast<double>(length) * element_count(op.shape) * size_of(op.dtype);
-  }
-  if (!has_room_to_hoist(size_bytes, loop)) return;
-  const Arrays whole =
-      vmap([&](const Arrays& given) { return run(before, given, before.captured); })(sequences);
-  for (std::size_t i = 0; i < products.size(); ++i) loop.replace_by_sequence(products[i], whole[i]);
-}
-
 }  // namespace detail
 
 using namespace detail;
@@ -164,7 +114,7 @@ Scanned scan(const Function& step, const Arrays& carry, const Arrays& sequences,
     return scanned;
   }
   outputs = keys.around(std::move(outputs), carry.size());
-  hoist_products(loop, outputs, *length);
+  hoist(loop, outputs, *length);
   const Arrays results = keys.without_own(loop.scan(outputs, *length, reverse), carry.size());
   const auto first_row = results.begin() + std::ssize(carry);
   return {{results.begin(), first_row}, {first_row, results.end()}};

@@ -6,9 +6,6 @@
 
 namespace ferrule::detail {
 
-/// Does the matmuls of a scan's body that need none of its state before the loop, all turns as one.
-void hoist_products(LoopBuilder& loop, const Arrays& outputs, std::int64_t length);
-
 /// One flag for each input, output or value.
 using Flags = std::vector<bool>;
 

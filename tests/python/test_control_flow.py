@@ -113,6 +113,16 @@ def test_a_long_scan_is_one_node():
     assert ferrule.counters().dispatches - before < 10
 
 
+def test_a_body_with_many_constants():
+    def run(xp, loop):
+        weights = normal(xp, 0, 40, 3) / 8
+        parts = [weights[i, ::-1] for i in range(40)]
+        step = lambda x, y: (xp.sin(sum(x * part for part in parts) + y), x)  # noqa: E731
+        return loop(step, normal(xp, 1, 2, 3), normal(xp, 2, 5))
+
+    assert_close(run(mx, mx.scan), run(np, lambda step, x, ys: in_python(np, x, ys, step)))
+
+
 def test_scans_of_nothing():
     last, rows = mx.scan(lambda c, x: (c + x, x), mx.ones(2), mx.ones((0, 2)))
     assert (last.tolist(), rows.shape) == ([1, 1], (0, 2))

@@ -66,6 +66,20 @@ def test_every_turn_that_is_held_keeps_its_value():
     assert_close(some, want[3::9])
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_loop_may_fill_an_array(axis):
+    def run(xp):
+        x, out = normal(xp, 0, ROWS, 8), xp.swapaxes(normal(xp, 1, 50, ROWS), 0, axis)
+        for turn in range(3, 47):
+            x = x - 0.1 * xp.sin(x.sum(1, keepdims=True))
+            out[(slice(None),) * axis + (turn,)] = x[:, 2]
+        return out
+
+    out = run(mx)
+    assert launches_for(out) < 20
+    assert_close(out, run(np))
+
+
 def test_a_loop_draws_the_same_numbers_rolled():
     def run():
         mx.random.seed(3)

@@ -80,6 +80,8 @@ struct LoopProgram {
     Strides strides;
     Strides row_strides;  ///< For each of `rows`. 0 where all rows have the same.
     std::int64_t turn_stride = 0;
+    /// A constant that has no argument of its own lies so many bytes into a common one.
+    std::optional<std::int64_t> packed_offset = {};
   };
 
   std::vector<Value> values;  ///< The inputs come first.
@@ -124,6 +126,9 @@ struct LoopTeam {
   double cycles;  ///< About how long a turn of all rows takes.
 };
 
+/// Of those that are not packed, and one for all that are.
+inline constexpr std::size_t most_loop_places = max_arguments - 3;
+
 /// The fastest, or none if a row is too large for any.
 std::optional<LoopTeam> choose_team(const LoopProgram& program, const DeviceInfo& device);
 /// About how long a turn takes as separate launches.
@@ -146,6 +151,7 @@ class LoopKernel {
   Size3 grid_;
   Size3 group_;
   std::size_t scratch_bytes_ = 0;
+  std::vector<std::size_t> passed_;    ///< The args that the kernel takes.
   std::vector<std::int64_t> numbers_;  ///< The first is for the turns.
 };
 

@@ -2,8 +2,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/environment.h"
+#include "base/sizes.h"
 #include "plan/loops/loop_program.h"
 #include "plan/loops/turns.h"
 
@@ -37,8 +39,37 @@ std::vector<RowAxis> best_row_axes(const Loop& loop, const Frame& frame) {
   return axes;
 }
 
+/// Where a kernel would have too many arguments, its smallest constants are copied into one.
+struct Packing {
+  Packing(const Loop& loop, const Frame& frame) {
+    constexpr std::size_t alignment = 256;
+    if (frame.strides.size() <= most_loop_places) return;
+    std::vector<std::size_t> constants(frame.input_count - loop.subgraph.first_constant());
+    std::iota(constants.begin(), constants.end(), loop.subgraph.first_constant());
+    const auto bytes_of = [&](std::size_t i) {
+      return element_count(loop.body.inputs[i].shape) * size_of(loop.body.inputs[i].dtype);
+    };
+    std::ranges::stable_sort(constants, {}, bytes_of);
+    const std::size_t count = frame.strides.size() - most_loop_places + 1;
+    if (!(is_enough = count <= constants.size())) return;
+    for (const std::size_t i : std::span(constants).first(count)) {
+      offsets.emplace_back(i, size_bytes);
+      size_bytes += round_up(bytes_of(i), alignment);
+    }
+    is_enough = size_bytes <= mebibyte;
+  }
+
+  std::vector<std::pair<std::size_t, std::int64_t>> offsets;  ///< With their inputs.
+  std::size_t size_bytes = 0;
+  bool is_enough = true;
+};
+
 /// The fastest comes first.
-std::vector<Choice> choices_for(const Loop& loop, const Frame& frame, const DeviceInfo& device) {
+std::vector<Choice> choices_for(const Loop& loop, Frame frame, const Packing& packing,
+                                const DeviceInfo& device) {
+  if (!packing.is_enough) return {};
+  for (const auto& [input, offset] : packing.offsets)
+    frame.strides[input] = contiguous_strides(loop.body.inputs[input].shape);
   const std::vector<RowAxis> axes = best_row_axes(loop, frame);
   std::vector<Choice> choices;
   double as_launches = 0;
@@ -49,6 +80,8 @@ std::vector<Choice> choices_for(const Loop& loop, const Frame& frame, const Devi
     }
     std::optional<LoopProgram> program = lower_loop(loop, frame, chosen);
     if (!program) continue;
+    for (const auto& [input, offset] : packing.offsets)
+      program->places[input].packed_offset = offset;
     if (as_launches == 0) as_launches = cycles_as_launches(*program, device);
     const std::optional<LoopTeam> team = choose_team(*program, device);
     if (team && team->cycles < as_launches) choices.push_back({std::move(*program), *team});
@@ -98,17 +131,24 @@ void encode_while_loop(RoutineEncoder& encoder, const LoopKernel& kernel, const 
 }  // namespace
 
 bool gains_on_gpu(const Loop& loop, const Frame& frame) {
-  return !choices_for(loop, frame, Device::get(loop.subgraph.device).info()).empty();
+  return !choices_for(loop, frame, {loop, frame}, Device::get(loop.subgraph.device).info()).empty();
 }
 
-void encode_gpu_loop(RoutineEncoder& encoder, const Loop& loop, const Frame& frame) {
+void encode_gpu_loop(RoutineEncoder& encoder, const Loop& loop, Frame frame) {
   const Device& device = encoder.device();
-  for (const auto& [program, team] : choices_for(loop, frame, device.info())) {
+  const Packing packing(loop, frame);
+  for (const auto& [program, team] : choices_for(loop, frame, packing, device.info())) {
     const std::optional<LoopKernel> kernel = LoopKernel::build(device, program, team.width);
     if (!kernel) continue;
     if (debug_enabled()) {
       debug_log(fmt::format("{} runs as one kernel, with {} threads for each of {} rows",
                             loop.subgraph.name(), team.width, element_count(program.rows)));
+    }
+    const Location packed = encoder.reserve(packing.size_bytes);
+    for (const auto& [input, offset] : packing.offsets) {
+      encode_dense_copy(encoder, loop.body.inputs[input], frame.places[input], frame.strides[input],
+                        packed + offset);
+      frame.places[input] = packed + offset;
     }
     const auto most_turns = static_cast<std::int64_t>(cycles_in_a_launch / (team.cycles + 100)) + 1;
     return (program.is_while ? encode_while_loop : encode_scan)(encoder, *kernel, loop, frame,

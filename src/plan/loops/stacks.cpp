@@ -1,9 +1,14 @@
 #include "plan/loops/stacks.h"
 
+#include "ferrule/ops/shapes.h"
 #include "graph/nodes.h"
 #include "ops/control/bodies.h"
 
 namespace ferrule::detail {
+
+Array joined_along(const Array& stack, int axis) {
+  return flatten(moveaxis(stack, 0, axis), axis, axis + 1);
+}
 
 bool have_same_strides(const Node& a, const Node& b) {
   if (a.dtype != b.dtype || a.shape != b.shape) return false;

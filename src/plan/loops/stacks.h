@@ -39,6 +39,9 @@ class Stacks {
   std::vector<Row> rows_;  ///< For each entry.
 };
 
+/// The concatenation along an axis of the rows of a stack.
+Array joined_along(const Array& stack, int axis);
+
 /// Whether two nodes have the same dtype and shape, and their elements lie equally far apart.
 bool have_same_strides(const Node& a, const Node& b);
 

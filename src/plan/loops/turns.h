@@ -11,7 +11,7 @@ void encode_planned_turns(RoutineEncoder& encoder, const Loop& loop, const Frame
 
 // These take the general way where they have no faster one. See Note [Independent rows].
 void encode_cpu_loop(RoutineEncoder& encoder, const Loop& loop, Frame frame);
-void encode_gpu_loop(RoutineEncoder& encoder, const Loop& loop, const Frame& frame);
+void encode_gpu_loop(RoutineEncoder& encoder, const Loop& loop, Frame frame);
 
 // Whether they have. The frame needs only its strides.
 bool gains_on_cpu(const Loop& loop, const Frame& frame);

@@ -22,6 +22,10 @@ KernelDefinition define_loop(const LoopProgram& program, const LoopSource& sourc
                               .arguments = {},
                               .call = {}};
   for (std::size_t i = 0; i < program.places.size(); ++i) {
+    if (const std::optional<std::int64_t> offset = program.places[i].packed_offset) {
+      if (*offset == 0) definition.arguments.push_back({Arg::Kind::Read, "uint8", "packed"});
+      continue;
+    }
     const bool is_input = i < program.input_count();
     const int value =
         is_input ? static_cast<int>(i) : program.outputs[i - program.input_count()].value;
@@ -68,6 +72,10 @@ std::optional<LoopKernel> LoopKernel::build(const Device& device, const LoopProg
                      : ceil_div(element_count(program.rows), std::int64_t{teams_in_a_group(width)});
   kernel.group_.x = definition.max_threads;
   kernel.scratch_bytes_ = is_grid(width) ? std::max<std::size_t>(2 * source.shared_bytes, 1) : 0;
+  for (std::size_t i = 0; i < program.places.size() + (program.may_raise ? 1 : 0); ++i) {
+    if (i == program.places.size() || program.places[i].packed_offset.value_or(0) == 0)
+      kernel.passed_.push_back(i);
+  }
   kernel.numbers_ = std::move(source.numbers);
   return kernel;
 }
@@ -75,7 +83,9 @@ std::optional<LoopKernel> LoopKernel::build(const Device& device, const LoopProg
 void LoopKernel::encode(Encoder& encoder, std::span<const Arg> args, std::int64_t turns) const {
   std::vector<std::int64_t> numbers = numbers_;
   numbers[0] = turns;
-  std::vector<Arg> all(args.begin(), args.end());
+  std::vector<Arg> all;
+  all.reserve(passed_.size() + 2);
+  for (const std::size_t i : passed_) all.push_back(args[i]);
   if (scratch_bytes_ != 0) all.push_back(encoder.scratch(scratch_bytes_).write());
   all.push_back(Arg::bytes(numbers.data(), numbers.size() * sizeof(std::int64_t)));
   encoder.commands().dispatch(pipeline_, grid_, group_, all);

@@ -136,6 +136,10 @@ class LoopWriter {
     }
     for (std::size_t i = 0; i < program_.places.size(); ++i) {
       const LoopProgram::Place& place = program_.places[i];
+      if (place.packed_offset) {
+        row_ += format("auto b{} = reinterpret_cast<FERRULE_DEVICE const {}*>(packed + {});\n", i,
+                       type_of(static_cast<int>(i)), *place.packed_offset);
+      }
       for (std::size_t axis = 0; axis < place.row_strides.size(); ++axis) {
         if (place.row_strides[axis] != 0)
           row_ += format("b{} += row{} * {};\n", i, axis, number(place.row_strides[axis]));

@@ -71,6 +71,7 @@ struct Load {
   double instructions = 0;
   double latency = 0;
   double exchanges = 0;
+  double exchanged_bytes = 0;
   double code = 0;
   double cached_bytes = 0;  ///< Of constants, for the whole team.
   std::int64_t state_registers = 0;
@@ -111,6 +112,7 @@ Load load_of(const LoopProgram& program, const Sharing& sharing) {
     if (sharing.is_exchanged[i]) {
       load.instructions += 4.0 * slots;
       load.exchanges += 0.5;
+      load.exchanged_bytes += static_cast<double>(value.size() * size_of(value.dtype));
     }
     const double cost = cost_of(value);
     load.instructions += cost * slots;
@@ -135,6 +137,7 @@ double cycles_in_groups(const Load& load, int width, double teams, double units)
 double cycles_in_grid(const Load& load, int width) {
   const double groups = static_cast<double>(width) / threads_in_grid_group;
   return std::ceil(load.exchanges) * grid_exchange_cycles +
+         3 * load.exchanged_bytes / groups / shared_cache_rate +
          std::max({load.latency,
                    load.instructions * threads_in_grid_group / warp / schedulers_in_a_unit,
                    load.cached_bytes / groups / shared_cache_rate});
@@ -218,7 +221,6 @@ Division Sharing::divide(const LoopProgram& program, const LoopSum& contraction)
 }
 
 std::optional<LoopTeam> choose_team(const LoopProgram& program, const DeviceInfo& device) {
-  if (program.places.size() + 3 > max_arguments) return std::nullopt;
   const auto teams = static_cast<double>(element_count(program.rows));
   std::vector<int> widths{1, 4, 8, 16, 32, 64, 128, 256, 512, 1024};
   if (program.rows.empty() && device.backend == Backend::Cuda) {
