@@ -113,6 +113,18 @@ def test_a_long_scan_is_one_node():
     assert ferrule.counters().dispatches - before < 10
 
 
+@pytest.mark.heavy
+def test_rows_that_start_anywhere_in_a_vector():
+    def run(xp, loop):
+        def step(total, row):
+            total = xp.sort(total + row[3:] - row[:-3].mean())
+            return total, total[1:] + xp.fft.fft(row[4:]).real.astype(xp.float32) / 64
+
+        return loop(step, normal(xp, 0, 4098)[1:], normal(xp, 1, 7, 4101)[:, 1:])
+
+    assert_close(run(mx, mx.scan), run(np, lambda step, x, ys: in_python(np, x, ys, step)))
+
+
 def test_a_body_with_many_constants():
     def run(xp, loop):
         weights = normal(xp, 0, 40, 3) / 8

@@ -53,12 +53,19 @@ class CallKernel final : public ControlKernel {
 
 class RepeatingKernel : public ControlKernel {
  public:
-  RepeatingKernel(const Device& device, RoutineHandle routine, std::int64_t count,
+  RepeatingKernel(const Device& device, std::vector<RoutineHandle> routines, std::int64_t count,
                   std::vector<Cursor> cursors)
-      : ControlKernel("turns", device, routine->effort().times(static_cast<double>(count))),
-        routine_(std::move(routine)),
+      : ControlKernel("turns", device, routines[0]->effort().times(static_cast<double>(count))),
+        routines_(std::move(routines)),
         count_(count),
         cursors_(std::move(cursors)) {}
+
+  /// For any one of its routines.
+  [[nodiscard]] std::int64_t scratch_bytes() const {
+    std::size_t most = 0;
+    for (const RoutineHandle& routine : routines_) most = std::max(most, routine->scratch_bytes());
+    return static_cast<std::int64_t>(most);
+  }
 
  protected:
   void place(const Launch& launch, std::int64_t turn, Operands& operands) const {
@@ -71,16 +78,16 @@ class RepeatingKernel : public ControlKernel {
     }
   }
 
-  const RoutineHandle routine_;
+  const std::vector<RoutineHandle> routines_;
   const std::int64_t count_;
   const std::vector<Cursor> cursors_;
 };
 
 class TurnsKernel final : public RepeatingKernel {
  public:
-  TurnsKernel(const Device& device, RoutineHandle routine, std::int64_t count,
+  TurnsKernel(const Device& device, std::vector<RoutineHandle> routines, std::int64_t count,
               std::vector<Cursor> cursors, TurnLength length)
-      : RepeatingKernel(device, std::move(routine), count, std::move(cursors)), length_(length) {}
+      : RepeatingKernel(device, std::move(routines), count, std::move(cursors)), length_(length) {}
 
   void launch(const Launch& launch, void* native_queue) const override {
     const bool is_gpu = device_.id() != cpu;
@@ -94,7 +101,7 @@ class TurnsKernel final : public RepeatingKernel {
     std::shared_ptr<Fence> earlier;
     for (std::int64_t turn = 0; turn < count_; ++turn) {
       place(launch, turn, operands);
-      routine_->append_to(list, operands);
+      routines_[turn % routines_.size()]->append_to(list, operands);
       if (list.size() < most && turn + 1 < count_) continue;
       cancellation_point();
       start(list, native_queue);
@@ -109,15 +116,9 @@ class TurnsKernel final : public RepeatingKernel {
 
 class SharesKernel final : public RepeatingKernel {
  public:
-  SharesKernel(const Device& device, RoutineHandle routine, RoutineHandle last, std::int64_t count,
-               std::vector<Cursor> cursors)
-      : RepeatingKernel(device, std::move(routine), count, std::move(cursors)),
-        last_(std::move(last)) {}
+  using RepeatingKernel::RepeatingKernel;
 
   [[nodiscard]] std::int64_t threads() const { return std::min<std::int64_t>(count_, pool_size()); }
-  [[nodiscard]] std::int64_t bytes_of_a_thread() const {
-    return static_cast<std::int64_t>(std::max(routine_->scratch_bytes(), last_->scratch_bytes()));
-  }
 
   void launch(const Launch& launch, void* native_queue) const override {
     std::atomic<std::int64_t> next{0};
@@ -126,17 +127,13 @@ class SharesKernel final : public RepeatingKernel {
         bool was_in_share = std::exchange(is_in_share, true);
         ~Scope() { is_in_share = was_in_share; }
       } scope;
-      Operands operands(1 + cursors_.size(),
-                        moved_by(launch.args[0], thread * bytes_of_a_thread()));
+      Operands operands(1 + cursors_.size(), moved_by(launch.args[0], thread * scratch_bytes()));
       for (std::int64_t share = next++; share < count_; share = next++) {
         place(launch, share, operands);
-        start(share + 1 < count_ ? *routine_ : *last_, operands, native_queue);
+        start(*routines_[share + 1 < count_ ? 0 : 1], operands, native_queue);
       }
     });
   }
-
- private:
-  const RoutineHandle last_;
 };
 
 /// Only CUDA has them.
@@ -264,20 +261,19 @@ void encode_call(Encoder& encoder, const Pipeline& call, std::span<const Arg> op
            operands);
 }
 
-void encode_turns(Encoder& encoder, RoutineHandle routine, std::int64_t count,
+void encode_turns(Encoder& encoder, std::vector<RoutineHandle> routines, std::int64_t count,
                   std::vector<Cursor> cursors, TurnLength length, std::span<const Arg> args) {
-  const std::size_t scratch_bytes = routine->scratch_bytes();
-  dispatch(encoder,
-           Pipeline(std::make_shared<TurnsKernel>(encoder.device(), std::move(routine), count,
-                                                  std::move(cursors), length)),
-           scratch_bytes, args);
+  const auto kernel = std::make_shared<TurnsKernel>(encoder.device(), std::move(routines), count,
+                                                    std::move(cursors), length);
+  dispatch(encoder, Pipeline(kernel), kernel->scratch_bytes(), args);
 }
 
 void encode_shares(Encoder& encoder, RoutineHandle routine, RoutineHandle last, std::int64_t count,
                    std::vector<Cursor> cursors, std::span<const Arg> args) {
-  const auto kernel = std::make_shared<SharesKernel>(encoder.device(), std::move(routine),
-                                                     std::move(last), count, std::move(cursors));
-  dispatch(encoder, Pipeline(kernel), kernel->threads() * kernel->bytes_of_a_thread(), args);
+  const auto kernel = std::make_shared<SharesKernel>(
+      encoder.device(), std::vector{std::move(routine), std::move(last)}, count,
+      std::move(cursors));
+  dispatch(encoder, Pipeline(kernel), kernel->threads() * kernel->scratch_bytes(), args);
 }
 
 void encode_while(Encoder& encoder, RoutineHandle routine, std::size_t flag_count,

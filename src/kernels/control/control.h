@@ -56,7 +56,8 @@ struct Cursor {
 /// A long turn keeps a GPU busy for milliseconds.
 enum class TurnLength : std::uint8_t { Short, Long };
 
-void encode_turns(Encoder& encoder, RoutineHandle routine, std::int64_t count,
+/// The routines take turns.
+void encode_turns(Encoder& encoder, std::vector<RoutineHandle> routines, std::int64_t count,
                   std::vector<Cursor> cursors, TurnLength length, std::span<const Arg> args);
 /// For the CPU: the same for turns that are independent, and so are shared among its threads.
 /// The last has a routine of its own.

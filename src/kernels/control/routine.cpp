@@ -81,13 +81,11 @@ void Routine::append_to(LaunchList& list, std::span<const BoundArg> operands) co
   }
 }
 
-std::size_t alignment_of(std::uint64_t address) {
-  return address % full_alignment == 0 ? full_alignment
-                                       : std::min<std::size_t>(address & (~address + 1), 16);
-}
-
-std::size_t alignment_of(const Location& location) {
-  return alignment_of(address_of(*location.buffer, location.offset));
+std::size_t phase_of(const Location& location, std::int64_t stride_bytes) {
+  const Address address = address_of(*location.buffer, location.offset);
+  const Address bits = address | stride_bytes;
+  if (bits % vector_bytes == 0) return bits % full_alignment == 0 ? full_alignment : vector_bytes;
+  return stride_bytes % vector_bytes == 0 ? address % vector_bytes : bits & (~bits + 1);
 }
 
 RoutineEncoder::RoutineEncoder(const Encoder* outer)
@@ -104,9 +102,9 @@ Buffer RoutineEncoder::stand_in(std::size_t number, std::size_t size_bytes) cons
   return Buffer(allocation.release());
 }
 
-Location RoutineEncoder::add_operand(std::size_t alignment) {
+Location RoutineEncoder::add_operand(std::size_t phase) {
   operands_.push_back(stand_in(operands_.size(), stand_in_bytes));
-  return {&operands_.back(), first_offsets_.emplace_back(middle + alignment % full_alignment)};
+  return {&operands_.back(), first_offsets_.emplace_back(middle + phase % full_alignment)};
 }
 
 Location RoutineEncoder::reserve(std::size_t size_bytes) {

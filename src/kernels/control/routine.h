@@ -58,7 +58,7 @@ struct Effort {
 
 class Routine {
  public:
-  /// Each operand is at least as aligned as its stand-in was.
+  /// Each operand has the phase of its stand-in.
   void append_to(LaunchList& list, std::span<const BoundArg> operands) const;
 
   [[nodiscard]] std::size_t scratch_bytes() const { return scratch_bytes_; }
@@ -93,9 +93,13 @@ class Routine {
 /// Thrown for a kernel whose dispatch cannot be moved to other memory.
 struct NotRelocatable {};
 
-/// The power of two that a routine should count on for this address: 256, 16 or less.
-std::size_t alignment_of(std::uint64_t address);
-std::size_t alignment_of(const Location& location);
+/// A GPU's kernel picks its loads by how far its addresses lie from multiples of this.
+inline constexpr std::int64_t vector_bytes = 16;
+
+/// What a routine may count on for an address that is moved by multiples of `stride`: 256 or 16 if
+/// it is so aligned, and else its remainder by 16. Where that changes, it is the least alignment,
+/// which misleads a GPU's kernels unless the operand has one element.
+std::size_t phase_of(const Location& location, std::int64_t stride_bytes = 0);
 
 class RoutineEncoder final : public Encoder {
  public:
@@ -106,7 +110,7 @@ class RoutineEncoder final : public Encoder {
   [[nodiscard]] Backlog* backlog() const override { return backlog_; }
 
   /// The stand-in of the next operand.
-  Location add_operand(std::size_t alignment);
+  Location add_operand(std::size_t phase);
   /// Scratch space that is the caller's for the whole routine, aligned to 256.
   Location reserve(std::size_t size_bytes);
   void copy(const Location& from, const Location& to, std::size_t size_bytes);

@@ -1,5 +1,7 @@
 #include "plan/loops/frame.h"
 
+#include <algorithm>
+
 namespace ferrule::detail {
 
 std::vector<Arg> Frame::args() const {
@@ -10,21 +12,33 @@ std::vector<Arg> Frame::args() const {
   return args;
 }
 
-std::vector<InputLayout> Frame::layouts() const {
+bool Frame::is_aligned(std::size_t place, std::span<const Cursor> cursors) const {
+  return phase_of(places[place], cursors.empty() ? 0 : cursors[place].stride_bytes) >= vector_bytes;
+}
+
+std::vector<InputLayout> Frame::layouts(std::span<const Cursor> cursors) const {
   std::vector<InputLayout> layouts;
   layouts.reserve(input_count);
   for (std::size_t i = 0; i < input_count; ++i)
-    layouts.push_back({strides[i], alignment_of(places[i])});
+    layouts.push_back({strides[i], is_aligned(i, cursors)});
   return layouts;
 }
 
-Frame Frame::within(RoutineEncoder& routine, std::span<const Cursor> cursors) const {
+bool Frame::has_aligned_results(std::span<const Cursor> cursors) const {
+  for (std::size_t i = input_count; i < strides.size(); ++i) {
+    if (!is_aligned(i, cursors)) return false;
+  }
+  return true;
+}
+
+Frame Frame::within(RoutineEncoder& routine, std::span<const Cursor> cursors, std::int64_t turn,
+                    std::int64_t period) const {
   Frame inner = *this;
   for (std::size_t i = 0; i < places.size(); ++i) {
-    const Cursor cursor = cursors.empty() ? Cursor{i} : cursors[i];
-    std::uint64_t bits = alignment_of(places[cursor.arg]) | cursor.stride_bytes;
-    if (cursor.when != Cursor::Switch::Never) bits |= alignment_of(places[cursor.other]);
-    inner.places[i] = routine.add_operand(alignment_of(bits));
+    const auto [arg, stride, when, other] = cursors.empty() ? Cursor{i} : cursors[i];
+    std::size_t phase = phase_of(places[arg] + turn * stride, period * stride);
+    if (when != Cursor::Switch::Never) phase = std::min(phase, phase_of(places[other]));
+    inner.places[i] = routine.add_operand(phase);
   }
   return inner;
 }

@@ -28,9 +28,15 @@ struct Frame {
   }
   /// One for each place.
   [[nodiscard]] std::vector<Arg> args() const;
-  [[nodiscard]] std::vector<InputLayout> layouts() const;
-  /// The same frame over new operands of a routine, which are where the cursors lead.
-  [[nodiscard]] Frame within(RoutineEncoder& routine, std::span<const Cursor> cursors = {}) const;
+  /// These two hold in all turns, if cursors are given.
+  [[nodiscard]] std::vector<InputLayout> layouts(std::span<const Cursor> cursors = {}) const;
+  [[nodiscard]] bool has_aligned_results(std::span<const Cursor> cursors = {}) const;
+  /// The same frame over new operands of a routine, which are where the cursors lead in `turn`, and
+  /// every `period` turns after it.
+  [[nodiscard]] Frame within(RoutineEncoder& routine, std::span<const Cursor> cursors = {},
+                             std::int64_t turn = 0, std::int64_t period = 1) const;
+
+  [[nodiscard]] bool is_aligned(std::size_t place, std::span<const Cursor> cursors) const;
 };
 
 /// A loop as it is run: with its body flattened, and perhaps for a share of its rows.

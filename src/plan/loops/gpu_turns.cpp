@@ -107,7 +107,7 @@ void encode_scan(RoutineEncoder& encoder, const LoopKernel& kernel, const Loop& 
   kernel.encode(encoder, first.args(), first_turns);
   RoutineEncoder routine(&encoder);
   kernel.encode(routine, rest.within(routine, cursors).args(), most_turns);
-  encode_turns(encoder, routine.finish(), count, std::move(cursors), TurnLength::Long,
+  encode_turns(encoder, {routine.finish()}, count, std::move(cursors), TurnLength::Long,
                turn_args(loop, rest));
 }
 

@@ -20,7 +20,7 @@ Arrays stand_ins(const TracedGraph& graph, std::span<const InputLayout> layouts,
     Node& node =
         *inputs.emplace_back(new_input(std::make_shared<Storage>(), dtype, shape, device)).node();
     node.set_layout({layout.strides, 0});
-    node.has_aligned_storage = layout.alignment >= storage_alignment;
+    node.has_aligned_storage = layout.is_aligned;
   }
   return inputs;
 }
@@ -55,14 +55,17 @@ EntryId GraphTape::entry_of(const Array& a) const {
 }
 
 PlannedGraph::PlannedGraph(const TracedGraph& graph, std::span<const InputLayout> layouts,
-                           DeviceId device, std::size_t state_count)
+                           DeviceId device, std::size_t state_count, bool has_aligned_outputs)
     : graph_(graph, layouts, device),
       plan_(find_or_make_plan(graph_.tape())),
       state_count_(state_count),
       output_of_(graph_.tape().size(), none),
       slot_of_(graph_.tape().size(), none) {
   const Tape& tape = graph_.tape();
-  for (std::size_t i = 0; i < graph_.outputs().size(); ++i) {
+  bool writes_directly = true;
+  for (EntryId id = 0; id < tape.size() && !has_aligned_outputs; ++id)
+    writes_directly &= tape[id].kind != Kind::Composite && tape[id].kind != Kind::Alias;
+  for (std::size_t i = 0; i < graph_.outputs().size() && writes_directly; ++i) {
     const EntryId value = value_of_output(i);
     if (value != no_entry && tape[value].kind != Kind::Input && output_of_[value] == none &&
         tape.node(value).size_bytes() == graph_.outputs()[i].nbytes())

@@ -14,7 +14,7 @@ namespace ferrule::detail {
 /// How an input lies in memory.
 struct InputLayout {
   Strides strides;
-  std::size_t alignment = 256;
+  bool is_aligned = true;  ///< As storage is.
 };
 
 /// The tape of a graph's nodes, made over inputs that have layouts but no values. They must be
@@ -40,9 +40,10 @@ class GraphTape {
 
 class PlannedGraph {
  public:
-  /// Its first `state_count` outputs are the next values of its first inputs.
+  /// Its first `state_count` outputs are the next values of its first inputs. Outputs that may
+  /// not be aligned are kept from libraries.
   PlannedGraph(const TracedGraph& graph, std::span<const InputLayout> layouts, DeviceId device,
-               std::size_t state_count = 0);
+               std::size_t state_count = 0, bool has_aligned_outputs = true);
 
   /// Whether that state's next value may be written over it.
   [[nodiscard]] bool works_in_place(std::size_t state) const;

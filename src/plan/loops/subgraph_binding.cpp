@@ -19,7 +19,8 @@ void encode_graph(RoutineEncoder& encoder, const TracedGraph& graph, const Frame
                   std::size_t first_input = 0) {
   const DeviceId device = encoder.device().id();
   const std::vector<InputLayout> layouts = frame.layouts();
-  PlannedGraph(flattened(graph, device), std::span(layouts).subspan(first_input), device)
+  PlannedGraph(flattened(graph, device), std::span(layouts).subspan(first_input), device, 0,
+               frame.has_aligned_results())
       .encode(encoder, frame.inputs().subspan(first_input), frame.results(), frame.faults());
 }
 
@@ -74,7 +75,7 @@ std::optional<Pipeline> pipeline_for(const Encoder& encoder, const Subgraph& sub
 
   Key key{static_cast<std::int64_t>(subgraph.identity), static_cast<int>(current_fusion())};
   for (const Location& place : frame.places)
-    key.push_back(static_cast<std::int64_t>(alignment_of(place)));
+    key.push_back(static_cast<std::int64_t>(phase_of(place)));
   for (const Strides& strides : std::span(frame.strides).first(frame.input_count))
     key.insert(key.end(), strides.begin(), strides.end());
   const std::shared_ptr<Known> known = cache.get(key, [] { return std::make_shared<Known>(); });
