@@ -189,10 +189,11 @@ enum class Producer : std::uint8_t { None, Map, MapAndStore };
 
 void check_scatter(Random& random, const TableCase& sizes, bool is_plain, ScatterOp op,
                    Producer producer) {
+  const Dtype widest_integer = on_metal() ? Dtype::Int32 : Dtype::Int64;  // For its atomics.
   const Dtype dtype = op == ScatterOp::Overwrite
                           ? random.pick({Dtype::Float32, Dtype::Float16, Dtype::Int8, Dtype::Int64})
                           : tested(random.pick({Dtype::Float32, Dtype::Float32, Dtype::Int32,
-                                                Dtype::Int64, Dtype::Float64}));
+                                                widest_integer, Dtype::Float64}));
   const OutOfBounds out_of_bounds = random.pick({OutOfBounds::Ignore, OutOfBounds::Raise});
   Trial trial(random, sizes, dtype, is_plain);
   ProgramBuilder& builder = trial.builder;

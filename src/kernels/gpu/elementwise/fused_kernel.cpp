@@ -69,10 +69,19 @@ class FusedEncoding {
     return std::min(max_threads_, round_up(chunks, warp_threads));
   }
 
+  /// An output that is written lane by lane is best written by neighbouring threads side by side.
+  [[nodiscard]] Chunks cut_for_output(bool takes_vectors) const {
+    const int axis = layout_.lane_axis();
+    return arguments_.cut(axis, share_.lanes,
+                          takes_vectors && arguments_.is_aligned(axis, share_.lanes));
+  }
+
   void encode_elements(Company company) {
-    const Chunks chunks = company == Company::InBorrowedVariant
-                              ? Chunks{}
-                              : arguments_.cut(layout_.lane_axis(), share_.lanes);
+    const Chunks chunks =
+        company == Company::InBorrowedVariant
+            ? Chunks{}
+            : cut_for_output(variant_.folded_axes == 0 ||
+                             variant_.access[traits_.first_output] == OperandAccess::Adjacent);
     const std::int64_t count = arguments_.count_points(layout_.inner, chunks);
     const std::int64_t threads = company == Company::Alone ? threads_for(count) : max_threads_;
     const bool fills_device = count > 4 * threads_per_unit * units_;
@@ -107,7 +116,6 @@ class FusedEncoding {
     // A cache must live long enough to be used. Measured on an H200.
     const std::int64_t most_groups =
         variant_.form == FusedForm::CachedScatter ? 12 * units_ : 1 << 20;
-    // Atomic updates of single elements share a request if neighbouring threads make them.
     const Instruction& scatter = traits_.operands[traits_.scattered];
     const DeviceInfo& device = encoder_.device().info();
     const bool has_vector_atomics = device.backend == Backend::Cuda && device.generation >= 90 &&
@@ -115,9 +123,7 @@ class FusedEncoding {
                                     scatter.dtype == Dtype::Float32 && share_.lanes == 4;
     const bool takes_vectors = variant_.access[scatter.slot] == OperandAccess::Adjacent &&
                                (has_vector_atomics || scatter.scatter_op >= ScatterOp::Overwrite);
-    const int axis = layout_.inner[0];
-    const Chunks chunks = arguments_.cut(
-        axis, share_.lanes, takes_vectors && arguments_.is_aligned(axis, share_.lanes));
+    const Chunks chunks = cut_for_output(takes_vectors);
     const std::int64_t shares =
         ceil_div(arguments_.count_points(layout_.inner, chunks), share_.unroll);
     const std::int64_t threads = threads_for(shares);
@@ -268,6 +274,13 @@ class FusedEncoding {
   FusedArguments arguments_;
 };
 
+/// Rows that are stored again are worth the largest of teams.
+bool outgrows_registers(const ProgramTraits& traits, const FusedLaunch& launch,
+                        const FusedLayout& layout) {
+  if (layout.variant.has_row_lanes() || !traits.stores_elements) return !layout.variant.holds_rows;
+  return count_holders(traits, launch, layout) > threads_per_unit;
+}
+
 /// Whether a launch is too thin beside one of `elements` to be worth a variant other than `lender`.
 bool should_borrow(const FusedLaunch& launch, const FusedVariant& own, const FusedVariant& lender,
                    std::int64_t elements) {
@@ -289,9 +302,7 @@ GpuFusedKernel::GpuFusedKernel(const Program& program) : traits(program) {
 
 void GpuFusedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
   const FusedLayout layout = choose_layout(traits, launch);
-  const std::int64_t largest_team =
-      layout.variant.has_row_lanes() ? most_holders_down_columns : threads_per_unit;
-  if (online_ && count_holders(traits, launch, layout) > largest_team)
+  if (online_ && outgrows_registers(traits, launch, layout))
     return online_->encode(encoder, launch);
   FusedEncoding(encoder, traits, variants_, launch, layout).encode(Company::Alone);
 }

@@ -146,8 +146,10 @@ void lay_out_elements(const ProgramTraits& traits, const FusedLaunch& launch, Fu
   if (try_short_transposition(traits, launch, layout)) return;
   if (launch.shape[lane_axis] >= short_side || !is_worth_folding(launch, launch.shape[lane_axis]))
     try_tiles(traits, launch, layout);
-  if (layout.variant.form == FusedForm::Elements)
-    fold(traits, launch, &output, layout.inner, layout);
+  if (layout.variant.form != FusedForm::Elements) return;
+  // Even a narrow window of an array gains, as neighbouring threads then store side by side.
+  const bool is_narrow = launch.shape[lane_axis] < shader::tile_side;
+  fold(traits, launch, is_narrow ? nullptr : &output, layout.inner, layout);
 }
 
 // A threadgroup clears its memory and adds it to the table, so it must have more to do than that.
