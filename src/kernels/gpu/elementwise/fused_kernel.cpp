@@ -7,6 +7,7 @@
 
 #include "base/sizes.h"
 #include "kernels/gpu/elementwise/fused_arguments.h"
+#include "kernels/gpu/elementwise/stripes.h"
 #include "kernels/gpu/reduce/teams.h"
 
 namespace ferrule::detail {
@@ -80,8 +81,7 @@ class FusedEncoding {
     const Chunks chunks =
         company == Company::InBorrowedVariant
             ? Chunks{}
-            : cut_for_output(variant_.folded_axes == 0 ||
-                             variant_.access[traits_.first_output] == OperandAccess::Adjacent);
+            : cut_for_output(variant_.access[traits_.first_output] == OperandAccess::Adjacent);
     const std::int64_t count = arguments_.count_points(layout_.inner, chunks);
     const std::int64_t threads = company == Company::Alone ? threads_for(count) : max_threads_;
     const bool fills_device = count > 4 * threads_per_unit * units_;
@@ -309,6 +309,13 @@ void GpuFusedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
 
 void GpuFusedKernel::encode_all(Encoder& encoder, std::span<const FusedLaunch> launches) const {
   if (launches.size() < 2 || traits.has_rows) return FusedKernel::encode_all(encoder, launches);
+  if (encoder.device().info().backend != Backend::Cuda) return encode_together(encoder, launches);
+  const Stripes stripes(traits, launches);  // They are many, so they need batches.
+  encode_together(encoder, stripes.launches().empty() ? launches : stripes.launches());
+}
+
+void GpuFusedKernel::encode_together(Encoder& encoder,
+                                     std::span<const FusedLaunch> launches) const {
   const auto elements = [](const FusedLaunch& launch) { return element_count(launch.shape); };
   const FusedLaunch& largest = *std::ranges::max_element(launches, {}, elements);
   const FusedVariant lender = choose_layout(traits, largest).variant;

@@ -22,6 +22,8 @@ class GpuFusedKernel final : public FusedKernel {
   std::array<std::array<PipelineTable, 3>, 5> as_prologue;
 
  private:
+  void encode_together(Encoder& encoder, std::span<const FusedLaunch> launches) const;
+
   PipelineTable variants_;
   /// The same program in fewer passes, if it can be. See Note [Online reductions].
   std::unique_ptr<const GpuFusedKernel> online_;
