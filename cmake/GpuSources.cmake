@@ -1,8 +1,8 @@
 # Embeds the GPU kernels' headers in the library, which compiles them at run time. NAME.device.h is
-# known to kernels as "ferrule/gpu/NAME.h", whether it is shared or belongs to one back end.
+# known to kernels as "ferrule/gpu/NAME.h", whether it is shared, with the CPU too, or belongs to one back end.
 
 set(gpu_root ${PROJECT_SOURCE_DIR}/src/kernels/gpu)
-file(GLOB_RECURSE gpu_headers CONFIGURE_DEPENDS RELATIVE ${gpu_root} ${gpu_root}/*.device.h)
+file(GLOB_RECURSE gpu_headers CONFIGURE_DEPENDS RELATIVE ${gpu_root} ${PROJECT_SOURCE_DIR}/src/kernels/*.device.h)
 
 set(gpu_rows "")
 foreach(header IN LISTS gpu_headers)

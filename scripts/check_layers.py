@@ -51,12 +51,12 @@ LAYERS = {
 }
 
 # The folders that are parts of a layer, and may include one another.
-_FAMILIES = "attention conv copy elementwise gemm linalg quantized reduce sort"
+_FAMILIES = "attention conv copy elementwise fft gemm linalg quantized reduce sort"
 PARTS = {
     "src/runtime": "compile memory process profile queue",
     "src/kernels": "control launches linalg",
-    "src/kernels/cpu": f"{_FAMILIES} elementwise/assembly fft loops simd",
-    "src/kernels/gpu/cuda": "gemm",
+    "src/kernels/cpu": f"{_FAMILIES} elementwise/assembly loops simd",
+    "src/kernels/gpu/cuda": "gemm solver",
     "src/kernels/gpu": f"{_FAMILIES} codegen loops",
     "src/ops": "attention control conv elementwise fft indexing matmul quantized reduce shape",
 }

@@ -148,13 +148,14 @@ Arrays pinv_tangents(const Array& a, const Array& tangent) {
 /// apart.
 Arrays svd_tangents(const Array& values, const Array& u, const Array& vt, const Array& tangent,
                     const Array& is_used) {
-  const std::int64_t height = u.shape(-1);
+  const std::int64_t height = u.shape(-2);
   const std::int64_t least = values.shape(-1);
   if (height < vt.shape(-1)) {
     const Arrays turned = svd_tangents(values, adjoint(vt), adjoint(u), adjoint(tangent), is_used);
     return {turned[0], adjoint(turned[2]), adjoint(turned[1])};
   }
-  const Array seen = matmul(matmul(adjoint(u), tangent), adjoint(vt));
+  const Array moved = matmul(tangent, adjoint(vt));
+  const Array seen = matmul(adjoint(u), moved);
   const Array top = rows_of(seen, 0, least);
   const Array row = expand_dims(values, -2);
   const Array is_paired_used = columns_of(is_used, 0, least);
@@ -162,14 +163,20 @@ Arrays svd_tangents(const Array& values, const Array& u, const Array& vt, const 
   const Array apart =
       (top - adjoint(top)) * 0.5 /
       as_divisors(row + expand_dims(values, -1), values, used_pairs(is_paired_used));
+  const Array dvalues = real(diagonal(top, 0, -2, -1));
+  const Array dvt = matmul(adjoint(alike - apart), vt);
+  if (u.shape(-1) < height) {  // What leaves a thin basis is what its vectors do not span.
+    const Array leaving =
+        (moved - matmul(u, seen)) / as_divisors(row, values, expand_dims(is_paired_used, -2));
+    return {dvalues, matmul(u, alike + apart) + leaving, dvt};
+  }
   // The vectors past the last value are those of further values of 0.
   const Array matters =
       expand_dims(columns_of(is_used, least, height), -1) || expand_dims(is_paired_used, -2);
   const Array leaving = rows_of(seen, least, height) / as_divisors(row, values, matters);
   const Array within = matmul(u, concatenate({alike + apart, leaving}, -2));
   const Array beyond = -matmul(columns_of(u, 0, least), adjoint(leaving));
-  return {real(diagonal(top, 0, -2, -1)), concatenate({within, beyond}, -1),
-          matmul(adjoint(alike - apart), vt)};
+  return {dvalues, concatenate({within, beyond}, -1), dvt};
 }
 
 Arrays eigen_tangents(const Array& values, const Array& vectors, const Array& dual,

@@ -30,7 +30,7 @@ Arrays cholesky_tangents(const Array& a, const Array& tangent);
 Arrays lu_tangents(const Array& packed, const Array& rows, const Array& tangent);
 Arrays qr_tangents(const Array& a, const Array& tangent);
 Arrays pinv_tangents(const Array& a, const Array& tangent);
-/// Of the values and the square bases, as `svd` gives them.
+/// Of the values and the bases, as `svd` gives them.
 Arrays svd_tangents(const Array& values, const Array& u, const Array& vt, const Array& tangent,
                     const Array& is_used);
 /// Of the values and the vectors. `dual` is the inverse of `vectors`.

@@ -5,6 +5,7 @@
 #include "ferrule/random.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 #include <random>
@@ -205,16 +206,30 @@ Array gaps_of(const Array& logits, int axis) {
   return astype(where(x == largest, 0, x - largest), Dtype::Float32);
 }
 
-/// One uniform number for each sample finds its class among the running totals.
-Array sample_one_distribution(const Array& logits, const Shape& shape, const Key& key,
-                              StreamOrDevice stream) {
+/// From so many classes and so many samples of each distribution on, a sample searches by halves.
+constexpr std::int64_t fewest_searched = 32;
+
+/// One uniform number for each sample finds its class among the running totals. The classes lie
+/// along the last axis, and the others broadcast to `shape`.
+Array sample_by_totals(const Array& logits, const Shape& shape, const Key& key,
+                       StreamOrDevice stream) {
   Draw draw("categorical", shape, key, stream);
-  const Array weights = exp(gaps_of(flatten(logits), 0));
-  const Array marks = draw.unit(Dtype::Float32) * sum(weights);
+  const std::int64_t classes = logits.shape(-1);
+  Shape aligned = logits.shape();
+  while (aligned.size() <= shape.size()) aligned.insert(aligned.begin(), 1);
+  const Array weights = exp(gaps_of(reshape(logits, aligned), -1));
+  const Array marks = expand_dims(draw.unit(Dtype::Float32), -1) * sum(weights, -1, true);
   // Rounding must never give a class that has no weight.
-  const Array is_reached =
-      cumsum(weights, {.inclusive = false}) <= expand_dims(marks, -1) && weights > 0;
-  return max(where(is_reached, arange(weights.size(), Dtype::UInt32), 0), -1);
+  Array starts = where(weights > 0, cumsum(weights, {.axis = -1, .inclusive = false}), INFINITY);
+  if (std::min(classes, marks.size()) < fewest_searched)
+    return max(where(starts <= marks, arange(classes, Dtype::UInt32), 0), -1);
+  starts = cummin(starts, {.axis = -1, .reverse = true});
+  Array found = zeros(marks.shape(), Dtype::UInt32);
+  for (auto step = std::bit_floor(static_cast<std::uint32_t>(classes - 1)); step != 0; step /= 2) {
+    const Array next = minimum(found + step, classes - 1);
+    found = where(take_along_axis(starts, next, -1) <= marks, next, found);
+  }
+  return squeeze(found, -1);
 }
 
 Shape without_axis(const Shape& shape, int axis) {
@@ -385,8 +400,11 @@ Array categorical(const Array& logits, int axis, const std::optional<Shape>& sha
     refuse(op, "there is no class along axis {} of shape {}.", axis, logits.shape());
   if (!broadcasts_to(own, wanted))
     refuse(op, "the distributions have shape {}, which does not broadcast to {}.", own, wanted);
-  if (logits.size() == classes && !wanted.empty())
-    return sample_one_distribution(logits, wanted, key, s);
+  const bool has_many_samples =
+      std::min(classes, element_count(wanted) / std::max<std::int64_t>(element_count(own), 1)) >=
+      fewest_searched;
+  if ((logits.size() == classes && !wanted.empty()) || has_many_samples)
+    return sample_by_totals(moveaxis(logits, axis, -1), wanted, key, s);
 
   const int place = axis + static_cast<int>(wanted.size() - own.size());
   Shape noisy(wanted.begin(), wanted.begin() + place);
@@ -407,9 +425,9 @@ Array categorical_samples(const Array& logits, int axis, std::int64_t count, con
 Array permutation(std::int64_t count, const Key& key, StreamOrDevice where) {
   Draw draw("permutation", {count}, key, where);
   if (count <= 1 << 16) return argsort(draw.words(), 0);
-  // Among more words some are likely equal, and the stable sort leaves those as it finds them.
-  const Array shuffled = argsort(draw.words(1), 0);
-  return take(shuffled, argsort(take(draw.words(), shuffled), 0));
+  // Among more words some are likely equal, and the stable sort would leave those in their order.
+  return argsort(astype(draw.words(), Dtype::UInt64) << 32 | astype(draw.words(1), Dtype::UInt64),
+                 0);
 }
 
 Array permutation(const Array& a, int axis, const Key& key, StreamOrDevice where) {

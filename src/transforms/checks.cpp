@@ -9,6 +9,7 @@
 #include "graph/subgraph.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
+#include "ops/fft/plain_fft.h"
 #include "ops/linalg_routine.h"
 #include "ops/quantized/quantized_matmul.h"
 #include "ops/reduce/selection.h"
@@ -215,13 +216,14 @@ bool is_sound(const FftParameters& fft, Inputs in) {
   if (shape.kind > FftKind::RealInverse || shape.rank < 1 ||
       shape.rank > (shape.kind == FftKind::RealInverse || shape.inner != 1 ? 1 : 3))
     return false;
-  Shape sizes{shape.outer};
-  sizes.append(shape.lengths.begin(), shape.lengths.begin() + shape.rank);
-  if (sizes.back() < 1) return false;
-  if (shape.kind == FftKind::RealInverse) sizes.back() = sizes.back() / 2 + 1;
-  sizes.push_back(shape.inner);
-  return in.size() == 1 && in[0].shape() == sizes &&
-         in[0].dtype() == (shape.kind == FftKind::RealForward ? Dtype::Float32 : Dtype::Complex64);
+  const Array& a = in[0];
+  const int first = a.ndim() - 1 - shape.rank;
+  return in.size() == 1 && first >= 1 && a.shape(-1) == shape.inner &&
+         shape.lengths[shape.rank - 1] >= 1 && a.shape(-2) <= input_length(shape) &&
+         std::equal(a.shape().begin() + first, a.shape().end() - 2, shape.lengths.begin()) &&
+         (a.dtype() == Dtype::Float32
+              ? shape.kind != FftKind::RealInverse
+              : a.dtype() == Dtype::Complex64 && shape.kind != FftKind::RealForward);
 }
 
 bool is_sound(const LinalgParameters& linalg, Inputs in) {

@@ -36,22 +36,28 @@ Tangents vjp_of(const Site& site, RopeParameters rope, const Wanted& wanted,
   return results;
 }
 
-Tangents vjp_of(const Site& /*site*/, const FftParameters& fft, const Wanted& /*wanted*/,
-                const Array& cotangent) {
+/// For an input that is whole and of its kind's own dtype.
+Array adjoint_fft(const Array& cotangent, const FftParameters& fft) {
   const FftShape& shape = fft.shape;
   const Shape lengths(shape.lengths.begin(), shape.lengths.begin() + shape.rank);
-  if (!is_real(shape.kind))
-    return {plain_fft(cotangent, is_inverse(shape.kind) ? FftKind::Forward : FftKind::Inverse, 1,
-                      lengths)};
-  if (shape.kind == FftKind::RealForward) {
-    std::vector<PadWidth> widths(cotangent.ndim());
-    widths[shape.rank].second = lengths.back() - cotangent.shape(shape.rank);
-    return {real(plain_fft(pad(cotangent, widths), FftKind::Inverse, 1, lengths))};
-  }
+  const auto run = [&](const Array& x, FftKind kind) {
+    return plain_fft(x, kind, cotangent.ndim() - 1 - shape.rank, lengths, fft.scale);
+  };
+  if (!is_real(shape.kind) || shape.rank > 1)
+    return run(cotangent, is_inverse(shape.kind) ? FftKind::Forward : FftKind::Inverse);
   // Each term but the first and the middle one stands for its mirror image too.
   const Array k = reshape(arange(lengths[0] / 2 + 1), {-1, 1});
-  return {plain_fft(cotangent, FftKind::RealForward, 1, lengths) *
-          where(k == 0 || k * 2 == lengths[0], 1.0, 2.0)};
+  const Array is_single = k == 0 || k * 2 == lengths[0];
+  return shape.kind == FftKind::RealForward
+             ? run(cotangent * where(is_single, 1.0, 0.5), FftKind::RealInverse)
+             : run(cotangent, FftKind::RealForward) * where(is_single, 1.0, 2.0);
+}
+
+Tangents vjp_of(const Site& site, const FftParameters& fft, const Wanted& /*wanted*/,
+                const Array& cotangent) {
+  const Array& input = site.inputs[0];
+  return {astype(slice_axis(adjoint_fft(cotangent, fft), input.ndim() - 2, {0, input.shape(-2)}),
+                 input.dtype())};
 }
 
 /// Its op attaches rules, so only an imported function comes here.

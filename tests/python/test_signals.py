@@ -74,6 +74,9 @@ CONVOLUTIONS = {
     "a volume": ((1, 6, 7, 8, 4), (9, 3, 3, 3, 4), {"padding": 1}),
     "upsampling": ((1, 7, 7, 8), (8, 4, 4, 8), {"padding": 2, "input_dilation": 2, "flip": True}),
     "downsampling": ((3, 14, 15, 20), (35, 3, 3, 20), {"stride": 2, "padding": 1}),
+    "to colours": ((2, 21, 30, 19), (3, 3, 3, 19), {"padding": 1, "kernel_dilation": (1, 2)}),
+    "a blur": ((2, 9, 150, 1), (1, 5, 4, 1), {"padding": (2, 0)}),
+    "a filter": ((1, 1100, 2), (5, 31, 2), {"padding": 7}),
     "mostly padding": ((1, 2, 3), (5, 2, 3), {"padding": 9, "stride": 4}),
 }
 

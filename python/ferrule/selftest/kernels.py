@@ -102,6 +102,16 @@ def _picked_product(x: mx.array, w: mx.array) -> mx.array:
     return mx.gather_mm(x, w.swapaxes(1, 2), rhs_indices=mx.array([2, 0]))
 
 
+def _inverse(x: mx.array) -> mx.array:
+    return mx.linalg.inv(x + 3 * x.shape[-1] * mx.eye(x.shape[-1])[::-1])
+
+
+def _factorizations(x: mx.array) -> mx.array:
+    whole = x @ x.swapaxes(1, 2) + mx.eye(x.shape[-1])
+    values = mx.linalg.eigvalsh(whole) + mx.linalg.svd(x, compute_uv=False)
+    return mx.linalg.cholesky(whole) + mx.abs(mx.linalg.qr(x)[1]) + values[:, None]
+
+
 _CASES = [
     Case("element-wise", lambda a, b, c: a * b + c[::-1], [(33, 65), (65,), (33, 1)]),
     Case("functions", _functions, [(515,)], (mx.float32,)),
@@ -122,6 +132,12 @@ _CASES = [
     Case("running maxima", lambda x: mx.cummax(x, 1, reverse=True), [(3, 515)]),
     Case("sorting", mx.argsort, [(2, 5003)], (mx.bfloat16, mx.int64)),
     Case("sorting short rows", mx.argsort, [(9, 70)], (mx.float32,)),
+    Case("selection, short rows", lambda x: mx.argpartition(x, -8), [(9, 70)], (mx.bfloat16,)),
+    Case("selection", lambda x: mx.topk(x, 70), [(2, 2503)], (mx.float32, mx.int64)),
+    Case("selection, a long row", lambda x: mx.topk(x, 9), [(17_003,)], (mx.float16,)),
+    Case("tiny matrices", _inverse, [(260, 3, 3)], (mx.float32,)),
+    Case("small matrices", _factorizations, [(2, 7, 7)], (mx.float32,)),
+    Case("a matrix", _inverse, [(30, 30)], (mx.float32,)),
     Case("random bits", lambda x: mx.random.split(x.astype(mx.uint32), 99), [(2,)], (mx.int32,)),
     Case("gather", lambda x: x[mx.array([4, -2, 4])], [(9, 35)], (mx.bfloat16, mx.int64)),
     Case("scatter", _scatter, [(9, 36), (3, 36)], (mx.float32, mx.int8)),
@@ -134,8 +150,10 @@ _CASES = [
     Case("a small histogram", partial(_histogram, bins=9), [(8,)], (mx.float32,)),
     Case("a large histogram", partial(_histogram, bins=9000), [(8,)], (mx.float32,)),
     Case("convolution", lambda x, w: mx.conv2d(x, w, 2, 1), [(2, 9, 11, 8), (6, 3, 3, 8)]),
+    Case("few filters", lambda x, w: mx.conv2d(x, w, 1, 1), [(2, 9, 11, 24), (3, 3, 3, 24)]),
     Case("depthwise", lambda x, w: mx.conv2d(x, w, groups=8), [(2, 7, 9, 8), (8, 3, 2, 1)]),
     Case("Fourier transform", lambda x: mx.abs(mx.fft.rfft2(x)), [(12, 67)], (mx.float32,)),
+    Case("padded columns", lambda x: mx.fft.rfft(x, 120, 0).real, [(99, 21)], (mx.float32,)),
     Case("vector times rows", lambda x, w: x @ w.T, [(1, 520), (67, 520)]),
     Case("vectors times columns", lambda x, w: x @ w, [(3, 131), (131, 72)]),
     Case("vector times many rows", lambda x, w: x @ w.T, [(1, 264), (259, 264)]),

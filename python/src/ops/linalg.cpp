@@ -50,9 +50,10 @@ void def_with_triangle(nb::module_& m, const char* name,
       "a"_a, keyword, nb::kw_only(), stream_keyword(), doc);
 }
 
-nb::object singular(const Array& a, bool has_bases, StreamArgument s) {
+nb::object singular(const Array& a, bool has_bases, bool is_square, StreamArgument s) {
   if (!has_bases) return nb::cast(linalg::svdvals(a, s));
-  const linalg::Svd parts = linalg::svd(a, s);
+  const linalg::Svd parts =
+      linalg::svd(a, is_square ? linalg::Bases::Square : linalg::Bases::Thin, s);
   return nb::make_tuple(parts.u, parts.s, parts.vt);
 }
 
@@ -86,17 +87,16 @@ void bind_factorizations(nb::module_& m) {
       },
       "a"_a, nb::kw_only(), stream_keyword(),
       "Row numbers p and triangular L and U, with L[p] @ U = a.");
-  m.def("svd", &singular, "a"_a, "compute_uv"_a = true, nb::kw_only(), stream_keyword(),
-        "Square U, the falling singular values, and square Vt; without `compute_uv`, only the "
-        "values.");
+  m.def("svd", &singular, "a"_a, "compute_uv"_a = true, nb::kw_only(), "full_matrices"_a = true,
+        stream_keyword(),
+        "U, the falling singular values, and Vt; without `compute_uv`, only the values. The bases "
+        "are square, or without `full_matrices` have a vector for each value.");
 }
 
 }  // namespace
 
 void bind_linalg(nb::module_& core) {
-  nb::module_ m = core.def_submodule(
-      "linalg",
-      "Linear algebra over the last two axes. Factorizations run on the CPU, whatever the stream.");
+  nb::module_ m = core.def_submodule("linalg", "Linear algebra over the last two axes.");
   bind_factorizations(m);
   def_plain(m, "inv", linalg::inv,
             "The inverse. For a singular matrix, evaluating it raises RuntimeError.");

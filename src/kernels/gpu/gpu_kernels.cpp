@@ -2,9 +2,13 @@
 #include <memory>
 
 #include "kernels/gpu/attention/attention.h"
+#include "kernels/gpu/conv/few_filters.h"
 #include "kernels/gpu/elementwise/fused_kernel.h"
+#include "kernels/gpu/fft/fft.h"
 #include "kernels/gpu/gemm/matmuls.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/gpu/linalg/linalg.h"
+#include "kernels/gpu/sort/selection.h"
 #include "kernels/launches/convolution.h"
 #include "kernels/launches/fft.h"
 #include "kernels/launches/fused.h"
@@ -23,6 +27,7 @@ class GpuKernels final : public KernelSet {
  public:
   explicit GpuKernels(const Device& device)
       : info_(device.info()),
+        linalg_(device),
         matmuls_(device),
         signals_(device.info().backend == Backend::Cuda ? make_cuda_signal_kernels(device)
                                                         : nullptr),
@@ -81,10 +86,12 @@ class GpuKernels final : public KernelSet {
   }
 
   [[nodiscard]] bool has_convolution(const ConvolutionShape& shape) const override {
-    return suits_depthwise_kernel(shape) || (signals_ && signals_->has_convolution(shape));
+    return suits_depthwise_kernel(shape) || suits_few_filters(shape) ||
+           (signals_ && signals_->has_convolution(shape));
   }
   void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override {
     if (suits_depthwise_kernel(launch.shape)) return encode_depthwise(encoder, depthwise_, launch);
+    if (suits_few_filters(launch.shape)) return encode_few_filters(encoder, few_filters_, launch);
     signals_->convolution(encoder, launch);
   }
   [[nodiscard]] bool has_quantized_matmul(const QuantizedMatmulShape& shape) const override {
@@ -101,25 +108,47 @@ class GpuKernels final : public KernelSet {
                               const MatmulFusion& fusion) const override {
     matmuls_.encode(encoder, launch, fusion);
   }
-  [[nodiscard]] bool has_fft(const FftShape& shape, const FftLayout& /*layout*/) const override {
-    return signals_ && signals_->has_fft(shape);
+  [[nodiscard]] bool has_fft(const FftShape& shape, const FftLayout& layout) const override {
+    return suits_fft_kernel(shape, layout, info_.backend) || suits_fft_library(shape, layout);
   }
+  /// The library's real inverse copies its input first.
   void fft(Encoder& encoder, const FftLaunch& launch) const override {
+    const bool has_kernel = suits_fft_kernel(launch.shape, launch.layout, info_.backend);
+    if (has_kernel && (launch.shape.kind == FftKind::RealInverse ||
+                       !suits_fft_library(launch.shape, launch.layout)))
+      return encode_fft(encoder, fft_, launch);
     signals_->fft(encoder, launch);
   }
-  [[nodiscard]] bool has_selection(const SelectionShape& /*shape*/) const override { return false; }
-  void select(Encoder& /*encoder*/, const SelectionLaunch& /*launch*/) const override {}
-  [[nodiscard]] bool has_linalg(const LinalgShape& /*shape*/) const override { return false; }
-  void linalg(Encoder& /*encoder*/, const LinalgLaunch& /*launch*/) const override {}
+  [[nodiscard]] bool has_selection(const SelectionShape& shape) const override {
+    return suits_selection_kernel(shape);
+  }
+  void select(Encoder& encoder, const SelectionLaunch& launch) const override {
+    encode_selection(encoder, selection_, launch);
+  }
+  [[nodiscard]] bool has_linalg(const LinalgShape& shape) const override {
+    return linalg_.takes(shape);
+  }
+  void linalg(Encoder& encoder, const LinalgLaunch& launch) const override {
+    linalg_.encode(encoder, launch);
+  }
 
  private:
+  [[nodiscard]] bool suits_fft_library(const FftShape& shape, const FftLayout& layout) const {
+    return signals_ && layout.is_plain &&
+           (layout.scale == 1 || shape.kind == FftKind::RealInverse) && signals_->has_fft(shape);
+  }
+
   DeviceInfo info_;
+  LinalgKernels linalg_;
   GpuMatmuls matmuls_;
   std::unique_ptr<SignalKernels> signals_;  ///< Null on Metal.
   std::unique_ptr<AttentionKernel> attention_;
   PipelineTable indexed_;
   PipelineTable scan_;
   PipelineTable sort_;
+  PipelineTable selection_;
+  PipelineTable fft_;
+  PipelineTable few_filters_;
   PipelineTable rope_;
   PipelineTable depthwise_;
 };

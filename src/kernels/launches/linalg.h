@@ -28,9 +28,7 @@ struct LinalgLaunch {
             shape.result_size(),
             static_cast<int>(shape.rows),
             static_cast<int>(shape.columns),
-            static_cast<int>(shape.sides),
-            0,
-            0};
+            static_cast<int>(shape.sides)};
   }
   [[nodiscard]] Arg fault_argument() const {
     return fault.buffer != nullptr ? fault.write() : unused_argument(*out.buffer);

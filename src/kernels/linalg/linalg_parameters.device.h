@@ -21,9 +21,6 @@ struct MatrixBatch {
   int rows;
   int columns;
   int sides;
-  // The working memory of one problem.
-  int numbers;
-  int integers;
 };
 
 }  // namespace ferrule::shader

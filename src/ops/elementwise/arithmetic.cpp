@@ -73,16 +73,31 @@ std::pair<Array, Array> divmod(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice 
   return {floor_divide(a, b, where), remainder(a, b, where)};
 }
 
+namespace {
+
+/// Most of the powers that models take are these, and their formulas are far cheaper.
+std::optional<Array> common_power(const Array& x, double exponent) {
+  if (exponent == 3) return square(x) * x;
+  if (x.dtype() == Dtype::Complex64) return std::nullopt;
+  if (exponent == 4) return square(square(x));
+  if (exponent == -1) return 1 / x;
+  if (exponent == -2) return square(1 / x);
+  if (std::abs(exponent) != 0.5) return std::nullopt;
+  // A power takes -0 as 0, and minus infinity as infinity.
+  const Array size = where(x == -INFINITY, INFINITY, x + 0);
+  return exponent > 0 ? sqrt(size) : rsqrt(size);
+}
+
+}  // namespace
+
 Array power(ArrayOrScalar a, ArrayOrScalar b, StreamOrDevice where) {
-  // Squares and cubes are most of the powers that models take, and a product is far cheaper.
   if (a.array() != nullptr && is_inexact(a.dtype()) && b.array() == nullptr &&
       b.dtype() != Dtype::Complex64) {
     const auto exponent = b.scalar().as<double>();
     if (exponent == 2) return square(*a.array(), where);
-    if (exponent == 3) {
-      const Array x = astype(*a.array(), working_dtype(a.dtype()), where);
-      return astype(multiply(square(x, where), x, where), a.dtype(), where);
-    }
+    const DeviceScope scope(where);
+    if (const auto result = common_power(astype(*a.array(), working_dtype(a.dtype())), exponent))
+      return astype(*result, a.dtype());
   }
   return apply_through_bytes(MapOp::Power, a, b, where);
 }

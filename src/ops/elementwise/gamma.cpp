@@ -42,16 +42,21 @@ Array series(const Array& x, std::span<const double> numbers, int (*divisor)(int
 Array log_gamma_of_positive(const Array& x) {
   const Array is_small = x < shift;
   const Array z = where(is_small, x + shift, x);
-  Array passed = x;
-  for (int i = 1; i < shift; ++i) passed *= x + i;
+  // The factors x + i and x + shift - 1 - i go in pairs.
+  const Array pair = x * (x + (shift - 1));
+  Array passed = pair;
+  for (int i = 1; i < shift / 2; ++i) passed *= pair + i * (shift - 1 - i);
   const Array stirling =
       (z - 0.5) * (log(z) - 1) + (std::log(2 * pi) - 1) / 2 +
       series(1 / square(z), bernoulli, [](int k) { return 2 * k * (2 * k - 1); }) / z;
   // Taylor's series keeps the digits around the zeros at 1 and 2.
   const Array is_second = x > 1.5;
   const Array t = x - where(is_second, 2, 1);
-  const Array near = where(is_second, log1p(t), 0) - t * series(-t, zeta, [](int k) { return k; });
-  return where(abs(t) < 1.0 / 64, near, stirling - where(is_small, log(passed), 0));
+  const Array is_near = abs(t) < 1.0 / 64;
+  const Array logarithm =
+      log(where(is_near, where(is_second, x - 1, 1), where(is_small, passed, 1)));
+  return where(is_near, logarithm - t * series(-t, zeta, [](int k) { return k; }),
+               stirling - logarithm);
 }
 
 Array digamma_of_positive(const Array& x) {

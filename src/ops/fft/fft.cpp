@@ -15,13 +15,6 @@ using namespace detail;
 
 namespace {
 
-Array resized(const Array& a, int axis, std::int64_t length) {
-  if (length <= a.shape(axis)) return slice_axis(a, axis, {0, length});
-  std::vector<PadWidth> widths(a.ndim());
-  widths[axis].second = length - a.shape(axis);
-  return pad(a, widths);
-}
-
 Shape signal_lengths(std::string_view op, const Array& a, FftKind kind, const Axes& axes,
                      const Options& options) {
   Shape lengths;
@@ -36,19 +29,19 @@ Shape signal_lengths(std::string_view op, const Array& a, FftKind kind, const Ax
   return lengths;
 }
 
-/// Whether one kernel may take them all: they are the last two or three, in order.
-bool are_last(const Axes& axes, const Shape& lengths, int rank) {
-  return axes.size() <= 3 && axes.front() + static_cast<int>(axes.size()) == rank &&
+/// Whether one kernel may take them all: they are the last two or three, in order, and only the
+/// very last is padded.
+bool are_last(const Array& a, const Axes& axes, const Shape& lengths) {
+  return axes.size() <= 3 && axes.front() + static_cast<int>(axes.size()) == a.ndim() &&
          std::is_sorted(axes.begin(), axes.end()) &&
-         std::find(lengths.begin(), lengths.end(), 1) == lengths.end();
+         std::find(lengths.begin(), lengths.end(), 1) == lengths.end() &&
+         std::equal(lengths.begin(), lengths.end() - 1, a.shape().begin() + axes.front());
 }
 
-Array scaled(const Array& a, FftKind kind, Norm norm, const Shape& lengths) {
+float scale_of(FftKind kind, Norm norm, const Shape& lengths) {
   const auto points = static_cast<double>(element_count(lengths));
-  if (norm == (is_inverse(kind) ? Norm::Forward : Norm::Backward)) return a;
-  const double factor = 1 / (norm == Norm::Ortho ? std::sqrt(points) : points);
-  if (a.dtype() != Dtype::Complex64) return a * factor;
-  return reshape(view(view(flatten(a), Dtype::Float32) * factor, Dtype::Complex64), a.shape());
+  if (norm == (is_inverse(kind) ? Norm::Forward : Norm::Backward)) return 1;
+  return static_cast<float>(1 / (norm == Norm::Ortho ? std::sqrt(points) : points));
 }
 
 Array transform(std::string_view op, FftKind kind, const Array& a, const Options& options,
@@ -62,18 +55,22 @@ Array transform(std::string_view op, FftKind kind, const Array& a, const Options
   if (axes.empty()) return a;
 
   const std::size_t last = axes.size() - 1;
-  Array x = astype(a, kind == FftKind::RealForward ? Dtype::Float32 : Dtype::Complex64);
-  for (std::size_t i = 0; i <= last; ++i)
-    x = resized(x, axes[i],
-                i == last && kind == FftKind::RealInverse ? lengths[i] / 2 + 1 : lengths[i]);
-  if (kind != FftKind::RealInverse && are_last(axes, lengths, a.ndim()))
-    return scaled(plain_fft(x, kind, axes.front(), lengths), kind, options.norm, lengths);
+  const bool stays_real = kind == FftKind::RealForward ||
+                          (kind != FftKind::RealInverse && a.dtype() != Dtype::Complex64);
+  Array x = a;
+  for (std::size_t i = 0; i <= last; ++i) {
+    const bool is_halved = i == last && kind == FftKind::RealInverse;
+    x = slice_axis(x, axes[i], {0, is_halved ? lengths[i] / 2 + 1 : lengths[i]});
+  }
+  x = astype(x, stays_real ? Dtype::Float32 : Dtype::Complex64);
+  const float scale = scale_of(kind, options.norm, lengths);
+  if (last == 0 || (kind != FftKind::RealInverse && are_last(x, axes, lengths)))
+    return plain_fft(x, kind, axes.front(), lengths, scale);
 
-  if (!is_inverse(kind)) x = plain_fft(x, kind, axes[last], {lengths[last]});
+  if (!is_inverse(kind)) x = plain_fft(x, kind, axes[last], {lengths[last]}, scale);
   for (std::size_t i = 0; i < last; ++i)
     x = plain_fft(x, is_inverse(kind) ? FftKind::Inverse : FftKind::Forward, axes[i], {lengths[i]});
-  if (is_inverse(kind)) x = plain_fft(x, kind, axes[last], {lengths[last]});
-  return scaled(x, kind, options.norm, lengths);
+  return is_inverse(kind) ? plain_fft(x, kind, axes[last], {lengths[last]}, scale) : x;
 }
 
 double frequency_step(std::string_view op, std::int64_t count, double spacing) {

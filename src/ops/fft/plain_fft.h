@@ -1,4 +1,4 @@
-// A Fourier transform of neighbouring axes, with no padding and no scaling.
+// The Composite of a Fourier transform.
 #pragma once
 
 #include "base/fourier.h"
@@ -6,8 +6,17 @@
 
 namespace ferrule::detail {
 
-/// On the default device, along the axes from `first` on that have these lengths as a signal.
-/// Several must be the last of `a`, within the limits of FftShape.
-Array plain_fft(const Array& a, FftKind kind, int first, const Shape& lengths);
+/// Along the axes from `first` on, for a signal of those lengths. `a` is complex64 or, but for a
+/// RealInverse, float32. It has those sizes or its spectrum's, and may be shorter along the last.
+Array plain_fft(const Array& a, FftKind kind, int first, const Shape& lengths, float scale = 1);
+
+/// Whether the input of such a node is as `FftLayout::is_plain` says.
+bool is_plain_input(const Array& input, const FftShape& shape);
+
+/// How many elements a whole input has along the last of the transformed axes.
+constexpr std::int64_t input_length(const FftShape& shape) {
+  const std::int64_t length = shape.lengths[shape.rank - 1];
+  return shape.kind == FftKind::RealInverse ? length / 2 + 1 : length;
+}
 
 }  // namespace ferrule::detail

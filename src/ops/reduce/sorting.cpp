@@ -1,11 +1,10 @@
 #include <bit>
-#include <cmath>
 
-#include "base/sizes.h"
 #include "ferrule/ops.h"
 #include "ops/checks.h"
 #include "ops/elementwise/complex.h"
 #include "ops/indexing/windows.h"
+#include "ops/reduce/selection.h"
 
 namespace ferrule {
 
@@ -13,67 +12,48 @@ using namespace detail;
 
 namespace {
 
-/// An array and the axis to sort it along.
+/// A shorter line's median comes quicker from its sort.
+constexpr std::int64_t shortest_selected_median = 64;
+
+/// An array with the axis to sort it along moved to the end, and dense.
 class Lines {
  public:
   Lines(std::string_view op, const Array& a, std::optional<int> axis, StreamOrDevice where)
       : op_(op),
-        array_(axis ? a : with_shape(a, {a.size()}, where.device())),
-        axis_(checked_axis(op, axis.value_or(0), array_.ndim())),
-        where_(where) {
+        device_(where.device()),
+        given_(axis ? a : with_shape(a, {a.size()}, device_)),
+        axis_(checked_axis(op, axis.value_or(0), given_.ndim())),
+        rows_(make_contiguous(swapaxes(given_, axis_, -1), device_)) {
     if (length() >= UINT32_MAX)
       refuse<SizeOverflow>(op, "uint32 cannot index {} elements.", length());
   }
 
-  [[nodiscard]] std::int64_t length() const { return array_.shape(axis_); }
+  [[nodiscard]] std::int64_t length() const { return rows_.shape(-1); }
 
-  [[nodiscard]] const Lines& with_element(std::int64_t kth) const {
+  // These give indices along the last axis.
+  [[nodiscard]] Array order() const { return make_arg_sort(keys(), device_); }
+  [[nodiscard]] Array select(SelectionKind kind, std::int64_t kth) const {
     if (kth < -length() || kth >= length())
-      refuse(op_, "axis {} of shape {} has no element {}.", axis_, array_.shape(), kth);
-    return *this;
+      refuse(op_, "axis {} of shape {} has no element {}.", axis_, given_.shape(), kth);
+    return select_along_rows(keys(), kind, kth < 0 ? kth + length() : kth, device_);
   }
 
-  [[nodiscard]] Array order() const {
-    if (array_.dtype() != Dtype::Complex64) return order_of(array_);
-    return order_of(order_keys(array_, NanPlace::Last, where_.device()));
-  }
-
-  /// A part of the sorted array.
-  [[nodiscard]] Array sorted(const Slice& part = {}) const {
-    return take_at(array_, slice_axis(order(), axis_, part));
-  }
-
-  /// Fewer elements, among which are the `count` largest. A line is laid out as a matrix; those lie
-  /// in the `count` columns with the largest maxima, or in the row that is left over.
-  [[nodiscard]] Array candidates(std::int64_t count) const {
-    constexpr std::int64_t shortest_line = 256;
-    if (count == 0 || length() < shortest_line || length() < 16 * count) return array_;
-    // Whole vectors, and about as many as there are candidates.
-    const std::int64_t columns =
-        round_up(static_cast<std::int64_t>(std::sqrt(length() * count)), 16);
-    const std::int64_t rows = length() / columns;
-    const Array matrix =
-        unflatten(slice_axis(array_, axis_, {0, rows * columns}), axis_, {rows, columns}, where_);
-    const Array order = argsort(max(matrix, axis_, true, where_), axis_ + 1, where_);
-    const Array best =
-        take_along_axis(matrix, slice_axis(order, axis_ + 1, {-count}), axis_ + 1, where_);
-    return concatenate(
-        {flatten(best, axis_, axis_ + 1, where_), slice_axis(array_, axis_, {rows * columns})},
-        axis_, where_);
+  // These put the axis back in its place.
+  [[nodiscard]] Array indices(const Array& places) const { return swapaxes(places, axis_, -1); }
+  [[nodiscard]] Array values(const Array& places) const {
+    return swapaxes(take_along_axis(rows_, places, -1, device_), axis_, -1);
   }
 
  private:
-  [[nodiscard]] Array order_of(const Array& a) const {
-    return swapaxes(make_arg_sort(swapaxes(a, axis_, -1), where_.device()), axis_, -1);
-  }
-  [[nodiscard]] Array take_at(const Array& a, const Array& places) const {
-    return take_along_axis(a, places, axis_, where_);
+  [[nodiscard]] Array keys() const {
+    return rows_.dtype() == Dtype::Complex64 ? order_keys(rows_, NanPlace::Last, device_) : rows_;
   }
 
   std::string_view op_;
-  Array array_;
+  DeviceId device_;
+  Array given_;
   int axis_;
-  StreamOrDevice where_;
+  Array rows_;
 };
 
 Array comes_before(const Array& a, const Array& b, StreamOrDevice s) {
@@ -84,17 +64,21 @@ Array comes_before(const Array& a, const Array& b, StreamOrDevice s) {
 }  // namespace
 
 Array sort(const Array& a, std::optional<int> axis, StreamOrDevice where) {
-  return Lines("sort", a, axis, where).sorted();
+  const Lines lines("sort", a, axis, where);
+  return lines.values(lines.order());
 }
 Array argsort(const Array& a, std::optional<int> axis, StreamOrDevice where) {
-  return Lines("argsort", a, axis, where).order();
+  const Lines lines("argsort", a, axis, where);
+  return lines.indices(lines.order());
 }
 Array partition(const Array& a, std::int64_t kth, std::optional<int> axis, StreamOrDevice where) {
-  return Lines("partition", a, axis, where).with_element(kth).sorted();
+  const Lines lines("partition", a, axis, where);
+  return lines.values(lines.select(SelectionKind::Partition, kth));
 }
 Array argpartition(const Array& a, std::int64_t kth, std::optional<int> axis,
                    StreamOrDevice where) {
-  return Lines("argpartition", a, axis, where).with_element(kth).order();
+  const Lines lines("argpartition", a, axis, where);
+  return lines.indices(lines.select(SelectionKind::Partition, kth));
 }
 
 Array topk(const Array& a, std::int64_t count, std::optional<int> axis, StreamOrDevice where) {
@@ -102,8 +86,10 @@ Array topk(const Array& a, std::int64_t count, std::optional<int> axis, StreamOr
   if (count < 0 || count > lines.length()) {
     refuse("topk", "cannot take {} of {} elements, in shape {}.", count, lines.length(), a.shape());
   }
-  const Lines fewer("topk", lines.candidates(count), axis.value_or(0), where);
-  return fewer.sorted({fewer.length() - count});
+  if (count != 0 && 2 * count <= lines.length())
+    return lines.values(lines.select(SelectionKind::Largest, -count));
+  const Array order = lines.order();
+  return lines.values(slice_axis(order, order.ndim() - 1, {lines.length() - count}));
 }
 
 Array median(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevice s) {
@@ -125,17 +111,24 @@ Array median(const Array& a, const AxisChoice& axes, bool keepdims, StreamOrDevi
   if (count == 0) refuse("median", "cannot reduce over an axis of size 0, in shape {}.", a.shape());
   order.append(reduced.begin(), reduced.end());
   lines.push_back(count);
-  const Array sorted = sort(reshape(transpose(a, order), lines, s), -1, s);
+  const Array rows = make_contiguous(reshape(transpose(a, order), lines, s), s.device());
+  const Lines selected("median", rows, -1, s);
+  const std::optional<Array> sorted =
+      count < shortest_selected_median ? std::optional(sort(rows, -1, s)) : std::nullopt;
   const auto at = [&](std::int64_t place) {
-    return astype(take(sorted, place, -1, s), working_dtype(a.dtype()), s);
+    const Array element =
+        sorted ? take(*sorted, place, -1, s)
+               : squeeze(selected.values(selected.select(SelectionKind::Element, place)), -1);
+    return astype(element, working_dtype(a.dtype()), s);
   };
   const Array low = at((count - 1) / 2);
-  const Array high = at(count / 2);
+  const Array high = count % 2 == 1 ? low : at(count / 2);
   // Halving first would lose the smallest numbers, and adding first the largest.
   const Array total = add(low, high, s);
   const Array halves = add(multiply(low, 0.5, s), multiply(high, 0.5, s), s);
   const Array middle = where(isinf(total, s), halves, multiply(total, 0.5, s), s);
-  const Array last = at(-1);
+  // NaN comes last in a sort, and wins a maximum.
+  const Array last = sorted ? at(-1) : max(rows, -1, false, s);
   return reshape(astype(where(isnan(last, s), last, middle, s), inexact_dtype(a.dtype()), s), shape,
                  s);
 }

@@ -10,6 +10,7 @@
 #include "kernels/launches/operand.h"
 #include "kernels/launches/rope.h"
 #include "kernels/launches/selection.h"
+#include "ops/fft/plain_fft.h"
 #include "ops/linalg_routine.h"
 #include "ops/reduce/selection.h"
 #include "plan/execute/attention_binding.h"
@@ -55,9 +56,25 @@ void encode(const Binding& binding, EntryId id, const ConvolutionParameters& con
                                                 binding.locate(inputs[1]), binding.locate(id)});
 }
 
+FftLayout fft_layout(const Node& node, const FftParameters& fft) {
+  const Array& input = node.inputs.front();
+  const Strides& strides = input.node()->layout.strides;
+  const int frame = input.ndim() - 2 - fft.shape.rank;
+  return {is_plain_input(input, fft.shape),
+          input.dtype() == Dtype::Float32,
+          fft.scale,
+          input.shape(frame),
+          input.shape(-2),
+          frame == 0 ? 0 : strides[0],
+          strides[frame],
+          strides[input.ndim() - 2],
+          strides.back()};
+}
+
 void encode(const Binding& binding, EntryId id, const FftParameters& fft) {
-  binding.kernels.fft(binding.encoder, {fft.shape, binding.locate(binding.tape.inputs(id).front()),
-                                        binding.locate(id)});
+  binding.kernels.fft(binding.encoder,
+                      {fft.shape, fft_layout(binding.tape.node(id), fft),
+                       binding.locate(binding.tape.inputs(id).front()), binding.locate(id)});
 }
 
 /// An axis of size 1 may have come with any stride.
@@ -115,7 +132,7 @@ bool has_kernel(const Node& node, const ConvolutionParameters& convolution) {
 }
 
 bool has_kernel(const Node& node, const FftParameters& fft) {
-  return kernels_for(node.device).has_fft(fft.shape, {});
+  return kernels_for(node.device).has_fft(fft.shape, fft_layout(node, fft));
 }
 
 bool has_kernel(const Node& node, const LinalgParameters& linalg) {

@@ -141,7 +141,14 @@ bool chunk_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
     }
     return axis == 0;
   }
+  if (std::holds_alternative<LinalgParameters>(parameters) ||
+      std::holds_alternative<FftParameters>(parameters)) {
+    std::fill(axes.begin(), axes.end(), axis);
+    return axis == 0;
+  }
   axes[0] = axis;
+  if (std::holds_alternative<SelectionParameters>(parameters))
+    return axis + 1 < rank_of(tape.node(id));
   if (const auto* rope = std::get_if<RopeParameters>(&parameters)) {
     if (rope->has_offsets && axis == 0 && input(axes.size() - 1).size > 1) axes.back() = 0;
     return axis <= 1;

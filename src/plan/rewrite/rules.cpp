@@ -11,6 +11,7 @@
 #include "plan/rewrite/narrowing.h"
 #include "plan/rewrite/products.h"
 #include "plan/rewrite/rewrite.h"
+#include "plan/rewrite/top_k.h"
 
 namespace ferrule::detail {
 namespace {
@@ -64,15 +65,9 @@ Replacement matmul_before_widening(const Match& match) {
 Replacement sort_values(const Match& match) {
   const Node& gather = match.root();
   const Tape::Entry& order = match.tape[match.entry('o')];
-  const Axes& walked = gather.places().walked_axes;
-  const int last = match['x'].ndim() - 1;
-  if (order.is_held || order.edges != 1 || gather.shape != match['x'].shape() ||
-      gather.places().indexed_axes != Axes{last} ||
-      !kernels_for(gather.device).has_sort(gather.dtype, gather.shape[last]))
+  if (order.is_held || order.edges != 1 || !reorders_rows(gather, match['x']) ||
+      !kernels_for(gather.device).has_sort(gather.dtype, gather.shape.back()))
     return {};
-  for (int axis = 0; axis < last; ++axis) {
-    if (gather.shape[axis] != 1 && walked[axis] != axis) return {};
-  }
   return make_sort(match['x'], gather.device);
 }
 
@@ -115,6 +110,7 @@ std::span<const Rule> rewrite_rules() {
   using enum Rule::When;
   const auto stored = [] { return view_of(op(Kind::Input)); };
   const auto mapped = [] { return view_of(op(Kind::Map)); };
+  const auto order = [] { return op(Kind::ArgSort, {any('x')}).named('o'); };
   // Threads may outlive static destructors.
   static const auto& rules = *new std::vector<Rule>{
       {"fuse attention", Fusing, op(Kind::Matmul, {mapped()}), fuse_attention},
@@ -132,8 +128,10 @@ std::span<const Rule> rewrite_rules() {
        matmul_before_widening},
       {"rejoin parts", Fusing, op(Kind::Concatenate, {view_of(any('x')), view_of(any('x'))}),
        rejoin_parts},
-      {"sort values", Fusing,
-       op(Kind::Gather, {any('x'), op(Kind::ArgSort, {any('x')}).named('o')}), sort_values},
+      {"slice of an argsort", Fusing, op(Kind::Slice, {view_of(order())}), select_for_slice},
+      {"slice of a sort", Fusing, op(Kind::Slice, {view_of(op(Kind::Gather, {any('x'), order()}))}),
+       select_for_slice},
+      {"sort values", Fusing, op(Kind::Gather, {any('x'), order()}), sort_values},
       {"compute only a slice", Fusing, op(Kind::Slice, {only(any())}), compute_only_slice},
       {"map only picks", Fusing, op(Kind::Gather, {only(op(Kind::Map)).named('t')}),
        map_only_picks},

@@ -12,6 +12,7 @@
 #include "runtime/cuda/dnn_api.h"
 #include "runtime/cuda/driver_api.h"
 #include "runtime/cuda/fft_api.h"
+#include "runtime/cuda/solver_api.h"
 #include "runtime/driver.h"
 #include "runtime/process/shared_library.h"
 
@@ -36,8 +37,11 @@ std::string version_of(const BlasApi& blas) {
 std::string version_of(const DnnApi& dnn) {
   return fmt::format("{}.{}.{}", dnn.version / 10000, dnn.version / 100 % 100, dnn.version % 100);
 }
-std::string version_of(const FftApi& fft) {
-  return fmt::format("{}.{}.{}", fft.version / 1000, fft.version / 100 % 10, fft.version % 100);
+/// cuFFT's and cuSOLVER's.
+template <typename Api>
+std::string version_of(const Api& library) {
+  return fmt::format("{}.{}.{}", library.version / 1000, library.version / 100 % 10,
+                     library.version % 100);
 }
 
 template <typename Api>
@@ -89,7 +93,8 @@ std::string unavailable_reason() {
 
 std::vector<LibraryStatus> libraries() {
   return {status_of<DriverApi>("driver"), status_of<CompilerApi>("NVRTC"),
-          status_of<BlasApi>("cuBLASLt"), status_of<DnnApi>("cuDNN"), status_of<FftApi>("cuFFT")};
+          status_of<BlasApi>("cuBLASLt"), status_of<DnnApi>("cuDNN"),
+          status_of<FftApi>("cuFFT"),     status_of<SolverApi>("cuSOLVER")};
 }
 
 void add_library_directory(const std::string& directory) {

@@ -7,10 +7,15 @@
 #include "base/environment.h"
 #include "gpu/needs.h"
 #include "gpu/programs.h"
+#include "kernels/gpu/conv/few_filters.h"
 #include "kernels/gpu/cuda/flash_attention.h"
+#include "kernels/gpu/cuda/solver/solver.h"
+#include "kernels/gpu/fft/fft.h"
 #include "kernels/gpu/gemm/gemv.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/gpu/linalg/linalg.h"
 #include "kernels/gpu/quantized/quantized_gemv.h"
+#include "kernels/gpu/sort/selection.h"
 #include "kernels/launches/indexed.h"
 #include "runtime/compile/library.h"
 
@@ -266,6 +271,23 @@ TEST_CASE("gpu kernels: combining scatters, random words and the kernels for sig
       newest);
   check_compiles(define_depthwise(Dtype::BFloat16, 4), oldest);
   check_compiles(define_depthwise(Dtype::Float64, 1), hopper);
+}
+
+TEST_CASE("nvrtc: linear algebra, selection and Fourier transforms compile" * needs_nvrtc()) {
+  using enum LinalgRoutine;
+  check_compiles(define_matrix_teams({Solve, Dtype::Float32, 999, 3, 3, 3}), oldest);
+  check_compiles(define_matrix_teams({Eigh, Dtype::Float64, 1, 9, 9}), hopper);
+  check_compiles(define_matrix_teams({Svd, Dtype::Float32, 1, 40, 30}), hopper);
+  check_compiles(define_matrix_teams({Determinant, Dtype::Float32, 1, 200, 200}), hopper);
+  check_compiles(define_few_filters(Dtype::BFloat16, 3, 8), oldest);
+  check_compiles(define_matrix_copy(Dtype::Complex64), oldest);
+  check_compiles(define_diagonal_block(Dtype::Float64, true), oldest);
+  check_compiles(define_solver_aid(SolverAid::Start, Svd, Dtype::Complex64), hopper);
+  check_compiles(define_solver_aid(SolverAid::Finish, Cholesky, Dtype::Float32), hopper);
+  check_compiles(define_solver_aid(SolverAid::Finish, Eig, Dtype::Float64), hopper);
+  check_compiles(define_selection(SelectedRows::Short, Dtype::BFloat16, 8), oldest);
+  check_compiles(define_selection(SelectedRows::Long, Dtype::Int64, 0), hopper);
+  check_compiles(define_fft({FftKind::RealInverse, 1, {400, 1, 1}}, {}, Backend::Cuda), oldest);
 }
 
 }  // namespace ferrule::detail::testing

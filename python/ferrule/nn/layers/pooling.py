@@ -5,6 +5,7 @@ import math
 from typing import ClassVar
 
 import ferrule.core as mx
+from ferrule.nn._precision import widened
 from ferrule.nn.layers._arguments import Sizes, per_axis
 from ferrule.nn.layers._sliding_maximum import sliding_maximum
 from ferrule.nn.layers.base import Module
@@ -76,7 +77,14 @@ class _MaxPool(_Pool):
 class _AvgPool(_Pool):
     def __call__(self, x: mx.array) -> mx.array:
         self._check(x)
-        return mx.mean(self._windows(x, 0), self._window_axes())
+        is_tiling = self._kernel_size == self._stride and not any(self._padding)
+        if is_tiling or x.size == 0 or not mx.issubdtype(x.dtype, mx.floating):
+            return mx.mean(self._windows(x, 0), self._window_axes())
+        # A depthwise convolution reads overlapping windows where they lie.
+        wide = widened(x)
+        ones = mx.ones((x.shape[-1], *self._kernel_size, 1), wide.dtype)
+        sums = mx.conv_general(wide, ones, self._stride, self._padding, groups=x.shape[-1])
+        return (sums / math.prod(self._kernel_size)).astype(x.dtype)
 
 
 class MaxPool1d(_MaxPool):

@@ -1,9 +1,10 @@
 // Recording convolutions, and spreading them over the pool. Where each channel has its own filter,
-// the kernel goes tap by tap. Otherwise see winograd.h and Note [im2col].
+// the kernel goes tap by tap. Otherwise see planar.h, winograd.h and Note [im2col].
 #include <algorithm>
 
 #include "kernels/cpu/conv/depthwise.h"
 #include "kernels/cpu/conv/im2col.h"
+#include "kernels/cpu/conv/planar.h"
 #include "kernels/cpu/conv/winograd.h"
 #include "kernels/cpu/copy/copy.h"
 #include "kernels/cpu/kernels.h"
@@ -72,6 +73,32 @@ void run_weight_gradient(const Launch& launch) {
   });
 }
 
+void run_planar(const Launch& launch) {
+  const auto& plan = launch.value<PlanarPlan>(4);
+  const ConvolutionShape& shape = plan.whole.shape;
+  const auto task_into = [&](std::byte* out) {
+    return PlanarTask{plan, launch.pointer<std::byte>(0), launch.pointer<std::byte>(1), out};
+  };
+  if (shape.pass != ConvolutionPass::WeightGradient) {
+    return for_tasks(shape, plan.whole.phases() * plan.pixels.count(), [&](std::int64_t task) {
+      convolve_planes(task_into(launch.pointer<std::byte>(2)), task);
+    });
+  }
+  const std::int64_t count = shape.filters * shape.depth();
+  for_tasks(shape, plan.parts(), [&](std::int64_t part) {
+    correlate_planes(task_into(launch.pointer<std::byte>(3) + part * count * size_of(shape.dtype)),
+                     part);
+  });
+  const auto add_parts = [&]<typename T>(T* out) {
+    const T* parts = launch.pointer<T>(3);
+    std::copy_n(parts, count, out);
+    for (std::int64_t part = 1; part < plan.parts(); ++part)
+      std::transform(out, out + count, parts + part * count, out, std::plus());
+  };
+  shape.dtype == Dtype::Float64 ? add_parts(launch.pointer<double>(2))
+                                : add_parts(launch.pointer<float>(2));
+}
+
 void run_depthwise(const Launch& launch) {
   const auto& shape = launch.value<ConvolutionShape>(4);
   const std::int64_t taps = shape.depth();
@@ -93,6 +120,7 @@ void CpuKernels::convolution(Encoder& encoder, const ConvolutionLaunch& launch) 
                       PipelinesByDtype("convolution_input_gradient", run_boxes),
                       PipelinesByDtype("convolution_weight_gradient", run_weight_gradient)};
   static const auto& depthwise = *new PipelinesByDtype("convolution_depthwise", run_depthwise);
+  static const auto& planar = *new PipelinesByDtype("convolution_planar", run_planar);
   const ConvolutionShape& shape = launch.shape;
   const auto dispatch = [&](const PipelinesByDtype& pipelines, std::size_t bytes, Arg sizes) {
     encoder.commands().dispatch(pipelines[shape.dtype], {}, {},
@@ -104,7 +132,13 @@ void CpuKernels::convolution(Encoder& encoder, const ConvolutionLaunch& launch) 
     return dispatch(depthwise, product(shape.depth(), shape.filters, size_of(shape.dtype)),
                     Arg::value(shape));
   }
-  const Im2colPlan plan(shape);
+  const PlanarPlan planes(shape);
+  if (planes.is_suited()) {
+    return dispatch(planar,
+                    product(planes.parts(), shape.filters, shape.depth(), size_of(shape.dtype)),
+                    Arg::value(planes));
+  }
+  const Im2colPlan& plan = planes.whole;
   dispatch(by_pass[static_cast<std::size_t>(shape.pass)], scratch_bytes(plan), Arg::value(plan));
 }
 

@@ -1,115 +1,8 @@
-// Each element-wise op on the CPU, as base/map_ops.h defines it.
+// The element-wise ops on vectors of 32-bit elements.
 //
-// Every op has a line in `on_elements`, from which the plain loops are made. One that needs speed
-// also has a *formula* in `on_vectors` or `on_doubles`, from which the vector loops are made, and
-// the assembled ones too unless it is for real vectors alone. See Note [Traced formulas].
-#ifndef FERRULE_CPU_OPS_ON_ELEMENTS
-#define FERRULE_CPU_OPS_ON_ELEMENTS
-
-#include <limits>
-#include <numbers>
-
-#include "kernels/cpu/elementwise/scalar_ops.h"
-
-namespace ferrule::detail::cpu::scalar {
-
-/// Halley's method, from three terms of the series, or from Winitzki's guess (2008).
-template <typename T>
-T erfinv(T x) {
-  const double size = std::abs(x);
-  if (!(size < 1))
-    return size == 1 ? x * std::numeric_limits<T>::infinity() : std::numeric_limits<T>::quiet_NaN();
-  const double half_root_pi = 0.5 / std::numbers::inv_sqrtpi;
-  const double lead = half_root_pi * size;
-  double y = lead * (1 + lead * lead * (1.0 / 3 + lead * lead * 7 / 30));
-  if (size >= 0.5) {
-    const double fall = std::log((1 - size) * (1 + size));
-    const double middle = 2 / (std::numbers::pi * 0.147) + fall / 2;
-    y = std::sqrt(std::sqrt(middle * middle - fall / 0.147) - middle);
-  }
-  for (int steps = size < 0.99 ? 2 : 3; steps > 0; --steps) {
-    const double excess = size < 0.5 ? std::erf(y) - size : (1 - size) - std::erfc(y);
-    const double step = excess * half_root_pi * std::exp(y * y);
-    y -= step / (1 + y * step);
-  }
-  return std::copysign(static_cast<T>(y), x);
-}
-
-template <MapOp op, typename T>
-auto on_elements(T a) {
-  if constexpr (op == MapOp::Abs) {
-    if constexpr (std::is_integral_v<T>) {
-      return is_negative(a) ? static_cast<T>(-wrapping(a)) : a;
-    } else {
-      return std::abs(a);
-    }
-  }
-  if constexpr (op == MapOp::Negative) return static_cast<T>(-wrapping(a));
-  if constexpr (op == MapOp::Sign) return is_nan(a) ? a : T(is_negative(a) ? -1 : a != 0);
-  if constexpr (op == MapOp::Floor) return std::floor(a);
-  if constexpr (op == MapOp::Ceil) return std::ceil(a);
-  if constexpr (op == MapOp::Round) return std::nearbyint(a);
-  if constexpr (op == MapOp::Sqrt) return std::sqrt(a);
-  if constexpr (op == MapOp::Rsqrt) return 1 / std::sqrt(a);
-  if constexpr (op == MapOp::Exp) return std::exp(a);
-  if constexpr (op == MapOp::Expm1) return std::expm1(a);
-  if constexpr (op == MapOp::Log) return std::log(a);
-  if constexpr (op == MapOp::Log1p) return std::log1p(a);
-  if constexpr (op == MapOp::Sin) return std::sin(a);
-  if constexpr (op == MapOp::Cos) return std::cos(a);
-  if constexpr (op == MapOp::Tanh) return std::tanh(a);
-  if constexpr (op == MapOp::Erf) return std::erf(a);
-  if constexpr (op == MapOp::Log2) return std::log2(a);
-  if constexpr (op == MapOp::Log10) return std::log10(a);
-  if constexpr (op == MapOp::Tan) return std::tan(a);
-  if constexpr (op == MapOp::Arcsin) return std::asin(a);
-  if constexpr (op == MapOp::Arccos) return std::acos(a);
-  if constexpr (op == MapOp::Arctan) return std::atan(a);
-  if constexpr (op == MapOp::Sinh) return std::sinh(a);
-  if constexpr (op == MapOp::Cosh) return std::cosh(a);
-  if constexpr (op == MapOp::Arcsinh) return std::asinh(a);
-  if constexpr (op == MapOp::Arccosh) return std::acosh(a);
-  if constexpr (op == MapOp::Arctanh) return std::atanh(a);
-  if constexpr (op == MapOp::Erfinv) return erfinv(a);
-  if constexpr (op == MapOp::Sigmoid) {
-    const T small = std::exp(-std::abs(a));
-    return (a < 0 ? small : 1) / (1 + small);
-  }
-  if constexpr (op == MapOp::BitwiseNot) {
-    return static_cast<T>(std::is_same_v<T, bool> ? a == 0 : ~wrapping(a));
-  }
-  if constexpr (op == MapOp::Imag) return a.imag();
-}
-
-template <MapOp op, typename T>
-auto on_elements(T a, T b) {
-  if constexpr (op == MapOp::Add || op == MapOp::Multiply) return apply<op>(a, b);
-  if constexpr (op == MapOp::Maximum || op == MapOp::Minimum) return apply<op>(a, b);
-  if constexpr (op == MapOp::Subtract) return static_cast<T>(wrapping(a) - wrapping(b));
-  if constexpr (op == MapOp::Divide) return a / b;
-  if constexpr (op == MapOp::FloorDivide) return floor_divide(a, b);
-  if constexpr (op == MapOp::Remainder) return remainder(a, b);
-  if constexpr (op == MapOp::Power) return power(a, b);
-  if constexpr (op == MapOp::Arctan2) return std::atan2(a, b);
-  if constexpr (op == MapOp::Equal) return a == b;
-  if constexpr (op == MapOp::NotEqual) return a != b;
-  if constexpr (op == MapOp::Less) return a < b;
-  if constexpr (op == MapOp::LessEqual) return a <= b;
-  if constexpr (op == MapOp::BitwiseAnd) return static_cast<T>(a & b);
-  if constexpr (op == MapOp::BitwiseOr) return static_cast<T>(a | b);
-  if constexpr (op == MapOp::BitwiseXor) return static_cast<T>(a ^ b);
-  if constexpr (op == MapOp::LeftShift) {
-    return static_cast<T>(wrapping(b) < 8 * sizeof(T) ? wrapping(a) << b : 0);
-  }
-  if constexpr (op == MapOp::RightShift) {
-    return wrapping(b) < 8 * sizeof(T) ? static_cast<T>(a >> b) : T(is_negative(a) ? -1 : 0);
-  }
-  if constexpr (op == MapOp::MakeComplex) return std::complex<float>(a, b);
-}
-
-}  // namespace ferrule::detail::cpu::scalar
-#endif
-
+// Every op has a line in element_ops.h. One that needs speed also has a *formula* in `on_vectors`
+// or `on_doubles`, from which the vector loops are made, and the assembled ones too unless it is
+// for real vectors alone. See Note [Traced formulas].
 #if defined(FERRULE_CPU_OPS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_CPU_OPS_INL_H
 #undef FERRULE_CPU_OPS_INL_H
@@ -117,6 +10,9 @@ auto on_elements(T a, T b) {
 #define FERRULE_CPU_OPS_INL_H
 #endif
 
+#include <array>
+
+#include "kernels/cpu/elementwise/element_ops.h"
 #include "kernels/cpu/simd/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -181,6 +77,56 @@ HWY_INLINE auto by_doubles([[maybe_unused]] V... x) {
     return to_floats(on_doubles<op>(lower_doubles(x)...), on_doubles<op>(upper_doubles(x)...));
 }
 
+/// `result`, with the op's value on single elements in the lanes that are not `covered`.
+template <MapOp op, typename V, typename M, typename... Operands>
+HWY_INLINE V or_on_elements(M covered, V result, Operands... operands) {
+  using T = hn::TFromV<V>;
+  if (HWY_LIKELY(hn::AllTrue(Tag<T>(), covered))) return result;
+  std::array<std::array<T, lanes<T>>, 2 + sizeof...(Operands)> rows;
+  std::size_t next = 0;
+  for (const V row : {hn::IfThenElseZero(covered, splat(T{1})), result, operands...})
+    store(row, rows[next++].data());
+  for (int i = 0; i < lanes<T>; ++i) {
+    if (rows[0][i] != 0) continue;
+    if constexpr (sizeof...(Operands) == 1) rows[1][i] = scalar::on_elements<op>(rows[2][i]);
+    if constexpr (sizeof...(Operands) == 2)
+      rows[1][i] = scalar::on_elements<op>(rows[2][i], rows[3][i]);
+  }
+  return load(rows[1].data());
+}
+
+/// Remainder or FloorDivide, of floats or doubles. While the quotient is well within the whole
+/// numbers that those hold it is at most one too large, and a fused product leaves the exact rest.
+template <MapOp op, typename V>
+HWY_INLINE V divide_whole(V a, V b) {
+  using T = hn::TFromV<V>;
+  const V zero = splat(T{0});
+  const V quotient = hn::Floor(hn::Div(a, b));
+  const V rest = hn::NegMulAdd(quotient, b, a);
+  const auto is_over = hn::Lt(hn::Xor(rest, hn::And(b, splat(-T{0}))), zero);
+  const V result = op == MapOp::Remainder
+                       ? hn::CopySign(hn::IfThenElse(is_over, hn::Add(rest, b), rest), b)
+                       : hn::IfThenElse(is_over, hn::Sub(quotient, splat(T{1})), quotient);
+  const T limit = HWY_NATIVE_FMA ? 1 / (4 * std::numeric_limits<T>::epsilon()) : 0;
+  return or_on_elements<op>(hn::And(hn::Lt(hn::Abs(quotient), splat(limit)), hn::IsFinite(rest)),
+                            result, a, b);
+}
+
+/// The same for int32, whose quotients a double holds well enough to floor.
+template <MapOp op>
+HWY_INLINE Ints divide_whole(Ints a, Ints b) {
+  constexpr hn::Half<Tag<std::int32_t>> half;
+  const auto divide = [&](auto x, auto y) FERRULE_INLINE_LAMBDA HWY_ATTR {
+    return hn::DemoteTo(
+        half, hn::Floor(hn::Div(hn::PromoteTo(double_tag, x), hn::PromoteTo(double_tag, y))));
+  };
+  const Ints quotient = hn::Combine(int_tag, divide(hn::UpperHalf(half, a), hn::UpperHalf(half, b)),
+                                    divide(hn::LowerHalf(half, a), hn::LowerHalf(half, b)));
+  return or_on_elements<op>(hn::Or(hn::Gt(b, splat(0)), hn::Lt(b, splat(-1))),
+                            op == MapOp::Remainder ? hn::Sub(a, hn::Mul(quotient, b)) : quotient, a,
+                            b);
+}
+
 }  // namespace math
 
 template <MapOp op, typename V>
@@ -239,8 +185,19 @@ HWY_INLINE auto on_vectors([[maybe_unused]] V a, [[maybe_unused]] V b) {
     if constexpr (op == MapOp::LeftShift) return IfThenElseZero(Lt(b, splat(32U)), a << b);
     if constexpr (op == MapOp::RightShift) return IfThenElseZero(Lt(b, splat(32U)), a >> b);
   }
+  if constexpr (std::is_same_v<V, Ints>) {
+    [[maybe_unused]] const Words count = hn::BitCast(word_tag, b);
+    if constexpr (op == MapOp::LeftShift)
+      return hn::BitCast(int_tag, on_vectors<op>(hn::BitCast(word_tag, a), count));
+    if constexpr (op == MapOp::RightShift)
+      return a >> hn::BitCast(int_tag, hn::Min(count, splat(31U)));
+    if constexpr (op == MapOp::Remainder || op == MapOp::FloorDivide)
+      return math::divide_whole<op>(a, b);
+  }
   if constexpr (std::is_same_v<V, Floats>) {
     if constexpr (op == MapOp::Power) return math::pow(a, b);
+    if constexpr (op == MapOp::Remainder || op == MapOp::FloorDivide)
+      return math::divide_whole<op>(a, b);
     if constexpr (!std::is_void_v<decltype(math::by_doubles<op>(a, b))>)
       return math::by_doubles<op>(a, b);
   }

@@ -86,8 +86,10 @@ std::int64_t first_pass(const FftShape& shape) {
   return splits ? middle_divisor(length) : 1;
 }
 
+bool is_packed(const FftShape& shape) { return is_real(shape.kind) && shape.lengths[0] % 2 == 0; }
+
 std::int64_t last_pass(const FftShape& shape) {
-  return shape.lengths[0] / (is_real(shape.kind) ? 2 : first_pass(shape));
+  return shape.lengths[0] / (is_packed(shape) ? 2 : first_pass(shape));
 }
 
 /// For one thread, in either pass.
@@ -98,64 +100,104 @@ std::size_t work_bytes_of(const FftShape& shape) {
   return fft_work_bytes(std::max(held(first_pass(shape)), held(last_pass(shape))));
 }
 
-/// Over `sets` dense sets of `lines` lines.
+/// Sets of lines. Those of the input start as the outer axes of a layout do, in floats.
+struct Sets {
+  std::int64_t count;
+  std::int64_t lines;
+  std::int64_t out_step;
+  std::int64_t frames = 1;
+  std::int64_t batch = out_step;
+  std::int64_t frame = 0;
+};
+
 void run_pass(const Launch& launch, const FftPass& pass, const FftTwist* twist, const float* in,
-              std::int64_t sets, std::int64_t lines) {
+              const Sets& sets) {
   const std::size_t work_bytes = work_bytes_of(launch.value<FftShape>(3));
-  const std::int64_t step = 2 * pass.length * lines;
-  const std::int64_t blocks = ceil_div(lines, fft_block_lines);
+  const std::int64_t blocks = ceil_div(sets.lines, fft_block_lines);
   const std::int64_t grain = task_points / (pass.length * fft_block_lines);
-  parallel_items(sets * blocks, grain, [&](std::int64_t block) {
+  parallel_items(sets.count * blocks, grain, [&](std::int64_t block) {
     const std::int64_t first = block % blocks * fft_block_lines;
-    const std::int64_t set = block / blocks * step;
-    transform_lines(pass, twist, in + set, launch.pointer<float>(1) + set, first,
-                    std::min(fft_block_lines, lines - first),
+    const std::int64_t set = block / blocks;
+    transform_lines(pass, twist,
+                    in + set / sets.frames * sets.batch + set % sets.frames * sets.frame,
+                    launch.pointer<float>(1) + set * sets.out_step, first,
+                    std::min(fft_block_lines, sets.lines - first),
                     launch.pointer<std::byte>(2) + pool_slot() * work_bytes);
   });
 }
 
+/// With its strides in floats.
+FftLayout in_floats(FftLayout layout) {
+  for (std::int64_t* stride : {&layout.batch, &layout.frame, &layout.point, &layout.inner})
+    *stride *= layout.is_real ? 1 : 2;
+  return layout;
+}
+
+void run_two_passes(const Launch& launch, const FftShape& shape, const FftLayout& layout) {
+  const std::int64_t first = first_pass(shape);
+  const std::int64_t length = last_pass(shape);
+  const std::int64_t step = 2 * shape.lengths[0];
+  const std::shared_ptr<const Tables> own = tables_for(first, length);
+  const FftTwist twist{length, own->fine.data(), own->by_lane.data()};
+  FftPass down = own->pass(
+      shape.kind, {layout.point, length * layout.point, layout.is_real ? 0 : 1}, {2 * first, 2});
+  down.given_parts = layout.given / length * 2;
+  down.longer_lines = layout.given % length;
+  run_pass(launch, down, &twist, launch.pointer<const float>(0),
+           {shape.outer, length, step, layout.frames, layout.batch, layout.frame});
+  const std::shared_ptr<const Tables> tables = tables_for(length);
+  FftPass again = tables->pass(shape.kind, {2, 2 * first}, {2, 2 * first});
+  again.scale = layout.scale;
+  run_pass(launch, again, nullptr, launch.pointer<const float>(1), {shape.outer, first, step});
+}
+
+/// Of elements that are `point` floats apart.
+LineStrides line_strides(std::int64_t line, std::int64_t point, bool is_real, bool is_packed) {
+  return is_real && is_packed ? LineStrides{line, 2 * point, point}
+                              : LineStrides{line, point, is_real ? 0 : 1};
+}
+
 void run(const Launch& launch) {
   const auto& shape = launch.value<FftShape>(3);
-  const FftKind kind = shape.kind;
-  const std::int64_t length = last_pass(shape);
-  const std::shared_ptr<const Tables> tables = tables_for(length);
-  const float* in = launch.pointer<const float>(0);
-  std::int64_t columns = shape.inner;
-  if (const std::int64_t first = first_pass(shape); first > 1) {
-    const std::shared_ptr<const Tables> own = tables_for(first, length);
-    const FftTwist twist{length, own->fine.data(), own->by_lane.data()};
-    run_pass(launch, own->pass(kind, {2, 2 * length}, {2 * first, 2}), &twist, in, shape.outer,
-             length);
-    in = launch.pointer<const float>(1);
-    columns = first;
-  }
-  if (columns > 1) {
-    const LineStrides strides{2, 2 * columns};
-    return run_pass(launch, tables->pass(kind, strides, strides), nullptr, in, shape.outer,
-                    columns);
-  }
-  const auto rows = [&](FftKind longer) {
-    return LineStrides{2 * (length + (kind == longer ? 1 : 0)), 2};
-  };
-  run_pass(launch, tables->pass(kind, rows(FftKind::RealInverse), rows(FftKind::RealForward)),
-           nullptr, in, 1, shape.outer);
+  const FftLayout layout = in_floats(launch.value<FftLayout>(4));
+  if (first_pass(shape) > 1) return run_two_passes(launch, shape, layout);
+  const bool gives_reals = shape.kind == FftKind::RealInverse;
+  const bool has_columns = shape.inner > 1;
+  const std::int64_t item = gives_reals ? 1 : 2;
+  const std::int64_t step =
+      item * shape.inner *
+      (shape.kind == FftKind::RealForward ? shape.lengths[0] / 2 + 1 : shape.lengths[0]);
+  const std::shared_ptr<const Tables> tables = tables_for(last_pass(shape));
+  FftPass pass = tables->pass(
+      shape.kind,
+      line_strides(has_columns ? layout.inner : layout.frame, layout.point, layout.is_real,
+                   is_packed(shape)),
+      line_strides(has_columns ? item : step, item * shape.inner, gives_reals, is_packed(shape)));
+  pass.is_packed = is_packed(shape);
+  pass.given_parts = layout.given * (layout.is_real && pass.is_packed ? 1 : 2);
+  pass.scale = layout.scale;
+  run_pass(launch, pass, nullptr, launch.pointer<const float>(0),
+           has_columns
+               ? Sets{shape.outer, shape.inner, step, layout.frames, layout.batch, layout.frame}
+               : Sets{shape.outer / layout.frames, layout.frames, step * layout.frames, 1,
+                      layout.batch});
 }
 
 }  // namespace
 
-bool CpuKernels::has_fft(const FftShape& shape, const FftLayout& /*layout*/) const {
-  if (shape.rank != 1) return false;
-  if (is_real(shape.kind) && (shape.inner != 1 || shape.lengths[0] % 2 != 0)) return false;
-  return last_pass(shape) <= longest_pass;
+/// A stride of 0 between the two parts of a packed point would mean that it has only one.
+bool CpuKernels::has_fft(const FftShape& shape, const FftLayout& layout) const {
+  return shape.rank == 1 && last_pass(shape) <= longest_pass &&
+         (layout.point != 0 || layout.is_plain);
 }
 
 void CpuKernels::fft(Encoder& encoder, const FftLaunch& launch) const {
   static const auto& pipeline = *new Pipeline(host_pipeline("fft", run));
   const Location scratch = encoder.scratch(pool_size() * work_bytes_of(launch.shape));
-  encoder.commands().dispatch(
-      pipeline, {}, {},
-      {launch.input.read(), launch.out.write(), scratch.write(), Arg::value(launch.shape)},
-      launch.work());
+  encoder.commands().dispatch(pipeline, {}, {},
+                              {launch.input.read(), launch.out.write(), scratch.write(),
+                               Arg::value(launch.shape), Arg::value(launch.layout)},
+                              launch.work());
 }
 
 }  // namespace ferrule::detail::cpu

@@ -203,15 +203,25 @@ void apply_twist(const FftPass& pass, const FftTwist& twist, std::int64_t first,
   }
 }
 
-void load_points(const float* from, LineStrides strides, std::int64_t count, std::int64_t points,
-                 Point* data) {
-  if (strides.point == 2) {
-    if (count < width) std::memset(static_cast<void*>(data), 0, points * sizeof(Point));
-    return copy_tile(reinterpret_cast<std::byte*>(data), {width, 1},
-                     reinterpret_cast<const std::byte*>(from), {1, strides.line},
-                     {2 * points, count}, sizeof(float));
+HWY_INLINE void copy_floats(void* to, TileStrides to_strides, const void* from,
+                            TileStrides from_strides, TileSize size) {
+  copy_tile(static_cast<std::byte*>(to), to_strides, static_cast<const std::byte*>(from),
+            from_strides, size, sizeof(float));
+}
+
+/// It may leave as they are the lanes past `count`, and imaginary parts that it does not read.
+void load_parts(const float* from, LineStrides strides, std::int64_t count, std::int64_t parts,
+                Point* data) {
+  if (parts == 0 || count == 0) return;
+  if (strides.part != 0 && strides.point == 2 * strides.part)
+    return copy_floats(data, {width, 1}, from, {strides.part, strides.line}, {parts, count});
+  if (strides.part != 1 || strides.line != 2) {
+    const TileStrides apart{strides.point, strides.line};
+    copy_floats(&data->re, {2 * width, 1}, from, apart, {(parts + 1) / 2, count});
+    if (strides.part == 0 || parts == 1) return;
+    return copy_floats(&data->im, {2 * width, 1}, from + strides.part, apart, {parts / 2, count});
   }
-  for (std::int64_t k = 0; k < points; ++k, from += strides.point) {
+  for (std::int64_t k = 0; 2 * k < parts; ++k, from += strides.point) {
     prefetch(from, 8 * strides.point);
     const Floats low = load_up_to(from, 2 * count);
     const Floats high = load_up_to(from + width, 2 * count - width);
@@ -219,13 +229,27 @@ void load_points(const float* from, LineStrides strides, std::int64_t count, std
   }
 }
 
+/// Of `count` lines from `line` on.
+void load_points(const FftPass& pass, const float* in, std::int64_t line, std::int64_t count,
+                 Point* data) {
+  const std::int64_t whole = pass.given_parts / 2;
+  const std::int64_t first_zero = count < width || pass.in.part == 0 ? 0 : whole;
+  std::memset(static_cast<void*>(data + first_zero), 0,
+              (pass.length + 1 - first_zero) * sizeof(Point));
+  in += line * pass.in.line;
+  load_parts(in, pass.in, count, pass.given_parts, data);
+  load_parts(in + whole * pass.in.point, pass.in,
+             std::clamp<std::int64_t>(pass.longer_lines - line, 0, count), 2, data + whole);
+}
+
 void store_points(const Point* data, float* to, LineStrides strides, std::int64_t count,
                   std::int64_t points) {
-  if (strides.point == 2) {
-    return copy_tile(reinterpret_cast<std::byte*>(to), {strides.line, 1},
-                     reinterpret_cast<const std::byte*>(data), {1, width}, {count, 2 * points},
-                     sizeof(float));
-  }
+  if (strides.part == 0)
+    return copy_floats(to, {strides.line, strides.point}, data, {1, 2 * width}, {count, points});
+  if (strides.point == 2 * strides.part && strides.part != 1)
+    return copy_floats(to, {strides.part, strides.line}, data, {width, 1}, {2 * points, count});
+  if (strides.point == 2)
+    return copy_floats(to, {strides.line, 1}, data, {1, width}, {count, 2 * points});
   for (std::int64_t k = 0; k < points; ++k, to += strides.point) {
     float pairs[2 * width];
     hn::StoreInterleaved2(data[k].re, data[k].im, float_tag, count == width ? to : pairs);
@@ -233,24 +257,33 @@ void store_points(const Point* data, float* to, LineStrides strides, std::int64_
   }
 }
 
+/// Completes the spectrum of a real signal of odd length.
+void mirror(Point* data, std::int64_t length) {
+  data[0].im = splat(0.0F);
+  for (std::int64_t k = 1; 2 * k < length; ++k) data[length - k] = conjugate(data[k]);
+}
+
 }  // namespace
 
 void transform_lines(const FftPass& pass, const FftTwist* twist, const float* in, float* out,
                      std::int64_t first, std::int64_t count, std::byte* work) {
   const std::int64_t length = pass.length;
+  const std::int64_t results =
+      pass.kind != FftKind::RealForward ? length : (pass.is_packed ? length : length / 2) + 1;
   auto* data = reinterpret_cast<Point*>(work);
   Point* spare = data + (pass.chirp != nullptr ? pass.chirp->length : length) + 1;
   for (std::int64_t line = first; line < first + count; line += width) {
     const std::int64_t taken = std::min(width, first + count - line);
-    load_points(in + line * pass.in.line, pass.in, taken,
-                length + (pass.kind == FftKind::RealInverse ? 1 : 0), data);
-    if (pass.kind == FftKind::RealInverse) untangle(pass, data);
+    load_points(pass, in, line, taken, data);
+    if (pass.kind == FftKind::RealInverse)
+      pass.is_packed ? untangle(pass, data) : mirror(data, length);
     (pass.chirp != nullptr ? transform_by_chirp : transform)(pass, data, spare);
     if (is_inverse(pass.kind)) reverse(data, length);
-    if (pass.kind == FftKind::RealForward) untangle(pass, data);
+    if (pass.kind == FftKind::RealForward && pass.is_packed) untangle(pass, data);
     if (twist != nullptr) apply_twist(pass, *twist, line, data);
-    store_points(data, out + line * pass.out.line, pass.out, taken,
-                 length + (pass.kind == FftKind::RealForward ? 1 : 0));
+    for (std::int64_t k = 0; k < results && pass.scale != 1; ++k)
+      data[k] = scaled(data[k], pass.scale);
+    store_points(data, out + line * pass.out.line, pass.out, taken, results);
   }
 }
 

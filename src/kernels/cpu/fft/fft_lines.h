@@ -13,10 +13,11 @@ namespace ferrule::detail::cpu {
 /// A block has this many lines at the most, which is the widest vector.
 inline constexpr std::int64_t fft_block_lines = 16;
 
-/// In floats. Either the points of a line are neighbours, or the lines are.
+/// In floats. `part` leads from a point's real part to its imaginary one, and is 0 if it has none.
 struct LineStrides {
   std::int64_t line;
   std::int64_t point;
+  std::int64_t part = 1;
 };
 
 /// For Bluestein's algorithm: a transform as a convolution with a chirp, of a smooth length.
@@ -29,11 +30,18 @@ struct FftChirp {
 
 struct FftPass {
   FftKind kind;
-  std::int64_t length;  ///< Of the complex transform: half that of a real signal.
+  std::int64_t length;  ///< Of the complex transform.
   LineStrides in;
   LineStrides out;
   const std::complex<float>* roots;  ///< The powers of the root of unity of twice `length`.
   const FftChirp* chirp = nullptr;   ///< If the length is not smooth.
+  /// The pairs of a real signal are its points, so its length is half the signal's.
+  bool is_packed = false;
+  /// How many parts of points the input's lines have, before zeros. The first `longer_lines` have
+  /// those of one more point.
+  std::int64_t given_parts = 2 * length;
+  std::int64_t longer_lines = 0;
+  float scale = 1;
 };
 
 /// Turns point k of line `first + i` by the power k * (first + i) of the root of unity of

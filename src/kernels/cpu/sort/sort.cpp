@@ -10,6 +10,7 @@
 #include "base/cancellation.h"
 #include "base/convert.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/sort/ranks.h"
 #include "kernels/cpu/sort/short_sort.h"
 #include "kernels/cpu/support.h"
 #include "kernels/launches/sort.h"
@@ -42,29 +43,11 @@ struct Entry {
   }
 };
 
-template <typename T>
-using RankOf = std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>;
-
-/// In the order of the values, with both zeros alike and NaN last.
-template <typename T>
-RankOf<T> rank_of(T value) {
-  using Rank = RankOf<T>;
-  constexpr Rank sign = Rank{1} << (8 * sizeof(Rank) - 1);
-  if constexpr (is_half_type<T>) {
-    return rank_of(static_cast<float>(value));
-  } else if constexpr (std::is_floating_point_v<T>) {
-    const Rank bits = std::bit_cast<Rank>(value + T{0});
-    return value != value ? ~Rank{0} : (bits & sign) != 0 ? -bits : bits | sign;
-  } else {
-    return static_cast<Rank>(value) - static_cast<Rank>(std::numeric_limits<T>::min());
-  }
-}
-
 /// By the bits that differ among the ranks. Each part counts its own digits, and then knows where
-/// they go. `entries` has room for twice `count`.
+/// they go.
 template <typename Rank>
-void order_by_radix(Entry<Rank>* entries, std::int64_t count, std::span<Places> places,
-                    std::uint32_t* out) {
+void order_by_radix(Entry<Rank>* entries, Entry<Rank>* spare, std::int64_t count,
+                    std::span<Places> places, std::uint32_t* out) {
   const Rank mask = (Rank{1} << (count < 2048 ? 8 : widest_digit)) - 1;
   const std::int64_t parts = std::ssize(places);
   const auto in_parts = [&](const auto& body) {
@@ -79,8 +62,11 @@ void order_by_radix(Entry<Rank>* entries, std::int64_t count, std::span<Places> 
     for (std::int64_t i = begin; i < end; ++i) differing |= entries[i].rank ^ entries[0].rank;
     differing_anywhere |= differing;
   });
-  Entry<Rank>* spare = entries + count;
-  for (Rank differing = differing_anywhere; differing != 0; std::swap(entries, spare)) {
+  // Nearly all 64-bit ranks differ in their high bits, and those that do not are sorted afterwards.
+  const int skipped =
+      std::max(0, static_cast<int>(std::bit_width(differing_anywhere.load())) - 3 * widest_digit);
+  for (Rank differing = differing_anywhere >> skipped << skipped; differing != 0;
+       std::swap(entries, spare)) {
     const int shift = std::countr_zero(differing);
     differing &= ~(mask << shift);
     in_parts([=](Places& own, std::int64_t begin, std::int64_t end) {
@@ -100,6 +86,16 @@ void order_by_radix(Entry<Rank>* entries, std::int64_t count, std::span<Places> 
   in_parts([=](Places& /*own*/, std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) out[i] = entries[i].index;
   });
+  for (std::int64_t first = 0, end = 1; skipped != 0 && first < count; first = end++) {
+    while (end < count && (entries[end].rank ^ entries[first].rank) >> skipped == 0) ++end;
+    if (end - first == 1) continue;
+    if (end - first < shortest_for_radix) {
+      std::sort(entries + first, entries + end);
+      for (std::int64_t i = first; i < end; ++i) out[i] = entries[i].index;
+    } else {
+      order_by_radix(entries + first, spare + first, end - first, places.first(1), out + first);
+    }
+  }
 }
 
 template <typename T>
@@ -124,7 +120,8 @@ void sort_rows(const Launch& launch, const Plan& plan, std::int64_t task) {
       std::sort(entries, entries + length);
       for (std::int64_t i = 0; i < length; ++i) out[i] = entries[i].index;
     } else {
-      order_by_radix(entries, length, {places.get(), places.get() + plan.parts}, out);
+      order_by_radix(entries, entries + length, length, {places.get(), places.get() + plan.parts},
+                     out);
     }
   }
 }

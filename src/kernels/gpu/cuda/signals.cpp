@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "base/recent_cache.h"
+#include "kernels/gpu/conv/few_filters.h"
 #include "kernels/gpu/cuda/library_calls.h"
 #include "kernels/gpu/kernels.h"
 #include "kernels/launches/convolution.h"
@@ -29,12 +30,24 @@ ConvolutionShape with_taps_as_channels(ConvolutionShape shape) {
   return shape;
 }
 
+/// Without tensor cores, the library's engines that repeat their results take 3 to 30 times as long
+/// over these as the decomposition does. Measured on an H200.
+bool is_slow_in_library(const ConvolutionShape& shape) {
+  if (has_few_channels(shape)) return true;
+  if (is_half(shape.dtype) || shape.groups > 1) return false;
+  const std::int64_t phases = shape.count(&ConvolutionAxis::stride);
+  if (phases > 1 && shape.count(&ConvolutionAxis::dilation) > 1) return true;
+  if (shape.pass == ConvolutionPass::InputGradient)
+    return phases > 1 && phases <= 16 && shape.axes[1].input == 1;
+  return shape.pass == ConvolutionPass::WeightGradient && shape.channels == 1;
+}
+
 class CudaSignalKernels final : public SignalKernels {
  public:
   explicit CudaSignalKernels(Device device) : device_(std::move(device)) {}
 
   [[nodiscard]] bool has_convolution(const ConvolutionShape& shape) const override {
-    return call_for(with_taps_as_channels(shape)).has_value();
+    return !is_slow_in_library(shape) && call_for(with_taps_as_channels(shape)).has_value();
   }
   [[nodiscard]] bool has_fft(const FftShape& shape) const override {
     return call_for(shape).has_value();
@@ -88,11 +101,12 @@ class CudaSignalKernels final : public SignalKernels {
                                  ? encoder.scratch(copy_bytes + call.workspace_bytes)
                                  : Location{};
     if (copied > 0) {
-      encoder.commands().dispatch(
-          copies_.get(encoder, 0, define_spectrum_copy), make_size(ceil_div(copied, group_threads)),
-          make_size(group_threads),
-          {launch.input.read(), scratch.write(), Arg::value(copied), Arg::value(shape.lengths[0])},
-          {2 * copy_bytes, 0});
+      encoder.commands().dispatch(copies_.get(encoder, 0, define_spectrum_copy),
+                                  make_size(ceil_div(copied, group_threads)),
+                                  make_size(group_threads),
+                                  {launch.input.read(), scratch.write(), Arg::value(copied),
+                                   Arg::value(shape.lengths[0]), Arg::value(launch.layout.scale)},
+                                  {2 * copy_bytes, 0});
     }
     SmallVector<Arg, 3> args{copied > 0 ? scratch.write() : launch.input.read(),
                              launch.out.write()};
@@ -115,17 +129,7 @@ class CudaSignalKernels final : public SignalKernels {
 
   void repair_groups(Encoder& encoder, const ConvolutionLaunch& launch) const {
     const ConvolutionShape& shape = launch.shape;
-    shader::GroupedConvolutionParameters sizes{narrow(element_count(shape.result_shape())),
-                                               narrow(shape.groups),
-                                               narrow(shape.channels),
-                                               narrow(shape.filters),
-                                               shape.pass == ConvolutionPass::InputGradient,
-                                               {}};
-    for (int i = 0; i < 3; ++i) {
-      const auto& [input, taps, output, stride, dilation, padding] = shape.axes[i];
-      sizes.axes[i] = {narrow(input),  narrow(taps),     narrow(output),
-                       narrow(stride), narrow(dilation), narrow(padding)};
-    }
+    const auto sizes = window_parameters(shape, element_count(shape.result_shape()));
     encoder.commands().dispatch(
         repairs_.get(encoder, variant_key(shape.dtype),
                      [&] { return define_group_repair(shape.dtype); }),
@@ -186,9 +190,10 @@ KernelDefinition define_spectrum_copy() {
           .arguments = {{Arg::Kind::Read, "Complex64", "input"},
                         {Arg::Kind::Write, "Complex64", "out"},
                         {Arg::Kind::Inline, "int64", "count"},
-                        {Arg::Kind::Inline, "int64", "length"}},
+                        {Arg::Kind::Inline, "int64", "length"},
+                        {Arg::Kind::Inline, "float", "scale"}},
           .max_threads = group_threads,
-          .call = "copy_spectra(context, memory, input, out, count, length)"};
+          .call = "copy_spectra(context, memory, input, out, count, length, scale)"};
 }
 
 }  // namespace ferrule::detail
