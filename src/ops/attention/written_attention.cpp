@@ -250,7 +250,8 @@ class Builder {
     if (traits_of(product_.device()).is_simt)
       return is_half(dtype_) || std::max(inputs_[1].shape(3), inputs_[2].shape(3)) <= 64 ||
              scores >= 1 << 26;
-    if (scores >= 1 << 22) return true;
+    // Matmuls may be twice as fast in 16 bits, and the backward pass has three in float32.
+    if (scores >= (is_half(dtype_) ? 1 << 25 : 1 << 22)) return true;
     const std::span<const Array> arrays = std::span(inputs_).subspan(3);
     const auto learns = [&](const Array& a) { return reader_.may_need_gradient(a); };
     const auto may_hide = [](const Array& a) { return a.shape(1) == 1 && a.shape(2) > 1; };
@@ -282,7 +283,7 @@ class Builder {
     for (int axis = 0; axis < a.ndim() && !reader_.may_need_gradient(a); ++axis) {
       if (a.strides()[axis] == 0) a = slice_axis(a, axis, {0, 1});
     }
-    const Array grouped =
+    Array grouped =
         axes.grouped(a, std::array{batch_, joined({key_head_, sharing_}), query_, keys_}, spread);
     if (grouped.size() > a.size() && 2 * grouped.size() > chain_.scores->size()) return {};
     return grouped;
