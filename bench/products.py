@@ -3,8 +3,8 @@
     products.py --device gpu [--count 300] [--seed 0]
 
 Times are wall clock from the call to the finished result, the least of some repeats. The two sides
-get the same inputs, and their results must agree. It lists the worst products, and fails if one takes
-more than --limit times PyTorch's time. PEER_PYTHON names another interpreter for PyTorch.
+get the same inputs, and their results must agree. It lists the worst products, and fails if one
+takes more than --limit times PyTorch's time. PEER_PYTHON names another interpreter for PyTorch.
 """
 
 import argparse

@@ -70,7 +70,8 @@ Array multiply_complex(const Array& a, const Array& b, const Shape& shape, Strea
   const Array& larger = a.size() >= b.size() ? a : b;
   const std::size_t rank = shape.size();
   Shape sizes = shape;
-  if (!is_small && larger.strides().back() != 1 && larger.strides()[larger.ndim() - 2] == 1) {
+  if ((!is_small || &larger == &b) && larger.strides().back() != 1 &&
+      larger.strides()[larger.ndim() - 2] == 1) {
     std::swap(sizes[rank - 1], sizes[rank - 2]);
     return turned(multiply_complex(turned(b), turned(a), sizes, s));
   }

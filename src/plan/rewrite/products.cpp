@@ -147,8 +147,14 @@ std::optional<Array> unroll_matmul(const Match& match) {
   constexpr std::int64_t fewest_elements = 1024;
   /// The CPU's programs want a vector's worth of columns.
   constexpr std::int64_t fewest_columns = 16;
+  /// A GPU's GEMM shares its loads among the elements of a tile, which pays on a large matrix.
+  constexpr std::int64_t most_in_a_gpu_product = 1 << 22;
   const Node& product = match.root();
   const std::int64_t depth = product.inputs[0].shape(-1);
+  const std::int64_t rows = product.inputs[0].shape(-2);
+  const bool is_wide = std::min(rows, product.shape.back()) >= 2 * fewest_columns;
+  if (product.device != cpu && depth > 1 && is_wide && product.size > most_in_a_gpu_product)
+    return {};
   if (depth > most_depth || product.size < fewest_elements ||
       (product.device == cpu && depth > 1 && product.shape.back() < fewest_columns))
     return {};

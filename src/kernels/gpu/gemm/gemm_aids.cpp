@@ -10,6 +10,8 @@ namespace {
 
 constexpr std::int64_t padding_threads = 256;
 
+}  // namespace
+
 KernelDefinition define_padding(int axes) {
   // It only moves bits, so one type serves both.
   return {.label = "pad_lines",
@@ -32,8 +34,6 @@ KernelDefinition define_grouping() {
           .max_threads = shader::grouping_threads,
           .call = "group_rows(context, memory, left_indices, right_indices, table, sizes)"};
 }
-
-}  // namespace
 
 void pad_operand(Encoder& encoder, const PipelineTable& table, GemmLaunch& launch, int side,
                  Location to) {

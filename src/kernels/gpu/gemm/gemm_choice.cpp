@@ -158,7 +158,8 @@ class Chooser {
       if (problem_.dtype == Dtype::Float64)
         least = std::min(least, tiles / units_ * k * step + 2 * launch_cycles);
     }
-    return std::max(calls * least, memory_cycles()) + calls * 1.3 * launch_cycles;
+    // It wins a close call, as it has more tiles than these, and needs no compiling.
+    return std::max(0.9 * calls * least, memory_cycles()) + calls * 1.3 * launch_cycles;
   }
 
   /// The deepest blocks that have about that many elements, and are no deeper than is needed.

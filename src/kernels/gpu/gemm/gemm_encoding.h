@@ -85,5 +85,6 @@ class GemmEncoding {
 
 /// With `TiledGemm`.
 void encode_tiled_gemm(const GemmEncoding& gemm);
+KernelDefinition define_tiled_gemm(const GemmEncoding& gemm);
 
 }  // namespace ferrule::detail

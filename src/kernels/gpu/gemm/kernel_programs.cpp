@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "kernels/gpu/elementwise/fused_kernel.h"
+#include "kernels/gpu/reduce/teams.h"
 
 namespace ferrule::detail {
 namespace {
@@ -140,7 +141,8 @@ KernelPrograms::KernelPrograms(Encoder& encoder, const ProgramCache& cache,
 
 /// The finishing kernel may split its rows too, and then takes the start of the scratch space.
 Location KernelPrograms::take_scratch(std::size_t partial_bytes) {
-  const std::size_t start = round_up(std::min(4 * partial_bytes, 8 * mebibyte), 256);
+  const std::size_t start =
+      round_up(std::min<std::size_t>(4 * partial_bytes, most_partial_bytes), 256);
   const std::size_t end = start + round_up(partial_bytes, 256);
   const Location scratch = encoder_.scratch(end + held_bytes_);
   held_ = scratch + end;

@@ -60,6 +60,7 @@ class KernelPrograms {
   /// For `unused_argument`.
   [[nodiscard]] const Buffer& any_buffer() const;
 
+  [[nodiscard]] KernelDefinition with_programs(KernelDefinition definition) const;
   /// Records the kernel, and what finishes its work. `define` and `args` leave out the programs,
   /// and `key` need not tell them apart.
   template <typename Define>
@@ -81,7 +82,6 @@ class KernelPrograms {
   [[nodiscard]] const PipelineTable& table() const;
   [[nodiscard]] bool has_finish() const;
   [[nodiscard]] std::uint64_t full_key(std::uint64_t key) const;
-  [[nodiscard]] KernelDefinition with_programs(KernelDefinition definition) const;
   Location take_scratch(std::size_t partial_bytes);
   BoundProgram bind_split_depth(const Shape& shape, std::int64_t splits);
   BoundProgram bind_partials(const Shape& shape, const Partition& partition);

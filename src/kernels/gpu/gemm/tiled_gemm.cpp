@@ -30,6 +30,8 @@ std::uint32_t shared_bytes(const GemmEncoding& gemm) {
                                   (choice.columns + (choice.columns < 32 ? 0 : 8)));
 }
 
+}  // namespace
+
 KernelDefinition define_tiled_gemm(const GemmEncoding& gemm) {
   const GemmChoice& choice = gemm.choice;
   const bool is_mma = choice.engine == Engine::Mma;
@@ -48,8 +50,6 @@ KernelDefinition define_tiled_gemm(const GemmEncoding& gemm) {
   definition.call = fmt::format("Gemm::run(context, memory, {}, launch.sizes)", definition.call);
   return definition;
 }
-
-}  // namespace
 
 void encode_tiled_gemm(const GemmEncoding& gemm) {
   gemm.programs.dispatch(

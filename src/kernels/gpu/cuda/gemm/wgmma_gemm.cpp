@@ -78,6 +78,8 @@ std::string wgmma_struct(const GemmEncoding& gemm) {
       !gemm.problem.operands[1].along_depth, fmt::join(operands, ", "));
 }
 
+}  // namespace
+
 KernelDefinition define_wgmma_gemm(const GemmEncoding& gemm) {
   const GemmChoice& choice = gemm.choice;
   const std::size_t staged_bytes =
@@ -104,8 +106,6 @@ KernelDefinition define_wgmma_gemm(const GemmEncoding& gemm) {
       fmt::format("Gemm::run(context, memory, maps, {}, launch.sizes)", definition.call);
   return definition;
 }
-
-}  // namespace
 
 void WgmmaGemm::encode(Encoder& encoder, const GemmEncoding& gemm) const {
   const Pipeline& compiled =

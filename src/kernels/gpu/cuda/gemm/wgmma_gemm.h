@@ -6,6 +6,8 @@
 
 namespace ferrule::detail::cuda {
 
+KernelDefinition define_wgmma_gemm(const GemmEncoding& gemm);
+
 /// It serves one device.
 class WgmmaGemm {
  public:
