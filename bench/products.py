@@ -101,7 +101,7 @@ def measure(operands: Operands, product: Product) -> tuple[float, list[float]]:
     a, b = operands.operand(product, 0), operands.operand(product, 1)
     sample = framework.sample(a @ b)[0]
     first = yardstick.once(framework, lambda: a @ b)
-    repeats = max(2, min(30, int(3 / first)))
+    repeats = max(5, min(30, int(3 / first)))
     return min(yardstick.once(framework, lambda: a @ b) for _ in range(repeats)), sample
 
 

@@ -128,8 +128,8 @@ class AnchorFusion {
   void run() {
     // A step that reads several products takes the latest, and rather one that it alone reads.
     for (const bool is_alone : {true, false}) {
-      for (auto site = sites_.rbegin(); site != sites_.rend(); ++site) {
-        if (has_one_use(site->anchor.matmul) == is_alone) find_epilogue(*site);
+      for (std::size_t i = sites_.size(); i-- > 0;) {
+        if (has_one_use(sites_[i].anchor.matmul) == is_alone) find_epilogue(sites_[i]);
       }
     }
     for (Site& site : sites_) {

@@ -57,11 +57,11 @@ class Builder {
   Id cast(Id value, Dtype to) { return dtype(value) == to ? value : map(MapOp::Cast, to, {value}); }
 
   Id reduce(ReduceOp op, Id value) {
-    for (Id id = 0; id < std::ssize(made_.program.code); ++id) {
-      const Instruction& known = made_.program.code[id];
-      if (known.opcode == Opcode::Reduce && known.reduce_op == op && known.args[0] == value)
-        return id;
-    }
+    const std::vector<Instruction>& code = made_.program.code;
+    const auto known = std::ranges::find_if(code, [&](const Instruction& each) {
+      return each.opcode == Opcode::Reduce && each.reduce_op == op && each.args[0] == value;
+    });
+    if (known != code.end()) return static_cast<Id>(known - code.begin());
     return emit({.opcode = Opcode::Reduce,
                  .dtype = dtype(value),
                  .level = Level::Row,

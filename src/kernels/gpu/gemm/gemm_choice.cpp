@@ -1,5 +1,5 @@
-// Times are in cycles of a compute unit. The constants were fitted on an H100. Other devices have
-// only their published rates, and Metal not even those.
+// Times are in cycles of a compute unit. The constants were fitted on an H100 and an H200. Other
+// devices have only their published rates, and Metal not even those.
 #include "kernels/gpu/gemm/gemm_choice.h"
 
 #include <algorithm>

@@ -65,7 +65,7 @@ class KernelPrograms {
   /// and `key` need not tell them apart.
   template <typename Define>
   void dispatch(std::uint64_t key, const Define& define, Size3 grid, Size3 group,
-                SmallVector<Arg, max_arguments> args, Work work) const {
+                const SmallVector<Arg, max_arguments>& args, Work work) const {
     const auto define_all = [&] { return with_programs(define()); };
     record(table().get(encoder_, full_key(key), define_all), grid, group, args, work);
     if (!has_finish()) table().offer_to_batch(encoder_, full_key(key), define_all);

@@ -124,7 +124,7 @@ class GpuMatmuls::Kernels {
   }
 
   [[nodiscard]] bool suits_quantized_gemm(const QuantizedMatmulShape& shape) const {
-    // Below these the GEMV kernels are quicker. Measured on an H100.
+    // Below these the GEMV kernels are quicker. Measured on an H200.
     constexpr std::int64_t fewest_rows = 17;
     constexpr std::int64_t fewest_rows_in_group = 3;
     const std::int64_t rows = shape.pairs * shape.m;
