@@ -97,6 +97,7 @@ def test_second_derivatives_and_values_read_during_a_gradient():
     np.testing.assert_allclose(mx.grad(loss)(mx.array(0.05), x), by_rate, atol=1e-3)
 
 
+@pytest.mark.heavy
 def test_many_calls_in_one_eval_are_not_inlined():
     compiled = mx.compile(lambda x: chain(chain(x, 0.001), -0.001) + 0.001)
     x, expected = mx.array(START), START

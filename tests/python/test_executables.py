@@ -142,6 +142,7 @@ def test_a_refused_eval_can_be_tried_again(nth):
     np.testing.assert_array_equal(results, chain(np, start))
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("no_garbage")
 def test_it_keeps_no_memory_and_has_the_predicted_peak():
     mx.synchronize()
@@ -183,7 +184,7 @@ def test_an_update_at_an_offset_in_an_array_is_one_launch():
         mx.synchronize()
         launches = ferrule.counters().dispatches - before
         expected[:, position] = normal(7, 2, 4)
-        np.testing.assert_array_equal(cache, expected)
+        np.testing.assert_array_equal(cache.tolist(), expected)
     assert launches == 1
 
 
@@ -210,6 +211,7 @@ def test_threads_with_one_graph_get_their_own_results(device):
         list(pool.map(work, range(3)))
 
 
+@pytest.mark.heavy
 def test_an_optimizer_follows_its_rate_and_its_settings():
     model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(5)))
     optimizer = optimizers.SGD(0.1, momentum=0.5)

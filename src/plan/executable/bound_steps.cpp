@@ -48,6 +48,7 @@ std::vector<BoundSteps::Seen> BoundSteps::survey(StepId first, StepId end) {
   for (const Step& step : steps) {
     for (const EntryId value : step.reads) add(value, !plan_.values[value].is_inlined);
   }
+  // NOLINTNEXTLINE(modernize-loop-convert): it grows.
   for (std::size_t i = 0; i < seen.size(); ++i) {
     if (seen[i].is_read) continue;
     for (const EntryId source : sources_of(tape_, plan_, seen[i].entry)) add(source, false);

@@ -184,6 +184,7 @@ bool Executable::is_still_planned(bool was_verified) {
     return std::ranges::all_of(plan_->guards, holds) && !would_replace(shadow_, declined_);
   if (questions_.changed != changed_) {
     std::vector<EntryId> own;
+    own.reserve(changed_.size());
     for (const EntryId id : changed_) own.push_back(origins_.shadow_of[id]);
     const std::vector<bool> is_near = steps_.surroundings(own);
     questions_ = {changed_, {}, {}};
