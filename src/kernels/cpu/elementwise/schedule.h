@@ -6,9 +6,9 @@
 // lies in its *register*, a block of the thread's workspace, unless it can stay in an operand's own
 // memory. A *uniform* value is the same all over the tile, and only one granule of it exists.
 //
-// The Element Maps between two Reduces are a *strip*, and run together, a piece of the tile at a
-// time: see strip.h. A value that only its strip reads is *local*, and has a register for one
-// piece.
+// The Element Maps between two steps that need a whole tile, such as Reduces, are a *strip*, and
+// run together, a piece of the tile at a time: see strip.h. A value that only its strip reads is
+// *local*, and has a register for one piece.
 //
 // If a tile holds whole rows, the program runs straight through, and nothing is computed twice.
 // Longer rows are *multipass*: each pass goes over all their tiles and recomputes what it needs.
@@ -128,6 +128,11 @@ struct Schedule {
   int partial_registers = 0;
   std::int64_t piece = 0;  ///< In elements.
 };
+
+constexpr Dtype computed_as(Dtype dtype) { return is_half(dtype) ? Dtype::Float32 : dtype; }
+
+/// With 0 passes, for tiles that hold whole rows.
+Schedule schedule_of(const Program& program, int passes);
 
 /// How a Gather or a Scatter finds its elements.
 struct Indexing {

@@ -8,7 +8,7 @@
 #include "base/system.h"
 #include "kernels/cpu/copy/transposition.h"
 #include "kernels/cpu/elementwise/assembly/assembler.h"
-
+#include "kernels/cpu/elementwise/operand_layouts.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -36,15 +36,20 @@ constexpr std::int64_t fewest_chunk_terms = 128;
 class Tiler {
  public:
   Tiler(const CompiledProgram& program, const FusedLaunch& launch, Extent extent)
-      : program_(program), launch_(launch), shape_(launch.shape), extent_(extent) {
+      : program_(program),
+        launch_(launch),
+        shape_(launch.shape),
+        layouts_(program, launch),
+        extent_(extent) {
     tiling_.rank = static_cast<int>(shape_.size());
     tiling_.kept_rank = tiling_.rank - launch.reduced_rank;
   }
 
   Tiling run() && {
     const bool is_whole = extent_ == Extent::Whole;
-    set_columns(
-        densest_axis(is_whole || launch_.reduced_rank == 0 ? 0 : tiling_.kept_rank, tiling_.rank));
+    const int first = is_whole || launch_.reduced_rank == 0 ? 0 : tiling_.kept_rank;
+    tiling_.column_axis = tiling_.inner_axis = layouts_.densest_axis(first, tiling_.rank);
+    length_ = shape_[tiling_.column_axis];
     tile();
     if (is_whole && tiling_.rank > 2) tile_in_groups();
     if (element_count(shape_) >= 1024) choose_non_temporal_outputs();
@@ -60,18 +65,13 @@ class Tiler {
       const Strides& strides = launch_.operands[i].strides;
       if (strides[tiling_.column_axis] != 0 || strides[tiling_.inner_axis] != 0)
         tiling_.vary_by_column |= 1U << i;
-      if (tiling_.rank > 1 && is_broadcast(launch_.operands[i])) tiling_.broadcast |= 1U << i;
+      if (tiling_.rank > 1 && layouts_.is_broadcast(i)) tiling_.broadcast |= 1U << i;
     }
     count_tiles();
     return tiling_;
   }
 
  private:
-  void set_columns(int axis) {
-    tiling_.column_axis = tiling_.inner_axis = axis;
-    length_ = shape_[axis];
-  }
-
   void tile() {
     long_row_ = shortest_lone_row();
     if (launch_.reduced_rank == 0) return tile_map();
@@ -80,24 +80,10 @@ class Tiler {
 
   [[nodiscard]] bool is_grouped() const { return tiling_.inner_axis != tiling_.column_axis; }
 
-  /// The kept axis that follows this one in the memory of an operand that is not broadcast.
-  [[nodiscard]] int axis_around(int inner) const {
-    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
-      const Strides& strides = launch_.operands[i].strides;
-      const bool is_large =
-          program_.operands[i].is_table() || (is_tiled(i) && !is_broadcast(launch_.operands[i]));
-      if (!is_large || strides[inner] != 1) continue;
-      for (int axis = 0; axis < tiling_.kept_rank; ++axis) {
-        if (axis != inner && strides[axis] == shape_[inner]) return axis;
-      }
-    }
-    return -1;
-  }
-
   /// The inner and the outer axis of columns in groups, if the tiles would be better for them.
   [[nodiscard]] std::pair<int, int> choose_groups() const {
     const int densest = tiling_.column_axis;
-    const int around = axis_around(densest);
+    const int around = layouts_.axis_around(densest);
     const std::int64_t count = tiling_.tile.count();
     if (launch_.reduced_rank == 0) {
       const bool is_poor = length_ < 64 && (count < 1024 || tiling_.row_axis != around);
@@ -136,13 +122,6 @@ class Tiler {
     tile();
   }
 
-  /// Whether the operand's elements come or go as tiles.
-  [[nodiscard]] bool is_tiled(std::size_t slot) const {
-    const OperandUse& use = program_.operands[slot];
-    return use.level == Level::Element && !use.is_only_index &&
-           (use.opcode == Opcode::Load || use.opcode == Opcode::Store);
-  }
-
   [[nodiscard]] std::size_t register_bytes(std::int64_t count) const {
     return round_up(round_up(count, granule) * program_.widest_bytes, line_bytes);
   }
@@ -155,8 +134,8 @@ class Tiler {
     for (std::size_t i = 0; i < launch_.operands.size() && tiling_.rank > 1; ++i) {
       const OperandUse& use = program_.operands[i];
       if (use.level == Level::Row || use.is_only_index) continue;
-      has_repeats |= is_broadcast(launch_.operands[i]);
-      copied += skips_elements(launch_.operands[i]) ? 1 : 0;
+      has_repeats |= layouts_.is_broadcast(i);
+      copied += layouts_.skips_elements(i) ? 1 : 0;
     }
     if (copied > 1) return smallest_tile;
     if (program_.rereads_rows()) return copied != 0 ? 320 : 640;
@@ -180,50 +159,6 @@ class Tiler {
         continue;
       if (!shares_its_memory(launch_, i)) tiling_.non_temporal_outputs |= 1U << i;
     }
-  }
-
-  [[nodiscard]] int density_of(int axis) const {
-    if (shape_[axis] == 1) return 0;
-    // A broadcast operand is small, and stays in the cache whichever way it is read. If there are
-    // no others, as in the distances between all pairs, the columns should fill their vectors.
-    const bool is_long = shape_[axis] >= granule;
-    int score = is_long ? 6 : 1;
-    for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
-      const OperandUse& use = program_.operands[i];
-      const std::int64_t stride = std::abs(launch_.operands[i].strides[axis]);
-      if (use.level == Level::Row || use.opcode == Opcode::Index || stride == 0) continue;
-      if (!use.is_table() && is_broadcast(launch_.operands[i])) {
-        score += !is_long ? 0 : stride == 1 ? 2 : -1;
-      } else if (stride == 1) {
-        score += use.is_table() ? 128 : use.opcode == Opcode::Store ? 96 : 64;
-      }
-    }
-    return std::max(score, 1);
-  }
-
-  /// The axis along which the most operands are contiguous; the last of equals.
-  [[nodiscard]] int densest_axis(int begin, int end) const {
-    int best = end - 1;
-    int best_score = -1;
-    for (int axis = begin; axis < end && end - begin > 1; ++axis) {
-      const int score = density_of(axis);
-      if (score >= best_score) best = axis, best_score = score;
-    }
-    return best;
-  }
-
-  [[nodiscard]] bool is_broadcast(const FusedOperand& operand) const {
-    for (int axis = 0; axis < tiling_.rank; ++axis) {
-      if (operand.strides[axis] == 0 && shape_[axis] > 1) return true;
-    }
-    return false;
-  }
-
-  [[nodiscard]] bool skips_elements(const FusedOperand& operand) const {
-    std::uint64_t last = 0;
-    for (int axis = 0; axis < tiling_.rank; ++axis)
-      last += product(shape_[axis] - 1, std::abs(operand.strides[axis]));
-    return last >= distinct_elements(shape_, operand.strides);
   }
 
   /// An axis in the range along which an operand is contiguous that is not so along the columns.
@@ -267,8 +202,8 @@ class Tiler {
     std::int64_t registers = schedule.element_registers - 1;
     for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
       const std::int64_t stride = launch_.operands[i].strides[tiling_.inner_axis];
-      if (is_tiled(i) && (stride == 1 || stride == 0) && (tiling_.grouped >> i & 1) == 0 &&
-          (length_ >= long_row_ || !is_broadcast(launch_.operands[i])))
+      if (layouts_.is_tiled(i) && (stride == 1 || stride == 0) && (tiling_.grouped >> i & 1) == 0 &&
+          (length_ >= long_row_ || !layouts_.is_broadcast(i)))
         --registers;
     }
     const std::int64_t bytes =
@@ -300,7 +235,6 @@ class Tiler {
 
   /// Picks the row axis from the range, and fills a tile of about `capacity` elements.
   void fill_tile(int begin, int end, std::int64_t capacity, std::int64_t largest) {
-    const std::int64_t length = length_;
     tiling_.row_axis = transposed_axis(begin, end);
     if (tiling_.row_axis >= 0) {
       // Both ways, a run should be several cache lines, and more if a copy comes from memory.
@@ -308,16 +242,16 @@ class Tiler {
           program_.ops_per_element <= 1 && element_count(shape_) >= large_copy;
       capacity = std::min<std::int64_t>(largest, is_large_copy ? 16384 : 4096);
       // Short runs of a tall tile must fill their lines.
-      const std::int64_t side = capacity >= 16384 && length % granule == 0 ? 256
-                                : capacity >= 4096                         ? 64
-                                : capacity >= 256                          ? 16
-                                                                           : 1;
+      const std::int64_t side = capacity >= 16384 && length_ % granule == 0 ? 256
+                                : capacity >= 4096                          ? 64
+                                : capacity >= 256                           ? 16
+                                                                            : 1;
       const std::int64_t rows = std::min(side, shape_[tiling_.row_axis]);
-      tiling_.tile.columns = piece_of(length, round_down(capacity / rows, granule));
+      tiling_.tile.columns = piece_of(length_, round_down(capacity / rows, granule));
     } else {
       tiling_.row_axis = stacking_axis(begin, end);
       tiling_.tile.columns = columns_within(capacity);
-      if (tiling_.row_axis < 0 || length >= long_row_) return;
+      if (tiling_.row_axis < 0 || length_ >= long_row_) return;
     }
     tiling_.tile.rows = rows_that_fit(capacity);
   }
@@ -333,8 +267,7 @@ class Tiler {
     return steps.size() == 2 && steps[0].action == Action::Load &&
            steps[1].action == Action::Scatter &&
            launch_.operands[steps[0].slot].strides[tiling_.inner_axis] == 1 &&
-           !is_broadcast(launch_.operands[steps[0].slot]) &&
-           !skips_elements(launch_.operands[steps[0].slot]);
+           !layouts_.is_broadcast(steps[0].slot) && !layouts_.skips_elements(steps[0].slot);
   }
 
   void tile_map() {
@@ -462,7 +395,7 @@ class Tiler {
     const std::int64_t terms = tiling_.reduces_columns() ? tiling_.tile.columns : tiling_.tile.rows;
     std::int64_t bytes = 0;
     for (std::size_t i = 0; i < launch_.operands.size(); ++i)
-      bytes += is_tiled(i) && !is_broadcast(launch_.operands[i]) ? program_.operands[i].size : 0;
+      bytes += layouts_.is_tiled(i) && !layouts_.is_broadcast(i) ? program_.operands[i].size : 0;
     tiling_.tiles_per_chunk =
         std::max(ceil_div(fewest_chunk_terms, terms),
                  chunk_bytes / (std::max<std::int64_t>(bytes, 4) * tiling_.tile.count()));
@@ -471,6 +404,7 @@ class Tiler {
   const CompiledProgram& program_;
   const FusedLaunch& launch_;
   const Shape& shape_;
+  const OperandLayouts layouts_;
   const Extent extent_;
   Tiling tiling_;
   std::int64_t length_ = 0;  ///< Of all the columns.

@@ -1,4 +1,4 @@
-// The loops that reduce float32 and int32, and that sum float64 and complex64.
+// The loops that reduce float32, int32 and bool, and that sum float64 and complex64.
 #include <bit>
 
 #include "base/sizes.h"
@@ -298,6 +298,24 @@ void sum_complex_columns(std::byte* out, bool adds, const std::byte* in, std::in
   reduce_columns<Terms<MapOp::Add, float>>(out, adds, in, rows, 2 * stride, 2 * columns);
 }
 
+/// Whether all of each row is true, or any of it. A bool is any byte.
+template <bool All>
+void reduce_truths(std::byte* out, const std::byte* in, std::int64_t rows, std::int64_t columns) {
+  constexpr std::int64_t width = lanes<std::uint8_t>;
+  const Tag<std::uint8_t> tag;
+  const auto* from = reinterpret_cast<const std::uint8_t*>(in);
+  for (std::int64_t row = 0; row < rows; ++row, from += columns) {
+    // It is the last vector, which overlaps its neighbour.
+    const std::int64_t last = std::max<std::int64_t>(columns - width, 0);
+    auto found = hn::IfThenElse(hn::FirstN(tag, std::min(columns, width)),
+                                load_up_to(from + last, columns), splat<std::uint8_t>(All ? 1 : 0));
+    for (std::int64_t at = 0; at < last; at += width)
+      found = All ? hn::Min(found, load(from + at)) : hn::Or(found, load(from + at));
+    const auto is_false = hn::Eq(found, hn::Zero(tag));
+    out[row] = std::byte{All ? hn::AllFalse(tag, is_false) : !hn::AllTrue(tag, is_false)};
+  }
+}
+
 template <typename Of>
 constexpr ReduceLoops loops_over{&reduce_loop<Of>, &reduce_columns<Of>};
 
@@ -306,6 +324,8 @@ ReduceLoops loops_of(Dtype dtype) {
   if (dtype == Dtype::Int32) return loops_over<Terms<op, std::int32_t>>;
   if (dtype == Dtype::Float32) return loops_over<Terms<op, float>>;
   if (dtype == Dtype::Float64 && op == MapOp::Add) return loops_over<Terms<MapOp::Add, double>>;
+  if (dtype == Dtype::Bool && (op == MapOp::Maximum || op == MapOp::Minimum))
+    return {&reduce_truths<op == MapOp::Minimum>};
   if (dtype == Dtype::Complex64 && op == MapOp::Add)
     return {&sum_complex_rows, &sum_complex_columns};
   return {};
