@@ -1,6 +1,7 @@
 #include "kernels/cpu/elementwise/blocks.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/cpu/elementwise/interpreter.h"
 
@@ -17,26 +18,15 @@ void clip(Shape& shape, int begin, int end, std::int64_t positions) {
 
 }  // namespace
 
-BlockedLaunch::BlockedLaunch(const FusedLaunch& whole, std::int64_t columns, TileSize block)
-    : launch(whole), operands(whole.operands.begin(), whole.operands.end()), block_(block) {
+BlockedLaunch::BlockedLaunch(FusedLaunch whole, int column_rank, TileSize block)
+    : launch(std::move(whole)),
+      operands(launch.operands.begin(), launch.operands.end()),
+      row_rank(static_cast<int>(launch.shape.size()) - launch.reduced_rank - column_rank),
+      block_(block) {
   launch.operands = operands;
-  Shape& shape = launch.shape;
-  int axis = static_cast<int>(shape.size()) - launch.reduced_rank;
-  while (axis > 0 && columns > 1 && columns % shape[axis - 1] == 0) columns /= shape[--axis];
-  if (columns > 1) {
-    if (axis == 0 || shape[axis - 1] % columns != 0) return;
-    shape[axis - 1] /= columns;
-    shape.insert(shape.begin() + axis, columns);
-    for (FusedOperand& operand : operands) {
-      const std::int64_t stride = operand.strides[axis - 1];
-      operand.strides.insert(operand.strides.begin() + axis - 1, stride * columns);
-    }
-  }
-  row_rank = axis;
 }
 
-std::optional<Tiling> BlockedLaunch::tiling(const CompiledProgram& program) const {
-  if (row_rank < 0 || program.scattered >= 0) return std::nullopt;
+Tiling BlockedLaunch::tiling(const CompiledProgram& program) const {
   FusedLaunch usual = launch;
   clip(usual.shape, 0, row_rank, block_.rows);
   clip(usual.shape, row_rank, static_cast<int>(usual.shape.size()) - usual.reduced_rank,

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <optional>
 
 #include "ferrule/small_vector.h"
 #include "kernels/cpu/elementwise/job.h"
@@ -15,17 +14,17 @@ namespace ferrule::detail::cpu {
 /// A launch whose kept axes are seen as a matrix, in their order. Its blocks are cut from that.
 class BlockedLaunch {
  public:
-  /// `block` is the usual size. With one column the domain needs no axis of that length.
-  BlockedLaunch(const FusedLaunch& whole, std::int64_t columns, TileSize block);
+  /// The columns are its last kept axis, or with a rank of 0 a single one. `block` is the usual
+  /// size.
+  BlockedLaunch(FusedLaunch whole, int column_rank, TileSize block);
   BlockedLaunch(const BlockedLaunch&) = delete;
   BlockedLaunch& operator=(const BlockedLaunch&) = delete;
 
-  /// None if the axes cannot be split so.
-  [[nodiscard]] std::optional<Tiling> tiling(const CompiledProgram& program) const;
+  [[nodiscard]] Tiling tiling(const CompiledProgram& program) const;
 
   FusedLaunch launch;
   SmallVector<FusedOperand, max_program_operands> operands;
-  int row_rank = -1;  ///< How many axes make up the rows.
+  int row_rank;  ///< How many axes make up the rows.
 
  private:
   TileSize block_;

@@ -23,7 +23,7 @@ BlockedLaunch blocked_launch(const MatmulFusion& fusion, TileSize tile) {
   const MatrixProgram& epilogue = fusion.epilogue;
   const bool reduces = fusion.reduced == Reduced::EachRow;
   return {{epilogue.shape, reduces ? 1 : 0, epilogue.operands, epilogue.scalars},
-          reduces ? 1 : epilogue.shape.back(),
+          reduces ? 0 : 1,
           tile};
 }
 
@@ -56,7 +56,7 @@ EpilogueLaunch::EpilogueLaunch(Encoder& encoder, const MatmulFusion& fusion, Til
     tiling_.units = element_count(shape) / shape.back();
     split_into_parts(tiling_, program, ceil_div(shape.back(), tile.columns));
   } else {
-    tiling_ = blocked_.tiling(program).value();
+    tiling_ = blocked_.tiling(program);
   }
   if (const std::size_t all = own_scratch_at_ + tiling_.scratch_bytes; all > 0)
     scratch_ = encoder.scratch(all);

@@ -27,21 +27,12 @@ constexpr std::int64_t shortest_in_vectors = 64;
 /// A prologue makes about so many elements at a time.
 constexpr std::int64_t piece_elements = 8 * 1024;
 
-/// A prologue's blocks are runs of the whole input, unless that is cut into strips.
-std::int64_t prologue_columns(const ScanShape& shape) {
-  return shape.inner > strip_width ? shape.inner : 1;
-}
-
 /// Makes the positions from `begin` to `end` of a line. Whole lines may be followed by others.
 void run_prologue(const FusedJob& job, const ScanShape& shape, std::int64_t line, Range positions) {
-  const std::int64_t strips = ceil_div(shape.inner, strip_width);
   const bool mirrors = shape.reverse && positions.end <= shape.length;
   const std::int64_t first =
-      line / strips * shape.length + (mirrors ? shape.length - positions.end : positions.begin);
-  const std::int64_t last = first + positions.size();
-  if (strips == 1) return run_block(job, {first * shape.inner, last * shape.inner});
-  const std::int64_t column = line % strips * strip_width;
-  run_block(job, {first, last}, {column, std::min(column + strip_width, shape.inner)});
+      line * shape.length + (mirrors ? shape.length - positions.end : positions.begin);
+  run_block(job, {first * shape.inner, (first + positions.size()) * shape.inner});
 }
 
 template <ScanOp op, typename T>
@@ -70,7 +61,7 @@ class Scanner {
     if (parts > 1) return run_in_parts(lines, parts);
     parallel_ranges(lines, task_elements / elements, [&](std::int64_t begin, std::int64_t end) {
       // A prologue makes short lines several at a time, and others in pieces.
-      const bool is_short = prologue_ != nullptr && strips_ == 1 && elements <= 4 * piece_elements;
+      const bool is_short = prologue_ != nullptr && elements <= 4 * piece_elements;
       const std::int64_t group =
           is_short ? std::max<std::int64_t>(2, piece_elements / elements) : end - begin;
       for (std::int64_t first = begin; first < end; first += group) {
@@ -254,20 +245,17 @@ bool CpuKernels::scan_with_prologue(Encoder& encoder, const ScanLaunch& launch,
   const ScanShape& shape = launch.shape;
   const auto& kernel = static_cast<const InterpretedKernel&>(prologue.kernel);
   const std::uint64_t elements = product(shape.outer, shape.length, shape.inner);
-  // A scan of few lines has few tasks, and would leave the program short of threads.
-  if (shape.outer * ceil_div(shape.inner, strip_width) < pool_size() &&
-      elements < product(8, task_elements, least_tasks))
+  // The program would have to run in strips, or in the few tasks of a scan with few lines.
+  if (shape.inner > strip_width ||
+      (shape.outer < pool_size() && elements < product(8, task_elements, least_tasks)))
     return false;
-  const std::int64_t columns = prologue_columns(shape);
-  const std::int64_t width = std::min(columns, strip_width);
-  const BlockedLaunch blocked(prologue.launch, columns, {piece_elements / width, width});
-  std::optional<Tiling> tiling = blocked.tiling(kernel.program());
-  if (!tiling) return false;
-  tiling->non_temporal_outputs = 0;
+  const BlockedLaunch blocked(prologue.launch, 0, {piece_elements, 1});
+  Tiling tiling = blocked.tiling(kernel.program());
+  tiling.non_temporal_outputs = 0;
   const Arg args[] = {launch.out.read(), launch.out.write(), Arg::value(shape)};
   return kernel.encode_within(
       encoder, {name_of(shape.op), kernels_of(shape.op).after_prologue, args, {0, elements}},
-      blocked.launch, *tiling);
+      blocked.launch, tiling);
 }
 
 }  // namespace ferrule::detail::cpu
