@@ -119,8 +119,8 @@ def test_mlx_whisper_transcribes_speech_under_a_limit(tmp_path):
     sentence = "Hello, how are you today? The weather is very nice."
     output("espeak-ng", "-v", "en-us", "-s", "140", "-w", speech, sentence)
     options = ["--model", tmp_path, "--output-dir", tmp_path, "--language", "en"]
-    heard = output(COMMANDS / "mlx_whisper", speech, *options, FERRULE_MEMORY_LIMIT="200MiB")
-    assert sentence in heard
+    output(COMMANDS / "mlx_whisper", speech, *options, FERRULE_MEMORY_LIMIT="200MiB")
+    assert (tmp_path / "speech.txt").read_text().split() == sentence.split()
 
 
 def test_mlx_vlm_describes_a_picture_under_a_limit(tmp_path):
