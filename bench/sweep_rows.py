@@ -3,13 +3,13 @@
 import importlib
 import inspect
 import re
-import tomllib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import tomllib
 
 import frameworks
 from frameworks import Array

@@ -5,7 +5,8 @@
 // if it meets such an index. The slot is read once the work is known to be done. Until then the
 // check follows the edges of the tape: a storage carries one that covers all the ops that its value
 // came from, and whoever has waited for the storage asks for the verdict. So a fault spoils exactly
-// the arrays that depend on it, for good, and fails no command buffer.
+// the arrays that depend on it, for good, and fails no command buffer. A
+// factorization has a slot too, for a matrix that has none.
 #pragma once
 
 #include <memory>

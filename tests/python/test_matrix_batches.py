@@ -36,7 +36,7 @@ def array(values):
 
 def assert_near(got, want, dtype, ulps=40):
     got = to_numpy(got) if isinstance(got, mx.array) else got
-    tolerance = ulps * max(got.shape[-1:] + (9,)) ** 0.5 * mx.finfo(dtype).eps
+    tolerance = ulps * max((*got.shape[-1:], 9)) ** 0.5 * mx.finfo(dtype).eps
     np.testing.assert_allclose(got, want, 0, tolerance * np.max(abs(want), initial=1e-300))
 
 

@@ -108,7 +108,7 @@ def _inverse(x: mx.array) -> mx.array:
 
 def _factorizations(x: mx.array) -> mx.array:
     whole = x @ x.swapaxes(1, 2) + mx.eye(x.shape[-1])
-    values = mx.linalg.eigvalsh(whole) + mx.linalg.svd(x, compute_uv=False)
+    values = mx.linalg.eigvalsh(whole) + mx.linalg.norm(x, "nuc", (1, 2))[:, None]
     return mx.linalg.cholesky(whole) + mx.abs(mx.linalg.qr(x)[1]) + values[:, None]
 
 
