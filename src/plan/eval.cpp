@@ -84,6 +84,7 @@ bool try_to_run(std::span<const Array> arrays, Commit mode) {
   } catch (const NeedsFitting&) {  // The next try has no executable.
     forget_executables();
   } catch (const NeedsHost& need) {
+    // Another thread may have evaluated it meanwhile.
     run_subgraph_on_host(arrays, need.identity);
   } catch (const OutOfMemory& error) {
     forget_executables();

@@ -43,11 +43,11 @@ Flags spread_backwards(const Subgraph& scan, Flags outputs) {
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       if (outputs[i]) reaches[graph.outputs[i]] = true;
     }
-    for (auto at = graph.code.rbegin(); at != graph.code.rend(); ++at) {
-      const auto first = reaches.begin() + at->result;
-      if (!passes_tangents(at->op) || std::count(first, first + at->result_count, true) == 0)
-        continue;
-      for (const ValueId id : at->inputs) reaches[id] = true;
+    for (std::size_t left = graph.code.size(); left > 0; --left) {
+      const auto& [op, inputs, result, result_count] = graph.code[left - 1];
+      const auto first = reaches.begin() + result;
+      if (!passes_tangents(op) || std::count(first, first + result_count, true) == 0) continue;
+      for (const ValueId id : inputs) reaches[id] = true;
     }
     for (std::size_t i = 0; i < scan.state_count; ++i) {
       if (reaches[i] && !outputs[i]) outputs[i] = has_grown = true;
@@ -233,9 +233,11 @@ class ScanGradient {
     for (std::size_t i = 0; i < given.size(); ++i) {
       if (i >= scan_.state_count) {
         if (cotangents[i]) given[i] = loop_.add_sequence(*cotangents[i]);
-      } else if ((is_active[i] = is_active[i] && is_needed[i])) {
+      } else if (is_active[i] && is_needed[i]) {
         given[i] =
             loop_.add_state(or_zeros(cotangents[i], inputs_[i].shape(), carried_dtype(body_, i)));
+      } else {
+        is_active[i] = false;
       }
     }
     const Tangents found = vjp_sweep({body_, trace_turn()}, is_active, given);
@@ -381,8 +383,8 @@ class ScanGradient {
     Array total = sum.way == TurnSum::Way::InState
                       ? made_[sum.place]
                       : matmul(matrix_transpose(joined(sum.place)), joined(sum.place + 1));
-    for (auto op = sum.rest.rbegin(); op != sum.rest.rend(); ++op)
-      total = apply_one(*op, {&total, 1});
+    for (std::size_t left = sum.rest.size(); left > 0; --left)
+      total = apply_one(sum.rest[left - 1], {&total, 1});
     return total;
   }
 

@@ -51,7 +51,8 @@ struct Packing {
     };
     std::ranges::stable_sort(constants, {}, bytes_of);
     const std::size_t count = frame.strides.size() - most_loop_places + 1;
-    if (!(is_enough = count <= constants.size())) return;
+    is_enough = count <= constants.size();
+    if (!is_enough) return;
     for (const std::size_t i : std::span(constants).first(count)) {
       offsets.emplace_back(i, size_bytes);
       size_bytes += round_up(bytes_of(i), alignment);

@@ -120,6 +120,7 @@ std::size_t hosted_bytes(const Subgraph& subgraph) {
   std::size_t most = 0;
   for (const TracedGraph& graph : subgraph.graphs) {
     std::vector<InputLayout> layouts;
+    layouts.reserve(graph.inputs.size());
     for (const ArraySpec& input : graph.inputs)
       layouts.push_back({contiguous_strides(input.shape)});
     most = std::max(most, PlannedGraph(graph, layouts, subgraph.device).temporary_bytes());

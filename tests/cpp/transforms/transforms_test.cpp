@@ -34,6 +34,19 @@ TEST_CASE("scan carries a value along, by a rule of one's own") {
   CHECK(array_equal(slopes[0], power(2.0F, 2 - arange(3.0))).item<bool>());
 }
 
+TEST_CASE("a while loop with a branch counts Collatz's steps") {
+  const auto turn = [](const Arrays& state) {
+    const Arrays next = cond(
+        state[0] % 2 == 0, [](const Arrays& n) { return Arrays{n[0] >> 1}; },
+        [](const Arrays& n) { return Arrays{3 * n[0] + 1}; }, {state[0]});
+    return Arrays{next[0], state[1] + 1};
+  };
+  const auto goes_on = [](const Arrays& state) { return state[0] != 1; };
+  CHECK(while_loop(goes_on, turn, {Array(6), Array(0)})[1].item<int>() == 8);
+  const auto widens = [](const Arrays& state) { return Arrays{state[0] * 0.5F}; };
+  CHECK_THROWS_AS(while_loop(goes_on, widens, {Array(6)}), InvalidArgument);
+}
+
 // Python wrote the file, in version 1 of the format. It stays as it is: every release must open it.
 //   weight = mx.arange(6.0).reshape(2, 3)
 //   mx.export_function(path, lambda x, shift: mx.tanh(x @ weight) + shift,

@@ -11,7 +11,6 @@ from ferrule.nn._precision import rounded_like, widened
 from ferrule.nn.layers._arguments import uniform_weights
 from ferrule.nn.layers.base import Module
 
-
 _Arrays = list[mx.array]
 
 

@@ -24,8 +24,8 @@ constexpr std::string_view decide_source = R"(
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long handle, unsigned value);
 __device__ volatile int is_stopped;
 
-extern "C" __global__ void decide(const bool* flags, unsigned long long count,
-                                  unsigned long long handle, int task) {
+extern "C" __global__ void ferrule_decide(const bool* flags, unsigned long long count,
+                                          unsigned long long handle, int task) {
   if (task >= 3) {
     is_stopped = task == 3;
     return;
@@ -72,7 +72,8 @@ class CudaConditionalGraphs final : public ConditionalGraphs {
  public:
   explicit CudaConditionalGraphs(const Device& device)
       : context_(static_cast<CUcontext>(device.state().driver->native_handle())),
-        decide_(device.pipeline_from_source("decide", [] { return std::string(decide_source); })) {}
+        decide_(device.pipeline_from_source("ferrule_decide",
+                                            [] { return std::string(decide_source); })) {}
 
   void add(void* stream, Test test, const BoundArg& flags, std::size_t flag_count,
            const Body& body) const override {

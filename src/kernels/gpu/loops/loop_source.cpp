@@ -356,6 +356,7 @@ class LoopWriter {
     const std::string wide = format("Wide<{}>", type_of(id));
     const std::string op = op_name(value.reduce_op.value_or(ReduceOp::Sum));
     std::vector<std::string> factors;
+    factors.reserve(sum.factors.size());
     bool may_keep = division.keeps_constant;
     for (const LoopSum::Factor& factor : sum.factors)
       factors.push_back(format("widen({})", factor_of(sum, factor, division, may_keep)));
