@@ -69,7 +69,8 @@ void run_exactly(const Step& step, std::byte* out, const Source* sources, int ar
   for (int i = 0; i < arity; ++i) {
     tails[i] = sources[i];
     if (sources[i].stride == 0) continue;
-    const std::size_t size = step.arg_sizes[std::min<int>(i, step.arity - 1)];
+    // A Reduce's loop combines partial results, which may be wider than its argument.
+    const std::size_t size = step.action == Action::Reduce ? step.size : step.arg_sizes[i];
     std::memset(padded[i], 0, granule_bytes);
     std::memcpy(padded[i], sources[i].data + whole * size, (count - whole) * size);
     tails[i].data = padded[i];
