@@ -225,10 +225,10 @@ bool suits_gemv(const MatmulLaunch& launch, const DeviceInfo& device) {
   const double elements = static_cast<double>(gemv.blocks) * static_cast<double>(sizes.columns) *
                           static_cast<double>(sizes.depth);
   const bool is_cuda = device.backend == Backend::Cuda;
-  // Otherwise a team has too little to load, or its loads are not vectors.
+  // Otherwise a team has too little to load, or its loads are short runs or single elements.
   const bool streams =
       !is_cuda || (gemv.form == GemvForm::Across
-                       ? sizes.vectors == 1
+                       ? sizes.vectors == 1 && sizes.depth <= 8 * sizes.columns * gemv.blocks
                        : sizes.depth >= 64 * sizes.vectors &&
                              (sizes.vectors == 1 ||
                               (sizes.vector_depth_stride == 1 && sizes.depth % gemv.lanes == 0)));
