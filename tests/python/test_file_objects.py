@@ -75,5 +75,5 @@ def test_a_failed_save_leaves_the_old_file(kind, tmp_path):
     path = tmp_path / f"a.{kind}"
     SAVES[kind](path, mx.arange(3))
     with ferrule.memory.limit(mx.get_active_memory() + 2**22), pytest.raises(MemoryError):
-        SAVES[kind](path, mx.arange(2**22))
+        SAVES[kind](path, mx.sort(mx.arange(2**22)))
     assert (load(path).tolist(), list(tmp_path.iterdir())) == ([0, 1, 2], [path])
