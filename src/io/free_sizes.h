@@ -13,7 +13,8 @@ namespace ferrule::detail {
 struct FreeSize {
   std::vector<std::pair<std::size_t, std::size_t>> axes;  ///< Each an input, and an axis of it.
   std::int64_t example = 0;
-  std::int64_t step = 1;  ///< Negative if the function refuses larger sizes.
+  std::int64_t step = 1;   ///< Negative if the function refuses larger sizes.
+  std::int64_t least = 0;  ///< Below it, the function was seen to take another branch.
 };
 
 /// By tracing the function at other sizes, to see which it refuses.

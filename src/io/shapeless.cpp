@@ -14,7 +14,7 @@
 namespace ferrule::detail {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SizeFormula, factors, scale, offset, divisor, term, sign)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FreeSize, axes, example, step)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FreeSize, axes, example, step, least)
 
 namespace {
 
@@ -62,6 +62,20 @@ std::vector<Field> fields_of(json& graph) {
   refuse("export_function",
          "this function cannot be shapeless, as {}. Export a trace for each set of shapes instead.",
          cause);
+}
+
+/// The kind and the element-wise op of each instruction that an axis of size 1 does not do away
+/// with.
+std::vector<std::pair<Kind, MapOp>> arithmetic_of(const TracedFunction& function) {
+  std::vector<std::pair<Kind, MapOp>> ops;
+  for (const TracedGraph::Instruction& instruction : function.graph().code) {
+    const Op& op = instruction.op;
+    if (op.kind == Kind::Map && !op.is_map(MapOp::Cast))
+      ops.emplace_back(op.kind, op.as<MapAttributes>().op);
+    if (op.kind == Kind::Matmul || op.kind == Kind::Composite)
+      ops.emplace_back(op.kind, MapOp::Cast);
+  }
+  return ops;
 }
 
 bool have_equal_values(const Array& a, const Array& b) {
@@ -163,6 +177,17 @@ ShapelessTrace::ShapelessTrace(const Function& function, const Arrays& examples)
     confirmed = !open && predicted == sampler.numbers.back() ? confirmed + 1 : 0;
     if (confirmed == 0) alternatives = fit(sampler);
   }
+  // The samples have neither a size of 1 nor the example's, and functions often branch on those.
+  const auto expected = arithmetic_of(at(sampler.free_values.front()));
+  for (std::size_t i = 0; i < free_sizes_.size(); ++i) {
+    for (const std::int64_t size : {std::int64_t{1}, free_sizes_[i].example}) {
+      Numbers values = sampler.free_values.front();
+      values[i] = size;
+      const std::optional<TracedFunction> traced =
+          trace_at(function, examples, free_sizes_, values);
+      if (traced && arithmetic_of(*traced) != expected) free_sizes_[i].least = size + 1;
+    }
+  }
 }
 
 std::vector<SizeFormula> ShapelessTrace::fit(const Sampler& sampler) {
@@ -235,7 +260,8 @@ std::optional<TracedFunction> ShapelessTrace::for_inputs(const Arrays& inputs) c
     const auto [input, axis] = size.axes.front();
     if (input >= inputs.size() || axis >= inputs[input].shape().size()) return std::nullopt;
     values.push_back(inputs[input].shape()[axis]);
-    if ((values.back() - size.example) % size.step != 0) return std::nullopt;
+    if (values.back() < size.least || (values.back() - size.example) % size.step != 0)
+      return std::nullopt;
   }
   try {
     TracedFunction function = at(values);

@@ -204,6 +204,8 @@ time.sleep(0.002)
 
 def test_exit_is_clean_while_daemon_threads_are_in_the_users_objects():
     run("""
+from ferrule.utils import tree_map
+
 began = threading.Semaphore(0)
 
 def linger(*args, **keywords):
@@ -211,8 +213,13 @@ def linger(*args, **keywords):
     while True:
         time.sleep(1e-4)
 
-def having(*methods, base=object):
-    return type("Lingering", (base,), dict.fromkeys(methods, linger))()
+def having(*methods):
+    return type("Lingering", (), dict.fromkeys(methods, linger))()
+
+class Row(tuple):
+    def __init__(self, *items):
+        if items:
+            linger()
 
 x = mx.ones(3)
 for call, *arguments in [
@@ -223,7 +230,7 @@ for call, *arguments in [
     (mx.load, having("read", "seek", "seekable")),
     (mx.save, having("write"), x),
     (mx.export_to_dot, having("write"), x),
-    (mx.vmap(lambda a, b: a, (0, None)), x, having("_make", base=tuple)),
+    (tree_map, abs, Row()),
 ]:
     threading.Thread(target=call, args=arguments, daemon=True).start()
     assert began.acquire(timeout=60), call

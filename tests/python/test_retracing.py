@@ -42,8 +42,15 @@ def test_shapeless_follows_sizes(name):
     for rows in (1, 3, 1, 4):
         x = mx.arange(2.0 * rows).reshape(rows, 2)
         assert compiled(x).tolist() == function(x).tolist()
-    with pytest.raises(ValueError, match="shapeless"):
-        through_a_file(function, mx.ones((1, 2)), shapeless=True)
+    exported = through_a_file(function, mx.ones((1, 2)), shapeless=True)
+    for shape in [(1, 2), (1, 5), (3, 2), (4, 7)]:
+        x = mx.arange(float(shape[0] * shape[1])).reshape(shape)
+        try:
+            (found,) = exported(x)
+        except ValueError:  # It may hold an axis fixed, but never gives other values.
+            assert shape != (1, 2)
+        else:
+            assert found.tolist() == function(x).tolist()
 
 
 def test_shapeless_follows_broadcasts():

@@ -198,9 +198,9 @@ def test_a_shallow_matmul_fuses_like_maps(depth, dtype):
     x, y = mx.array(a, dtype), mx.array(b, dtype)
     mx.eval(x, y)
     with counting() as rises:
-        result = np.array((x @ y).astype(mx.float32).max(axis=(0, 2)))
+        result = np.array((x @ y).astype(mx.float32).max(axis=2))
     assert rises["dispatches"] == 1
-    np.testing.assert_array_equal(result, (a @ b).max(axis=(0, 2)))
+    np.testing.assert_array_equal(result, (a @ b).max(axis=2))
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])

@@ -118,7 +118,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(device, path):
     path.chmod(0o600)
     content = path.read_bytes()
     with ferrule.memory.limit(mx.get_active_memory() + 2**22), pytest.raises(MemoryError):
-        mx.save_safetensors(path, {"a": mx.ones(3), "b": mx.arange(2**22) + 1})
+        mx.save_safetensors(path, {"a": mx.ones(3), "b": mx.sort(mx.arange(2**22))})
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], content)
     mx.save_safetensors(path, {})
     assert (mx.load(path), path.stat().st_mode & 0o777) == ({}, 0o600)

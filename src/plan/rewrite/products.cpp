@@ -145,19 +145,16 @@ std::optional<Array> sum_as_matmul(const Match& match) {
 std::optional<Array> unroll_matmul(const Match& match) {
   constexpr std::int64_t most_depth = 4;
   constexpr std::int64_t fewest_elements = 1024;
-  /// The CPU's programs want a vector's worth of columns.
-  constexpr std::int64_t fewest_columns = 16;
-  /// A GPU's GEMM shares its loads among the elements of a tile, which pays on a large matrix.
-  constexpr std::int64_t most_in_a_gpu_product = 1 << 22;
+  /// A GEMM shares its loads among the elements of a tile. That pays on the CPU, and on a GPU for a
+  /// large matrix with long sides.
+  constexpr std::int64_t large = 1 << 22;
+  constexpr std::int64_t long_side = 32;
   const Node& product = match.root();
   const std::int64_t depth = product.inputs[0].shape(-1);
-  const std::int64_t rows = product.inputs[0].shape(-2);
-  const bool is_wide = std::min(rows, product.shape.back()) >= 2 * fewest_columns;
-  if (product.device != cpu && depth > 1 && is_wide && product.size > most_in_a_gpu_product)
-    return {};
-  if (depth > most_depth || product.size < fewest_elements ||
-      (product.device == cpu && depth > 1 && product.shape.back() < fewest_columns))
-    return {};
+  const bool suits_gemm = product.device == cpu ||
+                          (product.size > large && std::min(product.inputs[0].shape(-2),
+                                                            product.shape.back()) >= long_side);
+  if (depth > most_depth || product.size < fewest_elements || (depth > 1 && suits_gemm)) return {};
   const DeviceScope scope(product.device);
   const auto line = [&](const Array& x, int axis, std::int64_t index) {
     return astype(slice_axis(x, x.ndim() + axis, {index, index + 1}), working_dtype(product.dtype));

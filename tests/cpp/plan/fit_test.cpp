@@ -30,10 +30,10 @@ std::ptrdiff_t count_of(std::string_view word, const std::string& text) {
   return count;
 }
 
-/// Its scores take 64 MiB.
+/// Its scores take 64 MiB, as the CPU reduces no columns in an epilogue.
 Arrays nearest() {
   const Array points = Graphs::input({4096, 8});
-  return {max(matmul(points, transpose(points)), 1)};
+  return {max(matmul(points, transpose(points)), 0)};
 }
 
 TEST_CASE_FIXTURE(Graphs, "work that fits is left as it is, and a dry run gives its peak") {

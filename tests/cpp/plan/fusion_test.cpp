@@ -17,9 +17,9 @@ TEST_CASE_FIXTURE(Graphs, "Maps fuse through views, and into and out of reductio
   CHECK(make_plan(tape)->steps.size() == 1);
 }
 
-TEST_CASE_FIXTURE(Graphs, "fusion stops at a matmul, under a broadcast, and when it is off") {
+TEST_CASE_FIXTURE(Graphs, "fusion stops before a matmul, under a broadcast, and when it is off") {
   const Array x = input({64, 64});
-  CHECK(steps_of([&] { return tanh(matmul(exp(x), x)); }) == "exp matmul tanh");
+  CHECK(steps_of([&] { return tanh(matmul(exp(x), x)); }) == "exp matmul");
   CHECK(steps_of([&] { return x + exp(input({64})); }) == "exp add");
   CHECK(steps_of([&] { return tanh(exp(x)); }, Fusion::Off) == "exp tanh");
 }

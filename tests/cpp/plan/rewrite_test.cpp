@@ -139,8 +139,8 @@ TEST_CASE_FIXTURE(Graphs,
     const Arrays targets = graph(2, 2);
     const Tape tape(targets, Fusion::On);
     merged = make_plan(tape);
-    CHECK(steps_of(tape, *merged) == "multiply matmul add");
-    CHECK(make_plan(tape, Speculation::Off)->steps.size() == 5);
+    CHECK(steps_of(tape, *merged) == "multiply matmul");
+    CHECK(make_plan(tape, Speculation::Off)->steps.size() == 3);
   }
   for (const float b : {5.0F, 6.0F}) {
     const Arrays targets = graph(5, b);
@@ -158,9 +158,9 @@ TEST_CASE_FIXTURE(Graphs, "equal scalars that merge nothing leave no guard") {
 
 TEST_CASE_FIXTURE(Graphs, "a barrier keeps equal ops apart") {
   const Array x = input({4, 4});
-  CHECK(steps_of([&] { return matmul(x, x) + matmul(x, x); }) == "matmul add");
+  CHECK(steps_of([&] { return matmul(x, x) + matmul(x, x); }) == "matmul");
   CHECK(steps_of([&] { return matmul(x, x) + matmul(x, make_mark(x, Mark::Barrier)); }) ==
-        "matmul matmul add");
+        "matmul matmul");
 }
 
 }  // namespace
