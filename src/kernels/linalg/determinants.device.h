@@ -1,6 +1,10 @@
 // Determinants, and their gradients: the cofactors. See Note [Matrix teams].
 #pragma once
 
+#ifndef FERRULE_ON_HOST
+#include "ferrule/gpu/elimination.h"
+#endif
+
 namespace ferrule::shader {
 
 /// A product whose exponent is kept apart, so that it never leaves the range.

@@ -1,6 +1,12 @@
 // Cholesky's and Gauss's eliminations, and what comes from them. See Note [Matrix teams].
 #pragma once
 
+#ifndef FERRULE_ON_HOST
+#include "ferrule/gpu/matrices.h"
+
+#define FERRULE_UNROLL_BY_8 _Pragma("unroll 8")
+#endif
+
 namespace ferrule::shader {
 
 /// Takes the first `count` products of row i of `a` and column k of `x` from `rest`.

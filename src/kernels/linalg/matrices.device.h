@@ -2,11 +2,16 @@
 //
 // Note [Matrix teams]
 // The routines of elimination.device.h and orthogonal.device.h are written once, for the CPU and
-// the GPUs, and so include nothing. A *team* runs one problem. It is `height` by `width` threads: a
-// single one, a warp or a threadgroup. The `height` threads that share a column are lanes of one
-// warp, and trade values through `partner`. All of a team calls each function together, and sees
-// what that wrote once it returns.
+// the GPUs, and only the latter follow their includes. A *team* runs one problem. It is `height` by
+// `width` threads: a single one, a warp or a threadgroup. The `height` threads that share a column
+// are lanes of one warp, and trade values through `partner`. All of a team calls each function
+// together, and sees what that wrote once it returns.
 #pragma once
+
+#ifndef FERRULE_ON_HOST
+#include "ferrule/gpu/backend.h"
+#include "ferrule/gpu/linalg_parameters.h"
+#endif
 
 namespace ferrule::shader {
 

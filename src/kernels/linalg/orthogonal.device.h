@@ -2,6 +2,10 @@
 // teams].
 #pragma once
 
+#ifndef FERRULE_ON_HOST
+#include "ferrule/gpu/matrices.h"
+#endif
+
 namespace ferrule::shader {
 
 // These two go over the rows from `first` up to `end` of column j.

@@ -244,16 +244,14 @@ constexpr bool has_wide_formula() {
 
 template <MapOp op, typename T>
 constexpr MapLoop loop_of() {
-  if constexpr (op == Cast || row_of(op).arity == 3 || op == MakeComplex ||
-                !accepts(op, dtype_of<T>())) {
-    return nullptr;
-  } else if constexpr (std::is_same_v<T, double> && has_wide_formula<op>()) {
+  constexpr bool is_wanted =
+      op != Cast && op != MakeComplex && row_of(op).arity < 3 && accepts(op, dtype_of<T>());
+  if constexpr (is_wanted && std::is_same_v<T, double> && has_wide_formula<op>()) {
     return &formula_loop<op>;
-  } else if constexpr (cost_of(op) <= cost_of(Divide)) {
+  } else if constexpr (is_wanted && cost_of(op) <= cost_of(Divide)) {
     return &for_target<plain_loop<op, decltype(shared_type<op, T>())>>;
-  } else {
-    return nullptr;
   }
+  return nullptr;
 }
 
 /// The cast between T and one of `Others`, in either direction.

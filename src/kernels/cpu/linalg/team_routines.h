@@ -11,6 +11,7 @@
 
 #define FERRULE_FUNCTION [[gnu::always_inline]] inline
 #define FERRULE_DEVICE
+#define FERRULE_ON_HOST
 #define FERRULE_UNROLL_BY_8
 
 namespace ferrule::shader {

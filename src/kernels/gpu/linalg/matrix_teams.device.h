@@ -1,18 +1,9 @@
 // Gives each problem of a batch a thread, a warp or a threadgroup. See Note [Matrix teams].
 #pragma once
 
-#include "ferrule/gpu/linalg_parameters.h"
-#include "ferrule/gpu/walk.h"
-
-#define FERRULE_UNROLL_BY_8 _Pragma("unroll 8")
-
-// Each needs those before it.
-#include "ferrule/gpu/matrices.h"
-
-#include "ferrule/gpu/elimination.h"
-
 #include "ferrule/gpu/determinants.h"
 #include "ferrule/gpu/orthogonal.h"
+#include "ferrule/gpu/walk.h"
 
 namespace ferrule::shader {
 

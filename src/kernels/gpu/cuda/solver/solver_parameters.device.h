@@ -1,6 +1,10 @@
 // What the host tells the kernels around cuSOLVER's calls. Both compile this file.
 #pragma once
 
+#ifdef __CUDACC__
+#include "ferrule/gpu/linalg_parameters.h"
+#endif
+
 namespace ferrule::shader {
 
 /// What is not kept becomes zeros.
