@@ -190,7 +190,7 @@ def test_the_derivative_of_a_thin_svd(shape):
     assert (slope * t).sum().item() == pytest.approx(want.sum(), abs=1e-3)
 
 
-def test_factorizations_are_batched_and_exported(tmp_path):
+def test_factorizations_are_batched_and_exported(tmp_path, fusion):
     def function(a, b):
         return linalg.solve(a, b), *linalg.lu(a), linalg.eigvalsh(a)
 

@@ -20,7 +20,10 @@ using Replacement = std::optional<Array>;
 
 Replacement decompose(const Match& match) {
   const Node& node = match.root();
-  if ((match.tape.fusion() == Fusion::On || is_checking()) && has_fast_kernel(node)) return {};
+  // A factorization has no decomposition but the CPU's kernel.
+  const bool wants_kernel = match.tape.fusion() == Fusion::On || is_checking() ||
+                            node.composite<LinalgParameters>() != nullptr;
+  if (wants_kernel && has_fast_kernel(node)) return {};
   const auto& composite = node.as<CompositeAttributes>();
   return composite.decomposition(node.inputs, composite.parameters, node.device);
 }
