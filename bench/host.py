@@ -44,7 +44,7 @@ EXPERTS = {
     "norm_topk_prob": True,
 }
 # Each with its kind, its layers, whether it has 4 bits, and the rest of its configuration.
-MODELS = {
+MODELS: dict[str, tuple[str, int, bool, dict[str, Any]]] = {
     "qwen3-0.6b": ("qwen3", 28, False, NARROW),
     "llama-8b-4bit": ("llama", 32, True, NARROW),
     "qwen3_moe-4bit": ("qwen3_moe", 48, True, NARROW | EXPERTS),
@@ -101,7 +101,8 @@ def decoder(kind: str, layers: int, is_quantized: bool, sizes: dict[str, Any]) -
 
     def step() -> mx.array:
         nonlocal tokens
-        tokens = model(tokens, cache=cache)[:, -1].argmax(-1)[:, None]
+        logits: mx.array = model(tokens, cache=cache)
+        tokens = logits[:, -1].argmax(-1)[:, None]
         return tokens
 
     return step
@@ -120,15 +121,19 @@ def chain(x: mx.array) -> mx.array:
     return x
 
 
+def report_transforms(name: str, function: Callable[[mx.array], mx.array], x: mx.array) -> None:
+    gradient = mx.grad(lambda x: function(x).sum())
+    report(name, lambda: function(x))
+    report(f"{name}, under grad", lambda: gradient(x))
+    report(f"{name}, under vmap", lambda: mx.vmap(function)(x))
+
+
 def time_calls() -> None:
     x = mx.linspace(0, 1, 8)
     mx.eval(x)
     print(f"{'1,500 tiny ops, us':28}{'building':>10}{'eval':>10}")
     for name, function in {"plain": chain, "compiled": mx.compile(chain)}.items():
-        gradient = mx.grad(lambda x, f=function: f(x).sum())
-        report(name, lambda f=function: f(x))
-        report(f"{name}, under grad", lambda f=gradient: f(x))
-        report(f"{name}, under vmap", lambda f=function: mx.vmap(f)(x))
+        report_transforms(name, function, x)
 
 
 def time_training() -> None:

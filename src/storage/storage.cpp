@@ -29,16 +29,25 @@ bool has_ample_room(std::size_t size_bytes) {
 /// The owner of the part keeps the whole alive.
 class PartSource final : public Source {
  public:
-  PartSource(Storage& whole, std::size_t offset, std::size_t size_bytes)
+  PartSource(const std::shared_ptr<Storage>& whole, std::size_t offset, std::size_t size_bytes)
       : whole_(whole), offset_(offset), size_bytes_(size_bytes) {}
+
+  /// A copy that keeps the whole alive itself, and so may outlive the part.
+  [[nodiscard]] std::shared_ptr<const Source> owning_copy() const {
+    const std::shared_ptr<Storage> whole = whole_.lock();
+    auto copy = std::make_shared<PartSource>(whole, offset_, size_bytes_);
+    copy->owned_ = whole;
+    return copy;
+  }
 
   [[nodiscard]] std::size_t size_bytes() const override { return size_bytes_; }
   void read(void* destination, std::size_t offset, std::size_t size_bytes) const override {
-    whole_.read(destination, offset_ + offset, size_bytes);
+    whole_.lock()->read(destination, offset_ + offset, size_bytes);
   }
 
  private:
-  Storage& whole_;
+  std::weak_ptr<Storage> whole_;
+  std::shared_ptr<Storage> owned_;
   std::size_t offset_;
   std::size_t size_bytes_;
 };
@@ -300,7 +309,8 @@ std::shared_ptr<Storage> Storage::simulate(Mover& mover, const StandIn& stand_in
 
 std::shared_ptr<const Source> Storage::source() {
   const std::lock_guard lock(mutex_);
-  return source_;
+  const auto* part = dynamic_cast<const PartSource*>(source_.get());
+  return part != nullptr ? part->owning_copy() : source_;
 }
 
 std::shared_ptr<Storage> Storage::part(const std::shared_ptr<Storage>& whole, std::size_t offset,
@@ -310,7 +320,7 @@ std::shared_ptr<Storage> Storage::part(const std::shared_ptr<Storage>& whole, st
   if (!part) {
     std::shared_ptr<const Source> source =
         whole->source_ ? whole->source_->part(offset, size_bytes) : nullptr;
-    if (!source) source = std::make_shared<PartSource>(*whole, offset, size_bytes);
+    if (!source) source = std::make_shared<PartSource>(whole, offset, size_bytes);
     part = make_storage(std::move(source), size_bytes);
   }
   return {whole, part.get()};

@@ -51,6 +51,11 @@ def test_an_update_leaves_constants_to_their_other_consumers(device, seed, mode,
         check_seed(seed, each)
 
 
+def test_a_slice_of_a_spilled_band_outlives_the_array_that_it_was_cut_from():
+    for mode in ("limit", "spill", "fit", "spill") * 5:
+        check_seed(512, mode)
+
+
 def test_a_wrong_value_is_found_and_its_graph_is_listed(monkeypatch):
     monkeypatch.setattr(mx, "sum", mx.max)
     with pytest.raises(MismatchError, match=r"(?s)seed \d+, plain.*xp\.sum"):
