@@ -1,6 +1,7 @@
 // The lazy array.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -71,8 +72,10 @@ class Array {
                            std::size_t offset_bytes = 0, const Strides& strides = {},
                            Submitted ready = {});
 
-  /// Adopts one reference.
-  explicit Array(detail::Node* node) noexcept : node_(node) {}
+  /// Adopts one reference. It is a template so that `Array(0)` is a number, and no null pointer.
+  template <typename Pointer>
+  requires std::same_as<Pointer, detail::Node*> || std::same_as<Pointer, std::nullptr_t>
+  explicit Array(Pointer node) noexcept : node_(node) {}
   Array(const Array& other) noexcept;
   Array(Array&& other) noexcept : node_(std::exchange(other.node_, nullptr)) {}
   /// Not to a temporary: `a[0] = b` would change nothing. Use `set_items`.

@@ -17,7 +17,7 @@ bool is_available();
 std::string unavailable_reason();
 
 struct LibraryStatus {
-  std::string name;  ///< "driver", "NVRTC", "cuBLASLt", "cuDNN", "cuFFT".
+  std::string name;  ///< "driver", "NVRTC", "cuBLASLt", "cuDNN", "cuFFT", "cuSOLVER".
   bool found = false;
   std::string detail;  ///< The version and path, or why it was not found.
 };

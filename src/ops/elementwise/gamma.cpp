@@ -46,8 +46,12 @@ Array log_gamma_of_positive(const Array& x) {
   const Array pair = x * (x + (shift - 1));
   Array passed = pair;
   for (int i = 1; i < shift / 2; ++i) passed *= pair + i * (shift - 1 - i);
+  // Both terms are divided by (z / e)^shift, so that less cancels, unless that could underflow.
+  static_assert(shift == 10);
+  const Array is_scaled = is_small && x > 1e-300;
+  passed *= where(is_scaled, std::exp(shift) / square(z * square(square(z))), 1);
   const Array stirling =
-      (z - 0.5) * (log(z) - 1) + (std::log(2 * pi) - 1) / 2 +
+      (where(is_scaled, x, z) - 0.5) * (log(z) - 1) + (std::log(2 * pi) - 1) / 2 +
       series(1 / square(z), bernoulli, [](int k) { return 2 * k * (2 * k - 1); }) / z;
   // Taylor's series keeps the digits around the zeros at 1 and 2.
   const Array is_second = x > 1.5;

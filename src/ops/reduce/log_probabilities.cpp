@@ -74,7 +74,12 @@ Array fast::cross_entropy(const Array& logits, const Array& targets, StreamOrDev
   const Array x = astype(logits, dtype);
   const auto [shift, rest] = log_normalizer(x, -1);
   const Array& primal = is_floating(logits.dtype()) ? logits : x;
-  const Array loss = (shift - astype(take_along_axis(primal, classes), dtype)) + rest;
+  // A class out of range is how a caller ignores a row, so the checker must not see it gathered.
+  const Array wide = astype(classes, Dtype::Int64);
+  const Array is_valid = wide >= -shape.back() && wide < shape.back();
+  const Array picked = astype(take_along_axis(primal, where(is_valid, classes, 0)), dtype);
+  const Array loss =
+      where(is_valid, (shift - picked) + rest, std::numeric_limits<double>::quiet_NaN());
   return squeeze(with_rules({primal, classes}, {loss, shift, rest}, {cross_entropy_vjp}).front(),
                  -1);
 }
