@@ -150,6 +150,16 @@ def test_one_fault_among_thousands_of_checks():
     assert history[1999].tolist() == [2500, 500, 500, 500]
 
 
+def test_a_fault_in_a_python_loop_spares_the_turns_before_it():
+    table = mx.array([1, 2, 3, 4, 5, 6, 7, 8, 9, 99])
+    x, history = mx.zeros(64, mx.int32), []
+    for _ in range(40):
+        x = table[x] * 1 + 0
+        history.append(x)
+    assert_spoiled(x)
+    assert history[8].tolist() == [9] * 64
+
+
 def test_a_loop_that_is_replayed_still_finds_it():
     table = mx.array(np.arange(8))
     for step in range(12):

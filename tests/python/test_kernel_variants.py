@@ -425,7 +425,7 @@ def test_a_growing_context_builds_no_kernel():
         fast = mx.fast.scaled_dot_product_attention(turned, keys, keys, scale=0.25)
         mx.eval(weights @ keys + fast, mx.argmax(weights, axis=-1))
 
-    for length in (2, 3, 4):
+    for length in (2, 3, 4, 4097):  # CUDA has other kernels for rows of over 4,096.
         step(length)
     built = ferrule.counters().kernels_built
     for length in (5, 7, 8, 31, 32, 33, 256, 1023, 4096, 4099):

@@ -9,6 +9,7 @@
 #include "base/recent_cache.h"
 #include "base/sizes.h"
 #include "kernels/program.h"
+#include "plan/index_checks.h"
 #include "plan/loops/roller.h"
 #include "plan/loops/turns.h"
 #include "runtime/device_scope.h"
@@ -51,6 +52,16 @@ struct Survey {
   bool fuses_across_turns = true;
 };
 
+/// A loop has one index check, so a fault would spoil the arrays that are held from before it.
+bool could_spoil_held_arrays(const Tape& tape, const Repeat& repeat) {
+  const auto period = static_cast<std::size_t>(repeat.period());
+  const auto turns = std::span(repeat.entries).last(period * repeat.turns);
+  return std::ranges::any_of(turns.last(period),
+                             [&](EntryId id) { return has_index_check(tape, id); }) &&
+         std::ranges::any_of(turns.first(turns.size() - period),
+                             [&](EntryId id) { return tape[id].is_held; });
+}
+
 bool gains(const Node& scan) {
   // Threads may outlive static destructors.
   static const auto& known = *new RecentCache<std::uint64_t, bool>(128);
@@ -85,7 +96,8 @@ class Rolling {
     // Fitting can do more with ordinary nodes.
     if (survey.wasted_bytes > most_wasted_bytes ||
         survey.size_bytes > Device::get(device).state().allocator.room() / 4 ||
-        (!has_rolled_ && (repeat.declined_size == survey.size || fuses_well)))
+        (!has_rolled_ && (repeat.declined_size == survey.size || fuses_well)) ||
+        could_spoil_held_arrays(tape_, repeat))
       return false;
     const DeviceScope scope(device);
     const std::optional<RolledRepeat> rolled = roll_repeat(tape_, repeat, stacks_);

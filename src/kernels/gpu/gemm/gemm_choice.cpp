@@ -24,6 +24,7 @@ constexpr double latency_cycles = 700;
 constexpr double instructions_in_cycle = 128;
 constexpr double cached_bytes_in_cycle = 38;
 // Scratch space beyond these would crowd the memory limit.
+constexpr double free_split_bytes = 4 * mebibyte;
 constexpr double most_split_bytes = 16 * mebibyte;
 constexpr std::size_t most_padded_bytes = 40 * mebibyte;
 
@@ -271,8 +272,12 @@ class Chooser {
         units_ * resident /
         (tiles_of(choice.rows * choice.cluster, choice.columns) * choice.cluster);
     const double split_bytes = elements() * std::max<std::size_t>(4, size_of(problem_.dtype));
+    // As a library's workspace does, the partial sums stay small beside the operands.
+    const auto operand_bytes = static_cast<double>(
+        problem_.batch * problem_.k * (problem_.m + problem_.n) * size_of(problem_.dtype));
+    const double room_bytes = std::clamp(operand_bytes / 2, free_split_bytes, most_split_bytes);
     for (const double wanted : {0.0, filling / 3, filling, 2 * filling}) {
-      const auto most = static_cast<std::int64_t>(std::min(wanted, most_split_bytes / split_bytes));
+      const auto most = static_cast<std::int64_t>(std::min(wanted, room_bytes / split_bytes));
       if (wanted != 0 && (most < 2 || problem_.reduced != Reduced::Nothing || problem_.has_groups))
         continue;
       choice.span = round_up(ceil_div(problem_.k, std::max<std::int64_t>(most, 1)), choice.depth);
