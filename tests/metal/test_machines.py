@@ -16,7 +16,10 @@ import ferrule.core as mx
 stand_in = ctypes.CDLL(None)
 def product():
     a = (mx.arange(130 * 130) % 3).reshape(130, 130).astype(mx.float16)
-    return (a @ a.T).astype(mx.int32).sum().item()
+    mx.eval(a)
+    c = a @ a.T
+    mx.eval(c)  # With no prologue or epilogue.
+    return c.astype(mx.int32).sum().item()
 """
 PRODUCT = sum(sum((row * 130 + k) % 3 for row in range(130)) ** 2 for k in range(130))
 
@@ -57,7 +60,7 @@ def test_without_a_usable_gpu_the_cpu_works(machine, reason):
     [
         (mac("14.0", "applegpu_g13g"), "gemm_float16", False),
         (mac("15.4", "applegpu_g15d"), "gemm_float16", True),
-        (mac("15.4", "virtual"), "gemv", False),
+        (mac("15.4", "virtual"), "tiled_gemm", False),
         (mac("26.2", "applegpu_g17s"), "gemm_nax_float16", True),
     ],
 )
@@ -96,7 +99,7 @@ def test_the_ordinary_product_takes_over_if_the_accelerators_fail(step):
         a = mx.ones((130, 130), mx.bfloat16)
         mx.eval(a)
         stand_in.stand_in_fail(b"{step}", ctypes.c_long(1))
-        print((a @ a)[129, 129].item(), mx.metal.nax())
+        print((a @ a).tolist()[129][129], mx.metal.nax())
     """
     assert printed(source, mac(gpu="applegpu_g17s")) == "130.0 pipeline error"
 

@@ -24,7 +24,9 @@ void assemble_strips(Schedule& schedule, std::vector<std::unique_ptr<AssembledSt
       const auto first = std::find_if(last, section.end(), suits);
       last = std::find_if_not(first, section.end(), suits);
       // Bools fill the vectors of their own loops, and would be widened in an assembled one.
-      const auto is_logic = [](const Step& step) { return step.meaning.operand == Dtype::Bool && step.meaning.result == Dtype::Bool; };
+      const auto is_logic = [](const Step& step) {
+        return step.meaning.operand == Dtype::Bool && step.meaning.result == Dtype::Bool;
+      };
       if (std::all_of(first, last, is_logic)) continue;
       // No section ends with a strip.
       const bool is_whole =
