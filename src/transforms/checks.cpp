@@ -329,6 +329,7 @@ bool is_sound(const Subgraph& subgraph, std::span<const Array> inputs) {
   const auto outputs_of = [](const TracedGraph& graph) {
     const std::vector<ArraySpec> specs = specs_of(graph);
     std::vector<ArraySpec> outputs;
+    outputs.reserve(graph.outputs.size());
     for (const ValueId id : graph.outputs) outputs.push_back(specs[id]);
     return outputs;
   };

@@ -49,8 +49,8 @@ nb::object state_key_class(const nb::module_& m) {
   members["__setitem__"] = nb::cpp_function(
       [](nb::handle self, nb::handle index, nb::handle value) {
         const nb::object key = nb::cast(nb::cast<Array>(self));
-        // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): a temporary would be
-        // refused.
+        // A temporary would be refused.
+        // NOLINTNEXTLINE(performance-unnecessary-copy-initialization)
         const nb::object named = key;
         named[index] = value;
         call_without_gil(random::set_state, Array(*as_array(key)));

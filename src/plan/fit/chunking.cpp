@@ -385,14 +385,15 @@ class Region::PhaseBuilder {
   void find_ranges() {
     for (const EntryId id : region_.members_) ranges_[id] = {INT64_MAX, 0};
     for (const Total& total : totals_) ranges_[total.exit] = share_of(total.exit);
-    for (auto id = region_.members_.rbegin(); id != region_.members_.rend(); ++id) {
-      if (!is_needed_[*id]) continue;
-      const ChunkAxes& split = *region_.axes_[*id];
-      ranges_[*id] = whole_units(tape_, *id, split, ranges_[*id]);
+    for (std::size_t place = region_.members_.size(); place-- > 0;) {
+      const EntryId id = region_.members_[place];
+      if (!is_needed_[id]) continue;
+      const ChunkAxes& split = *region_.axes_[id];
+      ranges_[id] = whole_units(tape_, id, split, ranges_[id]);
       for (std::size_t i = 0; i < split.input_axes.size(); ++i) {
-        if (!reads_chunks(*id, i)) continue;
-        const Range needed = needed_range(tape_, *id, split, ranges_[*id], i);
-        Range& range = ranges_[tape_.inputs(*id)[i]];
+        if (!reads_chunks(id, i)) continue;
+        const Range needed = needed_range(tape_, id, split, ranges_[id], i);
+        Range& range = ranges_[tape_.inputs(id)[i]];
         range = {std::min(range.start, needed.start), std::max(range.end, needed.end)};
       }
     }

@@ -1,5 +1,7 @@
 #include "runtime/cuda/solver_api.h"
 
+#include <fmt/format.h>
+
 #include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::cuda {
@@ -12,7 +14,7 @@ SolverApi::SolverApi() {
   const SharedLibrary library(names);
   const auto bind_each = [&](auto& functions, const std::string& prefix, const std::string& name) {
     for (std::size_t i = 0; i < functions.size(); ++i)
-      library.bind(functions[i], (prefix + "SDC"[i] + name).c_str());
+      library.bind(functions[i], fmt::format("{}{}{}", prefix, "SDC"[i], name).c_str());
   };
   path = library.path("cusolverGetVersion");
   int (*get_version)(int*) = nullptr;
