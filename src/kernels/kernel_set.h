@@ -5,7 +5,7 @@
 // dtype; strides are in elements and may be zero or negative unless it says otherwise; no size is
 // 0; offsets may pass 2^31; outputs are dense and row-major unless they have strides. Calls come
 // from several threads at once. Results repeat exactly from run to run, unless it says otherwise. A
-// kernel's compiled form must not depend on a size that grows as a decoder runs.
+// size that grows as a decoder runs may choose among a few compiled forms, but is in none of them.
 #pragma once
 
 #include <cstdint>
