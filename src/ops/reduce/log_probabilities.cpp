@@ -75,8 +75,7 @@ Array fast::cross_entropy(const Array& logits, const Array& targets, StreamOrDev
   const auto [shift, rest] = log_normalizer(x, -1);
   const Array& primal = is_floating(logits.dtype()) ? logits : x;
   // A class out of range is how a caller ignores a row, so the checker must not see it gathered.
-  const Array wide = astype(classes, Dtype::Int64);
-  const Array is_valid = wide >= -shape.back() && wide < shape.back();
+  const Array is_valid = are_in_range({shape.back()}, {classes.shape(), {&classes, 1}, {0}, {}});
   const Array picked = astype(take_along_axis(primal, where(is_valid, classes, 0)), dtype);
   const Array loss =
       where(is_valid, (shift - picked) + rest, std::numeric_limits<double>::quiet_NaN());

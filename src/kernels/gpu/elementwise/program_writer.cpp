@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "kernels/gpu/elementwise/map_source.h"
+#include "kernels/gpu/source_writer.h"
 
 namespace ferrule::detail {
 
@@ -19,7 +20,7 @@ constexpr std::string_view row_parameter = "FERRULE_THREAD Row& r";
 constexpr std::string_view place_parameters = "Buffers b, Place at";
 constexpr std::string_view whole_or_not = "template <bool Whole> ";
 
-class ProgramWriter {
+class ProgramWriter : SourceWriter {
  public:
   ProgramWriter(const ProgramTraits& traits, const FusedVariant& variant)
       : traits_(traits),
@@ -36,16 +37,10 @@ class ProgramWriter {
     if (variant_.form != FusedForm::Merge) write_chunk_functions();
     if (traits_.has_rows) write_row_functions();
     line("}};");
-    return std::move(text_);
+    return take_text();
   }
 
  private:
-  template <typename... Args>
-  void line(fmt::format_string<Args...> format, Args&&... args) {
-    fmt::format_to(std::back_inserter(text_), format, std::forward<Args>(args)...);
-    text_ += '\n';
-  }
-
   void open_function(std::string_view head, std::string_view name, const std::string& parameters,
                      std::string_view result = "void") {
     line("  {}static FERRULE_FUNCTION {} {}({}, FERRULE_CONSTANT Parameters& p) {{", head, result,
@@ -391,7 +386,6 @@ class ProgramWriter {
   const ThreadShare share_;
   const std::vector<Instruction>& code_;
   const InstructionSet uniform_;
-  std::string text_;
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 
 #include "kernels/gpu/elementwise/map_source.h"
 #include "kernels/gpu/gemm/gemm_choice.h"
+#include "kernels/gpu/source_writer.h"
 
 namespace ferrule::detail {
 namespace {
@@ -48,7 +49,7 @@ std::size_t most_live_bytes(const Program& program) {
 
 }  // namespace
 
-class MatrixCode::Writer {
+class MatrixCode::Writer : SourceWriter {
  public:
   explicit Writer(const MatrixCode& owner)
       : owner_(owner), program_(owner.derived_.program), code_(program_.code) {}
@@ -61,16 +62,10 @@ class MatrixCode::Writer {
     write_columns();
     write_prefetch();
     line("}};");
-    return std::move(text_);
+    return take_text();
   }
 
  private:
-  template <typename... Args>
-  void line(fmt::format_string<Args...> format, Args&&... args) {
-    fmt::format_to(std::back_inserter(text_), format, std::forward<Args>(args)...);
-    text_ += '\n';
-  }
-
   /// Calls `visit(i)` for each instruction of that opcode, but for the matrix.
   template <typename Visit>
   void for_each(Opcode opcode, Visit visit) const {
@@ -227,7 +222,6 @@ class MatrixCode::Writer {
   const MatrixCode& owner_;
   const Program& program_;
   const std::vector<Instruction>& code_;
-  std::string text_;
 };
 
 MatrixCode::MatrixCode(const DerivedProgram& derived, BoundProgram bound, ChunkWidth width,
