@@ -85,7 +85,8 @@ struct Counters {
   std::uint64_t bytes_spilled = 0;  ///< Written out to make room: to the host, or to a file.
   std::uint64_t evals_fitted = 0;   ///< Evals that were chunked or rematerialized to fit the limit.
   std::uint64_t executable_hits = 0;  ///< Evals that ran an earlier one's launches again.
-  std::uint64_t steps_bound = 0;  ///< Steps whose launches had to be worked out from their sizes.
+  std::uint64_t steps_bound = 0;   ///< Steps whose launches had to be worked out from their sizes.
+  std::uint64_t host_matmuls = 0;  ///< A GPU's matmuls whose weights stayed on the host.
 };
 
 Counters counters();

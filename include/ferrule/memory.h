@@ -32,6 +32,11 @@ struct MemoryStats {
   std::size_t wired_mapped = 0;
   std::uint64_t system_allocations = 0;  ///< How often pages were taken from the system.
   std::size_t residency_sets = 0;        ///< Metal only.
+  // The process's own memory, which no limit covers. These are estimates, and the same for every
+  // device.
+  std::size_t graphs = 0;  ///< The nodes of arrays, lazy or not.
+  std::size_t plans = 0;
+  std::size_t executables = 0;
 };
 
 /// A live buffer, or one that a prediction foresees.

@@ -61,7 +61,8 @@ void bind_records(nb::module_& module) {
       make_pair("cache_limit", &Stats::cache_limit), make_pair("wired_limit", &Stats::wired_limit),
       make_pair("wired", &Stats::wired), make_pair("wired_mapped", &Stats::wired_mapped),
       make_pair("system_allocations", &Stats::system_allocations),
-      make_pair("residency_sets", &Stats::residency_sets));
+      make_pair("residency_sets", &Stats::residency_sets), make_pair("graphs", &Stats::graphs),
+      make_pair("plans", &Stats::plans), make_pair("executables", &Stats::executables));
   bind_record<Counters>(
       module, "Counters",
       "Counts since the process began. In a loop that has warmed up, plans_built, kernels_built "
@@ -76,7 +77,8 @@ void bind_records(nb::module_& module) {
       make_pair("bytes_spilled", &Counters::bytes_spilled),
       make_pair("evals_fitted", &Counters::evals_fitted),
       make_pair("executable_hits", &Counters::executable_hits),
-      make_pair("steps_bound", &Counters::steps_bound));
+      make_pair("steps_bound", &Counters::steps_bound),
+      make_pair("host_matmuls", &Counters::host_matmuls));
   bind_record<DeviceInfo>(module, "DeviceFacts", "What `ferrule info` shows of a device.",
                           make_pair("name", &DeviceInfo::name),
                           make_pair("architecture", &DeviceInfo::architecture),

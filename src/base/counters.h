@@ -29,5 +29,6 @@ inline Counter bytes_spilled;
 inline Counter evals_fitted;
 inline Counter executable_hits;
 inline Counter steps_bound;
+inline Counter host_matmuls;
 
 }  // namespace ferrule::detail

@@ -20,6 +20,7 @@
 #include "plan/subgraphs.h"
 #include "runtime/device_state.h"
 #include "runtime/profile/capture.h"
+#include "storage/eviction.h"
 
 namespace ferrule {
 namespace {
@@ -128,7 +129,8 @@ Counters counters() {
           detail::stages_run.value(),      detail::dispatches_run.value(),
           detail::graph_replays.value(),   detail::bytes_fetched.value(),
           detail::bytes_spilled.value(),   detail::evals_fitted.value(),
-          detail::executable_hits.value(), detail::steps_bound.value()};
+          detail::executable_hits.value(), detail::steps_bound.value(),
+          detail::host_matmuls.value()};
 }
 
 }  // namespace ferrule

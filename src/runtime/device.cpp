@@ -83,7 +83,13 @@ Constants sorted_constants(std::string_view name, Constants constants) {
 
 Buffer detail::share_with(const Device& device, const Buffer& host) {
   const Access access = host.allocation()->access;
-  Buffer shared = lock_and_wrap(device.state(), host.contents(), host.size(), access, {});
+  const NativeBuffer locked = host.allocation()->native;
+  Buffer shared = locked.handle == nullptr || host.device() != cpu
+                      ? lock_and_wrap(device.state(), host.contents(), host.size(), access, {})
+                      : foreign_buffer(device.state(),
+                                       reinterpret_cast<Address>(locked.handle) +
+                                           (address_of(host, 0) - locked.start),
+                                       host.contents(), host.size(), {});
   if (!shared) return {};
   shared.allocation()->access = access;
   shared.allocation()->viewed = host;

@@ -113,7 +113,8 @@ class Driver {
   }
   /// Takes (destination, source, std::size_t bytes). Either side may be plain host memory.
   [[nodiscard]] virtual const Pipeline& copy_pipeline() const = 0;
-  /// The same. Where such copies end a command buffer, they may run beside the rest of it.
+  /// The same, and then a bool: whether it goes to the host. Where such copies end a command
+  /// buffer, they may run beside the rest of it.
   [[nodiscard]] virtual const Pipeline& side_copy_pipeline() const { return copy_pipeline(); }
 
   /// Starts the launches, each after the one before and after all earlier calls. The CPU finishes

@@ -14,7 +14,7 @@ class Mover {
   virtual Buffer allocate(const Device& device, const Request& request);
   /// As `Source::fetch`.
   virtual Buffer fetch(const Source& source, bool maps, const Label& label);
-  /// As `share_with`.
+  /// As `share_with`. None for a buffer that shares its pages, if the GPU is discrete.
   virtual Buffer share(const Device& device, const Buffer& host);
   /// Into the host's memory, at once.
   virtual void read(const Storage::Copy& from, void* to, std::size_t size_bytes);
@@ -22,5 +22,11 @@ class Mover {
   virtual Submitted upload(const Device& device, const Storage::Copy& from, const Buffer& to);
   virtual void count_fetched(std::size_t size_bytes);
 };
+
+/// A buffer of the host to download a discrete GPU's copy to, page-locked for that GPU. None unless
+/// the host has ample room.
+Buffer locked_target(const Storage::Copy& from, std::size_t size_bytes);
+/// Starts copying to the host.
+Storage::Copy download(const Storage::Copy& from, std::size_t size_bytes);
 
 }  // namespace ferrule::detail

@@ -5,6 +5,7 @@
 #include "base/counters.h"
 #include "ferrule/error.h"
 #include "runtime/device_state.h"
+#include "storage/eviction.h"
 #include "storage/mover.h"
 
 namespace ferrule::detail {
@@ -51,18 +52,6 @@ class PartSource final : public Source {
   std::size_t offset_;
   std::size_t size_bytes_;
 };
-
-Storage::Copy download(const Storage::Copy& copy, std::size_t size_bytes) {
-  const Allocation& from = *copy.buffer.allocation();
-  const Label label{from.purpose, from.holds_array ? &from.shape : nullptr, from.dtype,
-                    &from.where};
-  Buffer buffer =
-      Device::cpu().state().allocator.allocate({.size_bytes = size_bytes, .label = label});
-  CommandBuffer commands(from.device->queue);
-  commands.wait(copy.ready);
-  commands.copy(copy.buffer, copy.offset, buffer, 0, size_bytes);
-  return {std::move(buffer), 0, commands.commit()};
-}
 
 }  // namespace
 
@@ -114,6 +103,7 @@ void Storage::note_places() {
   std::uint64_t places = source_ ? source_bit : 0;
   for (const Copy& copy : copies_) places |= bit_of(memory_of(copy.buffer));
   places_.store(places, std::memory_order_release);
+  is_mapped_.store(source_ && has_mapping(), std::memory_order_release);
 }
 
 Storage::Copy* Storage::find(DeviceId device) {
@@ -164,12 +154,14 @@ Storage::Copy Storage::share(const Device& device, const Label& label) {
 /// fast and with no wait for the host.
 Storage::Copy Storage::host_copy_to_upload(const Device& device, const Label& label) {
   Copy host = bring_to_host(label, /*may_map=*/false);
-  if (!history.is_streamed() || pins_ != 0) return host;
+  return history.is_streamed() ? keep_on_host(device, std::move(host)) : host;
+}
+
+Storage::Copy Storage::keep_on_host(const Device& device, Copy host) {
+  if (pins_ != 0) return host;
   if (find(cpu) == nullptr) copies_.push_back(host);
   placement_ = Placement::Placed;
-  const Allocation& pages = *host.buffer.allocation();
-  if (!locked_ && pages.may_wire && !pages.shares_pages)
-    locked_ = mover_.share(device, host.buffer);
+  if (!locked_) locked_ = mover_.share(device, host.buffer);
   if (locked_ && locked_.device() == device.id()) host.buffer = locked_;
   return host;
 }
@@ -210,27 +202,48 @@ Storage::Copy Storage::on(const Device& device, const Label& label) {
   return copy;
 }
 
-std::optional<Storage::Copy> Storage::prefetch(const Device& device, CommandBuffer& commands,
-                                               const Label& label) {
+Storage::Copy Storage::on_host(const Device& device, const Label& label) {
+  const Visit visit(*this);
+  history.mark_streamed();
+  Copy copy = host_copy_to_upload(device, label);
+  Submitted& ready = find(cpu) != nullptr ? find(cpu)->ready : copy.ready;
+  if (ready.submission() && ready.submission()->has_succeeded()) ready = copy.ready = {};
+  return copy;
+}
+
+std::optional<Storage::Copy> Storage::locked_copy(const Device& device) {
   const Visit visit(*this);
   const Copy* host = find(cpu);
   if (host == nullptr && source_) source_->expect();
-  if (find(device.id()) != nullptr || !locked_ || locked_.device() != device.id())
+  if (host == nullptr || device.info().has_unified_memory || !history.is_streamed())
     return std::nullopt;
   const std::shared_ptr<Submission>& writer = host->ready.submission();
-  if (writer && !writer->has_succeeded()) return std::nullopt;
-  Buffer buffer = device.state().allocator.allocate(
-      {.size_bytes = size_bytes_, .ordering = Ordering::QueueOrdered, .label = label});
-  commands.dispatch(device.state().driver->side_copy_pipeline(), {}, {},
-                    {Arg::write(buffer), Arg::read(locked_, host->offset), Arg::value(size_bytes_)},
-                    {2 * size_bytes_, 0});
-  bytes_fetched.add(size_bytes_);
-  return Copy{std::move(buffer), 0, {}};
+  if (writer && !writer->has_succeeded() && &writer->queue() != device.state().queue.get())
+    return std::nullopt;
+  Copy copy = keep_on_host(device, *host);
+  return copy.buffer == locked_ ? std::optional(std::move(copy)) : std::nullopt;
+}
+
+std::optional<Storage::Copy> Storage::only_copy(DeviceId memory) {
+  const std::lock_guard lock(mutex_);
+  const Copy* copy = find(memory);
+  if (copy == nullptr || pins_ != 0 || is_backed(memory) ||
+      copy->buffer.allocation()->kind != Allocation::Kind::Block)
+    return std::nullopt;
+  return *copy;
 }
 
 void Storage::adopt(Copy copy) {
   const Visit visit(*this);
-  if (pins_ == 0 && find(copy.buffer.device()) == nullptr) keep(std::move(copy));
+  if (pins_ != 0 || find(copy.buffer.device()) != nullptr) return;
+  history.mark_streamed();
+  keep(std::move(copy));
+  reconsider(*this);
+}
+
+void Storage::check_mapping() {
+  const std::lock_guard lock(mutex_);
+  if (source_ && has_mapping()) source_->check_mapping();
 }
 
 const Allocation* Storage::own_allocation(DeviceId memory) {
@@ -391,7 +404,7 @@ std::shared_ptr<void> Storage::pin(const std::shared_ptr<Storage>& storage, cons
     storage->locked_ = {};
     storage->parts_.clear();
     storage->exporter_ = exporter;
-    ++storage->pins_;
+    if (++storage->pins_ == 1) note_pinned(storage->size_bytes_);
   }
   return {nullptr, [storage](void* /*nothing*/) {
             std::shared_ptr<Storage> snapshot;  // Freed once the lock is gone.

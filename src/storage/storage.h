@@ -17,8 +17,8 @@
 #include "ferrule/device.h"
 #include "ferrule/small_vector.h"
 #include "runtime/memory/allocation.h"
-#include "storage/eviction.h"
 #include "storage/source.h"
+#include "storage/use_history.h"
 
 namespace ferrule::detail {
 
@@ -31,7 +31,7 @@ inline constexpr std::size_t fewest_bytes_evicted = 2048;
 /// Nothing outside keeps an address: a launch asks for the copy on its device each time. So copies
 /// can be made, moved and dropped, and as values never change, none needs to be invalidated. An
 /// array and its views share one. Safe from any thread.
-class Storage {
+class Storage : public std::enable_shared_from_this<Storage> {
  public:
   struct Copy {
     Buffer buffer;
@@ -92,10 +92,19 @@ class Storage {
   bool evict(DeviceId memory);
   [[nodiscard]] std::size_t evictable_bytes(DeviceId memory);
 
-  /// Has the system start on its file, or else records its upload at the end of `commands`, to run
-  /// beside them. In that case the result is for `adopt`, once it has been given the work.
-  std::optional<Copy> prefetch(const Device& device, CommandBuffer& commands, const Label& label);
+  /// The host's copy, which is made if there is none, and stays. If it can be page-locked for a
+  /// discrete GPU, its buffer is that GPU's view of it.
+  Copy on_host(const Device& device, const Label& label);
+  /// Such a view of a copy that the host has already, if the GPU's queue can read it without
+  /// waiting. If the host has none, the system is asked to start on the file.
+  std::optional<Copy> locked_copy(const Device& device);
+  /// The copy in a GPU's memory, if evicting it would have to write it out.
+  std::optional<Copy> only_copy(DeviceId memory);
+  /// Takes a copy that was made from one of those two.
   void adopt(Copy copy);
+  /// Throws IoError if the host's copy maps a file that has changed.
+  void check_mapping();
+  [[nodiscard]] bool is_mapped() const noexcept { return is_mapped_; }
 
   /// Null unless the bytes can be fetched again.
   [[nodiscard]] std::shared_ptr<const Source> source();
@@ -120,6 +129,8 @@ class Storage {
   UseHistory history;
   /// Set before the storage is shared. See Note [Index checks].
   std::shared_ptr<struct IndexCheck> index_check;
+  /// Of a stack of matrices that stays on the host. See Note [Hot experts].
+  std::shared_ptr<class ExpertCache> expert_cache;
 
  private:
   /// Holds the lock, and keeps this thread's own evictions away while it allocates.
@@ -135,6 +146,7 @@ class Storage {
   /// The counted buffer in a memory, if nothing else holds it.
   const Allocation* own_allocation(DeviceId memory);
   Copy host_copy_to_upload(const Device& device, const Label& label);
+  Copy keep_on_host(const Device& device, Copy host);
   void keep(Copy copy);
   [[nodiscard]] bool has_mapping() const;
   /// The copy for the host to read `size_bytes` from, or none if the source is to be read.
@@ -158,9 +170,13 @@ class Storage {
   std::shared_ptr<Storage> last_snapshot_;  ///< While it is pinned.
   std::atomic<std::uint64_t> places_{0};
   std::atomic<bool> is_visited_{false};
+  std::atomic<bool> is_mapped_{false};
   Buffer locked_;  ///< A GPU's view of the host's copy, which keeps that page-locked.
   std::map<std::pair<std::size_t, std::size_t>, std::shared_ptr<Storage>> parts_;
 };
+
+/// Lets the storage be evicted from now on, unless it is too small to be worth that.
+void enroll(const std::shared_ptr<Storage>& storage);
 
 template <typename... Arguments>
 std::shared_ptr<Storage> make_storage(Arguments&&... arguments) {

@@ -5,11 +5,12 @@
 #include "base/counters.h"
 #include "ferrule/error.h"
 #include "plan/execute/checks.h"
+#include "plan/execute/offloader.h"
 #include "plan/execute/stages.h"
 #include "plan/index_checks.h"
 #include "plan/interruption.h"
-#include "plan/offload/partial_fetch.h"
 #include "runtime/device_state.h"
+#include "storage/eviction.h"
 
 namespace ferrule::detail {
 namespace {
@@ -23,46 +24,6 @@ constexpr std::size_t stages_queued_ahead = 256;
 /// the device has work, and then as many as it has started so far.
 constexpr StepId fewest_started_together = 8;
 constexpr StepId most_started_together = 128;
-/// How far a stage looks for something to prefetch.
-constexpr StepId prefetch_distance = 32;
-
-/// Keeps each storage's use history, and tells it of its next use. See Note [Coldness].
-class UseRecorder {
- public:
-  UseRecorder(const Tape& tape, const Plan& plan) : tape_(tape), plan_(plan), uses_(tape.size()) {
-    for (auto id = static_cast<StepId>(plan.steps.size()); id-- > 0;) {
-      for (const EntryId value : plan.steps[id].reads) uses_[value].push_back(id);
-    }
-    for (EntryId id = 0; id < tape.size(); ++id) {
-      if (tape[id].kind == Kind::Input) foresee(id, 0);
-    }
-  }
-
-  /// Of a step that has been launched.
-  void note(StepId id) {
-    const Step& step = plan_.steps[id];
-    const std::uint64_t now = step_clock.fetch_add(1, std::memory_order_relaxed);
-    for (const EntryId value : step.reads) {
-      uses_[value].pop_back();
-      if (!tape_.node(value).is_evaluated()) continue;
-      tape_.node(value).storage->history.note_use(now, sparsity(tape_, step.root, value));
-      foresee(value, id);
-    }
-    for (const EntryId value : step.writes) {
-      if (tape_.node(value).is_evaluated()) foresee(value, id);
-    }
-  }
-
- private:
-  void foresee(EntryId value, StepId now) const {
-    if (uses_[value].empty()) return;
-    tape_.node(value).storage->history.foresee_use(step_clock + uses_[value].back() - now);
-  }
-
-  const Tape& tape_;
-  const Plan& plan_;
-  std::vector<SmallVector<StepId, 2>> uses_;  ///< For each entry. The next is last.
-};
 
 class Runner final : public Stager {
  public:
@@ -75,7 +36,7 @@ class Runner final : public Stager {
                       repetition == nullptr || repetition->has_index_checks() ? 0 : tape.size()) {
     for (const EntryId input : plan.aliased_inputs) publish_aliases(input);
     // Its cost is spared until memory has been short.
-    if (tape.spills() && has_been_short()) use_recorder_.emplace(tape, plan);
+    if (tape.spills() && has_been_short()) offloader_.emplace(tape, plan);
   }
 
   /// After a failure.
@@ -101,6 +62,7 @@ class Runner final : public Stager {
   }
 
   [[nodiscard]] bool is_away(const Device& device, EntryId value) const override {
+    if (offloader_) return offloader_->transfers().is_away(device, value);
     const Node& node = tape_.node(value);
     return node.is_evaluated() && node.storage->size_bytes() >= fewest_bytes_evicted &&
            !node.storage->is_on(memory_of(device));
@@ -112,7 +74,7 @@ class Runner final : public Stager {
     const bool is_only_owner = !tape_[value].is_held && node.storage.use_count() == 1;
     // What was offloaded can be donated once it is back.
     if (is_only_owner && storage.history.is_streamed()) storage.on(device, label_of(node));
-    std::erase_if(prefetched_, [&](const Prefetch& each) { return each.value == value; });
+    if (offloader_) offloader_->transfers().let_go(value);
     // Asked before this stage takes a reference to the buffer itself.
     const bool may_overwrite = is_only_owner && storage.may_overwrite(device.id());
     // The label names a copy, which is not made of what is in the device's own memory.
@@ -124,10 +86,7 @@ class Runner final : public Stager {
     return device.state().allocator.allocate(request);
   }
 
-  bool make_way() override {
-    prefetches_ = false;
-    return !std::exchange(prefetched_, {}).empty();
-  }
+  bool make_way() override { return offloader_ && offloader_->transfers().make_way(); }
 
   void launch(const Device& device) override {
     Encoder encoder(device);
@@ -137,8 +96,7 @@ class Runner final : public Stager {
     repetition_ != nullptr ? repetition_->encode(bound, first_, end_)
                            : encode_steps(bound, first_, end_);
     const bool is_awaited = may_fail(first_);
-    std::vector<Prefetch> uploads;
-    if (use_recorder_ && !is_awaited) uploads = prefetch(device, encoder.commands());
+    if (offloader_ && !is_awaited) offloader_->transfers().record(encoder, end_);
     const bool is_continued = encoder.recording().is_continued = !is_awaited && may_defer(device);
     const Submitted work = encoder.commands().commit(is_awaited ? Commit::WillWait : mode_);
     committed_ = end_;
@@ -149,11 +107,7 @@ class Runner final : public Stager {
     } else if (is_awaited) {
       work.wait();
     }
-    for (Prefetch& upload : uploads) {
-      upload.copy.ready = work;
-      tape_.node(upload.value).storage->adopt(upload.copy);
-      prefetched_.push_back(std::move(upload));
-    }
+    if (offloader_) offloader_->transfers().note_commit(work);
     publish(device, work);
     stages_run.add();
   }
@@ -189,36 +143,6 @@ class Runner final : public Stager {
     }
   }
 
-  /// Held, so that it is not evicted before its step.
-  struct Prefetch {
-    EntryId value;
-    Storage::Copy copy;
-  };
-
-  /// Starts on the inputs of the next step that lacks any.
-  std::vector<Prefetch> prefetch(const Device& device, CommandBuffer& commands) {
-    std::vector<Prefetch> uploads;
-    if (!prefetches_ || !prefetched_.empty()) return uploads;
-    const StepId limit = std::min<StepId>(end_ + prefetch_distance, plan_.steps.size());
-    bool has_found = false;
-    for (StepId id = end_; id < limit && !has_found; ++id) {
-      if (plan_.steps[id].device != device.id()) break;
-      for (const EntryId value : plan_.steps[id].reads) {
-        if (!is_away(device, value)) continue;
-        has_found = true;
-        const Node& node = tape_.node(value);
-        try {
-          if (auto copy = node.storage->prefetch(device, commands, label_of(node)))
-            uploads.push_back({value, std::move(*copy)});
-        } catch (const Error&) {  // If it matters, the step's own fetch meets it again.
-          prefetches_ = false;
-          break;
-        }
-      }
-    }
-    return uploads;
-  }
-
   void publish(const Device& device, const Submitted& work) {
     for (const Step& step : steps()) {
       for_each_output(step, [&](EntryId value, Slot& slot) {
@@ -248,9 +172,9 @@ class Runner final : public Stager {
 
   void end_stage() override {
     if (checks && !had_nan_ && end_ != first_) check_outputs(tape_, plan_.steps[first_]);
+    if (offloader_) offloader_->note_launches(first_, end_);
     if (repetition_ != nullptr) return repetition_->release(end_);
     for (StepId step = first_; step < end_; ++step) {
-      if (use_recorder_) use_recorder_->note(step);
       for (const EntryId entry : plan_.steps[step].releases) own_tape_.release(entry);
     }
   }
@@ -264,9 +188,7 @@ class Runner final : public Stager {
   IndexChecks index_checks_;
   InterruptionPoll poll_interruption_;
   bool had_nan_ = false;
-  bool prefetches_ = true;
-  std::optional<UseRecorder> use_recorder_;
-  std::vector<Prefetch> prefetched_;
+  std::optional<Offloader> offloader_;
 };
 
 }  // namespace

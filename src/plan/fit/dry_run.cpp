@@ -7,6 +7,7 @@
 #include "plan/offload/partial_fetch.h"
 #include "runtime/device_state.h"
 #include "runtime/memory/holders.h"
+#include "storage/eviction.h"
 #include "storage/mover.h"
 
 namespace ferrule::detail {

@@ -7,6 +7,7 @@
 #include "graph/node.h"
 #include "plan/interruption.h"
 #include "runtime/device_state.h"
+#include "storage/eviction.h"
 
 namespace ferrule::detail {
 namespace {

@@ -1,6 +1,7 @@
 // The CUDA back end of the runtime: a queue on a GPU's primary context.
 #include <fmt/format.h>
 
+#include <array>
 #include <cstring>
 #include <memory>
 #include <mutex>
@@ -94,7 +95,7 @@ class CudaDriver final : public Driver {
       : id_(id),
         context_(retain_context(device)),
         stream_(make_stream(context_)),
-        side_stream_(make_stream(context_)),
+        side_streams_{make_stream(context_), make_stream(context_)},
         junction_(make_event(context_)),
         read_stream_(make_stream(context_)),
         staging_(make_staging(context_)),
@@ -148,16 +149,19 @@ class CudaDriver final : public Driver {
     std::size_t count = launches.size();
     while (count > 0 && launches[count - 1].kernel == side_copy_.kernel().get()) --count;
     if (count == launches.size()) return replayer_.run(launches);
-    order(stream_.get(), side_stream_.get());
+    for (const StreamHandle& side : side_streams_) order(stream_.get(), side.get());
     replayer_.run(launches.first(count));
+    const auto join = [&] {
+      for (const StreamHandle& side : side_streams_) order(side.get(), stream_.get());
+    };
     try {
       for (const Launch& launch : launches.subspan(count))
-        launch.kernel->launch(launch, side_stream_.get());
+        launch.kernel->launch(launch, side_streams_[launch.value<bool>(3) ? 1 : 0].get());
     } catch (...) {
-      order(side_stream_.get(), stream_.get());
+      join();
       throw;
     }
-    order(side_stream_.get(), stream_.get());
+    join();
   }
 
   std::shared_ptr<Fence> defer(std::span<const Launch> launches) override {
@@ -194,7 +198,7 @@ class CudaDriver final : public Driver {
   StreamHandle stream_;
   StreamHandle capture_stream_ = make_stream(context_);
   Replayer replayer_{context_, stream_.get(), capture_stream_.get()};
-  StreamHandle side_stream_;
+  std::array<StreamHandle, 2> side_streams_;  ///< For uploads, and for downloads.
   EventHandle junction_;
   std::mutex read_mutex_;  ///< Guards the next two.
   StreamHandle read_stream_;

@@ -12,6 +12,7 @@
 #include "ferrule/error.h"
 #include "runtime/device_state.h"
 #include "runtime/memory/holders.h"
+#include "runtime/memory/locked_pages.h"
 #include "runtime/process/faults.h"
 #include "runtime/profile/capture.h"
 
@@ -22,6 +23,7 @@ constexpr std::size_t small_alignment = 256;
 // Segments are addresses only. Wide ones let freed neighbours merge.
 constexpr std::size_t small_segment_bytes = 256 * mebibyte;
 constexpr std::size_t large_segment_bytes = 8 * gibibyte;
+constexpr std::size_t locked_segment_bytes = 16 * mebibyte;  ///< These have all their memory.
 constexpr std::size_t heaps_per_source = 3;
 constexpr std::size_t most_spare_records = 4096;
 constexpr int most_hasty_spills = 8;
@@ -335,6 +337,26 @@ Buffer Allocator::allocate(const Request& request) {
     block = try_take(heap, size, request, bound);
     return block != nullptr;
   });
+  return enroll_block(request, heap, block, size);
+}
+
+Buffer Allocator::allocate_locked(const Request& request, const std::shared_ptr<Driver>& gpu) {
+  const Lock lock(account_.mutex);
+  if (!locked_heap_) {
+    locked_pages_ = locked_pages(device_.driver->pages(), gpu);
+    locked_heap_ = std::make_unique<Heap>(*locked_pages_, page_size(), locked_segment_bytes);
+    // The first gives its pages back last.
+    account_.heaps.insert(account_.heaps.begin(), {locked_heap_.get(), device_.queue.get()});
+  }
+  Request own = request;
+  own.locking = Locking::ByOwner;
+  const std::size_t size = counted_size(own);
+  Heap::Block* block = try_take(*locked_heap_, size, own, account_.memory_limit);
+  return block != nullptr ? enroll_block(own, *locked_heap_, block, size) : Buffer();
+}
+
+Buffer Allocator::enroll_block(const Request& request, Heap& heap, Heap::Block* block,
+                               std::size_t size) {
   Allocation* allocation = enroll(request, Allocation::Kind::Block, block->start, size);
   allocation->heap = &heap;
   allocation->block = block;
@@ -352,6 +374,7 @@ Buffer Allocator::count_mapped(const Request& request, void* start, const std::s
   Allocation* allocation = enroll(request, Allocation::Kind::Mapping, pages, size);
   allocation->address = address;
   allocation->host = start;
+  allocation->native = {};
   allocation->purpose = "load";
   allocation->file = file;
   allocation->on_release = std::move(on_release);
@@ -493,6 +516,15 @@ std::size_t Allocator::set_wired_limit(Wiring& wiring, std::size_t limit) {
       wiring.try_wire(*live);
   }
   return previous;
+}
+
+bool Allocator::leave_locking(const Buffer& buffer) {
+  const Lock lock(account_.mutex);
+  Allocation& allocation = *buffer.allocation();
+  if (!allocation.may_wire || allocation.shares_pages) return false;
+  if (allocation.wiring != nullptr) allocation.wiring->unwire(allocation);
+  allocation.may_wire = false;
+  return true;
 }
 
 void Allocator::read_wiring(const Wiring& wiring, MemoryStats& stats) {

@@ -75,6 +75,9 @@ class Allocator {
 
   /// Throws OutOfMemory.
   Buffer allocate(const Request& request);
+  /// The host's, in pages that stay locked for a discrete GPU while they are cached. None if that
+  /// would take waiting or spilling, or if the system refuses.
+  Buffer allocate_locked(const Request& request, const std::shared_ptr<Driver>& gpu);
   /// A buffer over mapped bytes of `file`, whose pages count against the limit while it lives.
   Buffer count_mapped(const Request& request, void* start, const std::string& file,
                       std::function<void()> on_release);
@@ -102,6 +105,8 @@ class Allocator {
   // Only the host's allocator has pages to wire, for itself or for a GPU.
   std::size_t set_wired_limit(Wiring& wiring, std::size_t limit);
   void read_wiring(const Wiring& wiring, MemoryStats& stats);
+  /// Leaves the locking of a buffer to its owner from now on. False if its pages are not its own.
+  bool leave_locking(const Buffer& buffer);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -142,6 +147,7 @@ class Allocator {
 
   Allocation* enroll(const Request& request, Allocation::Kind kind, Address pages,
                      std::size_t counted);
+  Buffer enroll_block(const Request& request, Heap& heap, Heap::Block* block, std::size_t size);
   void note_change();
 
   DeviceState& device_;
@@ -152,6 +158,8 @@ class Allocator {
   /// Apart, so that a long-lived small block splits no large one, and the host never finds its
   /// blocks in use.
   std::vector<std::unique_ptr<Heap>> heaps_;
+  std::unique_ptr<PageSource> locked_pages_;
+  std::unique_ptr<Heap> locked_heap_;
   std::vector<Wiring*> wirings_;  ///< Those with a limit above 0.
   std::vector<std::unique_ptr<Allocation>> spare_records_;
 };

@@ -159,8 +159,9 @@ void record(Recording& recording, const Queue& queue, const Pipeline& pipeline, 
   launch.work = work;
 }
 
-/// Now that nothing moves any more, points launches at their arguments and those at their bytes.
-void seal(Recording& recording) {
+}  // namespace
+
+void detail::seal(Recording& recording) {
   for (BoundArg& arg : recording.args) {
     // Bytes that stay in an `Excerpt` have their address already, as their empty reach says.
     if (arg.kind != Arg::Kind::Inline || arg.reach.begin != 0) continue;
@@ -172,8 +173,6 @@ void seal(Recording& recording) {
     next += launch.args.size();
   }
 }
-
-}  // namespace
 
 void detail::bind_buffer(Recording& recording, const Queue& queue, const Arg& arg,
                          BoundArg& bound) {

@@ -48,6 +48,7 @@ class Submission {
   [[nodiscard]] bool poll();
   /// False if it gave up. Throws the work's error.
   bool wait(Patience patience = Patience::Endless);
+  [[nodiscard]] const Queue& queue() const noexcept { return *queue_; }
   /// See Note [Cancellation].
   [[nodiscard]] bool is_long() const noexcept { return is_long_; }
   /// For long work whose results nobody will read. It does not wait.

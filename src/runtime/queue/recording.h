@@ -33,6 +33,8 @@ struct Recording {
   std::vector<BoundArg> args;
   std::vector<InlineChunk> inline_chunks;
   std::vector<Embedded> embedded;
+  /// For each of the first launches, while a report is captured. See `capture_origin`.
+  std::vector<std::uint32_t> origins;
 
   std::vector<std::shared_ptr<const Kernel>> kernels;
   std::vector<Buffer> held_until_commit;  ///< See Note [Queue order].
@@ -45,6 +47,9 @@ struct Recording {
   /// Its thread commits more at once, so it need not start before that. See `Driver::defer`.
   bool is_continued = false;
 };
+
+/// Once nothing moves any more, points launches at their arguments and those at their bytes.
+void seal(Recording& recording);
 
 /// Gives `bound` the addresses of a buffer's argument, and holds the buffer.
 void bind_buffer(Recording& recording, const Queue& queue, const Arg& arg, BoundArg& bound);
