@@ -177,6 +177,7 @@ Storage::Copy Storage::upload(const Device& device, const Label& label) {
 }
 
 void Storage::keep(Copy copy) {
+  if (copy.buffer.device() != cpu) expert_cache_.reset();
   if (placement_ == Placement::Unplaced && size_bytes_ > most_bytes_kept_on_host) copies_.clear();
   placement_ = Placement::Placed;
   copies_.push_back(std::move(copy));
@@ -239,6 +240,16 @@ void Storage::adopt(Copy copy) {
   history.mark_streamed();
   keep(std::move(copy));
   reconsider(*this);
+}
+
+std::shared_ptr<const ExpertCache> Storage::expert_cache() {
+  const std::lock_guard lock(mutex_);
+  return expert_cache_;
+}
+
+void Storage::set_expert_cache(std::shared_ptr<const ExpertCache> cache) {
+  const std::lock_guard lock(mutex_);
+  expert_cache_.swap(cache);
 }
 
 void Storage::check_mapping() {
@@ -403,6 +414,7 @@ std::shared_ptr<void> Storage::pin(const std::shared_ptr<Storage>& storage, cons
     storage->source_.reset();
     storage->locked_ = {};
     storage->parts_.clear();
+    storage->expert_cache_.reset();
     storage->exporter_ = exporter;
     if (++storage->pins_ == 1) note_pinned(storage->size_bytes_);
   }

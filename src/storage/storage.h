@@ -22,6 +22,7 @@
 
 namespace ferrule::detail {
 
+struct ExpertCache;
 class Mover;
 
 /// Unplaced data up to this size stays on the host as well, where reading it back is free.
@@ -106,6 +107,10 @@ class Storage : public std::enable_shared_from_this<Storage> {
   void check_mapping();
   [[nodiscard]] bool is_mapped() const noexcept { return is_mapped_; }
 
+  /// Of a stack of matrices, until it is fetched whole. See Note [Hot experts].
+  [[nodiscard]] std::shared_ptr<const ExpertCache> expert_cache();
+  void set_expert_cache(std::shared_ptr<const ExpertCache> cache);
+
   /// Null unless the bytes can be fetched again.
   [[nodiscard]] std::shared_ptr<const Source> source();
   /// Some of the bytes, which come and go by themselves. Asking again gives the same storage.
@@ -129,8 +134,6 @@ class Storage : public std::enable_shared_from_this<Storage> {
   UseHistory history;
   /// Set before the storage is shared. See Note [Index checks].
   std::shared_ptr<struct IndexCheck> index_check;
-  /// Of a stack of matrices that stays on the host. See Note [Hot experts].
-  std::shared_ptr<class ExpertCache> expert_cache;
 
  private:
   /// Holds the lock, and keeps this thread's own evictions away while it allocates.
@@ -172,6 +175,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
   std::atomic<bool> is_visited_{false};
   std::atomic<bool> is_mapped_{false};
   Buffer locked_;  ///< A GPU's view of the host's copy, which keeps that page-locked.
+  std::shared_ptr<const ExpertCache> expert_cache_;
   std::map<std::pair<std::size_t, std::size_t>, std::shared_ptr<Storage>> parts_;
 };
 
