@@ -12,6 +12,7 @@
 
 #include "runtime/device_state.h"
 #include "runtime/memory/spill.h"
+#include "runtime/profile/capture.h"
 #include "storage/storage.h"
 
 namespace ferrule::detail {
@@ -207,13 +208,14 @@ Roll& roll() {
 bool evict(DeviceId memory, std::size_t size_bytes, Victims victims) {
   foresee_shortage();
   std::optional<Ranking> ranking = roll().take_ranking(memory);
-  bool has_moved = ranking && ranking->evict(memory, size_bytes, victims) != 0;
-  if (!ranking || (!has_moved && victims == Victims::Any)) {
+  std::size_t moved = ranking ? ranking->evict(memory, size_bytes, victims) : 0;
+  if (!ranking || (moved == 0 && victims == Victims::Any)) {
     ranking = roll().new_ranking(memory);
-    has_moved = ranking->evict(memory, size_bytes, victims) != 0;
+    moved = ranking->evict(memory, size_bytes, victims);
   }
   roll().put_back(memory, std::move(*ranking));
-  return has_moved;
+  if (moved != 0) capture_event(memory, Event::Spilling, "arrays made way", moved);
+  return moved != 0;
 }
 
 }  // namespace

@@ -62,6 +62,7 @@ void Mover::read(const Storage::Copy& from, void* to, std::size_t size_bytes) {
   const Allocation& allocation = *from.buffer.allocation();
   if (allocation.host != nullptr) {
     std::memcpy(to, static_cast<const char*>(allocation.host) + from.offset, size_bytes);
+    check_mapping(from.buffer);
   } else {
     allocation.device->driver->read(to, allocation.address + from.offset, size_bytes);
   }

@@ -37,8 +37,10 @@ class FileSource final : public Source {
 
   [[nodiscard]] Buffer fetch(bool maps) const override {
     const std::shared_ptr<Mapping> mapping = maps ? file_->shared_mapping() : nullptr;
-    return mapping ? mapping->part(offset_, size_bytes_, Locking::SharedPages)
-                   : Source::fetch(false);
+    if (!mapping) return Source::fetch(false);
+    Buffer buffer = mapping->part(offset_, size_bytes_, Locking::SharedPages);
+    buffer.allocation()->tensor_file = file_;
+    return buffer;
   }
 
   [[nodiscard]] bool is_aligned(std::size_t bytes) const override {
@@ -51,7 +53,6 @@ class FileSource final : public Source {
 
   void expect() const override { file_->expect(offset_, size_bytes_); }
   [[nodiscard]] bool is_readable() const override { return file_->is_readable(); }
-  void check_mapping() const override { file_->check_mapping(); }
 
   [[nodiscard]] std::shared_ptr<const Source> part(std::size_t offset,
                                                    std::size_t size_bytes) const override {

@@ -27,8 +27,6 @@ class Source {
   [[nodiscard]] virtual bool reads_parts() const { return true; }
   /// False once its file has changed or is gone.
   [[nodiscard]] virtual bool is_readable() const { return true; }
-  /// Throws IoError if what `fetch` has mapped may no longer be these bytes.
-  virtual void check_mapping() const {}
   /// What `fetch` will count as.
   [[nodiscard]] virtual std::size_t counted_bytes(bool maps) const;
   /// A hint that the bytes will soon be fetched.

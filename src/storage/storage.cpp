@@ -21,6 +21,12 @@ bool is_mapping(const Storage::Copy& copy) {
   return pages.kind == Allocation::Kind::Mapping;
 }
 
+/// Another program may have changed the file that it maps.
+Storage::Copy readable(const Storage::Copy& copy) {
+  check_mapping(copy.buffer);
+  return copy;
+}
+
 /// Half of the limit is left, so that a program can look at more than it could hold.
 bool has_ample_room(std::size_t size_bytes) {
   Allocator& host = Device::cpu().state().allocator;
@@ -103,7 +109,6 @@ void Storage::note_places() {
   std::uint64_t places = source_ ? source_bit : 0;
   for (const Copy& copy : copies_) places |= bit_of(memory_of(copy.buffer));
   places_.store(places, std::memory_order_release);
-  is_mapped_.store(source_ && has_mapping(), std::memory_order_release);
 }
 
 Storage::Copy* Storage::find(DeviceId device) {
@@ -116,11 +121,6 @@ Storage::Copy* Storage::find(DeviceId device) {
 
 bool Storage::has_mapping() const {
   return std::any_of(copies_.begin(), copies_.end(), is_mapping);
-}
-
-Storage::Copy Storage::readable(const Copy& copy) const {
-  if (source_ && is_mapping(copy)) source_->check_mapping();
-  return copy;
 }
 
 Storage::Copy Storage::bring_to_host(const Label& label, bool may_map) {
@@ -250,11 +250,6 @@ std::shared_ptr<const ExpertCache> Storage::expert_cache() {
 void Storage::set_expert_cache(std::shared_ptr<const ExpertCache> cache) {
   const std::lock_guard lock(mutex_);
   expert_cache_.swap(cache);
-}
-
-void Storage::check_mapping() {
-  const std::lock_guard lock(mutex_);
-  if (source_ && has_mapping()) source_->check_mapping();
 }
 
 const Allocation* Storage::own_allocation(DeviceId memory) {

@@ -103,9 +103,6 @@ class Storage : public std::enable_shared_from_this<Storage> {
   std::optional<Copy> only_copy(DeviceId memory);
   /// Takes a copy that was made from one of those two.
   void adopt(Copy copy);
-  /// Throws IoError if the host's copy maps a file that has changed.
-  void check_mapping();
-  [[nodiscard]] bool is_mapped() const noexcept { return is_mapped_; }
 
   /// Of a stack of matrices, until it is fetched whole. See Note [Hot experts].
   [[nodiscard]] std::shared_ptr<const ExpertCache> expert_cache();
@@ -156,8 +153,6 @@ class Storage : public std::enable_shared_from_this<Storage> {
   std::optional<Copy> copy_to_read(std::size_t size_bytes);
 
   Copy* find(DeviceId device);
-  /// Another program may have changed the file that it maps.
-  [[nodiscard]] Copy readable(const Copy& copy) const;
   Copy bring_to_host(const Label& label, bool may_map = true);
   Copy share(const Device& device, const Label& label);
   Copy upload(const Device& device, const Label& label);
@@ -173,7 +168,7 @@ class Storage : public std::enable_shared_from_this<Storage> {
   std::shared_ptr<Storage> last_snapshot_;  ///< While it is pinned.
   std::atomic<std::uint64_t> places_{0};
   std::atomic<bool> is_visited_{false};
-  std::atomic<bool> is_mapped_{false};
+
   Buffer locked_;  ///< A GPU's view of the host's copy, which keeps that page-locked.
   std::shared_ptr<const ExpertCache> expert_cache_;
   std::map<std::pair<std::size_t, std::size_t>, std::shared_ptr<Storage>> parts_;

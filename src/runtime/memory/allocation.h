@@ -17,6 +17,7 @@
 namespace ferrule::detail {
 
 struct DeviceState;
+class File;
 struct Wiring;
 
 /// Note [Queue order]
@@ -63,8 +64,9 @@ struct Allocation {
   Kind kind = Kind::Foreign;
   Ordering ordering = Ordering::Idle;
   Access access = Access::ReadWrite;
-  std::function<void()> on_release;  ///< Of all but a block.
-  Buffer viewed;                     ///< The host's buffer, if this is a GPU's view of it.
+  std::function<void()> on_release;   ///< Of all but a block.
+  Buffer viewed;                      ///< The host's buffer, if this is a GPU's view of it.
+  std::shared_ptr<File> tensor_file;  ///< Of a mapped tensor.
 
   // The rest is the allocator's, under its lock.
   Address pages = 0;        ///< Where the counted bytes start.
@@ -93,6 +95,9 @@ inline std::uint64_t owner_count(const Allocation& allocation) {
 /// Whether a write through this handle, queued on the process's handle for `device`, can be seen by
 /// no one else.
 bool is_sole_owner(const Buffer& buffer, DeviceId device);
+
+/// Throws IoError if it maps a tensor whose file has changed. See Note [Bus errors].
+void check_mapping(const Buffer& buffer);
 
 /// Where the device finds a byte of the buffer.
 inline Address address_of(const Buffer& buffer, std::size_t offset) {

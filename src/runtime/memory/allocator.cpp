@@ -253,15 +253,18 @@ void Allocator::insist(Lock& lock, const Request& request, std::size_t size, Att
 }
 
 void Allocator::refuse(const Request& request, std::size_t size, std::string_view cause) const {
-  throw OutOfMemory(describe({.device = device_.id,
-                              .request_bytes = request.size_bytes == 0 ? size : request.size_bytes,
-                              .label = request.label,
-                              .in_use_bytes = account_.active + account_.mapped,
-                              .fragmented_bytes = committed() - account_.active - releasable(),
-                              .limit_bytes = cause.empty() ? last_bound() : account_.memory_limit,
-                              .is_ceiling = last_bound() == account_.ceiling,
-                              .live = account_.live,
-                              .cause = cause}));
+  const std::string message =
+      describe({.device = device_.id,
+                .request_bytes = request.size_bytes == 0 ? size : request.size_bytes,
+                .label = request.label,
+                .in_use_bytes = account_.active + account_.mapped,
+                .fragmented_bytes = committed() - account_.active - releasable(),
+                .limit_bytes = cause.empty() ? last_bound() : account_.memory_limit,
+                .is_ceiling = last_bound() == account_.ceiling,
+                .live = account_.live,
+                .cause = cause});
+  capture_event(account_.queues.front()->device(), Event::Refusal, message);
+  throw OutOfMemory(message);
 }
 
 void Allocator::note_change() {
@@ -384,6 +387,7 @@ Buffer Allocator::count_mapped(const Request& request, void* start, const std::s
 void Allocator::free(Allocation* allocation) noexcept {
   // The last buffer of a private handle takes this allocator with it, after the lock is dropped.
   const std::shared_ptr<DeviceState> device = std::move(allocation->device);
+  const std::shared_ptr<File> file = std::move(allocation->tensor_file);
   std::unique_ptr<Allocation> record(allocation);
   const Lock lock(account_.mutex);
   if (is_capturing()) capture_holders(account_.queues.front()->device(), account_.live);
@@ -491,6 +495,11 @@ std::size_t Allocator::set_memory_limit(std::size_t limit, bool relaxed) {
       std::exchange(account_.memory_limit, std::min(limit, account_.ceiling));
   account_.relaxed = relaxed;
   trim_now(lock, cache_limit());
+  if (is_capturing() && account_.memory_limit != previous) {
+    capture_event(
+        account_.queues.front()->device(), Event::Limit,
+        fmt::format("from {} to {}", format_size(previous), format_size(account_.memory_limit)));
+  }
   return previous;
 }
 

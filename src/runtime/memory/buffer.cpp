@@ -2,6 +2,7 @@
 
 #include "runtime/device_state.h"
 #include "runtime/memory/allocation.h"
+#include "runtime/memory/file.h"
 
 namespace ferrule {
 
@@ -48,6 +49,12 @@ void Buffer::download(void* destination, std::size_t size_bytes, std::size_t off
   CommandBuffer commands(allocation_->device->queue);
   commands.copy(*this, offset, Device::cpu().wrap(destination, size_bytes), 0, size_bytes);
   commands.commit(Commit::WillWait).wait();
+}
+
+void detail::check_mapping(const Buffer& buffer) {
+  const Allocation& allocation = *buffer.allocation();
+  const Allocation& pages = allocation.viewed ? *allocation.viewed.allocation() : allocation;
+  if (pages.tensor_file) pages.tensor_file->check_mapping();
 }
 
 bool detail::is_sole_owner(const Buffer& buffer, DeviceId device) {

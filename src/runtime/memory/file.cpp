@@ -315,6 +315,7 @@ std::shared_ptr<Mapping> File::shared_mapping() {
   if (mapping || Mapping::count() >= most_mappings) return mapping;
   try {
     mapping_ = mapping = std::make_shared<Mapping>(*held, size_bytes_, name_);
+    mapping->guard();
   } catch (const Error&) {  // Its tensors can still be read.
   }
   return mapping;
@@ -330,6 +331,8 @@ void File::check_mapping() {
   if (!change_.empty()) fail("read", name_, change_);
   // The mapping itself keeps the bytes of a file that is gone.
   if (const Descriptor held = copy_ ? nullptr : find_descriptor()) require_unchanged(*held);
+  if (const std::shared_ptr<Mapping> mapping = mapping_.lock(); mapping && mapping->has_faulted())
+    fail("read", name_, system_message(EIO));
 }
 
 }  // namespace ferrule::detail

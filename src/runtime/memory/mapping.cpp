@@ -36,6 +36,7 @@ Mapping::Mapping(int descriptor, std::size_t size_bytes, const std::filesystem::
 }
 
 Mapping::~Mapping() {
+  guard_.reset();
   if (pages_ != nullptr) munmap(pages_, size_bytes_);
   --mappings;
 }

@@ -4,10 +4,12 @@
 #include <cstddef>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "ferrule/buffer.h"
 #include "runtime/memory/allocation.h"
+#include "runtime/memory/bus_errors.h"
 
 namespace ferrule::detail {
 
@@ -28,10 +30,15 @@ class Mapping : public std::enable_shared_from_this<Mapping> {
   /// A read-only buffer of the CPU, counted as mapped. It holds the mapping.
   [[nodiscard]] Buffer part(std::size_t offset, std::size_t size_bytes, Locking locking);
 
+  /// See Note [Bus errors].
+  void guard() { guard_.emplace(pages_, size_bytes_); }
+  [[nodiscard]] bool has_faulted() const { return guard_ && guard_->has_faulted(); }
+
  private:
   char* pages_ = nullptr;
   std::size_t size_bytes_;
   std::string name_;
+  std::optional<BusErrorGuard> guard_;
 };
 
 }  // namespace ferrule::detail

@@ -52,21 +52,25 @@ std::string json_string(std::string_view text) {
 class CaptureFile {
  public:
   explicit CaptureFile(const std::filesystem::path& path)
-      : path_(path), file_(std::fopen(path.c_str(), "wx"), &close) {
-    if (!file_) fail("start");
+      : path_(std::filesystem::absolute(path)), file_(std::fopen(path.c_str(), "wx"), &close) {
+    if (!file_) fail("start", errno);
   }
 
   void write(std::string_view text) { std::fwrite(text.data(), 1, text.size(), file_.get()); }
   void finish() {
-    if (std::fflush(file_.get()) != 0 || std::ferror(file_.get()) != 0) fail("write");
+    if (std::fflush(file_.get()) != 0 || std::ferror(file_.get()) != 0) {
+      const int cause = errno;
+      std::remove(path_.c_str());
+      fail("write", cause);
+    }
   }
 
  private:
   static void close(std::FILE* file) { std::fclose(file); }
 
-  [[noreturn]] void fail(std::string_view verb) const {
+  [[noreturn]] void fail(std::string_view verb, int cause) const {
     throw IoError(fmt::format("cannot {} the capture {}: {}.", verb, path_.string(),
-                              std::generic_category().message(errno)));
+                              std::generic_category().message(cause)));
   }
 
   std::filesystem::path path_;
@@ -95,6 +99,13 @@ class Trace {
     name_track(track);
     write(fmt::format(R"({{"ph":"C","pid":{},"tid":{},"name":"{}","ts":{:.3f},"args":{{{}}}}})",
                       track.process, track.thread, name, microseconds(host_seconds()), values));
+  }
+
+  void instant(const Track& track, std::string_view name, std::string_view text) {
+    name_track(track);
+    write(fmt::format(
+        R"({{"ph":"i","pid":{},"tid":{},"name":"{}","ts":{:.3f},"args":{{"text":{}}}}})",
+        track.process, track.thread, name, microseconds(host_seconds()), json_string(text)));
   }
 
   void finish() { file_.write("\n]}\n"); }
@@ -134,6 +145,7 @@ struct Capture {
 /// No other lock is taken under this one.
 std::mutex capture_mutex;
 Capture* capture = nullptr;
+constinit thread_local HeldRefusals* held_refusals = nullptr;
 
 template <typename Writer>
 void with_trace(Writer write) {
@@ -163,13 +175,39 @@ double host_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-void capture_kernel(DeviceId device, const Driver& driver, const Launch& launch, double start,
-                    double seconds) {
+std::uint32_t capture_origin(Origin origin) {
+  std::uint32_t number = no_origin;
+  with_report([&](Report& report) { number = report.number_of(std::move(origin)); });
+  return number;
+}
+
+void capture_event(DeviceId memory, Event event, std::string_view text, std::size_t size_bytes) {
+  if (!is_capturing()) return;
+  if (event == Event::Refusal && held_refusals != nullptr) {
+    held_refusals->memory_ = memory;
+    return;
+  }
+  with_report([&](Report& report) { report.add_event(memory, event, text, size_bytes); });
+  with_trace(
+      [&](Trace& out) { out.instant(device_track(memory, 1, "queue"), name_of(event), text); });
+}
+
+HeldRefusals::HeldRefusals() : outer_(std::exchange(held_refusals, this)) {}
+HeldRefusals::~HeldRefusals() { held_refusals = outer_; }
+
+void HeldRefusals::capture(std::string_view text) {
+  held_refusals = outer_;
+  capture_event(memory_.value_or(default_device()), Event::Refusal, text);
+}
+
+void capture_kernel(DeviceId device, const Driver& driver, const Launch& launch,
+                    std::uint32_t origin, double start, double seconds) {
   bool is_report = false;
   with_report([&](const Report& /*report*/) { is_report = true; });
   if (is_report) {
     const Ceilings ceilings = driver.ceilings();  // The first call measures them.
-    with_report([&](Report& report) { report.add_kernel(device, ceilings, launch, seconds); });
+    with_report(
+        [&](Report& report) { report.add_kernel(device, ceilings, launch, origin, seconds); });
   }
   with_trace([&](Trace& out) {
     out.slice(device_track(device, 2, "kernels"), "kernel", launch.kernel->name(), start, seconds,
@@ -225,6 +263,7 @@ void start_capture(const std::filesystem::path& path) {
   } else {
     detail::capture->report.emplace(path.stem().string());
   }
+  detail::report_is_on = extension == ".html";
   detail::capture_is_on = true;
 }
 
@@ -234,7 +273,7 @@ void stop_capture() {
   detail::Queue::settle_all();
   detail::complete_report();
   const std::lock_guard lock(detail::capture_mutex);
-  detail::capture_is_on = false;
+  detail::capture_is_on = detail::report_is_on = false;
   const std::unique_ptr<detail::Capture> last(std::exchange(detail::capture, nullptr));
   if (!last) return;
   last->trace ? last->trace->finish() : last->file.write(last->report->page());

@@ -1,29 +1,36 @@
 #include "runtime/profile/report.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
-#include <map>
-#include <nlohmann/json.hpp>
+#include <array>
 
 #include "base/counters.h"
 #include "base/sizes.h"
 #include "runtime/memory/holders.h"
+#include "runtime/profile/chart.h"
+#include "runtime/profile/html.h"
 
 namespace ferrule::detail {
 namespace {
 
+using namespace html;
+
 constexpr std::size_t most_columns = 1024;
-constexpr std::size_t most_rows = 8;
+/// Beyond this, a launch has its line and no shapes.
+constexpr std::size_t most_origins = 1 << 16;
+constexpr std::size_t most_shapes = 4;
+/// Events that are alike are one if no more columns than this lie between them, and so are all
+/// those of a kind after so many.
+constexpr double columns_between_events = 8;
+constexpr std::ptrdiff_t most_events_of_a_kind = 256;
 /// Listing the live buffers at every new peak would take quadratic time while memory grows.
 constexpr double growth_between_lists = 1.001;
 
 constexpr std::string_view style = R"(
 :root{color-scheme:light dark;--page:#f6f7f9;--card:#fff;--ink:#1c2330;--faint:#5f6b7c;
---rule:#e3e7ed;--arrays:#2f6fde;--mapped:#22a58b;--cache:#d5dbe4;--limit:#d33d3d}
+--rule:#e3e7ed;--arrays:#2f6fde;--mapped:#22a58b;--cache:#d5dbe4;--limit:#d33d3d;
+--fitted:#8a4fd6;--spilled:#d9860b}
 @media(prefers-color-scheme:dark){:root{--page:#12161c;--card:#1b212b;--ink:#e6eaf0;
 --faint:#9aa6b6;--rule:#2c3542;--arrays:#5b93f5;--mapped:#35c2a5;--cache:#394454;--limit:#ff6b6b}}
 body{margin:0 auto;padding:24px;max-width:1080px;background:var(--page);color:var(--ink);
@@ -35,7 +42,7 @@ section{padding:16px 20px;margin:16px 0;overflow-x:auto}
 .tiles{display:flex;flex-wrap:wrap;gap:12px}.tiles div{flex:1 1 150px;padding:10px 16px}
 .tiles b{display:block;font-size:21px}
 svg{width:100%;height:auto}svg text{fill:var(--faint);font-size:12px}
-.key i{display:inline-block;width:10px;height:10px;border-radius:2px;margin:0 6px 0 0}
+.key i,td i{display:inline-block;width:10px;height:10px;border-radius:2px;margin:0 6px 0 0}
 .key span{margin-right:18px}
 table{width:100%;border-collapse:collapse;font-variant-numeric:tabular-nums}
 th,td{padding:4px 14px 4px 0;text-align:left;border-bottom:1px solid var(--rule);
@@ -44,144 +51,10 @@ overflow-wrap:anywhere}.n{text-align:right;white-space:nowrap}
 .bar div{height:8px;border-radius:4px;background:var(--arrays)}
 summary{cursor:pointer;color:var(--faint);padding-top:8px})";
 
-/// Bytes that are not UTF-8 become replacement characters.
-std::string escaped(std::string_view text) {
-  using nlohmann::json;
-  std::string result;
-  for (const char c : json::parse(json(text).dump(-1, ' ', false, json::error_handler_t::replace))
-                          .get<std::string>()) {
-    const bool is_markup = std::string_view("<>&\"'").find(c) != std::string_view::npos;
-    result += is_markup ? fmt::format("&#{};", static_cast<int>(c)) : std::string(1, c);
-  }
-  return result;
-}
-
-std::size_t in_use(const MemoryReading& reading) { return reading.active + reading.mapped; }
-
 void merge(Report::Column& column, const Report::Column& other) {
   if (in_use(other.highest) >= in_use(column.highest)) column.highest = other.highest;
   column.lowest = std::min(column.lowest, other.lowest);
 }
-
-std::string time_text(double seconds) {
-  return seconds < 1 ? fmt::format("{:.3g} ms", seconds * 1e3) : fmt::format("{:.4g} s", seconds);
-}
-
-std::string bar(double share) {
-  return fmt::format(R"(<div class="bar"><div style="width:{:.1f}%"></div></div>)",
-                     100 * std::min(share, 1.0));
-}
-
-std::string tile(std::string_view name, std::string_view value, std::string_view note) {
-  return fmt::format("<div><small>{}</small><b>{}</b><small>{}</small></div>", name, value, note);
-}
-
-/// The first rows show, and a click shows the others.
-std::string table_of(std::string_view heads, const std::vector<std::string>& rows) {
-  const auto some = [&](std::size_t first, std::size_t end) {
-    return fmt::format("<table><tr>{}</tr>\n{}</table>", heads,
-                       fmt::join(rows.begin() + first, rows.begin() + end, "\n"));
-  };
-  if (rows.size() <= most_rows) return some(0, rows.size());
-  return fmt::format("{}<details><summary>{} more</summary>{}</details>", some(0, most_rows),
-                     rows.size() - most_rows, some(most_rows, rows.size()));
-}
-
-/// 1, 2 or 5 times a power of ten, so that `range` has at most `count` of them.
-double tick_for(double range, int count) {
-  const double power = std::pow(10, std::floor(std::log10(range / count)));
-  for (const double factor : {1, 2, 5}) {
-    if (power * factor * count >= range) return power * factor;
-  }
-  return power * 10;
-}
-
-class Chart {
- public:
-  Chart(const Report::Memory& memory, double column_seconds)
-      : memory_(memory), seconds_(column_seconds * static_cast<double>(memory.columns.size())) {
-    std::size_t highest = 1;
-    for (const Report::Column& column : memory.columns)
-      highest = std::max(highest, in_use(column.highest) + column.highest.free);
-    if (shows_limit()) highest = std::max(highest, memory.peak.limit);
-    top_bytes_ = 1.1 * static_cast<double>(highest);
-  }
-
-  [[nodiscard]] std::string svg() const {
-    using Column = Report::Column;
-    std::string text = R"(<svg viewBox="0 0 1040 270" role="img" aria-label="Memory over time">)";
-    text += grid();
-    text += area("cache", 1, [](const Column& c) { return in_use(c.highest) + c.highest.free; });
-    text += area("arrays", 0.45, [](const Column& c) { return in_use(c.highest); });
-    text += area("arrays", 1, [](const Column& c) { return c.lowest; });
-    text += area("mapped", 1, [](const Column& c) { return c.highest.mapped; });
-    if (shows_limit()) {
-      text += fmt::format(
-          R"svg(<path d="M{}" fill="none" stroke="var(--limit)" stroke-width="1.5" stroke-dasharray="6 4"/>)svg",
-          outline([](const Column& c) { return c.highest.limit; }));
-    }
-    const double x = left + width * memory_.peak_seconds / seconds_;
-    const double y = y_of(in_use(memory_.peak));
-    const bool is_late = x > left + width / 2;
-    return text +
-           fmt::format(
-               R"svg(<circle cx="{:.1f}" cy="{:.1f}" r="4" fill="var(--ink)"/><text x="{:.1f}" y="{:.1f}" text-anchor="{}" style="fill:var(--ink);stroke:var(--card);stroke-width:4;paint-order:stroke">peak {}</text></svg>)svg",
-               x, y, x + (is_late ? -8 : 8), y - 7, is_late ? "end" : "start",
-               format_size(in_use(memory_.peak)));
-  }
-
-  /// One that is far above the peak would flatten the chart.
-  [[nodiscard]] bool shows_limit() const { return memory_.peak.limit / 3 <= in_use(memory_.peak); }
-
- private:
-  static constexpr double left = 86;
-  static constexpr double width = 930;
-  static constexpr double bottom = 246;
-  static constexpr double height = 240;
-
-  [[nodiscard]] double y_of(std::size_t bytes) const {
-    // A limit that is off the chart goes off its top.
-    return bottom - height * std::min(static_cast<double>(bytes) / top_bytes_, 1.1);
-  }
-
-  template <typename Level>
-  [[nodiscard]] std::string outline(Level level) const {
-    const std::vector<Report::Column>& columns = memory_.columns;
-    std::string path = fmt::format("{} {:.1f}", left, y_of(level(columns.front())));
-    for (std::size_t i = 1; i < columns.size(); ++i) {
-      if (level(columns[i]) == level(columns[i - 1])) continue;
-      path +=
-          fmt::format("H{:.1f}V{:.1f}", left + width * i / columns.size(), y_of(level(columns[i])));
-    }
-    return path + fmt::format("H{}", left + width);
-  }
-
-  template <typename Level>
-  [[nodiscard]] std::string area(std::string_view colour, double opacity, Level level) const {
-    return fmt::format(R"svg(<path d="M{}V{}H{}Z" fill="var(--{})" opacity="{}"/>)svg",
-                       outline(level), bottom, left, colour, opacity);
-  }
-
-  [[nodiscard]] std::string grid() const {
-    std::string text;
-    const std::size_t step = std::bit_ceil(static_cast<std::size_t>(top_bytes_ / 6) + 1);
-    for (std::size_t bytes = 0; static_cast<double>(bytes) < top_bytes_ * 0.98; bytes += step) {
-      text += fmt::format(
-          R"svg(<path d="M{0} {1:.1f}h{2}" stroke="var(--rule)"/><text x="{3}" y="{4:.1f}" text-anchor="end">{5}</text>)svg",
-          left, y_of(bytes), width, left - 8, y_of(bytes) + 4, format_size(bytes));
-    }
-    const double tick = tick_for(seconds_, 10);
-    for (int i = 0; i * tick <= seconds_; ++i) {
-      text += fmt::format(R"(<text x="{:.1f}" y="{}" text-anchor="middle">{}</text>)",
-                          left + width * i * tick / seconds_, bottom + 18, time_text(i * tick));
-    }
-    return text;
-  }
-
-  const Report::Memory& memory_;
-  double seconds_;
-  double top_bytes_;
-};
 
 /// Buffers that are alike share a row.
 std::string holders_table(const std::vector<BufferInfo>& holders) {
@@ -216,33 +89,70 @@ std::string holders_table(const std::vector<BufferInfo>& holders) {
                   rows);
 }
 
-std::string memory_section(const Report::Memory& memory, double column_seconds) {
-  const Chart chart(memory, column_seconds);
-  const auto key = [](std::string_view colour, std::string_view name) {
-    return fmt::format(R"html(<span><i style="background:var(--{})"></i>{}</span>)html", colour,
-                       name);
-  };
-  return fmt::format(R"(<section><h2>Memory on {}</h2><div class="key">{}{}{}{}</div>{})"
-                     "<h3>Alive at the peak, after {}</h3>{}</section>\n",
-                     to_string(memory.device),
-                     key("arrays", "arrays (pale where they come and go)"),
-                     key("mapped", "mapped files"), key("cache", "cache"),
-                     key("limit", fmt::format("limit, {}{}", format_size(memory.peak.limit),
-                                              chart.shows_limit() ? "" : " (above the chart)")),
-                     chart.svg(), time_text(memory.peak_seconds), holders_table(memory.holders));
+std::string memory_section(const Report::Memory& memory, double column_seconds,
+                           std::span<const Report::Events> events) {
+  return fmt::format(
+      "<section><h2>Memory on {}</h2>{}<h3>Alive at the peak, after {}</h3>{}</section>\n",
+      to_string(memory.device), memory_chart(memory, column_seconds, events),
+      time_text(memory.peak_seconds), holders_table(memory.holders));
 }
 
-std::string kernel_section(const std::vector<profile::Entry>& entries, double total_seconds) {
+std::string event_section(std::span<const Report::Events> events) {
+  if (events.empty()) return {};
   std::vector<std::string> rows;
-  rows.reserve(entries.size());
-  for (const profile::Entry& entry : entries) {
+  for (const Report::Events& each : events) {
+    rows.push_back(fmt::format(
+        R"(<tr><td class="n">{}</td><td class="n">{}</td><td>{}</td><td class="n">{}</td><td>{}{}</td></tr>)",
+        time_text(each.first_seconds), event_key(each.kind), to_string(each.memory), each.count,
+        each.size_bytes != 0 ? format_size(each.size_bytes) + " of " : "", escaped(each.text)));
+  }
+  return fmt::format("<section><h2>Events</h2>{}</section>\n",
+                     table_of(R"(<th class="n">After</th><th class="n">Event</th><th>Memory</th>)"
+                              R"(<th class="n">Times</th><th>What happened</th>)",
+                              rows));
+}
+
+struct KernelRow {
+  profile::Entry entry;
+  std::string_view where;
+  const std::map<std::string, double>* shapes;
+};
+
+/// The most expensive first.
+std::vector<KernelRow> kernel_rows(const std::map<std::string, Report::Line>& lines) {
+  std::vector<KernelRow> rows;
+  for (const auto& [where, line] : lines) {
+    for (const profile::Entry& entry : line.kernels.entries())
+      rows.push_back({entry, where, &line.shapes.at(entry.kernel)});
+  }
+  std::ranges::stable_sort(rows, std::greater(),
+                           [](const KernelRow& row) { return row.entry.seconds; });
+  return rows;
+}
+
+std::string shapes_text(const std::map<std::string, double>& shapes) {
+  std::vector<std::pair<std::string, double>> sorted(shapes.begin(), shapes.end());
+  std::ranges::stable_sort(sorted, std::greater(), [](const auto& each) { return each.second; });
+  std::string text;
+  for (const auto& [shape, seconds] : sorted) {
+    if (!text.empty()) text += "<br>";
+    text += shape.empty() && sorted.size() > 1 ? "other shapes" : escaped(shape);
+  }
+  return text;
+}
+
+std::string kernel_section(const std::vector<KernelRow>& kernels, double total_seconds) {
+  std::vector<std::string> rows;
+  rows.reserve(kernels.size());
+  for (const auto& [entry, where, shapes] : kernels) {
     rows.push_back(fmt::format(
         R"(<tr><td class="n">{}</td><td>{}</td><td>{}</td><td>{}</td><td class="n">{}</td>)"
-        R"(<td class="n">{}</td><td class="n">{}</td><td class="n">{}</td></tr>)",
+        R"(<td class="n">{}</td><td class="n">{}</td><td class="n">{}</td>)"
+        R"(<td><small>{}</small></td><td><small>{}</small></td></tr>)",
         time_text(entry.seconds), bar(total_seconds > 0 ? entry.seconds / total_seconds : 0),
         escaped(entry.kernel), to_string(entry.device), entry.dispatches,
         rate_text(entry.bytes, entry.seconds), rate_text(entry.flops, entry.seconds),
-        percent_text(entry.share_of_ceiling)));
+        percent_text(entry.share_of_ceiling), shapes_text(*shapes), escaped(where)));
   }
   return fmt::format(
       "<section><h2>Kernels</h2><small>The share of the ceiling is the least time that the "
@@ -250,16 +160,58 @@ std::string kernel_section(const std::vector<profile::Entry>& entries, double to
       "can pass 100%.</small>{}</section>\n",
       table_of(R"(<th class="n">Time</th><th>Share</th><th>Kernel</th><th>Device</th>)"
                R"(<th class="n">Calls</th><th class="n">GB/s</th><th class="n">GFLOP/s</th>)"
-               R"(<th class="n">Of ceiling</th>)",
+               R"(<th class="n">Of ceiling</th><th>Shapes</th><th>Source line</th>)",
                rows));
 }
 
 }  // namespace
 
+std::string_view name_of(Event event) {
+  constexpr std::array<std::string_view, 4> names{"refused", "limit changed", "fitted", "spilled"};
+  return names[static_cast<int>(event)];
+}
+
 Report::Report(std::string title)
     : title_(std::move(title)),
       fetched_before_(bytes_fetched.value()),
       spilled_before_(bytes_spilled.value()) {}
+
+std::uint32_t Report::number_of(Origin origin) {
+  if (origins_.size() >= most_origins && !numbers_.contains(origin)) origin.shapes.clear();
+  const auto [found, is_new] = numbers_.try_emplace(origin, origins_.size());
+  if (is_new) origins_.push_back(std::move(origin));
+  return found->second;
+}
+
+void Report::add_kernel(DeviceId device, Ceilings ceilings, const Launch& launch,
+                        std::uint32_t origin, double seconds) {
+  const auto& [where, shapes] = origins_[origin < origins_.size() ? origin : no_origin];
+  Line& line = lines_[where];
+  line.kernels.add(device, ceilings, launch, seconds);
+  std::map<std::string, double>& known = line.shapes[launch.kernel->name()];
+  known[known.size() < most_shapes || known.contains(shapes) ? shapes : ""] += seconds;
+}
+
+void Report::add_event(DeviceId memory, Event kind, std::string_view text, std::size_t size_bytes) {
+  if (is_blank()) origin_ = host_seconds();
+  const double seconds = host_seconds() - origin_;
+  add_events({memory, kind, std::string(text), seconds, seconds, 1, size_bytes});
+}
+
+void Report::add_events(Events next) {
+  const auto is_alike = [&](const Events& each) {
+    return each.memory == next.memory && each.kind == next.kind;
+  };
+  const auto last = std::find_if(events_.rbegin(), events_.rend(), is_alike);
+  const bool is_new =
+      last == events_.rend() || last->text != next.text ||
+      next.first_seconds - last->last_seconds > columns_between_events * column_seconds_;
+  if (is_new && std::ranges::count_if(events_, is_alike) < most_events_of_a_kind)
+    return events_.push_back(std::move(next));
+  last->last_seconds = next.last_seconds;
+  last->count += next.count;
+  last->size_bytes += next.size_bytes;
+}
 
 Report::Memory& Report::memory_of(DeviceId device) {
   for (Memory& memory : memories_) {
@@ -270,6 +222,7 @@ Report::Memory& Report::memory_of(DeviceId device) {
 }
 
 void Report::advance(double seconds) {
+  const double width_before = column_seconds_;
   for (; seconds >= column_seconds_ * most_columns; column_seconds_ *= 2) {
     for (Memory& memory : memories_) {
       std::vector<Column>& columns = memory.columns;
@@ -281,13 +234,16 @@ void Report::advance(double seconds) {
       columns.resize(columns.size() / 2);
     }
   }
+  if (column_seconds_ != width_before) {
+    for (Events& events : std::exchange(events_, {})) add_events(std::move(events));
+  }
   const auto count = static_cast<std::size_t>(seconds / column_seconds_) + 1;
   for (Memory& memory : memories_)
     memory.columns.resize(count, {memory.latest, in_use(memory.latest)});
 }
 
 void Report::add_reading(DeviceId device, const MemoryReading& reading) {
-  if (memories_.empty()) origin_ = host_seconds();  // A program's imports would fill the chart.
+  if (is_blank()) origin_ = host_seconds();  // A program's imports would fill the chart.
   Memory& memory = memory_of(device);
   if (memory.columns.empty()) memory.latest = reading;
   const double seconds = host_seconds() - origin_;
@@ -333,14 +289,15 @@ std::string Report::page() {
     if (in_use(memory.peak) == 0) continue;
     tiles += tile("Peak on " + to_string(memory.device), format_size(in_use(memory.peak)),
                   "under a limit of " + format_size(memory.peak.limit));
-    sections += memory_section(memory, column_seconds_);
+    sections += memory_section(memory, column_seconds_, events_);
   }
-  const std::vector<profile::Entry> entries = kernels_.entries();
+  sections += event_section(events_);
+  const std::vector<KernelRow> kernels = kernel_rows(lines_);
   double kernel_seconds = 0;
   std::uint64_t dispatches = 0;
-  for (const profile::Entry& entry : entries) {
-    kernel_seconds += entry.seconds;
-    dispatches += entry.dispatches;
+  for (const KernelRow& row : kernels) {
+    kernel_seconds += row.entry.seconds;
+    dispatches += row.entry.dispatches;
   }
   tiles += tile("In kernels", time_text(kernel_seconds),
                 fmt::format("of {}, in {} calls", time_text(seconds), dispatches));
@@ -357,7 +314,7 @@ std::string Report::page() {
 <body><h1>{0} <span>ferrule capture</span></h1><div class="tiles">{2}</div>
 {3}{4}</body></html>
 )",
-      escaped(title_), style, tiles, sections, kernel_section(entries, kernel_seconds));
+      escaped(title_), style, tiles, sections, kernel_section(kernels, kernel_seconds));
 }
 
 }  // namespace ferrule::detail

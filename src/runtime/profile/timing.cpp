@@ -5,6 +5,7 @@
 #include "base/environment.h"
 #include "runtime/profile/capture.h"
 #include "runtime/profile/profile.h"
+#include "runtime/queue/recording.h"
 
 namespace ferrule::detail {
 
@@ -22,8 +23,9 @@ std::unique_ptr<LaunchTimes> run_timed(Driver& driver, std::span<const Launch> l
   return times;
 }
 
-void report_launch_times(DeviceId device, const Driver& driver, std::span<const Launch> launches,
+void report_launch_times(DeviceId device, const Driver& driver, const Recording& recording,
                          const LaunchTimes& times, double& busy_until) noexcept try {
+  const std::vector<Launch>& launches = recording.launches;
   const Fence& origin = *times.fences.front();
   const double start = std::max(times.submitted_seconds, busy_until);
   const double length = times.fences.back()->seconds_since(origin);
@@ -39,7 +41,9 @@ void report_launch_times(DeviceId device, const Driver& driver, std::span<const 
     // The device rounds each reading; a trace's slices must still not overlap.
     const double offset = std::max(before.seconds_since(origin), previous_end);
     previous_end = std::max(offset, std::min(offset + seconds, length));
-    capture_kernel(device, driver, launches[i], start + offset, previous_end - offset);
+    capture_kernel(device, driver, launches[i],
+                   i < recording.origins.size() ? recording.origins[i] : no_origin, start + offset,
+                   previous_end - offset);
   }
 } catch (const std::exception& error) {
   debug_log(std::string("kernel times were lost: ") + error.what());

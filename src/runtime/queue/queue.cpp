@@ -37,6 +37,16 @@ bool is_on_queue(const Buffer& buffer, const Queue& queue) {
   return buffer.allocation()->device->queue.get() == &queue;
 }
 
+/// Null unless the work has read a mapped file that has changed meanwhile.
+std::exception_ptr error_of_files(const Recording& recording) {
+  try {
+    for (const Buffer& buffer : recording.held_until_done) check_mapping(buffer);
+  } catch (const Error&) {
+    return std::current_exception();
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 bool Submission::poll() {
@@ -230,8 +240,12 @@ void Queue::finish(Lock& lock, Submission& work, std::exception_ptr device_error
   }
   if (!work.error_) work.error_ = std::move(device_error);
   lock.unlock();
+  if (std::exception_ptr error = work.error_ ? nullptr : error_of_files(*recording)) {
+    const Lock relock(mutex_);
+    work.error_ = std::move(error);
+  }
   if (work.times_ && !work.error_) {
-    report_launch_times(device_, *driver_, recording->launches, *work.times_, timed_until_);
+    report_launch_times(device_, *driver_, *recording, *work.times_, timed_until_);
   }
   work.times_.reset();
   for (const auto& handler : recording->handlers) handler(work.error_);
@@ -263,6 +277,7 @@ void Queue::let_go(Recording& recording) {
   recording.args.clear();
   recording.inline_chunks.clear();
   recording.embedded.clear();
+  recording.origins.clear();
   recording.kernels.clear();
   recording.timeline_waits.clear();
   recording.work_waits.clear();
