@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 
 #include "base/environment.h"
 #include "base/sizes.h"
@@ -30,13 +31,30 @@ struct SpareNodes {
   int room;
 };
 constinit thread_local SpareNodes spare_nodes{};
-constinit thread_local std::uint32_t nodes_made = 0;
+
+/// The last nodes that a thread has made: as many as a pass handles during one cache miss.
+struct RecentNodes {
+  std::uint32_t count;
+  std::array<std::uintptr_t, 16> addresses;
+};
+constinit thread_local RecentNodes recent_nodes{};
+
+/// At the start of a cache line, which takes malloc several times as long to find.
+void* allocate_node() {
+  void* const block = ::operator new(sizeof(Node) + node_line_bytes);
+  const auto start = reinterpret_cast<std::uintptr_t>(block);
+  auto* const node = reinterpret_cast<void**>(round_up(start + 1, node_line_bytes));
+  node[-1] = block;
+  return static_cast<void*>(node);
+}
+
+void free_node(void* node) noexcept { ::operator delete(static_cast<void**>(node)[-1]); }
 
 /// Opens the calling thread's list of spare nodes, and frees them when the thread ends.
 struct SpareNodesOwner {
   SpareNodesOwner() {
 #if !defined(__SANITIZE_ADDRESS__)
-    spare_nodes.room = 16'384;
+    spare_nodes.room = 32'768;
 #endif
   }
   SpareNodesOwner(const SpareNodesOwner&) = delete;
@@ -45,7 +63,7 @@ struct SpareNodesOwner {
     spare_nodes.room = 0;
     while (SpareNodes::Link* link = spare_nodes.first) {
       spare_nodes.first = link->next;
-      ::operator delete(link);
+      free_node(link);
     }
   }
 };
@@ -60,9 +78,11 @@ std::atomic<std::string (*)()> source_locator{nullptr};
 }  // namespace
 
 Node::Node(Kind node_kind, Dtype node_dtype, const Shape& node_shape, DeviceId node_device)
-    : Op{node_kind, node_dtype, node_device, node_shape},
-      serial(++nodes_made),
-      made_in(current_trace()) {
+    : Op{node_kind, node_dtype, node_device, node_shape}, made_in(current_trace()) {
+  RecentNodes& recent = recent_nodes;
+  serial = ++recent.count;
+  made_earlier = std::exchange(recent.addresses[serial % recent.addresses.size()],
+                               reinterpret_cast<std::uintptr_t>(this));
   if (shape.size() > max_rank) {
     throw InvalidArgument(
         fmt::format("an array can have {} axes at most, not {}.", max_rank, shape.size()));
@@ -87,25 +107,25 @@ Node::Node(Kind node_kind, Dtype node_dtype, const Shape& node_shape, DeviceId n
   }
 }
 
-void* Node::operator new(std::size_t size) {
+void* Node::operator new(std::size_t /*size*/) {
   SpareNodes& spare = spare_nodes;
   if (spare.first == nullptr) {
     thread_local const SpareNodesOwner owner;
-    return ::operator new(size);
+    return allocate_node();
   }
   ++spare.room;
   SpareNodes::Link* const taken = std::exchange(spare.first, spare.first->next);
   // On Intel's cores the next update of a count waits for all earlier stores, so for any miss.
   const auto next = reinterpret_cast<std::uintptr_t>(spare.first);
 #pragma GCC unroll 8
-  for (std::size_t at = 0; at < sizeof(Node) + line_bytes - 1; at += line_bytes)
+  for (std::size_t at = 0; at < sizeof(Node); at += node_line_bytes)
     __builtin_prefetch(reinterpret_cast<const void*>(next + at), 1);
   return taken;
 }
 
 void Node::operator delete(void* memory) noexcept {
   SpareNodes& spare = spare_nodes;
-  if (spare.room == 0) return ::operator delete(memory);
+  if (spare.room == 0) return free_node(memory);
   --spare.room;
   spare.first = new (memory) SpareNodes::Link{spare.first};
 }
@@ -114,6 +134,7 @@ void Node::destroy(Node* node) noexcept {
   node->next_dead = nullptr;
   while (node != nullptr) {
     Node* next = node->next_dead;
+    node->prefetch_earlier<lines_in_node>();
     for (Array& input : node->inputs) {
       Node* child = std::exchange(input.node_, nullptr);
       if (child->drop_reference()) {

@@ -16,22 +16,14 @@
 namespace ferrule::detail {
 
 inline constexpr std::size_t storage_alignment = 16;
+inline constexpr std::size_t node_line_bytes = 64;
+inline constexpr int lines_in_node = 5;
 
 /// See Note [Traces].
 using TraceNumber = std::uint64_t;
 
-/// Note [Who may touch a node]
-/// The op and the first group of fields never change once the node has a second reference. The
-/// second is for the one eval that has claimed the node, until `evaluated` is set; from then on
-/// `storage` is fixed and anyone may read it. The last is guarded by the graph's lock.
-struct Node : Op {
-  Node(Kind node_kind, Dtype node_dtype, const Shape& node_shape, DeviceId node_device);
-
-  static void* operator new(std::size_t size);
-  static void operator delete(void* memory) noexcept;
-  /// Destroys a node, and those that only it kept alive, without recursion.
-  static void destroy(Node* node) noexcept;
-
+/// All that a walk over the graph needs of a node, in its first cache line.
+struct Links {
   /// Whether it was the last. A sole owner is spared the atomic update.
   [[nodiscard]] bool drop_reference() noexcept {
     return references.load(std::memory_order_acquire) == 1 ||
@@ -39,6 +31,46 @@ struct Node : Op {
   }
   [[nodiscard]] bool is_evaluated() const noexcept {
     return evaluated.load(std::memory_order_acquire);
+  }
+
+  std::atomic<std::uint32_t> references{1};
+  std::int32_t entry = 0;  ///< Its place on the tape of the eval that `claim` names.
+  union {
+    std::uint64_t claim = 0;  ///< The last eval that met it.
+    Node* next_dead;          ///< While it is destroyed.
+  };
+  std::atomic<bool> evaluated{false};
+  std::atomic<bool> keeps_inputs{false};
+  bool is_replaced = false;  ///< Its only input is now its value: see `stand_for`.
+  bool contiguous = true;
+  /// Whether its storage starts at a multiple of `storage_alignment`, as all that is computed does.
+  bool has_aligned_storage = true;
+  bool is_exported = false;  ///< See Note [Writable views].
+  SmallVector<Array, 3> inputs;
+};
+
+/// Note [Who may touch a node]
+/// `claim` and `entry` are guarded by the graph's lock. `inputs`, `is_replaced` and `storage` are
+/// for the one eval that has claimed the node, until `evaluated` is set; from then on `storage` is
+/// fixed and anyone may read it. The op and its layout never change once the node has a second
+/// reference.
+///
+/// A long loop's graph outgrows the caches, so the host's time goes by the lines that it touches. A
+/// node has five, and most nodes are compared with an executable's by the first three.
+struct Node : Links, Op {
+  Node(Kind node_kind, Dtype node_dtype, const Shape& node_shape, DeviceId node_device);
+
+  static void* operator new(std::size_t size);
+  static void operator delete(void* memory) noexcept;
+  /// Destroys a node, and those that only it kept alive, without recursion.
+  static void destroy(Node* node) noexcept;
+
+  /// For a pass that goes against the order in which nodes were made, and reads so many lines.
+  template <int Lines>
+  void prefetch_earlier() const noexcept {
+#pragma GCC unroll 5
+    for (int line = 0; line < Lines; ++line)
+      __builtin_prefetch(reinterpret_cast<const void*>(made_earlier + line * node_line_bytes), 1);
   }
   [[nodiscard]] std::size_t size_bytes() const noexcept {
     return static_cast<std::size_t>(size) * size_of(dtype);
@@ -52,11 +84,17 @@ struct Node : Op {
   void take_line_of(const Node& original);
   /// Makes a claimed, computed node stand for `value`, which has its shape and dtype.
   void stand_for(Array value);
-  void add_input(Array input) {
+  void add_input(Array&& input) {
     if (input.node()->is_exported) [[unlikely]]
       input = snapshot(std::move(input));
     trace = std::max(trace, input.node()->trace);
     inputs.push_back(std::move(input));
+  }
+  void add_input(const Array& input) { add_input(input.node()->share()); }
+  /// Another handle on it.
+  Array share() noexcept {
+    references.fetch_add(1, std::memory_order_relaxed);
+    return Array(this);
   }
   /// For a view of `input`.
   void share_storage_of(const Node& input) {
@@ -64,32 +102,21 @@ struct Node : Op {
     viewed_bytes = input.viewed_bytes != 0 ? input.viewed_bytes : input.size_bytes();
   }
 
-  std::atomic<std::uint32_t> references{1};
-  bool contiguous = true;
-  /// Whether its storage starts at a multiple of `storage_alignment`, as all that is computed does.
-  bool has_aligned_storage = true;
-  bool is_exported = false;  ///< See Note [Writable views].
-  AxisMask unit_axes = 0;    ///< Those of size 1.
-  std::uint32_t serial;      ///< Counts the nodes that its thread has made, and wraps around.
+  /// Where its thread made a node a little before it. That may be gone.
+  std::uintptr_t made_earlier;
+
+  AxisMask unit_axes = 0;  ///< Those of size 1.
+  std::uint32_t serial;    ///< Counts the nodes that its thread has made, and wraps around.
   std::int64_t size = 1;
   std::size_t viewed_bytes = 0;  ///< Of a view: the size of the array that it lies in.
-  Layout layout;
   TraceNumber trace = 0;
-  TraceNumber made_in = 0;             ///< Its thread's innermost trace at the time.
+  TraceNumber made_in;                 ///< Its thread's innermost trace at the time.
   std::unique_ptr<std::string> where;  ///< The user's source line, if it is wanted.
-
-  std::atomic<bool> evaluated{false};
-  std::atomic<bool> keeps_inputs{false};
-  bool is_replaced = false;  ///< Its only input is now its value: see `stand_for`.
-  SmallVector<Array, 3> inputs;
   std::shared_ptr<Storage> storage;
 
-  std::uint64_t claim = 0;  ///< The last eval that met it.
-  union {
-    std::int32_t entry = 0;  ///< Its place on that eval's tape.
-    Node* next_dead;         ///< While it is destroyed.
-  };
+  Layout layout;
 };
+static_assert(sizeof(Node) <= lines_in_node * node_line_bytes);
 
 inline Array new_node(Kind kind, Dtype dtype, const Shape& shape, DeviceId device) {
   return Array(new Node(kind, dtype, shape, device));

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -168,7 +169,7 @@ struct SliceAttributes {
     std::int64_t start;
     std::int64_t step;
   };
-  SmallVector<Range, 4> axes;
+  SmallVector<Range, 2> axes;
 };
 
 struct AliasAttributes {
@@ -185,34 +186,63 @@ struct MarkAttributes {
   Mark mark;
 };
 
+/// A value that lies on the heap, and is copied with its owner.
+template <typename T>
+class Boxed {
+ public:
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  Boxed(T value) : value_(std::make_unique<T>(std::move(value))) {}
+  Boxed(const Boxed& other) : Boxed(other.unboxed()) {}
+  Boxed(Boxed&&) noexcept = default;
+  Boxed& operator=(Boxed other) noexcept {
+    value_.swap(other.value_);
+    return *this;
+  }
+  ~Boxed() = default;
+
+  T& unboxed() { return *value_; }
+  [[nodiscard]] const T& unboxed() const { return *value_; }
+
+ private:
+  std::unique_ptr<T> value_;
+};
+
 /// A node without its inputs.
 struct Op {
-  /// Attributes that are too large for every node to have room for are shared, and never change.
+  /// Attributes that are too large for every node to have room for are boxed, or else are shared
+  /// and never change.
+  template <typename T>
+  static constexpr bool is_boxed =
+      std::is_base_of_v<GatherAttributes, T> || std::is_same_v<T, AliasAttributes>;
   template <typename T>
   static constexpr bool is_shared =
       std::is_same_v<T, CompositeAttributes> || std::is_same_v<T, CustomAttributes> ||
       std::is_same_v<T, CallAttributes>;
+  template <typename T>
+  using Stored = std::conditional_t<is_shared<T>, std::shared_ptr<const T>,
+                                    std::conditional_t<is_boxed<T>, Boxed<T>, T>>;
   template <typename... T>
-  using OneOf = std::variant<std::monostate,
-                             std::conditional_t<is_shared<T>, std::shared_ptr<const T>, T>...>;
+  using OneOf = std::variant<std::monostate, Stored<T>...>;
 
   template <typename T>
   [[nodiscard]] const T& as() const {
     if constexpr (is_shared<T>) {
-      return *std::get<std::shared_ptr<const T>>(attributes);
+      return *std::get<Stored<T>>(attributes);
+    } else if constexpr (is_boxed<T>) {
+      return std::get<Stored<T>>(attributes).unboxed();
     } else {
       return std::get<T>(attributes);
     }
   }
   template <typename T>
-  requires(!is_shared<T>) T& as() { return std::get<T>(attributes); }
+  requires(!is_shared<T>) T& as() { return const_cast<T&>(std::as_const(*this).as<T>()); }
 
   template <typename T>
   void set(T value) {
     if constexpr (is_shared<T>) {
       attributes = std::make_shared<const T>(std::move(value));
     } else {
-      attributes.emplace<T>(std::move(value));
+      attributes.emplace<Stored<T>>(std::move(value));
     }
   }
 
@@ -247,5 +277,19 @@ struct Op {
         CallResultAttributes, TransposeAttributes, SliceAttributes, AliasAttributes, MarkAttributes>
       attributes = {};
 };
+
+/// Calls `visit` with the attributes of an op. Those that are shared come as their pointers.
+template <typename AnyOp, typename Visit>
+void visit_attributes(AnyOp& op, const Visit& visit) {
+  std::visit(
+      [&](auto& stored) {
+        if constexpr (requires { stored.unboxed(); }) {
+          visit(stored.unboxed());
+        } else {
+          visit(stored);
+        }
+      },
+      op.attributes);
+}
 
 }  // namespace ferrule::detail

@@ -167,33 +167,31 @@ void for_fields(CompositeAttributes& composite, const Visit& visit) {
 template <typename Visit, typename Name>
 void for_attributes(Op& op, const Visit& visit, const Name& name) {
   const auto each = [&](auto& list) { std::ranges::for_each(list, visit); };
-  std::visit(
-      [&]<typename T>(T& own) {
-        if constexpr (requires { own.op; }) name(own.op);
-        if constexpr (requires { own.mark; }) name(own.mark);
-        if constexpr (requires { own.axis; }) visit(own.axis);
-        if constexpr (std::is_same_v<T, ConstantAttributes>) visit(own.bits);
-        if constexpr (std::is_same_v<T, CaptureAttributes>) visit(own.index);
-        if constexpr (std::is_same_v<T, ReduceAttributes>) visit(own.axes);
-        if constexpr (std::is_same_v<T, ScanAttributes>) {
-          visit(own.reverse);
-          visit(own.inclusive);
-        }
-        if constexpr (std::is_same_v<T, TransposeAttributes>) each(own.order);
-        if constexpr (std::is_same_v<T, AliasAttributes>) {
-          each(own.strides);
-          visit(own.offset_bytes);
-        }
-        if constexpr (std::is_base_of_v<GatherAttributes, T>) {
-          each(own.indexed_axes);
-          each(own.walked_axes);
-        }
-        if constexpr (std::is_same_v<T, SliceAttributes>) {
-          for (auto& range : own.axes) visit(range.start);
-          for (auto& range : own.axes) visit(range.step);
-        }
-      },
-      op.attributes);
+  visit_attributes(op, [&]<typename T>(T& own) {
+    if constexpr (requires { own.op; }) name(own.op);
+    if constexpr (requires { own.mark; }) name(own.mark);
+    if constexpr (requires { own.axis; }) visit(own.axis);
+    if constexpr (std::is_same_v<T, ConstantAttributes>) visit(own.bits);
+    if constexpr (std::is_same_v<T, CaptureAttributes>) visit(own.index);
+    if constexpr (std::is_same_v<T, ReduceAttributes>) visit(own.axes);
+    if constexpr (std::is_same_v<T, ScanAttributes>) {
+      visit(own.reverse);
+      visit(own.inclusive);
+    }
+    if constexpr (std::is_same_v<T, TransposeAttributes>) each(own.order);
+    if constexpr (std::is_same_v<T, AliasAttributes>) {
+      each(own.strides);
+      visit(own.offset_bytes);
+    }
+    if constexpr (std::is_base_of_v<GatherAttributes, T>) {
+      each(own.indexed_axes);
+      each(own.walked_axes);
+    }
+    if constexpr (std::is_same_v<T, SliceAttributes>) {
+      for (auto& range : own.axes) visit(range.start);
+      for (auto& range : own.axes) visit(range.step);
+    }
+  });
 }
 
 /// Gives the op attributes of its kind, with lists of the lengths that it needs.

@@ -22,7 +22,7 @@ struct Describer {
     }
     // The key has all of a Map's.
     if (kind != Kind::Input && kind != Kind::Map && !is_identity(kind))
-      std::visit(*this, node.attributes);
+      visit_attributes(node, *this);
   }
 
   void all(const auto& values) const {
