@@ -51,14 +51,16 @@ LAYERS = {
 }
 
 # The folders that are parts of a layer, and may include one another.
-_FAMILIES = "attention conv copy elementwise fft gemm linalg quantized reduce sort"
+_FAMILIES = "attention conv copy elementwise fft gemm linalg quantized recurrence reduce sort"
 PARTS = {
     "src/runtime": "compile memory process profile queue",
     "src/kernels": "control launches linalg",
     "src/kernels/cpu": f"{_FAMILIES} elementwise/assembly loops simd",
-    "src/kernels/gpu/cuda": "gemm solver",
+    "src/kernels/gpu/cuda": "gemm recurrence solver",
     "src/kernels/gpu": f"{_FAMILIES} codegen loops",
-    "src/ops": "attention control conv elementwise fft indexing matmul quantized reduce shape",
+    "src/ops": (
+        "attention control conv elementwise fft indexing matmul quantized recurrence reduce shape"
+    ),
 }
 LAYER_OF_FOLDER = {layer: layer for layer in LAYERS} | {
     f"{layer}/{part}": layer for layer, parts in PARTS.items() for part in parts.split()

@@ -28,15 +28,38 @@ Array layer_norm(const Array& x, const std::optional<Array>& weight,
 /// and so is its gradient; neither stores widened logits.
 Array cross_entropy(const Array& logits, const Array& targets, StreamOrDevice where = {});
 
-/// The outputs of a gated delta network, and its last state in float32. At each position the state
-/// S of a head becomes `decay` S, then S + `rate` (v - S k) k^T, and gives S q. q and k are (batch,
-/// positions, key heads, features), v has a multiple of those heads, and the state is (batch,
-/// heads, features of v, features of k). Where the mask is false, S stays and the output is 0.
+// Linear recurrences. q and k are (batch, positions, key heads, features), and v has a multiple of
+// those heads. Each head has a state S of shape (features of v, features of k), which starts as
+// `state` or as zeros. A `decay` has a number for each head at each position, or one for each
+// column of S. They give the output S q at each position, and the last state, in float32 or
+// float64. Where the mask, of shape (batch, positions), is false, S stays and the output is 0.
+
+/// At each position S becomes `decay` S, and then S + `rate` (v - S k) k^T.
 std::pair<Array, Array> gated_delta_update(const Array& q, const Array& k, const Array& v,
                                            const Array& decay, const Array& rate,
                                            const std::optional<Array>& state = {},
                                            const std::optional<Array>& mask = {},
                                            StreamOrDevice where = {});
+
+/// a and b, in the shape of k.
+using LowRank = std::pair<Array, Array>;
+/// At each position S becomes `decay` S + v k^T. With `low_rank` it gains S a b^T too, as in
+/// RWKV-7.
+std::pair<Array, Array> gated_linear_attention(const Array& q, const Array& k, const Array& v,
+                                               const Array& decay,
+                                               const std::optional<Array>& state = {},
+                                               const std::optional<Array>& mask = {},
+                                               const std::optional<LowRank>& low_rank = {},
+                                               StreamOrDevice where = {});
+
+/// At each position S becomes exp(`step` a) S + `step` x b^T, and gives S c. So x is like v, b like
+/// k and c like q. `step` is (batch, positions, heads), and a is (heads) as in Mamba-2, or (heads,
+/// features of b) as in Mamba-1.
+std::pair<Array, Array> state_space_scan(const Array& x, const Array& step, const Array& a,
+                                         const Array& b, const Array& c,
+                                         const std::optional<Array>& state = {},
+                                         const std::optional<Array>& mask = {},
+                                         StreamOrDevice where = {});
 
 /// The position of the first row: an integer, or an array of one for all or for each of the batch.
 using RopeOffset = std::variant<std::int64_t, Array>;

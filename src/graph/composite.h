@@ -161,11 +161,27 @@ struct StackedQuantizedMatmulParameters {
   bool is_transposed = false;  ///< The groups lie along the summed axis.
 };
 
+enum class RecurrenceRule : std::uint8_t;
+enum class RecurrenceGate : std::uint8_t;
+enum class RecurrencePart : std::uint8_t;
+
+/// Inputs: the operands, each with four axes, and then those of its part. See Note [Recurrences].
+struct RecurrenceParameters {
+  static constexpr std::string_view name = "recurrence";
+
+  RecurrenceRule rule{};
+  RecurrenceGate gate{};
+  RecurrencePart part{};
+
+  bool operator==(const RecurrenceParameters&) const = default;
+};
+
 using CompositeParameters =
     std::variant<RopeParameters, AttentionParameters, ConvolutionParameters, FftParameters,
                  AttentionGradientParameters, QuantizedMatmulParameters,
                  AttentionLogsumexpParameters, LinalgParameters, SelectionParameters,
-                 AttentionBiasGradientParameters, StackedQuantizedMatmulParameters>;
+                 AttentionBiasGradientParameters, StackedQuantizedMatmulParameters,
+                 RecurrenceParameters>;
 
 /// Null unless they are of attention, its logsumexp or its gradients.
 inline const AttentionParameters* attention_in(const CompositeParameters& parameters) {

@@ -52,7 +52,7 @@ const std::vector<KindRow>& kinds() {
          "composite",
          {"rope", "attention", "convolution", "fft", "attention_gradient", "packed_product",
           "attention_statistics", "linalg", "selection", "attention_bias_gradient",
-          "stacked_quantized_matmul"}}};
+          "stacked_quantized_matmul", "recurrence"}}};
   }();
   return rows;
 }
@@ -155,6 +155,10 @@ void for_fields(LinalgParameters& linalg, const Visit& visit) {
 template <typename Visit>
 void for_fields(SelectionParameters& selection, const Visit& visit) {
   visit(selection.kind, selection.kth);
+}
+template <typename Visit>
+void for_fields(RecurrenceParameters& recurrence, const Visit& visit) {
+  visit(recurrence.rule, recurrence.gate, recurrence.part);
 }
 
 template <typename Visit>
@@ -289,7 +293,8 @@ CompositeAttributes composite_from(std::size_t code, Dtype dtype, json fields) {
       LinalgParameters{},
       SelectionParameters{},
       AttentionBiasGradientParameters{},
-      StackedQuantizedMatmulParameters{}};
+      StackedQuantizedMatmulParameters{},
+      RecurrenceParameters{}};
   CompositeAttributes composite{blank.at(code)};
   // The last field of a transform, its scale, may be left out, and so may a convolution's pass.
   if (std::holds_alternative<FftParameters>(composite.parameters)) fields.push_back(1);

@@ -35,6 +35,8 @@ struct Program;
 struct Prologue;
 struct QuantizedMatmulLaunch;
 struct QuantizedMatmulShape;
+struct RecurrenceLaunch;
+struct RecurrenceShape;
 struct RopeLaunch;
 struct ScanLaunch;
 struct SelectionLaunch;
@@ -108,6 +110,8 @@ class KernelSet {
   virtual void select(Encoder& encoder, const SelectionLaunch& launch) const = 0;
   [[nodiscard]] virtual bool has_linalg(const LinalgShape& shape) const = 0;
   virtual void linalg(Encoder& encoder, const LinalgLaunch& launch) const = 0;
+  [[nodiscard]] virtual bool has_recurrence(const RecurrenceShape& shape) const = 0;
+  virtual void recurrence(Encoder& encoder, const RecurrenceLaunch& launch) const = 0;
 };
 
 /// The kernels of the process's handle on that device.

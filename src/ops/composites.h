@@ -21,5 +21,6 @@ Array composite_of(std::span<const Array> inputs,
 Array composite_of(std::span<const Array> inputs, const QuantizedMatmulParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const LinalgParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const SelectionParameters& parameters);
+Array composite_of(std::span<const Array> inputs, const RecurrenceParameters& parameters);
 
 }  // namespace ferrule::detail

@@ -170,7 +170,9 @@ class Batcher {
     };
     // Frequencies, weights and sinks serve a whole batch.
     const auto is_shared = [&](std::size_t i) {
-      if (std::holds_alternative<LinalgParameters>(parameters)) return false;
+      if (std::holds_alternative<LinalgParameters>(parameters) ||
+          std::holds_alternative<RecurrenceParameters>(parameters))
+        return false;
       return attention == nullptr ? i > 0 && !is_offsets(i)
                                   : attention->has_sinks && i == attention->end_of_arrays();
     };

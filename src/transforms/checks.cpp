@@ -12,6 +12,7 @@
 #include "ops/fft/plain_fft.h"
 #include "ops/linalg_routine.h"
 #include "ops/quantized/quantized_matmul.h"
+#include "ops/recurrence/recurrence.h"
 #include "ops/reduce/selection.h"
 
 namespace ferrule::detail {
@@ -228,6 +229,10 @@ bool is_sound(const FftParameters& fft, Inputs in) {
 
 bool is_sound(const LinalgParameters& linalg, Inputs in) {
   return suits_routine(in, linalg.routine);
+}
+
+bool is_sound(const RecurrenceParameters& recurrence, Inputs in) {
+  return suits_recurrence(in, recurrence);
 }
 
 bool is_sound(const SelectionParameters& selection, Inputs in) {

@@ -12,6 +12,7 @@
 #include "ops/fft/plain_fft.h"
 #include "ops/indexing/windows.h"
 #include "ops/quantized/quantized_matmul.h"
+#include "ops/recurrence/recurrence.h"
 #include "transforms/derivatives.h"
 
 namespace ferrule::detail {
@@ -164,6 +165,16 @@ Tangents vjp_of(const Site& site, const AttentionLogsumexpParameters& logsumexp,
   return vjp_through_first(logsumexp.input_count(), site, wanted, cotangent);
 }
 
+Tangents vjp_of(const Site& site, const RecurrenceParameters& recurrence, const Wanted& wanted,
+                const Array& cotangent) {
+  if (recurrence.part == RecurrencePart::Gradient)
+    return vjp_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
+  const Arrays found = recurrence_gradients(site.inputs, recurrence, cotangent);
+  Tangents results(wanted.size());
+  std::ranges::copy(found, results.begin());
+  return results;
+}
+
 }  // namespace
 
 Tangent jvp_composite(const Site& site, const Tangents& tangents) {
@@ -177,6 +188,7 @@ Tangent jvp_composite(const Site& site, const Tangents& tangents) {
     return total;
   }
   const bool is_linear = attention_in(parameters) == nullptr &&
+                         !std::holds_alternative<RecurrenceParameters>(parameters) &&
                          std::none_of(tangents.begin() + 1, tangents.end(),
                                       [](const Tangent& tangent) { return tangent.has_value(); });
   if (is_linear) return jvp_linear(site, tangents, 1);

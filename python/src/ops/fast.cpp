@@ -1,6 +1,7 @@
 // The submodule `fast`.
 #include "ferrule/fast.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
@@ -66,6 +67,33 @@ void bind_fast(nb::module_& core) {
       "At each position a head's state S becomes gamma S, then S + beta (v - S k) k.T, and gives S "
       "q. "
       "q, k and v are (batch, positions, heads, features); v may have a multiple of the heads. "
+      "Where `mask` is False, S stays and the output is 0.");
+  m.def(
+      "gated_linear_attention",
+      [](const Array& q, const Array& k, const Array& v, const Array& decay,
+         const OptionalArray& state, const OptionalArray& mask,
+         const std::optional<fast::LowRank>& low_rank, StreamArgument s) {
+        return fast::gated_linear_attention(q, k, v, decay, state, mask, low_rank, s);
+      },
+      "q"_a, "k"_a, "v"_a, "gamma"_a, "initial_state"_a = nb::none(), "mask"_a = nb::none(),
+      nb::kw_only(), "low_rank"_a = nb::none(), stream_keyword(),
+      "The outputs of gated linear attention, and its last state in float32.\n\n"
+      "At each position a head's state S becomes gamma S + v k.T, and gives S q. With "
+      "`low_rank=(a, b)`, both in the shape of k, it gains S a b.T too, as in RWKV-7. The rest is "
+      "as "
+      "for `gated_delta_update`.");
+  m.def(
+      "state_space_scan",
+      [](const Array& x, const Array& step, const Array& a, const Array& b, const Array& c,
+         const OptionalArray& state, const OptionalArray& mask,
+         StreamArgument s) { return fast::state_space_scan(x, step, a, b, c, state, mask, s); },
+      "x"_a, "dt"_a, "A"_a, "B"_a, "C"_a, "initial_state"_a = nb::none(), "mask"_a = nb::none(),
+      nb::kw_only(), stream_keyword(),
+      "The outputs of Mamba's selective scan, and its last state in float32.\n\n"
+      "At each position a head's state S becomes exp(dt A) S + dt x B.T, and gives S C. x is "
+      "(batch, "
+      "positions, heads, features), dt is (batch, positions, heads), and B and C are (batch, "
+      "positions, groups, states). A is (heads,) as in Mamba-2, or (heads, states) as in Mamba-1. "
       "Where `mask` is False, S stays and the output is 0.");
   m.def(
       "rope",

@@ -50,6 +50,8 @@ class CpuKernels final : public KernelSet {
   void select(Encoder& encoder, const SelectionLaunch& launch) const override;
   [[nodiscard]] bool has_linalg(const LinalgShape& /*shape*/) const override { return true; }
   void linalg(Encoder& encoder, const LinalgLaunch& launch) const override;
+  [[nodiscard]] bool has_recurrence(const RecurrenceShape& shape) const override;
+  void recurrence(Encoder& encoder, const RecurrenceLaunch& launch) const override;
 };
 
 }  // namespace ferrule::detail::cpu

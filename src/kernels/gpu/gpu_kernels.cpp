@@ -131,6 +131,10 @@ class GpuKernels final : public KernelSet {
   void linalg(Encoder& encoder, const LinalgLaunch& launch) const override {
     linalg_.encode(encoder, launch);
   }
+  [[nodiscard]] bool has_recurrence(const RecurrenceShape& /*shape*/) const override {
+    return false;
+  }
+  void recurrence(Encoder& /*encoder*/, const RecurrenceLaunch& /*launch*/) const override {}
 
  private:
   [[nodiscard]] bool suits_fft_library(const FftShape& shape, const FftLayout& layout) const {

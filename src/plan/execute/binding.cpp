@@ -7,6 +7,7 @@
 #include "plan/execute/composites.h"
 #include "plan/execute/fused_binding.h"
 #include "plan/execute/matmul_binding.h"
+#include "plan/execute/recurrence_binding.h"
 #include "plan/subgraphs.h"
 
 namespace ferrule::detail {
@@ -53,8 +54,10 @@ void encode_step(const Binding& binding, const Step& step) {
 }
 
 bool encode_together(const Binding& binding, const Step& step, const Step& next) {
-  return next.link == Step::Link::SideOutput &&
-         encode_with_logsumexp(binding, step.root, next.root);
+  if (next.link != Step::Link::SideOutput) return false;
+  return binding.tape.node(step.root).composite<RecurrenceParameters>() != nullptr
+             ? encode_with_outputs(binding, step.root, next.root)
+             : encode_with_logsumexp(binding, step.root, next.root);
 }
 
 }  // namespace

@@ -15,6 +15,7 @@
 #include "ops/reduce/selection.h"
 #include "plan/execute/attention_binding.h"
 #include "plan/execute/matmul_binding.h"
+#include "plan/execute/recurrence_binding.h"
 #include "plan/index_checks.h"
 
 namespace ferrule::detail {
@@ -96,6 +97,10 @@ void encode(const Binding& binding, EntryId id, const LinalgParameters& linalg) 
                             : Location{}});
 }
 
+void encode(const Binding& binding, EntryId id, const RecurrenceParameters& /*recurrence*/) {
+  encode_recurrence(binding, id);
+}
+
 void encode(const Binding& binding, EntryId id, const SelectionParameters& selection) {
   const EntryId input = binding.tape.inputs(id).front();
   binding.kernels.select(binding.encoder, {selection_shape(binding.tape[input].array, selection),
@@ -137,6 +142,10 @@ bool has_kernel(const Node& node, const FftParameters& fft) {
 
 bool has_kernel(const Node& node, const LinalgParameters& linalg) {
   return kernels_for(node.device).has_linalg(linalg_shape(node.inputs, linalg.routine));
+}
+
+bool has_kernel(const Node& node, const RecurrenceParameters& /*recurrence*/) {
+  return has_recurrence_kernel(node);
 }
 
 bool has_kernel(const Node& node, const SelectionParameters& selection) {

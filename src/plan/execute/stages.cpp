@@ -139,8 +139,9 @@ void Stager::choose_steps(const Device& device, StepId limit) {
   std::size_t dead_bytes = 0;
   const bool is_alone = runs_alone(first_);
   for (StepId id = first_; id < limit && plan_.steps[id].device == device.id(); ++id) {
-    if (id != first_ && (is_alone || runs_alone(id))) return;
     const Step& step = plan_.steps[id];
+    const bool is_side_output = step.link == Step::Link::SideOutput;
+    if (id != first_ && !is_side_output && (is_alone || runs_alone(id))) return;
     // What a stage fetches, it holds all at once, and a stage that is refused does not put it back.
     const auto must_fetch = [&](EntryId value) {
       return slot_of_[value] == none && is_away(device, value) &&
@@ -160,10 +161,13 @@ void Stager::choose_steps(const Device& device, StepId limit) {
       return std::any_of(donations.begin(), donations.end(),
                          [&](const Donation& donation) { return donation.output == value; });
     };
+    // A side output counts with the step that gives it, as apart they would do the work twice.
     std::size_t step_bytes = 0;
     for (const EntryId value : step.writes) {
-      if (!is_donated(value)) step_bytes += tape_.node(value).size_bytes();
+      if (!is_donated(value) && !is_side_output) step_bytes += tape_.node(value).size_bytes();
     }
+    if (id + 1 < limit && plan_.steps[id + 1].link == Step::Link::SideOutput)
+      step_bytes += tape_.node(plan_.steps[id + 1].root).size_bytes();
     stage_bytes += step_bytes;
     // A longer stage adds to the peak only what its steps leave to be freed.
     const bool is_free =

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/recurrence_shape.h"
 #include "plan/fusion/anchors.h"
 
 namespace ferrule::detail {
@@ -30,8 +31,11 @@ class HorizontalFusion {
         read_in_run_(tape.size(), SIZE_MAX),
         side_outputs_(tape.size(), no_entry) {
     for (const Step& step : steps) {
-      if (is_composite<AttentionLogsumexpParameters>(step.root))
-        side_outputs_[values[tape.inputs(step.root).back()].value] = step.root;
+      if (is_composite<AttentionLogsumexpParameters>(step.root) ||
+          is_composite<RecurrenceParameters>(step.root)) {
+        const EntryId main = values[tape.inputs(step.root).back()].value;
+        if (is_side_output(step.root, main)) side_outputs_[main] = step.root;
+      }
       for (const EntryId value : step.writes) is_pending_[value] = true;
     }
   }
@@ -61,10 +65,17 @@ class HorizontalFusion {
     return tape_[id].kind == Kind::Composite && tape_.node(id).composite<Parameters>() != nullptr;
   }
 
-  /// Moves an attention's logsumexp to just after it. See Note [Attention's logsumexp].
+  /// See Note [Attention's logsumexp] and Note [Recurrences].
+  [[nodiscard]] bool is_side_output(EntryId id, EntryId main) const {
+    const auto* recurrence = tape_.node(id).composite<RecurrenceParameters>();
+    if (recurrence == nullptr) return is_composite<AttentionParameters>(main);
+    return recurrence->part == RecurrencePart::Outputs && is_composite<RecurrenceParameters>(main);
+  }
+
+  /// Moves a step's side output to just after it.
   bool bring_side_output(std::size_t id) {
     const EntryId root = steps_[id].root;
-    if (side_outputs_[root] == no_entry || !is_composite<AttentionParameters>(root)) return false;
+    if (side_outputs_[root] == no_entry) return false;
     const auto next = steps_.begin() + id + 1;
     const auto found = std::find_if(
         next, steps_.end(), [&](const Step& step) { return step.root == side_outputs_[root]; });

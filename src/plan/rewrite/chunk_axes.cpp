@@ -142,7 +142,8 @@ bool chunk_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
     return axis == 0;
   }
   if (std::holds_alternative<LinalgParameters>(parameters) ||
-      std::holds_alternative<FftParameters>(parameters)) {
+      std::holds_alternative<FftParameters>(parameters) ||
+      std::holds_alternative<RecurrenceParameters>(parameters)) {
     std::fill(axes.begin(), axes.end(), axis);
     return axis == 0;
   }
