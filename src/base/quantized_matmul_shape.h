@@ -32,13 +32,18 @@ struct QuantizedMatmulShape {
   std::int64_t m = 0;
   std::int64_t n = 0;
   std::int64_t k = 0;
+  /// The weights are then k by n, and are not transposed. So the sums go across their groups.
+  bool across_groups = false;
 
+  // Of a matrix of the weights, as it is stored.
+  [[nodiscard]] std::int64_t rows() const { return across_groups ? k : n; }
+  [[nodiscard]] std::int64_t row_length() const { return across_groups ? n : k; }
   [[nodiscard]] std::int64_t row_bytes() const {
-    return format.has_scales() ? k * format.bits / 8
-                               : k * static_cast<std::int64_t>(size_of(dtype));
+    return format.has_scales() ? row_length() * format.bits / 8
+                               : row_length() * static_cast<std::int64_t>(size_of(dtype));
   }
   [[nodiscard]] std::int64_t groups() const {
-    return format.has_scales() ? k / format.group_size : 0;
+    return format.has_scales() ? row_length() / format.group_size : 0;
   }
 };
 

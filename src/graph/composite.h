@@ -131,6 +131,12 @@ struct QuantizedMatmulParameters {
 
   QuantizedFormat format;
   bool has_indices = false;
+  bool across_groups = false;  ///< The weights then have k rows of n.
+
+  [[nodiscard]] std::int64_t columns(const Array& weights) const {
+    if (!across_groups) return weights.shape(-2);
+    return format.has_scales() ? weights.shape(-1) * 32 / format.bits : weights.shape(-1);
+  }
 };
 
 inline QuantizedMatmulShape quantized_matmul_shape(std::span<const Array> inputs,
@@ -139,8 +145,9 @@ inline QuantizedMatmulShape quantized_matmul_shape(std::span<const Array> inputs
                              .format = parameters.format,
                              .has_indices = parameters.has_indices,
                              .m = inputs[0].shape(-2),
-                             .n = inputs[1].shape(-2),
-                             .k = inputs[0].shape(-1)};
+                             .n = parameters.columns(inputs[1]),
+                             .k = inputs[0].shape(-1),
+                             .across_groups = parameters.across_groups};
   if (!shape.has_indices) {
     for (int axis = 0; axis < inputs[0].ndim() - 2; ++axis) shape.m *= inputs[0].shape()[axis];
     return shape;
@@ -176,12 +183,22 @@ struct RecurrenceParameters {
   bool operator==(const RecurrenceParameters&) const = default;
 };
 
+/// Matmuls that sum over only a part of their depth. Inputs: a of shape (count, m, k), b of shape
+/// (count, k, n), and a dense mask.
+struct MaskedMatmulParameters {
+  static constexpr std::string_view name = "masked_matmul";
+
+  /// With 0 the mask has a start and a stop for each matmul, as int64, which are clamped to the
+  /// depth. Otherwise it is bool, and says which blocks of (count, m, n, k) are kept.
+  std::int32_t block_size = 0;
+};
+
 using CompositeParameters =
     std::variant<RopeParameters, AttentionParameters, ConvolutionParameters, FftParameters,
                  AttentionGradientParameters, QuantizedMatmulParameters,
                  AttentionLogsumexpParameters, LinalgParameters, SelectionParameters,
                  AttentionBiasGradientParameters, StackedQuantizedMatmulParameters,
-                 RecurrenceParameters>;
+                 RecurrenceParameters, MaskedMatmulParameters>;
 
 /// Null unless they are of attention, its logsumexp or its gradients.
 inline const AttentionParameters* attention_in(const CompositeParameters& parameters) {

@@ -311,14 +311,19 @@ Array make_scatter(const Array& table, const Array& updates, const Indexing& ind
                    ScatterAttributes{attributes_of(indexing), op});
 }
 
+namespace {
+
+Array as_matrix(const Array& operand, DeviceId device) {
+  const bool fits = matrix_strides(operand.shape(), operand.strides()).has_value();
+  return fits ? operand : make_contiguous(operand, device);
+}
+
+}  // namespace
+
 Array make_matmul(const Array& a, const Array& b, Dtype dtype, const Shape& shape,
                   DeviceId device) {
   if (a.size() == 0 || b.size() == 0) return make_constant(Scalar(0).cast(dtype), shape, device);
-  const auto as_matrix = [&](const Array& operand) {
-    const bool fits = matrix_strides(operand.shape(), operand.strides()).has_value();
-    return fits ? operand : make_contiguous(operand, device);
-  };
-  const Array inputs[] = {as_matrix(a), as_matrix(b)};
+  const Array inputs[] = {as_matrix(a, device), as_matrix(b, device)};
   return make_node(Kind::Matmul, dtype, shape, device, inputs);
 }
 
@@ -346,6 +351,11 @@ Array make_composite(const CompositeParameters& parameters, Decomposition decomp
   if (std::holds_alternative<FftParameters>(parameters) ||
       std::holds_alternative<LinalgParameters>(parameters)) {
     for (const Array& input : inputs) node.add_input(input);
+    return result;
+  }
+  if (std::holds_alternative<MaskedMatmulParameters>(parameters)) {
+    for (const Array& operand : inputs.first(2)) node.add_input(as_matrix(operand, device));
+    node.add_input(make_contiguous(inputs[2], device));
     return result;
   }
   const auto* attention = attention_in(parameters);

@@ -52,7 +52,7 @@ const std::vector<KindRow>& kinds() {
          "composite",
          {"rope", "attention", "convolution", "fft", "attention_gradient", "packed_product",
           "attention_statistics", "linalg", "selection", "attention_bias_gradient",
-          "stacked_quantized_matmul", "recurrence"}}};
+          "stacked_quantized_matmul", "recurrence", "masked_matmul"}}};
   }();
   return rows;
 }
@@ -140,7 +140,12 @@ void for_fields(ConvolutionParameters& convolution, const Visit& visit) {
 }
 template <typename Visit>
 void for_fields(QuantizedMatmulParameters& product, const Visit& visit) {
-  visit(product.format.coding, product.format.bits, product.format.group_size, product.has_indices);
+  visit(product.format.coding, product.format.bits, product.format.group_size, product.has_indices,
+        product.across_groups);
+}
+template <typename Visit>
+void for_fields(MaskedMatmulParameters& product, const Visit& visit) {
+  visit(product.block_size);
 }
 template <typename Visit>
 void for_fields(FftParameters& fft, const Visit& visit) {
@@ -294,14 +299,18 @@ CompositeAttributes composite_from(std::size_t code, Dtype dtype, json fields) {
       SelectionParameters{},
       AttentionBiasGradientParameters{},
       StackedQuantizedMatmulParameters{},
-      RecurrenceParameters{}};
+      RecurrenceParameters{},
+
+      MaskedMatmulParameters{}};
   CompositeAttributes composite{blank.at(code)};
   // The last field of a transform, its scale, may be left out, and so may a convolution's pass.
   if (std::holds_alternative<FftParameters>(composite.parameters)) fields.push_back(1);
   if (std::holds_alternative<ConvolutionParameters>(composite.parameters))
     fields.push_back(ConvolutionPass::Forward);
-  // So may RoPE's.
-  if (std::holds_alternative<RopeParameters>(composite.parameters)) fields.push_back(false);
+  // So may RoPE's, and a quantized matmul's.
+  if (std::holds_alternative<RopeParameters>(composite.parameters) ||
+      std::holds_alternative<QuantizedMatmulParameters>(composite.parameters))
+    fields.push_back(false);
   if (attention_in(composite.parameters) != nullptr && fields.size() == 4)
     fields = with_score_steps(fields);
   std::size_t next = 0;

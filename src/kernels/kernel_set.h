@@ -29,6 +29,7 @@ class FusedKernel;
 struct IndexedLaunch;
 struct LinalgLaunch;
 struct LinalgShape;
+struct MaskedMatmulLaunch;
 struct MatmulFusion;
 struct MatmulLaunch;
 struct Program;
@@ -65,6 +66,7 @@ class KernelSet {
   [[nodiscard]] virtual bool takes_whole_rows(const RowsShape& shape) const = 0;
 
   virtual void matmul(Encoder& encoder, const MatmulLaunch& launch) const = 0;
+  virtual void masked_matmul(Encoder& encoder, const MaskedMatmulLaunch& launch) const = 0;
   virtual void gather(Encoder& encoder, const IndexedLaunch& launch) const = 0;
   virtual void scatter(Encoder& encoder, const IndexedLaunch& launch) const = 0;
   virtual void scan(Encoder& encoder, const ScanLaunch& launch) const = 0;

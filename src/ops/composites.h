@@ -19,6 +19,7 @@ Array composite_of(std::span<const Array> inputs,
 Array composite_of(std::span<const Array> inputs,
                    const StackedQuantizedMatmulParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const QuantizedMatmulParameters& parameters);
+Array composite_of(std::span<const Array> inputs, const MaskedMatmulParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const LinalgParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const SelectionParameters& parameters);
 Array composite_of(std::span<const Array> inputs, const RecurrenceParameters& parameters);

@@ -164,6 +164,7 @@ class Batcher {
     auto* convolution = std::get_if<ConvolutionParameters>(&parameters);
     const bool sums_batch =
         convolution != nullptr && convolution->shape.pass == ConvolutionPass::WeightGradient;
+    const auto* masked = std::get_if<MaskedMatmulParameters>(&parameters);
     const auto* rope = std::get_if<RopeParameters>(&parameters);
     const auto is_offsets = [&](std::size_t i) {
       return rope != nullptr && rope->has_offsets && i + 1 == inputs.size();
@@ -171,7 +172,7 @@ class Batcher {
     // Frequencies, weights and sinks serve a whole batch.
     const auto is_shared = [&](std::size_t i) {
       if (std::holds_alternative<LinalgParameters>(parameters) ||
-          std::holds_alternative<RecurrenceParameters>(parameters))
+          std::holds_alternative<RecurrenceParameters>(parameters) || masked != nullptr)
         return false;
       return attention == nullptr ? i > 0 && !is_offsets(i)
                                   : attention->has_sinks && i == attention->end_of_arrays();
@@ -191,8 +192,8 @@ class Batcher {
       if (is_shared(i)) continue;
       // A score array repeats along the batch by itself.
       if (!inputs[i].has_batch && attention != nullptr && attention->is_score_array(i)) continue;
-      const Array aligned =
-          Batched{inputs[i].whole(size_), true}.aligned(is_offsets(i) ? 1 : inputs[0].rank());
+      const int rank = is_offsets(i) ? 1 : inputs[masked != nullptr ? i : 0].rank();
+      const Array aligned = Batched{inputs[i].whole(size_), true}.aligned(rank);
       Shape shape = aligned.shape();
       shape.insert(shape.begin() + 1, op.shape[0] / aligned.shape(1));
       operands[i] = flatten(broadcast_to(expand_dims(aligned, 1), shape), 0, 2);

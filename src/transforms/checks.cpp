@@ -185,10 +185,24 @@ bool is_sound(const QuantizedMatmulParameters& product, Inputs in) {
   };
   const Array weights = unpacked_weights(in.subspan(1, format.parts()), format, dtype);
   return is_floating(dtype) && (product.has_indices ? in[0].ndim() == 3 : in[0].ndim() >= 2) &&
-         weights.ndim() == 2 + product.has_indices && weights.shape(-1) == in[0].shape(-1) &&
+         weights.ndim() == 2 + product.has_indices &&
+         weights.shape(product.across_groups ? -2 : -1) == in[0].shape(-1) &&
          is_of_dtype(weights) &&
          (!format.has_biases() || (is_of_dtype(in[2]) && is_of_dtype(in[3]))) &&
          (!product.has_indices || std::all_of(in.end() - 2, in.end(), is_index));
+}
+
+bool is_sound(const MaskedMatmulParameters& product, Inputs in) {
+  const std::int64_t size = product.block_size;
+  if (in.size() != 3 || in[0].ndim() != 3 || in[1].ndim() != 3 || !is_floating(in[0].dtype()) ||
+      in[0].dtype() != in[1].dtype() || in[0].shape(0) != in[1].shape(0) ||
+      in[0].shape(2) != in[1].shape(1))
+    return false;
+  const std::int64_t count = in[0].shape(0);
+  if (size == 0) return in[2].dtype() == Dtype::Int64 && in[2].shape() == Shape{count, 2};
+  return (size == 32 || size == 64) && in[2].dtype() == Dtype::Bool &&
+         in[2].shape() == Shape{count, ceil_div(in[0].shape(1), size),
+                                ceil_div(in[1].shape(2), size), ceil_div(in[0].shape(2), size)};
 }
 
 bool is_sound(const ConvolutionParameters& convolution, Inputs in) {

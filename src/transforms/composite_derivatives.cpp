@@ -11,6 +11,7 @@
 #include "ops/elementwise/slopes.h"
 #include "ops/fft/plain_fft.h"
 #include "ops/indexing/windows.h"
+#include "ops/matmul/masked_matmul.h"
 #include "ops/quantized/quantized_matmul.h"
 #include "ops/recurrence/recurrence.h"
 #include "transforms/derivatives.h"
@@ -118,26 +119,76 @@ Tangents vjp_of(const Site& site, const StackedQuantizedMatmulParameters& /*prod
   return vjp_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
 }
 
-Tangents vjp_of(const Site& site, const QuantizedMatmulParameters& product, Wanted wanted,
+/// Whether the indices pick each of that many matrices in its place, as the default ones do.
+bool picks_in_place(const Array& indices, std::int64_t count) {
+  const Node* node = indices.node();
+  while (!node->inputs.empty() && (node->kind == Kind::Reshape || node->kind == Kind::Broadcast))
+    node = node->inputs.front().node();
+  if (node->kind == Kind::Map && node->as<MapAttributes>().op == MapOp::Cast &&
+      !node->inputs.empty())
+    node = node->inputs.front().node();
+  return node->kind == Kind::Iota && node->size == count && indices.size() == count;
+}
+
+Array clamped(const Array& indices, const Array& stack) {
+  return minimum(indices, stack.shape(0) - 1);
+}
+
+/// Of the weights' parts, for a matmul with indices.
+Tangents vjp_of_experts(const Site& site, const QuantizedMatmulParameters& product,
+                        const Wanted& wanted, const Array& cotangent) {
+  const Array& x = site.inputs[0];
+  const Array& lefts = *(site.inputs.end() - 2);
+  const std::span<const Array> parts = site.inputs.subspan(1, product.format.parts());
+  const Array rows = picks_in_place(lefts, x.shape(0)) ? x : take(x, clamped(lefts, x), 0);
+  const Array of_weights = sums_of_outer_products(
+      product.across_groups ? rows : cotangent, product.across_groups ? cotangent : rows,
+      clamped(site.inputs.back(), parts[0]), parts[0].shape(0));
+  if (!product.format.has_scales()) return {of_weights};
+  const auto unpack = [&](const Arrays& given) {
+    return Arrays{unpacked_weights(given, product.format, x.dtype())};
+  };
+  return vjp_through(unpack, parts, Wanted(wanted.begin() + 1, wanted.begin() + 1 + parts.size()),
+                     of_weights);
+}
+
+Tangents vjp_of(const Site& site, QuantizedMatmulParameters product, Wanted wanted,
                 const Array& cotangent) {
   const bool wants_x = std::exchange(wanted[0], false);
+  const bool wants_weights = std::find(wanted.begin(), wanted.end(), true) != wanted.end();
   Tangents results(wanted.size());
-  if (std::find(wanted.begin(), wanted.end(), true) != wanted.end())
+  if (wants_weights && product.has_indices) {
+    std::ranges::copy(vjp_of_experts(site, product, wanted, cotangent), results.begin() + 1);
+  } else if (wants_weights) {
     results = vjp_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
-  if (!wants_x) return results;
-  // Waiting for the cotangent keeps the weights of all layers from being unpacked at once.
-  Arrays parts(site.inputs.begin() + 1, site.inputs.begin() + 1 + product.format.parts());
-  if (product.format.has_scales()) parts[1] = depends({parts[1]}, {cotangent}).front();
-  const Array weights = unpacked_weights(parts, product.format, cotangent.dtype());
-  if (!product.has_indices) {
-    results[0] = matmul(cotangent, weights);
-    return results;
   }
+  if (!wants_x) return results;
+  product.across_groups = !product.across_groups;
+  Operands operands(site.inputs.begin(), site.inputs.end());
+  operands[0] = cotangent;
+  if (product.has_indices) *(operands.end() - 2) = arange(cotangent.shape(0), Dtype::UInt32);
+  results[0] = composite_of(operands, product);
   const Array& x = site.inputs[0];
-  const Array lefts = minimum(*(site.inputs.end() - 2), x.shape(0) - 1);
-  const Array rights = minimum(site.inputs.back(), weights.shape(0) - 1);
-  results[0] =
-      update_items(zeros_like(x), {lefts}, Update::Add, gather_mm(cotangent, weights, {}, rights));
+  const Array& lefts = *(site.inputs.end() - 2);
+  if (product.has_indices && !picks_in_place(lefts, x.shape(0)))
+    results[0] = update_items(zeros_like(x), {clamped(lefts, x)}, Update::Add, *results[0]);
+  return results;
+}
+
+Tangents vjp_of(const Site& site, const MaskedMatmulParameters& product, const Wanted& wanted,
+                const Array& cotangent) {
+  if (product.block_size == 0)
+    return vjp_through(decomposition_of(site.op), site.inputs, wanted, cotangent);
+  const Array& kept = site.inputs[2];
+  Tangents results(wanted.size());
+  if (wanted[0]) {
+    results[0] = composite_of(
+        Arrays{cotangent, matrix_transpose(site.inputs[1]), swapaxes(kept, 2, 3)}, product);
+  }
+  if (wanted[1]) {
+    results[1] = composite_of(
+        Arrays{matrix_transpose(site.inputs[0]), cotangent, swapaxes(kept, 1, 3)}, product);
+  }
   return results;
 }
 
@@ -181,10 +232,15 @@ Tangent jvp_composite(const Site& site, const Tangents& tangents) {
   const CompositeParameters& parameters = site.op.as<CompositeAttributes>().parameters;
   if (std::holds_alternative<LinalgParameters>(parameters)) refuse_factorization();
   if (std::holds_alternative<SelectionParameters>(parameters)) return {};
-  if (std::holds_alternative<ConvolutionParameters>(parameters)) {
+  if (std::holds_alternative<ConvolutionParameters>(parameters) ||
+      std::holds_alternative<MaskedMatmulParameters>(parameters)) {
     Tangent total;
-    if (tangents[0]) add_to(total, apply_one(site.op, Arrays{*tangents[0], site.inputs[1]}));
-    if (tangents[1]) add_to(total, apply_one(site.op, Arrays{site.inputs[0], *tangents[1]}));
+    for (const int side : {0, 1}) {
+      if (!tangents[side]) continue;
+      Operands operands(site.inputs.begin(), site.inputs.end());
+      operands[side] = *tangents[side];
+      add_to(total, apply_one(site.op, operands));
+    }
     return total;
   }
   const bool is_linear = attention_in(parameters) == nullptr &&

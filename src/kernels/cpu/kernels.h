@@ -17,6 +17,7 @@ class CpuKernels final : public KernelSet {
                                       const MatmulFusion& outline) const override;
   void fused_matmul(Encoder& encoder, const MatmulLaunch& launch,
                     const MatmulFusion& fusion) const override;
+  void masked_matmul(Encoder& encoder, const MaskedMatmulLaunch& launch) const override;
   void gather(Encoder& encoder, const IndexedLaunch& launch) const override;
   void scatter(Encoder& encoder, const IndexedLaunch& launch) const override;
   void scan(Encoder& encoder, const ScanLaunch& launch) const override;
@@ -36,9 +37,7 @@ class CpuKernels final : public KernelSet {
     return shape.pass == ConvolutionPass::Forward || !shape.is_depthwise();
   }
   void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override;
-  [[nodiscard]] bool has_quantized_matmul(const QuantizedMatmulShape& /*shape*/) const override {
-    return true;
-  }
+  [[nodiscard]] bool has_quantized_matmul(const QuantizedMatmulShape& shape) const override;
   void quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const override;
   [[nodiscard]] bool has_fused_quantized_matmul(const QuantizedMatmulShape& shape,
                                                 const MatmulFusion& outline) const override;

@@ -52,6 +52,9 @@ class GpuKernels final : public KernelSet {
                     const MatmulFusion& fusion) const override {
     matmuls_.encode(encoder, launch, fusion);
   }
+  void masked_matmul(Encoder& encoder, const MaskedMatmulLaunch& launch) const override {
+    matmuls_.encode(encoder, launch);
+  }
   [[nodiscard]] bool has_sort(Dtype dtype, std::int64_t length) const override {
     return suits_value_sort(dtype, length);
   }

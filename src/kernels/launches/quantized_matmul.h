@@ -24,7 +24,7 @@ struct QuantizedMatmulLaunch {
     const std::uint64_t size = size_of(shape.dtype);
     const std::uint64_t row =
         shape.row_bytes() + shape.groups() * (shape.format.has_biases() ? 2 * size : 1);
-    return {std::min(shape.pairs, shape.rights) * shape.n * row +
+    return {std::min(shape.pairs, shape.rights) * shape.rows() * row +
                 (shape.lefts * shape.k + shape.pairs * shape.n) * shape.m * size,
             std::uint64_t{2} * shape.pairs * shape.m * shape.n * shape.k};
   }

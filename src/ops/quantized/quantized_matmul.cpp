@@ -7,6 +7,7 @@
 #include "base/sizes.h"
 #include "ferrule/function.h"
 #include "ferrule/ops.h"
+#include "ferrule/transforms.h"
 #include "graph/formula.h"
 #include "ops/checks.h"
 #include "ops/composites.h"
@@ -21,10 +22,26 @@ namespace {
 /// A decomposition dequantizes about so many weights at a time.
 constexpr std::int64_t slab_elements = std::int64_t{1} << 26;
 
+/// With indices it is another such node, as picking the matrices would copy one for each pair.
+Array decompose_across(std::span<const Array> inputs, const QuantizedMatmulParameters& product) {
+  const Array& x = inputs[0];
+  const QuantizedFormat format = product.format;
+  Arrays parts(inputs.begin() + 1, inputs.begin() + 1 + format.parts());
+  // Waiting for x keeps a backward pass from unpacking the weights of all layers at once.
+  if (format.has_scales()) parts[1] = depends({parts[1]}, {x}).front();
+  const Array weights = unpacked_weights(parts, format, x.dtype());
+  if (!product.has_indices) return matmul(x, weights);
+  return composite_of(Arrays{x, format.has_scales() ? weights : matrix_transpose(weights),
+                             *(inputs.end() - 2), inputs.back()},
+                      QuantizedMatmulParameters{{}, true, format.has_scales()});
+}
+
 Array decompose(std::span<const Array> inputs, const CompositeParameters& given, DeviceId device) {
   const DeviceScope scope(device);
-  const QuantizedFormat format = std::get<QuantizedMatmulParameters>(given).format;
-  const bool has_indices = std::get<QuantizedMatmulParameters>(given).has_indices;
+  const auto& product = std::get<QuantizedMatmulParameters>(given);
+  if (product.across_groups) return decompose_across(inputs, product);
+  const QuantizedFormat format = product.format;
+  const bool has_indices = product.has_indices;
   const auto picked = [&](const Array& stack, std::size_t from_end) {
     return has_indices ? take(stack, minimum(*(inputs.end() - from_end), stack.shape(0) - 1), 0)
                        : stack;
@@ -63,20 +80,12 @@ Array indices_into(std::string_view op, const Array& a, const std::optional<Arra
                 Dtype::UInt32);
 }
 
-Array multiply_parts(std::string_view op, const Array& x, Arrays parts, QuantizedFormat format,
-                     const MatrixIndices& indices, Contraction contraction) {
-  return contraction == Contraction::AlongGroups
-             ? quantized_matmul(op, x, std::move(parts), format, indices)
-             : gather_mm(x, unpacked_weights(parts, format, x.dtype()), indices.left,
-                         indices.right);
-}
-
 Array decompose_stacked(std::span<const Array> inputs, const CompositeParameters& given,
                         DeviceId device) {
   const DeviceScope scope(device);
   const auto [format, is_transposed] = std::get<StackedQuantizedMatmulParameters>(given);
-  return multiply_parts("quantized_matmul", inputs[0], {inputs.begin() + 1, inputs.end()}, format,
-                        {}, is_transposed ? Contraction::AlongGroups : Contraction::AcrossGroups);
+  return quantized_matmul("quantized_matmul", inputs[0], {inputs.begin() + 1, inputs.end()}, format,
+                          {}, is_transposed ? Contraction::AlongGroups : Contraction::AcrossGroups);
 }
 
 Array checked_matmul(std::string_view op, const Array& x, QuantizedArray w,
@@ -112,7 +121,7 @@ Array checked_matmul(std::string_view op, const Array& x, QuantizedArray w,
                      ? composite_of(Arrays{rows, parts[0], parts[1], parts[2]},
                                     StackedQuantizedMatmulParameters{
                                         format, contraction == Contraction::AlongGroups})
-                     : multiply_parts(op, rows, std::move(parts), format, indices, contraction);
+                     : quantized_matmul(op, rows, std::move(parts), format, indices, contraction);
   if (global_scale) {
     const Array each =
         global_scale->size() == 1
@@ -184,7 +193,7 @@ Array product(std::string_view op, const Array& x, const QuantizedArray& w,
 
 Array composite_of(std::span<const Array> inputs, const QuantizedMatmulParameters& parameters) {
   Shape shape = inputs[0].shape();
-  shape.back() = inputs[1].shape(-2);
+  shape.back() = parameters.columns(inputs[1]);
   if (parameters.has_indices) shape.front() = inputs.back().size();
   return make_composite(parameters, decompose, inputs, shape, default_device());
 }
@@ -207,12 +216,15 @@ Array unpacked_weights(std::span<const Array> parts, QuantizedFormat format, Dty
 }
 
 Array quantized_matmul(std::string_view op, const Array& x, Arrays parts, QuantizedFormat format,
-                       const MatrixIndices& indices) {
-  if (parts[0].ndim() == 2 && !indices.left && !indices.right) {
+                       const MatrixIndices& indices, Contraction contraction) {
+  const QuantizedMatmulParameters product{format,
+                                          parts[0].ndim() > 2 || indices.left || indices.right,
+                                          contraction == Contraction::AcrossGroups};
+  if (!product.has_indices) {
     parts.insert(parts.begin(), x);
-    return composite_of(parts, QuantizedMatmulParameters{format, false});
+    return composite_of(parts, product);
   }
-  const std::int64_t columns = parts[0].shape(-2);
+  const std::int64_t columns = product.columns(parts[0]);
   const Array left = indices_into(op, x, indices.left);
   const Array right = indices_into(op, parts[0], indices.right);
   Shape shape = common_shape(op, left.shape(), right.shape());
@@ -221,7 +233,7 @@ Array quantized_matmul(std::string_view op, const Array& x, Arrays parts, Quanti
   for (const Array* index : {&left, &right}) parts.push_back(flatten(broadcast_to(*index, shape)));
   shape.push_back(x.shape(-2));
   shape.push_back(columns);
-  Array result = reshape(composite_of(parts, QuantizedMatmulParameters{format, true}), shape);
+  Array result = reshape(composite_of(parts, product), shape);
   // The kernels clamp an index. As in any gather of floats, one out of range gives NaN.
   const auto spoil = [&](const Array& index, const Array& stack) {
     result = where(expand_dims(index, {-1, -2}) < stack.shape(0), result,

@@ -11,9 +11,10 @@ namespace ferrule::detail {
 /// From the codes, and the scales and biases if the format has them. Throws if they do not fit it.
 Array unpacked_weights(std::span<const Array> parts, QuantizedFormat format, Dtype dtype);
 
-/// x @ w.T for the matrices that the indices pick, or else for the leading axes broadcast together.
-/// The operands have two axes or more, and fit.
+/// x @ w.T, or x @ w across the groups, for the matrices that the indices pick, or else for the
+/// leading axes broadcast together. The operands have two axes or more, and fit.
 Array quantized_matmul(std::string_view op, const Array& x, std::vector<Array> parts,
-                       QuantizedFormat format, const MatrixIndices& indices);
+                       QuantizedFormat format, const MatrixIndices& indices,
+                       Contraction contraction);
 
 }  // namespace ferrule::detail

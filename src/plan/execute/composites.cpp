@@ -111,12 +111,18 @@ void encode(const Binding& binding, EntryId id, const QuantizedMatmulParameters&
   encode_quantized_matmul(binding, id);
 }
 
+void encode(const Binding& binding, EntryId id, const MaskedMatmulParameters& /*product*/) {
+  encode_masked_matmul(binding, id);
+}
+
 void encode(const Binding& /*binding*/, EntryId /*id*/,
             const StackedQuantizedMatmulParameters& /*product*/) {}
 
 bool has_kernel(const Node& /*node*/, const StackedQuantizedMatmulParameters& /*product*/) {
   return false;
 }
+
+bool has_kernel(const Node& /*node*/, const MaskedMatmulParameters& /*product*/) { return true; }
 
 bool has_kernel(const Node& node, const QuantizedMatmulParameters& product) {
   return node.dtype != Dtype::Float64 &&

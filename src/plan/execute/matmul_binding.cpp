@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "kernels/kernel_set.h"
+#include "kernels/launches/masked_matmul.h"
 #include "kernels/launches/quantized_matmul.h"
 #include "plan/execute/fused_binding.h"
 #include "plan/fusion/anchors.h"
@@ -81,6 +82,22 @@ class BoundPart {
 
 void encode_matmul(const Binding& binding, EntryId id) {
   binding.kernels.matmul(binding.encoder, matmul_launch(binding, id));
+}
+
+void encode_masked_matmul(const Binding& binding, EntryId id) {
+  const Node& node = binding.tape.node(id);
+  const std::span<const EntryId> inputs = binding.tape.inputs(id);
+  const auto stack = [&](EntryId entry) {
+    const Node& operand = binding.tape.node(entry);
+    const auto [row, column] = *matrix_strides(operand.shape, operand.layout.strides);
+    return MatrixOperand{binding.locate(entry), row, column, {operand.layout.strides[0]}};
+  };
+  const MatmulLaunch matmul{node.dtype,       {node.shape[0]},         node.shape[1],
+                            node.shape[2],    node.inputs[0].shape(2), stack(inputs[0]),
+                            stack(inputs[1]), binding.locate(id)};
+  binding.kernels.masked_matmul(
+      binding.encoder,
+      {matmul, node.composite<MaskedMatmulParameters>()->block_size, binding.locate(inputs[2])});
 }
 
 void encode_quantized_matmul(const Binding& binding, EntryId id) {

@@ -6,6 +6,7 @@
 namespace ferrule::detail {
 
 void encode_matmul(const Binding& binding, EntryId id);
+void encode_masked_matmul(const Binding& binding, EntryId id);
 void encode_quantized_matmul(const Binding& binding, EntryId id);
 void encode_anchor(const Binding& binding, const Anchor& anchor);
 

@@ -243,7 +243,8 @@ std::optional<Array> multiply_in_bands(const Match& match) {
   const Node& node = match.root();
   const auto* quantized = node.composite<QuantizedMatmulParameters>();
   const bool is_plain = node.kind == Kind::Matmul && node.inputs[1].ndim() == 2;
-  if (!is_plain && (quantized == nullptr || quantized->has_indices)) return {};
+  if (!is_plain && (quantized == nullptr || quantized->has_indices || quantized->across_groups))
+    return {};
   const Device& device = Device::get(node.device);
   const std::vector<Table> tables =
       absent_tables(tape, match.id, tape.inputs(match.id).subspan(1), is_plain);

@@ -119,10 +119,15 @@ bool chunk_composite(const Tape& tape, EntryId id, int axis, Axes& axes) {
     }
     if (axis + 1 < rank_of(tape.node(id))) {
       axes[0] = axis;
-    } else {
-      std::fill(axes.begin() + 1, axes.end(), 0);
+      return true;
     }
-    return true;
+    std::fill(axes.begin() + 1, axes.end(), 0);
+    return !quantized->across_groups;
+  }
+  if (const auto* masked = std::get_if<MaskedMatmulParameters>(&parameters)) {
+    if (axis == 0) std::fill(axes.begin(), axes.end(), 0);
+    if (axis != 0) axes[axis - 1] = axis;
+    return axis == 0 || masked->block_size == 0;
   }
   const auto input = [&](std::size_t i) -> const Node& { return tape.node(tape.inputs(id)[i]); };
   if (const auto* attention = std::get_if<AttentionParameters>(&parameters);

@@ -205,6 +205,10 @@ SmallVector<Arg, most_arguments> arguments_of(const QuantizedMatmulLaunch& launc
 
 }  // namespace
 
+bool CpuKernels::has_quantized_matmul(const QuantizedMatmulShape& shape) const {
+  return !shape.across_groups;
+}
+
 void CpuKernels::quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const {
   const auto run = [](const Launch& bound) { Runner(bound).run(); };
   static const auto& quantized = *new PipelinesByDtype("quantized_matmul", run);

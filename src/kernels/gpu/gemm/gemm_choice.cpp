@@ -88,6 +88,7 @@ class Chooser {
         generation_(is_cuda_ ? device.generation.value_or(0) : 0) {}
 
   GemmChoice choose() && {
+    if (problem_.mask_block != 0) return block_choice();
     if (problem_.library_calls != 0)
       consider({.engine = Engine::Library, .cycles = library_cycles()});
     if (!is_half(problem_.dtype) || rates_.mma == 0) {
@@ -95,7 +96,8 @@ class Chooser {
       return best_;
     }
     for (const Tile& tile : mma_tiles) consider_mma(tile);
-    if (generation_ != 90 || std::max({problem_.m, problem_.n, problem_.k}) > INT32_MAX / 2)
+    if (generation_ != 90 || problem_.is_masked ||
+        std::max({problem_.m, problem_.n, problem_.k}) > INT32_MAX / 2)
       return best_;
     if (const std::optional<double> padding = padding_cycles()) {
       for (const Tile& tile : wgmma_tiles) {
@@ -106,6 +108,13 @@ class Chooser {
   }
 
  private:
+  [[nodiscard]] GemmChoice block_choice() const {
+    const int side = problem_.mask_block;
+    if (is_half(problem_.dtype) && rates_.mma != 0)
+      return {Engine::Mma, side, side, side, side / 32, side / 32, 2};
+    return {Engine::Fma, side, side, 16, 1, 1, 4096 / (side * side)};
+  }
+
   [[nodiscard]] double elements() const {
     return static_cast<double>(problem_.batch * problem_.m * problem_.n);
   }
@@ -278,7 +287,8 @@ class Chooser {
     const double room_bytes = std::clamp(operand_bytes / 2, free_split_bytes, most_split_bytes);
     for (const double wanted : {0.0, filling / 3, filling, 2 * filling}) {
       const auto most = static_cast<std::int64_t>(std::min(wanted, room_bytes / split_bytes));
-      if (wanted != 0 && (most < 2 || problem_.reduced != Reduced::Nothing || problem_.has_groups))
+      if (wanted != 0 && (most < 2 || problem_.reduced != Reduced::Nothing || problem_.has_groups ||
+                          problem_.is_masked))
         continue;
       choice.span = round_up(ceil_div(problem_.k, std::max<std::int64_t>(most, 1)), choice.depth);
       choice.splits = ceil_div(problem_.k, choice.span);

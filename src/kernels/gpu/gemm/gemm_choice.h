@@ -47,7 +47,9 @@ struct GemmProblem {
   Reduced reduced = Reduced::Nothing;
   bool needs_whole_rows = false;
   bool has_groups = false;
-  bool may_band = false;  ///< Whether it may run as several smaller ones. See Note [Padding].
+  bool is_masked = false;  ///< Only `TiledGemm` takes it, and in one piece.
+  int mask_block = 0;      ///< Unless it is 0, the side that a tile must have.
+  bool may_band = false;   ///< Whether it may run as several smaller ones. See Note [Padding].
   std::int64_t library_calls = 0;  ///< 0 if the back end's GEMM cannot take it.
 
   // NOLINTNEXTLINE(modernize-use-nullptr): it mistakes the comparison with 0 for a pointer's.

@@ -62,6 +62,17 @@ void describe_groups(const QuantizedMatmulShape& shape, GemmProblem& problem) {
   for (GemmOperand& operand : problem.operands) operand.matrices = problem.batch;
 }
 
+/// It sees segments as having their mean length. They may start anywhere along a line.
+void describe_mask(const MaskedMatmulLaunch& launch, GemmProblem& problem) {
+  problem.is_masked = true;
+  problem.mask_block = static_cast<int>(launch.block_size);
+  if (!launch.has_segments()) return;
+  problem.k = ceil_div(problem.k, problem.batch);
+  for (GemmOperand& operand : problem.operands) {
+    if (operand.along_depth) operand.source = Source::Ragged;
+  }
+}
+
 std::int64_t count_row_tiles(const GemmLaunch& launch, const GemmProblem& problem,
                              const GemmChoice& choice) {
   return launch.has_groups() ? launch.m / choice.rows + problem.batch
@@ -104,6 +115,7 @@ GemmProblem describe_gemm(const GemmLaunch& launch, const MatmulFusion& fusion) 
   for (const int side : {0, 1})
     problem.operands[side] = describe_operand(launch, side, fusion.prologues[side]);
   if (launch.has_groups()) describe_groups(launch.stacked->shape, problem);
+  if (launch.masked != nullptr) describe_mask(*launch.masked, problem);
   if (launch.is_quantized()) {
     const QuantizedFormat format = launch.stacked->shape.format;
     GemmOperand& weights = problem.operands[1];
@@ -150,7 +162,8 @@ GemmEncoding::GemmEncoding(Encoder& encoder, const GemmKernels& kernels, const G
 
 void GemmEncoding::fill_parameters() {
   const std::array leads{OperandLines(launch_, 0).lead, OperandLines(launch_, 1).lead};
-  parameters_.append(shader::TileParameters{launch_.m, launch_.n, launch_.k, choice.span, leads[0],
+  const std::int64_t span = problem.is_masked ? launch_.k : choice.span;
+  parameters_.append(shader::TileParameters{launch_.m, launch_.n, launch_.k, span, leads[0],
                                             leads[1], static_cast<int>(row_tiles),
                                             static_cast<int>(column_tiles)});
   // The origin of a prologue counts lines.
@@ -176,6 +189,7 @@ Dtype GemmEncoding::handed_dtype() const {
 }
 
 Work GemmEncoding::work() const {
+  if (problem.is_masked) return launch_.masked->work();
   return launch_.stacked != nullptr ? launch_.stacked->work() : work_of(launch_);
 }
 
@@ -226,6 +240,12 @@ std::string GemmEncoding::source(int side) const {
 }
 
 std::string GemmEncoding::tiles() const {
+  if (problem.mask_block != 0)
+    return fmt::format("BlockTiles<{}, TileLaunch<1>>{{&launch, mask}}", problem.mask_block);
+  if (problem.is_masked) {
+    return fmt::format("SegmentTiles<{}, {}, TileLaunch<1>>{{&launch, mask}}", choice.rows,
+                       choice.columns);
+  }
   if (problem.has_groups)
     return fmt::format("GroupTiles<{}, TileLaunch<{}>>{{&launch, groups}}", choice.columns, axes_);
   return fmt::format("BatchTiles<{}, {}, {}, TileLaunch<{}>>{{&launch}}", choice.rows,
@@ -246,13 +266,18 @@ std::uint64_t GemmEncoding::key() const {
       static_cast<int>(choice.engine) << 4 | int{problem.has_groups} << 3 | choice.cluster,
       problem.dtype, log(choice.rows) << 4 | log(choice.columns),
       log(choice.depth) << 4 | log(format.group_size), bits_of(0) << 4 | bits_of(1), axes_,
-      format.coding, format.bits);
+      int{problem.is_masked} << 5 | int{problem.mask_block != 0} << 4 |
+          static_cast<int>(format.coding),
+      format.bits);
 }
 
 KernelDefinition GemmEncoding::define(std::string_view name) const {
   const std::string type = kernel_type(problem.dtype);
   KernelDefinition definition{
-      .label = fmt::format("{}{}{}_{}x{}_{}", problem.has_groups ? "grouped_" : "",
+      .label = fmt::format("{}{}{}_{}x{}_{}",
+                           problem.has_groups  ? "grouped_"
+                           : problem.is_masked ? "masked_"
+                                               : "",
                            launch_.is_quantized() ? "quantized_" : "", name, choice.rows,
                            choice.columns, name_of(problem.dtype)),
       .header = launch_.stacked != nullptr ? "quantized_gemm.h" : fmt::format("{}.h", name),
@@ -267,6 +292,9 @@ KernelDefinition GemmEncoding::define(std::string_view name) const {
     definition.arguments.push_back({Arg::Kind::Read, "uint8", "scales"});
     definition.arguments.push_back({Arg::Kind::Read, "uint8", "biases"});
   }
+  if (problem.is_masked)
+    definition.arguments.push_back(
+        {Arg::Kind::Read, problem.mask_block != 0 ? "uint8" : "int64", "mask"});
   if (problem.has_groups) definition.arguments.push_back({Arg::Kind::Read, "uint32", "groups"});
   definition.arguments.push_back(
       {Arg::Kind::Inline, fmt::format("TileLaunch<{}>", axes_), "launch"});
@@ -283,6 +311,7 @@ SmallVector<Arg, max_arguments> GemmEncoding::arguments() const {
     args.push_back(launch_.stacked->scales.read());
     args.push_back(read_if_there(launch_.stacked->biases));
   }
+  if (problem.is_masked) args.push_back(launch_.masked->mask.read());
   if (problem.has_groups) args.push_back(programs.held().read());
   args.push_back(parameters_.arg());
   return args;

@@ -6,6 +6,7 @@
 
 #include "kernels/gpu/gemm/gemm_choice.h"
 #include "kernels/gpu/gemm/kernel_programs.h"
+#include "kernels/launches/masked_matmul.h"
 #include "kernels/launches/quantized_matmul.h"
 
 namespace ferrule::detail {
@@ -24,6 +25,9 @@ struct GemmLaunch : MatmulLaunch {
   explicit GemmLaunch(const MatmulLaunch& plain) : MatmulLaunch(plain), out_lead(plain.n) {}
   /// As if the weights were dequantized. With indices, it is as `GroupTiles` wants it.
   explicit GemmLaunch(const QuantizedMatmulLaunch& given);
+  explicit GemmLaunch(const MaskedMatmulLaunch& given) : GemmLaunch(given.matmul) {
+    masked = &given;
+  }
 
   MatrixOperand& matrix(int side) { return side == 0 ? a : b; }
   [[nodiscard]] bool has_groups() const { return stacked != nullptr && stacked->shape.has_indices; }
@@ -33,6 +37,7 @@ struct GemmLaunch : MatmulLaunch {
 
   std::int64_t out_lead;  ///< From a row of the product to the next.
   const QuantizedMatmulLaunch* stacked = nullptr;
+  const MaskedMatmulLaunch* masked = nullptr;
 };
 
 /// With no addresses, its operands count as aligned. It leaves out the library.

@@ -93,6 +93,10 @@ class GpuMatmuls::Kernels {
     encode_own(encoder, GemmLaunch(launch), fusion);
   }
 
+  void encode(Encoder& encoder, const MaskedMatmulLaunch& launch) const {
+    encode_own(encoder, GemmLaunch(launch), {});
+  }
+
   [[nodiscard]] bool takes(const QuantizedMatmulShape& shape) const {
     return suits_quantized_gemv(shape, info_) || suits_quantized_gemm(shape);
   }
@@ -128,8 +132,8 @@ class GpuMatmuls::Kernels {
     constexpr std::int64_t fewest_rows = 17;
     constexpr std::int64_t fewest_rows_in_group = 3;
     const std::int64_t rows = shape.pairs * shape.m;
-    if (info_.backend != Backend::Cuda || info_.generation < 80 || rows < fewest_rows ||
-        std::max(shape.pairs, shape.lefts) * shape.m > INT32_MAX ||
+    if (shape.across_groups || info_.backend != Backend::Cuda || info_.generation < 80 ||
+        rows < fewest_rows || std::max(shape.pairs, shape.lefts) * shape.m > INT32_MAX ||
         (shape.format.has_scales() && (!is_half(shape.dtype) || shape.k % 32 != 0)))
       return false;
     if (shape.has_indices) {
@@ -197,6 +201,10 @@ bool GpuMatmuls::takes(const MatmulLaunch& layout, const MatmulFusion& outline) 
 void GpuMatmuls::encode(Encoder& encoder, const MatmulLaunch& launch,
                         const MatmulFusion& fusion) const {
   kernels_->encode(encoder, launch, fusion);
+}
+
+void GpuMatmuls::encode(Encoder& encoder, const MaskedMatmulLaunch& launch) const {
+  kernels_->encode(encoder, launch);
 }
 
 bool GpuMatmuls::takes(const QuantizedMatmulShape& shape) const { return kernels_->takes(shape); }

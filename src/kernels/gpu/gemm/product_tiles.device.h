@@ -73,6 +73,9 @@ struct BatchTiles {
             int(smaller<int64>(Rows, sizes.m - row)),
             int(smaller<int64>(Columns, sizes.n - column))};
   }
+
+  /// The first place along the tile's depth, from that one on, that is not left out.
+  FERRULE_FUNCTION int64 skip(TilePlace, int64 depth) const { return depth; }
 };
 
 /// A tile is the sum of its slices, each of which had a share of the depth.

@@ -5,7 +5,7 @@
 // A tile with too few elements for all the threads is cut into *slices* along the depth.
 #pragma once
 
-#include "ferrule/gpu/product_tiles.h"
+#include "ferrule/gpu/masked_tiles.h"
 #include "ferrule/gpu/tile_sources.h"
 
 namespace ferrule::shader {
@@ -112,9 +112,10 @@ struct TiledGemm {
     BlockLoader<SourceB, BAlongDepth, Core::columns, depth, gemm_tile_threads> from_b;
     Core core = {};
     int turn = 0;
+    const int64 start = tiles.skip(tile, 0);
     // The first round only loads, and the last only multiplies.
 #pragma unroll 1
-    for (int64 done = 0;; done += depth) {
+    for (int64 done = start;; done = tiles.skip(tile, done + depth)) {
       const bool has_more = done < tile.depth;
       if (has_more) {
         const int size = int(smaller<int64>(depth, tile.depth - done));
@@ -122,7 +123,7 @@ struct TiledGemm {
         from_a.fetch(a, thread_number, tile.a, tile.row, tile.rows, first, size);
         from_b.fetch(b, thread_number, tile.b, tile.column, tile.columns, first, size);
       }
-      if (done != 0) {
+      if (done != start) {
         core.template multiply<A, B>(thread_number, memory.blocks[turn].a, memory.blocks[turn].b);
         turn ^= 1;
       }

@@ -62,7 +62,8 @@ std::int64_t team_size(const QuantizedMatmulShape& shape, std::int64_t vector_bl
 // With more rows it is quicker to dequantize the weights for a GEMM. Gathered ones are copied
 // for that only if the copies are small beside x.
 bool suits_quantized_gemv(const QuantizedMatmulShape& shape, const DeviceInfo& device) {
-  return shape.m <= (shape.has_indices                 ? 128
+  return !shape.across_groups &&
+         shape.m <= (shape.has_indices                 ? 128
                      : has_batch_kernel(shape, device) ? 64
                                                        : 16) &&
          std::max(shape.n, shape.k) <= INT32_MAX / 2;

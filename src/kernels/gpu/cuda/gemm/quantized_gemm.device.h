@@ -104,6 +104,8 @@ struct GroupTiles {
             int(tile.lanes[2]),
             int(smaller<int64>(Columns, sizes.n - column))};
   }
+
+  FERRULE_FUNCTION int64 skip(TilePlace, int64 depth) const { return depth; }
 };
 
 }  // namespace ferrule::shader
