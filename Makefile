@@ -141,8 +141,8 @@ bench: setup
 	"$(BIN)/python" bench/programs.py --device $(DEVICE) ferrule torch jax
 	"$(BIN)/python" bench/networks.py --device $(DEVICE)
 	"$(BIN)/python" bench/training.py --device $(DEVICE)
-	"$(BIN)/python" bench/mlx_lm_speed.py --device $(DEVICE) --peer transformers \
-	  $(if $(filter gpu,$(DEVICE)),--prompt 4096 --tokens 128 llama-8b-shape,smollm2-shape)
+	"$(BIN)/python" bench/models.py --device $(DEVICE) \
+	  $(if $(filter gpu,$(DEVICE)),,--prompt 128 --context 512 smollm2 smollm2-4bit)
 	"$(BIN)/python" bench/generation.py --device $(DEVICE) gpt2-shape smollm2-shape
 	"$(BIN)/python" bench/pressure.py --device $(DEVICE) train distances lora stream experts
 	-mpirun -np 2 --bind-to none "$(BIN)/python" bench/distributed.py

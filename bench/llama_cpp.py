@@ -22,7 +22,7 @@ import numpy as np
 import ferrule.core as mx
 from ferrule import llm
 from generation_cases import SHAPES, tokens_per_second
-from mlx_lm_speed import best_seconds
+from models import best_seconds
 
 PROMPT, DECODED = 256, 64
 KINDS = {4: gguf.GGMLQuantizationType.Q4_0, 8: gguf.GGMLQuantizationType.Q8_0}

@@ -18,7 +18,7 @@ from pathlib import Path
 import ferrule
 import ferrule.core as mx
 from generation_cases import SHAPES
-from mlx_lm_speed import best_seconds
+from models import best_seconds
 
 
 def start_up(model: str) -> None:
