@@ -54,10 +54,11 @@ LAYERS = {
 _FAMILIES = "attention conv copy elementwise fft gemm linalg quantized recurrence reduce sort"
 PARTS = {
     "src/runtime": "compile memory process profile queue",
-    "src/kernels": "control launches linalg",
+    "src/kernels": "control launches linalg msl",
     "src/kernels/cpu": f"{_FAMILIES} elementwise/assembly loops simd",
     "src/kernels/gpu/cuda": "gemm recurrence solver",
     "src/kernels/gpu": f"{_FAMILIES} codegen loops",
+    "src/custom": "host msl",
     "src/ops": (
         "attention control conv elementwise fft indexing matmul quantized recurrence reduce shape"
     ),

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "base/recent_cache.h"
-#include "base/sizes.h"
+#include "custom/host/host_pipeline.h"
 #include "custom/kernel_text.h"
 #include "ferrule/ops.h"
 #include "ferrule/transforms.h"
@@ -73,21 +73,39 @@ Pipeline cuda_pipeline(const Device& device, const std::string& name, const std:
   });
 }
 
-Arrays launched(const std::string& name, const Pipeline& pipeline, const KernelCall& call,
-                std::vector<InlineBytes> inlines) {
-  const auto clipped = [](std::uint32_t size, std::uint32_t threads) {
-    return std::max(std::min(size, threads), 1U);
-  };
-  const Size3 group{clipped(call.threadgroup.x, call.grid.x),
-                    clipped(call.threadgroup.y, call.grid.y),
-                    clipped(call.threadgroup.z, call.grid.z)};
-  check_threadgroup(name, group, pipeline.max_threads_per_threadgroup());
-  const auto groups = [](std::int64_t threads, std::int64_t size) {
-    return static_cast<std::uint32_t>(ceil_div(threads, size));
-  };
-  const Size3 grid{groups(call.grid.x, group.x), groups(call.grid.y, group.y),
-                   groups(call.grid.z, group.z)};
+/// A grid of threadgroups, and their size.
+struct Dispatch {
+  Size3 grid;
+  Size3 group;
+};
 
+Dispatch dispatch_as_given(const KernelCall& call) {
+  const auto [threads, group, grid] = geometry_of(call);
+  return {{grid.x, grid.y, grid.z}, {group.x, group.y, group.z}};
+}
+
+/// See kernels/msl/msl_place.device.h.
+Dispatch dispatch_along_x(const PreparedKernel& kernel, const KernelCall& call, Backend backend) {
+  const auto [threads, group, grid] = geometry_of(call);
+  if (1.0 * grid.x * grid.y * grid.z > INT32_MAX || threads.x > INT32_MAX)
+    refuse(kernel.name,
+           "the grid is ({}, {}, {}), but may have only 2**31 - 1 threadgroups, and as many "
+           "threads along x.",
+           threads.x, threads.y, threads.z);
+  // CUDA starts no more small blocks in a second than large ones.
+  constexpr std::uint32_t full_block = 128;
+  std::uint32_t together = 1;
+  if (backend == Backend::Cuda && volume(group) < full_block) {
+    const auto [in_simd_groups, in_threadgroups] = kernel.cooperation();
+    if (!in_threadgroups && (!in_simd_groups || volume(group) % msl::simd_width == 0))
+      together = full_block / volume(group);
+  }
+  return {{(volume(grid) + together - 1) / together}, {volume(group) * together}};
+}
+
+Arrays launched(const std::string& name, const Pipeline& pipeline, const KernelCall& call,
+                Dispatch dispatch, std::vector<InlineBytes> inlines) {
+  check_threadgroup(name, dispatch.group, pipeline.max_threads_per_threadgroup());
   Arrays inputs = call.inputs;
   std::vector<std::size_t> initial_bytes;
   for (std::size_t i = 0; call.initial_value && i < call.outputs.size(); ++i) {
@@ -104,7 +122,7 @@ Arrays launched(const std::string& name, const Pipeline& pipeline, const KernelC
     std::vector<Arg> args(given.begin(), given.begin() + static_cast<std::ptrdiff_t>(own));
     args.insert(args.end(), outputs.begin(), outputs.end());
     for (const InlineBytes& bytes : inlines) args.push_back(Arg::bytes(bytes.data(), bytes.size()));
-    commands.dispatch(pipeline, grid, group, args);
+    commands.dispatch(pipeline, dispatch.grid, dispatch.group, args);
   };
   return custom_op(name, inputs, call.outputs, record);
 }
@@ -123,27 +141,41 @@ Arrays run_on_cpu(const KernelSource& source, const KernelCall& call) {
   return results;
 }
 
-Arrays run_on_gpu(const KernelSource& source, const KernelCall& call, const Device& device) {
+Pipeline pipeline_for(const PreparedKernel& kernel, const KernelText& text, const Device& device) {
+  const std::string name = text.entry_point();
   const Backend backend = device.info().backend;
-  const Backend wanted = source.language == KernelLanguage::Cuda ? Backend::Cuda : Backend::Metal;
-  if (source.language == KernelLanguage::Portable ? backend == Backend::Cpu : backend != wanted) {
-    throw BackendError(fmt::format("The kernel '{}' needs {}, but the device is {}.", source.name,
-                                   source.language == KernelLanguage::Portable
-                                       ? "a GPU or a CPU body"
-                                   : wanted == Backend::Cuda ? "CUDA"
-                                                             : "Metal",
+  if (kernel.language == KernelLanguage::Cuda) {
+    return cuda_pipeline(device, name, "", kernel.shared_bytes, [&] {
+      return cuda::compile_cached(name, inline_gpu_headers(backend, text.write()),
+                                  device.info().generation.value());
+    });
+  }
+  if (backend != Backend::Cpu)
+    return device.pipeline_from_source(name, [&] { return text.write(); });
+  return host_pipeline(name, [&] {
+    return HostSource{inline_gpu_headers(backend, text.write()), kernel.cooperation().is_any()};
+  });
+}
+
+Arrays run_compiled(const PreparedKernel& kernel, const KernelCall& call, const Device& device) {
+  const Backend backend = device.info().backend;
+  const bool is_cuda = kernel.language == KernelLanguage::Cuda;
+  if (is_cuda ? backend != Backend::Cuda
+              : kernel.language == KernelLanguage::Portable && backend == Backend::Cpu) {
+    throw BackendError(fmt::format("The kernel '{}' needs {}, but the device is {}.", kernel.name,
+                                   is_cuda ? "CUDA" : "a GPU or a CPU body",
                                    to_string(device.id())));
   }
-  KernelText made = kernel_text(source, call, backend);
-  const auto compile = [&] {
-    return cuda::compile_cached(made.entry_point, inline_gpu_headers(backend, made.text),
-                                device.info().generation.value());
-  };
-  const Pipeline pipeline =
-      source.language == KernelLanguage::Cuda
-          ? cuda_pipeline(device, made.entry_point, "", source.shared_bytes, compile)
-          : device.pipeline_from_source(made.entry_point, [&] { return made.text; });
-  return launched(source.name, pipeline, call, std::move(made.inlines));
+  const Dispatch dispatch = kernel.language == KernelLanguage::Metal
+                                ? dispatch_along_x(kernel, call, backend)
+                                : dispatch_as_given(call);
+  const KernelText text(kernel, call, backend);
+  try {
+    return launched(kernel.name, pipeline_for(kernel, text, device), call, dispatch,
+                    text.inlines());
+  } catch (const PipelineError& error) {
+    throw PipelineError(error.what() + quote_faulty_line(kernel, error.what()));
+  }
 }
 
 CustomRules rules_of(const KernelSource& source, const std::vector<ArraySpec>& outputs) {
@@ -174,23 +206,23 @@ CustomKernel::CustomKernel(KernelSource source) {
   check_name(source.name, own);
   checked_names(source);
   if (source.output_names.empty()) refuse(source.name, "a kernel needs an output.");
-  source_ = std::make_shared<const KernelSource>(std::move(source));
+  source_ = std::make_shared<const PreparedKernel>(std::move(source));
 }
 
 Arrays CustomKernel::operator()(const KernelCall& call, StreamOrDevice where) const {
   const DeviceScope scope(where);
-  const KernelSource& source = *source_;
+  const auto& source = static_cast<const PreparedKernel&>(*source_);
   check_call(source, call);
   check_threadgroup(source.name, call.threadgroup, 1024);
   const Device& device = Device::get(default_device());
   Arrays results = source.cpu && device.id() == cpu ? run_on_cpu(source, call)
-                                                    : run_on_gpu(source, call, device);
+                                                    : run_compiled(source, call, device);
   return with_rules(call.inputs, std::move(results), rules_of(source, call.outputs));
 }
 
 std::string CustomKernel::text(const KernelCall& call, Backend backend) const {
   check_call(*source_, call);
-  return kernel_text(*source_, call, backend).text;
+  return KernelText(static_cast<const PreparedKernel&>(*source_), call, backend).write();
 }
 
 Arrays precompiled_cuda_kernel(const std::string& name, const std::string& image,
@@ -209,7 +241,7 @@ Arrays precompiled_cuda_kernel(const std::string& name, const std::string& image
     inlines.push_back(std::visit([](const auto& value) { return bytes_of(&value); }, scalar));
   return launched(name,
                   cuda_pipeline(device, name, digest(image), shared_bytes, [&] { return image; }),
-                  call, std::move(inlines));
+                  call, dispatch_as_given(call), std::move(inlines));
 }
 
 }  // namespace ferrule::fast

@@ -7,7 +7,6 @@ import ferrule.core as mx
 from arrays import assert_matches, name_of, sample
 
 needs_cuda = pytest.mark.skipif(not mx.cuda.is_available(), reason="there is no CUDA device")
-needs_metal = pytest.mark.skipif(not mx.metal.is_available(), reason="there is no Metal device")
 needs_gpu = pytest.mark.skipif(not mx.is_available(mx.gpu), reason="there is no GPU")
 
 
@@ -102,8 +101,7 @@ def test_a_precompiled_cuda_kernel():
         mx.fast.precompiled_cuda_kernel(compiled_source=b"no code", **call)
 
 
-@needs_metal
-def test_a_metal_kernel():
+def test_a_metal_kernel(device):
     body = """uint elem = thread_position_in_grid.x;
     T value = inp[elem_to_loc(elem, inp_shape, inp_strides, inp_ndim)];
     out[elem] = value * factor + threadgroup_position_in_grid.x + threads_per_grid.x;"""
@@ -118,7 +116,7 @@ def test_a_metal_kernel():
     [
         pytest.param(mx.fast.kernel, marks=needs_gpu),
         pytest.param(mx.fast.cuda_kernel, marks=needs_cuda),
-        pytest.param(mx.fast.metal_kernel, marks=needs_metal),
+        mx.fast.metal_kernel,
     ],
 )
 def test_the_compilers_message_has_the_users_line(make):
@@ -130,8 +128,9 @@ def test_the_compilers_message_has_the_users_line(make):
 @pytest.mark.parametrize("make", [mx.fast.kernel, mx.fast.cuda_kernel, mx.fast.metal_kernel])
 def test_a_kernel_can_be_made_anywhere_and_refuses_bad_calls(make):
     kernel, x = make("copy", ["x"], ["y"], "y[0] = x[0];"), mx.ones(1)
-    with pytest.raises(RuntimeError, match="needs"):
-        kernel(**over(x), stream=mx.cpu)
+    if make is not mx.fast.metal_kernel:
+        with pytest.raises(RuntimeError, match="needs"):
+            kernel(**over(x), stream=mx.cpu)
     faults = {
         "1 inputs": {"inputs": [x, x]},
         "as many": {"output_dtypes": []},

@@ -50,7 +50,8 @@ fast::TemplateArgument template_argument(nb::handle pair) {
 }
 
 nb::object callable_for(fast::KernelSource source) {
-  const auto run = [kernel = fast::CustomKernel(std::move(source))](
+  const bool is_metal = source.language == KernelLanguage::Metal;
+  const auto run = [is_metal, kernel = fast::CustomKernel(std::move(source))](
                        const nb::sequence& inputs, const nb::sequence& shapes,
                        const std::vector<Dtype>& dtypes, const std::vector<std::int64_t>& grid,
                        const std::vector<std::int64_t>& threadgroup, nb::handle arguments,
@@ -62,7 +63,8 @@ nb::object callable_for(fast::KernelSource source) {
     }
     const StreamOrDevice where = s;
     const Backend backend = Device::get(where.device()).info().backend;
-    if (verbose && backend != Backend::Cpu) nb::print(kernel.text(call, backend).c_str());
+    if (verbose && (is_metal || backend != Backend::Cpu))
+      nb::print(kernel.text(call, backend).c_str());
     return kernel(call, where);
   };
   return nb::cpp_function(run, nb::kw_only(), "inputs"_a, "output_shapes"_a, "output_dtypes"_a,
@@ -147,8 +149,8 @@ void bind_custom_kernels(nb::module_& m) {
       "name"_a, "input_names"_a, "output_names"_a, "source"_a, "header"_a = "",
       "ensure_row_contiguous"_a = true, "atomic_outputs"_a = false,
       "compile_options"_a = nb::none(),
-      "A kernel from the body of a function in Metal. Its inputs are always row-major, and its "
-      "maths always safe.");
+      "A kernel from the body of a function in Metal. It runs on CUDA too, and on the CPU if there "
+      "is a C++ compiler. Its inputs are always row-major, and its maths always safe.");
   m.def("precompiled_cuda_kernel", &precompiled, nb::kw_only(), "name"_a, "compiled_source"_a,
         "inputs"_a, "output_shapes"_a, "output_dtypes"_a, "scalars"_a, "grid"_a, "threadgroup"_a,
         "shared_memory"_a = 0, "init_value"_a = nb::none(), "ensure_row_contiguous"_a = false,

@@ -171,7 +171,7 @@ void bind_custom_function(nb::module_& m) {
         name,
         [name](nb::handle self, const nb::callable& rule) {
           self.attr("_rules")[name] = rule;
-          return rule;
+          return nb::borrow(self);  // A rule often has the function's own name.
         },
         "f"_a, doc);
   };

@@ -56,7 +56,7 @@ TEST_CASE("gpu headers: each is inlined once, however it is reached") {
 TEST_CASE("gpu headers: each compiles alone, and a user's kernel can call them" * needs_nvrtc()) {
   for (const EmbeddedHeader& header : embedded_gpu_headers()) {
     const std::string name(header.name);
-    if (name != "types.h" && !header.path.starts_with("metal/"))
+    if (name != "types.h" && !header.path.starts_with("metal/") && !name.starts_with("msl_"))
       CHECK(compile_error("#include \"ferrule/gpu/" + name + "\"") == std::string());
   }
   CHECK(compile_error("#include \"ferrule/gpu/vector.h\"\n"
