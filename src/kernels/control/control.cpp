@@ -22,6 +22,12 @@ constinit thread_local bool is_in_share = false;
 
 using Operands = SmallVector<BoundArg, 16>;
 
+void append(const Routine& routine, std::span<const BoundArg> operands, Recording& list) {
+  SmallVector<const BoundArg*, 16> pointers;
+  for (const BoundArg& operand : operands) pointers.push_back(&operand);
+  routine.launches.append_to(list, pointers);
+}
+
 Work work_of(const Effort& effort) {
   const auto bounded = [](double count) {
     return static_cast<std::uint64_t>(std::min(count, 0x1p56));
@@ -55,7 +61,7 @@ class RepeatingKernel : public ControlKernel {
  public:
   RepeatingKernel(const Device& device, std::vector<RoutineHandle> routines, std::int64_t count,
                   std::vector<Cursor> cursors)
-      : ControlKernel("turns", device, routines[0]->effort().times(static_cast<double>(count))),
+      : ControlKernel("turns", device, routines[0]->effort.times(static_cast<double>(count))),
         routines_(std::move(routines)),
         count_(count),
         cursors_(std::move(cursors)) {}
@@ -63,7 +69,7 @@ class RepeatingKernel : public ControlKernel {
   /// For any one of its routines.
   [[nodiscard]] std::int64_t scratch_bytes() const {
     std::size_t most = 0;
-    for (const RoutineHandle& routine : routines_) most = std::max(most, routine->scratch_bytes());
+    for (const RoutineHandle& routine : routines_) most = std::max(most, routine->scratch_bytes);
     return static_cast<std::int64_t>(most);
   }
 
@@ -97,12 +103,12 @@ class TurnsKernel final : public RepeatingKernel {
                              : is_gpu                    ? launches_for_gpu
                                                          : launches_for_cpu;
     Operands operands(1 + cursors_.size(), launch.args[0]);
-    LaunchList list;
+    Recording list;
     std::shared_ptr<Fence> earlier;
     for (std::int64_t turn = 0; turn < count_; ++turn) {
       place(launch, turn, operands);
-      routines_[turn % routines_.size()]->append_to(list, operands);
-      if (list.size() < most && turn + 1 < count_) continue;
+      append(*routines_[turn % routines_.size()], operands, list);
+      if (list.launches.size() < most && turn + 1 < count_) continue;
       cancellation_point();
       start(list, native_queue);
       if (!paces) continue;
@@ -145,7 +151,7 @@ class WhileKernel final : public ControlKernel {
  public:
   WhileKernel(const Device& device, RoutineHandle routine, std::size_t flag_count,
               TurnLength length)
-      : ControlKernel("while", device, endless(routine->effort())),
+      : ControlKernel("while", device, endless(routine->effort)),
         routine_(std::move(routine)),
         flag_count_(flag_count),
         graphs_(graphs_for(device)),
@@ -163,10 +169,10 @@ class WhileKernel final : public ControlKernel {
       for (const BoundArg& arg : launch.args) addresses.push_back(arg.address);
       if (graphs_->run(native_queue, addresses, record)) return;
     }
-    LaunchList list;
+    Recording list;
     while (read_flags(launch.args[1], flag_count_)) {
       cancellation_point();
-      routine_->append_to(list, launch.args);
+      append(*routine_, launch.args, list);
       start(list, native_queue);
     }
   }
@@ -186,7 +192,7 @@ class WhileKernel final : public ControlKernel {
 class BranchKernel final : public ControlKernel {
  public:
   BranchKernel(const Device& device, RoutineHandle if_true, RoutineHandle if_false)
-      : ControlKernel("branch", device, Effort(if_true->effort()) += if_false->effort()),
+      : ControlKernel("branch", device, Effort(if_true->effort) += if_false->effort),
         routines_{std::move(if_true), std::move(if_false)},
         graphs_(graphs_for(device)) {}
 
@@ -218,19 +224,22 @@ bool ControlKernel::is_captured(void* native_queue) const {
   return device_.info().backend == Backend::Cuda && native_queue != driver_.native_queue();
 }
 
-void ControlKernel::start(LaunchList& list, void* native_queue) const {
+void ControlKernel::start(Recording& list, void* native_queue) const {
+  seal(list);
   if (is_in_share || is_captured(native_queue)) {
-    for (const Launch& launch : list.sealed()) launch.kernel->launch(launch, native_queue);
-  } else if (list.size() != 0) {
-    driver_.run(list.sealed());
+    for (const Launch& launch : list.launches) launch.kernel->launch(launch, native_queue);
+  } else if (!list.launches.empty()) {
+    driver_.run(list.launches);
   }
-  list.clear();
+  list.launches.clear();
+  list.args.clear();
+  list.inline_chunks.clear();
 }
 
 void ControlKernel::start(const Routine& routine, std::span<const BoundArg> operands,
                           void* native_queue) const {
-  LaunchList list;
-  routine.append_to(list, operands);
+  Recording list;
+  append(routine, operands, list);
   start(list, native_queue);
 }
 
@@ -250,14 +259,14 @@ bool ControlKernel::read_flags(const BoundArg& flags, std::size_t count) const {
 
 Pipeline call_pipeline(std::string name, const Device& device, RoutineHandle routine,
                        bool is_long) {
-  Effort effort = routine->effort();
+  Effort effort = routine->effort;
   effort.is_long |= is_long;
   return Pipeline(
       std::make_shared<CallKernel>(std::move(name), device, std::move(routine), effort));
 }
 
 void encode_call(Encoder& encoder, const Pipeline& call, std::span<const Arg> operands) {
-  dispatch(encoder, call, static_cast<const CallKernel&>(*call.kernel()).routine->scratch_bytes(),
+  dispatch(encoder, call, static_cast<const CallKernel&>(*call.kernel()).routine->scratch_bytes,
            operands);
 }
 
@@ -278,7 +287,7 @@ void encode_shares(Encoder& encoder, RoutineHandle routine, RoutineHandle last, 
 
 void encode_while(Encoder& encoder, RoutineHandle routine, std::size_t flag_count,
                   TurnLength length, std::span<const Arg> operands) {
-  const std::size_t scratch_bytes = routine->scratch_bytes();
+  const std::size_t scratch_bytes = routine->scratch_bytes;
   dispatch(encoder,
            Pipeline(std::make_shared<WhileKernel>(encoder.device(), std::move(routine), flag_count,
                                                   length)),
@@ -287,7 +296,7 @@ void encode_while(Encoder& encoder, RoutineHandle routine, std::size_t flag_coun
 
 void encode_branch(Encoder& encoder, RoutineHandle if_true, RoutineHandle if_false,
                    std::span<const Arg> operands) {
-  const std::size_t scratch_bytes = std::max(if_true->scratch_bytes(), if_false->scratch_bytes());
+  const std::size_t scratch_bytes = std::max(if_true->scratch_bytes, if_false->scratch_bytes);
   dispatch(encoder,
            Pipeline(std::make_shared<BranchKernel>(encoder.device(), std::move(if_true),
                                                    std::move(if_false))),

@@ -23,7 +23,7 @@ class ControlKernel : public Kernel {
  protected:
   /// Starts the launches and clears the list. While CUDA records a graph, `native_queue` is the
   /// stream that does so.
-  void start(LaunchList& list, void* native_queue) const;
+  void start(Recording& list, void* native_queue) const;
   void start(const Routine& routine, std::span<const BoundArg> operands, void* native_queue) const;
   [[nodiscard]] bool is_captured(void* native_queue) const;
   /// Whether any of those bools is true, once all that was started is done.

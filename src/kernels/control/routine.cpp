@@ -1,7 +1,6 @@
 #include "kernels/control/routine.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/sizes.h"
 #include "kernels/control/control.h"
@@ -21,8 +20,6 @@ constexpr std::size_t middle = stand_in_bytes / 2;
 /// It stands for what follows the reserved part of the scratch space.
 constexpr std::size_t kernel_scratch = (std::size_t{1} << 18) - 1;
 
-Address address_in(const BoundArg& arg) { return reinterpret_cast<Address>(arg.address); }
-
 Effort effort_of(const Launch& launch, const Driver& driver) {
   const KernelTraits& traits = launch.kernel->traits();
   if (traits.is_control) return static_cast<const ControlKernel&>(*launch.kernel).effort();
@@ -32,15 +29,6 @@ Effort effort_of(const Launch& launch, const Driver& driver) {
 
 }  // namespace
 
-std::span<const Launch> LaunchList::sealed() {
-  const BoundArg* next = args_.data();
-  for (Launch& launch : launches_) {
-    launch.args = {next, launch.args.size()};
-    next += launch.args.size();
-  }
-  return launches_;
-}
-
 Effort& Effort::operator+=(const Effort& other) {
   return *this = {launch_count + other.launch_count, bytes + other.bytes, flops + other.flops,
                   is_long || other.is_long, can_capture && other.can_capture};
@@ -48,37 +36,6 @@ Effort& Effort::operator+=(const Effort& other) {
 
 Effort Effort::times(double count) const {
   return {launch_count * count, bytes * count, flops * count, is_long, can_capture};
-}
-
-void Routine::append_to(LaunchList& list, std::span<const BoundArg> operands) const {
-  const std::size_t first = list.args_.size();
-  list.launches_.insert(list.launches_.end(), model_.launches_.begin(), model_.launches_.end());
-  list.args_.insert(list.args_.end(), model_.args_.begin(), model_.args_.end());
-  for (const Relocation& relocation : relocations_) {
-    BoundArg& arg = list.args_[first + relocation.arg];
-    const BoundArg& operand = operands[relocation.operand];
-    // One that a kernel does not use lies at the end of some buffer.
-    const std::size_t offset = arg.size_bytes == 0 ? operand.size_bytes : relocation.offset_bytes;
-    const Address address = address_in(operand) + offset;
-    arg.address = reinterpret_cast<void*>(address);
-    arg.size_bytes = operand.size_bytes - offset;
-    arg.native = operand.native;
-    arg.reach =
-        relocation.reach_end == relocation.reach_begin
-            ? operand.reach
-            : AddressRange{address + relocation.reach_begin, address + relocation.reach_end};
-  }
-  for (const auto& [relocation, position] : embedded_) {
-    BoundArg& arg = list.args_[first + relocation.arg];
-    if (arg.address == model_.args_[relocation.arg].address) {
-      const auto* chunks = static_cast<const Recording::InlineChunk*>(arg.address);
-      arg.address =
-          list.own_bytes_.emplace_back(chunks, chunks + ceil_div(arg.size_bytes, sizeof(*chunks)))
-              .data();
-    }
-    const Address address = address_in(operands[relocation.operand]) + relocation.offset_bytes;
-    std::memcpy(static_cast<std::byte*>(arg.address) + position, &address, sizeof(address));
-  }
 }
 
 std::size_t phase_of(const Location& location, std::int64_t stride_bytes) {
@@ -123,48 +80,31 @@ void RoutineEncoder::copy(const Location& from, const Location& to, std::size_t 
     commands().copy(*from.buffer, from.offset, *to.buffer, to.offset, size_bytes);
 }
 
-Routine::Relocation RoutineEncoder::relocation_of(const BoundArg& arg, std::size_t index) const {
-  const Address address = address_in(arg);
+std::optional<Excerpt::Origin> RoutineEncoder::origin_of(const BoundArg& arg) const {
+  const auto address = reinterpret_cast<Address>(arg.address);
+  if (address < first_stand_in) return std::nullopt;
   const std::size_t number = (address - first_stand_in) >> number_shift;
   const Address start = first_stand_in + (number << number_shift);
-  const bool is_whole = arg.reach.end - arg.reach.begin >= middle;
-  const std::size_t offset = number == kernel_scratch ? address - start + reserved_bytes_
-                                                      : address - start - first_offsets_[number];
-  return {static_cast<std::uint32_t>(index),
-          static_cast<std::uint32_t>(number == kernel_scratch ? 0 : number),
-          static_cast<std::int64_t>(offset),
-          is_whole ? 0 : static_cast<std::int64_t>(arg.reach.begin - address),
-          is_whole ? 0 : static_cast<std::int64_t>(arg.reach.end - address)};
+  if (number == kernel_scratch)
+    return Excerpt::Origin{0, start - reserved_bytes_, {0, UINTPTR_MAX}};
+  return Excerpt::Origin{number, start + first_offsets_[number], {start, start + stand_in_bytes}};
 }
 
 std::shared_ptr<const Routine> RoutineEncoder::finish() {
   if (!demands.is_repeatable) throw NotRelocatable{};
-  auto routine = std::make_shared<Routine>();
-  Recording& recorded = routine->recording_ = std::move(recording());
-  LaunchList& model = routine->model_;
-  model.launches_ = std::move(recorded.launches);
-  model.args_ = std::move(recorded.args);
-  for (std::size_t i = 0; i < model.args_.size(); ++i) {
-    BoundArg& arg = model.args_[i];
-    arg.handle = nullptr;
-    if (arg.kind == Arg::Kind::Inline) {
-      const std::size_t start = address_in(arg) * sizeof(Recording::InlineChunk);
-      for (const auto& [position, buffer] : recorded.embedded) {
-        if (position - start < arg.size_bytes && address_in(buffer) >= first_stand_in)
-          routine->embedded_.push_back({relocation_of(buffer, i), position - start});
-      }
-      arg.address = recorded.inline_chunks.data() + address_in(arg);
-    } else if (address_in(arg) >= first_stand_in) {
-      routine->relocations_.push_back(relocation_of(arg, i));
-    }
+  const Recording& recorded = recording();
+  Routine routine{Excerpt(recorded, {}, [&](const BoundArg& arg) { return origin_of(arg); }),
+                  {},
+                  reserved_bytes_ + round_up(kernel_scratch_bytes_, full_alignment),
+                  {}};
+  for (const auto* held : {&recorded.held_until_commit, &recorded.held_until_done}) {
+    std::ranges::copy_if(*held, std::back_inserter(routine.own_buffers), [](const Buffer& buffer) {
+      return buffer.allocation()->kind != Allocation::Kind::Simulated;
+    });
   }
-  std::erase_if(recorded.held_until_done, [](const Buffer& buffer) {
-    return buffer.allocation()->kind == Allocation::Kind::Simulated;
-  });
-  for (const Launch& launch : model.sealed())
-    routine->effort_ += effort_of(launch, *device().state().driver);
-  routine->scratch_bytes_ = reserved_bytes_ + round_up(kernel_scratch_bytes_, full_alignment);
-  return routine;
+  for (const Launch& launch : recorded.launches)
+    routine.effort += effort_of(launch, *device().state().driver);
+  return std::make_shared<const Routine>(std::move(routine));
 }
 
 }  // namespace ferrule::detail

@@ -2,7 +2,7 @@
 //
 // Note [Routines]
 // A routine is recorded over *stand-ins*: buffers with made-up addresses, one for each of its
-// *operands*. Running it copies its launches with the real addresses. Its first operand is its
+// *operands*. It keeps its launches as an `Excerpt`. Its first operand is its
 // scratch space. A *control kernel* (control.h) is a launch that runs routines, and all their
 // operands are its arguments. So it can itself be part of a routine, and loops nest.
 #pragma once
@@ -13,29 +13,9 @@
 #include <vector>
 
 #include "kernels/encoder.h"
+#include "runtime/queue/excerpt.h"
 
 namespace ferrule::detail {
-
-/// Launches with their arguments.
-class LaunchList {
- public:
-  [[nodiscard]] std::size_t size() const { return launches_.size(); }
-  /// Valid until the next change.
-  std::span<const Launch> sealed();
-  void clear() {
-    launches_.clear();
-    args_.clear();
-    own_bytes_.clear();
-  }
-
- private:
-  friend class Routine;
-  friend class RoutineEncoder;
-
-  std::vector<Launch> launches_;
-  std::vector<BoundArg> args_;
-  std::vector<std::vector<Recording::InlineChunk>> own_bytes_;  ///< Of those with addresses inside.
-};
 
 /// The same argument, that many bytes further on.
 inline BoundArg moved_by(BoundArg arg, std::int64_t offset_bytes) {
@@ -56,38 +36,12 @@ struct Effort {
   [[nodiscard]] Effort times(double count) const;
 };
 
-class Routine {
- public:
-  /// Each operand has the phase of its stand-in.
-  void append_to(LaunchList& list, std::span<const BoundArg> operands) const;
-
-  [[nodiscard]] std::size_t scratch_bytes() const { return scratch_bytes_; }
-  [[nodiscard]] const Effort& effort() const { return effort_; }
-
- private:
-  friend class RoutineEncoder;
-
-  struct Relocation {
-    std::uint32_t arg;
-    std::uint32_t operand;
-    std::int64_t offset_bytes;
-    /// From the argument's own address, or empty for all that the operand reaches.
-    std::int64_t reach_begin;
-    std::int64_t reach_end;
-  };
-
-  /// An address in the inline bytes of an argument. See Note [Batches].
-  struct Embedded {
-    Relocation relocation;
-    std::size_t position;
-  };
-
-  Recording recording_;  ///< It holds the kernels, the inline bytes and any buffers of their own.
-  LaunchList model_;
-  std::vector<Relocation> relocations_;
-  std::vector<Embedded> embedded_;  ///< By their arguments.
-  std::size_t scratch_bytes_ = 0;
-  Effort effort_;
+struct Routine {
+  /// Each operand must have the phase of its stand-in.
+  Excerpt launches;
+  std::vector<Buffer> own_buffers;  ///< Those of its kernels, which are no operands.
+  std::size_t scratch_bytes = 0;
+  Effort effort;
 };
 
 /// Thrown for a kernel whose dispatch cannot be moved to other memory.
@@ -120,7 +74,7 @@ class RoutineEncoder final : public Encoder {
  private:
   [[nodiscard]] Buffer allocate(const Request& request) override;
   [[nodiscard]] Buffer stand_in(std::size_t number, std::size_t size_bytes) const;
-  [[nodiscard]] Routine::Relocation relocation_of(const BoundArg& arg, std::size_t index) const;
+  [[nodiscard]] std::optional<Excerpt::Origin> origin_of(const BoundArg& arg) const;
 
   Backlog* backlog_;
   std::deque<Buffer> operands_;

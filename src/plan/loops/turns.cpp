@@ -83,7 +83,7 @@ void encode_scan(RoutineEncoder& encoder, const Loop& loop, const Frame& whole) 
     planned.encode(routine, inner.inputs(), outputs, inner.faults());
     routines.push_back(routine.finish());
   }
-  const bool is_slow = routines[0]->effort().flops > 0x1p36;
+  const bool is_slow = routines[0]->effort.flops > 0x1p36;
   encode_turns(encoder, std::move(routines), scan.length, std::move(cursors),
                is_slow ? TurnLength::Long : TurnLength::Short, turn_args(loop, frame));
 }

@@ -14,6 +14,8 @@ namespace ferrule::detail::cuda {
 
 namespace {
 
+constexpr int cooperative_attribute = 2;  ///< CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+
 void check_loading(CUresult result, const std::string& name) {
   if (granted(result)) return;
   if (result == CUresult::OutOfMemory) fail(result, fmt::format("load the kernel '{}'", name));
@@ -67,11 +69,15 @@ CUDA_KERNEL_NODE_PARAMS ModuleKernel::node_for(const Launch& launch, Parameters&
 void ModuleKernel::launch(const Launch& launch, void* native_queue) const {
   static constexpr CUlaunchAttribute early{CUlaunchAttribute::programmatic_stream_serialization,
                                            {1}};
+  static constexpr CUlaunchAttribute cooperative{cooperative_attribute, {1}};
   Parameters parameters{};
   const CUDA_KERNEL_NODE_PARAMS node = node_for(launch, parameters);
-  const CUlaunchConfig configuration{node.grid,     node.block,
-                                     shared_bytes_, static_cast<CUstream>(native_queue),
-                                     &early,        start_ == Start::Early ? 1U : 0U};
+  const CUlaunchConfig configuration{node.grid,
+                                     node.block,
+                                     shared_bytes_,
+                                     static_cast<CUstream>(native_queue),
+                                     start_ == Start::Early ? &early : &cooperative,
+                                     start_ == Start::AfterPredecessor ? 0U : 1U};
   const CUresult result =
       api().cuLaunchKernelEx(&configuration, function_, node.parameters, nullptr);
   if (result != CUresult::Success) fail(result, fmt::format("launch the kernel '{}'", name()));
@@ -107,15 +113,21 @@ Pipeline load_pipeline(CUcontext context, DeviceId device, const std::string& na
 Pipeline build_pipeline(CUcontext context, DeviceId device, int generation, const std::string& name,
                         const std::string& source) {
   require_usable();
-  const bool early = target_generation(generation) >= 90 &&
-                     source.find(dependent_launch_promise(name)) != std::string::npos;
+  const auto has_line = [&](const std::string& line) {
+    return source.find(line) != std::string::npos;
+  };
+  const bool early =
+      target_generation(generation) >= 90 && has_line(dependent_launch_promise(name));
+  const Start start = has_line(cooperative_launch_request(name)) ? Start::Cooperative
+                      : early                                    ? Start::Early
+                                                                 : Start::AfterPredecessor;
   const std::string request = shared_memory_request(name);
   std::uint32_t shared_bytes = 0;
   if (const std::size_t at = source.find(request); at != std::string::npos)
     std::from_chars(source.data() + at + request.size(), source.data() + source.size(),
                     shared_bytes);
   return load_pipeline(context, device, name, compile_cached(name, source, generation),
-                       shared_bytes, early ? Start::Early : Start::AfterPredecessor);
+                       shared_bytes, start);
 }
 
 }  // namespace ferrule::detail::cuda

@@ -20,12 +20,18 @@ inline std::string dependent_launch_promise(const std::string& name) {
   return "// ferrule: " + name + " first waits for the kernel before it.\n";
 }
 
+/// Source that has this line in place of that one gets a cooperative launch: all the threadgroups
+/// of the entry point run at once, or else the launch fails.
+inline std::string cooperative_launch_request(const std::string& name) {
+  return "// ferrule: the threadgroups of " + name + " wait for one another.\n";
+}
+
 /// In source, this and then a number give the entry point that much dynamic shared memory.
 inline std::string shared_memory_request(const std::string& name) {
   return "// ferrule: bytes of dynamic shared memory for " + name + ": ";
 }
 
-enum class Start : std::uint8_t { AfterPredecessor, Early };
+enum class Start : std::uint8_t { AfterPredecessor, Early, Cooperative };
 
 using ModuleHandle = std::shared_ptr<CUmod_st>;
 

@@ -32,51 +32,61 @@ Excerpt::Mark::Mark(const Recording& recording)
       effects(recording.timeline_waits.size() + recording.work_waits.size() +
               recording.signals.size() + recording.handlers.size()) {}
 
+Excerpt::Relative Excerpt::relative(const BoundArg& arg, const Mark& start,
+                                    const FindOrigin& find_origin) {
+  using enum Relative::Form;
+  if (arg.kind == Arg::Kind::Inline)
+    return {Inline, arg.kind, 0, number(arg.address) - start.inline_chunks, arg.size_bytes, {}};
+  const std::optional<Origin> origin = find_origin(arg);
+  if (!origin) {
+    unmoved_.push_back(arg);
+    unmoved_.back().handle = nullptr;
+    return {Unmoved, arg.kind, static_cast<std::uint32_t>(unmoved_.size() - 1), 0, 0, {}};
+  }
+  const auto& [operand, address, reach] = *origin;
+  const bool is_whole = arg.reach.begin == reach.begin && arg.reach.end == reach.end;
+  const bool is_within = arg.reach.begin >= reach.begin && arg.reach.end <= reach.end;
+  return {arg.size_bytes == 0 ? Unused
+          : is_whole          ? Whole
+          : is_within         ? Within
+                              : Beyond,
+          arg.kind,
+          static_cast<std::uint32_t>(operand),
+          number(arg.address) - address,
+          0,
+          {arg.reach.begin - address, arg.reach.end - address}};
+}
+
+Excerpt::Excerpt(const Recording& recording, const Mark& start, const FindOrigin& find_origin) {
+  args_.reserve(recording.args.size() - start.args);
+  for (const BoundArg& arg : std::span(recording.args).subspan(start.args))
+    args_.push_back(relative(arg, start, find_origin));
+  const auto chunks = std::span(recording.inline_chunks).subspan(start.inline_chunks);
+  inline_chunks_.assign(chunks.begin(), chunks.end());
+  const auto bytes = std::as_writable_bytes(std::span(inline_chunks_));
+  for (const auto& [position, arg] : std::span(recording.embedded).subspan(start.embedded)) {
+    const Relative found = relative(arg, start, find_origin);
+    if (found.form == Relative::Form::Unmoved) continue;
+    const std::size_t at = position - start.inline_chunks * sizeof(Recording::InlineChunk);
+    embedded_.emplace_back(at, found);
+    std::memset(&bytes[at], 0, sizeof(Address));
+  }
+  for (const Launch& launch : std::span(recording.launches).subspan(start.launches)) {
+    launches_.push_back(launch);
+    kernels_.push_back(launch.kernel->shared_from_this());
+  }
+}
+
 std::optional<Excerpt> Excerpt::take(const Recording& recording, const Mark& start,
                                      Operands operands) {
   if (Mark(recording).effects != start.effects) return std::nullopt;
-  const auto relative = [&](const BoundArg& arg) -> std::optional<Relative> {
-    using enum Relative::Form;
-    if (arg.kind == Arg::Kind::Inline)
-      return Relative{Inline,         arg.kind, 0, number(arg.address) - start.inline_chunks,
-                      arg.size_bytes, {}};
+  Excerpt made(recording, start, [&](const BoundArg& arg) -> std::optional<Origin> {
     const auto found = std::ranges::find(operands, arg.handle, &BoundArg::handle);
     if (found == operands.end()) return std::nullopt;
-    const BoundArg* base = *found;
-    const Address origin = number(base->address);
-    const bool is_within = arg.reach.begin >= base->reach.begin && arg.reach.end <= base->reach.end;
-    return Relative{arg.size_bytes == 0 ? Unused
-                    : is_within         ? Within
-                                        : Beyond,
-                    arg.kind,
-                    static_cast<std::uint32_t>(found - operands.begin()),
-                    number(arg.address) - origin,
-                    0,
-                    {arg.reach.begin - origin, arg.reach.end - origin}};
-  };
-
-  Excerpt made;
-  made.args_.reserve(recording.args.size() - start.args);
-  for (const BoundArg& arg : std::span(recording.args).subspan(start.args)) {
-    const std::optional<Relative> found = relative(arg);
-    if (!found) return std::nullopt;
-    made.args_.push_back(*found);
-  }
-  const auto chunks = std::span(recording.inline_chunks).subspan(start.inline_chunks);
-  made.inline_chunks_.assign(chunks.begin(), chunks.end());
-  const auto bytes = std::as_writable_bytes(std::span(made.inline_chunks_));
-  for (const auto& [position, arg] : std::span(recording.embedded).subspan(start.embedded)) {
-    const std::optional<Relative> found = relative(arg);
-    if (!found) return std::nullopt;
-    const std::size_t at = position - start.inline_chunks * sizeof(Recording::InlineChunk);
-    made.embedded_.emplace_back(at, *found);
-    std::memset(&bytes[at], 0, sizeof(Address));
-  }
-  if (hides_address(made.inline_chunks_, operands)) return std::nullopt;
-  for (const Launch& launch : std::span(recording.launches).subspan(start.launches)) {
-    made.launches_.push_back(launch);
-    made.kernels_.push_back(launch.kernel->shared_from_this());
-  }
+    return Origin{static_cast<std::size_t>(found - operands.begin()), number((*found)->address),
+                  (*found)->reach};
+  });
+  if (!made.unmoved_.empty() || hides_address(made.inline_chunks_, operands)) return std::nullopt;
   return made;
 }
 
@@ -87,6 +97,7 @@ void Excerpt::Relative::resolve(const BoundArg& base, BoundArg& bound) const {
   bound.size_bytes = base.size_bytes - offset;
   bound.native = base.native;
   bound.handle = base.handle;
+  if (form == Form::Whole) bound.reach = base.reach;
   if (form == Form::Within) bound.reach = {origin + reach.begin, origin + reach.end};
   if (form == Form::Beyond) bound.reach = {0, UINTPTR_MAX};
 }
@@ -112,6 +123,8 @@ void Excerpt::append_to(Recording& recording, Operands operands) const {
       bound.address = reinterpret_cast<void*>(copies_bytes ? first_chunk + arg.address : own);
       if (!copies_bytes) bound.reach = {own, own};
       bound.size_bytes = arg.inline_bytes;
+    } else if (arg.form == Relative::Form::Unmoved) {
+      bound = unmoved_[arg.operand];
     } else {
       arg.resolve(*operands[arg.operand], bound);
     }

@@ -91,6 +91,10 @@ std::string cuda_entry_point(const KernelDefinition& definition, const std::stri
   const std::string cluster = definition.cluster_size == 1
                                   ? ""
                                   : fmt::format("__cluster_dims__({}) ", definition.cluster_size);
+  // That header has a barrier for the whole grid.
+  const std::string start = definition.header == "grid_loop.h"
+                                ? cuda::cooperative_launch_request(name)
+                                : cuda::dependent_launch_promise(name);
   return fmt::format(
       "{}{}{}{}\nextern \"C\" __global__ void {}__launch_bounds__({}) {}({}) {{\n"
       "{}{}"
@@ -100,10 +104,9 @@ std::string cuda_entry_point(const KernelDefinition& definition, const std::stri
       "  await_predecessor();\n"
       "  {};\n"
       "}}\n",
-      arrival.types, cuda::dependent_launch_promise(name), cuda::shared_memory_request(name),
-      definition.dynamic_shared_bytes, cluster, bounds, name, arrival.parameters,
-      shared_memory(definition), arrival.statements, definition.setup, definition.prefetch,
-      definition.call);
+      arrival.types, start, cuda::shared_memory_request(name), definition.dynamic_shared_bytes,
+      cluster, bounds, name, arrival.parameters, shared_memory(definition), arrival.statements,
+      definition.setup, definition.prefetch, definition.call);
 }
 
 }  // namespace ferrule::detail

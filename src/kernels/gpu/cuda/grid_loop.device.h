@@ -8,7 +8,7 @@ namespace ferrule::shader {
 /// Each barrier adds 2^31 to it in all. A queue runs one launch of a kernel at a time.
 __device__ uint32 arrivals;
 
-/// All threadgroups must be resident. After it, each thread sees what the others have stored.
+/// The launch is cooperative. After it, each thread sees what the others have stored.
 FERRULE_FUNCTION void grid_barrier() {
   __syncthreads();
   if (threadIdx.x == 0) {
