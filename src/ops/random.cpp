@@ -12,6 +12,7 @@
 
 #include "base/threefry.h"
 #include "ferrule/ops.h"
+#include "graph/formula.h"
 #include "graph/nodes.h"
 #include "ops/checks.h"
 #include "ops/elementwise/maps.h"
@@ -57,6 +58,14 @@ class Draw {
     }
   }
 
+  /// For the expansion of a Formula that `by_formula` made.
+  Draw(std::span<const Array> inputs, DeviceId device)
+      : shape_(inputs[1].shape()),
+        key_(no_key),
+        scope_(device),
+        packed_key_(inputs[0]),
+        is_expansion_(true) {}
+
   void require_floating(Dtype dtype) const {
     if (!is_floating(dtype)) refuse(op_, "the dtype must be a real float, not {}.", name_of(dtype));
   }
@@ -74,9 +83,8 @@ class Draw {
     constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;
     const DeviceId device = default_device();
     const std::int64_t count = element_count(shape_);
-    if (!packed_key_) packed_key_ = key_ ? packed(*key_) : next_random_key(device);
     const Array inputs[] = {
-        rank == 0 ? *packed_key_ : *packed_key_ ^ (rank * golden_ratio),
+        rank == 0 ? packed_key() : packed_key() ^ (rank * golden_ratio),
         make_reshape(astype(make_iota(count, index_dtype(count), device), Dtype::UInt32), shape_,
                      device),
         make_constant(static_cast<std::uint32_t>(count), {}, device)};
@@ -85,6 +93,11 @@ class Draw {
 
   /// From 0 up to 1, in float32 or float64.
   [[nodiscard]] Array unit(Dtype dtype) {
+    static constexpr Formula formula{
+        "uniform", [](std::span<const Array> inputs, const FormulaAttributes&, DeviceId device) {
+          return Draw(inputs, device).unit(inputs[1].dtype());
+        }};
+    if (!is_expansion_) return by_formula(formula, dtype, {});
     const Array share = astype(words(), dtype) * 0x1p-32;
     if (dtype == Dtype::Float64) return share + astype(words(1) >> 11, dtype) * 0x1p-53;
     return minimum(share, 1 - 0x1p-24);
@@ -98,6 +111,16 @@ class Draw {
   /// Strictly between -1 and 1.
   [[nodiscard]] Array signed_unit(Dtype dtype) {
     return unit(dtype) * 2 - (1 - limits_of(dtype).epsilon / 2);
+  }
+
+  /// With a mean of 0, and in the dtype of the standard deviation.
+  [[nodiscard]] Array normal(const Array& deviation) {
+    static constexpr Formula formula{
+        "normal", [](std::span<const Array> inputs, const FormulaAttributes&, DeviceId device) {
+          Draw draw(inputs, device);
+          return erfinv(draw.signed_unit(inputs[1].dtype())) * (inputs[2] * std::numbers::sqrt2);
+        }};
+    return by_formula(formula, deviation.dtype(), {&deviation, 1});
   }
 
   [[nodiscard]] Array gumbel(Dtype dtype) { return -log(-log(positive_unit(dtype))); }
@@ -116,6 +139,23 @@ class Draw {
   }
 
  private:
+  static inline const Key no_key;
+
+  const Array& packed_key() {
+    if (!packed_key_) packed_key_ = key_ ? packed(*key_) : next_random_key(default_device());
+    return *packed_key_;
+  }
+
+  /// Its inputs are the key, a Constant like the result, and the parameters.
+  Array by_formula(const Formula& formula, Dtype dtype, std::span<const Array> parameters) {
+    const DeviceId device = default_device();
+    SmallVector<Array, 3> inputs;
+    inputs.push_back(packed_key());
+    inputs.push_back(make_constant(Scalar(0).cast(dtype), shape_, device));
+    inputs.append(parameters.begin(), parameters.end());
+    return make_formula({&formula}, inputs, dtype, shape_, device);
+  }
+
   static Array packed(const Array& key) {
     return astype(take(key, 0, 0), Dtype::UInt64) << 32 | astype(take(key, 1, 0), Dtype::UInt64);
   }
@@ -125,6 +165,7 @@ class Draw {
   const Key& key_;
   DeviceScope scope_;
   std::optional<Array> packed_key_;
+  bool is_expansion_ = false;
 };
 
 /// The bounds of a distribution. If both are numbers, the host chooses among formulas.
@@ -292,9 +333,7 @@ Array normal(const Shape& shape, Dtype dtype, std::optional<ArrayOrScalar> mean,
     const Array parts = erfinv(Draw("normal", pairs, key, stream).signed_unit(Dtype::Float32));
     return complex_from_parts(take(parts, 0, -1), take(parts, 1, -1), {});
   };
-  const Array scaled = is_complex
-                           ? draw_pairs() * factor
-                           : erfinv(draw.signed_unit(working)) * (factor * std::numbers::sqrt2);
+  const Array scaled = is_complex ? draw_pairs() * factor : draw.normal(factor);
   return astype(mean ? scaled + shift : scaled, dtype);
 }
 

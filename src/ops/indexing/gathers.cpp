@@ -9,6 +9,7 @@
 #include "ops/elementwise/complex.h"
 #include "ops/indexing/windows.h"
 #include "runtime/device_scope.h"
+#include "runtime/device_traits.h"
 
 namespace ferrule {
 namespace detail {
@@ -185,9 +186,26 @@ Array indices_from(const Array& start, const Array& counts, std::int64_t size) {
   return where(start < 0 && indices >= 0, indices + size, indices);
 }
 
-/// The block of `slice` and `slice_update`. Every axis that is not taken whole gets an index array.
-Selection block_of(std::string_view op, const Array& a, const Array& starts, const Axes& given_axes,
-                   const Shape& sizes, StreamOrDevice where) {
+/// The elements of `slice` and `slice_update`. Every axis that is not taken whole gets an index
+/// array.
+struct Block {
+  [[nodiscard]] Indexing indexing(OutOfBounds out_of_bounds) const {
+    return {shape, indices, indexed_axes, walked_axes, true, out_of_bounds};
+  }
+
+  Shape shape;
+  std::vector<Array> indices = {};
+  Axes indexed_axes = {};
+  Axes walked_axes = {};
+};
+
+/// Whether working out an index for each element takes less time than a launch for the indices.
+bool is_small_block(const Shape& sizes, DeviceId device) {
+  return element_count(sizes) <= (traits_of(device).is_simt ? 1 << 19 : 1 << 8);
+}
+
+Block block_of(std::string_view op, const Array& a, const Array& starts, const Axes& given_axes,
+               const Shape& sizes, StreamOrDevice where) {
   const DeviceScope scope(where);
   const Axes axes = checked_axes(op, given_axes, a.ndim());
   if (!is_integer(starts.dtype()) || starts.ndim() > 1 ||
@@ -200,38 +218,41 @@ Selection block_of(std::string_view op, const Array& a, const Array& starts, con
       !std::equal(sizes.begin(), sizes.end(), a.shape().begin(), std::less_equal())) {
     refuse(op, "a block of shape {} does not fit in the shape {}.", sizes, a.shape());
   }
-  // The indexed axes are kept side by side, so that they stay where they are.
-  int first = a.ndim();
-  int last = 0;
+  const DeviceId device = where.device();
+  Block block{sizes};
   for (int axis = 0; axis < a.ndim(); ++axis) {
-    if (!contains(axes, axis) && sizes[axis] == a.shape()[axis]) continue;
-    first = std::min(first, axis);
-    last = axis;
-  }
-  std::vector<Array> indices;
-  Axes indexed;
-  for (int axis = first; axis <= last && axis < a.ndim(); ++axis) {
-    Array index = arange(sizes[axis], Dtype::Int64, where);
-    if (const int* found = std::find(axes.begin(), axes.end(), axis); found != axes.end()) {
-      const Array start = as_indices(
-          op, starts.size() == 1 ? starts : take(starts, found - axes.begin()), where.device());
+    const int* const given = std::ranges::find(axes, axis);
+    const bool is_whole = given == axes.end() && sizes[axis] == a.shape()[axis];
+    block.walked_axes.push_back(is_whole ? axis : -1);
+    if (is_whole) continue;
+    if (block.indices.size() == max_index_arrays)
+      refuse(op, "at most {} axes can have a start or be taken in part.", max_index_arrays);
+    Shape aligned(a.ndim() - axis, 1);
+    aligned.front() = sizes[axis];
+    Array index = with_shape(arange(sizes[axis], Dtype::Int64), aligned, device);
+    if (given != axes.end()) {
+      Array start = as_indices(
+          op,
+          with_shape(starts.size() == 1 ? starts : take(starts, given - axes.begin()), {}, device),
+          device);
+      // Maps fuse into the kernel only if they have its shape.
+      if (sizes[axis] != 1 && is_small_block(sizes, device)) start = make_broadcast(start, sizes);
       index = sizes[axis] == 1 ? start
                                : indices_from(astype(start, Dtype::Int64), index, a.shape(axis));
     }
-    Shape aligned(last - axis + 1, 1);
-    aligned.front() = sizes[axis];
-    indices.push_back(with_shape(index, aligned, where.device()));
-    indexed.push_back(axis);
+    block.indices.push_back(std::move(index));
+    block.indexed_axes.push_back(axis);
   }
-  return {op, a.shape(), indices, indexed, first, where.device()};
+  return block;
 }
 
 }  // namespace
 
 Array slice(const Array& a, const Array& starts, const Axes& axes, const Shape& sizes,
             StreamOrDevice where) {
-  const Selection block = block_of("slice", a, starts, axes, sizes, where);
-  return axes.empty() && sizes == a.shape() ? a : block.read(a);
+  const Block block = block_of("slice", a, starts, axes, sizes, where);
+  if (block.indices.empty()) return a;
+  return make_gather(a, block.indexing(checked_read(a.dtype())), where.device());
 }
 
 Array slice_update(const Array& a, const Array& update, const Array& starts, const Axes& axes,
@@ -242,9 +263,10 @@ Array slice_update(const Array& a, const Array& update, const Array& starts, con
   for (int axis = a.ndim() - update.ndim() - 1; axis >= 0; --axis) {
     sizes.insert(sizes.begin(), contains(given, axis) ? 1 : a.shape()[axis]);
   }
-  const Selection block = block_of("slice_update", a, starts, axes, sizes, where);
-  if (axes.empty() && sizes == a.shape()) return full_like(a, update, {}, where);
-  return block.write(a, update);
+  const Block block = block_of("slice_update", a, starts, axes, sizes, where);
+  if (block.indices.empty()) return full_like(a, update, {}, where);
+  return make_scatter(a, update_for("slice_update", update, a.dtype(), sizes, where.device()),
+                      block.indexing(OutOfBounds::Raise), where.device());
 }
 
 Array take(const Array& a, const Array& indices, std::optional<int> given_axis,
