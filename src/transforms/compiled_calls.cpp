@@ -57,9 +57,23 @@ bool is_free(const Op& op) {
 
 }  // namespace
 
-CompiledCall::CompiledCall(std::shared_ptr<const TracedGraph> graph)
+TracedGraph graph_as_made(const Trace& trace, const Arrays& inputs, const Arrays& outputs) {
+  Arrays roots = record(trace, inputs, outputs, Coverage::AllMade).values;
+  std::erase_if(roots, [](const Array& a) { return a.node() == nullptr; });
+  const std::uint32_t origin = roots.empty() ? 0 : roots.back().node()->serial;
+  std::ranges::sort(roots, {}, [&](const Array& a) {
+    return static_cast<std::int32_t>(a.node()->serial - origin);
+  });
+  roots.insert(roots.end(), outputs.begin(), outputs.end());
+  TracedGraph graph = closed_graph(trace, inputs, roots, Coverage::AllMade);
+  graph.outputs.erase(graph.outputs.begin(), graph.outputs.end() - std::ssize(outputs));
+  return graph;
+}
+
+CompiledCall::CompiledCall(std::shared_ptr<const TracedGraph> graph, Inlining inlining)
     : graph_(std::move(graph)),
       suits_formula_(graph_->code.size() >= fewest_in_formula && computes_one_result(*graph_)) {
+  if (suits_formula_ && inlining == Inlining::Preferred) return;
   std::vector<bool> is_wanted(graph_->value_count);
   for (const ValueId id : graph_->outputs) is_wanted[id] = true;
   for (std::size_t i = graph_->code.size(); i-- > 0;) {
@@ -97,7 +111,7 @@ void CompiledCall::make_subgraph() {
   const Arrays results = run(graph, inputs, graph.captured);
   if (std::ranges::any_of(results, [](const Array& a) { return a.node()->size == 0; })) return;
   Subgraph call{.form = Subgraph::Form::Call, .graphs = {}};
-  call.graphs.push_back(closed_graph(trace, all, results, Coverage::AllMade));
+  call.graphs.push_back(graph_as_made(trace, all, results));
   subgraph_ = sealed(std::move(call));
   // A rule may capture arrays that a transform follows, and a custom op has no derivative.
   const auto is_opaque = [](const auto& each) { return each.op.has_several_results(); };

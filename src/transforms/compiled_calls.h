@@ -18,7 +18,12 @@ namespace ferrule::detail {
 
 class CompiledCall {
  public:
-  explicit CompiledCall(std::shared_ptr<const TracedGraph> graph);
+  /// Where it is preferred, a large graph too is a Formula if it can be, so that any number of
+  /// calls is inlined, and may be rolled.
+  enum class Inlining : std::uint8_t { WithinBounds, Preferred };
+
+  explicit CompiledCall(std::shared_ptr<const TracedGraph> graph,
+                        Inlining inlining = Inlining::WithinBounds);
 
   /// As `run`, with what the graph has captured.
   Arrays operator()(const Arrays& inputs, bool resizes) const;
@@ -36,6 +41,9 @@ class CompiledCall {
   std::vector<ValueId> results_;   ///< Of the graph, for each of the subgraph's.
   std::vector<std::size_t> tail_;  ///< The instructions that make the outputs of those: views.
 };
+
+/// As `closed_graph` of all that was made, in the order of its making, by which loops are rolled.
+TracedGraph graph_as_made(const Trace& trace, const Arrays& inputs, const Arrays& outputs);
 
 enum class Derivation : std::uint8_t { Jvp, Vjp, Batch };
 

@@ -5,6 +5,7 @@
 #include "ferrule/transforms.h"
 #include "ops/checks.h"
 #include "transforms/checks.h"
+#include "transforms/gradient_cache.h"
 #include "transforms/sweeps.h"
 
 namespace ferrule {
@@ -89,15 +90,19 @@ std::function<std::pair<Arrays, Arrays>(const Arrays&)> value_and_grad(
         arguments[inputs ? (*inputs)[i] : i] = chosen[i];
       return function(arguments);
     };
-    const Linearization linear(of_chosen, primals);
-    const Arrays& outputs = linear.outputs();
+    const bool is_outermost = current_trace() == 0;
+    std::optional<const Linearization> linear(std::in_place, of_chosen, primals);
+    Arrays outputs = linear->outputs();
     if (outputs.empty() || outputs[0].size() != 1) {
       refuse("grad",
              "the function's first output must be one number, but has shape {}. Reduce it with sum "
              "or mean, or use vjp.",
              outputs.empty() ? Shape{0} : outputs[0].shape());
     }
-    return std::pair(outputs, linear.vjp({ones_like(outputs[0], {}, outputs[0].device())}));
+    const auto call = is_outermost ? cached_gradient(linear->traced()) : std::nullopt;
+    if (!call) return std::pair(std::move(outputs), swept_gradient(linear->traced()));
+    linear.reset();
+    return std::pair(std::move(outputs), (*call)());
   };
 }
 

@@ -378,13 +378,13 @@ Linearization::Linearization(const Function& function, const Arrays& primals, Di
   treat_integers_as_floats(traced_);
 }
 
-Arrays Linearization::vjp(const Tangents& cotangents) const {
-  const std::size_t count = traced_.graph.inputs.size();
-  Backward backward(traced_, std::vector(count, true));
+Arrays input_cotangents(const Traced& traced, const Tangents& cotangents) {
+  const std::size_t count = traced.graph.inputs.size();
+  Backward backward(traced, std::vector(count, true));
   backward.run(cotangents);
   Arrays results;
   for (std::size_t i = 0; i < count; ++i)
-    results.push_back(backward.total_of(i).take(traced_.values[i]));
+    results.push_back(backward.total_of(i).take(traced.values[i]));
   return results;
 }
 

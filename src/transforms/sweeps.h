@@ -15,6 +15,9 @@ Tangents jvp_sweep(const TracedGraph& graph, const Arrays& values, const Tangent
 Tangents vjp_sweep(const Traced& traced, const std::vector<bool>& wanted,
                    const Tangents& cotangents);
 
+/// From a cotangent for each of the first outputs to one for each input.
+Arrays input_cotangents(const Traced& traced, const Tangents& cotangents);
+
 enum class Direction : std::uint8_t { Forward, Backward };
 
 /// A function's graph at some inputs. It is a trace, so it lives inside any outer transform.
@@ -25,10 +28,13 @@ class Linearization {
                 Direction direction = Direction::Backward);
 
   [[nodiscard]] const Arrays& outputs() const { return outputs_; }
+  [[nodiscard]] const Traced& traced() const { return traced_; }
   /// From one for each input to one for each output.
   [[nodiscard]] Arrays jvp(Tangents given) const;
   /// From one for each output to one for each input.
-  [[nodiscard]] Arrays vjp(const Tangents& cotangents) const;
+  [[nodiscard]] Arrays vjp(const Tangents& cotangents) const {
+    return input_cotangents(traced_, cotangents);
+  }
 
  private:
   Trace trace_;

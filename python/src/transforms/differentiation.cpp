@@ -38,7 +38,8 @@ class Choice {
       if (static_cast<std::size_t>(number) >= args.size())
         refuse("argument " + std::to_string(number) + " is chosen, but the call has " +
                std::to_string(args.size()) + ".");
-      only_arrays_in(args[number], op_ + ": argument " + std::to_string(number));
+      if (as_array(args[number]) == nullptr)
+        only_arrays_in(args[number], op_ + ": argument " + std::to_string(number));
       trees.append(args[number]);
     }
     nb::object positional = numbers_.empty()       ? nb::none()
@@ -62,13 +63,19 @@ class Choice {
                                 nb::object& form) const {
     const LentTree lent(given, primals);
     const nb::object& tree = lent.copy();
-    nb::list positional(args);
-    const auto named = nb::steal<nb::dict>(PyDict_Copy(kwargs.ptr()));
+    // The function comes first.
+    Objects positional{nb::borrow(function)};
+    for (const nb::handle argument : args) positional.push_back(nb::borrow(argument));
     const nb::object trees = names_.empty() ? tree : nb::object(tree[0]);
     for (std::size_t i = 0; i < numbers_.size(); ++i)
-      positional[numbers_[i]] = numbers_.size() == 1 ? trees : nb::object(trees[i]);
-    if (!names_.empty()) named.attr("update")(tree[1]);
-    nb::object result = call_python(function, *positional, **named);
+      positional[1 + numbers_[i]] = numbers_.size() == 1 ? trees : nb::object(trees[i]);
+    const nb::object named = names_.empty()
+                                 ? nb::object(kwargs)
+                                 : from_slot(PyNumber_Or(kwargs.ptr(), nb::object(tree[1]).ptr()));
+    SmallVector<PyObject*, 8> pointers;
+    for (const nb::object& object : positional) pointers.push_back(object.ptr());
+    nb::object result = from_slot(PyObject_VectorcallDict(guarded_caller().ptr(), pointers.data(),
+                                                          pointers.size(), named.ptr()));
     form = lent.write_back();
     return result;
   }
