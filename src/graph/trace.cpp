@@ -4,6 +4,8 @@
 #include <map>
 #include <mutex>
 
+#include "graph/live_traces.h"
+
 namespace ferrule::detail {
 namespace {
 
@@ -81,8 +83,11 @@ Array Trace::placeholder(const ArraySpec& spec, DeviceId device) const {
 
 TraceNumber current_trace() { return innermost; }
 
+bool are_traces_live() { return outermost().oldest.load(std::memory_order_relaxed) != UINT64_MAX; }
+
 bool is_traced(const Node& node) {
   if (node.trace < outermost().oldest.load(std::memory_order_relaxed)) return false;
+  if (innermost != 0 && node.trace >= (innermost & ~inner_mask)) return true;
   const std::lock_guard lock(outermost().mutex);
   return list_for(node) != nullptr;
 }

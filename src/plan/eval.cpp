@@ -40,14 +40,13 @@ void start(std::span<const Array> arrays, Commit mode) {
 namespace detail {
 namespace {
 
-void run(Tape& tape, Commit mode) {
-  ExecutableLookup executables(tape);
+void run(Tape& tape, std::span<const Array> targets, Commit mode) {
+  ExecutableLookup executables(tape, targets);
   if (executables.run(mode)) return;
   const FittedPlan fitted = fit(tape);
   if (fitted.is_rewritten) evals_fitted.add();
   prepare_kernels(tape, *fitted.plan);
-  executables.learn(fitted);
-  run_plan(tape, *fitted.plan, mode);
+  if (!executables.learn_or_run(fitted, mode)) run_plan(tape, *fitted.plan, mode);
 }
 
 /// Stops at each op that picks from an absent table, to see what it picks.
@@ -58,13 +57,14 @@ void run_in_turn(std::vector<Arrays> indices) {
     {
       Tape tape(wanted, current_fusion());
       tape.allow_picking();
-      run(tape, Commit::WillWait);
+      run(tape, wanted, Commit::WillWait);
     }
     for (const Submitted& work : wanted.back().node()->storage->writers()) wait_interruptibly(work);
   }
 }
 
 void plan_and_run(std::span<const Array> arrays, Commit mode) {
+  if (run_expected_executable(arrays, current_fusion(), mode)) return;
   std::optional<Tape> tape(std::in_place, arrays, current_fusion());
   if (tape->spills()) {
     rewrite(*tape);
@@ -74,7 +74,7 @@ void plan_and_run(std::span<const Array> arrays, Commit mode) {
       tape.emplace(arrays, current_fusion()).allow_picking();
     }
   }
-  run(*tape, mode);
+  run(*tape, arrays, mode);
 }
 
 /// False if there is more to do. See Note [Subgraphs on the host].

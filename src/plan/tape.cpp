@@ -1,35 +1,16 @@
 #include "plan/tape.h"
 
 #include <algorithm>
-#include <condition_variable>
 #include <mutex>
 
 #include "ferrule/error.h"
 #include "graph/subgraph.h"
-#include "plan/subgraphs.h"
+#include "plan/claims.h"
+#include "plan/op_word.h"
 
 namespace ferrule::detail {
 namespace {
 
-struct Claims {
-  std::mutex mutex;
-  std::condition_variable ended;
-  std::uint64_t last = 0;
-  /// A node is claimed while its `claim` is among these, so ending an eval touches no node.
-  std::vector<std::uint64_t> running;
-
-  [[nodiscard]] bool is_running(std::uint64_t claim) const {
-    return std::find(running.begin(), running.end(), claim) != running.end();
-  }
-};
-
-Claims& claims() {
-  static auto* const instance = new Claims;  // Threads may outlive static destructors.
-  return *instance;
-}
-
-/// Such an eval could wait for a claim of its own thread.
-thread_local bool is_inside_eval = false;
 thread_local std::size_t last_size = 32;
 
 /// For an unevaluated node, before its inputs are visited.
@@ -54,27 +35,7 @@ void prepare(const Array& array) {
   }
 }
 
-/// Which op of its kind a node is, where a plan may depend on that.
-std::uint32_t op_code(Kind kind, const Node& node) {
-  if (kind == Kind::Map) return static_cast<std::uint32_t>(node.as<MapAttributes>().op);
-  if (kind == Kind::Reduce) return static_cast<std::uint32_t>(node.as<ReduceAttributes>().op);
-  if (kind == Kind::ArgReduce) {
-    const auto [op, axis] = node.as<ArgReduceAttributes>();
-    return static_cast<std::uint32_t>(op) | axis << 1;
-  }
-  if (kind == Kind::Gather) return static_cast<std::uint32_t>(node.places().out_of_bounds);
-  if (kind == Kind::Scatter) {
-    const auto& scatter = node.as<ScatterAttributes>();
-    return static_cast<std::uint32_t>(scatter.out_of_bounds) |
-           static_cast<std::uint32_t>(scatter.op) << 2;
-  }
-  return kind == Kind::Composite ? node.as<CompositeAttributes>().parameters.index() : 0;
-}
-
 }  // namespace
-
-NestedEval::NestedEval() : was_inside_eval_(std::exchange(is_inside_eval, false)) {}
-NestedEval::~NestedEval() { is_inside_eval = was_inside_eval_; }
 
 bool have_same_squeezed_shape(const Node& a, const Node& b) {
   if (a.size != b.size) return false;
@@ -88,7 +49,7 @@ bool have_same_squeezed_shape(const Node& a, const Node& b) {
 }
 
 Tape::Tape(std::span<const Array> targets, Fusion fusion) : targets_(targets), fusion_(fusion) {
-  if (is_inside_eval) {
+  if (is_inside_eval()) {
     throw InvalidArgument("eval: arrays cannot be evaluated while an op records its dispatches.");
   }
   // Growing would copy them, and the last eval's size is a good guess.
@@ -101,9 +62,8 @@ Tape::Tape(std::span<const Array> targets, Fusion fusion) : targets_(targets), f
     claims().ended.wait(lock);
   }
   find_held();
-  claims().running.push_back(claim_);
+  claims().begin(claim_);
   last_size = std::clamp<std::size_t>(entries_.size(), 32, 32'768);
-  is_inside_eval = true;
 }
 
 Tape::Tape(const Tape& model, std::span<const Array> clones)
@@ -119,12 +79,7 @@ Tape::Tape(const Tape& model, std::span<const Array> clones)
 
 Tape::~Tape() {
   if (claim_ == 0) return;
-  is_inside_eval = false;
-  {
-    const std::lock_guard lock(claims().mutex);
-    std::erase(claims().running, claim_);
-    claims().ended.notify_all();
-  }
+  claims().end(claim_);
   // Readers first, so that each node is freed as it is met, while it is in the cache.
   while (!entries_.empty()) entries_.pop_back();
 }
@@ -176,13 +131,15 @@ bool Tape::record(std::span<const Array> first) {
     std::uint32_t next_input;
   };
   SmallVector<Visit, 64> stack;
-  claim_ = ++claims().last;
+  Claims& all = claims();
+  claim_ = ++all.last;
 
   const auto enter = [&](const Array& array) {
     Node& node = *array.node();
     if (node.claim == claim_) return true;
     if (!node.is_evaluated()) {
-      if (claims().is_running(node.claim)) return false;
+      if (all.is_running(node.claim)) return false;
+      for (const Array& input : node.inputs) __builtin_prefetch(input.node());
       prepare(array);
     }
     node.claim = claim_;
@@ -263,17 +220,7 @@ void Tape::find_held() {
 }
 
 std::uint32_t Tape::op_word(EntryId id) const {
-  static_assert(static_cast<int>(Kind::Replaced) < 32 && map_ops.size() <= 128 &&
-                dtype_table.size() <= 16);
-  const Kind kind = entries_[id].kind;
-  const Node& n = node(id);
-  const std::uint32_t word = static_cast<std::uint32_t>(kind) |
-                             static_cast<std::uint32_t>(n.dtype) << 5 |
-                             static_cast<std::uint32_t>(n.shape.size()) << 9;
-  // Where an input came from, and whether it may be overwritten, is settled when it is bound.
-  if (kind == Kind::Input) return word;
-  const std::uint32_t device = n.device.type == DeviceType::Cpu ? 0 : 1 + n.device.index;
-  return word | op_code(kind, n) << 15 | device << 22;
+  return detail::op_word(entries_[id].kind, node(id));
 }
 
 PlanKey Tape::key() const {

@@ -45,6 +45,7 @@ def counting():
         "bytes_spilled",
         "evals_fitted",
         "plans_built",
+        "executable_hits",
         "stages",
         "dispatches",
     )

@@ -174,16 +174,17 @@ def test_it_runs_under_a_limit_that_its_plan_just_fits():
     assert counts.hits == 1
 
 
-def test_an_update_at_an_offset_in_an_array_is_one_launch():
+@pytest.mark.parametrize("thickness", [1, 3])
+def test_an_update_at_an_offset_in_an_array_is_one_launch(thickness):
     cache, expected = evaluated(np.zeros((2, 8, 4), np.float32)), np.zeros((2, 8, 4))
-    for position in [0, 3, -1]:
-        row, start = evaluated(normal(7, 2, 1, 4)), evaluated(np.array([position, 0]))[:1]
+    for position in [0, 3, -thickness]:
+        row, start = evaluated(normal(7, 2, thickness, 4)), evaluated(np.array([position, 0]))[:1]
         mx.synchronize()
         before = ferrule.counters().dispatches
         mx.eval(cache := mx.slice_update(cache, row, start, [1]))
         mx.synchronize()
         launches = ferrule.counters().dispatches - before
-        expected[:, position] = normal(7, 2, 4)
+        expected[:, position + np.arange(thickness)] = normal(7, 2, thickness, 4)
         np.testing.assert_array_equal(cache.tolist(), expected)
     assert launches == 1
 
@@ -224,3 +225,53 @@ def test_an_optimizer_follows_its_rate_and_its_settings():
         velocity = momentum * velocity + expected
         expected = expected - rate * velocity
         np.testing.assert_allclose(model.layers[4].weight, expected, 1e-4, 1e-7)
+
+
+def test_an_expected_graph_may_be_joined_or_held_otherwise():
+    a, b = evaluated(normal(0, 4, 4)), evaluated(normal(1, 4, 4))
+    x, y = normal(0, 4, 4), normal(1, 4, 4)
+
+    def usual():
+        mx.eval((mx.exp(a) - mx.exp(b)).T.sum(0))
+
+    def held():
+        first = mx.exp(a)
+        mx.eval((first - mx.exp(b)).T.sum(0))
+        return first
+
+    def shared():
+        both = mx.exp(a)
+        result = (both - both).T.sum(0)
+        del both
+        return result
+
+    others = [
+        (held, np.exp(x)),
+        (shared, np.zeros(4)),
+        (lambda: (mx.exp(a) - mx.exp(a)).T.sum(0), np.zeros(4)),
+        (lambda: (mx.exp(b) - mx.exp(a)).T.sum(0), (np.exp(y) - np.exp(x)).sum(1)),
+        (lambda: (mx.exp(a) - mx.exp(b)).T.sum(1), (np.exp(x) - np.exp(y)).sum(0)),
+        (lambda: (mx.exp(a) - mx.exp(b[:1])).T.sum(0), (np.exp(x) - np.exp(y[:1])).sum(1)),
+    ]
+    for other, expected in others:
+        for _ in range(WARM_UP):
+            usual()
+        np.testing.assert_allclose(other(), expected, 1e-5, 1e-5)
+
+
+def test_sizes_that_change_under_a_formula_still_get_an_executable():
+    w = evaluated(normal(0, 8, 8))
+
+    def check(rows):
+        x = normal(rows, rows, 8)
+        y = mx.fast.rms_norm(evaluated(x), None, 1e-5).sum(0, keepdims=True) @ w
+        y = mx.cumsum(mx.cumsum(y, 1) @ w, 1)
+        expected = np.cumsum(rms_norm(x).sum(0) @ normal(0, 8, 8)) @ normal(0, 8, 8)
+        np.testing.assert_allclose(y[0], np.cumsum(expected), 1e-3, 1e-3)
+
+    for rows in range(3, 3 + 2 * WARM_UP):
+        check(rows)
+    with Counting() as counts:
+        for rows in range(20, 23):
+            check(rows)
+    assert counts.hits == 3

@@ -122,3 +122,36 @@ def test_predict_foresees_a_rolled_loop():
     foreseen = ferrule.memory.predict(path).peak
     mx.eval(path)
     assert abs(ferrule.memory.peak_memory() - foreseen) <= 1 << 16
+
+
+def test_scalars_that_change_from_eval_to_eval_keep_an_executable():
+    start = mx.array(normal(np, 0, ROWS, 8))
+
+    def anneal(xp, x, heat, push):
+        for turn in range(40):
+            x = x + heat / (turn + 5) * (push - x / xp.abs(x).sum(1, keepdims=True))
+        return x
+
+    for heat in range(1, 10):
+        with counting() as rises:
+            last = anneal(mx, start, heat / 10, heat / 7)
+            mx.eval(last)
+        assert_close(last, anneal(np, normal(np, 0, ROWS, 8), heat / 10, heat / 7))
+    assert (rises["executable_hits"], rises["plans_built"]) == (1, 0)
+
+
+def test_an_executable_of_a_loop_draws_new_numbers():
+    def wander(seed, after_turn):
+        mx.random.seed(seed)
+        x = mx.ones((ROWS, 8))
+        for _ in range(20):
+            x = x / mx.abs(x).sum(1, keepdims=True) + 0.1 * mx.random.normal(x.shape)
+            after_turn(x)
+        mx.eval(x)
+        return x
+
+    for seed in range(5):
+        with counting() as rises:
+            last = wander(seed, id)
+    assert rises["executable_hits"] == 1
+    assert_close(last, np.array(wander(seed, mx.eval)))

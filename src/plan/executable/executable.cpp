@@ -1,6 +1,7 @@
 #include "plan/executable/executable.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/counters.h"
 #include "ferrule/error.h"
@@ -69,10 +70,12 @@ Executable::Executable(Origins origins, const Tape& tape, const FittedPlan& fitt
       steps_(shadow_, *plan_),
       shapes_stages_(tape.size()),
       measured_bytes_(fitted.measured_bytes),
+      is_audited_(origins_.is_fixed.size(), origins_.has_applied_rules ? 0 : 1),
       owns_storage_(tape.size()) {
   for (EntryId id = 0; id < size(); ++id) {
     if (tape[id].kind == Kind::Input) {
       inputs_.push_back(id);
+      if (origins_.source_of[id] != no_entry) loans_.push_back({id, origins_.source_of[id]});
     } else if (tape[id].is_held && origins_.source_of[id] != no_entry) {
       held_.push_back(origins_.source_of[id]);
     }
@@ -91,7 +94,6 @@ Executable::Executable(Origins origins, const Tape& tape, const FittedPlan& fitt
         releases_.emplace_back(step, id);
     }
   }
-  borrowed_.resize(inputs_.size());
   clear();
 }
 
@@ -99,16 +101,27 @@ bool Executable::is_obsolete() const {
   return std::ranges::any_of(origins_.graphs, [](const auto& graph) { return graph.expired(); });
 }
 
-std::optional<std::size_t> Executable::compare(const Tape& source) {
+std::optional<std::size_t> Executable::compare(const SourceGraph& source) {
+  awaits_audit_ = false;
   if (!origins_.signature.compare(source, origins_.is_fixed, changed_)) return std::nullopt;
   return changed_.size();
 }
 
-bool Executable::run(const Tape& source, Commit mode) {
+std::optional<std::size_t> Executable::match(const Skeleton& skeleton,
+                                             std::span<const Array> targets, SourceGraph& source) {
+  if (!skeleton.match(targets, origins_.signature, source, changed_) ||
+      std::ranges::any_of(changed_, [&](EntryId id) { return origins_.is_fixed[id] != 0; }))
+    return std::nullopt;
+  return changed_.size();
+}
+
+bool Executable::run(const SourceGraph& source, Commit mode) {
   source_ = &source;
+  const std::optional<Arrays> gathered = gather_scalars();
+  if (!gathered) return false;
   const bool was_verified = is_verified_;
   apply_changes();
-  borrow();
+  borrow(*gathered);
   try {
     is_verified_ = is_verified_ || is_still_planned(was_verified);
     if (is_verified_ && !need_) need_.emplace(shadow_, *plan_);
@@ -116,9 +129,12 @@ bool Executable::run(const Tape& source, Commit mode) {
     give_back();
     throw;
   }
-  const bool is_sure = is_verified_ && need_->surely_fits(shadow_, inputs_);
+  for (const EntryId id : changed_) needs_audit_ |= std::exchange(is_audited_[id], 1) == 0;
+  awaits_audit_ = is_verified_ && needs_audit_;
+  const bool may_run = is_verified_ && !awaits_audit_;
+  const bool is_sure = may_run && need_->surely_fits(shadow_, inputs_);
   if (!is_sure &&
-      !(is_verified_ && measured_bytes_ && need_->has_room(shadow_, inputs_, *measured_bytes_))) {
+      !(may_run && measured_bytes_ && need_->has_room(shadow_, inputs_, *measured_bytes_))) {
     give_back();
     return false;
   }
@@ -131,12 +147,27 @@ bool Executable::run(const Tape& source, Commit mode) {
   return true;
 }
 
+bool Executable::passes_audit(const Tape& planned) {
+  needs_audit_ = false;
+  if (planned.size() != size()) return false;
+  Words wanted;
+  Words found;
+  for (EntryId id = 0; id < size(); ++id) {
+    const Kind kind = shadow_[id].kind;
+    if (planned[id].kind != kind) return false;
+    if (kind == Kind::Custom) continue;  // It has its attributes only while it runs.
+    append_signature(planned.node(id), kind, wanted);
+    append_signature(shadow_.node(id), kind, found);
+  }
+  return found == wanted;
+}
+
 void Executable::run_shadow(Commit mode) {
-  const Tape& source = *source_;
+  const SourceGraph& source = *source_;
   plan_hits.add();
   executable_hits.add();
   for (const EntryId id : origins_.unused_inputs) {
-    if (!source[id].is_held) source.node(id).storage.reset();
+    if (!source.is_held(id)) source.node(id).storage.reset();
   }
   for (const EntryId id : origins_.inlined_calls) {
     source.node(id).inputs.clear();
@@ -151,16 +182,39 @@ void Executable::run_shadow(Commit mode) {
   }
   // What is made from nothing stays unevaluated, and a rule may have found that it is.
   const auto is_left = [&](EntryId id) {
-    return !source.node(id).is_evaluated() && source[id].kind != Kind::Constant;
+    return !source.node(id).is_evaluated() && source.node(id).kind != Kind::Constant;
   };
   if (std::ranges::any_of(held_, is_left)) restore_graph();
   clear();
 }
 
+/// None if operands that shared a sequence no longer have the same values.
+std::optional<Arrays> Executable::gather_scalars() const {
+  Arrays sequences;
+  for (const auto& [input, first_bytes, operands] : origins_.gathered) {
+    const Node& model = shadow_.node(input);
+    const std::size_t item_bytes = size_of(model.dtype);
+    std::string shared;
+    for (const std::vector<EntryId>& scalars : operands) {
+      std::string bytes = first_bytes;
+      for (std::size_t turn = 0; turn < scalars.size(); ++turn) {
+        if (scalars[turn] == no_entry) continue;
+        std::memcpy(&bytes[turn * item_bytes],
+                    &source_->node(scalars[turn]).as<ConstantAttributes>().bits, item_bytes);
+      }
+      if (!shared.empty() && bytes != shared) return std::nullopt;
+      shared = std::move(bytes);
+    }
+    sequences.push_back(Array::from_host(shared.data(), model.shape, model.dtype));
+  }
+  return sequences;
+}
+
 void Executable::apply_changes() {
   steps_.begin_run();
+  for (const EntryId id : changed_) origins_.signature.update(*source_, id);
+  std::erase_if(changed_, [&](EntryId id) { return origins_.shadow_of[id] == no_entry; });
   for (const EntryId id : changed_) {
-    origins_.signature.update(*source_, id);
     const Node& from = source_->node(id);
     const EntryId own = origins_.shadow_of[id];
     Node& to = shadow_.node(own);
@@ -202,29 +256,32 @@ bool Executable::is_still_planned(bool was_verified) {
 
 /// An input that nothing else holds gives its storage up, so that it can be donated or freed. That
 /// of any other is only pointed to, and means nothing between runs.
-void Executable::borrow() {
-  for (std::size_t i = 0; i < inputs_.size(); ++i) {
-    const EntryId id = inputs_[i];
-    const Tape::Entry& origin = (*source_)[origins_.source_of[id]];
-    std::shared_ptr<Storage>& storage = origin.array.node()->storage;
-    const Storage* const earlier =
-        std::exchange(borrowed_[i], origin.is_held ? storage.get() : nullptr);
-    if (origin.is_held && earlier == storage.get()) continue;
-    if (origin.is_held != shadow_[id].is_held) stages.layouts.clear();
-    shadow_.set_held(id, origin.is_held);
-    owns_storage_[id] = origin.is_held ? 0 : 1;
+void Executable::borrow(const Arrays& gathered) {
+  for (auto& [id, origin, last] : loans_) {
+    const bool is_held = source_->is_held(origin);
+    std::shared_ptr<Storage>& storage = source_->node(origin).storage;
+    const Storage* const earlier = std::exchange(last, is_held ? storage.get() : nullptr);
+    if (is_held && earlier == storage.get()) continue;
+    if (is_held != shadow_[id].is_held) stages.layouts.clear();
+    shadow_.set_held(id, is_held);
+    owns_storage_[id] = is_held ? 0 : 1;
     shadow_.node(id).storage =
-        origin.is_held ? std::shared_ptr<Storage>(std::shared_ptr<void>(), storage.get())
-                       : std::move(storage);
+        is_held ? std::shared_ptr<Storage>(std::shared_ptr<void>(), storage.get())
+                : std::move(storage);
+  }
+  for (std::size_t i = 0; i < gathered.size(); ++i) {
+    const EntryId id = origins_.gathered[i].input;
+    shadow_.set_held(id, false);
+    owns_storage_[id] = 1;
+    shadow_.node(id).storage = std::move(gathered[i].node()->storage);
   }
   for (const EntryId id : customs_)
     shadow_.node(id).attributes = source_->node(origins_.source_of[id]).attributes;
 }
 
 void Executable::give_back() {
-  for (const EntryId id : inputs_) {
-    const EntryId origin = origins_.source_of[id];
-    if (!(*source_)[origin].is_held)
+  for (const auto& [id, origin, last] : loans_) {
+    if (!source_->is_held(origin))
       source_->node(origin).storage = std::move(shadow_.node(id).storage);
   }
   clear();
@@ -237,23 +294,23 @@ void Executable::clear() {
 }
 
 /// The source's node for an entry of the shadow; null unless there is one and it is held.
-const Array* Executable::held_node(EntryId id) const {
+Node* Executable::held_node(EntryId id) const {
   const EntryId origin = origins_.source_of[id];
-  return origin != no_entry && (*source_)[origin].is_held ? &(*source_)[origin].array : nullptr;
+  return origin != no_entry && source_->is_held(origin) ? &source_->node(origin) : nullptr;
 }
 
 /// Null if the entry's value has not been computed, or is gone.
 std::shared_ptr<Storage> Executable::storage_of(EntryId id) const {
   const EntryId value = plan_->value_of[id];
   const bool is_borrowed = shadow_[value].kind == Kind::Input && shadow_[value].is_held;
-  return (is_borrowed ? *held_node(value)->node() : shadow_.node(value)).storage;
+  return (is_borrowed ? *held_node(value) : shadow_.node(value)).storage;
 }
 
 /// Gives each held node that has no value yet the part of the shadow that has not run.
 void Executable::restore_graph() {
   std::vector<bool> is_needed(size());
   for (EntryId id = size(); id-- > 0;) {
-    const Array* held = held_node(id);
+    const Node* held = held_node(id);
     if (held != nullptr) is_needed[id] = true;
     if (!is_needed[id] || (held != nullptr && held->is_evaluated()) || storage_of(id)) continue;
     for (const EntryId input : shadow_.inputs(id)) is_needed[node_input(shadow_, id, input)] = true;
@@ -262,21 +319,21 @@ void Executable::restore_graph() {
   Arrays nodes(size(), Array(nullptr));
   for (EntryId id = 0; id < size(); ++id) {
     if (!is_needed[id] || shadow_[id].kind == Kind::Result) continue;
-    const Array* held = held_node(id);
+    Node* held = held_node(id);
     const Node& node = shadow_.node(id);
     if (held == nullptr) {
       nodes[id] = storage_of(id) ? input_like(node, storage_of(id))
                                  : clone_of(node, inputs_among(nodes, shadow_, id));
       continue;
     }
-    nodes[id] = *held;
+    nodes[id] = held->share();
     if (held->is_evaluated()) continue;
     if (storage_of(id)) {
-      held->node()->set_evaluated(storage_of(id));
+      held->set_evaluated(storage_of(id));
     } else {
       const Arrays inputs = inputs_among(nodes, shadow_, id);
-      held->node()->inputs = {inputs.begin(), inputs.end()};
-      held->node()->is_replaced = node.kind == Kind::Replaced;
+      held->inputs = {inputs.begin(), inputs.end()};
+      held->is_replaced = node.kind == Kind::Replaced;
     }
   }
 }
@@ -287,7 +344,7 @@ void Executable::encode(const Binding& binding, StepId first, StepId end) {
 
 void Executable::set_evaluated(EntryId id, std::shared_ptr<Storage> storage) {
   if (storage && storage.use_count() == 0) storage = storage_of(id);  // A view of a borrowed input.
-  if (const Array* held = held_node(id)) held->node()->set_evaluated(storage);
+  if (Node* held = held_node(id)) held->set_evaluated(storage);
   owns_storage_[id] = storage ? 1 : 0;
   shadow_.node(id).storage = std::move(storage);
 }

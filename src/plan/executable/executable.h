@@ -8,7 +8,9 @@
 //
 // A size, an offset or a scalar that differs is copied into the shadow, and the steps that see it
 // are bound again. The guards and the rules that declined are then asked anew. An entry near a
-// rewrite that did apply is *fixed*: if it differs, the eval goes the long way.
+// rewrite that did apply is *fixed*: if it differs, the eval is rewritten after all, and the tape
+// that this gives may be the source of another executable. The scalars that rolling has gathered
+// into a sequence are not fixed, as a sampler's random keys and a solver's times change.
 //
 // An executable holds no buffer between runs. It allocates what the plan alone would, in the same
 // order, so the limit and `predict` need not know of it. It runs only where its plan fits
@@ -16,13 +18,14 @@
 // the graph is whole.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "plan/executable/bound_steps.h"
 #include "plan/executable/origins.h"
-#include "plan/executable/signature.h"
+#include "plan/executable/skeleton.h"
 #include "plan/execute/running.h"
 #include "plan/fit/fitting.h"
 #include "plan/rewrite/rewrite.h"
@@ -41,21 +44,34 @@ class Executable final : Repetition {
   [[nodiscard]] EntryId size() const { return shadow_.size(); }
   /// Whether a traced graph that it was made for is gone, so that it can never run again.
   [[nodiscard]] bool is_obsolete() const;
-  /// In how many entries a tape with its key differs. None if any of those is fixed.
-  std::optional<std::size_t> compare(const Tape& source);
+  /// In how many entries a source with its key differs. None if any of those is fixed.
+  std::optional<std::size_t> compare(const SourceGraph& source);
+  /// The same for the graph of `targets`, which `source` gets if it has the skeleton.
+  std::optional<std::size_t> match(const Skeleton& skeleton, std::span<const Array> targets,
+                                   SourceGraph& source);
 
-  /// After `compare`. False, with the source as it was, if the plan no longer holds or has no room.
-  bool run(const Tape& source, Commit mode);
+  /// After either. False, with the source as it was, if the plan no longer holds or has no room.
+  bool run(const SourceGraph& source, Commit mode);
+
+  /// Whether `run` declined only because an entry has changed for the first time, though a rule may
+  /// have looked further than `reach_of_rules`. The eval then goes the long way, and shows it the
+  /// result.
+  [[nodiscard]] bool awaits_audit() const { return awaits_audit_; }
+  /// Whether the planned tape is as the shadow has become.
+  bool passes_audit(const Tape& planned);
+  /// For an executable whose rules have failed an audit.
+  void fix_all_entries() { std::ranges::fill(origins_.is_fixed, 1); }
 
  private:
   void run_shadow(Commit mode);
+  [[nodiscard]] std::optional<Arrays> gather_scalars() const;
   void apply_changes();
   [[nodiscard]] bool is_still_planned(bool was_verified);
-  void borrow();
+  void borrow(const Arrays& gathered);
   void give_back();
   void restore_graph();
   void clear();
-  [[nodiscard]] const Array* held_node(EntryId id) const;
+  [[nodiscard]] Node* held_node(EntryId id) const;
   [[nodiscard]] std::shared_ptr<Storage> storage_of(EntryId id) const;
 
   void encode(const Binding& binding, StepId first, StepId end) override;
@@ -69,8 +85,13 @@ class Executable final : Repetition {
   const std::vector<RuleMatch> declined_;
   BoundSteps steps_;
   std::vector<EntryId> inputs_;
-  /// For each of those, the storage that it borrowed last, if the source went on holding it.
-  std::vector<const Storage*> borrowed_;
+  /// An input that the source lends.
+  struct Loan {
+    EntryId input;
+    EntryId origin;
+    const Storage* last = nullptr;  ///< What it borrowed last, if the source went on holding that.
+  };
+  std::vector<Loan> loans_;
   /// The entries that may have storage, each with the step after which it has none.
   std::vector<std::pair<StepId, EntryId>> releases_;
   bool checks_indices_ = false;
@@ -81,6 +102,9 @@ class Executable final : Repetition {
   std::optional<RoughNeed> need_;
   std::optional<std::size_t> measured_bytes_;  ///< Only while the sizes are the first ones.
   bool is_verified_ = true;
+  std::vector<std::uint8_t> is_audited_;  ///< For each entry of the source.
+  bool needs_audit_ = false;
+  bool awaits_audit_ = false;  ///< Since the last comparison.
   /// What is asked again after a change of these entries of the source.
   struct Questions {
     std::vector<EntryId> changed;
@@ -89,7 +113,7 @@ class Executable final : Repetition {
   } questions_;
 
   // For one run.
-  const Tape* source_ = nullptr;
+  const SourceGraph* source_ = nullptr;
   std::vector<EntryId> changed_;  ///< Of the source.
   std::vector<std::uint8_t> owns_storage_;
   std::size_t released_ = 0;

@@ -1,6 +1,7 @@
 #include "plan/executable/executable_cache.h"
 
 #include <algorithm>
+#include <array>
 #include <list>
 #include <mutex>
 #include <string_view>
@@ -25,6 +26,12 @@ struct Family {
     return total;
   }
 
+  /// It first drops those that can never run again.
+  bool has_variants() {
+    std::erase_if(variants, [](const auto& variant) { return variant->is_obsolete(); });
+    return !variants.empty();
+  }
+
   /// Making one costs about as much as an eval's other work, so each try waits longer.
   bool wants_another() {
     if (misses++ <= std::min(tries, longest_delay)) return false;
@@ -36,8 +43,10 @@ struct Family {
   std::size_t hash;
   PlanKey key = {};                                        ///< Of the variants.
   std::vector<std::unique_ptr<Executable>> variants = {};  ///< The latest to run is last.
+  std::optional<Skeleton> skeleton = {};
   int misses = 0;
   int tries = 0;
+  bool has_failed_audit = false;
 };
 
 /// An eval takes its family out while it uses it. Another thread with the same key finds none.
@@ -96,11 +105,35 @@ Cache& cache() {
   return *instance;
 }
 
+std::size_t hash_of(const PlanKey& key) {
+  return std::hash<std::string_view>{}(
+      {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(key[0])});
+}
+
+/// Which keys have followed which among a thread's evals, by their hashes.
+class Succession {
+ public:
+  struct Guess {
+    std::size_t hash = 0;  ///< 0 for none.
+    Fusion fusion = Fusion::On;
+  };
+
+  [[nodiscard]] Guess next() const { return successors_[last_ % successors_.size()]; }
+  /// It is worth a guess only if it had an executable.
+  void note(Guess eval, bool had_executable) {
+    successors_[std::exchange(last_, eval.hash) % successors_.size()] =
+        had_executable ? eval : Guess{};
+  }
+
+ private:
+  std::size_t last_ = 0;
+  std::array<Guess, 61> successors_ = {};
+};
+constinit thread_local Succession succession;
+
 class Loan {
  public:
-  explicit Loan(const PlanKey& key)
-      : taken_(cache().take(std::hash<std::string_view>{}(
-            {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(key[0])}))) {}
+  explicit Loan(std::size_t hash) : taken_(cache().take(hash)) {}
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
   ~Loan() { cache().put_back(taken_); }
@@ -113,55 +146,107 @@ class Loan {
 };
 
 /// Those that are left out need each node as it is evaluated, or decide anew at each eval.
-bool may_repeat(const Tape& tape) {
+bool may_repeat(bool spills) {
   static const bool is_on = environment_flag("FERRULE_REPLAY", true) && !debug_prints_graphs() &&
                             !environment_flag("FERRULE_TRACE_MEMORY", false);
-  return is_on && !tape.spills() && !is_checking() && !tape.has_traced_nodes() &&
-         tape.size() <= EntryId{most_entries};
+  return is_on && !spills && !is_checking();
 }
 
-/// Moves the one that differs least to the end.
-bool choose_variant(Family& family, const Tape& tape) {
+/// Runs the one that differs least, and moves it to the end. `latest` is what the last one's
+/// comparison gave.
+bool run_variant(Family& family, const SourceGraph& source, std::optional<std::size_t> latest,
+                 Commit mode) {
   auto& variants = family.variants;
-  std::erase_if(variants, [](const auto& variant) { return variant->is_obsolete(); });
-  auto best = variants.end();
-  std::size_t fewest = SIZE_MAX;
-  for (auto variant = variants.end(); variant != variants.begin() && fewest != 0;) {
-    const std::size_t changes = (*--variant)->compare(tape).value_or(SIZE_MAX);
+  auto best = variants.end() - 1;
+  std::size_t fewest = latest.value_or(SIZE_MAX);
+  for (auto variant = best; variant != variants.begin() && fewest != 0;) {
+    const std::size_t changes = (*--variant)->compare(source).value_or(SIZE_MAX);
     if (changes < fewest) std::tie(best, fewest) = std::pair(variant, changes);
   }
-  if (best == variants.end()) return false;
+  if (fewest == SIZE_MAX) return false;
   std::rotate(best, best + 1, variants.end());
-  return true;
+  return variants.back()->run(source, mode);
 }
 
 }  // namespace
 
+bool run_expected_executable(std::span<const Array> targets, Fusion fusion, Commit mode) {
+  const Succession::Guess guess = succession.next();
+  if (guess.hash == 0 || guess.fusion != fusion || !may_repeat(memory::is_spilling())) return false;
+  SourceGraph source;  // Its claim ends after the family is back, for the thread that waits for it.
+  Loan loan(guess.hash);
+  Family* const family = loan.family();
+  if (family == nullptr || !family->skeleton || !family->has_variants()) return false;
+  const std::optional<std::size_t> changes =
+      family->variants.back()->match(*family->skeleton, targets, source);
+  if (!source.has_claim() || !run_variant(*family, source, changes, mode)) return false;
+  succession.note(guess, true);
+  return true;
+}
+
 bool ExecutableLookup::run(Commit mode) {
-  if (!may_repeat(tape_)) return false;
+  if (!may_repeat(tape_.spills()) || tape_.has_traced_nodes() ||
+      tape_.size() > EntryId{most_entries})
+    return false;
   key_ = tape_.key();
-  Loan loan(key_);
+  const std::size_t hash = hash_of(key_);
+  Loan loan(hash);
   Family* const family = loan.family();
   if (family == nullptr) return false;
-  if (family->key == key_ && choose_variant(*family, tape_) &&
-      family->variants.back()->run(tape_, mode))
-    return true;
-  if (family->wants_another()) origins_.emplace(tape_);
+  bool has_run = false;
+  if (family->key == key_ && family->has_variants()) {
+    const SourceGraph source(tape_);
+    has_run = run_variant(*family, source, family->variants.back()->compare(source), mode);
+  }
+  if (!targets_.empty()) succession.note({hash, tape_.fusion()}, has_run);
+  if (has_run) return true;
+  is_audit_ =
+      !family->variants.empty() && family->key == key_ && family->variants.back()->awaits_audit();
+  if (is_audit_) return false;
+  has_missed_before_ = family->tries != 0;
+  if (!family->wants_another()) return false;
+  origins_.emplace(tape_);
+  if (!targets_.empty()) {
+    skeleton_.emplace(tape_, targets_);
+    origins_->rewrite(tape_);
+  }
+  scalars_.emplace();
   return false;
 }
 
-void ExecutableLookup::learn(const FittedPlan& fitted) {
-  if (!fitted.surely_fits && !fitted.measured_bytes) return;
-  if (!origins_ || fitted.plan->steps.empty() || tape_.size() > EntryId{most_entries} ||
-      !origins_->follow(tape_))
+bool ExecutableLookup::learn_or_run(const FittedPlan& fitted, Commit mode) {
+  if ((!fitted.surely_fits && !fitted.measured_bytes) || fitted.plan->steps.empty() ||
+      tape_.size() > EntryId{most_entries})
+    return false;
+  is_audit_ ? audit() : learn(fitted);
+  if (!has_missed_before_ || tape_.origin() != "rewriting") return false;
+  ExecutableLookup rewritten(tape_, {});
+  if (rewritten.run(mode)) return true;
+  rewritten.learn(fitted);
+  return false;
+}
+
+void ExecutableLookup::audit() {
+  Loan loan(hash_of(key_));
+  Family* const family = loan.family();
+  if (family == nullptr || family->variants.empty() || family->variants.back()->passes_audit(tape_))
     return;
-  Loan loan(key_);
+  debug_log("a rewrite rests on more than reach_of_rules, so its executables take no changes");
+  family->variants.clear();
+  family->has_failed_audit = true;
+}
+
+void ExecutableLookup::learn(const FittedPlan& fitted) {
+  if (!origins_ || !origins_->follow(tape_, scalars_->sequences)) return;
+  Loan loan(hash_of(key_));
   Family* const family = loan.family();
   if (family == nullptr) return;
   auto& variants = family->variants;
   if (family->key != key_) variants.clear();
   family->key = std::move(key_);
+  family->skeleton = std::move(skeleton_);
   variants.push_back(std::make_unique<Executable>(std::move(*origins_), tape_, fitted));
+  if (family->has_failed_audit) variants.back()->fix_all_entries();
   while (variants.size() > most_variants || family->entries() > most_entries)
     variants.erase(variants.begin());
 }

@@ -1,24 +1,35 @@
 #include "plan/executable/origins.h"
 
 #include <algorithm>
+#include <map>
+#include <numeric>
 #include <unordered_map>
 
+#include "plan/plan_cache.h"
 #include "plan/rewrite/expansion.h"
 #include "plan/rewrite/rewrite.h"
 
 namespace ferrule::detail {
 
-Origins::Origins(Tape& source)
-    : signature(source), is_fixed(source.size()), source_(entries_of(source)) {
+Origins::Origins(const Tape& source)
+    : signature(source),
+      is_fixed(source.size()),
+      shadow_of(source.size()),
+      source_(entries_of(source)),
+      latest_(source_) {
+  std::iota(shadow_of.begin(), shadow_of.end(), 0);
   for (EntryId id = 0; id < source.size(); ++id) {
     if (source[id].kind != Kind::Formula) continue;
     const auto& graph = source.node(id).as<FormulaAttributes>().graph;
     const auto is_it = [&](const auto& known) { return known.lock() == graph; };
     if (graph && std::ranges::none_of(graphs, is_it)) graphs.emplace_back(graph);
   }
+}
+
+void Origins::rewrite(Tape& source) {
   expand(source);
   shadow_of = counterparts(source_, source);
-  expanded_ = entries_of(source);
+  latest_ = entries_of(source);
   for (EntryId id = 0; id < std::ssize(source_); ++id) {
     if (shadow_of[id] != no_entry && source[shadow_of[id]].kind == source_[id].kind) continue;
     // A scalar that is still there was not looked at: see `expand`.
@@ -26,25 +37,76 @@ Origins::Origins(Tape& source)
     for (const EntryId input : source_[id].inputs)
       is_fixed[input] |= source_[input].is_scalar ? 0 : 1;
   }
+  detail::rewrite(source);
+  advance(source, std::vector<bool>(latest_.size()));
+  has_applied_rules = !std::ranges::equal(std::exchange(latest_, entries_of(source)), latest_, {},
+                                          &Entry::identity, &Entry::identity);
 }
 
-bool Origins::follow(const Tape& rewritten) {
-  const std::vector<EntryId> counterpart = counterparts(expanded_, rewritten);
-  const std::vector<bool> is_seen = seen_by_rules(rewritten, counterpart);
-  source_of.assign(rewritten.size(), no_entry);
+void Origins::advance(const Tape& tape, const std::vector<bool>& is_gathered) {
+  const std::vector<EntryId> counterpart = counterparts(latest_, tape);
+  const std::vector<bool> is_seen = seen_by_rules(tape, counterpart);
   for (EntryId id = 0; id < std::ssize(source_); ++id) {
     EntryId& own = shadow_of[id];
-    if (own != no_entry && is_seen[own]) is_fixed[id] = 1;
-    if (own != no_entry) own = counterpart[own];
-    if (own != no_entry) source_of[own] = id;
-    if (own == no_entry && !note_dropped(id)) return false;
+    if (own == no_entry) continue;
+    if (is_seen[own] && !is_gathered[own]) is_fixed[id] = 1;
+    own = counterpart[own];
   }
-  for (EntryId id = 0; id < rewritten.size(); ++id) {
-    if (rewritten[id].kind != Kind::Input) continue;
+}
+
+/// Gives for each entry of `latest_` whether it is a scalar that is read only through sequences.
+std::vector<bool> Origins::note_gathered(const Tape& planned,
+                                         std::span<const ScalarSequence> sequences) {
+  std::vector<bool> is_gathered(latest_.size());
+  if (sequences.empty()) return is_gathered;
+  std::map<NodeIdentity, EntryId> inputs;
+  for (EntryId id = 0; id < planned.size(); ++id) {
+    if (planned[id].kind == Kind::Input) inputs.emplace(planned.node(id), id);
+  }
+  std::map<NodeIdentity, EntryId> scalars;  // As entries of the source.
+  for (EntryId id = 0; id < std::ssize(source_); ++id) {
+    if (source_[id].is_scalar && shadow_of[id] != no_entry)
+      scalars.emplace(source_[id].identity, id);
+  }
+  std::vector<int> other_reads(latest_.size());
+  for (const Entry& entry : latest_) {
+    if (is_view(entry.kind)) continue;
+    for (EntryId input : entry.inputs) {
+      while (is_view(latest_[input].kind)) input = latest_[input].inputs.front();
+      ++other_reads[input];
+    }
+  }
+  for (const ScalarSequence& sequence : sequences) {
+    const auto input = inputs.find(sequence.input);
+    if (input == inputs.end()) continue;
+    auto known = std::ranges::find(gathered, input->second, &Gathered::input);
+    if (known == gathered.end()) known = gathered.insert(known, {input->second, sequence.bytes});
+    std::vector<EntryId>& turns = known->scalars.emplace_back();
+    for (const NodeIdentity& scalar : sequence.scalars) {
+      const auto found = scalars.find(scalar);
+      turns.push_back(found != scalars.end() ? found->second : no_entry);
+      if (found == scalars.end()) continue;
+      const EntryId own = shadow_of[found->second];
+      is_gathered[own] = --other_reads[own] == 0;
+    }
+  }
+  return is_gathered;
+}
+
+bool Origins::follow(const Tape& planned, std::span<const ScalarSequence> sequences) {
+  advance(planned, note_gathered(planned, sequences));
+  source_of.assign(planned.size(), no_entry);
+  for (EntryId id = 0; id < std::ssize(source_); ++id) {
+    if (shadow_of[id] != no_entry) source_of[shadow_of[id]] = id;
+    if (shadow_of[id] == no_entry && !note_dropped(id)) return false;
+  }
+  for (EntryId id = 0; id < planned.size(); ++id) {
+    if (planned[id].kind != Kind::Input || std::ranges::count(gathered, id, &Gathered::input) != 0)
+      continue;
     if (source_of[id] == no_entry || source_[source_of[id]].kind != Kind::Input) return false;
   }
   source_ = Entries();
-  expanded_ = Entries();
+  latest_ = Entries();
   return true;
 }
 
@@ -66,8 +128,7 @@ Origins::Entries Origins::entries_of(const Tape& tape) {
   for (EntryId id = 0; id < tape.size(); ++id) {
     const Node& node = tape.node(id);
     const std::span<const EntryId> inputs = tape.inputs(id);
-    entries.push_back({&node,
-                       node.serial,
+    entries.push_back({NodeIdentity(node),
                        tape[id].kind,
                        tape[id].is_held,
                        tape[id].kind == Kind::Constant && node.size == 1,
@@ -83,14 +144,14 @@ std::vector<EntryId> Origins::counterparts(const Entries& before, const Tape& af
   std::vector<EntryId> found;
   found.reserve(before.size());
   for (const Entry& entry : before) {
-    const auto place = by_node.find(entry.node);
-    const bool is_there = place != by_node.end() && place->first->serial == entry.serial;
+    const auto place = by_node.find(entry.identity.node);
+    const bool is_there = place != by_node.end() && place->first->serial == entry.identity.serial;
     found.push_back(is_there ? place->second : no_entry);
   }
   return found;
 }
 
-/// For each entry of the expanded tape.
+/// For each entry of `latest_`.
 std::vector<bool> Origins::seen_by_rules(const Tape& rewritten,
                                          const std::vector<EntryId>& counterpart) const {
   std::vector<bool> is_old(rewritten.size());
@@ -104,13 +165,13 @@ std::vector<bool> Origins::seen_by_rules(const Tape& rewritten,
   }
 
   const auto is_rewritten = [&](EntryId id) {
-    return counterpart[id] == no_entry || rewritten[counterpart[id]].kind != expanded_[id].kind;
+    return counterpart[id] == no_entry || rewritten[counterpart[id]].kind != latest_[id].kind;
   };
   // Through how many more ops a rule may have looked, from each entry down. -1 where none looked.
-  std::vector<int> reach(expanded_.size(), -1);
-  std::vector<bool> is_seen(expanded_.size());
-  for (auto id = static_cast<EntryId>(expanded_.size()); id-- > 0;) {
-    const Entry& entry = expanded_[id];
+  std::vector<int> reach(latest_.size(), -1);
+  std::vector<bool> is_seen(latest_.size());
+  for (auto id = static_cast<EntryId>(latest_.size()); id-- > 0;) {
+    const Entry& entry = latest_[id];
 
     if (!is_rewritten(id) && is_used_by_new[counterpart[id]]) reach[id] = reach_of_rules;
     is_seen[id] = reach[id] >= 0;
@@ -122,9 +183,9 @@ std::vector<bool> Origins::seen_by_rules(const Tape& rewritten,
     for (const EntryId input : entry.inputs) reach[input] = std::max(reach[input], below);
   }
   // A replacement need be right only where a view of it looks.
-  std::vector<bool> shows_replacement(expanded_.size());
-  for (EntryId id = 0; id < std::ssize(expanded_); ++id) {
-    const Entry& entry = expanded_[id];
+  std::vector<bool> shows_replacement(latest_.size());
+  for (EntryId id = 0; id < std::ssize(latest_); ++id) {
+    const Entry& entry = latest_[id];
     shows_replacement[id] =
         is_rewritten(id) || (is_view(entry.kind) && shows_replacement[entry.inputs[0]]);
     if (shows_replacement[id]) is_seen[id] = true;

@@ -4,7 +4,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "plan/tape.h"
+#include "plan/executable/describer.h"
+#include "plan/executable/source_graph.h"
 
 namespace ferrule::detail {
 
@@ -18,14 +19,23 @@ class Signature {
  public:
   explicit Signature(const Tape& tape);
 
+  /// `node` has the op word of that entry, and the entry has that kind.
+  [[nodiscard]] bool differs(EntryId id, const Node& node, Kind kind) const {
+    const std::int64_t* next = words_.data() + starts_[id];
+    std::int64_t difference = 0;
+    describe(node, kind, [&](std::int64_t word) { difference |= word ^ *next++; });
+    return difference != 0;
+  }
   /// Lists the entries that differ. It gives up, with false, at one that `is_fixed`.
-  bool compare(const Tape& tape, const std::vector<std::uint8_t>& is_fixed,
+  bool compare(const SourceGraph& source, const std::vector<std::uint8_t>& is_fixed,
                std::vector<EntryId>& changed) const;
-  void update(const Tape& tape, EntryId id);
+  void update(const SourceGraph& source, EntryId id);
 
  private:
   Words words_;
-  std::vector<std::uint32_t> starts_;  ///< For each entry.
+  // For each entry.
+  std::vector<std::uint32_t> starts_;
+  std::vector<Kind> kinds_;
 };
 
 }  // namespace ferrule::detail

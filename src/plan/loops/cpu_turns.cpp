@@ -48,7 +48,9 @@ std::int64_t rows_in_a_share(const Loop& loop, const RowAxis& axis) {
     rows = std::max(rows, rows_for_weights);
   if (rows >= 64) rows = round_up(rows, std::int64_t{16});
   const std::int64_t shares = ceil_div(axis.size, rows);
-  const bool is_worth_it = shares >= threads && static_cast<double>(shares) * repeated < work / 4;
+  // Rounding the rows up may leave a few of many threads without a share.
+  const bool is_worth_it =
+      2 * shares > threads && static_cast<double>(shares) * repeated < work / 4;
   return is_worth_it ? rows : axis.size;
 }
 

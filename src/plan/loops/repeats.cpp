@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "plan/making_order.h"
+
 namespace ferrule::detail {
 namespace {
 
@@ -23,18 +25,12 @@ struct Run {
   [[nodiscard]] int size() const { return end - begin; }
 };
 
-/// In the order of their making. What a rewrite made counts as made just before its first reader.
 std::vector<EntryId> computed_entries(const Tape& tape) {
-  const std::uint32_t origin = tape.node(tape.size() - 1).serial;
-  std::vector<std::int32_t> made(tape.size(), INT32_MAX);
-  std::vector<EntryId> order;
-  for (EntryId id = tape.size(); id-- > 0;) {
-    made[id] = std::min(made[id], static_cast<std::int32_t>(tape.node(id).serial - origin));
-    for (const EntryId input : tape.inputs(id)) made[input] = std::min(made[input], made[id]);
+  std::vector<EntryId> order = in_order_of_making(tape);
+  std::erase_if(order, [&](EntryId id) {
     const Kind kind = tape[id].kind;
-    if (!is_view(kind) && kind != Kind::Input && kind != Kind::Constant) order.push_back(id);
-  }
-  std::ranges::sort(order, {}, [&](EntryId id) { return std::pair(made[id], id); });
+    return is_view(kind) || kind == Kind::Input || kind == Kind::Constant;
+  });
   return order;
 }
 
@@ -210,6 +206,14 @@ class Finder {
 };
 
 }  // namespace
+
+bool Repeat::has_varied(int position, std::size_t input, std::uint64_t bits) const {
+  const std::lock_guard lock(mutex_);
+  std::optional<std::uint64_t>& known =
+      steady_bits_.try_emplace({position, input}, bits).first->second;
+  if (known != bits) known.reset();
+  return !known;
+}
 
 std::shared_ptr<const Repeats> find_repeats(const Tape& tape) {
   return tape.size() >= fewest_entries ? Finder(tape).find() : nullptr;

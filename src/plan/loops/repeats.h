@@ -3,6 +3,9 @@
 
 #include <atomic>
 #include <deque>
+#include <map>
+#include <mutex>
+#include <optional>
 #include <vector>
 
 #include "plan/rolling.h"
@@ -39,11 +42,19 @@ struct Repeat {
   }
   [[nodiscard]] int period() const { return static_cast<int>(positions.size()); }
 
+  /// For a scalar operand that has these bits in all turns: whether it has had others in any eval.
+  bool has_varied(int position, std::size_t input, std::uint64_t bits) const;
+
   int turns = 0;
   std::vector<Position> positions;
   std::vector<EntryId> entries;
   /// The elements in a turn when it last was not worth rolling, which spares finding that again.
   mutable std::atomic<std::int64_t> declined_size{0};
+
+ private:
+  mutable std::mutex mutex_;
+  /// The bits of each such operand, until they vary.
+  mutable std::map<std::pair<int, std::size_t>, std::optional<std::uint64_t>> steady_bits_;
 };
 
 /// In the order in which they run.

@@ -135,7 +135,7 @@ class Roller {
     for (EntryId& id : entries) id = tape_.inputs(id)[input];
     const EntryId model = entries[0];
     const auto [is, distance] = repeat_.positions[position].sources[input];
-    if (is == Source::Is::Scalar) return scalar_for(entries);
+    if (is == Source::Is::Scalar) return scalar_for(entries, position, input);
     const bool is_steady = are_same_views(entries);
     if (is == Source::Is::Earlier) {
       if (!is_steady) return std::nullopt;
@@ -152,7 +152,9 @@ class Roller {
     return slice ? std::optional(viewed_as(model, *slice)) : std::nullopt;
   }
 
-  std::optional<Array> scalar_for(std::span<const EntryId> entries) {
+  /// One that is the same in all turns is a part of the body, unless it changes from eval to eval.
+  std::optional<Array> scalar_for(std::span<const EntryId> entries, int position,
+                                  std::size_t input) {
     const Node& model = tape_.node(entries[0]);
     const std::size_t size_bytes = size_of(model.dtype);
     std::string bytes(entries.size() * size_bytes, '\0');
@@ -163,13 +165,22 @@ class Roller {
         return std::nullopt;
       std::memcpy(&bytes[turn * size_bytes], &base.as<ConstantAttributes>().bits, size_bytes);
     }
-    if (std::string_view(bytes).starts_with(std::string_view(bytes).substr(size_bytes)))
-      return make_constant(Scalar::load(bytes.data(), model.dtype), model.shape, model.device);
-    const auto [known, is_new] = scalars_.try_emplace({model.dtype, bytes}, nullptr);
-    if (is_new)
-      known->second =
-          loop_.add_sequence(Array::from_host(bytes.data(), {repeat_.turns}, model.dtype));
-    return make_broadcast(known->second, model.shape);
+    const Scalar first = Scalar::load(bytes.data(), model.dtype);
+    if (std::string_view(bytes).starts_with(std::string_view(bytes).substr(size_bytes)) &&
+        !(is_inexact(model.dtype) && repeat_.has_varied(position, input, first.bits())))
+      return make_constant(first, model.shape, model.device);
+    auto known = scalars_.find({model.dtype, bytes});
+    if (known == scalars_.end()) {
+      const Array all = Array::from_host(bytes.data(), {repeat_.turns}, model.dtype);
+      known = scalars_.emplace(std::pair(model.dtype, bytes), Scalars{all, loop_.add_sequence(all)})
+                  .first;
+    }
+    if (ScalarLog* log = ScalarLog::current()) {
+      log->sequences.push_back({NodeIdentity(*known->second.all.node()), bytes, {}});
+      for (const EntryId id : entries)
+        log->sequences.back().scalars.emplace_back(tape_.node(tape_.base_of(id)));
+    }
+    return make_broadcast(known->second.one, model.shape);
   }
 
   std::optional<Array> sequence_for(const std::vector<EntryId>& entries) {
@@ -269,7 +280,11 @@ class Roller {
   std::vector<int> stacked_;  ///< The positions that are rows.
   std::vector<Filling> fillings_;
   std::map<std::vector<EntryId>, Array> slices_;
-  std::map<std::pair<Dtype, std::string>, Array> scalars_;
+  struct Scalars {
+    Array all;
+    Array one;
+  };
+  std::map<std::pair<Dtype, std::string>, Scalars> scalars_;
   bool reads_stacks_ = false;
 };
 

@@ -176,7 +176,13 @@ class Rolling {
   bool has_rolled_ = false;
 };
 
+thread_local ScalarLog* scalar_log = nullptr;
+
 }  // namespace
+
+ScalarLog::ScalarLog() : outer_(std::exchange(scalar_log, this)) {}
+ScalarLog::~ScalarLog() { scalar_log = outer_; }
+ScalarLog* ScalarLog::current() { return scalar_log; }
 
 bool roll(Tape& tape, const Repeats& repeats) {
   if (tape.fusion() == Fusion::Off || tape.spills() || tape.has_traced_nodes()) return false;
