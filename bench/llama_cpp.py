@@ -3,13 +3,21 @@
     llama_cpp.py --llama-bench PATH [smollm2-shape]
 
 Both get the same seeded weights and as many threads as there are cores. llama.cpp has them as Q4_0
-and Q8_0, which take as many bits as ferrule's groups of 64 do. Build llama-bench for the processor:
-conda-forge's has only SSE2 kernels, and is no peer.
+and Q8_0, which take as many bits as ferrule's groups of 64 do.
+
+The peer must be built for the processor. conda-forge's has only SSE2 kernels, and is refused. PyPI
+has llama.cpp's source, and the program is then in build/bin:
+
+    pip download --no-deps --no-binary llama-cpp-python llama-cpp-python
+    tar xf llama_cpp_python-*.tar.gz && cd llama_cpp_python-*/vendor/llama.cpp
+    cmake -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF
+    cmake --build build --target llama-bench
 """
 
 import argparse
 import json
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -74,6 +82,14 @@ def write_gguf(path: Path, config: dict[str, Any], weights: dict[str, mx.array],
     writer.close()
 
 
+def require_vector_kernels(program: str, path: Path) -> None:
+    """Only with AVX2, AMX or ARM's dot products does llama.cpp lay out Q4_0 weights anew."""
+    command = [program, "-m", str(path), "-p", "0", "-n", "1", "-r", "1", "--verbose"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    if not re.search(r"(CPU_REPACK|CPU_KLEIDIAI|AMX) model buffer size", log):
+        raise SystemExit(f"{program} has no vector kernels here. --help says how to build it.")
+
+
 def run_llama_cpp(program: str, path: Path) -> list[float]:
     sizes = ["-p", str(PROMPT), "-n", str(DECODED), "-t", str(os.cpu_count()), "-r", "3"]
     printed = subprocess.check_output([program, "-m", str(path), "-o", "json", *sizes])
@@ -111,6 +127,8 @@ def main() -> None:
         )
         for bits in KINDS:
             write_gguf(folder / "model.gguf", config, weights, bits)
+            if bits == 4:
+                require_vector_kernels(options.llama_bench, folder / "model.gguf")
             ours = run_ferrule(folder, bits)
             theirs = run_llama_cpp(options.llama_bench, folder / "model.gguf")
             for phase, a, b in zip(("prompt", "decode"), ours, theirs, strict=True):

@@ -1,54 +1,76 @@
 // Spreading a matmul with quantized or gathered matrices over the pool.
 //
-// A few rows of x meet the codes as they are. For more, a task dequantizes its block of the weights
-// and multiplies that as a dense matrix.
+// Rows of x are grouped into runs that meet one matrix, and a task is a run and a block of columns.
+// Where rows must first be rounded or gathered, that is done for a *band* of runs at a time, which
+// bounds the memory that it takes.
 #include <algorithm>
-#include <vector>
+#include <cstring>
+#include <span>
 
 #include "kernels/cpu/elementwise/epilogue.h"
 #include "kernels/cpu/gemm/matmul.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/quantized/integer_matmul.h"
 #include "kernels/cpu/quantized/quantized_rows.h"
+#include "kernels/cpu/quantized/runs.h"
 #include "kernels/launches/quantized_matmul.h"
 
 namespace ferrule::detail::cpu {
 namespace {
 
 constexpr std::int64_t most_direct_rows = 2 * few_rows;
-constexpr std::int64_t most_run_rows = 528;
-constexpr std::int64_t dense_block_rows = panel_bytes / sizeof(float);
-/// The least that pays for handing a task to another thread.
-constexpr std::int64_t task_weights = 64 * 1024;
+constexpr std::int64_t most_run_rows = most_rounded_rows;
+constexpr std::int64_t block_columns = panel_bytes / sizeof(float);
+/// In multiply-adds: the least that pays for handing a task to another thread, and as many as make
+/// the slow start of its reads unimportant.
+constexpr std::int64_t least_task = 48 * 1024;
+constexpr std::int64_t long_task = 512 * 1024;
+constexpr std::int64_t task_elements = 8 * 1024;
 
-/// Neighbouring rows of x that meet one matrix, and give neighbouring rows of the result.
-struct Run {
-  std::int64_t x_row;
-  std::int64_t out_row;
-  std::int64_t matrix;
-  std::int64_t count;
+enum class Method : std::uint8_t {
+  Integers,  ///< See Note [Rounded rows].
+  Floats,    ///< A few rows meet the codes as they are.
+  Dense,     ///< A dense matmul. A task dequantizes its block of the weights for it.
 };
 
-/// The scratch space: the prepared rows of x, and then these for each thread. In bytes.
+Method exact_method(const QuantizedMatmulShape& shape, std::int64_t rows) {
+  const bool is_direct =
+      shape.format.has_scales() && !shape.across_groups && rows <= most_direct_rows;
+  return is_direct ? Method::Floats : Method::Dense;
+}
+
+/// The scratch space: a band, and then the rest for each thread. In bytes.
 struct Spaces {
-  explicit Spaces(const QuantizedMatmulShape& shape) {
-    const bool is_quantized = shape.format.has_scales();
-    const std::int64_t longest = std::min(shape.pairs * shape.m, most_run_rows);
-    const bool has_blocks = longest > most_direct_rows;
-    prepared = is_quantized && shape.m <= most_direct_rows
-                   ? shape.lefts * shape.m * prepared_floats(shape) * 4
-                   : 0;
-    dequantized_at = is_quantized ? row_room_floats(shape) * 4 : 0;
-    sums_at = dequantized_at +
-              (is_quantized && has_blocks
-                   ? dense_block_rows * shape.k * static_cast<std::int64_t>(size_of(shape.dtype))
-                   : 0);
-    each_thread =
-        sums_at + (has_blocks && is_half(shape.dtype) ? longest * dense_block_rows * 4 : 0);
+  explicit Spaces(const QuantizedMatmulShape& shape)
+      : integer_rows(shape.across_groups ? 0 : rows_for_integers(shape)) {
+    const auto size = static_cast<std::int64_t>(size_of(shape.dtype));
+    const std::int64_t rows = shape.pairs * shape.m;
+    const std::int64_t longest = std::min(rows, most_run_rows);
+    // A band has a few tasks for each thread.
+    band_rows = std::min(rows, most_run_rows * ceil_div(8 * pool_size() * block_columns, shape.n));
+    if (shape.has_indices) band_row = round_up(shape.k * size, line_bytes);
+    if (integer_rows >= (shape.has_indices ? 1 : equal_piece(rows, most_run_rows)))
+      band_row = RoundedLayout(shape).row_bytes();
+    band = (band_rows + (band_rows > 1 ? rounded_strip : 0)) * band_row;
+
+    const bool is_dense = exact_method(shape, longest) == Method::Dense;
+    if (shape.format.has_scales()) {
+      prepared_at = row_room_floats(shape) * 4;
+      const std::int64_t prepared =
+          std::min<std::int64_t>(longest, most_prepared_rows) * prepared_floats(shape) * 4;
+      sums_at = prepared_at + std::max(prepared, is_dense ? block_columns * shape.k * size : 0);
+    }
+    tile_at = sums_at + (is_dense && is_half(shape.dtype) ? longest * block_columns * 4 : 0);
+    each_thread = tile_at + (shape.has_indices ? longest * block_columns * size : 0);
   }
 
-  std::int64_t prepared;
-  std::int64_t dequantized_at;
-  std::int64_t sums_at;
+  std::int64_t integer_rows;
+  std::int64_t band_rows;
+  std::int64_t band_row = 0;
+  std::int64_t band;
+  std::int64_t prepared_at = 0;  ///< Rows of x as floats, or else dequantized weights.
+  std::int64_t sums_at = 0;
+  std::int64_t tile_at;  ///< Results on their way to rows that lie apart.
   std::int64_t each_thread;
 };
 
@@ -56,7 +78,7 @@ struct Spaces {
 /// the product has few rows, and is all there.
 bool keeps_blocks(const QuantizedMatmulShape& shape) { return shape.m > most_direct_rows; }
 TileSize largest_block(const QuantizedMatmulShape& shape) {
-  return {std::min(shape.pairs * shape.m, most_run_rows), std::min(shape.n, dense_block_rows)};
+  return {std::min(shape.pairs * shape.m, most_run_rows), std::min(shape.n, block_columns)};
 }
 
 /// The arguments are the shape, out, the scratch space, x, the parts of the weights and any
@@ -69,112 +91,205 @@ class Runner {
         has_blocks_(has_blocks),
         shape_(launch.value<QuantizedMatmulShape>(0)),
         spaces_(shape_),
-        size_(static_cast<std::int64_t>(size_of(shape_.dtype))) {}
+        size_(static_cast<std::int64_t>(size_of(shape_.dtype))),
+        order_(shape_, indices(2), indices(1)) {}
 
-  void run() const {
-    const std::vector<Run> runs = find_runs();
-    const auto is_dense = [&](const Run& run) { return !is_direct(run); };
-    if (spaces_.prepared > 0 && !std::all_of(runs.begin(), runs.end(), is_dense)) {
-      parallel_items(shape_.lefts * shape_.m, task_weights / shape_.k,
-                     [&](std::int64_t row) { prepare_row(shape_, x_at(row), prepared_at(row)); });
+  void run() {
+    const auto runs = order_.runs(most_run_rows);
+    for (const Run *first = runs.begin(), *end = first; first != runs.end(); first = end) {
+      band_first_ = first->first;
+      while (end != runs.end() && end->first + end->count <= band_first_ + spaces_.band_rows) ++end;
+      prepare_band({first, end});
+      multiply_band({first, end});
     }
-    const bool has_dense = std::any_of(runs.begin(), runs.end(), is_dense);
-    // An epilogue counts on short rows being whole.
-    const std::int64_t step = has_dense || shape_.n <= dense_block_rows ? dense_block_rows : 16;
-    const std::int64_t blocks = ceil_div(shape_.n, step);
-    parallel_ranges(
-        static_cast<std::int64_t>(runs.size()) * blocks,
-        has_dense ? 1 : task_weights / (step * shape_.k), [&](std::int64_t task, std::int64_t end) {
-          while (task < end) {
-            const Run& run = runs[task / blocks];
-            const std::int64_t block = task % blocks;
-            const std::int64_t taken = is_direct(run) ? std::min(end - task, blocks - block) : 1;
-            run_tile(run, {block * step, std::min((block + taken) * step, shape_.n)}, step);
-            task += taken;
-          }
-        });
   }
 
  private:
+  /// What is known of each row of the band.
+  struct Row {
+    Method method;  ///< Of its run.
+    bool is_rounded = false;
+  };
+
   [[nodiscard]] std::byte* argument(std::size_t index) const {
     return launch_.pointer<std::byte>(index);
   }
-  [[nodiscard]] const std::byte* x_at(std::int64_t row) const {
-    return argument(3) + row * shape_.k * size_;
+  [[nodiscard]] const std::uint32_t* indices(std::size_t from_end) const {
+    return shape_.has_indices ? launch_.pointer<std::uint32_t>(launch_.args.size() - from_end)
+                              : nullptr;
   }
-  [[nodiscard]] float* prepared_at(std::int64_t row) const {
-    return launch_.pointer<float>(2) + row * prepared_floats(shape_);
+  [[nodiscard]] const std::byte* x_at(std::int64_t place) const {
+    return argument(3) + order_.x_row(place) * shape_.k * size_;
   }
-  [[nodiscard]] bool is_direct(const Run& run) const {
-    return run.count <= most_direct_rows &&
-           (shape_.m <= most_direct_rows || !shape_.format.has_scales());
+  [[nodiscard]] std::byte* band_at(std::int64_t place) const {
+    return argument(2) + (place - band_first_) * spaces_.band_row;
+  }
+  [[nodiscard]] std::byte* own_space() const {
+    return argument(2) + spaces_.band + pool_slot() * spaces_.each_thread;
+  }
+  [[nodiscard]] const Row& row_at(std::int64_t place) const { return rows_[place - band_first_]; }
+
+  void prepare_band(std::span<const Run> runs) {
+    rows_.clear();
+    for (const Run& run : runs) {
+      const bool rounds = run.count <= spaces_.integer_rows && spaces_.band_row > 0;
+      rows_.resize(rows_.size() + run.count,
+                   {rounds ? Method::Integers : exact_method(shape_, run.count)});
+    }
+    const auto for_each_row = [&](const auto& body) {
+      parallel_items(std::ssize(rows_), task_elements / shape_.k,
+                     [&](std::int64_t i) { body(rows_[i], band_first_ + i); });
+    };
+    const auto rounds = [](const Row& row) { return row.method == Method::Integers; };
+    if (std::any_of(rows_.begin(), rows_.end(), rounds)) {
+      for_each_row([&](Row& row, std::int64_t place) {
+        row.is_rounded = rounds(row) && round_row(shape_, x_at(place), band_at(place));
+      });
+    }
+    bool gathers = false;
+    for (const Run& run : runs) {
+      // A few rows that stay floats are multiplied again. More are not worth that.
+      const std::span own(&rows_[run.first - band_first_], run.count);
+      const auto left = std::count_if(own.begin(), own.end(), [](Row r) { return !r.is_rounded; });
+      if (left * 8 > run.count)
+        std::fill(own.begin(), own.end(), Row{exact_method(shape_, run.count)});
+      gathers |= own[0].method == Method::Dense && !run.has_dense_x;
+    }
+    if (!gathers) return;
+    for_each_row([&](const Row& row, std::int64_t place) {
+      if (row.method == Method::Dense) std::memcpy(band_at(place), x_at(place), shape_.k * size_);
+    });
   }
 
-  /// Sorted indices give long runs.
-  [[nodiscard]] std::vector<Run> find_runs() const {
-    std::vector<Run> runs;
-    const auto index = [&](std::size_t from_end, std::int64_t pair, std::int64_t count) {
-      return shape_.has_indices
-                 ? std::min<std::int64_t>(
-                       launch_.pointer<std::uint32_t>(launch_.args.size() - from_end)[pair],
-                       count - 1)
-                 : 0;
+  void multiply_band(std::span<const Run> runs) const {
+    // An epilogue counts on short rows being whole.
+    const bool are_single = runs.size() == rows_.size() && !shape_.across_groups && !has_blocks_;
+    const std::int64_t step = are_single && shape_.n > block_columns ? 16 : block_columns;
+    const std::int64_t blocks = ceil_div(shape_.n, step);
+    const std::int64_t block_work = step * shape_.k * std::ssize(rows_) / std::ssize(runs);
+    const std::int64_t work = std::ssize(runs) * blocks * block_work;
+    const std::int64_t grain =
+        std::clamp(work / (2 * pool_size()), least_task, long_task) / block_work;
+    parallel_ranges(std::ssize(runs) * blocks, grain, [&](std::int64_t task, std::int64_t end) {
+      while (task < end) {
+        const Run& run = runs[task / blocks];
+        const std::int64_t block = task % blocks;
+        const bool is_wide = run.count <= most_direct_rows && run.has_dense_out && !has_blocks_;
+        const std::int64_t taken = is_wide ? std::min(end - task, blocks - block) : 1;
+        run_tile(run, {block * step, std::min((block + taken) * step, shape_.n)});
+        task += taken;
+      }
+    });
+  }
+
+  void run_tile(const Run& run, Range columns) const {
+    const auto result_at = [&](std::int64_t place) {
+      return ResultRows{argument(1) + (order_.out_row(place) * shape_.n + columns.begin) * size_,
+                        shape_.n};
     };
-    const std::int64_t piece = equal_piece(shape_.m, most_run_rows);
-    for (std::int64_t pair = 0; pair < shape_.pairs; ++pair) {
-      for (std::int64_t row = 0; row < shape_.m; row += piece) {
-        const Run next{index(2, pair, shape_.lefts) * shape_.m + row, pair * shape_.m + row,
-                       index(1, pair, shape_.rights), std::min(piece, shape_.m - row)};
-        if (!runs.empty() && runs.back().matrix == next.matrix &&
-            runs.back().x_row + runs.back().count == next.x_row &&
-            runs.back().count + next.count <= most_run_rows) {
-          runs.back().count += next.count;
-        } else {
-          runs.push_back(next);
-        }
+    const TileSize block = largest_block(shape_);
+    const ResultRows tile =
+        has_blocks_ ? ResultRows{argument(1) + pool_slot() * block.count() * size_, block.columns}
+        : run.has_dense_out ? result_at(run.first)
+                            : ResultRows{own_space() + spaces_.tile_at, block_columns};
+    multiply(run, columns, tile);
+    for (std::int64_t done = 0, count = run.count; done < run.count; done += count) {
+      const std::int64_t place = run.first + done;
+      if (!run.has_dense_out) count = std::min(run.count - done, shape_.m - place % shape_.m);
+      ResultRows rows = row_of(tile, done);
+      if (!run.has_dense_out && !has_blocks_) {
+        const ResultRows result = result_at(place);
+        for (std::int64_t i = 0; i < count; ++i)
+          std::memcpy(row_of(result, i).data, row_of(rows, i).data, columns.size() * size_);
+        rows = result;
+      }
+      const std::int64_t row = order_.out_row(place);
+      if (epilogue_ != nullptr)
+        run_epilogue(*epilogue_, {rows.data, rows.stride, {row, row + count}, columns});
+    }
+  }
+
+  [[nodiscard]] ResultRows row_of(ResultRows rows, std::int64_t row) const {
+    return {rows.data + row * rows.stride * size_, rows.stride};
+  }
+
+  [[nodiscard]] QuantizedRows weights(std::int64_t matrix, Range rows) const {
+    const bool has_biases = shape_.format.has_biases();
+    const std::int64_t row = matrix * shape_.rows() + rows.begin;
+    const std::int64_t offset = row * shape_.groups() * (has_biases ? size_ : 1);
+    return {argument(4) + row * shape_.row_bytes(),
+            shape_.format.has_scales() ? argument(5) + offset : nullptr,
+            has_biases ? argument(6) + offset : nullptr, rows.size(),
+            argument(4) + shape_.rights * shape_.rows() * shape_.row_bytes()};
+  }
+
+  void multiply(const Run& run, Range columns, ResultRows out) const {
+    const Method method = row_at(run.first).method;
+    if (method == Method::Integers) {
+      const QuantizedRows rows = weights(run.matrix, columns);
+      (suits_integer_gemv(shape_, run.count) ? integer_gemv : integer_gemm)(
+          shape_, band_at(run.first), run.count, rows, out);
+      for (std::int64_t i = 0; i < run.count; ++i) {
+        if (!row_at(run.first + i).is_rounded)
+          multiply_floats(run.first + i, 1, rows, row_of(out, i));
+      }
+      return;
+    }
+    const bool is_single = run.count == 1 && !shape_.across_groups;
+    const std::int64_t step = is_single ? columns.size() : block_columns;
+    for (std::int64_t first = columns.begin; first < columns.end; first += step) {
+      const Range block{first, std::min(first + step, columns.end)};
+      const ResultRows to{out.data + (first - columns.begin) * size_, out.stride};
+      if (method == Method::Dense) {
+        multiply_dense(run, block, to);
+      } else {
+        multiply_floats(run.first, run.count, weights(run.matrix, block), to);
       }
     }
-    return runs;
   }
 
-  /// Several rows of x take the columns so many at a time.
-  void run_tile(const Run& run, Range columns, std::int64_t step) const {
-    const TileSize block = largest_block(shape_);
-    const std::int64_t stride = has_blocks_ ? block.columns : shape_.n;
-    std::byte* const out =
-        argument(1) +
-        size_ * (has_blocks_ ? pool_slot() * block.count() : run.out_row * stride + columns.begin);
-    if (run.count == 1) step = columns.size();
-    for (std::int64_t done = 0; done < columns.size(); done += step) {
-      multiply(run, columns.begin + done, std::min(step, columns.size() - done), out + done * size_,
-               stride);
+  void multiply_floats(std::int64_t first, std::int64_t count, const QuantizedRows& rows,
+                       ResultRows out) const {
+    auto* const prepared = reinterpret_cast<float*>(own_space() + spaces_.prepared_at);
+    for (std::int64_t done = 0; done < count; done += most_prepared_rows) {
+      const std::int64_t taken = std::min<std::int64_t>(most_prepared_rows, count - done);
+      for (std::int64_t i = 0; i < taken; ++i)
+        prepare_row(shape_, x_at(first + done + i), prepared + i * prepared_floats(shape_));
+      multiply_rows(shape_, prepared, taken, rows, row_of(out, done),
+                    reinterpret_cast<float*>(own_space()));
     }
-    if (epilogue_ != nullptr)
-      run_epilogue(*epilogue_, {out, stride, {run.out_row, run.out_row + run.count}, columns});
   }
 
-  /// By `count` rows of its matrix, from `first` on.
-  void multiply(const Run& run, std::int64_t first, std::int64_t count, std::byte* out,
-                std::int64_t out_stride) const {
-    std::byte* const own = argument(2) + spaces_.prepared + pool_slot() * spaces_.each_thread;
-    const std::int64_t row = run.matrix * shape_.n + first;
-    const std::byte* weights = argument(4) + row * shape_.row_bytes();
+  void multiply_dense(const Run& run, Range columns, ResultRows out) const {
+    const Range depth{0, shape_.k};
+    const bool across = shape_.across_groups;
+    const QuantizedRows rows = weights(run.matrix, across ? depth : columns);
+    const Range along = across ? columns : depth;
+    const std::byte* b = rows.codes + along.begin * size_;
+    std::int64_t b_stride = shape_.row_length();
     if (shape_.format.has_scales()) {
-      const std::int64_t offset = row * shape_.groups() * (shape_.format.has_biases() ? size_ : 1);
-      const QuantizedRows rows{weights, argument(5) + offset,
-                               shape_.format.has_biases() ? argument(6) + offset : nullptr, count,
-                               argument(4) + shape_.rights * shape_.n * shape_.row_bytes()};
-      auto* const room = reinterpret_cast<float*>(own);
-      if (is_direct(run))
-        return multiply_rows(shape_, prepared_at(run.x_row), run.count, rows, out, room);
-      dequantize_rows(shape_, rows, own + spaces_.dequantized_at, room);
-      weights = own + spaces_.dequantized_at;
+      std::byte* const dequantized = own_space() + spaces_.prepared_at;
+      dequantize_columns(shape_, rows, along.begin, along.size(), dequantized,
+                         reinterpret_cast<float*>(own_space()));
+      b = dequantized;
+      b_stride = along.size();
     }
-    const Matmul matmul{shape_.dtype,  run.count,       count,     shape_.k,         {shape_.k, 1},
-                        {1, shape_.k}, {out_stride, 1}, run.count, dense_block_rows, shape_.k};
-    const MatmulBlock block{x_at(run.x_row),      weights, out, run.count, count, shape_.k,
-                            own + spaces_.sums_at};
-    is_direct(run) ? gemv_by_dots(matmul, block) : gemm(matmul, block);
+    const Matmul matmul{.dtype = shape_.dtype,
+                        .m = run.count,
+                        .n = columns.size(),
+                        .k = shape_.k,
+                        .a = {run.has_dense_x ? shape_.k : spaces_.band_row / size_, 1},
+                        .b = across ? TileStrides{b_stride, 1} : TileStrides{1, b_stride},
+                        .out = {out.stride, 1},
+                        .block_n = block_columns};
+    const MatmulBlock block{run.has_dense_x ? x_at(run.first) : band_at(run.first),
+                            b,
+                            out.data,
+                            matmul.m,
+                            matmul.n,
+                            matmul.k,
+                            own_space() + spaces_.sums_at};
+    run.count <= most_direct_rows && !across ? gemv_by_dots(matmul, block) : gemm(matmul, block);
   }
 
   const Launch& launch_;
@@ -183,11 +298,14 @@ class Runner {
   const QuantizedMatmulShape& shape_;
   Spaces spaces_;
   std::int64_t size_;
+  RowOrder order_;
+  std::int64_t band_first_ = 0;  ///< A place of the order.
+  SmallVector<Row, 64> rows_;
 };
 
 std::size_t scratch_bytes(const QuantizedMatmulShape& shape) {
   const Spaces spaces(shape);
-  return round_up(spaces.prepared + pool_size() * spaces.each_thread + 1, line_bytes);
+  return round_up(spaces.band + pool_size() * spaces.each_thread + 1, line_bytes);
 }
 
 constexpr std::size_t most_arguments = 9;
@@ -205,9 +323,7 @@ SmallVector<Arg, most_arguments> arguments_of(const QuantizedMatmulLaunch& launc
 
 }  // namespace
 
-bool CpuKernels::has_quantized_matmul(const QuantizedMatmulShape& shape) const {
-  return !shape.across_groups;
-}
+bool CpuKernels::has_quantized_matmul(const QuantizedMatmulShape& /*shape*/) const { return true; }
 
 void CpuKernels::quantized_matmul(Encoder& encoder, const QuantizedMatmulLaunch& launch) const {
   const auto run = [](const Launch& bound) { Runner(bound).run(); };

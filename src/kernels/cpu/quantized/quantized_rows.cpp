@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/quantized/quantized_rows.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/simd/vectors-inl.h"
+#include "kernels/cpu/quantized/scales-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::detail::cpu::HWY_NAMESPACE {
@@ -16,33 +16,6 @@ constexpr std::int64_t width = lanes<float>;
 /// No load goes further than this past the codes that it wants.
 constexpr std::int64_t overreach_bytes = 64;
 constexpr std::int64_t prefetch_bytes = 1024;
-constexpr int most_rows = 4;
-
-HWY_INLINE Floats to_floats(Words v) { return hn::ConvertTo(float_tag, hn::BitCast(int_tag, v)); }
-
-/// The values of floats with a sign bit and no infinities.
-template <int ExponentBits, int FractionBits>
-HWY_INLINE Floats small_floats(Words codes) {
-  constexpr int sign = ExponentBits + FractionBits;
-  constexpr std::uint32_t bias = (1U << (ExponentBits - 1)) - 1;
-  const Words size = hn::ShiftLeft<23 - FractionBits>(hn::And(codes, splat((1U << sign) - 1)));
-  const Floats normal = as_floats(hn::Add(size, splat((127 - bias) << 23)));
-  // That is right but for an exponent of 0, where it has a leading 1 too many.
-  const Floats magnitude =
-      hn::Min(normal, hn::MulSub(normal, splat(2.0F), splat(2.0F / (1U << bias))));
-  return hn::Or(magnitude, as_floats(hn::And(hn::ShiftLeft<31 - sign>(codes), splat(0x80000000U))));
-}
-
-HWY_INLINE Floats nvfp4_scales(Words codes) {
-  const auto is_nan = hn::Eq(hn::And(codes, splat(0x7FU)), splat(0x7FU));
-  return hn::IfThenElse(hn::RebindMask(float_tag, is_nan), hn::NaN(float_tag),
-                        small_floats<4, 3>(codes));
-}
-
-HWY_INLINE Words widened_bytes(const std::byte* from, std::int64_t count = width) {
-  return hn::PromoteTo(word_tag, load_lanes(hn::Rebind<std::uint8_t, Tag<float>>(),
-                                            reinterpret_cast<const std::uint8_t*>(from), count));
-}
 
 enum class Reading : std::uint8_t { Bits, Bytes, E2m1, E4m3 };
 
@@ -115,10 +88,12 @@ class RowReader {
         std::memcpy(room_ + round_up(groups_, 16) + 16, first, row_bytes_));
   }
 
-  [[nodiscard]] HWY_INLINE const float* scales(std::int64_t row) const {
+  /// Only those of the groups from `first` to `end` are there.
+  [[nodiscard]] HWY_INLINE const float* scales(std::int64_t row, std::int64_t first,
+                                               std::int64_t end) const {
     // With rows of whole vectors after it, a load may run on into them.
     const std::int64_t readable = (rows_.count - row) * groups_;
-    for (std::int64_t g = 0; g < groups_; g += width) {
+    for (std::int64_t g = first; g < end; g += width) {
       if (format_.has_biases()) {
         store(
             load_up_to(reinterpret_cast<const T*>(rows_.scales) + row * groups_ + g, readable - g),
@@ -126,12 +101,16 @@ class RowReader {
         continue;
       }
       const Words codes = widened_bytes(rows_.scales + row * groups_ + g, readable - g);
-      store(format_.coding == Coding::Nvfp4
-                ? nvfp4_scales(codes)
-                : as_floats(hn::Max(hn::ShiftLeft<23>(codes), splat(1U << 22))),
-            room_ + g);
+      store(byte_scales(format_.coding, codes), room_ + g);
     }
     return room_;
+  }
+
+  HWY_INLINE void prefetch_group(std::int64_t row, std::int64_t group) const {
+    const std::int64_t at = (row * groups_ + group) * (format_.has_biases() ? sizeof(T) : 1);
+    prefetch(rows_.codes, row * row_bytes_ + group * format_.group_size * format_.bits / 8);
+    prefetch(rows_.scales, at);
+    if (format_.has_biases()) prefetch(rows_.biases, at);
   }
 
   [[nodiscard]] const T* biases(std::int64_t row) const {
@@ -228,33 +207,39 @@ HWY_INLINE void add_codes(Nibbles /*tag*/, const QuantizedMatmulShape& shape,
 
 template <int Count, typename T, typename Decode>
 HWY_NOINLINE void multiply(const Decode& decode, const QuantizedMatmulShape& shape,
-                           Rows<const float> x, const QuantizedRows& rows, T* out, float* room) {
+                           Rows<const float> x, const QuantizedRows& rows, Rows<T> out,
+                           float* room) {
   const RowReader<T> reader(shape, rows, room);
   const std::int64_t sums_at = round_up(shape.k, 128);
+  const std::int64_t groups = shape.groups();
   for (std::int64_t row = 0; row < rows.count; ++row) {
     Floats totals[Count];
     FERRULE_UNROLL
     for (int i = 0; i < Count; ++i) totals[i] = reader.bias_terms(row, x[i] + sums_at);
-    add_codes<Count>(decode, shape, reader.codes(row), reader.scales(row), x, totals);
+    add_codes<Count>(decode, shape, reader.codes(row), reader.scales(row, 0, groups), x, totals);
     FERRULE_UNROLL
-    for (int i = 0; i < Count; ++i) out[i * shape.n + row] = T(sum_of(totals[i]));
+    for (int i = 0; i < Count; ++i) out[i][row] = T(sum_of(totals[i]));
   }
 }
 
 template <typename T, typename Decode>
 void dequantize(const Decode& decode, const QuantizedMatmulShape& shape, const QuantizedRows& rows,
-                T* out, float* room) {
+                std::int64_t first, std::int64_t count, T* out, float* room) {
+  constexpr std::int64_t rows_ahead = 16;
   const RowReader<T> reader(shape, rows, room);
   const QuantizedFormat format = shape.format;
-  const std::int64_t groups = shape.groups();
+  const std::int64_t first_group = first / format.group_size;
+  const std::int64_t end_group = ceil_div(first + count, format.group_size);
   for (std::int64_t row = 0; row < rows.count; ++row) {
-    const std::byte* codes = reader.codes(row);
-    const float* scales = reader.scales(row);
-    for (std::int64_t g = 0; g < groups; ++g) {
+    if (count < shape.row_length()) reader.prefetch_group(row + rows_ahead, first_group);
+    const std::byte* codes = reader.codes(row) + first * format.bits / 8;
+    const float* scales = reader.scales(row, first_group, end_group);
+    for (std::int64_t g = first_group, at = first; g < end_group; ++g) {
       const Floats scale = splat(scales[g]);
       const Floats bias =
           splat(format.has_biases() ? static_cast<float>(reader.biases(row)[g]) : 0.0F);
-      for (int i = 0; i < format.group_size; i += 16, codes += 2 * format.bits, out += 16) {
+      const std::int64_t end = std::min((g + 1) * format.group_size, first + count);
+      for (; at < end; at += 16, codes += 2 * format.bits, out += 16) {
         FERRULE_UNROLL
         for (int v = 0; v < Decode::vectors; ++v)
           store(hn::MulAdd(decode(codes, v), scale, bias), out + v * width);
@@ -297,25 +282,25 @@ void prepare_row(const QuantizedMatmulShape& shape, const std::byte* x, float* p
 }
 
 void multiply_rows(const QuantizedMatmulShape& shape, const float* prepared, std::int64_t count,
-                   const QuantizedRows& rows, std::byte* out, float* room) {
+                   const QuantizedRows& rows, ResultRows out, float* room) {
   visit_float(shape.dtype, [&]<typename T>(std::type_identity<T>) HWY_ATTR {
     const auto with = [&](const auto& decode) HWY_ATTR {
       const Rows<const float> x{prepared, prepared_floats(shape)};
-      const Rows<T> results{reinterpret_cast<T*>(out), shape.n};
-      std::int64_t i = 0;
-      for (; i + most_rows <= count; i += most_rows)
-        multiply<most_rows>(decode, shape, x.from(i), rows, results[i], room);
-      for (; i < count; ++i) multiply<1>(decode, shape, x.from(i), rows, results[i], room);
+      const Rows<T> results{reinterpret_cast<T*>(out.data), out.stride};
+      if (count == most_prepared_rows)
+        return multiply<most_prepared_rows>(decode, shape, x, rows, results, room);
+      for (std::int64_t i = 0; i < count; ++i)
+        multiply<1>(decode, shape, x.from(i), rows, results.from(i), room);
     };
     reads_nibbles(shape) ? with(Nibbles{}) : visit_decoder(shape.format, with);
   });
 }
 
-void dequantize_rows(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
-                     float* room) {
+void dequantize_columns(const QuantizedMatmulShape& shape, const QuantizedRows& rows,
+                        std::int64_t first, std::int64_t count, std::byte* out, float* room) {
   visit_float(shape.dtype, [&]<typename T>(std::type_identity<T>) HWY_ATTR {
     visit_decoder(shape.format, [&](const auto& decode) HWY_ATTR {
-      dequantize(decode, shape, rows, reinterpret_cast<T*>(out), room);
+      dequantize(decode, shape, rows, first, count, reinterpret_cast<T*>(out), room);
     });
   });
 }
@@ -326,5 +311,5 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 FERRULE_DISPATCH(prepare_row);
 FERRULE_DISPATCH(multiply_rows);
-FERRULE_DISPATCH(dequantize_rows);
+FERRULE_DISPATCH(dequantize_columns);
 #endif

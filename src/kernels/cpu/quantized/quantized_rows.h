@@ -7,7 +7,6 @@
 #include "base/quantized_matmul_shape.h"
 #include "base/sizes.h"
 #include "kernels/cpu/simd/dispatch.h"
-#include "kernels/launches/quantized_matmul.h"
 
 namespace ferrule::detail::cpu {
 
@@ -20,6 +19,11 @@ struct QuantizedRows {
   const std::byte* end;  ///< Of all the codes, beyond which nothing is read.
 };
 
+struct ResultRows {
+  std::byte* data;
+  std::int64_t stride;  ///< In elements.
+};
+
 /// A row of x that is ready for `multiply_rows`: floats in the order that it reads them, and then
 /// the sum of each group.
 inline std::int64_t prepared_floats(const QuantizedMatmulShape& shape) {
@@ -30,15 +34,21 @@ extern Dispatched<void(const QuantizedMatmulShape& shape, const std::byte* x, fl
 
 /// What the next two need to work in.
 inline std::int64_t row_room_floats(const QuantizedMatmulShape& shape) {
-  return round_up(shape.groups(), 16) + round_up(shape.k / 4, 16) + 64;
+  return round_up(shape.groups(), 16) + round_up(shape.row_length() / 4, 16) + 64;
 }
-/// Each of `count` prepared rows times each of the weights'. A row of `out` has `shape.n` elements.
+inline constexpr int most_prepared_rows = 4;
+/// Each of `count` prepared rows times each of the weights'.
 extern Dispatched<void(const QuantizedMatmulShape& shape, const float* prepared, std::int64_t count,
-                       const QuantizedRows& rows, std::byte* out, float* room)>
+                       const QuantizedRows& rows, ResultRows out, float* room)>
     multiply_rows;
-/// Into dense rows of the dtype.
-extern Dispatched<void(const QuantizedMatmulShape& shape, const QuantizedRows& rows, std::byte* out,
-                       float* room)>
-    dequantize_rows;
+/// So many weights of each row, from `first` on, into dense rows of the dtype. Both are multiples
+/// of 16.
+extern Dispatched<void(const QuantizedMatmulShape& shape, const QuantizedRows& rows,
+                       std::int64_t first, std::int64_t count, std::byte* out, float* room)>
+    dequantize_columns;
+inline void dequantize_rows(const QuantizedMatmulShape& shape, const QuantizedRows& rows,
+                            std::byte* out, float* room) {
+  dequantize_columns(shape, rows, 0, shape.k, out, room);
+}
 
 }  // namespace ferrule::detail::cpu
