@@ -109,6 +109,40 @@ HWY_INLINE void append(std::uint32_t*& next, hn::Mask<Tag<Key>> chosen, std::int
 #endif
 }
 
+/// Lists the indices of the keys on the near side of a pivot, and gives how many there are, unless
+/// those are over `most`.
+std::int64_t find_candidates(const Key* keys, std::int64_t length, bool is_low, Key pivot,
+                             std::int64_t most, std::uint32_t* indices) {
+  std::uint32_t* next = indices;
+  for (std::int64_t i = 0; i < length && next - indices <= most; i += width) {
+    const auto is_above = hn::Gt(load_up_to(keys + i, length - i), splat(pivot));
+    const auto is_near = is_low ? hn::Not(is_above) : is_above;
+    if (!hn::AllFalse(int_tag, is_near))
+      append(next, hn::And(is_near, hn::FirstN(int_tag, std::min(length - i, width))), i);
+  }
+  return next - indices;
+}
+
+/// A few keys from the end of a long row are chosen among the few that pass a pivot. False if that
+/// leaves too many or too few.
+bool select_among_candidates(const SelectionShape& shape, const Key* keys, Key* spare,
+                             std::uint32_t* out) {
+  const std::int64_t most = shape.length / 4;
+  if (!shape.is_sorted() || shape.length < 16 * width || shape.count() > most / 4) return false;
+  const bool is_low = shape.kind == SelectionKind::Smallest;
+  auto* const indices = reinterpret_cast<std::uint32_t*>(spare);
+  SelectionShape own = shape;
+  own.length = find_candidates(keys, shape.length, is_low,
+                               choose_pivot(keys, shape.length, shape.kth), most, indices);
+  if (own.length > most || own.length < shape.count()) return false;
+  if (!is_low) own.kth = own.length - shape.count();
+  Key* const candidates = spare + own.length;
+  for (std::int64_t i = 0; i < own.length; ++i) candidates[i] = keys[indices[i]];
+  cpu::select_keys(own, candidates, candidates + own.length, out);
+  for (std::int64_t i = 0; i < shape.count(); ++i) out[i] = indices[out[i]];
+  return true;
+}
+
 }  // namespace
 
 void write_stable_keys(Dtype dtype, const void* numbers, std::int64_t count, Key* keys) {
@@ -122,6 +156,7 @@ void write_stable_keys(Dtype dtype, const void* numbers, std::int64_t count, Key
 }
 
 void select_keys(const SelectionShape& shape, const Key* keys, Key* spare, std::uint32_t* out) {
+  if (select_among_candidates(shape, keys, spare, out)) return;
   const std::int64_t length = shape.length;
   const auto [key, quota] = find_threshold(keys, spare, length, shape.kth);
   Placer placer(shape, quota, out);

@@ -74,8 +74,14 @@ void select_rows(const Launch& launch, const Plan& plan, std::int64_t task) {
 
 void run(const Launch& launch) {
   const auto& plan = launch.value<Plan>(3);
+  const SelectionShape& shape = plan.shape;
+  if (const ShortRows rows{shape.dtype, shape.rows, shape.length, shape.first(), shape.count(),
+                           false, shape.kind == SelectionKind::Partition ? shape.kth : -1};
+      rows.suit())
+    return order_short_rows(rows, launch.pointer<const std::byte>(0),
+                            launch.pointer<std::uint32_t>(1));
   parallel_for(plan.tasks, [&](std::int64_t task) {
-    visit_dtype(plan.shape.dtype, [&]<typename T>(std::type_identity<T>) {
+    visit_dtype(shape.dtype, [&]<typename T>(std::type_identity<T>) {
       if constexpr (!is_complex_type<T>) select_rows<T>(launch, plan, task);
     });
   });

@@ -128,6 +128,9 @@ void sort_rows(const Launch& launch, const Plan& plan, std::int64_t task) {
 
 void run(const Launch& launch) {
   const auto& plan = launch.value<Plan>(3);
+  if (const ShortRows rows{plan.dtype, plan.rows, plan.length}; rows.suit())
+    return order_short_rows(rows, launch.pointer<const std::byte>(0),
+                            launch.pointer<std::uint32_t>(1));
   parallel_for(plan.tasks, [&](std::int64_t task) {
     visit_dtype(plan.dtype, [&]<typename T>(std::type_identity<T>) {
       if constexpr (!is_complex_type<T>) sort_rows<T>(launch, plan, task);

@@ -8,6 +8,7 @@
 
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/sort/quicksort.h"
+#include "kernels/cpu/sort/short_sort.h"
 #include "kernels/cpu/support.h"
 #include "kernels/launches/sort.h"
 
@@ -115,6 +116,12 @@ void restore_ties(std::span<const float> row, std::span<float> sorted) {
 void run(const Launch& launch) {
   const auto& plan = launch.value<Plan>(3);
   const std::int64_t length = plan.length;
+  // From about 24 on, a row's sorting network is quicker.
+  if (const ShortRows rows{
+          .dtype = plan.dtype, .rows = plan.rows, .length = length, .gives_elements = true};
+      rows.suit() && length <= 24)
+    return order_short_rows(rows, launch.pointer<const std::byte>(0),
+                            launch.pointer<std::uint32_t>(1));
   const bool shares_rows =
       pool_size() > 1 && plan.rows < 2 * pool_size() && length >= 2 * task_elements;
   const auto sort_rows = [&](std::int64_t first, std::int64_t last) {
