@@ -1,4 +1,6 @@
 // Cholesky, LU and QR by LAPACK, and the solutions and determinants that come from them.
+#include "base/thread_pool.h"
+#include "kernels/cpu/linalg/cholesky.h"
 #include "kernels/cpu/linalg/lapack.h"
 #include "kernels/cpu/linalg/problems.h"
 #include "kernels/linalg/workspace.h"
@@ -59,6 +61,11 @@ template <typename T>
 Fault cholesky(const HostProblem& problem) {
   const int n = problem.rows;
   const Matrix<T*> a{problem.result<T>(), 1, n};
+  if (n <= largest_in_panels) {
+    return factor_in_panels(problem)
+               ? Fault::None
+               : factor_semidefinite(LapackTeam<T>(), a, problem.matrix<T>(), n);
+  }
   copy_to_columns(a, problem.matrix<T>(), n, n);
   // Some libraries let NaN pass, which then reaches the last pivot.
   if (call<T>(Routine::Potrf, 'L', n, a.data, n) != 0 || std::isnan(a(n - 1, n - 1)))
@@ -72,9 +79,14 @@ Fault solve_triangular(const HostProblem& problem) {
   const int n = problem.rows;
   const Matrix<T*> x{problem.result<T>(), problem.side_count, 1};
   copy_to_columns(x.transposed(), problem.sides<T>().transposed(), problem.side_count, n);
-  substitute(LapackTeam<T>(), problem.matrix<T>(),
-             problem.shape.routine == LinalgRoutine::SolveUpper ? Triangle::Upper : Triangle::Lower,
-             x, n, problem.side_count);
+  const Triangle triangle =
+      problem.shape.routine == LinalgRoutine::SolveUpper ? Triangle::Upper : Triangle::Lower;
+  const std::int64_t grain =
+      shares_sides(problem.shape) ? problem.side_count / pool_size() : problem.side_count;
+  parallel_ranges(problem.side_count, grain, [&](std::int64_t begin, std::int64_t end) {
+    substitute(LapackTeam<T>(), problem.matrix<T>(), triangle, x.from(0, static_cast<int>(begin)),
+               n, static_cast<int>(end - begin));
+  });
   return check_diagonal(LapackTeam<T>(), problem.matrix<T>(), n);
 }
 
@@ -130,7 +142,9 @@ Method method_for(const LinalgShape& shape) {
   const auto [numbers, integers] = team_workspace(shape);
   const ScratchSizes of_team{numbers * item, integers * 4};
   switch (shape.routine) {
-    case Cholesky: return {cholesky<T>, {}};
+    case Cholesky:
+      return {cholesky<T>,
+              {shape.rows <= largest_in_panels ? panel_scratch_bytes(shape.rows, item) : 0}};
     case SolveLower:
     case SolveUpper: return {solve_triangular<T>, {}};
     case Solve: return {solve<T>, {shape.rows * shape.rows * item, shape.rows * 4}};
@@ -147,6 +161,11 @@ Method method_for(const LinalgShape& shape) {
 }
 
 }  // namespace
+
+bool shares_sides(const LinalgShape& shape) {
+  return shape.is_triangular_solve() && shape.count == 1 && shape.sides >= 32 * pool_size() &&
+         shape.rows * shape.rows * shape.sides >= 1 << 20;
+}
 
 Method elimination_method(const LinalgShape& shape) {
   lapack::variants_of({});

@@ -96,7 +96,7 @@ void CpuKernels::linalg(Encoder& encoder, const LinalgLaunch& launch) const {
                                   : elimination_method(shape),
             0,
             in_parallel ? task_elements / elements : shape.count,
-            is_light && !is_small(shape)};
+            (is_light || shares_sides(shape)) && !is_small(shape)};
   for (std::int64_t& bytes : plan.method.scratch)
     plan.scratch_bytes += bytes = round_up<std::int64_t>(bytes, line_bytes);
   const Location scratch = encoder.scratch(std::max<std::int64_t>(plan.scratch_bytes, 1) *

@@ -63,6 +63,9 @@ Method small_matrix_method(const LinalgShape& shape);
 Method elimination_method(const LinalgShape& shape);
 Method spectral_method(const LinalgShape& shape);
 
+/// Whether the pool's threads each take some of the right-hand sides, in the place of LAPACK's.
+bool shares_sides(const LinalgShape& shape);
+
 /// Copies a matrix of any layout to one whose columns are dense.
 template <typename T>
 void copy_to_columns(shader::Matrix<T*> to, HostProblem::Input<T> from, int rows, int columns);
