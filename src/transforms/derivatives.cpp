@@ -66,8 +66,23 @@ Array delayed(const Array& a, int axis, std::int64_t steps, double fill) {
   return pad(slice_axis(a, axis, {0, -steps}), widths, PadMode::Constant, fill);
 }
 
-/// Every scan's tangent obeys d[i] = keep[i] * d[i - 1] + add[i], which doubling solves exactly,
-/// zeros included.
+/// The tangent of a running extreme `y` of `x` is that of the last element to equal it.
+Array tangent_of_extremes(const Array& x, const Array& y, const Array& t, int axis) {
+  Shape line(x.ndim(), 1);
+  line[axis] = x.shape(axis);
+  const Array winners = cummax(where(x == y, reshape(arange(x.shape(axis)), line), -1), {axis});
+  return where(winners >= 0, take_along_axis(t, maximum(winners, 0), axis), 0);
+}
+
+/// Solves d[i] = keep[i] * d[i - 1] + add[i] by doubling, which is exact with zeros too.
+Array solve_recurrence(Array keep, Array add, int axis) {
+  for (std::int64_t steps = 1; steps < add.shape(axis); steps *= 2) {
+    add += keep * delayed(add, axis, steps, 0);
+    keep *= delayed(keep, axis, steps, 1);
+  }
+  return add;
+}
+
 Array jvp_scan(const Site& site, const Array& tangent) {
   const auto& scan = site.op.as<ScanAttributes>();
   const ScanOp op = scan.op;
@@ -78,21 +93,12 @@ Array jvp_scan(const Site& site, const Array& tangent) {
   const Array t = ordered(astype(tangent, working));
   const Array y = make_scan(op, x, axis, false, true, default_device());
   const Array before = make_scan(op, x, axis, false, false, default_device());
-  Array keep = x;
-  Array add = t * before;
-  if (op == ScanOp::LogSumExp) {
-    const Array level = where(isinf(y), 0, y);
-    keep = exp(before - level);
-    add = t * exp(x - level);
-  } else if (op != ScanOp::Product) {
-    keep = astype(x != y, working);
-    add = where(x == y, t, 0);
-  }
-  for (std::int64_t steps = 1; steps < x.shape(axis); steps *= 2) {
-    add += keep * delayed(add, axis, steps, 0);
-    keep *= delayed(keep, axis, steps, 1);
-  }
-  return astype(ordered(scan.inclusive ? add : delayed(add, axis, 1, 0)), tangent.dtype());
+  const Array level = where(isinf(y), 0, y);
+  const Array d = op == ScanOp::Product ? solve_recurrence(x, t * before, axis)
+                  : op == ScanOp::LogSumExp
+                      ? solve_recurrence(exp(before - level), t * exp(x - level), axis)
+                      : tangent_of_extremes(x, y, t, axis);
+  return astype(ordered(scan.inclusive ? d : delayed(d, axis, 1, 0)), tangent.dtype());
 }
 
 bool is_column_major(const Array& a) { return a.strides()[a.ndim() - 2] == 1 && a.shape(-2) > 1; }

@@ -29,8 +29,8 @@ TEST_CASE("running sums write their run and nothing else, non-temporal or not, a
         expected[start + i] = static_cast<float>(total += from[i]);
       }
       CAPTURE(round);
-      CHECK(cpu::running_sums(from.data(), &to[start], std::ssize(from), first, round % 4 != 0) ==
-            total);
+      CHECK(cpu::running_sums({}, from.data(), &to[start], std::ssize(from), first,
+                              round % 4 != 0) == total);
       cpu::fence_non_temporal();
       CHECK(to == expected);
     }

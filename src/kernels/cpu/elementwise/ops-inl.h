@@ -144,10 +144,10 @@ HWY_INLINE auto on_vectors([[maybe_unused]] V a) {
   if constexpr (op == MapOp::Tanh) return math::tanh(a);
   if constexpr (op == MapOp::Erf) return math::erf(a);
   if constexpr (op == MapOp::Sigmoid) return math::sigmoid(a);
+  if constexpr (op == MapOp::Floor) return Floor(a);
+  if constexpr (op == MapOp::Ceil) return Ceil(a);
+  if constexpr (op == MapOp::Round) return Round(a);
   if constexpr (std::is_same_v<V, Floats>) {
-    if constexpr (op == MapOp::Floor) return hn::Floor(a);
-    if constexpr (op == MapOp::Ceil) return hn::Ceil(a);
-    if constexpr (op == MapOp::Round) return hn::Round(a);
     if constexpr (op == MapOp::Log) return math::log(a);
     if constexpr (op == MapOp::Log1p) return math::log1p(a);
     if constexpr (op == MapOp::Sin) return math::sin(a);
@@ -172,7 +172,7 @@ HWY_INLINE auto on_vectors([[maybe_unused]] V a, [[maybe_unused]] V b) {
   if constexpr (op == MapOp::BitwiseAnd) return And(a, b);
   if constexpr (op == MapOp::BitwiseOr) return Or(a, b);
   if constexpr (op == MapOp::BitwiseXor) return Xor(a, b);
-  if constexpr (holds<V, float>) {
+  if constexpr (holds<V, float> || std::is_same_v<V, math::Doubles>) {
     if constexpr (op == MapOp::Maximum) return IfThenElse(IsNaN(a), a, math::larger(a, b));
     if constexpr (op == MapOp::Minimum) return IfThenElse(IsNaN(a), a, math::smaller(a, b));
     if constexpr (op == MapOp::LessEqual) return Le(a, b);

@@ -22,7 +22,7 @@ constexpr std::int64_t strip_width = 256;
 /// Long axes are cut until there are this many tasks. It does not follow the pool's size, so that
 /// results do not either.
 constexpr std::int64_t least_tasks = 8;
-constexpr std::int64_t shortest_in_vectors = 64;
+constexpr std::int64_t shortest_in_vectors = 32;
 
 /// A prologue makes about so many elements at a time.
 constexpr std::int64_t piece_elements = 8 * 1024;
@@ -39,7 +39,8 @@ template <ScanOp op, typename T>
 class Scanner {
   using Total = std::conditional_t<is_half_type<T> || std::is_floating_point_v<T>, double, T>;
   using Totals = std::array<Total, strip_width>;
-  static constexpr bool sums_floats = op == ScanOp::Sum && std::is_same_v<T, float>;
+  static constexpr bool sums_floats =
+      op == ScanOp::Sum && std::is_same_v<Total, double> && sizeof(T) <= 4;
 
  public:
   Scanner(const Launch& launch, const FusedJob* prologue)
@@ -49,9 +50,9 @@ class Scanner {
         out_(launch.pointer<T>(1)),
         strips_(ceil_div(shape_.inner, strip_width)),
         width_(std::min(shape_.inner, strip_width)),
-        in_vectors_(sums_floats && shape_.inner == 1 && shape_.inclusive && !shape_.reverse &&
-                    shape_.length >= shortest_in_vectors),
-        is_non_temporal_(in_vectors_ && in_ != out_ &&
+        in_vectors_(sums_floats && shape_.inner == 1 && shape_.length >= shortest_in_vectors),
+        is_non_temporal_(in_vectors_ && std::is_same_v<T, float> && shape_.inclusive &&
+                         !shape_.reverse && in_ != out_ &&
                          outgrows_caches(product(shape_.outer, shape_.length, 2 * sizeof(T)))) {}
 
   void run() const {
@@ -94,7 +95,7 @@ class Scanner {
   }
 
   void scan_lines(std::int64_t begin, std::int64_t end, const FusedJob* prologue) const {
-    Totals totals;
+    Totals totals{};
     for (std::int64_t line = prologue == nullptr ? scan_in_pairs(begin, end) : begin; line < end;
          ++line) {
       std::fill_n(totals.begin(), width_, identity());
@@ -121,14 +122,16 @@ class Scanner {
     const std::int64_t step = shape_.reverse ? -shape_.inner : shape_.inner;
     const std::int64_t first = shape_.reverse ? shape_.length - 1 - begin : begin;
     std::int64_t at = (line / strips_ * shape_.length + first) * shape_.inner + column;
-    if constexpr (sums_floats && Writes) {
+    if constexpr (std::is_same_v<Total, double> && op != ScanOp::LogSumExp && Writes) {
       if (in_vectors_) {
-        totals[0] = running_sums(in_ + at, out_ + at, end - begin, totals[0], is_non_temporal_);
+        if (shape_.reverse) at -= end - begin - 1;
+        totals[0] =
+            running_sums(shape_, in_ + at, out_ + at, end - begin, totals[0], is_non_temporal_);
         return;
       }
       if (width >= 8)
-        return running_column_sums(in_ + at, out_ + at, step, {end - begin, width}, totals.data(),
-                                   shape_.inclusive);
+        return running_column_totals(shape_, in_ + at, out_ + at, step, {end - begin, width},
+                                     totals.data());
     }
     const T* const in = in_;
     T* const out = out_;
