@@ -17,7 +17,8 @@ namespace {
 
 using enum MapOp;
 
-constexpr std::array unary_ops{Abs, Negative, Sign, Sqrt, Rsqrt, Exp, Expm1, Tanh, Erf, Sigmoid};
+constexpr std::array unary_ops{Abs,   Negative, Sign,  Floor, Ceil, Round,  Sqrt,
+                               Rsqrt, Exp,      Expm1, Tanh,  Erf,  Sigmoid};
 constexpr std::array binary_ops{Add, Subtract, Multiply, Divide, Maximum, Minimum};
 constexpr std::array relations{Equal, NotEqual, Less, LessEqual};
 constexpr std::array float_dtypes{Dtype::Float32, Dtype::BFloat16, Dtype::Float16};
@@ -28,7 +29,9 @@ class Trial {
   Trial(std::uint64_t seed, const Shape& shape) : random(seed), shape_(shape) {}
 
   int load(Dtype dtype, bool is_uniform = false) {
-    const Strides strides = is_uniform ? Strides(shape_.size(), 0) : contiguous_strides(shape_);
+    Strides strides = is_uniform ? Strides(shape_.size(), 0) : contiguous_strides(shape_);
+    if (!is_uniform && shape_.size() > 1)
+      strides = random.pick<Strides>({strides, {shape_[1] + 3, 1}, {0, 1}, {1, 0}});
     const Tensor& tensor = tensors_.emplace_back(dtype, shape_, strides);
     for (const std::int64_t offset : tensor.offsets()) {
       tensor.set(offset, dtype == Dtype::Bool ? static_cast<double>(random.between(0, 1)) : draw());
@@ -128,9 +131,9 @@ void write_random_program(Trial& trial, bool is_mixed) {
       values.push_back(random.one_in(3) ? builder.map(among(unary_ops), dtype, {a})
                                         : builder.map(among(binary_ops), dtype, {a, b}));
     }
-    // These split the strip into runs that are assembled apart.
+    // These go to strips of their own.
     if (is_mixed && random.one_in(3))
-      values.back() = builder.map(random.pick({Floor, Log, Sin}), dtype, {values.back()});
+      values.back() = builder.map(random.pick({Cos, Log, Sin}), dtype, {values.back()});
     if (is_mixed && random.one_in(6))
       values.push_back(trial.cast(trial.cast(trial.cast(a, Dtype::Float64), Dtype::Bool), dtype));
     if (random.one_in(4)) trial.store(trial.cast(values.back(), among(float_dtypes)));
@@ -165,7 +168,8 @@ TEST_CASE("each assembled op gives the bits of its loop" * doctest::skip(is_skip
     for (const MapOp op : relations) check_op(op, dtype, Dtype::Bool);
     check_op(Select, dtype, dtype);
     check_op(Cast, Dtype::Bool, dtype);
-    for (const Dtype result : {Dtype::Float32, Dtype::BFloat16, Dtype::Float16, Dtype::Bool}) {
+    for (const Dtype result :
+         {Dtype::Float32, Dtype::BFloat16, Dtype::Float16, Dtype::Int32, Dtype::Bool}) {
       if (result != dtype) check_op(Cast, dtype, result);
     }
   }
@@ -175,8 +179,9 @@ TEST_CASE("assembled programs give the bits of interpreted ones" * doctest::skip
   for (std::uint64_t seed = 0; seed < 300; ++seed) {
     CAPTURE(seed);
     Random random(seed);
-    Trial trial(seed, random.one_in(2) ? Shape{random.between(256, 5000)}
-                                       : Shape{random.between(2, 7), random.between(256, 400)});
+    Trial trial(seed, random.pick<Shape>({{random.between(256, 5000)},
+                                          {random.between(2, 7), random.between(256, 400)},
+                                          {random.between(16, 40), random.between(16, 100)}}));
     write_random_program(trial, seed % 2 == 1);
     trial.check();
   }

@@ -16,6 +16,7 @@ namespace ferrule::detail::cpu::HWY_NAMESPACE {
 template <typename T>
 HWY_INLINE void copy_run(T* to, std::int64_t to_stride, const T* from, std::int64_t from_stride,
                          std::int64_t count) {
+#pragma GCC unroll 4
   for (std::int64_t i = 0; i < count; ++i) {
     std::memcpy(static_cast<void*>(to + i * to_stride),
                 static_cast<const void*>(from + i * from_stride), sizeof(T));

@@ -135,6 +135,140 @@ void copy_short_columns(Rows<std::uint32_t> to, Rows<const std::uint32_t> from, 
   }
 }
 
+// These are for two to four *channels*, whose elements take turns in memory.
+
+template <typename T>
+using ChannelTag = hn::CappedTag<T, 16>;
+
+/// Of three vectors of words, lane i of number (i * sign + turn) % 3. As 3 divides no vector, one
+/// such blend has all of a channel. That takes half the time of Highway's way with wide vectors.
+template <int Sign, int Turn>
+HWY_INLINE Words blend_three(const Words (&v)[4]) {
+  static constexpr auto choices = [] {
+    std::array<std::uint32_t, lanes<float>> all{};
+    for (int i = 0; i < lanes<float>; ++i) all[i] = (i * Sign + Turn) % 3;
+    return all;
+  }();
+  const Words choice = load(choices.data());
+  return hn::IfThenElse(hn::Eq(choice, splat(0U)), v[0],
+                        hn::IfThenElse(hn::Eq(choice, splat(1U)), v[1], v[2]));
+}
+
+/// Lane i is lane (i * step + first) of `v`, around its end.
+HWY_INLINE Words stepped(Words v, std::uint32_t step, std::uint32_t first) {
+  const Words from = hn::Add(hn::Mul(hn::Iota(word_tag, 0), splat(step)), splat(first));
+  return hn::TableLookupLanes(
+      v, hn::IndicesFromVec(word_tag, hn::And(from, splat(std::uint32_t{lanes<float> - 1}))));
+}
+
+/// A vector's length is this modulo 3, and so is its inverse.
+constexpr int lanes_mod_3 = lanes<float> % 3;
+
+template <int Channels, typename T, typename V>
+HWY_INLINE void load_channels(const T* from, V (&v)[4]) {
+  if constexpr (sizeof(T) == 4 && Channels > 2) {
+    Words parts[4];
+    FERRULE_UNROLL
+    for (int i = 0; i < 4; ++i) v[i] = parts[i] = load(from + std::min(i, Channels - 1) * lanes<T>);
+    if constexpr (Channels == 3) {
+      v[0] = stepped(blend_three<2 * lanes_mod_3, 0>(parts), 3, 0);
+      v[1] = stepped(blend_three<2 * lanes_mod_3, lanes_mod_3>(parts), 3, 1);
+      v[2] = stepped(blend_three<2 * lanes_mod_3, 2 * lanes_mod_3>(parts), 3, 2);
+    } else {
+      unzip(v);
+      unzip(v);
+    }
+  } else if constexpr (Channels == 2) {
+    hn::LoadInterleaved2(ChannelTag<T>(), from, v[0], v[1]);
+  } else if constexpr (Channels == 3) {
+    hn::LoadInterleaved3(ChannelTag<T>(), from, v[0], v[1], v[2]);
+  } else {
+    hn::LoadInterleaved4(ChannelTag<T>(), from, v[0], v[1], v[2], v[3]);
+  }
+}
+
+/// Gives each channel a row. The last vectors overlap their neighbours, as in the next two.
+template <int Channels, typename T>
+HWY_NOINLINE void split_channels(Rows<T> to, const T* from, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; i += square_side<T>) {
+    const std::int64_t at = std::min(i, count - square_side<T>);
+    hn::Vec<ChannelTag<T>> v[4];
+    load_channels<Channels>(from + at * Channels, v);
+    FERRULE_UNROLL
+    for (int row = 0; row < Channels; ++row) hn::StoreU(v[row], ChannelTag<T>(), to[row] + at);
+  }
+}
+
+/// It reads nothing before its channel's first element or after its last.
+template <int Channels, typename T>
+HWY_NOINLINE void take_channel(T* to, const T* from, std::int64_t count) {
+  const std::int64_t last = count - square_side<T>;
+  hn::Vec<ChannelTag<T>> v[4];
+  for (std::int64_t at = 0; at < last; at += square_side<T>) {
+    load_channels<Channels>(from + at * Channels, v);
+    hn::StoreU(v[0], ChannelTag<T>(), to + at);
+  }
+  load_channels<Channels>(from + last * Channels - (Channels - 1), v);
+  hn::StoreU(v[Channels - 1], ChannelTag<T>(), to + last);
+}
+
+template <int Channels, typename T>
+HWY_NOINLINE void join_channels(T* to, Rows<const T> from, std::int64_t count) {
+  const ChannelTag<T> tag;
+  for (std::int64_t i = 0; i < count; i += square_side<T>) {
+    const std::int64_t at = std::min(i, count - square_side<T>);
+    const auto of = [&](int row) FERRULE_INLINE_LAMBDA { return hn::LoadU(tag, from[row] + at); };
+    if constexpr (Channels == 2) hn::StoreInterleaved2(of(0), of(1), tag, to + 2 * at);
+    if constexpr (Channels == 3 && sizeof(T) == 4) {
+      constexpr std::uint32_t third = 11;  // Modulo any number of lanes.
+      const Words v[4] = {stepped(of(0), third, 0), stepped(of(1), third, -third),
+                          stepped(of(2), third, -2 * third)};
+      store(blend_three<1, 0>(v), to + 3 * at);
+      store(blend_three<1, lanes_mod_3>(v), to + 3 * at + lanes<T>);
+      store(blend_three<1, 2 * lanes_mod_3>(v), to + 3 * at + 2 * lanes<T>);
+    } else if constexpr (Channels == 3) {
+      hn::StoreInterleaved3(of(0), of(1), of(2), tag, to + 3 * at);
+    }
+    if constexpr (Channels == 4)
+      hn::StoreInterleaved4(of(0), of(1), of(2), of(3), tag, to + 4 * at);
+  }
+}
+
+/// Into contiguous rows. False if neither side has such channels.
+template <typename T, int Channels = 2>
+bool copy_channels(Rows<T> to, const T* from, TileStrides in, TileSize size) {
+  // One permutation spreads words as quickly.
+  const bool spreads_words = sizeof(T) == 4 && lanes<T> >= 8 && in.column == 0;
+  if (size.columns == Channels && to.stride == Channels && in.row == 1 && !spreads_words &&
+      size.rows >= square_side<T>) {
+    join_channels<Channels, T>(to.data, {from, in.column}, size.rows);
+  } else if (in.column != Channels || size.columns <= square_side<T>) {
+    if constexpr (Channels < 4) return copy_channels<T, Channels + 1>(to, from, in, size);
+    return false;
+  } else if (in.row == 1 && size.rows == Channels) {
+    split_channels<Channels>(to, from, size.columns);
+  } else {
+    for (std::int64_t row = 0; row < size.rows; ++row)
+      take_channel<Channels>(to[row], from + row * in.row, size.columns);
+  }
+  return true;
+}
+
+/// Transposes into rows of fewer elements than a vector has, by squares that repeat a column.
+void copy_to_short_rows(Rows<std::uint32_t> to, Rows<const std::uint32_t> from, TileSize size) {
+  constexpr std::int64_t side = lanes<float>;
+  for (std::int64_t row = 0; row < size.rows; row += side) {
+    const std::int64_t top = std::min(row, size.rows - side);
+    Words square[side];
+    FERRULE_UNROLL
+    for (int i = 0; i < side; ++i)
+      square[i] = load(from[std::min<std::int64_t>(i, size.columns - 1)] + top);
+    transpose(square);
+    FERRULE_UNROLL
+    for (int i = 0; i < side; ++i) store_up_to(square[i], to[top + i], size.columns);
+  }
+}
+
 /// Into dense rows of a few vectors, each by one permutation. False if one draws on too much.
 bool permute_groups(std::uint32_t* to, const std::uint32_t* from, GroupStrides in, TileSize size,
                     std::int64_t group_length) {
@@ -175,15 +309,20 @@ void copy_as(std::byte* to_bytes, TileStrides out, const std::byte* from_bytes, 
   if (out.row == size.columns * out.column && in.row == size.columns * in.column) {
     size = {1, size.count()};
   }
+  if (out.column == 1 && copy_channels<T>({to, out.row}, from, in, size)) return;
   if constexpr (sizeof(T) == 4) {
     const bool is_stepped = size.rows == 1 && in.column > 1;
     if (out.column == 1 && (is_stepped || out.row == size.columns) &&
         (is_stepped ? copy_short_rows(to, from, {in.column, 0}, {size.columns, 1})
                     : copy_short_rows(to, from, in, size)))
       return;
-    if (out.column == 1 && in.row == 1 && in.column > 1 && size.rows < lanes<T> &&
-        size.columns >= lanes<T>)
-      return copy_short_columns({to, out.row}, {from, in.column}, size);
+    if (out.column == 1 && in.row == 1 && in.column > 1) {
+      if (size.rows < lanes<T> && size.columns >= lanes<T>)
+        return copy_short_columns({to, out.row}, {from, in.column}, size);
+      if (HWY_TARGET <= HWY_AVX3 && size.rows >= lanes<T> && size.columns > 4 &&
+          size.columns < lanes<T>)
+        return copy_to_short_rows({to, out.row}, {from, in.column}, size);
+    }
   }
   if (out.column == 1 && size.columns >= 4) {
     if (in.column == 1) return copy_rows(to, out.row, from, in.row, size);

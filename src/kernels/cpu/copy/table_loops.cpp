@@ -16,6 +16,7 @@ namespace {
 
 /// Stands for the op of a scatter that overwrites.
 constexpr MapOp overwrite = MapOp::Select;
+constexpr std::int64_t shortest_prefetched_bytes = 24;
 
 /// Calls `take(i, offset_bytes)` for the first runs of a table, and prefetches those that follow.
 template <typename Take>
@@ -24,7 +25,9 @@ HWY_INLINE void for_each_run(const std::byte* table, std::span<const std::int64_
   // The processor follows a longer run by itself.
   const std::int64_t bytes = std::min<std::int64_t>(size.columns * element_bytes, 8 * line_bytes);
   const std::int64_t ahead = bytes > 4 * line_bytes ? runs_ahead / 2 : runs_ahead;
-  const std::int64_t prefetching = std::min(size.rows, std::ssize(offsets) - ahead);
+  // It has enough short runs under way by itself.
+  const std::int64_t prefetching =
+      bytes < shortest_prefetched_bytes ? 0 : std::min(size.rows, std::ssize(offsets) - ahead);
   std::int64_t i = 0;
   for (; i < prefetching; ++i) {
     const std::byte* const later = table + offsets[i + ahead] * element_bytes;
@@ -112,10 +115,18 @@ void scatter_runs(const Updates& updates, std::int64_t length) {
     visit_copy<size>(length * size, run_with);
   } else {
     constexpr bool has_vectors = size == 4 || (op == MapOp::Add && std::is_arithmetic_v<T>);
-    run_with([=](std::byte* to, const std::byte* from) HWY_ATTR FERRULE_INLINE_LAMBDA {
-      combine_run<op, has_vectors ? lanes<std::uint8_t> / size : 1>(
-          reinterpret_cast<T*>(to), reinterpret_cast<const T*>(from), length);
-    });
+    const auto run_for = [&](auto count) HWY_ATTR FERRULE_INLINE_LAMBDA {
+      run_with([=](std::byte* to, const std::byte* from) HWY_ATTR FERRULE_INLINE_LAMBDA {
+        combine_run<op, has_vectors ? lanes<std::uint8_t> / size : 1>(
+            reinterpret_cast<T*>(to), reinterpret_cast<const T*>(from), count);
+      });
+    };
+    if constexpr (op == MapOp::Add && std::is_same_v<T, float>) {
+      if (length == 2) return run_for(std::integral_constant<std::int64_t, 2>());
+      if (length == 3) return run_for(std::integral_constant<std::int64_t, 3>());
+      if (length == 4) return run_for(std::integral_constant<std::int64_t, 4>());
+    }
+    run_for(length);
   }
 }
 

@@ -18,22 +18,12 @@ std::int64_t choose_piece(const Schedule& schedule, std::size_t widest_bytes) {
 }
 
 void assemble_strips(Schedule& schedule, std::vector<std::unique_ptr<AssembledStrip>>& strips) {
-  const auto suits = [](const Step& step) { return step.is_in_strip && is_traceable(step); };
   for (Section& section : schedule.sections) {
-    for (auto last = section.begin(); last != section.end();) {
-      const auto first = std::find_if(last, section.end(), suits);
-      last = std::find_if_not(first, section.end(), suits);
-      // Bools fill the vectors of their own loops, and would be widened in an assembled one.
-      const auto is_logic = [](const Step& step) {
-        return step.meaning.operand == Dtype::Bool && step.meaning.result == Dtype::Bool;
-      };
-      if (std::all_of(first, last, is_logic)) continue;
-      // No section ends with a strip.
-      const bool is_whole =
-          !last->is_in_strip && (first == section.begin() || !first[-1].is_in_strip);
-      if (is_whole || last - first > 1)
-        first->assembled = strips.emplace_back(AssembledStrip::of({first, last})).get();
-      first->assembles_strip = is_whole && first->assembled != nullptr;
+    for (auto last = section.begin();; ++last) {
+      const auto first = std::ranges::find_if(last, section.end(), &Step::suits_assembler);
+      if (first == section.end()) break;
+      last = std::ranges::find_if(first, section.end(), &Step::closes_strip);
+      first->assembled = strips.emplace_back(AssembledStrip::of({first, last + 1})).get();
     }
   }
 }
@@ -132,6 +122,7 @@ CompiledProgram::CompiledProgram(const Program& program)
                 first[1].action == Action::Store;
   whole.piece = choose_piece(whole, widest_bytes);
   assemble_strips(whole, assembled_strips);
+  has_assembled_strips = !assembled_strips.empty();
   if (!program.has_rows()) return;
 
   const Program online = with_online_reductions(program);

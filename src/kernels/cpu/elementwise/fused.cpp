@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ferrule/small_vector.h"
+#include "kernels/cpu/elementwise/packing.h"
 #include "kernels/cpu/elementwise/splitting.h"
 #include "kernels/cpu/elementwise/tasks.h"
 #include "kernels/cpu/kernels.h"
@@ -99,11 +100,14 @@ std::span<const BoundArg> bind(FusedJob& job, const CompiledProgram& program,
   return buffers;
 }
 
+/// Apart, so that other launches need no such room on the stack.
+[[gnu::noinline]] void run_packed(const FusedJob& job) { run_job(PackedJob(job).job()); }
+
 void run_program(const CompiledProgram& program, const std::int64_t* numbers,
                  std::span<const BoundArg> buffers) {
   FusedJob job;
   bind(job, program, numbers, buffers);
-  run_job(job);
+  job.tiling.packed != 0 ? run_packed(job) : run_job(job);
 }
 
 }  // namespace
@@ -115,7 +119,7 @@ InterpretedKernel::InterpretedKernel(const Program& program)
       })) {}
 
 void InterpretedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
-  Tiling tiling = choose_tiling(*program_, launch);
+  Tiling tiling = choose_packed_tiling(*program_, launch);
   split_into_tasks(tiling, *program_, launch);
   const Recording recording(
       *program_, launch, tiling,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <optional>
 
 #include "base/cancellation.h"
 #include "kernels/cpu/copy/transposition.h"
@@ -129,8 +130,13 @@ class Interpreter {
   void run(const Section& section, std::int64_t earlier_tiles = 0) {
     prefetcher_.clear();
     for (auto step = section.begin(); step != section.end(); ++step) {
-      if (step->assembles_strip && run_assembled(*step->assembled))
-        step += std::ssize(step->assembled->steps());
+      if (step->assembled != nullptr && run_assembled(*step->assembled)) {
+        step += std::ssize(step->assembled->steps()) - 1;
+        continue;
+      }
+      if (step->action != Action::Store || tiling_.grouped != 0) {
+        for (int i = 0; i < step->arity; ++i) make_dense(step->args[i]);
+      }
       switch (step->action) {
         case Action::Scalar: registers_.set_uniform(*step, &job_.scalars[step->slot]); break;
         case Action::Load: load(*step); break;
@@ -146,9 +152,7 @@ class Interpreter {
         case Action::Scatter: scatter(*step); break;
         case Action::Store: store(*step); break;
       }
-      // No section ends with a strip.
-      if (step->is_in_strip && !step[1].is_in_strip)
-        strip_.run(cursor_.size().count(), schedule_.piece, prefetcher());
+      if (step->closes_strip) strip_.run(cursor_.size().count(), schedule_.piece, prefetcher());
     }
   }
 
@@ -168,10 +172,34 @@ class Interpreter {
     } else if (may_stay && is_dense(strides, size)) {
       registers_[step.result] =
           step.action == Action::Spread ? in_register(from) : in_operand(from);
-    } else {
+    } else if (!(may_stay || step.action == Action::Spread) || cursor_.has_plane_of_groups() ||
+               !leave_strided(step, from, strides)) {
       lay_out(step, from,
               [&](std::byte* to) { copy_tile(to, size.dense(), from, strides, size, step.size); });
     }
+  }
+
+  /// Whether an assembled strip should take the rows of the cursor's plane where they lie.
+  [[nodiscard]] bool takes_strides() const {
+    return cursor_.plane().rows > 1 && suits_strides(*job_.program, cursor_.plane().columns);
+  }
+
+  bool leave_strided(const Step& step, const std::byte* from, TileStrides strides) {
+    if (step.level != Level::Element || !takes_strides() ||
+        (strides.column != 1 && (strides.column != 0 || step.size != sizeof(float))))
+      return false;
+    registers_[step.result] = {{from, strides.column}, true, false, -1, &step, strides.row};
+    return true;
+  }
+
+  void make_dense(int index) {
+    if (!registers_.is_element(index) || registers_[index].strided == nullptr) return;
+    const Value value = registers_[index];
+    const TileSize plane = cursor_.plane();
+    lay_out(*value.strided, value.source.data, [&](std::byte* to) {
+      copy_tile(to, plane.dense(), value.source.data, {value.row_stride, value.source.stride},
+                plane, value.strided->size);
+    });
   }
 
   /// Makes what `copy(to)` writes the step's value. A broadcast operand's tile is likely to be a
@@ -215,10 +243,17 @@ class Interpreter {
   void load(const Step& step) {
     const std::byte* const from = cursor_.address_of(step.slot, step.size);
     const TileStrides strides = cursor_.strides_of(step.slot, step.level);
+    // A value that is read during the stores must not lie where one of them writes.
+    const bool exposed = step.level == Level::Row || step.destination >= 0;
+    const bool may_stay = !exposed || !overlaps(step.slot, job_.program->outputs);
     if (cursor_.is_grouped(step.slot)) {
+      const GroupStrides groups = cursor_.group_strides_of(step.slot);
+      if (may_stay && cursor_.has_plane_of_groups() &&
+          leave_strided(step, from, {groups.group, groups.column}))
+        return;
       return lay_out(step, from, [&](std::byte* to) {
-        copy_groups(to, dense_groups(), from, cursor_.group_strides_of(step.slot),
-                    cursor_.size_at(step.level), tiling_.group_length, step.size);
+        copy_groups(to, dense_groups(), from, groups, cursor_.size_at(step.level),
+                    tiling_.group_length, step.size);
       });
     }
     if (step.level == Level::Element) {
@@ -233,9 +268,7 @@ class Interpreter {
       if (cursor_.size().count() >= least_prefetched && is_dense(strides, cursor_.size()))
         prefetcher_.add(step.slot, from, step.size, cursor_.size().count());
     }
-    // A value that is read during the stores must not lie where one of them writes.
-    const bool exposed = step.level == Level::Row || step.destination >= 0;
-    take(step, from, strides, !exposed || !overlaps(step.slot, job_.program->outputs));
+    take(step, from, strides, may_stay);
   }
 
   void spread(const Step& step) {
@@ -318,7 +351,7 @@ class Interpreter {
     std::byte* const to =
         is_stored ? cursor_.address_of(slot, step.size) : registers_.body(step.result);
     gather_tile(to, size.columns, table, size, job_.program->operands[step.slot].indexing.fill);
-    registers_[step.result] = {{to, 1}, is_stored, false, is_stored ? slot : -1};
+    registers_[step.result] = result_at(to, is_stored ? slot : -1);
   }
 
   void scatter(const Step& step) {
@@ -361,41 +394,81 @@ class Interpreter {
     registers_[step.result] = in_register(registers_.body(step.result));
   }
 
-  /// Whether a step can write its result to the operand that it is stored to.
+  /// Whether a step can write its result to the operand that it is stored to, wherever that lies.
+  [[nodiscard]] bool may_store(const Step& step) const {
+    return step.destination >= 0 && job_.share.index == 0 &&
+           !overlaps(step.destination, step.unread);
+  }
+
+  /// And as a dense tile.
   [[nodiscard]] bool stores_directly(const Step& step) const {
     const int slot = step.destination;
-    return slot >= 0 && job_.share.index == 0 && !cursor_.is_grouped(slot) &&
-           is_dense(cursor_.strides_of(slot, Level::Element), cursor_.size()) &&
-           !overlaps(slot, step.unread);
+    return may_store(step) && !cursor_.is_grouped(slot) &&
+           is_dense(cursor_.strides_of(slot, Level::Element), cursor_.size());
   }
+
+  /// Or else as rows of the plane: how far apart they are.
+  [[nodiscard]] std::optional<std::int64_t> stride_to_store(const Step& step) const {
+    const int slot = step.destination;
+    if (!step.ends_with_strip || !may_store(step) || !takes_strides() ||
+        cursor_.is_grouped(slot) != cursor_.has_plane_of_groups())
+      return std::nullopt;
+    const TileStrides strides = cursor_.strides_of(slot, Level::Element);
+    if (strides.column != 1) return std::nullopt;
+    return cursor_.is_grouped(slot) ? cursor_.group_strides_of(slot).group : strides.row;
+  }
+
   [[nodiscard]] bool is_non_temporal(const Step& step) const {
-    return step.ends_with_strip && (tiling_.non_temporal_outputs >> step.destination & 1) != 0;
+    return step.ends_with_strip && step.destination >= 0 &&
+           (tiling_.non_temporal_outputs >> step.destination & 1) != 0;
   }
 
   bool run_assembled(const AssembledStrip& strip) {
     if (cursor_.size().count() < strip.turn()) return false;
+    if (run_assembled(strip, true)) return true;
+    for (const Port& port : std::span(strip.ports().all).first(strip.ports().input_count))
+      make_dense(port.held);
+    return run_assembled(strip, false);
+  }
+
+  bool run_assembled(const AssembledStrip& strip, bool may_store_strided) {
     const Ports& ports = strip.ports();
+    const TileSize plane = cursor_.plane();
     AssembledStrip::Binding binding;
+    auto& [frame, form] = binding;
+    bool is_strided = false;
     for (int port = 0; port < ports.input_count; ++port) {
       const Value& value = registers_[ports.all[port].held];
-      binding.addresses[port] = value.source.data;
-      binding.uniform |= std::uint64_t{value.uniform()} << port;
+      const bool has_strides = value.strided != nullptr;
+      frame.addresses[port] = value.source.data;
+      frame.row_bytes[port] =
+          (has_strides ? value.row_stride : plane.columns * value.source.stride) *
+          ports.all[port].size;
+      (has_strides ? form.spread : form.uniform) |= std::uint64_t{value.source.stride == 0} << port;
+      is_strided |= has_strides;
     }
+    const bool has_strided_input = is_strided;
     for (int port = ports.input_count; port < std::ssize(ports.all); ++port) {
       const Step& step = strip.steps()[ports.all[port].step];
-      const bool is_stored = stores_directly(step);
-      std::byte* const out = is_stored ? cursor_.address_of(step.destination, step.size)
-                                       : registers_.body(step.result);
-      binding.addresses[port] = out;
-      binding.non_temporal |= std::uint64_t{is_stored && is_non_temporal(step)} << port;
-      registers_[step.result] = {{out, 1}, is_stored, false, is_stored ? step.destination : -1};
+      // Rows that share their cache lines go by way of a register.
+      const bool is_copied = is_non_temporal(step) && plane.columns % granule != 0;
+      bool is_stored = stores_directly(step) && !(is_copied && has_strided_input);
+      const std::optional<std::int64_t> stride =
+          may_store_strided && !is_stored && !is_copied ? stride_to_store(step) : std::nullopt;
+      is_stored |= stride.has_value();
+      is_strided |= stride.has_value();
+      frame.addresses[port] = is_stored ? cursor_.address_of(step.destination, step.size)
+                                        : registers_.body(step.result);
+      frame.row_bytes[port] = stride.value_or(plane.columns) * step.size;
+      form.non_temporal |= std::uint64_t{is_stored && is_non_temporal(step)} << port;
+      registers_[step.result] = result_at(frame.addresses[port], is_stored ? step.destination : -1);
     }
-    return strip.run(binding, cursor_.size().count(), prefetcher());
+    return strip.run(binding, is_strided ? plane : TileSize{1, plane.count()}, prefetcher());
   }
 
   void add_to_strip(const Step& step) {
     Strip::Call& call = strip_.add();
-    call = {&step, nullptr, {}, nullptr, {}, false, false};
+    call = {&step, nullptr, {}, nullptr, {}, false};
     for (int i = 0; i < step.arity; ++i) {
       const Value& value = registers_[step.args[i]];
       call.sources[i] = value.source;
@@ -418,15 +491,14 @@ class Interpreter {
     const bool is_piece = step.is_local() || call.non_temporal_out != nullptr;
     call.advances[result_position] = is_piece ? 0 : step.size;
     registers_[step.result] = {
-        {call.out, 1}, is_stored && !is_piece, is_piece, is_stored ? slot : -1};
+        {call.out, 1}, is_stored && !is_piece, is_piece, is_stored ? slot : -1, nullptr, 0};
   }
 
   void store(const Step& step) {
-    const Source source = registers_[step.args[0]].source;
+    const Value& value = registers_[step.args[0]];
+    const Source source = value.source;
     std::byte* to = cursor_.address_of(step.slot, step.size);
-    if (source.data == to || registers_[step.args[0]].stored_to == step.slot ||
-        job_.share.index != 0)
-      return;
+    if (source.data == to || value.stored_to == step.slot || job_.share.index != 0) return;
     TileSize size = cursor_.size_at(step.level);
     if (cursor_.is_grouped(step.slot)) {
       return copy_groups(to, cursor_.group_strides_of(step.slot), source.data,
@@ -439,17 +511,19 @@ class Interpreter {
           {strides.row, source.stride, step.size, tiling_.non_temporal_outputs != 0},
           {to, source.data, size, before, job_.shape[tiling_.column_axis] - before - size.columns});
     }
-    if (strides.row == size.columns * strides.column) size = {1, size.count()};
+    const TileStrides from{
+        value.strided != nullptr ? value.row_stride : size.columns * source.stride, source.stride};
+    if (strides.row == size.columns * strides.column && value.strided == nullptr)
+      size = {1, size.count()};
     if ((tiling_.non_temporal_outputs >> step.slot & 1) != 0 && source.stride == 1 &&
         strides.column == 1 && size.columns * step.size >= shortest_non_temporal_bytes) {
       for (std::int64_t row = 0; row < size.rows; ++row) {
         copy_non_temporal(to + row * strides.row * step.size,
-                          source.data + row * size.columns * step.size, size.columns * step.size);
+                          source.data + row * from.row * step.size, size.columns * step.size);
       }
       return;
     }
-    copy_tile(to, strides, source.data, {size.columns * source.stride, source.stride}, size,
-              step.size);
+    copy_tile(to, strides, source.data, from, size, step.size);
   }
 
   const FusedJob& job_;

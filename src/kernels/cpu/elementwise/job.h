@@ -107,6 +107,9 @@ class TileCursor {
   /// Of the tile's first element.
   [[nodiscard]] std::int64_t position(int axis) const { return position_[axis]; }
   [[nodiscard]] TileSize size() const { return size_; }
+  /// The tile as strided values see it: the groups of its only row count as rows.
+  [[nodiscard]] TileSize plane() const { return plane_; }
+  [[nodiscard]] bool has_plane_of_groups() const { return tiling_.grouped != 0 && size_.rows == 1; }
   [[nodiscard]] std::int64_t row_values() const {
     return tiling_.reduces_columns() ? size_.rows : size_.columns;
   }
@@ -150,14 +153,17 @@ class TileCursor {
  private:
   void measure() {
     const auto left = [&](int axis) { return job_.shape[axis] - position_[axis]; };
-    size_.columns = std::min(tiling_.groups, left(tiling_.column_axis)) * tiling_.group_length;
+    const std::int64_t groups = std::min(tiling_.groups, left(tiling_.column_axis));
+    size_.columns = groups * tiling_.group_length;
     if (tiling_.row_axis >= 0) size_.rows = std::min(tiling_.tile.rows, left(tiling_.row_axis));
+    plane_ = has_plane_of_groups() ? TileSize{groups, tiling_.group_length} : size_;
   }
 
   const FusedJob& job_;
   const Tiling& tiling_;
   std::array<std::int64_t, max_domain_rank> position_;
   TileSize size_;
+  TileSize plane_;
 };
 
 }  // namespace ferrule::detail::cpu

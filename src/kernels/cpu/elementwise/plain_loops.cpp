@@ -91,6 +91,9 @@ ReduceLoop reduce_loop_of(Dtype dtype) {
 }  // namespace
 
 MapLoop map_loop(MapOp op, Dtype operand, Dtype result) {
+  if (operand == Dtype::Bool && op == MapOp::Select) operand = result = Dtype::UInt8;
+  if (operand == Dtype::Bool && (op == MapOp::Maximum || op == MapOp::Minimum))
+    op = op == MapOp::Maximum ? MapOp::BitwiseOr : MapOp::BitwiseAnd;
   if (const MapLoop loop = vector_map_loop(op, operand, result)) return loop;
   if (const MapLoop loop = wide_map_loop(op, operand, result)) return loop;
   const MapLoop loop =

@@ -19,15 +19,24 @@ struct Value {
   /// Only the piece at hand is there.
   bool is_piece;
   int stored_to;  ///< The operand that has it already, or -1.
+  /// If its rows are not dense: the step that made it, and how far apart they are. Only an
+  /// assembled strip or a Store takes such a value, and it is laid out for any other step.
+  const Step* strided;
+  std::int64_t row_stride;
 
-  [[nodiscard]] bool uniform() const { return source.stride == 0; }
+  [[nodiscard]] bool uniform() const { return source.stride == 0 && strided == nullptr; }
 };
 
 inline Value in_register(const std::byte* data, std::int64_t stride = 1) {
-  return {{data, stride}, false, false, -1};
+  return {{data, stride}, false, false, -1, nullptr, 0};
 }
 inline Value in_operand(const std::byte* data, std::int64_t stride = 1) {
-  return {{data, stride}, true, false, -1};
+  return {{data, stride}, true, false, -1, nullptr, 0};
+}
+
+/// A step's result, which is in the operand `slot` unless that is -1.
+inline Value result_at(const std::byte* data, int slot) {
+  return {{data, 1}, slot >= 0, false, slot, nullptr, 0};
 }
 
 /// They take the thread's workspace. Each starts with a granule for uniform values, which a loop

@@ -93,8 +93,12 @@ template <MapOp op, typename T>
 T apply(T a, T b) {
   if constexpr (op == MapOp::Add) return static_cast<T>(wrapping(a) + wrapping(b));
   if constexpr (op == MapOp::Multiply) return multiply(a, b);
-  if constexpr (op == MapOp::Maximum) return a > b || is_nan(a) ? a : b;
-  if constexpr (op == MapOp::Minimum) return a < b || is_nan(a) ? a : b;
+  // In two steps, the comparison needs no branch.
+  if constexpr (op == MapOp::Maximum || op == MapOp::Minimum) {
+    if (is_nan(a)) [[unlikely]]
+      return a;
+    return (op == MapOp::Maximum ? a > b : a < b) ? a : b;
+  }
 }
 
 }  // namespace ferrule::detail::cpu::scalar

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/sizes.h"
+#include "kernels/cpu/elementwise/assembly/assembled_strip.h"
 
 namespace ferrule::detail::cpu {
 namespace {
@@ -76,6 +77,7 @@ class Scheduler {
     /// Both count the section's steps in the order that they run.
     int place = 0;
     int last_use = 0;
+    int strip = 0;                    ///< Of its section. The even ones suit the assembler.
     int spread = none;                ///< Of a Row value, the latest.
     std::uint32_t read_in_place = 0;  ///< A bit for each operand that is one of its indices.
     bool is_half_arithmetic = false;  ///< In bfloat16.
@@ -377,23 +379,54 @@ class Scheduler {
            (action == Action::Gather && std::ranges::any_of(node.args, is_in_strip));
   }
 
-  /// All that a strip takes in comes before it.
+  /// Bools fill the vectors of their own loops, and would be widened in an assembled one.
+  [[nodiscard]] bool suits_assembler(const Node& node) const {
+    const Meaning& meaning = node.step.meaning;
+    const auto is_assembled = [&](int arg) {
+      return arg != none && nodes_[arg].step.suits_assembler;
+    };
+    const bool is_logic = meaning.operand == Dtype::Bool && meaning.result == Dtype::Bool;
+    return can_assemble(node.step) && (!is_logic || std::ranges::any_of(node.args, is_assembled));
+  }
+
+  /// The first from `earliest` on that can take the step.
+  void choose_strip(Node& node, int earliest) {
+    node.step.suits_assembler = suits_assembler(node);
+    node.strip = earliest;
+    for (int i = 0; i < node.step.arity; ++i)
+      node.strip = std::max(node.strip, nodes_[node.args[i]].strip);
+    if ((node.strip % 2 == 0) != node.step.suits_assembler) ++node.strip;
+  }
+
+  /// All that strips take in comes before them.
   std::vector<int> order_section(int section) {
-    std::vector<std::pair<int, int>> keys;
-    int strips = 0;
+    std::vector<std::tuple<int, int, int>> keys;
+    int stage = 0;
+    int first_strip = 0;
+    int last_strip = 0;
     for (int index = 0; index < std::ssize(nodes_); ++index) {
-      const Node& node = nodes_[index];
+      Node& node = nodes_[index];
       if (node.section != section) continue;
+      if (node.step.is_in_strip) choose_strip(node, first_strip);
+      last_strip = std::max(last_strip, node.strip);
       const bool is_last = ends_strip(node) || node.step.action == Action::Store;
-      keys.emplace_back(3 * strips + (is_last ? 2 : node.step.is_in_strip ? 1 : 0), index);
-      strips += ends_strip(node) ? 1 : 0;
+      keys.emplace_back(3 * stage + (is_last                 ? 2
+                                     : node.step.is_in_strip ? 1
+                                                             : 0),
+                        node.strip, index);
+      if (!ends_strip(node)) continue;
+      ++stage;
+      first_strip = round_up(last_strip + 1, 2);
     }
     std::sort(keys.begin(), keys.end());
     std::vector<int> order;
-    for (const auto& [key, index] : keys) {
+    for (const auto& [key, strip, index] : keys) {
       Node& node = nodes_[index];
       node.place = node.last_use = static_cast<int>(order.size());
       for (int i = 0; i < node.step.arity; ++i) nodes_[node.args[i]].last_use = node.place;
+      node.step.closes_strip = node.step.is_in_strip;
+      if (node.step.is_in_strip && !order.empty() && nodes_[order.back()].strip == strip)
+        nodes_[order.back()].step.closes_strip = false;
       order.push_back(index);
     }
     return order;
@@ -412,8 +445,8 @@ class Scheduler {
             (step.action != Action::Store || step.slot != arg.step.destination))
           arg.step.ends_with_strip = false;
       }
-      step.lifetime = static_cast<std::int16_t>(node.last_use - node.place);
       if (step.destination != none) step.unread = unread_after(node);
+      if (step.closes_strip) strip_start = node.place + 1;
     }
   }
 
@@ -425,13 +458,11 @@ class Scheduler {
     Step* first = nullptr;
     for (const int index : order) {
       Step& step = nodes_[index].step;
-      if (!step.is_in_strip) {
-        first = nullptr;
-        continue;
-      }
+      if (!step.is_in_strip) continue;
       if (first == nullptr) (first = &step)->prefetch_from = 16 * done / total;
       done += cost_in_strip(step);
       first->prefetch_to = 16 * done / total;
+      if (step.closes_strip) first = nullptr;
     }
   }
 
@@ -463,6 +494,7 @@ class Scheduler {
                         return nodes_[holder].last_use < std::min(strip_start, node.place);
                       });
       }
+      if (step.closes_strip) strip_start = node.place + 1;
     }
     schedule.element_registers = std::max<int>(schedule.element_registers, elements.size() + 1);
     schedule.local_registers = std::max<int>(schedule.local_registers, locals.size());

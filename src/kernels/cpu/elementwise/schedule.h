@@ -7,8 +7,9 @@
 // memory. A *uniform* value is the same all over the tile, and only one granule of it exists.
 //
 // The Element Maps between two steps that need a whole tile, such as Reduces, are a *strip*, and
-// run together, a piece of the tile at a time: see strip.h. A value that only its strip reads is
-// *local*, and has a register for one piece.
+// run together, a piece of the tile at a time: see strip.h. Those that can be assembled and those
+// that cannot are strips of their own. A value that only its strip reads is *local*, and has a
+// register for one piece.
 //
 // If a tile holds whole rows, the program runs straight through, and nothing is computed twice.
 // Longer rows are *multipass*: each pass goes over all their tiles and recomputes what it needs.
@@ -93,11 +94,10 @@ struct Step {
   std::int16_t partial = 0;
   /// Of a Reduce, the op is that of its `loop`. Of an online sum's steps it is Exp or Multiply.
   Meaning meaning = {};
-  /// For the first step of a run that is assembled.
-  const AssembledStrip* assembled = nullptr;
-  bool assembles_strip = false;  ///< That run is all of its strip.
+  const AssembledStrip* assembled = nullptr;  ///< Of the strip that starts here.
   bool is_in_strip = false;
-  std::int16_t lifetime = 0;  ///< How many steps later a local value is last read.
+  bool closes_strip = false;
+  bool suits_assembler = false;  ///< So do the other steps of its strip.
   /// After its strip, nothing but the store to `destination` reads it.
   bool ends_with_strip = false;
   /// The sixteenths of the next tile that the strip which starts here prefetches.
@@ -185,6 +185,7 @@ struct CompiledProgram {
   int reduce_count = 0;
   int passes = 1;  ///< With every sum online that can be.
   bool has_online_sums = false;
+  bool has_assembled_strips = false;
   bool only_copies = false;           ///< One operand to another, bit for bit.
   bool only_reduces_loads = false;    ///< And has a loop for the columns of each.
   std::size_t widest_bytes = 1;       ///< The largest element in any register.

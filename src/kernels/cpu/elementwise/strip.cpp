@@ -5,41 +5,13 @@
 #include <utility>
 
 #include "kernels/cpu/copy/copy.h"
-#include "kernels/cpu/elementwise/assembly/assembled_strip.h"
 
 namespace ferrule::detail::cpu {
 namespace {
 
 using Call = Strip::Call;
 
-/// Runs the assembled loop that starts with this call, on whole turns. False if there is none. In a
-/// loop that ends the strip, aligned non-temporal outputs are stored where they belong.
-bool run_assembled(Call* calls, const Call* end, std::int64_t count) {
-  const AssembledStrip& run = *calls->step->assembled;
-  if ((count & (run.turn() - 1)) != 0) return false;
-  const bool is_last = calls + run.steps().size() == end;
-  std::array<const std::byte*, AssembledStrip::most_ports> addresses;
-  std::uint64_t key = 0;
-  int index = 0;
-  for (const Port& port : run.ports().all) {
-    Call& call = calls[port.step];
-    if (port.position == result_position) {
-      call.is_stored = is_last && call.non_temporal_out != nullptr && call.step->size > 1 &&
-                       bytes_to_boundary(call.non_temporal_out, line_bytes) == 0;
-      key |= std::uint64_t{call.is_stored} << index;
-      addresses[index++] = call.is_stored ? call.non_temporal_out : call.out;
-    } else {
-      key |= std::uint64_t{call.sources[port.position].stride == 0} << index;
-      addresses[index++] = call.sources[port.position].data;
-    }
-  }
-  const AssembledLoop loop = run.loop_for(key);
-  if (loop != nullptr) loop(addresses.data(), 0, count);
-  return loop != nullptr;
-}
-
 void run_call(Call& call, std::int64_t count) {
-  call.is_stored = false;
   if (call.is_exact && count % granule != 0)
     return run_exactly(*call.step, call.out, call.sources.data(), call.step->arity, count);
   call.step->loop(call.out, call.sources.data(), round_up(count, granule));
@@ -48,8 +20,7 @@ void run_call(Call& call, std::int64_t count) {
 /// Moves on to the next piece.
 void advance(Call& call, std::int64_t count) {
   if (call.non_temporal_out != nullptr) {
-    if (!call.is_stored)
-      copy_non_temporal(call.non_temporal_out, call.out, count * call.step->size);
+    copy_non_temporal(call.non_temporal_out, call.out, count * call.step->size);
     call.non_temporal_out += count * call.step->size;
   }
 #pragma GCC unroll 3
@@ -85,18 +56,11 @@ void Strip::run(std::int64_t elements, std::int64_t piece, const TilePrefetcher&
   const auto prefetched_by = [&](std::int64_t done) {
     return (elements * first.prefetch_from + done * (first.prefetch_to - first.prefetch_from)) / 16;
   };
-  constexpr std::int64_t turn = vectors_in_turn * granule;
-  const bool has_runs = std::any_of(
-      calls_.data(), end, [](const Call& call) { return call.step->assembled != nullptr; });
   for (std::int64_t done = 0, count = 0; done < elements; done += count) {
     count = std::min(piece, elements - done);
-    if (has_runs && count > 2 * turn) count = round_down(count, turn);
     prefetcher.prefetch(prefetched_by(done), prefetched_by(done + count));
-    const Call* next = calls_.data();  // The first that has not run.
     for (Call* call = calls_.data(); call < end; ++call) {
-      const AssembledStrip* const run = call->step->assembled;
-      if (run != nullptr && run_assembled(call, end, count)) next = call + run->steps().size();
-      if (call >= next) run_call(*call, count);
+      run_call(*call, count);
       advance(*call, count);
     }
   }

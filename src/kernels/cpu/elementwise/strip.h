@@ -29,8 +29,7 @@ class Strip {
     /// For each source and then for `out`: the bytes that it moves on for each element. It is 0
     /// for a register that holds only the piece at hand.
     std::array<std::uint8_t, 4> advances;
-    bool is_exact;   ///< It reads or writes an operand's memory.
-    bool is_stored;  ///< The piece at hand went straight to `non_temporal_out`.
+    bool is_exact;  ///< It reads or writes an operand's memory.
   };
 
   Call& add() { return calls_[call_count_++]; }

@@ -1,6 +1,7 @@
 #include "kernels/cpu/elementwise/tiling.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <numeric>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "kernels/cpu/copy/transposition.h"
 #include "kernels/cpu/elementwise/assembly/assembler.h"
 #include "kernels/cpu/elementwise/operand_layouts.h"
+#include "kernels/cpu/elementwise/packing.h"
 #include "kernels/cpu/support.h"
 
 namespace ferrule::detail::cpu {
@@ -48,7 +50,9 @@ class Tiler {
   Tiling run() && {
     const bool is_whole = extent_ == Extent::Whole;
     const int first = is_whole || launch_.reduced_rank == 0 ? 0 : tiling_.kept_rank;
-    tiling_.column_axis = tiling_.inner_axis = layouts_.densest_axis(first, tiling_.rank);
+    tiling_.column_axis = layouts_.densest_axis(first, tiling_.rank);
+    if (is_whole && is_better_planar()) tiling_.column_axis = tiling_.kept_rank - 1;
+    tiling_.inner_axis = tiling_.column_axis;
     length_ = shape_[tiling_.column_axis];
     tile();
     if (is_whole && tiling_.rank > 2) tile_in_groups();
@@ -78,6 +82,20 @@ class Tiler {
     tiling_.reduces_columns() ? tile_along_rows() : tile_across_rows();
   }
 
+  /// Whether rows are so short that transposing them, into a lane for each, takes less than
+  /// reducing across lanes and spreading the results again does.
+  [[nodiscard]] bool is_better_planar() const {
+    if (launch_.reduced_rank != 1 || !tiling_.reduces_columns() || shape_.back() > granule ||
+        shape_[tiling_.kept_rank - 1] < 4 * granule ||
+        (program_.reduce_count == 1 && !program_.rereads_rows()))
+      return false;
+    const auto is_transposed_quickly = [&](const OperandUse& use) {
+      return use.level == Level::Row || use.opcode == Opcode::Index ||
+             (!use.is_table() && (use.size == sizeof(float) || shape_.back() <= 4));
+    };
+    return std::ranges::all_of(program_.operands, is_transposed_quickly);
+  }
+
   [[nodiscard]] bool is_grouped() const { return tiling_.inner_axis != tiling_.column_axis; }
 
   /// The inner and the outer axis of columns in groups, if the tiles would be better for them.
@@ -90,11 +108,16 @@ class Tiler {
       const bool transposes = count >= smallest_tile && transposed_axis(0, tiling_.rank) >= 0;
       return {densest, is_poor && !transposes ? around : -1};
     }
-    if (tiling_.reduces_columns() && launch_.reduced_rank > 1 && length_ < 256 && around >= 0) {
+    if (tiling_.reduces_columns() && launch_.reduced_rank > 1 && length_ < 512) {
       std::int64_t stacked = 1;
       for (int axis = tiling_.kept_rank; axis < tiling_.rank; ++axis)
         stacked *= axis == densest ? 1 : shape_[axis];
-      if (stacked >= 4 && stacked * length_ * shape_[around] >= 1024) return {densest, around};
+      const bool is_short = length_ < (program_.only_reduces_loads ? 256 : 2 * granule);
+      if (is_short && around >= 0 && stacked >= 4 && stacked * length_ * shape_[around] >= 1024)
+        return {densest, around};
+      const int outer = stacking_axis(tiling_.kept_rank, tiling_.rank);
+      if (!tiling_.reduces_in_place && length_ * shape_[outer] > std::min(count, smallest_tile * 2))
+        return {densest, outer};
     }
     if (tiling_.reduces_columns() || count >= smallest_tile) return {densest, -1};
     return {densest, stacking_axis(0, tiling_.kept_rank)};
@@ -137,6 +160,7 @@ class Tiler {
       has_repeats |= layouts_.is_broadcast(i);
       copied += layouts_.skips_elements(i) ? 1 : 0;
     }
+    if (copied > 0 && !is_grouped() && suits_strides(program_, length_)) return 640;
     if (copied > 1) return smallest_tile;
     if (program_.rereads_rows()) return copied != 0 ? 320 : 640;
     // These take several rows where they lie.
@@ -148,8 +172,18 @@ class Tiler {
   void choose_non_temporal_outputs() {
     std::size_t bytes = 0;
     for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
-      if (program_.operands[i].opcode != Opcode::Index)
-        bytes += distinct_elements(shape_, launch_.operands[i].strides) * program_.operands[i].size;
+      const FusedOperand& operand = launch_.operands[i];
+      const std::size_t own =
+          distinct_elements(shape_, operand.strides) * program_.operands[i].size;
+      // The shifted views in a stencil are mostly the same memory.
+      const auto overlaps = [&](const FusedOperand& other) {
+        const auto [low, high] = std::minmax(operand.data.offset, other.data.offset);
+        return other.data.buffer == operand.data.buffer &&
+               static_cast<std::size_t>(high - low) < own / 4;
+      };
+      if (program_.operands[i].opcode != Opcode::Index &&
+          std::ranges::none_of(launch_.operands.first(i), overlaps))
+        bytes += own;
     }
     for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
       const OperandUse& use = program_.operands[i];
@@ -200,17 +234,18 @@ class Tiler {
   /// Most operands stay where they are, and leave their registers unused.
   [[nodiscard]] std::int64_t best_tile(const Schedule& schedule, bool single_row) const {
     std::int64_t registers = schedule.element_registers - 1;
+    const bool takes_strides = suits_strides(program_, shape_[tiling_.inner_axis]);
     for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
       const std::int64_t stride = launch_.operands[i].strides[tiling_.inner_axis];
-      if (layouts_.is_tiled(i) && (stride == 1 || stride == 0) && (tiling_.grouped >> i & 1) == 0 &&
-          (length_ >= long_row_ || !layouts_.is_broadcast(i)))
+      const bool is_dense =
+          (tiling_.grouped >> i & 1) == 0 && (length_ >= long_row_ || !layouts_.is_broadcast(i));
+      if (layouts_.is_tiled(i) && (stride == 1 || stride == 0) && (is_dense || takes_strides))
         --registers;
     }
     const std::int64_t bytes =
         std::max<std::int64_t>(1, registers) * static_cast<std::int64_t>(program_.widest_bytes);
     const std::int64_t in_cache = round_down(register_budget_bytes / bytes, shortest_best_tile / 2);
-    return std::min(std::clamp<std::int64_t>(in_cache, shortest_best_tile, 4096),
-                    largest_tile(schedule, single_row));
+    return std::min(std::max(in_cache, shortest_best_tile), largest_tile(schedule, single_row));
   }
 
   /// Cuts a length into equal pieces of at most `limit`, which are whole granules if there are two.
@@ -258,7 +293,10 @@ class Tiler {
 
   [[nodiscard]] std::int64_t rows_that_fit(std::int64_t capacity) const {
     const std::int64_t rows = std::max<std::int64_t>(1, capacity / tiling_.tile.columns);
-    return std::min(rows > granule ? round_down(rows, granule) : rows, shape_[tiling_.row_axis]);
+    if (rows >= shape_[tiling_.row_axis]) return shape_[tiling_.row_axis];
+    return rows > granule           ? round_down(rows, granule)
+           : rows > vectors_in_turn ? round_down(rows, vectors_in_turn)
+                                    : rows;
   }
 
   /// Whether it is one Scatter, of an operand that stays where it lies.
@@ -349,7 +387,7 @@ class Tiler {
     const std::int64_t capacity =
         tiling_.reduces_in_place ? most_in_place : best_tile(schedule, length >= long_row_);
     tiling_.row_axis = stacking_axis(0, tiling_.kept_rank);
-    tiling_.tile.columns = tiling_.multipass ? piece_of(length, capacity) : length;
+    tiling_.tile.columns = tiling_.multipass ? columns_within(capacity) : length;
     if (length < long_row_) tiling_.tile.rows = rows_that_fit(capacity);
   }
 
@@ -370,7 +408,7 @@ class Tiler {
     // Only narrow units give several tasks, and are still in the cache for the next sweep.
     tiling_.row_axis = stacking_axis(tiling_.kept_rank, tiling_.rank);
     const std::int64_t length = shape_[tiling_.row_axis];
-    const std::int64_t width = std::max<std::int64_t>(64, round_down(capacity / length, granule));
+    const std::int64_t width = std::max<std::int64_t>(64, round_down(capacity / length, 64));
     tiling_.tile.columns = columns_within(std::min(width, capacity));
     tiling_.multipass = launch_.reduced_rank > 1 ||
                         length * tiling_.tile.columns > largest_tile(program_.whole, false);
@@ -422,6 +460,22 @@ bool shares_its_memory(const FusedLaunch& launch, std::size_t slot) {
 
 Tiling choose_tiling(const CompiledProgram& program, const FusedLaunch& launch, Extent extent) {
   return Tiler(program, launch, extent).run();
+}
+
+Tiling choose_packed_tiling(const CompiledProgram& program, const FusedLaunch& launch) {
+  const Tiling tiling = choose_tiling(program, launch);
+  const int axis = tiling.inner_axis;
+  const std::uint32_t packed = choose_packed(program, launch, axis);
+  if (packed == 0) return tiling;
+  SmallVector<FusedOperand, max_program_operands> operands(launch.operands.begin(),
+                                                           launch.operands.end());
+  for (std::uint32_t rest = packed; rest != 0; rest &= rest - 1)
+    pack_strides(launch.shape, operands[std::countr_zero(rest)].strides.data(), axis);
+  const FusedLaunch own{launch.shape, launch.reduced_rank, operands, launch.scalars};
+  Tiling better = choose_tiling(program, own);
+  better.packed = packed;
+  better.packed_axis = axis;
+  return better;
 }
 
 }  // namespace ferrule::detail::cpu

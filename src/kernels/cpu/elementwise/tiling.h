@@ -4,7 +4,8 @@
 // A short last axis would make tiles tiny, or their runs of memory short. So a tile's columns may
 // be two axes: several *groups*, each with all of the inner axis. Most operands run on from group
 // to group, and stay in place. If the inner axis is reduced, as a group norm's channels are, a Row
-// value is held once for each column, and a group's totals are combined at the end of a sweep.
+// value is held once for each column, and a group's totals are combined at the end of a sweep. Both
+// axes may be reduced too, as in the sum over a cropped image.
 //
 // Note [Scatters]
 // An element's updates come in the same order with any number of threads. Tasks split an axis that
@@ -57,6 +58,8 @@ struct Tiling {
   // A bit for each operand.
   std::uint32_t vary_by_column = 0;
   std::uint32_t broadcast = 0;
+  std::uint32_t packed = 0;  ///< See packing.h.
+  int packed_axis = 0;
   int block_row_rank = 0;  ///< See blocks.h.
   bool multipass = false;
   /// The tile is read where it lies, and has no registers. Its rows may have any stride, unless
@@ -94,6 +97,14 @@ struct Tiling {
   }
 };
 
+/// Whether strips should read rows of this length where they lie. They then compute whole vectors
+/// of each, which must waste less than copies into dense tiles would take.
+inline bool suits_strides(const CompiledProgram& program, std::int64_t columns) {
+  const std::int64_t padded = round_up(columns, granule);
+  return program.has_assembled_strips && 2 * columns >= granule &&
+         (padded - columns) * program.cost_per_element <= 4 * padded;
+}
+
 /// With another operand.
 bool shares_its_memory(const FusedLaunch& launch, std::size_t slot);
 
@@ -107,5 +118,7 @@ enum class Extent : std::uint8_t {
 /// With one task for all: see splitting.h.
 Tiling choose_tiling(const CompiledProgram& program, const FusedLaunch& launch,
                      Extent extent = Extent::Whole);
+/// The same for a launch that may pack operands: see packing.h.
+Tiling choose_packed_tiling(const CompiledProgram& program, const FusedLaunch& launch);
 
 }  // namespace ferrule::detail::cpu

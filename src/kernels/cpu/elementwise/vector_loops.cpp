@@ -14,7 +14,11 @@ namespace {
 
 constexpr hn::Rebind<std::uint8_t, Tag<float>> byte_tag;
 
-/// Walks along a source. A bool comes as a lane of 32 bits.
+template <typename T>
+constexpr bool is_narrow_integer =
+    std::is_integral_v<T> && !std::is_same_v<T, bool> && sizeof(T) < 4;
+
+/// Walks along a source. A bool or a narrow integer comes as a lane of 32 bits.
 template <typename T>
 class Reader {
  public:
@@ -26,6 +30,8 @@ class Reader {
     if constexpr (std::is_same_v<T, bool>) {
       return hn::PromoteTo(int_tag,
                            hn::LoadU(byte_tag, reinterpret_cast<const std::uint8_t*>(from)));
+    } else if constexpr (is_narrow_integer<T>) {
+      return hn::PromoteTo(int_tag, hn::LoadU(hn::Rebind<T, Tag<float>>(), from));
     } else {
       return load(from);
     }
@@ -47,6 +53,9 @@ HWY_INLINE void write(V v, T* to) {
   if constexpr (std::is_same_v<T, bool>) {
     const Ints ones = hn::IfThenElseZero(hn::RebindMask(int_tag, v), splat(1));
     hn::StoreU(hn::DemoteTo(byte_tag, ones), byte_tag, reinterpret_cast<std::uint8_t*>(to));
+  } else if constexpr (is_narrow_integer<T>) {  // It saturates.
+    const hn::Rebind<T, Tag<float>> tag;
+    hn::StoreU(hn::DemoteTo(tag, v), tag, to);
   } else {
     store(v, to);
   }
@@ -80,7 +89,7 @@ HWY_INLINE void write_vectors(std::byte* out, std::int64_t count, const Compute&
 constexpr int vectors_together(MapOp op) {
   using enum MapOp;
   return cost_of(op) <= cost_of(Divide) || op == Exp || op == Log || op == Tanh || op == Erf ||
-                 op == Sigmoid
+                 op == Sigmoid || op == Sin || op == Cos
              ? 4
              : 1;
 }
@@ -93,8 +102,21 @@ HWY_INLINE auto cast(V a) {
     return hn::IfThenZeroElse(hn::RebindMask(Tag<To>(), hn::Eq(a, splat(0))), splat(To{1}));
   } else if constexpr (std::is_same_v<Wide<To>, Wide<From>>) {
     return a;
+  } else if constexpr (std::is_same_v<From, float> && std::is_same_v<To, std::uint32_t>) {
+    const Floats number = hn::IfThenElseZero(hn::Gt(a, splat(0.0F)), a);
+    const auto is_high = hn::Ge(number, splat(0x1p31F));
+    const Ints rest =
+        hn::ConvertTo(int_tag, hn::Sub(number, hn::IfThenElseZero(is_high, splat(0x1p31F))));
+    return hn::Or(hn::BitCast(word_tag, rest), as_words(hn::IfThenElseZero(is_high, splat(-0.0F))));
   } else if constexpr (std::is_same_v<From, float>) {
     return hn::ConvertTo(int_tag, hn::IfThenZeroElse(hn::IsNaN(a), a));  // It saturates.
+  } else if constexpr (std::is_same_v<From, std::uint32_t>) {
+    // Both halves are exact, so only their sum is rounded.
+    const auto half = [](Words bits) FERRULE_INLINE_LAMBDA HWY_ATTR {
+      return hn::ConvertTo(float_tag, hn::BitCast(int_tag, bits));
+    };
+    return hn::MulAdd(half(hn::ShiftRight<16>(a)), splat(0x1p16F),
+                      half(hn::And(a, splat(0xffffU))));
   } else {
     return hn::ConvertTo(float_tag, a);
   }
@@ -188,7 +210,8 @@ MapLoop cast_among(Dtype from, Dtype to) {
 
 MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result) {
   if (op == MapOp::Cast) {
-    const MapLoop loop = cast_among<float, Float16, BFloat16, std::int32_t, bool>(operand, result);
+    const MapLoop loop = cast_among<float, Float16, BFloat16, std::int32_t, std::uint32_t,
+                                    std::int16_t, std::uint8_t, bool>(operand, result);
     return loop != nullptr ? loop : cast_among<std::int32_t, bool>(operand, result);
   }
   if (op == MapOp::RandomWord) return &random_loop;

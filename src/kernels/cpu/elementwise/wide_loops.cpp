@@ -141,6 +141,7 @@ HWY_INLINE auto formula([[maybe_unused]] Doubles a, [[maybe_unused]] Doubles b) 
   if constexpr (op == Subtract) return hn::Sub(a, b);
   if constexpr (op == Multiply) return hn::Mul(a, b);
   if constexpr (op == Divide) return hn::Div(a, b);
+  if constexpr (op == Maximum || op == Minimum) return on_vectors<op>(a, b);
   if constexpr (op == Equal) return hn::Eq(a, b);
   if constexpr (op == Less) return hn::Lt(a, b);
   if constexpr (op == LessEqual) return hn::Le(a, b);
@@ -202,6 +203,43 @@ void select_loop(std::byte* out, const Source* sources, std::int64_t count) {
   }
 }
 
+/// In doubles no square overflows or underflows. Infinities, NaN and divisions by zero go by the
+/// standard library's rules.
+void complex_divide_loop(std::byte* out, const Source* sources, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; i += lanes<double>) {
+    const auto parts_of = [&](Source source) FERRULE_INLINE_LAMBDA HWY_ATTR {
+      const Floats z = load_at<float>(source, i);
+      return std::pair(math::lower_doubles(hn::ConcatEven(float_tag, z, z)),
+                       math::lower_doubles(hn::ConcatOdd(float_tag, z, z)));
+    };
+    const auto [a, b] = parts_of(sources[0]);
+    const auto [c, d] = parts_of(sources[1]);
+    const Doubles size = hn::Add(hn::Mul(c, c), hn::Mul(d, d));
+    const Doubles x = hn::Div(hn::Add(hn::Mul(a, c), hn::Mul(b, d)), size);
+    const Doubles y = hn::Div(hn::Sub(hn::Mul(b, c), hn::Mul(a, d)), size);
+    std::array<std::complex<float>, lanes<double>> results;
+    hn::StoreInterleaved2(hn::DemoteTo(math::half_of_floats, x),
+                          hn::DemoteTo(math::half_of_floats, y), math::half_of_floats,
+                          reinterpret_cast<float*>(results.data()));
+    if (!hn::AllFalse(double_tag, hn::And(hn::IsNaN(x), hn::IsNaN(y)))) {
+      const Granule<std::complex<float>> first(sources[0], i);
+      const Granule<std::complex<float>> second(sources[1], i);
+      for (int lane = 0; lane < lanes<double>; ++lane) {
+        if (std::isnan(results[lane].real()) && std::isnan(results[lane].imag()))
+          results[lane] = first[lane] / second[lane];
+      }
+    }
+    std::memcpy(out + i * sizeof(results[0]), results.data(), sizeof(results));
+  }
+}
+
+void widen_to_complex_loop(std::byte* out, const Source* sources, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; i += lanes<float>) {
+    hn::StoreInterleaved2(load_at<float, 4>(sources[0], i), splat(0.0F), float_tag,
+                          reinterpret_cast<float*>(out) + 2 * i);
+  }
+}
+
 /// A Cast here takes the real part.
 template <MapOp op>
 void complex_loop(std::byte* out, const Source* sources, std::int64_t count) {
@@ -223,6 +261,7 @@ void complex_loop(std::byte* out, const Source* sources, std::int64_t count) {
         const Floats a = load_at<float>(first, at);
         const Floats b = load_at<float>(last, at);
         store(op == Add        ? hn::Add(a, b)
+              : op == Negative ? hn::Neg(a)
               : op == Subtract ? hn::Sub(a, b)
                                : multiply_complex(a, b),
               to + 2 * at);
@@ -273,11 +312,15 @@ MapLoop wide_map_loop(MapOp op, Dtype operand, Dtype result) {
   if (operand == Dtype::Complex64) {
     if (op == Cast) return result == Dtype::Float32 ? &complex_loop<Cast> : nullptr;
     return op == Imag       ? &complex_loop<Imag>
+           : op == Negative ? &complex_loop<Negative>
+           : op == Divide   ? &complex_divide_loop
            : op == Add      ? &complex_loop<Add>
            : op == Subtract ? &complex_loop<Subtract>
            : op == Multiply ? &complex_loop<Multiply>
                             : nullptr;
   }
+  if (op == Cast && operand == Dtype::Float32 && result == Dtype::Complex64)
+    return &widen_to_complex_loop;
   if (op == Cast) {
     const MapLoop loop = cast_among<double, float, std::int32_t, std::uint32_t>(operand, result);
     return loop != nullptr ? loop : cast_among<std::uint64_t, std::uint32_t>(operand, result);

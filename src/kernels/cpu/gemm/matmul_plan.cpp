@@ -136,7 +136,11 @@ void cut_for_thin(MatmulPlan& plan, bool is_whole) {
   p.block_n = std::min(p.n, equal_piece(p.n, std::max<std::int64_t>(widest, 64), 64));
   // Not all blocks need room, but an epilogue finds a small one in the cache.
   const std::int64_t room = thin_block_bytes / (word * round_up(p.block_n, 16));
-  const std::int64_t tallest = is_half(p.dtype) ? std::min<std::int64_t>(room, 192) : room;
+  // Each block transposes its columns of `b` again.
+  const bool transposes = p.b.column != 1 && p.out.column == 1 && !plan.is_flipped;
+  const std::int64_t tallest = is_half(p.dtype) ? std::min<std::int64_t>(room, 192)
+                               : transposes     ? std::max(room, 5 * thin_strip_rows)
+                                                : room;
   p.block_m = std::min({p.m, round_down(tallest, thin_strip_rows),
                         round_up(ceil_div(p.m, row_cuts), thin_strip_rows)});
   if (p.block_m == p.m && p.block_n == p.n && plan.parts() == 1) {

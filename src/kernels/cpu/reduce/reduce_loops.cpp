@@ -1,4 +1,4 @@
-// The loops that reduce float32, int32 and bool, and that sum float64 and complex64.
+// The loops that reduce float32, float64, int32 and bool, and that sum the other wide dtypes.
 #include <bit>
 
 #include "base/sizes.h"
@@ -321,9 +321,15 @@ constexpr ReduceLoops loops_over{&reduce_loop<Of>, &reduce_columns<Of>};
 
 template <MapOp op>
 ReduceLoops loops_of(Dtype dtype) {
-  if (dtype == Dtype::Int32) return loops_over<Terms<op, std::int32_t>>;
+  const bool wraps = op == MapOp::Add || op == MapOp::Multiply;
+  if (dtype == Dtype::Int32 || (dtype == Dtype::UInt32 && wraps))
+    return loops_over<Terms<op, std::int32_t>>;
   if (dtype == Dtype::Float32) return loops_over<Terms<op, float>>;
-  if (dtype == Dtype::Float64 && op == MapOp::Add) return loops_over<Terms<MapOp::Add, double>>;
+  if constexpr (op != MapOp::Multiply) {
+    if (dtype == Dtype::Float64) return loops_over<Terms<op, double>>;
+  }
+  if ((dtype == Dtype::Int64 || dtype == Dtype::UInt64) && op == MapOp::Add)
+    return loops_over<Terms<MapOp::Add, std::int64_t>>;
   if (dtype == Dtype::Bool && (op == MapOp::Maximum || op == MapOp::Minimum))
     return {&reduce_truths<op == MapOp::Minimum>};
   if (dtype == Dtype::Complex64 && op == MapOp::Add)

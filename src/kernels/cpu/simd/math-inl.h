@@ -239,13 +239,22 @@ HWY_INLINE Floats with_huge_angles(Floats x, Floats result, double (*function)(d
 
 template <bool Cosine>
 HWY_INLINE Floats sine_or_cosine(Floats x) {
+#if HWY_NATIVE_FMA
+  // With pi / 2 in three floats, of which the first leaves an exact rest.
+  const Floats rounded = hn::MulAdd(x, splat(2 / std::numbers::pi_v<float>), splat(float_rounder));
+  const Floats turns = hn::Sub(rounded, splat(float_rounder));
+  Floats r = x;
+  FERRULE_UNROLL
+  for (const float part : {0x1.921fb6p0F, -0x1.777a5cp-25F, -0x1.ee59dap-50F})
+    r = hn::NegMulAdd(turns, splat(part), r);
+#else
   const Doubles lower_turns = quarter_turns(lower_doubles(x));
   const Doubles upper_turns = quarter_turns(upper_doubles(x));
   const Floats r = to_floats(without_turns(lower_doubles(x), lower_turns),
                              without_turns(upper_doubles(x), upper_turns));
-  const Words quadrant = as_words(
-      hn::Add(to_floats(lower_turns, upper_turns), splat(float_rounder + (Cosine ? 1 : 0))));
-
+  const Floats rounded = hn::Add(to_floats(lower_turns, upper_turns), splat(float_rounder));
+#endif
+  const Words quadrant = hn::Add(as_words(rounded), splat(Cosine ? 1U : 0U));
   const Floats r2 = hn::Mul(r, r);
   const Floats sine =
       hn::MulAdd(hn::Mul(r, r2), polynomial(r2, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880), r);

@@ -4,9 +4,9 @@
 // A loop for each op stores every value and loads it again, and leaves memory idle while it
 // computes. One loop that does all of a strip's steps on a few vectors reads all the operands side
 // by side, and keeps its values in registers. On x86-64 with AVX2 such a loop is assembled in the
-// process, which takes tens of microseconds and no compiler. It has a *variant* for each way in
-// which its tiles come: which inputs are uniform, which outputs are non-temporal, and what is
-// prefetched. In a strip with an op that cannot be traced, each run of the others gets a loop.
+// process, which takes tens of microseconds and no compiler. It has a *variant* for each form in
+// which its tiles come. It reads and writes rows where they lie, however far apart, so a slice, a
+// broadcast or a Row value needs no copy. An op that cannot be traced goes to another strip.
 //
 // The loop gives the bits that the steps' own loops give. So they take over wherever it is lacking:
 // on other processors, for other ops, for short tiles, and if the system allows no new code.
@@ -19,6 +19,7 @@
 #include <memory>
 #include <span>
 
+#include "kernels/cpu/copy/copy.h"
 #include "kernels/cpu/elementwise/assembly/assembler.h"
 #include "kernels/cpu/elementwise/tile_prefetcher.h"
 
@@ -30,22 +31,20 @@ bool set_assembling(bool on);
 /// How many variants this process has made.
 std::uint64_t assembled_loop_count();
 
+/// Whether such a step would now be assembled.
+bool can_assemble(const Step& step);
+
 /// Any number of threads may run it.
 class AssembledStrip {
  public:
-  static constexpr int most_ports = 40;
-  static constexpr int most_prefetched = 6;
-
-  /// A tile, with an address and a bit for each port.
+  /// A tile, with an address for each port and, if it has several rows, the step between them.
   struct Binding {
-    std::array<const std::byte*, most_ports + most_prefetched> addresses;
-    std::uint64_t uniform = 0;
-    std::uint64_t non_temporal = 0;
+    LoopFrame frame;
+    LoopForm form;
   };
 
-  /// Null if it cannot be assembled. The steps must be traceable, and outlive it.
+  /// Null if it has too many ports. The steps must be traceable, and outlive it.
   static std::unique_ptr<AssembledStrip> of(std::span<const Step> strip);
-
   AssembledStrip(std::span<const Step> strip, Ports ports, int lanes);
   AssembledStrip(const AssembledStrip&) = delete;
   AssembledStrip& operator=(const AssembledStrip&) = delete;
@@ -53,21 +52,20 @@ class AssembledStrip {
 
   [[nodiscard]] std::span<const Step> steps() const { return steps_; }
   [[nodiscard]] const Ports& ports() const { return ports_; }
-  /// The fewest elements that `run` takes.
+  /// The fewest elements that a tile of one row must have.
   [[nodiscard]] std::int64_t turn() const { return vectors_in_turn * lanes_; }
-
-  /// It touches nothing past the elements. If it returns false, it has done nothing.
-  [[nodiscard]] bool run(Binding& binding, std::int64_t count,
-                         const TilePrefetcher& prefetcher) const;
-
-  /// Null if it cannot be had. The key has a bit for each uniform or non-temporal port.
-  [[nodiscard]] AssembledLoop loop_for(std::uint64_t key) const;
+  /// It touches nothing outside the tile. If it returns false, it has done nothing.
+  [[nodiscard]] bool run(Binding& binding, TileSize size, const TilePrefetcher& prefetcher) const;
 
  private:
   struct Variant;
-
-  [[nodiscard]] std::int64_t align_non_temporal(Binding& binding) const;
-  [[nodiscard]] LoopSpec spec_for(std::uint64_t key) const;
+  /// Null if it cannot be had.
+  [[nodiscard]] AssembledLoop loop_for(const LoopForm& form) const;
+  [[nodiscard]] bool prefers_bands(TileSize size) const;
+  [[nodiscard]] bool run_bands(Binding& binding, TileSize size) const;
+  [[nodiscard]] bool run_rows(Binding& binding, TileSize size) const;
+  void run_row(AssembledLoop plain, const Binding& binding, std::int64_t count) const;
+  [[nodiscard]] std::int64_t align_non_temporal(const LoopFrame& frame, LoopForm& form) const;
   void run_edge(AssembledLoop loop, const Binding& binding, std::int64_t first, std::int64_t begin,
                 std::int64_t end) const;
 
@@ -75,7 +73,7 @@ class AssembledStrip {
   Ports ports_;
   int lanes_;
   /// It fills from the front, and owns them.
-  mutable std::array<std::atomic<const Variant*>, 12> variants_{};
+  mutable std::array<std::atomic<const Variant*>, 24> variants_{};
 };
 
 }  // namespace ferrule::detail::cpu

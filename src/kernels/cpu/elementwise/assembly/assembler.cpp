@@ -13,12 +13,14 @@
 namespace ferrule::detail::cpu {
 namespace {
 
-/// rdi has the addresses, rsi the element at hand and rdx the end. rcx has the element to prefetch.
-/// The last vector register is for narrowing.
+/// rdi has the frame, rsi the element at hand and rdx the end. rcx has the element to prefetch. The
+/// last vector register is for narrowing. In a banded loop r8 has the band's first row and r11 the
+/// number of rows, k1 to k4 the lanes in use of each row, and k5 to k7 whether the last three
+/// exist.
 class Assembler : private Xbyak::CodeGenerator {
  public:
   Assembler(const LoopSpec& spec, std::span<std::uint8_t> buffer)
-      : CodeGenerator(buffer.size(), buffer.data()), spec_(spec) {}
+      : CodeGenerator(buffer.size(), buffer.data()), spec_(spec), form_(spec.form) {}
 
   static int register_count(const LoopSpec& spec) { return spec.lanes == 16 ? 31 : 15; }
 
@@ -31,12 +33,24 @@ class Assembler : private Xbyak::CodeGenerator {
     sub(rsp, allocation.spill_slots * line_bytes);
     and_(rsp, -line_bytes);
     xor_(ecx, ecx);
+    if (form_.is_banded) {
+      mov(r11, rsi);
+      xor_(r8d, r8d);
+    }
+    const Xbyak::Label band = L();
+    if (form_.is_banded) start_band();
     const Xbyak::Label start = L();
+    if (is_masked()) mask_columns();
     prefetch(turn * spec_.prefetched_sixteenths / 16);
     for (const Term& term : allocation.terms) write(term);
-    add(rsi, turn);
+    add(rsi, form_.is_banded ? spec_.lanes : turn);
     cmp(rsi, rdx);
     jl(start, T_NEAR);
+    if (form_.is_banded) {
+      add(r8, vectors_in_turn);
+      cmp(r8, r11);
+      jl(band, T_NEAR);
+    }
     vzeroupper();
     leave();
     ret();
@@ -61,20 +75,63 @@ class Assembler : private Xbyak::CodeGenerator {
     return is_wide() ? Xbyak::Xmm(index, Xbyak::Operand::YMM, 256) : Xbyak::Xmm(index);
   }
 
+  [[nodiscard]] bool is_masked() const { return form_.is_banded && is_wide(); }
+  static bool has(std::uint64_t ports, const Term& term) {
+    return (ports >> term.immediate & 1) != 0;
+  }
+
+  void start_band() {
+    xor_(esi, esi);
+    for (int row = 1; row < vectors_in_turn && is_masked(); ++row) {
+      lea(rax, ptr[r8 + row]);
+      cmp(rax, r11);
+      sbb(eax, eax);
+      kmovw(Xbyak::Opmask(4 + row), eax);
+    }
+  }
+
+  void mask_columns() {
+    mov(r9, rdx);
+    sub(r9, rsi);
+    mov(eax, spec_.lanes);
+    cmp(r9, rax);
+    cmovg(r9, rax);
+    mov(eax, UINT16_MAX);
+    bzhi(eax, eax, r9d);
+    kmovw(k1, eax);
+    for (int row = 1; row < vectors_in_turn; ++row)
+      kandw(Xbyak::Opmask(1 + row), k1, Xbyak::Opmask(4 + row));
+  }
+
   void point_at(std::size_t address) {
     if (std::exchange(in_rax_, address) != address) mov(rax, ptr[rdi + address * sizeof(void*)]);
   }
 
+  /// It leaves the step from row to row in r9, and three times that in r10.
+  void point_into_band(std::size_t port, int column_bytes) {
+    if (std::exchange(in_rax_, port) == port) return;
+    mov(r9, ptr[rdi + offsetof(LoopFrame, row_bytes) + port * sizeof(std::int64_t)]);
+    mov(rax, r9);
+    imul(rax, r8);
+    add(rax, ptr[rdi + port * sizeof(void*)]);
+    if (column_bytes != 0) lea(rax, ptr[rax + rsi * column_bytes]);
+    lea(r10, ptr[r9 + r9 * 2]);
+  }
+
   Xbyak::Address address_of(const Term& term) {
-    point_at(term.immediate);
-    if ((spec_.uniform >> term.immediate & 1) != 0) return ptr[rax];
-    const auto size = static_cast<int>(size_of(spec_.ports[term.immediate].dtype));
-    return ptr[rax + rsi * size + term.vector * spec_.lanes * size];
+    const int size = has(form_.uniform | form_.spread, term) ? 0 : spec_.ports[term.immediate].size;
+    if (!form_.is_banded || has(form_.uniform, term)) {
+      point_at(term.immediate);
+      return size == 0 ? ptr[rax] : ptr[rax + rsi * size + term.vector * spec_.lanes * size];
+    }
+    point_into_band(term.immediate, size);
+    if (term.vector == 0) return ptr[rax];
+    return term.vector == 3 ? ptr[rax + r10] : ptr[rax + r9 * term.vector];
   }
 
   void prefetch(int elements) {
-    for (std::size_t i = 0; i < spec_.prefetched_sizes.size(); ++i) {
-      const int size = spec_.prefetched_sizes[i];
+    for (std::size_t i = 0; i < most_prefetched && form_.prefetched_sizes[i] != 0; ++i) {
+      const int size = form_.prefetched_sizes[i];
       point_at(spec_.ports.size() + i);
       for (int offset = 0; offset < elements * size; offset += line_bytes)
         prefetcht1(ptr[rax + rcx * size + offset]);
@@ -83,7 +140,9 @@ class Assembler : private Xbyak::CodeGenerator {
   }
 
   void load(const Term& term) {
-    const Vector to = vector(term.result);
+    Vector to = vector(term.result);
+    if (is_masked() && !has(form_.uniform, term)) to = to | Xbyak::Opmask(1 + term.vector) | T_z;
+    if (has(form_.spread, term)) return vbroadcastss(to, address_of(term));
     switch (spec_.ports[term.immediate].dtype) {
       case Dtype::Bool: return vpmovzxbd(to, address_of(term));
       case Dtype::BFloat16: return vpmovzxwd(to, address_of(term));
@@ -101,7 +160,10 @@ class Assembler : private Xbyak::CodeGenerator {
   void store(const Term& term) {
     const Dtype dtype = spec_.ports[term.immediate].dtype;
     const Vector from = vector(term.args[0]);
-    const Xbyak::Address to = address_of(term);
+    const bool is_non_temporal = has(form_.non_temporal, term);
+    const bool masks = is_masked() && !is_non_temporal;
+    const Xbyak::Address to =
+        masks ? address_of(term) | Xbyak::Opmask(1 + term.vector) : address_of(term);
     const Xbyak::Xmm narrow = narrow_register();
     if (dtype == Dtype::Bool) {
       if (is_wide()) return vpmovdb(to, from);
@@ -112,7 +174,8 @@ class Assembler : private Xbyak::CodeGenerator {
     if (dtype == Dtype::BFloat16) pack_words(narrow, from);
     if (dtype == Dtype::Float16) vcvtps2ph(narrow, from, 0);
     const Xbyak::Xmm& stored = is_half(dtype) ? narrow : from;
-    (spec_.non_temporal >> term.immediate & 1) != 0 ? vmovntps(to, stored) : vmovups(to, stored);
+    if (is_non_temporal) return vmovntps(to, stored);
+    masks&& is_half(dtype) ? vmovdqu16(to, stored) : vmovups(to, stored);
   }
 
   void multiply_add(const Vector& to, const Vector& a, const Vector& b, const Vector& c,
@@ -129,8 +192,8 @@ class Assembler : private Xbyak::CodeGenerator {
   template <typename WriteTo>
   void compare(const Vector& to, const WriteTo& write_to) {
     if (!is_wide()) return write_to(to);
-    write_to(k1);
-    vpmovm2d(to, k1);
+    write_to(k0);
+    vpmovm2d(to, k0);
   }
 
   void choose(const Vector& to, const Vector& mask, const Vector& set, const Vector& clear) {
@@ -165,6 +228,8 @@ class Assembler : private Xbyak::CodeGenerator {
       case Operation::RoundToFloat16:
         vcvtps2ph(narrow_register(), a, 0);
         return vcvtph2ps(to, narrow_register());
+      case Operation::Round:
+        return is_wide() ? vrndscaleps(to, a, immediate) : vroundps(to, a, immediate);
       case Operation::And: return vandps(to, a, b);
       case Operation::AndNot: return vandnps(to, a, b);
       case Operation::Or: return vorps(to, a, b);
@@ -179,6 +244,7 @@ class Assembler : private Xbyak::CodeGenerator {
       case Operation::GreaterWords:
         return compare(to, [&](const auto& mask) { vpcmpgtd(mask, a, b); });
       case Operation::WordsToFloats: return vcvtdq2ps(to, a);
+      case Operation::FloatsToWords: return vcvttps2dq(to, a);
       case Operation::ShiftLeft: return vpslld(to, a, immediate);
       case Operation::ShiftRight: return vpsrld(to, a, immediate);
       case Operation::ShiftRightSigned: return vpsrad(to, a, immediate);
@@ -191,6 +257,7 @@ class Assembler : private Xbyak::CodeGenerator {
   }
 
   const LoopSpec& spec_;
+  const LoopForm& form_;
   std::size_t in_rax_ = SIZE_MAX;  ///< Which of the addresses.
   std::map<std::uint32_t, Xbyak::Label> constants_;
 };
@@ -198,9 +265,9 @@ class Assembler : private Xbyak::CodeGenerator {
 }  // namespace
 
 std::vector<std::uint8_t> assemble(const LoopSpec& spec) {
-  constexpr std::size_t most_bytes_for_term = 48;
-  const Allocation allocation = allocate_registers(spec.formula, spec.uniform, vectors_in_turn,
-                                                   Assembler::register_count(spec));
+  constexpr std::size_t most_bytes_for_term = 64;
+  const Allocation allocation = allocate_registers(
+      spec.formula, spec.form.shared(), vectors_in_turn, Assembler::register_count(spec));
   std::vector<std::uint8_t> code(kibibyte + allocation.terms.size() * most_bytes_for_term);
   const std::size_t length = Assembler(spec, code).write(allocation);
   code.resize(length);

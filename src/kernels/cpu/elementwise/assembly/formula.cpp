@@ -46,6 +46,10 @@ int trace_cast(const Meaning& meaning, const Bits* args) {
   if (is_integer) return x.then(Operation::WordsToFloats).term;
   if (meaning.operand == Dtype::Bool)
     return And(x, meaning.result == Dtype::Int32 ? like(x, 1U) : as_words(like(x, 1.0F))).term;
+  if (meaning.result == Dtype::Int32) {  // It saturates.
+    const Reals number = IfThenZeroElse(IsNaN(real), real);
+    return Xor(number.then<bool>(Operation::FloatsToWords), Le(like(x, 0x1p31F), number)).term;
+  }
   if (meaning.precision == Dtype::Float16) return x.then(Operation::RoundToFloat16).term;
   if (meaning.precision != Dtype::BFloat16) return x.term;
   const Bits rounded =
@@ -69,7 +73,7 @@ Tracer tracer_of(const Meaning& meaning) {
   if (meaning.op == MapOp::Cast) {
     const bool is_known =
         meaning.result == Dtype::Int32
-            ? operand == Dtype::Bool
+            ? operand == Dtype::Bool || operand == Dtype::Float32
             : fits_lane(meaning.result) && (fits_lane(operand) || operand == Dtype::Int32);
     return is_known ? &trace_cast : nullptr;
   }
@@ -119,7 +123,7 @@ Ports ports_of(std::span<const Step> steps) {
   ports.input_count = static_cast<int>(ports.all.size());
   for (int at = 0; at < std::ssize(steps); ++at) {
     const Step& step = steps[at];
-    if (!step.is_local() || at + step.lifetime >= std::ssize(steps))
+    if (!step.is_local())
       ports.all.push_back({step.result, at, result_position, step.meaning.result});
   }
   return ports;

@@ -27,6 +27,7 @@ enum class Operation : std::uint8_t {
   NegMulAdd,
   Scale,  ///< By a power of two. Only with AVX-512.
   RoundToFloat16,
+  Round,  ///< To a whole number, by the Rounding in the immediate.
   And,
   AndNot,  ///< The first operand is the negated one.
   Or,
@@ -39,7 +40,8 @@ enum class Operation : std::uint8_t {
   EqualWords,  ///< To a mask.
   GreaterWords,
   WordsToFloats,
-  ShiftLeft,  ///< By the immediate.
+  FloatsToWords,  ///< Toward zero. What is out of range gives the least word.
+  ShiftLeft,      ///< By the immediate.
   ShiftRight,
   ShiftRightSigned,
   Compare,  ///< To a mask, by the Relation in the immediate.
@@ -50,6 +52,7 @@ enum class Operation : std::uint8_t {
 
 /// With x86's numbers.
 enum class Relation : std::uint8_t { Equal, Less, LessEqual, Unordered };
+enum class Rounding : std::uint8_t { Nearest, Down, Up };
 
 struct Term {
   Operation operation;
@@ -66,6 +69,7 @@ struct Port {
   int step;      ///< That which reads it first, or makes it.
   int position;  ///< Among the arguments of that step, or `result_position`.
   Dtype dtype;
+  int size = static_cast<int>(size_of(dtype));  ///< In bytes.
 };
 
 struct Ports {

@@ -69,6 +69,12 @@ inline Reals MulAdd(Reals a, Reals b, Reals c) { return a.then(Operation::MulAdd
 inline Reals NegMulAdd(Reals a, Reals b, Reals c) {
   return a.then(Operation::NegMulAdd, b.term, c.term);
 }
+inline Reals rounded(Rounding how, Reals a) {
+  return a.then(Operation::Round, -1, -1, static_cast<std::uint32_t>(how));
+}
+inline Reals Round(Reals a) { return rounded(Rounding::Nearest, a); }
+inline Reals Floor(Reals a) { return rounded(Rounding::Down, a); }
+inline Reals Ceil(Reals a) { return rounded(Rounding::Up, a); }
 inline Reals Neg(Reals a) { return Xor(a, like(a, -0.0F)); }
 inline Reals Abs(Reals a) { return like(a, -0.0F).then(Operation::AndNot, a.term); }
 inline Reals CopySignToAbs(Reals size, Reals a) { return Or(size, And(a, like(a, -0.0F))); }
