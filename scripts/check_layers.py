@@ -54,7 +54,7 @@ LAYERS = {
 _FAMILIES = "attention conv copy elementwise fft gemm linalg quantized recurrence reduce sort"
 PARTS = {
     "src/runtime": "compile memory process profile queue",
-    "src/kernels": "control launches linalg msl",
+    "src/kernels": "control hybrid launches linalg msl",
     "src/kernels/cpu": f"{_FAMILIES} elementwise/assembly loops simd",
     "src/kernels/gpu/cuda": "gemm recurrence solver",
     "src/kernels/gpu": f"{_FAMILIES} codegen loops",

@@ -19,6 +19,7 @@
 #include "plan/preparing.h"
 #include "plan/subgraphs.h"
 #include "runtime/device_state.h"
+#include "runtime/memory/footprint.h"
 #include "runtime/profile/capture.h"
 #include "storage/eviction.h"
 
@@ -40,13 +41,16 @@ void start(std::span<const Array> arrays, Commit mode) {
 namespace detail {
 namespace {
 
-void run(Tape& tape, std::span<const Array> targets, Commit mode) {
-  ExecutableLookup executables(tape, targets);
-  if (executables.run(mode)) return;
+void run(Tape& tape, Commit mode, ExecutableLookup* executables = nullptr) {
   const FittedPlan fitted = fit(tape);
-  if (fitted.is_rewritten) evals_fitted.add();
+  if (fitted.is_rewritten) {
+    evals_fitted.add();
+    capture_event(memory_of(Device::get(tape.node(tape.size() - 1).device)), Event::Fitting,
+                  "an eval was rewritten to fit under the limit");
+  }
   prepare_kernels(tape, *fitted.plan);
-  if (!executables.learn_or_run(fitted, mode)) run_plan(tape, *fitted.plan, mode);
+  if (executables == nullptr || !executables->learn_or_run(fitted, mode))
+    run_plan(tape, *fitted.plan, mode);
 }
 
 /// Stops at each op that picks from an absent table, to see what it picks.
@@ -57,7 +61,7 @@ void run_in_turn(std::vector<Arrays> indices) {
     {
       Tape tape(wanted, current_fusion());
       tape.allow_picking();
-      run(tape, wanted, Commit::WillWait);
+      run(tape, Commit::WillWait);
     }
     for (const Submitted& work : wanted.back().node()->storage->writers()) wait_interruptibly(work);
   }
@@ -66,15 +70,23 @@ void run_in_turn(std::vector<Arrays> indices) {
 void plan_and_run(std::span<const Array> arrays, Commit mode) {
   if (run_expected_executable(arrays, current_fusion(), mode)) return;
   std::optional<Tape> tape(std::in_place, arrays, current_fusion());
+  ExecutableLookup executables(*tape, arrays);
+  if (executables.run(mode)) return;
   if (tape->spills()) {
     rewrite(*tape);
     if (std::vector<Arrays> indices = indices_of_pickers(*tape); !indices.empty()) {
       tape.reset();
       run_in_turn(std::move(indices));
       tape.emplace(arrays, current_fusion()).allow_picking();
+      return run(*tape, mode);
     }
   }
-  run(*tape, arrays, mode);
+  run(*tape, mode, &executables);
+}
+
+void give_heap_back() {
+  drop_large_plans();
+  trim_heap();
 }
 
 /// False if there is more to do. See Note [Subgraphs on the host].
@@ -106,10 +118,18 @@ void compute(std::span<const Array> arrays, Commit mode) {
     return;
   }
   const CapturedSpan span("eval", "eval");
-  handling_interruptions([&] {
-    while (!try_to_run(arrays, mode)) {
-    }
-  });
+  HeldRefusals refusals;
+  try {
+    handling_interruptions([&] {
+      while (!try_to_run(arrays, mode)) {
+      }
+    });
+  } catch (const OutOfMemory& error) {
+    refusals.capture(error.what());
+    give_heap_back();
+    throw;
+  }
+  give_heap_back();
 }
 
 }  // namespace detail

@@ -14,4 +14,7 @@ enum class Loops : std::uint8_t { AsWritten, Rolled };
 /// new one.
 std::shared_ptr<const Plan> find_or_make_plan(Tape& tape, Loops loops = Loops::AsWritten);
 
+/// After an eval: drops what is large for the host's limit, unless it has been dropped before.
+void drop_large_plans();
+
 }  // namespace ferrule::detail

@@ -12,6 +12,7 @@
 #include "runtime/compile/library.h"
 #include "runtime/device_state.h"
 #include "runtime/memory/file.h"
+#include "runtime/memory/footprint.h"
 #include "runtime/memory/mapping.h"
 
 namespace ferrule {
@@ -126,6 +127,7 @@ std::size_t Device::free_memory() const {
 
 MemoryStats Device::memory() const {
   MemoryStats stats = state_->allocator.stats();
+  detail::report_footprint(stats);
   if (const detail::Residency* residency = state_->driver->residency()) {
     residency->report(stats);
   } else if (!is_host(*state_)) {
@@ -135,7 +137,10 @@ MemoryStats Device::memory() const {
 }
 
 void Device::reset_peak_memory() const { state_->allocator.reset_peak(); }
-void Device::clear_cache() const { state_->allocator.clear_cache(); }
+void Device::clear_cache() const {
+  detail::clear_footprint();
+  state_->allocator.clear_cache();
+}
 
 std::size_t Device::set_memory_limit(std::size_t limit, bool relaxed) const {
   return state_->allocator.set_memory_limit(limit, relaxed);

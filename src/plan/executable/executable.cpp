@@ -6,6 +6,8 @@
 #include "base/counters.h"
 #include "ferrule/error.h"
 #include "plan/index_checks.h"
+#include "plan/offload/partial_fetch.h"
+#include "runtime/device_state.h"
 
 namespace ferrule::detail {
 namespace {
@@ -41,6 +43,10 @@ Array input_like(const Node& node, std::shared_ptr<Storage> storage) {
   return input;
 }
 
+std::size_t limit_of(const Plan& plan) {
+  return Device::get(plan.steps.back().device).state().allocator.limit();
+}
+
 /// They have no storage.
 Arrays shadow_nodes(const Tape& tape) {
   Arrays clones;
@@ -70,6 +76,7 @@ Executable::Executable(Origins origins, const Tape& tape, const FittedPlan& fitt
       steps_(shadow_, *plan_),
       shapes_stages_(tape.size()),
       measured_bytes_(fitted.measured_bytes),
+      measured_limit_(limit_of(*plan_)),
       is_audited_(origins_.is_fixed.size(), origins_.has_applied_rules ? 0 : 1),
       owns_storage_(tape.size()) {
   for (EntryId id = 0; id < size(); ++id) {
@@ -123,6 +130,10 @@ bool Executable::run(const SourceGraph& source, Commit mode) {
   apply_changes();
   borrow(*gathered);
   try {
+    if (shadow_.spills() && may_fetch_in_parts(shadow_)) {
+      give_back();
+      return false;
+    }
     is_verified_ = is_verified_ || is_still_planned(was_verified);
     if (is_verified_ && !need_) need_.emplace(shadow_, *plan_);
   } catch (...) {
@@ -133,8 +144,9 @@ bool Executable::run(const SourceGraph& source, Commit mode) {
   awaits_audit_ = is_verified_ && needs_audit_;
   const bool may_run = is_verified_ && !awaits_audit_;
   const bool is_sure = may_run && need_->surely_fits(shadow_, inputs_);
-  if (!is_sure &&
-      !(may_run && measured_bytes_ && need_->has_room(shadow_, inputs_, *measured_bytes_))) {
+  if (!is_sure && !(may_run && measured_bytes_ &&
+                    (shadow_.spills() ? limit_of(*plan_) >= measured_limit_
+                                      : need_->has_room(shadow_, inputs_, *measured_bytes_)))) {
     give_back();
     return false;
   }

@@ -101,6 +101,7 @@ class Executable final : Repetition {
   std::vector<bool> shapes_stages_;
   std::optional<RoughNeed> need_;
   std::optional<std::size_t> measured_bytes_;  ///< Only while the sizes are the first ones.
+  std::size_t measured_limit_;                 ///< With spilling on, all of it is room.
   bool is_verified_ = true;
   std::vector<std::uint8_t> is_audited_;  ///< For each entry of the source.
   bool needs_audit_ = false;

@@ -8,12 +8,15 @@
 #include <unordered_map>
 
 #include "base/environment.h"
+#include "runtime/memory/footprint.h"
+#include "runtime/profile/capture.h"
 
 namespace ferrule::detail {
 namespace {
 
 constexpr std::size_t most_keys = 1024;
-/// An executable takes under a kilobyte of the host's for each entry.
+/// With its shadow's nodes and its recorded launches.
+constexpr std::size_t bytes_per_entry = sizeof(Node) + 400;
 constexpr std::size_t most_entries = 120'000;
 constexpr std::size_t most_variants = 8;
 constexpr int longest_delay = 32;
@@ -47,6 +50,7 @@ struct Family {
   int misses = 0;
   int tries = 0;
   bool has_failed_audit = false;
+  bool is_idle = false;  ///< Since the last `clear_cache`.
 };
 
 /// An eval takes its family out while it uses it. Another thread with the same key finds none.
@@ -69,15 +73,39 @@ class Cache {
     Families dropped;  // Freed once the lock is gone.
     const std::lock_guard lock(mutex_);
     entries_ += taken.front().entries();
+    taken.front().is_idle = false;
     recent_.splice(recent_.begin(), taken);
     by_hash_[recent_.front().hash] = recent_.begin();
-    while (recent_.size() > most_keys || entries_ > most_entries) drop_oldest(dropped);
+    while (recent_.size() > most_keys || entries_ > most_entries)
+      drop(std::prev(recent_.end()), dropped);
   }
 
   void clear() {
     Families dropped;
     const std::lock_guard lock(mutex_);
-    while (!recent_.empty()) drop_oldest(dropped);
+    while (!recent_.empty()) drop(std::prev(recent_.end()), dropped);
+  }
+
+  void clear_idle() {
+    Families dropped;
+    const std::lock_guard lock(mutex_);
+    for (auto end = recent_.end(); end != recent_.begin();) {
+      const auto family = std::prev(end);
+      const bool is_in_use =
+          !std::exchange(family->is_idle, true) && cleared_.contains(family->hash);
+      if (is_in_use || entries_ * bytes_per_entry <= bytes_kept_by_clearing) {
+        end = family;
+        continue;
+      }
+      cleared_.add(family->hash);
+      drop(family, dropped);
+    }
+  }
+
+  /// Without their nodes, which count as graphs.
+  std::size_t size_bytes() {
+    const std::lock_guard lock(mutex_);
+    return entries_ * (bytes_per_entry - sizeof(Node));
   }
 
  private:
@@ -87,10 +115,11 @@ class Cache {
     return one;
   }
 
-  void drop_oldest(Families& dropped) {
-    entries_ -= recent_.back().entries();
-    by_hash_.erase(recent_.back().hash);
-    dropped.splice(dropped.end(), recent_, std::prev(recent_.end()));
+  void drop(Families::iterator family, Families& dropped) {
+    entries_ -= family->entries();
+    note_heap_freed(family->entries() * (bytes_per_entry - sizeof(Node)));
+    by_hash_.erase(family->hash);
+    dropped.splice(dropped.end(), recent_, family);
   }
 
   std::mutex mutex_;
@@ -98,6 +127,7 @@ class Cache {
   /// The end of `recent_` for one that is taken out.
   std::unordered_map<std::size_t, Families::iterator> by_hash_;
   std::size_t entries_ = 0;
+  Dropped cleared_;
 };
 
 Cache& cache() {
@@ -116,6 +146,7 @@ class Succession {
   struct Guess {
     std::size_t hash = 0;  ///< 0 for none.
     Fusion fusion = Fusion::On;
+    bool spills = false;
   };
 
   [[nodiscard]] Guess next() const { return successors_[last_ % successors_.size()]; }
@@ -131,6 +162,9 @@ class Succession {
 };
 constinit thread_local Succession succession;
 
+[[maybe_unused]] const bool is_counted = set_owner(
+    Footprint::Executables, {[] { return cache().size_bytes(); }, [] { cache().clear_idle(); }});
+
 class Loan {
  public:
   explicit Loan(std::size_t hash) : taken_(cache().take(hash)) {}
@@ -145,11 +179,11 @@ class Loan {
   Cache::Families taken_;
 };
 
-/// Those that are left out need each node as it is evaluated, or decide anew at each eval.
-bool may_repeat(bool spills) {
+/// Those that are left out need each node as it is evaluated.
+bool may_repeat() {
   static const bool is_on = environment_flag("FERRULE_REPLAY", true) && !debug_prints_graphs() &&
                             !environment_flag("FERRULE_TRACE_MEMORY", false);
-  return is_on && !spills && !is_checking();
+  return is_on && !is_checking() && !is_reporting();
 }
 
 /// Runs the one that differs least, and moves it to the end. `latest` is what the last one's
@@ -172,7 +206,9 @@ bool run_variant(Family& family, const SourceGraph& source, std::optional<std::s
 
 bool run_expected_executable(std::span<const Array> targets, Fusion fusion, Commit mode) {
   const Succession::Guess guess = succession.next();
-  if (guess.hash == 0 || guess.fusion != fusion || !may_repeat(memory::is_spilling())) return false;
+  if (guess.hash == 0 || guess.fusion != fusion || guess.spills != memory::is_spilling() ||
+      !may_repeat())
+    return false;
   SourceGraph source;  // Its claim ends after the family is back, for the thread that waits for it.
   Loan loan(guess.hash);
   Family* const family = loan.family();
@@ -185,8 +221,7 @@ bool run_expected_executable(std::span<const Array> targets, Fusion fusion, Comm
 }
 
 bool ExecutableLookup::run(Commit mode) {
-  if (!may_repeat(tape_.spills()) || tape_.has_traced_nodes() ||
-      tape_.size() > EntryId{most_entries})
+  if (!may_repeat() || tape_.has_traced_nodes() || tape_.size() > EntryId{most_entries})
     return false;
   key_ = tape_.key();
   const std::size_t hash = hash_of(key_);
@@ -198,7 +233,7 @@ bool ExecutableLookup::run(Commit mode) {
     const SourceGraph source(tape_);
     has_run = run_variant(*family, source, family->variants.back()->compare(source), mode);
   }
-  if (!targets_.empty()) succession.note({hash, tape_.fusion()}, has_run);
+  if (!targets_.empty()) succession.note({hash, tape_.fusion(), tape_.spills()}, has_run);
   if (has_run) return true;
   is_audit_ =
       !family->variants.empty() && family->key == key_ && family->variants.back()->awaits_audit();

@@ -6,6 +6,7 @@
 #include "plan/execute/attention_binding.h"
 #include "plan/execute/composites.h"
 #include "plan/execute/fused_binding.h"
+#include "plan/execute/launch_origins.h"
 #include "plan/execute/matmul_binding.h"
 #include "plan/execute/recurrence_binding.h"
 #include "plan/subgraphs.h"
@@ -68,12 +69,14 @@ void encode_steps(const Binding& binding, StepId first, StepId end) {
   for (StepId id = first; id < end; ++id) {
     const Step& step = steps[id];
     if (id + 1 < end && encode_together(binding, step, steps[id + 1])) {
+      note_origin(binding, step);
       ++id;
       continue;
     }
     if (id != first && step.link == Step::Link::Horizontal)
       binding.encoder.allow_batch(step.run_length);
     encode_step(binding, step);
+    note_origin(binding, step);
   }
 }
 

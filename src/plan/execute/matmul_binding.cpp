@@ -10,7 +10,6 @@
 #include "plan/fusion/anchors.h"
 
 namespace ferrule::detail {
-namespace {
 
 MatmulLaunch matmul_launch(const Binding& binding, EntryId id) {
   const std::span<const EntryId> inputs = binding.tape.inputs(id);
@@ -37,6 +36,8 @@ QuantizedMatmulLaunch quantized_launch(const Binding& binding, EntryId id) {
           input_if(product.has_indices, inputs.size() - 1),
           binding.locate(id)};
 }
+
+namespace {
 
 /// Gives a `MatrixProgram` its sizes and operands, and holds what that points to.
 class BoundPart {

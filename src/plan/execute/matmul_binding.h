@@ -5,6 +5,12 @@
 
 namespace ferrule::detail {
 
+struct MatmulLaunch;
+struct QuantizedMatmulLaunch;
+
+MatmulLaunch matmul_launch(const Binding& binding, EntryId id);
+QuantizedMatmulLaunch quantized_launch(const Binding& binding, EntryId id);
+
 void encode_matmul(const Binding& binding, EntryId id);
 void encode_masked_matmul(const Binding& binding, EntryId id);
 void encode_quantized_matmul(const Binding& binding, EntryId id);

@@ -71,6 +71,8 @@ class Runner final : public Stager {
   Slot bring(const Device& device, EntryId value) override {
     const Node& node = tape_.node(value);
     Storage& storage = *node.storage;
+    if (auto view = offloader_ ? offloader_->view_on_host(device, value) : std::nullopt)
+      return {std::move(*view), storage.size_bytes(), false};
     const bool is_only_owner = !tape_[value].is_held && node.storage.use_count() == 1;
     // What was offloaded can be donated once it is back.
     if (is_only_owner && storage.history.is_streamed()) storage.on(device, label_of(node));
@@ -93,8 +95,11 @@ class Runner final : public Stager {
     for (const Slot& slot : slots()) encoder.commands().wait(slot.copy.ready);
     Binding bound = binding(encoder);
     bound.index_checks = &index_checks_;
-    repetition_ != nullptr ? repetition_->encode(bound, first_, end_)
-                           : encode_steps(bound, first_, end_);
+    const auto encode = [&](StepId first, StepId end) {
+      repetition_ != nullptr ? repetition_->encode(bound, first, end)
+                             : encode_steps(bound, first, end);
+    };
+    offloader_ ? offloader_->encode(bound, first_, end_, encode) : encode(first_, end_);
     const bool is_awaited = may_fail(first_);
     if (offloader_ && !is_awaited) offloader_->transfers().record(encoder, end_);
     const bool is_continued = encoder.recording().is_continued = !is_awaited && may_defer(device);

@@ -99,6 +99,8 @@ bool Stager::reuse_layout(const Device& device) {
   const auto found = memory_.layouts.find(first_);
   if (found == memory_.layouts.end()) return false;
   const Layout& layout = *found->second;
+  const auto must_fetch = [&](const Brought& input) { return is_away(device, input.value); };
+  if (tape_.spills() && std::ranges::any_of(layout.brought, must_fetch)) return false;
   end_ = layout.end;
   arena_bytes_ = layout.arena_bytes;
   slots_ = layout.slots;

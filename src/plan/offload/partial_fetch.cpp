@@ -9,6 +9,7 @@
 #include "ferrule/ops/indexing.h"
 #include "ops/remaking.h"
 #include "plan/index_checks.h"
+#include "plan/offload/host_reads.h"
 #include "runtime/device_scope.h"
 #include "runtime/device_state.h"
 
@@ -130,6 +131,48 @@ std::vector<Table> absent_tables(const Tape& tape, EntryId reader, std::span<con
   return tables;
 }
 
+bool is_large(const Tape& tape, EntryId reader, std::span<const Table> tables) {
+  std::size_t bytes = 0;
+  for (const Table& table : tables) bytes += table.size_bytes();
+  return bytes >
+         Device::get(tape.node(reader).device).state().allocator.limit() / largest_whole_matrix;
+}
+
+/// Those of which the op is to fetch only what it picks. For that the host must wait for a discrete
+/// GPU, which rather reads them where they lie, or fetches all if it picks most.
+std::vector<Table> picked_tables(const Tape& tape, EntryId op) {
+  std::vector<Table> tables = absent_tables(tape, op, tables_of(tape, op));
+  if (tables.empty() || memory_of(Device::get(tape.node(op).device)) == cpu) return tables;
+  const std::optional<HostRead> read = host_read_of(tape, op);
+  const bool fits = !is_large(tape, op, tables);
+  if (!read) return fits ? std::vector<Table>() : tables;
+  const bool may_stay = fits || read->what == HostRead::Of::Experts;
+  return may_stay && is_on_host(tape, *read) ? std::vector<Table>() : tables;
+}
+
+/// The weights of a matmul, if they are absent and too large to be fetched whole.
+std::vector<Table> banded_tables(const Tape& tape, EntryId op) {
+  const Node& node = tape.node(op);
+  const auto* quantized = node.composite<QuantizedMatmulParameters>();
+  const bool is_plain = node.kind == Kind::Matmul && node.inputs[1].ndim() == 2;
+  if (!is_plain && (quantized == nullptr || quantized->has_indices || quantized->across_groups))
+    return {};
+  std::vector<Table> tables = absent_tables(tape, op, tape.inputs(op).subspan(1), is_plain);
+  return !tables.empty() && is_large(tape, op, tables) ? tables : std::vector<Table>();
+}
+
+/// A large stack is read only when it is picked from again.
+bool leave_on_host(const Tape& tape, EntryId op, std::span<const Table> tables) {
+  const std::optional<HostRead> read = host_read_of(tape, op);
+  if (read && is_large(tape, op, tables)) {
+    UseHistory& history = tape.node(tape.base_of(read->weights[0])).storage->history;
+    const bool is_first = !history.is_streamed();
+    history.mark_streamed();
+    if (is_first || read->what != HostRead::Of::Experts) return false;
+  }
+  return read && bring_to_host(tape, *read);
+}
+
 /// Whether the tape's inputs would all fit beside what is there.
 bool has_room_for_inputs(const Tape& tape, const Device& device) {
   std::size_t absent = 0;
@@ -216,20 +259,39 @@ std::uint64_t sparsity(const Tape& tape, EntryId reader, EntryId table) {
 std::vector<Arrays> indices_of_pickers(const Tape& tape) {
   std::vector<Arrays> pickers;
   std::vector<Array> effects;
+  bool is_first = true;
   for (EntryId id = 0; id < tape.size(); ++id) {
     if (tape[id].kind == Kind::Output) effects.push_back(tape[id].array);
-    if (absent_tables(tape, id, tables_of(tape, id)).empty()) continue;
-    if (pickers.empty() && has_room_for_inputs(tape, Device::get(tape.node(id).device))) break;
+    const std::vector<Table> tables = picked_tables(tape, id);
+    if (tables.empty()) continue;
+    if (std::exchange(is_first, false) &&
+        has_room_for_inputs(tape, Device::get(tape.node(id).device)))
+      break;
+    if (leave_on_host(tape, id, tables)) continue;
     effects.push_back(tape[tape.inputs(id).back()].array);
     pickers.push_back(std::exchange(effects, {}));
   }
   return pickers;
 }
 
+bool may_fetch_in_parts(const Tape& tape) {
+  for (EntryId id = 0; id < tape.size(); ++id) {
+    const Kind kind = tape[id].kind;
+    if (kind == Kind::Input) {
+      Storage& storage = *tape.node(id).storage;
+      if (storage.is_backed(cpu) && !storage.is_on(cpu) && !storage.is_on(tape.node(id).device) &&
+          storage.is_unplaced())
+        return true;
+    } else if (kind == Kind::Matmul || kind == Kind::Composite || kind == Kind::Gather) {
+      if (!picked_tables(tape, id).empty() || !banded_tables(tape, id).empty()) return true;
+    }
+  }
+  return false;
+}
+
 std::optional<Array> read_picks(const Match& match) {
   const Node& node = match.root();
-  const std::vector<Table> tables =
-      absent_tables(match.tape, match.id, tables_of(match.tape, match.id));
+  const std::vector<Table> tables = picked_tables(match.tape, match.id);
   if (tables.empty() || !node.inputs.back().is_evaluated()) return {};
   const bool clamps =
       node.kind != Kind::Gather || node.places().out_of_bounds == OutOfBounds::Ignore;
@@ -241,17 +303,12 @@ std::optional<Array> read_picks(const Match& match) {
 std::optional<Array> multiply_in_bands(const Match& match) {
   const Tape& tape = match.tape;
   const Node& node = match.root();
-  const auto* quantized = node.composite<QuantizedMatmulParameters>();
-  const bool is_plain = node.kind == Kind::Matmul && node.inputs[1].ndim() == 2;
-  if (!is_plain && (quantized == nullptr || quantized->has_indices || quantized->across_groups))
-    return {};
+  const std::vector<Table> tables = banded_tables(tape, match.id);
   const Device& device = Device::get(node.device);
-  const std::vector<Table> tables =
-      absent_tables(tape, match.id, tape.inputs(match.id).subspan(1), is_plain);
+  if (tables.empty() || has_room_for_inputs(tape, device)) return {};
   std::size_t bytes = 0;
   for (const Table& table : tables) bytes += table.size_bytes();
   const std::size_t limit = device.state().allocator.limit();
-  if (bytes <= limit / largest_whole_matrix || has_room_for_inputs(tape, device)) return {};
 
   const std::int64_t rows = tables[0].rows();
   const auto count = static_cast<std::int64_t>(ceil_div(bytes, limit / largest_band + 1));
@@ -264,7 +321,7 @@ std::optional<Array> multiply_in_bands(const Match& match) {
     Arrays operands{node.inputs[0]};
     for (const Table& table : tables)
       operands.push_back(table.band(first, op.shape.back(), device));
-    if (is_plain) operands[1] = make_transpose(operands[1], {1, 0});
+    if (node.kind == Kind::Matmul) operands[1] = make_transpose(operands[1], {1, 0});
     results.push_back(apply_one(op, operands));
   }
   return make_concatenate(results, static_cast<int>(node.shape.size()) - 1, node.device);

@@ -18,6 +18,9 @@ std::uint64_t sparsity(const Tape& tape, EntryId reader, EntryId table);
 /// keep their order, and last of all its indices.
 std::vector<std::vector<Array>> indices_of_pickers(const Tape& tape);
 
+/// Whether any of spilling's rules might apply to the tape as its inputs lie now.
+bool may_fetch_in_parts(const Tape& tape);
+
 // Rewrite rules.
 /// Has such an op read only the rows or experts that it picks, once its indices are evaluated.
 std::optional<Array> read_picks(const Match& match);
