@@ -48,6 +48,8 @@ def counting():
         "executable_hits",
         "stages",
         "dispatches",
+        "executable_hits",
+        "host_matmuls",
     )
     for name in names:
         rises[name] = getattr(ferrule.counters(), name) - getattr(before, name)
