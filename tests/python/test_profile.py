@@ -1,6 +1,9 @@
 """Seeing the work: `ferrule.profile`, captures, counters and the fusion switch."""
 
+import itertools
 import json
+import re
+import resource
 import math
 from collections import defaultdict
 from html.parser import HTMLParser
@@ -162,7 +165,53 @@ def test_a_report_has_the_peak_its_holders_and_the_kernels_and_keeps_names_as_te
     assert f"peak {memory.format_size(memory.peak_memory())}<" in text
     assert ["14.65 MiB", "1", "float32 (30000, 128)", "cumsum", ""] in page.rows
     assert any(row[-1:] == ["<script>&\ufffd.safetensors"] for row in page.rows)
-    assert any("cumsum" in row[1] for row in page.rows if len(row) == 7)
+    (kernel,) = (
+        row
+        for row in page.rows
+        if len(row) == 9 and row[7].endswith("(30000, 128)") and "cumsum" in row[1]
+    )
+    assert kernel[8].startswith(__file__)
+
+
+def test_a_report_marks_what_happened_at_the_limit_and_keeps_lines_as_text(tmp_path):
+    names = {"mx": mx, "x": mx.arange(2048.0, stream=mx.cpu)}
+    program = compile("\nmx.eval(mx.fast.rms_norm(x[:4, None] * x, None, 1e-5))", "<b>.py", "exec")
+    ferrule.start_capture(tmp_path / "report.html")
+    try:
+        with (
+            mx.stream(mx.cpu),
+            memory.limit(memory.active_memory(mx.cpu) + (8 << 20), device=mx.cpu),
+        ):
+            exec(program, names)
+            x = names["x"]
+            mx.eval(mx.sort(x[:, None] * x).sum())
+            with pytest.raises(MemoryError):
+                mx.eval(x[:, None] * x)
+            memory.set_spill(True, tmp_path)
+            held = [x[:256, None] * x + i for i in range(8)]
+            mx.eval(held)
+    finally:
+        memory.set_spill(False)
+        ferrule.stop_capture()
+    text = (tmp_path / "report.html").read_text()
+    marks = [name for name, _ in itertools.groupby(re.findall(r"<title>([a-z ]+):", text))]
+    assert marks[:3] == ["limit changed", "fitted", "refused"]
+    assert marks[-2:] == ["spilled", "limit changed"]
+    assert text.count("<title>refused: out of memory on cpu: 16") == 1
+    assert any(row[-1:] == ["<b>.py:2"] and "(4, 2048)" in row[-2] for row in Page(text).rows)
+
+
+def test_a_capture_that_fills_the_disk_leaves_no_file(x, tmp_path):
+    ferrule.start_capture(tmp_path / "report.html")
+    mx.eval(x + 1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(RuntimeError, match=r"report\.html: File too large"):
+            ferrule.stop_capture()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_capture_overwrites_nothing_and_starts_only_once(tmp_path):

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <set>
 #include <system_error>
 
 #include "base/environment.h"
@@ -82,24 +83,36 @@ class SpillFile {
               static_cast<off_t>(size));
 #endif
     const std::lock_guard lock(mutex_);
-    if (const auto after = gaps_.extract(offset + size)) size += after.mapped();
+    if (const auto after = gaps_.find(offset + size); after != gaps_.end())
+      size += remove_gap(after);
     const auto next = gaps_.lower_bound(offset);
     if (next != gaps_.begin() && std::prev(next)->first + std::prev(next)->second == offset) {
-      std::prev(next)->second += size;
-    } else {
-      gaps_.emplace(offset, size);
+      offset = std::prev(next)->first;
+      size += remove_gap(std::prev(next));
     }
+    add_gap(offset, size);
   }
 
  private:
+  using Gaps = std::map<std::size_t, std::size_t>;
+
   std::size_t take(std::size_t size) {
     const std::lock_guard lock(mutex_);
-    auto gap = gaps_.begin();
-    while (gap->second < size) ++gap;
-    const auto [offset, length] = *gap;
-    gaps_.erase(gap);
-    if (length > size) gaps_.emplace(offset + size, length - size);
+    const auto [length, offset] = *gaps_by_length_.lower_bound({size, 0});
+    remove_gap(gaps_.find(offset));
+    if (length > size) add_gap(offset + size, length - size);
     return offset;
+  }
+
+  void add_gap(std::size_t offset, std::size_t length) {
+    gaps_.emplace(offset, length);
+    gaps_by_length_.emplace(length, offset);
+  }
+
+  /// Returns its length.
+  std::size_t remove_gap(Gaps::iterator gap) {
+    gaps_by_length_.erase({gap->second, gap->first});
+    return gaps_.extract(gap).mapped();
   }
 
   [[noreturn]] void fail(std::string_view action, int cause) const {
@@ -114,7 +127,8 @@ class SpillFile {
   int descriptor_ = -1;
   std::mutex mutex_;
   /// Lengths by offset. The last has no end.
-  std::map<std::size_t, std::size_t> gaps_{{0, SIZE_MAX / 2}};
+  Gaps gaps_{{0, SIZE_MAX / 2}};
+  std::set<std::pair<std::size_t, std::size_t>> gaps_by_length_{{SIZE_MAX / 2, 0}};
 };
 
 namespace {
