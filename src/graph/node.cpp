@@ -13,6 +13,8 @@
 #include "graph/nodes.h"
 #include "graph/subgraph.h"
 #include "graph/trace.h"
+#include "runtime/memory/footprint.h"
+#include "runtime/profile/capture.h"
 
 namespace ferrule {
 namespace detail {
@@ -39,32 +41,55 @@ struct RecentNodes {
 };
 constinit thread_local RecentNodes recent_nodes{};
 
+/// With its alignment, and malloc's own word.
+constexpr std::size_t bytes_per_node = sizeof(Node) + node_line_bytes + 16;
+constexpr int most_spare_nodes = 32'768;
+std::atomic<std::size_t> allocated_nodes{0};
+
 /// At the start of a cache line, which takes malloc several times as long to find.
 void* allocate_node() {
   void* const block = ::operator new(sizeof(Node) + node_line_bytes);
   const auto start = reinterpret_cast<std::uintptr_t>(block);
   auto* const node = reinterpret_cast<void**>(round_up(start + 1, node_line_bytes));
   node[-1] = block;
+  allocated_nodes.fetch_add(1, std::memory_order_relaxed);
+  note_heap_reused(bytes_per_node);
   return static_cast<void*>(node);
 }
 
-void free_node(void* node) noexcept { ::operator delete(static_cast<void**>(node)[-1]); }
+void free_node(void* node) noexcept {
+  ::operator delete(static_cast<void**>(node)[-1]);
+  allocated_nodes.fetch_sub(1, std::memory_order_relaxed);
+  note_heap_freed(bytes_per_node);
+}
+
+/// Other threads' spare nodes count too.
+std::size_t bytes_of_graphs() {
+  const SpareNodes& spare = spare_nodes;
+  const std::size_t own_spares = spare.first != nullptr ? most_spare_nodes - spare.room : 0;
+  return (allocated_nodes - own_spares) * bytes_per_node;
+}
+
+void free_spare_nodes() noexcept {
+  for (SpareNodes& spare = spare_nodes; spare.first != nullptr; ++spare.room)
+    free_node(std::exchange(spare.first, spare.first->next));
+}
+
+[[maybe_unused]] const bool is_counted =
+    set_owner(Footprint::Graphs, {&bytes_of_graphs, nullptr, &free_spare_nodes});
 
 /// Opens the calling thread's list of spare nodes, and frees them when the thread ends.
 struct SpareNodesOwner {
   SpareNodesOwner() {
 #if !defined(__SANITIZE_ADDRESS__)
-    spare_nodes.room = 32'768;
+    spare_nodes.room = most_spare_nodes;
 #endif
   }
   SpareNodesOwner(const SpareNodesOwner&) = delete;
   SpareNodesOwner& operator=(const SpareNodesOwner&) = delete;
   ~SpareNodesOwner() {
+    free_spare_nodes();
     spare_nodes.room = 0;
-    while (SpareNodes::Link* link = spare_nodes.first) {
-      spare_nodes.first = link->next;
-      free_node(link);
-    }
   }
 };
 
@@ -102,7 +127,7 @@ Node::Node(Kind node_kind, Dtype node_dtype, const Shape& node_shape, DeviceId n
     if (shape[axis] == 1) unit_axes |= AxisMask{1} << axis;
   }
   static const bool traces_memory = environment_flag("FERRULE_TRACE_MEMORY", false);
-  if (traces_memory || is_checking()) {
+  if (traces_memory || is_checking() || is_reporting()) {
     if (const auto locate = source_locator.load()) where = std::make_unique<std::string>(locate());
   }
 }
@@ -132,7 +157,8 @@ void Node::operator delete(void* memory) noexcept {
 
 void Node::destroy(Node* node) noexcept {
   node->next_dead = nullptr;
-  while (node != nullptr) {
+  std::size_t count = 0;
+  for (; node != nullptr; ++count) {
     Node* next = node->next_dead;
     node->prefetch_earlier<lines_in_node>();
     for (Array& input : node->inputs) {
@@ -143,6 +169,7 @@ void Node::destroy(Node* node) noexcept {
     }
     delete std::exchange(node, next);
   }
+  if (count > most_spare_nodes) trim_heap();
 }
 
 void Node::set_evaluated(std::shared_ptr<Storage> value) noexcept {

@@ -13,7 +13,7 @@ namespace ferrule::detail {
 namespace {
 
 /// A loop would pay more for getting fewer back again than they are worth.
-constexpr std::size_t fewest_bytes_trimmed = 16 * mebibyte;
+constexpr std::size_t fewest_bytes_trimmed = 24 * mebibyte;
 
 constinit std::array<FootprintOwner, 3> owners{};
 /// Threads may race on it, which only makes it a worse guess.
@@ -56,6 +56,9 @@ void note_heap_reused(std::size_t size_bytes) noexcept {
 
 void trim_heap() noexcept {
   if (freed_bytes.load(std::memory_order_relaxed) < fewest_bytes_trimmed) return;
+  for (const FootprintOwner& owner : owners) {
+    if (owner.free_spares != nullptr) owner.free_spares();
+  }
   freed_bytes.store(0, std::memory_order_relaxed);
 #ifdef __GLIBC__
   malloc_trim(0);

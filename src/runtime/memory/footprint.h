@@ -18,7 +18,9 @@ inline constexpr std::size_t bytes_kept_by_clearing = std::size_t{8} << 20;
 struct FootprintOwner {
   std::size_t (*size_bytes)();
   /// For `clear_cache`.
-  void (*clear)();
+  void (*clear)() = nullptr;
+  /// Before the heap is trimmed, for the blocks that the calling thread keeps to use again.
+  void (*free_spares)() noexcept = nullptr;
 };
 /// While the library is loaded. It returns true.
 bool set_owner(Footprint part, FootprintOwner owner) noexcept;
