@@ -19,7 +19,7 @@ def reading():
 def chain(steps):
     x = mx.zeros(4)
     for step in range(steps):
-        x = x.sum() * 0 + x + 1 if step % 3 else mx.maximum(x + 1, 0)
+        x = x.sum() * 0 + x + 1 if step.bit_count() % 2 else mx.maximum(x + 1, 0)
     return x
 mx.eval(chain(10))
 readings = {"idle": reading()}
@@ -31,7 +31,7 @@ x = chain(50_000)
 del x
 readings["dropped"] = reading()
 for _ in range(2):
-    mx.eval(chain(6_000))
+    mx.eval(chain(8_000))
 readings["repeated"] = reading()
 memory.clear_cache()
 readings["cleared"] = reading()

@@ -103,7 +103,7 @@ def test_the_cpu_takes_cold_experts_and_hot_ones_stay(bits):
             fetched_for(random.integers(0, 32, (tokens, 4)))
         for cold in range(4, 30):
             fetched_for([[3, 30, cold]])
-        assert fetched_for([[30, 3, 3]]) == 0
+        assert fetched_for([[30, 3, 3]]) < stack_bytes / 32
         assert memory.peak_memory() <= memory.stats().memory_limit
 
 

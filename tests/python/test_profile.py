@@ -140,7 +140,7 @@ class Page(HTMLParser):
         assert self.open.pop() == tag
 
     def handle_data(self, data):
-        if self.open[-1:] == ["td"]:
+        if "td" in self.open:
             self.rows[-1].append(data.strip())
 
 
@@ -163,7 +163,7 @@ def test_a_report_has_the_peak_its_holders_and_the_kernels_and_keeps_names_as_te
     assert not page.tags & {"script", "img", "link"}
     assert not page.attributes & {"src", "href"}
     assert f"peak {memory.format_size(memory.peak_memory())}<" in text
-    assert ["14.65 MiB", "1", "float32 (30000, 128)", "cumsum", ""] in page.rows
+    assert ["14.65 MiB", "1", "float32 (30000, 128)", "cumsum"] in [row[:4] for row in page.rows]
     assert any(row[-1:] == ["<script>&\ufffd.safetensors"] for row in page.rows)
     (kernel,) = (
         row

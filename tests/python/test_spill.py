@@ -257,7 +257,7 @@ def test_a_training_step_writes_its_state_out_about_once(spilling):
     with memory.limit(memory.active_memory() - 24 * size):
         for _ in range(3):
             with counting() as rises:
-                scale = 1 + 0 * sum(weight[:9].max() for weight in weights)
+                scale = 1 + 0 * sum(mx.sort(weight[:9]) for weight in weights).max()
                 means = [mean + scale for mean in means]
                 weights = [weight + mean for weight, mean in zip(weights, means, strict=True)]
                 mx.eval(weights, means)

@@ -46,7 +46,7 @@ svg{width:100%;height:auto}svg text{fill:var(--faint);font-size:12px}
 .key span{margin-right:18px}
 table{width:100%;border-collapse:collapse;font-variant-numeric:tabular-nums}
 th,td{padding:4px 14px 4px 0;text-align:left;border-bottom:1px solid var(--rule);
-overflow-wrap:anywhere}.n{text-align:right;white-space:nowrap}
+overflow-wrap:anywhere}.s{font-size:12px}.n{text-align:right;white-space:nowrap}
 .bar{width:110px;height:8px;border-radius:4px;background:var(--rule)}
 .bar div{height:8px;border-radius:4px;background:var(--arrays)}
 summary{cursor:pointer;color:var(--faint);padding-top:8px})";
@@ -135,8 +135,8 @@ std::string shapes_text(const std::map<std::string, double>& shapes) {
   std::ranges::stable_sort(sorted, std::greater(), [](const auto& each) { return each.second; });
   std::string text;
   for (const auto& [shape, seconds] : sorted) {
-    if (!text.empty()) text += "<br>";
-    text += shape.empty() && sorted.size() > 1 ? "other shapes" : escaped(shape);
+    text += fmt::format("<div>{}</div>",
+                        shape.empty() && sorted.size() > 1 ? "other shapes" : escaped(shape));
   }
   return text;
 }
@@ -148,7 +148,7 @@ std::string kernel_section(const std::vector<KernelRow>& kernels, double total_s
     rows.push_back(fmt::format(
         R"(<tr><td class="n">{}</td><td>{}</td><td>{}</td><td>{}</td><td class="n">{}</td>)"
         R"(<td class="n">{}</td><td class="n">{}</td><td class="n">{}</td>)"
-        R"(<td><small>{}</small></td><td><small>{}</small></td></tr>)",
+        R"(<td class="s">{}</td><td class="s">{}</td></tr>)",
         time_text(entry.seconds), bar(total_seconds > 0 ? entry.seconds / total_seconds : 0),
         escaped(entry.kernel), to_string(entry.device), entry.dispatches,
         rate_text(entry.bytes, entry.seconds), rate_text(entry.flops, entry.seconds),
