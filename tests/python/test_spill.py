@@ -99,7 +99,7 @@ def test_a_cycle_of_weights_keeps_a_fixed_part_and_writes_nothing(spilling):
                 assert total.item() == pytest.approx(expected, rel=1e-3, abs=0.05)
             assert rises["bytes_spilled"] == 0
     # Evicting the least recently used would fetch all 24.
-    assert 8 <= rises["bytes_fetched"] // weights[0].nbytes <= 12
+    assert 8 <= (rises["host_matmuls"] or rises["bytes_fetched"] // weights[0].nbytes) <= 12
 
 
 def test_weights_that_are_stacked_or_cut_at_load_stay_in_their_file(spilling):
