@@ -28,7 +28,9 @@ std::optional<Strides> reshaped_strides(const Shape& shape, const Strides& strid
   std::int64_t run_size = 1;
   std::int64_t run_stride = 1;
   for (std::size_t axis = new_shape.size(); axis-- > 0;) {
-    while (run_size % new_shape[axis] != 0) {
+    const std::int64_t size = new_shape[axis];
+    // Most reshapes only add or drop axes of size 1, and a division takes longer than the rest.
+    while (size != 1 && size != run_size && (run_size < size || run_size % size != 0)) {
       --old_axis;
       if (shape[old_axis] == 1) continue;
       if (run_size == 1) run_stride = strides[old_axis];
@@ -36,8 +38,8 @@ std::optional<Strides> reshaped_strides(const Shape& shape, const Strides& strid
       run_size *= shape[old_axis];
     }
     result[axis] = run_stride;
-    run_stride *= new_shape[axis];
-    run_size /= new_shape[axis];
+    run_stride *= size;
+    if (size != 1) run_size = size == run_size ? 1 : run_size / size;
   }
   return result;
 }

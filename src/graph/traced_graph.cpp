@@ -50,6 +50,7 @@ class Recorder {
   Recorder(TraceNumber trace, Coverage coverage, std::size_t expected)
       : trace_(trace), coverage_(coverage), ids_(expected) {
     values_.reserve(expected);
+    graph_.captured.reserve(expected / 4);
     if (coverage == Coverage::Dependents) graph_.code.reserve(expected);  // The others are kept.
   }
 
@@ -90,7 +91,13 @@ class Recorder {
       if (is_inside(*a.node())) return stack.push_back({&a, 0});
       const CaptureAttributes capture{graph_.captured.size()};
       graph_.captured.push_back(a);
-      add(a, {{Kind::Capture, a.dtype(), a.device(), a.shape(), capture}, {}});
+      Op& op = graph_.code.emplace_back().op;
+      op.kind = Kind::Capture;
+      op.dtype = a.node()->dtype;
+      op.device = a.node()->device;
+      op.shape = a.shape();
+      op.set(capture);
+      add_results(a);
     };
     for (enter(root); !stack.empty();) {
       auto& [array, next] = stack.back();
@@ -105,7 +112,9 @@ class Recorder {
     return ids_.at(root.node());
   }
 
-  void add(const Array& a, TracedGraph::Instruction&& instruction) {
+  /// Of the last instruction. Each is filled in where it lies, as an op takes long to move.
+  void add_results(const Array& a) {
+    TracedGraph::Instruction& instruction = graph_.code.back();
     instruction.result = static_cast<ValueId>(values_.size());
     ids_.add(a.node(), instruction.result);
     if (instruction.op.has_several_results()) {
@@ -113,7 +122,6 @@ class Recorder {
     } else {
       values_.push_back(a);
     }
-    graph_.code.push_back(std::move(instruction));
   }
 
   void finish(const Array& a) {
@@ -127,13 +135,18 @@ class Recorder {
       values_[id] = a;
       return;
     }
-    TracedGraph::Instruction instruction{op_of(node), {}};
+    TracedGraph::Instruction& instruction = graph_.code.emplace_back();
+    if (node.is_replaced || node.kind == Kind::CallResult) {
+      instruction.op = op_of(node);
+    } else {
+      instruction.op = node;
+    }
     for (const Array& input : node.inputs) instruction.inputs.push_back(ids_.at(input.node()));
     if (node.kind == Kind::Custom)
       instruction.result_count = node.as<CustomAttributes>().results.size();
     if (node.kind == Kind::Call)
       instruction.result_count = node.inputs.size() - node.as<CallAttributes>().argument_count;
-    add(a, std::move(instruction));
+    add_results(a);
   }
 
   TraceNumber trace_;

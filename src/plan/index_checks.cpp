@@ -221,23 +221,36 @@ void verify_indices(const Storage& storage) {
 
 bool has_index_check(const Tape& tape, EntryId id) { return must_raise(tape, id); }
 
-IndexChecks::IndexChecks(const Tape& tape, const Plan& plan, EntryId first) : tape_(tape) {
-  EntryId id = first;
-  while (id < tape.size() && !must_raise(tape, id) && inherited(tape, id) == nullptr) ++id;
-  if (id == tape.size()) return;
+std::vector<EntryId> entries_with_checks(const Tape& tape) {
+  std::vector<EntryId> entries;
+  for (EntryId id = 0; id < tape.size(); ++id) {
+    if (must_raise(tape, id) || inherited(tape, id) != nullptr) entries.push_back(id);
+  }
+  return entries;
+}
+
+IndexChecks::IndexChecks(const Tape& tape, const Plan& plan, std::span<const EntryId> suspects)
+    : tape_(tape) {
+  auto suspect = std::ranges::find_if(
+      suspects, [&](EntryId id) { return must_raise(tape, id) || inherited(tape, id) != nullptr; });
+  if (suspect == suspects.end()) return;
   covering_.resize(tape.size());
+  has_own_.resize(tape.size());
   const std::lock_guard lock(ledger().mutex);
   ledger().settle();
-  for (; id < tape.size(); ++id) {
+  for (EntryId id = *suspect; id < tape.size(); ++id) {
+    const bool is_suspect = suspect != suspects.end() && *suspect == id;
+    if (is_suspect) ++suspect;
     IndexCheck*& check = covering_[id];
     if (plan.original_of[id] != id) {
       check = covering_[plan.original_of[id]];
       continue;
     }
-    check = inherited(tape, id);
+    check = is_suspect ? inherited(tape, id) : nullptr;
     if (check != nullptr) held_.push_back(check->shared_from_this());
     for (const EntryId input : tape.inputs(id)) check = join(check, covering_[input]);
-    if (!must_raise(tape, id)) continue;
+    if (!is_suspect || !must_raise(tape, id)) continue;
+    has_own_[id] = true;
     const Node& node = tape.node(id);
     check = add(check, nullptr);
     if (node.kind == Kind::Custom) {
@@ -296,7 +309,7 @@ Location IndexChecks::slot_for(EntryId op, const Device& device) {
 void IndexChecks::note_commit(std::span<const Step> steps, const Submitted& work) {
   if (own_.empty()) return;
   const auto note = [&](EntryId op) {
-    if (!must_raise(tape_, op)) return;
+    if (!has_own_[op]) return;
     const std::lock_guard lock(ledger().mutex);
     IndexCheck& check = *covering_[op];
     if (check.pending->slots == nullptr) {  // Another step's kernel has done its work.

@@ -10,6 +10,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "kernels/encoder.h"
@@ -25,11 +26,15 @@ bool may_have_bad_indices(const Storage& storage);
 /// Whether the op has a check of its own.
 bool has_index_check(const Tape& tape, EntryId id);
 
+/// Those that have, and the inputs that have one pending.
+std::vector<EntryId> entries_with_checks(const Tape& tape);
+
 /// The checks of one run of a plan.
 class IndexChecks {
  public:
-  /// The entries before `first` are known to need none.
-  IndexChecks(const Tape& tape, const Plan& plan, EntryId first = 0);
+  /// No entry but the `suspects`, in their order, may have a check of its own or one that is
+  /// pending.
+  IndexChecks(const Tape& tape, const Plan& plan, std::span<const EntryId> suspects);
   /// For the tape of a subgraph, whose ops all write to the slot of the node that holds it.
   IndexChecks(const Tape& tape, const Location& slot) : tape_(tape), shared_slot_(slot) {}
   IndexChecks(const IndexChecks&) = delete;
@@ -49,6 +54,7 @@ class IndexChecks {
   const Tape& tape_;
   const Location shared_slot_ = {};
   std::vector<IndexCheck*> covering_;  ///< For each entry; empty if none needs one.
+  std::vector<bool> has_own_;          ///< The same.
   std::vector<IndexCheck*> own_;       ///< Those of this tape's ops.
   std::vector<std::shared_ptr<IndexCheck>> held_;
 };

@@ -3,6 +3,7 @@
 
 #include <structmember.h>
 
+#include <array>
 #include <cstddef>
 #include <memory>
 
@@ -16,11 +17,28 @@ namespace ferrule::python {
 
 PyTypeObject* array_type = nullptr;
 
+namespace {
+
+/// Most objects die within an expression, and the next op takes their memory. Under the GIL.
+struct {
+  std::array<ArrayObject*, 64> objects;
+  std::size_t count = 0;
+} spare;
+
+ArrayObject* take_object() {
+  if (spare.count == 0) return PyObject_New(ArrayObject, array_type);
+  ArrayObject* const object = spare.objects[--spare.count];
+  PyObject_Init(&object->head, array_type);
+  return object;
+}
+
+}  // namespace
+
 PyObject* new_array_object(Array value) noexcept {
   return guarded([&]() -> PyObject* {
     // An op that changes nothing returns its operand, whose NumPy views are not this object's.
     Array own = snapshot(std::move(value));
-    ArrayObject* object = PyObject_New(ArrayObject, array_type);
+    ArrayObject* object = take_object();
     if (object == nullptr) return nullptr;
     std::construct_at(&object->value, std::move(own));
     object->weak_references = nullptr;
@@ -45,7 +63,11 @@ void deallocate(PyObject* self) {
   if (object->weak_references != nullptr) PyObject_ClearWeakRefs(self);
   std::destroy_at(&object->value);
   PyTypeObject* type = Py_TYPE(self);
-  type->tp_free(self);
+  if (type == array_type && spare.count < spare.objects.size()) {
+    spare.objects[spare.count++] = object;
+  } else {
+    type->tp_free(self);
+  }
   Py_DECREF(type);
 }
 

@@ -23,12 +23,24 @@ PyObject* decline(nb::handle other) {
   Py_RETURN_NOTIMPLEMENTED;
 }
 
+/// Nearly all operands are, and need no conversion.
+bool is_plain(PyObject* object) {
+  return Py_IS_TYPE(object, array_type) || PyFloat_CheckExact(object);
+}
+
+ArrayOrScalar plain_operand(PyObject* object) {
+  return PyFloat_CheckExact(object) ? ArrayOrScalar(PyFloat_AS_DOUBLE(object))
+                                    : ArrayOrScalar(array_in(object));
+}
+
 /// `target` is null, or the object whose handle takes the result.
 PyObject* apply(BinaryOp op, PyObject* left, PyObject* right, PyObject* target) {
   return guarded([&] {
-    if (!Operand::accepts(left)) return decline(left);
-    if (!Operand::accepts(right)) return decline(right);
-    Array result = op(Operand(left, right), Operand(right, left), {});
+    const bool are_plain = is_plain(left) && is_plain(right);
+    if (!are_plain && !Operand::accepts(left)) return decline(left);
+    if (!are_plain && !Operand::accepts(right)) return decline(right);
+    Array result = are_plain ? op(plain_operand(left), plain_operand(right), {})
+                             : op(Operand(left, right), Operand(right, left), {});
     if (target == nullptr) return new_array_object(std::move(result));
     array_in(target) = std::move(result);
     return Py_NewRef(target);

@@ -25,11 +25,15 @@ Array composed(MapOp op, std::string_view name, DeviceId device, const Array& fi
   return std::move(*result);
 }
 
+bool every_float_holds(double number) {
+  return std::abs(number) >= 0x1p-14 && std::abs(number) <= 0x1p15;
+}
+
 /// Whether rounding a real number to the inexact `dtype` would change the op's result by more than
 /// a rounding of its own.
 bool is_spoiled(MapOp op, double number, Dtype dtype) {
+  if (every_float_holds(number)) return false;
   const double size = std::abs(number);
-  if (size >= 0x1p-14 && size <= 0x1p15) return false;  // Every float holds most numbers.
   const FloatLimits limits = limits_of(dtype);
   if (size <= limits.largest && (size >= limits.smallest_normal || size == 0)) return false;
   if (!std::isfinite(size) || op == MapOp::Maximum || op == MapOp::Minimum) return false;
@@ -74,6 +78,22 @@ bool needs_widening(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b, Dt
          is_spoiled(op, number.as<double>(), dtype);
 }
 
+/// The node whose dtype and shape both operands take as they are, if it is plain that there is one.
+/// A loop of small steps spends most of its time on such calls.
+const Node* common_float(const ArrayOrScalar& a, const ArrayOrScalar& b) {
+  const bool is_first = a.array() != nullptr;
+  const ArrayOrScalar& other = is_first ? b : a;
+  if (!is_first && b.array() == nullptr) return nullptr;
+  const Node& node = *(is_first ? a : b).array()->node();
+  if (!is_floating(node.dtype)) return nullptr;
+  if (const Array* array = other.array())
+    return array->node()->dtype == node.dtype && array->node()->shape == node.shape ? &node
+                                                                                    : nullptr;
+  const Scalar number = other.scalar();
+  return number.dtype() != Dtype::Complex64 && every_float_holds(number.as<double>()) ? &node
+                                                                                      : nullptr;
+}
+
 }  // namespace
 
 Array apply_map(MapOp op, const Array& a, StreamOrDevice where, std::string_view name) {
@@ -88,17 +108,26 @@ Array apply_map(MapOp op, const Array& a, StreamOrDevice where, std::string_view
 Array apply_map(MapOp op, const ArrayOrScalar& a, const ArrayOrScalar& b, StreamOrDevice where,
                 std::string_view name) {
   const MapRow& row = row_of(op);
+  const DeviceId device = where.device();
+  const auto result_dtype = [&](Dtype dtype) {
+    return row.dtype_rule == DtypeRule::Compare ? Dtype::Bool : dtype;
+  };
+  if (const Node* like = common_float(a, b); like != nullptr && accepts(op, like->dtype)) {
+    const auto operand = [&](const ArrayOrScalar& x) {
+      return x.array() != nullptr ? x.array()->node()->share()
+                                  : make_constant(x.scalar().cast(like->dtype), {}, device);
+    };
+    return make_map(op, result_dtype(like->dtype), like->shape, operand(a), operand(b), device);
+  }
   if (name.empty()) name = row.name;
   const Dtype dtype = operand_dtype(row, weak_common_dtype(a, b));
-  const DeviceId device = where.device();
   if (needs_widening(op, a, b, dtype)) return apply_widened(op, a, b, dtype, device, name);
   if (!is_inexact(dtype)) check_fits(name, a.array() == nullptr ? a : b, dtype);
   const Shape shape = common_shape(name, operand_shape(a), operand_shape(b));
   Array left = operand_as(a, dtype, device);
   Array right = operand_as(b, dtype, device);
   if (!accepts(op, dtype)) return composed(op, name, device, left, right);
-  return make_map(op, row.dtype_rule == DtypeRule::Compare ? Dtype::Bool : dtype, shape,
-                  std::move(left), std::move(right), device);
+  return make_map(op, result_dtype(dtype), shape, std::move(left), std::move(right), device);
 }
 
 const Shape& operand_shape(const ArrayOrScalar& operand) {

@@ -113,7 +113,9 @@ Array expand_dims(const Array& a, const Axes& axes, StreamOrDevice where) {
 }
 
 Array expand_dims(const Array& a, int axis, StreamOrDevice where) {
-  return expand_dims(a, Axes{axis}, where);
+  Shape shape = a.shape();
+  shape.insert(shape.begin() + checked_axis("expand_dims", axis, a.ndim() + 1), 1);
+  return make_reshape(a, shape, where.device());
 }
 
 Array transpose(const Array& a, const AxisChoice& order, StreamOrDevice /*where*/) {

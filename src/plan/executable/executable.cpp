@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/counters.h"
+#include "base/prefetch.h"
 #include "ferrule/error.h"
 #include "plan/index_checks.h"
 #include "plan/offload/partial_fetch.h"
@@ -86,7 +87,7 @@ Executable::Executable(Origins origins, const Tape& tape, const FittedPlan& fitt
     } else if (tape[id].is_held && origins_.source_of[id] != no_entry) {
       held_.push_back(origins_.source_of[id]);
     }
-    checks_indices_ |= has_index_check(tape, id);
+    if (tape[id].kind == Kind::Custom || has_index_check(tape, id)) checked_.push_back(id);
     if (tape[id].kind == Kind::Custom && origins_.source_of[id] != no_entry) customs_.push_back(id);
   }
   for (const Step& step : plan_->steps) {
@@ -226,6 +227,7 @@ void Executable::apply_changes() {
   steps_.begin_run();
   for (const EntryId id : changed_) origins_.signature.update(*source_, id);
   std::erase_if(changed_, [&](EntryId id) { return origins_.shadow_of[id] == no_entry; });
+  for (const EntryId id : changed_) prefetch_object(&shadow_.node(origins_.shadow_of[id]));
   for (const EntryId id : changed_) {
     const Node& from = source_->node(id);
     const EntryId own = origins_.shadow_of[id];
@@ -272,6 +274,8 @@ void Executable::borrow(const Arrays& gathered) {
   for (auto& [id, origin, last] : loans_) {
     const bool is_held = source_->is_held(origin);
     std::shared_ptr<Storage>& storage = source_->node(origin).storage;
+    prefetch_object(storage.get());
+    prefetch_object(&shadow_.node(id).storage);
     const Storage* const earlier = std::exchange(last, is_held ? storage.get() : nullptr);
     if (is_held && earlier == storage.get()) continue;
     if (is_held != shadow_[id].is_held) stages.layouts.clear();
@@ -368,10 +372,13 @@ void Executable::release(StepId end) {
   }
 }
 
-bool Executable::has_index_checks() const {
-  return checks_indices_ || !customs_.empty() || std::ranges::any_of(inputs_, [&](EntryId id) {
-           return shadow_.node(id).storage->index_check != nullptr;
-         });
+std::vector<EntryId> Executable::suspects_of_checks() const {
+  std::vector<EntryId> suspects = checked_;
+  std::ranges::copy_if(inputs_, std::back_inserter(suspects), [&](EntryId id) {
+    return shadow_.node(id).storage->index_check != nullptr;
+  });
+  std::inplace_merge(suspects.begin(), suspects.begin() + std::ssize(checked_), suspects.end());
+  return suspects;
 }
 
 }  // namespace ferrule::detail

@@ -77,7 +77,7 @@ class Executable final : Repetition {
   void encode(const Binding& binding, StepId first, StepId end) override;
   void set_evaluated(EntryId id, std::shared_ptr<Storage> storage) override;
   void release(StepId end) override;
-  [[nodiscard]] bool has_index_checks() const override;
+  [[nodiscard]] std::vector<EntryId> suspects_of_checks() const override;
 
   Origins origins_;
   Tape shadow_;
@@ -94,7 +94,7 @@ class Executable final : Repetition {
   std::vector<Loan> loans_;
   /// The entries that may have storage, each with the step after which it has none.
   std::vector<std::pair<StepId, EntryId>> releases_;
-  bool checks_indices_ = false;
+  std::vector<EntryId> checked_;  ///< Those that may have an index check of their own.
   std::vector<EntryId> held_;     ///< Of the source, but for its inputs.
   std::vector<EntryId> customs_;  ///< Those that come from the source.
   /// For each entry: whether the cut into stages may depend on its layout.

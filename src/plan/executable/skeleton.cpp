@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/prefetch.h"
 #include "graph/live_traces.h"
 #include "plan/claims.h"
 #include "plan/making_order.h"
@@ -12,12 +13,6 @@ namespace {
 
 /// How far ahead a match asks for an input, which was not made along with the other nodes.
 constexpr std::ptrdiff_t prefetch_distance = 8;
-
-void prefetch(const Node* node) {
-  const auto start = reinterpret_cast<std::uintptr_t>(node);
-  for (std::size_t at = 0; at < sizeof(Node); at += node_line_bytes)
-    __builtin_prefetch(reinterpret_cast<const void*>(start + at));
-}
 
 SmallVector<std::uint32_t, 8> details_of(const Node& node, Kind kind) {
   SmallVector<std::uint32_t, 8> details{node.unit_axes};
@@ -142,7 +137,7 @@ bool Skeleton::match(std::span<const Array> targets, const Signature& signature,
       changed.push_back(expected.id);
     }
     if (expected.kind == Kind::Input && &order_.back() - &expected >= prefetch_distance)
-      prefetch(nodes[(&expected)[prefetch_distance].id]);
+      prefetch_object(nodes[(&expected)[prefetch_distance].id]);
     if (is_held || expected.kind == Kind::Input) source.owned_.push_back(node.share());
     source.is_held_[expected.id] = is_held ? 1 : 0;
   }

@@ -32,8 +32,9 @@ class Runner final : public Stager {
         own_tape_(tape),
         mode_(mode),
         repetition_(repetition),
-        index_checks_(tape, plan,
-                      repetition == nullptr || repetition->has_index_checks() ? 0 : tape.size()) {
+        index_checks_(
+            tape, plan,
+            repetition != nullptr ? repetition->suspects_of_checks() : entries_with_checks(tape)) {
     for (const EntryId input : plan.aliased_inputs) publish_aliases(input);
     // Its cost is spared until memory has been short.
     if (tape.spills() && has_been_short()) offloader_.emplace(tape, plan);

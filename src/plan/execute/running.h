@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "plan/execute/stages.h"
 
@@ -16,8 +17,8 @@ class Repetition {
   /// Once the steps before this one are done with.
   virtual void release(StepId end) = 0;
 
-  /// False only if no op checks its indices, and no input has such a check pending.
-  [[nodiscard]] virtual bool has_index_checks() const = 0;
+  /// For `IndexChecks`.
+  [[nodiscard]] virtual std::vector<EntryId> suspects_of_checks() const = 0;
 
   Stager::Memory stages;
 

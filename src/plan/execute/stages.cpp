@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/prefetch.h"
 #include "base/sizes.h"
 #include "base/system.h"
 #include "ferrule/error.h"
@@ -18,6 +19,8 @@ constexpr StepId steps_in_a_stage = 128;
 /// A step that writes more is a stage of its own.
 constexpr std::size_t bytes_in_a_stage = 4 * mebibyte;
 constexpr std::size_t fewest_cold_bytes = 32 * kibibyte;
+/// The rest is the allocator's.
+constexpr std::size_t bytes_read_of_allocation = 144;
 
 }  // namespace
 
@@ -27,6 +30,7 @@ struct Stager::Layout {
   std::vector<Brought> brought;
   std::vector<Slot> slots;  ///< They have no buffers.
   std::vector<std::pair<EntryId, std::int32_t>> placed;
+  std::vector<const Allocation*> allocations = {};  ///< Where the inputs were. They may be gone.
 };
 
 Stager::Stager(const Tape& tape, const Plan& plan, Memory* memory)
@@ -103,6 +107,9 @@ bool Stager::reuse_layout(const Device& device) {
   if (tape_.spills() && std::ranges::any_of(layout.brought, must_fetch)) return false;
   end_ = layout.end;
   arena_bytes_ = layout.arena_bytes;
+  // Bringing an input takes a lock, behind which each cache miss would come alone.
+  for (const Allocation* allocation : layout.allocations)
+    prefetch_object(allocation, bytes_read_of_allocation);
   slots_ = layout.slots;
   auto brought = layout.brought.begin();
   for (Slot& slot : slots_) {
@@ -124,7 +131,8 @@ bool Stager::reuse_layout(const Device& device) {
 void Stager::keep_layout() {
   Layout layout{end_, arena_bytes_, brought_, slots_, {}};
   for (Slot& slot : layout.slots) {
-    if (slot.is_input) slot.copy = {};
+    if (slot.is_input)
+      layout.allocations.push_back(std::exchange(slot.copy, {}).buffer.allocation());
   }
   for (const EntryId value : placed_) layout.placed.emplace_back(value, slot_of_[value]);
   memory_.layouts[first_] = std::make_shared<const Layout>(std::move(layout));
