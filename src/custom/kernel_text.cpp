@@ -10,6 +10,7 @@
 
 #include "base/sizes.h"
 #include "base/text.h"
+#include "custom/msl/tokens.h"
 #include "ops/checks.h"
 #include "runtime/compile/digest.h"
 
@@ -33,6 +34,20 @@ std::pair<std::string_view, std::string> spelled(KernelLanguage language,
     return {"bool", *flag ? "true" : "false"};
   const std::int64_t number = std::get<std::int64_t>(argument.second);
   return {number == static_cast<std::int32_t>(number) ? "int" : "long", std::to_string(number)};
+}
+
+/// Leaves out the toolkit's headers for which cuda/conventions.device.h stands.
+std::string without_known_includes(std::string_view source) {
+  Tokens tokens(source);
+  for (std::size_t i = 0; i < tokens.size(); ++i) {
+    if (!tokens.is_directive(i)) continue;
+    const Tokens words(tokens[i].substr(1));
+    if (words[0] == "include" &&
+        words.is_any(2, {"cuda_fp16", "cuda_bf16", "cuda_runtime", "cooperative_groups", "stdint",
+                         "cstdint", "math", "cmath"}))
+      tokens.output(i).clear();
+  }
+  return tokens.written();
 }
 
 std::string_view line_of(std::string_view text, int number) {
@@ -216,9 +231,9 @@ std::string KernelText::cuda() const {
   return fmt::format(
       "#include \"ferrule/gpu/conventions.h\"{}{}__forceinline__ void ferrule_body({}) {{{{{}}}}}\n"
       "extern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n  ferrule_body{}({});\n}}\n",
-      numbered(kernel_.header, " header"), heading, fmt::join(inner, ", "),
-      numbered(kernel_.body, ""), most_threads(), entry_point(), fmt::join(outer, ", "), values,
-      fmt::join(names, ", "));
+      numbered(without_known_includes(kernel_.header), " header"), heading, fmt::join(inner, ", "),
+      numbered(without_known_includes(kernel_.body), ""), most_threads(), entry_point(),
+      fmt::join(outer, ", "), values, fmt::join(names, ", "));
 }
 
 std::string quote_faulty_line(const fast::KernelSource& source, std::string_view message) {

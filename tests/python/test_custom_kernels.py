@@ -80,6 +80,22 @@ def test_a_cuda_kernel_with_much_shared_memory():
         mx.fast.cuda_kernel("total", ["x"], ["total"], body, shared_memory=2**24)(**call)
 
 
+@needs_cuda
+def test_a_cuda_kernel_with_the_toolkits_names():
+    body = """if constexpr (N < 0) T::missing();
+    const auto tile = cg::tiled_partition<N>(cg::this_thread_block());
+    const auto pair = reinterpret_cast<const __nv_bfloat162*>(x)[threadIdx.x];
+    const float2 both = __bfloat1622float2(__hfma2(pair, pair, __float2bfloat162_rn(1)));
+    const float most = cg::reduce(tile, fmaxf(both.x - both.y, -INFINITY), cg::greater<float>());
+    if (tile.thread_rank() == 0) atomicAdd(y + tile.meta_group_rank() / 2, T(most));"""
+    header = "#include <cuda_bf16.h>\n#include <cooperative_groups/reduce.h>"
+    a, x = sample((4, 2, 8, 2), mx.int32)
+    call = over(a.astype(mx.bfloat16), 64, grid=(64, 1, 1), output_shapes=[(4,)], init_value=0)
+    kernel = mx.fast.cuda_kernel("names", ["x"], ["y"], body, header)
+    (y,) = kernel(**call, template=[("T", mx.bfloat16), ("N", 8)])
+    assert_matches(y, (x[..., 0] ** 2 - x[..., 1] ** 2).max(2).sum(1))
+
+
 FILL = b""".version 7.0
 .target sm_75
 .address_size 64

@@ -24,6 +24,12 @@ TEST_CASE("custom kernels compile for CUDA" * needs_nvrtc()) {
                        "x_strides.data(), x_ndim)];"
                        "v += 1; y[0] = exp(v) * v + max(v, v);")
                   .empty());
+  CHECK_FALSE(compiled(fast::KernelLanguage::Metal,
+                       "threadgroup half4 v[2]; simdgroup_matrix<T, 8> m(1); m = m * m; v[1].yx = "
+                       "x[0] > 0 ? x[0] : 0;"
+                       "if (thread_index_in_simdgroup < 9) y[0] = simd_sum(exp(v[0].x)) + "
+                       "m.thread_elements()[0];")
+                  .empty());
   CHECK_THROWS_WITH_AS(compiled(fast::KernelLanguage::Cuda, "\nmissing;"),
                        doctest::Contains("mine(2)"), PipelineError);
 }

@@ -32,13 +32,74 @@ struct NarrowFloat {
 };
 using float16_t = NarrowFloat<ferrule::shader::Float16>;
 using bfloat16_t = NarrowFloat<ferrule::shader::BFloat16>;
-using __half = float16_t;
-using __nv_bfloat16 = bfloat16_t;
 
-FERRULE_FUNCTION float __half2float(__half x) { return x; }
-FERRULE_FUNCTION __half __float2half(float x) { return x; }
-FERRULE_FUNCTION float __bfloat162float(__nv_bfloat16 x) { return x; }
-FERRULE_FUNCTION __nv_bfloat16 __float2bfloat16(float x) { return x; }
+/// Its arithmetic rounds as that of one element does.
+template <typename T>
+struct alignas(4) NarrowPair {
+  T x;
+  T y;
+};
+
+#ifndef INFINITY
+#define INFINITY __builtin_bit_cast(float, 0x7f800000)
+#define NAN __builtin_bit_cast(float, 0x7fc00000)
+#endif
+#define FLT_MAX 0x1.fffffep127f
+
+// The toolkit's names for one kind of 16-bit float, which its functions call `name`.
+#define FERRULE_NARROW_NAMES(T, type, name)                                                 \
+  using __##type = T;                                                                       \
+  using __##type##2 = NarrowPair<T>;                                                        \
+  inline float __##name##2float(T x) { return x; }                                          \
+  inline T __float2##name(float x) { return x; }                                            \
+  inline T __float2##name##_rn(float x) { return x; }                                       \
+  inline T __int2##name##_rn(int x) { return x; }                                           \
+  inline T __ushort_as_##name(uint16_t bits) { return __builtin_bit_cast(T, bits); }        \
+  inline uint16_t __##name##_as_ushort(T x) { return x.bits.bits; }                         \
+  inline float2 __##name##22float2(NarrowPair<T> pair) { return {pair.x, pair.y}; }         \
+  inline NarrowPair<T> __floats2##name##2_rn(float x, float y) { return {x, y}; }           \
+  inline NarrowPair<T> __float22##name##2_rn(float2 pair) { return {pair.x, pair.y}; }      \
+  inline NarrowPair<T> __float2##name##2_rn(float x) { return {x, x}; }                     \
+  inline NarrowPair<T> __##name##2##name##2(T x) { return {x, x}; }                         \
+  inline NarrowPair<T> __halves2##name##2(T x, T y) { return {x, y}; }                      \
+  inline T __low2##name(NarrowPair<T> pair) { return pair.x; }                              \
+  inline T __high2##name(NarrowPair<T> pair) { return pair.y; }                             \
+  inline float __low2float(NarrowPair<T> pair) { return pair.x; }                           \
+  inline float __high2float(NarrowPair<T> pair) { return pair.y; }                          \
+  inline T __ldg(const T* address) { return *address; }                                     \
+  inline T __hfma(T a, T b, T c) { return fmaf(a, b, c); }                                  \
+  inline NarrowPair<T> __hfma2(NarrowPair<T> a, NarrowPair<T> b, NarrowPair<T> c) {         \
+    return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y)};                                      \
+  }                                                                                         \
+  inline T atomicAdd(T* address, T value) {                                                 \
+    auto* const bits = reinterpret_cast<uint16_t*>(address);                                \
+    for (T before = *address;;) {                                                           \
+      const uint16_t seen = atomicCAS(bits, before.bits.bits, T(before + value).bits.bits); \
+      if (seen == before.bits.bits) return before;                                          \
+      before.bits.bits = seen;                                                              \
+    }                                                                                       \
+  }
+FERRULE_NARROW_NAMES(float16_t, half, half)
+FERRULE_NARROW_NAMES(bfloat16_t, nv_bfloat16, bfloat16)
+using half = __half;
+using half2 = __half2;
+using nv_bfloat16 = __nv_bfloat16;
+using nv_bfloat162 = __nv_bfloat162;
+
+#define FERRULE_NARROW_OPERATION(name, formula)                           \
+  template <typename Bits>                                                \
+  NarrowFloat<Bits> __h##name(NarrowFloat<Bits> a, NarrowFloat<Bits> b) { \
+    return formula;                                                       \
+  }                                                                       \
+  template <typename T>                                                   \
+  NarrowPair<T> __h##name##2(NarrowPair<T> a, NarrowPair<T> b) {          \
+    return {__h##name(a.x, b.x), __h##name(a.y, b.y)};                    \
+  }
+FERRULE_NARROW_OPERATION(add, a + b)
+FERRULE_NARROW_OPERATION(sub, a - b)
+FERRULE_NARROW_OPERATION(mul, (a * b))
+FERRULE_NARROW_OPERATION(max, fmaxf(a, b))
+FERRULE_NARROW_OPERATION(min, fminf(a, b))
 
 /// A number for each axis of an array.
 template <typename T>
@@ -50,11 +111,11 @@ struct Axes {
 };
 
 /// The offset of the element that comes `index`-th in row-major order.
-FERRULE_FUNCTION int64_t elem_to_loc(int64_t index, const int* shape, const int64_t* strides,
-                                     int rank) {
-  int64_t offset = 0;
-  for (int axis = rank; axis-- > 0; index /= shape[axis])
-    offset += index % shape[axis] * strides[axis];
+template <typename Offset = int64_t, typename Index>
+Offset elem_to_loc(Index index, const int* shape, const int64_t* strides, int rank) {
+  Offset offset = 0;
+  for (int axis = rank; axis-- > 0 && index != 0; index /= shape[axis])
+    offset += Offset(index % shape[axis]) * Offset(strides[axis]);
   return offset;
 }
 
@@ -85,6 +146,56 @@ struct grid_group {
     return block_rank() * thread_block::size() + thread_block::thread_rank();
   }
 };
+
+/// Neighbouring lanes of a warp.
+template <unsigned Size>
+struct thread_block_tile {
+  static unsigned size() { return Size; }
+  static unsigned num_threads() { return Size; }
+  static unsigned thread_rank() { return thread_block::thread_rank() % Size; }
+  static unsigned meta_group_rank() { return thread_block::thread_rank() / Size; }
+  static unsigned meta_group_size() { return (thread_block::size() + Size - 1) / Size; }
+  static unsigned lanes() { return ~0U >> (32 - Size) << (meta_group_rank() * Size % 32); }
+  static void sync() { __syncwarp(lanes()); }
+
+  template <typename T>
+  static T shfl(T value, unsigned rank) {
+    return __shfl_sync(lanes(), +value, rank, Size);
+  }
+  template <typename T>
+  static T shfl_xor(T value, unsigned mask) {
+    return __shfl_xor_sync(lanes(), +value, mask, Size);
+  }
+  template <typename T>
+  static T shfl_down(T value, unsigned delta) {
+    return __shfl_down_sync(lanes(), +value, delta, Size);
+  }
+  template <typename T>
+  static T shfl_up(T value, unsigned delta) {
+    return __shfl_up_sync(lanes(), +value, delta, Size);
+  }
+};
+
+template <unsigned Size>
+thread_block_tile<Size> tiled_partition(thread_block) {
+  return {};
+}
+
+#define FERRULE_REDUCER(name, formula)               \
+  template <typename T>                              \
+  struct name {                                      \
+    T operator()(T a, T b) const { return formula; } \
+  };
+FERRULE_REDUCER(plus, a + b)
+FERRULE_REDUCER(less, b < a ? b : a)
+FERRULE_REDUCER(greater, a < b ? b : a)
+
+template <unsigned Size, typename T, typename Op>
+T reduce(thread_block_tile<Size> tile, T value, Op op) {
+#pragma unroll
+  for (unsigned step = Size / 2; step > 0; step /= 2) value = op(value, tile.shfl_xor(value, step));
+  return value;
+}
 
 FERRULE_FUNCTION thread_block this_thread_block() { return {}; }
 FERRULE_FUNCTION grid_group this_grid() { return {}; }
