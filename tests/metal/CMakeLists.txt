@@ -1,7 +1,11 @@
 # The stand-in for Metal, and the tests that need it. Nothing here is installed.
 
 file(GLOB stand_in_sources CONFIGURE_DEPENDS stand_in/*.cpp)
-add_library(metal_stand_in SHARED ${stand_in_sources})
+# What the library has for running Metal kernels on the CPU. Its copy may not be loaded.
+set(shared_sources host/subprocess.cpp host/threadgroup.cpp msl/tokens.cpp)
+list(TRANSFORM shared_sources PREPEND ${PROJECT_SOURCE_DIR}/src/custom/)
+add_library(metal_stand_in SHARED ${stand_in_sources} ${shared_sources})
+target_include_directories(metal_stand_in PRIVATE ${PROJECT_SOURCE_DIR}/src)
 ferrule_compile_options(metal_stand_in)
 ferrule_precompile_headers(metal_stand_in)
 target_compile_options(metal_stand_in PRIVATE -fno-semantic-interposition)

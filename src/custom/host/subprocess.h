@@ -7,8 +7,8 @@
 
 namespace ferrule::detail {
 
-/// Looks for `words[0]` in the PATH, and waits for it. It gets no input, and all that it prints
-/// goes to the file `log`. Says whether it succeeded; throws std::system_error if it does not
+/// Looks for `words[0]` in the PATH, and waits for it. It gets no input, and what it prints is
+/// added to the file `log`. Says whether it succeeded; throws std::system_error if it does not
 /// start.
 bool run_program(std::span<const std::string> words, const std::filesystem::path& log,
                  char* const* environment = nullptr);

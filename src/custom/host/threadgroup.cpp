@@ -90,9 +90,9 @@ Threadgroup::~Threadgroup() {
   if (!stacks_.empty()) munmap(stacks_.data(), stacks_.size());
 }
 
-void Threadgroup::reserve_stacks(unsigned count) {
+std::span<std::byte> Threadgroup::reserve_stacks(unsigned count) {
   const std::size_t needed = count * stack_bytes;
-  if (stacks_.size() >= needed) return;
+  if (stacks_.size() >= needed) return stacks_;
   void* const start = mmap(nullptr, needed, PROT_READ | PROT_WRITE,
                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();
@@ -101,6 +101,7 @@ void Threadgroup::reserve_stacks(unsigned count) {
 #endif
   if (!stacks_.empty()) munmap(stacks_.data(), stacks_.size());
   stacks_ = {static_cast<std::byte*>(start), needed};
+  return stacks_;
 }
 
 void Threadgroup::start(Threadgroup& group) {

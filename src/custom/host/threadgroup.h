@@ -28,8 +28,9 @@ class Threadgroup : public msl::Scheduler {
   Threadgroup& operator=(const Threadgroup&) = delete;
   ~Threadgroup();
 
-  /// Calls `body` for each thread, which is then the `current` one. It must not throw. Throws
-  /// std::bad_alloc if there are no addresses for the stacks.
+  /// Gives all the stacks. Throws std::bad_alloc if there are no addresses for so many.
+  std::span<std::byte> reserve_stacks(unsigned count);
+  /// Calls `body` for each thread, which is then the `current` one. `body` must not throw.
   void run(unsigned threads, Body body, const msl::HostCall& call);
 
  private:
@@ -41,7 +42,6 @@ class Threadgroup : public msl::Scheduler {
   static constexpr Stop ended = ~Stop{0};
 
   [[noreturn]] static void start(Threadgroup& group);
-  void reserve_stacks(unsigned count);
   void start_lanes(unsigned lanes, unsigned first_stack);
   [[nodiscard]] unsigned lanes_at(Stop stop) const;
   void stop_at(Stop stop);

@@ -1,10 +1,7 @@
 #include "compiler.h"
 
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <spawn.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -13,6 +10,7 @@
 #include <sstream>
 #include <vector>
 
+#include "custom/host/subprocess.h"
 #include "state.h"
 
 namespace stand_in {
@@ -20,11 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string read_file(const fs::path& path) {
-  std::ostringstream text;
-  text << std::ifstream(path).rdbuf();
-  return text.str();
-}
+using ferrule::detail::file_contents;
 
 /// All the headers of the language, as a changed one outdates every module.
 const std::string& headers() {
@@ -32,7 +26,7 @@ const std::string& headers() {
     auto* all = new std::string;
     for (const fs::path& path :
          std::set<fs::path>(fs::recursive_directory_iterator(STAND_IN_HEADERS), {})) {
-      if (fs::is_regular_file(path)) *all += read_file(path);
+      if (fs::is_regular_file(path)) *all += file_contents(path);
     }
     return all;
   }();
@@ -45,25 +39,13 @@ bool run(const std::string& options, const std::vector<std::string>& paths,
   std::istringstream stream(options);
   std::vector<std::string> words(std::istream_iterator<std::string>(stream), {});
   words.insert(words.end(), paths.begin(), paths.end());
-  std::vector<char*> arguments;
-  for (std::string& word : words) arguments.push_back(word.data());
-  arguments.push_back(nullptr);
   std::string search_path = "PATH=" + environment("PATH");
   char* variables[] = {search_path.data(), nullptr};
-
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(),
-                                   O_WRONLY | O_CREAT | O_APPEND, 0644);
-  pid_t child = 0;
-  const int error =
-      posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), variables);
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) broken_rule("cannot run " + words[0]);
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  try {
+    return ferrule::detail::run_program(words, log, variables);
+  } catch (const std::system_error&) {
+    broken_rule("cannot run " + words[0]);
   }
-  return status == 0;
 }
 
 // C++ for OpenCL has address spaces, and can be denied double. The kernel's address sanitizer is
@@ -94,7 +76,7 @@ Compiled compile(const std::string& text, unsigned long language_version) {
     const bool built =
         run(options, {"-I", STAND_IN_HEADERS, own + ".metal", "-o", own + ".o"}, own + ".log") &&
         run(link_options, {own + ".o", "-o", own + ".so"}, own + ".log");
-    result.messages = read_file(own + ".log");
+    result.messages = file_contents(own + ".log");
     fs::remove(own + ".log");
     fs::remove(own + ".o");
     fs::rename(own + ".metal", stem + (built ? ".metal" : ".failed"));

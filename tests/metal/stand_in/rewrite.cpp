@@ -4,54 +4,13 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cstdlib>
 #include <string_view>
 
+#include "custom/msl/tokens.h"
+
 namespace stand_in {
 namespace {
-
-bool is_word_character(char letter) {
-  return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_';
-}
-
-struct Token {
-  std::string before;  ///< Blanks, comments and directives.
-  std::string text;
-};
-
-/// The length of the blank, comment or directive that `rest` begins with.
-std::size_t ignored_length(std::string_view rest) {
-  if (rest.starts_with("/*")) return std::min(rest.find("*/"), rest.size() - 2) + 2;
-  if (!rest.starts_with("//") && !rest.starts_with('#'))
-    return std::isspace(static_cast<unsigned char>(rest[0])) != 0 ? 1 : 0;
-  std::size_t end = rest.find('\n');
-  while (end != std::string_view::npos && rest[end - 1] == '\\') end = rest.find('\n', end + 1);
-  return std::min(end, rest.size());
-}
-
-std::size_t token_length(std::string_view rest) {
-  if (rest[0] == '"') return std::min(rest.find('"', 1), rest.size() - 1) + 1;
-  return std::max<std::size_t>(
-      std::find_if_not(rest.begin(), rest.end(), is_word_character) - rest.begin(), 1);
-}
-
-/// The last token has no text.
-std::vector<Token> split(std::string_view rest) {
-  std::vector<Token> tokens(1);
-  while (!rest.empty()) {
-    if (const std::size_t length = ignored_length(rest)) {
-      // Unrolling changes no result, and would double the time to compile.
-      if (!rest.starts_with("#pragma unroll")) tokens.back().before += rest.substr(0, length);
-      rest.remove_prefix(length);
-    } else {
-      tokens.back().text = rest.substr(0, token_length(rest));
-      rest.remove_prefix(tokens.back().text.size());
-      tokens.emplace_back();
-    }
-  }
-  return tokens;
-}
 
 struct Attribute {
   std::string name;
@@ -60,43 +19,34 @@ struct Attribute {
 
 class Rewriter {
  public:
-  explicit Rewriter(const std::string& source) : tokens_(split(source)) {}
+  explicit Rewriter(const std::string& source) : tokens_(source) {}
 
   Rewritten run() {
-    int depth = 0;
     for (std::size_t i = 0; i < tokens_.size(); ++i) {
-      depth += static_cast<int>(at(i) == "{") - static_cast<int>(at(i) == "}");
       if (at(i) == "kernel" && at(i + 1) == "void" && at(i + 3) == "(")
-        i = rewrite_kernel(i, depth > 0);
+        rewrite_kernel(i, tokens_.parent(i) != tokens_.size());
       if (at(i) == "constant" && at(i + 5) == "function_constant") rewrite_constant(i);
+      // Unrolling changes no result, and would double the time to compile.
+      if (at(i).starts_with("#pragma unroll")) tokens_.output(i).clear();
     }
-    for (const Token& token : tokens_) result_.text += token.before + token.text;
+    result_.text = tokens_.written();
     return std::move(result_);
   }
 
  private:
-  [[nodiscard]] const std::string& at(std::size_t i) const {
-    return tokens_[std::min(i, tokens_.size() - 1)].text;
-  }
+  [[nodiscard]] const std::string& at(std::size_t i) const { return tokens_.at(i).output; }
 
   [[nodiscard]] std::string join(std::size_t begin, std::size_t end) const {
     std::string text;
     for (std::size_t i = begin; i < end; ++i)
-      text += (tokens_[i].before.empty() ? "" : " ") + at(i);
+      text += (tokens_.at(i).before.empty() ? "" : " ") + at(i);
     return text;
   }
 
-  /// The first of `stops` from `i` on that is in no brackets, or else the end.
-  [[nodiscard]] std::size_t find(std::size_t i, std::string_view stops,
-                                 std::string_view opening = "([{",
-                                 std::string_view closing = ")]}") const {
-    const auto is_among = [&](std::string_view set) {
-      return at(i).size() == 1 && set.find(at(i)[0]) != std::string_view::npos;
-    };
-    for (int depth = 0; i + 1 < tokens_.size() && (depth != 0 || !is_among(stops)); ++i) {
-      depth += static_cast<int>(is_among(opening)) - static_cast<int>(is_among(closing));
-    }
-    return std::min(i, tokens_.size() - 1);
+  [[nodiscard]] std::size_t end_of_parameter(std::size_t i, std::size_t close) const {
+    for (int depth = 0; i < close && (depth != 0 || at(i) != ","); i = tokens_.skip(i))
+      depth += static_cast<int>(at(i) == "<") - static_cast<int>(at(i) == ">");
+    return i;
   }
 
   /// Erases the attribute that ends before `end`, if there is one, and moves `end` to its start.
@@ -105,17 +55,17 @@ class Rewriter {
     const bool has_argument = end >= 8 && at(end - 3) == ")";
     const std::size_t begin = end - (has_argument ? 8 : 5);
     Attribute attribute{at(begin + 2), has_argument ? at(begin + 4) : ""};
-    while (end > begin) tokens_[--end].text.clear();
+    while (end > begin) tokens_.output(--end).clear();
     return attribute;
   }
 
   void rewrite_constant(std::size_t i) {
-    std::size_t end = find(i, ";");
+    std::size_t end = tokens_.find(i, {";"});
     const unsigned long index = std::atol(take_attribute(end).argument.c_str());
     result_.constants[index] = at(i + 1);
     constant_names_[at(i + 2)] = index;
-    tokens_[i].text = "__global";
-    tokens_[i + 2].text += fmt::format(" __asm__(\"stand_in_constant_{}\")", index);
+    tokens_.output(i) = "__global";
+    tokens_.output(i + 2) += fmt::format(" __asm__(\"stand_in_constant_{}\")", index);
   }
 
   struct Parameters {
@@ -126,7 +76,7 @@ class Rewriter {
   Parameters rewrite_parameters(std::size_t begin, std::size_t close) {
     Parameters made;
     for (long slot = -1; begin < close;) {
-      const std::size_t comma = std::min(find(begin, ",)", "(<", ")>"), close);
+      const std::size_t comma = end_of_parameter(begin, close);
       std::size_t end = comma;
       const Attribute attribute = take_attribute(end);
       const std::string type = join(begin, end - 1);
@@ -150,20 +100,21 @@ class Rewriter {
   void rewrite_body(std::size_t begin, std::size_t end, EntryPoint& entry) {
     for (std::size_t i = begin + 1; i < end; ++i) {
       if (constant_names_.contains(at(i))) entry.constants.insert(constant_names_[at(i)]);
-      if (at(i) != "threadgroup" || (at(i - 1) != ";" && at(i - 1) != "{")) continue;
-      const std::size_t stop = find(i, ";=");
+      if (at(i) != "threadgroup" ||
+          !(tokens_.is_any(i - 1, {";", "{"}) || tokens_.is_directive(i - 1)))
+        continue;
+      const std::size_t stop = tokens_.find(i, {";", "="});
       if (at(stop) != ";") continue;
-      const std::size_t name = std::min(find(i, "["), stop) - 1;
+      const std::size_t name = tokens_.find(i, {"[", ";"}) - 1;
       const std::string type = join(i + 1, name) + join(name + 1, stop);
       const std::string declaration = fmt::format(
           "threadgroup auto& {} = ::stand_in::group_variable<{}>({})", at(name), type, i);
-      for (std::size_t j = i; j < stop; ++j) tokens_[j].text.clear();
-      tokens_[i].text = declaration;
+      for (std::size_t j = i; j < stop; ++j) tokens_.output(j).clear();
+      tokens_.output(i) = declaration;
     }
   }
 
-  /// Returns the index of its last token.
-  std::size_t rewrite_kernel(std::size_t i, bool is_in_namespace) {
+  void rewrite_kernel(std::size_t i, bool is_in_namespace) {
     const std::string function = at(i + 2);
     std::string name = is_in_namespace ? "::" + function : function;
     EntryPoint entry;
@@ -176,20 +127,19 @@ class Rewriter {
       if (attribute.name == "max_total_threads_per_threadgroup")
         entry.max_threads = std::atol(attribute.argument.c_str());
     }
-    tokens_[i].text = "static";
-    const std::size_t close = find(i + 4, ")");
-    const std::size_t end = find(close + 2, "}");
+    tokens_.output(i) = "static";
+    const std::size_t close = tokens_.partner(i + 3);
+    const std::size_t end = tokens_.partner(close + 1);
     const Parameters parameters = rewrite_parameters(i + 4, close);
     rewrite_body(close + 1, end, entry);
-    tokens_[end].text += fmt::format(
+    tokens_.output(end) += fmt::format(
         " extern \"C\" void {0}(const ::stand_in::Call* call) {{ {1}({2}); }}"
         " extern \"C\" __global const long {0}_bindings[] = {{{3}-1}};",
         entry.symbol, function, fmt::join(parameters.values, ", "), parameters.bindings);
     result_.entry_points[name] = entry;
-    return end;
   }
 
-  std::vector<Token> tokens_;
+  ferrule::detail::Tokens tokens_;
   std::map<std::string, unsigned long> constant_names_;
   Rewritten result_;
 };

@@ -1,55 +1,46 @@
-// A jump between stacks is just what the fortified longjmp refuses.
-#undef _FORTIFY_SOURCE
 #include "threadgroup.h"
-
-#include <sys/mman.h>
-#include <ucontext.h>
 
 #include <algorithm>
 #include <array>
-
-#include <csetjmp>
 #include <cstring>
+
+#include "custom/host/threadgroup.h"
 
 namespace stand_in {
 namespace {
 
-constexpr unsigned most_threads = 1024;
-/// The odd part keeps the tops of the stacks out of one set of the processor's cache.
-constexpr std::size_t stack_bytes = 256 * 1024 + 832;
+using ferrule::detail::Threadgroup;
+
 constexpr std::size_t group_memory_bytes = 32768;
 
-enum class State : std::uint8_t { Unstarted, AtExchange, AtBarrier, Done };
-
-/// A stack, on which a lane or some lanes after it run.
-struct Fiber {
-  std::jmp_buf idle;
-  bool exists;
-};
-
 /// What each lane of a SIMD group gave at one meeting.
-using Gifts = std::array<std::array<std::uint32_t, 4>, simd_width>;
+using Gift = std::array<std::uint32_t, 4>;
+using Gifts = std::array<Gift, simd_width>;
 
 /// Plain data, so that it outlives every queue.
 struct Group {
+  Threadgroup* threads;
   const Code* code;
-  const Call* call;
+  Call call;
   unsigned size;
-  unsigned current;
-  std::array<State, most_threads> states;
-  std::array<Fiber, most_threads> fibers;
-  std::array<std::jmp_buf, most_threads> paused;
-  std::jmp_buf scheduler;
-  /// A lane may reach its next meeting before the others have read from this one.
-  std::array<Gifts, 2> gifts;
-  unsigned meetings;
+  bool is_reversed;
+  std::array<unsigned, Threadgroup::most_threads> barriers;  ///< That each thread has reached.
+  Gifts gifts;
   alignas(64) std::array<std::byte, group_memory_bytes> memory;
   std::size_t memory_used;
   std::array<std::pair<int, std::byte*>, 32> variables;
   std::size_t variable_count;
 } group;
 
-void run_thread(unsigned index, Call& call) {
+unsigned thread_index() {
+  const unsigned turn = group.threads->current;
+  const unsigned lane = turn % simd_width;
+  return group.is_reversed ? group.size - simd_width - (turn - lane) + lane : turn;
+}
+
+void run_thread(const ferrule::msl::HostCall& /*unused*/) {
+  const unsigned index = thread_index();
+  Call call = group.call;
   const unsigned* size = call.threads_per_threadgroup;
   const unsigned line = index < size[0] ? 0 : index / size[0];
   const unsigned plane = line < size[1] ? 0 : line / size[1];
@@ -65,108 +56,56 @@ void run_thread(unsigned index, Call& call) {
   group.code->entry(&call);
 }
 
-void pause(State state) {
-  group.states[group.current] = state;
-  if (_setjmp(group.paused[group.current]) == 0) _longjmp(group.scheduler, 1);
-}
-
-/// While threads end without meeting anyone, the next lanes run on the same stack.
-[[noreturn]] void fiber_main() {
-  const unsigned own = group.current;
-  while (true) {
-    Call call = *group.call;
-    while (true) {
-      run_thread(group.current, call);
-      group.states[group.current] = State::Done;
-      const unsigned next = group.current + 1;
-      if (next % simd_width == 0 || next == group.size || group.states[next] != State::Unstarted)
-        break;
-      group.current = next;
-    }
-    if (_setjmp(group.fibers[own].idle) == 0) _longjmp(group.scheduler, 1);
-  }
-}
-
-[[gnu::noinline]] void resume(unsigned index) {
-  group.current = index;
-  Fiber& fiber = group.fibers[index];
-  if (_setjmp(group.scheduler) != 0) return;
-  if (group.states[index] != State::Unstarted) _longjmp(group.paused[index], 1);
-  if (std::exchange(fiber.exists, true)) _longjmp(fiber.idle, 1);
-  ucontext_t start;
-  getcontext(&start);
-  start.uc_stack = {thread_memory().data() + index * stack_bytes, 0, stack_bytes};
-  start.uc_link = nullptr;
-  makecontext(&start, fiber_main, 0);
-  setcontext(&start);
-}
-
-/// Until each lane has ended or stands at the threadgroup's barrier.
-void run_simd_group(unsigned first) {
-  const unsigned end = std::min(first + simd_width, group.size);
-  for (bool is_first_round = true;; is_first_round = false) {
+const Gifts& exchange(const void* given, std::size_t size_bytes) {
+  Gift gift;
+  std::memcpy(&gift, given, size_bytes);
+  const auto collect = [](void* const* gifts, unsigned lanes) {
     // A lane that misses a meeting gives NaN.
-    std::memset(&group.gifts[++group.meetings % 2], 0xff, sizeof(Gifts));
-    for (unsigned lane = first; lane < end; ++lane) {
-      const State state = group.states[lane];
-      if (state == State::AtExchange || (is_first_round && state != State::Done)) {
-        resume(lane);
-        lane = group.current;
-      }
-    }
-    if (std::count(group.states.begin() + first, group.states.begin() + end, State::AtExchange) ==
-        0)
-      return;
-  }
-}
-
-const Gifts& exchange(const void* gift, std::size_t size_bytes) {
-  Gifts& gifts = group.gifts[group.meetings % 2];
-  std::memcpy(&gifts[group.current % simd_width], gift, size_bytes);
-  pause(State::AtExchange);
-  return gifts;
+    constexpr Gift absent{~0U, ~0U, ~0U, ~0U};
+    for (unsigned lane = 0; lane < simd_width; ++lane)
+      group.gifts[lane] = (lanes >> lane & 1) != 0 ? *static_cast<Gift*>(gifts[lane]) : absent;
+  };
+  group.threads->exchange(*group.threads, collect, &gift);
+  return group.gifts;
 }
 
 }  // namespace
 
 std::span<std::byte> thread_memory() {
-  constexpr std::size_t size = most_threads * stack_bytes;
-  // Kernels may touch the stacks, so no buffer must be their neighbour.
-  static void* const start = mmap(nullptr, 3 * size, PROT_READ | PROT_WRITE,
-                                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  return {static_cast<std::byte*>(start) + size, size};
+  static const std::span<std::byte> stacks =
+      (group.threads = new Threadgroup)->reserve_stacks(Threadgroup::most_threads);
+  return stacks;
 }
 
 std::span<std::byte> threadgroup_memory() { return {group.memory.data(), group.memory_used}; }
 
 void run_threadgroup(const Code& code, const Call& call, bool backwards) {
   const unsigned* size = call.threads_per_threadgroup;
+  thread_memory();
   group.code = &code;
-  group.call = &call;
+  group.call = call;
   group.size = size[0] * size[1] * size[2];
+  group.is_reversed = backwards && group.size % simd_width == 0;
   group.memory_used = group.variable_count = 0;
-  std::fill_n(group.states.begin(), group.size, State::Unstarted);
-  const unsigned simd_groups = (group.size + simd_width - 1) / simd_width;
-  while (true) {
-    for (unsigned i = 0; i < simd_groups; ++i)
-      run_simd_group((backwards ? simd_groups - 1 - i : i) * simd_width);
-    const unsigned ended =
-        std::count(group.states.begin(), group.states.begin() + group.size, State::Done);
-    if (ended == group.size) return;
-    if (ended != 0)
-      broken_rule("in " + code.name + ", some threads of a group miss a barrier that others reach");
-  }
+  const std::span barriers(group.barriers.data(), group.size);
+  std::ranges::fill(barriers, 0);
+  group.threads->run(group.size, run_thread, {});
+  if (std::ranges::count(barriers, barriers[0]) != group.size)
+    broken_rule("in " + code.name + ", some threads of a group miss a barrier that others reach");
 }
 
 // What kernels call.
 extern "C" {
 
-void stand_in_barrier() { pause(State::AtBarrier); }
-unsigned stand_in_thread_index() { return group.current; }
+void stand_in_barrier() {
+  ++group.barriers[group.threads->current];
+  group.threads->join(*group.threads, Threadgroup::barrier);
+}
+unsigned stand_in_thread_index() { return thread_index(); }
 void stand_in_require_threads(unsigned count) {
   require(count == group.size, "a tensor operation's scope is not its whole threadgroup");
 }
-unsigned stand_in_lane() { return group.current % simd_width; }
+unsigned stand_in_lane() { return group.threads->current % simd_width; }
 
 unsigned stand_in_shuffle(unsigned value, unsigned lane) {
   return exchange(&value, sizeof(value))[lane % simd_width][0];
