@@ -63,7 +63,8 @@ bool stands_for_gpu(DeviceId id) {
 std::size_t default_limit(DeviceId id, const DeviceInfo& own) {
   const DeviceInfo info = stands_for_gpu(id) ? *metal::device_info() : own;
   if (info.backend != Backend::Metal) return info.recommended_working_set / 100 * 95;
-  return std::min(info.memory_size / 100 * 95, info.recommended_working_set / 2 * 3);
+  // Beyond its working set, the system pages the GPU's buffers in and out at every step.
+  return std::min(info.memory_size / 100 * 95, info.recommended_working_set);
 }
 
 std::shared_ptr<detail::Driver> open_driver(DeviceId id) {

@@ -198,6 +198,9 @@ def main(options: argparse.Namespace) -> int:
             f"limit is {memory.format_size(limit)}. Raise --memory-limit, add --spill, or use a "
             "smaller model."
         )
+    if device == mx.gpu and mx.metal.is_available() and not memory.is_spilling():
+        # Otherwise macOS lets go of the weights between tokens.
+        memory.set_wired_limit(mx.device_info()["max_recommended_working_set_size"])
     model.load_weights()
 
     meter = _Meter()
