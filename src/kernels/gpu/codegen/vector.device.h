@@ -73,10 +73,10 @@ FERRULE_FUNCTION Vector<T, Lanes> repeat(T value) {
   return result;
 }
 
-/// The address is aligned as the vector is.
+/// The address is aligned as the vector is, or on Metal to 8 bytes.
 template <int Lanes, typename T>
 FERRULE_FUNCTION Vector<T, Lanes> load_vector(FERRULE_DEVICE const T* address) {
-  return *reinterpret_cast<FERRULE_DEVICE const Vector<T, Lanes>*>(address);
+  return load_whole(reinterpret_cast<FERRULE_DEVICE const Vector<T, Lanes>*>(address));
 }
 
 template <int Lanes, typename T>

@@ -96,6 +96,11 @@ FERRULE_FUNCTION void prefetch_range(const void* start, uint32 size_bytes) {
 #endif
 }
 
+template <typename T>
+FERRULE_FUNCTION T load_whole(const T* address) {
+  return *address;
+}
+
 /// Loads 16 aligned bytes that this kernel does not write or read again, sparing the first cache.
 template <typename T>
 FERRULE_FUNCTION T load_once(const T* address) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/gpu/codegen/vector_loads.h"
 #include "kernels/gpu/gemm/backend.h"
 #include "kernels/gpu/gemm/gemm_aids.h"
 #include "kernels/gpu/gemm/gemm_parameters.device.h"
@@ -26,7 +27,7 @@ GemmOperand describe_operand(const MatmulLaunch& launch, int side, const MatrixP
   const auto element_bytes = static_cast<int>(size_of(launch.dtype));
   GemmOperand operand{.along_depth = lines.along_depth};
   Alignment alignment;
-  if (matrix.data.buffer != nullptr) alignment.include(matrix.data);
+  if (matrix.data.buffer != nullptr) alignment.include(for_vector_loads(matrix.data));
   alignment.include(lines.count, lines.lead * element_bytes);
   std::int64_t reach = 0;
   bool goes_forwards = true;

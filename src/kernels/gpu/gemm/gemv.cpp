@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/sizes.h"
+#include "kernels/gpu/codegen/vector_loads.h"
 #include "kernels/gpu/gemm/backend.h"
 #include "kernels/gpu/gemm/gemm_parameters.device.h"
 #include "kernels/gpu/reduce/teams.h"
@@ -130,7 +131,7 @@ bool is_aligned(const Gemv& gemv, const MatmulLaunch& launch) {
   const auto element_bytes = static_cast<std::int64_t>(size_of(launch.dtype));
   Alignment alignment;
   const auto include = [&](const MatrixOperand& matrix, std::int64_t lines, std::int64_t stride) {
-    alignment.include(matrix.data);
+    alignment.include(for_vector_loads(matrix.data));
     alignment.include(lines, stride * element_bytes);
     for (std::size_t axis = 0; axis < launch.batch.size(); ++axis) {
       alignment.include(launch.batch[axis], matrix.batch_strides[axis] * element_bytes);

@@ -84,10 +84,24 @@ FERRULE_FUNCTION void prefetch_range(FERRULE_DEVICE const void*, uint32) {}
 
 FERRULE_FUNCTION Index3 to_index(uint3 index) { return {index.x, index.y, index.z}; }
 
+/// The address need be aligned to no more than 8 bytes.
+template <typename T>
+FERRULE_FUNCTION T load_whole(device const T* address) {
+  if constexpr (alignof(T) > 8) {
+    struct alignas(8) Words {
+      uint32 words[sizeof(T) / 4];
+    };
+    const Words loaded = *reinterpret_cast<device const Words*>(address);
+    return bit_cast<T>(loaded);
+  } else {
+    return *address;
+  }
+}
+
 /// Metal takes no hint for what is read once.
 template <typename T>
 FERRULE_FUNCTION T load_once(device const T* address) {
-  return *address;
+  return load_whole(address);
 }
 
 // Atomic updates. They order nothing else.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/sizes.h"
+#include "kernels/gpu/codegen/vector_loads.h"
 #include "kernels/gpu/reduce/teams.h"
 
 namespace ferrule::detail {
@@ -76,7 +77,7 @@ void encode_quantized_gemv(Encoder& encoder, const PipelineTable& table, const P
   const DeviceInfo& device = encoder.device().info();
   Alignment alignment;
   alignment.include(launch.x);
-  alignment.include(launch.weights);
+  alignment.include(for_vector_loads(launch.weights));
   const bool aligned = alignment.bytes() == 16 && shape.k % unit_size(format) == 0;
   const QuantizedGemvForm form = choose_form(shape, aligned && has_batch_kernel(shape, device));
   const bool is_batch = form.body != QuantizedGemvForm::Body::Teams;
