@@ -71,7 +71,8 @@ LAYER_OF_FOLDER = {layer: layer for layer in LAYERS} | {
 PUBLIC_HEADERS = {
     "src/base": "device_id dtype error half scalar shape small_vector version",
     "src/runtime": (
-        "buffer command_buffer cuda device faults memory metal pipeline profile stream timeline"
+        "buffer command_buffer cuda device faults memory metal metal_import pipeline profile "
+        "stream timeline"
     ),
     "src/selftest": "selftest",
     "src/graph": "array check copies custom_op function",

@@ -3,6 +3,7 @@
 
 #include <thread>
 
+#include "ferrule/metal_import.h"
 #include "helpers.h"
 #include "runtime/metal/gpu.h"
 #include "runtime/queue/queue.h"
@@ -80,6 +81,14 @@ TEST_CASE("every selector is declared with the types that Metal gives it") {
                   std::string(selector->name));
   }
   CHECK(checked > 60);
+}
+
+TEST_CASE("another library's private buffer is copied") {
+  const Buffer theirs = private_buffer(new_handle(), std::vector<float>{1, 2, 3, 4});
+  const Buffer copy = metal::import_buffer(theirs.native_handle(), theirs.native_offset() + 4, 8);
+  const auto* values = static_cast<const float*>(copy.contents());
+  CHECK(std::vector(values, values + 2) == std::vector<float>{2, 3});
+  CHECK_THROWS_AS(metal::import_buffer(theirs.native_handle(), 1, SIZE_MAX), InvalidArgument);
 }
 
 TEST_CASE("an architecture's name gives its generation and class") {

@@ -1,5 +1,7 @@
 """What arrays do on Metal and nowhere else."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -39,3 +41,45 @@ def test_the_cpu_and_the_gpu_count_one_memory_once():
     assert total.item() == view.sum() == 1 << 20
     assert 4 << 20 <= ferrule.memory.stats().active - before < 5 << 20
     assert ferrule.memory.stats(mx.cpu).active == ferrule.memory.stats(mx.gpu).active
+
+
+def test_the_default_limit_is_the_recommended_working_set():
+    working_set = mx.device_info()["max_recommended_working_set_size"]
+    assert ferrule.memory.stats().memory_limit == working_set
+
+
+def test_dlpack_gives_and_takes_metal_buffers():
+    class OnMetal:
+        def __init__(self, array):
+            self.array = array
+
+        def __dlpack_device__(self):
+            return (8, 0)
+
+        def __dlpack__(self, max_version):
+            return self.array.__dlpack__(max_version=max_version, dl_device=(8, 0))
+
+    neighbour, a = mx.ones(3) * 2, mx.arange(12.0).reshape(3, 4) + 1
+    mx.eval(neighbour, a)
+    shared, copied = mx.from_dlpack(OnMetal(a), copy=False), mx.from_dlpack(OnMetal(a), copy=True)
+    np.from_dlpack(a)[0, 0] = 7
+    assert (shared[0].tolist(), (copied + 0)[0].tolist()) == ([7, 2, 3, 4], [1, 2, 3, 4])
+
+
+def test_products_of_tensors_at_8_bytes_past_16(tmp_path):
+    w = np.random.default_rng(0).integers(-3, 4, (128, 512)).astype(np.float32)
+    packed, *factors = mx.quantize(mx.array(w), bits=8)
+    tensors = {"a": np.zeros(2, np.uint32), "b": np.array(packed), "c": w}
+    header, start = {}, 0
+    for name, tensor in tensors.items():
+        kind, ends = "F32" if name == "c" else "U32", [start, start := start + tensor.nbytes]
+        header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": ends}
+    data = b"".join(tensor.tobytes() for tensor in tensors.values())
+    path = tmp_path / "w.safetensors"
+    path.write_bytes((504).to_bytes(8, "little") + json.dumps(header).encode().ljust(504) + data)
+    loaded = mx.load(path, mapped=True)
+    for rows in (1, 6):
+        x = mx.array(w[:rows])
+        np.testing.assert_array_equal(x @ loaded["c"].T, w[:rows] @ w.T)
+        quantized = (mx.quantized_matmul(x, q, *factors, bits=8) for q in (loaded["b"], packed))
+        np.testing.assert_array_equal(*quantized)

@@ -10,6 +10,7 @@
 #include "ferrule/cuda.h"
 #include "ferrule/error.h"
 #include "ferrule/eval.h"
+#include "ferrule/metal.h"
 #include "ferrule/ops/elementwise.h"
 
 namespace ferrule::python {
@@ -19,6 +20,10 @@ using namespace dlpack;
 
 /// DLPack's kind of device, and its number.
 using Place = std::pair<int, int>;
+
+/// Metal's memory is the host's too, which every consumer can take. So it goes as that, unless a
+/// consumer asks for this.
+constexpr Place on_metal{kDLMetal, 0};
 
 Place place_of(DeviceId device) {
   const bool is_cuda = device != cpu && cuda::is_available();
@@ -31,7 +36,8 @@ struct Loan {
   Shape shape;
   Strides strides;
   std::shared_ptr<void> owner = {};
-  void* data = nullptr;
+  void* data = nullptr;  ///< On Metal, a buffer.
+  std::uint64_t offset_bytes = 0;
 };
 
 std::unique_ptr<Loan> lend(Array& a, DeviceId device) {
@@ -44,7 +50,12 @@ std::unique_ptr<Loan> lend(Array& a, DeviceId device) {
     loan->owner = std::move(view.owner);
   } else {
     DeviceView view = a.writable_device_view(device);
-    loan->data = static_cast<char*>(view.buffer.native_handle()) + view.offset_bytes;
+    loan->data = view.buffer.native_handle();
+    if (metal::is_available()) {
+      loan->offset_bytes = view.buffer.native_offset() + view.offset_bytes;
+    } else {
+      loan->data = static_cast<char*>(loan->data) + view.offset_bytes;
+    }
     loan->owner = std::move(view.owner);
   }
   return loan;
@@ -54,7 +65,7 @@ template <typename Wrapper>
 void release(Wrapper* wrapper) noexcept {
   const std::unique_ptr<Wrapper> owned(wrapper);
   const std::unique_ptr<Loan> loan(static_cast<Loan*>(wrapper->manager_ctx));
-  if (loan->device == cpu || loan->data == nullptr) return;
+  if (loan->device == cpu || loan->data == nullptr || metal::is_available()) return;
   try {
     // The other library's kernels may still be using the memory, on streams of its own.
     cuda::synchronize_context(loan->device);
@@ -64,14 +75,15 @@ void release(Wrapper* wrapper) noexcept {
 
 template <typename Wrapper>
 nb::object in_capsule(Wrapper wrapper, std::unique_ptr<Loan> loan, Dtype dtype) {
-  const auto [kind, index] = place_of(loan->device);
+  const auto [kind, index] =
+      loan->device != cpu && metal::is_available() ? on_metal : place_of(loan->device);
   wrapper.dl_tensor = {loan->data,
                        {static_cast<DLDeviceType>(kind), index},
                        static_cast<std::int32_t>(loan->shape.size()),
                        element_type(dtype),
                        loan->shape.data(),
                        loan->strides.data(),
-                       0};
+                       loan->offset_bytes};
   wrapper.deleter = release<Wrapper>;
   auto owned = std::make_unique<Wrapper>(wrapper);
   nb::object capsule =
@@ -89,10 +101,11 @@ nb::object to_capsule(Array& a, nb::handle /*stream*/, std::optional<std::pair<i
                       std::optional<Place> wanted, std::optional<bool> copy) {
   const Place own = place_of(a.device());
   const bool on_host = wanted.value_or(own) == place_of(cpu);
-  const bool moves = wanted && wanted != own;
+  const bool wants_metal = wanted == on_metal && metal::is_available();
+  const bool moves = wanted && wanted != own && !wants_metal;
   if (moves && (!on_host || copy == false))
     throw nb::buffer_error("An array is exported on its own device, or by a copy to the CPU.");
-  const DeviceId device = on_host ? cpu : a.device();
+  const DeviceId device = on_host ? cpu : wants_metal ? gpu : a.device();
   const bool copies = moves || copy == true;
   std::optional<Array> clone;
   if (copies) clone = where(true, a, a, a.device());
@@ -119,7 +132,7 @@ void bind_dlpack(nb::module_& m) {
         return as_an_array(object, std::nullopt, copy);
       },
       "x"_a, nb::kw_only(), "copy"_a = nb::none(),
-      "An array from another library's. By default, host memory is copied and CUDA memory is "
+      "An array from another library's. By default, host memory is copied and a GPU's is "
       "shared, and must then not change while the array or a result that waits for it lives.");
 }
 

@@ -11,6 +11,7 @@
 #include "ferrule/error.h"
 #include "ferrule/eval.h"
 #include "ferrule/metal.h"
+#include "ferrule/metal_import.h"
 #include "ferrule/ops.h"
 
 namespace ferrule::python::dlpack {
@@ -63,6 +64,7 @@ Borrowed open_capsule(nb::handle capsule) {
 
 DeviceId device_of(int kind, int index) {
   if (kind == kDLCPU || kind == kDLCUDAHost) return cpu;
+  if (kind == kDLMetal && metal::is_available()) return gpu;
   if ((kind == kDLCUDA || kind == kDLCUDAManaged) && cuda::is_available())
     return {DeviceType::Gpu, static_cast<std::int16_t>(index)};
   throw InvalidArgument(
@@ -74,8 +76,8 @@ Borrowed borrow(nb::handle object) {
   const auto offer = nb::tuple(call_python(object.attr("__dlpack_device__")));
   const DeviceId device = device_of(to_axis(offer[0]), to_axis(offer[1]));
   nb::dict options;
-  // The producer makes this stream wait for its own work.
-  if (device != cpu)
+  // The producer makes this stream wait for its own work. Metal has none to give.
+  if (device != cpu && !metal::is_available())
     options["stream"] = reinterpret_cast<std::uintptr_t>(Device::get(device).native_queue());
   nb::object capsule;
   try {
@@ -90,8 +92,21 @@ Borrowed borrow(nb::handle object) {
              : open_capsule<DLManagedTensor>(capsule);
 }
 
+/// `offset` counts from `tensor->data`, which on Metal is a buffer and no address.
+Buffer bytes_of(const Borrowed& tensor, std::int64_t offset, std::size_t size_bytes,
+                DeviceId device, bool must_share) {
+  if (tensor->device.device_type != kDLMetal)
+    return Device::get(device).wrap(static_cast<char*>(tensor->data) + offset, size_bytes,
+                                    [tensor] {});
+  Buffer buffer = metal::import_buffer(tensor->data, offset, size_bytes, [tensor] {});
+  if (must_share && buffer.native_handle() != tensor->data)
+    throw InvalidArgument("asarray: a private Metal buffer needs a copy, but copy is False.");
+  return buffer;
+}
+
 /// An array over the tensor's memory. complex128 comes as pairs of float64.
-Array wrapped(const Borrowed& tensor, Dtype dtype, bool is_pair, DeviceId device) {
+Array wrapped(const Borrowed& tensor, Dtype dtype, bool is_pair, DeviceId device,
+              bool must_share = false) {
   Shape shape(tensor->shape, tensor->shape + tensor->ndim);
   Strides strides = tensor->strides != nullptr
                         ? Strides(tensor->strides, tensor->strides + tensor->ndim)
@@ -107,8 +122,8 @@ Array wrapped(const Borrowed& tensor, Dtype dtype, bool is_pair, DeviceId device
   for (std::size_t axis = 0; axis < shape.size(); ++axis)
     (strides[axis] < 0 ? before : after) += (shape[axis] - 1) * std::abs(strides[axis]);
   const std::size_t item = size_of(dtype);
-  char* const start = static_cast<char*>(tensor->data) + tensor->byte_offset - before * item;
-  return Array::from_buffer(Device::get(device).wrap(start, (before + after) * item, [tensor] {}),
+  const std::int64_t start = tensor->byte_offset - before * item;
+  return Array::from_buffer(bytes_of(tensor, start, (before + after) * item, device, must_share),
                             shape, dtype, before * item, strides);
 }
 
@@ -139,7 +154,7 @@ Array take(nb::handle object, std::optional<Dtype> dtype, std::optional<bool> co
       !is_pair && wanted == stored && (device != cpu || (copy == false && metal::is_available()));
   if (copy == false && !may_share)
     throw InvalidArgument("asarray: this conversion needs a copy, but copy is False.");
-  if (may_share && copy != true) return wrapped(tensor, stored, false, device);
+  if (may_share && copy != true) return wrapped(tensor, stored, false, device, copy == false);
 
   Array a = wrapped(tensor, stored == Dtype::Bool ? Dtype::UInt8 : stored, is_pair, device);
   if (is_pair)

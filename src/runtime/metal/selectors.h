@@ -68,6 +68,8 @@ inline const Method<Id(UInteger, UInteger)> new_buffer{"newBufferWithLength:opti
 inline const Method<Id(void*, UInteger, UInteger, const Block*)> new_buffer_over{
     "newBufferWithBytesNoCopy:length:options:deallocator:"};
 inline const Method<void*()> contents{"contents"};
+inline const Method<UInteger()> length{"length"};
+inline const Method<UInteger()> storage_mode{"storageMode"};
 inline const Method<Id(Id, Id*)> new_residency_set{"newResidencySetWithDescriptor:error:"};
 inline const Method<void(Id)> add_allocation{"addAllocation:"};
 inline const Method<void(Id)> remove_allocation{"removeAllocation:"};

@@ -142,10 +142,17 @@ void define_memory() {
           "newResidencySetWithDescriptor:error:",
           [](Device&, Id descriptor, Id* error) { return new_residency_set(descriptor, error); },
           15);
-  Definition<Buffer>(Life::Lasting).method("contents", [](Buffer& self) -> void* {
-    require(self.storage != Buffer::Storage::Private, "a private buffer has no contents");
-    return self.bytes;
-  });
+  Definition<Buffer>(Life::Lasting)
+      .method("contents",
+              [](Buffer& self) -> void* {
+                require(self.storage != Buffer::Storage::Private,
+                        "a private buffer has no contents");
+                return self.bytes;
+              })
+      .method("length", [](Buffer& self) -> UInteger { return self.length; })
+      .method("storageMode", [](Buffer& self) -> UInteger {
+        return self.storage == Buffer::Storage::Private ? 2 : 0;
+      });
   Definition<ResidencyDescriptor>(Life::Brief).with_new(15);
   Definition<ResidencySet>(Life::Lasting)
       .method<&ResidencySet::add>("addAllocation:")
