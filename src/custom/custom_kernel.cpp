@@ -153,7 +153,8 @@ Pipeline pipeline_for(const PreparedKernel& kernel, const KernelText& text, cons
   if (backend != Backend::Cpu)
     return device.pipeline_from_source(name, [&] { return text.write(); });
   return host_pipeline(name, [&] {
-    return HostSource{inline_gpu_headers(backend, text.write()), kernel.cooperation().is_any()};
+    return HostSource{inline_gpu_headers(backend, text.write()), kernel.cooperation().is_any(),
+                      text.fixed_geometry()};
   });
 }
 

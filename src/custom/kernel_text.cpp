@@ -96,10 +96,14 @@ KernelText::KernelText(const PreparedKernel& kernel, const KernelCall& call, Bac
     add_inline("Index3", "ferrule_grid", bytes_of(&call.grid));
   if (kernel.language == KernelLanguage::Metal) {
     const msl::Geometry geometry = geometry_of(call);
-    add_inline("ferrule_Geometry", "ferrule_geometry", bytes_of(&geometry));
+    if (arguments_.size() < max_arguments) {
+      add_inline("ferrule_Geometry", "ferrule_geometry", bytes_of(&geometry));
+    } else {
+      fixed_geometry_ = geometry;
+    }
   }
   if (arguments_.size() > max_arguments)
-    refuse(kernel.name, "its arrays, shapes and grid are {} arguments, but it may have only {}.",
+    refuse(kernel.name, "its arrays and shapes are {} arguments, but it may have only {}.",
            arguments_.size(), max_arguments);
 }
 
@@ -150,7 +154,7 @@ std::uint32_t KernelText::most_threads() const {
 }
 
 std::string KernelText::entry_point() const {
-  std::string key = kernel_.fingerprint + std::to_string(most_threads());
+  std::string key = kernel_.fingerprint + std::to_string(most_threads()) + geometry_constant();
   for (std::size_t slot = 0; slot < arguments_.size(); ++slot)
     key.append(1, static_cast<char>(passing(slot))).append(arguments_[slot].type);
   for (const fast::TemplateArgument& argument : call_.template_arguments)

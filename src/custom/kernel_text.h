@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -53,6 +54,10 @@ class KernelText {
   /// It differs for texts that differ, and is far quicker to make.
   [[nodiscard]] std::string entry_point() const;
   [[nodiscard]] const std::vector<InlineBytes>& inlines() const { return inlines_; }
+  /// Of a Metal kernel that has no argument left for it, and so is compiled for this one.
+  [[nodiscard]] const std::optional<msl::Geometry>& fixed_geometry() const {
+    return fixed_geometry_;
+  }
   [[nodiscard]] std::string write() const;
 
  private:
@@ -77,6 +82,8 @@ class KernelText {
 
   // In metal_text.cpp.
   [[nodiscard]] std::string pointee(std::size_t slot) const;
+  [[nodiscard]] std::size_t own_arguments() const;
+  [[nodiscard]] std::string geometry_constant() const;
   [[nodiscard]] std::string attributes() const;
   [[nodiscard]] std::string metal() const;
   [[nodiscard]] std::string translated() const;
@@ -87,6 +94,7 @@ class KernelText {
   Backend backend_;
   std::vector<KernelArgument> arguments_;
   std::vector<InlineBytes> inlines_;
+  std::optional<msl::Geometry> fixed_geometry_;
 };
 
 /// The user's line at which a compiler's `message` finds its first error. Empty if there is none.

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <array>
+#include <bit>
 
 #include "base/recent_cache.h"
 #include "custom/kernel_text.h"
@@ -48,6 +49,18 @@ std::string KernelText::pointee(std::size_t slot) const {
   return "const " + (type.starts_with("Axes<") ? type.substr(5, type.size() - 6) : type);
 }
 
+/// All but the geometry.
+std::size_t KernelText::own_arguments() const {
+  return arguments_.size() - (fixed_geometry_ ? 0 : 1);
+}
+
+std::string KernelText::geometry_constant() const {
+  if (!fixed_geometry_) return "";
+  const auto numbers = std::bit_cast<std::array<unsigned, 9>>(*fixed_geometry_);
+  return fmt::format("  const ferrule_Geometry ferrule_geometry = {{{}}};\n",
+                     fmt::join(numbers, ", "));
+}
+
 std::string KernelText::attributes() const {
   std::string text;
   for (const std::string_view name : attribute_names) {
@@ -67,12 +80,12 @@ std::string KernelText::metal() const {
   return fmt::format(
       "#include \"ferrule/gpu/conventions.h\"{}kernel void {}(\n{}"
       "    uint ferrule_group [[threadgroup_position_in_grid]],\n"
-      "    uint ferrule_index [[thread_index_in_threadgroup]]) {{\n"
+      "    uint ferrule_index [[thread_index_in_threadgroup]]) {{\n{}"
       "  const ferrule_Thread ferrule_thread = ferrule_thread_at(ferrule_geometry, ferrule_group, "
       "ferrule_index);\n"
       "  if (ferrule_is_spare(ferrule_thread)) return;\n{}{}}}\n",
-      numbered(kernel_.header, " header"), entry_point(), parameters, attributes(),
-      body_with_constants());
+      numbered(kernel_.header, " header"), entry_point(), parameters, geometry_constant(),
+      attributes(), body_with_constants());
 }
 
 std::string KernelText::translated() const {
@@ -81,7 +94,7 @@ std::string KernelText::translated() const {
       std::any_of(attribute_names.begin() + 2, attribute_names.end(),
                   [&](std::string_view name) { return names(kernel_, name); });
   std::string parameters;
-  for (std::size_t slot = 0; slot + 1 < arguments_.size(); ++slot) {
+  for (std::size_t slot = 0; slot < own_arguments(); ++slot) {
     // Other threads may write to an output while this one stands at a barrier.
     const bool is_own = arguments_[slot].kind != Arg::Kind::Write || !made.cooperation.is_any();
     parameters += fmt::format(",\n    {}{} {}{}", pointee(slot),
@@ -107,36 +120,36 @@ std::string KernelText::translated() const {
 
 std::string KernelText::translated_entry_point() const {
   const bool is_cuda = backend_ == Backend::Cuda;
-  std::string parameters;
+  std::vector<std::string> parameters;
   std::string variables;
   std::string values;
-  for (std::size_t slot = 0; slot + 1 < arguments_.size(); ++slot) {
+  for (std::size_t slot = 0; slot < own_arguments(); ++slot) {
     const std::string type = pointee(slot);
     const std::string name = fmt::format("ferrule_{}", slot);
     const bool is_reference = passing(slot) == Passing::Reference;
-    const bool is_by_value = is_cuda && arguments_[slot].kind == Arg::Kind::Inline;
-    if (is_by_value) {
-      parameters += fmt::format("__grid_constant__ {} {}, ",
-                                is_reference ? type : "const ferrule_Axes<" + type + ">", name);
+    if (is_cuda && arguments_[slot].kind == Arg::Kind::Inline) {
+      parameters.push_back(fmt::format("__grid_constant__ {} {}",
+                                       is_reference ? type : "const ferrule_Axes<" + type + ">",
+                                       name));
       values += fmt::format(", {}{}", name, is_reference ? "" : ".ferrule_values");
       continue;
     }
-    parameters += fmt::format("{}* {}, ", type, name);
+    parameters.push_back(fmt::format("{}* {}", type, name));
     variables +=
-        fmt::format("  {0}* {1} = ferrule_argument<{0}>(ferrule_launch, {2});\n", type, name, slot);
+        fmt::format("  {0}* {1} = ferrule_argument<{0}>(ferrule_call, {2});\n", type, name, slot);
     values += fmt::format(", {}{}", is_reference ? "*" : "", name);
   }
+  if (!fixed_geometry_) parameters.emplace_back("const ferrule_Geometry ferrule_geometry");
   const std::string heading =
-      is_cuda ? fmt::format(
-                    "__global__ void __launch_bounds__({}) {}(\n"
-                    "    {}const ferrule_Geometry ferrule_launch) {{\n",
-                    most_threads(), entry_point(), parameters)
-              : fmt::format("FERRULE_ENTRY void {}(const ferrule_Call& ferrule_launch) {{\n{}",
-                            entry_point(), variables);
+      is_cuda
+          ? fmt::format("__global__ void __launch_bounds__({}) {}(\n    {}) {{\n{}", most_threads(),
+                        entry_point(), fmt::join(parameters, ", "), geometry_constant())
+          : fmt::format("FERRULE_ENTRY void {}(const ferrule_Call& ferrule_call) {{\n{}",
+                        entry_point(), variables);
   return fmt::format(
-      "extern \"C\" {}  ferrule_run(ferrule_launch, [&](ferrule_Place ferrule_place) {{\n"
+      "extern \"C\" {}  ferrule_run(ferrule_{}, [&](ferrule_Place ferrule_place) {{\n"
       "    ferrule_body{}(ferrule_Thread{{ferrule_place}}{});\n  }});\n}}\n",
-      heading, as_template().arguments, values);
+      heading, is_cuda ? "geometry" : "call", as_template().arguments, values);
 }
 
 }  // namespace ferrule::detail

@@ -87,6 +87,7 @@ def test_types_and_functions(device):
         "dot(w, float4(1, 10, 100, 1000))": 5 + 40 + 600 + 1500,
         "v.zyx.x + v.gb.r + body.rg": 10,
         "loose.x + loose.w": 5 + 8,
+        "(vec<half, 8>(vec<float, 8>(v, w)) * 2 + vec<half, 8>(1))[5]": 9,
         "select(v, -v, v > 2).z + any(v == 3) + all(v == 3)": -2,
         "(uint2(n, 64) >> 1 | 1).x + int3(v.xyz * 1.5).z": 7,
         "sizeof(Body) + sizeof(Tight) + sizeof(half3)": 32 + 16 + 8,
@@ -242,6 +243,14 @@ def test_threadgroups_at_the_edges_are_cut(device, barrier):
     index = (z % 2 * height + y % 4) * width + x % 8
     columns = [height, index, x % 8 + z // 2 * 100, index, -(-2 * width * height // 32), 3 + 0 * x]
     assert_matches(out, np.stack(columns, -1))
+
+
+def test_as_many_arrays_as_metal_takes(device):
+    inputs = {f"x{i}": mx.array(i) for i in range(30)}
+    body = f"out[thread_position_in_grid.y] = threads_per_grid.y + {' + '.join(inputs)};"
+    assert run(body, (3,), (1, 3), [1], **inputs).tolist() == [438] * 3
+    with pytest.raises(ValueError, match="32 arguments"):
+        run(body, (3,), (1, 3), [1], **inputs, more=0)
 
 
 @whole_library

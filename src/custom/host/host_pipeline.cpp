@@ -46,13 +46,15 @@ Pipeline host_pipeline(const std::string& entry_point,
     const auto run = source.threads_meet ? run_as_threadgroups : run_as_loops;
     return function_pipeline(
         entry_point, {cpu},
-        [run, code = compile_for_host(entry_point, source.text)](const Launch& launch, void*) {
+        [run, geometry = source.geometry, code = compile_for_host(entry_point, source.text)](
+            const Launch& launch, void*) {
           std::array<void*, max_arguments> arguments{};
           for (std::size_t i = 0; i < launch.args.size(); ++i)
             arguments[i] = launch.args[i].address;
           msl::HostCall call{};
           call.arguments = arguments.data();
-          call.geometry = launch.value<msl::Geometry>(launch.args.size() - 1);
+          call.geometry =
+              geometry ? *geometry : launch.value<msl::Geometry>(launch.args.size() - 1);
           run(reinterpret_cast<Threadgroup::Body>(code.get()), call);
         });
   });

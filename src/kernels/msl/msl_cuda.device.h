@@ -43,7 +43,11 @@ constexpr unsigned all_lanes = ~0U;
 
 inline unsigned lane() { return threadIdx.x % simd_width; }
 
-__noinline__ inline unsigned wait_for_turn(unsigned position) {
+/// The usual case, in which nobody is waited for.
+inline bool is_converged() { return __activemask() == all_lanes; }
+
+/// Waits until no lane is at a lower position, and gives those that are at this one.
+__noinline__ inline unsigned meet(unsigned position) {
   for (;;) {
     const unsigned lanes = __match_any_sync(all_lanes, position);
     const unsigned living = __ballot_sync(all_lanes, true);
@@ -55,29 +59,27 @@ __noinline__ inline unsigned wait_for_turn(unsigned position) {
   }
 }
 
-/// Waits until no lane is at a lower position, and gives those that are at this one.
-inline unsigned meet(unsigned position) {
-  return __activemask() == all_lanes ? all_lanes : wait_for_turn(position);
+template <typename Exchange, typename... Values>
+__noinline__ auto meet_for(Values... values) {
+  // Exchanges come before all joins, and those that take different instructions stay apart.
+  return Exchange::among(meet(8 * (sizeof(Values) + ... + 0) + Exchange::kind), values...);
 }
 
-/// Exchanges come before all joins, and those that take different instructions stay apart.
-enum Exchange : unsigned { Vote, Fence, Shuffle, Reduce, Scan, Kinds };
-template <typename T>
-constexpr unsigned position_of(Exchange kind) {
-  return sizeof(T) * Kinds + kind;
+/// Calls `Exchange::among` with a bit for each lane that does so too.
+template <typename Exchange, typename... Values>
+auto exchange(Values... values) {
+  if (__builtin_expect(is_converged(), true)) return Exchange::among(all_lanes, values...);
+  return meet_for<Exchange>(values...);
 }
 
-inline void join(unsigned position) { meet(0x10000 + position); }
+inline void join(unsigned position) {
+  if (!is_converged()) meet(0x10000 + position);
+}
 
 inline void barrier() {
-#if FERRULE_LANES_MEET
-  meet(Scheduler::barrier);
-#endif
+  if (FERRULE_LANES_MEET && !is_converged()) meet(Scheduler::barrier);
   __syncthreads();
 }
-
-inline void simd_barrier() { __syncwarp(meet(Fence)); }
-inline unsigned ballot(bool vote) { return __ballot_sync(meet(Vote), vote); }
 
 template <typename T>
 T read_lane(unsigned lanes, T value, unsigned source) {
@@ -88,16 +90,9 @@ T read_lane(unsigned lanes, T value, unsigned source) {
   return value;
 }
 
-template <typename T>
-T shuffle(T value, unsigned source) {
-  const unsigned lanes = meet(position_of<T>(Shuffle));
-  const T other = read_lane(lanes, value, source);
-  return (lanes >> source & 1) != 0 ? other : T();
-}
-
 /// Over those of `lanes` that are below `end`, one by one.
 template <typename Op, typename T>
-__noinline__ T fold(unsigned lanes, T value, unsigned end) {
+T fold(unsigned lanes, T value, unsigned end) {
   T result = Op::template identity<T>();
   for (unsigned rest = lanes; rest != 0; rest &= rest - 1) {
     const unsigned source = __ffs(rest) - 1;
@@ -107,28 +102,71 @@ __noinline__ T fold(unsigned lanes, T value, unsigned end) {
   return result;
 }
 
+struct Fence {
+  static constexpr unsigned kind = 0;
+  static void among(unsigned lanes) { __syncwarp(lanes); }
+};
+
+struct Vote {
+  static constexpr unsigned kind = 1;
+  static unsigned among(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote); }
+};
+
+struct Shuffle {
+  static constexpr unsigned kind = 2;
+  template <typename T>
+  static T among(unsigned lanes, T value, unsigned source) {
+    const T other = read_lane(lanes, value, source);
+    return lanes == all_lanes || (lanes >> source & 1) != 0 ? other : T();
+  }
+};
+
+template <typename Op>
+struct Reduce {
+  static constexpr unsigned kind = 3;
+  template <typename T>
+  static T among(unsigned lanes, T value) {
+    if (lanes != all_lanes) return fold<Op>(lanes, value, simd_width);
+#pragma unroll
+    for (unsigned step = simd_width / 2; step > 0; step /= 2)
+      value = Op::apply(value, __shfl_xor_sync(all_lanes, value, step));
+    return value;
+  }
+};
+
+template <typename Op>
+struct Scan {
+  static constexpr unsigned kind = 4;
+  template <typename T>
+  static T among(unsigned lanes, T value) {
+    if (lanes != all_lanes) return fold<Op>(lanes, value, lane());
+#pragma unroll
+    for (unsigned step = 1; step < simd_width; step *= 2) {
+      const T other = __shfl_up_sync(all_lanes, value, step);
+      if (lane() >= step) value = Op::apply(other, value);
+    }
+    value = __shfl_up_sync(all_lanes, value, 1);
+    return lane() == 0 ? Op::template identity<T>() : value;
+  }
+};
+
+inline void simd_barrier() { exchange<Fence>(); }
+inline unsigned ballot(bool vote) { return exchange<Vote>(vote); }
+
+template <typename T>
+T shuffle(T value, unsigned source) {
+  return exchange<Shuffle>(value, source);
+}
+
 template <typename Op, typename T>
 T reduce(T value) {
-  const unsigned lanes = meet(position_of<T>(Reduce));
-  if (lanes != all_lanes) return fold<Op>(lanes, value, simd_width);
-#pragma unroll
-  for (unsigned step = simd_width / 2; step > 0; step /= 2)
-    value = Op::apply(value, __shfl_xor_sync(all_lanes, value, step));
-  return value;
+  return exchange<Reduce<Op>>(value);
 }
 
 /// Over the lanes below this one.
 template <typename Op, typename T>
 T scan(T value) {
-  const unsigned lanes = meet(position_of<T>(Scan));
-  if (lanes != all_lanes) return fold<Op>(lanes, value, lane());
-#pragma unroll
-  for (unsigned step = 1; step < simd_width; step *= 2) {
-    const T other = __shfl_up_sync(all_lanes, value, step);
-    if (lane() >= step) value = Op::apply(other, value);
-  }
-  value = __shfl_up_sync(all_lanes, value, 1);
-  return lane() == 0 ? Op::template identity<T>() : value;
+  return exchange<Scan<Op>>(value);
 }
 
 /// Adds the product of two matrices, given by each lane's pair of elements. All lanes call it.

@@ -247,8 +247,9 @@ V nextafter(A from, B towards) {
 
 template <typename A, typename = Common<A>>
 constexpr bool any(A a) {
-  return part_among<bool, 0>(a) | part_among<bool, 1>(a) | part_among<bool, 2>(a) |
-         part_among<bool, 3>(a);
+  bool found = false;
+  for (int i = 0; i < width<A>; ++i) found |= bool(part_at(a, i));
+  return found;
 }
 
 template <typename A, typename = Common<A>>
@@ -260,9 +261,8 @@ template <typename A, typename B, typename V = Common<A, B>, Requires<is_vector<
 constexpr ElementOf<V> dot(A a, B b) {
   using Sums = Like<V, Wide<ElementOf<V>>>;
   const Sums products = Sums(a) * Sums(b);
-  auto sum = products.x + products.y;
-  if constexpr (width < V >> 2) sum += products.z;
-  if constexpr (width < V >> 3) sum += products.w;
+  auto sum = products[0];
+  for (int i = 1; i < width<V>; ++i) sum += products[i];
   return sum;
 }
 

@@ -55,6 +55,8 @@ template <int Index, typename T>
 constexpr ElementOf<T> part(T value) {
   if constexpr (!is_vector<T>) {
     return value;
+  } else if constexpr (width<T> > 4) {
+    return value[Index];
   } else if constexpr (Index == 0) {
     return value.x;
   } else if constexpr (Index == 1) {
@@ -80,6 +82,20 @@ constexpr T part_among(First first, Rest... rest) {
   }
 }
 
+template <typename T, int Index, typename... Values>
+constexpr T part_or_all(Values... values) {
+  return part_among < T, (width<Values> + ...) == 1 ? 0 : Index > (values...);
+}
+
+template <typename T>
+constexpr ElementOf<T> part_at(const T& value, int index) {
+  if constexpr (is_vector<T>) {
+    return value[index];
+  } else {
+    return value;
+  }
+}
+
 /// Calls `f` part by part.
 template <typename Result, typename F, typename... Values>
 constexpr Result map(F f, Values... values) {
@@ -89,9 +105,13 @@ constexpr Result map(F f, Values... values) {
     return {f(part<0>(values)...), f(part<1>(values)...)};
   } else if constexpr (width<Result> == 3) {
     return {f(part<0>(values)...), f(part<1>(values)...), f(part<2>(values)...)};
-  } else {
+  } else if constexpr (width<Result> == 4) {
     return {f(part<0>(values)...), f(part<1>(values)...), f(part<2>(values)...),
             f(part<3>(values)...)};
+  } else {
+    Result result{};
+    for (int i = 0; i < width<Result>; ++i) result[i] = f(part_at(values, i)...);
+    return result;
   }
 }
 
@@ -102,16 +122,36 @@ namespace types {
     T name, colour;                \
   }
 
+struct Laid {};
+
+/// Each is made of values that are laid end to end, or of one scalar for all its parts.
 template <typename T, int Slots>
 struct Storage {
-  static_assert(Slots == 4, "a vector has 2, 3 or 4 parts");
+  T parts[Slots];
+
+  Storage() = default;
+  template <typename... Values>
+  Storage(Laid, Values... values) {
+    int end = 0;
+    const auto append = [&](auto value) {
+      for (int i = 0; i < width<decltype(value)>; ++i) parts[end++] = T(part_at(value, i));
+    };
+    (append(values), ...);
+    for (int i = (width<Values> + ...); i < Slots; ++i) parts[i] = parts[0];
+  }
+};
+#define FERRULE_TAKE(name, index) name(part_or_all<T, index>(values...))
+template <typename T>
+struct Storage<T, 4> {
   FERRULE_PART(x, r);
   FERRULE_PART(y, g);
   FERRULE_PART(z, b);
   FERRULE_PART(w, a);
 
   Storage() = default;
-  constexpr Storage(T x, T y, T z, T w) : x(x), y(y), z(z), w(w) {}
+  template <typename... Values>
+  constexpr Storage(Laid, Values... values)
+      : FERRULE_TAKE(x, 0), FERRULE_TAKE(y, 1), FERRULE_TAKE(z, 2), FERRULE_TAKE(w, 3) {}
 };
 template <typename T>
 struct Storage<T, 3> {
@@ -120,7 +160,9 @@ struct Storage<T, 3> {
   FERRULE_PART(z, b);
 
   Storage() = default;
-  constexpr Storage(T x, T y, T z, T) : x(x), y(y), z(z) {}
+  template <typename... Values>
+  constexpr Storage(Laid, Values... values)
+      : FERRULE_TAKE(x, 0), FERRULE_TAKE(y, 1), FERRULE_TAKE(z, 2) {}
 };
 template <typename T>
 struct Storage<T, 2> {
@@ -128,7 +170,8 @@ struct Storage<T, 2> {
   FERRULE_PART(y, g);
 
   Storage() = default;
-  constexpr Storage(T x, T y, T, T) : x(x), y(y) {}
+  template <typename... Values>
+  constexpr Storage(Laid, Values... values) : FERRULE_TAKE(x, 0), FERRULE_TAKE(y, 1) {}
 };
 
 /// A swizzle that is assigned to.
@@ -153,28 +196,28 @@ struct Vector : Storage<T, Count == 3 && !IsPacked ? 4 : Count> {
 
   Vector() = default;
   template <typename U, Requires<is_number<U>> = 0>
-  constexpr Vector(U value) : Base(T(value), T(value), T(value), T(value)) {}
+  constexpr Vector(U value) : Base(Laid(), T(value)) {}
   template <typename... Values,
             Requires<(sizeof...(Values) > 1 && (width<Values> + ... + 0) == Count)> = 0>
-  constexpr Vector(Values... values)
-      : Base(part_among<T, 0>(values...), part_among<T, 1>(values...), part_among<T, 2>(values...),
-             part_among<T, 3>(values...)) {}
+  constexpr Vector(Values... values) : Base(Laid(), values...) {}
   template <typename U, bool Packing, Requires<!is_same_v<T, U>> = 0>
-  constexpr explicit Vector(Vector<U, Count, Packing> other)
-      : Base(T(other.x), T(other.y), part_among<T, 2>(other), part_among<T, 3>(other)) {}
-  constexpr Vector(Vector<T, Count, !IsPacked> other)
-      : Base(other.x, other.y, part_among<T, 2>(other), part_among<T, 3>(other)) {}
+  constexpr explicit Vector(Vector<U, Count, Packing> other) : Base(Laid(), other) {}
+  constexpr Vector(Vector<T, Count, !IsPacked> other) : Base(Laid(), other) {}
 
   T& operator[](int index) { return reinterpret_cast<T*>(this)[index]; }
   constexpr const T& operator[](int index) const {
-    if (!__builtin_is_constant_evaluated()) return reinterpret_cast<const T*>(this)[index];
-    if constexpr (Count > 3) {
-      if (index == 3) return this->w;
+    if constexpr (Count <= 4) {
+      if (__builtin_is_constant_evaluated()) {
+        if constexpr (Count > 3) {
+          if (index == 3) return this->w;
+        }
+        if constexpr (Count > 2) {
+          if (index == 2) return this->z;
+        }
+        return index == 1 ? this->y : this->x;
+      }
     }
-    if constexpr (Count > 2) {
-      if (index == 2) return this->z;
-    }
-    return index == 1 ? this->y : this->x;
+    return reinterpret_cast<const T*>(this)[index];
   }
 
   template <int... Indices>
