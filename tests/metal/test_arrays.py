@@ -83,3 +83,25 @@ def test_products_of_tensors_at_8_bytes_past_16(tmp_path):
         np.testing.assert_array_equal(x @ loaded["c"].T, w[:rows] @ w.T)
         quantized = (mx.quantized_matmul(x, q, *factors, bits=8) for q in (loaded["b"], packed))
         np.testing.assert_array_equal(*quantized)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "key_size", "value_size", "options"),
+    [
+        (mx.bfloat16, 64, 64, {"mask": "causal", "sinks": mx.array([1.0, -np.inf])}),
+        (mx.float32, 20, 40, {"window_size": 9, "mask": mx.arange(45 * 70).reshape(45, 70) > 99}),
+        (mx.float16, 256, 8, {}),
+    ],
+)
+def test_a_prompts_attention_is_one_kernel(dtype, key_size, value_size, options):
+    shapes = (1, 2, 45, key_size), (1, 1, 70, key_size), (1, 1, 70, value_size)
+    operands = [mx.random.normal(shape, dtype, key=mx.random.key(shape[2])) for shape in shapes]
+    mx.eval(operands)
+    got = mx.fast.scaled_dot_product_attention(*operands, scale=0.1, **options)
+    ferrule.profile.reset()
+    ferrule.profile.enable(True)
+    mx.eval(got)
+    ferrule.profile.enable(False)
+    assert "matrix_attention" in ferrule.profile.report()
+    want = mx.fast.scaled_dot_product_attention(*operands, scale=0.1, stream=mx.cpu, **options)
+    assert mx.allclose(got, want, 0, 4 * mx.finfo(dtype).eps)

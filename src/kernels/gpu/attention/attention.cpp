@@ -57,7 +57,10 @@ StepKind kind_of(const AttentionShape& shape, int step) {
 class GpuAttention final : public AttentionKernel {
  public:
   explicit GpuAttention(const Device& device) {
-    if (device.info().backend != Backend::Cuda) return;
+    if (device.info().backend == Backend::Metal) {
+      flash_attentions_.push_back(make_matrix_attention());
+      return;
+    }
     flash_attentions_.push_back(make_cudnn_attention(device));
     flash_attentions_.push_back(make_tensor_core_attention(device));
   }

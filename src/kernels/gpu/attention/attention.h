@@ -24,6 +24,7 @@ class AttentionKernel {
 std::unique_ptr<AttentionKernel> make_gpu_attention(const Device& device);
 std::unique_ptr<AttentionKernel> make_cudnn_attention(const Device& device);
 std::unique_ptr<AttentionKernel> make_tensor_core_attention(const Device& device);
+std::unique_ptr<AttentionKernel> make_matrix_attention();
 
 /// As in scores.device.h.
 struct AttentionForm {

@@ -23,6 +23,9 @@ enum Bound : int { bound_of_q, bound_of_k, bound_of_v, bound_of_peaks, bound_cou
 /// How many of a row's parts a thread merges.
 enum : int { parts_for_thread = 16 };
 
+/// Of a threadgroup of the FlashAttention for Metal.
+enum : int { matrix_attention_queries = 32 };
+
 struct ScoreArrayParameters {
   long strides[4];
   long first_cell;

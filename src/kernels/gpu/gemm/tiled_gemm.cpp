@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "ferrule/metal.h"
 #include "kernels/gpu/gemm/gemm_encoding.h"
 #include "kernels/gpu/gemm/gemm_parameters.device.h"
 #include "kernels/gpu/reduce/teams.h"
@@ -11,6 +12,13 @@ namespace ferrule::detail {
 namespace {
 
 using Engine = GemmChoice::Engine;
+
+/// Every Mac's own GPU has the instructions, and a virtual one has no generation.
+bool suits_matrix_core(const GemmChoice& choice) {
+  const std::optional<DeviceInfo> info = metal::device_info();
+  return info && info->generation && choice.rows >= 16 && choice.columns >= 32 &&
+         choice.depth % (8 * choice.slices) == 0;
+}
 
 /// As `TiledGemm::Memory`, or a little more.
 std::uint32_t shared_bytes(const GemmEncoding& gemm) {
@@ -36,13 +44,15 @@ KernelDefinition define_tiled_gemm(const GemmEncoding& gemm) {
   const GemmChoice& choice = gemm.choice;
   const bool is_mma = choice.engine == Engine::Mma;
   const std::string type = kernel_type(gemm.problem.dtype);
+  const std::string sizes = fmt::format("{}, {}, {}", choice.rows, choice.columns, choice.depth);
+  const std::string shares = fmt::format("{}, {}, {}", sizes, choice.down, choice.across);
   const std::string core =
-      is_mma ? fmt::format("MmaCore<{}, {}", type, kernel_type(gemm.handed_dtype()))
-             : fmt::format("FmaCore<Wide<{}>", type);
+      is_mma ? fmt::format("MmaCore<{}, {}, {}>", type, kernel_type(gemm.handed_dtype()), shares)
+      : suits_matrix_core(choice) ? fmt::format("MatrixCore<{}>", sizes)
+                                  : fmt::format("FmaCore<Wide<{}>, {}>", type, shares);
   KernelDefinition definition = gemm.define(is_mma ? "mma_gemm" : "tiled_gemm");
   definition.declarations =
-      fmt::format("using Gemm = TiledGemm<{}, {}, {}, {}, {}, {}>, {}, {}>;\n", core, choice.rows,
-                  choice.columns, choice.depth, choice.down, choice.across,
+      fmt::format("using Gemm = TiledGemm<{}, {}, {}>;\n", core,
                   gemm.problem.operands[0].along_depth, gemm.problem.operands[1].along_depth);
   definition.max_threads = shader::gemm_tile_threads;
   definition.resident_groups = 2;

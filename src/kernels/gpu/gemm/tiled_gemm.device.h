@@ -142,3 +142,7 @@ struct TiledGemm {
 };
 
 }  // namespace ferrule::shader
+
+#ifdef __METAL_VERSION__
+#include "ferrule/gpu/matrix_core.h"
+#endif
