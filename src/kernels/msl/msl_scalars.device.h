@@ -3,8 +3,12 @@
 #pragma once
 
 #define __METAL_VERSION__ 320
+#define __METAL__ 1
 #define __HAVE_BFLOAT__ 1
 #define METAL_FUNC inline
+#define coherent(scope) volatile
+#undef assert
+#define assert(...) void()
 
 #define INFINITY __builtin_bit_cast(float, 0x7f800000)
 #define NAN __builtin_bit_cast(float, 0x7fc00000)

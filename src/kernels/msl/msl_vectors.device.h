@@ -220,8 +220,9 @@ struct Vector : Storage<T, Count == 3 && !IsPacked ? 4 : Count> {
     return reinterpret_cast<const T*>(this)[index];
   }
 
+  /// It is const, so that a write to the copy does not pass unnoticed.
   template <int... Indices>
-  constexpr Vector<T, sizeof...(Indices)> swizzle() const {
+  constexpr const Vector<T, sizeof...(Indices)> swizzle() const {
     static_assert(((Indices < Count) && ...), "the swizzle names a part that the vector lacks");
     return {part<Indices>(*this)...};
   }
