@@ -88,7 +88,7 @@ def test_products_of_tensors_at_8_bytes_past_16(tmp_path):
 @pytest.mark.parametrize(
     ("dtype", "key_size", "value_size", "options"),
     [
-        (mx.bfloat16, 64, 64, {"mask": "causal", "sinks": mx.array([1.0, -np.inf])}),
+        (mx.bfloat16, 64, 64, {"mask": "causal", "sinks": mx.array([1.0, -np.inf], mx.bfloat16)}),
         (mx.float32, 20, 40, {"window_size": 9, "mask": mx.arange(45 * 70).reshape(45, 70) > 99}),
         (mx.float16, 256, 8, {}),
     ],

@@ -76,9 +76,8 @@ TEST_CASE("the default limit follows the working set") {
     // The CPU and Metal have one memory, and so one limit.
     const DeviceInfo info = metal::device_info().value_or(device.info());
     const auto working_set = static_cast<double>(info.recommended_working_set);
-    const double expected = metal::is_available()
-                                ? std::min(1.5 * working_set, 0.95 * info.memory_size)
-                                : 0.95 * working_set;
+    const double expected =
+        metal::is_available() ? std::min(working_set, 0.95 * info.memory_size) : 0.95 * working_set;
     CHECK(device.memory().memory_limit == doctest::Approx(expected));
   }
 }
