@@ -160,7 +160,7 @@ _CASES = [
     Case("matrix product", lambda a, b: a @ b, [(130, 70), (70, 129)]),
     Case("transposed product", lambda a, b: a.T @ b.T, [(67, 130), (129, 67)]),
     Case("product and epilogue", lambda a, b: mx.abs(a @ b).max(1), [(131, 12), (12, 300)]),
-    Case("deep product and epilogue", lambda a, b: (a @ b).max(1), [(100, 70), (70, 64)]),
+    Case("deep product and epilogue", lambda a, b: (a @ b).max(1), [(260, 32), (32, 300)]),
     Case("batch of products", lambda a, b: a @ b.T, [(2, 130, 64), (136, 64)]),
     Case("4-bit product", lambda x, w: _quantized_product(x, w, 4), [(1, 192), (9, 192)]),
     Case("3-bit product", lambda x, w: _quantized_product(x, w, 3), [(5, 192), (9, 192)]),
