@@ -237,9 +237,7 @@ HWY_NOINLINE void join_channels(T* to, Rows<const T> from, std::int64_t count) {
 /// Into contiguous rows. False if neither side has such channels.
 template <typename T, int Channels = 2>
 bool copy_channels(Rows<T> to, const T* from, TileStrides in, TileSize size) {
-  // One permutation spreads words as quickly.
-  const bool spreads_words = sizeof(T) == 4 && lanes<T> >= 8 && in.column == 0;
-  if (size.columns == Channels && to.stride == Channels && in.row == 1 && !spreads_words &&
+  if (size.columns == Channels && to.stride == Channels && in.row == 1 &&
       size.rows >= square_side<T>) {
     join_channels<Channels, T>(to.data, {from, in.column}, size.rows);
   } else if (in.column != Channels || size.columns <= square_side<T>) {

@@ -16,7 +16,6 @@ namespace {
 
 /// Stands for the op of a scatter that overwrites.
 constexpr MapOp overwrite = MapOp::Select;
-constexpr std::int64_t shortest_prefetched_bytes = 24;
 
 /// Calls `take(i, offset_bytes)` for the first runs of a table, and prefetches those that follow.
 template <typename Take>
@@ -25,9 +24,10 @@ HWY_INLINE void for_each_run(const std::byte* table, std::span<const std::int64_
   // The processor follows a longer run by itself.
   const std::int64_t bytes = std::min<std::int64_t>(size.columns * element_bytes, 8 * line_bytes);
   const std::int64_t ahead = bytes > 4 * line_bytes ? runs_ahead / 2 : runs_ahead;
-  // It has enough short runs under way by itself.
-  const std::int64_t prefetching =
-      bytes < shortest_prefetched_bytes ? 0 : std::min(size.rows, std::ssize(offsets) - ahead);
+  // Short runs take so little time each that all must be asked for at once.
+  const bool is_short = bytes <= line_bytes / 2;
+  for (std::int64_t i = 0; is_short && i < size.rows; ++i) prefetch(table, offsets[i] * element_bytes);
+  const std::int64_t prefetching = is_short ? 0 : std::min(size.rows, std::ssize(offsets) - ahead);
   std::int64_t i = 0;
   for (; i < prefetching; ++i) {
     const std::byte* const later = table + offsets[i + ahead] * element_bytes;

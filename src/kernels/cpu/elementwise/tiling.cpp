@@ -23,6 +23,9 @@ constexpr std::int64_t register_budget_bytes = 16 * kibibyte;
 constexpr std::int64_t smallest_tile = 192;
 /// What a tile has even if its registers then pass the budget.
 constexpr std::int64_t shortest_best_tile = 512;
+/// Long rows that are read where they lie are stacked up to this size, even past the budget. What
+/// a tile takes to start, and to reduce a row across lanes, is mostly waiting.
+constexpr std::int64_t stacked_elements = 4096;
 /// The size of a tile that is only read where it lies.
 constexpr std::int64_t most_in_place = 16 * 1024;
 /// The same for whole rows, if it needs no register. Memory stands idle between two tiles.
@@ -54,9 +57,9 @@ class Tiler {
     if (is_whole && is_better_planar()) tiling_.column_axis = tiling_.kept_rank - 1;
     tiling_.inner_axis = tiling_.column_axis;
     length_ = shape_[tiling_.column_axis];
+    if (element_count(shape_) >= 1024) choose_non_temporal_outputs();
     tile();
     if (is_whole && tiling_.rank > 2) tile_in_groups();
-    if (element_count(shape_) >= 1024) choose_non_temporal_outputs();
     if (program_.only_copies) tile_large_transposition();
     const TileSize tile = tiling_.tile;
     const std::int64_t row_values = tiling_.reduces_columns() ? tile.rows : tile.columns;
@@ -140,7 +143,8 @@ class Tiler {
                .tile = {},
                .inner_axis = inner,
                .grouped = grouped,
-               .group_length = shape_[inner]};
+               .group_length = shape_[inner],
+               .non_temporal_outputs = tiling_.non_temporal_outputs};
     length_ = shape_[outer] * shape_[inner];
     tile();
   }
@@ -166,6 +170,12 @@ class Tiler {
     // These take several rows where they lie.
     const bool reduces_dense_rows = tiling_.reduces_columns() && !has_repeats && copied == 0;
     return program_.only_reduces_loads || reduces_dense_rows ? smallest_tile : 640;
+  }
+
+  /// Whether a tile should have several rows although they are long.
+  [[nodiscard]] bool stacks_long_rows() const {
+    return extent_ != Extent::PartOfRows && !is_grouped() && suits_strides(program_, length_) &&
+           program_.read_by_index == 0 && tiling_.non_temporal_outputs == 0;
   }
 
   /// Those that would leave the cache before they are read, unless they are updated in place.
@@ -286,7 +296,9 @@ class Tiler {
     } else {
       tiling_.row_axis = stacking_axis(begin, end);
       tiling_.tile.columns = columns_within(capacity);
-      if (tiling_.row_axis < 0 || length_ >= long_row_) return;
+      if (tiling_.row_axis < 0 || (length_ >= long_row_ && !stacks_long_rows())) return;
+      if (length_ >= long_row_ && length_ == tiling_.tile.columns)
+        capacity = std::min(std::max(capacity, stacked_elements), largest);
     }
     tiling_.tile.rows = rows_that_fit(capacity);
   }
@@ -374,7 +386,12 @@ class Tiler {
     if (one_run && length >= long_row_ && length <= longest_whole) {
       tiling_.row_axis = tiling_.kept_rank - 1;
       tiling_.tile.columns = length;
-      if (program_.rereads_rows() || !has_dense_rows()) return;
+      if (program_.rereads_rows() || !has_dense_rows()) {
+        // So few rows need no more room for their Row values than one does.
+        const std::int64_t room = std::min({stacked_elements, largest_tile(whole, true), granule * length});
+        if (stacks_long_rows() && !tiling_.reduces_in_place) tiling_.tile.rows = rows_that_fit(room);
+        return;
+      }
       const std::int64_t capacity =
           std::min(whole.element_registers <= 2 ? most_in_place : 2 * best_tile(whole, false),
                    largest_tile(whole, false));
@@ -408,7 +425,10 @@ class Tiler {
     // Only narrow units give several tasks, and are still in the cache for the next sweep.
     tiling_.row_axis = stacking_axis(tiling_.kept_rank, tiling_.rank);
     const std::int64_t length = shape_[tiling_.row_axis];
-    const std::int64_t width = std::max<std::int64_t>(64, round_down(capacity / length, 64));
+    // A few planes that lie far apart are each read in runs of many cache lines.
+    const bool is_transposed = transposed_axis(tiling_.kept_rank, tiling_.rank) >= 0;
+    const std::int64_t narrowest = length <= (is_transposed ? 4 : 2 * granule) ? 256 : 64;
+    const std::int64_t width = std::max(narrowest, round_down(capacity / length, 64));
     tiling_.tile.columns = columns_within(std::min(width, capacity));
     tiling_.multipass = launch_.reduced_rank > 1 ||
                         length * tiling_.tile.columns > largest_tile(program_.whole, false);
