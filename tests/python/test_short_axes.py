@@ -28,7 +28,7 @@ def test_channels_are_split_and_joined(dtype, channels):
         same(a + a[:, 1:2], x + x[:, 1:2])
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int32])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int32, np.uint32])
 @pytest.mark.parametrize(
     ("rows", "columns"), [(2, 9), (3, 200), (5, 16), (7, 33), (38, 64), (41, 97)]
 )

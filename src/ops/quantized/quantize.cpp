@@ -1,6 +1,7 @@
 #include "ferrule/ops/quantized.h"
 
 #include <limits>
+#include <numbers>
 
 #include "ferrule/ops.h"
 #include "graph/trace.h"
@@ -30,7 +31,9 @@ Array small_codes(const Array& x, int exponent_bits, int fraction_bits, double l
   const int units_in_one = 1 << ((1 << (exponent_bits - 1)) - 2 + fraction_bits);
   const Array units = minimum(abs(x), largest) * units_in_one;
   // A logarithm that rounds across a power of two leads to the same code.
-  const Array shift = maximum(astype(log2(units), Dtype::Int32), fraction_bits) - fraction_bits;
+  const Array shift =
+      maximum(astype(log(units) * std::numbers::log2e, Dtype::Int32), fraction_bits) -
+      fraction_bits;
   const Array size = astype(round(units / (1 << shift)), Dtype::Int32) + (shift << fraction_bits);
   const int sign = 1 << (exponent_bits + fraction_bits);
   return where(isnan(x), sign - 1, size) | where(x < 0 || 1 / x < 0, sign, 0);

@@ -57,10 +57,10 @@ class Trial {
   [[nodiscard]] Dtype dtype_of(int value) const { return builder.program.code[value].dtype; }
   int cast(int value, Dtype dtype) { return builder.map(Cast, dtype, {value}); }
 
-  void check() {
+  void check(int fewest_lanes = 8) {
     INFO(builder.program.name(), " over ", to_string(shape_));
     for_each_target([&] {
-      if (cpu::vector_lanes() < 8) return;
+      if (cpu::vector_lanes() < fewest_lanes) return;
       const std::vector<double> expected = run(false);
       const std::uint64_t loops_before = cpu::assembled_loop_count();
       const std::vector<double> actual = run(true);
@@ -151,7 +151,7 @@ void check_op(MapOp op, Dtype operand, Dtype result) {
   for (int& arg : args)
     arg = trial.load(op == Select && &arg == args.data() ? Dtype::Bool : operand);
   trial.store(trial.builder.map(op, result, args));
-  trial.check();
+  trial.check(operand == Dtype::Float64 ? 16 : 8);
 }
 
 TEST_CASE("each assembled op gives the bits of its loop" * doctest::skip(is_skipped())) {
@@ -162,9 +162,6 @@ TEST_CASE("each assembled op gives the bits of its loop" * doctest::skip(is_skip
     for (const MapOp op : binary_ops) {
       if (dtype != Dtype::Int32 || op != Divide) check_op(op, dtype, dtype);
     }
-    for (const MapOp op : {BitwiseAnd, BitwiseOr, BitwiseXor}) {
-      if (dtype == Dtype::Int32) check_op(op, dtype, dtype);
-    }
     for (const MapOp op : relations) check_op(op, dtype, Dtype::Bool);
     check_op(Select, dtype, dtype);
     check_op(Cast, Dtype::Bool, dtype);
@@ -173,6 +170,18 @@ TEST_CASE("each assembled op gives the bits of its loop" * doctest::skip(is_skip
       if (result != dtype) check_op(Cast, dtype, result);
     }
   }
+}
+
+TEST_CASE("so do the ops on bits, and those on doubles" * doctest::skip(is_skipped())) {
+  for (const Dtype dtype : {Dtype::Int32, Dtype::UInt32}) {
+    for (const MapOp op : {Multiply, BitwiseAnd, BitwiseOr, BitwiseXor, LeftShift, RightShift})
+      check_op(op, dtype, dtype);
+  }
+  check_op(Cast, Dtype::UInt32, Dtype::Float32);
+  for (const MapOp op : {Abs, Negative, Sign, Floor, Round, Sqrt, Rsqrt, Select})
+    check_op(op, Dtype::Float64, Dtype::Float64);
+  for (const MapOp op : binary_ops) check_op(op, Dtype::Float64, Dtype::Float64);
+  for (const MapOp op : relations) check_op(op, Dtype::Float64, Dtype::Bool);
 }
 
 TEST_CASE("assembled programs give the bits of interpreted ones" * doctest::skip(is_skipped())) {

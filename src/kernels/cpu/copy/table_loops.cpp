@@ -26,7 +26,8 @@ HWY_INLINE void for_each_run(const std::byte* table, std::span<const std::int64_
   const std::int64_t ahead = bytes > 4 * line_bytes ? runs_ahead / 2 : runs_ahead;
   // Short runs take so little time each that all must be asked for at once.
   const bool is_short = bytes <= line_bytes / 2;
-  for (std::int64_t i = 0; is_short && i < size.rows; ++i) prefetch(table, offsets[i] * element_bytes);
+  for (std::int64_t i = 0; is_short && i < size.rows; ++i)
+    prefetch(table, offsets[i] * element_bytes);
   const std::int64_t prefetching = is_short ? 0 : std::min(size.rows, std::ssize(offsets) - ahead);
   std::int64_t i = 0;
   for (; i < prefetching; ++i) {

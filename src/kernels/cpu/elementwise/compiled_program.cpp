@@ -14,7 +14,8 @@ namespace {
 std::int64_t choose_piece(const Schedule& schedule, std::size_t widest_bytes) {
   const std::size_t fitting =
       32 * kibibyte / (std::max(schedule.local_registers, 1) * widest_bytes);
-  return std::clamp<std::int64_t>(std::bit_floor(fitting), vectors_in_turn * granule, 512);
+  return std::clamp<std::int64_t>(std::bit_floor(fitting), vectors_in_turn * granule,
+                                  widest_bytes == 1 ? 2048 : 512);
 }
 
 void assemble_strips(Schedule& schedule, std::vector<std::unique_ptr<AssembledStrip>>& strips) {

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 #include <optional>
+#include <variant>
 
 #include "base/cancellation.h"
 #include "kernels/cpu/copy/transposition.h"
@@ -19,6 +20,7 @@ namespace {
 
 /// In elements. A smaller tile is over before a prefetch could help.
 constexpr std::int64_t least_prefetched = 256;
+constexpr std::int64_t fewest_prefetched_tiles = 128;
 
 template <typename T>
 void count_up(T* to, T first, T step, std::int64_t count) {
@@ -202,15 +204,18 @@ class Interpreter {
     });
   }
 
+  /// Of a tile: its address, or its first index.
+  using Origin = std::variant<const std::byte*, std::int64_t>;
+
   /// Makes what `copy(to)` writes the step's value. A broadcast operand's tile is likely to be a
   /// later tile too. So if there is room, it goes to a register that no other step overwrites.
   template <typename Copy>
-  void lay_out(const Step& step, const std::byte* from, const Copy& copy) {
+  void lay_out(const Step& step, const Origin& from, const Copy& copy) {
     const bool may_repeat =
         step.level == Level::Element &&
         (step.action == Action::Spread
              ? tiling_.multipass && !tiling_.reduces_columns()
-             : step.action == Action::Load && (tiling_.broadcast >> step.slot & 1) != 0);
+             : step.action != Action::Gather && (tiling_.broadcast >> step.slot & 1) != 0);
     int index = 0;
     while (may_repeat && index < repeat_count_ && repeats_[index].step != &step) ++index;
     std::byte* const spare =
@@ -240,6 +245,22 @@ class Interpreter {
     return false;
   }
 
+  /// Has the strips prefetch an operand's next tile, if that lies close together. One that is not
+  /// dense may be prefetched for nothing, which a small launch would notice.
+  void prefetch_after(int slot, const std::byte* tile, TileStrides strides, std::int64_t bytes) {
+    const TileSize size = cursor_.size();
+    if (size.count() < least_prefetched) return;
+    if (!is_dense(strides, size)) {
+      const std::int64_t span =
+          bytes * ((size.rows - 1) * strides.row + (size.columns - 1) * strides.column);
+      if (tiling_.units * tiling_.tiles_per_unit < fewest_prefetched_tiles || strides.row < 0 ||
+          strides.column < 0 || span < std::int64_t{line_bytes} || span > 16 * size.count())
+        return;
+      for (bytes = 1; bytes < 8 && 5 * bytes * size.count() < 4 * span;) bytes *= 2;
+    }
+    prefetcher_.add(slot, tile, bytes, size.count());
+  }
+
   void load(const Step& step) {
     const std::byte* const from = cursor_.address_of(step.slot, step.size);
     const TileStrides strides = cursor_.strides_of(step.slot, step.level);
@@ -265,8 +286,7 @@ class Interpreter {
         registers_[step.result] = in_operand(from, strides.column);
         return;
       }
-      if (cursor_.size().count() >= least_prefetched && is_dense(strides, cursor_.size()))
-        prefetcher_.add(step.slot, from, step.size, cursor_.size().count());
+      prefetch_after(step.slot, from, strides, step.size);
     }
     take(step, from, strides, may_stay);
   }
@@ -284,14 +304,16 @@ class Interpreter {
     if (!is_grouped && is_uniform(strides, size)) return registers_.set_uniform(step, &first);
     const std::int64_t length = is_grouped ? tiling_.group_length : size.columns;
     const std::int64_t group_stride = is_grouped ? cursor_.group_strides_of(step.slot).group : 0;
-    visit_width(step.size, [&]<typename T>(std::type_identity<T>) {
-      T* to = reinterpret_cast<T*>(registers_.body(step.result));
+    const auto count = [&]<typename T>(T* to) {
       for (std::int64_t row = 0; row < size.rows; ++row) {
         for (std::int64_t group = 0; group * length < size.columns; ++group, to += length)
           count_up<T>(to, first + row * strides.row + group * group_stride, strides.column, length);
       }
+    };
+    lay_out(step, first, [&](std::byte* to) {
+      visit_width(step.size,
+                  [&]<typename T>(std::type_identity<T>) { count(reinterpret_cast<T*>(to)); });
     });
-    registers_[step.result] = in_register(registers_.body(step.result));
   }
 
   using IndexTiles = std::array<IndexTile, max_program_indices>;
@@ -312,6 +334,9 @@ class Interpreter {
         tile.data = cursor_.address_of(index.slot, job_.program->operands[index.slot].size);
         tile.strides = cursor_.strides_of(index.slot, step.level);
         if (overlaps(index.slot, job_.program->outputs)) later_rows = 0;
+        if (step.level == Level::Element)
+          prefetch_after(index.slot, tile.data, tile.strides,
+                         job_.program->operands[index.slot].size);
         continue;
       }
       later_rows = 0;
@@ -535,7 +560,7 @@ class Interpreter {
 
   struct Repeat {
     const Step* step;
-    const std::byte* from;
+    Origin from;
     TileSize size;
   };
   std::array<Repeat, 16> repeats_;

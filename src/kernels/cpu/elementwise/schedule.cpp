@@ -18,6 +18,11 @@ bool is_exact(MapOp op) {
   return std::find(ops.begin(), ops.end(), op) != ops.end();
 }
 
+/// Whether a cast between them changes none.
+bool have_same_bits(Dtype a, Dtype b) {
+  return a == b || (is_integer(a) && is_integer(b) && size_of(a) == size_of(b));
+}
+
 bool is_map(const Instruction& instruction, MapOp op) {
   return instruction.opcode == Opcode::Map && instruction.map_op == op;
 }
@@ -25,6 +30,9 @@ bool is_map(const Instruction& instruction, MapOp op) {
 int cost_in_strip(const Step& step) {
   return step.is_in_strip ? static_cast<int>(cost_of(step.meaning.op)) : 0;
 }
+
+enum StripKind : std::uint8_t { of_words, of_doubles, interpreted };
+constexpr int strip_kinds = 3;
 
 /// Turns instructions into steps, depth first from the stores, and then gives them registers.
 /// Until then a step's `args` are indices of nodes. A *sweep* is the element phase of a pass or its
@@ -77,7 +85,7 @@ class Scheduler {
     /// Both count the section's steps in the order that they run.
     int place = 0;
     int last_use = 0;
-    int strip = 0;                    ///< Of its section. The even ones suit the assembler.
+    int strip = 0;                    ///< Of its section. The kinds take turns.
     int spread = none;                ///< Of a Row value, the latest.
     std::uint32_t read_in_place = 0;  ///< A bit for each operand that is one of its indices.
     bool is_half_arithmetic = false;  ///< In bfloat16.
@@ -203,7 +211,8 @@ class Scheduler {
     const int arity = row_of(op).arity;
     const Dtype operand = code_[instruction.args[arity - 1]].dtype;
     const Dtype result = computed_as(instruction.dtype);
-    if (op == MapOp::Cast && computed_as(operand) == result) return emit_copy(instruction, sweep);
+    if (op == MapOp::Cast && have_same_bits(computed_as(operand), result))
+      return emit_copy(instruction, sweep);
 
     std::vector<int> args(instruction.args.begin(), instruction.args.begin() + arity);
     for (int& arg : args) arg = computed(arg, sweep);
@@ -379,23 +388,28 @@ class Scheduler {
            (action == Action::Gather && std::ranges::any_of(node.args, is_in_strip));
   }
 
-  /// Bools fill the vectors of their own loops, and would be widened in an assembled one.
-  [[nodiscard]] bool suits_assembler(const Node& node) const {
+  /// Bools fill the vectors of their own loops, so logic is assembled only where its operands are.
+  [[nodiscard]] StripKind kind_of(const Node& node) const {
     const Meaning& meaning = node.step.meaning;
+    if (!can_assemble(node.step)) return interpreted;
+    if (meaning.operand == Dtype::Float64) return of_doubles;
+    if (meaning.operand != Dtype::Bool || meaning.result != Dtype::Bool) return of_words;
     const auto is_assembled = [&](int arg) {
       return arg != none && nodes_[arg].step.suits_assembler;
     };
-    const bool is_logic = meaning.operand == Dtype::Bool && meaning.result == Dtype::Bool;
-    return can_assemble(node.step) && (!is_logic || std::ranges::any_of(node.args, is_assembled));
+    const auto* const arg = std::ranges::find_if(node.args, is_assembled);
+    return arg == node.args.end() ? interpreted
+                                  : static_cast<StripKind>(nodes_[*arg].strip % strip_kinds);
   }
 
   /// The first from `earliest` on that can take the step.
   void choose_strip(Node& node, int earliest) {
-    node.step.suits_assembler = suits_assembler(node);
+    const StripKind kind = kind_of(node);
+    node.step.suits_assembler = kind != interpreted;
     node.strip = earliest;
     for (int i = 0; i < node.step.arity; ++i)
       node.strip = std::max(node.strip, nodes_[node.args[i]].strip);
-    if ((node.strip % 2 == 0) != node.step.suits_assembler) ++node.strip;
+    while (node.strip % strip_kinds != kind) ++node.strip;
   }
 
   /// All that strips take in comes before them.
@@ -416,7 +430,7 @@ class Scheduler {
                         node.strip, index);
       if (!ends_strip(node)) continue;
       ++stage;
-      first_strip = round_up(last_strip + 1, 2);
+      first_strip = round_up(last_strip + 1, strip_kinds);
     }
     std::sort(keys.begin(), keys.end());
     std::vector<int> order;

@@ -29,7 +29,8 @@ class TilePrefetcher {
   [[nodiscard]] int operand_count() const { return count_; }
   [[nodiscard]] Tile tile(int operand) const { return next_[operand]; }
 
-  /// An operand's present tile, which is dense.
+  /// An operand's present tile, which has about so many bytes for each element. One that comes
+  /// twice counts once.
   void add(int slot, const std::byte* tile, std::int64_t element_bytes, std::int64_t count) {
     const std::byte* const before = std::exchange(earlier_[slot], tile);
     const std::int64_t step = before != nullptr ? tile - before : count * element_bytes;

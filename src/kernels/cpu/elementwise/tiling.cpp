@@ -388,8 +388,10 @@ class Tiler {
       tiling_.tile.columns = length;
       if (program_.rereads_rows() || !has_dense_rows()) {
         // So few rows need no more room for their Row values than one does.
-        const std::int64_t room = std::min({stacked_elements, largest_tile(whole, true), granule * length});
-        if (stacks_long_rows() && !tiling_.reduces_in_place) tiling_.tile.rows = rows_that_fit(room);
+        const std::int64_t room =
+            std::min({stacked_elements, largest_tile(whole, true), granule * length});
+        if (stacks_long_rows() && !tiling_.reduces_in_place)
+          tiling_.tile.rows = rows_that_fit(room);
         return;
       }
       const std::int64_t capacity =

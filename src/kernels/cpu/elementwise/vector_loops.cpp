@@ -1,4 +1,4 @@
-// The Map loops of the dtypes that need speed: float32, 16-bit floats and 32-bit integers.
+// The Map loops of the dtypes that need speed: float32, 16-bit floats, 32-bit integers and bool.
 #include "base/threefry.h"
 #include "kernels/cpu/elementwise/loops.h"
 #include "kernels/cpu/simd/targets.h"
@@ -177,6 +177,34 @@ void random_loop(std::byte* out, const Source* sources, std::int64_t count) {
   }
 }
 
+/// Any byte but 0 is true.
+template <MapOp op, typename D>
+HWY_INLINE std::int64_t combine_truths(D tag, std::byte* out, const Source* sources,
+                                       std::int64_t first, std::int64_t count) {
+  constexpr auto step = static_cast<std::int64_t>(hn::MaxLanes(D()));
+  const auto one = hn::Set(tag, 1);
+  const std::array own{sources[0], sources[row_of(op).arity - 1]};
+  for (; first + step <= count; first += step) {
+    const auto truth = [&](Source source) HWY_ATTR FERRULE_INLINE_LAMBDA {
+      const auto* const from = reinterpret_cast<const std::uint8_t*>(source.data);
+      return hn::Min(source.stride == 0 ? hn::Set(tag, *from) : hn::LoadU(tag, from + first), one);
+    };
+    const auto a = truth(own[0]);
+    const auto b = op == MapOp::BitwiseNot ? one : truth(own[1]);
+    hn::StoreU(op == MapOp::BitwiseAnd  ? hn::And(a, b)
+               : op == MapOp::BitwiseOr ? hn::Or(a, b)
+                                        : hn::Xor(a, b),
+               tag, reinterpret_cast<std::uint8_t*>(out) + first);
+  }
+  return first;
+}
+
+template <MapOp op>
+void logic_loop(std::byte* out, const Source* sources, std::int64_t count) {
+  const std::int64_t done = combine_truths<op>(Tag<std::uint8_t>(), out, sources, 0, count);
+  combine_truths<op>(hn::Full128<std::uint8_t>(), out, sources, done, count);
+}
+
 template <typename Half>
 void round_loop(std::byte* out, const Source* sources, std::int64_t count) {
   Reader<float> from(sources[0]);
@@ -216,6 +244,11 @@ MapLoop vector_map_loop(MapOp op, Dtype operand, Dtype result) {
   }
   if (op == MapOp::RandomWord) return &random_loop;
   return visit_op(op, [&]<MapOp each>() HWY_ATTR {
+    if constexpr (each == MapOp::BitwiseAnd || each == MapOp::BitwiseOr ||
+                  each == MapOp::BitwiseXor || each == MapOp::BitwiseNot ||
+                  each == MapOp::NotEqual) {
+      if (operand == Dtype::Bool) return MapLoop{&logic_loop<each>};
+    }
     if (operand == Dtype::Float32) return loop_of<each, float>();
     if (operand == Dtype::Int32) return loop_of<each, std::int32_t>();
     return operand == Dtype::UInt32 ? loop_of<each, std::uint32_t>() : nullptr;

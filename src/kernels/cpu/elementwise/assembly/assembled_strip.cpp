@@ -50,17 +50,21 @@ bool set_assembling(bool on) { return is_assembling().exchange(on); }
 std::uint64_t assembled_loop_count() { return loop_count; }
 
 bool can_assemble(const Step& step) {
-  return has_assembler && is_assembling() && vector_lanes() >= 8 && is_traceable(step);
+  return has_assembler && is_assembling() && is_traceable(step) &&
+         vector_lanes() >= (step.meaning.operand == Dtype::Float64 ? 16 : 8);
 }
 
 std::unique_ptr<AssembledStrip> AssembledStrip::of(std::span<const Step> strip) {
   Ports ports = ports_of(strip);
   if (ports.all.size() > most_ports) return nullptr;
-  return std::make_unique<AssembledStrip>(strip, std::move(ports), vector_lanes());
+  return std::make_unique<AssembledStrip>(strip, std::move(ports));
 }
 
-AssembledStrip::AssembledStrip(std::span<const Step> strip, Ports ports, int lanes)
-    : steps_(strip), ports_(std::move(ports)), lanes_(lanes) {}
+AssembledStrip::AssembledStrip(std::span<const Step> strip, Ports ports)
+    : steps_(strip),
+      ports_(std::move(ports)),
+      has_masks_(vector_lanes() == 16),
+      lanes_(vector_lanes() / (strip.front().meaning.operand == Dtype::Float64 ? 2 : 1)) {}
 
 AssembledStrip::~AssembledStrip() {
   for (const std::atomic<const Variant*>& variant : variants_) delete variant.load();
@@ -76,9 +80,9 @@ AssembledLoop AssembledStrip::loop_for(const LoopForm& form) const {
         try {
           if (!made) {
             made = std::make_unique<const Variant>(
-                form,
-                assemble({formula_of(steps_, ports_, form.shared(), lanes_ == 16), ports_.all, form,
-                          steps_.front().prefetch_to - steps_.front().prefetch_from, lanes_}));
+                form, assemble({formula_of(steps_, ports_, form.shared(), has_masks_), ports_.all,
+                                form, steps_.front().prefetch_to - steps_.front().prefetch_from,
+                                lanes_, has_masks_}));
           }
         } catch (const std::bad_alloc&) {
           return nullptr;
@@ -191,7 +195,7 @@ bool AssembledStrip::run_bands(Binding& binding, TileSize size) const {
 /// By the number of turns, of which a row's start and its edge each take about one more.
 bool AssembledStrip::prefers_bands(TileSize size) const {
   if (size.rows == 1 ||
-      (lanes_ < 16 && (size.rows % vectors_in_turn != 0 || size.columns % lanes_ != 0)))
+      (!has_masks_ && (size.rows % vectors_in_turn != 0 || size.columns % lanes_ != 0)))
     return false;
   const int shift = std::countr_zero(static_cast<unsigned>(lanes_));
   const std::int64_t vectors = (size.columns + lanes_ - 1) >> shift;

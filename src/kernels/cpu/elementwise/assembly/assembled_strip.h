@@ -45,7 +45,7 @@ class AssembledStrip {
 
   /// Null if it has too many ports. The steps must be traceable, and outlive it.
   static std::unique_ptr<AssembledStrip> of(std::span<const Step> strip);
-  AssembledStrip(std::span<const Step> strip, Ports ports, int lanes);
+  AssembledStrip(std::span<const Step> strip, Ports ports);
   AssembledStrip(const AssembledStrip&) = delete;
   AssembledStrip& operator=(const AssembledStrip&) = delete;
   ~AssembledStrip();
@@ -71,6 +71,7 @@ class AssembledStrip {
 
   std::span<const Step> steps_;
   Ports ports_;
+  bool has_masks_;
   int lanes_;
   /// It fills from the front, and owns them.
   mutable std::array<std::atomic<const Variant*>, 24> variants_{};

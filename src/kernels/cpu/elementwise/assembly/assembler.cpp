@@ -5,6 +5,7 @@
 #include <xbyak/xbyak.h>
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <utility>
 
@@ -22,7 +23,7 @@ class Assembler : private Xbyak::CodeGenerator {
   Assembler(const LoopSpec& spec, std::span<std::uint8_t> buffer)
       : CodeGenerator(buffer.size(), buffer.data()), spec_(spec), form_(spec.form) {}
 
-  static int register_count(const LoopSpec& spec) { return spec.lanes == 16 ? 31 : 15; }
+  static int register_count(const LoopSpec& spec) { return spec.is_wide ? 31 : 15; }
 
   /// Gives the length of the code.
   std::size_t write(const Allocation& allocation) {
@@ -42,7 +43,7 @@ class Assembler : private Xbyak::CodeGenerator {
     const Xbyak::Label start = L();
     if (is_masked()) mask_columns();
     prefetch(turn * spec_.prefetched_sixteenths / 16);
-    for (const Term& term : allocation.terms) write(term);
+    for (const Term& term : allocation.terms) has_doubles() ? write_for_doubles(term) : write(term);
     add(rsi, form_.is_banded ? spec_.lanes : turn);
     cmp(rsi, rdx);
     jl(start, T_NEAR);
@@ -54,10 +55,12 @@ class Assembler : private Xbyak::CodeGenerator {
     vzeroupper();
     leave();
     ret();
-    while (getSize() % sizeof(std::uint32_t) != 0) db(0);
+    while (getSize() % sizeof(double) != 0) db(0);
     for (auto& [bits, label] : constants_) {
       L(label);
-      dd(bits);
+      const double widened = std::bit_cast<float>(bits);
+      has_doubles() ? dq(bits == ~0U ? UINT64_MAX : std::bit_cast<std::uint64_t>(widened))
+                    : dd(bits);
     }
     return getSize();
   }
@@ -65,7 +68,8 @@ class Assembler : private Xbyak::CodeGenerator {
  private:
   using Vector = Xbyak::Ymm;
 
-  [[nodiscard]] bool is_wide() const { return spec_.lanes == 16; }
+  [[nodiscard]] bool is_wide() const { return spec_.is_wide; }
+  [[nodiscard]] bool has_doubles() const { return is_wide() && spec_.lanes == 8; }
   [[nodiscard]] Vector vector(int index) const {
     return is_wide() ? Vector(index, Xbyak::Operand::ZMM, 512) : Vector(index);
   }
@@ -144,7 +148,9 @@ class Assembler : private Xbyak::CodeGenerator {
     if (is_masked() && !has(form_.uniform, term)) to = to | Xbyak::Opmask(1 + term.vector) | T_z;
     if (has(form_.spread, term)) return vbroadcastss(to, address_of(term));
     switch (spec_.ports[term.immediate].dtype) {
-      case Dtype::Bool: return vpmovzxbd(to, address_of(term));
+      case Dtype::Bool:
+        return has_doubles() ? vpmovzxbq(to, address_of(term)) : vpmovzxbd(to, address_of(term));
+      case Dtype::Float64: return vmovupd(to, address_of(term));
       case Dtype::BFloat16: return vpmovzxwd(to, address_of(term));
       case Dtype::Float16: return vcvtph2ps(to, address_of(term));
       default: return vmovups(to, address_of(term));
@@ -166,7 +172,7 @@ class Assembler : private Xbyak::CodeGenerator {
         masks ? address_of(term) | Xbyak::Opmask(1 + term.vector) : address_of(term);
     const Xbyak::Xmm narrow = narrow_register();
     if (dtype == Dtype::Bool) {
-      if (is_wide()) return vpmovdb(to, from);
+      if (is_wide()) return has_doubles() ? vpmovqb(to, from) : vpmovdb(to, from);
       pack_words(narrow, from);
       vpackuswb(narrow, narrow, narrow);
       return vmovq(to, narrow);
@@ -175,6 +181,7 @@ class Assembler : private Xbyak::CodeGenerator {
     if (dtype == Dtype::Float16) vcvtps2ph(narrow, from, 0);
     const Xbyak::Xmm& stored = is_half(dtype) ? narrow : from;
     if (is_non_temporal) return vmovntps(to, stored);
+    if (has_doubles()) return vmovupd(to, stored);
     masks&& is_half(dtype) ? vmovdqu16(to, stored) : vmovups(to, stored);
   }
 
@@ -193,7 +200,7 @@ class Assembler : private Xbyak::CodeGenerator {
   void compare(const Vector& to, const WriteTo& write_to) {
     if (!is_wide()) return write_to(to);
     write_to(k0);
-    vpmovm2d(to, k0);
+    has_doubles() ? vpmovm2q(to, k0) : vpmovm2d(to, k0);
   }
 
   void choose(const Vector& to, const Vector& mask, const Vector& set, const Vector& clear) {
@@ -205,8 +212,32 @@ class Assembler : private Xbyak::CodeGenerator {
     vpternlogd(to, set, clear, 0xca);
   }
 
+  [[nodiscard]] Vector named(int index) const { return vector(std::max(index, 0)); }
+
+  /// The other operations that such a formula has are the same in lanes of any width.
+  void write_for_doubles(const Term& term) {
+    const Vector to = named(term.result);
+    const Vector a = named(term.args[0]);
+    const Vector b = named(term.args[1]);
+    const auto immediate = static_cast<std::uint8_t>(term.immediate);
+    switch (term.operation) {
+      case Operation::Constant: return vbroadcastsd(to, ptr[rip + constants_[term.immediate]]);
+      case Operation::Add: return vaddpd(to, a, b);
+      case Operation::Subtract: return vsubpd(to, a, b);
+      case Operation::Multiply: return vmulpd(to, a, b);
+      case Operation::Divide: return vdivpd(to, a, b);
+      case Operation::Sqrt: return vsqrtpd(to, a);
+      case Operation::Min: return vminpd(to, a, b);
+      case Operation::Max: return vmaxpd(to, a, b);
+      case Operation::Round: return vrndscalepd(to, a, immediate);
+      case Operation::SubtractWords: return vpsubq(to, a, b);
+      case Operation::Compare:
+        return compare(to, [&](const auto& mask) { vcmppd(mask, a, b, immediate); });
+      default: return write(term);
+    }
+  }
+
   void write(const Term& term) {
-    const auto named = [&](int index) { return vector(std::max(index, 0)); };
     const Vector to = named(term.result);
     const Vector a = named(term.args[0]);
     const Vector b = named(term.args[1]);
@@ -248,6 +279,9 @@ class Assembler : private Xbyak::CodeGenerator {
       case Operation::ShiftLeft: return vpslld(to, a, immediate);
       case Operation::ShiftRight: return vpsrld(to, a, immediate);
       case Operation::ShiftRightSigned: return vpsrad(to, a, immediate);
+      case Operation::ShiftLeftBy: return vpsllvd(to, a, b);
+      case Operation::ShiftRightBy: return vpsrlvd(to, a, b);
+      case Operation::ShiftRightSignedBy: return vpsravd(to, a, b);
       case Operation::Compare:
         return compare(to, [&](const auto& mask) { vcmpps(mask, a, b, immediate); });
       case Operation::Choose: return choose(to, a, b, named(term.args[2]));

@@ -43,7 +43,8 @@ struct LoopSpec {
   std::span<const Port> ports;
   LoopForm form;
   int prefetched_sixteenths;  ///< Of as many elements as it computes.
-  int lanes;                  ///< 8 for AVX2, or 16 for AVX-512.
+  int lanes;
+  bool is_wide;  ///< With AVX-512, in which 8 lanes are doubles. Otherwise AVX2.
 };
 
 struct LoopFrame {

@@ -1,5 +1,6 @@
 #include "kernels/cpu/elementwise/assembly/formula.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -37,6 +38,20 @@ int trace_op(const Meaning& /*meaning*/, const Bits* args) {
 
 int trace_not(const Meaning& /*meaning*/, const Bits* args) { return Not(args[0].as<bool>()).term; }
 
+int trace_shift(const Meaning& meaning, const Bits* args) {
+  const Operation operation = meaning.op == MapOp::LeftShift    ? Operation::ShiftLeftBy
+                              : meaning.operand == Dtype::Int32 ? Operation::ShiftRightSignedBy
+                                                                : Operation::ShiftRightBy;
+  return args[0].then(operation, args[1].term).term;
+}
+
+/// Both halves are exact, so only their sum is rounded.
+int trace_unsigned_to_float(const Meaning& /*meaning*/, const Bits* args) {
+  const Bits x = args[0];
+  const auto half = [](Bits bits) { return bits.then<float>(Operation::WordsToFloats); };
+  return MulAdd(half(ShiftRight<16>(x)), like(x, 0x1p16F), half(And(x, like(x, 0xffffU)))).term;
+}
+
 int trace_cast(const Meaning& meaning, const Bits* args) {
   const Bits x = args[0];
   const Reals real = as_floats(x);
@@ -70,19 +85,30 @@ Tracer tracer_of(const Meaning& meaning) {
     return dtype == Dtype::Float32 || dtype == Dtype::Bool || is_half(dtype);
   };
   const Dtype operand = meaning.operand;
-  if (meaning.op == MapOp::Cast) {
+  using enum MapOp;
+  const auto is_among = [&](std::initializer_list<MapOp> ops) {
+    return std::ranges::find(ops, meaning.op) != ops.end();
+  };
+  if (meaning.op == Cast) {
+    if (operand == Dtype::UInt32 && meaning.result == Dtype::Float32)
+      return &trace_unsigned_to_float;
     const bool is_known =
         meaning.result == Dtype::Int32
             ? operand == Dtype::Bool || operand == Dtype::Float32
             : fits_lane(meaning.result) && (fits_lane(operand) || operand == Dtype::Int32);
     return is_known ? &trace_cast : nullptr;
   }
-  if (operand == Dtype::Bool && meaning.op == MapOp::BitwiseNot) return &trace_not;
+  if (operand == Dtype::Bool && meaning.op == BitwiseNot) return &trace_not;
+  if ((operand == Dtype::Int32 || operand == Dtype::UInt32) && is_among({LeftShift, RightShift}))
+    return &trace_shift;
+  const bool is_as_int =
+      operand == Dtype::Int32 || (operand == Dtype::Bool && is_among({BitwiseAnd, BitwiseOr})) ||
+      (operand == Dtype::UInt32 && is_among({Add, Subtract, Multiply, Equal, NotEqual, BitwiseAnd,
+                                             BitwiseOr, BitwiseXor, Select}));
+  const bool is_as_float = operand == Dtype::Float32 ||
+                           (operand == Dtype::Float64 && cost_of(meaning.op) <= cost_of(Divide));
   return visit_op(meaning.op, [&]<MapOp op>() HWY_ATTR {
-    const bool is_logic =
-        operand == Dtype::Bool && (op == MapOp::BitwiseAnd || op == MapOp::BitwiseOr);
-    if (operand == Dtype::Int32 || is_logic) return tracer_of<op, int>();
-    return operand == Dtype::Float32 ? tracer_of<op, float>() : nullptr;
+    return is_as_int ? tracer_of<op, int>() : is_as_float ? tracer_of<op, float>() : nullptr;
   });
 }
 

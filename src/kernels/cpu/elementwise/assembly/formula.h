@@ -1,5 +1,6 @@
 // A strip as instructions on vectors of 32-bit lanes, and their registers. See Note [Assembled
-// strips].
+// strips]. A strip of float64 has only ops whose formulas for float32 are exact, and takes those in
+// lanes of 64 bits.
 #pragma once
 
 #include <array>
@@ -44,6 +45,9 @@ enum class Operation : std::uint8_t {
   ShiftLeft,      ///< By the immediate.
   ShiftRight,
   ShiftRightSigned,
+  ShiftLeftBy,  ///< By the second operand. From 32 on, all bits are shifted out.
+  ShiftRightBy,
+  ShiftRightSignedBy,
   Compare,  ///< To a mask, by the Relation in the immediate.
   Choose,   ///< (mask, if set, if not).
   Spill,    ///< To the slot that the immediate names. These two come from `allocate_registers`.
