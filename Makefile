@@ -5,6 +5,7 @@
 #   make selftest     check each device of this machine, and write build/selftest.txt
 #   make test         run the C++ and Python tests
 #   make test-metal   run the Metal back end's tests against the stand-in, on Linux
+#   make test-cuda-mock  compile the CUDA kernels for each card, and check them against its limits
 #   make test-ecosystem  run packages from PyPI on ferrule and on MLX, and compare the results
 #   make cross-macos  compile and link for macOS, and test the NEON kernels under qemu, on Linux
 #   make lint         check format, style, types and include layers; `make format` mends the format
@@ -25,7 +26,7 @@ WERROR ?= OFF
 DEVICE ?= cpu
 FUZZ_SECONDS ?= 600
 # NVIDIA's libraries are large, so they are installed only where there is a driver.
-EXTRAS ?= llm,examples,dev$(if $(shell command -v nvidia-smi),$(comma)cuda)
+EXTRAS ?= llm,examples,dev$(addprefix $(comma),$(shell scripts/cuda-extra.sh))
 
 # Or ccache would pass over files that use a precompiled header.
 export CCACHE_SLOPPINESS ?= pch_defines,time_macros
@@ -42,7 +43,7 @@ WITH_NVRTC = LD_LIBRARY_PATH="$$(echo "$(VENV)"/lib/python*/site-packages/nvidia
 PYTEST = "$(BIN)/pytest" --quiet --numprocesses $(JOBS) --maxprocesses 4
 CPP_FILES = $(shell find include src python/src tests examples bench -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup system configure demo selftest test test-metal test-ecosystem cross-macos lint format bench sanitize fuzz docs wheel clean
+.PHONY: setup system configure demo selftest test test-metal test-cuda-mock test-ecosystem cross-macos lint format bench sanitize fuzz docs wheel clean
 .DELETE_ON_ERROR:
 
 setup: configure
@@ -82,6 +83,16 @@ test-metal: setup
 	$(CTEST) --test-dir $(BUILD) --label-regex metal --no-tests=error
 	LD_PRELOAD="$(CURDIR)/$(BUILD)/tests/metal/libmetal_stand_in.so" \
 	  $(PYTEST) --capture=sys --stand-in tests/python tests/metal
+
+# The oldest NVRTC that the extra `cuda12` allows.
+build/nvrtc12/installed: | .venv/installed
+	"$(BIN)/pip" install --quiet --upgrade --target build/nvrtc12 'nvidia-cuda-nvrtc-cu12==12.4.*'
+	@touch $@
+
+# CUDA_MOCK=all runs every workload on every card.
+test-cuda-mock: setup build/nvrtc12/installed
+	@cmake --build $(BUILD) --parallel $(JOBS) --target cuda_mock
+	$(PYTEST) tests/cuda_mock
 
 # An environment of its own, unless ECOSYSTEM names one, sees this tree's package. The real MLX lies
 # beside it. mflux pins versions that the others refuse, so it comes without its dependencies.

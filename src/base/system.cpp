@@ -69,8 +69,9 @@ std::optional<double> ratio(std::optional<std::size_t> quota, std::optional<std:
 }
 
 void read_group(const fs::path& folder, ContainerLimits& limits) {
-  tighten(limits.memory_bytes, read_limit(folder / "memory.max"));
-  tighten(limits.memory_bytes, read_limit(folder / "memory.limit_in_bytes"));
+  // Past memory.high the system kills nothing, but slows the process to a crawl.
+  for (const char* file : {"memory.max", "memory.high", "memory.limit_in_bytes"})
+    tighten(limits.memory_bytes, read_limit(folder / file));
   tighten(limits.processors,
           ratio(read_limit(folder / "cpu.max"), read_limit(folder / "cpu.max", 1)));
   tighten(limits.processors,

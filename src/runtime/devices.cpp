@@ -3,7 +3,9 @@
 
 #include <array>
 #include <atomic>
+#include <cstdio>
 #include <mutex>
+#include <vector>
 
 #include "base/environment.h"
 #include "base/launcher.h"
@@ -13,6 +15,7 @@
 #include "ferrule/device.h"
 #include "ferrule/error.h"
 #include "ferrule/metal.h"
+#include "runtime/cuda_survey.h"
 #include "runtime/device_scope.h"
 #include "runtime/device_state.h"
 #include "runtime/process/exit.h"
@@ -30,12 +33,32 @@ std::array<std::mutex, 1 + most_gpus> opening;
 constexpr DeviceId unchosen{DeviceType::Cpu, -1};
 std::atomic<DeviceId> chosen_default{unchosen};
 
-/// The processes that a launcher starts on a machine take its GPUs in turn.
+/// Empty if the GPU can be used.
+std::string why_unusable(int index) {
+  return metal::is_available() ? "" : detail::cuda_unsupported_reason(index);
+}
+
+/// The processes that a launcher starts on a machine take its usable GPUs in turn.
 std::int16_t own_gpu_index() {
+  std::vector<std::int16_t> usable;
+  for (int index = 0; index < device_count(DeviceType::Gpu); ++index) {
+    if (why_unusable(index).empty()) usable.push_back(static_cast<std::int16_t>(index));
+  }
   const std::optional<detail::Launcher> launcher = detail::find_launcher();
-  if (!launcher) return 0;
-  return static_cast<std::int16_t>(launcher->local_rank %
-                                   std::max(device_count(DeviceType::Gpu), 1));
+  return usable.empty() ? gpu.index : usable[(launcher ? launcher->local_rank : 0) % usable.size()];
+}
+
+/// For a user who chose no device, and might not notice that the work is slow.
+void report_unused_gpus() {
+  const int count = device_count(DeviceType::Gpu);
+  if (count == 0 && detail::has_nvidia_gpu()) {
+    fmt::print(stderr, "ferrule: the GPU is not used: {}. FERRULE_DEVICE=cpu hides this line.\n",
+               cuda::unavailable_reason());
+  }
+  for (int index = 0; index < count; ++index) {
+    if (const std::string reason = why_unusable(index); !reason.empty())
+      fmt::print(stderr, "ferrule: gpu:{} is not used: {}.\n", index, reason);
+  }
 }
 
 DeviceId own_gpu() { return {DeviceType::Gpu, own_gpu_index()}; }
@@ -43,7 +66,10 @@ DeviceId own_gpu() { return {DeviceType::Gpu, own_gpu_index()}; }
 DeviceId initial_device() {
   static const DeviceId initial = [] {
     const std::optional<std::string> text = detail::environment_text("FERRULE_DEVICE");
-    if (!text) return is_available(gpu) ? own_gpu() : cpu;
+    if (!text) {
+      report_unused_gpus();
+      return is_available(gpu) ? own_gpu() : cpu;
+    }
     try {
       return parse_device(*text);
     } catch (const InvalidArgument& error) {
@@ -55,16 +81,25 @@ DeviceId initial_device() {
   return initial;
 }
 
-/// On unified memory the host's limit is the only one, and so is the default device's too.
+bool has_host_memory(DeviceId id) {
+  return id == cpu || metal::is_available() || detail::cuda_is_integrated(id.index);
+}
+
+/// Where a GPU has the host's memory, the host's limit is the only one, and so is the default
+/// device's too.
 bool stands_for_gpu(DeviceId id) {
-  return id == cpu && metal::is_available() && initial_device() != cpu;
+  return id == cpu && initial_device() != cpu && has_host_memory(initial_device());
 }
 
 std::size_t default_limit(DeviceId id, const DeviceInfo& own) {
-  const DeviceInfo info = stands_for_gpu(id) ? *metal::device_info() : own;
-  if (info.backend != Backend::Metal) return info.recommended_working_set / 100 * 95;
-  // Beyond its working set, the system pages the GPU's buffers in and out at every step.
-  return std::min(info.memory_size / 100 * 95, info.recommended_working_set);
+  const DeviceInfo info = metal::is_available() && stands_for_gpu(id) ? *metal::device_info() : own;
+  // Beyond Metal's working set, the system pages the GPU's buffers in and out at every step.
+  const std::size_t whole =
+      info.backend == Backend::Metal
+          ? std::min(info.memory_size / 100 * 95, info.recommended_working_set)
+          : info.recommended_working_set / 100 * 95;
+  const std::optional<detail::Launcher> launcher = detail::find_launcher();
+  return launcher && has_host_memory(id) ? whole / std::max(launcher->local_size, 1) : whole;
 }
 
 std::shared_ptr<detail::Driver> open_driver(DeviceId id) {
@@ -75,8 +110,7 @@ std::shared_ptr<detail::Driver> open_driver(DeviceId id) {
 Device open(DeviceId id, detail::Lifetime lifetime) {
   detail::debug_enabled();  // A value that cannot be read is reported here, where it can be.
   std::shared_ptr<detail::Driver> driver = open_driver(id);
-  const bool joins_host =
-      driver->info().backend == Backend::Metal && lifetime == detail::Lifetime::Process;
+  const bool joins_host = id != cpu && has_host_memory(id) && lifetime == detail::Lifetime::Process;
   std::shared_ptr<detail::Account> account =
       joins_host ? Device::cpu().state().allocator.account()
                  : std::make_shared<detail::Account>(
@@ -100,7 +134,7 @@ DeviceId best_gpu() {
 std::optional<std::size_t> detail::memory_ceiling(DeviceId id, std::size_t memory_bytes) {
   std::optional<std::size_t> ceiling = environment_size("FERRULE_MEMORY_LIMIT", memory_bytes);
   if (ceiling && !stands_for_gpu(id) && id != initial_device()) ceiling.reset();
-  if (id != cpu && !metal::is_available()) return ceiling;
+  if (!has_host_memory(id)) return ceiling;
   const auto host = environment_size("FERRULE_HOST_MEMORY_LIMIT", memory_bytes);
   return host ? std::min(*host, ceiling.value_or(*host)) : ceiling;
 }
@@ -198,7 +232,8 @@ std::optional<Device> Device::system_default() {
 std::vector<Device> Device::all() {
   std::vector<Device> devices{cpu()};
   for (int index = 0; index < device_count(DeviceType::Gpu); ++index) {
-    devices.push_back(get({DeviceType::Gpu, static_cast<std::int16_t>(index)}));
+    if (why_unusable(index).empty())
+      devices.push_back(get({DeviceType::Gpu, static_cast<std::int16_t>(index)}));
   }
   return devices;
 }

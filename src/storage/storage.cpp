@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/counters.h"
+#include "base/sizes.h"
 #include "ferrule/error.h"
 #include "runtime/device_state.h"
 #include "storage/eviction.h"
@@ -13,6 +14,27 @@ namespace {
 
 DeviceId memory_of(const Buffer& buffer) {
   return buffer.contents() != nullptr ? cpu : buffer.device();
+}
+
+/// As an integrated GPU's does. Moving it to the host would then make no room.
+bool shares_account_of_host(const Buffer& buffer) {
+  return buffer.allocation()->device->allocator.account() ==
+         Device::cpu().state().allocator.account();
+}
+
+/// What the host cannot address goes in pieces, as there is no room for a whole copy.
+std::shared_ptr<const Source> spill(const Storage::Copy& copy, std::size_t size_bytes) {
+  if (const auto* data = static_cast<const char*>(copy.buffer.contents()))
+    return spilled_source(data + copy.offset, size_bytes);
+  std::vector<std::byte> piece(std::min(size_bytes, mebibyte));
+  std::vector<Run> runs;
+  for (std::size_t done = 0; done < size_bytes; done += piece.size()) {
+    const std::size_t count = std::min(piece.size(), size_bytes - done);
+    copy.buffer.allocation()->device->driver->read(
+        piece.data(), address_of(copy.buffer, copy.offset + done), count);
+    runs.push_back({done, count, spilled_source(piece.data(), count), 0});
+  }
+  return joined_source(std::move(runs));
 }
 
 bool is_mapping(const Storage::Copy& copy) {
@@ -279,7 +301,7 @@ bool Storage::evict(DeviceId memory) {
   }
   if (!is_backed(memory)) {
     const Copy last = *find(memory);
-    if (memory != cpu) {
+    if (memory != cpu && !shares_account_of_host(last.buffer)) {
       copies_.push_back(download(last, size_bytes_));
     } else {
       try {
@@ -287,8 +309,7 @@ bool Storage::evict(DeviceId memory) {
       } catch (const Error&) {
         return false;  // It must keep its error.
       }
-      source_ = spilled_source(static_cast<const char*>(last.buffer.contents()) + last.offset,
-                               size_bytes_);
+      source_ = spill(last, size_bytes_);
     }
     bytes_spilled.add(size_bytes_);
   }

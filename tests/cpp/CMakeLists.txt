@@ -38,6 +38,7 @@ set_tests_properties(gpu_kernels PROPERTIES
 # Where NVIDIA's headers are installed, ferrule's own declarations are compared with them.
 find_path(FERRULE_CUDA_HEADERS cuda.h PATHS /usr/local/cuda/include NO_DEFAULT_PATH)
 if(FERRULE_CUDA_HEADERS AND NOT CMAKE_CROSSCOMPILING)
-  set_source_files_properties(gpu/declarations_test.cpp PROPERTIES
-    COMPILE_OPTIONS "-isystem;${FERRULE_CUDA_HEADERS}")
+  set_source_files_properties(
+    gpu/declarations_test.cpp gpu/signatures_test.cpp gpu/solver_declarations_test.cpp
+    PROPERTIES COMPILE_OPTIONS "-isystem;${FERRULE_CUDA_HEADERS}")
 endif()

@@ -15,6 +15,7 @@ def test_every_check_passes_and_the_report_is_what_was_printed(device, tmp_path)
     assert mx.device_info()["device_name"] in result.stdout
     passed, failed, skipped = map(int, result.stdout.splitlines()[-1].split()[::2])
     assert (passed > 60, failed, skipped < 5) == (True, 0, True)
+    assert result.stdout.count("ok      speed: ") == result.stdout.count("GFLOP/s") == 7
 
 
 def test_a_wrong_result_is_a_failure():

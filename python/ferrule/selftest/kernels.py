@@ -112,7 +112,7 @@ def _factorizations(x: mx.array) -> mx.array:
     return mx.linalg.cholesky(whole) + mx.abs(mx.linalg.qr(x)[1]) + values[:, None]
 
 
-_CASES = [
+CASES = [
     Case("element-wise", lambda a, b, c: a * b + c[::-1], [(33, 65), (65,), (33, 1)]),
     Case("functions", _functions, [(515,)], (mx.float32,)),
     Case("special values", _special_values, [(len(_EDGES),)]),
@@ -215,7 +215,7 @@ def compare(case: Case, dtype: mx.Dtype, device: mx.Device) -> None:
 
 
 def checks(device: mx.Device) -> Iterator[tuple[str, Callable[[], None]]]:
-    for case in _CASES:
+    for case in CASES:
         for dtype in case.dtypes:
             name = str(dtype).rpartition(".")[2]
             yield f"{case.name}, {name}", partial(compare, case, dtype, device)

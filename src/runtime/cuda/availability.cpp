@@ -2,6 +2,9 @@
 #include <fmt/format.h>
 
 #include <charconv>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
 
 #include "ferrule/cuda.h"
 #include "ferrule/device.h"
@@ -13,6 +16,7 @@
 #include "runtime/cuda/driver_api.h"
 #include "runtime/cuda/fft_api.h"
 #include "runtime/cuda/solver_api.h"
+#include "runtime/cuda_survey.h"
 #include "runtime/driver.h"
 #include "runtime/process/shared_library.h"
 
@@ -74,21 +78,16 @@ bool is_available() { return unavailable_reason().empty(); }
 std::string unavailable_reason() {
   if (is_forked_child()) return std::string(forked_child_reason);
   const DriverApi* driver = Loaded<DriverApi>::find();
-  if (driver == nullptr) return "no NVIDIA driver: " + Loaded<DriverApi>::failure();
+  if (driver == nullptr) return "no usable NVIDIA driver: " + Loaded<DriverApi>::failure();
   if (driver->initialized != CUresult::Success && driver->initialized != CUresult::NoDevice) {
     return "the NVIDIA driver does not start: " + describe(driver->initialized);
   }
   const int count = visible_devices();
   if (count == 0) return "the NVIDIA driver sees no GPU";
-  if (Loaded<CompilerApi>::find() == nullptr) {
-    return fmt::format(
-        "no NVRTC to compile kernels with: {}. Install the CUDA toolkit, or the extra ferrule[{}]",
-        Loaded<CompilerApi>::failure(), driver->version >= 13000 ? "cuda" : "cuda12");
-  }
   for (int index = 0; index < count; ++index) {
-    if (unsupported_reason(index).empty()) return {};
+    if (detail::cuda_unsupported_reason(index).empty()) return {};
   }
-  return unsupported_reason(0);
+  return detail::cuda_unsupported_reason(0);
 }
 
 std::vector<LibraryStatus> libraries() {
@@ -120,4 +119,24 @@ std::size_t precompile_library(const std::filesystem::path& folder, std::string_
 
 int ferrule::detail::cuda_device_count() {
   return ferrule::cuda::is_available() ? ferrule::cuda::visible_devices() : 0;
+}
+
+bool ferrule::detail::has_nvidia_gpu() {
+  namespace fs = std::filesystem;
+  const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  const bool is_hidden = visible != nullptr && (visible[0] == '\0' || visible[0] == '-');
+  if (is_hidden || cuda::is_forked_child()) return false;
+  if (const cuda::DriverApi* driver = Loaded<cuda::DriverApi>::find())
+    return driver->initialized != cuda::CUresult::NoDevice;
+  // One that is too old. Under WSL and on Jetson, the bus does not show the GPU.
+  if (Loaded<cuda::DriverApi>::failure().find("supports CUDA") != std::string::npos) return true;
+  std::error_code no_bus;
+  for (const fs::directory_entry& device : fs::directory_iterator("/sys/bus/pci/devices", no_bus)) {
+    std::string vendor;
+    std::string kind;
+    std::ifstream(device.path() / "vendor") >> vendor;
+    std::ifstream(device.path() / "class") >> kind;
+    if (vendor == "0x10de" && kind.starts_with("0x03")) return true;  // A display controller.
+  }
+  return false;
 }

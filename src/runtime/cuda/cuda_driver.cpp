@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "base/sizes.h"
+#include "base/system.h"
 #include "ferrule/cuda.h"
 #include "ferrule/error.h"
 #include "runtime/cuda/deferred_launches.h"
@@ -16,6 +17,7 @@
 #include "runtime/cuda/module_kernel.h"
 #include "runtime/cuda/pages.h"
 #include "runtime/cuda/replay.h"
+#include "runtime/cuda_survey.h"
 #include "runtime/driver.h"
 
 namespace ferrule::detail {
@@ -93,13 +95,14 @@ class CudaDriver final : public Driver {
  public:
   CudaDriver(DeviceId id, int device)
       : id_(id),
+        is_integrated_(is_integrated(device)),
         context_(retain_context(device)),
         stream_(make_stream(context_)),
         side_streams_{make_stream(context_), make_stream(context_)},
         junction_(make_event(context_)),
         read_stream_(make_stream(context_)),
         staging_(make_staging(context_)),
-        pages_(context_, device),
+        pages_(make_device_pages(context_, device)),
         events_(std::make_shared<EventPool>(context_)),
         copy_(make_copy_pipeline(id)),
         side_copy_(make_copy_pipeline(id)),
@@ -110,9 +113,10 @@ class CudaDriver final : public Driver {
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   [[nodiscard]] Ceilings ceilings() const override { return ceilings_; }
-  PageSource& pages() override { return pages_; }
+  PageSource& pages() override { return *pages_; }
 
   [[nodiscard]] std::size_t free_memory() const override {
+    if (is_integrated_) return available_memory();
     const ContextScope scope(context_);
     std::size_t free_bytes = 0;
     std::size_t total_bytes = 0;
@@ -194,6 +198,7 @@ class CudaDriver final : public Driver {
   }
 
   DeviceId id_;
+  bool is_integrated_;
   CUcontext context_;
   StreamHandle stream_;
   StreamHandle capture_stream_ = make_stream(context_);
@@ -203,7 +208,7 @@ class CudaDriver final : public Driver {
   std::mutex read_mutex_;  ///< Guards the next two.
   StreamHandle read_stream_;
   HostMemory staging_;
-  DevicePages pages_;
+  std::unique_ptr<PageSource> pages_;
   std::shared_ptr<EventPool> events_;
   DeferredLaunches deferred_{context_, stream_.get(), replayer_, *events_};
   Pipeline copy_;
@@ -217,7 +222,7 @@ class CudaDriver final : public Driver {
 
 std::shared_ptr<Driver> open_cuda_driver(int index) {
   std::string reason = ferrule::cuda::unavailable_reason();
-  if (reason.empty()) reason = cuda::unsupported_reason(index);
+  if (reason.empty()) reason = cuda_unsupported_reason(index);
   if (!reason.empty()) throw BackendError(fmt::format("Cannot use cuda:{}: {}.", index, reason));
   int device = 0;
   cuda::check(cuda::api().cuDeviceGet(&device, index), "open the GPU");

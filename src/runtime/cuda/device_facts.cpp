@@ -2,11 +2,14 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
+#include "base/system.h"
 #include "runtime/cuda/compiler.h"
-#include "runtime/cuda/driver_api.h"
+#include "runtime/cuda_survey.h"
+#include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::cuda {
 
@@ -30,9 +33,13 @@ std::string uuid_text(const std::array<unsigned char, 16>& uuid) {
   return text;
 }
 
-// For one multiprocessor, accumulating in float32. 0 for generations whose products differ in it.
-int matrix_flops_per_clock(int generation) {
-  switch (generation) {
+// For one multiprocessor, accumulating in float32. 0 for generations that are not known.
+int matrix_flops_per_clock(int device) {
+  switch (device_generation(device)) {
+    case 75:
+    case 86:
+    case 89:
+    case 120: return device_name(device).find("GeForce") != std::string::npos ? 512 : 1024;
     case 70: return 1024;
     case 80: return 2048;
     case 90: return 4096;
@@ -43,25 +50,7 @@ int matrix_flops_per_clock(int generation) {
 
 }  // namespace
 
-std::string unsupported_reason(int index) {
-  int device = 0;
-  if (const CUresult result = api().cuDeviceGet(&device, index); result != CUresult::Success) {
-    return fmt::format("GPU {} cannot be opened: {}", index, describe(result));
-  }
-  const int generation = device_generation(device);
-  if (generation < oldest_generation) {
-    return fmt::format("{} is sm_{}, and ferrule needs sm_{} or later", device_name(device),
-                       generation, oldest_generation);
-  }
-  if (target_generation(generation) == 0) {
-    return fmt::format("{} is sm_{}, which this NVRTC no longer compiles for. Install NVRTC 12",
-                       device_name(device), generation);
-  }
-  if (device_attribute(device, CUdevice_attribute::VirtualMemory) == 0) {
-    return fmt::format("{} does not offer virtual memory management", device_name(device));
-  }
-  return {};
-}
+bool is_integrated(int device) { return device_attribute(device, integrated_attribute) != 0; }
 
 DeviceInfo read_device_info(int device) {
   DeviceInfo info;
@@ -70,6 +59,9 @@ DeviceInfo read_device_info(int device) {
   info.generation = device_generation(device);
   info.architecture = fmt::format("sm_{}", *info.generation);
   check(api().cuMemGetInfo(&info.recommended_working_set, &info.memory_size), "measure its memory");
+  // There the driver counts the page cache as taken, although the system gives it up on demand.
+  if (is_integrated(device))
+    info.recommended_working_set = std::min(info.memory_size, usable_memory());
   info.max_buffer_length = info.memory_size;
   info.max_threads_per_threadgroup =
       device_attribute(device, CUdevice_attribute::MaxThreadsPerBlock);
@@ -95,7 +87,36 @@ Ceilings read_ceilings(int device) {
   return {.bytes_per_second = transfers_per_second * fact(CUdevice_attribute::MemoryBusBits) / 8,
           .flops_per_second = 1e3 * fact(CUdevice_attribute::ClockKilohertz) *
                               fact(CUdevice_attribute::Multiprocessors) *
-                              matrix_flops_per_clock(device_generation(device))};
+                              matrix_flops_per_clock(device)};
 }
 
 }  // namespace ferrule::detail::cuda
+
+std::string ferrule::detail::cuda_unsupported_reason(int index) {
+  using namespace cuda;
+  int device = 0;
+  if (const CUresult result = api().cuDeviceGet(&device, index); result != CUresult::Success) {
+    return fmt::format("GPU {} cannot be opened: {}", index, describe(result));
+  }
+  const int generation = device_generation(device);
+  if (generation < oldest_generation) {
+    return fmt::format("{} is sm_{}, and ferrule needs sm_{} or later", device_name(device),
+                       generation, oldest_generation);
+  }
+  const bool has_compiler = Loaded<CompilerApi>::find() != nullptr;
+  if (generation < 75 && (!has_compiler || target_generation(generation) == 0)) {
+    return fmt::format("{} is sm_{}, which needs NVRTC 12. Install the extra ferrule[cuda12]",
+                       device_name(device), generation);
+  }
+  if (!has_compiler) {
+    return fmt::format(
+        "no NVRTC to compile kernels with: {}. Install the CUDA toolkit, or the extra ferrule[{}]",
+        Loaded<CompilerApi>::failure(), api().version >= 13000 ? "cuda" : "cuda12");
+  }
+  return {};
+}
+
+bool ferrule::detail::cuda_is_integrated(int index) {
+  int device = 0;
+  return cuda::granted(cuda::api().cuDeviceGet(&device, index)) && cuda::is_integrated(device);
+}

@@ -1,15 +1,15 @@
 // What the driver says about a GPU.
 #pragma once
 
-#include <string>
-
 #include "ferrule/device.h"
+#include "runtime/cuda/driver_api.h"
 #include "runtime/driver.h"
 
 namespace ferrule::detail::cuda {
 
-/// Empty if ferrule can use the GPU. Makes no context.
-std::string unsupported_reason(int index);
+inline constexpr CUdevice_attribute integrated_attribute{18};
+
+bool is_integrated(int device);
 
 /// With the device's context current.
 DeviceInfo read_device_info(int device);

@@ -96,6 +96,16 @@ void bind_memory(DriverApi& api, const SharedLibrary& library) {
   library.bind(api.cuMemHostGetDevicePointer, "cuMemHostGetDevicePointer_v2");
 }
 
+/// CUDA 13 has no code for cards before sm_75.
+int newest_toolkit(const DriverApi& driver) {
+  int count = 0;
+  bool has_only_old_cards = driver.cuDeviceGetCount(&count) == CUresult::Success && count > 0;
+  for (int index = 0, device = 0; has_only_old_cards && index < count; ++index)
+    has_only_old_cards =
+        driver.cuDeviceGet(&device, index) == CUresult::Success && device_generation(device) < 75;
+  return has_only_old_cards ? 12 : driver.version / 1000;
+}
+
 }  // namespace
 
 DriverApi::DriverApi() {
@@ -107,8 +117,9 @@ DriverApi::DriverApi() {
     throw BackendError(fmt::format("{} is a stub for linking, not a driver", path));
   }
   if (version < oldest_driver) {
-    throw BackendError(fmt::format("{} supports CUDA {}.{}, and ferrule needs 12.0 or later", path,
-                                   version / 1000, version % 1000 / 10));
+    throw BackendError(
+        fmt::format("{} supports CUDA {}.{}, and ferrule needs 12.0 or later, from driver 525 on",
+                    path, version / 1000, version % 1000 / 10));
   }
   bind_devices(*this, library);
   bind_work(*this, library);
@@ -171,7 +182,7 @@ std::vector<std::string> toolkit_library_names(std::string_view name) {
   const DriverApi* driver = Loaded<DriverApi>::find();
   std::vector<std::string> names;
   for (const int major : {13, 12}) {
-    if (driver != nullptr && driver->version / 1000 < major) continue;
+    if (driver != nullptr && major > newest_toolkit(*driver)) continue;
     names.push_back(fmt::format("lib{}.so.{}", name, major));
   }
   return names;

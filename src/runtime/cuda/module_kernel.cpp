@@ -7,6 +7,7 @@
 #include <memory>
 #include <utility>
 
+#include "base/environment.h"
 #include "ferrule/error.h"
 #include "runtime/cuda/compiler.h"
 
@@ -116,8 +117,9 @@ Pipeline build_pipeline(CUcontext context, DeviceId device, int generation, cons
   const auto has_line = [&](const std::string& line) {
     return source.find(line) != std::string::npos;
   };
-  const bool early =
-      target_generation(generation) >= 90 && has_line(dependent_launch_promise(name));
+  const bool early = target_generation(generation) >= 90 &&
+                     has_line(dependent_launch_promise(name)) &&
+                     environment_flag("FERRULE_DEPENDENT_LAUNCH", true);
   const Start start = has_line(cooperative_launch_request(name)) ? Start::Cooperative
                       : early                                    ? Start::Early
                                                                  : Start::AfterPredecessor;

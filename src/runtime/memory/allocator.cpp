@@ -218,9 +218,14 @@ bool Allocator::spill(Lock& lock, std::size_t size, Victims victims) {
   if (size > account_.memory_limit || device_.lifetime != Lifetime::Process) return false;
   const std::size_t wanted = account_.active + account_.mapped + size;
   const std::size_t missing = std::max(wanted, account_.memory_limit + 1) - account_.memory_limit;
+  // An integrated GPU has copies of its own, in the same account as the host's.
+  SmallVector<DeviceId, 2> memories;
+  for (const std::shared_ptr<Queue>& queue : account_.queues) memories.push_back(queue->device());
   lock.unlock();
-  const bool moved =
-      make_room(device_.info.has_unified_memory ? cpu : device_.id, missing, victims);
+  const bool moved = std::ranges::any_of(memories, [&](DeviceId id) {
+    return (id == cpu || !Device::get(id).info().has_unified_memory) &&
+           make_room(id, missing, victims);
+  });
   lock.lock();
   return moved;
 }

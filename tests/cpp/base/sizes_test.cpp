@@ -59,6 +59,12 @@ TEST_CASE("a container's limits are the tightest of its groups") {
     root.write("sys/fs/cgroup/pod/app/memory.max", "max\n");
     root.write("sys/fs/cgroup/pod/app/cpu.max", "150000 100000\n");
   }
+  SUBCASE("version 2, which throttles before it kills") {
+    root.write("proc/self/cgroup", "0::/app\n");
+    root.write("sys/fs/cgroup/app/memory.max", "2147483648\n");
+    root.write("sys/fs/cgroup/app/memory.high", "1073741824\n");
+    root.write("sys/fs/cgroup/app/cpu.max", "150000 100000\n");
+  }
   SUBCASE("version 1, with the container's own group mounted at the top") {
     root.write("proc/self/cgroup", "5:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n0::/\n");
     root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "1073741824\n");

@@ -8,7 +8,9 @@
 #include "kernels/gpu/cuda/dnn_graph.h"
 #include "kernels/launches/matmul.h"
 #include "runtime/cuda/blas_api.h"
+#include "runtime/cuda/device_facts.h"
 #include "runtime/cuda/dnn_api.h"
+#include "runtime/cuda/dnn_backend.h"
 #include "runtime/cuda/driver_api.h"
 #include "runtime/cuda/fft_api.h"
 
@@ -41,6 +43,7 @@ TEST_CASE("cuda: the driver's constants are NVIDIA's") {
   SAME(CapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   SAME(CapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   SAME(VirtualMemory, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+  SAME(integrated_attribute, CU_DEVICE_ATTRIBUTE_INTEGRATED);
   SAME(stream_non_blocking, CU_STREAM_NON_BLOCKING);
   SAME(event_disable_timing, CU_EVENT_DISABLE_TIMING);
   SAME(host_portable, CU_MEMHOSTREGISTER_PORTABLE);
@@ -68,8 +71,6 @@ TEST_CASE("cuda: the driver's structures are NVIDIA's") {
   SAME(sizeof(CUDA_KERNEL_NODE_PARAMS), sizeof(::CUDA_KERNEL_NODE_PARAMS_v2));
   SAME(offsetof(CUDA_KERNEL_NODE_PARAMS, parameters),
        offsetof(::CUDA_KERNEL_NODE_PARAMS_v2, kernelParams));
-#if CUDA_VERSION >= 12030
-#endif
 }
 
 TEST_CASE("cuda: cuBLASLt's declarations are NVIDIA's") {
@@ -121,6 +122,131 @@ TEST_CASE("cuda: cuDNN's declarations are NVIDIA's") {
   SAME(DnnGraph::NumericalNote::WinogradTile4x4, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4);
   SAME(DnnGraph::NumericalNote::WinogradTile6x6, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6);
   SAME(DnnGraph::NumericalNote::WinogradTile13x13, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13);
+}
+
+TEST_CASE("cuda: cuDNN's descriptors and their types are NVIDIA's") {
+  using namespace dnn_backend;
+  SAME(Kind::Pointwise, CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
+  SAME(Kind::Convolution, CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR);
+  SAME(Kind::Engine, CUDNN_BACKEND_ENGINE_DESCRIPTOR);
+  SAME(Kind::Configuration, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
+  SAME(Kind::Heuristics, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+  SAME(Kind::Plan, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+  SAME(Kind::ForwardConvolution, CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR);
+  SAME(Kind::WeightGradient, CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR);
+  SAME(Kind::InputGradient, CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR);
+  SAME(Kind::PointwiseOperation, CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
+  SAME(Kind::Graph, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
+  SAME(Kind::VariantPack, CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
+  SAME(Kind::Tensor, CUDNN_BACKEND_TENSOR_DESCRIPTOR);
+  SAME(Kind::Matmul, CUDNN_BACKEND_MATMUL_DESCRIPTOR);
+  SAME(Kind::MatmulOperation, CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR);
+  SAME(Kind::Reduction, CUDNN_BACKEND_REDUCTION_DESCRIPTOR);
+  SAME(Kind::ReductionOperation, CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR);
+  SAME(Kind::ViewOperation, CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR);
+  SAME(Type::Handle, CUDNN_TYPE_HANDLE);
+  SAME(Type::DataType, CUDNN_TYPE_DATA_TYPE);
+  SAME(Type::Boolean, CUDNN_TYPE_BOOLEAN);
+  SAME(Type::Int64, CUDNN_TYPE_INT64);
+  SAME(Type::Float32, CUDNN_TYPE_FLOAT);
+  SAME(Type::Float64, CUDNN_TYPE_DOUBLE);
+  SAME(Type::Pointer, CUDNN_TYPE_VOID_PTR);
+  SAME(Type::ConvolutionMode, CUDNN_TYPE_CONVOLUTION_MODE);
+  SAME(Type::HeuristicsMode, CUDNN_TYPE_HEUR_MODE);
+  SAME(Type::NumericalNote, CUDNN_TYPE_NUMERICAL_NOTE);
+  SAME(Type::PointwiseMode, CUDNN_TYPE_POINTWISE_MODE);
+  SAME(Type::Descriptor, CUDNN_TYPE_BACKEND_DESCRIPTOR);
+  SAME(Type::ReductionMode, CUDNN_TYPE_REDUCTION_OPERATOR_TYPE);
+}
+
+TEST_CASE("cuda: cuDNN's attributes are NVIDIA's") {
+  using namespace dnn_backend;
+  SAME(Attribute::PointwiseMode, CUDNN_ATTR_POINTWISE_MODE);
+  SAME(Attribute::PointwisePrecision, CUDNN_ATTR_POINTWISE_MATH_PREC);
+  SAME(Attribute::PointwiseAxis, CUDNN_ATTR_POINTWISE_AXIS);
+  SAME(Attribute::ConvolutionPrecision, CUDNN_ATTR_CONVOLUTION_COMP_TYPE);
+  SAME(Attribute::ConvolutionMode, CUDNN_ATTR_CONVOLUTION_CONV_MODE);
+  SAME(Attribute::ConvolutionDilations, CUDNN_ATTR_CONVOLUTION_DILATIONS);
+  SAME(Attribute::ConvolutionStrides, CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES);
+  SAME(Attribute::ConvolutionPaddingAfter, CUDNN_ATTR_CONVOLUTION_POST_PADDINGS);
+  SAME(Attribute::ConvolutionPaddingBefore, CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS);
+  SAME(Attribute::ConvolutionRank, CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS);
+  SAME(Attribute::HeuristicsMode, CUDNN_ATTR_ENGINEHEUR_MODE);
+  SAME(Attribute::HeuristicsGraph, CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH);
+  SAME(Attribute::HeuristicsResults, CUDNN_ATTR_ENGINEHEUR_RESULTS);
+  SAME(Attribute::ConfigurationEngine, CUDNN_ATTR_ENGINECFG_ENGINE);
+  SAME(Attribute::PlanHandle, CUDNN_ATTR_EXECUTION_PLAN_HANDLE);
+  SAME(Attribute::PlanConfiguration, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG);
+  SAME(Attribute::PlanWorkspace, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);
+  SAME(Attribute::PointwiseOp, CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR);
+  SAME(Attribute::PointwiseFirst, CUDNN_ATTR_OPERATION_POINTWISE_XDESC);
+  SAME(Attribute::PointwiseSecond, CUDNN_ATTR_OPERATION_POINTWISE_BDESC);
+  SAME(Attribute::PointwiseOut, CUDNN_ATTR_OPERATION_POINTWISE_YDESC);
+  SAME(Attribute::PointwiseThird, CUDNN_ATTR_OPERATION_POINTWISE_TDESC);
+  SAME(Attribute::GraphHandle, CUDNN_ATTR_OPERATIONGRAPH_HANDLE);
+  SAME(Attribute::GraphOperations, CUDNN_ATTR_OPERATIONGRAPH_OPS);
+  SAME(Attribute::TensorAlignment, CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT);
+  SAME(Attribute::TensorType, CUDNN_ATTR_TENSOR_DATA_TYPE);
+  SAME(Attribute::TensorSizes, CUDNN_ATTR_TENSOR_DIMENSIONS);
+  SAME(Attribute::TensorStrides, CUDNN_ATTR_TENSOR_STRIDES);
+  SAME(Attribute::TensorId, CUDNN_ATTR_TENSOR_UNIQUE_ID);
+  SAME(Attribute::TensorIsVirtual, CUDNN_ATTR_TENSOR_IS_VIRTUAL);
+  SAME(Attribute::TensorIsByValue, CUDNN_ATTR_TENSOR_IS_BY_VALUE);
+  SAME(Attribute::PointerIds, CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
+  SAME(Attribute::PointerValues, CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS);
+  SAME(Attribute::PointerWorkspace, CUDNN_ATTR_VARIANT_PACK_WORKSPACE);
+  SAME(Attribute::EngineNotes, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE);
+  SAME(Attribute::MatmulPrecision, CUDNN_ATTR_MATMUL_COMP_TYPE);
+  SAME(Attribute::MatmulA, CUDNN_ATTR_OPERATION_MATMUL_ADESC);
+  SAME(Attribute::MatmulB, CUDNN_ATTR_OPERATION_MATMUL_BDESC);
+  SAME(Attribute::MatmulC, CUDNN_ATTR_OPERATION_MATMUL_CDESC);
+  SAME(Attribute::MatmulDescriptor, CUDNN_ATTR_OPERATION_MATMUL_DESC);
+  SAME(Attribute::ReductionMode, CUDNN_ATTR_REDUCTION_OPERATOR);
+  SAME(Attribute::ReductionPrecision, CUDNN_ATTR_REDUCTION_COMP_TYPE);
+  SAME(Attribute::ReductionIn, CUDNN_ATTR_OPERATION_REDUCTION_XDESC);
+  SAME(Attribute::ReductionOut, CUDNN_ATTR_OPERATION_REDUCTION_YDESC);
+  SAME(Attribute::ReductionOp, CUDNN_ATTR_OPERATION_REDUCTION_DESC);
+  SAME(Attribute::ViewIn, CUDNN_ATTR_OPERATION_RESHAPE_XDESC);
+  SAME(Attribute::ViewOut, CUDNN_ATTR_OPERATION_RESHAPE_YDESC);
+  const auto follow = [](Attribute first, std::initializer_list<int> theirs) {
+    for (int ours = static_cast<int>(first); const int each : theirs) CHECK(ours++ == each);
+  };
+  follow(Attribute::ForwardConvolution,
+         {CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+          CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
+          CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
+          CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+          CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y});
+  follow(Attribute::InputGradient,
+         {CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+          CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
+          CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
+          CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
+          CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY});
+  follow(Attribute::WeightGradient, {CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+                                     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
+                                     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
+                                     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
+                                     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+                                     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY});
+}
+
+TEST_CASE("cuda: cuDNN's modes are NVIDIA's") {
+  SAME(dnn_backend::quick_heuristics, CUDNN_HEUR_MODE_A);
+  SAME(dnn_backend::fallback_heuristics, CUDNN_HEUR_MODE_FALLBACK);
+  SAME(dnn_backend::cross_correlation, CUDNN_CROSS_CORRELATION);
+  SAME(DnnGraph::Pointwise::Add, CUDNN_POINTWISE_ADD);
+  SAME(DnnGraph::Pointwise::Multiply, CUDNN_POINTWISE_MUL);
+  SAME(DnnGraph::Pointwise::Divide, CUDNN_POINTWISE_DIV);
+  SAME(DnnGraph::Pointwise::Subtract, CUDNN_POINTWISE_SUB);
+  SAME(DnnGraph::Pointwise::Exp, CUDNN_POINTWISE_EXP);
+  SAME(DnnGraph::Pointwise::Log, CUDNN_POINTWISE_LOG);
+  SAME(DnnGraph::Pointwise::Identity, CUDNN_POINTWISE_IDENTITY);
+  SAME(DnnGraph::Pointwise::NotLess, CUDNN_POINTWISE_CMP_GE);
+  SAME(DnnGraph::Pointwise::Index, CUDNN_POINTWISE_GEN_INDEX);
+  SAME(DnnGraph::Pointwise::Select, CUDNN_POINTWISE_BINARY_SELECT);
+  SAME(DnnGraph::Reduction::Sum, CUDNN_REDUCE_TENSOR_ADD);
+  SAME(DnnGraph::Reduction::Max, CUDNN_REDUCE_TENSOR_MAX);
 }
 #endif
 

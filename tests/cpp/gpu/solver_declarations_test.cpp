@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <array>
-#include <type_traits>
 
+#include "gpu/passing.h"
 #include "runtime/cuda/solver_api.h"
 
 #if __has_include(<cusolverDn.h>) && __has_include(<cublas_api.h>)
@@ -17,26 +17,10 @@
 #undef cublasSetWorkspace
 
 namespace ferrule::detail::cuda {
-namespace {
-
-/// How an argument is passed: as a pointer, or as an integer of some size.
-template <typename T>
-constexpr int passing = std::is_pointer_v<T> ? 0 : static_cast<int>(sizeof(T));
-
-template <typename Result, typename... Arguments>
-constexpr auto passings(Result (* /*function*/)(Arguments...)) {
-  return std::array{passing<Result>, passing<Arguments>...};
-}
-template <typename Function, std::size_t Count>
-constexpr auto passings(std::array<Function, Count> functions) {
-  return passings(functions[0]);
-}
 
 // A macro, so that NVIDIA's function is named and not linked to.
 #define ALIKE(ours, theirs) \
   CHECK(std::ranges::equal(passings(decltype(SolverApi::ours){}), passings(decltype(&::theirs){})))
-
-}  // namespace
 
 TEST_CASE("cuda: cuSOLVER's and cuBLAS's constants are NVIDIA's") {
   const std::array<std::array<int, 2>, 11> pairs{{

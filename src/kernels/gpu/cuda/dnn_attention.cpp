@@ -51,6 +51,12 @@ class PlanningPolicy {
   mutable std::map<Sizes, std::set<Sizes>> planned_;
 };
 
+/// By cuDNN's support matrix. It is NVIDIA's front end that checks this, and not the library.
+bool has_head_size(int generation, const AttentionShape& shape, const AttentionLayout& layout) {
+  const bool has_large = generation == 90 || (generation < 90 && !layout.cotangent);
+  return generation >= 80 && shape.head_size() <= (has_large ? 256 : 128);
+}
+
 bool suits_library(const AttentionShape& shape, const AttentionLayout& layout) {
   const auto steps_forward = [&](const AttentionLayout::Steps& steps, std::int64_t heads,
                                  std::int64_t positions) {
@@ -58,10 +64,10 @@ bool suits_library(const AttentionShape& shape, const AttentionLayout& layout) {
            (steps[2] > 0 || positions == 1);
   };
   const ScoreFunction& score = shape.score;
-  return is_half(shape.dtype) && AttentionForm::of(shape, layout).is_aligned &&
-         shape.head_size() <= 256 && shape.bits == 0 && score.steps.empty() && score.window == 0 &&
-         !score.has_sinks && (layout.is_plain() || layout.logsumexp_terms == 1) &&
-         shape.queries > 16 && shape.keys > 1 && (!score.causal || shape.queries <= shape.keys) &&
+  return is_half(shape.dtype) && AttentionForm::of(shape, layout).is_aligned && shape.bits == 0 &&
+         score.steps.empty() && score.window == 0 && !score.has_sinks &&
+         (layout.is_plain() || layout.logsumexp_terms == 1) && shape.queries > 16 &&
+         shape.keys > 1 && (!score.causal || shape.queries <= shape.keys) &&
          steps_forward(layout.q, shape.query_heads, shape.queries) &&
          steps_forward(layout.k, shape.key_heads, shape.keys) &&
          steps_forward(layout.v, shape.key_heads, shape.keys) &&
@@ -115,7 +121,8 @@ class CudnnAttention final : public AttentionKernel {
 
   [[nodiscard]] bool takes(const AttentionShape& shape,
                            const AttentionLayout& layout) const override {
-    return suits_library(shape, layout) && policy_.allows(shape, layout) && call_for(shape, layout);
+    return has_head_size(device_.info().generation.value_or(0), shape, layout) &&
+           suits_library(shape, layout) && policy_.allows(shape, layout) && call_for(shape, layout);
   }
 
   void encode(Encoder& encoder, const AttentionLaunch& launch) const override {
