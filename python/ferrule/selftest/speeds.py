@@ -66,8 +66,8 @@ def measure(make: Callable[[int], Work], device: mx.Device) -> str:
     with mx.stream(device):
         for side in _SIDES:
             work = make(side)
-            mx.eval(work())
-            if _seconds(work) >= _LONG_ENOUGH_SECONDS or 64 * side**2 > mx.get_memory_limit():
+            seconds = min(_seconds(work) for _ in range(1 + _REPEATS))
+            if seconds >= _LONG_ENOUGH_SECONDS or 64 * side**2 > mx.get_memory_limit():
                 break
         was_on = profile.enable()
         try:

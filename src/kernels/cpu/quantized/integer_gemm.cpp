@@ -3,8 +3,6 @@
 // A stretch of the weights is transposed into a panel, where a lane is one of their rows, so that
 // no sum crosses lanes. Strips of x pass over it. A group's sums are exact, and are then scaled and
 // added up as floats.
-#include <new>
-
 #include "base/cancellation.h"
 #include "kernels/cpu/gemm/amx.h"
 #include "kernels/cpu/quantized/integer_matmul.h"
@@ -256,7 +254,7 @@ void multiply(const Product& product, StripKernel kernel, std::int64_t height) {
   const QuantizedFormat format = product.shape.format;
   const std::int64_t groups = product.shape.groups();
   const PartRows& codes = product.weights.codes;
-  auto& panel = *new (thread_workspace()) Panel;
+  auto& panel = *reinterpret_cast<Panel*>(thread_workspace());
   panel.group_size = format.group_size;
   for (std::int64_t column = 0; column < product.columns; column += panel_columns) {
     Upcoming upcoming{
@@ -288,7 +286,7 @@ std::int64_t rows_for_integers(const QuantizedMatmulShape& shape) {
       !(HWY_ARCH_X86 || has_byte_dot()))
     return 0;
   // For more rows, the matrix units are quicker on dequantized weights.
-  if (shape.dtype == Dtype::BFloat16 && has_amx()) return 32;
+  if (shape.dtype == Dtype::BFloat16 && has_amx()) return 64;
   return most_rounded_rows;
 }
 
@@ -300,7 +298,8 @@ void integer_gemm(const QuantizedMatmulShape& shape, const std::byte* rounded, s
       {reinterpret_cast<const float*>(rounded + layout.floats_at), layout.plane_bytes / 4}};
   const Product product{shape, x, count, WeightParts(shape, rows), rows.count, out};
 #if HWY_TARGET <= HWY_AVX3 && defined(__linux__)
-  if (has_amx()) {
+  // On Sapphire Rapids that is 1.1 to 1.5 times as fast as VNNI, and slower for half a tile.
+  if (count >= rounded_strip && has_amx()) {
     const Amx tiles(std::min(shape.format.group_size, 64));
     return multiply(product, multiply_tiles, rounded_strip);
   }
