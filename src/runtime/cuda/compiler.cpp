@@ -14,6 +14,7 @@
 #include "ferrule/error.h"
 #include "runtime/compile/disk_cache.h"
 #include "runtime/cuda/driver_api.h"
+#include "runtime/cuda/posing.h"
 #include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::cuda {
@@ -21,6 +22,10 @@ namespace ferrule::detail::cuda {
 namespace {
 
 const CompilerApi& nvrtc() { return Loaded<CompilerApi>::get(); }
+
+bool makes_cubin(int generation) {
+  return target_generation(generation) == generation && !posed_generation();
+}
 
 std::vector<std::string> options_for(int generation) {
   const int target = target_generation(generation);
@@ -31,7 +36,7 @@ std::vector<std::string> options_for(int generation) {
   }
   // Only sm_90a has wgmma.
   std::vector<std::string> options{
-      fmt::format("--gpu-architecture={}_{}{}", target == generation ? "sm" : "compute", target,
+      fmt::format("--gpu-architecture={}_{}{}", makes_cubin(generation) ? "sm" : "compute", target,
                   generation == 90 && target == 90 ? "a" : ""),
       "--std=c++17",
       "-default-device",  // Without it, a generic lambda counts as host code.
@@ -71,9 +76,8 @@ class Compilation {
       throw PipelineError(fmt::format("The kernel '{}' does not compile ({}):\n{}", name_,
                                       nvrtc().nvrtcGetErrorString(status), log.c_str()));
     }
-    return target_generation(generation) == generation
-               ? fetch(nvrtc().nvrtcGetCUBINSize, nvrtc().nvrtcGetCUBIN)
-               : fetch(nvrtc().nvrtcGetPTXSize, nvrtc().nvrtcGetPTX);
+    return makes_cubin(generation) ? fetch(nvrtc().nvrtcGetCUBINSize, nvrtc().nvrtcGetCUBIN)
+                                   : fetch(nvrtc().nvrtcGetPTXSize, nvrtc().nvrtcGetPTX);
   }
 
  private:

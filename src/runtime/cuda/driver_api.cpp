@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "ferrule/error.h"
+#include "runtime/cuda/posing.h"
 #include "runtime/process/shared_library.h"
 
 namespace ferrule::detail::cuda {
@@ -174,8 +175,9 @@ int device_attribute(int device, CUdevice_attribute attribute) {
 }
 
 int device_generation(int device) {
-  return 10 * device_attribute(device, CUdevice_attribute::CapabilityMajor) +
-         device_attribute(device, CUdevice_attribute::CapabilityMinor);
+  const int own = 10 * device_attribute(device, CUdevice_attribute::CapabilityMajor) +
+                  device_attribute(device, CUdevice_attribute::CapabilityMinor);
+  return std::min(own, posed_generation().value_or(own));
 }
 
 std::vector<std::string> toolkit_library_names(std::string_view name) {

@@ -1,5 +1,6 @@
 // Launches the kernels of flash_attention.device.h and flash_gradients.device.h.
 #include "kernels/gpu/cuda/flash_attention.h"
+#include "kernels/gpu/mma_support.h"
 
 #include <fmt/format.h>
 
@@ -129,7 +130,7 @@ class TensorCoreAttention final : public AttentionKernel {
 
   [[nodiscard]] bool takes(const AttentionShape& shape,
                            const AttentionLayout& layout) const override {
-    if (generation_ < 80) return false;
+    if (!has_mma(generation_, shape.dtype)) return false;
     const AttentionForm form = AttentionForm::of(shape, layout);
     if (layout.cotangent) {
       // The GEMMs of the decomposition are quicker for large heads of float32.
@@ -167,7 +168,8 @@ class TensorCoreAttention final : public AttentionKernel {
   [[nodiscard]] std::optional<FlashTiling> fitted(const AttentionShape& shape,
                                                   const AttentionForm& form, FlashTiling tiling,
                                                   FlashPass pass) const {
-    const std::size_t most_bytes = (generation_ == 80                         ? 163
+    const std::size_t most_bytes = (generation_ == 75                         ? 64
+                                    : generation_ == 80                       ? 163
                                     : generation_ == 90 || generation_ == 100 ? 227
                                                                               : 99) *
                                    kibibyte;

@@ -192,7 +192,7 @@ FERRULE_FUNCTION void flash_attention(Context context, ForwardTiles<Form, Tiling
     }
     if (skipped == lowest<float>() || !__syncthreads_or(needs_them)) break;
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  finish_own_copies();
   store_rows<Form, Tiling>(context, online, rows, out, logsumexp, partials, sizes, flash);
 }
 

@@ -222,7 +222,7 @@ FERRULE_FUNCTION void flash_gradients(Context context, BackwardTiles<Form, Tilin
     }
     if ((turn = next) < 0) break;
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  finish_own_copies();
 
   const auto store = [&](int operand, const auto& sums, int share, int size, float factor) {
 #pragma unroll

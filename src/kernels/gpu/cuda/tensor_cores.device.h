@@ -1,4 +1,4 @@
-// The MMA instructions of sm_80 and later, for 16-bit floats.
+// The MMA instructions of sm_80 and later, for 16-bit floats. sm_75 has them for float16.
 //
 // In a warp's fragments, lane l has row l / 4 and columns 2 * (l % 4) and the next, of each 8 by 8
 // block. The right operand is held transposed.
@@ -18,6 +18,17 @@ struct Fragment {
 template <typename T>
 FERRULE_FUNCTION void multiply_add(float (&sums)[4], const Fragment& left, const Fragment& right,
                                    int first) {
+#if __CUDA_ARCH__ < 800
+  static_assert(is_same<T, Float16>);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(left.blocks[2 * half]), "r"(left.blocks[2 * half + 1]),
+          "r"(right.blocks[first + half]));
+  }
+#else
 #define FERRULE_MMA(type)                                                                   \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
       ".f32 "                                                                               \
@@ -31,6 +42,7 @@ FERRULE_FUNCTION void multiply_add(float (&sums)[4], const Fragment& left, const
     FERRULE_MMA("bf16");
   }
 #undef FERRULE_MMA
+#endif
 }
 
 FERRULE_FUNCTION uint32 shared_address(const void* pointer) {
@@ -55,16 +67,27 @@ FERRULE_FUNCTION Fragment load_transposed_fragment(const void* row) {
   return f;
 }
 
-/// Starts to copy 16 aligned bytes to shared memory, or zeros if they do not exist.
+/// Starts to copy 16 aligned bytes to shared memory, or zeros if they do not exist. sm_75 copies
+/// them at once.
 FERRULE_FUNCTION void start_copy(void* to, const void* from, bool exists) {
+#if __CUDA_ARCH__ < 800
+  *static_cast<uint4*>(to) = exists ? *static_cast<const uint4*>(from) : uint4{};
+#else
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(exists ? 16 : 0)
                : "memory");
+#endif
+}
+
+FERRULE_FUNCTION void finish_own_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
 }
 
 /// Waits for the copies of the whole threadgroup.
 FERRULE_FUNCTION void finish_copies(Context context) {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  finish_own_copies();
   context.barrier();
 }
 

@@ -11,6 +11,7 @@
 #include "base/sizes.h"
 #include "kernels/gpu/gemm/gemm_parameters.device.h"
 #include "kernels/gpu/gemm/kernel_programs.h"
+#include "kernels/gpu/mma_support.h"
 
 namespace ferrule::detail {
 namespace {
@@ -37,10 +38,10 @@ struct Rates {
   double bytes;
 };
 
-Rates rates_of(const DeviceInfo& device) {
+Rates rates_of(const DeviceInfo& device, Dtype dtype = Dtype::Float32) {
   if (device.backend != Backend::Cuda) return {128, 0, 0, 128, 7};
   const int generation = device.generation.value_or(0);
-  if (generation < 80) return {64, 2, 0, 512, 5};
+  if (generation < 80) return {64, 2, has_mma(generation, dtype) ? 256.0 : 0, 512, 5};
   if (generation == 80) return {64, 32, 1024, 1024, 11};
   if (generation == 90) return {128, 64, 1300, 2048, 12.5};
   if (generation / 10 == 10) return {128, 64, 1300, 4096, 25};
@@ -82,7 +83,7 @@ class Chooser {
  public:
   Chooser(const GemmProblem& problem, const DeviceInfo& device)
       : problem_(problem),
-        rates_(rates_of(device)),
+        rates_(rates_of(device, problem.dtype)),
         units_(device.compute_units),
         is_cuda_(device.backend == Backend::Cuda),
         generation_(is_cuda_ ? device.generation.value_or(0) : 0) {}

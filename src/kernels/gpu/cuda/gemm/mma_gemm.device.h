@@ -1,4 +1,4 @@
-// What `TiledGemm` needs to multiply 16-bit floats on the tensor cores of sm_80 and later.
+// What `TiledGemm` needs to multiply 16-bit floats on the tensor cores.
 #pragma once
 
 #include "ferrule/gpu/tensor_cores.h"
