@@ -24,7 +24,7 @@ constexpr std::int64_t block_columns = panel_bytes / sizeof(float);
 /// In multiply-adds: the least that pays for handing a task to another thread, and as many as make
 /// the slow start of its reads unimportant.
 constexpr std::int64_t least_task = 48 * 1024;
-constexpr std::int64_t long_task = 512 * 1024;
+constexpr std::int64_t long_task = 1024 * 1024;
 constexpr std::int64_t task_elements = 8 * 1024;
 
 enum class Method : std::uint8_t {
@@ -168,8 +168,7 @@ class Runner {
     const std::int64_t blocks = ceil_div(shape_.n, step);
     const std::int64_t block_work = step * shape_.k * std::ssize(rows_) / std::ssize(runs);
     const std::int64_t work = std::ssize(runs) * blocks * block_work;
-    const std::int64_t grain =
-        std::clamp(work / (2 * pool_size()), least_task, long_task) / block_work;
+    const std::int64_t grain = std::clamp(work / pool_size(), least_task, long_task) / block_work;
     parallel_ranges(std::ssize(runs) * blocks, grain, [&](std::int64_t task, std::int64_t end) {
       while (task < end) {
         const Run& run = runs[task / blocks];
