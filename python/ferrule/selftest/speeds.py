@@ -34,9 +34,10 @@ def _matmul(side: int, rows: int | None = None) -> Work:
 
 
 def _quantized_matmul(side: int, rows: int | None = None) -> Work:
-    parts = mx.ones((side, side // 8), mx.uint32), *(_stored(side, side // 64) for _ in range(2))
-    mx.eval(parts)
-    return partial(mx.quantized_matmul, _stored(rows or side, side), *parts)
+    codes = mx.ones((side, side // 8), mx.uint32)
+    scales, biases = _stored(side, side // 64), _stored(side, side // 64)
+    mx.eval(codes)
+    return partial(mx.quantized_matmul, _stored(rows or side, side), codes, scales, biases)
 
 
 def _attention(side: int) -> Work:
