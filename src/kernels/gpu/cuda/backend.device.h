@@ -121,7 +121,8 @@ FERRULE_FUNCTION uint32 merge_bits(uint32 word, uint32 mask, uint32 others) {
 
 // Atomic updates. They order nothing else.
 
-FERRULE_FUNCTION void count_atomically(uint32* counter) { atomicAdd(counter, 1U); }
+/// Gives the count as it was.
+FERRULE_FUNCTION uint32 count_atomically(uint32* counter) { return atomicAdd(counter, 1U); }
 
 /// Replaces a value of 4 or 8 bytes by `Op::apply` of it and `value`.
 template <typename Op, typename T>

@@ -106,9 +106,9 @@ FERRULE_FUNCTION T load_once(device const T* address) {
 
 // Atomic updates. They order nothing else.
 
-FERRULE_FUNCTION void count_atomically(threadgroup uint32* counter) {
-  metal::atomic_fetch_add_explicit(reinterpret_cast<threadgroup metal::atomic_uint*>(counter), 1U,
-                                   metal::memory_order_relaxed);
+FERRULE_FUNCTION uint32 count_atomically(threadgroup uint32* counter) {
+  return metal::atomic_fetch_add_explicit(
+      reinterpret_cast<threadgroup metal::atomic_uint*>(counter), 1U, metal::memory_order_relaxed);
 }
 
 template <typename Op, typename Pointer, typename T>

@@ -50,19 +50,24 @@ struct SelectionMemory {
   Threshold<Key> found;
 };
 
+/// Of entry `own`, if the first `count` were sorted.
+template <typename Key>
+FERRULE_FUNCTION int place_among(FERRULE_SHARED SortEntry<Key>* entries, int count, int own) {
+  const SortEntry<Key> entry = entries[own];
+  int place = 0;
+  for (int i = 0; i < count; ++i) {
+    const SortEntry<Key> other = entries[i];
+    place += other.key < entry.key || (other.key == entry.key && other.index < entry.index);
+  }
+  return place;
+}
+
 /// Writes the indices of `count` entries in their order. Each of `step` threads takes some.
 template <typename Key>
 FERRULE_FUNCTION void write_in_order(FERRULE_SHARED SortEntry<Key>* chosen, int count, int first,
                                      int step, FERRULE_DEVICE uint32* out) {
-  for (int i = first; i < count; i += step) {
-    const SortEntry<Key> own = chosen[i];
-    int place = 0;
-    for (int j = 0; j < count; ++j) {
-      const SortEntry<Key> other = chosen[j];
-      place += other.key < own.key || (other.key == own.key && other.index < own.index);
-    }
-    out[place] = uint32(own.index);
-  }
+  for (int i = first; i < count; i += step)
+    out[place_among(chosen, count, i)] = uint32(chosen[i].index);
 }
 
 /// A row lies in the registers of a warp, or of some of its lanes, and goes one bit at a time.
@@ -237,6 +242,51 @@ struct RowPart {
     }
   }
 
+  /// For a few places at one end of a whole row, in two passes. Each thread finds its element that
+  /// is nearest to that end. The wanted elements are no farther than so many of those, and few
+  /// others are. False, with nothing written, if too many are.
+  FERRULE_FUNCTION bool write_few(FERRULE_DEVICE uint32* out,
+                                  FERRULE_CONSTANT SelectionSizes& sizes) const {
+    constexpr int room = SelectionMemory<Key>::warps * most_sorted_by_warp;
+    const bool is_top = sizes.first != 0;
+    const Key flip = is_top ? ~Key(0) : 0;
+    const int count = int(sizes.count);
+    Key nearest = ~Key(0);
+    for (int64 tile = begin; tile < end; tile += selection_tile) {
+      const Vector<Key, rounds> keys = load(tile);
+#pragma unroll
+      for (int i = 0; i < rounds; ++i) {
+        if (index_in(tile, i) < end) nearest = smaller<Key>(nearest, keys.lanes[i] ^ flip);
+      }
+    }
+    memory->chosen[member()] = {nearest, Key(member())};
+    if (member() == 0) memory->counts[0] = 0;
+    context.barrier();
+    if (place_among(&memory->chosen[0], selection_threads, member()) == count - 1)
+      memory->found.prefix = nearest;
+    context.barrier();
+    const Key farthest = memory->found.prefix;
+    for (int64 tile = begin; tile < end; tile += selection_tile) {
+      const Vector<Key, rounds> keys = load(tile);
+#pragma unroll
+      for (int i = 0; i < rounds; ++i) {
+        if ((keys.lanes[i] ^ flip) > farthest || index_in(tile, i) >= end) continue;
+        const uint32 slot = count_atomically(&memory->counts[0]);
+        if (slot < room) memory->chosen[slot] = {keys.lanes[i], Key(index_in(tile, i))};
+      }
+    }
+    context.barrier();
+    const uint32 found = memory->counts[0];
+    context.barrier();
+    if (found > room) return false;
+    for (int i = member(); i < int(found); i += selection_threads) {
+      const int place =
+          place_among(&memory->chosen[0], int(found), i) - (is_top ? int(found) - count : 0);
+      if (place >= 0 && place < count) out[place] = uint32(memory->chosen[i].index);
+    }
+    return true;
+  }
+
   /// Of the indices that all parts have written.
   FERRULE_FUNCTION void sort_chosen(FERRULE_DEVICE uint32* out, int count) const {
     if (member() < count)
@@ -254,6 +304,7 @@ FERRULE_FUNCTION void select_rows(Context context, FERRULE_SHARED SelectionMemor
                                   FERRULE_CONSTANT SelectionSizes& sizes) {
   const int64 row = context.group_index().x;
   const RowPart<T> part = {context, &memory, input + row * sizes.length, 0, sizes.length};
+  if (sizes.is_sorted && part.write_few(out + row * sizes.count, sizes)) return;
   Threshold<Word<T>> threshold = whole_row<T>(sizes);
   while (!threshold.is_found())
     threshold = part.narrow(threshold, uint32(sizes.kth), part.count_digits(threshold), 0);
