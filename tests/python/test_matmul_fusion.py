@@ -252,3 +252,15 @@ def test_a_cross_entropy_stores_no_float32_logits(is_written_out):
     alone, with_gradients = loss(x, w), mx.value_and_grad(loss, (0, 1))(x, w)
     assert peak_of(alone) < 1.5 * narrow_logits
     assert peak_of(with_gradients) < 1.75 * narrow_logits
+
+
+@on_cuda
+@pytest.mark.parametrize(("m", "k", "n"), [(2048, 2048, 1024), (9000, 29, 2050), (131, 70_001, 97)])
+@pytest.mark.parametrize("turned", [False, True])
+def test_float32_keeps_its_precision_and_infinities_on_the_tensor_cores(m, k, n, turned):
+    a, b = abs(wide(normal(0, m, k))), abs(wide(normal(1, k, n))) / 8
+    a[0, 0], a[1, 1], a[2], b[0, 0], b[2, 1], b[0, 2] = np.inf, np.nan, 0, 0, -np.inf, np.inf
+    a[2, 3] = np.finfo(np.float32).max
+    x, y = (mx.array(v.T, mx.float32).T if turned else mx.array(v, mx.float32) for v in (a, b))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(x @ y, a @ b, rtol=1e-6 * max(1, k / 4096))

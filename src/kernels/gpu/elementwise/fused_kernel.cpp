@@ -37,6 +37,11 @@ class FusedEncoding {
         units_(encoder.device().info().compute_units),
         arguments_(traits, launch, layout, parameters_, args_) {}
 
+  void encode_unsplit() {
+    may_split_ = false;
+    encode(Company::Alone);
+  }
+
   void encode(Company company) {
     switch (variant_.form) {
       case FusedForm::Elements: return encode_elements(company);
@@ -154,7 +159,7 @@ class FusedEncoding {
             .length = arguments_.count_points(layout_.inner, chunks),
             .share = traits_.passes > 1 ? share_.held : 2 * share_.unroll,
             .max_threads = max_threads_,
-            .may_split = traits_.passes == 1,
+            .may_split = may_split_,
             .bytes_per_part = rows * (variant_.has_row_lanes() ? share_.lanes : 1) *
                               std::max(traits_.reductions, 1) * traits_.total_bytes};
   }
@@ -269,6 +274,7 @@ class FusedEncoding {
   const Pipeline& pipeline_;
   const std::int64_t max_threads_;
   const int units_;
+  bool may_split_ = traits_.passes == 1;
   ParameterBlock parameters_;
   ArgumentList args_;
   FusedArguments arguments_;
@@ -305,6 +311,10 @@ void GpuFusedKernel::encode(Encoder& encoder, const FusedLaunch& launch) const {
   if (online_ && outgrows_registers(traits, launch, layout))
     return online_->encode(encoder, launch);
   FusedEncoding(encoder, traits, variants_, launch, layout).encode(Company::Alone);
+}
+
+void GpuFusedKernel::encode_unsplit(Encoder& encoder, const FusedLaunch& launch) const {
+  FusedEncoding(encoder, traits, variants_, launch, choose_layout(traits, launch)).encode_unsplit();
 }
 
 void GpuFusedKernel::encode_all(Encoder& encoder, std::span<const FusedLaunch> launches) const {

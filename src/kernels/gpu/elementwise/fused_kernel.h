@@ -16,6 +16,8 @@ class GpuFusedKernel final : public FusedKernel {
 
   void encode(Encoder& encoder, const FusedLaunch& launch) const override;
   void encode_all(Encoder& encoder, std::span<const FusedLaunch> launches) const override;
+  /// For a program with rows, which are then never split, so that it takes no scratch space.
+  void encode_unsplit(Encoder& encoder, const FusedLaunch& launch) const;
 
   const ProgramTraits traits;
   /// The scans that have it as their prologue, for each ScanOp and each kernel.

@@ -30,7 +30,7 @@ class GemmBackend {
   [[nodiscard]] virtual std::int64_t calls_for(const MatmulLaunch& layout, bool adds) const = 0;
   /// False, with nothing recorded, if it cannot take this one.
   virtual bool encode(Encoder& encoder, const MatmulLaunch& launch, const Addend& addend) const = 0;
-  /// The cost model chooses this only on sm_90.
+  /// For the engines that the cost model chooses only on sm_90.
   virtual void encode_wgmma(Encoder& /*encoder*/, const GemmEncoding& /*gemm*/) const {}
 };
 

@@ -68,6 +68,20 @@ constexpr Tile library_tiles[] = {
     {96, 128, 0.75},  {64, 128, 0.62},  {128, 64, 0.62},  {64, 64, 0.45},  {80, 64, 0.52},
     {64, 96, 0.55},   {64, 16, 0.15},   {16, 64, 0.15}};
 
+/// See Note [Six products]. The first needs all the registers of its compute unit, so nothing hides
+/// its ends.
+struct Bf16x6Form {
+  int columns;
+  int depth;
+  int stages;
+  std::int64_t most_depth;
+  double step;  ///< For a block, but for loading it.
+  double ends;  ///< For a tile, but for its epilogue.
+};
+constexpr Bf16x6Form bf16x6_forms[] = {{128, 64, 2, INT64_MAX, 4900, 6000},
+                                       {128, 32, 1, 32, 3000, 2400},
+                                       {64, 32, 1, INT64_MAX, 1850, 1300}};
+
 int instructions_of(const Instruction& instruction) {
   if (instruction.opcode == Opcode::Scalar) return 0;
   if (is_reduction(instruction.opcode)) return instruction.opcode == Opcode::Reduce ? 5 : 14;
@@ -94,6 +108,9 @@ class Chooser {
       consider({.engine = Engine::Library, .cycles = library_cycles()});
     if (!is_half(problem_.dtype) || rates_.mma == 0) {
       for (const Tile& tile : fma_tiles) consider_fma(tile);
+      if (problem_.dtype == Dtype::Float32 && generation_ == 90 && !problem_.has_groups) {
+        for (const Bf16x6Form& form : bf16x6_forms) consider_bf16x6(form);
+      }
       return best_;
     }
     for (const Tile& tile : mma_tiles) consider_mma(tile);
@@ -226,8 +243,33 @@ class Chooser {
       const auto steps = static_cast<double>(ceil_div(choice.span, choice.depth));
       const double work = steps * step + 200 +
                           size * (instructions + 3 * choice.slices + 6) / instructions_in_cycle;
-      const double waiting = (steps + 2) * latency_cycles;
+      // An epilogue's loads are one chunk ahead.
+      const bool loads = choice.splits == 1 &&
+                         problem_.epilogue.bits > 8 * static_cast<int>(size_of(problem_.out_dtype));
+      const double chunks =
+          size * size_of(problem_.out_dtype) / (16 * int{shader::gemm_tile_threads});
+      const double waiting = (steps + 2 + (loads ? chunks : 0)) * latency_cycles;
       return std::max(waves(groups) * work, waves(groups, resident) * (waiting + work / 2));
+    });
+  }
+
+  void consider_bf16x6(const Bf16x6Form& form) {
+    constexpr int rows = 2 * shader::wgmma_box;
+    constexpr int most_held_bits = 64;
+    const auto& [a, b] = problem_.operands;
+    if (std::max(a.cost.bits, b.cost.bits) > most_held_bits || problem_.k > form.most_depth) return;
+    GemmChoice tiled{Engine::Bf16x6, rows, form.columns, form.depth};
+    tiled.stages = form.stages;
+    const int resident = form.stages == 1 ? 2 : 1;
+    const double step =
+        form.step + form.depth * (rows * a.cost.instructions + form.columns * b.cost.instructions) /
+                        instructions_in_cycle;
+    consider_splits(tiled, resident, [&](const GemmChoice& choice, int instructions) {
+      const double groups = tiles_of(rows, choice.columns) * choice.splits;
+      const double work = static_cast<double>(ceil_div(choice.span, choice.depth)) * step +
+                          form.ends +
+                          rows * choice.columns * instructions / (0.7 * instructions_in_cycle);
+      return waves(groups) * work + (resident - 1) * (work / 4 + 2 * latency_cycles);
     });
   }
 
@@ -328,6 +370,21 @@ ProgramCost cost_of(const Program& program, int matrix_slot) {
       cost.bits += bits * 3 / 4;
     if (instruction.opcode == Opcode::Store && instruction.slot != matrix_slot) cost.bits += bits;
   }
+  return cost;
+}
+
+ProgramCost cost_in_tile(const Program& program, int matrix_slot) {
+  ProgramCost cost = cost_of(program, matrix_slot);
+  cost.instructions += 2 * std::max(program.operand_count - 3, 0);
+  int passes = 1;
+  const std::vector<int> depths = program.depths();
+  for (std::size_t i = 0; i < depths.size(); ++i) {
+    const Instruction& instruction = program.code[i];
+    if (instruction.level == Level::Element) passes = std::max(passes, depths[i] + 1);
+    if (instruction.level == Level::Row && !is_reduction(instruction.opcode))
+      cost.instructions += instructions_of(instruction);
+  }
+  cost.instructions += cost.instructions * (passes - 1) / 4;
   return cost;
 }
 

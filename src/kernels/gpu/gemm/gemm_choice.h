@@ -19,6 +19,9 @@ struct ProgramCost {
   friend auto operator<=>(const ProgramCost&, const ProgramCost&) = default;
 };
 ProgramCost cost_of(const Program& program, int matrix_slot);
+/// The same as an epilogue, where Row values are computed in every lane, and passes wait for one
+/// another. See Note [Matrix programs].
+ProgramCost cost_in_tile(const Program& program, int matrix_slot);
 
 struct GemmOperand {
   /// As the kernels' sources. Whole lines are aligned to 16 bytes and hold whole vectors.
@@ -57,8 +60,8 @@ struct GemmProblem {
 };
 
 struct GemmChoice {
-  /// Fma and Mma are the cores of `TiledGemm`.
-  enum class Engine : std::uint8_t { None, Library, Fma, Mma, Wgmma };
+  /// Fma, Mma and Bf16x6 are the cores of `TiledGemm`.
+  enum class Engine : std::uint8_t { None, Library, Fma, Mma, Wgmma, Bf16x6 };
 
   Engine engine = Engine::None;
   // Of a tile, and of the blocks that it is multiplied in.
@@ -70,6 +73,7 @@ struct GemmChoice {
   int across = 1;
   int slices = 1;
   int cluster = 1;
+  int stages = 2;  ///< Of a Bf16x6 core. They follow from its tile and its depth.
   std::int64_t splits = 1;
   std::int64_t span = 0;  ///< The depth of a split.
   double cycles = 1e30;

@@ -127,10 +127,11 @@ GemmProblem describe_gemm(const GemmLaunch& launch, const MatmulFusion& fusion) 
       launch.batch.empty() && !fusion.epilogue && !fusion.prologues[0] && !fusion.prologues[1];
   if (fusion.epilogue) {
     const Program& program = program_of(fusion.epilogue);
-    problem.epilogue = cost_of(program, fusion.epilogue.slot);
+    const bool is_partial =
+        fusion.reduced != Reduced::Nothing && has_partial_form(program, fusion.reduced);
+    problem.epilogue = (is_partial ? cost_of : cost_in_tile)(program, fusion.epilogue.slot);
     problem.reduced = fusion.reduced;
-    problem.needs_whole_rows =
-        fusion.reduced != Reduced::Nothing && !has_partial_form(program, fusion.reduced);
+    problem.needs_whole_rows = fusion.reduced != Reduced::Nothing && !is_partial;
   }
   if (fusion.stores_product)
     problem.epilogue.bits += static_cast<int>(8 * size_of(problem.out_dtype));
@@ -230,10 +231,11 @@ std::string GemmEncoding::source(int side) const {
         "QuantizedSource<{}, {}, {}, {}, {}>{{b, scales, biases, launch.sizes.b_lead}}", type,
         format.has_biases(), format.bits, format.group_size, operand.alignment_bytes == 16);
   }
-  const std::string plain = operand.source == Source::Ragged && choice.engine != Engine::Fma
-                                ? fmt::format("ShiftedSource<{}>", type)
-                                : fmt::format("PlainSource<{}, {}, {}>", type, lanes_of(side),
-                                              operand.source == Source::Whole);
+  const std::string plain =
+      operand.source == Source::Ragged && choice.engine != Engine::Fma && is_half(problem.dtype)
+          ? fmt::format("ShiftedSource<{}>", type)
+          : fmt::format("PlainSource<{}, {}, {}>", type, lanes_of(side),
+                        operand.source == Source::Whole);
   if (side == 0 && problem.has_groups)
     return fmt::format("GatheredSource<{}>{{{{a, launch.sizes.a_lead}}, tiles.rows_of_x()}}",
                        plain);

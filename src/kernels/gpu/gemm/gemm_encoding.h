@@ -88,8 +88,12 @@ class GemmEncoding {
   ParameterBlock parameters_;
 };
 
-/// With `TiledGemm`.
-void encode_tiled_gemm(const GemmEncoding& gemm);
+/// A `TiledGemm` whose core is that type, from the header of that name.
+KernelDefinition define_with_core(const GemmEncoding& gemm, std::string_view name,
+                                  std::string_view core);
+/// For Fma and Mma.
 KernelDefinition define_tiled_gemm(const GemmEncoding& gemm);
+void encode_tiled_gemm(const GemmEncoding& gemm,
+                       KernelDefinition (*define)(const GemmEncoding&) = define_tiled_gemm);
 
 }  // namespace ferrule::detail

@@ -139,10 +139,11 @@ KernelPrograms::KernelPrograms(Encoder& encoder, const ProgramCache& cache,
   }
 }
 
-/// The finishing kernel may split its rows too, and then takes the start of the scratch space.
+/// A kernel that finishes partial results may split its rows too, and then takes the start of the
+/// scratch space. The parts of a depth are too few for that.
 Location KernelPrograms::take_scratch(std::size_t partial_bytes) {
-  const std::size_t start =
-      round_up(std::min<std::size_t>(4 * partial_bytes, most_partial_bytes), 256);
+  const std::size_t most = prepared_->form == Form::Partial ? most_partial_bytes : 0;
+  const std::size_t start = round_up(std::min(4 * partial_bytes, most), 256);
   const std::size_t end = start + round_up(partial_bytes, 256);
   const Location scratch = encoder_.scratch(end + held_bytes_);
   held_ = scratch + end;
@@ -236,7 +237,10 @@ void KernelPrograms::record(const Pipeline& pipeline, Size3 grid, Size3 group,
   }
   encoder_.commands().dispatch(pipeline, grid, group, args, work);
   if (!has_finish()) return;
-  prepared_->finish->encode(encoder_, {finish_.shape, 1, finish_.operands, finish_.scalars});
+  const FusedLaunch finish{finish_.shape, 1, finish_.operands, finish_.scalars};
+  if (prepared_->form == Form::SplitDepth)
+    return prepared_->finish->encode_unsplit(encoder_, finish);
+  prepared_->finish->encode(encoder_, finish);
 }
 
 std::string define_results(KernelDefinition& definition, Results results, Dtype dtype,

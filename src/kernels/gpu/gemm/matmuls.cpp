@@ -179,7 +179,7 @@ class GpuMatmuls::Kernels {
       return;
     }
     const GemmEncoding gemm(encoder, own_, launch, fusion, problem, choice);
-    if (choice.engine == Engine::Wgmma) return backend_->encode_wgmma(encoder, gemm);
+    if (choice.engine >= Engine::Wgmma) return backend_->encode_wgmma(encoder, gemm);
     encode_tiled_gemm(gemm);
   }
 

@@ -89,11 +89,13 @@ struct BlockLoader {
                               int64 first_depth, int depth) {
     const int along = position(thread_number);
     const int left = (AlongDepth ? depth : size) - along;
+    // In 64 bits, so that the compiler steps from one address to the next.
+    const int64 top = (AlongDepth ? first : first_depth) + line(thread_number, 0);
 #pragma unroll
     for (int turn = 0; turn < turns; ++turn) {
       const int own = line(thread_number, turn);
       counts[turn] = own < (AlongDepth ? size : depth) ? smaller<int>(left, lanes) : 0;
-      held[turn] = source.fetch(origin, (AlongDepth ? first : first_depth) + own,
+      held[turn] = source.fetch(origin, top + turn * pace,
                                 (AlongDepth ? first_depth : first) + along, counts[turn]);
     }
   }

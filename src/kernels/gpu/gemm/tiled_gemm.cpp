@@ -40,6 +40,17 @@ std::uint32_t shared_bytes(const GemmEncoding& gemm) {
 
 }  // namespace
 
+KernelDefinition define_with_core(const GemmEncoding& gemm, std::string_view name,
+                                  std::string_view core) {
+  KernelDefinition definition = gemm.define(name);
+  definition.declarations =
+      fmt::format("using Gemm = TiledGemm<{}, {}, {}>;\n", core,
+                  gemm.problem.operands[0].along_depth, gemm.problem.operands[1].along_depth);
+  definition.max_threads = shader::gemm_tile_threads;
+  definition.call = fmt::format("Gemm::run(context, memory, {}, launch.sizes)", definition.call);
+  return definition;
+}
+
 KernelDefinition define_tiled_gemm(const GemmEncoding& gemm) {
   const GemmChoice& choice = gemm.choice;
   const bool is_mma = choice.engine == Engine::Mma;
@@ -50,20 +61,15 @@ KernelDefinition define_tiled_gemm(const GemmEncoding& gemm) {
       is_mma ? fmt::format("MmaCore<{}, {}, {}>", type, kernel_type(gemm.handed_dtype()), shares)
       : suits_matrix_core(choice) ? fmt::format("MatrixCore<{}>", sizes)
                                   : fmt::format("FmaCore<Wide<{}>, {}>", type, shares);
-  KernelDefinition definition = gemm.define(is_mma ? "mma_gemm" : "tiled_gemm");
-  definition.declarations =
-      fmt::format("using Gemm = TiledGemm<{}, {}, {}>;\n", core,
-                  gemm.problem.operands[0].along_depth, gemm.problem.operands[1].along_depth);
-  definition.max_threads = shader::gemm_tile_threads;
+  KernelDefinition definition = define_with_core(gemm, is_mma ? "mma_gemm" : "tiled_gemm", core);
   definition.resident_groups = 2;
   if (shared_bytes(gemm) > 48 * kibibyte) definition.dynamic_shared_bytes = shared_bytes(gemm);
-  definition.call = fmt::format("Gemm::run(context, memory, {}, launch.sizes)", definition.call);
   return definition;
 }
 
-void encode_tiled_gemm(const GemmEncoding& gemm) {
+void encode_tiled_gemm(const GemmEncoding& gemm, KernelDefinition (*define)(const GemmEncoding&)) {
   gemm.programs.dispatch(
-      gemm.key(), [&] { return define_tiled_gemm(gemm); }, make_size(gemm.tile_count),
+      gemm.key(), [&] { return define(gemm); }, make_size(gemm.tile_count),
       make_size(shader::gemm_tile_threads), gemm.arguments(), gemm.work());
 }
 

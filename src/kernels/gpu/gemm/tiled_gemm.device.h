@@ -29,9 +29,17 @@ struct FmaBlock {
   }
 };
 
+/// A core whose threads all multiply first, and read shared memory as they wrote it.
+struct InStep {
+  enum : int { stages = 2 };
+
+  static FERRULE_FUNCTION bool refills_first(int /*thread_number*/) { return false; }
+  static FERRULE_FUNCTION void publish() {}
+};
+
 /// Multiplies with plain arithmetic. A thread has `Down` by `Across` squares of 4 by 4 sums.
 template <typename Sum, int Rows, int Columns, int Depth, int Down, int Across>
-struct FmaCore {
+struct FmaCore : InStep {
   enum : int {
     rows = Rows,
     columns = Columns,
@@ -91,12 +99,12 @@ struct TiledGemm {
   using A = typename Core::template Block<AAlongDepth, Core::rows>;
   using B = typename Core::template Block<BAlongDepth, Core::columns>;
 
-  struct alignas(16) Blocks {
+  struct alignas(16) alignas(typename A::Element) Blocks {
     typename A::Element a[A::size];
     typename B::Element b[B::size];
   };
   union Memory {
-    Blocks blocks[2];
+    Blocks blocks[Core::stages];
     typename Core::Staged staged;
   };
 
@@ -111,28 +119,40 @@ struct TiledGemm {
     BlockLoader<SourceA, AAlongDepth, Core::rows, depth, gemm_tile_threads> from_a;
     BlockLoader<SourceB, BAlongDepth, Core::columns, depth, gemm_tile_threads> from_b;
     Core core = {};
+    const bool refills_first = Core::refills_first(thread_number);
     int turn = 0;
-    const int64 start = tiles.skip(tile, 0);
-    // The first round only loads, and the last only multiplies.
+    bool is_fetched = false;
+    bool is_committed = false;
+    // A round multiplies one block, commits the next, and fetches the one after that.
 #pragma unroll 1
-    for (int64 done = start;; done = tiles.skip(tile, done + depth)) {
+    for (int64 done = tiles.skip(tile, 0); done < tile.depth || is_fetched || is_committed;) {
+      FERRULE_SHARED Blocks& full = memory.blocks[turn];
+      turn = (turn + 1) % Core::stages;
+      FERRULE_SHARED Blocks& next = memory.blocks[turn];
       const bool has_more = done < tile.depth;
-      if (has_more) {
-        const int size = int(smaller<int64>(depth, tile.depth - done));
-        const int64 first = tile.first_depth + done;
-        from_a.fetch(a, thread_number, tile.a, tile.row, tile.rows, first, size);
-        from_b.fetch(b, thread_number, tile.b, tile.column, tile.columns, first, size);
-      }
-      if (done != start) {
-        core.template multiply<A, B>(thread_number, memory.blocks[turn].a, memory.blocks[turn].b);
-        turn ^= 1;
-      }
-      if (has_more) {
-        from_a.template commit<A>(context, a, thread_number, memory.blocks[turn].a);
-        from_b.template commit<B>(context, b, thread_number, memory.blocks[turn].b);
+#pragma unroll
+      for (int chance = 0; chance < 2; ++chance) {
+        if (chance == 1 && is_committed) {
+          core.template multiply<A, B>(thread_number, full.a, full.b);
+          if (Core::stages == 1) context.barrier();
+        }
+        if (refills_first != (chance == 0)) continue;
+        if (is_fetched) {
+          from_a.template commit<A>(context, a, thread_number, next.a);
+          from_b.template commit<B>(context, b, thread_number, next.b);
+          Core::publish();
+        }
+        if (has_more) {
+          const int size = int(smaller<int64>(depth, tile.depth - done));
+          const int64 first = tile.first_depth + done;
+          from_a.fetch(a, thread_number, tile.a, tile.row, tile.rows, first, size);
+          from_b.fetch(b, thread_number, tile.b, tile.column, tile.columns, first, size);
+        }
       }
       context.barrier();
-      if (!has_more) break;
+      is_committed = is_fetched;
+      is_fetched = has_more;
+      if (has_more) done = tiles.skip(tile, done + depth);
     }
     core.stage(thread_number, memory.staged);
     context.barrier();

@@ -72,7 +72,7 @@ struct MmaBlock {
 
 /// A warp has `Down` by `Across` squares of 16 by 16 sums.
 template <typename T, typename Product, int Rows, int Columns, int Depth, int Down, int Across>
-struct MmaCore {
+struct MmaCore : InStep {
   enum : int {
     rows = Rows,
     columns = Columns,

@@ -107,7 +107,22 @@ KernelDefinition define_wgmma_gemm(const GemmEncoding& gemm) {
   return definition;
 }
 
+KernelDefinition define_bf16x6_gemm(const GemmEncoding& gemm) {
+  const GemmChoice& choice = gemm.choice;
+  KernelDefinition definition = define_with_core(
+      gemm, "bf16x6_gemm",
+      fmt::format("Bf16x6Core<Wgmma, {}, {}, {}>", choice.columns, choice.depth, choice.stages));
+  definition.declarations.insert(0, wgmma_struct(gemm));
+  definition.resident_groups = choice.stages == 1 ? 2 : 1;
+  constexpr int terms = 3;
+  definition.dynamic_shared_bytes =
+      choice.stages * terms * (choice.rows + choice.columns) * shader::wgmma_box * 2;
+  return definition;
+}
+
 void WgmmaGemm::encode(Encoder& encoder, const GemmEncoding& gemm) const {
+  if (gemm.choice.engine == GemmChoice::Engine::Bf16x6)
+    return encode_tiled_gemm(gemm, define_bf16x6_gemm);
   const Pipeline& compiled =
       gemm.programs.pipeline(gemm.key(), [&] { return define_wgmma_gemm(gemm); });
   // In a dry run it may be a stand-in, which is not worth keeping.

@@ -1,4 +1,4 @@
-// Launches the kernel of wgmma_gemm.device.h.
+// Launches the kernels of wgmma_gemm.device.h and bf16x6_gemm.device.h.
 #pragma once
 
 #include "base/recent_cache.h"
@@ -7,6 +7,7 @@
 namespace ferrule::detail::cuda {
 
 KernelDefinition define_wgmma_gemm(const GemmEncoding& gemm);
+KernelDefinition define_bf16x6_gemm(const GemmEncoding& gemm);
 
 /// It serves one device.
 class WgmmaGemm {
