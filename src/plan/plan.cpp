@@ -46,6 +46,18 @@ RowsShape rows_shape(const Tape& tape, EntryId reduction) {
   return shape;
 }
 
+/// For nodes that have the same inputs.
+bool are_alike(const Node& a, const Node& b) {
+  if (a.shape != b.shape) return false;
+  const auto is_same = [](SliceAttributes::Range one, SliceAttributes::Range other) {
+    return one.start == other.start && one.step == other.step;
+  };
+  if (a.kind == Kind::Slice)
+    return std::ranges::equal(a.as<SliceAttributes>().axes, b.as<SliceAttributes>().axes, is_same);
+  return a.kind != Kind::Constant ||
+         a.as<ConstantAttributes>().bits == b.as<ConstantAttributes>().bits;
+}
+
 bool lies_in_window(const Tape& tape, const Node& read, EntryId update) {
   const Node& items = tape.node(tape.inputs(update).back());
   return read.dtype == items.dtype && FlatLayout(read.shape, read.layout) ==
@@ -58,10 +70,7 @@ bool Guard::evaluate(const Tape& tape) const {
   const Node& node = tape.node(entry);
   switch (test) {
     case Test::SameShape: return have_same_squeezed_shape(node, tape.node(other));
-    case Test::SameValue:
-      return node.shape == tape.node(other).shape &&
-             (node.kind != Kind::Constant ||
-              node.as<ConstantAttributes>().bits == tape.node(other).as<ConstantAttributes>().bits);
+    case Test::SameValue: return are_alike(node, tape.node(other));
     case Test::WholeRows: return kernels_for(node.device).takes_whole_rows(rows_shape(tape, entry));
     case Test::Small: return node.size_bytes() <= most_bytes_of_small_step;
     case Test::Fusible: return anchor->is_fusible(tape);

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 
+#include "graph/pieces.h"
+
 namespace ferrule::detail {
 namespace {
-
-/// Enough for a stencil in three dimensions.
-constexpr std::size_t most_cells = 32;
 
 /// Of the table's element at index 0, over the domain of a Gather or a Scatter.
 FlatLayout walked_layout(const Node& table, const Op& op, const Shape& domain) {

@@ -13,6 +13,7 @@
 #include "transforms/control_flow.h"
 #include "transforms/integer_arithmetic.h"
 #include "transforms/saved_values.h"
+#include "transforms/stencil_sums.h"
 
 namespace ferrule::detail {
 namespace {
@@ -170,6 +171,8 @@ class Total {
       for (auto& [term, window] : std::exchange(parts_, {})) terms.push_back(std::move(term));
       return make_concatenate(terms, *axis, default_device());
     }
+    if (const std::optional<Array> shifted = sum_of_stencil(parts_, like.shape()))
+      return whole_ ? *whole_ + *shifted : *shifted;
     Array sum = whole_ ? *whole_ : zeros_like(like);
     Box box;
     for (const auto& [term, window] : parts_) {

@@ -290,9 +290,12 @@ class VerticalFusion {
     const bool is_checked =
         node.kind == Kind::Gather && node.places().out_of_bounds == OutOfBounds::Raise;
     if (member.is_stored || is_checked) return std::ranges::all_of(path, only_permutes);
-    // Under a broadcast an op is done again for each repeat, which only a cast is worth.
+    // Under a broadcast an op is done again for each repeat, which only a cast is worth. A copy is
+    // made for the sake of its layout.
+    const bool converts = node.is_map(MapOp::Cast) &&
+                          tape_.node(tape_.inputs(member.entry).front()).dtype != node.dtype;
     return !has_step(path, PathStep::Type::Part) &&
-           (node.is_map(MapOp::Cast) || !has_step(path, PathStep::Type::Broadcast));
+           (converts || !has_step(path, PathStep::Type::Broadcast));
   }
 
   /// An array that is still to be read cannot be updated in place, and it may be far larger than

@@ -7,8 +7,23 @@
 namespace ferrule::detail {
 namespace {
 
-/// Slices and ranges stay apart, as chunking and checkpoints repeat work on them on purpose.
-bool can_merge(Kind kind) {
+/// Whether a Slice takes one index of a short axis and all of the others, as for a coordinate. The
+/// first of several axes may be a batch that is cut into chunks.
+bool takes_component(const Node& slice, const Node& whole) {
+  constexpr std::int64_t most_components = 8;
+  const std::size_t first = whole.shape.size() > 2 ? 1 : 0;
+  for (std::size_t axis = first; axis < whole.shape.size(); ++axis) {
+    if (slice.shape[axis] == 1 && whole.shape[axis] > 1)
+      return whole.shape[axis] <= most_components && slice.size * whole.shape[axis] == whole.size;
+  }
+  return false;
+}
+
+/// Other slices and ranges stay apart, as chunking and checkpoints repeat work on them on purpose.
+bool can_merge(const Tape& tape, EntryId id) {
+  const Kind kind = tape[id].kind;
+  if (kind == Kind::Slice)
+    return takes_component(tape.node(id), tape.node(tape.inputs(id).front()));
   return kind == Kind::Map || kind == Kind::Reduce || kind == Kind::Transpose ||
          kind == Kind::Matmul || kind == Kind::Constant || kind == Kind::Reshape ||
          kind == Kind::Broadcast;
@@ -18,7 +33,7 @@ bool can_merge(Kind kind) {
 bool needs_guard(const Tape& tape, EntryId id) {
   const Kind kind = tape[id].kind;
   if (kind != Kind::Map)
-    return kind == Kind::Constant || kind == Kind::Reshape || kind == Kind::Broadcast;
+    return kind == Kind::Constant || (is_view(kind) && kind != Kind::Transpose);
   // A Map may be larger than all its inputs, as that of `full` is.
   AxisMask own_axes = ~AxisMask{0};
   for (const EntryId input : tape.inputs(id))
@@ -34,7 +49,8 @@ std::vector<EntryId> number_values(const Tape& tape, Speculation speculation) {
   for (EntryId id = 0; id < tape.size(); ++id) {
     first[id] = unreshaped[id] = id;
     const Kind kind = tape[id].kind;
-    if (!can_merge(kind) || (speculation == Speculation::Off && needs_guard(tape, id))) continue;
+    if (!can_merge(tape, id) || (speculation == Speculation::Off && needs_guard(tape, id)))
+      continue;
     const Node& node = tape.node(id);
     std::vector<std::int64_t> identity{tape.op_word(id)};
     identity.insert(identity.end(), node.shape.begin(), node.shape.end());
@@ -50,6 +66,10 @@ std::vector<EntryId> number_values(const Tape& tape, Speculation speculation) {
     }
     if (kind == Kind::Constant) identity.push_back(node.as<ConstantAttributes>().bits);
     if (kind == Kind::Reduce) identity.push_back(node.as<ReduceAttributes>().axes);
+    if (kind == Kind::Slice) {
+      for (const auto [start, step] : node.as<SliceAttributes>().axes)
+        identity.insert(identity.end(), {start, step});
+    }
     if (kind == Kind::Transpose)
       std::ranges::copy(node.as<TransposeAttributes>().order, std::back_inserter(identity));
     first[id] = seen.emplace(std::move(identity), id).first->second;

@@ -167,6 +167,28 @@ std::optional<Array> unroll_matmul(const Match& match) {
   return astype(*total, product.dtype);
 }
 
+std::optional<Array> matmul_as_sums(const Match& match) {
+  constexpr std::int64_t most_columns = 4;
+  constexpr std::int64_t fewest_rows = 256;
+  constexpr std::int64_t fewest_elements = 1 << 20;
+  const Node& product = match.root();
+  const Array& a = product.inputs[0];
+  const std::int64_t columns = product.shape.back();
+  if (product.device == cpu || columns > most_columns || a.shape(-2) < fewest_rows ||
+      a.size() < fewest_elements || a.size() / a.shape(-1) * columns != product.size)
+    return {};
+  const DeviceScope scope(product.device);
+  const Dtype working = working_dtype(product.dtype);
+  const Array wide = astype(a, working);
+  const Array lines = make_contiguous(matrix_transpose(product.inputs[1]), product.device);
+  Arrays sums;
+  for (std::int64_t i = 0; i < columns; ++i) {
+    const Array line = astype(slice_axis(lines, lines.ndim() - 2, {i, i + 1}), working);
+    sums.push_back(astype(sum(wide * line, -1, true), product.dtype));
+  }
+  return reshape(concatenate(sums, -1), product.shape);
+}
+
 std::optional<Array> join_matmuls(const Match& match) {
   constexpr std::size_t fewest_terms = 4;
   /// Below this, a term's launches cost more than any copy of its operands.

@@ -11,6 +11,8 @@
 #include "plan/rewrite/narrowing.h"
 #include "plan/rewrite/products.h"
 #include "plan/rewrite/rewrite.h"
+#include "plan/rewrite/scatters.h"
+#include "plan/rewrite/short_axes.h"
 #include "plan/rewrite/top_k.h"
 
 namespace ferrule::detail {
@@ -142,12 +144,20 @@ std::span<const Rule> rewrite_rules() {
        op(Kind::Gather, {view_of(only(op(Kind::Matmul)).named('p'))}), multiply_only_picks},
       {"sum as a matmul", Fusing,
        op(Kind::Reduce, {only(op(MapOp::Multiply, {any('a'), any('b')}))}), sum_as_matmul},
+      {"unroll a short axis", Fusing, op(Kind::Reduce, {only(op(Kind::Map))}), unroll_short_axis},
+      {"chain scatters", Fusing, op(MapOp::Add, {any(), only(op(Kind::Scatter))}), chain_scatters},
+      {"chain narrowed scatters", Fusing,
+       op(MapOp::Add, {any(), only(op(MapOp::Cast, {op(Kind::Scatter)}))}), chain_scatters},
+      {"chain widened scatters", Fusing,
+       op(MapOp::Add, {any(), only(op(MapOp::Cast, {op(MapOp::Cast, {op(Kind::Scatter)})}))}),
+       chain_scatters},
       {"join matmuls", Fusing,
        op(MapOp::Add, {only(op(MapOp::Add)), only(view_of(op(Kind::Matmul)))}), join_matmuls},
       {"join widened matmuls", Fusing,
        op(MapOp::Add, {only(op(MapOp::Add)), only(op(MapOp::Cast, {view_of(op(Kind::Matmul))}))}),
        join_matmuls},
       {"unroll a matmul", Fusing, op(Kind::Matmul), unroll_matmul},
+      {"matmul as sums", Fusing, op(Kind::Matmul, {only(op(Kind::Map))}), matmul_as_sums},
       {"leave a join in its files", Spilling, op(Kind::Concatenate, {stored()}), leave_in_files},
       {"leave a copy in its file", Spilling, op(MapOp::Cast, {stored()}), leave_in_files},
       {"multiply in bands", Spilling, op(Kind::Matmul, {any(), stored()}), multiply_in_bands},
