@@ -260,8 +260,8 @@ Array make_slice_update(const Array& a, const Array& update, const Window& windo
     return make_contiguous(make_broadcast(update, window.shape), device);
   }
   // A view may be of `a` itself. The planner then runs this copy apart, so that the update can
-  // still work in place; otherwise it fuses the copy away.
-  const Array items = is_view(update.node()->kind)
+  // still work in place; otherwise it fuses the copy away. A border of padding is never in place.
+  const Array items = is_view(update.node()->kind) && a.node()->kind != Kind::Broadcast
                           ? make_map(MapOp::Cast, a.dtype(), update.shape(), {&update, 1}, device)
                           : update;
   const Array inputs[] = {a, make_broadcast(items, window.shape)};

@@ -60,47 +60,6 @@ Array times_share(const Site& site, const Array& t) {
   return where(wins, t / astype(sum(wins, reduced_axes(site.op), true), working), 0);
 }
 
-Array delayed(const Array& a, int axis, std::int64_t steps, double fill) {
-  std::vector<PadWidth> widths(a.ndim());
-  widths[axis].first = steps;
-  return pad(slice_axis(a, axis, {0, -steps}), widths, PadMode::Constant, fill);
-}
-
-/// The tangent of a running extreme `y` of `x` is that of the last element to equal it.
-Array tangent_of_extremes(const Array& x, const Array& y, const Array& t, int axis) {
-  Shape line(x.ndim(), 1);
-  line[axis] = x.shape(axis);
-  const Array winners = cummax(where(x == y, reshape(arange(x.shape(axis)), line), -1), {axis});
-  return where(winners >= 0, take_along_axis(t, maximum(winners, 0), axis), 0);
-}
-
-/// Solves d[i] = keep[i] * d[i - 1] + add[i] by doubling, which is exact with zeros too.
-Array solve_recurrence(Array keep, Array add, int axis) {
-  for (std::int64_t steps = 1; steps < add.shape(axis); steps *= 2) {
-    add += keep * delayed(add, axis, steps, 0);
-    keep *= delayed(keep, axis, steps, 1);
-  }
-  return add;
-}
-
-Array jvp_scan(const Site& site, const Array& tangent) {
-  const auto& scan = site.op.as<ScanAttributes>();
-  const ScanOp op = scan.op;
-  const int axis = scan.axis;
-  const auto ordered = [&](const Array& a) { return scan.reverse ? flip(a, axis) : a; };
-  const Dtype working = working_dtype(tangent.dtype());
-  const Array x = ordered(astype(site.inputs[0], working));
-  const Array t = ordered(astype(tangent, working));
-  const Array y = make_scan(op, x, axis, false, true, default_device());
-  const Array before = make_scan(op, x, axis, false, false, default_device());
-  const Array level = where(isinf(y), 0, y);
-  const Array d = op == ScanOp::Product ? solve_recurrence(x, t * before, axis)
-                  : op == ScanOp::LogSumExp
-                      ? solve_recurrence(exp(before - level), t * exp(x - level), axis)
-                      : tangent_of_extremes(x, y, t, axis);
-  return astype(ordered(scan.inclusive ? d : delayed(d, axis, 1, 0)), tangent.dtype());
-}
-
 bool is_column_major(const Array& a) { return a.strides()[a.ndim() - 2] == 1 && a.shape(-2) > 1; }
 
 /// left @ right, summed over the leading axes that `like` lacks, and laid out as that is.
@@ -249,7 +208,7 @@ Tangents vjp_rule(const Site& site, const Wanted& wanted, const Array& cotangent
   if (kind == Kind::Composite) return vjp_composite(site, wanted, cotangent);
   if (kind == Kind::Concatenate) return vjp_parts(site, cotangent);
   if (kind == Kind::Scan && site.op.as<ScanAttributes>().op != ScanOp::Sum)
-    return vjp_by_transposing(site, wanted, cotangent);
+    return vjp_scan(site, wanted, cotangent);
   Tangents results(wanted.size());
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     if (wanted[i]) results[i] = vjp_input(site, i, cotangent);

@@ -25,6 +25,10 @@ using Wanted = SmallVector<bool, 8>;
 Tangents vjp_rule(const Site& site, const Wanted& wanted, const Array& cotangent);
 
 // The rules of some kinds have files of their own.
+/// For a Scan that is no sum.
+Array jvp_scan(const Site& site, const Array& tangent);
+Tangents vjp_scan(const Site& site, const Wanted& wanted, const Array& cotangent);
+
 Tangent jvp_indexed(const Site& site, const Tangents& tangents);
 Tangents vjp_indexed(const Site& site, const Wanted& wanted, const Array& cotangent);
 Tangent jvp_composite(const Site& site, const Tangents& tangents);

@@ -1,5 +1,6 @@
 """Derivatives at ties, at zeros, at -inf and in 16 bits."""
 
+import functools
 import itertools
 import math
 
@@ -141,3 +142,26 @@ def test_other_lengths_of_zero():
     assert_near(gradient(lambda x: mx.arctan2(x, x), zeros), zeros)
     rows = mx.array([[2.0, 2.0], [1.0, 3.0]])
     assert_near(gradient(lambda x: x.std(axis=1), rows), [[0, 0], [-0.5, 0.5]])
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("inclusive", [False, True])
+def test_the_jacobians_of_scans_that_are_not_linear(reverse, inclusive):
+    x, t = np.random.default_rng(0).uniform(0.7, 1.3, (2, 21))
+    x[[9, 14]] = 0
+    places = np.arange(21)
+    ahead = (places[:, None] - places) * (-1 if reverse else 1)
+    reads = ahead >= (0 if inclusive else 1)
+    others = np.where(reads[:, None] & (places[:, None] != places), x, 1).prod(-1)
+    seen = np.where(reads, x, -np.inf)
+    jacobians = {
+        mx.cumprod: reads * others,
+        mx.cummax: reads * (seen == seen.max(1, keepdims=True)),
+        mx.logcumsumexp: np.exp(seen) / np.maximum(np.exp(seen).sum(1, keepdims=True), 1e-30),
+    }
+    for scan, jacobian in jacobians.items():
+        function = functools.partial(scan, reverse=reverse, inclusive=inclusive)
+        given = [mx.array(x, mx.float32)], [mx.array(t, mx.float32)]
+        np.testing.assert_allclose(mx.jvp(function, *given)[1][0], jacobian @ t, rtol=1e-5)
+        np.testing.assert_allclose(mx.vjp(function, *given)[1][0], t @ jacobian, rtol=1e-5)

@@ -8,7 +8,7 @@ namespace ferrule::shader {
 
 /// It has the blocks and the slices of `FmaCore`. A SIMD group has 16 by 32 sums.
 template <int Rows, int Columns, int Depth>
-struct MatrixCore {
+struct MatrixCore : InStep {
   using Plain = FmaCore<float, Rows, Columns, Depth, 1, 1>;
   using Staged = typename Plain::Staged;
   template <bool AlongDepth, int Side>
