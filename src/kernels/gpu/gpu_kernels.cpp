@@ -5,6 +5,7 @@
 #include "kernels/gpu/conv/few_filters.h"
 #include "kernels/gpu/elementwise/fused_kernel.h"
 #include "kernels/gpu/fft/fft.h"
+#include "kernels/gpu/gemm/implicit_gemm.h"
 #include "kernels/gpu/gemm/matmuls.h"
 #include "kernels/gpu/kernels.h"
 #include "kernels/gpu/linalg/linalg.h"
@@ -89,12 +90,14 @@ class GpuKernels final : public KernelSet {
   }
 
   [[nodiscard]] bool has_convolution(const ConvolutionShape& shape) const override {
-    return suits_depthwise_kernel(shape) || suits_few_filters(shape) ||
-           (signals_ && signals_->has_convolution(shape));
+    if (suits_depthwise_kernel(shape) || suits_few_filters(shape)) return true;
+    if (takes_implicit_gemm(shape)) return shape.pass != ConvolutionPass::InputGradient;
+    return signals_ && signals_->has_convolution(shape);
   }
   void convolution(Encoder& encoder, const ConvolutionLaunch& launch) const override {
     if (suits_depthwise_kernel(launch.shape)) return encode_depthwise(encoder, depthwise_, launch);
     if (suits_few_filters(launch.shape)) return encode_few_filters(encoder, few_filters_, launch);
+    if (takes_implicit_gemm(launch.shape)) return matmuls_.encode(encoder, launch);
     signals_->convolution(encoder, launch);
   }
   [[nodiscard]] bool has_quantized_matmul(const QuantizedMatmulShape& shape) const override {
@@ -140,6 +143,12 @@ class GpuKernels final : public KernelSet {
   void recurrence(Encoder& /*encoder*/, const RecurrenceLaunch& /*launch*/) const override {}
 
  private:
+  /// cuDNN is the quicker only on the tensor cores, which it cannot use for float32 at full
+  /// precision.
+  [[nodiscard]] bool takes_implicit_gemm(const ConvolutionShape& shape) const {
+    return (shape.dtype == Dtype::Float32 || !signals_) && suits_implicit_gemm(shape);
+  }
+
   [[nodiscard]] bool suits_fft_library(const FftShape& shape, const FftLayout& layout) const {
     return signals_ && layout.is_plain &&
            (layout.scale == 1 || shape.kind == FftKind::RealInverse) && signals_->has_fft(shape);

@@ -116,6 +116,8 @@ GemmProblem describe_gemm(const GemmLaunch& launch, const MatmulFusion& fusion) 
   for (const int side : {0, 1})
     problem.operands[side] = describe_operand(launch, side, fusion.prologues[side]);
   if (launch.has_groups()) describe_groups(launch.stacked->shape, problem);
+  if (launch.implicit != nullptr)
+    launch.implicit->describe(problem.operands[launch.implicit->side()]);
   if (launch.masked != nullptr) describe_mask(*launch.masked, problem);
   if (launch.is_quantized()) {
     const QuantizedFormat format = launch.stacked->shape.format;
@@ -192,6 +194,7 @@ Dtype GemmEncoding::handed_dtype() const {
 
 Work GemmEncoding::work() const {
   if (problem.is_masked) return launch_.masked->work();
+  if (launch_.implicit != nullptr) return launch_.implicit->work();
   return launch_.stacked != nullptr ? launch_.stacked->work() : work_of(launch_);
 }
 
@@ -224,6 +227,8 @@ std::string GemmEncoding::source(int side) const {
   const GemmOperand& operand = problem.operands[side];
   const std::string type = kernel_type(problem.dtype);
   if (maps(side)) return "MappedSource{}";
+  if (launch_.implicit != nullptr && launch_.implicit->side() == side)
+    return launch_.implicit->source(operand, lanes_of(side));
   if (operand.source == Source::Program) return KernelPrograms::prologue_source(side);
   if (operand.source == Source::Quantized) {
     const QuantizedFormat format = launch_.stacked->shape.format;
@@ -264,11 +269,13 @@ std::uint64_t GemmEncoding::key() const {
   };
   const QuantizedFormat format =
       launch_.is_quantized() ? launch_.stacked->shape.format : QuantizedFormat{};
+  const int patch_rank = launch_.implicit != nullptr ? launch_.implicit->rank() : 0;
   const auto log = [](unsigned size) { return std::bit_width(size); };
   return variant_key(
       static_cast<int>(choice.engine) << 4 | int{problem.has_groups} << 3 | choice.cluster,
       problem.dtype, log(choice.rows) << 4 | log(choice.columns),
-      log(choice.depth) << 4 | log(format.group_size), bits_of(0) << 4 | bits_of(1), axes_,
+      log(choice.depth) << 4 | log(format.group_size), bits_of(0) << 4 | bits_of(1),
+      axes_ | patch_rank << 6,
       int{problem.is_masked} << 5 | int{problem.mask_block != 0} << 4 |
           static_cast<int>(format.coding),
       format.bits);
@@ -299,6 +306,10 @@ KernelDefinition GemmEncoding::define(std::string_view name) const {
     definition.arguments.push_back(
         {Arg::Kind::Read, problem.mask_block != 0 ? "uint8" : "int64", "mask"});
   if (problem.has_groups) definition.arguments.push_back({Arg::Kind::Read, "uint32", "groups"});
+  if (launch_.implicit != nullptr) {
+    definition.label.insert(0, "convolution_");
+    definition.arguments.push_back({Arg::Kind::Inline, "Patches", "patches"});
+  }
   definition.arguments.push_back(
       {Arg::Kind::Inline, fmt::format("TileLaunch<{}>", axes_), "launch"});
   return definition;
@@ -316,6 +327,7 @@ SmallVector<Arg, max_arguments> GemmEncoding::arguments() const {
   }
   if (problem.is_masked) args.push_back(launch_.masked->mask.read());
   if (problem.has_groups) args.push_back(programs.held().read());
+  if (launch_.implicit != nullptr) args.push_back(launch_.implicit->parameters());
   args.push_back(parameters_.arg());
   return args;
 }

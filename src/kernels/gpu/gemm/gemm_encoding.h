@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/gpu/gemm/gemm_choice.h"
+#include "kernels/gpu/gemm/implicit_gemm.h"
 #include "kernels/gpu/gemm/kernel_programs.h"
 #include "kernels/launches/masked_matmul.h"
 #include "kernels/launches/quantized_matmul.h"
@@ -28,6 +29,7 @@ struct GemmLaunch : MatmulLaunch {
   explicit GemmLaunch(const MaskedMatmulLaunch& given) : GemmLaunch(given.matmul) {
     masked = &given;
   }
+  explicit GemmLaunch(const ImplicitGemm& given) : GemmLaunch(given.matmul()) { implicit = &given; }
 
   MatrixOperand& matrix(int side) { return side == 0 ? a : b; }
   [[nodiscard]] bool has_groups() const { return stacked != nullptr && stacked->shape.has_indices; }
@@ -38,6 +40,7 @@ struct GemmLaunch : MatmulLaunch {
   std::int64_t out_lead;  ///< From a row of the product to the next.
   const QuantizedMatmulLaunch* stacked = nullptr;
   const MaskedMatmulLaunch* masked = nullptr;
+  const ImplicitGemm* implicit = nullptr;
 };
 
 /// With no addresses, its operands count as aligned. It leaves out the library.

@@ -97,6 +97,11 @@ class GpuMatmuls::Kernels {
     encode_own(encoder, GemmLaunch(launch), {});
   }
 
+  void encode(Encoder& encoder, const ConvolutionLaunch& launch) const {
+    const ImplicitGemm implicit(launch);
+    encode_own(encoder, GemmLaunch(implicit), {});
+  }
+
   [[nodiscard]] bool takes(const QuantizedMatmulShape& shape) const {
     return suits_quantized_gemv(shape, info_) || suits_quantized_gemm(shape);
   }
@@ -204,6 +209,10 @@ void GpuMatmuls::encode(Encoder& encoder, const MatmulLaunch& launch,
 }
 
 void GpuMatmuls::encode(Encoder& encoder, const MaskedMatmulLaunch& launch) const {
+  kernels_->encode(encoder, launch);
+}
+
+void GpuMatmuls::encode(Encoder& encoder, const ConvolutionLaunch& launch) const {
   kernels_->encode(encoder, launch);
 }
 

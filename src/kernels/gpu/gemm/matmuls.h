@@ -16,6 +16,8 @@ class GpuMatmuls {
   [[nodiscard]] bool takes(const MatmulLaunch& layout, const MatmulFusion& outline) const;
   void encode(Encoder& encoder, const MatmulLaunch& launch, const MatmulFusion& fusion) const;
   void encode(Encoder& encoder, const MaskedMatmulLaunch& launch) const;
+  /// See implicit_gemm.h.
+  void encode(Encoder& encoder, const ConvolutionLaunch& launch) const;
 
   [[nodiscard]] bool takes(const QuantizedMatmulShape& shape) const;
   [[nodiscard]] bool takes(const QuantizedMatmulShape& shape, const MatmulFusion& outline) const;

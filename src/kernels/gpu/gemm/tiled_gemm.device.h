@@ -6,6 +6,7 @@
 #pragma once
 
 #include "ferrule/gpu/masked_tiles.h"
+#include "ferrule/gpu/patch_source.h"
 #include "ferrule/gpu/tile_sources.h"
 
 namespace ferrule::shader {
