@@ -114,3 +114,12 @@ def test_equal_coordinates_are_common_subexpressions():
     for i, j in [(0, 0), (0, 1), (2, 2), (2, 1)]:
         found = mx.exp(x[:, i]) - mx.exp(x[:, j])
         np.testing.assert_allclose(found, np.exp(values[:, i]) - np.exp(values[:, j]), atol=1e-5)
+
+
+@pytest.mark.heavy
+def test_many_columns_are_stacked():
+    image = normal(400, 350)
+    windows = [np.s_[i : i + 398, j : j + 348] for i in range(3) for j in range(3)]
+    (x,) = evaluated(image)
+    stacked = mx.stack([x[each] for each in windows], -1)
+    np.testing.assert_array_equal(stacked, np.stack([image[each] for each in windows], -1))

@@ -1,6 +1,7 @@
 // The rewrite rules. A new one is a function and a row of the table at the end.
 #include <algorithm>
 
+#include "ferrule/ops.h"
 #include "kernels/kernel_set.h"
 #include "ops/indexing/gathers.h"
 #include "ops/remaking.h"
@@ -14,6 +15,7 @@
 #include "plan/rewrite/scatters.h"
 #include "plan/rewrite/short_axes.h"
 #include "plan/rewrite/top_k.h"
+#include "runtime/device_scope.h"
 
 namespace ferrule::detail {
 namespace {
@@ -108,6 +110,22 @@ Replacement rejoin_parts(const Match& match) {
   return make_reshape(whole, joined.shape, joined.device);
 }
 
+/// Each of many thin columns would be written to every cache line of the result. On a GPU it is
+/// quicker to join them as rows, and transpose those.
+Replacement join_columns_as_rows(const Match& match) {
+  constexpr std::int64_t fewest_elements = 1 << 20;
+  const Node& joined = match.root();
+  const int axis = joined.as<ConcatenateAttributes>().axis;
+  if (joined.device == cpu || joined.size < fewest_elements || axis == 0 ||
+      axis + 1 != std::ssize(joined.shape) ||
+      !std::ranges::all_of(joined.inputs, [](const Array& a) { return a.shape(-1) == 1; }))
+    return {};
+  const DeviceScope scope(joined.device);
+  Arrays rows;
+  for (const Array& column : joined.inputs) rows.push_back(moveaxis(column, axis, 0));
+  return make_contiguous(moveaxis(concatenate(rows, 0), 0, axis), joined.device);
+}
+
 }  // namespace
 
 std::span<const Rule> rewrite_rules() {
@@ -133,6 +151,8 @@ std::span<const Rule> rewrite_rules() {
        matmul_before_widening},
       {"rejoin parts", Fusing, op(Kind::Concatenate, {view_of(any('x')), view_of(any('x'))}),
        rejoin_parts},
+      {"join columns as rows", Fusing,
+       op(Kind::Concatenate, std::vector(most_fused_parts + 1, any())), join_columns_as_rows},
       {"slice of an argsort", Fusing, op(Kind::Slice, {view_of(order())}), select_for_slice},
       {"slice of a sort", Fusing, op(Kind::Slice, {view_of(op(Kind::Gather, {any('x'), order()}))}),
        select_for_slice},
