@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from suites.kit import Kit, Ways
 
-NAMES = ("field", "science", "learning", "everyday", "loops")
+NAMES = ("field", "science", "learning", "everyday", "practice", "loops", "iterations")
 Program = Callable[[Kit], Ways]
 
 

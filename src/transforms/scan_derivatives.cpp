@@ -44,11 +44,12 @@ Array tangent_of_extremes(const ScanAttributes& scan, const Array& input, const 
   Shape line(x.ndim(), 1);
   line[axis] = x.shape(axis);
   const Array winners = cummax(where(x == y, reshape(arange(x.shape(axis)), line), -1), {axis});
-  return ordered(where(winners >= 0, take_along_axis(ordered(tangent), maximum(winners, 0), axis), 0));
+  return ordered(
+      where(winners >= 0, take_along_axis(ordered(tangent), maximum(winners, 0), axis), 0));
 }
 
-/// The tangent of the other inclusive scans obeys d[i] = keep[i] * d[i - 1] + share[i] * t[i], zeros
-/// included.
+/// The tangent of the other inclusive scans obeys d[i] = keep[i] * d[i - 1] + share[i] * t[i],
+/// zeros included.
 struct Slopes {
   Array keep;
   Array share;

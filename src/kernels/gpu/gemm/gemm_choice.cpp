@@ -182,7 +182,8 @@ class Chooser {
           rows * columns /
               (rate * (is_half(problem_.dtype) ? efficiency : std::min(0.8, efficiency + 0.2))),
           fetch_cycles(rows, columns, 2));
-      least = std::min(least, waves(tiles) * (k * step + 400));
+      const double ends = problem_.dtype == Dtype::Float32 ? 400 + 0.4 * rows * columns : 400;
+      least = std::min(least, waves(tiles) * (k * step + ends));
       if (problem_.dtype == Dtype::Float64)
         least = std::min(least, tiles / units_ * k * step + 2 * launch_cycles);
     }
