@@ -101,8 +101,8 @@ Compiler system_compiler() {
   std::vector<std::string> reasons;
   for (const std::string& program : programs) {
     try {
-      const Compiler compiler = ask_compiler(program);
-      return found.get(program, [&] { return compiler; });
+      Compiler compiler = ask_compiler(program);
+      return found.get(program, [&] { return std::move(compiler); });
     } catch (const std::system_error& error) {
       reasons.emplace_back(error.what());
     }

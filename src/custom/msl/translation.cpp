@@ -286,7 +286,7 @@ class Translator {
 
   std::string directive(std::string_view text) {
     Tokens tokens(text.substr(1));
-    const std::string line_ends(std::ranges::count(text, '\n'), '\n');
+    std::string line_ends(std::ranges::count(text, '\n'), '\n');
     if (tokens[0] == "define") {
       Rewriter rewriter(tokens);
       const bool has_parameters = tokens[2] == "(" && tokens.at(2).before.empty();

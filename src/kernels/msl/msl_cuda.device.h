@@ -184,6 +184,35 @@ void multiply_accumulate(float (&sums)[2], A a, B b) {
   }
 }
 
+template <bool IsHalf>
+constexpr bool has_tensor_cores = __CUDA_ARCH__ >= (IsHalf ? 750 : 800);
+
+/// The same for words of two 16-bit floats, on the tensor cores. Their lanes hold the elements in
+/// another order, and the right operand transposed.
+template <bool IsHalf>
+void multiply_on_tensor_cores(float (&sums)[2], unsigned a, unsigned b) {
+  const unsigned holder = matrix_lane(lane() / 4, lane() % 4 * 2);
+  a = __shfl_sync(all_lanes, a, holder);
+  b = __shfl_sync(all_lanes, b, holder);
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(b));
+  float product[4] = {};
+#define FERRULE_MMA(type)                                                               \
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." type "." type                    \
+               ".f32 "                                                                  \
+               "{%0, %1, %2, %3}, {%4, %4}, {%5}, {%0, %1, %2, %3};"                    \
+               : "+f"(product[0]), "+f"(product[1]), "+f"(product[2]), "+f"(product[3]) \
+               : "r"(a), "r"(b))
+  if constexpr (IsHalf) {
+    FERRULE_MMA("f16");
+  } else {
+    FERRULE_MMA("bf16");
+  }
+#undef FERRULE_MMA
+  const unsigned source = 4 * matrix_row(lane()) + matrix_column(lane()) / 2;
+  sums[0] += __shfl_sync(all_lanes, product[0], source);
+  sums[1] += __shfl_sync(all_lanes, product[1], source);
+}
+
 // Atomics, on values of 4 or 8 bytes.
 
 template <typename T>

@@ -3,6 +3,10 @@
 
 #include "ferrule/gpu/msl_launch.h"
 
+#if !__has_builtin(__builtin_bit_cast)
+#error "Metal kernels need g++ 11 or clang 14. FERRULE_CXX may name one."
+#endif
+
 // One threadgroup at a time runs on a thread of the pool.
 #define FERRULE_THREADGROUP alignas(64) static thread_local
 #define FERRULE_BODY static inline
@@ -199,6 +203,11 @@ void multiply_accumulate(float (&sums)[2], A a, B b) {
   sums[0] = own[2][0];
   sums[1] = own[2][1];
 }
+
+template <bool IsHalf>
+constexpr bool has_tensor_cores = false;
+template <bool IsHalf>
+void multiply_on_tensor_cores(float (&sums)[2], unsigned a, unsigned b);
 
 // Atomics, on values of 4 or 8 bytes.
 

@@ -226,10 +226,24 @@ struct Narrow {
     return ExponentBits == 5 ? half_value(bits) : as_type<float>(uint(bits) << 16);
   }
 
+  operator float() const volatile { return as_type<Narrow>(ushort(bits)); }
+  template <typename = void>  // As a template, it leaves the plain assignment trivial.
+  void operator=(Narrow value) volatile {
+    bits = value.bits;
+  }
+
   constexpr Narrow operator+() const { return *this; }
   constexpr Narrow operator-() const { return as_type<Narrow>(ushort(bits ^ 0x8000)); }
   constexpr Narrow& operator++() { return *this = *this + 1; }
   constexpr Narrow& operator--() { return *this = *this - 1; }
+  constexpr Narrow operator++(int) {
+    const Narrow before = *this;
+    return ++*this, before;
+  }
+  constexpr Narrow operator--(int) {
+    const Narrow before = *this;
+    return --*this, before;
+  }
 };
 
 template <typename A, typename B>

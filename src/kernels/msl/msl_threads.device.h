@@ -259,7 +259,13 @@ template <typename D, typename A, typename B, typename C>
 void simdgroup_multiply_accumulate(simdgroup_matrix<D, 8>& result, simdgroup_matrix<A, 8> a,
                                    simdgroup_matrix<B, 8> b, simdgroup_matrix<C, 8> addend) {
   float sums[] = {addend.elements.x, addend.elements.y};
-  target::multiply_accumulate(sums, a.elements, b.elements);
+  constexpr bool is_half = is_same_v<A, half>;
+  if constexpr (is_narrow<A> && is_same_v<A, B> && target::has_tensor_cores<is_half>) {
+    target::multiply_on_tensor_cores<is_half>(sums, as_type<uint>(a.elements),
+                                              as_type<uint>(b.elements));
+  } else {
+    target::multiply_accumulate(sums, a.elements, b.elements);
+  }
   result.elements = {sums[0], sums[1]};
 }
 

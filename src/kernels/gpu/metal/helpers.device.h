@@ -37,6 +37,7 @@ struct complex64_t {
   complex64_t() = default;
   constexpr complex64_t(float real_part, float imaginary_part = 0)
       : real(real_part), imag(imaginary_part) {}
+  explicit operator float() const { return real; }
 };
 
 inline complex64_t operator-(complex64_t a) { return {-a.real, -a.imag}; }
