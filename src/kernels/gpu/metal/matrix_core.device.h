@@ -16,6 +16,9 @@ struct MatrixCore : InStep {
   enum : int { rows = Rows, columns = Columns, depth = Depth, slices = Plain::slices };
   enum : int { down = 2, across = 4, height = Rows / (8 * down), width = Columns / (8 * across) };
 
+  /// A threadgroup has 32 KiB.
+  enum : int { stages = 2 * sizeof(float) * Depth * (Rows + Columns + 8) <= 32768 ? 2 : 1 };
+
   metal::simdgroup_float8x8 sums[down * across];
 
   FERRULE_FUNCTION MatrixCore() {
