@@ -128,16 +128,19 @@ void CpuKernels::convolution(Encoder& encoder, const ConvolutionLaunch& launch) 
                                  encoder.scratch(bytes).write(), sizes},
                                 launch.work());
   };
-  if (shape.is_depthwise()) {
-    return dispatch(depthwise, product(shape.depth(), shape.filters, size_of(shape.dtype)),
-                    Arg::value(shape));
-  }
+  const auto dispatch_depthwise = [&] {
+    dispatch(depthwise, product(shape.depth(), shape.filters, size_of(shape.dtype)),
+             Arg::value(shape));
+  };
+  // Fewer channels, such as an image's colours, would leave most of its lanes empty.
+  if (shape.is_depthwise() && shape.channels >= 8) return dispatch_depthwise();
   const PlanarPlan planes(shape);
   if (planes.is_suited()) {
     return dispatch(planar,
                     product(planes.parts(), shape.filters, shape.depth(), size_of(shape.dtype)),
                     Arg::value(planes));
   }
+  if (shape.is_depthwise()) return dispatch_depthwise();
   const Im2colPlan& plan = planes.whole;
   dispatch(by_pass[static_cast<std::size_t>(shape.pass)], scratch_bytes(plan), Arg::value(plan));
 }

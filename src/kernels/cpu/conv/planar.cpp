@@ -41,7 +41,7 @@ struct Planes {
   /// Copies some channels, with the padding.
   void fill(const T* image, std::int64_t first_channel, std::int64_t count) const {
     const ConvolutionAxes& axes = phase.axes;
-    const std::int64_t channels = plan.whole.channels();
+    const std::int64_t channels = plan.channels();
     const std::int64_t left = pixels.first[3] - axes[2].padding;
     const std::int64_t begin = std::clamp<std::int64_t>(-left, 0, size[2]);
     const std::int64_t end = std::clamp<std::int64_t>(axes[2].input - left, begin, size[2]);
@@ -78,7 +78,7 @@ struct Planes {
   std::array<std::int64_t, largest_box> in_weights;
   /// A plane for each column, with rows as far apart as those of the inputs.
   Rows<T> outputs{reinterpret_cast<T*>(thread_workspace()), plan.plane_size};
-  Rows<T> inputs = outputs.from(plan.whole.columns());
+  Rows<T> inputs = outputs.from(plan.columns());
 };
 
 /// Calls `visit.template operator()<Columns>(first)` for groups that cover `count` columns.
@@ -90,8 +90,8 @@ HWY_INLINE void for_column_groups(std::int64_t count, const Visit& visit, std::i
 
 /// Goes along the planes as along one row. What it makes between the box's rows is never read.
 template <int Columns, typename T>
-HWY_NOINLINE void add_channels(const Planes<T>& planes, const T* weights, std::int64_t channels,
-                               Rows<T> sums, bool is_first) {
+HWY_NOINLINE void add_channels(const Planes<T>& planes, Rows<T> inputs, const T* weights,
+                               std::int64_t channels, Rows<T> sums, bool is_first) {
   const std::int64_t length = (planes.pixels.size[2] - 1) * planes.size[2] + planes.pixels.size[3];
   const std::int64_t column_step = planes.plan.whole.column_step();
   for (std::int64_t first = 0; first < length; first += together * lanes<T>) {
@@ -102,7 +102,7 @@ HWY_NOINLINE void add_channels(const Planes<T>& planes, const T* weights, std::i
           is_first ? splat(T{0}) : load(sums[i / together] + first + i % together * lanes<T>);
     for (std::int64_t channel = 0; channel < channels; ++channel) {
       for (std::int64_t tap = 0; tap < planes.tap_count; ++tap) {
-        const T* x = planes.inputs[channel] + first + planes.in_plane[tap];
+        const T* x = inputs[channel] + first + planes.in_plane[tap];
         const T* w = weights + channel * planes.phase.tap_steps[3] + planes.in_weights[tap];
         FERRULE_UNROLL
         for (int i = 0; i < Columns * together; ++i) {
@@ -123,20 +123,26 @@ void convolve(const PlanarTask& task, std::int64_t index) {
   const Phase phase = whole.phase(index % whole.phases());
   const Planes<T> planes(task.plan, phase, index / whole.phases());
   if (std::ranges::min(planes.pixels.size) <= 0) return;
-  for (std::int64_t first = 0; first < whole.channels(); first += task.plan.channels_at_once) {
-    const std::int64_t count = std::min(task.plan.channels_at_once, whole.channels() - first);
-    const T* weights =
-        reinterpret_cast<const T*>(task.second) + phase.first_tap + first * phase.tap_steps[3];
-    planes.fill(reinterpret_cast<const T*>(task.first), first, count);
-    for_column_groups(whole.columns(), [&]<int Columns>(std::int64_t column) HWY_ATTR {
-      add_channels<Columns>(planes, weights + column * whole.column_step(), count,
-                            planes.outputs.from(column), first == 0);
-    });
+  for (std::int64_t first = 0; first < task.plan.channels(); first += task.plan.channels_at_once) {
+    const std::int64_t end = std::min(first + task.plan.channels_at_once, task.plan.channels());
+    planes.fill(reinterpret_cast<const T*>(task.first), first, end - first);
+    for (std::int64_t channel = first, count = 0; channel < end; channel += count) {
+      const std::int64_t group = channel / whole.channels();
+      const std::int64_t own = channel % whole.channels();
+      count = std::min(whole.channels() - own, end - channel);
+      const T* weights =
+          reinterpret_cast<const T*>(task.second) + phase.first_tap + own * phase.tap_steps[3];
+      for_column_groups(whole.columns(), [&]<int Columns>(std::int64_t column) HWY_ATTR {
+        add_channels<Columns>(planes, planes.inputs.from(channel - first),
+                              weights + whole.first_weight(group, column), count,
+                              planes.outputs.from(group * whole.columns() + column), own == 0);
+      });
+    }
   }
   for (std::int64_t row = 0; row < planes.pixels.size[2]; ++row) {
     planes.copy(reinterpret_cast<T*>(task.out) + planes.start_of(row), {1, phase.pixel_steps[3]},
                 planes.outputs.data + row * planes.size[2], {planes.outputs.stride, 1},
-                {whole.columns(), planes.pixels.size[3]});
+                {task.plan.columns(), planes.pixels.size[3]});
   }
 }
 
@@ -179,7 +185,7 @@ void correlate(const PlanarTask& task, std::int64_t part) {
   const Im2colPlan& whole = plan.whole;
   const Phase phase = Im2colPlan(whole.shape.for_pass(ConvolutionPass::Forward)).phase(0);
   auto* const out = reinterpret_cast<T*>(task.out);
-  std::fill_n(out, whole.columns() * whole.column_step(), T{0});
+  std::fill_n(out, plan.columns() * whole.column_step(), T{0});
   const std::int64_t boxes = plan.pixels.count();
   for (std::int64_t box = boxes * part / plan.parts(); box < boxes * (part + 1) / plan.parts();
        ++box) {
@@ -188,18 +194,20 @@ void correlate(const PlanarTask& task, std::int64_t part) {
     for (std::int64_t row = 0; row < planes.pixels.size[2]; ++row) {
       planes.copy(planes.outputs.data + row * planes.size[2], {planes.outputs.stride, 1},
                   reinterpret_cast<const T*>(task.second) + planes.start_of(row),
-                  {1, phase.pixel_steps[3]}, {whole.columns(), planes.pixels.size[3]});
+                  {1, phase.pixel_steps[3]}, {task.plan.columns(), planes.pixels.size[3]});
     }
-    for (std::int64_t channel = 0; channel < whole.channels(); ++channel) {
+    for (std::int64_t channel = 0; channel < plan.channels(); ++channel) {
+      const std::int64_t group = channel / whole.channels();
       const std::int64_t held = channel % plan.channels_at_once;
       if (held == 0) {
         planes.fill(reinterpret_cast<const T*>(task.first), channel,
-                    std::min(plan.channels_at_once, whole.channels() - channel));
+                    std::min(plan.channels_at_once, plan.channels() - channel));
       }
       for (std::int64_t tap = 0; tap < planes.tap_count; tap += together) {
         for_column_groups(whole.columns(), [&]<int Columns>(std::int64_t column) HWY_ATTR {
-          add_pixels<Columns>(planes, planes.inputs[held], planes.outputs.from(column), tap,
-                              out + column * whole.column_step() + channel);
+          add_pixels<Columns>(planes, planes.inputs[held],
+                              planes.outputs.from(group * whole.columns() + column), tap,
+                              out + whole.first_weight(group, column) + channel % whole.channels());
         });
       }
     }
@@ -233,7 +241,7 @@ PlanarPlan::PlanarPlan(const ConvolutionShape& shape) : whole(shape) {
   const Four& size = whole.pixels.size;
   const bool has_strides =
       std::ranges::any_of(shape.axes, [](const auto& axis) { return axis.stride > 1; });
-  if (is_half(shape.dtype) || shape.groups > 1 || whole.columns() > most_columns ||
+  if (is_half(shape.dtype) || whole.columns() > most_columns || columns() > 2 * most_columns ||
       (has_strides && !whole.is_backward()) || size[2] * size[3] < longest_run ||
       shape.count(&ConvolutionAxis::taps) > largest_box)
     return;
@@ -256,8 +264,8 @@ PlanarPlan::PlanarPlan(const ConvolutionShape& shape) : whole(shape) {
        1) *
       line_bytes;
   plane_size = plane_bytes / item;
-  channels_at_once = std::min(
-      std::int64_t{16}, static_cast<std::int64_t>(workspace_bytes) / plane_bytes - whole.columns());
+  channels_at_once = std::min(std::int64_t{16},
+                              static_cast<std::int64_t>(workspace_bytes) / plane_bytes - columns());
 }
 
 }  // namespace ferrule::detail::cpu

@@ -13,6 +13,9 @@ struct PlanarPlan {
   explicit PlanarPlan(const ConvolutionShape& shape);
 
   [[nodiscard]] bool is_suited() const { return channels_at_once > 0; }
+  /// Of all groups together.
+  [[nodiscard]] std::int64_t channels() const { return whole.shape.groups * whole.channels(); }
+  [[nodiscard]] std::int64_t columns() const { return whole.shape.groups * whole.columns(); }
   /// The weights' gradient is a sum over so many parts of the pixels. It depends on sizes alone.
   [[nodiscard]] std::int64_t parts() const { return std::min<std::int64_t>(pixels.count(), 32); }
 
