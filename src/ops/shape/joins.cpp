@@ -35,11 +35,33 @@ Array spread(const Array& a, const Shape& narrow_shape, const Shape& wide_shape,
 /// For each place of a padded axis, the place of the array that it copies.
 Array pad_sources(std::int64_t size, PadWidth width, PadMode mode, StreamOrDevice s) {
   const Array place = arange(-width.first, size + width.second, 1, Dtype::Int64, s);
-  if (mode == PadMode::Edge || size == 1) return clip(place, 0, size - 1, s);
+  if (size == 1) return clip(place, 0, size - 1, s);
   const bool repeats_edge = mode == PadMode::Symmetric;
   const std::int64_t period = repeats_edge ? 2 * size : 2 * size - 2;
   const Array phase = remainder(place, period, s);
   return minimum(phase, subtract(repeats_edge ? period - 1 : period, phase, s), s);
+}
+
+/// Borders that are views of the array need no index for each element.
+Array padded_along(const Array& a, int axis, PadWidth width, PadMode mode, StreamOrDevice s) {
+  const std::int64_t size = a.shape(axis);
+  if (mode != PadMode::Edge && std::max(width.first, width.second) >= size)
+    return take(a, pad_sources(size, width, mode, s), axis, s);
+  const auto border = [&](std::int64_t count, bool is_last) {
+    if (mode == PadMode::Edge) {
+      Shape shape = a.shape();
+      shape[axis] = count;
+      const std::int64_t edge = is_last ? size - 1 : 0;
+      return broadcast_to(slice_axis(a, axis, {edge, edge + 1}), shape, s);
+    }
+    const std::int64_t skipped = mode == PadMode::Reflect ? 1 : 0;
+    const std::int64_t first = is_last ? size - skipped - count : skipped;
+    return flip(slice_axis(a, axis, {first, first + count}), axis, s);
+  };
+  std::vector<Array> parts{a};
+  if (width.first > 0) parts.insert(parts.begin(), border(width.first, false));
+  if (width.second > 0) parts.push_back(border(width.second, true));
+  return concatenate(parts, axis, s);
 }
 
 }  // namespace
@@ -137,7 +159,7 @@ Array pad(const Array& a, const std::vector<PadWidth>& widths, PadMode mode, Arr
     inside.starts[axis] = width.first;
     if (mode == PadMode::Constant || shape[axis] == size) continue;
     if (size == 0) refuse("pad", "axis {} is empty, so only a constant can extend it.", axis);
-    padded = take(padded, pad_sources(size, width, mode, where), axis, where);
+    padded = padded_along(padded, axis, width, mode, where);
   }
   if (padded.shape() == shape) return padded;
   check_fits("pad", value, a.dtype());
