@@ -141,6 +141,10 @@ void Values::classify_map(EntryId id) {
     may_be_free &= path.empty();
     if (path.empty() && facts.reduce == no_entry) facts.reduce = source.reduce;
   }
+  // A CPU would compute a table of powers or of sines again for each row that it is broadcast to.
+  const MapOp op = tape_.node(id).as<MapAttributes>().op;
+  const bool is_function = (op >= MapOp::Exp && op <= MapOp::Sigmoid) || op == MapOp::Power;
+  may_be_free &= indices == 0 || !is_function || tape_.node(id).device != cpu;
   if (may_be_free && indices <= 1 && cost <= highest_free_cost) {
     facts.free_cost = cost;
     facts.uses_index = indices != 0;
