@@ -1,5 +1,7 @@
 """Short rows, channels and strided rows, which kernels lay out in ways of their own."""
 
+from itertools import chain
+
 import numpy as np
 import pytest
 
@@ -63,6 +65,41 @@ def test_short_rows_are_reduced_and_spread(length):
 def test_distances_between_all_pairs():
     x, y = draw(2, 70, 1, 5), draw(2, 1, 90, 5, seed=1)
     same(((mx.array(x) - mx.array(y)) ** 2).sum(-1), ((x - y) ** 2).sum(-1))
+
+
+@pytest.mark.parametrize(("neighbours", "width"), [(5, 2), (9, 3), (48, 3), (4, 16)])
+def test_short_rows_are_gathered_and_scattered_by_lists(neighbours, width):
+    x, near = draw(700, width), draw(700, neighbours, dtype=np.int32)
+    a, picks = mx.array(x), mx.array(near)
+    apart = x[near] - x[:, None]
+    same(a[picks] - a[:, None], apart)
+    same((a[picks - 100] * a[:, None]).sum(1), (x[near - 100] * x[:, None]).sum(1))
+    totals = x.copy()
+    np.add.at(totals, near, apart)
+    same(a.at[picks].add(a[picks] - a[:, None]), totals)
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric"])
+@pytest.mark.parametrize("widths", [[(1, 1), (2, 0)], [(0, 4), (6, 6)], [(5, 11), (0, 7)]])
+def test_borders_repeat_the_array(mode, widths):
+    x = draw(5, 7)
+    same(mx.pad(mx.array(x), widths, mode=mode) + 1, np.pad(x, widths, mode) + 1)
+
+
+@pytest.mark.parametrize(("groups", "channels", "filters"), [(3, 1, 1), (3, 1, 2), (2, 11, 3)])
+def test_few_groups_are_convolved_apart(groups, channels, filters):
+    x = mx.array(draw(2, 11, 13, groups * channels) % 5)
+    w = mx.array(draw(groups * filters, 3, 3, channels, seed=1) % 5)
+
+    def apart(x, w):
+        pairs = zip(mx.split(x, groups, -1), mx.split(w, groups), strict=True)
+        return mx.concatenate([mx.conv2d(*pair, padding=1) for pair in pairs], -1)
+
+    cotangent = mx.array(draw(2, 11, 13, groups * filters, seed=2) % 5)
+    found = mx.vjp(lambda x, w: mx.conv2d(x, w, padding=1, groups=groups), [x, w], [cotangent])
+    wanted = mx.vjp(apart, [x, w], [cotangent])
+    for actual, expected in zip(chain(*found), chain(*wanted), strict=True):
+        np.testing.assert_allclose(np.array(actual), np.array(expected), atol=0.01)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.uint32])

@@ -91,11 +91,17 @@ class Places {
       std::int64_t walked = start;
       const Index* next = values;
       // Mostly, all are in range as they stand.
-      if (steps.column == 1 && size.columns >= 16) {
-        const std::int64_t taken = locate_in_range(
-            &offsets[point], {reinterpret_cast<const std::byte*>(next), {}, index.dtype, axis},
-            walked, walk.column, !IsFirst, size.columns);
-        point += taken, next += taken, walked += taken * walk.column;
+      if (steps.column > 0 && steps.column <= 4 && size.columns >= 16) {
+        std::array<Index, block_points + runs_ahead> dense;
+        const auto* line = reinterpret_cast<const std::byte*>(next);
+        if (steps.column > 1) {
+          copy_tile(reinterpret_cast<std::byte*>(dense.data()), {0, 1}, line, {0, steps.column},
+                    {1, size.columns}, sizeof(Index));
+          line = reinterpret_cast<const std::byte*>(dense.data());
+        }
+        const std::int64_t taken = locate_in_range(&offsets[point], {line, {}, index.dtype, axis},
+                                                   walked, walk.column, !IsFirst, size.columns);
+        point += taken, next += taken * steps.column, walked += taken * walk.column;
       }
       for (; point < end; ++point, next += steps.column, walked += walk.column) {
         const std::int64_t value = *next;

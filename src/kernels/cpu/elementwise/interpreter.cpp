@@ -334,7 +334,7 @@ class Interpreter {
         tile.data = cursor_.address_of(index.slot, job_.program->operands[index.slot].size);
         tile.strides = cursor_.strides_of(index.slot, step.level);
         if (overlaps(index.slot, job_.program->outputs)) later_rows = 0;
-        if (step.level == Level::Element)
+        if (step.level == Level::Element && !tiling_.indexes_by_groups)
           prefetch_after(index.slot, tile.data, tile.strides,
                          job_.program->operands[index.slot].size);
         continue;
@@ -363,11 +363,38 @@ class Interpreter {
             later_rows};
   }
 
+  /// Calls `visit(table, size, first)` for the tile, or for the groups of each of its rows, which
+  /// start so many elements into a register.
+  template <typename Visit>
+  void for_each_plane(const Step& step, TableTile table, IndexTiles& tiles, const Visit& visit) {
+    const TileSize size = cursor_.size_at(step.level);
+    if (!tiling_.indexes_by_groups) return visit(table, size, 0);
+    const std::vector<Indexing::Index>& indices =
+        job_.program->operands[step.slot].indexing.indices;
+    std::array<std::int64_t, max_program_indices> row_bytes{};
+    for (std::size_t i = 0; i < indices.size(); ++i) {
+      std::int64_t& stride = tiles[i].strides.row;
+      row_bytes[i] = stride * static_cast<std::int64_t>(size_of(tiles[i].dtype));
+      stride = indices[i].slot >= 0 ? cursor_.group_strides_of(indices[i].slot).group
+               : stride != 0        ? tiling_.group_length
+                                    : 0;
+    }
+    const GroupStrides strides = cursor_.group_strides_of(step.slot);
+    table.strides.row = strides.group;
+    table.later_rows = 0;
+    for (std::int64_t row = 0; row < size.rows; ++row, table.offset += strides.row) {
+      visit(table, TileSize{size.columns / tiling_.group_length, tiling_.group_length},
+            row * size.columns);
+      for (std::size_t i = 0; i < indices.size(); ++i) tiles[i].data += row_bytes[i];
+    }
+  }
+
   void gather(const Step& step) {
     IndexTiles indices;
     const TableTile table = table_of(step, indices);
     const TileSize size = cursor_.size_at(step.level);
-    if (size.rows == 1 && (size.columns == 1 || table.is_indexed_by_rows())) {
+    if (size.rows == 1 && !tiling_.indexes_by_groups &&
+        (size.columns == 1 || table.is_indexed_by_rows())) {
       const std::byte* const first = find_first(table);
       if (first != nullptr) return take(step, first, table.strides, true);
     }
@@ -375,22 +402,30 @@ class Interpreter {
     const bool is_stored = stores_directly(step) && (tiling_.non_temporal_outputs >> slot & 1) == 0;
     std::byte* const to =
         is_stored ? cursor_.address_of(slot, step.size) : registers_.body(step.result);
-    gather_tile(to, size.columns, table, size, job_.program->operands[step.slot].indexing.fill);
+    for_each_plane(step, table, indices,
+                   [&](const TableTile& own, TileSize plane, std::int64_t first) {
+                     gather_tile(to + first * step.size, plane.columns, own, plane,
+                                 job_.program->operands[step.slot].indexing.fill);
+                   });
     registers_[step.result] = result_at(to, is_stored ? slot : -1);
   }
 
   void scatter(const Step& step) {
     IndexTiles indices;
     const TableTile table = table_of(step, indices);
-    auto [items, stride] = registers_[step.args[0]].source;
-    TileStrides strides{cursor_.size().columns * stride, stride};
-    if (stride == 0 && table.is_in_runs()) {
-      strides.column = 1;
-      copy_tile(registers_.temporary(), strides, items, {}, {1, cursor_.size().columns}, step.size);
-      items = registers_.temporary();
-    }
-    scatter_tile(table, items, strides, cursor_.size(),
-                 job_.program->operands[step.slot].indexing.loops, job_.share);
+    const Source source = registers_[step.args[0]].source;
+    for_each_plane(
+        step, table, indices, [&](const TableTile& own, TileSize plane, std::int64_t first) {
+          const std::byte* items = source.data + first * source.stride * step.size;
+          TileStrides strides{plane.columns * source.stride, source.stride};
+          if (source.stride == 0 && own.is_in_runs()) {
+            strides.column = 1;
+            copy_tile(registers_.temporary(), strides, items, {}, {1, plane.columns}, step.size);
+            items = registers_.temporary();
+          }
+          scatter_tile(own, items, strides, plane, job_.program->operands[step.slot].indexing.loops,
+                       job_.share);
+        });
   }
 
   /// Of constants or Row values.

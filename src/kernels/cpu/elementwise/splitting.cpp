@@ -49,7 +49,9 @@ class ScatterSplitter {
       tiling_.scratch_bytes = product(tables - 1, round_up(elements_, line_bytes), use_.size);
       return;
     }
-    const bool has_long_runs = is_in_runs() && tiling_.tile.columns * use_.size >= line_bytes;
+    const std::int64_t run =
+        tiling_.indexes_by_groups ? tiling_.group_length : tiling_.tile.columns;
+    const bool has_long_runs = is_in_runs() && run * use_.size >= line_bytes;
     const bool can_share =
         (has_long_runs || elements_ * use_.size >= least_shared_bytes) && !stores_in_place();
     tiling_.shares = std::min<std::int64_t>(tasks, pool_size());

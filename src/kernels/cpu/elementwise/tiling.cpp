@@ -70,7 +70,8 @@ class Tiler {
     tiling_.groups = is_grouped() ? tile.columns / tiling_.group_length : tile.columns;
     for (std::size_t i = 0; i < launch_.operands.size(); ++i) {
       const Strides& strides = launch_.operands[i].strides;
-      if (strides[tiling_.column_axis] != 0 || strides[tiling_.inner_axis] != 0)
+      if (strides[tiling_.inner_axis] != 0 ||
+          (!tiling_.indexes_by_groups && strides[tiling_.column_axis] != 0))
         tiling_.vary_by_column |= 1U << i;
       if (tiling_.rank > 1 && layouts_.is_broadcast(i)) tiling_.broadcast |= 1U << i;
     }
@@ -126,6 +127,14 @@ class Tiler {
     return {densest, stacking_axis(0, tiling_.kept_rank)};
   }
 
+  [[nodiscard]] bool has_indices_by_element() const {
+    return std::ranges::none_of(program_.operands, [](const OperandUse& use) {
+      return use.is_table() &&
+             (use.level == Level::Row ||
+              std::ranges::any_of(use.indexing.indices, &Indexing::Index::uses_rows));
+    });
+  }
+
   /// See Note [Groups].
   void tile_in_groups() {
     const auto [inner, outer] = choose_groups();
@@ -136,13 +145,15 @@ class Tiler {
       const Strides& strides = launch_.operands[i].strides;
       grouped |= strides[outer] != shape_[inner] * strides[inner] ? 1U << i : 0;
     }
-    if ((grouped & program_.read_by_index) != 0) return;
+    const bool indexes_by_groups = (grouped & program_.read_by_index) != 0;
+    if (indexes_by_groups && (shape_[outer] < 8 || !has_indices_by_element())) return;
     tiling_ = {.rank = tiling_.rank,
                .kept_rank = tiling_.kept_rank,
                .column_axis = outer,
                .tile = {},
                .inner_axis = inner,
                .grouped = grouped,
+               .indexes_by_groups = indexes_by_groups,
                .group_length = shape_[inner],
                .non_temporal_outputs = tiling_.non_temporal_outputs};
     length_ = shape_[outer] * shape_[inner];
@@ -439,8 +450,12 @@ class Tiler {
         (tiling_.reduces_groups() ? tiling_.group_length : 1);
     if (tiling_.multipass) {
       const std::int64_t swept = program_.passes == 1 ? std::min(terms, fewest_chunk_terms) : terms;
-      tiling_.tile.columns = columns_within(
-          std::min(std::max(width, round_down(most_cached / swept, granule)), capacity));
+      // Short rows are not worth cutting into parts, so the tasks must come from the columns.
+      const auto units = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(
+          terms < 4096 ? std::clamp<std::int64_t>(length_ / 160, 1, 8) : 1));
+      const std::int64_t widest = std::min(round_down(most_cached / swept, granule),
+                                           round_up(ceil_div(length_, units), granule));
+      tiling_.tile.columns = columns_within(std::min(std::max(width, widest), capacity));
     }
     const bool is_lone = tiling_.tile.columns >= long_row_ && tiling_.tile.columns < length_;
     tiling_.tile.rows = !tiling_.multipass ? length : is_lone ? 1 : rows_that_fit(capacity);

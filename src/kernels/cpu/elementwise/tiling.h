@@ -53,6 +53,7 @@ struct Tiling {
   /// See Note [Groups]. Without them this is the column axis, and each column is a group.
   int inner_axis = 0;
   std::uint32_t grouped = 0;  ///< A bit for each operand that does not run on from group to group.
+  bool indexes_by_groups = false;  ///< A Gather or a Scatter takes each row's groups as a tile.
   std::int64_t group_length = 1;
   std::int64_t groups = 1;  ///< In a tile.
   // A bit for each operand.
