@@ -30,7 +30,7 @@ constexpr std::int64_t task_elements = 8 * 1024;
 enum class Method : std::uint8_t {
   Integers,  ///< See Note [Rounded rows].
   Floats,    ///< A few rows meet the codes as they are.
-  Dense,     ///< A dense matmul. A task dequantizes its block of the weights for it.
+  Dense,     ///< A dense matmul, for which a task dequantizes its part of the weights.
 };
 
 Method exact_method(const QuantizedMatmulShape& shape, std::int64_t rows) {
@@ -53,7 +53,7 @@ struct Spaces {
       band_row = RoundedLayout(shape).row_bytes();
     band = (band_rows + (band_rows > 1 ? rounded_strip : 0)) * band_row;
 
-    const bool is_dense = exact_method(shape, longest) == Method::Dense;
+    const bool is_dense = longest > most_direct_rows;
     if (shape.format.has_scales()) {
       prepared_at = row_room_floats(shape) * 4;
       const std::int64_t prepared =
@@ -234,8 +234,9 @@ class Runner {
       }
       return;
     }
-    const bool is_single = run.count == 1 && !shape_.across_groups;
-    const std::int64_t step = is_single ? columns.size() : block_columns;
+    const std::int64_t step = shape_.across_groups ? most_across_columns
+                              : run.count == 1     ? columns.size()
+                                                   : block_columns;
     for (std::int64_t first = columns.begin; first < columns.end; first += step) {
       const Range block{first, std::min(first + step, columns.end)};
       const ResultRows to{out.data + (first - columns.begin) * size_, out.stride};
@@ -264,31 +265,42 @@ class Runner {
     const bool across = shape_.across_groups;
     const QuantizedRows rows = weights(run.matrix, across ? depth : columns);
     const Range along = across ? columns : depth;
-    const std::byte* b = rows.codes + along.begin * size_;
-    std::int64_t b_stride = shape_.row_length();
-    if (shape_.format.has_scales()) {
-      std::byte* const dequantized = own_space() + spaces_.prepared_at;
-      dequantize_columns(shape_, rows, along.begin, along.size(), dequantized,
-                         reinterpret_cast<float*>(own_space()));
-      b = dequantized;
-      b_stride = along.size();
+    const auto strides = [&](std::int64_t stride) {
+      return across ? TileStrides{stride, 1} : TileStrides{1, stride};
+    };
+    Matmul matmul{.dtype = shape_.dtype,
+                  .m = run.count,
+                  .n = columns.size(),
+                  .k = shape_.k,
+                  .a = {run.has_dense_x ? shape_.k : spaces_.band_row / size_, 1},
+                  .b = strides(shape_.row_length()),
+                  .out = {out.stride, 1},
+                  .block_n = block_columns};
+    MatmulBlock block{run.has_dense_x ? x_at(run.first) : band_at(run.first),
+                      rows.codes,
+                      out.data,
+                      matmul.m,
+                      matmul.n,
+                      matmul.k,
+                      own_space() + spaces_.sums_at};
+    auto* const room = reinterpret_cast<float*>(own_space());
+    const bool is_quantized = shape_.format.has_scales();
+    const bool is_few = run.count <= most_direct_rows;
+    if (!is_quantized) block.b += along.begin * size_;
+    if (is_few && across) {
+      matmul.block_n = round_up(matmul.n, 16);
+      block.sums = thread_workspace();
+      is_quantized ? gemv_across(shape_, matmul, block, rows, along.begin, room)
+                   : gemv_by_rows(matmul, block);
+      return add_up_sums(matmul, block, 1);
     }
-    const Matmul matmul{.dtype = shape_.dtype,
-                        .m = run.count,
-                        .n = columns.size(),
-                        .k = shape_.k,
-                        .a = {run.has_dense_x ? shape_.k : spaces_.band_row / size_, 1},
-                        .b = across ? TileStrides{b_stride, 1} : TileStrides{1, b_stride},
-                        .out = {out.stride, 1},
-                        .block_n = block_columns};
-    const MatmulBlock block{run.has_dense_x ? x_at(run.first) : band_at(run.first),
-                            b,
-                            out.data,
-                            matmul.m,
-                            matmul.n,
-                            matmul.k,
-                            own_space() + spaces_.sums_at};
-    run.count <= most_direct_rows && !across ? gemv_by_dots(matmul, block) : gemm(matmul, block);
+    if (is_quantized) {
+      std::byte* const dequantized = own_space() + spaces_.prepared_at;
+      dequantize_columns(shape_, rows, along.begin, along.size(), dequantized, room);
+      block.b = dequantized;
+      matmul.b = strides(along.size());
+    }
+    is_few ? gemv_by_dots(matmul, block) : gemm(matmul, block);
   }
 
   const Launch& launch_;

@@ -6,6 +6,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/quantized/quantized_rows.cpp"
 #include <hwy/foreach_target.h>
 
+#include "kernels/cpu/gemm/gemv-inl.h"
 #include "kernels/cpu/quantized/scales-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -106,11 +107,13 @@ class RowReader {
     return room_;
   }
 
-  HWY_INLINE void prefetch_group(std::int64_t row, std::int64_t group) const {
-    const std::int64_t at = (row * groups_ + group) * (format_.has_biases() ? sizeof(T) : 1);
-    prefetch(rows_.codes, row * row_bytes_ + group * format_.group_size * format_.bits / 8);
-    prefetch(rows_.scales, at);
-    if (format_.has_biases()) prefetch(rows_.biases, at);
+  HWY_INLINE void prefetch_groups(std::int64_t row, std::int64_t first, std::int64_t end) const {
+    const std::int64_t group_bytes = format_.group_size * format_.bits / 8;
+    for (std::int64_t at = first * group_bytes; at < end * group_bytes; at += line_bytes)
+      prefetch<2>(rows_.codes, row * row_bytes_ + at);
+    const std::int64_t at = (row * groups_ + first) * (format_.has_biases() ? sizeof(T) : 1);
+    prefetch<2>(rows_.scales, at);
+    if (format_.has_biases()) prefetch<2>(rows_.biases, at);
   }
 
   [[nodiscard]] const T* biases(std::int64_t row) const {
@@ -222,16 +225,24 @@ HWY_NOINLINE void multiply(const Decode& decode, const QuantizedMatmulShape& sha
   }
 }
 
-template <typename T, typename Decode>
-void dequantize(const Decode& decode, const QuantizedMatmulShape& shape, const QuantizedRows& rows,
-                std::int64_t first, std::int64_t count, T* out, float* room) {
+struct Block {
+  std::int64_t first_row;
+  std::int64_t end_row;
+  std::int64_t first;
+  std::int64_t count;
+};
+
+template <typename T, typename Out, typename Decode>
+void dequantize(const Decode& decode, const QuantizedMatmulShape& shape, const RowReader<T>& reader,
+                Block block, Out* out) {
   constexpr std::int64_t rows_ahead = 16;
-  const RowReader<T> reader(shape, rows, room);
+  const auto [first_row, end_row, first, count] = block;
   const QuantizedFormat format = shape.format;
   const std::int64_t first_group = first / format.group_size;
   const std::int64_t end_group = ceil_div(first + count, format.group_size);
-  for (std::int64_t row = 0; row < rows.count; ++row) {
-    if (count < shape.row_length()) reader.prefetch_group(row + rows_ahead, first_group);
+  for (std::int64_t row = first_row; row < end_row; ++row) {
+    if (count < shape.row_length())
+      reader.prefetch_groups(row + rows_ahead, first_group, end_group);
     const std::byte* codes = reader.codes(row) + first * format.bits / 8;
     const float* scales = reader.scales(row, first_group, end_group);
     for (std::int64_t g = first_group, at = first; g < end_group; ++g) {
@@ -300,8 +311,29 @@ void dequantize_columns(const QuantizedMatmulShape& shape, const QuantizedRows& 
                         std::int64_t first, std::int64_t count, std::byte* out, float* room) {
   visit_float(shape.dtype, [&]<typename T>(std::type_identity<T>) HWY_ATTR {
     visit_decoder(shape.format, [&](const auto& decode) HWY_ATTR {
-      dequantize(decode, shape, rows, first, count, reinterpret_cast<T*>(out), room);
+      dequantize(decode, shape, RowReader<T>(shape, rows, room), {0, rows.count, first, count},
+                 reinterpret_cast<T*>(out));
     });
+  });
+}
+
+void gemv_across(const QuantizedMatmulShape& shape, const Matmul& matmul, const MatmulBlock& block,
+                 const QuantizedRows& rows, std::int64_t first, float* room) {
+  constexpr std::int64_t step = 8;
+  HWY_ALIGN float weights[step * most_across_columns];
+  const Rows<float> sums{reinterpret_cast<float*>(block.sums), matmul.block_n};
+  std::fill(sums[0], sums[block.m], 0.0F);
+  visit_float(shape.dtype, [&]<typename T>(std::type_identity<T>) HWY_ATTR {
+    const RowReader<T> reader(shape, rows, room);
+    const Rows<const T> x{reinterpret_cast<const T*>(block.a), matmul.a.row};
+    for (std::int64_t row = 0; row < rows.count; row += step) {
+      const std::int64_t depth = std::min(step, rows.count - row);
+      visit_decoder(shape.format, [&](const auto& decode) HWY_ATTR {
+        dequantize(decode, shape, reader, {row, row + depth, first, block.n}, weights);
+      });
+      add_gemv<false>(x.from(0, row), 1, block.m, Rows<const float>{weights, block.n}, depth,
+                      block.n, sums);
+    }
   });
 }
 
@@ -312,4 +344,5 @@ HWY_AFTER_NAMESPACE();
 FERRULE_DISPATCH(prepare_row);
 FERRULE_DISPATCH(multiply_rows);
 FERRULE_DISPATCH(dequantize_columns);
+FERRULE_DISPATCH(gemv_across);
 #endif

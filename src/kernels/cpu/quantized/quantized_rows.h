@@ -6,6 +6,7 @@
 
 #include "base/quantized_matmul_shape.h"
 #include "base/sizes.h"
+#include "kernels/cpu/gemm/matmul.h"
 #include "kernels/cpu/simd/dispatch.h"
 
 namespace ferrule::detail::cpu {
@@ -32,7 +33,7 @@ inline std::int64_t prepared_floats(const QuantizedMatmulShape& shape) {
 extern Dispatched<void(const QuantizedMatmulShape& shape, const std::byte* x, float* prepared)>
     prepare_row;
 
-/// What the next two need to work in.
+/// What the rest need to work in.
 inline std::int64_t row_room_floats(const QuantizedMatmulShape& shape) {
   return round_up(shape.groups(), 16) + round_up(shape.row_length() / 4, 16) + 64;
 }
@@ -50,5 +51,12 @@ inline void dequantize_rows(const QuantizedMatmulShape& shape, const QuantizedRo
                             std::byte* out, float* room) {
   dequantize_columns(shape, rows, 0, shape.k, out, room);
 }
+
+inline constexpr std::int64_t most_across_columns = 512;
+/// As `gemv_by_rows`, where `b` is these rows from weight `first` on.
+extern Dispatched<void(const QuantizedMatmulShape& shape, const Matmul& matmul,
+                       const MatmulBlock& block, const QuantizedRows& rows, std::int64_t first,
+                       float* room)>
+    gemv_across;
 
 }  // namespace ferrule::detail::cpu

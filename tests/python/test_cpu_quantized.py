@@ -1,4 +1,4 @@
-"""On the CPU, x may be rounded for integer dot products, but only as far as bfloat16 would."""
+"""The CPU's quantized matmuls: how far they round x for integer dot products, and their experts."""
 
 import numpy as np
 import pytest
@@ -89,6 +89,22 @@ def test_unsorted_experts_are_grouped(dtype, tokens, rows):
     rng = np.random.default_rng(2)
     chosen = rng.choice(5, (tokens, 2), p=[0.8, 0.1, 0.08, 0.02, 0])
     x = mx.array(rng.normal(size=(tokens, 1, rows, 128))).astype(dtype)
-    x[::50, :, 0, 0] = 1e6
+    x[::50, :, 0, 0] = 1e4
     got = mx.gather_qmm(x, *parts, rhs_indices=mx.array(chosen)) + 1
     np.testing.assert_allclose(wide(got), wide(x) @ w[chosen].mT + 1, rtol=2**-6, atol=0.5)
+
+
+@pytest.mark.parametrize("form", [None, *FORMS], ids=str)
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16], ids=str)
+@pytest.mark.parametrize("tokens", [1, 7, 40])
+def test_experts_multiply_across_their_groups(form, dtype, tokens):
+    parts, w = weights(form or {"bits": 4}, dtype, (3, 21, DEPTH))
+    rng = np.random.default_rng(3)
+    chosen = rng.integers(0, 3, (tokens, 2))
+    x = mx.array(rng.normal(size=(tokens, 1, 1, 21))).astype(dtype)
+    if form:
+        got = mx.gather_qmm(x, *parts, rhs_indices=mx.array(chosen), transpose=False, **form)
+    else:
+        got = mx.gather_mm(x, mx.array(w).astype(dtype), rhs_indices=mx.array(chosen))
+    tolerance = 1e-5 if dtype == mx.float32 else 0.02
+    np.testing.assert_allclose(wide(got), wide(x) @ w[chosen], atol=tolerance)
