@@ -16,4 +16,13 @@ void prefetch_object(const T* object, std::size_t size_bytes = sizeof(T)) {
     __builtin_prefetch(reinterpret_cast<const void*>(at));
 }
 
+/// For a line that another core may have read last.
+inline void prefetch_for_writing(std::uintptr_t address) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw (%0)" : : "r"(address));  // The built-in needs a flag to be this.
+#else
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 1);
+#endif
+}
+
 }  // namespace ferrule::detail

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "base/prefetch.h"
 #include "ferrule/error.h"
 #include "graph/subgraph.h"
 #include "plan/claims.h"
@@ -12,6 +13,12 @@ namespace ferrule::detail {
 namespace {
 
 thread_local std::size_t last_size = 32;
+
+/// For a pass over all nodes, which is at that entry.
+void prefetch_after(const Tape& tape, EntryId id) {
+  constexpr EntryId distance = 12;
+  if (id + distance < tape.size()) prefetch_object(&tape.node(id + distance), 4 * node_line_bytes);
+}
 
 /// For an unevaluated node, before its inputs are visited.
 void prepare(const Array& array) {
@@ -139,7 +146,7 @@ bool Tape::record(std::span<const Array> first) {
     if (node.claim == claim_) return true;
     if (!node.is_evaluated()) {
       if (all.is_running(node.claim)) return false;
-      for (const Array& input : node.inputs) __builtin_prefetch(input.node());
+      for (const Array& input : node.inputs) prefetch_object(input.node(), 4 * node_line_bytes);
       prepare(array);
     }
     node.claim = claim_;
@@ -229,6 +236,7 @@ PlanKey Tape::key() const {
   key[used++] = static_cast<std::uint32_t>(fusion_) | std::uint32_t{spills_} << 1 |
                 std::uint32_t{picks_} << 2;
   for (EntryId id = 0; id < size(); ++id) {
+    prefetch_after(*this, id);
     const Entry& entry = entries_[id];
     const Node& n = node(id);
     std::uint32_t word = op_word(id);

@@ -42,6 +42,7 @@ class Executable final : Repetition {
   Executable(Origins origins, const Tape& tape, const FittedPlan& fitted);
 
   [[nodiscard]] EntryId size() const { return shadow_.size(); }
+  [[nodiscard]] std::size_t source_size() const { return origins_.is_fixed.size(); }
   /// Whether a traced graph that it was made for is gone, so that it can never run again.
   [[nodiscard]] bool is_obsolete() const;
   /// In how many entries a source with its key differs. None if any of those is fixed.

@@ -18,14 +18,17 @@ constexpr std::size_t most_keys = 1024;
 /// With its shadow's nodes and its recorded launches.
 constexpr std::size_t bytes_per_entry = sizeof(Node) + 400;
 constexpr std::size_t most_entries = 120'000;
+/// It keeps so much less of its source, which for a rolled loop is far the longer.
+constexpr std::size_t source_entries_per_entry = 5;
 constexpr std::size_t most_variants = 8;
-constexpr int longest_delay = 32;
+constexpr int longest_delay = 256;
 
 /// What is known of the tapes whose keys have one hash.
 struct Family {
   [[nodiscard]] std::size_t entries() const {
     std::size_t total = 0;
-    for (const std::unique_ptr<Executable>& variant : variants) total += variant->size();
+    for (const std::unique_ptr<Executable>& variant : variants)
+      total += variant->size() + variant->source_size() / source_entries_per_entry;
     return total;
   }
 
@@ -37,9 +40,9 @@ struct Family {
 
   /// Making one costs about as much as an eval's other work, so each try waits longer.
   bool wants_another() {
-    if (misses++ <= std::min(tries, longest_delay)) return false;
+    if (misses++ <= std::clamp(tries * tries / 8, tries, longest_delay)) return false;
     misses = 1;
-    ++tries;
+    tries = std::min(tries + 1, longest_delay);
     return true;
   }
 
@@ -221,7 +224,8 @@ bool run_expected_executable(std::span<const Array> targets, Fusion fusion, Comm
 }
 
 bool ExecutableLookup::run(Commit mode) {
-  if (!may_repeat() || tape_.has_traced_nodes() || tape_.size() > EntryId{most_entries})
+  if (!may_repeat() || tape_.has_traced_nodes() ||
+      tape_.size() > EntryId{most_entries * (source_entries_per_entry - 1)})
     return false;
   key_ = tape_.key();
   const std::size_t hash = hash_of(key_);

@@ -1,5 +1,7 @@
 #include "plan/executable/signature.h"
 
+#include "base/prefetch.h"
+
 namespace ferrule::detail {
 
 void append_signature(const Node& node, Kind kind, Words& words) {
@@ -20,8 +22,11 @@ Signature::Signature(const Tape& tape) {
 
 bool Signature::compare(const SourceGraph& source, const std::vector<std::uint8_t>& is_fixed,
                         std::vector<EntryId>& changed) const {
+  constexpr EntryId prefetch_distance = 12;
   changed.clear();
   for (EntryId id = 0; id < std::ssize(kinds_); ++id) {
+    if (id + prefetch_distance < std::ssize(kinds_))
+      prefetch_object(&source.node(id + prefetch_distance));
     if (!differs(id, source.node(id), kinds_[id])) continue;
     if (is_fixed[id] != 0) return false;
     changed.push_back(id);

@@ -3,8 +3,13 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/prefetch.h"
+
 namespace ferrule::detail {
 namespace {
+
+/// A recording is used again, after the thread that starts launches has read it.
+constexpr std::size_t prefetch_distance_bytes = 1024;
 
 Address number(const void* pointer) { return reinterpret_cast<Address>(pointer); }
 
@@ -116,6 +121,7 @@ void Excerpt::append_to(Recording& recording, Operands operands) const {
   }
   for (const Relative& arg : args_) {
     BoundArg& bound = recording.args.emplace_back();
+    prefetch_for_writing(number(&bound) + prefetch_distance_bytes);
     bound.kind = arg.kind;
     if (arg.form == Relative::Form::Inline) {
       // Kernels only read them.
@@ -129,7 +135,9 @@ void Excerpt::append_to(Recording& recording, Operands operands) const {
       arg.resolve(*operands[arg.operand], bound);
     }
   }
-  for (const Launch& launch : launches_) recording.launches.push_back(launch);
+  for (const Launch& launch : launches_)
+    prefetch_for_writing(number(&recording.launches.emplace_back(launch)) +
+                         prefetch_distance_bytes);
 }
 
 }  // namespace ferrule::detail

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "base/counters.h"
+#include "base/thread_pool.h"
 #include "ferrule/error.h"
 #include "runtime/device_state.h"
 #include "runtime/memory/allocation.h"
@@ -15,6 +16,7 @@ namespace ferrule::detail {
 namespace {
 
 constexpr std::chrono::seconds idle_thread_lifetime{2};
+constexpr std::chrono::milliseconds starter_spin{3};
 constexpr std::chrono::seconds bounded_patience{3};
 /// Work that ends within this is never cancelled, so an interrupted program can still save its
 /// state.
@@ -31,6 +33,29 @@ struct Registry {
 Registry& registry() {
   static auto* const instance = new Registry;  // Threads may outlive static destructors.
   return *instance;
+}
+
+/// Leaves the core to any other thread, for about a microsecond.
+void relax() {
+#if defined(__x86_64__)
+  for (int i = 0; i < 32; ++i) __builtin_ia32_pause();
+#endif
+  std::this_thread::yield();
+}
+
+/// A GPU's starter stays awake between a decoder's steps. That spares each commit a system call,
+/// and the system might wake it on the committer's own core, which would then stand still.
+template <typename Condition>
+void spin_until(std::unique_lock<std::mutex>& lock, const std::atomic<Tick>& committed,
+                const Condition& condition) {
+  const auto deadline = std::chrono::steady_clock::now() + starter_spin;
+  const auto is_late = [&] { return std::chrono::steady_clock::now() > deadline; };
+  while (!condition() && !is_late()) {
+    const Tick seen = committed;
+    lock.unlock();
+    while ((committed == seen || !lock.try_lock()) && !is_late()) relax();
+    if (!lock) lock.lock();
+  }
 }
 
 bool is_on_queue(const Buffer& buffer, const Queue& queue) {
@@ -384,7 +409,11 @@ void Queue::wake_starter() {
   std::thread([self = shared_from_this(), this] {
     Lock lock(mutex_);
     const auto has_work = [&] { return !waiting_.empty() && !starting_; };
-    while (chores_.wait_for(lock, idle_thread_lifetime, has_work)) start_next(lock);
+    const bool spins = !is_host() && pool_size() > 2;
+    while (chores_.wait_for(lock, idle_thread_lifetime, has_work)) {
+      start_next(lock);
+      if (spins) spin_until(lock, committed_, has_work);
+    }
     has_starter_ = false;
   }).detach();
   has_starter_ = true;
