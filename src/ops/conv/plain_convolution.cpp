@@ -18,6 +18,10 @@ namespace {
 constexpr std::int64_t most_window_bytes = 64 * mebibyte;
 /// Groups with fewer filters are not worth a GEMM.
 constexpr std::int64_t fewest_filters_multiplied = 4;
+constexpr std::int64_t most_shifts = 4;
+constexpr std::int64_t fewest_channels_shifted = 64;
+/// For more outputs than these, a sum of shifts first lays each tap's weights side by side.
+constexpr std::int64_t most_pixels_in_place = 16;
 
 /// Just what the outputs read, with its zeros.
 Array padded_to_reach(const Array& input, ConvolutionShape& shape) {
@@ -118,6 +122,25 @@ Array convolve_backward(const Array& cotangent, const Array& weights, Convolutio
                                shape.for_pass(ConvolutionPass::Forward), input_dilation);
 }
 
+/// For an input that is padded to its reach.
+Array sum_shifts(const Array& input, const Array& weights, const ConvolutionShape& shape) {
+  const ConvolutionAxis& axis = shape.axes[2];
+  const Dtype working = working_dtype(shape.dtype);
+  Array by_tap = swapaxes(reshape(weights, {shape.channels, axis.taps}), 0, 1);
+  if (shape.pixels() > most_pixels_in_place) {
+    // No kernel fuses through the alias, so the copy is made.
+    by_tap = as_strided(by_tap, by_tap.shape(), {shape.channels, 1});
+  }
+  const auto term = [&](std::int64_t tap) {
+    const Slice shifted{tap * axis.dilation, tap * axis.dilation + axis.output};
+    return astype(slice_axis(input, 3, shifted), working) *
+           astype(slice_axis(by_tap, 0, {tap, tap + 1}), working);
+  };
+  Array total = term(0);
+  for (std::int64_t tap = 1; tap < axis.taps; ++tap) total = total + term(tap);
+  return astype(total, shape.dtype);
+}
+
 Array decompose(std::span<const Array> inputs, const CompositeParameters& parameters,
                 DeviceId device) {
   const DeviceScope scope(device);
@@ -132,6 +155,7 @@ Array decompose(std::span<const Array> inputs, const CompositeParameters& parame
     const Array padded = padded_to_reach(inputs[0], shape);
     return plain_convolution(padded, inputs[1], shape);
   }
+  if (is_sum_of_shifts(shape)) return sum_shifts(inputs[0], inputs[1], shape);
   const Strides dense = contiguous_strides(inputs[0].shape());
   const std::int64_t channels = shape.channels / shape.groups;
   Shape sizes{shape.batch, 0, 0, 0, 0, 0, 0, channels, shape.groups};
@@ -152,6 +176,13 @@ Array decompose(std::span<const Array> inputs, const CompositeParameters& parame
 }
 
 }  // namespace
+
+bool is_sum_of_shifts(const ConvolutionShape& shape) {
+  const ConvolutionAxis& axis = shape.axes[2];
+  return shape.pass == ConvolutionPass::Forward && shape.is_depthwise() &&
+         shape.channels >= fewest_channels_shifted && shape.axes[0] == ConvolutionAxis{} &&
+         shape.axes[1] == ConvolutionAxis{} && axis.stride == 1 && axis.taps <= most_shifts;
+}
 
 Array plain_convolution(const Array& first, const Array& second, ConvolutionShape shape) {
   Array part = first;

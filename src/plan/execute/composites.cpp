@@ -10,6 +10,7 @@
 #include "kernels/launches/operand.h"
 #include "kernels/launches/rope.h"
 #include "kernels/launches/selection.h"
+#include "ops/conv/plain_convolution.h"
 #include "ops/fft/plain_fft.h"
 #include "ops/linalg_routine.h"
 #include "ops/reduce/selection.h"
@@ -139,7 +140,8 @@ bool has_kernel(const Node& node, const AttentionParameters& /*attention*/) {
 }
 
 bool has_kernel(const Node& node, const ConvolutionParameters& convolution) {
-  return kernels_for(node.device).has_convolution(convolution.shape);
+  return !is_sum_of_shifts(convolution.shape) &&
+         kernels_for(node.device).has_convolution(convolution.shape);
 }
 
 bool has_kernel(const Node& node, const FftParameters& fft) {
