@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ferrule
 import ferrule.core as mx
 
 KINDS = ["delta", "delta by channel", "linear", "linear by channel", "rwkv", "mamba2", "mamba1"]
@@ -98,7 +99,8 @@ def test_a_masked_prompt_whose_padding_is_not_a_number(device, kind):
         ((2, 150, 2, 6, 128, 72), mx.bfloat16, 2e-2),
         ((1, 70, 1, 5, 40, 64), mx.bfloat16, 2e-2),
         ((1, 70, 1, 1, 256, 8), mx.bfloat16, 2e-2),
-        ((1, 37, 1, 150, 16, 1), mx.float16, 2e-3),
+        ((2, 300, 1, 40, 16, 1), mx.float16, 2e-3),
+        ((1, 70, 1, 2, 64, 16), mx.float16, 3e-3),
         ((2, 33, 1, 200, 1, 1), mx.float32, 1e-5),
         ((1, 18, 1, 2, 301, 7), mx.float32, 1e-5),
         ((1, 3, 1, 1, 600, 2), mx.float32, 1e-5),
@@ -215,3 +217,27 @@ def test_a_wrong_shape_is_named(kind, name, message):
     arrays = arrays_of(operands_of(kind, 2, 3, 2, 4, 5, 3))
     with pytest.raises(ValueError, match=message):
         run({**arrays, name: arrays[name][1:]})
+
+
+@pytest.mark.parametrize(("length", "dilation", "padding"), [(1, 1, 0), (20, 2, 3)])
+def test_the_short_convolution_before_a_recurrence(device, length, dilation, padding):
+    random = np.random.default_rng(0)
+    shapes = [(2, 3, 64), (2, length, 64), (64, 4, 1)]
+    given = [random.normal(size=shape).astype(np.float32) for shape in shapes]
+    arrays = list(map(mx.array, given))
+
+    def convolve(window, x, weights):
+        return mx.conv1d(mx.concatenate([window, x], 1), weights, 1, padding, dilation, 64)
+
+    padded = np.pad(np.concatenate(given[:2], 1), [(0, 0), (padding, padding), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, 3 * dilation + 1, 1)
+    expected = (windows[..., ::dilation] * given[2][..., 0]).sum(-1)
+    before = ferrule.counters().dispatches
+    activated = mx.tanh(convolve(*arrays))
+    mx.eval(activated)
+    assert length > 1 or ferrule.counters().dispatches - before == 1
+    assert_close([activated], [np.tanh(expected)])
+    # It is linear in what it slides over.
+    of_window, of_x = mx.grad(lambda *a: (convolve(*a) ** 2).sum() / 2, (0, 1))(*arrays)
+    total = (of_window * arrays[0]).sum() + (of_x * arrays[1]).sum()
+    assert total.item() == pytest.approx((expected**2).sum(), rel=1e-4)

@@ -62,6 +62,16 @@ def _loop(xs: mx.array, w: mx.array) -> mx.array:
     return rows
 
 
+def _delta_rule(k: mx.array, v: mx.array) -> mx.array:
+    gates = mx.sigmoid(v[..., 0] + 2)
+    return mx.fast.gated_delta_update(k, k / 16, v, gates, gates)[0]
+
+
+def _delta_rule_gradient(k: mx.array, v: mx.array) -> mx.array:
+    gradient: mx.array = mx.grad(lambda keys: (_delta_rule(keys, v) * v).sum())(k)
+    return gradient
+
+
 def _scatter(x: mx.array, rows: mx.array) -> mx.array:
     x = x + 0
     x[mx.array([7, 0, -1])] = rows
@@ -166,6 +176,10 @@ CASES = [
     Case("3-bit product", lambda x, w: _quantized_product(x, w, 3), [(5, 192), (9, 192)]),
     Case("picked product", _picked_product, [(2, 1, 45), (3, 9, 45)]),
     Case("loop", _loop, [(5, 3, 40), (40, 40)]),
+    Case("recurrence", _delta_rule, [(1, 66, 1, 16), (1, 66, 2, 8)]),
+    Case(
+        "recurrence, gradient", _delta_rule_gradient, [(1, 18, 1, 7), (1, 18, 2, 3)], (mx.float32,)
+    ),
     Case("rotary embedding", _rope, [(1, 3, 5, 40)]),
     Case("attention, one query", _attention, [(1, 4, 1, 64), (1, 2, 700, 64), (1, 2, 700, 64)]),
     Case("attention, a window", _windowed_attention, [(1, 2, 3, 320), (1, 1, 30, 320), (3, 30)]),

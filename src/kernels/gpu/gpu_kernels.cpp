@@ -9,6 +9,7 @@
 #include "kernels/gpu/gemm/matmuls.h"
 #include "kernels/gpu/kernels.h"
 #include "kernels/gpu/linalg/linalg.h"
+#include "kernels/gpu/recurrence/recurrence.h"
 #include "kernels/gpu/sort/selection.h"
 #include "kernels/launches/convolution.h"
 #include "kernels/launches/fft.h"
@@ -137,10 +138,12 @@ class GpuKernels final : public KernelSet {
   void linalg(Encoder& encoder, const LinalgLaunch& launch) const override {
     linalg_.encode(encoder, launch);
   }
-  [[nodiscard]] bool has_recurrence(const RecurrenceShape& /*shape*/) const override {
-    return false;
+  [[nodiscard]] bool has_recurrence(const RecurrenceShape& shape) const override {
+    return suits_recurrence_kernel(shape);
   }
-  void recurrence(Encoder& /*encoder*/, const RecurrenceLaunch& /*launch*/) const override {}
+  void recurrence(Encoder& encoder, const RecurrenceLaunch& launch) const override {
+    encode_recurrence(encoder, recurrence_, launch);
+  }
 
  private:
   /// cuDNN is the quicker only on the tensor cores, which it cannot use for float32 at full
@@ -165,6 +168,7 @@ class GpuKernels final : public KernelSet {
   PipelineTable selection_;
   PipelineTable fft_;
   PipelineTable few_filters_;
+  PipelineTable recurrence_;
   PipelineTable rope_;
   PipelineTable depthwise_;
 };

@@ -10,7 +10,8 @@
 
 namespace ferrule::detail {
 
-/// For float32, float16 and bfloat16, computed in float32. The last stride of each operand is 1.
+/// For float32, float16 and bfloat16, computed in float32. An axis of size 1 has the stride 0, and
+/// otherwise the last has 1.
 struct RecurrenceLaunch {
   struct Gradient {
     Operand of_outputs;

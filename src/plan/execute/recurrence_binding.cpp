@@ -9,18 +9,24 @@
 namespace ferrule::detail {
 namespace {
 
+/// An axis of size 1 may have come with any stride.
+Operand operand_at(const Binding& binding, EntryId entry) {
+  const Node& node = binding.tape.node(entry);
+  return {binding.locate(entry), broadcast_strides(node.shape, node.layout.strides, 4)};
+}
+
 RecurrenceLaunch launch_of(const Binding& binding, EntryId id) {
   const Node& node = binding.tape.node(id);
   const RecurrenceParameters& parameters = *node.composite<RecurrenceParameters>();
   const std::span<const EntryId> inputs = binding.tape.inputs(id);
   RecurrenceLaunch launch{recurrence_shape(node.inputs, parameters)};
   const std::size_t count = launch.shape.operand_count();
-  for (std::size_t i = 0; i < count; ++i) launch.operands[i] = binding.operand(inputs[i]);
+  for (std::size_t i = 0; i < count; ++i) launch.operands[i] = operand_at(binding, inputs[i]);
   switch (parameters.part) {
     case RecurrencePart::State: launch.state = binding.locate(id); break;
     case RecurrencePart::Outputs: launch.outputs = binding.locate(id); break;
     case RecurrencePart::Gradient:
-      launch.gradient = {binding.operand(inputs[count]), binding.operand(inputs.back()),
+      launch.gradient = {operand_at(binding, inputs[count]), operand_at(binding, inputs.back()),
                          binding.locate(id)};
       break;
   }

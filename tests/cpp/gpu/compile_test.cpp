@@ -15,6 +15,7 @@
 #include "kernels/gpu/kernels.h"
 #include "kernels/gpu/linalg/linalg.h"
 #include "kernels/gpu/quantized/quantized_gemv.h"
+#include "kernels/gpu/recurrence/recurrence.h"
 #include "kernels/gpu/sort/selection.h"
 #include "kernels/launches/indexed.h"
 #include "runtime/compile/library.h"
@@ -209,6 +210,22 @@ TEST_CASE("gpu: rope and attention compile" * needs_nvrtc()) {
   }
   check_compiles(define_rope(Dtype::BFloat16), oldest);
   check_compiles(define_attention_repair({.dtype = Dtype::BFloat16, .bits = 3}, 3), hopper);
+}
+
+TEST_CASE("gpu: recurrences and their gradients compile" * needs_nvrtc()) {
+  using enum RecurrencePass;
+  using enum RecurrenceRule;
+  using enum RecurrenceGate;
+  check_compiles(
+      define_recurrence({Forward, Dtype::Float16, Additive, Selective, 4, 1, 1, 1, true}), oldest);
+  for (const RecurrencePass pass : {Summaries, States, Cotangents, Columns})
+    check_compiles(define_recurrence({pass, Dtype::Float32, LowRank, Channel, 2, 1, 1, 4}), hopper);
+  for (const RecurrencePass pass : {Factors, Chunks}) {
+    check_compiles(define_chunked_recurrence({pass, Dtype::Float16, Delta, Head, 0, 1}), ampere,
+                   ampere);
+    check_compiles(define_chunked_recurrence({pass, Dtype::BFloat16, LowRank, Channel, 0, 1}),
+                   hopper, ampere);
+  }
 }
 
 TEST_CASE("gpu: FlashAttention and its gradients compile" * needs_nvrtc()) {

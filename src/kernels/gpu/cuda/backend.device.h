@@ -158,7 +158,7 @@ namespace math {
 using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::cosh, ::log10, ::log2, ::sinh,
     ::tan;
 using ::ceil, ::copysign, ::fabs, ::floor, ::fma, ::fmod, ::pow, ::rint, ::rsqrt, ::sqrt;
-using ::cos, ::erf, ::exp, ::expm1, ::log, ::log1p, ::sin, ::tanh;
+using ::cos, ::erf, ::exp, ::exp2, ::expm1, ::log, ::log1p, ::sin, ::tanh;
 
 FERRULE_FUNCTION int count_bits(uint32 word) { return __popc(word); }
 FERRULE_FUNCTION uint32 multiply_high(uint32 a, uint32 b) { return __umulhi(a, b); }

@@ -18,6 +18,7 @@ FERRULE_FUNCTION float rsqrt(float x) { return metal::precise::rsqrt(x); }
 FERRULE_FUNCTION float sin(float x) { return metal::precise::sin(x); }
 FERRULE_FUNCTION float sqrt(float x) { return metal::precise::sqrt(x); }
 FERRULE_FUNCTION float tanh(float x) { return metal::precise::tanh(x); }
+FERRULE_FUNCTION float exp2(float x) { return metal::precise::exp2(x); }
 FERRULE_FUNCTION float log2(float x) { return metal::precise::log2(x); }
 FERRULE_FUNCTION float log10(float x) { return metal::precise::log10(x); }
 FERRULE_FUNCTION float tan(float x) { return metal::precise::tan(x); }
