@@ -75,6 +75,39 @@ OLMOE = decoder("olmoe", 16, (2048, 1024), (16, 16, 128), vocab_size=50304) | {
 }
 PHI3 = decoder("phi3", 32, (3072, 8192), (32, 32, 96), vocab_size=32064)
 
+MAMBA = {"vocab_size": 50280, "conv_kernel": 4, "use_bias": False, "use_conv_bias": True} | TIED
+MAMBA1 = decoder("mamba", 64, (2560, 5120), (0, 0, 0), state_size=16, time_step_rank=160, **MAMBA)
+MAMBA2 = decoder("mamba2", 64, (2560, 5120), (0, 0, 64), state_size=128, **MAMBA) | {
+    "num_heads": 80,
+    "n_groups": 1,
+    "layer_norm_epsilon": 1e-5,
+    "time_step_limit": (0.0, 100.0),
+    "time_step_rank": 160,
+}
+GRANITE_HYBRID = decoder("granitemoehybrid", 40, (2048, 8192), (32, 8, 64), **TIED) | {
+    "vocab_size": 100352,
+    "layer_types": ["attention" if layer % 10 == 5 else "mamba" for layer in range(40)],
+    "position_embedding_type": "nope",
+    "attention_bias": False,
+    "attention_multiplier": 1 / 64,
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 8,
+    "mamba_n_heads": 64,
+    "mamba_d_head": 64,
+    "mamba_d_state": 128,
+    "mamba_d_conv": 4,
+    "mamba_n_groups": 1,
+    "mamba_conv_bias": True,
+    "mamba_proj_bias": False,
+}
+RWKV7 = decoder("rwkv7", 24, (2048, 8192), (0, 0, 64), vocab_size=65536, norm_eps=1e-5) | {
+    "a_low_rank_dim": 96,
+    "v_low_rank_dim": 64,
+    "gate_low_rank_dim": 256,
+    "decay_low_rank_dim": 96,
+}
+
 ARCHITECTURES = {
     "smollm2": Architecture(SMOLLM2),
     "smollm2-4bit": Architecture(SMOLLM2, 4),
@@ -85,6 +118,12 @@ ARCHITECTURES = {
     "qwen3_moe-4bit": Architecture(QWEN3_MOE, 4),
     # Three of four layers are recurrent.
     "qwen3_5-4b": Architecture({"model_type": "qwen3_5", "text_config": QWEN3_5}),
+    # Nine of ten are Mamba-2's.
+    "granite4-h-3b": Architecture(GRANITE_HYBRID),
+    # No attention at all.
+    "mamba2-2.7b": Architecture(MAMBA2),
+    "mamba-2.8b": Architecture(MAMBA1),
+    "rwkv7-1.5b": Architecture(RWKV7),
     # Sliding windows, and heads of 256.
     "gemma3-4b": Architecture(GEMMA3),
     # Attention that is written out, with capped scores.

@@ -53,6 +53,10 @@ def is_expert(path: str) -> bool:
     return "switch_mlp" in path or ".experts." in path
 
 
+def is_embedding(path: str) -> bool:
+    return "embed_tokens" in path or "embeddings" in path
+
+
 class LanguageModel:
     """A model of mlx-lm, and the least that its steps must read and compute."""
 
@@ -92,7 +96,7 @@ class LanguageModel:
             sum(
                 w.nbytes * (used if is_expert(path) else 1)
                 for path, w in self.weights.items()
-                if not (has_head and "embed_tokens" in path)
+                if not (has_head and is_embedding(path))
             )
         )
 
@@ -101,7 +105,7 @@ class LanguageModel:
             sum(
                 count * (self.picked if is_expert(path) else 1)
                 for path, count in self.counts.items()
-                if "embed_tokens" not in path and "lm_head" not in path
+                if not is_embedding(path) and "lm_head" not in path
             )
         )
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
+from ferrule._routing import Router
+
 # It holds a package `mlx` that stands ferrule in when it is imported.
 PROVIDED = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_provided")
 
@@ -72,7 +74,7 @@ def stand_in_for_mlx() -> None:
             "stand_in_for_mlx: MLX is imported already. Call this before the first `import mlx`, "
             "or start the program with `ferrule run`."
         )
-    sys.meta_path.insert(0, _finder)
+    sys.meta_path[:0] = [_finder, Router()]
 
 
 def pass_on_to_children() -> None:
