@@ -291,9 +291,11 @@ class VerticalFusion {
         node.kind == Kind::Gather && node.places().out_of_bounds == OutOfBounds::Raise;
     if (member.is_stored || is_checked) return std::ranges::all_of(path, only_permutes);
     // Under a broadcast an op is done again for each repeat, which only a cast is worth. A copy is
-    // made for the sake of its layout.
-    const bool converts = node.is_map(MapOp::Cast) &&
-                          tape_.node(tape_.inputs(member.entry).front()).dtype != node.dtype;
+    // made for the sake of its layout, and indices can be stored in the place of their source.
+    const EntryId input = tape_.inputs(member.entry).front();
+    const bool converts = node.is_map(MapOp::Cast) && tape_.node(input).dtype != node.dtype &&
+                          (!is_integer(node.dtype) || !is_floating(tape_.node(input).dtype) ||
+                           values_.is_in_memory(values_[input].value));
     return !has_step(path, PathStep::Type::Part) &&
            (converts || !has_step(path, PathStep::Type::Broadcast));
   }

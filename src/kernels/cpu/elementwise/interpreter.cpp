@@ -187,8 +187,13 @@ class Interpreter {
   }
 
   bool leave_strided(const Step& step, const std::byte* from, TileStrides strides) {
-    if (step.level != Level::Element || !takes_strides() ||
-        (strides.column != 1 && (strides.column != 0 || step.size != sizeof(float))))
+    // A plain copy goes straight from one operand to the other, unless it transposes.
+    const bool is_copied = job_.program->only_copies && tiling_.grouped == 0 &&
+                           std::abs(strides.column) <= 4 &&
+                           (tiling_.non_temporal_outputs == 0 || strides.column == 1);
+    const bool suits_loop =
+        strides.column == 1 || (strides.column == 0 && step.size == sizeof(float));
+    if (step.level != Level::Element || !(is_copied || (suits_loop && takes_strides())))
       return false;
     registers_[step.result] = {{from, strides.column}, true, false, -1, &step, strides.row};
     return true;
