@@ -1,13 +1,22 @@
 #include "graph/file_parts.h"
 
+#include "storage/stored_source.h"
+
 namespace ferrule::detail {
 
-bool is_in_file(const Node& node) {
+bool can_be_read_in_parts(const Node& node) {
   if (!node.is_evaluated() || !node.contiguous || node.size == 0) return false;
   Storage& storage = *node.storage;
-  if (storage.is_on(cpu) || storage.is_on(node.device) || storage.index_check) return false;
+  if (storage.is_on(memory_of(Device::get(node.device))) || storage.index_check) return false;
+  if (storage.is_on(cpu)) return !storage.is_pinned();
   const std::shared_ptr<const Source> source = storage.source();
-  return source && source->reads_parts() && !source->maps(false);
+  return source && source->reads_parts();
+}
+
+bool is_in_file(const Node& node) {
+  if (!can_be_read_in_parts(node) || node.storage->is_on(cpu)) return false;
+  const std::shared_ptr<const Source> source = node.storage->source();
+  return source && !source->maps(false);
 }
 
 Array load_window(const Array& a, const Window& window) {
@@ -17,9 +26,8 @@ Array load_window(const Array& a, const Window& window) {
     from.offset += window.starts[axis] * from.strides[axis];
     from.strides[axis] *= window.steps[axis];
   }
-  const std::shared_ptr<const Source> source = whole.storage->source();
-  // Another thread may have read all of it meanwhile.
-  if (!source) return make_slice(a, window);
+  std::shared_ptr<const Source> source = whole.storage->source();
+  if (!source) source = stored_source(whole.storage);
   std::vector<Run> runs;
   add_runs(window.shape, whole.dtype, source, from, {contiguous_strides(window.shape)}, SIZE_MAX,
            runs);

@@ -14,6 +14,8 @@ inline constexpr std::size_t shortest_mean_run_bytes = 512;
 
 /// Whether it is a contiguous array that is in no memory, and whose source reads parts.
 bool is_in_file(const Node& node);
+/// The same, also if the file would be mapped, or the array is on the host and not on its GPU.
+bool can_be_read_in_parts(const Node& node);
 /// A window of such an array, which is fetched by itself when it is first needed.
 Array load_window(const Array& a, const Window& window);
 

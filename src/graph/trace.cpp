@@ -94,7 +94,7 @@ bool is_traced(const Node& node) {
 
 void keep_inputs(const Array& a) {
   const std::lock_guard lock(outermost().mutex);
-  if (Arrays* list = list_for(*a.node())) {
+  if (Arrays* list = list_for(*a.node()); list != nullptr && !a.node()->keeps_inputs) {
     list->push_back(a);
     a.node()->keeps_inputs = true;
   }

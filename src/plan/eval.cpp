@@ -10,7 +10,9 @@
 #include "plan/executable/executable_cache.h"
 #include "plan/execute/host_access.h"
 #include "plan/execute/running.h"
+#include "plan/fit/clones.h"
 #include "plan/fit/fitting.h"
+#include "plan/fit/pieces.h"
 #include "plan/fit/prediction.h"
 #include "plan/interruption.h"
 #include "plan/offload/partial_fetch.h"
@@ -48,6 +50,7 @@ void run(Tape& tape, Commit mode, ExecutableLookup* executables = nullptr) {
     capture_event(memory_of(Device::get(tape.node(tape.size() - 1).device)), Event::Fitting,
                   "an eval was rewritten to fit under the limit");
   }
+  if (fitted.obstacle) give_up_early(tape, fitted);
   prepare_kernels(tape, *fitted.plan);
   if (executables == nullptr || !executables->learn_or_run(fitted, mode))
     run_plan(tape, *fitted.plan, mode);
@@ -67,9 +70,22 @@ void run_in_turn(std::vector<Arrays> indices) {
   }
 }
 
+void run_on_clones(const Tape& tape, std::span<const Array> arrays, Commit mode) {
+  const Clones clones(tape, arrays);
+  try {
+    const NestedEval nested;
+    compute(clones.targets, mode);
+  } catch (...) {
+    clones.hand_over(tape);  // Ops with effects must not run again.
+    throw;
+  }
+  clones.hand_over(tape);
+}
+
 void plan_and_run(std::span<const Array> arrays, Commit mode) {
   if (run_expected_executable(arrays, current_fusion(), mode)) return;
   std::optional<Tape> tape(std::in_place, arrays, current_fusion());
+  if (must_leave_trace(*tape)) return run_on_clones(*tape, arrays, mode);
   ExecutableLookup executables(*tape, arrays);
   if (executables.run(mode)) return;
   if (tape->spills()) {
@@ -90,18 +106,24 @@ void give_heap_back() {
 }
 
 /// False if there is more to do. See Note [Subgraphs on the host].
-bool try_to_run(std::span<const Array> arrays, Commit mode) {
+bool try_to_run(std::span<const Array> arrays, Commit mode, bool& was_refused) {
   try {
     plan_and_run(arrays, mode);
     return true;
   } catch (const NeedsFitting&) {  // The next try has no executable.
     forget_executables();
+  } catch (const RefusedEarly& refusal) {
+    // The refusal has given the cache back, which may have made just enough room.
+    const std::optional<OutOfMemory> advised = with_advice(refusal.error, arrays);
+    if (advised || std::exchange(was_refused, true)) throw advised.value_or(refusal.error);
+  } catch (const NeedsPieces& need) {
+    compute_in_pieces(need.array);
   } catch (const NeedsHost& need) {
     // Another thread may have evaluated it meanwhile.
     run_subgraph_on_host(arrays, need.identity);
   } catch (const OutOfMemory& error) {
     forget_executables();
-    if (!run_subgraph_on_host(arrays, {})) throw OutOfMemory(error.what() + advice_for(arrays));
+    if (!run_subgraph_on_host(arrays, {})) throw with_advice(error, arrays).value_or(error);
   }
   return false;
 }
@@ -121,7 +143,7 @@ void compute(std::span<const Array> arrays, Commit mode) {
   HeldRefusals refusals;
   try {
     handling_interruptions([&] {
-      while (!try_to_run(arrays, mode)) {
+      for (bool was_refused = false; !try_to_run(arrays, mode, was_refused);) {
       }
     });
   } catch (const OutOfMemory& error) {

@@ -151,6 +151,7 @@ def test_a_dry_run_needs_only_the_config(tmp_path):
     assert 0 < needs.prediction.peak - settle() - needs.weights - needs.cache < 400 * MIB
 
     options = ["generate", tmp_path, "--dry-run", "--memory-limit", "8GiB"]
-    assert "It does not fit." in run_command(*options).stdout
+    refused = run_command(*options)
+    assert (refused.returncode, "It does not fit." in refused.stdout) == (1, True)
     assert "It fits." in run_command(*options, "--spill").stdout
     assert_one_line(run_command(*options, "--context", 9000), "1 to 8192 tokens")

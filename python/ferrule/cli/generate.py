@@ -142,7 +142,7 @@ def _dry_run(options: argparse.Namespace) -> int:
         f"Peak:     {size(prediction.peak)} on {_runtime.device_name(mx.default_device())}\n"
         f"Limit:    {size(memory.stats().memory_limit)}\n{verdict}"
     )
-    return 0
+    return 0 if prediction.fits else 1
 
 
 def _generate_with_mlx_lm(options: argparse.Namespace, lack: UnknownArchitectureError) -> int:

@@ -57,7 +57,7 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def _read_tensors(folder: Path, mapped: bool) -> dict[str, mx.array]:
+def read_tensors(folder: Path, mapped: bool) -> dict[str, mx.array]:
     tensors: dict[str, mx.array] = {}
     for name in weight_files(folder):
         path = folder / name
@@ -88,7 +88,7 @@ def load_model(
     """
     folder = Path(folder)
     settings, stored = read_settings(folder), stored_quantization(folder)
-    model = settings.build(Weights(_read_tensors(folder, mapped), str(folder), dtype, stored, bits))
+    model = settings.build(Weights(read_tensors(folder, mapped), str(folder), dtype, stored, bits))
     if not lazy:
         model.load_weights()
     return model

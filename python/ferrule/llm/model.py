@@ -16,7 +16,7 @@ class Model(ABC):
     def __init__(
         self, weights: Weights, *, vocabulary_size: int, context_length: int, layer_count: int
     ) -> None:
-        self.weights = weights.taken
+        self._tensors = weights.taken
         self.vocabulary_size = vocabulary_size
         self.context_length = context_length
         self.layer_count = layer_count
@@ -36,12 +36,20 @@ class Model(ABC):
     def new_cache(self, max_length: int | None = None) -> KVCache:
         return KVCache(self.layer_count, max_length or self.context_length)
 
-    def load_weights(self) -> None:
-        """Evaluates the weights. After an OutOfMemory, another call goes on where it stopped."""
+    @property
+    def weights(self) -> list[mx.array]:
+        return [weight for parts in self._tensors for weight in parts]
+
+    def loading_order(self) -> list[list[mx.array]]:
+        """The weights, with those together that come from one tensor of the checkpoint."""
         # A converted tensor lets go of its original once it is evaluated. With the largest first,
         # the last originals, which decide the peak, are small.
-        for weight in sorted(self.weights, key=lambda weight: -weight.nbytes):
-            mx.eval(weight)
+        return sorted(self._tensors, key=lambda parts: -sum(part.nbytes for part in parts))
+
+    def load_weights(self) -> None:
+        """Evaluates the weights. After an OutOfMemory, another call goes on where it stopped."""
+        for parts in self.loading_order():
+            mx.eval(parts)
 
     def check_prompt(self, prompt: Sequence[int], cached: int = 0) -> None:
         """Raises ModelError unless `prompt` can follow `cached` tokens."""

@@ -4,9 +4,9 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import ferrule.core as mx
 from ferrule import memory
@@ -34,6 +34,7 @@ class Needs(NamedTuple):
     weights: int
     cache: int
     prediction: memory.Prediction
+    """Of loading a tensor or of the prompt, whichever takes more."""
 
 
 class _Survey(Weights):
@@ -52,6 +53,19 @@ class _Survey(Weights):
         return self.asked[name]
 
 
+class _Loaded(Weights):
+    """Gives a model arrays that need no converting, as it has them once it is loaded."""
+
+    def __init__(self, like: Weights, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        parts = (part for each in like.taken for part in each)
+        hollow = _hollow_tensors({str(number): part for number, part in enumerate(parts)})
+        self._arrays = (hollow[str(number)] for number in range(len(hollow)))
+
+    def _keep(self, parts: list[mx.array]) -> list[mx.array]:
+        return super()._keep([next(self._arrays) for _ in parts])
+
+
 def _hollow_tensors(like: dict[str, mx.array]) -> dict[str, mx.array]:
     """They come from a file that is all one hole, so that they count as a checkpoint's would."""
     entries, end = {}, 0
@@ -65,19 +79,35 @@ def _hollow_tensors(like: dict[str, mx.array]) -> dict[str, mx.array]:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(8 + len(header) + end)
         file.flush()
-        tensors: dict[str, mx.array] = mx.load(file.name, format="safetensors")
+        tensors: dict[str, mx.array] = mx.load(file.name, format="safetensors", mapped=True)
     return tensors
 
 
-def _lazy_model(folder: Path, dtype: mx.Dtype | None, bits: int | None) -> Model:
-    if all((folder / name).is_file() for name in checkpoint.weight_files(folder)):
-        return checkpoint.load_model(folder, dtype, lazy=True, bits=bits)
+def _lazy_models(folder: Path, dtype: mx.Dtype | None, bits: int | None) -> tuple[Model, Model]:
+    """One that is yet to be loaded, and one whose weights are in a file as they will be."""
     settings, stored = checkpoint.read_settings(folder), checkpoint.stored_quantization(folder)
-    values = Config.read(folder / "config.json").values
-    named = values.get("dtype") or values.get("torch_dtype")
-    survey = _Survey(DTYPES.get(str(named), mx.float32), stored)
-    settings.build(survey)
-    return settings.build(Weights(_hollow_tensors(survey.asked), str(folder), dtype, stored, bits))
+    if all((folder / name).is_file() for name in checkpoint.weight_files(folder)):
+        tensors = checkpoint.read_tensors(folder, mapped=True)
+    else:
+        values = Config.read(folder / "config.json").values
+        named = values.get("dtype") or values.get("torch_dtype")
+        survey = _Survey(DTYPES.get(str(named), mx.float32), stored)
+        settings.build(survey)
+        tensors = _hollow_tensors(survey.asked)
+    arguments = (tensors, str(folder), dtype, stored, bits)
+    weights = Weights(*arguments)
+    return settings.build(weights), settings.build(_Loaded(weights, *arguments))
+
+
+def _predict_loading(model: Model) -> Iterator[memory.Prediction]:
+    """For each tensor, with the room that the ones before it leave."""
+    limit, loaded = memory.stats().memory_limit, 0
+    for parts in model.loading_order():
+        with memory.limit(max(limit - loaded, 0)):
+            prediction = memory.predict(parts)
+        yield prediction._replace(peak=prediction.peak + loaded)
+        if not memory.is_spilling():
+            loaded += sum(part.nbytes for part in parts)
 
 
 def predict_needs(
@@ -87,7 +117,7 @@ def predict_needs(
     bits: int | None = None,
 ) -> Needs:
     """For `context` tokens, by default the model's most. `folder` needs only its config.json."""
-    model = _lazy_model(Path(folder), dtype, bits)
+    unloaded, model = _lazy_models(Path(folder), dtype, bits)
     context = model.context_length if context is None else context
     if not 1 <= context <= model.context_length:
         raise ModelError(
@@ -101,4 +131,6 @@ def predict_needs(
         weights = sorted(model.weights, key=lambda weight: -weight.nbytes)
         tokens = cast(mx.array, mx.depends(tokens, weights))
     logits = model.logits(model.hidden_states(tokens, cache)[:, -1:])
-    return Needs(context, model.nbytes, cache.nbytes, memory.predict(logits))
+    predictions = [memory.predict(logits), *_predict_loading(unloaded)]
+    worst = max(predictions, key=lambda prediction: (not prediction.fits, prediction.peak))
+    return Needs(context, model.nbytes, cache.nbytes, worst)

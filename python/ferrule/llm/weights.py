@@ -44,7 +44,8 @@ class Weights:
         floats = (tensor.dtype for tensor in tensors.values() if tensor.dtype in DTYPES.values())
         self._asked_dtype = dtype
         self._usual_dtype = next(floats, mx.float32)
-        self.taken: list[mx.array] = []
+        self.taken: list[list[mx.array]] = []
+        """For each tensor of the checkpoint, the arrays that it has become."""
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -74,8 +75,11 @@ class Weights:
 
     def take(self, name: str, *shape: int) -> mx.array:
         """The tensor in the model's dtype."""
-        self.taken.append(self._floats(name, *shape))
-        return self.taken[-1]
+        return self._keep([self._floats(name, *shape)])[0]
+
+    def _keep(self, parts: list[mx.array]) -> list[mx.array]:
+        self.taken.append(parts)
+        return parts
 
     def _is_quantized(self, layer: str, inputs: int) -> bool:
         return f"{layer}.scales" in self._tensors
@@ -105,14 +109,12 @@ class Weights:
                 if transposed
                 else self._floats(name, outputs, inputs)
             )
-            weight = full.T if transposed else full
             if self._bits is None or inputs % 32:
-                self.taken.append(full)
-                return Dense(weight)
+                (full,) = self._keep([full])
+                return Dense(full.T if transposed else full)
             form = Format(32 if inputs % 64 else 64, self._bits)
-            parts = mx.quantize(weight, form.group_size, form.bits)
-        self.taken += parts
-        return Quantized(parts, form, self.dtype)
+            parts = list(mx.quantize(full.T if transposed else full, form.group_size, form.bits))
+        return Quantized(self._keep(parts), form, self.dtype)
 
     def take_embedding(
         self, layer: str, rows: int, width: int, tied: bool

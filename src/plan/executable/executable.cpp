@@ -78,6 +78,7 @@ Executable::Executable(Origins origins, const Tape& tape, const FittedPlan& fitt
       shapes_stages_(tape.size()),
       measured_bytes_(fitted.measured_bytes),
       measured_limit_(limit_of(*plan_)),
+      ample_bytes_(fitted.ample_bytes),
       is_audited_(origins_.is_fixed.size(), origins_.has_applied_rules ? 0 : 1),
       owns_storage_(tape.size()) {
   for (EntryId id = 0; id < size(); ++id) {
@@ -144,13 +145,12 @@ bool Executable::run(const SourceGraph& source, Commit mode) {
   for (const EntryId id : changed_) needs_audit_ |= std::exchange(is_audited_[id], 1) == 0;
   awaits_audit_ = is_verified_ && needs_audit_;
   const bool may_run = is_verified_ && !awaits_audit_;
-  const bool is_sure = may_run && need_->surely_fits(shadow_, inputs_);
-  if (!is_sure && !(may_run && measured_bytes_ &&
-                    (shadow_.spills() ? limit_of(*plan_) >= measured_limit_
-                                      : need_->has_room(shadow_, inputs_, *measured_bytes_)))) {
+  const bool is_sure = may_run && !ample_bytes_ && need_->surely_fits(shadow_, inputs_);
+  if (!is_sure && !(may_run && has_measured_room())) {
     give_back();
     return false;
   }
+  if (ample_bytes_) evals_fitted.add();
   try {
     run_shadow(mode);
   } catch (const OutOfMemory&) {
@@ -158,6 +158,16 @@ bool Executable::run(const SourceGraph& source, Commit mode) {
     throw NeedsFitting{};  // An input may not have been donated as it was then.
   }
   return true;
+}
+
+bool Executable::has_measured_room() const {
+  if (!measured_bytes_) return false;
+  if (shadow_.spills()) {
+    const std::size_t limit = limit_of(*plan_);
+    return ample_bytes_ ? limit == measured_limit_ : limit >= measured_limit_;
+  }
+  return need_->has_room(shadow_, inputs_, *measured_bytes_) &&
+         !(ample_bytes_ && need_->has_room(shadow_, inputs_, *ample_bytes_));
 }
 
 bool Executable::passes_audit(const Tape& planned) {

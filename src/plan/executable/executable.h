@@ -13,9 +13,9 @@
 // into a sequence are not fixed, as a sampler's random keys and a solver's times change.
 //
 // An executable holds no buffer between runs. It allocates what the plan alone would, in the same
-// order, so the limit and `predict` need not know of it. It runs only where its plan fits
-// unchanged. If it fails all the same, the rest of the shadow is cloned under the held nodes, so
-// the graph is whole.
+// order, so the limit and `predict` need not know of it. It runs only where its plan fits,
+// and if that was fitted, only with about the room that it was fitted to. If it fails all the same,
+// the rest of the shadow is cloned under the held nodes, so the graph is whole.
 #pragma once
 
 #include <algorithm>
@@ -64,6 +64,7 @@ class Executable final : Repetition {
   void fix_all_entries() { std::ranges::fill(origins_.is_fixed, 1); }
 
  private:
+  [[nodiscard]] bool has_measured_room() const;
   void run_shadow(Commit mode);
   [[nodiscard]] std::optional<Arrays> gather_scalars() const;
   void apply_changes();
@@ -103,6 +104,8 @@ class Executable final : Repetition {
   std::optional<RoughNeed> need_;
   std::optional<std::size_t> measured_bytes_;  ///< Only while the sizes are the first ones.
   std::size_t measured_limit_;                 ///< With spilling on, all of it is room.
+  /// If it was fitted: with this much room, a better plan would be found.
+  const std::optional<std::size_t> ample_bytes_;
   bool is_verified_ = true;
   std::vector<std::uint8_t> is_audited_;  ///< For each entry of the source.
   bool needs_audit_ = false;

@@ -116,7 +116,7 @@ bool Origins::note_dropped(EntryId id) {
     unused_inputs.push_back(id);
     return true;
   }
-  if (entry.kind != Kind::Custom) return !entry.is_held;
+  if (entry.kind != Kind::Custom) return !entry.is_held || entry.is_scalar;
   // Its results are held along with it, and so are checked in their turn.
   if (entry.is_held) inlined_calls.push_back(id);
   return entry.has_subgraph;

@@ -6,13 +6,9 @@
 
 #include "plan/executable/describer.h"
 #include "plan/executable/source_graph.h"
+#include "plan/signing.h"
 
 namespace ferrule::detail {
-
-using Words = std::vector<std::int64_t>;
-
-/// Appends those of a node that has this kind on its tape. As an Input, a node has only its layout.
-void append_signature(const Node& node, Kind kind, Words& words);
 
 /// Those of each entry, to be compared with other tapes that have the same key.
 class Signature {

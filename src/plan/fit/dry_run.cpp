@@ -42,11 +42,15 @@ class Ledger {
     result_.id = id;
     result_.limit =
         premises.limit && premises.limit->first == id ? premises.limit->second : usage_.limit;
+    result_.granule = usage_.granule;
     result_.needs.resize(steps);
+    result_.scratch.resize(steps);
     margin_ = spare_granules * usage_.granule;
     if (spills) unmovable_ = usage_.in_use - std::min(usage_.in_use, movable_bytes(id)) + margin_;
     in_use_ = how.streams_inputs ? unmovable_ - margin_ : usage_.in_use;
     if (!how.streams_inputs) margin_ += usage_.stranded;
+    result_.first_use = in_use_;
+    result_.first_need = in_use_ + margin_;
     note_peak();
   }
 
@@ -89,6 +93,7 @@ class Ledger {
     result_.stage_need = unmovable_ + own_bytes;
     result_.largest_stage = first;
   }
+  void note_scratch(StepId step, std::size_t size_bytes) { result_.scratch[step] = size_bytes; }
   [[nodiscard]] std::size_t granule() const { return usage_.granule; }
 
   Forecast::Memory finish() {
@@ -288,6 +293,7 @@ class DryRun final : public Stager, Mover {
     Ledger& ledger = ledger_of(device);
     CountingEncoder encoder(device, *this);
     if (how_.is_exact) encode_steps(binding(encoder), first_, end_);
+    ledger.note_scratch(first_, encoder.scratch_bytes);
     std::size_t own_bytes = encoder.scratch_bytes;
     for (const Slot& slot : slots())
       own_bytes += slot.size_bytes + std::min(slot.size_bytes, 2 * ledger.granule());

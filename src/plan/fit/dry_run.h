@@ -1,6 +1,7 @@
 // Going through a plan's stages as a run would, with memory that is only counted.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <unordered_map>
 #include <vector>
@@ -16,7 +17,6 @@ inline constexpr std::size_t most_buffers_listed = 100;
 struct Premises {
   /// For a tape of clones: the owners of each storage that are their originals.
   std::unordered_map<const Storage*, long> originals;
-  bool is_traced = false;  ///< Whether any original is.
   /// In place of the limit of this memory.
   std::optional<std::pair<DeviceId, std::size_t>> limit;
 };
@@ -36,17 +36,23 @@ struct DryRunOptions {
 
 struct Forecast {
   struct Memory {
+    [[nodiscard]] std::size_t room() const { return limit - std::min(limit, first_need); }
+
     DeviceId id;
     std::size_t limit = 0;
+    std::size_t granule = 0;
+    std::size_t first_use = 0;
     std::size_t peak = 0;
     std::size_t final_use = 0;
     /// A *need* is what is in use, and a margin for the pages that it only partly fills.
     std::size_t need = 0;
+    std::size_t first_need = 0;
     /// The most that one stage needs, if spilling takes away all that it can.
     std::size_t stage_need = 0;
     StepId largest_stage = -1;
-    std::vector<std::size_t> needs;  ///< For each step.
-    StepId hungriest = -1;           ///< The first step with the highest need.
+    std::vector<std::size_t> needs;    ///< For each step.
+    std::vector<std::size_t> scratch;  ///< The same. It is part of the need.
+    StepId hungriest = -1;             ///< The first step with the highest need.
     std::vector<BufferInfo> largest;
   };
 

@@ -1,114 +1,110 @@
 #include "plan/fit/fitting.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
+#include <cmath>
 
-#include "base/environment.h"
-#include "base/sizes.h"
-#include "plan/fit/remedies.h"
+#include "graph/file_parts.h"
+#include "plan/fit/pieces.h"
+#include "plan/fit/search.h"
 #include "plan/plan_cache.h"
 #include "runtime/device_state.h"
 #include "runtime/profile/capture.h"
+#include "storage/eviction.h"
 
 namespace ferrule::detail {
 namespace {
 
-constexpr int most_rounds = 16;
-constexpr int most_rounds_without_gain = 3;
-/// Beyond these, the host's time and memory for the graph outweigh what is saved.
-constexpr std::size_t most_added_nodes = 200'000;
-
-/// A generous guess at what a step's kernels ask for beside its arrays.
-std::size_t scratch_guess(const Tape& tape, const Step& step) {
-  const Kind kind = tape[step.root].kind;
-  const std::size_t copies = kind == Kind::ArgSort                           ? 8
-                             : kind == Kind::Composite || kind == Kind::Sort ? 4
-                                                                             : 1;
-  return copies * tape.node(step.root).size_bytes() + 64 * mebibyte;
-}
+constexpr double rungs_in_a_doubling = 4;
+/// Lower rungs are tried until there are so many, and they have taken about a second.
+constexpr int fewest_rungs_tried = 2;
+constexpr std::int64_t most_effort = 500'000;
 
 bool surely_fits(const Tape& tape, const Plan& plan) {
   SmallVector<EntryId, 32> inputs;
   for (EntryId id = 0; id < tape.size(); ++id) {
     if (tape[id].kind == Kind::Input) inputs.push_back(id);
   }
-  return RoughNeed(tape, plan).surely_fits(tape, inputs);
+  const RoughNeed need(tape, plan);
+  return need.surely_fits(tape, inputs) || (tape.spills() && need.surely_streams(tape, plan));
 }
 
-/// The memory that is the furthest over its limit, or nearest to it.
-Forecast::Memory tightest(const Tape& tape, const Plan& plan, const Premises& premises,
-                          bool is_exact) {
-  Forecast forecast =
-      dry_run(tape, plan, premises, {.is_exact = is_exact, .streams_inputs = tape.spills()});
-  const auto load = [](const Forecast::Memory& memory) {
-    return static_cast<double>(memory.need) / static_cast<double>(memory.limit + 1);
-  };
-  return std::move(
-      *std::max_element(forecast.memories.begin(), forecast.memories.end(),
-                        [&](const auto& a, const auto& b) { return load(a) < load(b); }));
-}
-
-Forecast::Memory measure(const Tape& tape, const Plan& plan, const Premises& premises) {
-  Forecast::Memory rough = tightest(tape, plan, premises, false);
-  std::size_t scratch = 0;
-  for (const Step& step : plan.steps) scratch = std::max(scratch, scratch_guess(tape, step));
-  const bool is_clear = rough.need > rough.limit || rough.need + scratch <= rough.limit;
-  return is_clear ? rough : tightest(tape, plan, premises, true);
-}
-
-std::size_t droppable_bytes(const Tape& tape, const Plan& plan, std::size_t limit) {
+/// What the eval adds for good, whatever is done.
+std::size_t result_bytes(const Tape& tape, const Plan& plan, const Forecast::Memory& memory) {
+  if (tape.spills()) return 0;
   std::vector<bool> is_wanted(tape.size());
-  std::size_t total = 0;
+  std::size_t spared = memory.first_use;
   for (EntryId id = tape.size(); id-- > 0;) {
     if (tape[id].is_target) is_wanted[plan.value_of[id]] = true;
-    const bool is_optional = plan.values[id].is_kept && may_stay_unevaluated(tape.node(id), limit);
-    if (!is_wanted[id] && (is_optional || may_stay_in_file(tape, id, limit)))
-      total += tape.node(id).size_bytes();
+    const bool is_optional = tape[id].kind == Kind::Input
+                                 ? tape[id].is_held && can_be_read_in_parts(tape.node(id))
+                                 : plan.values[id].is_kept && !is_wanted[id];
+    if (is_optional) spared += tape.node(id).size_bytes();
   }
-  return total;
+  return memory.final_use - std::min(memory.final_use, spared);
 }
 
-/// It falls when one of several equal peaks is dealt with.
-std::size_t summed_excess(const Forecast::Memory& memory) {
-  std::size_t total = 0;
-  for (const std::size_t need : memory.needs) total += need - std::min(need, memory.limit);
-  return total;
+/// Within a longer stage, a step may overwrite what it could not by itself.
+std::size_t lowest_peak(const Tape& tape, const Plan& plan, const Premises& premises,
+                        const Forecast::Memory& memory) {
+  if (tape.spills()) return memory.peak;
+  const Forecast staged = dry_run(tape, plan, premises, {.length = Stager::Length::ManySteps});
+  return std::min(memory.peak,
+                  std::ranges::find(staged.memories, memory.id, &Forecast::Memory::id)->peak);
 }
 
-bool apply_remedies(Round& round) {
-  const auto hungriest = [&] {
-    return static_cast<StepId>(std::max_element(round.needs.begin(), round.needs.end()) -
-                               round.needs.begin());
-  };
-  StepId step = hungriest();
-  if (round.needs[step] <= round.limit) return false;
-  if (!chunk_around(round, step, Chunking::IfGood))
-    return rematerialize_after(round, step) || chunk_around(round, step, Chunking::AsLastResort);
-  // Each layer of a model may have the same peak.
-  do {
-    step = hungriest();
-  } while (round.needs[step] > round.limit && chunk_around(round, step, Chunking::IfGood));
-  return true;
+/// The first finding that fits, or else the one that comes nearest. Null if there is no rung.
+std::shared_ptr<const Finding> descend(const Search& search, const Forecast::Memory& memory,
+                                       std::size_t floor) {
+  std::shared_ptr<const Finding> best;
+  std::int64_t effort = 0;
+  double rung =
+      std::floor(std::log2(static_cast<double>(memory.room() - floor)) * rungs_in_a_doubling);
+  for (int tried = 0; tried < fewest_rungs_tried || effort < most_effort; ++tried, --rung) {
+    const auto slack = static_cast<std::size_t>(std::exp2(rung / rungs_in_a_doubling));
+    if (slack < std::max(memory.granule, floor / 64)) break;
+    std::shared_ptr<const Finding> finding = search.within(floor + slack);
+    if (finding->is_exact && finding->need <= memory.room()) return finding;
+    effort += finding->effort;
+    if (!best || finding->need < best->need) best = std::move(finding);
+  }
+  return best;
 }
 
-void rerecord(Tape& tape, Round round) {
-  std::vector<Array> order;
-  for (std::size_t step = 0; step < round.inserted.size(); ++step) {
-    std::move(round.inserted[step].begin(), round.inserted[step].end(), std::back_inserter(order));
-    const EntryId root = round.plan.steps[step].root;
-    if (!round.is_replaced[root]) order.push_back(tape[root].array);
-    if (!round.plan.steps[step].anchor) continue;
-    for (const EntryId value : round.plan.steps[step].writes) {
-      if (!round.is_replaced[value]) order.push_back(tape[value].array);
-    }
+FittedPlan search_for_fit(Tape& tape, FittedPlan result, const Premises& premises,
+                          const Measure& measured) {
+  const CapturedSpan span("plan", "fit");
+  const Forecast::Memory& memory = measured.memory;
+  const std::size_t floor = result_bytes(tape, *result.plan, memory);
+  const std::shared_ptr<const Finding> found =
+      floor < memory.room() ? descend(Search(tape, result.plan, premises, memory), memory, floor)
+                            : nullptr;
+  const bool fits = found && found->is_exact && found->need <= memory.room();
+  if (!(fits && found->has_remedies) && measured.least_need() <= memory.limit) {
+    result.measured_bytes = memory.room();  // Eviction alone is to make room.
+    return result;
   }
-  for (EntryId id = 0; id < tape.size(); ++id) {
-    if (tape[id].is_held && !round.is_replaced[id] &&
-        round.plan.values[round.plan.value_of[id]].is_kept)
-      round.anchors.push_back(tape[id].array);
+
+  result.least_need = measured.least_need();
+  const bool is_lower =
+      found && found->graph && memory.first_need + found->need < result.least_need;
+  if (is_lower) result.least_need = memory.first_need + found->need;
+  if (!fits) {
+    result.obstacle =
+        is_lower && found->obstacle ? found->obstacle : find_obstacle(tape, *result.plan, measured);
+    if (!found && floor != 0)
+      std::tie(result.obstacle->cause, result.obstacle->size_bytes) =
+          std::pair(Obstacle::Cause::Results, floor);
+    result.short_memory = memory.id;
+    result.added_bytes = lowest_peak(tape, *result.plan, premises, memory) - memory.first_use;
+    if (!is_lower || !Device::get(memory.id).state().allocator.is_relaxed()) return result;
   }
-  tape.rerecord(std::move(order), std::move(round.anchors));
+  found->graph->apply_to(tape);
+  result.plan = find_or_make_plan(tape);
+  result.is_rewritten = true;
+  if (!fits) return result;
+  result.measured_bytes = found->need + memory.first_need - memory.first_use;
+  result.ample_bytes = std::min(memory.need, memory.limit + memory.room() / 4) - memory.first_use;
+  return result;
 }
 
 }  // namespace
@@ -137,26 +133,19 @@ bool RoughNeed::has_room(const Tape& tape, std::span<const EntryId> inputs,
   });
 }
 
-Round::Round(const Tape& its_tape, const Plan& its_plan, DeviceId memory,
-             std::vector<std::size_t> its_needs, std::size_t its_limit)
-    : tape(its_tape),
-      plan(its_plan),
-      limit(its_limit),
-      needs(std::move(its_needs)),
-      is_replaced(tape.size()),
-      inserted(plan.steps.size()),
-      stored_bytes_(tape.size()),
-      first_steps_(plan.step_of) {
-  for (StepId id = 0; id < std::ssize(plan.steps); ++id) {
-    const Step& step = plan.steps[id];
-    if (memory_of(Device::get(step.device)) != memory) continue;
-    for (const EntryId value : step.writes) stored_bytes_[value] = tape.node(value).size_bytes();
+bool RoughNeed::surely_streams(const Tape& tape, const Plan& plan) const {
+  std::size_t most = 0;
+  for (const Step& step : plan.steps) {
+    std::size_t total = 0;
     for (const EntryId value : step.reads) {
-      if (stored_bytes_[value] != 0 || !may_stay_in_file(tape, value, limit)) continue;
-      stored_bytes_[value] = tape.node(value).size_bytes();
-      first_steps_[value] = id;
+      if (tape[value].kind == Kind::Input) total += tape.node(value).storage->size_bytes();
     }
+    most = std::max(most, total);
   }
+  return std::ranges::all_of(devices_, [&](DeviceId id) {
+    const Device& device = Device::get(id);
+    return bytes_ + most <= device.state().allocator.room() + movable_bytes(memory_of(device));
+  });
 }
 
 FittedPlan fit(Tape& tape, const Premises& premises) {
@@ -164,49 +153,36 @@ FittedPlan fit(Tape& tape, const Premises& premises) {
   result.surely_fits =
       result.plan->steps.empty() || (!premises.limit && surely_fits(tape, *result.plan));
   if (result.surely_fits) return result;
-  Forecast::Memory memory = measure(tape, *result.plan, premises);
-  if (memory.need > memory.limit && Device::get(memory.id).in_flight() != 0) {
+  Measure measured = measure(tape, *result.plan, premises);
+  const Forecast::Memory& memory = measured.memory;
+  if (memory.need > memory.limit && !tape.spills() && Device::get(memory.id).in_flight() != 0) {
     Queue::settle_all();  // It may hold memory.
-    memory = measure(tape, *result.plan, premises);
+    measured = measure(tape, *result.plan, premises);
   }
-  if (memory.need <= memory.limit) {
-    const std::size_t in_use = Device::get(memory.id).state().allocator.usage().in_use;
-    result.measured_bytes = memory.need - std::min(memory.need, in_use);
-  }
-  if (memory.need <= memory.limit || premises.is_traced || tape.has_traced_nodes()) return result;
+  if (memory.need <= memory.limit)
+    result.measured_bytes = memory.need - std::min(memory.need, memory.first_use);
+  if (memory.need <= memory.limit || tape.has_traced_nodes()) return result;
+  return search_for_fit(tape, std::move(result), premises, measured);
+}
 
-  // Nothing helps work whose results alone are too large.
-  if (!tape.spills() &&
-      memory.final_use > memory.limit + droppable_bytes(tape, *result.plan, memory.limit))
-    return result;
-
-  const CapturedSpan span("plan", "fit");
-  std::size_t nodes_left = most_added_nodes;
-  std::size_t lowest = memory.need;
-  std::size_t least_excess = summed_excess(memory);
-  for (int i = 0, fruitless = 0; i < most_rounds && fruitless < most_rounds_without_gain; ++i) {
-    Round round(tape, *result.plan, memory.id, std::move(memory.needs), memory.limit);
-    round.nodes_left = nodes_left;
-    if (!apply_remedies(round)) break;
-    nodes_left = round.nodes_left;
-    rerecord(tape, std::move(round));
-    result = {find_or_make_plan(tape), true};
-    memory = measure(tape, *result.plan, premises);
-    if (debug_enabled()) {
-      const Node& node = tape.node(result.plan->steps[memory.hungriest].root);
-      debug_log(fmt::format("that leaves a need of {}, at {} {}, step {} of {}",
-                            format_size(memory.need), op_name(node), to_string(node.shape),
-                            memory.hungriest, result.plan->steps.size()));
-    }
-    if (memory.need <= memory.limit) break;
-    const std::size_t excess = summed_excess(memory);
-    const bool has_gained =
-        memory.need < lowest - lowest / 64 || excess < least_excess - least_excess / 8;
-    fruitless = has_gained ? 0 : fruitless + 1;
-    least_excess = std::min(least_excess, excess);
-    lowest = std::min(lowest, memory.need);
+void give_up_early(const Tape& tape, const FittedPlan& fitted) {
+  if (tape.spills()) {
+    if (fitted.obstacle->spilling_helps) ask_for_pieces(tape, *fitted.plan, fitted.short_memory);
+    return;
   }
-  return result;
+  // The host may yet run a loop's turns as evals, each of which is fitted.
+  const auto is_loop = [&](const Step& step) { return tape.node(step.root).subgraph() != nullptr; };
+  Allocator& allocator = Device::get(fitted.short_memory).state().allocator;
+  if (allocator.is_relaxed() || std::ranges::any_of(fitted.plan->steps, is_loop) ||
+      fitted.added_bytes <= allocator.room())
+    return;
+  // The allocator refuses it in its own words, unless room has been made meanwhile.
+  try {
+    allocator.allocate(
+        {fitted.added_bytes, Ordering::QueueOrdered, {"an eval's arrays at their peak"}});
+  } catch (const OutOfMemory& error) {
+    throw RefusedEarly{error};
+  }
 }
 
 }  // namespace ferrule::detail

@@ -9,6 +9,7 @@
 #include "ferrule/eval.h"
 #include "ferrule/function.h"
 #include "plan/eval.h"
+#include "plan/fit/clones.h"
 #include "plan/fit/fitting.h"
 #include "runtime/device_state.h"
 #include "runtime/memory/holders.h"
@@ -17,50 +18,10 @@ namespace ferrule {
 namespace detail {
 namespace {
 
-/// Of limits between the present one and one that needs no fitting.
-constexpr int limits_tried = 4;
-
-/// A copy of what an eval would compute, which fitting may rewrite.
-struct Clones {
-  explicit Clones(std::span<const Array> arrays) {
-    const Tape tape(arrays, current_fusion());
-    Arrays clones;
-    for (EntryId id = 0; id < tape.size(); ++id) {
-      clones.push_back(clone_at(tape, id, clones));
-      if (tape[id].is_held && tape[id].kind != Kind::Result) held.push_back(clones.back());
-    }
-    for (const Array& array : arrays)
-      targets.push_back(array.is_evaluated() ? array : clones[array.node()->entry]);
-  }
-
-  Array clone_at(const Tape& tape, EntryId id, const Arrays& clones) {
-    const Node& node = tape.node(id);
-    if (tape[id].kind == Kind::Result) return Array(nullptr);
-    if (tape[id].kind == Kind::Input) {
-      Array clone = new_input(node.storage, node.dtype, node.shape, node.device);
-      clone.node()->set_layout(node.layout);
-      clone.node()->has_aligned_storage = node.has_aligned_storage;
-      ++premises.originals[node.storage.get()];
-      return clone;
-    }
-    Arrays inputs;
-    for (const EntryId input : tape.inputs(id))
-      inputs.push_back(clones[tape[id].kind == Kind::Output ? tape.inputs(input).front() : input]);
-    Array clone = clone_of(node, inputs);
-    clone.node()->serial = node.serial;  // See Note [Rolling].
-    premises.is_traced |= node.keeps_inputs;
-    return clone;
-  }
-
-  Arrays targets;
-  Arrays held;
-  Premises premises;
-};
-
 struct Outlook {
   /// With spilling on, its needs are those of single stages.
   Forecast forecast;
-  std::vector<std::string> hungriest;  ///< For each memory.
+  FittedPlan fitted;
 
   [[nodiscard]] const Forecast::Memory* short_memory() const {
     for (const Forecast::Memory& memory : forecast.memories) {
@@ -72,14 +33,15 @@ struct Outlook {
 
 Outlook look_ahead(std::span<const Array> arrays, bool lists_buffers,
                    std::optional<std::pair<DeviceId, std::size_t>> limit = {}) {
-  Clones clones(arrays);
+  Clones clones(Tape(arrays, current_fusion()), arrays);
   clones.premises.limit = limit;
   Tape tape(clones.targets, current_fusion());
-  const std::shared_ptr<const Plan> plan = fit(tape, clones.premises).plan;
+  FittedPlan fitted = fit(tape, clones.premises);
+  const std::shared_ptr<const Plan> plan = fitted.plan;
   const auto length = is_checking() ? Stager::Length::OneStep : Stager::Length::ManySteps;
   Outlook outlook{
       dry_run(tape, *plan, clones.premises, {length, true, false, lists_buffers, clones.targets}),
-      {}};
+      std::move(fitted)};
   std::vector<Forecast::Memory>& memories = outlook.forecast.memories;
   if (tape.spills()) {
     const Forecast streamed =
@@ -105,38 +67,65 @@ Outlook look_ahead(std::span<const Array> arrays, bool lists_buffers,
       memories[i].hungriest = single.memories[i].hungriest;
     }
   }
-  for (const Forecast::Memory& memory : memories) {
-    std::string& text = outlook.hungriest.emplace_back("loading");
-    if (memory.hungriest < 0) continue;
-    const Node& node = tape.node(plan->steps[memory.hungriest].root);
-    text = node.kind == Kind::Custom
-               ? node.as<CustomAttributes>().name
-               : fmt::format("{} giving {}", op_name(node), array_text(info_of(0, label_of(node))));
-    if (node.where && !node.where->empty()) text += " at " + *node.where;
-  }
+  if (const Forecast::Memory* memory = outlook.short_memory();
+      memory != nullptr && !outlook.fitted.obstacle && memory->hungriest >= 0)
+    outlook.fitted.obstacle = find_obstacle(tape, *plan, {*memory});
   return outlook;
+}
+
+/// To within a sixteenth.
+std::size_t least_limit(std::span<const Array> arrays, const Outlook& now) {
+  const Forecast::Memory& memory = *now.short_memory();
+  std::size_t low = memory.limit;
+  std::size_t high = memory.need;
+  // The best that the search has found is mostly near the least.
+  std::size_t next = now.fitted.least_need > low ? now.fitted.least_need : high;
+  for (bool is_first = true; high > low + low / 24; is_first = false) {
+    next = std::clamp(next, low + low / 48 + 1, high - high / 48);
+    const Outlook outlook = look_ahead(arrays, false, {{memory.id, next}});
+    const bool fits = outlook.short_memory() == nullptr;
+    (fits ? high : low) = next;
+    next = is_first && fits ? high - high / 26
+                            : static_cast<std::size_t>(std::sqrt(static_cast<double>(low + 1)) *
+                                                       std::sqrt(static_cast<double>(high)));
+  }
+  // Another process may use its pages a little less well.
+  return round_up(high + high / 128, std::bit_floor(high / 128 + 1));
+}
+
+std::string describe(const Obstacle& obstacle) {
+  const std::string size = format_size(obstacle.size_bytes);
+  std::string text = fmt::format(" The op that needs the most is {}.", obstacle.op);
+  switch (obstacle.cause) {
+    case Obstacle::Cause::Results:
+      return text + fmt::format(" The work cannot be made to fit, as its results take {}.", size);
+    case Obstacle::Cause::Step:
+      return text + fmt::format(" It takes {} by itself, and {}.", size,
+                                obstacle.is_custom ? "a custom op is never cut into chunks"
+                                                   : "cannot be cut into smaller chunks");
+    case Obstacle::Cause::Waiting: break;
+  }
+  return text +
+         fmt::format(" Beside it wait {} that can be neither chunked nor computed again.", size);
 }
 
 }  // namespace
 
-std::string advice_for(std::span<const Array> arrays) {
+std::optional<OutOfMemory> with_advice(const OutOfMemory& error, std::span<const Array> arrays) {
+  const std::string_view verdict = " would do.";
+  std::string text = error.what();
+  if (text.ends_with(verdict)) return error;  // It comes from an eval within this one.
   const Outlook now = look_ahead(arrays, false);
   const Forecast::Memory* memory = now.short_memory();
-  if (memory == nullptr) return {};
-  const auto rounded = [](std::size_t bytes) {
-    return round_up(bytes, std::bit_floor(bytes / 16 + 1));
-  };
-  std::size_t low = memory->limit;
-  std::size_t high = rounded(memory->need);
-  for (int i = 0; i < limits_tried && high > low + low / 8; ++i) {
-    const auto middle = rounded(static_cast<std::size_t>(std::sqrt(static_cast<double>(low + 1)) *
-                                                         std::sqrt(static_cast<double>(high))));
-    const bool fits = look_ahead(arrays, false, {{memory->id, middle}}).short_memory() == nullptr;
-    (fits ? high : low) = middle;
+  if (memory == nullptr) return std::nullopt;
+  if (const std::optional<Obstacle>& obstacle = now.fitted.obstacle) {
+    text += describe(*obstacle);
+    if (obstacle->spilling_helps && !memory::is_spilling())
+      text += " It would run with spilling on (--spill, FERRULE_SPILL=1).";
   }
-  return fmt::format(" The op that needs the most is {}. A limit of {} ({} bytes) on {} would do.",
-                     now.hungriest[memory - now.forecast.memories.data()], format_size(high), high,
-                     to_string(memory->id));
+  const std::size_t least = least_limit(arrays, now);
+  return OutOfMemory(fmt::format("{} A limit of {} ({} bytes) on {}{}", text, format_size(least),
+                                 least, to_string(memory->id), verdict));
 }
 
 }  // namespace detail
@@ -146,7 +135,9 @@ memory::Prediction memory::predict(std::span<const Array> arrays, DeviceId devic
   detail::Queue::settle_all();
   detail::Outlook outlook = detail::look_ahead(arrays, true);
   Prediction prediction;
-  prediction.fits = outlook.short_memory() == nullptr;
+  prediction.fits =
+      outlook.short_memory() == nullptr ||
+      (is_spilling() && outlook.fitted.obstacle && outlook.fitted.obstacle->spilling_helps);
   prediction.host_peak = outlook.forecast.memories.front().peak;
   for (detail::Forecast::Memory& memory : outlook.forecast.memories) {
     if (memory.id != detail::memory_of(handle)) continue;

@@ -1,15 +1,16 @@
 // Saying what an eval would take.
 #pragma once
 
+#include <optional>
 #include <span>
-#include <string>
 
 #include "ferrule/array.h"
+#include "ferrule/error.h"
 
 namespace ferrule::detail {
 
-/// For an eval that has been refused: its hungriest op, and a limit that would do. Empty if the
+/// The refusal of an eval, with what stopped the fitting and a limit that would do. None if the
 /// limit is not to blame.
-std::string advice_for(std::span<const Array> arrays);
+std::optional<OutOfMemory> with_advice(const OutOfMemory& error, std::span<const Array> arrays);
 
 }  // namespace ferrule::detail

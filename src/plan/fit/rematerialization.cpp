@@ -1,238 +1,362 @@
-// Rematerialization: computing values again instead of keeping them. It is checkpointing, with
-// nothing asked of the user.
-//
-// The steps before the peak are cut into *segments*, at places that few bytes cross. What crosses
-// is kept as a checkpoint. Any other value of a segment is let go, and its later users get a clone
-// that is computed from the checkpoints. A clone is nowhere in the order, so the tape lists it just
-// before its first user.
-#include <fmt/format.h>
+#include "plan/fit/rematerialization.h"
 
 #include <algorithm>
+#include <cmath>
+#include <queue>
+#include <set>
 
-#include "base/environment.h"
-#include "graph/trace.h"
-#include "plan/fit/remedies.h"
+#include "plan/fit/costs.h"
 
 namespace ferrule::detail {
 namespace {
 
-constexpr int most_segments = 64;
+constexpr StepId never = INT32_MAX;
+/// A value that is further than this from what is in memory is not let go.
+constexpr std::size_t most_steps_for_a_value = 256;
+/// Nor is one that takes more than a few steps and this share of the work, as a cotangent does.
+constexpr std::size_t few_steps = 4;
+constexpr double most_share_for_a_value = 0.4;
+constexpr double weight_of_neighbours = 0.5;
+/// Beyond so many times the work, it has begun to thrash.
+constexpr double most_slowdown = 12;
 
-/// For each value, the first step that computes it. One that is duplicated then has a clone for its
-/// late users, like any other.
-std::vector<StepId> first_steps(const Round& round) {
-  const Plan& plan = round.plan;
-  std::vector<StepId> steps = plan.step_of;
-  for (EntryId id = round.tape.size(); id-- > 0;) {
-    if (plan.value_of[id] != id || steps[id] < 0) continue;
-    for (const EntryId input : round.tape.inputs(id)) {
-      const EntryId value = plan.value_of[input];
-      steps[value] = std::min(steps[value], steps[id]);
-    }
-  }
-  return steps;
-}
-
-class Rematerializer {
+/// Sets of steps that are due again and adjoin, with the sum of their costs.
+class Neighbourhoods {
  public:
-  Rematerializer(Round& round, StepId peak)
-      : round_(round),
-        tape_(round.tape),
-        plan_(round.plan),
-        peak_(peak),
-        step_of_(first_steps(round)),
-        last_early_use_(step_of_),
-        is_total_(tape_.size()),
-        crossing_(peak + 1),
-        waiting_(peak + 1) {
-    for (EntryId id = 0; id < tape_.size(); ++id) {
-      const Kind kind = tape_[id].kind;
-      if (kind == Kind::Alias || kind == Kind::SliceUpdate) is_total_[plan_.value_of[id]] = true;
-    }
-    for (StepId id = 0; id <= peak; ++id) {
-      for (const EntryId value : plan_.steps[id].reads) last_early_use_[value] = id;
-    }
-    for (StepId id = 0; id < peak; ++id) {
-      waiting_[id + 1] = waiting_[id];
-      for (const EntryId value : plan_.steps[id].writes) {
-        const auto bytes = static_cast<std::int64_t>(round.stored_bytes(value));
-        if (can_repeat(value) && waits(value)) waiting_[id + 1] += bytes;
-        crossing_[id + 1] += bytes;
-        if (last_early_use_[value] < peak) crossing_[last_early_use_[value] + 1] -= bytes;
-      }
-      crossing_[id + 1] += crossing_[id];
-    }
+  explicit Neighbourhoods(std::size_t step_count) : set_of_(step_count, none) {}
+
+  void add(StepId step, double cost) {
+    set_of_[step] = static_cast<int>(sets_.size());
+    sets_.push_back({set_of_[step], cost});
   }
+  void remove(StepId step, double cost) {
+    sets_[find(step)].cost -= cost;
+    set_of_[step] = none;
+  }
+  void join(StepId a, StepId b) {
+    if (!has(a) || !has(b) || find(a) == find(b)) return;
+    Set& other = sets_[find(b)];
+    sets_[find(a)].cost += other.cost;
+    other.parent = find(a);
+  }
+  [[nodiscard]] bool has(StepId step) const { return set_of_[step] != none; }
 
-  bool run() {
-    std::vector<Segment> best;
-    std::int64_t best_gain = 0;
-    for (int count = 1; count <= most_segments; count *= 2) {
-      std::vector<Segment> segments = cut_into(count);
-      // One of them is there again while it is computed.
-      std::int64_t gain = 0;
-      std::int64_t largest = 0;
-      for (const Segment& segment : segments) {
-        gain += segment.saved;
-        largest = std::max(largest, segment.saved);
-      }
-      gain -= largest - largest / 4;
-      if (gain <= best_gain) continue;
-      best_gain = gain;
-      best = std::move(segments);
+  /// Of the sets that these steps are in, each once.
+  double cost_of(std::span<const StepId> steps) {
+    SmallVector<int, 8> seen;
+    double total = 0;
+    for (const StepId step : steps) {
+      if (!has(step) || std::ranges::count(seen, find(step)) != 0) continue;
+      seen.push_back(find(step));
+      total += sets_[seen.back()].cost;
     }
-    if (best.empty()) return false;
-
-    // The earliest wait the longest.
-    const auto excess = static_cast<std::int64_t>(round_.needs[peak_] - round_.limit);
-    segment_of_.assign(peak_, nullptr);
-    std::int64_t saved = 0;
-    for (const Segment& segment : best) {
-      if (saved > excess + excess / 8) break;
-      saved += segment.saved;
-      std::fill(segment_of_.begin() + segment.first, segment_of_.begin() + segment.end, &segment);
-    }
-    return rewire();
+    return total;
   }
 
  private:
-  struct Segment {
-    StepId first;
-    StepId end;
-    std::int64_t saved = 0;
+  static constexpr int none = -1;
+
+  struct Set {
+    int parent;
+    double cost;
   };
 
-  [[nodiscard]] bool waits(EntryId value) const { return plan_.values[value].last_use > peak_; }
-  [[nodiscard]] bool can_repeat(EntryId value) const {
-    return !plan_.values[value].is_kept && tape_[value].kind != Kind::Result && !is_total_[value] &&
-           last_early_use_[value] < peak_;
-  }
-  /// Whether the clones of this segment read a clone of the value.
-  [[nodiscard]] bool is_repeated(EntryId value, const Segment& segment) const {
-    return step_of_[value] >= segment.first && last_early_use_[value] < segment.end &&
-           can_repeat(value);
+  int find(StepId step) {
+    int at = set_of_[step];
+    while (sets_[at].parent != at) at = sets_[at].parent = sets_[sets_[at].parent].parent;
+    return at;
   }
 
-  /// Those that save anything.
-  [[nodiscard]] std::vector<Segment> cut_into(int count) const {
-    const auto step_at = [&](std::int64_t bytes) {
-      return static_cast<StepId>(std::lower_bound(waiting_.begin(), waiting_.end(), bytes) -
-                                 waiting_.begin());
-    };
-    const std::int64_t share = waiting_.back() / count;
-    std::vector<Segment> segments;
-    std::vector<bool> is_charged(tape_.size());
-    StepId first = 0;
-    for (int i = 1; i <= count && first < peak_; ++i) {
-      StepId end = peak_;
-      if (i < count) {
-        const StepId low = std::clamp(step_at(i * share - share / 2), first + 1, peak_);
-        const StepId high = std::clamp(step_at(i * share + share / 2), low, peak_);
-        end = std::min_element(crossing_.begin() + low, crossing_.begin() + high + 1) -
-              crossing_.begin();
-      }
-      Segment segment{std::exchange(first, end), end};
-      segment.saved = saving_of(segment, is_charged);
-      if (segment.saved > 0) segments.push_back(segment);
-    }
-    return segments;
-  }
+  std::vector<int> set_of_;
+  std::vector<Set> sets_;
+};
 
-  /// Less the checkpoints that would not be alive at the peak anyway.
-  std::int64_t saving_of(const Segment& segment, std::vector<bool>& is_charged) const {
-    std::int64_t saved = 0;
-    std::vector<bool> is_needed(segment.end - segment.first);
-    for (StepId id = segment.end; id-- > segment.first;) {
-      for (const EntryId value : plan_.steps[id].writes) {
-        if (!waits(value) || !is_repeated(value, segment)) continue;
-        saved += round_.stored_bytes(value);
-        is_needed[id - segment.first] = true;
-      }
-      if (!is_needed[id - segment.first]) continue;
+class Simulation {
+ public:
+  explicit Simulation(const Round& round)
+      : round_(round),
+        plan_(round.plan),
+        values_(round.tape.size()),
+        due_(plan_.steps.size()),
+        seen_at_(plan_.steps.size()),
+        neighbourhoods_(plan_.steps.size()) {
+    for (StepId id = 0; id < round.step_count(); ++id) {
+      due_[id] = id;
+      for (const EntryId value : plan_.steps[id].writes) values_[value].producer = id;
       for (const EntryId value : plan_.steps[id].reads) {
-        if (is_repeated(value, segment)) {
-          is_needed[step_of_[value] - segment.first] = true;
-        } else if (!round_.is_alive(value, peak_) && !is_charged[value]) {
-          is_charged[value] = true;
-          saved -= round_.stored_bytes(value);
+        values_[value].readers.push_back(id);
+        ++values_[value].waiting_readers;
+      }
+    }
+  }
+
+  /// With nothing let go: what each step needs beyond the values that are counted here.
+  std::vector<Bytes> find_uncounted() && {
+    std::vector<Bytes> uncounted;
+    uncounted.reserve(plan_.steps.size());
+    for (; now_ < round_.step_count(); ++now_) {
+      uncounted.push_back(round_.needs[now_] - bytes_during(now_));
+      run(now_);
+    }
+    return uncounted;
+  }
+
+  Rematerialization stay_under(Bytes limit, std::span<const Bytes> uncounted) && {
+    for (; now_ < round_.step_count(); ++now_) {
+      for (StepId step = -1; step != now_;) {
+        const bool is_rerun = !reruns_.empty() && reruns_.begin()->first == now_;
+        step = is_rerun ? reruns_.begin()->second : now_;
+        make_room(step, limit, uncounted[now_]);
+        if (is_rerun) note_rerun(step);
+        run(step);
+        offer_values_of(step);
+      }
+      if (result_.cost > most_slowdown * round_.total_cost && !round_.tape.spills()) {
+        result_.shortages.push_back({round_.hungriest(), limit + 1});
+        result_.reruns.clear();
+        break;
+      }
+    }
+    std::ranges::stable_sort(result_.shortages, std::greater<>(),
+                             &Rematerialization::Shortage::need);
+    return std::move(result_);
+  }
+
+ private:
+  enum class Place : std::uint8_t { Nowhere, Memory, Spilled };
+
+  struct Value {
+    StepId producer = -1;
+    Place place = Place::Nowhere;
+    int waiting_readers = 0;
+    int offers = 0;  ///< Only the latest counts.
+    SmallVector<StepId, 4> readers;
+  };
+
+  struct Offer {
+    bool operator<(const Offer& other) const { return price > other.price; }
+
+    double price;  ///< No more than it would be now.
+    EntryId value;
+    int number;
+  };
+
+  /// Inputs are not counted, and are always there.
+  [[nodiscard]] Bytes bytes_of(EntryId value) const {
+    return values_[value].producer >= 0 ? round_.stored_bytes(value) : 0;
+  }
+  [[nodiscard]] bool is_gone(EntryId value) const {
+    return values_[value].producer >= 0 && values_[value].place == Place::Nowhere;
+  }
+  [[nodiscard]] bool stays(EntryId value) const {
+    return plan_.values[value].is_kept && !round_.tape.spills();
+  }
+  [[nodiscard]] bool can_repeat(EntryId value) const {
+    return !plan_.values[value].is_kept &&
+           !has_effects(round_.tape, plan_.steps[values_[value].producer].root);
+  }
+  /// Whether a value that is gone should rather have been kept, as a norm's statistics should.
+  [[nodiscard]] bool is_better_kept(EntryId value) const {
+    const auto size = static_cast<Bytes>(round_.tape.node(value).size_bytes());
+    const auto dwarfs_it = [&](EntryId read) { return round_.stored_bytes(read) >= 32 * size; };
+    return !can_repeat(value) ||
+           (size <= round_.room / 256 &&
+            std::ranges::any_of(plan_.steps[values_[value].producer].reads, dwarfs_it));
+  }
+
+  [[nodiscard]] StepId next_use(EntryId value) const {
+    StepId next = never;
+    for (const StepId reader : values_[value].readers) next = std::min(next, due_[reader]);
+    return next;
+  }
+
+  [[nodiscard]] Bytes bytes_during(StepId id) const {
+    const Step& step = plan_.steps[id];
+    Bytes total = bytes_alive_ + round_.scratch[id];
+    for (const EntryId value : step.reads) {
+      if (values_[value].place == Place::Spilled) total += bytes_of(value);
+    }
+    SmallVector<EntryId, 2> donors;
+    for (const EntryId value : step.writes) {
+      const auto suits = [&](const Donation& donation) {
+        const EntryId donor = plan_.value_of[donation.input];
+        return donation.output == value && values_[donor].waiting_readers == 1 && !stays(donor) &&
+               bytes_of(donor) == bytes_of(value) && std::ranges::count(donors, donor) == 0;
+      };
+      const auto* donation = std::ranges::find_if(step.donations, suits);
+      if (donation == step.donations.end()) {
+        total += bytes_of(value);
+      } else {
+        donors.push_back(plan_.value_of[donation->input]);
+      }
+    }
+    return total;
+  }
+
+  void put(EntryId value, Place place) {
+    const Place before = std::exchange(values_[value].place, place);
+    bytes_alive_ += bytes_of(value) * ((place == Place::Memory) - (before == Place::Memory));
+  }
+
+  void run(StepId id) {
+    due_[id] = never;
+    const auto settle = [&](EntryId value) {
+      const bool is_needed = values_[value].waiting_readers != 0 || stays(value);
+      put(value, is_needed ? Place::Memory : Place::Nowhere);
+    };
+    for (const EntryId value : plan_.steps[id].reads) {
+      --values_[value].waiting_readers;
+      settle(value);
+    }
+    std::ranges::for_each(plan_.steps[id].writes, settle);
+  }
+
+  void note_rerun(StepId step) {
+    reruns_.erase({now_, step});
+    neighbourhoods_.remove(step, round_.costs[step]);
+    Rematerialization::Rerun rerun{now_, step, {}};
+    for (const EntryId value : plan_.steps[step].writes) {
+      if (is_gone(value) && values_[value].waiting_readers != 0) rerun.values.push_back(value);
+    }
+    result_.reruns.push_back(std::move(rerun));
+  }
+
+  /// Of `cost`, for freeing the value until it is next used.
+  [[nodiscard]] double price_of(EntryId value, double cost) const {
+    return cost / static_cast<double>(bytes_of(value)) /
+           std::sqrt(static_cast<double>(next_use(value) - now_));
+  }
+
+  void offer(EntryId value, double cost) {
+    offers_.push({price_of(value, cost), value, ++values_[value].offers});
+  }
+
+  [[nodiscard]] bool may_go(EntryId value) const {
+    return values_[value].place == Place::Memory && bytes_of(value) != 0 && !stays(value) &&
+           next_use(value) > now_;
+  }
+
+  void offer_values_of(StepId id) {
+    const auto offer_cheaply = [&](EntryId value) {
+      if (may_go(value))
+        offer(value, std::min(round_.costs[values_[value].producer], cost_of_spilling(value)));
+    };
+    std::ranges::for_each(plan_.steps[id].reads, offer_cheaply);
+    std::ranges::for_each(plan_.steps[id].writes, offer_cheaply);
+  }
+
+  [[nodiscard]] double cost_of_spilling(EntryId value) const {
+    if (!round_.tape.spills()) return INFINITY;
+    return 2 * static_cast<double>(bytes_of(value)) * transfer_cost(round_.tape.node(value).device);
+  }
+
+  /// With a share of its neighbours'.
+  double cost_of_repeating(EntryId value) {
+    if (!can_repeat(value)) return INFINITY;
+    ++search_;
+    std::vector<StepId> steps{values_[value].producer};
+    SmallVector<StepId, 8> neighbours(values_[value].readers.begin(), values_[value].readers.end());
+    double cost = 0;
+    Bytes saved = bytes_of(value);
+    for (std::size_t next = 0; next < steps.size(); ++next) {
+      const StepId step = steps[next];
+      if (due_[step] != never) {
+        neighbours.push_back(step);
+        continue;
+      }
+      cost += round_.costs[step];
+      if (next >= few_steps && cost > most_share_for_a_value * round_.total_cost) return INFINITY;
+      for (const EntryId read : plan_.steps[step].reads) {
+        if (!is_gone(read)) continue;
+        const StepId producer = values_[read].producer;
+        if (is_better_kept(read)) {
+          saved -= bytes_of(read);
+        } else if (std::exchange(seen_at_[producer], search_) != search_) {
+          steps.push_back(producer);
+        }
+      }
+      if (steps.size() > most_steps_for_a_value || saved <= 0) return INFINITY;
+    }
+    return (cost + weight_of_neighbours * neighbourhoods_.cost_of(neighbours)) *
+           static_cast<double>(bytes_of(value)) / static_cast<double>(saved);
+  }
+
+  void make_room(StepId step, Bytes limit, Bytes uncounted) {
+    while (bytes_during(step) + uncounted > limit) {
+      if (offers_.empty())
+        return result_.shortages.push_back({step, bytes_during(step) + uncounted});
+      const Offer best = offers_.top();
+      offers_.pop();
+      const EntryId value = best.value;
+      if (best.number != values_[value].offers || !may_go(value)) continue;
+      const double repeating = cost_of_repeating(value);
+      const double cost = std::min(repeating, cost_of_spilling(value));
+      if (std::isinf(cost)) continue;
+      if (!offers_.empty() && price_of(value, cost) > 1.1 * offers_.top().price) {
+        offer(value, cost);
+      } else if (cost == repeating) {
+        let_go(value);
+      } else {
+        put(value, Place::Spilled);
+        result_.cost += cost;
+      }
+    }
+  }
+
+  void let_go(EntryId value) {
+    put(value, Place::Nowhere);
+    const StepId before = next_use(value);
+    std::vector<std::pair<StepId, StepId>> links;
+    for (const StepId reader : values_[value].readers)
+      links.emplace_back(reader, values_[value].producer);
+    for (std::vector<StepId> stack{values_[value].producer}; !stack.empty();) {
+      const StepId step = stack.back();
+      stack.pop_back();
+      if (due_[step] <= before) continue;
+      make_due(step, before);
+      for (const EntryId read : plan_.steps[step].reads) {
+        if (!is_gone(read)) continue;
+        const StepId producer = values_[read].producer;
+        if (due_[producer] == never && is_better_kept(read)) {
+          put(read, Place::Memory);
+        } else {
+          stack.push_back(producer);
+          links.emplace_back(step, producer);
         }
       }
     }
-    return saved;
+    for (const auto& [reader, producer] : links) neighbourhoods_.join(reader, producer);
   }
 
-  /// The chosen segment that repeats this entry's value, if any does.
-  [[nodiscard]] const Segment* home_of(EntryId id) const {
-    const EntryId value = plan_.value_of[id];
-    const StepId step = step_of_[value];
-    const Segment* segment = step >= 0 && step < peak_ ? segment_of_[step] : nullptr;
-    return segment != nullptr && is_repeated(value, *segment) ? segment : nullptr;
-  }
-
-  bool rewire() {
-    std::vector<bool> is_needed(tape_.size());
-    std::vector<std::pair<EntryId, std::size_t>> late_edges;
-    for (EntryId id = tape_.size(); id-- > 0;) {
-      const std::span<const EntryId> inputs = tape_.inputs(id);
-      const Kind kind = tape_[id].kind;
-      const bool is_late =
-          !is_view(kind) && kind != Kind::Result && step_of_[plan_.value_of[id]] > peak_;
-      if (is_needed[id] && plan_.original_of[id] != id) {
-        is_needed[plan_.original_of[id]] = true;
-        continue;
-      }
-      for (std::size_t i = 0; i < inputs.size() && (is_late || is_needed[id]); ++i) {
-        const Segment* home = home_of(inputs[i]);
-        if (home == nullptr || (!is_late && home != home_of(id))) continue;
-        is_needed[inputs[i]] = true;
-        if (is_late) late_edges.emplace_back(id, i);
-      }
+  void make_due(StepId step, StepId before) {
+    if (due_[step] == never) {
+      for (const EntryId read : plan_.steps[step].reads) ++values_[read].waiting_readers;
+      neighbourhoods_.add(step, round_.costs[step]);
+      result_.cost += round_.costs[step];
     }
-    const std::size_t count = std::count(is_needed.begin(), is_needed.end(), true);
-    if (count == 0 || 2 * count > round_.nodes_left) return false;
-    round_.nodes_left -= 2 * count;
-    if (debug_enabled())
-      debug_log(fmt::format("to fit the limit, {} ops are rematerialized", count));
-
-    std::vector<Array> clones(tape_.size(), Array(nullptr));
-    std::vector<Array> marks(tape_.size(), Array(nullptr));
-    for (EntryId id = 0; id < tape_.size(); ++id) {
-      if (!is_needed[id]) continue;
-      if (plan_.original_of[id] != id) {
-        clones[id] = clones[plan_.original_of[id]];
-        continue;
-      }
-      SmallVector<Array, 4> inputs;
-      for (const EntryId input : tape_.inputs(id)) {
-        const bool is_checkpoint = home_of(input) != home_of(id);
-        // Or the planner would merge each clone with its original.
-        if (is_checkpoint && marks[input].node() == nullptr)
-          marks[input] = make_mark(tape_[input].array, Mark::Barrier);
-        inputs.push_back(is_checkpoint ? marks[input] : clones[input]);
-      }
-      clones[id] = clone_of(tape_.node(id), inputs);
-    }
-    for (const auto& [id, index] : late_edges)
-      tape_.node(id).inputs[index] = clones[tape_.inputs(id)[index]];
-    return true;
+    reruns_.erase({std::exchange(due_[step], before), step});
+    reruns_.insert({before, step});
   }
 
-  Round& round_;
-  const Tape& tape_;
+  const Round& round_;
   const Plan& plan_;
-  const StepId peak_;
-  const std::vector<StepId> step_of_;
-  std::vector<StepId> last_early_use_;  ///< For each entry, up to the peak.
-  /// For each entry: whether it may hold the results of chunks, all of which a clone would repeat.
-  std::vector<bool> is_total_;
-  std::vector<std::int64_t> crossing_;  ///< Into each step, for a use up to the peak.
-  std::vector<std::int64_t>
-      waiting_;  ///< For a use after the peak, of what is made before each step.
-  std::vector<const Segment*> segment_of_;  ///< For each step before the peak.
+  StepId now_ = 0;
+  Bytes bytes_alive_ = 0;
+  std::vector<Value> values_;  ///< For each entry.
+  /// For each step: the one that it next runs ahead of, or itself if it has yet to run at all.
+  std::vector<StepId> due_;
+  std::set<std::pair<StepId, StepId>> reruns_;  ///< When each is due, and which it is.
+  std::priority_queue<Offer> offers_;
+  std::vector<int> seen_at_;  ///< For each step, the last search that met it.
+  int search_ = 0;
+  Neighbourhoods neighbourhoods_;
+  Rematerialization result_;
 };
 
 }  // namespace
 
-bool rematerialize_after(Round& round, StepId step) { return Rematerializer(round, step).run(); }
+Rematerialization plan_rematerialization(const Round& round, Bytes limit) {
+  return Simulation(round).stay_under(limit, Simulation(round).find_uncounted());
+}
 
 }  // namespace ferrule::detail

@@ -64,8 +64,8 @@ class Narrower {
       const bool is_spared = needs_.size() <= most_nodes && need.edges == tape_[id].edges &&
                              !is_wanted_outside(tape_, id);
       if (!need.is_agreed || !(is_spared || takes_any_)) continue;
-      need.axes = chunk_along(tape_, id, need.span.axis);
-      if (need.axes && (need.axes->has_halo || !pass_on(id, need))) need.axes.reset();
+      need.axes = plain_chunk_along(tape_, id, need.span.axis);
+      if (need.axes && !pass_on(id, need)) need.axes.reset();
       spares_work |= need.axes && is_dear(id);
     }
     return spares_work;
@@ -125,8 +125,8 @@ class Narrower {
 
   [[nodiscard]] std::optional<Span> span_of_input(EntryId id, const Need& need,
                                                   std::size_t index) const {
-    const int axis = need.axes->input_axes[index];
-    if (axis == ChunkAxes::none) return std::nullopt;
+    const int axis = need.axes->inputs[index].axis;
+    if (axis == Cut::none) return std::nullopt;
     return rescaled(need.span, tape_.node(id).shape[need.span.axis], axis,
                     tape_.node(tape_.inputs(id)[index]).shape[axis]);
   }
@@ -134,7 +134,7 @@ class Narrower {
   bool pass_on(EntryId id, const Need& need) {
     const std::span<const EntryId> inputs = tape_.inputs(id);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      if (need.axes->input_axes[i] != ChunkAxes::none && !span_of_input(id, need, i)) return false;
+      if (need.axes->inputs[i] && !span_of_input(id, need, i)) return false;
     }
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       const std::optional<Span> span = span_of_input(id, need, i);
@@ -207,12 +207,15 @@ class Picker {
 Array chunk_by_itself(const Array& a, int axis, Range range) {
   const Window window = range.window_in(a.shape(), axis);
   if (a.is_evaluated())
-    return is_in_file(*a.node()) ? load_window(a, window) : make_slice(a, window);
+    return can_be_read_in_parts(*a.node()) ? load_window(a, window) : make_slice(a, window);
   Tape tape({&a, 1}, Fusion::On);
   expand(tape);
   Narrower narrower(tape, Narrower::Nodes::Any);
   narrower.find_cone(a.node()->entry, {axis, range.start, 1, range.length()});
-  return narrower.part_of(a.node()->entry).value_or(make_slice(a, window));
+  if (std::optional<Array> part = narrower.part_of(a.node()->entry)) return std::move(*part);
+  // Fitting can compute a copy of a slice without the rest.
+  const Array part = make_slice(a, window);
+  return make_map(MapOp::Cast, a.dtype(), part.shape(), {&part, 1}, a.device());
 }
 
 std::optional<Array> map_only_picks(const Match& match) {

@@ -92,7 +92,9 @@ std::string describe(const Shortage& shortage) {
                     " Raise the limit ({}, FERRULE_MEMORY_LIMIT), {}free "
                     "arrays, or use smaller ones, and try again.",
                     shortage.is_ceiling ? "--memory-limit" : "set_memory_limit",
-                    memory::is_spilling() ? "" : "turn spilling on (FERRULE_SPILL=1), ");
+                    memory::is_spilling() || shortage.is_for_eval
+                        ? ""
+                        : "turn spilling on (FERRULE_SPILL=1), ");
 }
 
 }  // namespace ferrule::detail

@@ -28,6 +28,7 @@ struct Shortage {
   std::size_t fragmented_bytes = 0;
   std::size_t limit_bytes = 0;
   bool is_ceiling = false;
+  bool is_for_eval = false;          ///< Which then says itself whether spilling would help.
   const Allocation* live = nullptr;  ///< The list of live buffers.
   std::string_view cause;            ///< Empty if it is the limit.
 };
