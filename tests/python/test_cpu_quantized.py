@@ -108,3 +108,23 @@ def test_experts_multiply_across_their_groups(form, dtype, tokens):
         got = mx.gather_mm(x, mx.array(w).astype(dtype), rhs_indices=mx.array(chosen))
     tolerance = 1e-5 if dtype == mx.float32 else 0.02
     np.testing.assert_allclose(wide(got), wide(x) @ w[chosen], atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+@pytest.mark.parametrize("transpose", [True, False])
+def test_deep_weights_are_dequantized_in_pieces(dtype, transpose):
+    form = {"mode": "mxfp8"}
+    parts, w = weights(form, dtype, (96, 8256) if transpose else (8251, 96))
+    w = w.T if transpose else w
+    x = mx.array(np.random.default_rng(4).normal(size=(11, len(w)))).astype(dtype)
+    got = mx.quantized_matmul(x, *parts, transpose=transpose, **form)
+    np.testing.assert_allclose(wide(got), wide(x) @ w, rtol=mx.finfo(dtype).eps, atol=2e-3)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(0, 64, 64), (2, 0, 64), (2, 64, 0)])
+@pytest.mark.parametrize("transpose", [True, False])
+def test_empty_products(m, k, n, transpose):
+    parts = mx.quantize(mx.ones((3, n, k) if transpose else (3, k, n), mx.float16))
+    x, chosen = mx.ones((2, m, k), mx.float16), mx.array([2, 0])
+    got = mx.gather_qmm(x, *parts, rhs_indices=chosen, transpose=transpose)
+    np.testing.assert_array_equal(got, np.zeros((2, m, n)))

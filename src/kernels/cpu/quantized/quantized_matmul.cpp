@@ -8,8 +8,8 @@
 #include <span>
 
 #include "kernels/cpu/elementwise/epilogue.h"
-#include "kernels/cpu/gemm/matmul.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/quantized/dense_block.h"
 #include "kernels/cpu/quantized/integer_matmul.h"
 #include "kernels/cpu/quantized/quantized_rows.h"
 #include "kernels/cpu/quantized/runs.h"
@@ -18,9 +18,7 @@
 namespace ferrule::detail::cpu {
 namespace {
 
-constexpr std::int64_t most_direct_rows = 2 * few_rows;
 constexpr std::int64_t most_run_rows = most_rounded_rows;
-constexpr std::int64_t block_columns = panel_bytes / sizeof(float);
 /// In multiply-adds: the least that pays for handing a task to another thread, and as many as make
 /// the slow start of its reads unimportant.
 constexpr std::int64_t least_task = 48 * 1024;
@@ -30,7 +28,7 @@ constexpr std::int64_t task_elements = 8 * 1024;
 enum class Method : std::uint8_t {
   Integers,  ///< See Note [Rounded rows].
   Floats,    ///< A few rows meet the codes as they are.
-  Dense,     ///< A dense matmul, for which a task dequantizes its part of the weights.
+  Dense,     ///< See dense_block.h.
 };
 
 Method exact_method(const QuantizedMatmulShape& shape, std::int64_t rows) {
@@ -53,14 +51,11 @@ struct Spaces {
       band_row = RoundedLayout(shape).row_bytes();
     band = (band_rows + (band_rows > 1 ? rounded_strip : 0)) * band_row;
 
-    const bool is_dense = longest > most_direct_rows;
-    if (shape.format.has_scales()) {
-      prepared_at = row_room_floats(shape) * 4;
-      const std::int64_t prepared =
-          std::min<std::int64_t>(longest, most_prepared_rows) * prepared_floats(shape) * 4;
-      sums_at = prepared_at + std::max(prepared, is_dense ? block_columns * shape.k * size : 0);
-    }
-    tile_at = sums_at + (is_dense && is_half(shape.dtype) ? longest * block_columns * 4 : 0);
+    const std::int64_t prepared =
+        std::min<std::int64_t>(longest, most_prepared_rows) * prepared_floats(shape);
+    const bool takes_floats = exact_method(shape, 1) == Method::Floats;
+    tile_at = std::max(dense_room_bytes(shape, longest),
+                       takes_floats ? 4 * (row_room_floats(shape) + prepared) : 0);
     each_thread = tile_at + (shape.has_indices ? longest * block_columns * size : 0);
   }
 
@@ -68,9 +63,7 @@ struct Spaces {
   std::int64_t band_rows;
   std::int64_t band_row = 0;
   std::int64_t band;
-  std::int64_t prepared_at = 0;  ///< Rows of x as floats, or else dequantized weights.
-  std::int64_t sums_at = 0;
-  std::int64_t tile_at;  ///< Results on their way to rows that lie apart.
+  std::int64_t tile_at;  ///< After a method's room: results on their way to rows that lie apart.
   std::int64_t each_thread;
 };
 
@@ -213,13 +206,11 @@ class Runner {
   }
 
   [[nodiscard]] QuantizedRows weights(std::int64_t matrix, Range rows) const {
-    const bool has_biases = shape_.format.has_biases();
-    const std::int64_t row = matrix * shape_.rows() + rows.begin;
-    const std::int64_t offset = row * shape_.groups() * (has_biases ? size_ : 1);
-    return {argument(4) + row * shape_.row_bytes(),
-            shape_.format.has_scales() ? argument(5) + offset : nullptr,
-            has_biases ? argument(6) + offset : nullptr, rows.size(),
-            argument(4) + shape_.rights * shape_.rows() * shape_.row_bytes()};
+    const std::int64_t count = shape_.rights * shape_.rows();
+    const QuantizedRows all{argument(4), shape_.format.has_scales() ? argument(5) : nullptr,
+                            shape_.format.has_biases() ? argument(6) : nullptr, count,
+                            argument(4) + count * shape_.row_bytes()};
+    return all.part(shape_, matrix * shape_.rows() + rows.begin, rows.size());
   }
 
   void multiply(const Run& run, Range columns, ResultRows out) const {
@@ -241,7 +232,7 @@ class Runner {
       const Range block{first, std::min(first + step, columns.end)};
       const ResultRows to{out.data + (first - columns.begin) * size_, out.stride};
       if (method == Method::Dense) {
-        multiply_dense(run, block, to);
+        multiply_dense(shape_, dense_block(run, block, to), own_space());
       } else {
         multiply_floats(run.first, run.count, weights(run.matrix, block), to);
       }
@@ -250,57 +241,24 @@ class Runner {
 
   void multiply_floats(std::int64_t first, std::int64_t count, const QuantizedRows& rows,
                        ResultRows out) const {
-    auto* const prepared = reinterpret_cast<float*>(own_space() + spaces_.prepared_at);
+    auto* const room = reinterpret_cast<float*>(own_space());
+    float* const prepared = room + row_room_floats(shape_);
     for (std::int64_t done = 0; done < count; done += most_prepared_rows) {
       const std::int64_t taken = std::min<std::int64_t>(most_prepared_rows, count - done);
       for (std::int64_t i = 0; i < taken; ++i)
         prepare_row(shape_, x_at(first + done + i), prepared + i * prepared_floats(shape_));
-      multiply_rows(shape_, prepared, taken, rows, row_of(out, done),
-                    reinterpret_cast<float*>(own_space()));
+      multiply_rows(shape_, prepared, taken, rows, row_of(out, done), room);
     }
   }
 
-  void multiply_dense(const Run& run, Range columns, ResultRows out) const {
-    const Range depth{0, shape_.k};
-    const bool across = shape_.across_groups;
-    const QuantizedRows rows = weights(run.matrix, across ? depth : columns);
-    const Range along = across ? columns : depth;
-    const auto strides = [&](std::int64_t stride) {
-      return across ? TileStrides{stride, 1} : TileStrides{1, stride};
-    };
-    Matmul matmul{.dtype = shape_.dtype,
-                  .m = run.count,
-                  .n = columns.size(),
-                  .k = shape_.k,
-                  .a = {run.has_dense_x ? shape_.k : spaces_.band_row / size_, 1},
-                  .b = strides(shape_.row_length()),
-                  .out = {out.stride, 1},
-                  .block_n = block_columns};
-    MatmulBlock block{run.has_dense_x ? x_at(run.first) : band_at(run.first),
-                      rows.codes,
-                      out.data,
-                      matmul.m,
-                      matmul.n,
-                      matmul.k,
-                      own_space() + spaces_.sums_at};
-    auto* const room = reinterpret_cast<float*>(own_space());
-    const bool is_quantized = shape_.format.has_scales();
-    const bool is_few = run.count <= most_direct_rows;
-    if (!is_quantized) block.b += along.begin * size_;
-    if (is_few && across) {
-      matmul.block_n = round_up(matmul.n, 16);
-      block.sums = thread_workspace();
-      is_quantized ? gemv_across(shape_, matmul, block, rows, along.begin, room)
-                   : gemv_by_rows(matmul, block);
-      return add_up_sums(matmul, block, 1);
-    }
-    if (is_quantized) {
-      std::byte* const dequantized = own_space() + spaces_.prepared_at;
-      dequantize_columns(shape_, rows, along.begin, along.size(), dequantized, room);
-      block.b = dequantized;
-      matmul.b = strides(along.size());
-    }
-    is_few ? gemv_by_dots(matmul, block) : gemm(matmul, block);
+  [[nodiscard]] DenseBlock dense_block(const Run& run, Range columns, ResultRows out) const {
+    return {.x = run.has_dense_x ? x_at(run.first) : band_at(run.first),
+            .x_stride = run.has_dense_x ? shape_.k : spaces_.band_row / size_,
+            .rows = run.count,
+            .weights = weights(run.matrix, shape_.across_groups ? Range{0, shape_.k} : columns),
+            .first_column = columns.begin,
+            .columns = columns.size(),
+            .out = out};
   }
 
   const Launch& launch_;

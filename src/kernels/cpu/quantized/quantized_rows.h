@@ -18,6 +18,15 @@ struct QuantizedRows {
   const std::byte* biases;
   std::int64_t count;
   const std::byte* end;  ///< Of all the codes, beyond which nothing is read.
+
+  [[nodiscard]] QuantizedRows part(const QuantizedMatmulShape& shape, std::int64_t first,
+                                   std::int64_t rows) const {
+    const bool has_biases = shape.format.has_biases();
+    const std::int64_t offset =
+        first * shape.groups() * (has_biases ? static_cast<std::int64_t>(size_of(shape.dtype)) : 1);
+    return {codes + first * shape.row_bytes(), scales + offset,
+            has_biases ? biases + offset : nullptr, rows, end};
+  }
 };
 
 struct ResultRows {
