@@ -88,21 +88,17 @@ std::function<std::pair<Arrays, Arrays>(const Arrays&)> value_and_grad(
       Arrays arguments = all;
       for (std::size_t i = 0; i < chosen.size(); ++i)
         arguments[inputs ? (*inputs)[i] : i] = chosen[i];
-      return function(arguments);
+      Arrays outputs = function(arguments);
+      if (outputs.empty() || outputs[0].size() != 1) {
+        refuse(
+            "grad",
+            "the function's first output must be one number, but has shape {}. Reduce it with sum "
+            "or mean, or use vjp.",
+            outputs.empty() ? Shape{0} : outputs[0].shape());
+      }
+      return outputs;
     };
-    const bool is_outermost = current_trace() == 0;
-    std::optional<const Linearization> linear(std::in_place, of_chosen, primals);
-    Arrays outputs = linear->outputs();
-    if (outputs.empty() || outputs[0].size() != 1) {
-      refuse("grad",
-             "the function's first output must be one number, but has shape {}. Reduce it with sum "
-             "or mean, or use vjp.",
-             outputs.empty() ? Shape{0} : outputs[0].shape());
-    }
-    const auto call = is_outermost ? cached_gradient(linear->traced()) : std::nullopt;
-    if (!call) return std::pair(std::move(outputs), swept_gradient(linear->traced()));
-    linear.reset();
-    return std::pair(std::move(outputs), (*call)());
+    return outputs_and_gradient(std::cref(of_chosen), primals);
   };
 }
 

@@ -8,25 +8,13 @@
 // [Compiled calls]. A graph with a custom rule is swept each time, as functions cannot be compared.
 #pragma once
 
-#include <memory>
-#include <optional>
+#include <utility>
 
-#include "graph/traced_graph.h"
-#include "transforms/compiled_calls.h"
+#include "ferrule/function.h"
 
 namespace ferrule::detail {
 
-/// For after the function's trace has ended.
-struct GradientCall {
-  [[nodiscard]] Arrays operator()() const { return (*sweep)(operands, false); }
-
-  std::shared_ptr<const CompiledCall> sweep;
-  Arrays operands;
-};
-
-/// That of the first output, by each input.
-std::optional<GradientCall> cached_gradient(const Traced& traced);
-/// The same by a sweep.
-Arrays swept_gradient(const Traced& traced);
+/// A function's outputs, and the gradient of the first, which is one number, by each primal.
+std::pair<Arrays, Arrays> outputs_and_gradient(const Function& function, const Arrays& primals);
 
 }  // namespace ferrule::detail

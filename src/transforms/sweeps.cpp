@@ -370,15 +370,21 @@ Tangents jvp_several(const TracedGraph::Instruction& instruction, const Arrays& 
 
 }  // namespace
 
+Traced record_for_sweeps(const Trace& trace, const Arrays& inputs, const Arrays& outputs,
+                         Direction direction) {
+  Traced traced = direction == Direction::Backward
+                      ? record_with_fused_attention(trace, inputs, outputs)
+                      : record(trace, inputs, outputs, Coverage::Dependents);
+  treat_integers_as_floats(traced);
+  return traced;
+}
+
 Linearization::Linearization(const Function& function, const Arrays& primals, Direction direction) {
   Arrays inputs;
   inputs.reserve(primals.size());
   for (const Array& primal : primals) inputs.push_back(trace_.follow(primal));
   outputs_ = function(inputs);
-  traced_ = direction == Direction::Backward
-                ? record_with_fused_attention(trace_, inputs, outputs_)
-                : record(trace_, inputs, outputs_, Coverage::Dependents);
-  treat_integers_as_floats(traced_);
+  traced_ = record_for_sweeps(trace_, inputs, outputs_, direction);
 }
 
 Arrays input_cotangents(const Traced& traced, const Tangents& cotangents) {

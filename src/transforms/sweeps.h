@@ -20,6 +20,10 @@ Arrays input_cotangents(const Traced& traced, const Tangents& cotangents);
 
 enum class Direction : std::uint8_t { Forward, Backward };
 
+/// The graph of a function that has just run, for sweeps that are expected in that direction.
+Traced record_for_sweeps(const Trace& trace, const Arrays& inputs, const Arrays& outputs,
+                         Direction direction);
+
 /// A function's graph at some inputs. It is a trace, so it lives inside any outer transform.
 class Linearization {
  public:
@@ -28,7 +32,6 @@ class Linearization {
                 Direction direction = Direction::Backward);
 
   [[nodiscard]] const Arrays& outputs() const { return outputs_; }
-  [[nodiscard]] const Traced& traced() const { return traced_; }
   /// From one for each input to one for each output.
   [[nodiscard]] Arrays jvp(Tangents given) const;
   /// From one for each output to one for each input.
