@@ -14,13 +14,18 @@ namespace ferrule::detail {
 namespace {
 
 /// How far a stage looks for something to prefetch.
-constexpr StepId prefetch_distance = 64;
-/// What may be prefetched beyond one step's operands, as a share of the limit.
-constexpr std::size_t prefetch_window = 16;
+constexpr StepId prefetch_distance = 192;
+/// The same, where other arrays would have to make way for it.
+constexpr StepId evicting_distance = 32;
 /// The bytes that a link moves while kernels run whose work takes a second at the device's
 /// ceilings. Too many only make a stage wait for copies that were due anyway.
 constexpr double hidden_bytes_per_second = 64e9;
+/// Of the limit, by prefetches that take only what is free.
+constexpr std::size_t share_left_free = 8;
 constexpr std::size_t smallest_piece = mebibyte;
+
+/// What prefetches may take from other arrays, beyond one step's operands.
+std::size_t window_for(std::size_t limit) { return std::min(limit / 16, 256 * mebibyte); }
 
 std::size_t hidden_bytes(Encoder& encoder) {
   if (encoder.device().info().has_unified_memory) return 0;
@@ -50,7 +55,8 @@ Transfers::Transfers(const Tape& tape, const Plan& plan, const Uses& uses,
   note_launch(-1);
 }
 
-/// Goes through the plan with Belady's rule: what is needed last leaves first.
+/// Goes through the plan with Belady's rule: what is needed last leaves first, and of those that
+/// are not needed again, what the host has already.
 void Transfers::foresee_evictions(const Device& device) {
   const auto size_of_value = [&](EntryId value) {
     if (tape_[value].kind != Kind::Input) return tape_.node(value).size_bytes();
@@ -64,9 +70,12 @@ void Transfers::foresee_evictions(const Device& device) {
   if (written < smallest_piece || usage.in_use + written <= usage.limit) return;
 
   std::size_t in_use = usage.in_use - std::min(usage.in_use, movable_bytes(device.id()));
-  const std::size_t capacity = usage.limit - 2 * usage.limit / prefetch_window;
+  const std::size_t capacity = usage.limit - window_for(usage.limit);
   std::vector<bool> is_present(tape_.size());
-  const auto is_sooner = [](const Eviction& a, const Eviction& b) { return a.end < b.end; };
+  std::vector<bool> is_backed(tape_.size());
+  const auto is_sooner = [](const Eviction& a, const Eviction& b) {
+    return std::tie(a.end, a.is_backed) < std::tie(b.end, b.is_backed);
+  };
   std::priority_queue<Eviction, std::vector<Eviction>, decltype(is_sooner)> idle;
   const auto set_present = [&](EntryId value, bool present) {
     if (is_present[value] == present) return;
@@ -77,11 +86,12 @@ void Transfers::foresee_evictions(const Device& device) {
     const StepId end = uses_.next(value, first);
     set_present(value, end != Uses::never || tape_[value].is_held || plan_.values[value].is_kept);
     if (is_present[value] && size_of_value(value) >= smallest_piece)
-      idle.push({value, first, 0, end});
+      idle.push({value, first, 0, end, is_backed[value]});
   };
   for (EntryId id = 0; id < tape_.size(); ++id) {
-    if (tape_[id].kind == Kind::Input && tape_.node(id).storage->is_on(device.id()))
-      leave_idle(id, 0);
+    if (tape_[id].kind != Kind::Input) continue;
+    is_backed[id] = tape_.node(id).storage->is_backed(device.id());
+    if (tape_.node(id).storage->is_on(device.id())) leave_idle(id, 0);
   }
   for (StepId id = 0; id < std::ssize(plan_.steps); ++id) {
     const Step& step = plan_.steps[id];
@@ -89,9 +99,11 @@ void Transfers::foresee_evictions(const Device& device) {
     for (const EntryId value : step.reads) set_present(value, true);
     for (const EntryId value : step.writes) set_present(value, true);
     for (; in_use > capacity && !idle.empty() && idle.top().end > id; idle.pop()) {
-      evictions_.push_back(idle.top());
-      evictions_.back().due = id;
-      set_present(idle.top().value, false);
+      Eviction eviction = idle.top();
+      eviction.due = shortages_.emplace_back(id);
+      if (!eviction.is_backed) evictions_.push_back(eviction);
+      is_backed[eviction.value] = true;
+      set_present(eviction.value, false);
     }
     for (const EntryId value : step.reads) leave_idle(value, id + 1);
     for (const EntryId value : step.writes) leave_idle(value, id + 1);
@@ -124,14 +136,22 @@ void Transfers::record(Encoder& encoder, StepId end) {
   if (!encoder.device().info().has_unified_memory) record_write_backs(encoder, end, budget);
 }
 
+bool Transfers::may_prefetch(const Device& device, std::size_t size_bytes, StepId now,
+                             StepId use) const {
+  Allocator& allocator = device.state().allocator;
+  const auto shortage = std::ranges::lower_bound(shortages_, now);
+  if ((shortage == shortages_.end() || *shortage >= use) &&
+      size_bytes + allocator.limit() / share_left_free <= allocator.room())
+    return true;
+  if (use >= now + evicting_distance) return false;
+  if (uploads_.empty() || use == now || uploads_.front().next_use == use) return true;
+  for (const Transfer& upload : uploads_) size_bytes += upload.target.size();
+  return size_bytes <= window_for(allocator.limit());
+}
+
 void Transfers::record_prefetches(Encoder& encoder, StepId end, std::size_t budget) {
   const Device& device = encoder.device();
   const StepId last = std::min<StepId>(end + prefetch_distance, plan_.steps.size());
-  const auto may_begin = [&](StepId id, std::size_t size_bytes) {
-    if (uploads_.empty() || id == end || uploads_.front().next_use == id) return true;
-    for (const Transfer& upload : uploads_) size_bytes += upload.target.size();
-    return size_bytes <= device.state().allocator.limit() / prefetch_window;
-  };
   bool is_blocked = false;
   for (StepId id = end; id < last && plan_.steps[id].device == device.id() && !is_blocked; ++id) {
     for (const EntryId value : plan_.steps[id].reads) {
@@ -141,7 +161,7 @@ void Transfers::record_prefetches(Encoder& encoder, StepId end, std::size_t budg
       const std::optional<Storage::Copy> from = node.storage->locked_copy(device);
       auto upload = std::ranges::find(uploads_, value, &Transfer::value);
       if (!from || (id != end && budget == 0) ||
-          (upload == uploads_.end() && !may_begin(id, size_bytes))) {
+          (upload == uploads_.end() && !may_prefetch(device, size_bytes, end, id))) {
         is_blocked = true;
         continue;
       }

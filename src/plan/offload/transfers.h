@@ -46,6 +46,7 @@ class Transfers {
     StepId first;
     StepId due;
     StepId end;
+    bool is_backed;
   };
 
   struct Transfer {
@@ -60,6 +61,8 @@ class Transfers {
   };
 
   void foresee_evictions(const Device& device);
+  [[nodiscard]] bool may_prefetch(const Device& device, std::size_t size_bytes, StepId now,
+                                  StepId use) const;
   void record_prefetches(Encoder& encoder, StepId end, std::size_t budget);
   void record_write_backs(Encoder& encoder, StepId end, std::size_t budget);
   /// Returns how many bytes it has sent.
@@ -74,6 +77,7 @@ class Transfers {
   const std::vector<bool>& stays_on_host_;
   bool prefetches_ = true;
   std::list<Transfer> uploads_;
+  std::vector<StepId> shortages_;                ///< The steps before which any is due.
   std::vector<Eviction> evictions_;              ///< The first to fall idle is last.
   std::multimap<StepId, Transfer> write_backs_;  ///< Of those that are idle, by when they are due.
 };
