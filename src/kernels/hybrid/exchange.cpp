@@ -78,9 +78,9 @@ void Exchange::record(Encoder& encoder, std::string name, std::span<const Arg> a
 void Exchange::finish_recording(Encoder& encoder) {
   encoder.bind_every_time();
   encoder.commands().on_completion([self = shared_from_this()](const std::exception_ptr& error) {
-    if (error || !self->fetched_) return;
+    if (error || !self->fetch_end_) return;
     try {
-      self->rates.link.add(self->link_bytes_, self->fetched_->seconds_since(*self->posted_));
+      self->rates.link.add(self->link_bytes_, self->fetch_end_->seconds_since(*self->fetch_start_));
     } catch (const BackendError&) {  // Later work meets it again.
     }
   });
@@ -89,16 +89,23 @@ void Exchange::finish_recording(Encoder& encoder) {
 
 void Exchange::post(void* native_queue) {
   copies.start(native_queue);
-  posted_ = driver_.fence(Timing::On);
+  posted_ = driver_.fence(Timing::Off);
 }
 
-void Exchange::run_on_cpu(const Part& part, std::size_t cpu_bytes, std::size_t link_bytes) {
-  link_bytes_ = link_bytes;
-  bytes_fetched.add(link_bytes);
-  if (link_bytes != 0) fetched_ = driver_.fence(Timing::On);
-  if (cpu_bytes == 0 && link_bytes != 0) rates.cpu.pass_over();
-  if (cpu_bytes == 0) return;
-  if (link_bytes == 0) rates.link.pass_over();
+void Exchange::begin_fetch(std::size_t size_bytes) {
+  link_bytes_ = size_bytes;
+  bytes_fetched.add(size_bytes);
+  if (size_bytes != 0 && rates.link.wants_sample()) fetch_start_ = driver_.fence(Timing::On);
+}
+
+void Exchange::end_fetch() {
+  if (fetch_start_) fetch_end_ = driver_.fence(Timing::On);
+}
+
+void Exchange::run_on_cpu(const Part& part, std::size_t size_bytes) {
+  if (size_bytes == 0 && link_bytes_ != 0) rates.cpu.pass_over();
+  if (size_bytes == 0) return;
+  if (link_bytes_ == 0) rates.link.pass_over();
   // The allocator could wait for the queue that this thread is holding up.
   CpuEncoder encoder([&](const Request& request) {
     if (scratch_ && request.size_bytes <= scratch_.size()) return scratch_;
@@ -110,7 +117,7 @@ void Exchange::run_on_cpu(const Part& part, std::size_t cpu_bytes, std::size_t l
   wait_for_post();
   const double start = host_seconds();
   encoder.run();
-  rates.cpu.add(cpu_bytes, host_seconds() - start);
+  rates.cpu.add(size_bytes, host_seconds() - start);
 }
 
 }  // namespace ferrule::detail

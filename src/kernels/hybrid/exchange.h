@@ -49,8 +49,11 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   /// Starts the copies.
   void post(void* native_queue);
   void wait_for_post() const { posted_->wait(); }
-  /// Once the GPU's part is enqueued. The sizes are those of the weights that each side reads.
-  void run_on_cpu(const Part& part, std::size_t cpu_bytes, std::size_t link_bytes);
+  /// Before and after the launches that read so many bytes of weights over the link.
+  void begin_fetch(std::size_t size_bytes);
+  void end_fetch();
+  /// The part reads so many bytes of weights.
+  void run_on_cpu(const Part& part, std::size_t size_bytes);
 
   Rates& rates;
 
@@ -62,7 +65,8 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   Buffer scratch_;
   std::list<Buffer> held_;
   std::shared_ptr<Fence> posted_;
-  std::shared_ptr<Fence> fetched_;
+  std::shared_ptr<Fence> fetch_start_;  ///< Null unless it is timed.
+  std::shared_ptr<Fence> fetch_end_;
   std::size_t link_bytes_ = 0;
 };
 

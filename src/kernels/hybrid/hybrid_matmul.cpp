@@ -79,7 +79,10 @@ void encode_split(Encoder& encoder, Exchange& exchange, const Split& split, Mult
   exchange.copies.add(address_of(x), address_of(split.x), split.x_bytes);
   const Arg posted = split.x.read();
   exchange.record(encoder, "post_to_host", {&posted, 1}, {2 * split.x_bytes, 0},
-                  [&exchange](void* queue) { exchange.post(queue); });
+                  [&exchange, link_bytes = weight_bytes(split.shape, gpu_rows)](void* queue) {
+                    exchange.post(queue);
+                    exchange.begin_fetch(link_bytes);
+                  });
 
   const bool is_in_place = split.lines == 1 || gpu_rows == 0 || gpu_rows == rows;
   const Buffer apart = is_in_place ? Buffer() : temporary(encoder, split.lines * gpu_line);
@@ -87,10 +90,11 @@ void encode_split(Encoder& encoder, Exchange& exchange, const Split& split, Mult
   if (gpu_rows != 0) multiply(encoder, split.x, 0, gpu_rows, gpu_out);
 
   const std::size_t cpu_bytes = weight_bytes(split.shape, rows - gpu_rows);
-  const std::size_t link_bytes = weight_bytes(split.shape, gpu_rows);
+
   const auto finish = [=, &exchange, lines = split.lines, out = address_of(split.out),
                        from_gpu = address_of(gpu_out)](void* queue) {
-    exchange.run_on_cpu(on_cpu, cpu_bytes, link_bytes);
+    exchange.end_fetch();
+    exchange.run_on_cpu(on_cpu, cpu_bytes);
     for (std::int64_t line = 0; line < lines; ++line) {
       const Address start = out + line * (gpu_line + cpu_line);
       if (!is_in_place) exchange.copies.add(start, from_gpu + line * gpu_line, gpu_line);
@@ -160,7 +164,9 @@ class Gathering {
     }
     std::ranges::copy(assignment_.slots, indices_at(chosen_slots_).begin());
     exchange_->copies.add(indices, address_of(chosen_slots_), index_bytes_);
+    exchange_->begin_fetch(weight_bytes(shape_, shape_.n * std::ssize(assignment_.fetches)));
     exchange_->copies.start(queue);
+    exchange_->end_fetch();
   }
 
   /// The CPU's results replace what the GPU has made of their stand-ins.
@@ -171,9 +177,7 @@ class Gathering {
       for (std::size_t i = 0; i < places.size(); ++i) values[i] = values[places[i]];
     }
     on_cpu_.shape.pairs = std::ssize(places);
-    const std::size_t expert_bytes = weight_bytes(shape_, shape_.n);
-    exchange_->run_on_cpu(cpu_part(), places.size() * expert_bytes,
-                          assignment_.fetches.size() * expert_bytes);
+    exchange_->run_on_cpu(cpu_part(), weight_bytes(shape_, shape_.n * std::ssize(places)));
     for (std::size_t i = 0; i < places.size(); ++i) {
       exchange_->copies.add(out_ + places[i] * result_bytes_,
                             address_of(on_cpu_.out) + i * result_bytes_, result_bytes_);

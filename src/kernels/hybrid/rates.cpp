@@ -8,6 +8,11 @@
 
 namespace ferrule::detail {
 
+bool Rate::wants_sample() {
+  const std::uint64_t offer = offers_.fetch_add(1, std::memory_order_relaxed);
+  return offer < 64 || offer % 7 == 0;
+}
+
 /// A thread that the system has set aside, or a kernel's first run, must not count for much.
 void Rate::add(std::size_t size_bytes, double seconds) {
   const double before = seconds_per_byte();

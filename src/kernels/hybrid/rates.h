@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 
 #include "base/quantized_matmul_shape.h"
 
@@ -12,12 +13,15 @@ namespace ferrule::detail {
 class Rate {
  public:
   [[nodiscard]] double seconds_per_byte() const { return seconds_.load(std::memory_order_relaxed); }
+  /// For a side whose timing costs something: at first always, and then now and again.
+  bool wants_sample();
   void add(std::size_t size_bytes, double seconds);
   /// For a side that was given no work. It is thought a little faster, so that it is tried again.
   void pass_over();
 
  private:
   std::atomic<double> seconds_{1 / 30e9};
+  std::atomic<std::uint64_t> offers_{0};
 };
 
 struct Rates {
