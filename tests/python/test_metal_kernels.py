@@ -183,6 +183,7 @@ def test_lanes_that_part_come_together_again(device):
     header = """
     inline int count() { return simd_sum(1); }
     inline int unless(bool leaves) { if (leaves) return -1; return count(); }
+    #define TIMES(n) for (uint i = 0; i < (n); ++i)
     #define COUNT_IF(test, result) if (test) result = simd_sum(1)
     """
     setup = """
@@ -193,6 +194,7 @@ def test_lanes_that_part_come_together_again(device):
     const int b = count();
     #pragma unroll
     for (uint i = 0; i < lane % 3; ++i) c += simd_sum(1);
+    TIMES(lane % 2) { c += 100 * simd_sum(1); }
     for (int i = 0; i < 2; ++i) {
       d += simd_sum(1);
       if (lane % 2 == i) continue;
@@ -209,7 +211,7 @@ def test_lanes_that_part_come_together_again(device):
     table = {
         "a": np.select([lane < 8, lane < 12], [8, 4]),
         "b": 30,
-        "c": np.array([0, 20, 30])[lane % 3],
+        "c": np.array([0, 20, 30])[lane % 3] + lane % 2 * 1500,
         "d": 60,
         "e": 15,
         "f": 5 * (lane < 5),

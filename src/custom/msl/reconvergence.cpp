@@ -151,7 +151,11 @@ class Reconvergence::Walk {
       const bool is_function = is_function_body(i);
       const std::size_t end = inside(i, is_function ? Scope::Statements : Scope::Declarations);
       if (is_function) define(tokens_[name], i, end - 1);
-      if (scope == Scope::Declarations || (is_function && !is_expression)) return end;
+      if (scope == Scope::Declarations) return end;
+      if (is_function && !is_expression) {
+        if (exchanges(i, end)) tokens_.output(end - 1) += join();
+        return end;
+      }
       i = end;
     }
   }
