@@ -74,7 +74,8 @@ class LanguageModel:
         self.model.eval()
         self.counts = {path: w.size for path, w in self.flatten(self.model.parameters())}
         if architecture.bits < 16:
-            nn.quantize(self.model, bits=architecture.bits, mode=architecture.mode)
+            size = 64 if architecture.mode == "affine" else 32
+            nn.quantize(self.model, size, architecture.bits, mode=architecture.mode)
         self.weights = dict(self.flatten(self.model.parameters()))
         for weight in self.weights.values():
             self.mx.eval(weight)

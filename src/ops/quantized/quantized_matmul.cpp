@@ -7,7 +7,6 @@
 #include "base/sizes.h"
 #include "ferrule/function.h"
 #include "ferrule/ops.h"
-#include "ferrule/transforms.h"
 #include "graph/formula.h"
 #include "ops/checks.h"
 #include "ops/composites.h"

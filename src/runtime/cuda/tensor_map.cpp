@@ -27,13 +27,14 @@ struct TensorMapApi {
 
 }  // namespace
 
-CUtensorMap make_tensor_map(const SwizzledTensor& tensor, void* address) {
+CUtensorMap make_tensor_map(const BoxedTensor& tensor, void* address) {
   constexpr std::array<std::uint32_t, 3> steps{1, 1, 1};
   CUtensorMap map{};
   check(Loaded<TensorMapApi>::get().cuTensorMapEncodeTiled(
             &map, TensorMapApi::uint16_elements, steps.size(), address, tensor.sizes.data(),
             tensor.stride_bytes.data(), tensor.box.data(), steps.data(),
-            TensorMapApi::not_interleaved, TensorMapApi::swizzle_128_bytes,
+            TensorMapApi::not_interleaved,
+            tensor.is_swizzled != 0 ? TensorMapApi::swizzle_128_bytes : 0,
             TensorMapApi::fetch_128_bytes, TensorMapApi::fill_with_zeros),
         "describe an array for TMA");
   // Drivers up to 13.1 may set this bit for an array of under 128 KiB, and TMA then reads past its

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "kernels/gpu/codegen/pipeline_table.h"
+#include "kernels/gpu/cuda/wgmma_source.h"
 #include "kernels/gpu/reduce/teams.h"
 
 namespace ferrule::detail {
@@ -34,6 +35,11 @@ std::size_t shared_bytes(const AttentionForm& form, const FlashTiling& tiling, F
   for (const StepKind kind : form.array_kinds()) {
     arrays += rows * tile * element_bytes(kind, form.dtype) +
               16 * (pass == FlashPass::Keys ? tile : rows);
+  }
+  if (tiling.is_warpgroup) {
+    const std::size_t key_bytes = 2 * round_up(tiling.key_features, 64);
+    return rows * key_bytes + 2 * tile * (key_bytes + 2 * tiling.value_features) +
+           round_up(arrays, kibibyte);
   }
   const std::size_t both = row_bytes(tiling.key_features) + row_bytes(tiling.value_features);
   if (pass == FlashPass::Forward)
@@ -189,8 +195,29 @@ class TensorCoreAttention final : public AttentionKernel {
     return std::nullopt;
   }
 
+  /// The largest with which two threadgroups share a compute unit, and all units have work.
+  [[nodiscard]] std::optional<FlashTiling> warpgroup_tiling(const AttentionShape& shape,
+                                                            const AttentionForm& form) const {
+    if (generation_ != 90 || !is_half(shape.dtype) || !form.is_aligned || shape.bits != 0 ||
+        shape.queries < 64 || shape.head_size() > 256)
+      return {};
+    FlashTiling tiling{.key_features = static_cast<int>(round_up(shape.key_size, 16)),
+                       .value_features = static_cast<int>(round_up(shape.value_size, 64)),
+                       .is_warpgroup = true};
+    const bool may_be_tall = shape.value_size <= 128 && shape.queries > 128 &&
+                             shape.reach() >= 4096 && shape.rows() >= 256 * units_;
+    for (tiling.strips = may_be_tall ? 2 : 1; tiling.strips > 0; --tiling.strips) {
+      for (tiling.tile = tiling.strips == 1 && shape.head_size() <= 64 ? 128 : 64;
+           tiling.tile >= 32; tiling.tile /= 2) {
+        if (shared_bytes(form, tiling, FlashPass::Forward) <= 113 * kibibyte) return tiling;
+      }
+    }
+    return {};
+  }
+
   [[nodiscard]] std::optional<FlashTiling> forward_tiling(const AttentionShape& shape,
                                                           const AttentionForm& form) const {
+    if (const std::optional<FlashTiling> tiling = warpgroup_tiling(shape, form)) return tiling;
     FlashTiling tiling;
     if (shape.queries <= few_queries) {
       tiling.packs = true;
@@ -226,7 +253,8 @@ class TensorCoreAttention final : public AttentionKernel {
                                const FlashTiling& tiling, FlashPass pass, int step = 0) const {
     const std::uint64_t key = variant_key(
         tiling.key_features / 16, tiling.value_features / 16 * 4 + static_cast<int>(pass),
-        tiling.tile / 16 * 8 + tiling.feature_warps, (step * 4 + tiling.strips) * 2 + tiling.packs);
+        tiling.tile / 16 * 8 + tiling.feature_warps,
+        (step * 4 + tiling.strips) * 4 + tiling.packs * 2 + tiling.is_warpgroup);
     return passes_.get(encoder, key << 32 | form.key(),
                        [&] { return define_flash_attention(form, tiling, pass, step); });
   }
@@ -392,13 +420,14 @@ KernelDefinition define_flash_attention(const AttentionForm& form, const FlashTi
   const std::string_view inputs = "{inputs, cotangent, statistics, sizes, flash}";
   KernelDefinition definition;
   if (pass == FlashPass::Forward) {
-    definition = with_plan(form.define("flash_attention", "flash_attention.h",
-                                       {{Read, "float", "surveyed"},
-                                        {Write, type, "out"},
-                                        {Write, "float", "logsumexp"},
-                                        {Write, "float", "partials"}}),
-                           "flash_attention(context, memory, inputs, surveyed, out, logsumexp, "
-                           "partials, sizes, flash)");
+    definition = with_plan(
+        form.define("flash_attention", "flash_attention.h",
+                    {{Read, "float", "surveyed"},
+                     {Write, type, "out"},
+                     {Write, "float", "logsumexp"},
+                     {Write, "float", "partials"}}),
+        "flash_attention<Form, Tiling>(context, memory, inputs, surveyed, out, logsumexp, "
+        "partials, sizes, flash)");
   } else if (pass == FlashPass::Bias) {
     definition =
         with_plan(form.define("attention_bias_gradient", "flash_gradients.h",
@@ -425,6 +454,14 @@ KernelDefinition define_flash_attention(const AttentionForm& form, const FlashTi
       pass == FlashPass::Forward
           ? "ForwardTiles<Form, Tiling>"
           : fmt::format("BackwardTiles<Form, Tiling, {}>", pass == FlashPass::Keys);
+  if (tiling.is_warpgroup) {
+    definition.header = "flash_warpgroup.h";
+    definition.declarations +=
+        fmt::format("struct Scores {{\n{}}};\nstruct Values {{\n{}}};\n",
+                    cuda::wgmma_function({form.dtype, tiling.tile}),
+                    cuda::wgmma_function({form.dtype, tiling.value_features, true, true, false}));
+    definition.shared_type = "WarpgroupTiles<Form, Tiling, Scores, Values>";
+  }
   if (tiling.packs) definition.resident_groups = 2;
   definition.dynamic_shared_bytes = static_cast<std::uint32_t>(shared_bytes(form, tiling, pass));
   return definition;

@@ -7,12 +7,98 @@
 
 namespace ferrule::shader {
 
+/// A threadgroup's way through the keys: first the tiles that a survey does not hide, and then, if
+/// some row needs them, the others.
+template <typename Form, typename Tiling>
+struct ForwardPass {
+  const AttentionInputs<Form>& inputs;
+  const AttentionParameters& sizes;
+  const FlashParameters& flash;
+  QueryRows rows;
+  StoredRows<Form> k;
+  StoredRows<Form> v;
+  Survey<Form> survey;
+  int end;
+  TileWalk<(Form::arrays > 0)> walk = {};
+  bool takes_skipped = false;
+  float skipped = lowest<float>();  ///< The highest score that such a tile may have.
+
+  FERRULE_FUNCTION void begin() {
+    walk = {Reach<false>{sizes}.first(rows.query(0)) / Tiling::tile + int(blockIdx.y),
+            (end + Tiling::tile - 1) / Tiling::tile, flash.parts};
+  }
+
+  /// -1 after the last.
+  FERRULE_FUNCTION int next(Context context) {
+    return walk.next(context, [&](int tile, uint32& active) {
+      const Verdict verdict =
+          survey.of_tile(rows.item, rows.first_head, rows.query(0), rows.last_query(Tiling::rows),
+                         tile * Tiling::tile, min((tile + 1) * Tiling::tile, end) - 1);
+      active = verdict.active;
+      if (!(verdict.ceiling < flash.survey.hidden_score)) return !takes_skipped;
+      skipped = fmaxf(skipped, verdict.ceiling);
+      return takes_skipped && verdict.ceiling != lowest<float>();
+    });
+  }
+
+  /// For the tile that `next` gave last.
+  template <typename Arrays>
+  FERRULE_FUNCTION void stage(Arrays& arrays, int tile) const {
+    if (tile >= 0) stage_arrays(arrays, inputs, sizes, rows, tile * Tiling::tile, walk.active);
+  }
+
+  template <typename Arrays, int Blocks>
+  FERRULE_FUNCTION void finish_scores(float (&scores)[Tiling::strips][Blocks][4], Arrays& arrays,
+                                      int tile, uint32 active) const {
+    float unwanted[Tiling::strips][Blocks][4] = {};
+    take_steps<Tiling, false, 8>(scores, unwanted, arrays, sizes, active);
+    Reach<false>{sizes}.template hide<Tiling>(
+        scores, unwanted, [&](int row) { return rows.query(row); }, tile * Tiling::tile);
+  }
+};
+
 template <typename Form, typename Tiling>
 struct ForwardTiles {
   FlashTile<typename Form::T, Tiling::rows, Tiling::key_features> q;
   FlashTile<typename Form::T, Tiling::tile, Tiling::key_features> k;
   FlashTile<typename Form::T, Tiling::tile, Tiling::value_features> v;
   ArrayTiles<Form, Tiling::rows, Tiling::tile> arrays;
+
+  template <typename Row>
+  FERRULE_FUNCTION void fetch_queries(const Row& row, int count, int size) {
+    q.template fetch<Form::is_aligned>(row, count, size);
+  }
+
+  /// Adds each tile of the pass to the online softmax. The first turn only fetches.
+  template <typename Online>
+  FERRULE_FUNCTION void visit(Context context, ForwardPass<Form, Tiling>& pass, Online& online) {
+    constexpr int features = Tiling::value_features / Tiling::feature_warps;
+    const bool is_idle = Tiling::first_row() >= pass.rows.count;
+#pragma unroll 1
+    for (int tile = -1;;) {
+      float scores[Tiling::strips][Tiling::tile / 8][4] = {};
+      if (tile >= 0) {
+        finish_copies(context);
+        v.fetch(pass.v, tile * Tiling::tile, pass.end);
+      }
+      if (tile >= 0 && !is_idle) {
+        add_products(
+            scores,
+            [&](int s, int column) { return q.left_operand(Tiling::first_row() + 16 * s, column); },
+            k);
+        pass.finish_scores(scores, arrays, tile, pass.walk.active);
+      }
+      const int next = pass.next(context);
+      if (tile >= 0) finish_copies(context);
+      if (next >= 0) k.fetch(pass.k, next * Tiling::tile, pass.end);
+      pass.stage(arrays, next);
+      if (tile >= 0 && !is_idle) {
+        online.weigh(context, scores);
+        add_weighted_rows(online.sums, scores, v, Tiling::share() * features);
+      }
+      if ((tile = next) < 0) break;
+    }
+  }
 };
 
 /// A thread's part of its rows.
@@ -101,14 +187,14 @@ FERRULE_FUNCTION void store_rows(Context context, const Online& online, QueryRow
   }
 }
 
-template <typename Form, typename Tiling>
-FERRULE_FUNCTION void flash_attention(Context context, ForwardTiles<Form, Tiling>& tiles,
+template <typename Form, typename Tiling, typename Tiles>
+FERRULE_FUNCTION void flash_attention(Context context, Tiles& tiles,
                                       const AttentionInputs<Form>& inputs, const float* surveyed,
                                       typename Form::T* out, float* logsumexp, float* partials,
                                       const AttentionParameters& sizes,
                                       const FlashParameters& flash) {
   constexpr int strips = Tiling::strips;
-  constexpr int tile_keys = Tiling::tile;
+
   constexpr int features = Tiling::value_features / Tiling::feature_warps;
   const int heads = Tiling::packs ? flash.packed_heads : 1;
   // The last queries go first: under a causal mask they take longest.
@@ -116,12 +202,7 @@ FERRULE_FUNCTION void flash_attention(Context context, ForwardTiles<Form, Tiling
   const int first_row = place.block * Tiling::rows;
   const QueryRows rows = {place.item, place.head, heads, first_row,
                           sizes.queries * heads - first_row};
-  const auto k = stored_rows<false>(inputs, sizes, rows.item, place.head / sizes.sharing);
-  const auto v = stored_rows<true>(inputs, sizes, rows.item, place.head / sizes.sharing);
-  const Reach<false> reach = {sizes};
-  const int end = reach.end(rows.last_query(Tiling::rows));
-  const bool is_idle = Tiling::first_row() >= rows.count;
-  tiles.q.template fetch<Form::is_aligned>(
+  tiles.fetch_queries(
       [&](int i) { return inputs.q + offset_of(sizes.q, rows.item, rows.head(i), rows.query(i)); },
       rows.count, sizes.key_size);
 
@@ -133,57 +214,21 @@ FERRULE_FUNCTION void flash_attention(Context context, ForwardTiles<Form, Tiling
     online.weights[r] = online.peaks[r] != lowest<float>() && flash_lane() % 4 == 0 ? 1 : 0;
   }
 
-  const Survey<Form> survey(context, surveyed, sizes, flash.survey);
-  float skipped = lowest<float>();
+  ForwardPass<Form, Tiling> pass = {
+      inputs,
+      sizes,
+      flash,
+      rows,
+      stored_rows<false>(inputs, sizes, rows.item, place.head / sizes.sharing),
+      stored_rows<true>(inputs, sizes, rows.item, place.head / sizes.sharing),
+      Survey<Form>(context, surveyed, sizes, flash.survey),
+      Reach<false>{sizes}.end(rows.last_query(Tiling::rows))};
 #pragma unroll 1
-  for (bool takes_skipped = false;; takes_skipped = true) {
-    const auto judge = [&](int tile, uint32& active) {
-      const Verdict verdict =
-          survey.of_tile(rows.item, place.head, rows.query(0), rows.last_query(Tiling::rows),
-                         tile * tile_keys, min((tile + 1) * tile_keys, end) - 1);
-      active = verdict.active;
-      if (!(verdict.ceiling < flash.survey.hidden_score)) return !takes_skipped;
-      skipped = fmaxf(skipped, verdict.ceiling);
-      return takes_skipped && verdict.ceiling != lowest<float>();
-    };
-    TileWalk<(Form::arrays > 0)> walk = {reach.first(rows.query(0)) / tile_keys + int(blockIdx.y),
-                                         (end + tile_keys - 1) / tile_keys, flash.parts};
-    const auto fetch_keys = [&](int tile) {
-      if (tile < 0) return;
-      tiles.k.fetch(k, tile * tile_keys, end);
-      stage_arrays(tiles.arrays, inputs, sizes, rows, tile * tile_keys, walk.active);
-    };
-    // The first turn only fetches.
-#pragma unroll 1
-    for (int tile = -1;;) {
-      float scores[strips][tile_keys / 8][4] = {};
-      if (tile >= 0) {
-        finish_copies(context);
-        tiles.v.fetch(v, tile * tile_keys, end);
-      }
-      if (tile >= 0 && !is_idle) {
-        float unwanted[strips][tile_keys / 8][4] = {};
-        add_products(
-            scores,
-            [&](int s, int column) {
-              return tiles.q.left_operand(Tiling::first_row() + 16 * s, column);
-            },
-            tiles.k);
-        take_steps<Tiling, false, 8>(scores, unwanted, tiles.arrays, sizes, walk.active);
-        reach.template hide<Tiling>(
-            scores, unwanted, [&](int row) { return rows.query(row); }, tile * tile_keys);
-      }
-      const int next = walk.next(context, judge);
-      if (tile >= 0) finish_copies(context);
-      fetch_keys(next);
-      if (tile >= 0 && !is_idle) {
-        online.weigh(context, scores);
-        add_weighted_rows(online.sums, scores, tiles.v, Tiling::share() * features);
-      }
-      if ((tile = next) < 0) break;
-    }
-    if (Form::arrays == 0 || takes_skipped) break;
-    skipped = warp_maximum(context, skipped);
+  for (;; pass.takes_skipped = true) {
+    pass.begin();
+    tiles.visit(context, pass, online);
+    if (Form::arrays == 0 || pass.takes_skipped) break;
+    const float skipped = warp_maximum(context, pass.skipped);
     bool needs_them = false;
 #pragma unroll
     for (int r = 0; r < 2 * strips; ++r) {

@@ -13,6 +13,7 @@ struct FlashTiling {
   int feature_warps = 1;
   int tile = 64;
   bool packs = false;
+  bool is_warpgroup = false;  ///< As in flash_warpgroup.device.h.
 
   [[nodiscard]] int rows() const { return 64 * strips / feature_warps; }
 };

@@ -25,6 +25,11 @@ struct Mbarrier {
         "r"(size_bytes)
         : "memory");
   }
+  /// Once the thread's `start_copy`s so far have ended.
+  FERRULE_FUNCTION void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
   /// At its twin in that threadgroup of the cluster.
   FERRULE_FUNCTION void arrive_in(uint32 rank) {
     asm volatile(
@@ -115,13 +120,22 @@ FERRULE_FUNCTION void give_up_registers() {
 }
 
 FERRULE_FUNCTION void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-/// Waits for them, and keeps the compiler from reading their sums any earlier.
+FERRULE_FUNCTION void commit_wgmmas() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+/// Waits for those that were committed, and keeps the compiler from reading their sums any earlier.
 template <int Strips, int Count>
-FERRULE_FUNCTION void finish_wgmmas(float (&sums)[Strips][Count]) {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+FERRULE_FUNCTION void await_wgmmas(float (&sums)[Strips][Count]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
   for (int i = 0; i < Strips * Count; ++i)
     asm volatile("" : "+f"(sums[i / Count][i % Count])::"memory");
+}
+
+template <int Strips, int Count>
+FERRULE_FUNCTION void finish_wgmmas(float (&sums)[Strips][Count]) {
+  commit_wgmmas();
+  await_wgmmas(sums);
 }
 
 /// Of a wgmma's operand in shared memory, whose lines have 128 bytes and are swizzled in eights. If
@@ -138,6 +152,13 @@ FERRULE_FUNCTION void store_fragment(void* row, Fragment f) {
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
       "r"(f.blocks[0]), "r"(f.blocks[1]), "r"(f.blocks[2]), "r"(f.blocks[3])
       : "memory");
+}
+
+FERRULE_FUNCTION void store_transposed_fragment(void* row, Fragment f) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)),
+               "r"(f.blocks[0]), "r"(f.blocks[1]), "r"(f.blocks[2]), "r"(f.blocks[3])
+               : "memory");
 }
 
 }  // namespace ferrule::shader

@@ -63,6 +63,8 @@ constexpr Tile mma_tiles[] = {{128, 128, 0.5}, {128, 64, 0.55}, {64, 128, 0.6}, 
                               {32, 32, 0.6},   {64, 16, 0.5},   {16, 64, 0.5},  {16, 16, 0.3}};
 constexpr Tile wgmma_tiles[] = {
     {128, 256, 0.9}, {256, 128, 0.86}, {128, 128, 0.8}, {256, 64, 0.62}, {128, 64, 0.55}};
+constexpr Tile quantized_wgmma_tiles[] = {
+    {256, 128, 0.9}, {192, 128, 0.9}, {128, 128, 0.9}, {64, 128, 0.9}};
 constexpr Tile library_tiles[] = {
     {128, 256, 0.92}, {256, 128, 0.92}, {192, 192, 0.92}, {128, 192, 0.9}, {128, 128, 0.85},
     {96, 128, 0.75},  {64, 128, 0.62},  {128, 64, 0.62},  {64, 64, 0.45},  {80, 64, 0.52},
@@ -118,6 +120,10 @@ class Chooser {
         std::max({problem_.m, problem_.n, problem_.k}) > INT32_MAX / 2)
       return best_;
     if (const std::optional<double> padding = padding_cycles()) {
+      if (problem_.operands[1].source == Source::Quantized) {
+        for (const Tile& tile : quantized_wgmma_tiles) consider_quantized_wgmma(tile, *padding);
+        return best_;
+      }
       for (const Tile& tile : wgmma_tiles) {
         for (const int cluster : {1, 2}) consider_wgmma(tile, cluster, *padding);
       }
@@ -210,6 +216,11 @@ class Chooser {
     // The largest tile leaves few registers for the blocks that are on their way.
     choice.depth =
         depth_for(tile, is_cramped || size > 8192 ? 2048 : 4096, std::max(choice.slices, 4));
+    if (problem_.operands[1].source == Source::Quantized) {
+      // A line of a block must hold a unit of the weights.
+      if (tile.columns < 32 || tile.rows + tile.columns > 192) return;
+      choice.depth = std::max(choice.depth, 32);
+    }
     consider_tiled(choice,
                    (is_double ? std::min(rates_.doubles, rates_.floats / 4) : rates_.floats) *
                        tile.efficiency);
@@ -288,28 +299,47 @@ class Chooser {
   }
 
   void consider_wgmma(Tile tile, int cluster, double padding) {
-    const GemmOperand& b = problem_.operands[1];
     const double size = tile.rows * tile.columns;
-    const bool is_quantized = b.source == Source::Quantized;
-    const bool has_loaders = is_quantized || problem_.has_groups;
-    // A loader holds a block of weights, and the numbers of its rows, in its registers.
-    if (has_loaders && (tile.rows > 128 || (is_quantized && tile.columns > 128))) return;
-    if (cluster > 1 && (has_loaders || tile.columns < 128 || problem_.m <= tile.rows)) return;
+    if (cluster > 1 && (problem_.has_groups || tile.columns < 128 || problem_.m <= tile.rows))
+      return;
     GemmChoice wgmma{Engine::Wgmma, tile.rows, tile.columns, shader::wgmma_box};
     wgmma.cluster = cluster;
-    // What loaders move passes through the L1 cache, and so holds up the reads of shared memory.
+
     const double step =
         wgmma.depth * std::max(size / (rates_.library * tile.efficiency) + (cluster == 1 ? 0.1 : 0),
                                fetch_cycles(tile.rows, tile.columns, cluster)) +
-        (is_quantized ? 2 * tile.columns * b.cost.instructions : 0) +
-        (problem_.has_groups ? 7 * tile.rows : 0);
+        (problem_.has_groups ? tile.rows : 0);
+    consider_warpgroups(wgmma, step, padding);
+  }
+
+  void consider_quantized_wgmma(Tile tile, double padding) {
+    const GemmOperand& b = problem_.operands[1];
+
+    // The instruction is only as wide as the rows that a tile has.
+    const std::int64_t filled = ceil_div(problem_.m, ceil_div(problem_.m, tile.rows));
+    const auto rows =
+        static_cast<int>(problem_.has_groups || tile.rows == 64 ? round_up(filled, 32) : tile.rows);
+    const double multiplying = rows * tile.columns / (rates_.library * tile.efficiency);
+    // A warp's own decoding and multiplying follow one another.
+    const double in_turn = multiplying / 2 + 2.7 * b.cost.instructions;
+    const double step = std::max({multiplying, in_turn, fetch_cycles(rows, tile.columns)});
+    // A split must start where a block of codes does.
+    consider_warpgroups({Engine::Wgmma, tile.rows, tile.columns, 256}, 256 * step, padding);
+  }
+
+  /// `step` is the cycles for a block of the choice's depth.
+  void consider_warpgroups(const GemmChoice& wgmma, double step, double padding) {
+    const double size = wgmma.rows * wgmma.columns;
+    // The share of the instructions that the epilogue's warps get.
+    const double share = problem_.operands[1].source == Source::Quantized ? 0.11
+                         : problem_.has_groups                            ? 0.35
+                                                                          : 0.6;
     consider_splits(wgmma, 1, [&](const GemmChoice& choice, int instructions) {
       if (size > 16384 && !is_half(KernelPrograms::handed_dtype(problem_.out_dtype, choice.splits)))
         return 1e30;
       const double multiplying =
           static_cast<double>(ceil_div(choice.span, choice.depth)) * step + 450;
-      const double finishing =
-          size * (instructions + 4) / ((has_loaders ? 0.35 : 0.6) * instructions_in_cycle) + 600;
+      const double finishing = size * (instructions + 4) / (share * instructions_in_cycle) + 600;
       const double each = std::max(multiplying, finishing) + 0.2 * std::min(multiplying, finishing);
       const double groups =
           tiles_of(choice.rows * choice.cluster, choice.columns) * choice.cluster * choice.splits;

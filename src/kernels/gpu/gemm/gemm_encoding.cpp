@@ -105,7 +105,10 @@ GemmLaunch::GemmLaunch(const QuantizedMatmulLaunch& given)
                               given.shape.n,
                               given.shape.k,
                               {given.x, given.shape.k, 1, {0}},
-                              {given.weights, 1, given.shape.k, {given.shape.n * given.shape.k}},
+                              {given.weights,
+                               given.shape.across_groups ? given.shape.n : 1,
+                               given.shape.across_groups ? 1 : given.shape.k,
+                               {given.shape.n * given.shape.k}},
                               given.out}) {
   stacked = &given;
 }
@@ -123,7 +126,8 @@ GemmProblem describe_gemm(const GemmLaunch& launch, const MatmulFusion& fusion) 
     const QuantizedFormat format = launch.stacked->shape.format;
     GemmOperand& weights = problem.operands[1];
     weights.source = Source::Quantized;
-    weights.cost = {format.has_biases() && format.bits == 4 ? 3 : 5, format.bits + 1};
+    weights.cost = {format.has_biases() && format.bits % 4 == 0 ? 3 : 4, format.bits + 1};
+    if (launch.stacked->shape.row_bytes() % 16 != 0) weights.alignment_bytes = 4;
   }
   problem.may_band =
       launch.batch.empty() && !fusion.epilogue && !fusion.prologues[0] && !fusion.prologues[1];
@@ -233,7 +237,7 @@ std::string GemmEncoding::source(int side) const {
   if (operand.source == Source::Quantized) {
     const QuantizedFormat format = launch_.stacked->shape.format;
     return fmt::format(
-        "QuantizedSource<{}, {}, {}, {}, {}>{{b, scales, biases, launch.sizes.b_lead}}", type,
+        "QuantizedSource<{}, {}, {}, {}, {}>{{{{b, scales, biases, launch.sizes.b_lead}}}}", type,
         format.has_biases(), format.bits, format.group_size, operand.alignment_bytes == 16);
   }
   const std::string plain =
@@ -271,14 +275,14 @@ std::uint64_t GemmEncoding::key() const {
       launch_.is_quantized() ? launch_.stacked->shape.format : QuantizedFormat{};
   const int patch_rank = launch_.implicit != nullptr ? launch_.implicit->rank() : 0;
   const auto log = [](unsigned size) { return std::bit_width(size); };
-  return variant_key(
-      static_cast<int>(choice.engine) << 4 | int{problem.has_groups} << 3 | choice.cluster,
-      problem.dtype, log(choice.rows) << 4 | log(choice.columns),
-      log(choice.depth) << 4 | log(format.group_size), bits_of(0) << 4 | bits_of(1),
-      axes_ | patch_rank << 6,
-      int{problem.is_masked} << 5 | int{problem.mask_block != 0} << 4 |
-          static_cast<int>(format.coding),
-      format.bits);
+  return variant_key(static_cast<int>(choice.engine) << 4 | int{problem.has_groups} << 3 |
+                         int{choice.rows % 3 == 0} << 2 | choice.cluster,
+                     problem.dtype, log(choice.rows) << 4 | log(choice.columns),
+                     log(choice.depth) << 4 | log(format.group_size), bits_of(0) << 4 | bits_of(1),
+                     axes_ | patch_rank << 6,
+                     int{problem.is_masked} << 5 | int{problem.mask_block != 0} << 4 |
+                         static_cast<int>(format.coding),
+                     format.bits);
 }
 
 KernelDefinition GemmEncoding::define(std::string_view name) const {

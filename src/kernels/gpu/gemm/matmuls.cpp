@@ -134,22 +134,26 @@ class GpuMatmuls::Kernels {
 
   [[nodiscard]] bool suits_quantized_gemm(const QuantizedMatmulShape& shape) const {
     // Below these the GEMV kernels are quicker. Measured on an H200.
-    constexpr std::int64_t fewest_rows = 17;
+    constexpr std::int64_t fewest_rows = 33;
     constexpr std::int64_t fewest_rows_in_group = 3;
     const std::int64_t rows = shape.pairs * shape.m;
-    if (shape.across_groups || info_.backend != Backend::Cuda || info_.generation < 80 ||
-        rows < fewest_rows || std::max(shape.pairs, shape.lefts) * shape.m > INT32_MAX ||
-        (shape.format.has_scales() && (!is_half(shape.dtype) || shape.k % 32 != 0)))
+    if (info_.backend != Backend::Cuda || info_.generation < 80 ||
+        shape.rights > shader::most_groups ||
+        std::max({std::max(shape.pairs, shape.lefts) * shape.m, shape.n, shape.k}) >
+            INT32_MAX / 2 ||
+        shape.lefts * shape.m * shape.k / 8 > UINT32_MAX ||
+        (shape.format.has_scales() && shape.row_length() % 32 != 0))
       return false;
-    if (shape.has_indices) {
-      return shape.rights <= shader::most_groups &&
-             (shape.m >= fewest_rows || rows >= fewest_rows_in_group * shape.rights);
-    }
-    // With very many rows it is quicker to dequantize the weights first.
+    if (rows < fewest_rows && suits_quantized_gemv(shape, info_)) return false;
+    if (shape.has_indices)
+      return shape.across_groups || shape.m >= fewest_rows ||
+             rows >= fewest_rows_in_group * shape.rights;
+    if (info_.generation == 90 && is_half(shape.dtype)) return true;
+    // Without wgmma, and with very many rows, it is quicker to dequantize the weights first.
     const QuantizedMatmulLaunch layout = without_addresses(shape);
     const GemmLaunch launch(layout);
-    const double unpacking =
-        cycles_apart({8, shape.format.bits}, 16, static_cast<double>(shape.n * shape.k), info_);
+    const double unpacking = cycles_apart({8, shape.format.bits}, 8 * size_of(shape.dtype),
+                                          static_cast<double>(shape.n * shape.k), info_);
     return choose(describe_gemm(launch, {})).cycles <=
            1.05 * (unpacking + choose(describe(launch, {})).cycles);
   }

@@ -22,6 +22,13 @@ FERRULE_FUNCTION float small_float(uint32 code) {
   return Pair<Float16>::first(bits) * rebias;
 }
 
+/// Of a group of small floats: an e4m3 for 16 of them, and otherwise a power of two.
+template <int GroupSize>
+FERRULE_FUNCTION float coded_scale(uint32 code) {
+  if (GroupSize != 16) return bit_cast<float>(code == 0 ? 1U << 22 : code << 23);
+  return (code & 0x7f) == 0x7f ? bit_cast<float>(0x7fc00000U) : small_float<4, 3>(code);
+}
+
 /// 32 codes. A `value` is cheaper than a `weight`, and `weigh` makes up for it in a sum. Unless
 /// rows are `Aligned`, one with groups of 16 may end in half a unit, whose other half is zeros.
 template <typename T, bool Affine, int Bits, int GroupSize, bool Aligned>
@@ -80,11 +87,8 @@ struct QuantizedUnit {
   FERRULE_FUNCTION float weigh(int s, float products, float plain) const {
     if constexpr (Affine) {
       return math::fma(widen(scales[s]) * float(1 << Bits), products - plain, widen(bias) * plain);
-    } else if constexpr (GroupSize == 16) {
-      const bool is_nan = (scales[s] & 0x7f) == 0x7f;
-      return (is_nan ? bit_cast<float>(0x7fc00000U) : small_float<4, 3>(scales[s])) * products;
     } else {
-      return bit_cast<float>(scales[s] == 0 ? 1U << 22 : uint32(scales[s]) << 23) * products;
+      return coded_scale<GroupSize>(scales[s]) * products;
     }
   }
 };

@@ -21,6 +21,11 @@ struct QuantizedGemvForm {
   Body body;
   /// For a threadgroup: 1 or 4 with Teams, 8, 16 or 32 with Batch, and 1 or 2 with Nibbles.
   int vectors;
+  // The template arguments of `QuantizedBatch`.
+  int down = 1;
+  int along = 4;
+  int stages = 2;
+  int cluster = 1;
 };
 KernelDefinition define_quantized_gemv(Dtype dtype, QuantizedFormat format, QuantizedGemvForm form,
                                        bool aligned, Results results = Results::Stored);

@@ -39,15 +39,17 @@ FERRULE_FUNCTION uint32 count_pair(Context context, uint32* counts, uint32 group
   return __shfl_sync(0xffffffff, before, head) + lane - head;
 }
 
-/// With `Places`, the counts start where the groups do, and it fills in the sorted rows.
+/// With `Places`, the counts start where the groups do, and it fills in the sorted rows. Says
+/// whether the pairs that this thread saw are in order.
 template <bool Places>
-FERRULE_FUNCTION void count_pairs(Context context, uint32* counts, const uint32* left_indices,
+FERRULE_FUNCTION bool count_pairs(Context context, uint32* counts, const uint32* left_indices,
                                   const uint32* right_indices, uint32* table,
                                   const GroupingParameters& sizes) {
   constexpr int unroll = 8;
   const uint32 thread = context.thread_index().x;
   uint32* const sources = table + 4 * (1 + sizes.row_tiles);
   uint32* const places = sources + sizes.pairs * sizes.m;
+  bool is_in_order = true;
   for (uint32 first = thread; first - thread < sizes.pairs; first += unroll * grouping_threads) {
     uint32 lefts[unroll];
     uint32 rights[unroll];
@@ -56,6 +58,7 @@ FERRULE_FUNCTION void count_pairs(Context context, uint32* counts, const uint32*
       const uint32 pair = min(first + u * grouping_threads, sizes.pairs - 1);
       lefts[u] = min(left_indices[pair], sizes.lefts - 1);
       rights[u] = min(right_indices[pair], sizes.rights - 1);
+      is_in_order &= lefts[u] == pair && right_indices[pair - (pair != 0)] <= right_indices[pair];
     }
 #pragma unroll
     for (int u = 0; u < unroll; ++u) {
@@ -68,6 +71,7 @@ FERRULE_FUNCTION void count_pairs(Context context, uint32* counts, const uint32*
       }
     }
   }
+  return is_in_order;
 }
 
 /// Of the values of the threads before this one.
@@ -95,8 +99,8 @@ FERRULE_FUNCTION void group_rows(Context context, GroupingMemory& memory,
   uint32* const own = memory.counts + thread * share;
   for (int i = 0; i < share; ++i) own[i] = 0;
   context.barrier();
-  count_pairs<false>(context, memory.counts, left_indices, right_indices, table, sizes);
-  context.barrier();
+  const bool is_in_order = __syncthreads_and(
+      count_pairs<false>(context, memory.counts, left_indices, right_indices, table, sizes));
   uint32 pairs = 0;
   uint32 tiles = 0;
   for (int i = 0; i < share; ++i) {
@@ -116,7 +120,8 @@ FERRULE_FUNCTION void group_rows(Context context, GroupingMemory& memory,
     own[i] = pairs;
     pairs += count;
   }
-  if (thread == grouping_threads - 1) table[0] = tiles;
+  if (thread == grouping_threads - 1) store_vector(table, Vector<uint32, 2>{{tiles, is_in_order}});
+  if (is_in_order) return;
   context.barrier();
   count_pairs<true>(context, memory.counts, left_indices, right_indices, table, sizes);
 }

@@ -7,9 +7,31 @@
 // take a unit of 32 codes, which makes a *stretch*.
 #pragma once
 
-#include "ferrule/gpu/quantized_batch.h"
+#include "ferrule/gpu/code_blocks.h"
 
 namespace ferrule::shader {
+
+constexpr int most_nibble_warps = 8;
+
+struct NibbleSums {
+  float of[most_nibble_warps][2][16];
+
+  /// Puts the totals over the warps.
+  template <typename Result>
+  FERRULE_FUNCTION void add_up(Context context, int vectors, const QuantizedBlock& block,
+                               Result result, const QuantizedGemvParameters& sizes) const {
+    context.barrier();
+    const int vector = context.thread_index().x / 16;
+    const int own = context.thread_index().x % 16;
+    const int row = block.column_block * 16 + own;
+    if (context.thread_index().y != 0 || vector >= vectors || row >= sizes.n) return;
+    float total = 0;
+#pragma unroll
+    for (int warp = 0; warp < most_nibble_warps; ++warp)
+      total += warp < context.group_size().y ? of[warp][vector][own] : 0;
+    result.put(context, block.pair * vectors + vector, row, total);
+  }
+};
 
 template <typename T, int GroupSize>
 struct NibbleSpan {
@@ -157,7 +179,7 @@ struct NibbleRows {
 };
 
 template <int Vectors, typename T, int GroupSize, typename Result>
-FERRULE_FUNCTION void quantized_nibbles(Context context, QuantizedBatchSums<1>& memory, const T* x,
+FERRULE_FUNCTION void quantized_nibbles(Context context, NibbleSums& memory, const T* x,
                                         NibbleRows<T, GroupSize>& rows, const uint32* left_indices,
                                         const uint32* right_indices, Result result,
                                         const QuantizedGemvParameters& sizes) {

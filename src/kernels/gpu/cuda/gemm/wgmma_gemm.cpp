@@ -3,11 +3,13 @@
 #include "kernels/gpu/cuda/gemm/wgmma_gemm.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
+#include "kernels/gpu/cuda/wgmma_source.h"
 #include "kernels/gpu/gemm/gemm_parameters.device.h"
+#include "kernels/gpu/quantized/code_blocks.h"
 #include "kernels/gpu/reduce/teams.h"
 #include "runtime/compile/kernel.h"
 #include "runtime/cuda/tensor_map.h"
@@ -17,16 +19,47 @@ namespace {
 
 constexpr std::size_t most_shared_bytes = 227 * kibibyte;
 constexpr std::size_t most_stages = 8;
-/// A block uses a small part of each cache line of weights and scales, so L1 must keep its share.
-constexpr std::size_t most_quantized_stages = 4;
 /// Of the kernel's tensor maps, after a and b.
 constexpr std::size_t maps_argument = 2;
 
-/// With no elements for an operand that has a source.
-using MapShapes = std::array<SwizzledTensor, 2>;
+/// With no elements for codes that are not aligned.
+using MapShapes = std::array<BoxedTensor, 2>;
 
-SwizzledTensor tensor_of(const GemmEncoding& gemm, int side) {
-  if (!gemm.maps(side)) return {};
+/// Of the blocks of `QuantizedWgmma`. Their lines are whole lines of the cache, unless they would
+/// have more scales than a warp can hold.
+struct CodeBlockSize {
+  explicit CodeBlockSize(const QuantizedMatmulShape& shape) {
+    const QuantizedFormat format = shape.format;
+    if (shape.across_groups) {
+      lines = shader::wgmma_box;
+    } else if (format.bits <= 4 && format.group_size >= (format.has_biases() ? 64 : 32)) {
+      length = 256;
+    }
+  }
+
+  std::uint32_t lines = 128;
+  std::uint32_t length = 128;
+};
+
+bool has_aligned_codes(const GemmEncoding& gemm) {
+  return gemm.problem.operands[1].alignment_bytes == 16;
+}
+
+/// A box brings the padding of a block's lines too.
+BoxedTensor tensor_of_codes(const QuantizedMatmulShape& shape) {
+  const CodeBlockSize block(shape);
+  const std::uint64_t row_bytes = shape.row_bytes();
+  const std::uint64_t rows = shape.rows();
+  return {{row_bytes / 2, rows, static_cast<std::uint64_t>(shape.rights)},
+          {row_bytes, rows * row_bytes},
+          {block.length * shape.format.bits / 16 + 8, block.lines, 1},
+          0};
+}
+
+BoxedTensor tensor_of(const GemmEncoding& gemm, int side) {
+  if (side == 1 && gemm.launch().is_quantized() && has_aligned_codes(gemm))
+    return tensor_of_codes(gemm.launch().stacked->shape);
+  if (side == 1 && !gemm.maps(side)) return {};
   const MatmulLaunch& launch = gemm.launch();
   const OperandLines lines(launch, side);
   std::uint64_t reach = 0;
@@ -56,26 +89,60 @@ Pipeline with_tensor_maps(const Pipeline& compiled) {
   return function_pipeline(compiled.name(), std::move(traits), run);
 }
 
-/// The instruction names each of its registers.
 std::string wgmma_struct(const GemmEncoding& gemm) {
-  const int count = std::min<int>(gemm.choice.columns, shader::wgmma_width) / 2;
-  std::vector<std::string> registers;
-  std::vector<std::string> operands;
-  for (int i = 0; i < count; ++i) {
-    registers.push_back(fmt::format("%{}", i));
-    operands.push_back(fmt::format("\"+f\"(sums[{}])", i));
-  }
+  const auto& [a, b] = gemm.problem.operands;
   return fmt::format(
-      "struct Wgmma {{\n"
-      "  static FERRULE_FUNCTION void run(float (&sums)[{0}], uint64 a, uint64 b, int adds) {{\n"
-      "    asm volatile(\"{{.reg .pred p; setp.ne.b32 p, %{2}, 0; "
-      "wgmma.mma_async.sync.aligned.m64n{3}k16.f32.{4}.{4} {{{5}}}, %{0}, %{1}, p, 1, 1, {6:d}, "
-      "{7:d};}}\"\n"
-      "        : {8} : \"l\"(a), \"l\"(b), \"r\"(adds));\n"
-      "  }}\n}};\n",
-      count, count + 1, count + 2, 2 * count, gemm.problem.dtype == Dtype::Float16 ? "f16" : "bf16",
-      fmt::join(registers, ", "), !gemm.problem.operands[0].along_depth,
-      !gemm.problem.operands[1].along_depth, fmt::join(operands, ", "));
+      "struct Wgmma {{\n{}}};\n",
+      wgmma_function({gemm.problem.dtype, std::min<int>(gemm.choice.columns, shader::wgmma_width),
+                      false, a.along_depth, b.along_depth}));
+}
+
+/// The types `Wgmma` and `Gemm`, and the bytes of the rings of blocks.
+struct MainLoop {
+  std::string declarations;
+  std::size_t ring_bytes;
+};
+
+MainLoop dense_loop(const GemmEncoding& gemm, std::size_t room_bytes) {
+  const GemmChoice& choice = gemm.choice;
+  const std::size_t stage_bytes = std::size_t{2} * (choice.rows + choice.columns) * choice.depth;
+  const std::size_t stages = std::min(most_stages, room_bytes / stage_bytes);
+  return {fmt::format("{}using Gemm = WgmmaGemm<{}, {}, Wgmma, {}, {}, {}, {}, {}, {}, {}>;\n",
+                      wgmma_struct(gemm), kernel_type(gemm.problem.dtype),
+                      kernel_type(gemm.handed_dtype()), gemm.problem.operands[0].along_depth,
+                      gemm.problem.operands[1].along_depth, gemm.maps(0), choice.rows,
+                      choice.columns, stages, choice.cluster),
+          stages * stage_bytes};
+}
+
+MainLoop quantized_loop(const GemmEncoding& gemm, std::size_t room_bytes) {
+  const GemmChoice& choice = gemm.choice;
+  const QuantizedMatmulShape& shape = gemm.launch().stacked->shape;
+  const CodeBlockSize block(shape);
+  const std::size_t code_bytes =
+      round_up(code_block_bytes(shape.format, block.lines, block.length), 128);
+  const std::size_t stage_bytes = std::size_t{2} * choice.rows * shader::wgmma_box;
+  const std::size_t stages =
+      std::min(most_stages, shape.across_groups ? room_bytes / (stage_bytes + code_bytes)
+                                                : (room_bytes - 2 * code_bytes) / stage_bytes);
+  const std::size_t code_stages =
+      std::min(stages, (room_bytes - stages * stage_bytes) / code_bytes);
+
+  const int fewest_rows = choice.rows == 64         ? 32
+                          : gemm.problem.has_groups ? std::max(choice.rows - 128, 64)
+                                                    : choice.rows;
+  std::set<int> widths;
+  for (int rows = fewest_rows; rows <= choice.rows; rows += 32)
+    widths.insert(rows > shader::wgmma_width ? rows / 2 : rows);
+  std::string functions;
+  for (const int width : widths) functions += wgmma_function({shape.dtype, width, true});
+  return {
+      fmt::format("struct Wgmma {{\n{}}};\n"
+                  "using Gemm = QuantizedWgmma<{}, {}, Wgmma, {}, {}, {}, {}, {}, {}, {}, {}>;\n",
+                  functions, code_format(shape.dtype, shape.format),
+                  kernel_type(gemm.handed_dtype()), shape.across_groups, has_aligned_codes(gemm),
+                  gemm.maps(0), choice.rows, fewest_rows, block.length, stages, code_stages),
+      stages * stage_bytes + code_stages * code_bytes};
 }
 
 }  // namespace
@@ -84,22 +151,17 @@ KernelDefinition define_wgmma_gemm(const GemmEncoding& gemm) {
   const GemmChoice& choice = gemm.choice;
   const std::size_t staged_bytes =
       size_of(gemm.handed_dtype()) * choice.rows * (choice.columns + 8);
-  const std::size_t stage_bytes = std::size_t{2} * (choice.rows + choice.columns) * choice.depth;
-  const std::size_t stages = std::min(gemm.maps(1) ? most_stages : most_quantized_stages,
-                                      (most_shared_bytes - kibibyte - staged_bytes) / stage_bytes);
+  const bool is_quantized = gemm.launch().is_quantized();
+  MainLoop loop = (is_quantized ? quantized_loop : dense_loop)(
+      gemm, most_shared_bytes - kibibyte - staged_bytes);
   KernelDefinition definition = gemm.define("wgmma_gemm");
-  definition.declarations =
-      wgmma_struct(gemm) +
-      fmt::format("using Gemm = WgmmaGemm<{}, {}, Wgmma, {}, {}, {}, {}, {}, {}, {}, {}>;\n",
-                  kernel_type(gemm.problem.dtype), kernel_type(gemm.handed_dtype()),
-                  gemm.problem.operands[0].along_depth, gemm.problem.operands[1].along_depth,
-                  gemm.maps(0), gemm.maps(1), choice.rows, choice.columns, stages, choice.cluster);
+  if (is_quantized) definition.header = "quantized_wgmma.h";
+  definition.declarations = std::move(loop.declarations);
   definition.arguments.insert(definition.arguments.begin() + maps_argument,
                               {Arg::Kind::Inline, "TensorMaps", "maps"});
   definition.max_threads = shader::wgmma_threads;
   definition.resident_groups = 1;
-  definition.dynamic_shared_bytes =
-      round_up(stages * stage_bytes + staged_bytes, kibibyte) + kibibyte;
+  definition.dynamic_shared_bytes = round_up(loop.ring_bytes + staged_bytes, kibibyte) + kibibyte;
   definition.cluster_size = choice.cluster;
   definition.setup += "; Gemm::start(context, memory, maps)";
   definition.call =

@@ -6,8 +6,7 @@
 // threadgroups of a cluster take tiles that lie one under another, and each fetches its share of b
 // for all of them.
 //
-// Gathered rows of a and quantized weights are beyond TMA. Then a few warps feed the ring, each
-// with every few blocks, so that several are on their way at once.
+// Gathered rows of a are beyond TMA unless they are in order, so a whole warpgroup copies them.
 #pragma once
 
 #include "ferrule/gpu/hopper.h"
@@ -54,28 +53,87 @@ struct SwizzledBlock {
     return block + position / wgmma_box * box_size + line * wgmma_box +
            (position % wgmma_box ^ line % 8 * 8);
   }
+};
 
-  template <int Lanes>
-  static FERRULE_FUNCTION void put(T* block, int line, int position, Vector<T, Lanes> values) {
+/// `Threads` copy a tile's rows, which are gathered and aligned, into one block after another.
+/// What the block's other lines hold does not matter, as their products are never read.
+template <typename Block, int Threads>
+struct RowGatherer {
+  static constexpr int pace = Threads / 8;
+  static constexpr int turns = Block::boxes * wgmma_box / pace;
+
+  uint32 starts[turns];  ///< Of its rows, in chunks of 8 elements.
+
+  template <typename Source>
+  FERRULE_FUNCTION void find_rows(Source a, TilePlace tile, uint32 thread) {
+    if (a.rows == nullptr) return;
 #pragma unroll
-    for (int i = 0; i < Lanes; i += 8) {
-      Vector<T, 8> chunk;
-      copy_lanes<8>(chunk, 0, values, i);
-      store_shared(chunk_at(block, line, position + i), chunk);
+    for (int turn = 0; turn < turns; ++turn)
+      starts[turn] =
+          a.rows[tile.row + min(int(turn * pace + thread / 8), tile.rows - 1)] * uint32(a.lead / 8);
+  }
+
+  /// Each thread arrives at `filled`, and the first twice. The depth has `rest` elements from
+  /// `first` on.
+  template <typename Source>
+  FERRULE_FUNCTION void start(Block& block, const TensorMap& map, Source a, TilePlace tile,
+                              uint32 thread, int first, int rest, Mbarrier& filled) const {
+    const int boxes = a.rows == nullptr ? (tile.rows + wgmma_box - 1) / wgmma_box : 0;
+    if (thread == 0) {
+      filled.arrive_expecting(boxes * Block::box_size * 2);
+      for (int box = 0; box < boxes; ++box)
+        start_box_copy<1>(block.elements + box * Block::box_size, map, first,
+                          int(tile.row) + box * wgmma_box, 0, filled);
     }
+    if (a.rows == nullptr) return filled.arrive();
+    const int position = thread % 8 * 8;
+    auto* const to = Block::chunk_at(block.elements, thread / 8, position);
+    const auto* const from = a.data + first + (position < rest ? position : 0);
+#pragma unroll
+    for (int turn = 0; turn < turns; ++turn) {
+      if (turn * pace % 32 == 0 && turn * pace >= tile.rows) break;
+      start_copy(to + turn * pace * wgmma_box, from + 8 * uint64(starts[turn]), position < rest);
+    }
+    filled.arrive_after_copies();
   }
 };
 
+/// `tiles.count()` and `tiles.place(index, rank)` give the stacks of tiles.
+template <int Cluster, typename Tiles, typename Visit>
+FERRULE_FUNCTION void for_each_tile(Context context, Tiles tiles, Visit visit) {
+  const uint32 group = context.group_index().x;
+  const uint32 count = tiles.count();
+#pragma unroll 1
+  for (uint32 index = group / Cluster; index < count; index += context.grid_size().x / Cluster)
+    visit(tiles.place(index, group % Cluster));
+}
+
+FERRULE_FUNCTION void arrive_as_warp(Context context, Mbarrier& barrier) {
+  context.warp_barrier();
+  if (context.thread_index().x % warp_size == 0) barrier.arrive();
+}
+
+/// So many warps run the epilogue on each tile, once it is staged.
+template <int Cluster, int Warps, typename Memory, typename Epilogue, typename Tiles>
+FERRULE_FUNCTION void finish_tiles(Context context, Memory& memory, Epilogue epilogue, Tiles tiles,
+                                   const TileParameters& sizes, int thread) {
+  for_each_tile<Cluster>(context, tiles, [&, turn = 0](TilePlace tile) mutable {
+    for (int row = thread; row < tile.rows; row += Warps * warp_size) epilogue.prefetch(row, tile);
+    memory.is_staged.wait(turn++ % 2);
+    epilogue.template run<Warps>(context, thread, memory.staged, tile, sizes);
+    arrive_as_warp(context, memory.is_drained);
+  });
+}
+
 /// `Wgmma::run` is the instruction for a strip of a panel, which the host writes.
 template <typename T, typename Product, typename Wgmma, bool AAlongDepth, bool BAlongDepth,
-          bool MapsA, bool MapsB, int Rows, int Columns, int Stages, int Cluster>
+          bool MapsA, int Rows, int Columns, int Stages, int Cluster>
 class WgmmaGemm {
   using A = SwizzledBlock<T, AAlongDepth, Rows>;
   using B = SwizzledBlock<T, BAlongDepth, Columns>;
-  static constexpr bool has_loaders = !MapsA || !MapsB;
+
   static constexpr int multiplying_warps = wgmma_threads / warp_size - wgmma_helper_warps;
-  /// With more of them than stages, one could mistake an old phase of a barrier for its own.
-  static constexpr int loading_warps = !has_loaders ? 1 : Stages < 4 ? Stages : 4;
+  static constexpr int loading_warps = MapsA ? 1 : warpgroup_size / warp_size;
   static constexpr int finishing_warps = wgmma_helper_warps - loading_warps;
   static constexpr int strips = Rows / 2 / wgmma_box;  ///< Of 64 rows, for each warpgroup.
   static constexpr int width = Columns < wgmma_width ? Columns : int(wgmma_width);
@@ -95,10 +153,10 @@ class WgmmaGemm {
   /// It may run before the kernel ahead has ended.
   static FERRULE_FUNCTION void start(Context context, Memory& memory, const TensorMaps& maps) {
     if (context.thread_index().x == 0) {
-      if (MapsA) prefetch_map(maps.a);
-      if (MapsB) prefetch_map(maps.b);
+      prefetch_map(maps.a);
+      prefetch_map(maps.b);
       for (int stage = 0; stage < Stages; ++stage) {
-        memory.filled[stage].start(has_loaders ? 2 : 1);
+        memory.filled[stage].start(MapsA ? 1 : 2 + warpgroup_size);
         memory.emptied[stage].start(Cluster * multiplying_warps);
       }
       memory.is_staged.start(multiplying_warps);
@@ -107,32 +165,24 @@ class WgmmaGemm {
     publish_barriers<Cluster>(context);
   }
 
-  /// `tiles.count()` and `tiles.place(index, rank)` give the stacks of tiles.
-  template <typename SourceA, typename SourceB, typename Epilogue, typename Tiles>
+  template <typename SourceA, typename Epilogue, typename Tiles>
   static FERRULE_FUNCTION void run(Context context, Memory& memory, const TensorMaps& maps,
-                                   SourceA a, SourceB b, Epilogue epilogue, Tiles tiles,
+                                   SourceA a, MappedSource, Epilogue epilogue, Tiles tiles,
                                    const TileParameters& sizes) {
     const int thread = context.thread_index().x;
     const int warp = __shfl_sync(0xffffffff, thread / warp_size, 0);
     if (warp < multiplying_warps) {
       if constexpr (Rows * Columns == 128 * 256) take_registers<160>();
-      for_each_tile(context, tiles, [&, ring = Ring(), turn = 0](TilePlace tile) mutable {
+      for_each_tile<Cluster>(context, tiles, [&, ring = Ring(), turn = 0](TilePlace tile) mutable {
         multiply(memory, ring, tile, warp, thread % warp_size, turn++ % 2);
       });
     } else {
       if constexpr (Rows * Columns == 128 * 256) give_up_registers<96>();
       const int helper = thread - multiplying_warps * warp_size;
       if (warp < multiplying_warps + finishing_warps) {
-        for_each_tile(context, tiles, [&, turn = 0](TilePlace tile) mutable {
-          for (int row = helper; row < Rows; row += finishing_warps * warp_size)
-            epilogue.prefetch(row, tile);
-          memory.is_staged.wait(turn++ % 2);
-          epilogue.template run<finishing_warps>(context, helper, memory.staged, tile, sizes);
-          arrive_as_warp(context, memory.is_drained);
-        });
-      } else if (has_loaders || thread % warp_size == 0) {
-        feed(context, memory, maps, a, b, tiles, warp - multiplying_warps - finishing_warps,
-             thread % warp_size);
+        finish_tiles<Cluster, finishing_warps>(context, memory, epilogue, tiles, sizes, helper);
+      } else if (!MapsA || thread % warp_size == 0) {
+        feed(context, memory, maps, a, tiles, helper - finishing_warps * warp_size);
       }
     }
   }
@@ -140,79 +190,28 @@ class WgmmaGemm {
  private:
   using Ring = RingPosition<Stages>;
 
-  template <typename Tiles, typename Visit>
-  static FERRULE_FUNCTION void for_each_tile(Context context, Tiles tiles, Visit visit) {
-    const uint32 group = context.group_index().x;
-    const uint32 count = tiles.count();
-#pragma unroll 1
-    for (uint32 index = group / Cluster; index < count; index += context.grid_size().x / Cluster)
-      visit(tiles.place(index, group % Cluster));
-  }
-
-  static FERRULE_FUNCTION void arrive_as_warp(Context context, Mbarrier& barrier) {
-    context.warp_barrier();
-    if (context.thread_index().x % warp_size == 0) barrier.arrive();
-  }
-
-  /// Starts to copy a block of rows that are gathered, and aligned.
-  template <typename Source>
-  static FERRULE_FUNCTION void start_rows(A& block, Source a, TilePlace tile, int lane, int first,
-                                          int size) {
-    uint32 rows[Rows / 8];
-#pragma unroll
-    for (int i = 0; i < Rows / 8; ++i)
-      rows[i] = a.rows[tile.row + min(8 * i + lane / 4, tile.rows - 1)];
-#pragma unroll
-    for (int i = 0; i < Rows / 8 * 2; ++i) {
-      const int position = i % 2 * 32 + lane % 4 * 8;
-      const int line = i / 2 * 8 + lane / 4;
-      const T* const from =
-          a.data + rows[i / 2] * a.lead + first + (position < size ? position : 0);
-      start_copy(A::chunk_at(block.elements, line, position), from,
-                 position < size && line < tile.rows);
-    }
-  }
-
-  template <typename SourceA, typename SourceB, typename Tiles>
+  template <typename SourceA, typename Tiles>
   static FERRULE_FUNCTION void feed(Context context, Memory& memory, const TensorMaps& maps,
-                                    SourceA a, SourceB b, Tiles tiles, int warp, int lane) {
+                                    SourceA a, Tiles tiles, uint32 thread) {
     const int rank = context.group_index().x % Cluster;
     Ring ring;
-    RingPosition<loading_warps> turn;
-    for_each_tile(context, tiles, [&](TilePlace tile) {
+    for_each_tile<Cluster>(context, tiles, [&](TilePlace tile) {
+      RowGatherer<A, warpgroup_size> gatherer;
+      if constexpr (!MapsA) gatherer.find_rows(a, tile, thread);
 #pragma unroll 1
-      for (int done = 0; done < int(tile.depth);
-           done += wgmma_box, ring.advance(), turn.advance()) {
-        if (turn.stage != warp) continue;
+      for (int done = 0; done < int(tile.depth); done += wgmma_box, ring.advance()) {
         const int first = int(tile.first_depth) + done;
-        const int size = smaller<int>(wgmma_box, int(tile.depth) - done);
         Mbarrier& filled = memory.filled[ring.stage];
-        A& block_a = memory.a[ring.stage];
-        B& block_b = memory.b[ring.stage];
-        const auto start_copies = [&] {
-          memory.emptied[ring.stage].wait(ring.parity ^ 1);
-          if (lane == 0) {
-            filled.arrive_expecting(MapsA * sizeof(A) + MapsB * sizeof(B));
-            if (MapsA) block_a.template start_copy<1>(maps.a, 0, tile.a, tile.row, first, filled);
-            if (MapsB)
-              block_b.template start_copy<Cluster>(maps.b, rank, tile.b, tile.column, first,
-                                                   filled);
-          }
-          if constexpr (!MapsA) start_rows(block_a, a, tile, lane, first, size);
-        };
-        if constexpr (MapsB) {
-          start_copies();
-        } else {
-          BlockLoader<SourceB, BAlongDepth, Columns, wgmma_box, warp_size> loader;
-          loader.fetch(b, lane, tile.b, tile.column, tile.columns, first, size);
-          start_copies();
-          loader.template commit<B>(context, b, lane, block_b.elements);
+        A& block = memory.a[ring.stage];
+        memory.emptied[ring.stage].wait(ring.parity ^ 1);
+        if (thread == 0) {
+          filled.arrive_expecting(MapsA * sizeof(A) + sizeof(B));
+          if (MapsA) block.template start_copy<1>(maps.a, 0, tile.a, tile.row, first, filled);
+          memory.b[ring.stage].template start_copy<Cluster>(maps.b, rank, tile.b, tile.column,
+                                                            first, filled);
         }
-        if constexpr (has_loaders) {
-          if (!MapsA) asm volatile("cp.async.wait_all;" ::: "memory");
-          publish_to_tensor_cores();
-          arrive_as_warp(context, filled);
-        }
+        if constexpr (!MapsA)
+          gatherer.start(block, maps.a, a, tile, thread, first, int(tile.depth) - done, filled);
       }
     });
     // The threadgroup must outlast the others' arrivals at its barriers.
