@@ -80,7 +80,7 @@ struct WarpgroupTiles {
     for (int turn = 0; tile >= 0; turn ^= 1) {
       const uint32 active = pass.walk.active;
       const int next = pass.next(context);
-      asm volatile("cp.async.wait_all;" ::: "memory");
+      finish_own_copies();
       publish_to_tensor_cores();
       context.barrier();
       float scores[strips][keys / 8][4] = {};

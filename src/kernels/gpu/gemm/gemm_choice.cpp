@@ -110,7 +110,8 @@ class Chooser {
       consider({.engine = Engine::Library, .cycles = library_cycles()});
     if (!is_half(problem_.dtype) || rates_.mma == 0) {
       for (const Tile& tile : fma_tiles) consider_fma(tile);
-      if (problem_.dtype == Dtype::Float32 && generation_ == 90 && !problem_.has_groups) {
+      if (problem_.dtype == Dtype::Float32 && generation_ == 90 && !problem_.has_groups &&
+          problem_.operands[1].source != Source::Quantized) {
         for (const Bf16x6Form& form : bf16x6_forms) consider_bf16x6(form);
       }
       return best_;
