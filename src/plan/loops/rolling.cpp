@@ -62,6 +62,12 @@ bool could_spoil_held_arrays(const Tape& tape, const Repeat& repeat) {
                              [&](EntryId id) { return tape[id].is_held; });
 }
 
+/// Large turns that carry no state are better off as siblings, which share their loads.
+bool has_large_independent_turns(const Subgraph& loop, const Survey& survey) {
+  constexpr std::int64_t most_elements = 1 << 20;
+  return loop.device != cpu && loop.state_count == 0 && survey.size > most_elements;
+}
+
 bool gains(const Node& scan) {
   // Threads may outlive static destructors.
   static const auto& known = *new RecentCache<std::uint64_t, bool>(128);
@@ -102,8 +108,11 @@ class Rolling {
     const DeviceScope scope(device);
     const std::optional<RolledRepeat> rolled = roll_repeat(tape_, repeat, stacks_);
     const Node* scan = rolled ? rolled->scan : nullptr;
+    const auto is_quicker = [&] {
+      return !has_large_independent_turns(*scan->subgraph(), survey) && gains(*scan);
+    };
     if (scan == nullptr || scan->subgraph()->needs_host ||
-        !(rolled->reads_stacks || (!fuses_well && (is_vast || gains(*scan))))) {
+        !(rolled->reads_stacks || (!fuses_well && (is_vast || is_quicker())))) {
       repeat.declined_size = survey.size;
       return false;
     }

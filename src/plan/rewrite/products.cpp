@@ -170,12 +170,17 @@ std::optional<Array> unroll_matmul(const Match& match) {
 std::optional<Array> matmul_as_sums(const Match& match) {
   constexpr std::int64_t most_columns = 4;
   constexpr std::int64_t fewest_rows = 256;
+  constexpr std::int64_t longest_short_row = 128;
   constexpr std::int64_t fewest_elements = 1 << 20;
   const Node& product = match.root();
   const Array& a = product.inputs[0];
   const std::int64_t columns = product.shape.back();
   if (product.device == cpu || columns > most_columns || a.shape(-2) < fewest_rows ||
       a.size() < fewest_elements || a.size() / a.shape(-1) * columns != product.size)
+    return {};
+  const EntryId left = match.tape.inputs(match.id).front();
+  const bool is_computed = match.tape[left].kind == Kind::Map && has_one_reader(match.tape, left);
+  if (!is_computed && !(columns == 1 && a.shape(-1) <= longest_short_row && a.is_contiguous()))
     return {};
   const DeviceScope scope(product.device);
   const Dtype working = working_dtype(product.dtype);

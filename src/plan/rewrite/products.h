@@ -11,8 +11,8 @@ namespace ferrule::detail {
 std::optional<Array> sum_as_matmul(const Match& match);
 /// For a Matmul of so little depth that Maps, which fuse, do it as fast.
 std::optional<Array> unroll_matmul(const Match& match);
-/// For a Matmul of a large Map with a few columns. Sums of products fuse with that Map, so on a GPU
-/// it is not stored.
+/// For a Matmul of a large matrix with a few columns, on a GPU. Sums of products fuse with a Map
+/// that makes that matrix, and suit short rows better than a GEMV does.
 std::optional<Array> matmul_as_sums(const Match& match);
 /// For an Add at the end of a chain of shallow matmuls, as a weight's gradient over a loop is.
 std::optional<Array> join_matmuls(const Match& match);

@@ -177,7 +177,7 @@ std::span<const Rule> rewrite_rules() {
        op(MapOp::Add, {only(op(MapOp::Add)), only(op(MapOp::Cast, {view_of(op(Kind::Matmul))}))}),
        join_matmuls},
       {"unroll a matmul", Fusing, op(Kind::Matmul), unroll_matmul},
-      {"matmul as sums", Fusing, op(Kind::Matmul, {only(op(Kind::Map))}), matmul_as_sums},
+      {"matmul as sums", Fusing, op(Kind::Matmul), matmul_as_sums},
       {"leave a join in its files", Spilling, op(Kind::Concatenate, {stored()}), leave_in_files},
       {"leave a copy in its file", Spilling, op(MapOp::Cast, {stored()}), leave_in_files},
       {"multiply in bands", Spilling, op(Kind::Matmul, {any(), stored()}), multiply_in_bands},

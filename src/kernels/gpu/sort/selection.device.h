@@ -242,9 +242,9 @@ struct RowPart {
     }
   }
 
-  /// For a few places at one end of a whole row, in two passes. Each thread finds its element that
-  /// is nearest to that end. The wanted elements are no farther than so many of those, and few
-  /// others are. False, with nothing written, if too many are.
+  /// For a few places at one end of a whole row, in two passes. Each team of threads finds its
+  /// element that is nearest to that end. The wanted elements are no farther than so many of those,
+  /// and few others are. False, with nothing written, if too many are.
   FERRULE_FUNCTION bool write_few(FERRULE_DEVICE uint32* out,
                                   FERRULE_CONSTANT SelectionSizes& sizes) const {
     constexpr int room = SelectionMemory<Key>::warps * most_sorted_by_warp;
@@ -259,11 +259,16 @@ struct RowPart {
         if (index_in(tile, i) < end) nearest = smaller<Key>(nearest, keys.lanes[i] ^ flip);
       }
     }
-    memory->chosen[member()] = {nearest, Key(member())};
+    // Fewer of them are quicker to rank.
+    int team = 1;
+    for (; team < 8 && 4 * team * count <= selection_threads; team *= 2)
+      nearest = smaller<Key>(nearest, context.shuffle_xor(nearest, team));
+    if (member() % team == 0) memory->chosen[member() / team] = {nearest, Key(member())};
     if (member() == 0) memory->counts[0] = 0;
     context.barrier();
-    if (place_among(&memory->chosen[0], selection_threads, member()) == count - 1)
-      memory->found.prefix = nearest;
+    const int teams = selection_threads / team;
+    if (member() < teams && place_among(&memory->chosen[0], teams, member()) == count - 1)
+      memory->found.prefix = memory->chosen[member()].key;
     context.barrier();
     const Key farthest = memory->found.prefix;
     for (int64 tile = begin; tile < end; tile += selection_tile) {
