@@ -30,6 +30,8 @@ EXTRAS ?= llm,examples,dev$(addprefix $(comma),$(shell scripts/cuda-extra.sh))
 
 # Or ccache would pass over files that use a precompiled header.
 export CCACHE_SLOPPINESS ?= pch_defines,time_macros
+# Or it would hash that header, of 100 MB, again for each file.
+export CCACHE_INODECACHE ?= true
 
 comma := ,
 VENV := $(CURDIR)/.venv
