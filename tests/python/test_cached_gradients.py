@@ -41,6 +41,7 @@ def test_graphs_that_differ_only_in_an_offset_or_an_edge_are_told_apart():
             np.testing.assert_allclose(mx.grad(function)(mx.array(x)), want, 1e-5, 1e-6)
 
 
+@pytest.mark.heavy
 def test_a_long_graph_with_several_gradients():
     def loss(w, b, unused):
         h = mx.ones((2, 4))

@@ -227,6 +227,7 @@ def test_an_optimizer_follows_its_rate_and_its_settings():
         np.testing.assert_allclose(model.layers[4].weight, expected, 1e-4, 1e-7)
 
 
+@pytest.mark.heavy
 def test_an_expected_graph_may_be_joined_or_held_otherwise():
     a, b = evaluated(normal(0, 4, 4)), evaluated(normal(1, 4, 4))
     x, y = normal(0, 4, 4), normal(1, 4, 4)
@@ -259,6 +260,7 @@ def test_an_expected_graph_may_be_joined_or_held_otherwise():
         np.testing.assert_allclose(other(), expected, 1e-5, 1e-5)
 
 
+@pytest.mark.heavy
 def test_sizes_that_change_under_a_formula_still_get_an_executable():
     w = evaluated(normal(0, 8, 8))
 

@@ -38,11 +38,12 @@ struct Family {
     return !variants.empty();
   }
 
-  /// Making one costs about as much as an eval's other work, so each try waits longer.
+  /// Making one costs about as much as an eval's other work, so each try waits longer, and far
+  /// longer once there have been as many as are kept.
   bool wants_another() {
-    if (misses++ <= std::clamp(tries * tries / 8, tries, longest_delay)) return false;
+    if (misses++ <= delay) return false;
     misses = 1;
-    tries = std::min(tries + 1, longest_delay);
+    delay = std::min(delay < int{most_variants} ? delay + 1 : 2 * delay, longest_delay);
     return true;
   }
 
@@ -51,7 +52,7 @@ struct Family {
   std::vector<std::unique_ptr<Executable>> variants = {};  ///< The latest to run is last.
   std::optional<Skeleton> skeleton = {};
   int misses = 0;
-  int tries = 0;
+  int delay = 0;
   bool has_failed_audit = false;
   bool is_idle = false;  ///< Since the last `clear_cache`.
 };
@@ -242,7 +243,7 @@ bool ExecutableLookup::run(Commit mode) {
   is_audit_ =
       !family->variants.empty() && family->key == key_ && family->variants.back()->awaits_audit();
   if (is_audit_) return false;
-  has_missed_before_ = family->tries != 0;
+  has_missed_before_ = family->delay != 0;
   if (!family->wants_another()) return false;
   origins_.emplace(tape_);
   if (!targets_.empty()) {
