@@ -11,6 +11,8 @@ namespace ferrule::detail {
 namespace {
 
 constexpr std::size_t seeds_tried = 3;
+/// A larger region is dear to weigh, and each of its chunks would fetch most of a model.
+constexpr std::size_t most_members_with_spilling = 2000;
 constexpr StepId anywhere = INT32_MAX;
 constexpr Region::Reach reaches[] = {
     {2.5, true, 3},        {2.5, true, 8},       {5, true, 24},         {1.3, true, anywhere},
@@ -130,6 +132,7 @@ class RegionSearch {
     if (!split || round_.attempt.effort_left <= 0) return;
     Region region(round_, seed, std::move(*split), reach, step_);
     round_.attempt.effort_left -= std::ssize(region.members()) + round_.tape.size() / 64;
+    if (round_.tape.spills() && region.members().size() > most_members_with_spilling) return;
     if (region.passes().empty() || !seen_.insert(region.fingerprint()).second) return;
     for (const Region::Pass& pass : region.passes())
       round_.attempt.effort_left -= std::ssize(pass.members);
@@ -207,6 +210,9 @@ Remedy apply_remedies(Round& round, Tactic tactic) {
   const Bytes peak = round.needs[round.hungriest()];
   const Bytes reached = decided.shortages.empty() ? aim : decided.shortages.front().need;
   const bool gains = peak - reached > (peak - round.limit) / 8;
+  // Beside all that waits, what chunks gain for one step would look too small.
+  if (round.tape.spills() && gains && !round.attempt.has_clones && rematerialize(round, decided))
+    return Remedy::Partial;
   const bool is_tidy = tactic == Tactic::Tidy && gains && !round.attempt.has_clones;
   const double weight = tactic == Tactic::Tidy ? cost_of_being_short : 10 * cost_of_being_short;
   return relieve_shortages(round, shortages, is_tidy ? Demand::Tidy : Demand::None, weight) ||
