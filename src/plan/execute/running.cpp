@@ -181,7 +181,12 @@ class Runner final : public Stager {
     if (offloader_) offloader_->note_launches(first_, end_);
     if (repetition_ != nullptr) return repetition_->release(end_);
     for (StepId step = first_; step < end_; ++step) {
-      for (const EntryId entry : plan_.steps[step].releases) own_tape_.release(entry);
+      for (const EntryId entry : plan_.steps[step].releases) {
+        // Its Custom would keep it for as long as any other result is needed.
+        if (tape_[entry].kind == Kind::Result && !tape_[entry].is_held)
+          tape_.node(entry).storage.reset();
+        own_tape_.release(entry);
+      }
     }
   }
 

@@ -18,6 +18,9 @@ namespace {
 using Member = Region::Member;
 using MemberId = Region::MemberId;
 
+/// Or the planner would merge the chunks that read it, or fuse them into one kernel.
+Array apart(const Array& a) { return a.size() > 1 ? make_mark(a, Mark::Barrier) : a; }
+
 class PassBuilder {
  public:
   PassBuilder(Round& round, const Region& region, std::int64_t length)
@@ -117,11 +120,11 @@ class PassBuilder {
     const Member& member = members_[id];
     const EntryId input = tape_.inputs(member.id)[index];
     const Cut cut = member.split.inputs[index];
-    if (!cut) return whole(input);
+    if (!cut) return apart(whole(input));
     const Range range = input_range(tape_, member.id, member.split, ranges_[id], index);
     if (range.is_empty()) return Array(nullptr);
     const MemberId source = region_.source_of(member, index, pass_);
-    return source == Region::outside ? part_of_whole(input, cut, range)
+    return source == Region::outside ? apart(part_of_whole(input, cut, range))
                                      : within_chunk(source, range);
   }
 

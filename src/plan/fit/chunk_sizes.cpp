@@ -215,7 +215,8 @@ class Estimate {
       const std::optional<Turn> turn = middle_turn(pass, length);
       if (!turn) return std::nullopt;
       const Bytes allowed = allowance(pass, ceil_div(region_.units(), length));
-      most = std::max(most, static_cast<double>(turn->size) / static_cast<double>(allowed));
+      most = std::max(most, static_cast<double>(turn->size * round_.attempt.caution) /
+                                static_cast<double>(allowed));
     }
     return most;
   }

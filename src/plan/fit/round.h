@@ -37,6 +37,7 @@ bool may_stay_away(const Tape& tape, EntryId id, std::size_t room);
 /// What the rounds of one attempt hand on.
 struct Attempt {
   bool may_roll = true;
+  Bytes caution = 1;        ///< Chunks take so many times less than is spare.
   bool has_clones = false;  ///< Whether any has rematerialized.
   /// By how much that has missed the limit so far.
   Bytes overshoot = 0;

@@ -193,8 +193,10 @@ bool Search::attempt(std::size_t room, Thrift thrift, Finding& best) const {
 
   const std::int64_t effort =
       effort_for_an_attempt + plans_for_an_attempt * effort_for_an_entry * tape.size();
-  // No later round can see into a loop, so the second attempt makes none.
+  // No later round can see into a loop, so the second attempt makes none. It also doubts the
+  // estimates, as chunks of chunks are a poor cure for a wrong one.
   Attempt state{.may_roll = thrift.tactic == Tactic::Tidy && !tape.spills() && !is_checking(),
+                .caution = thrift.tactic == Tactic::Tidy ? 1 : 3,
                 .nodes_left = most_added_nodes,
                 .effort_left = effort};
   InterruptionPoll poll;
@@ -225,7 +227,7 @@ bool Search::attempt(std::size_t room, Thrift thrift, Finding& best) const {
         progress.has_stalled(memory) || state.effort_left <= 0)
       break;
     if (remedy == Remedy::Complete && !tape.spills())
-      state.overshoot += static_cast<Bytes>(std::min(memory.need - memory.limit, room / 16));
+      state.overshoot += static_cast<Bytes>(std::min(memory.need - memory.limit, room / 4));
     if (state.nodes_left != most_added_nodes)  // Each node that it adds must be planned.
       state.nodes_left =
           std::min<std::size_t>(state.nodes_left, state.effort_left / effort_for_an_entry);
