@@ -95,6 +95,17 @@ def test_the_same_eval_succeeds_once_the_limit_is_raised(device, larger):
     assert token.item() == larger[1][0]
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("options", [{"bits": 4}, {"dtype": mx.bfloat16}], ids=["bits", "dtype"])
+def test_a_dry_run_foresees_a_model_that_is_converted_a_tensor_at_a_time(device, larger, options):
+    before = start_measuring()
+    needs = llm.predict_needs(larger[0], len(PROMPT), **options)
+    model = llm.load_model(larger[0], mapped=True, **options)
+    mx.eval(llm.process_prompt(model, PROMPT, model.new_cache(len(PROMPT))))
+    assert memory.peak_memory() - before == pytest.approx(needs.prediction.peak - before, rel=0.03)
+    assert memory.peak_memory() - before < model.nbytes + 8_000_000
+
+
 def test_a_model_gives_all_its_memory_back(device, larger):
     before = start_measuring()
     tokens = llm.generate(llm.load_model(larger[0]), PROMPT, 16)

@@ -8,6 +8,7 @@
 #include "ferrule/ops.h"
 #include "ops/control/bodies.h"
 #include "ops/remaking.h"
+#include "plan/fit/clones.h"
 #include "plan/fit/region.h"
 #include "plan/fit/totals.h"
 #include "runtime/device_scope.h"
@@ -162,6 +163,11 @@ class PassBuilder {
     const bool has_carry = member.split.carry != Carry::None;
     Arrays carry = has_carry ? carries_[{id, chunk}] : Arrays();
     chunks_[id] = compute_chunk(tape_, member.id, member.split, ranges_[id], inputs, carry);
+    if (kind == Kind::Input) {
+      const Node& node = tape_.node(member.id);
+      round_.attempt.draft->note_part(chunks_[id].front(), node,
+                                      ranges_[id].window_in(node.shape, member.split.cut.axis));
+    }
     if (!has_carry) return;
     // The first pass's are kept for the others.
     const auto next = std::pair(id, chunk + (member.split.carry == Carry::Forward ? 1 : -1));

@@ -147,6 +147,8 @@ Draft::Draft(const Tape& source, const Plan& plan, const Premises& premises,
     if (reloads && entry.kind == Kind::Input && node.size_bytes() > most_held_bytes &&
         is_in_file(node) && node.is_dense() && node.has_aligned_storage) {
       for_readers[id] = load_window(entry.array, whole_window(node.shape));
+      const Node& part = *for_readers[id].node();
+      parts_.insert({{&part, part.serial}, {id, whole_window(node.shape)}});
       continue;
     }
     const EntryId original = plan.original_of[id];
@@ -166,6 +168,22 @@ Draft::Draft(const Tape& source, const Plan& plan, const Premises& premises,
 
 void Draft::order(Tape& tape) {
   tape.rerecord(std::exchange(order_, {}), std::exchange(anchors_, {}));
+}
+
+void Draft::note_part(const Array& part, const Node& whole, Window window) {
+  EntryId origin = origin_of(whole);
+  if (const Part* outer = part_at(whole)) {
+    origin = outer->whole;
+    for (std::size_t axis = 0; axis < window.starts.size(); ++axis)
+      window.starts[axis] += outer->window.starts[axis];
+  }
+  if (origin != no_entry)
+    parts_.insert({{part.node(), part.node()->serial}, {origin, std::move(window)}});
+}
+
+const Draft::Part* Draft::part_at(const Node& node) const {
+  const auto found = parts_.find({&node, node.serial});
+  return found != parts_.end() ? &found->second : nullptr;
 }
 
 EntryId Draft::origin_of(const Node& node) const {

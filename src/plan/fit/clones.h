@@ -1,8 +1,10 @@
 // A copy of what an eval would compute, which may be rewritten while the graph stays as it is.
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
+#include "graph/nodes.h"
 #include "plan/fit/dry_run.h"
 
 namespace ferrule::detail {
@@ -42,6 +44,16 @@ class Draft {
   /// The entry of the source whose node can take this one's place, if any.
   [[nodiscard]] EntryId origin_of(const Node& node) const;
 
+  /// A window of an input of the source, which is read by itself.
+  struct Part {
+    EntryId whole;
+    Window window;
+  };
+  /// `whole` is of this draft.
+  void note_part(const Array& part, const Node& whole, Window window);
+  /// Null unless it was noted.
+  [[nodiscard]] const Part* part_at(const Node& node) const;
+
  private:
   struct Origin {
     std::uint32_t serial;  ///< The node may be gone, and another have its address.
@@ -54,6 +66,7 @@ class Draft {
   Arrays held_;
   Arrays targets_;
   std::unordered_map<const Node*, Origin> origins_;
+  std::map<std::pair<const Node*, std::uint32_t>, Part> parts_;  ///< By address and serial.
 };
 
 }  // namespace ferrule::detail

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/file_parts.h"
 #include "plan/fit/round.h"
 
 namespace ferrule::detail {
@@ -30,6 +31,10 @@ FittedGraph::FittedGraph(const Tape& tape, const Draft& draft, const Tape& sourc
                                    .offset = node.layout.offset,
                                    .is_replaced = node.is_replaced,
                                    .is_anchor = tape[id].is_anchor};
+    if (const Draft::Part* part = draft.part_at(node)) {
+      entry.part = std::make_shared<const Draft::Part>(*part);
+      continue;
+    }
     if (entry.origin == no_entry) {
       entry.model = clone_node(tape.node(id), {});
       if (tape[id].kind != Kind::Input || node.size == 0) continue;
@@ -60,6 +65,7 @@ bool FittedGraph::suits(const Tape& tape) const {
 }
 
 Array FittedGraph::node_for(const Entry& entry, const Tape& tape, const Arrays& nodes) const {
+  if (entry.part) return load_window(tape[entry.part->whole].array, entry.part->window);
   SmallVector<Array, 3> inputs;
   for (const EntryId input : entry.inputs) inputs.push_back(nodes[input]);
   if (entry.origin != no_entry) {
@@ -87,7 +93,7 @@ void FittedGraph::apply_to(Tape& tape) const {
   Arrays anchors;
   nodes.reserve(entries_.size());
   for (const Entry& entry : entries_) {
-    const bool is_result = entry.origin == no_entry && entry.model.node() == nullptr;
+    const bool is_result = entry.origin == no_entry && entry.model.node() == nullptr && !entry.part;
     nodes.push_back(is_result ? Array(nullptr) : node_for(entry, tape, nodes));
     if (entry.is_anchor) anchors.push_back(nodes.back());
   }

@@ -13,7 +13,7 @@ class FittedGraph {
   FittedGraph(const Tape& tape, const Draft& draft, const Tape& source, bool has_read_scalars);
 
   [[nodiscard]] std::size_t size() const { return entries_.size(); }
-  /// Whether it has arrays of its own, such as the chunks of a file, and so serves no other tape.
+  /// Whether it has arrays of its own, such as a rule has made, and so serves no other tape.
   [[nodiscard]] bool has_data() const { return has_data_; }
   /// For a tape that differs from the source only in its leaves: whether it may differ in those.
   [[nodiscard]] bool suits(const Tape& tape) const;
@@ -24,6 +24,7 @@ class FittedGraph {
   struct Entry {
     EntryId origin = no_entry;
     Array model{nullptr};  ///< With no inputs. Only for one that has no origin.
+    std::shared_ptr<const Draft::Part> part = {};  ///< In its place.
     SmallVector<EntryId, 3> inputs = {};
     std::int64_t offset = 0;
     bool is_replaced = false;

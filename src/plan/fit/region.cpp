@@ -285,7 +285,9 @@ void Region::make_passes() {
   const auto passing_bytes = [&](MemberId member) {
     const Member& exit = members_[member];
     // Gradients are worth more room, as another pass would do all the work again.
-    return is_kept(exit.id) ? 0 : size_of_entry(exit.id) * (exit.split.cut ? 3 : 2) / 2;
+    return is_kept(exit.id) && !tape_.spills()
+               ? 0
+               : size_of_entry(exit.id) * (exit.split.cut ? 3 : 2) / 2;
   };
   std::map<int, std::vector<MemberId>> phases;
   for (const auto& [id, node] : nodes_) {

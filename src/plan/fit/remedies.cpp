@@ -55,7 +55,7 @@ class RegionSearch {
   bool relieve(StepId step) {
     step_ = step;
     excess_ = excess_of(round_.needs, round_.limit);
-    if (excess_ == 0) return false;
+    if (excess_ == 0 || !round_.attempt.may_chunk) return false;
     peak_ = std::ranges::max(round_.needs);
     best_.reset();
     seen_.clear();

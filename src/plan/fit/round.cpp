@@ -17,10 +17,12 @@ bool has_effects(const Tape& tape, EntryId id) {
 bool may_stay_away(const Tape& tape, EntryId id, std::size_t room) {
   const Node& node = tape.node(id);
   if (tape[id].kind != Kind::Input || node.size_bytes() <= room / 8) return false;
-  // A batch on the host, or a weight that was spilled, is better fetched whole, as the graph can
-  // then be remembered.
-  return node.size_bytes() > room / 2 ? can_be_read_in_parts(node)
-                                      : !tape.spills() && is_in_file(node);
+  // One that is in memory may not be by the time that it is read.
+  if (tape.spills() && node.storage->is_on(memory_of(Device::get(node.device))))
+    return node.contiguous && !node.storage->index_check && !node.storage->is_pinned();
+  // A batch on the host is better fetched whole, as its eval can then have an executable.
+  return tape.spills() || node.size_bytes() > room / 2 ? can_be_read_in_parts(node)
+                                                       : is_in_file(node);
 }
 
 Round::Round(const Tape& its_tape, const Plan& its_plan, const Forecast::Memory& memory,

@@ -10,6 +10,8 @@
 
 namespace ferrule::detail {
 
+class Draft;
+
 /// Signed, as estimates add and take away.
 using Bytes = std::int64_t;
 
@@ -36,6 +38,8 @@ bool may_stay_away(const Tape& tape, EntryId id, std::size_t room);
 
 /// What the rounds of one attempt hand on.
 struct Attempt {
+  Draft* draft;
+  bool may_chunk = true;
   bool may_roll = true;
   Bytes caution = 1;        ///< Chunks take so many times less than is spare.
   bool has_clones = false;  ///< Whether any has rematerialized.

@@ -45,10 +45,10 @@ Words words_of(const Tape& tape, const Premises& premises, const Forecast::Memor
     const auto originals = premises.originals.find(node.storage.get());
     const long owners =
         node.storage.use_count() - (originals != premises.originals.end() ? originals->second : 0);
-    const bool is_away =
-        tape.spills() ? may_stay_away(tape, id, memory.room()) : !node.storage->is_on(memory.id);
-    words.insert(words.end(), {static_cast<std::int64_t>(node.storage->size_bytes()),
-                               tape[id].is_held || owners > 1, is_away});
+    const bool is_away = !tape.spills() && !node.storage->is_on(memory.id);
+    words.insert(words.end(),
+                 {static_cast<std::int64_t>(node.storage->size_bytes()),
+                  tape[id].is_held || owners > 1, is_away, may_stay_away(tape, id, memory.room())});
   }
   return words;
 }
@@ -195,7 +195,8 @@ bool Search::attempt(std::size_t room, Thrift thrift, Finding& best) const {
       effort_for_an_attempt + plans_for_an_attempt * effort_for_an_entry * tape.size();
   // No later round can see into a loop, so the second attempt makes none. It also doubts the
   // estimates, as chunks of chunks are a poor cure for a wrong one.
-  Attempt state{.may_roll = thrift.tactic == Tactic::Tidy && !tape.spills() && !is_checking(),
+  Attempt state{.draft = &draft,
+                .may_roll = thrift.tactic == Tactic::Tidy && !tape.spills() && !is_checking(),
                 .caution = thrift.tactic == Tactic::Tidy ? 1 : 3,
                 .nodes_left = most_added_nodes,
                 .effort_left = effort};
@@ -231,6 +232,8 @@ bool Search::attempt(std::size_t room, Thrift thrift, Finding& best) const {
     if (state.nodes_left != most_added_nodes)  // Each node that it adds must be planned.
       state.nodes_left =
           std::min<std::size_t>(state.nodes_left, state.effort_left / effort_for_an_entry);
+    // Once each step fits, more chunks would only be spilled more often.
+    state.may_chunk = !(runs && state.nodes_left != most_added_nodes);
     Round round(tape, *plan, memory, state);
     remedy = apply_remedies(round, thrift.tactic);
     state = round.attempt;

@@ -218,7 +218,7 @@ bool find_input_axes(const Tape& tape, EntryId id, int axis, Axes& axes) {
     return !is_blocked;
   };
   switch (tape[id].kind) {
-    case Kind::Input: return can_be_read_in_parts(node) && has_long_runs(node, axis);
+    case Kind::Input: return node.contiguous && has_long_runs(node, axis);
     case Kind::Iota:
     case Kind::Constant:
     case Kind::Map:

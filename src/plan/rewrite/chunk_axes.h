@@ -48,7 +48,7 @@ struct Range {
   std::int64_t end = 0;
 };
 
-/// An array that is in a file, or on another device, has no inputs, and is read a chunk at a time.
+/// An array that is evaluated has no inputs. Each chunk is read from its file, or wherever it is.
 std::optional<ChunkAxes> chunk_along(const Tape& tape, EntryId id, Cut cut);
 /// The same, if any indices of the result need just the like indices of that axis of each input.
 std::optional<ChunkAxes> plain_chunk_along(const Tape& tape, EntryId id, int axis);

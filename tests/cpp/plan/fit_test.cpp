@@ -55,16 +55,16 @@ TEST_CASE_FIXTURE(Graphs, "a large value is chunked, the finer the lower the lim
 
 TEST_CASE_FIXTURE(Graphs, "values that wait for a later use are rematerialized") {
   constexpr int depth = 32;
-  // Scans along both axes in turn leave no axis to chunk. Each value takes 4 MiB.
+  // A square needs all of its matrix, which leaves no axis to chunk. Each value takes 4 MiB.
   Arrays forward{input({1024, 1024})};
-  for (int i = 0; i < depth; ++i) forward.push_back(cumsum(forward.back(), {i % 2}));
+  for (int i = 0; i < depth; ++i) forward.push_back(matmul(forward.back(), forward.back()));
   Arrays targets{forward.back()};
   for (; !forward.empty(); forward.pop_back())
     targets[0] = cummax(targets[0] * forward.back(), {static_cast<int>(forward.size() % 2)});
   const Fitted result = fitted(targets, 80 * mebibyte);
   CHECK(result.added_bytes <= 80 * mebibyte);
-  CHECK(count_of("cumsum", result.steps) > depth);
-  CHECK(count_of("cummax", result.steps) == depth + 1);
+  CHECK(count_of("matmul", result.steps) > depth);
+  CHECK(count_of("matmul", result.steps) < 2 * depth);
 }
 
 TEST_CASE_FIXTURE(Graphs, "nothing is rewritten for a result that is itself too large") {
