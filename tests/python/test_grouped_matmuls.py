@@ -6,7 +6,7 @@ import pytest
 import ferrule.core as mx
 from arrays import assert_matches, name_of, sample
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.heavy]
 
 DTYPES = pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=name_of)
 

@@ -112,6 +112,11 @@ def _picked_product(x: mx.array, w: mx.array) -> mx.array:
     return mx.gather_mm(x, w.swapaxes(1, 2), rhs_indices=mx.array([2, 0]))
 
 
+def _masked_products(a: mx.array, b: mx.array) -> mx.array:
+    segments = mx.segmented_mm(a, b, mx.array([[3, 40], [40, 70]]))
+    return segments + mx.block_masked_mm(a, b, 32, mask_lhs=mx.array([[True, False, True]]))
+
+
 def _inverse(x: mx.array) -> mx.array:
     return mx.linalg.inv(x + 3 * x.shape[-1] * mx.eye(x.shape[-1])[::-1])
 
@@ -175,6 +180,7 @@ CASES = [
     Case("4-bit product", lambda x, w: _quantized_product(x, w, 4), [(1, 192), (9, 192)]),
     Case("3-bit product", lambda x, w: _quantized_product(x, w, 3), [(5, 192), (9, 192)]),
     Case("picked product", _picked_product, [(2, 1, 45), (3, 9, 45)]),
+    Case("masked products", _masked_products, [(9, 70), (70, 40)]),
     Case("loop", _loop, [(5, 3, 40), (40, 40)]),
     Case("recurrence", _delta_rule, [(1, 66, 1, 16), (1, 66, 2, 8)]),
     Case(

@@ -5,6 +5,7 @@
 
 #include "gpu/needs.h"
 #include "gpu/programs.h"
+#include "kernels/gpu/cuda/flash_attention.h"
 #include "kernels/gpu/cuda/gemm/wgmma_gemm.h"
 #include "kernels/gpu/elementwise/fused_kernel.h"
 #include "kernels/gpu/gemm/gemm_aids.h"
@@ -52,7 +53,8 @@ TEST_CASE("gpu: GEMMs with epilogues and quantized weights compile" * needs_nvrt
   const FusedOperand operands[] = {{{}, {size, 1}}, {data, {1, 0}}};
   const MatmulFusion fusion{{&kernel, 0, {size, size}, operands}, Reduced::EachRow};
 
-  GemmLaunch plain({dtype, {}, size, size, size, {data, size, 1, {}}, {data, size, 1, {}}, data});
+  GemmLaunch plain(
+      MatmulLaunch{dtype, {}, size, size, size, {data, size, 1, {}}, {data, size, 1, {}}, data});
   check_gemm(plain, fusion, 90, Engine::Wgmma);
   plain.a.row_stride += 1;
   check_gemm(plain, fusion, 80, Engine::Mma);
@@ -71,6 +73,13 @@ TEST_CASE("gpu: GEMMs with epilogues and quantized weights compile" * needs_nvrt
   check_gemm(GemmLaunch(weights), {}, 80, Engine::Mma);
   check_compiles(define_padding(4), 90);
   check_compiles(define_grouping(), 80);
+}
+
+TEST_CASE("gpu: attention by wgmma compiles" * needs_nvrtc()) {
+  const AttentionForm every_step{Dtype::BFloat16, 0x54321, true, 0, true};
+  const FlashTiling tiling{
+      .key_features = 16, .value_features = 64, .tile = 32, .is_warpgroup = true};
+  check_compiles(define_flash_attention(every_step, tiling, FlashPass::Forward), 90);
 }
 
 }  // namespace

@@ -316,6 +316,8 @@ class Chooser {
   void consider_quantized_wgmma(Tile tile, double padding) {
     const GemmOperand& b = problem_.operands[1];
 
+    // Groups vary in size, so they do better with the tallest tile.
+    if (problem_.has_groups && tile.rows == 192) return;
     // The instruction is only as wide as the rows that a tile has.
     const std::int64_t filled = ceil_div(problem_.m, ceil_div(problem_.m, tile.rows));
     const auto rows =

@@ -2,8 +2,8 @@
 //
 // It computes the transposed product, so that the weights are the operand which wgmma takes from
 // registers. They pass through shared memory only as codes, and each is made a float once for a
-// tile. The rows of x are the instruction's columns, so a
-// tile with few of them takes a narrower one. The rest is as in wgmma_gemm.h.
+// tile. The rows of x are the instruction's columns, so a tile with few of them takes a narrower
+// one. The rest is as in wgmma_gemm.h.
 #pragma once
 
 #include "ferrule/gpu/code_blocks.h"
