@@ -1,7 +1,6 @@
 #include "kernels/cpu/elementwise/interpreter.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <optional>
 #include <variant>
@@ -11,6 +10,7 @@
 #include "kernels/cpu/elementwise/assembly/assembled_strip.h"
 #include "kernels/cpu/elementwise/reducer.h"
 #include "kernels/cpu/elementwise/registers.h"
+#include "kernels/cpu/elementwise/step_table.h"
 #include "kernels/cpu/elementwise/strip.h"
 #include "kernels/cpu/elementwise/tile_prefetcher.h"
 #include "kernels/cpu/support.h"
@@ -242,14 +242,6 @@ class Interpreter {
     return {cursor_.size().columns * stride, tiling_.group_length * stride, stride};
   }
 
-  /// Whether an operand shares its memory with one of a set of others.
-  [[nodiscard]] bool overlaps(int slot, std::uint32_t others) const {
-    for (; others != 0; others &= others - 1) {
-      if (job_.operands[std::countr_zero(others)].data == job_.operands[slot].data) return true;
-    }
-    return false;
-  }
-
   /// Has the strips prefetch an operand's next tile, if that lies close together. One that is not
   /// dense may be prefetched for nothing, which a small launch would notice.
   void prefetch_after(int slot, const std::byte* tile, TileStrides strides, std::int64_t bytes) {
@@ -271,7 +263,7 @@ class Interpreter {
     const TileStrides strides = cursor_.strides_of(step.slot, step.level);
     // A value that is read during the stores must not lie where one of them writes.
     const bool exposed = step.level == Level::Row || step.destination >= 0;
-    const bool may_stay = !exposed || !overlaps(step.slot, job_.program->outputs);
+    const bool may_stay = !exposed || !job_.overlaps(step.slot, job_.program->outputs);
     if (cursor_.is_grouped(step.slot)) {
       const GroupStrides groups = cursor_.group_strides_of(step.slot);
       if (may_stay && cursor_.has_plane_of_groups() &&
@@ -321,82 +313,21 @@ class Interpreter {
     });
   }
 
-  using IndexTiles = std::array<IndexTile, max_program_indices>;
-
-  TableTile table_of(const Step& step, IndexTiles& tiles) {
-    const std::vector<Indexing::Index>& indices =
-        job_.program->operands[step.slot].indexing.indices;
-    std::int64_t later_rows = step.level == Level::Element && tiling_.row_axis >= 0
-                                  ? job_.shape[tiling_.row_axis] -
-                                        cursor_.position(tiling_.row_axis) - cursor_.size().rows
-                                  : 0;
-    const std::int16_t* arg = &step.args[step.action == Action::Scatter ? 1 : 0];
-    for (std::size_t i = 0; i < indices.size(); ++i) {
-      const Indexing::Index& index = indices[i];
-      IndexTile& tile = tiles[i];
-      tile = {nullptr, {}, index.dtype, job_.indexed_axis(step.slot, i)};
-      if (index.slot >= 0) {
-        tile.data = cursor_.address_of(index.slot, job_.program->operands[index.slot].size);
-        tile.strides = cursor_.strides_of(index.slot, step.level);
-        if (overlaps(index.slot, job_.program->outputs)) later_rows = 0;
-        if (step.level == Level::Element && !tiling_.indexes_by_groups)
-          prefetch_after(index.slot, tile.data, tile.strides,
-                         job_.program->operands[index.slot].size);
-        continue;
-      }
-      later_rows = 0;
-      const auto [data, stride] = registers_[*arg].source;
-      tile.data = data;
-      if (step.level == Level::Row) {
-        tile.strides = {0, stride};
-      } else if (!registers_.is_element(*arg)) {
-        tile.strides = cursor_.spread_strides(stride);
-      } else {
-        const bool varies = (index.sources & tiling_.vary_by_column) != 0 ||
-                            (index.uses_rows && !tiling_.reduces_columns());
-        tile.strides = {cursor_.size().columns * stride, varies ? stride : 0};
-      }
-      ++arg;
-    }
-    const BoundOperand& operand = job_.operands[step.slot];
-    return {operand.data,
-            cursor_.offset_of(step.slot),
-            cursor_.strides_of(step.slot, step.level),
-            step.size,
-            std::span(tiles).first(indices.size()),
-            operand.faults,
-            later_rows};
-  }
-
-  /// Calls `visit(table, size, first)` for the tile, or for the groups of each of its rows, which
-  /// start so many elements into a register.
-  template <typename Visit>
-  void for_each_plane(const Step& step, TableTile table, IndexTiles& tiles, const Visit& visit) {
-    const TileSize size = cursor_.size_at(step.level);
-    if (!tiling_.indexes_by_groups) return visit(table, size, 0);
-    const std::vector<Indexing::Index>& indices =
-        job_.program->operands[step.slot].indexing.indices;
-    std::array<std::int64_t, max_program_indices> row_bytes{};
-    for (std::size_t i = 0; i < indices.size(); ++i) {
-      std::int64_t& stride = tiles[i].strides.row;
-      row_bytes[i] = stride * static_cast<std::int64_t>(size_of(tiles[i].dtype));
-      stride = indices[i].slot >= 0 ? cursor_.group_strides_of(indices[i].slot).group
-               : stride != 0        ? tiling_.group_length
-                                    : 0;
-    }
-    const GroupStrides strides = cursor_.group_strides_of(step.slot);
-    table.strides.row = strides.group;
-    table.later_rows = 0;
-    for (std::int64_t row = 0; row < size.rows; ++row, table.offset += strides.row) {
-      visit(table, TileSize{size.columns / tiling_.group_length, tiling_.group_length},
-            row * size.columns);
-      for (std::size_t i = 0; i < indices.size(); ++i) tiles[i].data += row_bytes[i];
+  void prefetch_indices(const Step& step, const TableTile& table) {
+    if (step.level != Level::Element || tiling_.indexes_by_groups) return;
+    const IndexTile* tile = table.indices.data();
+    for (const Indexing::Index& index : job_.program->operands[step.slot].indexing.indices) {
+      if (index.slot >= 0)
+        prefetch_after(index.slot, tile->data, tile->strides,
+                       job_.program->operands[index.slot].size);
+      ++tile;
     }
   }
 
   void gather(const Step& step) {
-    IndexTiles indices;
-    const TableTile table = table_of(step, indices);
+    StepTable places(job_, cursor_, registers_, step);
+    const TableTile& table = places.tile();
+    prefetch_indices(step, table);
     const TileSize size = cursor_.size_at(step.level);
     if (size.rows == 1 && !tiling_.indexes_by_groups &&
         (size.columns == 1 || table.is_indexed_by_rows())) {
@@ -407,30 +338,28 @@ class Interpreter {
     const bool is_stored = stores_directly(step) && (tiling_.non_temporal_outputs >> slot & 1) == 0;
     std::byte* const to =
         is_stored ? cursor_.address_of(slot, step.size) : registers_.body(step.result);
-    for_each_plane(step, table, indices,
-                   [&](const TableTile& own, TileSize plane, std::int64_t first) {
-                     gather_tile(to + first * step.size, plane.columns, own, plane,
-                                 job_.program->operands[step.slot].indexing.fill);
-                   });
+    places.for_each_plane([&](const TableTile& own, TileSize plane, std::int64_t first) {
+      gather_tile(to + first * step.size, plane.columns, own, plane,
+                  job_.program->operands[step.slot].indexing.fill);
+    });
     registers_[step.result] = result_at(to, is_stored ? slot : -1);
   }
 
   void scatter(const Step& step) {
-    IndexTiles indices;
-    const TableTile table = table_of(step, indices);
+    StepTable places(job_, cursor_, registers_, step);
+    prefetch_indices(step, places.tile());
     const Source source = registers_[step.args[0]].source;
-    for_each_plane(
-        step, table, indices, [&](const TableTile& own, TileSize plane, std::int64_t first) {
-          const std::byte* items = source.data + first * source.stride * step.size;
-          TileStrides strides{plane.columns * source.stride, source.stride};
-          if (source.stride == 0 && own.is_in_runs()) {
-            strides.column = 1;
-            copy_tile(registers_.temporary(), strides, items, {}, {1, plane.columns}, step.size);
-            items = registers_.temporary();
-          }
-          scatter_tile(own, items, strides, plane, job_.program->operands[step.slot].indexing.loops,
-                       job_.share);
-        });
+    places.for_each_plane([&](const TableTile& own, TileSize plane, std::int64_t first) {
+      const std::byte* items = source.data + first * source.stride * step.size;
+      TileStrides strides{plane.columns * source.stride, source.stride};
+      if (source.stride == 0 && own.is_in_runs()) {
+        strides.column = 1;
+        copy_tile(registers_.temporary(), strides, items, {}, {1, plane.columns}, step.size);
+        items = registers_.temporary();
+      }
+      scatter_tile(own, items, strides, plane, job_.program->operands[step.slot].indexing.loops,
+                   job_.share);
+    });
   }
 
   /// Of constants or Row values.
@@ -462,7 +391,7 @@ class Interpreter {
   /// Whether a step can write its result to the operand that it is stored to, wherever that lies.
   [[nodiscard]] bool may_store(const Step& step) const {
     return step.destination >= 0 && job_.share.index == 0 &&
-           !overlaps(step.destination, step.unread);
+           !job_.overlaps(step.destination, step.unread);
   }
 
   /// And as a dense tile.

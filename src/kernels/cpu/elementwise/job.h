@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -69,6 +70,13 @@ struct FusedJob {
     return {numbers[0], numbers[1]};
   }
 
+  /// Whether an operand shares its memory with one of a set of others.
+  [[nodiscard]] bool overlaps(int slot, std::uint32_t others) const {
+    for (; others != 0; others &= others - 1) {
+      if (operands[std::countr_zero(others)].data == operands[slot].data) return true;
+    }
+    return false;
+  }
   /// Leaves so many positions of an axis, from `first` on.
   void narrow(int axis, std::int64_t first, std::int64_t count) {
     shape[axis] = count;

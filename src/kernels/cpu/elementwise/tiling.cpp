@@ -183,10 +183,12 @@ class Tiler {
     return program_.only_reduces_loads || reduces_dense_rows ? smallest_tile : 640;
   }
 
-  /// Whether a tile should have several rows although they are long.
+  /// Whether a tile should have several rows although they are long. The order of a sum down
+  /// columns follows from that, and so must not depend on the caches.
   [[nodiscard]] bool stacks_long_rows() const {
     return extent_ != Extent::PartOfRows && !is_grouped() && suits_strides(program_, length_) &&
-           program_.read_by_index == 0 && tiling_.non_temporal_outputs == 0;
+           program_.read_by_index == 0 &&
+           (tiling_.non_temporal_outputs == 0 || launch_.reduced_rank > 0);
   }
 
   /// Those that would leave the cache before they are read, unless they are updated in place.

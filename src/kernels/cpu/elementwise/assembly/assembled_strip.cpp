@@ -50,11 +50,12 @@ bool set_assembling(bool on) { return is_assembling().exchange(on); }
 std::uint64_t assembled_loop_count() { return loop_count; }
 
 bool can_assemble(const Step& step) {
-  return has_assembler && is_assembling() && is_traceable(step) &&
+  return has_assembler && is_traceable(step) &&
          vector_lanes() >= (step.meaning.operand == Dtype::Float64 ? 16 : 8);
 }
 
 std::unique_ptr<AssembledStrip> AssembledStrip::of(std::span<const Step> strip) {
+  if (!is_assembling()) return nullptr;
   Ports ports = ports_of(strip);
   if (ports.all.size() > most_ports) return nullptr;
   return std::make_unique<AssembledStrip>(strip, std::move(ports));

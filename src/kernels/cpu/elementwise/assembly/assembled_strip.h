@@ -31,7 +31,7 @@ bool set_assembling(bool on);
 /// How many variants this process has made.
 std::uint64_t assembled_loop_count();
 
-/// Whether such a step would now be assembled.
+/// On this processor. It holds with assembling off too, so that tiles and sums are then the same.
 bool can_assemble(const Step& step);
 
 /// Any number of threads may run it.
@@ -43,7 +43,8 @@ class AssembledStrip {
     LoopForm form;
   };
 
-  /// Null if it has too many ports. The steps must be traceable, and outlive it.
+  /// Null if assembling is off, or it has too many ports. The steps must be traceable, and outlive
+  /// it.
   static std::unique_ptr<AssembledStrip> of(std::span<const Step> strip);
   AssembledStrip(std::span<const Step> strip, Ports ports);
   AssembledStrip(const AssembledStrip&) = delete;

@@ -1,4 +1,4 @@
-"""Short rows, channels and strided rows, which kernels lay out in ways of their own."""
+"""Short rows, channels, strided rows and panels, which kernels lay out in ways of their own."""
 
 from itertools import chain
 
@@ -40,7 +40,7 @@ def test_rows_are_read_and_written_where_they_lie(dtype, rows, columns):
 
     def run(xp, x, column, row):
         y = xp.where(x[:, 2:, 3:] > 50, x[:, :-2, :-3] + column, row)
-        total = (y - x[:, 1:-1, 1:-2]).astype(xp.float32).sum()
+        total = (y + x[:, 1:-1, 1:-2]).astype(xp.float32).sum()
         x = x + 1
         x[:, 1:-1, 2:-1] = x[:, 1:-1, 2:-1] * 2 - row
         return y, y > column, total, x
