@@ -11,6 +11,14 @@ from ferrule import llm
 from tiny_models import LLAMA, write_model
 
 
+def kernels_of(result):
+    ferrule.profile.reset()
+    ferrule.profile.enable(True)
+    mx.eval(result)
+    ferrule.profile.enable(False)
+    return " ".join(name for name, *_ in ferrule.profile.report())
+
+
 def test_the_gpu_is_metal_and_the_default():
     assert mx.metal.is_available() and not mx.cuda.is_available()
     assert mx.default_device() == mx.gpu
@@ -98,10 +106,32 @@ def test_a_prompts_attention_is_one_kernel(dtype, key_size, value_size, options)
     operands = [mx.random.normal(shape, dtype, key=mx.random.key(shape[2])) for shape in shapes]
     mx.eval(operands)
     got = mx.fast.scaled_dot_product_attention(*operands, scale=0.1, **options)
-    ferrule.profile.reset()
-    ferrule.profile.enable(True)
-    mx.eval(got)
-    ferrule.profile.enable(False)
-    assert "matrix_attention" in ferrule.profile.table()
+    assert "matrix_attention" in kernels_of(got)
     want = mx.fast.scaled_dot_product_attention(*operands, scale=0.1, stream=mx.cpu, **options)
     assert mx.allclose(got, want, 0, 4 * mx.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "format", "transpose", "picks"),
+    [
+        (mx.bfloat16, {"bits": 4}, True, None),
+        (mx.float32, {"bits": 3, "group_size": 32}, False, None),
+        (mx.float16, {"mode": "mxfp4"}, True, np.arange(70) * 7 % 3),
+        (mx.float16, {"mode": "mxfp4"}, True, np.arange(70) // 30),
+    ],
+)
+def test_a_prompt_meets_quantized_weights_as_they_are(dtype, format, transpose, picks):
+    def product(device):
+        with mx.stream(device):
+            if picks is None:
+                return mx.quantized_matmul(x, *weights, transpose=transpose, **format)
+            return mx.gather_qmm(x[:, None], *weights, rhs_indices=mx.array(picks), **format)
+
+    with mx.stream(mx.cpu):
+        x = mx.random.normal((70, 128), dtype, key=mx.random.key(1))
+        shape = (128, 128) if picks is None else (3, 72, 128)
+        weights = mx.quantize(mx.random.normal(shape, dtype, key=mx.random.key(2)), **format)
+    mx.eval(x, weights)
+    got, want = product(mx.gpu), product(mx.cpu)
+    assert "quantized_tiled_gemm" in kernels_of(got)
+    assert mx.allclose(got, want, 0, 4 * mx.finfo(dtype).eps * want.max().item())

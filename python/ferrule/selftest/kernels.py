@@ -108,6 +108,11 @@ def _quantized_product(x: mx.array, w: mx.array, bits: int) -> mx.array:
     return mx.quantized_matmul(x, codes, scales, biases, bits=bits)
 
 
+def _grouped_product(x: mx.array, w: mx.array) -> mx.array:
+    codes, scales, biases = mx.quantize(w, stream=mx.cpu)
+    return mx.gather_qmm(x, codes, scales, biases, rhs_indices=mx.arange(x.shape[0]) % 3)
+
+
 def _picked_product(x: mx.array, w: mx.array) -> mx.array:
     return mx.gather_mm(x, w.swapaxes(1, 2), rhs_indices=mx.array([2, 0]))
 
@@ -179,6 +184,7 @@ CASES = [
     Case("batch of products", lambda a, b: a @ b.T, [(2, 130, 64), (136, 64)]),
     Case("4-bit product", lambda x, w: _quantized_product(x, w, 4), [(1, 192), (9, 192)]),
     Case("3-bit product", lambda x, w: _quantized_product(x, w, 3), [(5, 192), (9, 192)]),
+    Case("4-bit experts", _grouped_product, [(40, 1, 64), (3, 40, 64)]),
     Case("picked product", _picked_product, [(2, 1, 45), (3, 9, 45)]),
     Case("masked products", _masked_products, [(9, 70), (70, 40)]),
     Case("loop", _loop, [(5, 3, 40), (40, 40)]),

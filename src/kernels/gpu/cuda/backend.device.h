@@ -57,6 +57,11 @@ struct Context {
     return __shfl_sync(0xffffffff, value, lane);
   }
 
+  /// The word of any lane. The whole warp calls it together.
+  FERRULE_FUNCTION uint32 shuffle(uint32 word, uint32 lane) const {
+    return __shfl_sync(0xffffffff, word, lane);
+  }
+
   /// The value of the lane whose number differs by `mask`. The whole warp calls it together.
   template <typename T>
   FERRULE_FUNCTION T shuffle_xor(T value, int mask) const {
@@ -122,7 +127,9 @@ FERRULE_FUNCTION uint32 merge_bits(uint32 word, uint32 mask, uint32 others) {
 // Atomic updates. They order nothing else.
 
 /// Gives the count as it was.
-FERRULE_FUNCTION uint32 count_atomically(uint32* counter) { return atomicAdd(counter, 1U); }
+FERRULE_FUNCTION uint32 count_atomically(uint32* counter, uint32 more = 1) {
+  return atomicAdd(counter, more);
+}
 
 /// Replaces a value of 4 or 8 bytes by `Op::apply` of it and `value`.
 template <typename Op, typename T>
@@ -160,6 +167,7 @@ using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::cosh, ::log1
 using ::ceil, ::copysign, ::fabs, ::floor, ::fma, ::fmod, ::pow, ::rint, ::rsqrt, ::sqrt;
 using ::cos, ::erf, ::exp, ::exp2, ::expm1, ::log, ::log1p, ::sin, ::tanh;
 
+FERRULE_FUNCTION int leading_zeros(uint32 word) { return __clz(word); }
 FERRULE_FUNCTION int count_bits(uint32 word) { return __popc(word); }
 FERRULE_FUNCTION uint32 multiply_high(uint32 a, uint32 b) { return __umulhi(a, b); }
 FERRULE_FUNCTION uint64 multiply_high(uint64 a, uint64 b) { return __umul64hi(a, b); }

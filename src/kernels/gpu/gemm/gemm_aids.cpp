@@ -25,7 +25,7 @@ KernelDefinition define_padding(int axes) {
 
 KernelDefinition define_grouping() {
   return {.label = "group_rows",
-          .header = "gemm_aids.h",
+          .header = "groups.h",
           .arguments = {{Arg::Kind::Read, "uint32", "left_indices"},
                         {Arg::Kind::Read, "uint32", "right_indices"},
                         {Arg::Kind::Write, "uint32", "table"},

@@ -259,7 +259,8 @@ std::string GemmEncoding::tiles() const {
                        choice.columns);
   }
   if (problem.has_groups)
-    return fmt::format("GroupTiles<{}, TileLaunch<{}>>{{&launch, groups}}", choice.columns, axes_);
+    return fmt::format("GroupTiles<{}, TileLaunch<{}>>{{&launch, group_table}}", choice.columns,
+                       axes_);
   return fmt::format("BatchTiles<{}, {}, {}, TileLaunch<{}>>{{&launch}}", choice.rows,
                      choice.columns, choice.cluster, axes_);
 }
@@ -309,7 +310,8 @@ KernelDefinition GemmEncoding::define(std::string_view name) const {
   if (problem.is_masked)
     definition.arguments.push_back(
         {Arg::Kind::Read, problem.mask_block != 0 ? "uint8" : "int64", "mask"});
-  if (problem.has_groups) definition.arguments.push_back({Arg::Kind::Read, "uint32", "groups"});
+  if (problem.has_groups)
+    definition.arguments.push_back({Arg::Kind::Read, "uint32", "group_table"});
   if (launch_.implicit != nullptr) {
     definition.label.insert(0, "convolution_");
     definition.arguments.push_back({Arg::Kind::Inline, "Patches", "patches"});

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ferrule/metal.h"
 #include "kernels/gpu/gemm/backend.h"
 #include "kernels/gpu/gemm/gemm_encoding.h"
 #include "kernels/gpu/gemm/gemm_parameters.device.h"
@@ -137,8 +138,9 @@ class GpuMatmuls::Kernels {
     constexpr std::int64_t fewest_rows = 33;
     constexpr std::int64_t fewest_rows_in_group = 3;
     const std::int64_t rows = shape.pairs * shape.m;
-    if (info_.backend != Backend::Cuda || info_.generation < 80 ||
-        shape.rights > shader::most_groups ||
+    const bool is_cuda = info_.backend == Backend::Cuda;
+    // A virtual machine's Metal has no generation, and no room for the blocks.
+    if (info_.generation < (is_cuda ? 80 : 0) || shape.rights > shader::most_groups ||
         std::max({std::max(shape.pairs, shape.lefts) * shape.m, shape.n, shape.k}) >
             INT32_MAX / 2 ||
         shape.lefts * shape.m * shape.k / 8 > UINT32_MAX ||
@@ -149,6 +151,8 @@ class GpuMatmuls::Kernels {
       return shape.across_groups || shape.m >= fewest_rows ||
              rows >= fewest_rows_in_group * shape.rights;
     if (info_.generation == 90 && is_half(shape.dtype)) return true;
+    // Only a plain matmul can use the Neural Accelerators.
+    if (!is_cuda && metal::nax() != metal::NaxStatus::On) return true;
     // Without wgmma, and with very many rows, it is quicker to dequantize the weights first.
     const QuantizedMatmulLaunch layout = without_addresses(shape);
     const GemmLaunch launch(layout);

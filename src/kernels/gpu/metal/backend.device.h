@@ -63,6 +63,11 @@ struct Context {
     return T(uint64(metal::simd_broadcast(uint32(uint64(value) >> 32), uint16(lane))) << 32 | low);
   }
 
+  /// The word of any lane. The whole SIMD group calls it together.
+  FERRULE_FUNCTION uint32 shuffle(uint32 word, uint32 lane) const {
+    return metal::simd_shuffle(word, uint16(lane));
+  }
+
   /// The value of the lane whose number differs by `mask`. The whole SIMD group calls it together.
   template <typename T>
   FERRULE_FUNCTION T shuffle_xor(T value, int mask) const {
@@ -106,9 +111,10 @@ FERRULE_FUNCTION T load_once(device const T* address) {
 
 // Atomic updates. They order nothing else.
 
-FERRULE_FUNCTION uint32 count_atomically(threadgroup uint32* counter) {
+FERRULE_FUNCTION uint32 count_atomically(threadgroup uint32* counter, uint32 more = 1) {
   return metal::atomic_fetch_add_explicit(
-      reinterpret_cast<threadgroup metal::atomic_uint*>(counter), 1U, metal::memory_order_relaxed);
+      reinterpret_cast<threadgroup metal::atomic_uint*>(counter), more,
+      metal::memory_order_relaxed);
 }
 
 template <typename Op, typename Pointer, typename T>

@@ -76,6 +76,7 @@ FERRULE_FUNCTION float erf(float x) {
   return copysign(1 - exp(log_rest), x);
 }
 
+FERRULE_FUNCTION int leading_zeros(uint32 word) { return metal::clz(word); }
 FERRULE_FUNCTION int count_bits(uint32 word) { return int(metal::popcount(word)); }
 FERRULE_FUNCTION uint32 multiply_high(uint32 a, uint32 b) { return metal::mulhi(a, b); }
 FERRULE_FUNCTION uint64 multiply_high(uint64 a, uint64 b) {

@@ -69,8 +69,8 @@ struct RowGatherer {
     if (a.rows == nullptr) return;
 #pragma unroll
     for (int turn = 0; turn < turns; ++turn)
-      starts[turn] =
-          a.rows[tile.row + min(int(turn * pace + thread / 8), tile.rows - 1)] * uint32(a.lead / 8);
+      starts[turn] = a.rows[tile.row + min(int(turn * pace + thread / 8), tile.rows - 1)] *
+                     uint32(a.unsorted.lead / 8);
   }
 
   /// Each thread arrives at `filled`, and the first twice. The depth has `rest` elements from
@@ -88,7 +88,7 @@ struct RowGatherer {
     if (a.rows == nullptr) return filled.arrive();
     const int position = thread % 8 * 8;
     auto* const to = Block::chunk_at(block.elements, thread / 8, position);
-    const auto* const from = a.data + first + (position < rest ? position : 0);
+    const auto* const from = a.unsorted.data + first + (position < rest ? position : 0);
 #pragma unroll
     for (int turn = 0; turn < turns; ++turn) {
       if (turn * pace % 32 == 0 && turn * pace >= tile.rows) break;
