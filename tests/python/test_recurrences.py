@@ -80,7 +80,11 @@ def assert_close(found, expected, tolerance=1e-5):
         assert np.abs(numbers_of(got) - wanted).max() <= tolerance * np.abs(wanted).max()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def heavy_but(kept):
+    return [pytest.param(kind, marks=[] if kind == kept else pytest.mark.heavy) for kind in KINDS]
+
+
+@pytest.mark.parametrize("kind", heavy_but("rwkv"))
 def test_a_masked_prompt_whose_padding_is_not_a_number(device, kind):
     given = operands_of(kind, 2, 19, 2, 4, 5, 3)
     mask = np.random.default_rng(0).random((2, 19)) < 0.7
@@ -131,7 +135,7 @@ def check_gradients(given):
         assert abs(terms.sum() - (ends[0] - ends[1]) / 2e-6) < 1e-4 * np.linalg.norm(terms), name
 
 
-@pytest.mark.parametrize("kind", ["delta", "rwkv"])
+@pytest.mark.parametrize("kind", heavy_but("rwkv"))
 def test_gradients(device, kind):
     check_gradients(operands_of(kind, 2, 19, 2, 4, 5, 3))
 
@@ -153,6 +157,30 @@ def test_a_value_that_is_not_finite_spoils_no_earlier_output(device):
     outputs = run(arrays)[0]
     assert_close([outputs[:, :50]], [expected], 2e-2)
     assert not mx.isfinite(outputs[0, 50:, 1, 3]).any()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", ["delta", "rwkv"])
+def test_operands_that_are_reversed_or_not_aligned(device, kind):
+    arrays = arrays_of(operands_of(kind, 2, 70, 1, 2, 16, 8), mx.bfloat16)
+    expected = reference({name: numbers_of(a) for name, a in arrays.items()})
+    backward = {name: mx.contiguous(a[::-1, ::-1]) for name, a in arrays.items()}
+    longer = {name: mx.concatenate([a[..., :1], a], -1) for name, a in arrays.items()}
+    mx.eval(backward, longer)
+    assert_close(run({name: a[::-1, ::-1] for name, a in backward.items()}), expected, 2e-2)
+    assert_close(run({name: a[..., 1:] for name, a in longer.items()}), expected, 2e-2)
+
+
+def test_one_launch_gives_the_outputs_and_the_state(device):
+    given = operands_of("delta", 2, 1, 1, 2, 8, 3)
+    arrays = arrays_of(given)
+    mx.eval(arrays)
+    before = ferrule.counters().dispatches
+    outputs, state = run(arrays)
+    mx.eval(outputs)
+    mx.eval(state)
+    assert ferrule.counters().dispatches - before == 1
+    assert_close((outputs, state), reference(given))
 
 
 @pytest.mark.heavy
@@ -219,12 +247,14 @@ def test_a_wrong_shape_is_named(kind, name, message):
         run({**arrays, name: arrays[name][1:]})
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("length", "dilation", "padding"), [(1, 1, 0), (20, 2, 3)])
 def test_the_short_convolution_before_a_recurrence(device, length, dilation, padding):
     random = np.random.default_rng(0)
     shapes = [(2, 3, 64), (2, length, 64), (64, 4, 1)]
     given = [random.normal(size=shape).astype(np.float32) for shape in shapes]
     arrays = list(map(mx.array, given))
+    mx.eval(arrays)
 
     def convolve(window, x, weights):
         return mx.conv1d(mx.concatenate([window, x], 1), weights, 1, padding, dilation, 64)

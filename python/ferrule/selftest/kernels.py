@@ -72,6 +72,10 @@ def _delta_rule_gradient(k: mx.array, v: mx.array) -> mx.array:
     return gradient
 
 
+def _selective_scan(x: mx.array, b: mx.array) -> mx.array:
+    return mx.fast.state_space_scan(x, mx.abs(x[..., 0]) / 8, -mx.abs(b[0, :2, 0]), b, b)[0]
+
+
 def _scatter(x: mx.array, rows: mx.array) -> mx.array:
     x = x + 0
     x[mx.array([7, 0, -1])] = rows
@@ -192,6 +196,7 @@ CASES = [
     Case(
         "recurrence, gradient", _delta_rule_gradient, [(1, 18, 1, 7), (1, 18, 2, 3)], (mx.float32,)
     ),
+    Case("recurrence, in parts", _selective_scan, [(1, 260, 2, 1), (1, 260, 1, 4)], (mx.float32,)),
     Case("rotary embedding", _rope, [(1, 3, 5, 40)]),
     Case("attention, one query", _attention, [(1, 4, 1, 64), (1, 2, 700, 64), (1, 2, 700, 64)]),
     Case("attention, a window", _windowed_attention, [(1, 2, 3, 320), (1, 1, 30, 320), (3, 30)]),

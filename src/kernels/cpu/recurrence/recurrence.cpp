@@ -63,6 +63,11 @@ constexpr std::int64_t group = Plan::group;
 /// The operands that have a number for each column of the state.
 constexpr std::array<std::size_t, 5> by_column{In::q, In::k, In::decay, In::a, In::b};
 
+/// The place of one of those among them.
+constexpr std::int64_t slot_of(std::size_t operand) {
+  return std::ranges::find(by_column, operand) - by_column.begin();
+}
+
 void widen_run(Dtype dtype, const void* from, std::int64_t offset, float* to, std::int64_t count) {
   visit_float(dtype, [&]<typename T>(std::type_identity<T>) {
     convert_run(static_cast<const T*>(from) + offset, to, count);
@@ -78,18 +83,12 @@ struct Block {
         width(plan.width()),
         item(own_item),
         first(first_row),
-        count(row_count) {
-    auto* next = reinterpret_cast<float*>(thread_workspace());
-    const auto take = [&](std::int64_t rows) {
-      return Rows<float>{std::exchange(next, next + rows * width), width};
-    };
-    state = take(Plan::block);
-    for (const std::size_t operand : by_column) {
-      if (has_vectors(operand)) vectors[operand] = take(Plan::chunk);
-    }
+        count(row_count),
+        state{reinterpret_cast<float*>(thread_workspace()), width},
+        vectors(state.from(Plan::block)),
+        exponents(vectors.from(slot_of(In::decay) * Plan::chunk)) {
     load_rows(In::state, state);
     if (plan.shape.gate != Gate::Selective) return;
-    exponents = take(Plan::block);
     fill_rows(
         exponents, [&](std::int64_t head, std::int64_t) { return at(In::decay, 0, head); },
         In::decay);
@@ -130,17 +129,20 @@ struct Block {
   /// Of an argument in the shape of v, or with a number for each head.
   void load_numbers(std::size_t operand, std::int64_t position, float* to) const {
     const std::int64_t size = plan.shape.value_size;
+    const std::int64_t step = plan.strides[operand][2];
+    const bool is_by_head = operand == In::rate || operand == In::decay;
+    const bool is_one_run = step == size && (size == 1 || !is_by_head);
     std::int64_t offset = at(operand, position, first / size);
     for (std::int64_t done = 0, feature = first % size; done < count; feature = 0) {
-      const std::int64_t run = std::min(count - done, size - feature);
-      if (operand == In::rate || operand == In::decay) {
+      const std::int64_t run = is_one_run ? count : std::min(count - done, size - feature);
+      if (is_by_head && !is_one_run) {
         std::fill_n(to + done, run, launch.pointer<const float>(operand)[offset]);
       } else {
-        widen_run(plan.shape.dtype, launch.pointer<void>(operand), offset + feature, to + done,
-                  run);
+        widen_run(is_by_head ? Dtype::Float32 : plan.shape.dtype, launch.pointer<void>(operand),
+                  offset + feature, to + done, run);
       }
       done += run;
-      offset += plan.strides[operand][2];
+      offset += step;
     }
     std::fill(to + count, to + round_up(count, group), 0.0F);
   }
@@ -156,7 +158,8 @@ struct Block {
         const bool is_decay = operand == In::decay;
         if (!has_vectors(operand)) continue;
         load_vector(is_decay ? Dtype::Float32 : shape.dtype, operand,
-                    at(operand, start + t, is_decay ? head : key_head), vectors[operand][t]);
+                    at(operand, start + t, is_decay ? head : key_head),
+                    vectors[slot_of(operand) * Plan::chunk + t]);
       }
       load_numbers(In::v, start + t, values[t]);
       load_numbers(In::rate, start + t, rates[t]);
@@ -165,27 +168,15 @@ struct Block {
     return positions;
   }
 
-  [[nodiscard]] HWY_INLINE Floats vector(std::size_t operand, std::int64_t t,
-                                         std::int64_t column) const {
-    return load(vectors[operand][t] + column);
-  }
-  template <Gate G>
-  [[nodiscard]] HWY_INLINE Floats gate(std::int64_t t, std::int64_t row,
-                                       std::int64_t column) const {
-    if constexpr (G == Gate::Head) return splat(gates[t][row]);
-    if constexpr (G == Gate::Channel) return vector(In::decay, t, column);
-    return math::exp(hn::Mul(splat(rates[t][row]), load(exponents[row] + column)));
-  }
-
   const Launch& launch;
   const Plan& plan;
   std::int64_t width;
   std::int64_t item;
   std::int64_t first;
   std::int64_t count;
-  Rows<float> state = {};
-  Rows<float> exponents = {};
-  std::array<Rows<float>, In::most> vectors = {};
+  Rows<float> state;
+  Rows<float> vectors;    ///< A chunk of each of `by_column`.
+  Rows<float> exponents;  ///< Of a selective gate, in place of the vectors that it lacks.
   // Each is written before it is read.
   float values[Plan::chunk][Plan::block];
   float rates[Plan::chunk][Plan::block];
@@ -194,6 +185,45 @@ struct Block {
 
 /// A number for each row of a group.
 using Numbers = std::array<float, group>;
+
+/// What a group reads at one position. Unlike the block, it can stay in registers across stores.
+template <Gate G>
+struct Position {
+  HWY_INLINE Position(const Block& block, std::int64_t t, std::int64_t row)
+      : first(block.vectors[t]), step(Plan::chunk * block.width), exponents(block.exponents) {
+    if constexpr (G == Gate::Selective) exponents = exponents.from(row);
+    FERRULE_UNROLL
+    for (int i = 0; i < group; ++i)
+      numbers[i] = splat((G == Gate::Head ? block.gates : block.rates)[t][row + i]);
+  }
+
+  [[nodiscard]] HWY_INLINE Floats vector(std::size_t operand, std::int64_t column) const {
+    return load(first + slot_of(operand) * step + column);
+  }
+  [[nodiscard]] HWY_INLINE Floats gate(int row, std::int64_t column) const {
+    if constexpr (G == Gate::Head) return numbers[row];
+    if constexpr (G == Gate::Channel) return vector(In::decay, column);
+    return math::exp(hn::Mul(numbers[row], load(exponents[row] + column)));
+  }
+
+  const float* first;
+  std::int64_t step;
+  Rows<float> exponents;
+  Floats numbers[group];
+};
+
+/// The sum of each vector's lanes. Every round adds neighbours, and halves the lanes that each has.
+HWY_INLINE Numbers sums_of(const Floats (&parts)[group]) {
+  const auto join = [](Floats lower, Floats upper) {
+    return hn::Add(hn::ConcatEven(float_tag, upper, lower), hn::ConcatOdd(float_tag, upper, lower));
+  };
+  Floats all = join(join(parts[0], parts[1]), join(parts[2], parts[3]));
+  FERRULE_UNROLL
+  for (std::int64_t each = lanes<float> / group; each > 1; each /= 2) all = join(all, all);
+  HWY_ALIGN float sums[lanes<float>];
+  store(all, sums);
+  return {sums[0], sums[1], sums[2], sums[3]};
+}
 
 /// The sum of each row of a group times `factor(row, column)`.
 template <typename Factor>
@@ -206,10 +236,7 @@ HWY_INLINE Numbers sum_products(Rows<float> rows, const Factor& factor) {
     for (int i = 0; i < group; ++i)
       sums[i] = hn::MulAdd(load(rows[i] + column), factor(i, column), sums[i]);
   }
-  Numbers totals;
-  FERRULE_UNROLL
-  for (int i = 0; i < group; ++i) totals[i] = sum_of(sums[i]);
-  return totals;
+  return sums_of(sums);
 }
 
 /// What a position found for a group.
@@ -223,38 +250,38 @@ struct Terms {
 template <Rule R, Gate G>
 HWY_INLINE Terms advance(const Block& block, std::int64_t t, std::int64_t row, Rows<float> from,
                          Rows<float> to) {
+  const Position<G> now(block, t, row);
   Terms terms{};
   if constexpr (R != Rule::Additive) {
     terms.recalled = sum_products(from, [&](int i, std::int64_t column) {
-      if constexpr (R == Rule::LowRank) return block.vector(In::a, t, column);
-      return hn::Mul(block.gate<G>(t, row + i, column), block.vector(In::k, t, column));
+      if constexpr (R == Rule::LowRank) return now.vector(In::a, column);
+      if constexpr (G == Gate::Head) return now.vector(In::k, column);
+      return hn::Mul(now.gate(i, column), now.vector(In::k, column));
     });
   }
   Floats updates[group];
   Floats sums[group];
   FERRULE_UNROLL
   for (int i = 0; i < group; ++i) {
+    if constexpr (R == Rule::Delta && G == Gate::Head) terms.recalled[i] *= block.gates[t][row + i];
     terms.target[i] = block.values[t][row + i] - (R == Rule::Delta ? terms.recalled[i] : 0.0F);
     updates[i] = splat(terms.target[i] * block.rates[t][row + i]);
     sums[i] = splat(0.0F);
   }
-  const float* const queries = block.vectors[In::q][t];
-  const float* const keys = block.vectors[In::k][t];
   for (std::int64_t column = 0; column < from.stride; column += lanes<float>) {
-    const Floats q = load(queries + column);
-    const Floats k = load(keys + column);
+    const Floats q = now.vector(In::q, column);
+    const Floats k = now.vector(In::k, column);
     FERRULE_UNROLL
     for (int i = 0; i < group; ++i) {
-      Floats s = hn::Mul(load(from[i] + column), block.gate<G>(t, row + i, column));
+      Floats s = hn::Mul(load(from[i] + column), now.gate(i, column));
       s = hn::MulAdd(updates[i], k, s);
       if constexpr (R == Rule::LowRank)
-        s = hn::MulAdd(splat(terms.recalled[i]), block.vector(In::b, t, column), s);
+        s = hn::MulAdd(splat(terms.recalled[i]), now.vector(In::b, column), s);
       store(s, to[i] + column);
       sums[i] = hn::MulAdd(s, q, sums[i]);
     }
   }
-  FERRULE_UNROLL
-  for (int i = 0; i < group; ++i) terms.output[i] = sum_of(sums[i]);
+  terms.output = sums_of(sums);
   return terms;
 }
 
@@ -350,16 +377,18 @@ class Backward {
 
   HWY_INLINE void step_back(std::int64_t start, std::int64_t t, std::int64_t row,
                             const Terms& terms) {
+    const Position<G> now(block_, t, row);
     const Rows<float> own = cotangent_.from(row);
+
     const float* const of_output = of_outputs_[t] + row;
     for (std::int64_t column = 0; column < own.stride; column += lanes<float>) {
-      const Floats q = block_.vector(In::q, t, column);
+      const Floats q = now.vector(In::q, column);
       FERRULE_UNROLL
       for (int i = 0; i < group; ++i)
         store(hn::MulAdd(splat(of_output[i]), q, load(own[i] + column)), own[i] + column);
     }
     const auto times = [&](std::size_t operand) {
-      return sum_products(own, [&](int, std::int64_t at) { return block_.vector(operand, t, at); });
+      return sum_products(own, [&](int, std::int64_t at) { return now.vector(operand, at); });
     };
     const Numbers of_update = times(In::k);
     Numbers of_recalled = R == Rule::LowRank ? times(In::b) : Numbers{};
@@ -372,39 +401,50 @@ class Backward {
       update[i] = terms.target[i] * rate;
       if constexpr (R == Rule::Delta) of_recalled[i] = -of_update[i] * rate;
     }
+    sum_down_columns(t, row, terms.recalled, update, of_recalled);
+  }
+
+  /// Adds the group's share to the gradients of the vectors, and takes its cotangent past the gate.
+  HWY_INLINE void sum_down_columns(std::int64_t t, std::int64_t row, Numbers recalled,
+                                   Numbers update, Numbers of_recalled) {
+    const Position<G> now(block_, t, row);
+    const Rows<float> own = cotangent_.from(row);
+    const Rows<float> states = state_before(t);
+    const Rows<float> all_sums{sums_[t], Plan::chunk * sums_.stride};
+    const float* const of_output = of_outputs_[t] + row;
     for (std::int64_t column = 0; column < own.stride; column += lanes<float>) {
       Floats sums[In::most];
       FERRULE_UNROLL
       for (const std::size_t operand : by_column) {
-        if (operand < In::count(R)) sums[operand] = load(sums_[operand * Plan::chunk + t] + column);
+        if (operand < In::count(R)) sums[operand] = load(all_sums[operand] + column);
       }
       const auto add = [&](std::size_t operand, Floats x, Floats y) {
         sums[operand] = hn::MulAdd(x, y, sums[operand]);
       };
       FERRULE_UNROLL
       for (int i = 0; i < group; ++i) {
-        const Floats before = load(state_before(t)[i] + column);
-        const Floats gate = block_.gate<G>(t, row + i, column);
+        const Floats before = load(states[i] + column);
+        const Floats gate = now.gate(i, column);
         const Floats recall = splat(of_recalled[i]);
         Floats of = load(own[i] + column);
-        add(In::q, load(state_before(t + 1)[i] + column), splat(of_output[i]));
+        add(In::q, load(states[group + i] + column), splat(of_output[i]));
         add(In::k, of, splat(update[i]));
         if constexpr (R == Rule::Delta) {
           add(In::k, hn::Mul(before, gate), recall);
-          of = hn::MulAdd(recall, block_.vector(In::k, t, column), of);
+          of = hn::MulAdd(recall, now.vector(In::k, column), of);
         }
         add(In::decay, of, before);
         Floats earlier = hn::Mul(of, gate);
         if constexpr (R == Rule::LowRank) {
           add(In::a, before, recall);
-          add(In::b, of, splat(terms.recalled[i]));
-          earlier = hn::MulAdd(recall, block_.vector(In::a, t, column), earlier);
+          add(In::b, of, splat(recalled[i]));
+          earlier = hn::MulAdd(recall, now.vector(In::a, column), earlier);
         }
         store(earlier, own[i] + column);
       }
       FERRULE_UNROLL
       for (const std::size_t operand : by_column) {
-        if (operand < In::count(R)) store(sums[operand], sums_[operand * Plan::chunk + t] + column);
+        if (operand < In::count(R)) store(sums[operand], all_sums[operand] + column);
       }
     }
   }

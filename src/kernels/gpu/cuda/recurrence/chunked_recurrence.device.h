@@ -101,20 +101,25 @@ FERRULE_FUNCTION void load_values(const FlashTile<T, chunk_length, chunk_rows>& 
   }
 }
 
-/// `first` leads to the warp's first feature at the chunk's first position.
+/// `first` leads to the warp's first feature at the chunk's first position. The features are a
+/// multiple of 8.
 template <typename T>
 FERRULE_FUNCTION void store_chunk(T* first, int64 step, int positions, int features,
                                   const ChunkSums& outputs) {
   const int lane = flash_lane();
+  uint32 pairs[chunk_length / 4];
 #pragma unroll
   for (int i = 0; i < chunk_length / 4; ++i) {
     const float* sums = outputs[0][i / 2] + i % 2 * 2;
-    uint32 pair = Pair<T>::make(sums[0], sums[1]);
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-    const int position = i / 2 * 8 + lane / 4;
-    const int feature = i % 2 * 8 + lane % 4 * 2;
-    if (position < positions && feature < features)
-      *reinterpret_cast<uint32*>(first + position * step + feature) = pair;
+    pairs[i] = Pair<T>::make(sums[0], sums[1]);
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pairs[i]));
+  }
+  first += lane / 4 * step + lane % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < chunk_length / 4; ++i) {
+    if (i / 2 * 8 + lane / 4 < positions && i % 2 * 8 < features)
+      *reinterpret_cast<uint32*>(first + i % 2 * 8) = pairs[i];
+    if (i % 2 == 1) first += 8 * step;
   }
 }
 
