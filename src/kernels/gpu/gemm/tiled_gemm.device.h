@@ -117,7 +117,6 @@ struct TiledGemm {
     const TilePlace tile = tiles.place(context.group_index().x, 0);
     if (tile.rows <= 0) return;
     const int thread_number = context.thread_index().x;
-    if (thread_number < Core::rows) epilogue.prefetch(thread_number, tile);
     BlockLoader<SourceA, AAlongDepth, Core::rows, depth, gemm_tile_threads> from_a;
     BlockLoader<SourceB, BAlongDepth, Core::columns, depth, gemm_tile_threads> from_b;
     Core core = {};
