@@ -254,8 +254,9 @@ class Chooser {
     consider_splits(tiled, resident, [&](const GemmChoice& choice, int instructions) {
       const double groups = tiles_of(choice.rows, choice.columns) * choice.splits;
       const auto steps = static_cast<double>(ceil_div(choice.span, choice.depth));
-      const double work = steps * step + 200 +
-                          size * (instructions + 3 * choice.slices + 6) / instructions_in_cycle;
+      const double work =
+          steps * step + 200 +
+          size * (1.4 * instructions + 3 * choice.slices + 6) / instructions_in_cycle;
       // An epilogue's loads are one chunk ahead.
       const bool loads = choice.splits == 1 &&
                          problem_.epilogue.bits > 8 * static_cast<int>(size_of(problem_.out_dtype));
