@@ -1,5 +1,8 @@
 """Work that is cut into chunks to fit: files, scatters, images, and values that are read again."""
 
+import os
+import resource
+
 import numpy as np
 import pytest
 
@@ -77,6 +80,24 @@ def test_a_result_that_cannot_be_streamed_leaves_no_file(table, tmp_path):
     _, array = table
     with room(array.nbytes // 4), pytest.raises(MemoryError):
         mx.save(tmp_path / "sorted.npy", mx.sort(array.reshape(-1)))
+    assert [path.name for path in tmp_path.iterdir()] == ["table.npy"]
+
+
+def test_a_stream_that_fails_leaves_no_file(table, tmp_path):
+    _, array = table
+    result = mx.tanh(array)
+    sizes = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with room(array.nbytes // 4):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (array.nbytes // 2, sizes[1]))
+        try:
+            with pytest.raises(RuntimeError, match=r"result\.npy"):
+                mx.save(tmp_path / "result.npy", result)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, sizes)
+        os.truncate(tmp_path / "table.npy", array.nbytes // 2)
+        for stream in (lambda: mx.save(tmp_path / "result.npy", result), result.sum().item):
+            with pytest.raises(RuntimeError, match=r"table\.npy"):
+                stream()
     assert [path.name for path in tmp_path.iterdir()] == ["table.npy"]
 
 

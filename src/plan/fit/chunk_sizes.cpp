@@ -301,7 +301,8 @@ class Estimate {
       if (kind == Kind::Input || kind == Kind::Custom || member.split.carry != Carry::None ||
           (kind == Kind::Composite && node.device != cpu) || node.shape.size() + 2 > max_rank ||
           node.device != tape_.node(members_[own.roots.front()].id).device ||
-          (kind == Kind::Scatter && member.split.cut))
+          (kind == Kind::Scatter &&
+           std::ranges::count(node.places().indexed_axes, member.split.cut.axis) != 0))
         return false;
       if (member.pass != pass) return true;
       const Total::Way way = Total::way_of(tape_, member.id, member.split);
@@ -317,7 +318,7 @@ class Estimate {
     };
     return std::ranges::all_of(own.members, suits) &&
            std::ranges::none_of(round_.loops, overlaps) &&
-           stacked < (round_.limit - bytes_around(pass)) / 6;
+           stacked < (round_.limit - bytes_around(pass)) / 4;
   }
 
   /// Only a carry could lack them, in a chunk that was not looked at.
