@@ -76,9 +76,11 @@ class PassBuilder {
  private:
   /// Inside a loop, what a turn takes from outside.
   struct Turns {
+    explicit Turns(std::int64_t its_count) : count(its_count) {}
+
     LoopBuilder loop;
     std::int64_t count;
-    std::map<std::tuple<EntryId, int, std::int64_t>, Array> slices = {};
+    std::map<std::tuple<EntryId, int, std::int64_t>, Array> slices;
   };
 
   [[nodiscard]] Array whole(EntryId id) const {
@@ -198,7 +200,7 @@ class PassBuilder {
   /// For so many chunks after the first.
   void add_loop(std::int64_t count) {
     const DeviceScope scope(tape_.node(members_[totals_.begin()->first].id).device);
-    turns_.emplace().count = count;
+    turns_.emplace(count);
     const auto is_state = [](const Total& total) { return total.way() != Total::Way::SideBySide; };
     for (auto& [id, total] : totals_) {
       if (is_state(total)) total.so_far() = turns_->loop.add_state(total.so_far());

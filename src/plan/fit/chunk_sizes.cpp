@@ -230,13 +230,14 @@ class Estimate {
     for (const MemberId id : own.members) last_steps_[id] = step_of(members_[id]);
     Turn turn;
     Profile profile;
-    for (auto id = own.members.rbegin(); id != own.members.rend(); ++id) {
-      const Member& member = members_[*id];
+    for (std::size_t place = own.members.size(); place-- > 0;) {
+      const MemberId id = own.members[place];
+      const Member& member = members_[id];
       // Another chunk may need what this one does not.
       const double share = std::max(
-          least_share, static_cast<double>(std::max<std::int64_t>(ranges_[*id].length(), 0)) /
+          least_share, static_cast<double>(std::max<std::int64_t>(ranges_[id].length(), 0)) /
                            static_cast<double>(length_of(tape_, member.id, member.split)));
-      add_member(*id, pass, share, profile, turn);
+      add_member(id, pass, share, profile, turn);
       turn.size += static_cast<Bytes>(carry_bytes(tape_, member.id, member.split)) * count;
     }
     turn.size += std::move(profile).peak();

@@ -222,8 +222,9 @@ void Region::link() {
 void Region::find_exits() {
   std::vector<bool> is_needed(members_.size());
   std::vector<bool> is_read_whole(nodes_.rbegin()->first + 1);
-  for (auto each = nodes_.rbegin(); each != nodes_.rend(); ++each) {
-    auto& [id, node] = *each;
+  for (auto each = nodes_.end(); each != nodes_.begin();) {
+    const EntryId id = (--each)->first;
+    Membership& node = each->second;
     const Member& first = members_[node.members.front()];
     const Kind kind = tape_[id].kind;
     const auto reads_original = [&](EntryId consumer) {
@@ -378,9 +379,9 @@ bool Region::find_ranges(int pass, Range units, std::vector<Range>& ranges) cons
   ranges.resize(members_.size());
   for (const MemberId id : own.members) ranges[id] = {INT64_MAX, 0};
   for (const MemberId id : own.roots) ranges[id] = share_of(members_[id], units);
-  for (auto id = own.members.rbegin(); id != own.members.rend(); ++id) {
-    const Member& member = members_[*id];
-    Range& range = ranges[*id];
+  for (std::size_t place = own.members.size(); place-- > 0;) {
+    const Member& member = members_[own.members[place]];
+    Range& range = ranges[own.members[place]];
     if (member.split.carry != Carry::None) {
       const Range share = share_of(member, units);
       if (range.start < share.start || range.end > share.end) return false;

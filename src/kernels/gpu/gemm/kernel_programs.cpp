@@ -93,6 +93,10 @@ bool fits_in_a_kernel(const MatmulFusion& fusion) {
   // A kernel has up to nine arguments of its own. Each program has a struct of parameters.
   constexpr int most_arguments = max_arguments - 9;
   constexpr int most_scalars = 64;
+  // Rows that only spread what another kernel has reduced would leave nothing to finish.
+  if (fusion.reduced != Reduced::Nothing &&
+      std::ranges::none_of(program_of(fusion.epilogue).code, is_reduction, &Instruction::opcode))
+    return false;
   int arguments = 1;
   int scalars = 0;
   for (const MatrixProgram* each : {&fusion.epilogue, &fusion.prologues[0], &fusion.prologues[1]}) {
