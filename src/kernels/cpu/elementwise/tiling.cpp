@@ -89,7 +89,7 @@ class Tiler {
   /// Whether rows are so short that transposing them, into a lane for each, takes less than
   /// reducing across lanes and spreading the results again does.
   [[nodiscard]] bool is_better_planar() const {
-    if (launch_.reduced_rank != 1 || !tiling_.reduces_columns() || shape_.back() > granule ||
+    if (launch_.reduced_rank != 1 || !tiling_.reduces_columns() || shape_.back() >= 2 * granule ||
         shape_[tiling_.kept_rank - 1] < 4 * granule ||
         (program_.reduce_count == 1 && !program_.rereads_rows()))
       return false;
