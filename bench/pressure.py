@@ -256,7 +256,7 @@ def checkpoint_tensors(config: dict[str, Any]) -> Iterator[tuple[str, mx.array]]
 
 
 def write_checkpoint(config: dict[str, Any], folder: Path) -> int:
-    """Returns the bytes of the tensors. They go one by one, so that they are never all in memory."""
+    """Returns their bytes. The tensors go one by one, so that they are never all in memory."""
     tensors = list(checkpoint_tensors(config))
     entries, end = {}, 0
     for name, tensor in tensors:

@@ -15,7 +15,8 @@ from ferrule import memory
 def reading():
     resident = int(next(x for x in open("/proc/self/status") if "VmRSS" in x).split()[1]) * 1024
     stats = memory.stats()
-    return {"resident": resident} | {x: getattr(stats, x) for x in ("graphs", "plans", "executables")}
+    parts = {name: getattr(stats, name) for name in ("graphs", "plans", "executables")}
+    return parts | {"resident": resident}
 def chain(steps):
     x = mx.zeros(4)
     for step in range(steps):

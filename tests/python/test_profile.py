@@ -2,9 +2,9 @@
 
 import itertools
 import json
+import math
 import re
 import resource
-import math
 from collections import defaultdict
 from html.parser import HTMLParser
 

@@ -64,7 +64,8 @@ std::shared_ptr<Exchange> exchange_for(Encoder& encoder, const Split& split, Buf
 /// `multiply(encoder, x, first, count, out)` records the product with some rows of the weights,
 /// which the exchange holds.
 template <typename Multiply>
-void encode_split(Encoder& encoder, Exchange& exchange, const Split& split, Multiply multiply) {
+void encode_split(Encoder& encoder, Exchange& exchange, const Split& split,
+                  const Multiply& multiply) {
   const std::int64_t rows = split.shape.n;
   const std::int64_t gpu_rows = rows_for_gpu(exchange.rates, rows);
   const std::size_t gpu_line = gpu_rows * split.cell_bytes;

@@ -6,9 +6,14 @@
 #include <set>
 
 #include "plan/fit/costs.h"
+#include "runtime/device_state.h"
 
 namespace ferrule::detail {
 namespace {
+
+/// Beyond a share of the host's limit, what a GPU spills may go on to a disk, which is so much
+/// slower.
+constexpr double disk_over_link = 16;
 
 constexpr StepId never = INT32_MAX;
 /// A value that is further than this from what is in memory is not let go.
@@ -196,6 +201,7 @@ class Simulation {
   void put(EntryId value, Place place) {
     const Place before = std::exchange(values_[value].place, place);
     bytes_alive_ += bytes_of(value) * ((place == Place::Memory) - (before == Place::Memory));
+    bytes_spilled_ += bytes_of(value) * ((place == Place::Spilled) - (before == Place::Spilled));
   }
 
   void run(StepId id) {
@@ -247,7 +253,10 @@ class Simulation {
 
   [[nodiscard]] double cost_of_spilling(EntryId value) const {
     if (!round_.tape.spills()) return INFINITY;
-    return 2 * static_cast<double>(bytes_of(value)) * transfer_cost(round_.tape.node(value).device);
+    const DeviceId device = round_.tape.node(value).device;
+    const bool fills_host = device != cpu && bytes_spilled_ + bytes_of(value) > host_room_;
+    return 2 * static_cast<double>(bytes_of(value)) * transfer_cost(device) *
+           (fills_host ? disk_over_link : 1);
   }
 
   /// With a share of its neighbours'.
@@ -342,6 +351,8 @@ class Simulation {
   const Plan& plan_;
   StepId now_ = 0;
   Bytes bytes_alive_ = 0;
+  Bytes bytes_spilled_ = 0;
+  const Bytes host_room_ = static_cast<Bytes>(Device::cpu().state().allocator.limit() / 3);
   std::vector<Value> values_;  ///< For each entry.
   /// For each step: the one that it next runs ahead of, or itself if it has yet to run at all.
   std::vector<StepId> due_;
