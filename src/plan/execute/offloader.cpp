@@ -11,8 +11,19 @@
 #include "plan/offload/host_reads.h"
 #include "plan/offload/host_weights.h"
 #include "runtime/device_state.h"
+#include "storage/eviction.h"
 
 namespace ferrule::detail {
+
+bool Offloader::is_needed(const Tape& tape, const Plan& plan) {
+  if (!tape.spills() || plan.steps.empty()) return false;
+  if (has_been_short()) return true;
+  std::size_t written = 0;
+  for (const Step& step : plan.steps) {
+    for (const EntryId value : step.writes) written += tape.node(value).size_bytes();
+  }
+  return written > Device::get(plan.steps.back().device).state().allocator.room();
+}
 
 Offloader::Offloader(const Tape& tape, const Plan& plan)
     : tape_(tape),

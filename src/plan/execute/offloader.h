@@ -1,4 +1,4 @@
-// All that a running plan does for spilling, once memory has been short.
+// All that a running plan does for spilling.
 #pragma once
 
 #include <functional>
@@ -12,6 +12,8 @@ namespace ferrule::detail {
 
 class Offloader {
  public:
+  /// Its cost is spared until memory has been short, or may be.
+  static bool is_needed(const Tape& tape, const Plan& plan);
   Offloader(const Tape& tape, const Plan& plan);
 
   /// The device's view of a value that stays on the host. See Note [Where the weights lie].

@@ -10,7 +10,6 @@
 #include "plan/index_checks.h"
 #include "plan/interruption.h"
 #include "runtime/device_state.h"
-#include "storage/eviction.h"
 
 namespace ferrule::detail {
 namespace {
@@ -36,8 +35,7 @@ class Runner final : public Stager {
             tape, plan,
             repetition != nullptr ? repetition->suspects_of_checks() : entries_with_checks(tape)) {
     for (const EntryId input : plan.aliased_inputs) publish_aliases(input);
-    // Its cost is spared until memory has been short.
-    if (tape.spills() && has_been_short()) offloader_.emplace(tape, plan);
+    if (Offloader::is_needed(tape, plan)) offloader_.emplace(tape, plan);
   }
 
   /// After a failure.

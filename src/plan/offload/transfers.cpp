@@ -42,6 +42,22 @@ std::size_t hidden_bytes(Encoder& encoder) {
                     smallest_piece);
 }
 
+/// The values whose memory the step's results are likely to take.
+SmallVector<EntryId, 2> donors_of(const Tape& tape, const Plan& plan, StepId id) {
+  SmallVector<EntryId, 2> donors;
+  SmallVector<EntryId, 2> served;
+  for (const auto [output, input] : plan.steps[id].donations) {
+    const EntryId value = plan.value_of[input];
+    if (plan.values[value].last_use != id || plan.values[value].is_kept || tape[value].is_held ||
+        tape.node(input).size_bytes() != tape.node(output).size_bytes() ||
+        std::ranges::count(donors, value) + std::ranges::count(served, output) != 0)
+      continue;
+    donors.push_back(value);
+    served.push_back(output);
+  }
+  return donors;
+}
+
 }  // namespace
 
 Transfers::Transfers(const Tape& tape, const Plan& plan, const Uses& uses,
@@ -71,6 +87,8 @@ void Transfers::foresee_evictions(const Device& device) {
 
   std::size_t in_use = usage.in_use - std::min(usage.in_use, movable_bytes(device.id()));
   const std::size_t capacity = usage.limit - window_for(usage.limit);
+  // Whether a value that is soon read again must leave rests on details that this does not see.
+  const StepId fewest_idle_steps = std::min<StepId>(64, plan_.steps.size() / 16);
   std::vector<bool> is_present(tape_.size());
   std::vector<bool> is_backed(tape_.size());
   const auto is_sooner = [](const Eviction& a, const Eviction& b) {
@@ -98,11 +116,14 @@ void Transfers::foresee_evictions(const Device& device) {
     if (step.device != device.id()) continue;
     for (const EntryId value : step.reads) set_present(value, true);
     for (const EntryId value : step.writes) set_present(value, true);
+    for (const EntryId donor : donors_of(tape_, plan_, id)) set_present(donor, false);
     for (; in_use > capacity && !idle.empty() && idle.top().end > id; idle.pop()) {
       Eviction eviction = idle.top();
       eviction.due = shortages_.emplace_back(id);
-      if (!eviction.is_backed) evictions_.push_back(eviction);
-      is_backed[eviction.value] = true;
+      if (!eviction.is_backed && eviction.end - eviction.first >= fewest_idle_steps) {
+        evictions_.push_back(eviction);
+        is_backed[eviction.value] = true;
+      }
       set_present(eviction.value, false);
     }
     for (const EntryId value : step.reads) leave_idle(value, id + 1);
