@@ -5,6 +5,8 @@ import pytest
 
 import ferrule.core as mx
 
+pytestmark = pytest.mark.heavy
+
 FORMS = [{"bits": 4}, {"bits": 8, "group_size": 128}, {"bits": 3}, {"mode": "nvfp4"}]
 DEPTH = 1152
 

@@ -140,7 +140,7 @@ class GpuMatmuls::Kernels {
     const std::int64_t rows = shape.pairs * shape.m;
     const bool is_cuda = info_.backend == Backend::Cuda;
     // A virtual machine's Metal has no generation, and no room for the blocks.
-    if (info_.generation < (is_cuda ? 80 : 0) || shape.rights > shader::most_groups ||
+    if (info_.generation < (is_cuda ? 75 : 0) || shape.rights > shader::most_groups ||
         std::max({std::max(shape.pairs, shape.lefts) * shape.m, shape.n, shape.k}) >
             INT32_MAX / 2 ||
         shape.lefts * shape.m * shape.k / 8 > UINT32_MAX ||

@@ -78,7 +78,13 @@ class CodeFormat {
     if constexpr (is_float16) {
       asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     } else {
+#if __CUDA_ARCH__ >= 800
       asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+#else
+      using P = Pair<T>;
+      a = P::make(fmaf(P::first(a), P::first(b), P::first(c)),
+                  fmaf(P::second(a), P::second(b), P::second(c)));
+#endif
     }
     return a;
   }
