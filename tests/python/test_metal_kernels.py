@@ -292,6 +292,31 @@ def test_a_softmax_in_threadgroup_memory_as_a_template(device):
 
 
 @whole_library
+def test_memory_that_is_used_again_with_no_barrier():
+    """Published kernels have such races, which a GPU nearly always wins."""
+    header = """float total(float v, threadgroup float* sums, uint i) {
+      v = simd_sum(v);
+      if (i % 32 == 0) sums[i / 32] = v;
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+      return simd_sum(i % 32 < 4 ? sums[i % 32] : 0);
+    }"""
+    body = """threadgroup float row[128], sums[4];
+    const uint i = thread_index_in_threadgroup;
+    row[i] = i;
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    for (uint step = 64; step > 0; step /= 2) {
+      if (i < step) row[i] = max(row[i], row[i + step]);
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+    }
+    const float most = row[0];
+    if (i % 2 == 0) { row[i] = -1; } else row[i] = -2;
+    const float first = total(most, sums, i);
+    out[i] = first + total(row[i], sums, i);"""
+    with mx.stream(mx.cpu):
+        assert_matches(run(body, (128,), [128], [128], header), np.full(128, 127 * 128 - 192))
+
+
+@whole_library
 def test_simd_group_matrices(device):
     body = """simdgroup_half8x8 a, b;
     simdgroup_float8x8 sums(2.0f), c, d;

@@ -24,16 +24,16 @@ void run_as_loops(Threadgroup::Body body, const msl::HostCall& whole) {
 }
 
 void run_as_threadgroups(Threadgroup::Body body, const msl::HostCall& whole) {
-  parallel_ranges(volume(whole.geometry.threadgroups), 1,
-                  [&](std::int64_t begin, std::int64_t end) {
-                    thread_local const auto threadgroup = std::make_unique<Threadgroup>();
-                    msl::HostCall call = whole;
-                    call.scheduler = threadgroup.get();
-                    for (std::int64_t index = begin; index < end; ++index) {
-                      call.group = nth_group(call.geometry, index);
-                      threadgroup->run(volume(call.group.size), body, call);
-                    }
-                  });
+  parallel_ranges(
+      volume(whole.geometry.threadgroups), 1, [&](std::int64_t begin, std::int64_t end) {
+        thread_local const auto threadgroup = std::make_unique<Threadgroup>();
+        msl::HostCall call = whole;
+        call.scheduler = threadgroup.get();
+        for (std::int64_t index = begin; index < end; ++index) {
+          call.group = nth_group(call.geometry, index);
+          threadgroup->run(volume(call.group.size), body, call, Threadgroup::Pace::Abreast);
+        }
+      });
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <new>
+#include <utility>
 
 // Saves the registers that a call must keep on this stack, and its pointer in `*from`. Then returns
 // on the stack at `*to`, with `argument` where a function finds its first. It takes some cycles,
@@ -149,27 +150,39 @@ inline void Threadgroup::stop_at(Stop stop) {
   ready_ = least == ended ? 0 : differences == 0 ? ~0U : lanes_at(least);
   if (least >= at_barrier) return switch_stacks(own, &caller_, nullptr);
   if (least < at_join) reinterpret_cast<Combine>(least)(values_.data(), ready_);
+  if (std::exchange(pauses_, false)) return switch_stacks(own, &caller_, nullptr);
   resume_next(own);
 }
 
-void Threadgroup::run(unsigned threads, Body body, const msl::HostCall& call) {
+void Threadgroup::run(unsigned threads, Body body, const msl::HostCall& call, Pace pace) {
   reserve_stacks(threads);
   body_ = body;
   call_ = &call;
-  std::array<unsigned, most_threads / simd_width> at_the_barrier{};
-  for (bool is_first_round = true;; is_first_round = false) {
-    unsigned waiting = 0;
-    for (first_ = 0; first_ < threads; first_ += simd_width) {
-      unsigned& lanes = at_the_barrier[first_ / simd_width];
-      ready_ = lanes;
-      // A SIMD group takes over the stacks of one that has ended.
-      if (is_first_round)
-        start_lanes(std::min<unsigned>(simd_width, threads - first_), waiting * simd_width);
-      if (ready_ != 0) resume_next(&caller_);
-      lanes = ready_;
-      waiting += lanes != 0 ? 1 : 0;
+  struct Waiting {
+    unsigned lanes;
+    bool is_at_barrier;
+  };
+  std::array<Waiting, most_threads / simd_width> groups{};
+  unsigned count = 0;  // Of those that are at the barrier.
+  const auto advance = [&](Waiting& group, bool pauses) {
+    if (group.lanes == 0 || group.is_at_barrier) return;
+    ready_ = group.lanes;
+    pauses_ = pauses;
+    resume_next(&caller_);
+    group = {ready_, ready_ != 0 && pauses_ == pauses};
+    count += group.is_at_barrier ? 1 : 0;
+  };
+  for (first_ = 0; first_ < threads; first_ += simd_width) {
+    // A SIMD group takes over the stacks of one that has ended.
+    start_lanes(std::min<unsigned>(simd_width, threads - first_), count * simd_width);
+    advance(groups[first_ / simd_width] = {ready_, false}, false);
+  }
+  while (std::exchange(count, 0) != 0) {
+    for (Waiting& group : groups) group.is_at_barrier = false;
+    for (const bool pauses : {pace == Pace::Abreast, false}) {
+      for (first_ = 0; first_ < threads; first_ += simd_width)
+        advance(groups[first_ / simd_width], pauses);
     }
-    if (waiting == 0) return;
   }
 }
 

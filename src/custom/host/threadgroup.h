@@ -22,6 +22,9 @@ class Threadgroup : public msl::Scheduler {
   static constexpr std::size_t most_frame_bytes = std::size_t{256} << 10;
 
   using Body = void (*)(const msl::HostCall& call);
+  /// Abreast, every SIMD group comes to its first stop after a barrier before any passes its own.
+  /// See Note [Missing barriers].
+  enum class Pace { Apart, Abreast };
 
   Threadgroup();
   Threadgroup(const Threadgroup&) = delete;
@@ -31,7 +34,7 @@ class Threadgroup : public msl::Scheduler {
   /// Gives all the stacks. Throws std::bad_alloc if there are no addresses for so many.
   std::span<std::byte> reserve_stacks(unsigned count);
   /// Calls `body` for each thread, which is then the `current` one. `body` must not throw.
-  void run(unsigned threads, Body body, const msl::HostCall& call);
+  void run(unsigned threads, Body body, const msl::HostCall& call, Pace pace);
 
  private:
   /// An exchange's function, or else one of the constants below plus a position. The lowest goes
@@ -52,8 +55,9 @@ class Threadgroup : public msl::Scheduler {
   std::span<std::byte> stacks_;
   Body body_ = nullptr;
   const msl::HostCall* call_ = nullptr;
-  unsigned first_ = 0;  ///< Of the SIMD group that runs.
-  unsigned ready_ = 0;  ///< A bit for each of its lanes that may go on.
+  unsigned first_ = 0;   ///< Of the SIMD group that runs.
+  unsigned ready_ = 0;   ///< A bit for each of its lanes that may go on.
+  bool pauses_ = false;  ///< At its next stop.
   void* caller_ = nullptr;
   std::array<void*, msl::simd_width> values_{};
   std::array<Stop, most_threads> stops_{};

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "custom/msl/missing_barriers.h"
 #include "custom/msl/reconvergence.h"
 #include "custom/msl/tokens.h"
 
@@ -227,6 +228,7 @@ class Translator {
     rewriter.drop_repeated_overloads();
     reconvergence_.add_joins(tokens, 0, scope,
                              [&](std::size_t i) { tokens.output(i) = directive(tokens[i]); });
+    add_missing_barriers(tokens, scope == Scope::Statements);
     return rewriter.written();
   }
 

@@ -89,7 +89,7 @@ void run_threadgroup(const Code& code, const Call& call, bool backwards) {
   group.memory_used = group.variable_count = 0;
   const std::span barriers(group.barriers.data(), group.size);
   std::ranges::fill(barriers, 0);
-  group.threads->run(group.size, run_thread, {});
+  group.threads->run(group.size, run_thread, {}, Threadgroup::Pace::Apart);
   if (std::ranges::count(barriers, barriers[0]) != group.size)
     broken_rule("in " + code.name + ", some threads of a group miss a barrier that others reach");
 }
