@@ -35,7 +35,7 @@ def refusal(*arrays):
 
 NETWORKS = {
     "one image": lambda: Training(lambda: UNet(4, 2, False), (1, 384 * unit(), 128, 3)),
-    "BatchNorm": lambda: Training(lambda: UNet(4, 1, True), (8 * unit(), 64, 64, 3)),
+    "BatchNorm": lambda: Training(lambda: UNet(8, 1, True), (16 * unit(), 64, 64, 3)),
     "LSTM": lambda: Training(lambda: Recurrent(16, 2), (16 * unit(), 384, 16)),
     "ViT": lambda: Training(lambda: ViT(32, 2, 64), (32 * unit(), 64, 64, 3)),
 }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <bit>
+#include <chrono>
 #include <cmath>
 
 #include "base/sizes.h"
@@ -73,14 +74,16 @@ Outlook look_ahead(std::span<const Array> arrays, bool lists_buffers,
   return outlook;
 }
 
-/// To within a sixteenth.
+/// To within a sixteenth, unless the searches take long.
 std::size_t least_limit(std::span<const Array> arrays, const Outlook& now) {
   const Forecast::Memory& memory = *now.short_memory();
   std::size_t low = memory.limit;
   std::size_t high = memory.need;
   // The best that the search has found is mostly near the least.
   std::size_t next = now.fitted.least_need > low ? now.fitted.least_need : high;
-  for (bool is_first = true; high > low + low / 24; is_first = false) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
+  const auto has_time = [&] { return high == memory.need || std::chrono::steady_clock::now() < deadline; };
+  for (bool is_first = true; high > low + low / 24 && has_time(); is_first = false) {
     next = std::clamp(next, low + low / 48 + 1, high - high / 48);
     const Outlook outlook = look_ahead(arrays, false, {{memory.id, next}});
     const bool fits = outlook.short_memory() == nullptr;
