@@ -42,15 +42,18 @@ Stager::Stager(const Tape& tape, const Plan& plan, Memory* memory)
 void Stager::run(Length length) {
   const auto step_count = static_cast<StepId>(plan_.steps.size());
   StepId most_steps = length == Length::OneStep ? 1 : steps_in_a_stage;
+  StepId lone_step = -1;
   for (first_ = 0; first_ < step_count; first_ = end_) {
     const StepId wanted = std::min(most_steps, first_ == 0 ? steps_in_first_stage : most_steps);
     StepId limit = std::min(first_ + wanted, step_count);
     if (most_steps == steps_in_a_stage)
       limit = std::max(limit, plan_.steps[limit - 1].last_of_run + 1);
+    if (first_ == lone_step) limit = first_ + 1;
     const Device& device = Device::get(plan_.steps[first_].device);
     try {
       begin_stage(device);
-      const bool is_usual = keeps_layouts() && most_steps == steps_in_a_stage;
+      const bool is_usual =
+          keeps_layouts() && most_steps == steps_in_a_stage && first_ != lone_step;
       if (!is_usual || !reuse_layout(device)) {
         choose_steps(device, limit);
         lay_out_arena();
@@ -61,6 +64,8 @@ void Stager::run(Length length) {
     } catch (const OutOfMemory&) {
       if (end_ - first_ > 1) {
         most_steps = std::min(end_ - first_, most_steps) / 2;  // Shorter stages hold less at once.
+      } else if (tape_.spills() && limit - first_ > 1) {
+        lone_step = first_;  // It may have held the inputs of a step that it then left out.
       } else if (!make_way()) {
         clear_stage();
         throw;

@@ -13,6 +13,7 @@ namespace {
 constexpr std::size_t seeds_tried = 3;
 /// A larger region is dear to weigh, and each of its chunks would fetch most of a model.
 constexpr std::size_t most_members_with_spilling = 2000;
+constexpr Bytes far_over_limit = 4;
 constexpr StepId anywhere = INT32_MAX;
 constexpr Region::Reach reaches[] = {
     {2.5, true, 3},        {2.5, true, 8},       {5, true, 24},         {1.3, true, anywhere},
@@ -211,7 +212,8 @@ Remedy apply_remedies(Round& round, Tactic tactic) {
   const Bytes reached = decided.shortages.empty() ? aim : decided.shortages.front().need;
   const bool gains = peak - reached > (peak - round.limit) / 8;
   // Beside all that waits, what chunks gain for one step would look too small.
-  if (round.tape.spills() && gains && !round.attempt.has_clones && rematerialize(round, decided))
+  if (round.tape.spills() && peak > far_over_limit * round.limit && gains &&
+      !round.attempt.has_clones && rematerialize(round, decided))
     return Remedy::Partial;
   const bool is_tidy = tactic == Tactic::Tidy && gains && !round.attempt.has_clones;
   const double weight = tactic == Tactic::Tidy ? cost_of_being_short : 10 * cost_of_being_short;
