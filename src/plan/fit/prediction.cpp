@@ -82,7 +82,9 @@ std::size_t least_limit(std::span<const Array> arrays, const Outlook& now) {
   // The best that the search has found is mostly near the least.
   std::size_t next = now.fitted.least_need > low ? now.fitted.least_need : high;
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
-  const auto has_time = [&] { return high == memory.need || std::chrono::steady_clock::now() < deadline; };
+  const auto has_time = [&] {
+    return high == memory.need || std::chrono::steady_clock::now() < deadline;
+  };
   for (bool is_first = true; high > low + low / 24 && has_time(); is_first = false) {
     next = std::clamp(next, low + low / 48 + 1, high - high / 48);
     const Outlook outlook = look_ahead(arrays, false, {{memory.id, next}});
