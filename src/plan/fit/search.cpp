@@ -150,6 +150,11 @@ bool apply_rules(Tape& tape) {
 
 }  // namespace
 
+std::int64_t share_of_effort(std::int64_t effort, std::size_t room) {
+  const double share = std::clamp(static_cast<double>(room) / (2.0 * mebibyte), 0.2, 1.0);
+  return static_cast<std::int64_t>(static_cast<double>(effort) * share * share * share);
+}
+
 Search::Search(const Tape& tape, std::shared_ptr<const Plan> plan, const Premises& premises,
                const Forecast::Memory& memory)
     : tape_(tape),
@@ -192,7 +197,7 @@ bool Search::attempt(std::size_t room, Thrift thrift, Finding& best) const {
   draft.order(tape);
 
   const std::int64_t effort =
-      effort_for_an_attempt + plans_for_an_attempt * effort_for_an_entry * tape.size();
+      share_of_effort(effort_for_an_attempt + plans_for_an_attempt * effort_for_an_entry * tape.size(), room);
   // No later round can see into a loop, so the second attempt makes none. It also doubts the
   // estimates, as chunks of chunks are a poor cure for a wrong one.
   Attempt state{.draft = &draft,

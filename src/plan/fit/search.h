@@ -20,6 +20,10 @@ struct Finding {
   std::int64_t effort = 0;           ///< As `Attempt` counts it.
 };
 
+/// Of the effort that a search may take, what it does with this room. In very little, margins and
+/// scratch space leave it next to nothing to find.
+std::int64_t share_of_effort(std::int64_t effort, std::size_t room);
+
 /// For one tape, which it leaves as it is.
 class Search {
  public:
