@@ -59,7 +59,9 @@ std::shared_ptr<const Finding> descend(const Search& search, const Forecast::Mem
   std::int64_t effort = 0;
   double rung =
       std::floor(std::log2(static_cast<double>(memory.room() - floor)) * rungs_in_a_doubling);
-  for (int tried = 0; tried < fewest_rungs_tried || effort < share_of_effort(most_effort, memory.room()); ++tried, --rung) {
+  for (int tried = 0;
+       tried < fewest_rungs_tried || effort < share_of_effort(most_effort, memory.room());
+       ++tried, --rung) {
     const auto slack = static_cast<std::size_t>(std::exp2(rung / rungs_in_a_doubling));
     if (slack < std::max(memory.granule, floor / 64)) break;
     std::shared_ptr<const Finding> finding = search.within(floor + slack);

@@ -196,8 +196,8 @@ bool Search::attempt(std::size_t room, Thrift thrift, Finding& best) const {
   Tape tape(draft.targets(), tape_.fusion());
   draft.order(tape);
 
-  const std::int64_t effort =
-      share_of_effort(effort_for_an_attempt + plans_for_an_attempt * effort_for_an_entry * tape.size(), room);
+  const std::int64_t effort = share_of_effort(
+      effort_for_an_attempt + plans_for_an_attempt * effort_for_an_entry * tape.size(), room);
   // No later round can see into a loop, so the second attempt makes none. It also doubts the
   // estimates, as chunks of chunks are a poor cure for a wrong one.
   Attempt state{.draft = &draft,
