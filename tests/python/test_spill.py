@@ -102,6 +102,17 @@ def test_a_cycle_of_weights_keeps_a_fixed_part_and_writes_nothing(spilling):
     assert 8 <= (rises["host_matmuls"] or rises["bytes_fetched"] // weights[0].nbytes) <= 12
 
 
+@pytest.mark.heavy
+def test_an_eval_that_streams_its_weights_has_an_executable(spilling):
+    np.save(spilling / "ones.npy", np.ones((1024, 2048), np.float32))
+    weights = [mx.load(spilling / "ones.npy") for _ in range(14)]
+    with room(96 * MIB):
+        for _ in range(5):
+            with counting() as rises:
+                assert sum(mx.ones(1024) @ weight for weight in weights)[0].item() == 14 * 1024
+    assert rises["executable_hits"] == 1
+
+
 def test_weights_that_are_stacked_or_cut_at_load_stay_in_their_file(spilling):
     tensors, weights = stored(spilling, 12, 256 * unit(), 512)
 

@@ -145,7 +145,9 @@ bool Executable::run(const SourceGraph& source, Commit mode) {
   for (const EntryId id : changed_) needs_audit_ |= std::exchange(is_audited_[id], 1) == 0;
   awaits_audit_ = is_verified_ && needs_audit_;
   const bool may_run = is_verified_ && !awaits_audit_;
-  const bool is_sure = may_run && !ample_bytes_ && need_->surely_fits(shadow_, inputs_);
+  const bool is_sure = may_run && !ample_bytes_ &&
+                       (need_->surely_fits(shadow_, inputs_) ||
+                        (shadow_.spills() && need_->surely_streams(shadow_, *plan_)));
   if (!is_sure && !(may_run && has_measured_room())) {
     give_back();
     return false;
