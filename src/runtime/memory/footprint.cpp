@@ -24,6 +24,17 @@ std::size_t size_of_part(Footprint part) {
   return owner.size_bytes != nullptr ? owner.size_bytes() : 0;
 }
 
+void trim_beyond(std::size_t size_bytes) noexcept {
+  if (freed_bytes.load(std::memory_order_relaxed) < size_bytes) return;
+  for (const FootprintOwner& owner : owners) {
+    if (owner.free_spares != nullptr) owner.free_spares();
+  }
+  freed_bytes.store(0, std::memory_order_relaxed);
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 }  // namespace
 
 bool set_owner(Footprint part, FootprintOwner owner) noexcept {
@@ -41,7 +52,7 @@ void clear_footprint() {
   for (const FootprintOwner& owner : owners) {
     if (owner.clear != nullptr) owner.clear();
   }
-  trim_heap();
+  trim_beyond(bytes_kept_by_clearing);
 }
 
 void note_heap_freed(std::size_t size_bytes) noexcept {
@@ -54,15 +65,6 @@ void note_heap_reused(std::size_t size_bytes) noexcept {
   freed_bytes.store(before - std::min(before, size_bytes), std::memory_order_relaxed);
 }
 
-void trim_heap() noexcept {
-  if (freed_bytes.load(std::memory_order_relaxed) < fewest_bytes_trimmed) return;
-  for (const FootprintOwner& owner : owners) {
-    if (owner.free_spares != nullptr) owner.free_spares();
-  }
-  freed_bytes.store(0, std::memory_order_relaxed);
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
-}
+void trim_heap() noexcept { trim_beyond(fewest_bytes_trimmed); }
 
 }  // namespace ferrule::detail
