@@ -52,6 +52,8 @@ def test_it_is_shown_and_given_back():
     assert rises["lazy"]["graphs"] == pytest.approx(rises["lazy"]["resident"], rel=0.3)
     for name in ("evaluated", "dropped", "cleared"):
         assert rises[name]["graphs"] < MIB
-        assert rises[name]["resident"] < 32 * MIB
+    assert max(rises["evaluated"]["resident"], rises["dropped"]["resident"]) < 16 * MIB
+    # A page goes back only if no live block lies in it.
+    assert rises["cleared"]["resident"] < rises["repeated"]["resident"] - 20 * MIB
     assert rises["repeated"]["plans"] > 0
     assert rises["repeated"]["executables"] > MIB > rises["cleared"]["executables"]
