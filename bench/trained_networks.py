@@ -85,7 +85,7 @@ class Training:
         """With the loss."""
 
         def loss() -> mx.array:
-            return ((self.model(self.batch).astype(mx.float32) - 1) ** 2).mean()
+            return mx.mean(mx.square(self.model(self.batch).astype(mx.float32) - 1))
 
         return nn.value_and_grad(self.model, loss)()
 

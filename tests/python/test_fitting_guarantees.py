@@ -78,15 +78,16 @@ def test_an_op_goes_along_a_vector_that_never_exists(function):
     assert_close(result, function(np, (a.astype(np.float64) @ b).reshape(-1)))
 
 
-def test_many_chunks_are_the_turns_of_a_loop():
+def test_many_chunks_are_the_turns_of_a_loop(device):
     (a, x), (b, y) = normal(6001 * unit(), 4), normal(4, 2048)
-    results = [mx.cumsum(x @ y, 1).max(axis) for axis in (0, 1)]
+    results = [mx.sort(x @ y, 1).max(axis) for axis in (0, 1)]
     steps = ferrule.counters().steps_bound
     with room(MIB * unit() ** 1.4):
         mx.eval(results)
-    assert ferrule.counters().steps_bound - steps < 48  # There are more chunks than that.
+    if device == mx.cpu:  # There are more chunks than that. A GPU's are cut in two rounds.
+        assert ferrule.counters().steps_bound - steps < 48
     for axis, found in enumerate(results):
-        assert_close(found, np.cumsum(a @ b, 1).max(axis))
+        assert_close(found, np.sort(a @ b, 1).max(axis))
 
 
 def test_a_repeated_eval_gets_an_executable_and_gives_it_up_when_there_is_room():
