@@ -514,6 +514,16 @@ def delta_rule(d, name):
     return Call(name, tuple(operands), {}, references.gated_delta_update, 16)
 
 
+@drawn("fast.gated_linear_attention fast.state_space_scan")
+def linear_recurrence(d, name):
+    rows, heads = (d.pick(1, 2), d.pick(1, 3)), d.pick(1, 2)
+    keys, values, gates = (*rows, 1, 4), (*rows, heads, 3), (*rows, heads)
+    is_scan = name == "fast.state_space_scan"
+    shapes = [values, gates, (heads,), keys, keys] if is_scan else [keys, keys, values, gates]
+    operands = [d.array(shape, ("float32",), -1, 1, False) for shape in shapes]
+    return Call(name, tuple(operands), {}, getattr(references, name.removeprefix("fast.")), 16)
+
+
 @drawn("fft.stft fft.istft")
 def short_time(d, name):
     size, hop = d.pick(4, 6), d.pick(1, 2, 3)

@@ -215,3 +215,15 @@ def gated_delta_update(q, k, v, decay, rate, state=None, mask=None):
             state[b, h] = decayed + rate[b, t, h] * np.outer(v[b, t, h] - decayed @ key, key)
             outputs[b, t, h] = state[b, h] @ q[b, t, h // group]
     return outputs, state
+
+
+def gated_linear_attention(q, k, v, decay):
+    state, outputs = np.zeros((len(v), *v.shape[2:], k.shape[-1])), np.zeros(v.shape)
+    for t in range(v.shape[1]):
+        state = decay[:, t, :, None, None] * state + v[:, t, :, :, None] * k[:, t, :, None]
+        outputs[:, t] = (state * q[:, t, :, None]).sum(-1)
+    return outputs, state
+
+
+def state_space_scan(x, dt, a, b, c):
+    return gated_linear_attention(c, b, dt[..., None] * x, np.exp(dt * a))
