@@ -42,7 +42,7 @@ CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DFERRULE_BUILD_TESTS=ON \
 CTEST = ctest --output-on-failure --timeout 1200 --parallel $(JOBS)
 # Python finds the NVRTC that pip installed by itself; the C++ tests are told.
 WITH_NVRTC = LD_LIBRARY_PATH="$$(echo "$(VENV)"/lib/python*/site-packages/nvidia/cu13/lib)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
-PYTEST = "$(BIN)/pytest" --quiet --numprocesses $(JOBS) --maxprocesses 4
+PYTEST = "$(BIN)/pytest" --quiet --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 CPP_FILES = $(shell find include src python/src tests examples bench -name '*.cpp' -o -name '*.h')
 
 .PHONY: setup system configure demo selftest test test-metal test-cuda-mock test-ecosystem cross-macos lint format bench sanitize fuzz docs wheel clean
