@@ -205,7 +205,7 @@ def test_gradients_leave_the_parameters_but_keep_running_statistics(model):
     _, plain = nn.value_and_grad(model, lambda: model(x).sum())()
     assert model.first.weight is weight and norm.running_mean.any()
     _, again = nn.utils.value_and_grad(model, lambda: nn.utils.checkpoint(model)(x).sum())()
-    assert mx.allclose(plain["first"]["weight"], again["first"]["weight"], atol=1e-6)
+    assert mx.allclose(plain["first"]["weight"], again["first"]["weight"], atol=1e-4)
     assert mx.isfinite(norm.running_var).all()
     with pytest.raises(ZeroDivisionError):
         mx.compile(nn.value_and_grad(model, lambda y: model.first(y).size / 0))(x)

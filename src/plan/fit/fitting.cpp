@@ -91,8 +91,10 @@ FittedPlan search_for_fit(Tape& tape, FittedPlan result, const Premises& premise
       found && found->graph && memory.first_need + found->need < result.least_need;
   if (is_lower) result.least_need = memory.first_need + found->need;
   if (!fits) {
-    result.obstacle =
-        is_lower && found->obstacle ? found->obstacle : find_obstacle(tape, *result.plan, measured);
+    const Obstacle as_written = find_obstacle(tape, *result.plan, measured);
+    result.obstacle = is_lower && found->obstacle ? found->obstacle : as_written;
+    // Pieces are cut from the graph as it was written.
+    result.obstacle->spilling_helps |= as_written.spilling_helps;
     if (!found && floor != 0)
       std::tie(result.obstacle->cause, result.obstacle->size_bytes) =
           std::pair(Obstacle::Cause::Results, floor);
