@@ -57,7 +57,7 @@ EXPERTS = {
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": False,
 }
-DISTILGPT2 = {
+DISTILGPT2: dict[str, Any] = {
     "model_type": "gpt2",
     "n_ctx": 1024,
     "n_embd": 768,
