@@ -266,8 +266,8 @@ void Allocator::refuse(const Request& request, std::size_t size, std::string_vie
                 .fragmented_bytes = committed() - account_.active - releasable(),
                 .limit_bytes = cause.empty() ? last_bound() : account_.memory_limit,
                 .is_ceiling = last_bound() == account_.ceiling,
-                              .is_for_eval = request.ordering == Ordering::QueueOrdered,
-                              .live = account_.live,
+                .is_for_eval = request.ordering == Ordering::QueueOrdered,
+                .live = account_.live,
                 .cause = cause});
   capture_event(account_.queues.front()->device(), Event::Refusal, message);
   throw OutOfMemory(message);
