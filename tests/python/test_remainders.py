@@ -93,6 +93,12 @@ def test_gather_mm(dtype):
         assert_matches(got, x @ w[[2, 0]].mT)
 
 
+@pytest.mark.parametrize(("m", "k", "n"), [(40, 1, 3), (200, 1, 1), (40, 3, 1)])
+def test_gather_mm_of_many_rows_and_one_column(m, k, n):
+    (a, x), (b, w) = whole((2, m, k), mx.bfloat16), whole((3, k, n), mx.bfloat16, 1)
+    assert_matches(mx.gather_mm(a, b, rhs_indices=mx.array([2, 0])), x @ w[[2, 0]])
+
+
 # Sizes as (m, k, n). Each goes with both layouts of the right operand.
 MATMULS = {
     "one vector": [(1, k, k % 9 + 1) for k in range(1, 18)],

@@ -146,7 +146,8 @@ class GpuMatmuls::Kernels {
         shape.lefts * shape.m * shape.k / 8 > UINT32_MAX ||
         (shape.format.has_scales() && shape.row_length() % 32 != 0))
       return false;
-    if (rows < fewest_rows && suits_quantized_gemv(shape, info_)) return false;
+    // Rows are gathered as lines along the depth, which one element does not make.
+    if (shape.k == 1 || (rows < fewest_rows && suits_quantized_gemv(shape, info_))) return false;
     if (shape.has_indices)
       return shape.across_groups || shape.m >= fewest_rows ||
              rows >= fewest_rows_in_group * shape.rights;
