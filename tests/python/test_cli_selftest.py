@@ -7,6 +7,7 @@ from command_line import assert_one_line, ferrule
 from ferrule.selftest import kernels
 
 
+@pytest.mark.heavy
 def test_every_check_passes_and_the_report_is_what_was_printed(device, tmp_path):
     name = "gpu" if device == mx.gpu else "cpu"
     result = ferrule("selftest", "--device", name, "--report", tmp_path / "report.txt")

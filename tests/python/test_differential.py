@@ -41,6 +41,7 @@ def drawn_calls(name, seeds):
 
 
 @pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.heavy
 def test_drawn_calls_agree_with_numpy(request, device, fusion, name):
     for _, call in drawn_calls(name, seeds(request, device)):
         with np.errstate(all="ignore"), warnings.catch_warnings():

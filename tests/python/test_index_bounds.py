@@ -240,7 +240,14 @@ def test_embeddings():
     assert_spoiled(layer.to_quantized()(tokens))
 
 
-@pytest.mark.parametrize("dtype", [mx.uint32, mx.int32, mx.int64, mx.uint64], ids=name_of)
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        mx.int32,
+        *(pytest.param(d, marks=pytest.mark.heavy) for d in (mx.uint32, mx.int64, mx.uint64)),
+    ],
+    ids=name_of,
+)
 def test_gathered_products(dtype, fusion):
     x, w = mx.random.normal((3, 2, 64)), mx.random.normal((3, 64, 64))
     parts = mx.quantize(w)

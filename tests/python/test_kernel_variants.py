@@ -283,6 +283,7 @@ class TestProducts:
                 x = operand(a, dtype, transposed[0], offset)
                 assert_exact(x @ operand(b, dtype, transposed[1], offset), a @ b)
 
+    @pytest.mark.heavy
     def test_batches(self, dtype, transposed):
         for m, k, n in [(1, 16, 24), (3, 9, 5), (72, 136, 88)]:
             for left, right in [((5,), (5,)), ((2, 3), (2, 1)), ((3, 1), (1, 4)), ((), (6,))]:

@@ -83,6 +83,7 @@ def test_unused_tensors_take_no_memory(device, tmp_path):
     assert memory.peak_memory() - before < unused.nbytes / 4
 
 
+@pytest.mark.heavy
 def test_the_same_eval_succeeds_once_the_limit_is_raised(device, larger):
     before = start_measuring()
     model = llm.load_model(larger[0], lazy=True)

@@ -190,6 +190,7 @@ def test_exit_is_clean_while_daemon_threads_work(device, work):
 
 
 @pytest.mark.parametrize("trace", ["0", "1"])
+@pytest.mark.heavy
 def test_exit_is_clean_when_a_daemon_thread_calls_back_after_the_interpreter_is_gone(trace):
     program = """
 y = x = mx.ones((1024, 1024))

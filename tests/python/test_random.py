@@ -41,6 +41,7 @@ def test_the_moments_are_right():
         assert np.array(values).var() == pytest.approx(variance, rel=0.05)
 
 
+@pytest.mark.heavy
 def test_a_class_with_no_weight_is_never_drawn():
     logits = mx.log(mx.array([0, 0.25, 0, 0.75, 0]))
     for rows in (logits, mx.stack([logits, logits])):
