@@ -264,3 +264,11 @@ def test_float32_keeps_its_precision_and_infinities_on_the_tensor_cores(m, k, n,
     x, y = (mx.array(v.T, mx.float32).T if turned else mx.array(v, mx.float32) for v in (a, b))
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(x @ y, a @ b, rtol=1e-6 * max(1, k / 4096))
+
+
+@pytest.mark.heavy
+def test_one_long_segment_among_many_short_ones():
+    a, b = normal(0, 512, 1000), normal(1, 1000, 512)
+    ends = np.array([[0, 900], *([900 + 2 * i, 902 + 2 * i] for i in range(39))], np.uint32)
+    expected = np.stack([wide(a)[:, start:end] @ wide(b)[start:end] for start, end in ends])
+    assert_close(mx.segmented_mm(a, b, mx.array(ends)), expected, mx.float32)

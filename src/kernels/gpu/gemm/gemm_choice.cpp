@@ -271,7 +271,9 @@ class Chooser {
     constexpr int rows = 2 * shader::wgmma_box;
     constexpr int most_held_bits = 64;
     const auto& [a, b] = problem_.operands;
-    if (std::max(a.cost.bits, b.cost.bits) > most_held_bits || problem_.k > form.most_depth) return;
+    // Of segments, only the mean length is known.
+    const std::int64_t longest = problem_.is_masked ? INT64_MAX : problem_.k;
+    if (std::max(a.cost.bits, b.cost.bits) > most_held_bits || longest > form.most_depth) return;
     GemmChoice tiled{Engine::Bf16x6, rows, form.columns, form.depth};
     tiled.stages = form.stages;
     const int resident = form.stages == 1 ? 2 : 1;

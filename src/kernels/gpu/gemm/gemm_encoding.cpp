@@ -274,13 +274,14 @@ std::uint64_t GemmEncoding::key() const {
   };
   const QuantizedFormat format =
       launch_.is_quantized() ? launch_.stacked->shape.format : QuantizedFormat{};
-  const int patch_rank = launch_.implicit != nullptr ? launch_.implicit->rank() : 0;
+  const ImplicitGemm* const implicit = launch_.implicit;
+  const int patches = implicit != nullptr ? implicit->rank() << 1 | implicit->side() : 0;
   const auto log = [](unsigned size) { return std::bit_width(size); };
   return variant_key(static_cast<int>(choice.engine) << 4 | int{problem.has_groups} << 3 |
                          int{choice.rows % 3 == 0} << 2 | choice.cluster,
                      problem.dtype, log(choice.rows) << 4 | log(choice.columns),
                      log(choice.depth) << 4 | log(format.group_size), bits_of(0) << 4 | bits_of(1),
-                     axes_ | patch_rank << 6,
+                     axes_ | patches << 5,
                      int{problem.is_masked} << 5 | int{problem.mask_block != 0} << 4 |
                          static_cast<int>(format.coding),
                      format.bits);
