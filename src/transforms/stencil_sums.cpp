@@ -57,6 +57,7 @@ std::optional<Array> sum_of_stencil(std::span<const std::pair<Array, Window>> te
   std::optional<Array> sum;
   for (const auto& [term, window] : terms) {
     std::vector<PadWidth> widths;
+    widths.reserve(shape.size());
     for (std::size_t axis = 0; axis < shape.size(); ++axis)
       widths.emplace_back(window.starts[axis],
                           shape[axis] - window.starts[axis] - window.shape[axis]);
