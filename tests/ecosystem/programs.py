@@ -118,7 +118,7 @@ def pytensor():
     a, b = pt.fmatrix("a"), pt.fvector("b")
     # Not symmetric: PyTensor would choose a Cholesky solve, which it cannot lower to MLX.
     solved = pt.linalg.solve(a + 4 * pt.eye(4, dtype="float32"), b)
-    cost = pt.logsumexp(pt.set_subtensor(solved[1:3], 0.5)) + pt.tanh(a[::2]).sum()
+    cost = pt.logsumexp(pt.set_subtensor(solved[[1, 2]], 0.5)) + pt.tanh(a[[0, 2]]).sum()
     outputs = [cost, *pytensor.grad(cost, [a, b]), pt.sort(b), pt.arange(4) * b]
     return pytensor.function([a, b], outputs, mode="MLX")(
         np.array(normal(4, 4)), np.array(normal(4))
